@@ -1,0 +1,193 @@
+"""From what the caller asked for to a checked design."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from .. import limits
+from ..arrays import Floats
+from ..basis import Basis, orthonormalise
+from ..errors import DataError, FormulaError, IdentifiabilityWarning, warn
+from ..formula import INTERCEPT, Formula, RandomTerm, Term, parse, parse_terms, quote, term_name
+from .coding import Coding, choose_codings, column_counts
+from .components import component_part
+from .labels import Labels, examples
+from .parts import PartBuilder, PartRows, Request, check_levels, component_requests, grouped_column
+from .recipe import RandomPart, Recipe
+from .rows import Rows, evaluate_rows
+from .source import Source
+from .variables import Values, learn
+
+
+@dataclass(frozen=True)
+class Design:
+    """The fitted rows' arrays. `root_weights` are the square roots of `weights` over their mean."""
+
+    source: Source
+    recipe: Recipe
+    rows: Rows
+    values: dict[str, Values]
+    response: Floats
+    offset: Floats | None
+    weights: Floats | None
+    root_weights: Floats | None
+    fixed: Floats
+    basis: Basis
+    parts: tuple[PartRows, ...]
+
+    def __len__(self) -> int:
+        return len(self.response)
+
+    @cached_property
+    def index(self) -> pd.Index:
+        return self.rows.table.index[self.rows.fitted] if len(self) < len(self.rows.table) else self.rows.table.index
+
+    @property
+    def net_response(self) -> Floats:
+        return self.response if self.offset is None else self.response - self.offset
+
+    @property
+    def mean_weight(self) -> float:
+        return 1.0 if self.weights is None else float(self.weights.mean())
+
+    def with_fixed(self, fixed: Floats) -> "Design":
+        """For a model that needs no labels of its own, such as the smaller one in a test."""
+        return replace(self, fixed=fixed, basis=orthonormalise(fixed, self.root_weights))
+
+    def with_parts(self, parts: Sequence[tuple[RandomPart, PartRows]]) -> "Design":
+        recipe = replace(self.recipe, parts=tuple(part for part, _ in parts))
+        return replace(self, recipe=recipe, parts=tuple(rows for _, rows in parts))
+
+
+def build_design(source: Source, need_random: bool = True) -> Design:
+    formula = parse(source.formula)
+    requests, vc_terms = _requests(source, formula)
+    if need_random and not (requests or vc_terms or source.components):
+        raise FormulaError(
+            f"{source.formula!r} has no random term. Add one, such as (1 | subject), or pass groups=. "
+            "For a model without random effects, use statsmodels' ols."
+        )
+    patsy_meanings = not formula.random if source.patsy_meanings is None else source.patsy_meanings
+    source = replace(source, table=source.table.copy(), patsy_meanings=patsy_meanings)
+    weights_text, offset_text, groups_text = (
+        name and quote(name) for name in (source.weights, source.offset, source.groups)
+    )
+    texts = [formula.response, *_variables(formula.fixed), *formula.offsets]
+    texts += [text for request in requests for text in _variables((*request.term.terms, request.term.group))]
+    texts += [text for terms in vc_terms.values() for text in _variables(terms)]
+    rows = evaluate_rows(
+        source, [*texts, *filter(None, (weights_text, offset_text, groups_text))], weights_text, patsy_meanings
+    )
+    source = replace(source, outside=rows.scope.names)
+
+    response = rows.numbers(formula.response, "The response")
+    if np.ptp(response) == 0:
+        raise DataError(
+            f"The response {formula.response} is {response[0]:g} in every fitted row: there is nothing to explain."
+        )
+    offsets = [rows.numbers(text, "An offset") for text in (*formula.offsets, offset_text) if text]
+    weights = rows.numbers(weights_text, "Weights") if weights_text else None
+    root_weights = None if weights is None else np.sqrt(weights / weights.mean())
+
+    _add_grouped_columns(vc_terms, rows)
+    wanted = [*requests, *(component_requests(source, vc_terms, rows) if source.groups else ())]
+    term_lists = [formula.fixed, *(item.term.terms for item in wanted if isinstance(item, Request))]
+    values = {text: rows.predictor(text) for text in _variables([term for terms in term_lists for term in terms])}
+    _check_widths(term_lists, values, len(response))
+    coding, *codings = choose_codings(term_lists, values)
+    fixed, basis = _fixed_part(coding, values, len(response), root_weights)
+
+    builder, parts = PartBuilder(rows, values, root_weights), []
+    # A factor takes its name from its intercept's component.
+    for item in sorted(
+        (item for item in wanted if isinstance(item, Request)), key=lambda r: INTERCEPT not in r.term.terms
+    ):
+        builder.factor(item)
+    for item in wanted:
+        if isinstance(item, Request):
+            part, part_rows = builder.build(item, codings.pop(0))
+            if part.origin == "re" and source.re_names:
+                part = replace(part, names=tuple(source.re_names[column] for column in part.kept))
+        else:
+            part, *arrays = component_part(*item, rows.group(str(groups_text)))
+            part_rows = PartRows(*arrays)  # type: ignore[arg-type]
+        check_levels(part, len(response), bool(vc_terms or source.components))
+        parts.append((part, part_rows))
+
+    levels = {text: found.levels for text, found in values.items() if isinstance(found, Labels)}
+    recipe = Recipe(
+        formula, rows.scope, rows.variables, levels, coding, basis.kept, basis.null_space, source.offset, ()
+    )
+    offset = np.sum(offsets, axis=0) if offsets else None
+    return Design(source, recipe, rows, values, response, offset, weights, root_weights, fixed, basis, ()).with_parts(
+        parts
+    )
+
+
+def _variables(terms: Sequence[Term]) -> list[str]:
+    return list(dict.fromkeys(text for term in terms for text in term))
+
+
+def _requests(source: Source, formula: Formula) -> tuple[list[Request], dict[str, tuple[Term, ...]]]:
+    """The bar terms and `re_formula`'s term, and the terms of each `vc_formula`."""
+    requests = [Request(term) for term in formula.random]
+    if source.groups is None:
+        if source.re_formula is not None or source.vc_formula:
+            raise FormulaError("re_formula and vc_formula need groups=. Or write the terms with bars: (1 + x | g).")
+        return requests, {}
+    default = "0" if source.vc_formula or source.components else "1"
+    if terms := parse_terms(default if source.re_formula is None else source.re_formula):
+        term = RandomTerm(terms, (quote(source.groups),))
+        if any(term.identity == other.identity for other in formula.random):
+            raise FormulaError(
+                f"groups= adds the random term {term}, which the formula has already. Use one of the two."
+            )
+        requests.append(Request(term, "re", group_name=source.group_name))
+    vc_terms = {name: parse_terms(text) for name, text in source.vc_formula.items()}
+    if empty := [name for name, terms in vc_terms.items() if not terms]:
+        raise FormulaError(f"The variance component {empty[0]!r} has no columns.")
+    return requests, vc_terms
+
+
+def _add_grouped_columns(vc_terms: Mapping[str, Sequence[Term]], rows: Rows) -> None:
+    for text in (text for terms in vc_terms.values() for text in _variables(terms)):
+        if (column := grouped_column(text, rows)) not in rows.variables:
+            rows.variables[column], found = learn(rows.scope.read(column, rows.table, {}), rows.table, rows.scope, None)
+            rows.found[column] = found[rows.fitted]
+
+
+def _check_widths(term_lists: Sequence[Sequence[Term]], values: Mapping[str, Values], rows: int) -> None:
+    for position, terms in enumerate(term_lists):
+        if counts := column_counts(terms, values):
+            widest = f"{term_name(terms[int(np.argmax(counts))])} alone has {max(counts):,}."
+            subject, limit = (
+                ("A random term", limits.RANDOM_COLUMNS) if position else ("The fixed part", limits.FIXED_COLUMNS)
+            )
+            limits.require_at_most(
+                sum(counts), limit, subject, "or more columns", f"{widest} Is it meant as a grouping factor?"
+            )
+            limits.require_memory(4.0 * rows * sum(counts), f"{subject} has {sum(counts):,} columns; {widest}")
+
+
+def _fixed_part(
+    coding: Coding, values: Mapping[str, Values], rows: int, root_weights: Floats | None
+) -> tuple[Floats, Basis]:
+    limits.require_at_most(len(coding.names), limits.FIXED_COLUMNS, "The fixed part", "columns")
+    fixed = coding.matrix(values, rows)
+    basis = orthonormalise(fixed, root_weights, lambda: coding.spreads(values))
+    if len(basis.kept) >= rows:
+        raise DataError(
+            f"{len(coding.names):,} fixed effects fit the {rows:,} rows exactly, leaving no variance to estimate."
+        )
+    if len(basis.kept) == len(coding.names):
+        return fixed, basis
+    dropped = [name for column, name in enumerate(coding.names) if column not in basis.kept]
+    warn(
+        f"Dropped {examples(dropped, 8)} from the fixed effects: the earlier columns determine "
+        f"{'them' if dropped[1:] else 'it'}. Look for a duplicated predictor or an empty cell.",
+        IdentifiabilityWarning,
+    )
+    return fixed[:, basis.kept], basis

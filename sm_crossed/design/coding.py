@@ -1,0 +1,169 @@
+"""Terms to columns. patsy chooses the contrasts, names and order, so they are those of `smf.mixedlm`."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+import patsy
+
+from ..arrays import Floats, Indices
+from ..errors import FormulaError
+from ..formula import Term, variable_name
+from .labels import Labels
+from .variables import Values
+
+
+@dataclass(frozen=True)
+class Block:
+    """Part of a term: the product of its `variables`, with a matrix of `contrasts` (levels × columns) for factors."""
+
+    term: Term
+    variables: Term
+    contrasts: tuple[Floats | None, ...]
+    widths: tuple[int, ...]
+
+    @property
+    def width(self) -> int:
+        return prod(self.widths)
+
+    def combinations(self) -> Iterator[tuple[int, ...]]:
+        """For each of the block's columns, the column that each variable contributes."""
+        return (combination[::-1] for combination in product(*map(range, self.widths[::-1])))
+
+
+@dataclass(frozen=True)
+class Coding:
+    blocks: tuple[Block, ...]
+    names: tuple[str, ...]
+
+    @property
+    def terms(self) -> list[Term]:
+        return list(dict.fromkeys(block.term for block in self.blocks))
+
+    @property
+    def variables(self) -> list[str]:
+        return list(dict.fromkeys(variable for block in self.blocks for variable in block.term))
+
+    @property
+    def term_of_column(self) -> list[Term]:
+        return [block.term for block in self.blocks for _ in range(block.width)]
+
+    def matrix(self, values: Mapping[str, Values], rows: int) -> Floats:
+        """A missing value, or a code under 0, gives NaN."""
+        columns, start = np.empty((len(self.names), rows)), 0
+        for block in self.blocks:
+            *others, last = [_columns(values[v], c) for v, c in zip(block.variables, block.contrasts, strict=True)] or [
+                1.0
+            ]
+            target = columns[start : start + block.width]
+            if others:
+                earlier = others[0]
+                for other in others[1:]:
+                    earlier = (other[:, None] * earlier).reshape(-1, rows)
+                np.multiply(last[:, None], earlier, out=target.reshape(len(last), len(earlier), rows))  # type: ignore[index,arg-type]
+            else:
+                target[...] = last
+            start += block.width
+        return columns.T
+
+    def spreads(self, values: Mapping[str, Values]) -> Floats:
+        """How much shorter each column would be if its numeric variables were centred."""
+        numeric = {name: v for name in self.variables if not isinstance(v := values[name], Labels)}
+        shares = {name: v.std(axis=0) / (np.sqrt((v**2).mean(axis=0)) + 1e-300) for name, v in numeric.items()}
+        return np.array(
+            [
+                prod(
+                    shares[name][column]
+                    for name, column in zip(block.variables, columns, strict=True)
+                    if name in shares
+                )
+                for block in self.blocks
+                for columns in block.combinations()
+            ]
+        )
+
+
+def _columns(values: Values, contrast: Floats | None) -> Floats:
+    if not isinstance(values, Labels):
+        return values.T
+    assert contrast is not None
+    return np.column_stack([contrast.T, np.full((contrast.shape[1], 2), np.nan)]).take(values.codes, axis=1)
+
+
+@dataclass(frozen=True)
+class PatsyFactor:
+    """A variable as patsy's protocol wants it."""
+
+    text: str
+    evaluate: Callable[[Any], Any] = field(compare=False)
+    origin = None
+
+    def name(self) -> str:
+        return variable_name(self.text)
+
+    def memorize_passes_needed(self, state: Any, environment: Any) -> int:
+        return 0
+
+    def eval(self, state: Any, data: Any) -> Any:
+        return self.evaluate(data)
+
+
+def column_counts(terms: Sequence[Term], values: Mapping[str, Values]) -> list[int]:
+    """At least how many columns each term has, found without building any contrast."""
+    widths = {name: len(v.levels) - 1 if isinstance(v, Labels) else v.shape[1] for name, v in values.items()}
+    return [prod(widths[name] for name in term) for term in terms]
+
+
+def choose_codings(term_lists: Sequence[Sequence[Term]], values: Mapping[str, Values]) -> list[Coding]:
+    """patsy sees only each variable's kind and levels, since it would loop over the rows."""
+
+    def sample(name: str) -> Any:
+        v = values[name]
+        return patsy.builtins.C([], v.contrast, v.levels.tolist()) if isinstance(v, Labels) else v[:1]
+
+    factors = {name: PatsyFactor(name, lambda _, name=name: sample(name)) for name in values}  # type: ignore[misc]
+    lists = [[patsy.Term([factors[name] for name in term]) for term in terms] for terms in term_lists]
+    try:
+        infos = patsy.design_matrix_builders(lists, lambda: [{}], patsy.EvalEnvironment([{}]))
+    except (patsy.PatsyError, ValueError, AttributeError, TypeError, IndexError) as error:
+        raise FormulaError(f"A contrast does not suit the levels that the fitted rows have: {error}") from error
+    return [Coding(tuple(_blocks(info)), tuple(info.column_names)) for info in infos]
+
+
+def _blocks(info: patsy.DesignInfo) -> Iterator[Block]:
+    for term, subterms in info.term_codings.items():
+        for subterm in subterms:
+            coded = [subterm.contrast_matrices.get(factor) for factor in subterm.factors]
+            contrasts = tuple(contrast and contrast.matrix for contrast in coded)
+            widths = tuple(
+                info.factor_infos[factor].num_columns if contrast is None else contrast.shape[1]
+                for factor, contrast in zip(subterm.factors, contrasts, strict=True)
+            )
+            yield Block(tuple(f.text for f in term.factors), tuple(f.text for f in subterm.factors), contrasts, widths)
+
+
+def design_info(
+    coding: Coding, kept: Indices, levels: Mapping[str, Any], evaluate: Callable[[str, Any], Any]
+) -> patsy.DesignInfo:
+    """The coding as the object that statsmodels keeps in `data.model_spec`. With columns dropped, just their names."""
+    if len(kept) < len(coding.names):
+        return patsy.DesignInfo([coding.names[column] for column in kept])
+    factors = {name: PatsyFactor(name, lambda data, name=name: evaluate(name, data)) for name in coding.variables}  # type: ignore[misc]
+    infos, codings = {}, OrderedDict[Any, list[Any]]()
+    for block in coding.blocks:
+        matrices = {}
+        for name, contrast, width in zip(block.variables, block.contrasts, block.widths, strict=True):
+            if contrast is None:
+                infos[factors[name]] = patsy.FactorInfo(factors[name], "numerical", {}, num_columns=width)
+            else:
+                infos[factors[name]] = patsy.FactorInfo(
+                    factors[name], "categorical", {}, categories=levels[name].tolist()
+                )
+                matrices[factors[name]] = patsy.ContrastMatrix(contrast, [f"[{column}]" for column in range(width)])
+        subterm = patsy.SubtermInfo([factors[name] for name in block.variables], matrices, block.width)
+        codings.setdefault(patsy.Term([factors[name] for name in block.term]), []).append(subterm)
+    return patsy.DesignInfo(list(coding.names), infos, codings)

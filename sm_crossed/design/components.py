@@ -1,0 +1,151 @@
+"""statsmodels' variance components: columns that are coded within each group, and share one variance."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from ..arrays import Floats, Indices
+from ..errors import DataError
+from ..formula import INTERCEPT, RandomTerm, Term, variable_name
+from .coding import Block, choose_codings
+from .expressions import Expression
+from .labels import Labels, combine
+from .recipe import Grouping, RandomPart
+from .source import Component
+from .table import Table
+from .variables import Scope, Values, as_predictor, check_finite, learn
+
+
+def as_random_term(terms: Sequence[Term], values: Mapping[str, Values], group: Term) -> RandomTerm | None:
+    """The bar term that equals a component such as `0 + C(item)` or `0 + C(item):x`, if there is one."""
+    if len(terms) > 1:
+        return None
+    factors = tuple(name for name in terms[0] if isinstance(values[name], Labels))
+    slope = tuple(name for name in terms[0] if name not in factors)
+    if (
+        not (group or factors)
+        or any(values[name].shape[1] > 1 for name in slope)
+        or not has_plain_contrasts(terms, values)
+    ):  # type: ignore[union-attr]
+        return None
+    return RandomTerm((slope or INTERCEPT,), tuple(dict.fromkeys(group + factors)))
+
+
+def has_plain_contrasts(terms: Sequence[Term], values: Mapping[str, Values]) -> bool:
+    return all(getattr(values[name], "contrast", None) is None for term in terms for name in term)
+
+
+def column_names(variables: Term, levels: Mapping[str, pd.Index], suffixes: Mapping[str, str], count: int) -> pd.Index:
+    """patsy's names for `count` columns, from each factor's level in each; `suffixes` go with the other variables."""
+    parts = [
+        f"{variable_name(name)}[{suffixes.get(name, '')}"
+        + np.array([*map(str, levels[name].tolist())], dtype=object)
+        + "]"
+        if name in levels
+        else np.full(count, variable_name(name) + suffixes.get(name, ""), dtype=object)
+        for name in variables
+    ]
+    return pd.Index(reduce(lambda left, right: left + ":" + right, parts or [np.full(count, "Intercept")]))
+
+
+def treatment_coded(terms: Sequence[Term], values: Mapping[str, Values], groups: Labels) -> Component:
+    """Any component with default contrasts, for all groups at once."""
+    two_levels = {name: Labels(v.codes, pd.RangeIndex(2)) if isinstance(v, Labels) else v for name, v in values.items()}
+    blocks = choose_codings([terms], two_levels)[0].blocks
+    pieces = [piece for block in blocks for piece in _block_columns(block, values, groups)]
+    matrices, owners, names = zip(*pieces, strict=True)
+    return Component(
+        sparse.hstack(matrices, format="csr"), owners[0].append(list(owners[1:])), names[0].append(list(names[1:]))
+    )
+
+
+def _block_columns(
+    block: Block, values: Mapping[str, Values], groups: Labels
+) -> list[tuple[sparse.csr_array, pd.Index, pd.Index]]:
+    factors = {name: v for name in block.variables if isinstance(v := values[name], Labels)}
+    reduced = [
+        name for name, width in zip(block.variables, block.widths, strict=True) if name in factors and width == 1
+    ]
+    coded = np.ones(len(groups.codes), dtype=bool)
+    for name in reduced:
+        coded &= factors[name].codes != _reference_codes(factors[name], groups)
+    rows = np.flatnonzero(coded)
+    codes, cells = combine([groups[rows], *(labels[rows] for labels in factors.values())])
+    levels = {name: factors[name].levels[cell] for name, cell in zip(factors, cells.T[1:], strict=True)}
+    numeric = {name: v for name in block.variables if not isinstance(v := values[name], Labels)}
+    pieces = []
+    for columns in replace(block, widths=tuple(v.shape[1] for v in numeric.values())).combinations():
+        entries, suffixes = np.ones(len(rows)), dict.fromkeys(reduced, "T.")
+        for (name, matrix), column in zip(numeric.items(), columns, strict=True):
+            entries, suffixes[name] = entries * matrix[rows, column], f"[{column}]" * (matrix.shape[1] > 1)
+        block_matrix = sparse.csr_array((entries, (rows, codes)), shape=(len(coded), len(cells)))
+        pieces.append(
+            (block_matrix, groups.levels[cells[:, 0]], column_names(block.variables, levels, suffixes, len(cells)))
+        )
+    return pieces
+
+
+def _reference_codes(labels: Labels, groups: Labels) -> Indices | int:
+    """patsy finds a plain column's levels in each group, so each group has its own first level."""
+    if labels.categorical:
+        return 0
+    first = np.full(len(groups.levels), len(labels.levels))
+    np.minimum.at(first, groups.codes, labels.codes)
+    return first[groups.codes]
+
+
+def from_blocks(name: str, blocks: Sequence[Floats], names: Sequence[Sequence[str]], groups: Labels) -> Component:
+    """From one matrix for each group, as a `VCSpec` holds them."""
+    if [block.shape[0] for block in blocks] != np.bincount(groups.codes).tolist():
+        raise DataError(f"The variance component {name!r} needs one matrix for each group, with that group's rows.")
+    by_group = sparse.block_diag(blocks, format="csr", dtype=float)
+    matrix = sparse.csr_array(by_group)[np.argsort(np.argsort(groups.codes, kind="stable"))]
+    owners = groups.levels.repeat([block.shape[1] for block in blocks])
+    return Component(matrix, owners, pd.Index([str(label) for labels in names for label in labels]))
+
+
+def memberships(matrix: sparse.csr_array, padding: Indices) -> tuple[Indices, Floats]:
+    """Each row's nonzero columns and values. Shorter rows get zeros on their first column, or on their `padding`."""
+    counts = np.diff(matrix.indptr)
+    slots = np.arange(counts.max())
+    used = slots < counts[:, None]
+    places = np.minimum(matrix.indptr[:-1, None] + slots * used, matrix.nnz - 1)
+    return np.where(used[:, :1], matrix.indices[places], padding[:, None]), matrix.data[places] * used
+
+
+def component_part(name: str, component: Component, groups: Labels) -> tuple[RandomPart, Indices, Floats]:
+    """A part whose levels are the component's columns that are not all zero, with each row's codes and values."""
+    matrix = component.matrix.copy()
+    matrix.eliminate_zeros()
+    check_finite(f"The variance component {name!r}", np.where(np.isnan(matrix.data), np.inf, matrix.data))
+    used = np.flatnonzero(np.bincount(matrix.indices, minlength=matrix.shape[1]))
+    if not len(used):
+        raise DataError(f"The variance component {name!r} has no columns, or only zeros.")
+    owners = groups.levels.get_indexer(component.groups[used])
+    padding = np.zeros(len(groups.levels), dtype=int)
+    padding[owners] = np.arange(len(used))
+    codes, values = memberships(matrix[:, used], padding[groups.codes])
+    columns, labels = pd.factorize(component.names[used])
+    grouping = Grouping(name, (), (groups.levels, labels), np.column_stack([owners, columns]))
+    names = ("Intercept" if values.shape[1] == 1 and (values == 1).all() else name,)
+    return RandomPart(grouping, names, "us", False, None, None, np.arange(1), "vc", name), codes, values
+
+
+def coded_by_group(
+    terms: Sequence[Term], expressions: Mapping[str, Expression], table: Table, scope: Scope, groups: Labels
+) -> tuple[list[Floats], list[list[str]]]:
+    """Each group's matrix and column names, from evaluating the formula on that group alone, as statsmodels does."""
+    used = {name: expressions[name] for term in terms for name in term}
+    blocks, names = [], []
+    for rows in groups.rows_by_level():
+        columns = {column: table[column][rows] for expression in used.values() for column in expression.columns}
+        own = Table(pd.DataFrame(index=rows), columns)
+        values = {name: as_predictor(name, learn(expression, own, scope, None)[1]) for name, expression in used.items()}
+        coding = choose_codings([terms], values)[0]
+        blocks.append(coding.matrix(values, len(rows)))
+        names.append(list(coding.names))
+    return blocks, names

@@ -1,0 +1,155 @@
+"""Turn a variable's text into Python: tell columns from functions, and give R's operators their meanings."""
+
+import ast
+import keyword
+import operator
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+from types import CodeType, ModuleType
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..errors import FormulaError
+from ..formula.tokens import Token, tokenise, unquote
+from .functions import FUNCTIONS, IN_PATSY, SEES_MISSING
+
+_PYTHON_OPERATORS = {"^": "**", "%%": "%", "%/%": "//"}
+# As keywords, R's logical operators bind more loosely than comparisons, as they do in R.
+_AS_KEYWORDS = {"&": "and", "&&": "and", "|": "or", "||": "or", "!": "not", "%in%": "in"}
+
+
+@dataclass(frozen=True)
+class Expression:
+    """`source` is Python, in which `_c0`, `_c1`, … are the `columns`, and `_n0`, `_n1`, … the other `names`.
+
+    A name is paired with whether it is called.
+    """
+
+    text: str
+    source: str
+    columns: tuple[str, ...]
+    names: tuple[tuple[str, bool], ...]
+    for_patsy: str
+    sees_missing: bool
+
+    @property
+    def is_column(self) -> bool:
+        return self.source == "_c0"
+
+
+def read_expression(text: str, columns: Container[str], outside: Mapping[str, Any]) -> Expression:
+    """`outside` holds the caller's names. A column comes before them, except where it would have to be called."""
+    tokens = _with_q_as_backticks(tokenise(text))
+    used: dict[str, int] = {}
+    names: dict[tuple[str, bool], int] = {}
+    pieces: list[tuple[str, str]] = []
+    for token, after in zip(tokens, [*(token.text for token in tokens[1:]), ""], strict=True):
+        word = unquote(token)
+        if token.kind not in ("name", "quoted"):
+            word = _PYTHON_OPERATORS.get(word, word.removesuffix("L") if token.kind == "number" else word)
+            pieces.append((_AS_KEYWORDS.get(word, word),) * 2)
+        elif token.kind == "name" and after == "=":
+            pieces.append((word.replace(".", "_"),) * 2)
+        elif column := word if token.kind == "quoted" else _leading_column(word, after == "(", columns, outside):
+            legal = column.isidentifier() and not keyword.iskeyword(column)
+            attributes = word[len(column) :]
+            pieces.append(
+                (
+                    f"_c{used.setdefault(column, len(used))}{attributes}",
+                    (column if legal else f"Q({column!r})") + attributes,
+                )
+            )
+        elif word.startswith(".") or keyword.iskeyword(word):
+            pieces.append((word, word))
+        else:
+            name = word if word in FUNCTIONS else word.partition(".")[0]
+            number = names.setdefault((name, after == "(" and name == word), len(names))
+            translated = word if name in outside else IN_PATSY.get(word, name.replace(".", "_") + word[len(name) :])
+            pieces.append((f"_n{number}{word[len(name) :]}", translated))
+    sees_missing = any(token.text in SEES_MISSING or token.text.rpartition(".")[2] in SEES_MISSING for token in tokens)
+    source, for_patsy = (" ".join(side) for side in zip(*pieces, strict=True))
+    return Expression(text, source, tuple(used), tuple(names), for_patsy, sees_missing)
+
+
+def _with_q_as_backticks(tokens: list[Token]) -> list[Token]:
+    result: list[Token] = []
+    for token in tokens:
+        result.append(token)
+        if [t.kind if t.kind == "string" else t.text for t in result[-4:]] == ["Q", "(", "string", ")"]:
+            name = result[-2].text[1:-1].replace("\\'", "'").replace('\\"', '"')
+            result[-4:] = [Token("quoted", f"`{name}`", result[-4].start)]
+    return result
+
+
+def _leading_column(word: str, called: bool, columns: Container[str], outside: Mapping[str, Any]) -> str | None:
+    """The longest column name that a dotted word starts with: `resp.RT` in `resp.RT.mean`."""
+    if not called and word in columns:
+        return word
+    head = word.partition(".")[0]
+    if word in FUNCTIONS or isinstance(outside.get(head, FUNCTIONS.get(head)), ModuleType):
+        return None
+    while "." in word:
+        word = word.rpartition(".")[0]
+        if word in columns:
+            return word
+    return None
+
+
+@lru_cache(maxsize=512)
+def compiled(source: str, text: str) -> CodeType:
+    """The code, with every call passed through `_call` and the operators through `OPERATORS`."""
+    try:
+        return compile(ast.fix_missing_locations(_Rewriter().visit(ast.parse(source, mode="eval"))), text, "eval")
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise FormulaError(
+            f"{text!r} is not an expression that can be evaluated. Check its commas and operators."
+        ) from None
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self) -> None:
+        self.calls = 0
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.Lambda | ast.comprehension | ast.ListComp | ast.GeneratorExp | ast.DictComp):
+            return node
+        match self.generic_visit(node):
+            case ast.Call(func=function, args=arguments, keywords=keywords):
+                self.calls += 1
+                return ast.Call(
+                    ast.Name("_call", ast.Load()), [ast.Constant(self.calls), function, *arguments], keywords
+                )
+            case ast.BinOp(left=left, op=op, right=right) if f"_{type(op).__name__}" in OPERATORS:
+                operands = [left, right]
+            case ast.BoolOp(op=op, values=operands):  # type: ignore[misc]
+                pass
+            case ast.UnaryOp(op=ast.Not() | ast.USub() as op, operand=operand):  # type: ignore[misc]
+                operands = [operand]
+            case ast.Compare(left=left, ops=[ast.In() as op], comparators=[right]):  # type: ignore[misc]
+                operands = [left, right]
+            case _:
+                return node
+        return ast.Call(ast.Name(f"_{type(op).__name__}", ast.Load()), operands, [])
+
+
+def _arithmetic(function: Callable[..., Any], widened: str) -> Callable[..., Any]:
+    """NumPy adds Booleans as `or` and lets integers overflow, so arrays of the `widened` kinds become floats."""
+    return lambda *operands: function(
+        *(x * 1.0 if hasattr(x, "dtype") and x.dtype.kind in widened else x for x in operands)
+    )
+
+
+OPERATORS = {
+    "_Add": _arithmetic(operator.add, "b"),
+    "_Sub": _arithmetic(operator.sub, "b"),
+    "_USub": _arithmetic(operator.neg, "b"),
+    "_Mult": _arithmetic(operator.mul, "bi"),
+    "_Pow": lambda base, exponent: np.power(base * 1.0, exponent),
+    "_And": lambda *operands: reduce(np.logical_and, operands),
+    "_Or": lambda *operands: reduce(np.logical_or, operands),
+    "_Not": np.logical_not,
+    "_In": lambda values, options: pd.Series(values).isin(np.atleast_1d(np.asarray(options, dtype=object))),
+}

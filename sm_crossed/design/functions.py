@@ -1,0 +1,165 @@
+"""The functions that a formula can call without importing them: patsy's, and R's common ones with R's meanings."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import patsy
+from formulaic.transforms import poly
+from patsy import builtins
+from scipy import special
+
+from ..arrays import Floats
+
+
+class _Scale:
+    """R's `scale`. Like each class here, it learns from the fitted rows and repeats that on new ones."""
+
+    def memorize_chunk(self, x: Any, center: Any = True, scale: Any = True) -> None:
+        x = np.asarray(x, dtype=float)
+        self.centre = x.mean(axis=0) * center if isinstance(center, bool) else center
+        root_mean_square = np.sqrt(((x - self.centre) ** 2).sum(axis=0) / (len(x) - 1))
+        self.spread = (root_mean_square if scale else 1.0) if isinstance(scale, bool) else scale
+
+    def memorize_finish(self) -> None:
+        if np.any(self.spread == 0):
+            raise ValueError("a constant cannot be scaled")
+
+    def transform(self, x: Any, *_: Any, **__: Any) -> Floats:
+        return (np.asarray(x, dtype=float) - self.centre) / self.spread
+
+
+class _Standardize(_Scale):
+    """patsy's `standardize`, whose own version loops over the rows."""
+
+    def memorize_chunk(self, x: Any, center: Any = True, rescale: Any = True, ddof: int = 0) -> None:  # type: ignore[override]
+        x = np.asarray(x, dtype=float)
+        self.centre, self.spread = x.mean(axis=0) * center, x.std(axis=0, ddof=ddof) if rescale else 1.0
+
+
+class _Poly:
+    def memorize_chunk(self, x: Any, degree: int = 1, raw: bool = False) -> None:
+        if not 0 < degree < min(len(pd.unique(x)), 50):
+            raise ValueError("the degree must be under 50, and under the number of distinct values")
+        self.centre, self.state = 0.0 if raw else float(np.mean(x)), {}  # type: ignore[var-annotated]
+        self.transform(x, degree, raw)
+
+    def memorize_finish(self) -> None:
+        pass
+
+    def transform(self, x: Any, degree: int = 1, raw: bool = False) -> Floats:
+        return np.asarray(poly(np.asarray(x, dtype=float) - self.centre, int(degree), raw, _state=self.state))
+
+
+class _Factor:
+    def memorize_chunk(self, x: Any, levels: Any = None, labels: Any = None) -> None:
+        self.levels = None if levels is None and labels is None else list(pd.Categorical(x, levels).categories)
+
+    def memorize_finish(self) -> None:
+        pass
+
+    def transform(self, x: Any, levels: Any = None, labels: Any = None) -> pd.Series:
+        x = pd.Series(x)
+        if self.levels is None:
+            return x.astype("category")
+        if len(unlisted := x[~x.isin(self.levels) & x.notna()]):
+            raise ValueError(f"the value {unlisted.tolist()[0]!r} is not among the levels")
+        result = pd.Series(pd.Categorical(x, self.levels))
+        return result if labels is None else result.cat.rename_categories(list(labels))
+
+
+def _relevel(x: Any, ref: Any) -> pd.Series:
+    x = pd.Series(x).astype("category")
+    levels = list(x.cat.categories)
+    named = [level for level in levels if str(level) == ref]
+    first = levels[ref - 1] if isinstance(ref, int) and 0 < ref <= len(levels) else named[0] if named else None
+    if first is None:
+        raise ValueError(f"{ref!r} is not a level")
+    return x.cat.reorder_categories([first, *(level for level in levels if level != first)])
+
+
+def _as_numeric(x: Any) -> pd.Series:
+    x = pd.Series(x)
+    if isinstance(x.dtype, pd.CategoricalDtype):
+        return (x.cat.codes + 1.0).where(x.notna())
+    return pd.to_numeric(x).astype(float)
+
+
+def _coded(x: Any, codes: dict[str, float]) -> pd.Series:
+    """A number for each level of a factor, and 0 for those not listed."""
+    x = pd.Series(x.data if isinstance(x, CategoricalBox) else x)
+    return x.astype(str).map(codes).astype(float).fillna(0.0).where(x.notna())
+
+
+def _interaction(*parts: Any) -> pd.Series:
+    rows = zip(*(pd.Series(part).astype(str).str.replace(".", r"\.") for part in parts), strict=True)
+    return pd.Series(map(".".join, rows), dtype="category")
+
+
+def _summary(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, na_rm=True: function(np.asarray(x, dtype=float))
+
+
+def _if_else(test: Any, yes: Any, no: Any) -> pd.Series:
+    test = pd.Series(test)
+    return pd.Series(np.where(test.fillna(False), yes, no)).where(test.notna().to_numpy())
+
+
+CategoricalBox = type(builtins.C(None))
+
+_NUMPY = "sqrt exp expm1 log10 log2 log1p abs sin cos tan tanh floor sign trunc round pi".split()
+# What patsy must read in place of R's names.
+IN_PATSY = {name: f"np.{name}" for name in [*_NUMPY, "log", "mean", "median"]}
+IN_PATSY |= {"ceiling": "np.ceil", "pmin": "np.minimum", "pmax": "np.maximum", "ifelse": "np.where"}
+IN_PATSY |= {"factor": "C", "as.factor": "C", "TRUE": "True", "FALSE": "False", "T": "True", "F": "False"}
+IN_PATSY |= {"contr.sum": "Sum", "contr.treatment": "Treatment", "contr.helmert": "Helmert", "contr.poly": "Poly"}
+
+PATSY_SCALE = patsy.stateful_transform(_Standardize)
+FUNCTIONS: dict[str, Any] = {
+    **{name: getattr(builtins, name) for name in builtins.__all__ if name != "Q"},
+    **{name: getattr(np, name) for name in _NUMPY},
+    "np": np,
+    "pd": pd,
+    "standardize": PATSY_SCALE,
+    "scale": patsy.stateful_transform(_Scale),
+    "poly": patsy.stateful_transform(_Poly),
+    "factor": patsy.stateful_transform(_Factor),
+    "as.factor": patsy.stateful_transform(_Factor),
+    "relevel": _relevel,
+    "interaction": _interaction,
+    "as.numeric": _as_numeric,
+    "as.integer": lambda x: np.trunc(_as_numeric(x)),
+    "as.character": lambda x: pd.Series(x).astype(str),
+    "coded": _coded,
+    "dummy": lambda x, level: _coded(x, {str(level): 1.0}),
+    "offset": builtins.I,
+    "log": lambda x, base=None: np.log(x) if base is None else np.log(x) / np.log(base),
+    "ceiling": np.ceil,
+    "asin": np.arcsin,
+    "atan": np.arctan,
+    "atanh": np.arctanh,
+    "qlogis": special.logit,
+    "plogis": special.expit,
+    "pmin": np.minimum,
+    "pmax": np.maximum,
+    "ifelse": _if_else,
+    "is.na": pd.isna,
+    "c": lambda *items: list(items),
+    "mean": _summary(np.nanmean),
+    "median": _summary(np.nanmedian),
+    "sd": _summary(lambda x: np.nanstd(x, ddof=1)),
+    "min": _summary(np.nanmin),
+    "max": _summary(np.nanmax),
+    "contr.sum": builtins.Sum,
+    "contr.treatment": builtins.Treatment,
+    "contr.helmert": builtins.Helmert,
+    "contr.poly": builtins.Poly,
+    "TRUE": True,
+    "FALSE": False,
+    "T": True,
+    "F": False,
+    "NA": np.nan,
+}
+# An expression that calls one of these wants to see the missing values.
+SEES_MISSING = {"is.na", "isna", "isnull", "notna", "notnull", "isnan", "fillna", "nan_to_num"}

@@ -1,0 +1,129 @@
+"""Build each random term's grouping and columns, from a bar term or from statsmodels' arguments."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from .. import limits
+from ..arrays import Floats, Indices
+from ..basis import Basis, orthonormalise
+from ..errors import DataError, IdentifiabilityWarning, warn
+from ..formula import INTERCEPT, RandomTerm, Term, quote, term_name
+from . import components
+from .coding import Coding
+from .labels import combine, examples
+from .recipe import Grouping, RandomPart
+from .rows import Rows
+from .source import Component, Source
+from .variables import Values, as_predictor
+
+
+@dataclass(frozen=True)
+class PartRows:
+    """A random term on the fitted rows: each row's level (rows × 1) and values, and their basis if correlated."""
+
+    codes: Indices
+    values: Floats
+    basis: Basis | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """A random term to be built. `group_name` replaces the name that the term's own text would give its factor."""
+
+    term: RandomTerm
+    origin: str = "bar"
+    component: str = ""
+    group_name: str = ""
+
+
+def grouped_column(text: str, rows: Rows) -> str:
+    """`item` for `C(item)`, so that a component and a bar term on one column share a factor."""
+    expression = rows.variables[text].expression
+    plain = re.fullmatch(r"_n0 \( _c0 \)", expression.source) and expression.names == (("C", True),)
+    return quote(expression.columns[0]) if plain else text
+
+
+def component_requests(
+    source: Source, formulas: Mapping[str, Sequence[Term]], rows: Rows
+) -> Iterator[Request | tuple[str, Component]]:
+    """Each variance component as a bar term where one is equal to it, and as a sparse matrix otherwise."""
+    groups_text = quote(str(source.groups))
+    groups = rows.group(groups_text)
+    for name, terms in formulas.items():
+        values = {text: as_predictor(rows.variables[text].name, rows.found[text]) for term in terms for text in term}
+        outer = (groups_text,) * (len(groups.levels) > 1)
+        by_group = any(rows.variables[text].state or not rows.variables[text].row_wise for text in values)
+        if (by_group and outer) or not components.has_plain_contrasts(terms, values):
+            expressions = {text: rows.variables[text].expression for text in values}
+            coded = components.coded_by_group(terms, expressions, rows.fitted_table(), rows.scope, groups)
+            yield name, components.from_blocks(name, *coded, groups)
+        elif term := components.as_random_term(terms, values, outer):
+            group = tuple(dict.fromkeys(grouped_column(text, rows) for text in term.group))
+            yield Request(replace(term, group=group), "vc", name, source.group_name if group == outer else name)
+        else:
+            yield name, components.treatment_coded(terms, values, groups)
+    for name, component in source.components.items():
+        yield name, replace(component, matrix=component.matrix[np.flatnonzero(rows.fitted)])
+
+
+@dataclass(frozen=True)
+class PartBuilder:
+    rows: Rows
+    values: Mapping[str, Values]
+    root_weights: Floats | None
+    _factors: dict[frozenset[str], tuple[Grouping, Indices]] = field(default_factory=dict)
+
+    def factor(self, request: Request) -> tuple[Grouping, Indices]:
+        group = request.term.group
+        if frozenset(group) not in self._factors:
+            parts = [self.rows.group(text) for text in group]
+            codes, cells = combine(parts)
+            name = request.group_name or term_name(group)
+            while any(name == grouping.name for grouping, _ in self._factors.values()):
+                name += "_"
+            self._factors[frozenset(group)] = (
+                Grouping(name, group, tuple(p.levels for p in parts), cells),
+                codes[:, None],
+            )
+        return self._factors[frozenset(group)]
+
+    def build(self, request: Request, coding: Coding) -> tuple[RandomPart, PartRows]:
+        term, (grouping, codes) = request.term, self.factor(request)
+        limits.require_at_most(len(coding.names), limits.RANDOM_COLUMNS, f"The random term {term}", "columns")
+        limits.require_memory(6.0 * len(codes) * len(coding.names), f"The term {term} has {len(coding.names)} columns.")
+        columns, basis = coding.matrix(self.values, len(codes)), None
+        if term.structure == "us" and len(coding.names) > 1:
+            basis = orthonormalise(columns, self.root_weights, lambda: coding.spreads(self.values))
+        kept = basis.kept if basis else np.flatnonzero(columns.any(axis=0))
+        if not len(kept):
+            raise DataError(f"The columns of {term} are zero in all the fitted rows. Remove the term.")
+        if len(kept) < len(coding.names):
+            dropped = examples([name for column, name in enumerate(coding.names) if column not in kept])
+            warn(f"Dropped {dropped} from {term}: the term's other columns determine it.", IdentifiabilityWarning)
+            columns = columns[:, kept]
+        names = tuple(coding.names[column] for column in kept)
+        part = RandomPart(
+            grouping, names, term.structure, term.homogeneous, term, coding, kept, request.origin, request.component
+        )
+        return part, PartRows(codes, columns, basis)
+
+
+def check_levels(part: RandomPart, rows: int, has_components: bool) -> None:
+    levels, name = len(part.grouping), part.grouping.name
+    if levels == 1 and part.term and not (has_components and part.origin != "bar"):
+        raise DataError(
+            f"The grouping factor {name!r} has one level, {part.grouping.labels[0]!r}, so it has no variance to estimate."
+        )
+    if levels == rows and part.term and INTERCEPT in part.term.terms:
+        raise DataError(
+            f"The grouping factor {name!r} has one row for each level, so its variance cannot be told from the "
+            "residual's. Remove the term, or fit the data before they were averaged."
+        )
+    if part.origin == "bar" and levels * (len(part.names) if part.structure == "us" else 1) >= rows:
+        raise DataError(
+            f"{part} has {levels * len(part.names):,} random effects for {rows:,} rows, so its variances cannot be "
+            "told from the residual's. Remove a slope, or drop the correlations with ||."
+        )

@@ -1,0 +1,110 @@
+"""Evaluate all of a model's variables, and decide once which rows are fitted."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Floats, Mask
+from ..errors import DataError
+from .labels import Labels, as_labels, check_not_numbers_as_text, check_spelling
+from .source import Source
+from .table import Table
+from .variables import Scope, Values, Variable, as_numbers, as_predictor, check_finite, is_missing, learn
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`table` is the data after any `subset`. `fitted` marks its rows that the fit uses, and `found` has their values."""
+
+    table: Table
+    scope: Scope
+    variables: dict[str, Variable]
+    found: dict[str, Any]
+    fitted: Mask
+    missing: int
+    weightless: int
+    _groups: dict[str, Labels] = field(default_factory=dict)
+
+    def numbers(self, text: str, role: str) -> Floats:
+        name = self.variables[text].name
+        numbers = as_numbers(name, self.found[text], role)
+        if numbers.shape[1] != 1:
+            raise DataError(f"{role} must be one column, but {name} has {numbers.shape[1]}.")
+        return numbers[:, 0]
+
+    def predictor(self, text: str) -> Values:
+        name = self.variables[text].name
+        values = as_predictor(name, self.found[text])
+        if not isinstance(values, Labels):
+            return values
+        values = values.without_unused()
+        check_not_numbers_as_text(name, values)
+        check_spelling(name, values)
+        if len(values.levels) < 2 and not self.scope.patsy_meanings:
+            raise DataError(
+                f"The factor {name!r} has only the level {values.levels[0]!r} in the fitted rows. Leave it out."
+            )
+        return values
+
+    def group(self, text: str) -> Labels:
+        if text not in self._groups:
+            name, values = self.variables[text].name, self.found[text]
+            if np.ndim(values) > 1:
+                raise DataError(f"A grouping factor must be one column, but {name} has {values.shape[1]}.")
+            labels = values if isinstance(values, Labels) else as_labels(values)
+            if labels.levels.dtype.kind == "f":
+                check_finite(repr(name), labels.levels.to_numpy()[labels.codes])
+            self._groups[text] = labels.without_unused() if labels.declared else labels
+            check_spelling(name, labels)
+        return self._groups[text]
+
+    def fitted_table(self) -> Table:
+        return self.table if self.fitted.all() else self.table.take(np.flatnonzero(self.fitted))
+
+
+def evaluate_rows(source: Source, texts: Iterable[str], weights: str | None, patsy_meanings: bool) -> Rows:
+    scope = Scope({}, patsy_meanings)
+    expressions = {text: scope.read(text, source.table, source.outside) for text in dict.fromkeys(texts)}
+    columns = {column: source.table[column] for expression in expressions.values() for column in expression.columns}
+    table = source.table if source.subset is None else source.table.take(source.subset)
+    if not len(table):
+        raise DataError("The data has no rows." if source.subset is None else "subset selects no rows.")
+    # statsmodels drops incomplete rows before it evaluates anything, and R does so afterwards.
+    allowed = None
+    if patsy_meanings and not any(expression.sees_missing for expression in expressions.values()):
+        allowed = ~np.any([table.missing(column) for column in columns], axis=0)
+    variables, found = {}, {}
+    for text, expression in expressions.items():
+        variables[text], found[text] = learn(expression, table, scope, allowed)
+    gaps = {variables[text].name: gap for text, values in found.items() if (gap := is_missing(values)).any()}
+    missing = np.any(list(gaps.values()), axis=0) if gaps else np.zeros(len(table), dtype=bool)
+    _check_missing(gaps, missing, source.missing)
+    weightless = _zero_weights(variables[weights].name, found[weights], missing) if weights else np.zeros_like(missing)
+    if source.only is not None:
+        missing = missing | (~source.only & ~weightless)
+    fitted = ~(missing | weightless)
+    if not fitted.all():
+        found = {text: values[fitted] for text, values in found.items()}
+    return Rows(table, scope, variables, found, fitted, int(missing.sum()), int(weightless.sum()))
+
+
+def _check_missing(gaps: dict[str, Mask], missing: Mask, action: str) -> None:
+    counts = ", ".join(f"{name!r} in {gap.sum():,}" for name, gap in gaps.items())
+    if missing.all():
+        raise DataError(f"No rows are left: all {len(missing):,} have a missing value ({counts}).")
+    if gaps and action != "drop":
+        raise DataError(
+            f"{missing.sum():,} rows have a missing value ({counts}). Pass missing='drop' to leave them out."
+        )
+
+
+def _zero_weights(name: str, values: Any, missing: Mask) -> Mask:
+    weights = np.ones(len(missing))
+    weights[~missing] = as_numbers(name, values[~missing], "Weights")[:, 0]
+    if (weights < 0).any():
+        raise DataError(f"Weights cannot be negative, but {(weights < 0).sum():,} of those in {name!r} are.")
+    if not weights[~missing].any():
+        raise DataError(f"No rows are left: all the weights in {name!r} are zero.")
+    return weights == 0

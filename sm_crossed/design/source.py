@@ -1,0 +1,113 @@
+"""What the caller asked for, as plain values beside a table: all that is needed to build the model again."""
+
+import sys
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pandas as pd
+import patsy
+from scipy import sparse
+
+from ..arrays import Indices, Mask
+from ..errors import CrossedError
+from .table import Table, read_table
+from .variables import unknown_name
+
+# The columns that hold arguments given as vectors.
+SUPPLIED = {"groups": "(groups)", "weights": "(weights)", "offset": "(offset)"}
+
+
+@dataclass(frozen=True)
+class Component:
+    """A variance component's columns over all the rows, with the label of each column's group, and its own name."""
+
+    matrix: sparse.csr_array
+    groups: pd.Index
+    names: pd.Index
+
+
+@dataclass(frozen=True)
+class Source:
+    """`groups`, `weights` and `offset` name columns of `table`, and `outside` has the caller's own names.
+
+    `subset` chooses rows before variables are evaluated, and `only` among those afterwards.
+    A model given as arrays has a generated formula. Its `re_names` label `exog_re`, and `components` hold its `exog_vc`.
+    """
+
+    formula: str
+    table: Table
+    outside: Mapping[str, Any]
+    groups: str | None = None
+    re_formula: str | None = None
+    vc_formula: dict[str, str] = field(default_factory=dict)
+    weights: str | None = None
+    offset: str | None = None
+    missing: str = "drop"
+    subset: Indices | None = None
+    only: Mask | None = None
+    patsy_meanings: bool | None = None
+    re_names: tuple[str, ...] | None = None
+    components: dict[str, Component] = field(default_factory=dict)
+
+    @property
+    def group_name(self) -> str:
+        return "Group" if self.groups in (None, SUPPLIED["groups"]) else str(self.groups)
+
+    def with_data(self, data: Any) -> "Source":
+        table = read_table(data)
+        if self.components:
+            raise CrossedError("The variance components were given as arrays for the old rows. Build a new model.")
+        for argument, column in SUPPLIED.items():
+            if getattr(self, argument) == column:
+                old = pd.Series(self.table[column], self.table.index)
+                table.add(column, old, f"The {argument} argument of the old fit")
+        return replace(self, table=table, subset=None, only=None)
+
+
+def source_of(
+    formula: str,
+    data: Any,
+    outside: Mapping[str, Any],
+    vectors: Mapping[str, Any],
+    re_formula: str | None = None,
+    vc_formula: Mapping[str, str] | None = None,
+    subset: Any = None,
+    missing: str = "drop",
+) -> Source:
+    """`vectors` has the `groups`, `weights` and `offset` arguments: each None, a column's name, or a vector."""
+    if missing not in ("drop", "raise", "none"):
+        raise CrossedError(f"missing must be 'drop', 'raise' or 'none', not {missing!r}.")
+    if vc_formula is not None and not isinstance(vc_formula, Mapping):
+        raise CrossedError("vc_formula must be a dict of formulas, such as {'item': '0 + C(item)'}.")
+    table = read_table(data)
+    columns: dict[str, Any] = {}
+    for argument, values in vectors.items():
+        if isinstance(values, str) and values not in table:
+            raise unknown_name(values, table)
+        if values is not None:
+            columns[argument] = values if isinstance(values, str) else SUPPLIED[argument]
+            if not isinstance(values, str):
+                table.add(SUPPLIED[argument], values, argument)
+    rows = None if subset is None else table.positions(subset)
+    components = dict(sorted((vc_formula or {}).items()))
+    return Source(
+        formula, table, outside, re_formula=re_formula, vc_formula=components, missing=missing, subset=rows, **columns
+    )
+
+
+def caller_names(eval_env: Any = 0) -> Mapping[str, Any]:
+    """The names that a formula may use: those of the frame that `eval_env` counts up to, with 1 for the caller."""
+    if isinstance(eval_env, patsy.EvalEnvironment):
+        return ChainMap(*eval_env._namespaces)
+    if isinstance(eval_env, Mapping):
+        return eval_env
+    if eval_env == -1:
+        return {}
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("sm_crossed", "statsmodels"):
+        frame = frame.f_back
+    for _ in range((eval_env or 1) - 1):
+        frame = frame.f_back or frame
+    return ChainMap(frame.f_locals, frame.f_globals)

@@ -1,0 +1,152 @@
+"""V = I + ZΣZ′ factorised stage by stage, and all that needs its inverse."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from ..arrays import Floats
+from .blocks import diagonal, invert, product, stacked, summed_product
+from .coupling import Coupling, DenseCoupling, block_rows
+from .problem import Problem
+from .stage import PerLevel, Stage
+
+# Too small to change the likelihood. Dividing by it is exact, as each axis keeps its own scale throughout.
+LEAST_SPREAD = 1e-12
+
+
+@dataclass(frozen=True)
+class Pivot:
+    """One eliminated stage. Its `cross` D and `coupling` B are net of the earlier stages.
+
+    `posterior` is M = (Σ⁻¹ + D)⁻¹ and `shrinkage` is N = (I + DΣ)⁻¹.
+    """
+
+    stage: Stage
+    cross: Floats
+    coupling: Coupling | None
+    posterior: Floats
+    shrinkage: Floats
+
+
+class Elimination:
+    """The factorisation for a batch of Σ = axes · diag(spreads²) · axes′. Vectors are lists with an item a stage."""
+
+    def __init__(self, problem: Problem, axes: Floats, spreads: Floats) -> None:
+        spreads = np.maximum(spreads, LEAST_SPREAD)[:, None]
+        factor, inverse_factor = axes * spreads, axes / spreads
+        panels = list(problem.panels)
+        self.width = problem.width
+        self.pivots: list[Pivot] = []
+        self.log_determinant = np.zeros(len(axes))
+        for index, stage in enumerate(problem.plan.stages):
+            cross, links = panels[index][..., : stage.size], problem.links[index]
+            coupling = DenseCoupling(panels[index][..., stage.size :], links) if links else None
+            coupling = coupling if index else problem.coupling
+            shrink, grow = PerLevel(stage, factor.mT), PerLevel(stage, factor)
+            inner = shrink.transposed_after(shrink.times(cross))
+            diagonal(inner)[...] += 1
+            inner, log_determinant = invert(inner)
+            inner = grow.transposed_after(inner)
+            pivot = Pivot(stage, cross, coupling, grow.times(inner), PerLevel(stage, inverse_factor).times(inner))
+            self.pivots.append(pivot)
+            self.log_determinant += log_determinant
+            if coupling:
+                for later, downdate in enumerate(coupling.downdates(pivot.posterior), index + 1):
+                    panels[later] = np.subtract(panels[later], downdate, out=downdate)
+
+    def forward(self, with_effects: Sequence[Floats]) -> tuple[list[Floats], Floats]:
+        """From Z′U, each stage's part net of the earlier stages, and U′U − U′V⁻¹U."""
+        net, explained = list(with_effects), 0.0
+        for index, pivot in enumerate(self.pivots):
+            effects = product(pivot.posterior, net[index])
+            explained = explained + summed_product(net[index], effects)
+            if pivot.coupling:
+                for later, part in enumerate(pivot.coupling.transposed_times(effects), index + 1):
+                    net[later] = net[later] - part
+        return net, np.asarray(explained)
+
+    def backward(self, net: Sequence[Floats]) -> list[Floats]:
+        """From what `forward` left, the scores Z′V⁻¹U. Σ times them gives the conditional modes."""
+        scores: list[Floats] = []
+        effects: list[Floats] = []
+        for pivot, part in zip(self.pivots[::-1], net[::-1], strict=True):
+            if pivot.coupling:
+                part = part - pivot.coupling.times(effects)
+            scores.insert(0, product(pivot.shrinkage, part))
+            if pivot is not self.pivots[0]:
+                effects.insert(0, product(pivot.posterior, part))
+        return scores
+
+    def quadratic_form(self, vectors: Sequence[Floats]) -> Floats:
+        """W′Z′V⁻¹ZW. A stage may leave out W's last columns where they are zero in it and in all earlier ones."""
+        width = vectors[-1].shape[-1]
+        total = np.zeros((len(vectors[0]), width, width))
+        carried: dict[int, Floats] = {}
+        for index, (pivot, own) in enumerate(zip(self.pivots, vectors, strict=True)):
+            net, columns = product(pivot.shrinkage.mT, own), own.shape[-1]
+            if index:
+                earlier = carried.pop(index)
+                known = earlier.shape[-1]
+                net[..., :known] -= product(pivot.posterior, earlier)
+                total[:, :known, :columns] += summed_product(earlier, net)
+                total[:, :columns, :known] += summed_product(own, earlier)
+            total[:, :columns, :columns] += summed_product(own, product(pivot.cross, net))
+            if pivot.coupling:
+                for later, part in enumerate(pivot.coupling.transposed_times(net), index + 1):
+                    if later in carried:
+                        part[..., : carried[later].shape[-1]] += carried[later]
+                    carried[later] = part
+        return total
+
+    @cached_property
+    def inverse(self) -> tuple[list[Floats], list[Floats | None]]:
+        """The panels of K = (Σ⁻¹ + Z′Z)⁻¹ for each stage after the first, and each stage's blocks H of B K B′."""
+        panels: list[Floats] = []
+        quadratics: list[Floats | None] = []
+        for pivot in self.pivots[:0:-1]:
+            coupling, posterior = pivot.coupling, pivot.posterior
+            if isinstance(coupling, DenseCoupling):
+                spread = coupling.times_inverse(coupling.border, panels)
+                quadratic = product(spread, coupling.border.mT)
+                block = posterior + product(posterior, product(quadratic, posterior))
+                panels.insert(0, np.concatenate([block, -product(posterior, spread)], axis=-1))
+                quadratics.insert(0, quadratic)
+            else:
+                panels, quadratics = [posterior], [None]
+        first = self.pivots[0].coupling
+        return panels, [first.quadratic(panels) if first else None, *quadratics]
+
+    def traces(self) -> Floats:
+        """Each factor's Σⱼ Zⱼ′V⁻¹Zⱼ over its levels: the gradient of log|V| in Σ."""
+        total = np.zeros((len(self.log_determinant), self.width, self.width))
+        for pivot, quadratic in zip(self.pivots, self.inverse[1], strict=True):
+            net = pivot.cross if quadratic is None else pivot.cross - product(pivot.shrinkage, quadratic)
+            pivot.stage.add_level_sums(total, pivot.shrinkage, net)
+        return (total + total.mT) / 2
+
+    def conditional_factors(
+        self, rows: sparse.csr_array
+    ) -> Iterator[tuple[sparse.csr_array, Floats | sparse.csr_array]]:
+        """Pairs (A, B) whose A B′ sum to rows · K · rows′, for a batch of one."""
+        starts = np.cumsum([0, *(pivot.stage.nodes * pivot.stage.size for pivot in self.pivots)])
+        net = [rows[:, start:stop] for start, stop in zip(starts, starts[1:], strict=False)]
+        for index, (posterior, couplings) in enumerate(self._as_matrices):
+            weighted = net[index] @ posterior
+            yield net[index], weighted
+            for later, coupling in enumerate(couplings, index + 1):
+                net[later] = net[later] - weighted @ coupling
+
+    @cached_property
+    def _as_matrices(self) -> list[tuple[Floats | sparse.csr_array, list[sparse.csr_array]]]:
+        return [
+            (
+                block_rows(p.posterior[0], np.arange(p.stage.nodes), p.stage.nodes),
+                p.coupling.matrices() if p.coupling else [],
+            )
+            if p.coupling or p.stage.nodes > 1
+            else (np.ascontiguousarray(stacked(p.posterior[0])), [])
+            for p in self.pivots
+        ]

@@ -1,0 +1,81 @@
+"""What the data say about the covariance parameters. Each function takes the likelihood at one optimum.
+
+The parameters are the terms' θ, then log σ².
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..arrays import Floats, Mask
+from .likelihood import Likelihood
+
+# With the parameters in units of their reach, less information than this is none.
+NO_INFORMATION = 1e-8
+
+
+@dataclass(frozen=True)
+class Uncertainty:
+    """The estimates' covariance is root · root′, for the parameters whose derivatives of Σ are `directions`."""
+
+    directions: Floats
+    root: Floats
+
+
+def open_directions(likelihood: Likelihood) -> Floats:
+    """∂Σ/∂θ a little inside the boundary, in units of reach. For a linear structure they span it, even at a singular Σ."""
+    directions = np.zeros(likelihood.directions.shape)
+    for term in likelihood.problem.terms:
+        inside = term.structure.inside(likelihood.covariance[:, term.columns, term.columns], term.noise)
+        chart = term.structure.chart(inside, term.noise)
+        directions[:, term.parameters, term.columns, term.columns] = chart.directions * chart.reach[..., None, None]
+    return directions
+
+
+def observed_uncertainty(likelihood: Likelihood) -> Uncertainty:
+    """From the exact Hessian. A variance estimated at zero counts as known, as it does in lmerTest."""
+    reach = likelihood.reach[0]
+    directions = likelihood.directions * reach[:, None, None]
+    hessian = likelihood.joint_hessian(directions, exact=True)[0]
+    hessian[:-1, :-1] += likelihood.in_parameters(likelihood.covariance_gradient)[1][0] * np.outer(reach, reach)
+    return Uncertainty(directions, _inverse_root(hessian / 2))
+
+
+def expected_uncertainty(likelihood: Likelihood) -> Uncertainty:
+    directions = open_directions(likelihood)
+    return Uncertainty(directions, _inverse_root(_expected_information(likelihood, directions)))
+
+
+def _expected_information(likelihood: Likelihood, directions: Floats) -> Floats:
+    with_scale = np.einsum("sij,ij->s", directions[0], likelihood.traces[0])[:, None]
+    among = likelihood.trace_products(directions)[0]
+    return np.block([[among, with_scale], [with_scale.T, np.full((1, 1), likelihood.degrees)]]) / 2
+
+
+def _inverse_root(information: Floats) -> Floats:
+    values, axes = np.linalg.eigh(information)
+    known = values > NO_INFORMATION
+    return axes[:, known] / np.sqrt(values[known])
+
+
+def unidentified(likelihood: Likelihood) -> Mask:
+    """For each column of Σ, and lastly σ²: whether it has part in a change that no response could detect."""
+    directions = open_directions(likelihood)
+    # Average information is nearly free, and can only be regular if the expected information is.
+    information = likelihood.joint_hessian(directions, exact=False)[0]
+    if np.linalg.eigvalsh(information)[0] < _threshold(information):
+        restricted = (
+            likelihood
+            if likelihood.reml
+            else Likelihood(likelihood.problem, likelihood.responses, True, likelihood.covariance)
+        )
+        information = _expected_information(restricted, directions)
+    values, axes = np.linalg.eigh(information)
+    hidden = axes[:, values < _threshold(information)].T
+    changes = abs(np.einsum("hs,sij->hij", hidden[:, :-1], directions[0])).max(axis=(0, 2), initial=0)
+    sizes = abs(directions[0]).max(axis=(0, 2))
+    return np.append(changes / sizes, abs(hidden[:, -1]).max(initial=0)) > 1e-3
+
+
+def _threshold(information: Floats) -> float:
+    return NO_INFORMATION + 1e-13 * information.max()

@@ -1,0 +1,229 @@
+"""The deviance and its derivatives at a batch of covariance matrices."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from ..arrays import Floats
+from .blocks import invert, stacked, summed_product
+from .curvature import trace_products
+from .elimination import Elimination
+from .problem import Problem, Responses, Term
+from .stage import PerLevel
+
+EPSILON = np.finfo(float).eps
+# Where the random effects explain all but this share of y′y, r² from cross-products has lost too many digits.
+CANCELLATION = 1e-4
+
+
+def by_term(problem: Problem, covariance: Floats, change: Callable[[Term, Floats], Floats]) -> Floats:
+    """A new batch of Σ, from a function of each term and its block."""
+    result = np.zeros(covariance.shape)
+    for term in problem.terms:
+        result[:, term.columns, term.columns] = change(term, covariance[:, term.columns, term.columns])
+    return result
+
+
+class Likelihood:
+    """The criterion with β profiled out, at each Σ of a batch. σ² is profiled out too unless `scale` gives it.
+
+    `held` is a pair (C, c) that constrains β to Cβ = c. Derivatives are in the parameters θ of the terms' charts around Σ. Every attribute has a leading batch axis.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        responses: Responses,
+        reml: bool,
+        covariance: Floats,
+        scale: Floats | None = None,
+        held: tuple[Floats, Floats] | None = None,
+    ) -> None:
+        self.problem, self.responses, self.reml, self.covariance = problem, responses, reml, covariance
+        self.degrees = problem.rows - reml * problem.fixed.shape[1]
+        self.charts = [t.structure.chart(covariance[:, t.columns, t.columns], t.noise) for t in problem.terms]
+        axes, self.spreads = np.zeros(covariance.shape), np.empty(covariance.shape[:-1])
+        for term, chart in zip(problem.terms, self.charts, strict=True):
+            axes[:, term.columns, term.columns], self.spreads[:, term.columns] = chart.axes, chart.spreads
+        self.elimination = Elimination(problem, axes, self.spreads)
+        self._net, explained = self.elimination.forward(responses.with_effects)
+        gram = responses.gram - explained
+        inverse, fixed_log_determinant = (
+            invert(gram[:, None, :-1, :-1].copy()) if gram[0, 1:].size else (gram[:, None, :0, :0], 0.0)
+        )
+        self.fixed_covariance = inverse[:, 0]
+        self.fixed_change = (self.fixed_covariance @ gram[:, :-1, -1:])[..., 0]
+        self.residual_sum = gram[:, -1, -1] - np.vecdot(self.fixed_change, gram[:, -1, :-1])
+        if (self.residual_sum < CANCELLATION * responses.gram[:, -1, -1]).any():
+            self.residual_sum = self._residual_sum_from_rows()
+        self._free_covariance = self.fixed_covariance
+        if held:
+            self._hold(*held)
+        self.scale = self.residual_sum / self.degrees if scale is None else scale
+        determinants = self.elimination.log_determinant + problem.weights_log_determinant
+        if reml:
+            determinants += fixed_log_determinant + problem.fixed_log_determinant
+        self.deviance = determinants + self.degrees * np.log(2 * np.pi * self.scale) + self.residual_sum / self.scale
+
+    def _hold(self, constraints: Floats, values: Floats) -> None:
+        spread = self.fixed_covariance @ constraints.mT
+        precision = np.linalg.inv(constraints @ spread)
+        excess = values[..., None] - constraints @ self.fixed_effects[..., None]
+        self.fixed_change = self.fixed_change + (spread @ precision @ excess)[..., 0]
+        self.residual_sum = self.residual_sum + (excess.mT @ precision @ excess)[:, 0, 0]
+        self._free_covariance = self.fixed_covariance - spread @ precision @ spread.mT
+        vars(self).pop("scores", None), vars(self).pop("modes", None)
+
+    @property
+    def fixed_effects(self) -> Floats:
+        """β for the orthonormal X. Its covariance is `scale` times `fixed_covariance`, Φ = (X′V⁻¹X)⁻¹."""
+        return self.responses.fitted_part + self.fixed_change
+
+    @property
+    def rounding(self) -> Floats:
+        """How far rounding may have moved the deviance."""
+        cancellation = np.minimum(self.responses.gram[:, -1, -1] / self.residual_sum, 1 / CANCELLATION)
+        return 8 * EPSILON * self.problem.rows * (cancellation + (self.spreads**2).max(-1))
+
+    @cached_property
+    def scores(self) -> list[Floats]:
+        """Z′V⁻¹[X, y − Xβ], by stage."""
+        scores = self.elimination.backward(self._net)
+        for part in scores:
+            part[..., -1] -= (stacked(part)[..., :-1] @ self.fixed_change[..., None]).reshape(part.shape[:-1])
+        return scores
+
+    def along(self, directions: Floats, vectors: Sequence[Floats]) -> list[Floats]:
+        """By stage, `vectors` with each level's part multiplied by its factor's block of `directions`."""
+        stages = self.problem.plan.stages
+        return [PerLevel(stage, directions).times(part) for stage, part in zip(stages, vectors, strict=True)]
+
+    @cached_property
+    def modes(self) -> Floats:
+        """The conditional modes of the effects, for the last column; for the others, their response to X."""
+        return np.concatenate([stacked(part) for part in self.along(self.covariance, self.scores)], axis=1)
+
+    def _residual_sum_from_rows(self) -> Floats:
+        problem, modes = self.problem, self.modes[..., -1]
+        residuals = self.responses.values - self.fixed_change @ problem.fixed.T - (problem.random @ modes.T).T
+        # The penalty comes from the modes, so that an error in them costs only its square.
+        spherical = self.along(self._whitening(), problem.by_stage(modes[..., None]))
+        return np.vecdot(residuals, residuals) + sum((part**2).sum((1, 2, 3)) for part in spherical)
+
+    def _whitening(self) -> Floats:
+        whitening = np.zeros(self.covariance.shape)
+        for term, chart in zip(self.problem.terms, self.charts, strict=True):
+            spreads = self.spreads[:, term.columns, None]
+            visible = spreads > 1e-7 * spreads.max(1, keepdims=True)
+            whitening[:, term.columns, term.columns] = chart.axes.mT * visible / np.where(visible, spreads, 1)
+        return whitening
+
+    @cached_property
+    def traces(self) -> Floats:
+        """The gradient in Σ of the log determinants."""
+        fixed_part = np.zeros(self.covariance.shape)
+        if self.reml:
+            for stage, part in zip(self.problem.plan.stages, self.scores, strict=True):
+                weighted = stacked(part)[..., :-1] @ self.fixed_covariance
+                stage.add_level_sums(fixed_part, weighted.reshape(part[..., :-1].shape), part[..., :-1])
+        return self.elimination.traces() - fixed_part
+
+    @cached_property
+    def covariance_gradient(self) -> Floats:
+        """G, the gradient of the deviance in Σ."""
+        squares = np.zeros(self.covariance.shape)
+        for stage, part in zip(self.problem.plan.stages, self.scores, strict=True):
+            last = part[..., -1:]
+            stage.add_level_sums(squares, last, last)
+        return self.traces - squares / self.scale[:, None, None]
+
+    @cached_property
+    def directions(self) -> Floats:
+        """∂Σ/∂θ."""
+        directions = np.zeros((len(self.covariance), self.problem.parameter_count, *self.covariance.shape[1:]))
+        for term, chart in zip(self.problem.terms, self.charts, strict=True):
+            directions[:, term.parameters, term.columns, term.columns] = chart.directions
+        return directions
+
+    @property
+    def reach(self) -> Floats:
+        return np.concatenate([chart.reach for chart in self.charts], axis=1)
+
+    def in_parameters(self, gradient: Floats) -> tuple[Floats, Floats]:
+        """For a function with this gradient in Σ: its gradient in θ, and the part of its Hessian due to the charts."""
+        count = self.problem.parameter_count
+        curvature = np.zeros((len(gradient), count, count))
+        for term, chart in zip(self.problem.terms, self.charts, strict=True):
+            curvature[:, term.parameters, term.parameters] = chart.curvature(gradient[:, term.columns, term.columns])
+        return np.einsum("bsij,bij->bs", self.directions, gradient), curvature
+
+    def _moved(self, directions: Floats, scores: Sequence[Floats]) -> tuple[list[Floats], Floats]:
+        """From one column a of scores, the vectors wₛ = Eₛa by stage, and wₛ′Z′V⁻¹Zwₜ.
+
+        The vectors' columns are in the stages' order, and each stage stops at its own last one.
+        """
+        vectors, known = [], 0
+        for stage, part, own in zip(self.problem.plan.stages, scores, self.problem.parameters_by_stage, strict=True):
+            vector = np.zeros((*part.shape[:-1], known + len(own)))
+            for slots in stage.slots:
+                small, levels = directions[:, own, slots.columns, slots.columns], slots.split(part)[..., 0]
+                moved = stacked(levels) @ small.transpose(0, 3, 2, 1).reshape(len(small), small.shape[-1], -1)
+                slots.split(vector)[..., known:] = moved.reshape(*levels.shape, len(own))
+            vectors.append(vector)
+            known += len(own)
+        order = self.problem.parameter_order
+        return vectors, self.elimination.quadratic_form(vectors)[:, order[:, None], order]
+
+    def residual_products(self, directions: Floats) -> tuple[Floats, Floats]:
+        """With a = Z′Py and wₛ = Eₛa: the matrix wₛ′Z′PZwₜ, and wₛ′ times `scores`. wₛ′a is minus the gradient of r²."""
+        vectors, quadratic = self._moved(directions, [part[..., -1:] for part in self.scores])
+        products = np.zeros((*directions.shape[:2], self.scores[0].shape[-1]))
+        for vector, part in zip(vectors, self.scores, strict=True):
+            products[:, : vector.shape[-1]] += summed_product(vector, part)
+        products = products[:, self.problem.parameter_order]
+        with_fixed = products[..., :-1]
+        return quadratic - with_fixed @ self._free_covariance @ with_fixed.mT, products
+
+    def trace_products(self, directions: Floats) -> Floats:
+        """tr(P̃VₛP̃Vₜ), where P̃ is the REML projection, or V⁻¹ under ML."""
+        total = trace_products(self.elimination, directions, self.problem.parameters_by_stage)
+        if self.reml and self.fixed_covariance.size:
+            root = np.linalg.cholesky(self.fixed_covariance)
+            first = root.mT[:, None] @ self.fixed_products(directions) @ root[:, None]
+            total += np.einsum("bsij,btij->bst", first, first)
+            whitened = [(stacked(s)[..., :-1] @ root).reshape(s[..., :-1].shape) for s in self.scores]
+            for column in range(root.shape[-1]):
+                total -= 2 * self._moved(directions, [part[..., column, None] for part in whitened])[1]
+        return total
+
+    def fixed_products(self, directions: Floats) -> Floats:
+        """X′V⁻¹VₛV⁻¹X for each parameter s, so that ∂Φ/∂θₛ is Φ times it times Φ."""
+        width = self.fixed_covariance.shape[-1]
+        total = np.zeros((*directions.shape[:2], width, width))
+        for stage, part in zip(self.problem.plan.stages, self.scores, strict=True):
+            for slots in stage.slots:
+                scores, small = slots.split(part)[..., :-1], directions[:, :, slots.columns, slots.columns]
+                wide = scores.reshape(len(part), stage.nodes * slots.count, small.shape[-1] * width)
+                squares = (wide.mT @ wide).reshape(len(part), *scores.shape[-2:], *scores.shape[-2:])
+                paired = squares.swapaxes(2, 3).reshape(len(part), small.shape[-1] ** 2, width**2)
+                total += (small.reshape(*small.shape[:2], -1) @ paired).reshape(total.shape)
+        return total
+
+    def joint_hessian(self, directions: Floats, exact: bool) -> Floats:
+        """The Hessian in (θ, log σ²), without the charts' curvature. If not `exact`, the average information."""
+        quadratic, products = self.residual_products(directions)
+        decline = products[..., -1]
+        hessian = np.empty((len(decline), decline.shape[1] + 1, decline.shape[1] + 1))
+        hessian[:, :-1, :-1], hessian[:, -1, -1] = quadratic * (1 + exact), self.residual_sum
+        hessian[:, -1, :-1] = hessian[:, :-1, -1] = decline
+        hessian /= self.scale[:, None, None]
+        if exact:
+            hessian[:, :-1, :-1] -= self.trace_products(directions)
+        return hessian
+
+    def derivatives(self, exact: bool) -> tuple[Floats, Floats]:
+        """The gradient and Hessian in θ of the deviance with σ² profiled out."""
+        gradient, curvature = self.in_parameters(self.covariance_gradient)
+        joint = self.joint_hessian(self.directions, exact)
+        return gradient, joint[:, :-1, :-1] - joint[:, :-1, -1:] * joint[:, -1:, :-1] / joint[:, -1:, -1:] + curvature

@@ -1,0 +1,149 @@
+"""Choose the order of elimination from how the grouping factors cross and nest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from ..arrays import Indices
+from .stage import Slots, Stage
+
+# Costs are in floating-point operations, or the time that so many take.
+STAGE_OVERHEAD = 6e6
+NODE_OVERHEAD = 2e3
+
+
+@dataclass(frozen=True)
+class Factor:
+    """`codes` (rows × memberships) gives each row's levels, and `columns` the factor's part of Σ."""
+
+    codes: Indices
+    levels: int
+    columns: slice
+
+    @property
+    def width(self) -> int:
+        return self.columns.stop - self.columns.start
+
+    @property
+    def effects(self) -> int:
+        return self.levels * self.width
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The stages, and for each factor the place of each level's first effect among all the stages' effects."""
+
+    stages: tuple[Stage, ...]
+    places: tuple[Indices, ...]
+
+    @property
+    def panel_sizes(self) -> list[float]:
+        """How many numbers each stage's panel holds. The first stage's border is apart from it."""
+        widths = np.cumsum([stage.size for stage in self.stages[::-1]])[::-1].astype(float)
+        widths[0] = self.stages[0].size
+        return [width * stage.nodes * stage.size for stage, width in zip(self.stages, widths.tolist(), strict=True)]
+
+    @cached_property
+    def starts(self) -> Indices:
+        return np.cumsum([0, *(stage.nodes * stage.size for stage in self.stages)])
+
+
+@dataclass(frozen=True)
+class _Clusters:
+    """Sets of rows, and for each factor whose levels stay within one set, the set of each level."""
+
+    of_row: Indices
+    count: int
+    of_level: dict[int, Indices]
+
+
+def plan_elimination(factors: Sequence[Factor]) -> Plan:
+    """The largest factor goes first. Each later stage takes the factors that split into independent clusters."""
+    remaining = dict(enumerate(factors))
+    chosen: list[_Clusters] = []
+    of_row = np.arange(len(factors[0].codes))
+    if plain := [index for index, factor in remaining.items() if factor.codes.shape[1] == 1]:
+        first = max(plain, key=lambda index: factors[index].effects)
+        largest = remaining.pop(first)
+        of_row = largest.codes[:, 0]
+        chosen.append(_Clusters(of_row, largest.levels, {first: np.arange(largest.levels)}))
+    while remaining:
+        chosen.append(_next_clusters(of_row, remaining))
+        of_row = chosen[-1].of_row
+        remaining = {index: factor for index, factor in remaining.items() if index not in chosen[-1].of_level}
+    return _lay_out(chosen, factors)
+
+
+def enclosing(inner: Indices, count: int, outer: Indices) -> Indices | None:
+    """The one `outer` code of each `inner` code, or None if some have several."""
+    parents = np.zeros(count, dtype=outer.dtype)
+    parents[inner] = outer
+    # The first rows settle most crossed factors.
+    nested = all((parents[inner[rows]] == outer[rows]).all() for rows in (slice(1000), slice(1000, None)))
+    return parents if nested else None
+
+
+def _next_clusters(of_row: Indices, remaining: dict[int, Factor]) -> _Clusters:
+    of_level = {index: np.zeros(factor.levels, dtype=int) for index, factor in remaining.items()}
+    options = [_Clusters(np.zeros(len(of_row), dtype=np.int8), 1, of_level)]
+    if _cost(options[0], remaining) > 2 * STAGE_OVERHEAD:
+        options += [_clusters_through(of_row, factor, remaining) for factor in remaining.values()]
+    return min(options, key=lambda clusters: _cost(clusters, remaining))
+
+
+def _clusters_through(of_row: Indices, joining: Factor, remaining: dict[int, Factor]) -> _Clusters:
+    """The clusters that result when a factor's levels join the present ones."""
+    codes, earlier = joining.codes, of_row.max() + 1
+    if codes.shape[1] == 1 and enclosing(of_row, earlier, codes[:, 0]) is not None:
+        count, joined = joining.levels, codes[:, 0]
+    else:
+        ends = np.repeat(of_row, codes.shape[1]), earlier + codes.ravel()
+        graph = sparse.coo_array((np.ones(codes.size), ends), shape=(earlier + joining.levels,) * 2)
+        count, labels = connected_components(graph, directed=False)
+        joined = labels[of_row]
+    of_level = {index: enclosing(f.codes, f.levels, joined[:, None]) for index, f in remaining.items()}
+    return _Clusters(joined, count, {index: parents for index, parents in of_level.items() if parents is not None})
+
+
+def _cost(clusters: _Clusters, remaining: dict[int, Factor]) -> float:
+    size = float(sum(np.bincount(of).max() * remaining[index].width for index, of in clusters.of_level.items()))
+    rest = [factor for index, factor in remaining.items() if index not in clusters.of_level]
+    border = float(sum(factor.effects for factor in rest))
+    cost = STAGE_OVERHEAD + clusters.count * (NODE_OVERHEAD + _dense_cost(size) + 4 * size * border * (size + border))
+    return cost + (STAGE_OVERHEAD + _dense_cost(border) if rest else 0)
+
+
+def _dense_cost(size: float) -> float:
+    return size**3 + 500 * size**2
+
+
+def _lay_out(chosen: list[_Clusters], factors: Sequence[Factor]) -> Plan:
+    stages, places, start = [], {}, 0
+    for position, clusters in enumerate(chosen):
+        slots, size = [], 0
+        for index, parents in clusters.of_level.items():
+            ranks = _rank_within(parents)
+            count = int(ranks.max()) + 1
+            slots.append(Slots(slice(size, size + count * factors[index].width), count, factors[index].columns))
+            places[index] = size + ranks * factors[index].width
+            size = slots[-1].rows.stop
+        for index, parents in clusters.of_level.items():
+            places[index] += start + parents.astype(int) * size
+        ancestors = [np.zeros(clusters.count, dtype=int) for _ in chosen[position + 1 :]]
+        for of_node, later in zip(ancestors, chosen[position + 1 :], strict=True):
+            if later.count > 1:
+                of_node[clusters.of_row] = later.of_row
+        stages.append(Stage(clusters.count, size, tuple(slots), tuple(ancestors)))
+        start += clusters.count * size
+    return Plan(tuple(stages), tuple(places[index] for index in range(len(factors))))
+
+
+def _rank_within(groups: Indices) -> Indices:
+    counts = np.bincount(groups)
+    ranks = np.empty(len(groups), dtype=int)
+    ranks[np.argsort(groups, kind="stable")] = np.arange(len(groups)) - np.repeat(np.cumsum(counts) - counts, counts)
+    return ranks

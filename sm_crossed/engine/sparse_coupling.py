@@ -1,0 +1,180 @@
+"""The first stage's cross-products B when most of them are zero.
+
+B is constant there, so B′MB is a linear map of M, and a table of that map is built once. Nodes with equal diagonal
+cross-products have equal M and share the table's rows. A node that meets many levels is cheaper as a dense border.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from ..arrays import Floats, Indices, Mask
+from ..limits import require_memory
+from .coupling import Coupling, DenseCoupling, links_between
+from .stage import Stage
+
+# Nanoseconds over a typical fit.
+COST_OF_PAIR, COST_OF_ENTRY, COST_OF_TABLES = 6, 45, 2e6
+COST_OF_FLOP, COST_OF_ELEMENT = 0.17, 40
+ENTRIES_ALWAYS_ALLOWED, ENTRIES_PER_CROSS_PRODUCT, ENTRIES_PER_CHUNK = 2.5e7, 12, 3e6
+
+
+@dataclass(frozen=True)
+class Table:
+    """Maps one `column` of the M of some `nodes` to the upper triangle of B′MB in one later `stage`'s panel."""
+
+    nodes: Indices
+    column: int
+    stage: int
+    matrix: sparse.csr_array
+
+
+@dataclass(frozen=True)
+class SparseCoupling:
+    stage: Stage
+    shapes: Sequence[tuple[int, int, int]]
+    parts: list[sparse.csr_array]
+    tables: Sequence[Table]
+    dense_nodes: Indices
+    dense: DenseCoupling
+
+    def downdates(self, middle: Floats) -> list[Floats]:
+        batch = middle.shape[:-3]
+        halves: dict[int, Floats] = {}
+        for table in self.tables:
+            part = _apply(table.matrix.T, middle[..., table.column][..., table.nodes, :, None])
+            halves[table.stage] = np.add(part, halves[table.stage], out=part) if table.stage in halves else part
+        panels = [halves[index].reshape(*batch, *shape) for index, shape in enumerate(self.shapes)]
+        for panel in panels:
+            square = panel[..., : panel.shape[-2]]
+            square += square.mT
+        if len(self.dense_nodes):
+            for panel, rest in zip(panels, self.dense.downdates(middle[..., self.dense_nodes, :, :]), strict=True):
+                panel += rest
+        return panels
+
+    def quadratic(self, inverse: Sequence[Floats]) -> Floats:
+        batch, size = inverse[0].shape[:-3], self.stage.size
+        half = np.zeros((*batch, self.stage.nodes, size, size))
+        panels = [np.ascontiguousarray(panel)[..., None] for panel in inverse]
+        for table in self.tables:
+            part = _apply(table.matrix, panels[table.stage].reshape(*batch, 1, -1, 1))
+            half[..., table.column][..., table.nodes, :] += part.reshape(*batch, -1, size)
+        result = half + half.mT
+        if len(self.dense_nodes):
+            result[..., self.dense_nodes, :, :] = self.dense.quadratic(inverse)
+        return result
+
+    def times(self, vectors: Sequence[Floats]) -> Floats:
+        first, *rest = map(_apply, self.parts, vectors)
+        return sum(rest, first).reshape(*first.shape[:-2], self.stage.nodes, self.stage.size, -1)
+
+    def transposed_times(self, vectors: Floats) -> list[Floats]:
+        return [
+            _apply(part.T, vectors).reshape(*vectors.shape[:-3], nodes, size, -1)
+            for part, (nodes, size, _) in zip(self.parts, self.shapes, strict=True)
+        ]
+
+    def matrices(self) -> list[sparse.csr_array]:
+        return self.parts
+
+
+def _apply(matrix: sparse.sparray, blocks: Floats) -> Floats:
+    """A sparse matrix times the stacked blocks of each member of a batch."""
+    *batch, _, _, columns = blocks.shape
+    tall = blocks.reshape(-1, matrix.shape[1], columns).swapaxes(0, 1).reshape(matrix.shape[1], -1)
+    return (matrix @ tall).reshape(matrix.shape[0], -1, columns).swapaxes(0, 1).reshape(*batch, -1, columns)
+
+
+def first_coupling(stages: Sequence[Stage], diagonal: Floats, cross: sparse.csr_array) -> Coupling:
+    """The cheapest form of B, given as `cross` with a row for each effect of the first stage."""
+    stage, later = stages[0], stages[1:]
+    edges = np.cumsum([0, *(s.size for s in later)])
+    shapes = [(s.nodes, s.size, int(edges[-1] - edge)) for s, edge in zip(later, edges, strict=False)]
+    in_border = np.concatenate([np.tile(np.arange(*edges[i : i + 2]), s.nodes) for i, s in enumerate(later)])
+    border_columns = sparse.csr_array((cross.data, in_border[cross.indices], cross.indptr), (cross.shape[0], edges[-1]))
+
+    def dense_coupling(nodes: Indices) -> DenseCoupling:
+        require_memory(3.0 * len(nodes) * stage.size * edges[-1], "Its two largest grouping factors cross too densely.")
+        rows = border_columns if len(nodes) == stage.nodes else border_columns[_rows_of(nodes, stage.size)]
+        border = rows.toarray().reshape(1, len(nodes), stage.size, edges[-1])
+        return DenseCoupling(border, links_between([of_node[nodes] for of_node in stage.ancestors], later))
+
+    dense_cost = stage.size * edges[-1] * (3 * COST_OF_FLOP * edges[-1] + COST_OF_ELEMENT)
+    dense_cost += COST_OF_ELEMENT * stage.size * sum(size * width for nodes, size, width in shapes if nodes > 1)
+    if dense_cost * stage.nodes < COST_OF_TABLES:
+        return dense_coupling(np.arange(stage.nodes))
+    kinds, entries, tabled = _kinds_to_table(diagonal, cross, dense_cost, sum(map(np.prod, shapes)))
+    if not tabled.any():
+        return dense_coupling(np.arange(stage.nodes))
+    starts = np.cumsum([0, *(s.nodes * s.size for s in later)])
+    parts = [cross[:, starts[i] : starts[i + 1]] for i in range(len(later))] if later[1:] else [cross]
+    chunks = np.cumsum(entries * tabled) // max(ENTRIES_PER_CHUNK, shapes[-1][1] ** 2 / 2)
+    tables = [
+        table
+        for chunk in np.unique(chunks[tabled])
+        for table in _tables(np.flatnonzero((tabled & (chunks == chunk))[kinds]), kinds, stage.size, parts, shapes)
+    ]
+    dense_nodes = np.flatnonzero(~tabled[kinds])
+    return SparseCoupling(stage, shapes, parts, tables, dense_nodes, dense_coupling(dense_nodes))
+
+
+def _rows_of(nodes: Indices, size: int) -> Indices:
+    return (nodes[:, None] * size + np.arange(size)).ravel()
+
+
+def _kinds_to_table(
+    diagonal: Floats, cross: sparse.csr_array, dense_cost: float, panel_entries: int
+) -> tuple[Indices, Floats, Mask]:
+    """Each node's kind, each kind's size in a table, and the kinds that repay a table within its memory."""
+    nodes, size = diagonal.shape[-3:-1]
+    fingerprints = diagonal.reshape(nodes, -1) @ np.random.default_rng(0).uniform(1, 2, size**2)
+    kinds = np.unique(fingerprints, return_inverse=True)[1]
+    pairs = np.bincount(kinds, np.diff(cross.indptr[::size]) ** 2.0)
+    entries = np.minimum(pairs, size**2 * float(panel_entries)) / 2 + 1
+    saving = np.bincount(kinds) * dense_cost - COST_OF_PAIR * pairs - COST_OF_ENTRY * entries
+    order = np.argsort(-saving / entries)
+    tabled = np.empty(len(order), dtype=bool)
+    tabled[order] = np.cumsum(entries[order]) <= max(ENTRIES_ALWAYS_ALLOWED, ENTRIES_PER_CROSS_PRODUCT * cross.nnz)
+    tabled &= saving > 0
+    return kinds, entries, tabled & (saving[tabled].sum() > COST_OF_TABLES)
+
+
+def _tables(
+    nodes: Indices, kinds: Indices, size: int, parts: list[sparse.csr_array], shapes: Sequence[tuple[int, int, int]]
+) -> Iterator[Table]:
+    _, first, kind = np.unique(kinds[nodes], return_index=True, return_inverse=True)
+    rows = [part[_rows_of(nodes, size)] for part in parts]
+    for index, (_, block, width) in enumerate(shapes):
+        # One sparse product sums each kind's pairs: its rows are (kind, effect, later effect), and only those in use.
+        left, effects = rows[index].tocoo(), rows[index].shape[1]
+        keys, key = np.unique(
+            (kind[left.row // size] * size + left.row % size) * effects + left.col, return_inverse=True
+        )
+        by_key = sparse.csr_array((left.data, (key, left.row // size)), shape=(len(keys), len(nodes)))
+        onward = sparse.hstack([_within_node(part, s[1]) for part, s in zip(rows[index:], shapes[index:], strict=True)])
+        key_starts = np.searchsorted(keys, np.arange(len(first) * size + 1) * effects)
+        for column in range(size):
+            sums = by_key @ onward.tocsr()[column::size]
+            matrix = _upper_triangle(sums, keys % effects, block, width, key_starts, effects)
+            yield Table(nodes[first], column, index, matrix)
+
+
+def _within_node(part: sparse.csr_array, size: int) -> sparse.csr_array:
+    return sparse.csr_array((part.data, part.indices % size, part.indptr), shape=(part.shape[0], size))
+
+
+def _upper_triangle(
+    sums: sparse.csr_array, effect: Indices, block: int, width: int, key_starts: Indices, effects: int
+) -> sparse.csr_array:
+    """Regroup the rows of `sums` into table rows. The diagonal is halved, so that adding the transpose completes it."""
+    index_type = sparse.get_index_dtype(maxval=max(effects * width, sums.nnz))
+    counts = np.diff(sums.indptr)
+    beyond = sums.indices - np.repeat((effect % block).astype(index_type), counts)
+    sums.data[beyond == 0] /= 2
+    kept = np.flatnonzero(beyond >= 0)
+    pointers = np.searchsorted(kept, sums.indptr).astype(index_type)
+    places = sums.indices[kept].astype(index_type) + np.repeat((effect * width).astype(index_type), np.diff(pointers))
+    return sparse.csr_array((sums.data[kept], places, pointers[key_starts]), (len(key_starts) - 1, effects * width))

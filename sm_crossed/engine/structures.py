@@ -1,0 +1,283 @@
+"""Covariance structures. Each gives unbounded parameters θ around a current Σ, and Σ's derivatives in them.
+
+Arrays have a leading batch axis. At a boundary, θ has a zero that Σ depends on quadratically, so that a false
+boundary shows as negative curvature.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ..arrays import Floats, Indices
+from .blocks import diagonal
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Σ = axes · diag(spreads²) · axes′, with `directions` ∂Σ/∂θ and `curvature` G → tr(G ∂²Σ/∂θ∂θ′).
+
+    `reach` is how far each parameter moves before the likelihood changes its shape.
+    """
+
+    axes: Floats
+    spreads: Floats
+    directions: Floats
+    curvature: Callable[[Floats], Floats]
+    reach: Floats
+
+
+@dataclass(frozen=True)
+class Structure(ABC):
+    """A family of `size` × `size` covariance matrices; `homogeneous` ones have one variance for all columns."""
+
+    size: int
+    homogeneous: bool = False
+
+    @property
+    @abstractmethod
+    def parameter_count(self) -> int: ...
+
+    @abstractmethod
+    def chart(self, covariance: Floats, noise: float) -> Chart:
+        """The parameters around `covariance`. `noise` is the sampling variance of one level's effect."""
+
+    @abstractmethod
+    def move(self, covariance: Floats, step: Floats) -> Floats:
+        """Σ after a step in the parameters of its chart."""
+
+    @abstractmethod
+    def nearest(self, matrix: Floats, floor: Floats | float) -> Floats:
+        """A member of the family near a symmetric matrix, with no variance under `floor`."""
+
+    @abstractmethod
+    def snap(self, covariance: Floats, negligible: float) -> Floats:
+        """Σ with each variance under `negligible` set to zero."""
+
+    @abstractmethod
+    def linear_basis(self) -> Floats | None:
+        """Matrices that span the family, if it is linear."""
+
+    @cached_property
+    def variance_of_column(self) -> Floats:
+        """Which columns each variance belongs to, as a 0/1 matrix with a row a variance."""
+        return np.ones((1, self.size)) if self.homogeneous else np.eye(self.size)
+
+    def inside(self, covariance: Floats, noise: float) -> Floats:
+        """A member near `covariance` that is clear of the boundary."""
+        return self.nearest(covariance, noise)
+
+    def variances(self, matrix: Floats) -> Floats:
+        variances = matrix.diagonal(0, -2, -1)
+        return variances.mean(-1, keepdims=True) if self.homogeneous else variances
+
+
+def spectrum(covariance: Floats) -> tuple[Floats, Floats]:
+    """Principal axes and the standard deviations along them, largest first."""
+    variances, axes = np.linalg.eigh(covariance)
+    return axes[..., ::-1], np.sqrt(np.maximum(variances[..., ::-1], 0))
+
+
+class Unstructured(Structure):
+    """θ is a Cholesky factor in Σ's own principal axes. Its zero pivots come last, where they hide no direction."""
+
+    @cached_property
+    def _entries(self) -> tuple[Indices, Indices]:
+        return np.nonzero(np.tri(self.size))  # type: ignore[return-value]
+
+    @property
+    def parameter_count(self) -> int:
+        return self.size * (self.size + 1) // 2
+
+    def chart(self, covariance: Floats, noise: float) -> Chart:
+        axes, spreads = spectrum(covariance)
+        rows, columns = self._entries
+        half = axes.mT[:, rows, :, None] * (axes.mT * spreads[..., None])[:, columns, None, :]
+
+        def curvature(gradient: Floats) -> Floats:
+            return (axes.mT @ gradient @ axes)[:, rows[:, None], rows] * (2.0 * (columns[:, None] == columns))
+
+        return Chart(axes, spreads, half + half.mT, curvature, np.sqrt(spreads**2 + noise)[:, rows])
+
+    def move(self, covariance: Floats, step: Floats) -> Floats:
+        axes, spreads = spectrum(covariance)
+        change = np.zeros(covariance.shape)
+        change[:, *self._entries] = step
+        factor = axes * spreads[:, None] + axes @ change
+        return factor @ factor.mT
+
+    def nearest(self, matrix: Floats, floor: Floats | float) -> Floats:
+        variances, axes = np.linalg.eigh(matrix)
+        return axes * np.maximum(variances, floor)[:, None] @ axes.mT
+
+    def snap(self, covariance: Floats, negligible: float) -> Floats:
+        variances, axes = np.linalg.eigh(covariance)
+        if variances.min() >= negligible:
+            return covariance
+        return axes * np.where(variances < negligible, 0, variances)[:, None] @ axes.mT
+
+    def linear_basis(self) -> Floats:
+        rows, columns = self._entries
+        basis = np.zeros((len(rows), self.size, self.size))
+        basis[np.arange(len(rows)), rows, columns] = basis[np.arange(len(rows)), columns, rows] = 1
+        return basis
+
+
+class Diagonal(Structure):
+    """θ is the standard deviations."""
+
+    @property
+    def parameter_count(self) -> int:
+        return len(self.variance_of_column)
+
+    @cached_property
+    def _basis(self) -> Floats:
+        return self.variance_of_column[:, None] * np.eye(self.size)
+
+    def _assemble(self, variances: Floats) -> Floats:
+        return variances[:, None] * np.eye(self.size)
+
+    def chart(self, covariance: Floats, noise: float) -> Chart:
+        variances = self.variances(covariance)
+        spreads = np.sqrt(variances)
+
+        def curvature(gradient: Floats) -> Floats:
+            sums = gradient.diagonal(0, -2, -1) @ self.variance_of_column.T
+            return 2 * sums[:, None] * np.eye(self.parameter_count)
+
+        directions = 2 * spreads[..., None, None] * self._basis
+        return Chart(np.eye(self.size), spreads, directions, curvature, np.sqrt(variances + noise))
+
+    def move(self, covariance: Floats, step: Floats) -> Floats:
+        return self._assemble((np.sqrt(self.variances(covariance)) + step) ** 2)
+
+    def nearest(self, matrix: Floats, floor: Floats | float) -> Floats:
+        return self._assemble(np.maximum(self.variances(matrix), floor))
+
+    def snap(self, covariance: Floats, negligible: float) -> Floats:
+        return np.where(covariance < negligible, 0, covariance)
+
+    def linear_basis(self) -> Floats:
+        return self._basis
+
+
+class OneCorrelation(Structure):
+    """Σ = S R(ρ) S. θ is the standard deviations' square roots, which keeps their signs, then an angle for ρ."""
+
+    @property
+    @abstractmethod
+    def lowest(self) -> float:
+        """The least ρ for which R is a correlation matrix."""
+
+    @property
+    @abstractmethod
+    def powers(self) -> Indices:
+        """R's entries are ρ to these powers."""
+
+    @property
+    def parameter_count(self) -> int:
+        return len(self.variance_of_column) + 1
+
+    def correlation(self, covariance: Floats) -> Floats:
+        """ρ, read from the entries that hold it best; 0 where the variances leave it undefined."""
+        spreads = np.sqrt(np.maximum(covariance.diagonal(0, -2, -1), 0))
+        products = spreads[:, :, None] * spreads[:, None]
+        total = (products**2)[:, self.powers == 1].sum(-1)
+        estimate = (covariance * products)[:, self.powers == 1].sum(-1) / np.where(total > 0, total, 1)
+        return np.clip(estimate, self.lowest, 1)
+
+    def _parameters(self, covariance: Floats) -> tuple[Floats, Floats]:
+        share = (self.correlation(covariance) - self.lowest) / (1 - self.lowest)
+        return self.variances(covariance) ** 0.25, np.arcsin(np.sqrt(share))
+
+    def assemble(self, variances: Floats, correlation: Floats) -> Floats:
+        spreads = np.sqrt(variances) @ self.variance_of_column
+        return spreads[:, :, None] * spreads[:, None] * correlation[:, None, None] ** self.powers
+
+    def chart(self, covariance: Floats, noise: float) -> Chart:
+        roots, angle = self._parameters(covariance)
+        owner, powers, span = self.variance_of_column, self.powers, 1 - self.lowest
+        angle = angle[:, None, None]
+        rho = self.lowest + span * np.sin(angle) ** 2
+        rate, acceleration = span * np.sin(2 * angle), 2 * span * np.cos(2 * angle)
+        slope = powers * rho ** np.maximum(powers - 1, 0)
+        pattern, turning = rho**powers, slope * rate
+        bending = powers * (powers - 1) * rho ** np.maximum(powers - 2, 0) * rate**2 + slope * acceleration
+        spreads = (roots**2 @ owner)[:, None]
+        growth = 2 * roots[..., None] * owner
+        half = growth[..., None] * spreads[:, None] * pattern[:, None]
+        products = spreads.mT * spreads
+
+        def curvature(gradient: Floats) -> Floats:
+            scales = 2 * growth @ (gradient * pattern) @ growth.mT
+            diagonal(scales)[...] += 4 * (owner @ (gradient * pattern) @ spreads.mT)[..., 0]
+            mixed = 2 * growth @ (gradient * turning) @ spreads.mT
+            corner = (gradient * bending * products).sum((-2, -1), keepdims=True)
+            return np.block([[scales, mixed], [mixed.mT, corner]])
+
+        directions = np.concatenate([half + half.mT, (products * turning)[:, None]], axis=1)
+        reach = np.column_stack([(roots**4 + noise) ** 0.25 / 2, np.full(len(roots), 0.5)])
+        return Chart(*spectrum(covariance), directions, curvature, reach)
+
+    def move(self, covariance: Floats, step: Floats) -> Floats:
+        roots, angle = self._parameters(covariance)
+        correlation = self.lowest + (1 - self.lowest) * np.sin(angle + step[:, -1]) ** 2
+        # A variance of exactly zero would lose ρ.
+        return self.assemble(np.maximum((roots + step[:, :-1]) ** 4, 1e-60), correlation)
+
+    def nearest(self, matrix: Floats, floor: Floats | float) -> Floats:
+        matrix = Unstructured(self.size).nearest(matrix, floor)
+        return self.assemble(self.variances(matrix), self.correlation(matrix))
+
+    def inside(self, covariance: Floats, noise: float) -> Floats:
+        correlation = np.clip(self.correlation(covariance), 0.99 * self.lowest, 0.99)
+        return self.assemble(np.maximum(self.variances(covariance), noise), correlation)
+
+    def snap(self, covariance: Floats, negligible: float) -> Floats:
+        variances, correlation = self.variances(covariance), self.correlation(covariance)
+        for bound in (self.lowest, 1.0):
+            correlation = np.where(abs(correlation - bound) * variances.max(-1) < negligible, bound, correlation)
+        # Covariances are linear in a standard deviation, so that is what must be negligible.
+        return self.assemble(
+            np.where(variances * variances.max(-1)[:, None] < negligible**2, 0, variances), correlation
+        )
+
+
+class CompoundSymmetric(OneCorrelation):
+    @property
+    def lowest(self) -> float:
+        return -1 / (self.size - 1)
+
+    @cached_property
+    def powers(self) -> Indices:
+        return 1 - np.eye(self.size, dtype=int)
+
+    def linear_basis(self) -> Floats | None:
+        return np.array([np.eye(self.size), self.powers]) if self.homogeneous else None
+
+
+class Autoregressive(OneCorrelation):
+    @property
+    def lowest(self) -> float:
+        return -1.0
+
+    @cached_property
+    def powers(self) -> Indices:
+        return abs(np.arange(self.size)[:, None] - np.arange(self.size))
+
+    def linear_basis(self) -> None:
+        return None
+
+
+STRUCTURES: dict[str, Callable[[int, bool], Structure]] = {
+    "us": Unstructured,
+    "diag": Diagonal,
+    "cs": CompoundSymmetric,
+    "ar1": Autoregressive,
+}
+
+
+def structure_named(name: str, size: int, homogeneous: bool) -> Structure:
+    return Diagonal(1) if size == 1 else STRUCTURES[name](size, homogeneous)

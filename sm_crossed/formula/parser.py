@@ -1,0 +1,214 @@
+"""Read lme4's formula language."""
+
+from collections.abc import Callable
+
+from .. import limits
+from ..errors import CrossedWarning, FormulaError, warn
+from . import algebra
+from .algebra import Sum
+from .terms import INTERCEPT, Formula, RandomTerm, Term
+from .tokens import Token, closing_brackets, fault, spell, tokenise
+
+_BARS = ("|", "||")
+_COMPARISONS = ("<", ">", "<=", ">=", "==", "!=")
+_TRUTH = {"TRUE": True, "T": True, "True": True, "FALSE": False, "F": False, "False": False}
+# From the loosest binding to the tightest, between + and ^.
+_PRODUCTS: tuple[dict[str, Callable[[Sum, Sum], Sum]], ...] = (
+    {"*": algebra.cross, "/": algebra.nest},
+    {"%in%": algebra.within},
+    {":": algebra.interact},
+)
+
+
+def parse(text: str, previous: Formula | None = None) -> Formula:
+    """Parse `response ~ terms`. A dot stands for the same side of the `previous` formula."""
+    parser = _Parser(text, previous)
+    tildes = parser.find(("~",), 0, len(parser.tokens))
+    if len(tildes) != 1:
+        place = parser.tokens[tildes[1]].start if tildes else 0
+        raise fault(text, place, "A formula needs one ~ between the response and the terms, as in y ~ x + (1 | g).")
+    response = parser.response(tildes[0])
+    right = parser.sum(tildes[0] + 1, len(parser.tokens))
+    return Formula(response, right.all_terms, right.random, right.offsets)
+
+
+def parse_terms(text: str) -> tuple[Term, ...]:
+    """Parse a formula that has no response and no random terms, such as a `re_formula`."""
+    parser = _Parser(text, None)
+    right = parser.sum(int(text.lstrip().startswith("~")), len(parser.tokens))
+    if not right.is_plain:
+        raise FormulaError(f"Random terms and offsets belong in the main formula, not in {text!r}.")
+    return right.all_terms
+
+
+class _Parser:
+    """Each method reads the tokens from `start` up to `stop`."""
+
+    def __init__(self, text: str, previous: Formula | None) -> None:
+        if not isinstance(text, str):
+            raise FormulaError(f"A formula must be a string such as 'y ~ x + (1 | g)', not a {type(text).__name__}.")
+        self.text, self.previous = text, previous
+        self.tokens = tokenise(text)
+        self.closing = closing_brackets(text, self.tokens)
+
+    def fault(self, index: int, message: str) -> FormulaError:
+        return fault(self.text, self.tokens[index].start if index < len(self.tokens) else len(self.text), message)
+
+    def find(self, symbols: tuple[str, ...], start: int, stop: int) -> list[int]:
+        """Where these symbols stand outside all brackets."""
+        found = []
+        while start < stop:
+            if self.tokens[start].text in symbols:
+                found.append(start)
+            start = self.closing.get(start, start) + 1
+        return found
+
+    def response(self, stop: int) -> str:
+        tokens = self.tokens[:stop]
+        if self.previous:
+            old = tokenise(self.previous.response)
+            if [token.text for token in tokens] in ([], ["."]):
+                return self.previous.response
+            bracketed = [Token("symbol", "(", 0), *old, Token("symbol", ")", 0)] if old[1:] else old
+            tokens = [part for token in tokens for part in (bracketed if token.text == "." else [token])]
+        if not tokens:
+            raise self.fault(0, "The response is missing before ~.")
+        if bars := self.find(_BARS, 0, stop):
+            raise self.fault(bars[0], "Random terms belong after the ~.")
+        return spell(tokens)
+
+    def sum(self, start: int, stop: int) -> Sum:
+        if bars := self.find(_BARS, start, stop):
+            raise self.fault(bars[0], "A random term needs brackets of its own, as in y ~ x + (1 | g).")
+        signs = self.find(("+", "-"), start, stop)
+        parts, seen, negative = [], set(), False
+        for first, last in zip([start, *(sign + 1 for sign in signs)], [*signs, stop], strict=True):
+            if first < last or last == stop:
+                part = self.product(first, last, 0)
+                parts = [self.difference(algebra.add(parts), part, first)] if negative else [*parts, part]
+                seen = {term.identity for term in parts[0].random} if negative else self.once(part, seen, first)
+                negative = False
+            negative ^= last < stop and self.tokens[last].text == "-"
+        return algebra.add(parts)
+
+    def difference(self, left: Sum, right: Sum, index: int) -> Sum:
+        result = algebra.subtract(left, right)
+        if self.previous and right.terms and result.terms == left.terms:
+            raise self.fault(index, f"The model has no such term to remove. Its formula is {self.previous}.")
+        return result
+
+    def once(self, part: Sum, seen: set[tuple[object, ...]], index: int) -> set[tuple[object, ...]]:
+        for term in part.random:
+            if term.identity in seen:
+                raise self.fault(index, f"The random term {term} appears twice. Remove one of them.")
+            seen.add(term.identity)
+        return seen
+
+    def product(self, start: int, stop: int, level: int) -> Sum:
+        if level == len(_PRODUCTS):
+            return self.power(start, stop)
+        places = self.find(tuple(_PRODUCTS[level]), start, stop)
+        limits.require_at_most(len(places), limits.FORMULA_NESTING, "A term", "operators in a row")
+        result = self.product(start, places[0] if places else stop, level + 1)
+        for place, end in zip(places, [*places[1:], stop], strict=False):
+            right, symbol = self.product(place + 1, end, level + 1), self.tokens[place].text
+            for side, first, last in ((result, start, place), (right, place + 1, end)):
+                self.check_multipliable(side, first, last, place)
+            result = _PRODUCTS[level][symbol](result, right)
+        return result
+
+    def check_multipliable(self, side: Sum, start: int, stop: int, place: int) -> None:
+        if not side.is_plain and not any(token.text == "." for token in self.tokens[start:stop]):
+            raise self.fault(place, "Random terms and offsets can only be added, with +.")
+        if not side.terms:
+            raise self.fault(place, "A number cannot be part of an interaction. For arithmetic, write I(1 / x).")
+
+    def power(self, start: int, stop: int) -> Sum:
+        places = self.find(("^", "**"), start, stop)
+        if not places:
+            return self.atom(start, stop)
+        base, exponent = self.atom(start, places[0]), self.tokens[stop - 1].text
+        if places != [stop - 2] or not exponent.isdecimal() or not 0 < float(exponent) < 1000:
+            message = "Between terms, ^ takes a whole number: (a + b)^2. For arithmetic, write I(x^0.5)."
+            raise self.fault(places[0], message)
+        self.check_multipliable(base, start, places[0], places[0])
+        if len(base.terms) == 1 and int(exponent) > 1:
+            name = ":".join(base.terms[0])
+            warn(f"As in R, {name}^{exponent} is just {name}. For a power, write I({name}^{exponent}).", CrossedWarning)
+        return algebra.power(base, int(exponent))
+
+    def atom(self, start: int, stop: int) -> Sum:
+        if start >= stop:
+            raise self.fault(start, "A term is missing here.")
+        first = self.tokens[start]
+        if first.text == "(" and self.closing[start] == stop - 1:
+            return self.bracketed(start, stop)
+        if first.kind == "number" and start + 1 == stop:
+            if first.text not in ("0", "1"):
+                raise self.fault(start, "Only 0 and 1 can be terms. For arithmetic, write I(2 * x).")
+            return Sum(intercept=first.text == "1")
+        if first.text == "." and start + 1 == stop:
+            if not self.previous:
+                raise self.fault(start, "A dot is only understood in update(). Name the columns here.")
+            old = self.previous
+            return Sum(
+                tuple(filter(None, old.fixed)), None if INTERCEPT in old.fixed else False, old.random, old.offsets
+            )
+        self.check_variable(start, stop)
+        if self.closing.get(start + 1) == stop - 1 and self.tokens[start + 1].text == "(":
+            if first.text == "offset":
+                return Sum(offsets=(spell(self.tokens[start:stop]),))
+            if first.text in ("us", "diag", "cs", "ar1") and self.find(_BARS, start + 2, stop - 1):
+                return self.structured(start, stop)
+            if self.find(_BARS, start + 2, stop - 1) and self.tokens[start + 2].text in ("0", "1"):
+                message = "Put a + before this random term, or use one of the structures us, diag, cs and ar1."
+                raise self.fault(start + 1, message)
+        return Sum(((spell(self.tokens[start:stop]),),))
+
+    def check_variable(self, start: int, stop: int) -> None:
+        """A variable is a name, with any calls, subscripts and attributes after it."""
+        if self.tokens[start].kind not in ("name", "quoted"):
+            string = self.tokens[start].kind == "string"
+            place = self.closing[start] + 1 if self.tokens[start].text == "(" else start
+            advice = "Quote a column's name with backticks: `my name`." if string else "For arithmetic, use I(...)."
+            raise self.fault(place, f"A + is missing here, or this is not a term. {advice}")
+        index = start + 1
+        while index < stop:
+            token = self.tokens[index]
+            if token.text not in ("(", "[") and not (token.kind == "name" and token.text.startswith(".")):
+                advice = "Write arithmetic and comparisons in I(...), and a name with spaces in backticks."
+                raise self.fault(index, f"An operator such as + is missing here. {advice}")
+            index = self.closing.get(index, index) + 1
+
+    def bracketed(self, start: int, stop: int) -> Sum:
+        if self.find(_BARS, start + 1, stop - 1):
+            return self.random(start + 1, stop - 1, None, False)
+        if self.find(_COMPARISONS, start + 1, stop - 1):
+            return Sum(((spell(self.tokens[start:stop]),),))
+        return self.sum(start + 1, stop - 1)
+
+    def structured(self, start: int, stop: int) -> Sum:
+        name, end = self.tokens[start].text, [*self.find((",",), start + 2, stop - 1), stop - 1][0]
+        option = [token.text for token in self.tokens[end + 1 : stop - 1]]
+        homogeneous = _TRUTH.get(option[2]) if option[:2] == ["hom", "="] and len(option) == 3 else None
+        if end < stop - 1 and (homogeneous is None or (homogeneous and name == "us")):
+            raise self.fault(end + 1, "The only option is hom = TRUE or hom = FALSE, in diag, cs and ar1.")
+        return self.random(start + 2, end, name, name == "ar1" if homogeneous is None else homogeneous)
+
+    def random(self, start: int, stop: int, structure: str | None, homogeneous: bool) -> Sum:
+        bar, *others = self.find(_BARS, start, stop)
+        if others:
+            raise self.fault(others[0], "A random term has one bar. For nesting, write (1 | school/class).")
+        double = self.tokens[bar].text == "||"
+        if double and structure not in (None, "diag"):
+            raise self.fault(bar, f"Inside {structure}(), use a single bar.")
+        effects, groups = self.sum(start, bar), self.sum(bar + 1, stop)
+        if not effects.is_plain or not effects.all_terms:
+            raise self.fault(start, "Before the bar, give the effects that vary: 1, 1 + x or 0 + x.")
+        if not groups.is_plain or not groups.terms or groups.intercept is not None:
+            raise self.fault(bar + 1, "After the bar, give the grouping factor: g, a:b or a/b.")
+        # lme4 names the inner factor of a/b "b:a".
+        nested = any(token.text == "/" for token in self.tokens[bar:stop])
+        structure = structure or ("diag" if double else "us")
+        named = (group[::-1] if nested else group for group in groups.terms)
+        return Sum(random=tuple(RandomTerm(effects.all_terms, group, structure, homogeneous) for group in named))

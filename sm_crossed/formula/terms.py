@@ -1,0 +1,66 @@
+"""A parsed formula. A variable is its text, and a term is the variables that it multiplies."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from .tokens import closing_brackets, tokenise, unquote
+
+Term = tuple[str, ...]
+INTERCEPT: Term = ()
+
+
+def variable_name(variable: str) -> str:
+    """How results label a variable: without the backticks or brackets that the formula needs around it."""
+    if variable[0] not in "`(":
+        return variable
+    tokens = tokenise(variable)
+    if len(tokens) == 1:
+        return unquote(tokens[0])
+    return variable[1:-1] if closing_brackets(variable, tokens).get(0) == len(tokens) - 1 else variable
+
+
+def term_name(term: Term) -> str:
+    return ":".join(map(variable_name, term)) or "Intercept"
+
+
+def terms_text(terms: Iterable[Term], spelling: Callable[[str], str] = str) -> list[str]:
+    """The summands that spell out these terms, starting with 1 or 0 for the intercept."""
+    terms = list(terms)
+    return ["1" if INTERCEPT in terms else "0", *(":".join(map(spelling, term)) for term in terms if term)]
+
+
+@dataclass(frozen=True)
+class RandomTerm:
+    terms: tuple[Term, ...]
+    group: Term
+    structure: str = "us"
+    homogeneous: bool = False
+
+    def __str__(self) -> str:
+        effects, group = " + ".join(terms_text(self.terms)), ":".join(self.group)
+        if self.structure in ("us", "diag") and not self.homogeneous:
+            return f"({effects} {'|' if self.structure == 'us' else '||'} {group})"
+        option = "" if self.homogeneous == (self.structure == "ar1") else f", hom = {str(self.homogeneous).upper()}"
+        return f"{self.structure}({effects} | {group}{option})"
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for terms that differ only in spelling."""
+        shape = ("us", False) if self.terms == (INTERCEPT,) else (self.structure, self.homogeneous)
+        return frozenset(map(frozenset, self.terms)), frozenset(self.group), shape
+
+    def without(self, term: Term) -> "RandomTerm":
+        return replace(self, terms=tuple(other for other in self.terms if set(other) != set(term)))
+
+
+@dataclass(frozen=True)
+class Formula:
+    response: str
+    fixed: tuple[Term, ...]
+    random: tuple[RandomTerm, ...] = ()
+    offsets: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        summands = terms_text(self.fixed)
+        summands = summands[1:] if summands[0] == "1" and summands[1:] else summands
+        return f"{self.response} ~ {' + '.join([*summands, *self.offsets, *map(str, self.random)])}"

@@ -1,0 +1,22 @@
+"""A progress bar for work that turns out long, on a terminal or in a notebook."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+SECONDS_BEFORE_SHOWING = 2.0
+
+
+@contextmanager
+def progress(label: str, unit: str, total: int | None = None, wanted: bool = True) -> Iterator[Callable[..., object]]:
+    if not wanted:
+        yield lambda count=1: None
+        return
+    # A notebook's stream is not a terminal, but redraws a line as one does.
+    hidden = False if "ipykernel" in sys.modules else None
+    with tqdm(
+        desc=label, total=total, unit=f" {unit}", delay=SECONDS_BEFORE_SHOWING, leave=False, disable=hidden
+    ) as bar:
+        yield bar.update

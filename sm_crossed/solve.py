@@ -1,0 +1,95 @@
+"""Hand a design to the engine, and turn what can go wrong there into messages about the model."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from . import limits
+from .arrays import Floats
+from .design.build import Design
+from .design.recipe import RandomPart
+from .engine.information import unidentified
+from .engine.likelihood import Likelihood
+from .engine.optimum import Optima, find_optima
+from .engine.plan import Plan
+from .engine.problem import Problem, RandomEffects, build_problem, factors_of, plan_for
+from .engine.structures import Structure, structure_named
+from .engine.threads import one_thread
+from .errors import DataError
+from .progress import progress
+
+# Blocks this large are worth BLAS's threads.
+THREADED_BLOCK = 800
+# So many copies of each panel are alive at the peak of a step.
+PANEL_COPIES = 7
+
+
+def structure_of(part: RandomPart) -> Structure:
+    return structure_named(part.structure, len(part.names), part.homogeneous)
+
+
+def effects_of(design: Design) -> list[RandomEffects]:
+    return [
+        RandomEffects(rows.codes, len(part.grouping), rows.values, structure_of(part), rows.basis)
+        for part, rows in zip(design.recipe.parts, design.parts, strict=True)
+    ]
+
+
+def threads_for(plan: Plan) -> AbstractContextManager[None]:
+    return one_thread(max(stage.size for stage in plan.stages) < THREADED_BLOCK)
+
+
+def prepare(design: Design) -> Problem:
+    effects = effects_of(design)
+    count = sum(term.structure.parameter_count for term in effects)
+    limits.require_at_most(count, limits.COVARIANCE_PARAMETERS, "The random part", "variances and covariances")
+    plan = plan_for(effects)
+    vectors = float(plan.starts[-1]) * (5 * design.fixed.shape[1] + 4 * count)
+    limits.require_memory(
+        PANEL_COPIES * sum(plan.panel_sizes) + vectors, _largest_cause(plan, effects, design.recipe.parts)
+    )
+    with threads_for(plan):
+        return build_problem(plan, effects, design.basis, design.root_weights)
+
+
+def _largest_cause(plan: Plan, effects: Sequence[RandomEffects], parts: Sequence[RandomPart]) -> str:
+    stage = plan.stages[int(np.argmax(plan.panel_sizes))]
+    columns = max(stage.slots, key=lambda slots: slots.rows.stop - slots.rows.start).columns
+    part = next(parts[own[0]] for factor, own in zip(*factors_of(effects), strict=True) if factor.columns == columns)
+    return f"The cause is {part}, whose {len(part.grouping):,} levels cross with those of another large factor."
+
+
+def optimise(design: Design, problem: Problem, reml: bool, start: Floats | None = None) -> Optima:
+    responses = problem.responses(design.net_response[None])
+    name = design.recipe.response_name
+    if responses.gram[0, -1, -1] < 1e-26 * (responses.fitted_part**2).sum() or not responses.values.any():
+        raise DataError(
+            f"The fixed effects fit {name} exactly, leaving no variance. Is the response among the predictors?"
+        )
+    with threads_for(problem.plan), progress("Fitting", "steps", wanted=sum(problem.plan.panel_sizes) > 1e6) as advance:
+        optima = find_optima(problem, responses, reml, start, advance)
+    if not optima.likelihood.residual_sum[0] > 1e-15 * responses.gram[0, -1, -1]:
+        raise DataError(
+            f"The random effects fit {name} exactly, leaving no residual variance. "
+            "Is it constant within the levels of a grouping factor? If so, keep one row for each level."
+        )
+    return optima
+
+
+def identifiability_note(likelihood: Likelihood, parts: Sequence[RandomPart]) -> str | None:
+    hidden = unidentified(likelihood)
+    names = [
+        f"{name} by {part.grouping.name}"
+        for part, term in zip(parts, likelihood.problem.terms, strict=True)
+        for name, unknown in zip(part.names, hidden[term.columns], strict=True)
+        if unknown
+    ]
+    if not names:
+        return None
+    names += ["the residual"] * int(hidden[-1])
+    return (
+        f"The data cannot identify the variance{'s' * (len(names) > 1)} of {', '.join(names)}: other values fit "
+        "equally well. Look for a factor that is both fixed and random, one factor under two names, an effect "
+        "that is in two terms, or a slope that is constant within groups."
+    )

@@ -1,0 +1,134 @@
+"""Every route through the elimination gives the dense likelihood, and derivatives that match finite differences."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import sparse
+
+from sm_crossed.basis import orthonormalise
+from sm_crossed.engine import blocks, coupling, plan, sparse_coupling, stage
+from sm_crossed.engine.likelihood import Likelihood, by_term
+from sm_crossed.engine.optimum import Deviance
+from sm_crossed.engine.problem import RandomEffects, build_problem, plan_for
+from sm_crossed.engine.structures import structure_named
+from tests import dense
+
+ROWS = 90
+# Small designs take the routes of large ones when the thresholds are lowered.
+SPLIT = {(plan, "STAGE_OVERHEAD"): 0, (plan, "NODE_OVERHEAD"): 0}
+TABLES = {(sparse_coupling, "COST_OF_TABLES"): 0, (sparse_coupling, "COST_OF_ELEMENT"): 1e4}
+ROUTES = {
+    "plain": {},
+    "split": SPLIT,
+    "split, BLAS an ancestor": {**SPLIT, (coupling, "WORK_FOR_BLAS"): 0, (stage, "SMALL_BLOCK"): 0},
+    "tiny blocks": {**SPLIT, (blocks, "MANY"): 1},
+    "large blocks": {(blocks, "LARGE"): 2, (stage, "SMALL_BLOCK"): 0},
+    "tables": {**SPLIT, **TABLES, (sparse_coupling, "ENTRIES_PER_CHUNK"): 10},
+    "tables and dense nodes": {
+        **SPLIT,
+        **TABLES,
+        (sparse_coupling, "ENTRIES_ALWAYS_ALLOWED"): 0,
+        (sparse_coupling, "ENTRIES_PER_CROSS_PRODUCT"): 1,
+    },
+}
+LAYOUTS = {
+    "one": ["pupil"],
+    "twice": ["pupil", "item", "pupil"],
+    "crossed": ["item", "pupil", "day"],
+    "nested": ["school", "pupil", "room"],
+    "nested and crossed": ["pupil", "room", "school", "day"],
+    "interactions": ["room:day", "room:item", "room", "day"],
+}
+SHAPES = [("us", 1, False), ("us", 2, False), ("us", 3, False), ("diag", 2, False), ("diag", 2, True)]
+SHAPES += [(name, 3, homogeneous) for name in ("cs", "ar1") for homogeneous in (False, True)]
+
+
+def simulate(seed, layout, weighted):
+    rng = np.random.default_rng(seed)
+    pupil, item, day = rng.integers(30, size=ROWS), rng.integers(3, size=ROWS), rng.integers(4, size=ROWS)
+    room = pupil // 3
+    labels = {"pupil": pupil, "item": item, "day": day, "room": room, "school": room // 3}
+    labels |= {"room:day": room * 4 + day, "room:item": room * 3 + item}
+    codes = {name: np.unique(values, return_inverse=True)[1][:, None] for name, values in labels.items()}
+    terms = []
+    for name in LAYOUTS[layout]:
+        structure = structure_named(*SHAPES[rng.integers(len(SHAPES)) * rng.integers(2)])
+        values = np.column_stack([np.ones(ROWS), rng.normal(1, 2, (ROWS, structure.size - 1))])
+        terms.append(RandomEffects(codes[name], codes[name].max() + 1, values, structure))
+    fixed = np.column_stack([np.ones(ROWS), rng.normal(3, 2, (ROWS, 2))])
+    weights = rng.uniform(0.5, 2, ROWS) if weighted else np.ones(ROWS)
+    weights /= weights.mean()
+    root = np.sqrt(weights) if weighted else None
+    problem = build_problem(plan_for(terms), terms, orthonormalise(fixed, root), root)
+    half = rng.normal(0, 0.5, (2, problem.width, problem.width))
+    covariance = by_term(problem, half @ half.mT, lambda term, block: term.structure.nearest(block, 0.05))
+    return problem, terms, fixed, weights, rng.normal(size=(2, ROWS)) + pupil % 3, covariance
+
+
+def dense_covariance(problem, terms, weights, covariance):
+    total = np.diag(1 / weights)
+    for given_term, term in zip(terms, problem.terms, strict=True):
+        block = term.transform @ covariance[term.columns, term.columns] @ term.transform.T
+        total = total + dense.term_covariance(given_term.codes[:, 0], given_term.values, block)
+    return total
+
+
+@pytest.fixture(params=ROUTES, scope="module", autouse=True)
+def route(request):
+    with pytest.MonkeyPatch.context() as patch:
+        for (module, name), value in ROUTES[request.param].items():
+            patch.setattr(module, name, value)
+        yield
+
+
+cases = given(st.integers(0, 10**6), st.sampled_from(list(LAYOUTS)), st.booleans(), st.booleans())
+
+
+@cases
+def test_deviance_and_fixed_effects_equal_the_dense_ones(seed, layout, weighted, reml):
+    problem, terms, fixed, weights, y, covariance = simulate(seed, layout, weighted)
+    covariance[1] = by_term(problem, covariance, lambda term, block: term.structure.snap(block, 0.5))[1]
+    likelihood = Likelihood(problem, problem.responses(y), reml, covariance)
+    for member in range(2):
+        total = dense_covariance(problem, terms, weights, covariance[member])
+        assert likelihood.deviance[member] == pytest.approx(dense.deviance(y[member], fixed, total, reml), rel=1e-11)
+        estimates = problem.fixed_transform @ likelihood.fixed_effects[member]
+        assert estimates == pytest.approx(dense.gls(y[member], fixed, total)[0], abs=1e-9)
+
+
+@cases
+def test_derivatives_equal_finite_differences(seed, layout, weighted, reml):
+    problem, _, _, _, y, covariance = simulate(seed, layout, weighted)
+    objective = Deviance(problem, problem.responses(y), reml)
+    members = np.arange(2)
+    local = objective.local(covariance, members, exact=True)
+    step = np.random.default_rng(seed).normal(0, 2e-4, local.gradient.shape)
+    up, down = (objective.likelihood(objective.move(covariance, s), members).deviance for s in (step, -step))
+    assert (up - down) / 2 == pytest.approx(np.vecdot(local.gradient, step), rel=1e-4, abs=1e-8)
+    bend = np.einsum("bs,bst,bt->b", step, local.hessian, step)
+    assert up + down - 2 * local.value == pytest.approx(bend, rel=1e-4, abs=2e-11)
+
+
+@cases
+def test_traces_and_conditional_covariance_equal_the_dense_ones_on_the_boundary(seed, layout, weighted, reml):
+    problem, _, _, _, y, covariance = simulate(seed, layout, weighted)
+    covariance = by_term(problem, covariance[:1], lambda term, block: term.structure.snap(block, 0.5))
+    likelihood = Likelihood(problem, problem.responses(y[:1]), reml, covariance)
+    random = problem.random.toarray()
+    prior = np.zeros((random.shape[1],) * 2)
+    for term in problem.terms:
+        prior[term.places[:, :, None], term.places[:, None]] = covariance[0, term.columns, term.columns]
+    precision = np.linalg.inv(np.eye(ROWS) + random @ prior @ random.T)
+    posterior = prior - prior @ random.T @ precision @ random @ prior
+    used = np.concatenate([term.places.ravel() for term in problem.terms])
+    rows = sparse.eye_array(len(prior), format="csr")[used]
+    found = sum(left @ right.T for left, right in likelihood.elimination.conditional_factors(rows))
+    np.testing.assert_allclose(sparse.csr_array(found).toarray(), posterior[np.ix_(used, used)], atol=1e-10)
+    if reml:
+        weighted_fixed = precision @ problem.fixed
+        precision = precision - weighted_fixed @ np.linalg.solve(problem.fixed.T @ weighted_fixed, weighted_fixed.T)
+    projected = random.T @ precision @ random
+    for term in problem.terms:
+        expected = projected[term.places[:, :, None], term.places[:, None]].sum(0)
+        np.testing.assert_allclose(likelihood.traces[0, term.columns, term.columns], expected, atol=1e-8)
