@@ -1,0 +1,41 @@
+"""Crossed random effects for statsmodels, with lme4's formulas and lme4's answers."""
+
+from . import datasets
+from .errors import (
+    ConvergenceWarning,
+    CrossedError,
+    CrossedWarning,
+    DataError,
+    DataWarning,
+    FormulaError,
+    IdentifiabilityWarning,
+    LimitError,
+    SingularFitWarning,
+)
+from .inference.lmlist import lmlist
+from .model import CrossedLM, from_statsmodels
+from .results import CrossedLMResults, anova
+
+__version__ = "0.1.0"
+__all__ = [
+    "ConvergenceWarning",
+    "CrossedError",
+    "CrossedLM",
+    "CrossedLMResults",
+    "CrossedWarning",
+    "DataError",
+    "DataWarning",
+    "FormulaError",
+    "IdentifiabilityWarning",
+    "LimitError",
+    "SingularFitWarning",
+    "anova",
+    "datasets",
+    "from_statsmodels",
+    "lmlist",
+    "load",
+    "mixedlm",
+]
+
+mixedlm = CrossedLM.from_formula
+load = CrossedLMResults.load

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from . import limits
-from .arrays import Floats
 from .design.build import Design
 from .design.recipe import RandomPart
 from .engine.information import unidentified
@@ -15,9 +14,10 @@ from .engine.optimum import Optima, find_optima
 from .engine.plan import Plan
 from .engine.problem import Problem, RandomEffects, build_problem, factors_of, plan_for
 from .engine.structures import Structure, structure_named
-from .engine.threads import one_thread
+from .engine.trust_region import MOST_STEPS
 from .errors import DataError
 from .progress import progress
+from .threads import one_thread
 
 # Blocks this large are worth BLAS's threads.
 THREADED_BLOCK = 800
@@ -40,6 +40,12 @@ def threads_for(plan: Plan) -> AbstractContextManager[None]:
     return one_thread(max(stage.size for stage in plan.stages) < THREADED_BLOCK)
 
 
+def batch_size(problem: Problem) -> int:
+    """How many fits to run side by side: enough to share Python's overhead, and few enough to stay in the cache."""
+    vectors = problem.plan.starts[-1] * (problem.fixed.shape[1] + problem.parameter_count)
+    return int(np.clip(1e6 // (sum(problem.plan.panel_sizes) + vectors + problem.rows), 1, 250))
+
+
 def prepare(design: Design) -> Problem:
     effects = effects_of(design)
     count = sum(term.structure.parameter_count for term in effects)
@@ -60,7 +66,7 @@ def _largest_cause(plan: Plan, effects: Sequence[RandomEffects], parts: Sequence
     return f"The cause is {part}, whose {len(part.grouping):,} levels cross with those of another large factor."
 
 
-def optimise(design: Design, problem: Problem, reml: bool, start: Floats | None = None) -> Optima:
+def optimise(design: Design, problem: Problem, reml: bool, most_steps: int = MOST_STEPS) -> Optima:
     responses = problem.responses(design.net_response[None])
     name = design.recipe.response_name
     if responses.gram[0, -1, -1] < 1e-26 * (responses.fitted_part**2).sum() or not responses.values.any():
@@ -68,7 +74,7 @@ def optimise(design: Design, problem: Problem, reml: bool, start: Floats | None 
             f"The fixed effects fit {name} exactly, leaving no variance. Is the response among the predictors?"
         )
     with threads_for(problem.plan), progress("Fitting", "steps", wanted=sum(problem.plan.panel_sizes) > 1e6) as advance:
-        optima = find_optima(problem, responses, reml, start, advance)
+        optima = find_optima(problem, responses, reml, None, advance, most_steps)
     if not optima.likelihood.residual_sum[0] > 1e-15 * responses.gram[0, -1, -1]:
         raise DataError(
             f"The random effects fit {name} exactly, leaving no residual variance. "

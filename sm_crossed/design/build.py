@@ -12,6 +12,7 @@ from ..arrays import Floats
 from ..basis import Basis, orthonormalise
 from ..errors import DataError, FormulaError, IdentifiabilityWarning, warn
 from ..formula import INTERCEPT, Formula, RandomTerm, Term, parse, parse_terms, quote, term_name
+from ..threads import one_thread
 from .coding import Coding, choose_codings, column_counts
 from .components import component_part
 from .labels import Labels, examples
@@ -62,10 +63,16 @@ class Design:
         return replace(self, recipe=recipe, parts=tuple(rows for _, rows in parts))
 
 
-def build_design(source: Source, need_random: bool = True) -> Design:
+def build_design(source: Source, beside: Term | None = None) -> Design:
+    """With `beside`, those variables are evaluated too, and the model needs no random term."""
+    with one_thread():
+        return _build(source, beside)
+
+
+def _build(source: Source, beside: Term | None) -> Design:
     formula = parse(source.formula)
     requests, vc_terms = _requests(source, formula)
-    if need_random and not (requests or vc_terms or source.components):
+    if beside is None and not (requests or vc_terms or source.components):
         raise FormulaError(
             f"{source.formula!r} has no random term. Add one, such as (1 | subject), or pass groups=. "
             "For a model without random effects, use statsmodels' ols."
@@ -75,7 +82,7 @@ def build_design(source: Source, need_random: bool = True) -> Design:
     weights_text, offset_text, groups_text = (
         name and quote(name) for name in (source.weights, source.offset, source.groups)
     )
-    texts = [formula.response, *_variables(formula.fixed), *formula.offsets]
+    texts = [formula.response, *_variables(formula.fixed), *formula.offsets, *(beside or ())]
     texts += [text for request in requests for text in _variables((*request.term.terms, request.term.group))]
     texts += [text for terms in vc_terms.values() for text in _variables(terms)]
     rows = evaluate_rows(

@@ -108,7 +108,24 @@ def _if_else(test: Any, yes: Any, no: Any) -> pd.Series:
 
 CategoricalBox = type(builtins.C(None))
 
-_NUMPY = "sqrt exp expm1 log10 log2 log1p abs sin cos tan tanh floor sign trunc round pi".split()
+_NUMPY = [
+    "sqrt",
+    "exp",
+    "expm1",
+    "log10",
+    "log2",
+    "log1p",
+    "abs",
+    "sin",
+    "cos",
+    "tan",
+    "tanh",
+    "floor",
+    "sign",
+    "trunc",
+    "round",
+    "pi",
+]
 # What patsy must read in place of R's names.
 IN_PATSY = {name: f"np.{name}" for name in [*_NUMPY, "log", "mean", "median"]}
 IN_PATSY |= {"ceiling": "np.ceil", "pmin": "np.minimum", "pmax": "np.maximum", "ifelse": "np.where"}

@@ -45,7 +45,7 @@ class Grouping:
         return labels
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RandomPart:
     """One random term. `origin` is "bar", "re" (for `re_formula`) or "vc" (for the variance `component`).
 

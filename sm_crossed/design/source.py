@@ -33,7 +33,8 @@ class Source:
     """`groups`, `weights` and `offset` name columns of `table`, and `outside` has the caller's own names.
 
     `subset` chooses rows before variables are evaluated, and `only` among those afterwards.
-    A model given as arrays has a generated formula. Its `re_names` label `exog_re`, and `components` hold its `exog_vc`.
+    A model whose `origin` is "arrays" or "frames" has a generated formula.
+    Its `re_names` label `exog_re`, and `components` hold its `exog_vc`.
     """
 
     formula: str
@@ -50,6 +51,7 @@ class Source:
     patsy_meanings: bool | None = None
     re_names: tuple[str, ...] | None = None
     components: dict[str, Component] = field(default_factory=dict)
+    origin: str = "formula"
 
     @property
     def group_name(self) -> str:

@@ -50,6 +50,10 @@ class Scope:
                 if _is_vector(outside[name], table):
                     table.add(name, outside[name], name)
                     return self.read(text, table, outside)
+                if isinstance(outside[name], pd.DataFrame):
+                    raise FormulaError(
+                        f"{text} reads from the data frame {name!r}. Pass that as data, and name its columns alone."
+                    )
                 self.names[name] = outside[name]
         for column in expression.columns:
             if column not in table:

@@ -79,3 +79,33 @@ def unidentified(likelihood: Likelihood) -> Mask:
 
 def _threshold(information: Floats) -> float:
     return NO_INFORMATION + 1e-13 * information.max()
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """How the covariance of β moves with the covariance parameters, and the covariance that tests should use.
+
+    Each of `slopes` is its derivative along one of a set of uncorrelated parameters of unit variance.
+    """
+
+    slopes: Floats
+    covariance: Floats
+
+
+def sensitivity(likelihood: Likelihood, uncertainty: Uncertainty) -> Sensitivity:
+    unscaled, scale = likelihood.fixed_covariance[0], likelihood.scale[0]
+    slopes = np.concatenate(
+        [unscaled @ likelihood.fixed_products(uncertainty.directions)[0] @ unscaled, unscaled[None]]
+    )
+    return Sensitivity(scale * np.tensordot(uncertainty.root.T, slopes, 1), scale * unscaled)
+
+
+def adjusted_sensitivity(likelihood: Likelihood, uncertainty: Uncertainty) -> Sensitivity:
+    """With Kenward and Roger's (1997) covariance. The terms in σ² cancel, since it scales the whole of V."""
+    plain, unscaled = sensitivity(likelihood, uncertainty), likelihood.fixed_covariance[0]
+    independent = np.tensordot(uncertainty.root[:-1].T, uncertainty.directions[0], 1)
+    first = likelihood.fixed_products(independent[None])[0]
+    scores = [part[..., :-1] for part in likelihood.scores]
+    second = sum(likelihood.elimination.quadratic_form(likelihood.along(one[None], scores))[0] for one in independent)
+    bias = second - (first @ unscaled @ first).sum(axis=0)
+    return Sensitivity(plain.slopes, plain.covariance + 2 * plain.covariance @ bias @ unscaled)

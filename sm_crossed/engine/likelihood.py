@@ -58,6 +58,7 @@ class Likelihood:
         if (self.residual_sum < CANCELLATION * responses.gram[:, -1, -1]).any():
             self.residual_sum = self._residual_sum_from_rows()
         self._free_covariance = self.fixed_covariance
+        self.force: Floats | None = None
         if held:
             self._hold(*held)
         self.scale = self.residual_sum / self.degrees if scale is None else scale
@@ -70,6 +71,7 @@ class Likelihood:
         spread = self.fixed_covariance @ constraints.mT
         precision = np.linalg.inv(constraints @ spread)
         excess = values[..., None] - constraints @ self.fixed_effects[..., None]
+        self.force = (precision @ excess)[..., 0]  # Half the slope of r² in the held values.
         self.fixed_change = self.fixed_change + (spread @ precision @ excess)[..., 0]
         self.residual_sum = self.residual_sum + (excess.mT @ precision @ excess)[:, 0, 0]
         self._free_covariance = self.fixed_covariance - spread @ precision @ spread.mT

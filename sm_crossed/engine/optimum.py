@@ -8,7 +8,7 @@ import numpy as np
 from ..arrays import Floats, Indices, Mask
 from .likelihood import Likelihood, by_term
 from .problem import Problem, Responses, Term
-from .trust_region import Local, Minimum, minimise
+from .trust_region import MOST_STEPS, Local, minimise
 
 # A variance this small beside its sampling noise costs no likelihood to drop.
 NEGLIGIBLE = 1e-9
@@ -53,13 +53,14 @@ def find_optima(
     reml: bool,
     start: Floats | None = None,
     on_step: Callable[[], object] = lambda: None,
+    most_steps: int = MOST_STEPS,
 ) -> Optima:
     """Minimise the deviance of each response. `start` is a Σ near the optima, if one is known."""
     objective, members = Deviance(problem, responses, reml), np.arange(len(responses.values))
     if start is None:
         start = np.eye(problem.width) * 0.3
     start = np.broadcast_to(start, (len(members), *start.shape[-2:]))
-    best = minimise(objective, _moment_step(objective.likelihood(start, members)), on_step)
+    best = minimise(objective, _moment_step(objective.likelihood(start, members)), on_step, most_steps)
     snapped = by_term(problem, best.states, lambda term, block: term.structure.snap(block, NEGLIGIBLE * term.noise))
     return Optima(objective.likelihood(snapped, members), best.certified, best.gain, best.steps)
 

@@ -35,7 +35,7 @@ class Term:
     """A term inside the engine, whose columns are the caller's times `transform`.
 
     `columns` and `parameters` are its parts of Σ and θ, `places` (levels × size) those of its effects, and `noise` is
-    the typical sampling variance of one effect.
+    the typical sampling variance of one effect. `gram` is Z′Z/n for its columns.
     """
 
     structure: Structure
@@ -44,6 +44,7 @@ class Term:
     transform: Floats
     places: Indices
     noise: float
+    gram: Floats
 
 
 @dataclass(frozen=True)
@@ -168,11 +169,11 @@ def build_problem(plan: Plan, effects: Sequence[RandomEffects], basis: Basis, ro
             term, size = effects[index], effects[index].structure.size
             places = (first_places[:, None] + (column - factor.columns.start) + np.arange(size)).astype(index_type)
             part = slice(filled, filled + term.values.shape[1])
-            transform, values[:, part] = _condition(term, root_weights)
+            transform, gram, values[:, part] = _condition(term, root_weights)
             indices[:, part] = places.take(term.codes, axis=0).reshape(rows, -1)
             parameters = slice(*parameter_starts[index : index + 2])
             terms[index] = Term(
-                term.structure, slice(column, column + size), parameters, transform, places, term.levels / rows
+                term.structure, slice(column, column + size), parameters, transform, places, term.levels / rows, gram
             )
             column, filled = column + size, part.stop
     pointers = np.arange(0, values.size + 1, row_width, dtype=index_type)
@@ -184,17 +185,16 @@ def build_problem(plan: Plan, effects: Sequence[RandomEffects], basis: Basis, ro
     return Problem(plan, ordered, random, basis.columns, basis.transform, root_weights, panels, coupling, links)
 
 
-def _condition(term: RandomEffects, root_weights: Floats | None) -> tuple[Floats, Floats]:
-    """Whiten the columns as far as leaves the model the same: mixing them would change any other structure."""
+def _condition(term: RandomEffects, root_weights: Floats | None) -> tuple[Floats, Floats, Floats]:
+    """The transform, Z′Z/n and the columns, whitened as far as leaves the model the same."""
     rows, structure = len(term.values), term.structure
     if isinstance(structure, Unstructured):
         basis = term.basis or orthonormalise(term.values, root_weights)
-        return basis.transform * np.sqrt(rows), basis.columns * np.sqrt(rows)
+        return basis.transform * np.sqrt(rows), np.eye(structure.size), basis.columns * np.sqrt(rows)
     values = term.values if root_weights is None else term.values * root_weights[:, None]
-    squares = np.einsum("ij,ij->j", values, values) / rows
-    if structure.homogeneous or structure.size == 1:
-        squares = np.full(structure.size, squares.sum() / structure.size)
-    return np.diag(squares**-0.5), values * squares**-0.5
+    gram = (values.T @ values if structure.size > 1 else np.full((1, 1), np.vdot(values, values))) / rows
+    scales = (structure.variances(gram) @ structure.variance_of_column) ** -0.5
+    return np.diag(scales), gram * np.outer(scales, scales), values * scales
 
 
 def _panels(plan: Plan, gram: sparse.csr_array) -> tuple[list[Floats], Coupling | None]:

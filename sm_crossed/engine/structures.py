@@ -188,6 +188,11 @@ class OneCorrelation(Structure):
         estimate = (covariance * products)[:, self.powers == 1].sum(-1) / np.where(total > 0, total, 1)
         return np.clip(estimate, self.lowest, 1)
 
+    def clearest_pair(self, covariance: Floats) -> tuple[int, int]:
+        """The entry of one Σ, among those whose correlation is ρ, that has the largest variances."""
+        products = np.outer(covariance.diagonal(), covariance.diagonal())
+        return divmod(int(np.where(self.powers == 1, products, -1).argmax()), self.size)
+
     def _parameters(self, covariance: Floats) -> tuple[Floats, Floats]:
         share = (self.correlation(covariance) - self.lowest) / (1 - self.lowest)
         return self.variances(covariance) ** 0.25, np.arcsin(np.sqrt(share))

@@ -44,18 +44,20 @@ class Minimum:
         return self.gain <= CERTIFIED_GAIN + 100 * self.local.rounding
 
 
-def minimise(objective: Objective, start: Floats, on_step: Callable[[], object] = lambda: None) -> Minimum:
+def minimise(
+    objective: Objective, start: Floats, on_step: Callable[[], object] = lambda: None, most_steps: int = MOST_STEPS
+) -> Minimum:
     states, active = start.copy(), np.arange(len(start))
     local = Local(*(np.array(part) for part in _evaluate(objective, states, active, exact=False)))
     radius, gains = np.ones(len(start)), np.full(len(start), np.inf)
     exact = False
-    for count in range(MOST_STEPS):
+    for count in range(most_steps + 1):
         here = local if len(active) == len(start) else Local(*(part[active] for part in local))
         steps, gain = _best_steps(here, radius[active])
         # Average information is close to the Hessian only where the data are plenty.
         exact = exact or (count > 2 and np.median((gain < 0.1) & (gain > 0.1 * gains[active])) > 0)
         gains[active] = gain
-        moving = gain > here.rounding
+        moving = (gain > here.rounding) & (count < most_steps)
         if not moving.all():
             here, active, steps, gain = (
                 Local(*(part[moving] for part in here)),

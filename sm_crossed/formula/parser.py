@@ -32,6 +32,16 @@ def parse(text: str, previous: Formula | None = None) -> Formula:
     return Formula(response, right.all_terms, right.random, right.offsets)
 
 
+def parse_grouped(text: str) -> tuple[Formula, Term]:
+    """Parse `y ~ x | group`."""
+    parser = _Parser(text, None)
+    bars = parser.find(("|",), 0, len(parser.tokens))
+    groups = parser.sum(bars[0] + 1, len(parser.tokens)).terms if len(bars) == 1 else ()
+    if len(groups) != 1 or (formula := parse(text[: parser.tokens[bars[0]].start])).random:
+        raise FormulaError(f"Write one grouping factor after one bar, as in 'y ~ x | subject', not {text!r}.")
+    return formula, groups[0]
+
+
 def parse_terms(text: str) -> tuple[Term, ...]:
     """Parse a formula that has no response and no random terms, such as a `re_formula`."""
     parser = _Parser(text, None)

@@ -1,0 +1,1 @@
+"""Between statsmodels' conventions and this package's terms, in both directions."""

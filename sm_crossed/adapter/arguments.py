@@ -1,0 +1,69 @@
+"""The arguments of stock's `fit`: each is honoured, or changes nothing about the model, or is refused."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from statsmodels.regression.mixed_linear_model import MixedLMParams
+
+from ..design.build import Design
+from ..design.recipe import RandomPart
+from ..engine.trust_region import MOST_STEPS
+from ..errors import CrossedError
+from .layout import Layout
+
+_OPTIMISER_OPTIONS = {"gtol", "maxiter", "eps", "maxcor", "ftol", "tol", "disp", "maxls"}
+
+
+def most_steps_of(options: dict[str, Any]) -> int:
+    if unknown := sorted(set(options) - _OPTIMISER_OPTIONS):
+        advice = {
+            "reml": " Did you mean reml?",
+            "weights": " Give it to smc.mixedlm.",
+            "offset": " Give it to smc.mixedlm.",
+        }
+        raise TypeError(f"fit() got an unexpected keyword argument {unknown[0]!r}.{advice.get(unknown[0].lower(), '')}")
+    return MOST_STEPS if options.get("maxiter") is None else int(options["maxiter"])
+
+
+def check_start(layout: Layout, width: int, start: Any) -> bool:
+    """Whether the start has covariances, which `free` would hold at those values."""
+    if start is None:
+        return False
+    if isinstance(start, MixedLMParams):
+        return bool(np.tril(start.cov_re, -1).any())
+    count = len(layout.entries)
+    if np.ndim(start) != 1 or len(start) not in (count, width + count):
+        raise CrossedError(f"start_params must have {count} or {width + count} values. For ML, write fit(reml=False).")
+    return any(
+        value and entry.row != entry.column
+        for entry, value in zip(layout.entries, np.asarray(start)[-count:], strict=True)
+    )
+
+
+def with_free_pattern(design: Design, layout: Layout, free: MixedLMParams | None, starts_correlated: bool) -> Design:
+    if free is None:
+        return design
+    pattern, size = np.asarray(free.cov_re) != 0, len(layout.re_names)
+    if (
+        np.all(free.fe_params)
+        and np.all(free.vcomp)
+        and pattern.shape == (size, size)
+        and not design.recipe.formula.random
+    ):
+        if pattern[np.tril_indices(size)].all():
+            return design
+        if np.array_equal(np.tril(pattern), np.eye(size)) and not starts_correlated:
+            return uncorrelated(design)
+    raise NotImplementedError(
+        "free may only hold all the covariances of re_formula at zero. For other patterns, write the terms with bars, "
+        "as in (1 + x | g) + (0 + z | g), and hold a fixed effect with offset()."
+    )
+
+
+def without_correlations(part: RandomPart) -> RandomPart:
+    return replace(part, structure="diag", term=part.term and replace(part.term, structure="diag"))
+
+
+def uncorrelated(design: Design) -> Design:
+    return design.with_parts(list(zip(map(without_correlations, design.recipe.parts), design.parts, strict=True)))

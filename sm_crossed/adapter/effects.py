@@ -1,0 +1,139 @@
+"""`random_effects` and `random_effects_cov`: dicts with an item for each group, labelled as statsmodels labels them."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from ..arrays import Floats, Indices
+from ..design.components import column_names
+from ..design.labels import Labels
+from ..design.recipe import RandomPart
+from ..design.variables import as_predictor
+from ..engine.plan import enclosing
+from ..fitted import Fit
+from ..formula import parse_terms
+from ..limits import require_memory
+from ..measures.effects import conditional_products, effect_rows, parts_of
+from .layout import Layout
+from .outwards import given_components, stock_groups
+
+
+def _series(keys: list[Any], values: Floats, names: list[str]) -> dict[Hashable, pd.Series]:
+    return dict(zip(keys, (column for _, column in pd.DataFrame(values.T, names).items()), strict=True))
+
+
+def _factors(fit: Fit, layout: Layout) -> Iterator[tuple[list[Any], list[int], list[str]]]:
+    """For each factor of a model without nested components: its keys, its terms, and their effects' names."""
+    for name, grouping in fit.recipe.groupings.items():
+        positions, levels = [position for position, _ in parts_of(fit, grouping)], grouping.labels.tolist()
+        names = [column for position in positions for column in fit.recipe.parts[position].names]
+        yield (
+            (levels, positions, layout.re_names)
+            if layout.is_stock
+            else ([(name, level) for level in levels], positions, names)
+        )
+
+
+def random_effects(fit: Fit, layout: Layout) -> dict[Hashable, pd.Series]:
+    if layout.is_stock and layout.in_vcomp:
+        modes = np.append(np.concatenate([values.ravel() for values in fit.modes]), 0)
+        return {key: pd.Series(modes[places], names) for key, places, names in _nested(fit, layout)}
+    found: dict[Hashable, pd.Series] = {}
+    for keys, positions, names in _factors(fit, layout):
+        found |= _series(keys, np.hstack([fit.modes[position] for position in positions]), names)
+    for series in found.values():
+        series.name = None
+    return found
+
+
+def random_effects_cov(fit: Fit, layout: Layout) -> dict[Hashable, pd.DataFrame]:
+    if layout.is_stock and layout.in_vcomp:
+        return _nested_covariances(fit, layout)
+    found: dict[Hashable, pd.DataFrame] = {}
+    for keys, positions, names in _factors(fit, layout):
+        by_term = [(effect_rows(fit, position), fit.modes[position].shape[1]) for position in positions]
+        columns = [rows[column::size] for rows, size in by_term for column in range(size)]
+        blocks, index = np.empty((len(keys), len(names), len(names))), pd.Index(names)
+        for i, j in zip(*np.tril_indices(len(names)), strict=True):
+            blocks[:, i, j] = blocks[:, j, i] = conditional_products(fit, columns[i], columns[j])
+        found |= {key: pd.DataFrame(block, index, index) for key, block in zip(keys, blocks, strict=True)}
+    return found
+
+
+def _nested_covariances(fit: Fit, layout: Layout) -> dict[Hashable, pd.DataFrame]:
+    groups = list(_nested(fit, layout))
+    require_memory(
+        4.0 * sum(len(places) ** 2 for _, places, _ in groups), "Use ranef() for the standard deviations alone."
+    )
+    rows = sparse.vstack([effect_rows(fit, position) for position in range(len(fit.modes))], format="csr")
+    whole = sum(
+        sparse.csr_array(left @ right.T) for left, right in fit.likelihood.elimination.conditional_factors(rows)
+    )
+    priors = dict(
+        zip((fit.recipe.parts[p].component for p in layout.in_vcomp), layout.vcomp(fit.covariances), strict=True)
+    )
+    found = {}
+    for key, places, names in groups:
+        block = fit.likelihood.scale[0] * whole[places][:, places].toarray() * np.outer(places >= 0, places >= 0)
+        for unused in np.flatnonzero(places < 0):
+            block[unused, unused] = next(v for name, v in priors.items() if names[unused].startswith(f"{name}["))
+        found[key] = pd.DataFrame(block, names, names)
+    return found
+
+
+def _nested(fit: Fit, layout: Layout) -> Iterator[tuple[Hashable, Indices, list[str]]]:
+    """For each of stock's groups: its effects' places among all the modes, or -1 if no row has one, and their names."""
+    design, groups = fit.design, stock_groups(fit.design)
+    owners, labels = [], []
+    for part, rows in zip(fit.recipe.parts, design.parts, strict=True):
+        of_level = (
+            part.grouping.cells[:, 0]
+            if part.term is None
+            else enclosing(rows.codes, len(part.grouping), groups.codes[:, None])
+        )
+        owners.append(np.repeat(of_level, len(part.names)))  # type: ignore[arg-type]
+        labels += (
+            layout.re_names * len(part.grouping)
+            if part.origin == "re"
+            else [f"{part.component}[{n}]" for n in _column_names(fit, part)]
+        )
+    by_group = Labels(np.concatenate(owners), groups.levels).rows_by_level()
+    stock = given_components(design, groups) if any(_may_have_gaps(fit, part) for part in fit.recipe.parts) else None
+    for number, (key, places) in enumerate(zip(groups.levels.tolist(), by_group, strict=True)):
+        names = [labels[place] for place in places]
+        if stock:
+            known = dict(zip(names, places, strict=True))
+            names = layout.re_names + [
+                f"{c}[{n}]" for c, own in zip(stock.names, stock.colnames, strict=True) for n in own[number]
+            ]
+            places = np.array([known.get(name, -1) for name in names], dtype=int)
+        yield key, places, names
+
+
+def _component_variables(fit: Fit, part: RandomPart) -> tuple[str, ...]:
+    return parse_terms(fit.design.source.vc_formula[part.component])[0]
+
+
+def _factors_in(fit: Fit, part: RandomPart) -> dict[str, Labels]:
+    found = {name: as_predictor(name, fit.design.rows.found[name]) for name in _component_variables(fit, part)}
+    return {name: values for name, values in found.items() if isinstance(values, Labels)}
+
+
+def _column_names(fit: Fit, part: RandomPart) -> pd.Index:
+    if part.term is None:
+        return part.grouping.levels[1][part.grouping.cells[:, 1]]
+    rows = np.empty(len(part.grouping), dtype=int)
+    rows[fit.design.parts[fit.recipe.parts.index(part)].codes[:, 0]] = np.arange(len(fit.design))
+    levels = {name: labels.levels[labels.codes[rows]] for name, labels in _factors_in(fit, part).items()}
+    return column_names(_component_variables(fit, part), levels, {}, len(rows))
+
+
+def _may_have_gaps(fit: Fit, part: RandomPart) -> bool:
+    """Whether stock would also list effects that no row has."""
+    if part.origin != "vc" or part.term is None:
+        return part.origin == "vc"
+    factors = list(_factors_in(fit, part).values())
+    return len(factors) > 1 or any(labels.categorical for labels in factors)

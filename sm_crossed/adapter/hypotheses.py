@@ -1,0 +1,114 @@
+"""statsmodels' tests of linear hypotheses, with the fit's own degrees of freedom."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import patsy
+from statsmodels.stats.contrast import ContrastResults, MultiCompResult, WaldTestResults, t_test_multi
+
+from ..arrays import Floats
+from ..errors import CrossedError
+from ..fitted import Fit
+from ..formula import term_name
+
+
+def read_constraints(constraints: Any, names: list[str], width: int) -> tuple[Floats, Floats]:
+    """R and q in Rθ = q, over all the `names`. A matrix may cover just the first `width`, the fixed effects."""
+    matrix, *values = constraints if isinstance(constraints, tuple) else (constraints,)
+    if not isinstance(matrix, str | dict) and np.asarray(matrix).dtype.kind in "fiub":
+        matrix = np.atleast_2d(np.asarray(matrix, dtype=float))
+        if matrix.shape[1] not in (width, len(names)):
+            raise CrossedError(
+                f"r_matrix should have {width} columns, one for each fixed effect, not {matrix.shape[1]}."
+            )
+        right = np.broadcast_to(np.ravel(values[0] if values and values[0] is not None else 0.0), len(matrix))
+        return np.pad(matrix, ((0, 0), (0, len(names) - matrix.shape[1]))), right
+    try:
+        found = patsy.DesignInfo(names).linear_constraint(constraints)
+    except patsy.PatsyError as error:
+        raise CrossedError(f"{error}\nThe parameters are {names}.") from None
+    return found.coefs, found.constants[:, 0]
+
+
+def t_results(effect: Floats, values: Floats, errors: Floats, degrees: Floats | None) -> ContrastResults:
+    """One test has the shapes that stock gives it."""
+    errors = errors.reshape(1, 1) if len(errors) == 1 else errors
+    with np.errstate(divide="ignore", invalid="ignore"):
+        t = (effect - values) / errors
+    if degrees is None:
+        return ContrastResults(effect=effect, statistic=t, sd=errors, df_denom=np.inf, distribution="norm")
+    return ContrastResults(effect=effect, t=t, sd=errors, df_denom=degrees[0] if len(degrees) == 1 else degrees)
+
+
+def wald_results(statistic: float, rank: float, degrees: float | None) -> ContrastResults:
+    """`statistic` is F. With no `degrees`, it is reported as χ²."""
+    chi_square = ContrastResults(
+        chi2=statistic * rank, df_denom=rank, statistic=statistic * rank, distribution="chi2", distargs=(rank,)
+    )
+    if degrees is None:
+        return chi_square
+    results = ContrastResults(F=statistic, df_denom=degrees, df_num=rank)
+    if np.isinf(degrees):
+        results.pvalue = chi_square.pvalue
+    return results
+
+
+def plain_wald(excess: Floats, covariance: Floats, inverse: Floats | None, rank: float | None) -> tuple[float, float]:
+    """F and its numerator df, from a covariance that is not the fit's own for its fixed effects."""
+    rank = rank or np.linalg.matrix_rank(covariance)
+    return float(excess @ (np.linalg.pinv(covariance) if inverse is None else inverse) @ excess / rank), rank
+
+
+def term_tests(
+    results: Any, fit: Fit, skip_single: bool, extra: Iterable[Any], combined: Sequence[str]
+) -> WaldTestResults:
+    owners = np.array([term_name(fit.recipe.fixed.term_of_column[column]) for column in fit.recipe.kept], dtype=object)
+    identity = np.eye(len(owners))
+    constraints = [(name, identity[owners == name]) for name in dict.fromkeys(owners)]
+    constraints = [(name, rows) for name, rows in constraints if len(rows) > skip_single]
+    constraints += [(part, identity[[part in name for name in owners]]) for part in combined]
+    rows = {}
+    for name, constraint in [*constraints, *extra]:
+        test = results.wald_test(constraint)
+        degrees = (
+            {"df_constraint": int(test.df_num), "df_denom": test.df_denom}
+            if results.use_t
+            else {"df_constraint": int(test.df_denom)}
+        )
+        rows[name] = {"statistic": test.statistic, "pvalue": test.pvalue, **degrees}
+    return WaldTestResults(
+        None, "F" if results.use_t else "chi2", None, table=pd.DataFrame.from_dict(rows, orient="index")
+    )
+
+
+def pairwise_tests(
+    results: Any, fit: Fit, name: str, method: Any, alpha: float, labels: Sequence[str] | None
+) -> MultiCompResult:
+    recipe = fit.recipe
+    starts = np.cumsum([0, *(block.width for block in recipe.fixed.blocks)])
+    blocks = {
+        term_name(b.term): (b, start)
+        for b, start in zip(recipe.fixed.blocks, starts, strict=False)
+        if len(b.term) == 1 and b.term[0] in recipe.levels
+    }
+    if name not in blocks:
+        raise CrossedError(f"{name!r} is not a factor's main effect. Choose from {list(blocks)}, or use emmeans().")
+    block, start = blocks[name]
+    coding, levels = block.contrasts[0], recipe.levels[block.term[0]].tolist()
+    assert coding is not None
+    if labels is not None and len(labels) != len(levels):
+        raise CrossedError(f"factor_labels should have length {len(levels)}.")
+    first, second = np.triu_indices(len(levels), 1)
+    rows = np.zeros((len(first), len(recipe.fixed.names)))
+    rows[:, start : start + block.width] = coding[second] - coding[first]
+    if not recipe.estimable(rows).all():
+        raise CrossedError(f"Some differences of {name!r} depend on columns that the fit dropped. Use emmeans().")
+    shown = levels if labels is None else labels
+    names = [f"{shown[j]}-{shown[i]}" for i, j in zip(first, second, strict=True)]
+    rows = np.pad(rows[:, recipe.kept], ((0, 0), (0, len(results.params) - len(recipe.kept))))
+    frame = t_test_multi(results, rows, method=method, alpha=alpha, contrast_names=names)
+    return MultiCompResult(
+        result_frame=frame, contrasts=rows, term=name, contrast_labels=names, term_encoding_matrix=coding
+    )

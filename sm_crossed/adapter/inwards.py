@@ -1,0 +1,147 @@
+"""Arrays and stock models as sources: their columns go into a table, under a formula that names them."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from statsmodels.regression.mixed_linear_model import MixedLM, VCSpec
+
+from ..design.build import Design, build_design
+from ..design.components import from_blocks
+from ..design.labels import as_labels
+from ..design.source import SUPPLIED, Source, caller_names
+from ..design.table import Table, plain
+from ..errors import CrossedError, DataError
+from ..formula import Formula, quote, variable_name
+from .private import formula_names, names_and_index
+
+
+def _add_columns(table: Table, names: Sequence[str], values: Any, argument: str) -> tuple[tuple[str], ...]:
+    """Terms for the columns, each under its own name unless the table has another column by that name."""
+    if isinstance(values, pd.DataFrame | pd.Series):
+        columns = [table.aligned(column, argument) for _, column in pd.DataFrame(values).items()]
+    else:
+        columns = [table.aligned(column, argument) for column in np.atleast_2d(np.asarray(values).T)]
+    terms: list[tuple[str]] = []
+    for name, column in zip(names, columns, strict=True):
+        if column.dtype.kind not in "fiub" and plain(column).dtype.kind not in "fiub":
+            raise DataError(f"{argument} must be numeric, but its column {name!r} is not.")
+        numbers = column.to_numpy(float, na_value=np.nan)
+        while (quote(name),) in terms or (name in table and not pd.Series(table[name]).equals(pd.Series(numbers))):
+            name += "_"
+        table.columns[name] = numbers.copy()
+        terms.append((quote(name),))
+    return tuple(terms)
+
+
+def _fixed_formula(table: Table, endog: Any, exog: Any, response: str, names: list[str]) -> Formula:
+    fixed = _add_columns(table, names, exog, "exog")
+    return Formula(_add_columns(table, [response], endog, "endog")[0][0], fixed)
+
+
+def _labels(endog: Any, exog: Any) -> tuple[str, list[str], pd.Index | None]:
+    try:
+        return names_and_index(endog, exog)
+    except (ValueError, TypeError) as error:
+        raise DataError(f"endog and exog must be numeric, with the same rows: {error}") from error
+
+
+def source_of_arrays(endog: Any, exog: Any, groups: Any, exog_re: Any, exog_vc: Any, missing: str) -> Source:
+    response, names, index = _labels(endog, exog)
+    table = Table(pd.DataFrame(index=pd.RangeIndex(len(endog)) if index is None else index))
+    formula = _fixed_formula(table, endog, exog, response, names)
+    source = Source(
+        str(formula), table, {}, missing=missing, patsy_meanings=True, origin="arrays" if index is None else "frames"
+    )
+    return _with_random_arrays(source, groups, exog_re, exog_vc)
+
+
+def _with_random_arrays(
+    source: Source, groups: Any, exog_re: Any, exog_vc: Any, re_names: Sequence[str] = ()
+) -> Source:
+    table, column = source.table, SUPPLIED["groups"]
+    # Bare arrays have no index to align with, so statsmodels' reading by position holds.
+    bare = source.origin == "arrays"
+    table.add(column, np.asarray(groups) if bare else groups, "groups")
+    re_formula = None
+    if exog_re is not None:
+        if not re_names and isinstance(exog_re, pd.DataFrame | pd.Series) and getattr(exog_re, "name", "") is not None:
+            re_names = [*map(str, pd.DataFrame(exog_re).columns)]
+        re_names = re_names or [f"x_re{number + 1}" for number in range(np.size(exog_re) // len(table))]
+        terms = _add_columns(table, re_names, np.asarray(exog_re) if bare else exog_re, "exog_re")
+        re_formula = " + ".join(["0", *(name for (name,) in terms)])
+    if exog_vc is not None and not isinstance(exog_vc, VCSpec):
+        raise CrossedError("exog_vc must be a VCSpec. statsmodels has deprecated the dict form.")
+    labels, components = as_labels(table[column]), {}
+    for name, blocks, names in zip(exog_vc.names, exog_vc.mats, exog_vc.colnames, strict=True) if exog_vc else ():
+        if (labels.codes < 0).any():
+            raise DataError("groups has missing values, so the rows of exog_vc cannot be matched to it.")
+        # statsmodels sorts the groups by value, even if they are a Categorical in another order.
+        components[name] = from_blocks(name, blocks, names, as_labels(np.asarray(table[column])))
+    return replace(
+        source, groups=column, re_formula=re_formula, re_names=tuple(re_names) or None, components=components
+    )
+
+
+def source_like(design: Design, endog: Any, exog: Any) -> Source:
+    """Another response and fixed part for a design's fitted rows, with its random terms, weights and offset."""
+    response, names, index = _labels(endog, exog)
+    source, table, rows = design.source, design.rows.fitted_table().copy(), np.flatnonzero(design.rows.fitted)
+    formula = _fixed_formula(table, np.asarray(endog), np.asarray(exog), response, names)
+    formula = replace(formula, random=design.recipe.formula.random, offsets=design.recipe.formula.offsets)
+    components = {name: replace(c, matrix=c.matrix[rows]) for name, c in source.components.items()}
+    origin = "arrays" if index is None else "frames"
+    return replace(
+        source, formula=str(formula), table=table, subset=None, only=None, components=components, origin=origin
+    )
+
+
+def design_of_stock(model: MixedLM) -> Design:
+    """A stock model keeps its random part only as arrays, but its formula lets the fit predict from new data."""
+    data, frame = model.data, getattr(model.data, "frame", None)
+    names = [
+        name.removesuffix(" Var") if model.k_re == 1 and not hasattr(model, "formula") else name
+        for name in data.exog_re_names
+    ]
+    arrays = model.groups, model.exog_re if model.k_re else None, model.exog_vc, names
+    if isinstance(frame, pd.DataFrame) and len(frame) == model.nobs:
+        source = Source(
+            model.formula,
+            Table(frame.copy(deep=False)),
+            {**caller_names(), **formula_names(model)},
+            patsy_meanings=True,
+        )
+        with contextlib.suppress(CrossedError):
+            design = build_design(_named(_with_random_arrays(source, *arrays), frame, names))
+            # The formula engine, or a change to the frame since, can give other columns than the stock model has.
+            if design.recipe.fixed.names == tuple(data.xnames) and _same_numbers(design, model):
+                return design
+    source = source_of_arrays(data.orig_endog, data.orig_exog, model.groups, None, None, "none")
+    return build_design(_with_random_arrays(source, *arrays))
+
+
+def _same_numbers(design: Design, model: MixedLM) -> bool:
+    pairs = (design.response, model.endog), (design.fixed, model.exog[:, design.recipe.kept])
+    return all(
+        ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=1e-10, atol=1e-12) for ours, theirs in pairs
+    )
+
+
+def _named(source: Source, frame: pd.DataFrame, re_names: Sequence[str]) -> Source:
+    """Stock forgets the name of the `groups` column, and calls the random intercept by it."""
+    table = source.table
+    groups = table[SUPPLIED["groups"]]
+    matches = [
+        name
+        for name in [*re_names[:1], *frame.columns]
+        if name in frame and isinstance(name, str) and np.array_equal(frame[name], groups)
+    ]
+    terms = (source.re_formula or "0").split(" + ")[1:]
+    if terms and re_names[0] in ("Group", *matches[:1]) and (table[variable_name(terms[0])] == 1).all():
+        named = re_names[0] != "Group"
+        source = replace(source, re_formula=" + ".join(["1", *terms[1:]]), re_names=("Intercept", *re_names[1:]))
+        return replace(source, groups=matches[0]) if named else source
+    return replace(source, groups=matches[0]) if matches else source

@@ -1,0 +1,123 @@
+"""The log likelihood and its derivatives at any parameters, in statsmodels' parameters and signs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.linalg import solve_triangular
+from statsmodels.regression.mixed_linear_model import MixedLMParams
+
+from ..arrays import Floats
+from ..design.build import Design
+from ..engine.likelihood import Likelihood
+from ..engine.problem import Problem
+from ..engine.structures import spectrum
+from ..errors import CrossedError
+from ..fitted import Fit, relative_covariance
+from .layout import Layout
+
+
+@dataclass(frozen=True)
+class StockLikelihood:
+    """Covariances are relative to σ², which is profiled out. With no `fixed` effects given, so are they."""
+
+    design: Design
+    problem: Problem
+    layout: Layout
+    reml: bool
+
+    def read(self, params: Any, use_sqrt: bool, has_fe: bool) -> tuple[Floats | None, list[Floats]]:
+        if isinstance(params, MixedLMParams):
+            return params.fe_params if has_fe else None, self.layout.split(params.cov_re, params.vcomp)
+        values, width = np.asarray(params, dtype=float), self.design.fixed.shape[1] * has_fe
+        return values[:width] if has_fe else None, self.layout.unpack(values[width:], use_sqrt)
+
+    def covariance(self, covariances: list[Floats]) -> Floats:
+        """The engine's Σ."""
+        roots = []
+        for covariance in covariances:
+            sizes = np.sqrt(abs(covariance.diagonal())) + 1e-300
+            scaled = covariance / sizes / sizes[:, None]
+            if np.linalg.eigvalsh(scaled)[0] < -1e-8:
+                raise CrossedError(
+                    "A covariance matrix must be positive semidefinite, and a variance cannot be negative."
+                )
+            axes, spreads = spectrum(scaled)
+            roots.append(sizes[:, None] * axes * spreads * self.design.mean_weight**0.5)
+        return relative_covariance(self.problem, roots)
+
+    def at(self, fixed: Floats | None, covariances: list[Floats]) -> Likelihood:
+        transform, held = self.problem.fixed_transform, None
+        if fixed is not None:
+            held = np.eye(len(transform))[None], solve_triangular(transform, np.asarray(fixed, dtype=float))[None]
+        responses = self.problem.responses(self.design.net_response[None])
+        return Likelihood(self.problem, responses, self.reml, self.covariance(covariances), held=held)
+
+    def _directions(self) -> Floats:
+        """The change in the engine's Σ for each packed parameter, in the engine's order."""
+        directions = np.zeros((1, self.problem.parameter_count, self.problem.width, self.problem.width))
+        for part, term in zip(self.design.recipe.parts, self.problem.terms, strict=True):
+            if part.structure in ("cs", "ar1") and term.structure.size > 1:
+                raise NotImplementedError(
+                    f"score and hessian do not cover {part}. Use loglike, or cov_params() of a fit."
+                )
+            inverse = np.linalg.inv(term.transform)
+            directions[0, term.parameters, term.columns, term.columns] = (
+                inverse @ term.structure.linear_basis() @ inverse.T
+            )
+        return directions * self.design.mean_weight
+
+    def _fixed_score(self, at: Likelihood) -> Floats:
+        """X′V⁻¹(y − Xβ), for the orthonormal X."""
+        return np.zeros(self.design.fixed.shape[1]) if at.force is None else -at.force[0]
+
+    def score(self, fixed: Floats | None, covariances: list[Floats], use_sqrt: bool) -> tuple[Floats, Floats]:
+        """For the fixed effects, and for the packed covariance parameters."""
+        at = self.at(fixed, covariances)
+        score = np.einsum("sij,ij->s", self._directions()[0], at.covariance_gradient[0]) / -2
+        if use_sqrt:
+            score = score @ self._sqrt_jacobian(covariances)
+        return np.linalg.solve(self.problem.fixed_transform.T, self._fixed_score(at)) / at.scale[0], score
+
+    def _sqrt_jacobian(self, covariances: list[Floats]) -> Floats:
+        """The packed values are quadratic in the factors' entries, so a central difference is exact."""
+        roots = self.layout.pack([_cholesky(covariance) for covariance in covariances])
+
+        def packed(values: Floats) -> Floats:
+            return self.layout.pack(self.layout.unpack(values, use_sqrt=True))
+
+        return np.array([packed(roots + step) - packed(roots - step) for step in np.eye(len(roots))]).T / 2
+
+    def hessian(self, fixed: Floats | None, covariances: list[Floats]) -> Floats:
+        """In the fixed effects and the packed covariances themselves, not their roots."""
+        at, directions = self.at(fixed, covariances), self._directions()
+        quadratic, products = (part[0] for part in at.residual_products(directions))
+        with_fixed, slopes = products[:, :-1], np.append(2 * self._fixed_score(at), products[:, -1])
+        squares = np.block([[np.linalg.inv(at.fixed_covariance[0]), with_fixed.T], [with_fixed, quadratic]])
+        hessian = (2 * squares - np.outer(slopes, slopes) / at.residual_sum[0]) / at.scale[0]
+        width = with_fixed.shape[1]
+        hessian[width:, width:] -= at.trace_products(directions)[0]
+        to_data = np.eye(len(hessian))
+        to_data[:width, :width] = np.linalg.inv(self.problem.fixed_transform)
+        return to_data.T @ hessian @ to_data / -2
+
+
+def _cholesky(covariance: Floats) -> Floats:
+    """A lower triangular factor, which a singular matrix has too."""
+    axes, spreads = spectrum(covariance)
+    upper = np.linalg.qr((axes * spreads).T, mode="r")
+    return upper.T * np.where(upper.diagonal() < 0, -1, 1)
+
+
+def parameter_covariance(fit: Fit, layout: Layout) -> Floats:
+    """Of the packed covariance parameters. On the boundary, the observed information would call a zero exactly known."""
+    uncertainty, scale = fit.expected if fit.is_singular() else fit.observed, fit.estimates.scale
+    directions = [
+        term.transform
+        @ uncertainty.directions[0, :, term.columns, term.columns]
+        @ term.transform.T
+        / fit.design.mean_weight
+        for term in fit.problem.terms
+    ]
+    root = layout.changes([covariance / scale for covariance in fit.covariances], directions) @ uncertainty.root[:-1]
+    return root @ root.T

@@ -1,0 +1,83 @@
+"""Every use of statsmodels' private names, other than those that a subclass overrides."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from statsmodels.base.data import ModelData, PandasData, handle_data
+from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMResults, MixedLMResultsWrapper
+
+
+class ArrayData(ModelData):
+    """statsmodels' record of a model's data. It reads from the model, and builds a frame only if asked for one."""
+
+    def __init__(self, model: Any, param_names: list[str], re_names: list[str]) -> None:
+        recipe = model._recipe
+        self._model, self._param_names = model, param_names
+        self._cache = {"xnames": list(recipe.names), "ynames": recipe.response_name}
+        self.exog_re_names, self.exog_re_names_full = re_names, param_names[len(recipe.names) :]
+        self.vcomp_names = [part.component for part in recipe.parts if part.component]
+
+    endog = property(lambda self: self._model.endog)
+    exog = property(lambda self: self._model.exog)
+    exog_re = property(lambda self: self._model.exog_re)
+    k_constant = property(lambda self: self._model.k_constant)
+    formula = property(lambda self: self._model.formula)
+    model_spec = design_info = property(lambda self: self._model._recipe.design_info)
+    row_labels = property(lambda self: self._model._rows.index)
+    missing_row_idx = property(lambda self: np.flatnonzero(~self._model._rows.rows.fitted).tolist())
+    orig_endog, orig_exog = endog, exog
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        table = self._model._rows.rows.fitted_table()
+        return table.frame.assign(**{name: values for name, values in table.columns.items() if name not in table.frame})
+
+
+class FrameData(ArrayData, PandasData):
+    orig_endog = property(lambda self: pd.DataFrame({self.ynames: self.endog}, self.row_labels))
+    orig_exog = property(lambda self: pd.DataFrame(self.exog, self.row_labels, self.xnames))
+
+
+def names_and_index(endog: Any, exog: Any) -> tuple[str, list[str], pd.Index | None]:
+    """The labels that statsmodels gives these arrays. Bare ones have no index."""
+    data = handle_data(endog, exog, hasconst=False)
+    if data.endog.ndim != 1:
+        raise ValueError("endog must be one column")
+    return str(data.ynames), [*map(str, data.xnames)], data.row_labels
+
+
+def results_inside(results: Any) -> Any:
+    return results._results if isinstance(results, MixedLMResultsWrapper) else results
+
+
+def prepare_results(results: MixedLMResults) -> None:
+    results._cache, results._data_attr, results._data_in_cache = {}, [], []
+
+
+def relabel(model: MixedLM, re_names: list[str]) -> None:
+    data = model.data
+    data.param_names, data.exog_re_names, data.exog_re_names_full = model._make_param_names(re_names)
+
+
+def prepare_for_likelihood(model: MixedLM, reml: bool) -> None:
+    """Stock's `loglike` and `score` read attributes that only its `fit` sets."""
+    model.reml, model.cov_pen, model._freepat, model._cov_sing = reml, None, None, 0
+
+
+def formula_names(model: MixedLM) -> dict[str, Any]:
+    """The caller's names that patsy captured for a stock model's formula."""
+    infos = getattr(model.data.model_spec, "factor_infos", {})
+    return {
+        name: value
+        for info in infos.values()
+        for space in info.state["eval_env"]._namespaces
+        for name, value in space.items()
+        if not _is_patsys(value)
+    }
+
+
+def _is_patsys(value: Callable[..., Any]) -> bool:
+    return getattr(value, "__module__", "").startswith("patsy")

@@ -1,0 +1,220 @@
+"""A fitted model, as the functions that test, measure and report it see it."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg import solve_triangular
+
+from .arrays import Floats
+from .design.build import Design
+from .design.recipe import Recipe
+from .engine import information
+from .engine.likelihood import Likelihood
+from .engine.optimum import Optima
+from .engine.problem import Problem, Term
+from .engine.structures import Diagonal, spectrum
+from .engine.trust_region import MOST_STEPS
+from .errors import CrossedError
+from .limits import require_memory
+from .solve import identifiability_note, optimise, prepare, structure_of, threads_for
+
+SINGULAR_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """The numbers of a fit that do not depend on having its rows.
+
+    `coefficients` and their `covariance` are for an orthonormal X, and `transform` takes them to the data's columns.
+    `roots` has a factor F of each term's covariance FF′, in the data's units. `strengths` are the eigenvalues that
+    the test of singularity reads; for uncorrelated columns, one for each in their order.
+    """
+
+    reml: bool
+    deviance: float
+    scale: float
+    coefficients: Floats
+    covariance: Floats
+    transform: Floats
+    roots: tuple[Floats, ...]
+    strengths: tuple[Floats, ...]
+    rows: int
+    missing: int
+    weightless: int
+    converged: bool
+    gain: float
+    steps: int
+
+
+class Fit:
+    """Never changes. Without its rows, it has only what was `kept` of its cached attributes."""
+
+    def __init__(self, recipe: Recipe, estimates: Estimates, live: tuple[Design, Likelihood] | None, **kept: object):
+        self.recipe, self.estimates, self._live = recipe, estimates, live
+        vars(self).update(kept)
+
+    @property
+    def has_rows(self) -> bool:
+        return self._live is not None
+
+    @property
+    def live(self) -> tuple[Design, Likelihood]:
+        if self._live is None:
+            raise without_rows()
+        return self._live
+
+    @property
+    def design(self) -> Design:
+        return self.live[0]
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return self.live[1]
+
+    @property
+    def problem(self) -> Problem:
+        return self.likelihood.problem
+
+    @cached_property
+    def fixed_effects(self) -> Floats:
+        return self.estimates.transform @ self.estimates.coefficients
+
+    @cached_property
+    def covariances(self) -> list[Floats]:
+        return [root @ root.T for root in self.estimates.roots]
+
+    @property
+    def parameter_count(self) -> int:
+        return len(self.fixed_effects) + sum(structure_of(part).parameter_count for part in self.recipe.parts) + 1
+
+    def is_singular(self, tolerance: float = SINGULAR_TOLERANCE) -> bool:
+        return any(strengths.min() < tolerance**2 for strengths in self.estimates.strengths)
+
+    @cached_property
+    def modes(self) -> list[Floats]:
+        """Each term's conditional modes, levels by columns."""
+        modes = self.likelihood.modes[0, :, -1]
+        return [modes[term.places] @ term.transform.T for term in self.problem.terms]
+
+    @cached_property
+    def fixed_part(self) -> Floats:
+        design = self.design
+        values = design.basis.columns @ self.estimates.coefficients
+        values = values if design.root_weights is None else values / design.root_weights
+        return values if design.offset is None else values + design.offset
+
+    @cached_property
+    def fitted_values(self) -> Floats:
+        random = self.problem.random @ self.likelihood.modes[0, :, -1]
+        return self.fixed_part + (random if self.design.root_weights is None else random / self.design.root_weights)
+
+    @cached_property
+    def scaled_residuals(self) -> Floats:
+        weights = 1.0 if self.design.weights is None else self.design.weights
+        return (self.design.response - self.fitted_values) * np.sqrt(weights / self.estimates.scale)
+
+    @cached_property
+    def residual_quantiles(self) -> Floats:
+        return np.quantile(self.scaled_residuals, [0, 0.25, 0.5, 0.75, 1])
+
+    @cached_property
+    def observed(self) -> information.Uncertainty:
+        with self._second_derivatives():
+            return information.observed_uncertainty(self.likelihood)
+
+    @cached_property
+    def expected(self) -> information.Uncertainty:
+        with self._second_derivatives():
+            return information.expected_uncertainty(self.likelihood)
+
+    def _second_derivatives(self) -> AbstractContextManager[None]:
+        numbers = (2 * self.problem.parameter_count + 1) * sum(self.problem.plan.panel_sizes)
+        require_memory(numbers, "That is for the degrees of freedom: fit with ddf='asymptotic' to do without.")
+        return threads_for(self.problem.plan)
+
+    @cached_property
+    def satterthwaite(self) -> information.Sensitivity:
+        return information.sensitivity(self.likelihood, self.observed)
+
+    @cached_property
+    def kenward_roger(self) -> information.Sensitivity:
+        check_kenward_roger(self.recipe, self.estimates.reml)
+        return information.adjusted_sensitivity(self.likelihood, self.expected)
+
+    @cached_property
+    def identifiability(self) -> str | None:
+        """A note on the variances that the data cannot identify, if there are any."""
+        with threads_for(self.problem.plan):
+            return identifiability_note(self.likelihood, self.recipe.parts)
+
+    @cached_property
+    def by_ml(self) -> "Fit":
+        return fit_design(self.design, False, self.problem) if self.estimates.reml else self
+
+
+def without_rows() -> CrossedError:
+    return CrossedError("This needs the fit's rows, which remove_data() removed. Keep a copy saved with its data.")
+
+
+def check_kenward_roger(recipe: Recipe, reml: bool) -> None:
+    if not reml:
+        raise CrossedError("Kenward-Roger's method is defined for REML fits. Use reml=True, or ddf='satterthwaite'.")
+    for part in recipe.parts:
+        if structure_of(part).linear_basis() is None:
+            raise CrossedError(
+                f"Kenward-Roger's method needs a covariance that is linear in its parameters, and that of {part} "
+                "is not. Use ddf='satterthwaite'."
+            )
+
+
+def fit_design(design: Design, reml: bool, problem: Problem | None = None, most_steps: int = MOST_STEPS) -> Fit:
+    return fit_at(design, optimise(design, problem or prepare(design), reml, most_steps))
+
+
+def fit_at(design: Design, optima: Optima) -> Fit:
+    likelihood = optima.likelihood
+    scale, terms = float(likelihood.scale[0]), likelihood.problem.terms
+    blocks = [likelihood.covariance[0, term.columns, term.columns] for term in terms]
+    estimates = Estimates(
+        reml=likelihood.reml,
+        deviance=float(likelihood.deviance[0]),
+        scale=scale * design.mean_weight,
+        coefficients=likelihood.fixed_effects[0],
+        covariance=scale * likelihood.fixed_covariance[0],
+        transform=likelihood.problem.fixed_transform,
+        roots=tuple(scale**0.5 * term.transform @ _root(term, b) for term, b in zip(terms, blocks, strict=True)),
+        strengths=tuple(map(_strengths, terms, blocks)),
+        rows=len(design),
+        missing=design.rows.missing,
+        weightless=design.rows.weightless,
+        converged=bool(optima.converged[0]),
+        gain=float(optima.gain[0]),
+        steps=optima.steps,
+    )
+    return Fit(design.recipe, estimates, (design, likelihood))
+
+
+def _root(term: Term, block: Floats) -> Floats:
+    if isinstance(term.structure, Diagonal):
+        return np.sqrt(block)
+    axes, spreads = spectrum(block)
+    return axes * np.where(spreads < 3e-8 * spreads[0], 0, spreads)
+
+
+def _strengths(term: Term, block: Floats) -> Floats:
+    if isinstance(term.structure, Diagonal):
+        return block.diagonal() * term.gram.diagonal()
+    root = _root(term, block)
+    return np.linalg.eigvalsh(root.T @ term.gram @ root)[::-1].clip(0)
+
+
+def relative_covariance(problem: Problem, roots: Sequence[Floats]) -> Floats:
+    """The engine's Σ, as a batch of one, from a factor of each term's covariance over the engine's σ²."""
+    covariance = np.zeros((1, problem.width, problem.width))
+    for term, root in zip(problem.terms, roots, strict=True):
+        whitened = solve_triangular(term.transform, root)
+        covariance[0, term.columns, term.columns] = whitened @ whitened.T
+    return covariance

@@ -1,0 +1,116 @@
+"""One least-squares regression for each group."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from ..arrays import Floats, Indices, Mask
+from ..design.build import Design, build_design
+from ..design.labels import combine
+from ..design.recipe import Grouping
+from ..design.source import caller_names, source_of
+from ..errors import FormulaError, IdentifiabilityWarning, warn
+from ..formula import term_name
+from ..formula.parser import parse_grouped
+from ..report.display import Displayed
+from .contrasts import check_alpha, critical_t, two_sided_p
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# A column is redundant in a group when the earlier ones leave less than this share of its squared length.
+REDUNDANT = 1e-11
+
+
+@dataclass(frozen=True, repr=False)
+class LmList(Displayed):
+    """`params` and `bse` have a row a group, with NaN for what a group's rows cannot estimate.
+
+    Each group's standard errors use its own residual variance, `scale`.
+    """
+
+    params: pd.DataFrame
+    bse: pd.DataFrame
+    scale: pd.Series
+    design: Design
+    codes: Indices
+
+    def t_test(self, alpha: float = 0.05) -> pd.DataFrame:
+        """For each coefficient, a one-sample t test of its mean across the groups."""
+        check_alpha(alpha)
+        estimate, se, df = self.params.mean(), self.params.sem(), self.params.count() - 1
+        t, half = estimate / se, critical_t(df, alpha) * se
+        columns = {"estimate": estimate, "se": se, "df": df, "t": t, "p": two_sided_p(t, df)}
+        return pd.DataFrame({**columns, "lower": estimate - half, "upper": estimate + half})
+
+    def plot(self, x: str | None = None, *, levels: Any = None) -> "Figure":
+        """A panel a group, with its rows, its own line and the pooled one. `x` chooses the predictor."""
+        from ..report.panels import plot_panels
+
+        own = np.vecdot(self.design.fixed, self.params.fillna(0).to_numpy()[self.codes])
+        return plot_panels(self.design, self.codes, self.params.index, {"own regression": own}, x, levels)
+
+    def sections(self) -> list[str | pd.DataFrame]:
+        return [f"{self.design.recipe.formula}, for each {self.params.index.name}", self.params]
+
+
+def lmlist(formula: str, data: Any, *, subset: Any = None, weights: Any = None, eval_env: Any = 0) -> LmList:
+    """Fit `y ~ x | group`: the regression of y on x within each group."""
+    plain, group = parse_grouped(formula)
+    source = source_of(str(plain), data, caller_names(eval_env), {"weights": weights}, subset=subset)
+    design = build_design(replace(source, patsy_meanings=False), beside=group)
+    if not design.fixed.shape[1]:
+        raise FormulaError("The regression has no columns.")
+    parts = [design.rows.group(text) for text in group]
+    codes, cells = combine(parts)
+    labels = Grouping(term_name(group), group, tuple(part.levels for part in parts), cells).labels.rename(
+        term_name(group)
+    )
+    estimates, errors, scale = by_group(design.fixed, design.net_response, codes, design.weights)
+    if lost := np.isnan(estimates).any(axis=1).sum():
+        warn(
+            f"{lost:,} of {len(labels):,} groups have too few distinct rows for some coefficients, which are NaN.",
+            IdentifiabilityWarning,
+        )
+    params, bse = (pd.DataFrame(values, labels, design.recipe.names) for values in (estimates, errors))
+    return LmList(params, bse, pd.Series(scale, labels, name="scale"), design, codes)
+
+
+def by_group(fixed: Floats, response: Floats, codes: Indices, weights: Floats | None) -> tuple[Floats, Floats, Floats]:
+    """Each group's estimates, their standard errors and its residual variance."""
+    (rows, width), groups = fixed.shape, codes.max() + 1
+    sums = sparse.csc_array((np.ones(rows) if weights is None else weights, codes, np.arange(rows + 1)), (groups, rows))
+    columns, uncentre = np.column_stack([fixed, response]), np.tile(np.eye(width, width + 1), (groups, 1, 1))
+    if (fixed[:, 0] == 1).all():
+        totals = sums @ columns
+        means = totals[:, 1:] / totals[:, :1]
+        columns[:, 1:] -= means[codes]
+        uncentre[:, 0, 1:] = -means
+    gram = np.stack([sums @ (columns * column[:, None]) for column in columns.T], axis=1)
+    floors = REDUNDANT * np.einsum("gii->gi", gram)[:, :-1] + 1e-26 * (sums @ fixed**2)
+    inverse, kept = _inverse_of_independent(gram[:, :-1, :-1], floors)
+    centred = (inverse @ gram[:, :-1, -1:])[..., 0]
+    degrees = np.bincount(codes) - kept.sum(axis=1)
+    scale = (
+        sums
+        @ (columns[:, -1] - np.vecdot(columns[:, :-1], centred[codes])) ** 2
+        / np.where(degrees > 0, degrees, np.nan)
+    )
+    estimates = (uncentre[..., :-1] @ centred[..., None])[..., 0] - uncentre[..., -1]
+    variances = np.vecdot(uncentre[..., :-1] @ inverse, uncentre[..., :-1]) * scale[:, None]
+    return np.where(kept, estimates, np.nan), np.where(kept, np.sqrt(variances), np.nan), scale
+
+
+def _inverse_of_independent(gram: Floats, floors: Floats) -> tuple[Floats, Mask]:
+    """Border each inverse with one column at a time, passing over those that the earlier ones explain."""
+    inverse, kept = np.zeros(gram.shape), np.empty(floors.shape, dtype=bool)
+    for column in range(gram.shape[1]):
+        direction = -(inverse @ gram[:, column, :, None])[..., 0]
+        direction[:, column] = 1
+        pivot = np.vecdot(direction, gram[:, column])
+        kept[:, column] = pivot > floors[:, column]
+        inverse += direction[:, None] * direction[..., None] / np.where(kept[:, column], pivot, np.inf)[:, None, None]
+    return inverse, kept

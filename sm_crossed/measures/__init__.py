@@ -1,0 +1,1 @@
+"""Descriptions of a fitted model: its variances and effects, its singularity, and what it explains."""

@@ -1,0 +1,107 @@
+"""Tables of the random effects: their variances, and each level's conditional mode and standard deviation."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from ..arrays import Floats
+from ..design.recipe import Grouping, RandomPart
+from ..fitted import Fit
+from ..solve import threads_for
+
+NUMBERS_PER_CHUNK = 4e6
+
+
+def correlations(covariance: Floats) -> Floats:
+    """NaN where a variance is zero."""
+    spreads = np.sqrt(covariance.diagonal())
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.clip(covariance / np.outer(spreads, spreads), -1, 1)
+
+
+def variance_table(fit: Fit) -> pd.DataFrame:
+    rows: list[tuple[str, str | None, str | None, float, float]] = []
+    for part, covariance in zip(fit.recipe.parts, fit.covariances, strict=True):
+        group, names = part.grouping.name, part.names
+        rows += [(group, name, None, v, np.sqrt(v)) for name, v in zip(names, covariance.diagonal(), strict=True)]
+        if part.structure != "diag":
+            matrix, pairs = correlations(covariance), zip(*np.triu_indices(len(names), 1), strict=True)
+            rows += [(group, names[i], names[j], covariance[i, j], matrix[i, j]) for i, j in pairs]
+    rows.append(("Residual", None, None, fit.estimates.scale, np.sqrt(fit.estimates.scale)))
+    return pd.DataFrame(rows, columns=["group", "term1", "term2", "vcov", "sdcor"])
+
+
+def parts_of(fit: Fit, grouping: Grouping) -> Iterator[tuple[int, RandomPart]]:
+    return ((position, part) for position, part in enumerate(fit.recipe.parts) if part.grouping is grouping)
+
+
+def effect_rows(fit: Fit, position: int) -> sparse.csr_array:
+    """A term's effects in the data's units as combinations of the engine's, with a level's rows together."""
+    term = fit.problem.terms[position]
+    levels, size = term.places.shape
+    entries = np.tile(term.transform.ravel(), levels), np.repeat(term.places, size, axis=0).ravel()
+    return sparse.csr_array(
+        (*entries, np.arange(levels * size + 1) * size), (levels * size, fit.problem.random.shape[1])
+    )
+
+
+def conditional_products(fit: Fit, rows: sparse.csr_array, others: sparse.csr_array | None = None) -> Floats:
+    """The covariance of each of `rows` with the same one of `others`, or with itself, given y and β."""
+    elimination, stages = fit.likelihood.elimination, fit.problem.plan.stages
+    size = int(NUMBERS_PER_CHUNK // sum(stage.size for stage in stages)) + 1
+    totals = np.zeros(rows.shape[0])
+    with threads_for(fit.problem.plan):
+        for start in range(0, len(totals), size):
+            chunk = slice(start, start + size)
+            found = list(elimination.conditional_factors(rows[chunk]))
+            paired = found if others is None else elimination.conditional_factors(others[chunk])
+            totals[chunk] = sum(
+                left.multiply(right).sum(axis=1) for (left, _), (_, right) in zip(found, paired, strict=True)
+            )
+    return fit.likelihood.scale[0] * totals
+
+
+def conditional_variances(fit: Fit, position: int) -> Floats:
+    variances = conditional_products(fit, effect_rows(fit, position)).reshape(fit.modes[position].shape)
+    return np.where(fit.covariances[position].diagonal() > 0, variances, 0)
+
+
+def effect_table(fit: Fit, groupings: list[Grouping]) -> pd.DataFrame:
+    tables = []
+    for grouping in groupings:
+        for position, part in parts_of(fit, grouping):
+            levels = np.arange(len(grouping) * len(part.names)) % len(grouping)
+            columns = {
+                "group": grouping.name,
+                "level": grouping.labels[levels],
+                "term": pd.Index(part.names).repeat(len(grouping)),
+            }
+            spreads = np.sqrt(conditional_variances(fit, position))
+            tables.append(pd.DataFrame({**columns, "estimate": fit.modes[position].T.ravel(), "sd": spreads.T.ravel()}))
+    if len({table.level.dtype for table in tables}) > 1:
+        tables = [table.astype({"level": object}) for table in tables]
+    return pd.concat(tables, ignore_index=True)
+
+
+def coefficients_by_level(fit: Fit, grouping: Grouping) -> pd.DataFrame:
+    """An effect with no fixed counterpart stands alone, before the others."""
+    parts = list(parts_of(fit, grouping))
+    extra = dict.fromkeys(name for _, part in parts for name in part.names if name not in fit.recipe.names)
+    names = [*extra, *fit.recipe.names]
+    values = np.tile(np.append(np.zeros(len(extra)), fit.fixed_effects), (len(grouping), 1))
+    for position, part in parts:
+        values[:, [names.index(name) for name in part.names]] += fit.modes[position]
+    return pd.DataFrame(values, grouping.labels.rename(grouping.name), names)
+
+
+def coefficient_errors(fit: Fit, position: int) -> Floats:
+    """The SD of the error in each level's fixed plus random effect. The two errors are negatively correlated."""
+    names, modes = fit.recipe.parts[position].names, fit.modes[position]
+    fixed = (
+        np.equal.outer(np.array(names, dtype=object), np.array(fit.recipe.names, dtype=object))
+        @ fit.estimates.transform
+    )
+    net = fixed - (effect_rows(fit, position) @ fit.likelihood.modes[0, :, :-1]).reshape(*modes.shape, fixed.shape[1])
+    return np.sqrt(conditional_variances(fit, position) + np.vecdot(net @ fit.estimates.covariance, net))

@@ -1,0 +1,136 @@
+"""Explained variance: Snijders and Bosker's, Nakagawa and Schielzeth's, and the intraclass correlations."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from ..arrays import Floats, Indices
+from ..design.recipe import Grouping
+from ..engine.plan import enclosing
+from ..errors import CrossedError
+from ..fitted import Fit, fit_design
+from ..inference.comparison import check_comparable, intercept_of
+
+
+@dataclass(frozen=True)
+class Variances:
+    """What a factor's effects add to the variance of one `row`, and to that of a level's `mean`."""
+
+    row: float
+    mean: float
+
+
+def harmonic_mean(values: Floats) -> float:
+    return float(1 / np.mean(1 / values))
+
+
+def explained_at_level(scale: float, variance: float, null_scale: float, null_variance: float, n: float = 1) -> float:
+    """The proportional reduction in σ²/n + τ², the mean squared error in predicting the mean of n rows."""
+    return 1 - (scale / n + variance) / (null_scale / n + null_variance)
+
+
+def residual_variance(fit: Fit) -> float:
+    weights = fit.design.weights
+    return fit.estimates.scale * (1.0 if weights is None else float(np.mean(1 / weights)))
+
+
+def factor_variances(fit: Fit) -> dict[str, Variances]:
+    """The mean of z′Gz over the rows, and over the levels' mean z."""
+    found = dict.fromkeys(fit.recipe.groupings, Variances(0.0, 0.0))
+    for part, rows, root in zip(fit.recipe.parts, fit.design.parts, fit.estimates.roots, strict=True):
+        count, earlier = len(rows.codes), found[part.grouping.name]
+        spread = rows.values * root[0, 0] if len(root) == 1 else rows.values @ root
+        mean = np.nan
+        if rows.codes.shape[1] == 1:
+            sums = sparse.csc_array((np.ones(count), rows.codes[:, 0], np.arange(count + 1))) @ spread
+            mean = np.mean(np.vecdot(sums, sums) / np.bincount(rows.codes[:, 0]) ** 2)
+        found[part.grouping.name] = Variances(earlier.row + np.vdot(spread, spread) / count, earlier.mean + mean)
+    return found
+
+
+def _codes(fit: Fit) -> dict[str, Indices]:
+    """Each row's level, for the factors that give a row one level."""
+    pairs = zip(fit.recipe.parts, fit.design.parts, strict=True)
+    return {part.grouping.name: rows.codes[:, 0] for part, rows in pairs if rows.codes.shape[1] == 1}
+
+
+def null_model(fit: Fit) -> Fit:
+    """An intercept, and one random intercept for each factor. A component with arbitrary columns stays as it is."""
+    pairs = zip(fit.recipe.parts, fit.design.parts, strict=True)
+    parts = {
+        part.grouping.name: intercept_of(part, rows) if rows.codes.shape[1] == 1 else (part, rows)
+        for part, rows in pairs
+    }
+    design = fit.design.with_fixed(np.ones((len(fit.design), 1))).with_parts(list(parts.values()))
+    return fit_design(design, fit.estimates.reml)
+
+
+def snijders_bosker(fit: Fit, null: Fit | None, grouping: Grouping | None, n: float | None) -> pd.DataFrame:
+    if n is not None and not (np.ndim(n) == 0 and n > 0):
+        raise CrossedError(f"n is a representative group size, and must be a positive number, not {n!r}.")
+    if null:
+        _check_null(fit, null)
+    null = null or null_model(fit)
+    codes, variances, null_variances = _codes(fit), factor_variances(fit), factor_variances(null)
+    scale, null_scale = residual_variance(fit), residual_variance(null)
+    totals = [sum(v.row for v in found.values()) for found in (variances, null_variances)]
+    rows = {}
+    for name in [grouping.name] if grouping else codes:
+        if name not in codes:
+            raise CrossedError(f"The variance component {name!r} has arbitrary columns, and so no groups with means.")
+        null_name = _matching(fit, name, null)
+        size = harmonic_mean(np.bincount(codes[name])) if n is None else n
+        blur, null_blur = _mean_variance(fit, variances, name), _mean_variance(null, null_variances, null_name)
+        rows[name] = {
+            "n": float(size),
+            "level1": explained_at_level(scale, variances[name].row, null_scale, null_variances[null_name].row),
+            "level2": explained_at_level(scale, blur, null_scale, null_blur, size),
+            "mspe": scale / size + blur,
+            "mspe_null": null_scale / size + null_blur,
+            "level1_total": explained_at_level(scale, totals[0], null_scale, totals[1]),
+        }
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("group")
+
+
+def _check_null(fit: Fit, null: Fit) -> None:
+    check_comparable(fit.design, null.design)
+    if null.estimates.reml != fit.estimates.reml:
+        raise CrossedError(
+            "One of the fit and its null model is by REML and the other by ML. Use one criterion for both."
+        )
+    if not np.allclose(np.sort(fit.design.net_response), np.sort(null.design.net_response), rtol=1e-9):
+        raise CrossedError("The fit and its null model have different offsets, so their responses differ.")
+
+
+def _matching(fit: Fit, name: str, null: Fit) -> str:
+    """The null model's factor of that name, or else the one that groups the rows alike."""
+    ours = pd.factorize(_codes(fit)[name])[0]
+    for other, codes in sorted(_codes(null).items(), key=lambda pair: pair[0] != name):
+        if sorted(other.split(":")) == sorted(name.split(":")) or np.array_equal(pd.factorize(codes)[0], ours):
+            return other
+    raise CrossedError(
+        f"The null model has no random term for {name!r}. Add one, or choose another factor with group=."
+    )
+
+
+def _mean_variance(fit: Fit, variances: dict[str, Variances], name: str) -> float:
+    """A factor's own variance, plus what each factor nested in it adds to its group means."""
+    codes, total = _codes(fit), 0.0
+    for other, inner in codes.items():
+        if (parents := enclosing(inner, inner.max() + 1, codes[name])) is not None:
+            total += variances[other].mean / harmonic_mean(np.bincount(parents))
+    return total
+
+
+def nakagawa(fit: Fit) -> pd.Series:
+    fixed = np.var(fit.fixed_part - (0 if fit.design.offset is None else fit.design.offset), ddof=1)
+    random = sum(variance.row for variance in factor_variances(fit).values())
+    total = fixed + random + residual_variance(fit)
+    return pd.Series({"marginal": fixed / total, "conditional": (fixed + random) / total}, name="r2")
+
+
+def intraclass_correlations(fit: Fit) -> pd.Series:
+    variances = pd.Series({name: variance.row for name, variance in factor_variances(fit).items()}, name="icc")
+    return (variances / (variances.sum() + residual_variance(fit))).rename_axis("group")

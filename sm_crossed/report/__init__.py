@@ -1,0 +1,1 @@
+"""Summaries, printed tables and plots."""

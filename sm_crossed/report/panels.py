@@ -1,0 +1,99 @@
+"""A panel for each group: its rows, and the lines that different models draw through them."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from ..arrays import Floats, Indices
+from ..design.build import Design
+from ..design.labels import as_labels
+from ..errors import CrossedError
+from .figures import COLOURS, GREY, finish, literal, new_figure, points
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MOST_PANELS = 48
+
+
+def plot_panels(
+    design: Design, codes: Indices, labels: pd.Index, lines: Mapping[str, Floats], x: str | None, levels: Any
+) -> "Figure":
+    """`lines` holds each model's fitted values, which are joined along the predictor `x`."""
+    x, positions, ticks = _predictor(design, x)
+    chosen = _chosen(labels, levels)
+    response = design.net_response
+    pooled = _pooled(design)
+    columns = min(len(chosen), int(np.ceil(np.sqrt(1.15 * len(chosen)))))
+    rows = -(-len(chosen) // columns)
+    width, height = max(1.05 * columns + 0.8, 5), max(1.05 * rows + 1.2, 3.2)
+    figure = new_figure(width, height, None)
+    margins = {"left": 0.75 / width, "right": 1 - 0.1 / width, "bottom": 0.65 / height, "top": 1 - 0.6 / height}
+    grid = figure.add_gridspec(rows, columns, wspace=0.1, hspace=0.32, **margins)
+    shown = np.isin(codes, chosen)
+    limits = [
+        np.array([v.min(), v.max()]) + np.ptp(v) * np.array([-pad, pad])
+        for v, pad in ((positions, 0.15), (response[shown], 0.06))
+    ]
+    for number, code in enumerate(chosen):
+        axes, own = figure.add_subplot(grid[number], xlim=limits[0], ylim=limits[1]), np.flatnonzero(codes == code)
+        points(axes, positions[own], response[own], "0.25", markersize=2.5, alpha=0.6)
+        for (name, values), colour in zip(
+            {"pooled regression": pooled, **lines}.items(), (GREY, *COLOURS), strict=False
+        ):
+            means = pd.Series(values[own]).groupby(positions[own]).mean()
+            axes.plot(means.index, means.to_numpy(), color=colour, linewidth=1.3, label=name)
+        finish(axes)
+        axes.set_title(literal(labels[code]), fontsize=8, pad=2, y=1)
+        axes.locator_params(nbins=3)
+        if ticks is not None:
+            axes.set_xticks(*ticks)
+        axes.tick_params(
+            labelsize=7, length=2, labelleft=not number % columns, labelbottom=number + columns >= len(chosen)
+        )
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="upper center", ncols=len(lines) + 1, frameon=False, fontsize=9
+    )
+    which = f"; {len(chosen)} of {len(labels):,} are shown" * (len(chosen) < len(labels))
+    figure.supxlabel(literal(f"{x} (a panel for each {labels.name}{which})"), fontsize=10, y=0.08 / height)
+    figure.supylabel(
+        literal(design.recipe.response_name + " less the offset" * (design.offset is not None)),
+        fontsize=10,
+        x=0.08 / width,
+    )
+    return figure
+
+
+def _pooled(design: Design) -> Floats:
+    roots, columns = 1.0 if design.root_weights is None else design.root_weights, design.basis.columns
+    return columns @ (columns.T @ (roots * design.net_response)) / roots
+
+
+def _chosen(labels: pd.Index, levels: Any) -> Indices:
+    if levels is None:
+        return np.linspace(0, len(labels) - 1, min(len(labels), MOST_PANELS)).round().astype(int)
+    chosen = labels.get_indexer(pd.Index(levels))
+    if not len(chosen) or (chosen < 0).any():
+        raise CrossedError(f"levels must be a list of levels of {labels.name!r}, such as {labels[:2].tolist()}.")
+    return chosen
+
+
+def _predictor(design: Design, name: str | None) -> tuple[str, Floats, tuple[Floats, list[str]] | None]:
+    """Its name, each row's position, and the ticks if it has few values."""
+    recipe = design.recipe
+    columns = [
+        column for variable in recipe.fixed.variables for column in recipe.variables[variable].expression.columns
+    ]
+    if not (name in design.rows.table if name else columns):
+        raise CrossedError(f"Name the column to draw along with x=. The model's predictors are {columns}.")
+    name = name or columns[0]
+    values = design.rows.table[name][design.rows.fitted]
+    labels = as_labels(values).without_unused()
+    if values.dtype.kind not in "fiu":
+        return name, labels.codes, (np.arange(len(labels.levels)), [*map(literal, labels.levels)])
+    ticks = (
+        (labels.levels.to_numpy(float), [f"{level:g}" for level in labels.levels]) if len(labels.levels) < 4 else None
+    )
+    return name, np.asarray(values, dtype=float), ticks

@@ -1,0 +1,253 @@
+"""The results: what this package adds to statsmodels' own."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+from statsmodels.regression.linear_model import OLS, WLS
+
+from .adapter.private import results_inside
+from .design.build import build_design
+from .design.editing import updated_source
+from .design.recipe import Grouping
+from .design.source import caller_names
+from .errors import CrossedError
+from .fitted import SINGULAR_TOLERANCE, Fit
+from .inference import comparison, simulation
+from .inference.bootstrap import Bootstrap, bootstrap
+from .inference.contrasts import check_alpha, coefficient_table, method_named
+from .inference.influence import influence
+from .inference.marginal_means import MarginalMeans, marginal_means
+from .inference.parameters import covariance_parameters
+from .inference.power import power
+from .inference.profile import profile_intervals
+from .inference.simulation import Seed, seeds_for
+from .inference.term_tests import term_table
+from .measures import effects, explained
+from .measures.simplification import Simplification, simplification_steps, step_table
+from .measures.singularity import Singularity, singularity
+from .report import plots
+from .stock_results import StockResults
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class CrossedLMResults(StockResults):
+    """A fitted mixed model: statsmodels' `MixedLMResults`, with lme4's numbers and the methods below."""
+
+    def _method(self, ddf: str | None) -> str:
+        return self.ddf if ddf is None else method_named(ddf)
+
+    def _groupings(self, group: str | None) -> list[Grouping]:
+        recipe = self._fit.recipe
+        return list(recipe.groupings.values()) if group is None else [recipe.grouping(group)]
+
+    def _grouping(self, group: str | None) -> Grouping:
+        """A model with one factor needs no name for it."""
+        first, *others = self._groupings(group)
+        if others:
+            raise CrossedError(f"Name one of the grouping factors: {list(self._fit.recipe.groupings)}.")
+        return first
+
+    def _sibling(self, fit: Fit) -> "CrossedLMResults":
+        model = type(self.model)._of(fit.design, use_sqrt=self.use_sqrt)
+        model.reml = fit.estimates.reml
+        return model._results(fit, self.ddf)
+
+    def coef_table(self, ddf: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
+        """A row a fixed effect: `estimate, se, df, t, p, lower, upper`."""
+        return coefficient_table(self._fit, self._method(ddf), alpha)
+
+    def varcorr(self) -> pd.DataFrame:
+        """Variances with their SDs, and covariances with their correlations: `group, term1, term2, vcov, sdcor`."""
+        return effects.variance_table(self._fit)
+
+    def ranef(self, group: str | None = None) -> pd.DataFrame:
+        """Conditional modes and conditional SDs: `group, level, term, estimate, sd`."""
+        return effects.effect_table(self._fit, self._groupings(group))
+
+    def coef(self, group: str | None = None) -> pd.DataFrame:
+        """The fixed effects plus one factor's random effects, a row a level."""
+        return effects.coefficients_by_level(self._fit, self._grouping(group))
+
+    def update(self, formula: str | None = None, data: Any = None, reml: bool | None = None) -> "CrossedLMResults":
+        """A new fit. In `formula`, a dot stands for what the old one has on that side: ". ~ . + x - (1 | item)"."""
+        design, reml = self.model._rows, self.reml if reml is None else reml
+        if formula is not None or data is not None:
+            design = build_design(updated_source(design, formula, data, caller_names()))
+        ddf = "satterthwaite" if self.ddf == "kenward-roger" and not reml else self.ddf
+        return type(self.model)._of(design, use_sqrt=self.use_sqrt).fit(reml=reml, free=self.freepat, ddf=ddf)
+
+    def is_singular(self, tol: float = SINGULAR_TOLERANCE) -> bool:
+        """lme4's test for a covariance on its boundary, made free of units, origin and column order."""
+        return self._fit.is_singular(tol)
+
+    def singularity(self, tol: float = SINGULAR_TOLERANCE) -> Singularity:
+        """A report on each degenerate term, with `.suggestion`, the next simpler formula."""
+        return singularity(self._fit, tol)
+
+    def simplify(self, tol: float = SINGULAR_TOLERANCE, alpha: float = 0.05) -> Simplification:
+        """Follow the suggestions until the fit is not singular, then restore the correlations significant at `alpha`."""
+        steps = simplification_steps(self._fit, tol, alpha)
+        table, design = step_table(self._fit, steps, tol), self._fit.design
+        if last := steps[-1].fit:
+            return Simplification(self._sibling(last), table, f"Final model: {table.formula.iloc[-1]}")
+        endog = pd.Series(design.net_response, design.index, name=design.recipe.response_name)
+        exog = pd.DataFrame(design.fixed, design.index, design.recipe.names)
+        model = OLS(endog, exog) if design.weights is None else WLS(endog, exog, design.weights)
+        offset = ", of the response less the offset" * (design.offset is not None)
+        return Simplification(
+            model.fit(), table, f"No random effect survives, so .fit is statsmodels' {type(model).__name__}{offset}."
+        )
+
+    def r2_snijders_bosker(self, null: Any = None, group: str | None = None, n: float | None = None) -> pd.DataFrame:
+        """The reduction in prediction error at levels 1 and 2, a row a grouping factor.
+
+        `null` is by default an intercept and one random intercept for each factor. `n` is the group size at level 2,
+        by default the harmonic mean. Negative values are reported as they are.
+        """
+        grouping = None if group is None else self._grouping(group)
+        return explained.snijders_bosker(self._fit, None if null is None else fit_inside(null), grouping, n)
+
+    def r2_nakagawa(self) -> pd.Series:
+        """The `marginal` share of the variance that the fixed effects explain, and the `conditional` one for all effects."""
+        return explained.nakagawa(self._fit)
+
+    def icc(self) -> pd.Series:
+        """Each grouping factor's share of the random plus residual variance."""
+        return explained.intraclass_correlations(self._fit)
+
+    def anova(self, type: int | str = 3, ddf: str | None = None) -> pd.DataFrame:
+        """F tests of type 1, 2 or 3, a row a fixed term: `num_df, den_df, F, p`."""
+        return term_table(self._fit, type, self._method(ddf))
+
+    def drop1(self) -> pd.DataFrame:
+        """Likelihood-ratio tests by ML, a row for the model without each fixed term that no other contains."""
+        return comparison.drop_fixed_terms(self._fit)
+
+    def ranova(self) -> pd.DataFrame:
+        """Likelihood-ratio tests by the fit's own criterion, a row for the model without each random effect."""
+        return comparison.drop_random_terms(self._fit)
+
+    def confint(
+        self,
+        method: str = "profile",
+        alpha: float = 0.05,
+        *,
+        parameters: str | Sequence[str] | None = None,
+        n: int = 1000,
+        seed: Seed = None,
+        n_jobs: int | None = None,
+    ) -> pd.DataFrame:
+        """`lower, upper` for the SDs, correlations, sigma and fixed effects, or just for the rows named in `parameters`.
+
+        `method` is "profile" (of the ML deviance, as in lme4), "bootstrap" (with `n` replicates) or "wald" (normal
+        quantiles, as in lme4, and NaN for all but the fixed effects).
+        """
+        check_alpha(alpha)
+        known = [*(parameter.name for parameter in covariance_parameters(self._fit)), "sigma", *self._fit.recipe.names]
+        wanted = known if parameters is None else [parameters] if isinstance(parameters, str) else list(parameters)
+        if unknown := [name for name in wanted if name not in known]:
+            raise CrossedError(f"{unknown[0]!r} is not a parameter. Choose from {known}.")
+        match str(method).lower():
+            case "profile":
+                table = profile_intervals(self._fit, alpha, wanted.__contains__)
+            case "bootstrap" | "boot":
+                table = self.parametric_bootstrap(n, seed, n_jobs).conf_int(alpha)
+            case "wald":
+                table = self.coef_table("asymptotic", alpha)[["lower", "upper"]]
+            case _:
+                raise CrossedError(f"method must be 'profile', 'bootstrap' or 'wald', not {method!r}.")
+        return table if table.index.tolist() == wanted else table.reindex(wanted)
+
+    def emmeans(
+        self,
+        factors: str | Sequence[str],
+        by: str | Sequence[str] | None = None,
+        at: Mapping[str, Any] | None = None,
+        *,
+        ddf: str | None = None,
+        alpha: float = 0.05,
+    ) -> MarginalMeans:
+        """Marginal means of some columns, with equal weights over other factors and covariates at their means or `at`."""
+        return marginal_means(self._fit, factors, by, at, self._method(ddf), alpha)
+
+    def simulate(self, n: int = 1, seed: Seed = None) -> pd.DataFrame:
+        """Responses from the fitted model, with new random effects, a column a draw."""
+        return pd.DataFrame(simulation.simulate(self._fit, seeds_for(n, seed)).T, self._fit.design.index)
+
+    def parametric_bootstrap(
+        self, n: int = 1000, seed: Seed = None, n_jobs: int | None = 1, *, statistic: Callable[[Any], Any] | None = None
+    ) -> Bootstrap:
+        """Refit `n` simulated responses. `.draws` has the parameters, or what `statistic` returns for each refit."""
+        measured = None if statistic is None else lambda fit: statistic(self._sibling(fit))
+        return bootstrap(self._fit, seeds_for(n, seed), n_jobs, measured)
+
+    def power(
+        self,
+        term: str,
+        n: int = 1000,
+        *,
+        effect: Any = None,
+        levels: Mapping[str, int] | None = None,
+        alpha: float = 0.05,
+        ddf: str | None = None,
+        seed: Seed = None,
+        n_jobs: int | None = 1,
+    ) -> pd.Series:
+        """The share of `n` simulations in which a term's coefficients differ from zero, with its 95% Monte Carlo interval.
+
+        `effect` replaces those coefficients, and `levels`, such as {"subject": 60}, the numbers of levels.
+        """
+        return power(self._fit, term, seeds_for(n, seed), effect, levels or {}, alpha, self._method(ddf), n_jobs)
+
+    def influence(self, group: str | None = None, n_jobs: int | None = 1) -> pd.DataFrame:
+        """Cook's distance, `cooks_d`, and each DFBETAS, `dfb_...`, from refitting without each level of a factor."""
+        return influence(self._fit, self._grouping(group), n_jobs)
+
+    def plot_ranef(self, group: str | None = None, *, add_fixed: bool = False, alpha: float = 0.05) -> "Figure":
+        """Each level's effects with intervals. With `add_fixed`, their sums with the fixed effects, and the sums' exact SDs."""
+        check_alpha(alpha)
+        return plots.plot_effects(self._fit, self._groupings(group), add_fixed, alpha)
+
+    def plot_groups(self, group: str | None = None, x: str | None = None, *, levels: Any = None) -> "Figure":
+        """A panel a level: its rows along the column `x`, its own regression, and the mixed model's line."""
+        return plots.plot_lines(self._fit, self._grouping(group), x, levels)
+
+    def plot_shrinkage(self, group: str | None = None) -> "Figure":
+        """Each level's own regression coefficients, joined to those that the mixed model gives it."""
+        return plots.plot_shrinkage(self._fit, self._grouping(group))
+
+    def plot_correlation(self, group: str | None = None) -> "Figure":
+        """Each pair of a factor's random effects against each other, such as slopes against intercepts."""
+        return plots.plot_correlation(self._fit, self._grouping(group))
+
+    def plot_diagnostics(self) -> "Figure":
+        """Residuals and their spread against fitted values, and normal plots of the residuals and the random effects."""
+        return plots.plot_diagnostics(self._fit)
+
+
+def fit_inside(results: Any) -> Fit:
+    if not isinstance(inner := results_inside(results), CrossedLMResults):
+        raise CrossedError(
+            f"Expected a fit from smc.mixedlm(...).fit(), not a {type(inner).__name__}. Convert a stock mixed model with "
+            "smc.from_statsmodels. To test against a model without random effects, use fit.ranova()."
+        )
+    return inner._fit
+
+
+def anova(*fits: Any, bootstrap: int = 0, seed: Seed = None, n_jobs: int | None = 1) -> pd.DataFrame:
+    """Likelihood-ratio tests between nested fits, from the smallest. REML fits are refitted by ML, as in lme4.
+
+    With `bootstrap` replicates, `p_bootstrap` refers each statistic to simulations from the smaller model.
+    """
+    ordered = comparison.in_order_of_size([*map(fit_inside, fits)])
+    table = comparison.compare(ordered)
+    if bootstrap:
+        tests = [
+            simulation.bootstrap_p(*pair, seeds_for(bootstrap, seed), n_jobs) for pair in pairwise(ordered.values())
+        ]
+        table[["p_bootstrap", "failed"]] = [(float("nan"), 0), *tests]
+    return table
