@@ -40,12 +40,6 @@ def threads_for(plan: Plan) -> AbstractContextManager[None]:
     return one_thread(max(stage.size for stage in plan.stages) < THREADED_BLOCK)
 
 
-def batch_size(problem: Problem) -> int:
-    """How many fits to run side by side: enough to share Python's overhead, and few enough to stay in the cache."""
-    vectors = problem.plan.starts[-1] * (problem.fixed.shape[1] + problem.parameter_count)
-    return int(np.clip(1e6 // (sum(problem.plan.panel_sizes) + vectors + problem.rows), 1, 250))
-
-
 def prepare(design: Design) -> Problem:
     effects = effects_of(design)
     count = sum(term.structure.parameter_count for term in effects)

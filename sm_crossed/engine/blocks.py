@@ -35,6 +35,16 @@ def diagonal(blocks: Floats) -> Floats:
     return np.einsum("...ii->...i", blocks)
 
 
+def eigen(matrices: Floats) -> tuple[Floats, Floats]:
+    """`eigh` of a batch. NumPy's wrapper costs several times what LAPACK needs for one small matrix."""
+    if matrices.shape[-1] == 1:
+        return matrices[..., 0], np.ones(matrices.shape)
+    if matrices.ndim != 3 or len(matrices) > 1:
+        return np.linalg.eigh(matrices)
+    values, axes, _ = lapack.dsyevd(matrices[0])
+    return values[None], axes[None]
+
+
 def invert(blocks: Floats) -> tuple[Floats, Floats]:
     """The inverses of positive definite blocks, which are overwritten, and the sum of their log determinants.
 
@@ -43,7 +53,7 @@ def invert(blocks: Floats) -> tuple[Floats, Floats]:
     size = blocks.shape[-1]
     if size == 1:
         return 1 / blocks, np.log(blocks[..., 0, 0]).sum(-1)
-    if size >= LARGE:
+    if size >= LARGE or blocks.size == size**2:
         return _invert_each(np.ascontiguousarray(blocks))
     if size <= TINY + 1 and blocks.size >= MANY * size**2:
         return _sweep(_nodes_adjacent(blocks))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Floats, Mask
+from .blocks import eigen
 from .likelihood import Likelihood
 
 # With the parameters in units of their reach, less information than this is none.
@@ -34,11 +35,9 @@ def open_directions(likelihood: Likelihood) -> Floats:
 
 def observed_uncertainty(likelihood: Likelihood) -> Uncertainty:
     """From the exact Hessian. A variance estimated at zero counts as known, as it does in lmerTest."""
-    reach = likelihood.reach[0]
-    directions = likelihood.directions * reach[:, None, None]
-    hessian = likelihood.joint_hessian(directions, exact=True)[0]
-    hessian[:-1, :-1] += likelihood.in_parameters(likelihood.covariance_gradient)[1][0] * np.outer(reach, reach)
-    return Uncertainty(directions, _inverse_root(hessian / 2))
+    hessian, reach = likelihood.joint_hessian(exact=True)[0], np.append(likelihood.reach, 1)
+    hessian[:-1, :-1] += likelihood.in_parameters(likelihood.covariance_gradient)[1][0]
+    return Uncertainty(likelihood.directions, reach[:, None] * _inverse_root(hessian * np.outer(reach, reach) / 2))
 
 
 def expected_uncertainty(likelihood: Likelihood) -> Uncertainty:
@@ -60,10 +59,13 @@ def _inverse_root(information: Floats) -> Floats:
 
 def unidentified(likelihood: Likelihood) -> Mask:
     """For each column of Σ, and lastly σ²: whether it has part in a change that no response could detect."""
-    directions = open_directions(likelihood)
     # Average information is nearly free, and can only be regular if the expected information is.
-    information = likelihood.joint_hessian(directions, exact=False)[0]
-    if np.linalg.eigvalsh(information)[0] < _threshold(information):
+    reach = np.append(likelihood.reach, 1)
+    if _is_regular(likelihood.average_information()[0] * reach * reach[:, None]):
+        return np.zeros(likelihood.problem.width + 1, dtype=bool)
+    directions = open_directions(likelihood)
+    information = likelihood.average_information(directions)[0]
+    if not _is_regular(information):
         restricted = (
             likelihood
             if likelihood.reml
@@ -75,6 +77,10 @@ def unidentified(likelihood: Likelihood) -> Mask:
     changes = abs(np.einsum("hs,sij->hij", hidden[:, :-1], directions[0])).max(axis=(0, 2), initial=0)
     sizes = abs(directions[0]).max(axis=(0, 2))
     return np.append(changes / sizes, abs(hidden[:, -1]).max(initial=0)) > 1e-3
+
+
+def _is_regular(information: Floats) -> bool:
+    return eigen(information[None])[0][0, 0] > _threshold(information)
 
 
 def _threshold(information: Floats) -> float:

@@ -1,6 +1,7 @@
 """The deviance and its derivatives at a batch of covariance matrices."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -212,20 +213,41 @@ class Likelihood:
                 total += (small.reshape(*small.shape[:2], -1) @ paired).reshape(total.shape)
         return total
 
-    def joint_hessian(self, directions: Floats, exact: bool) -> Floats:
-        """The Hessian in (θ, log σ²), without the charts' curvature. If not `exact`, the average information."""
-        quadratic, products = self.residual_products(directions)
-        decline = products[..., -1]
-        hessian = np.empty((len(decline), decline.shape[1] + 1, decline.shape[1] + 1))
-        hessian[:, :-1, :-1], hessian[:, -1, -1] = quadratic * (1 + exact), self.residual_sum
-        hessian[:, -1, :-1] = hessian[:, :-1, -1] = decline
-        hessian /= self.scale[:, None, None]
+    @cached_property
+    def _chart_products(self) -> tuple[Floats, Floats]:
+        return self.residual_products(self.directions)
+
+    def average_information(self, directions: Floats | None = None) -> Floats:
+        """The mean of the observed and expected Hessians in (θ, log σ²), which needs no traces."""
+        quadratic, products = self._chart_products if directions is None else self.residual_products(directions)
+        information = np.empty((len(products), products.shape[1] + 1, products.shape[1] + 1))
+        information[:, :-1, :-1], information[:, -1, -1] = quadratic, self.residual_sum
+        information[:, -1, :-1] = information[:, :-1, -1] = products[..., -1]
+        return information / self.scale[:, None, None]
+
+    def joint_hessian(self, exact: bool) -> Floats:
+        """The Hessian in (θ, log σ²), without the charts' own curvature.
+
+        If not `exact`, it is what it would be if all of a factor's levels were equally well observed.
+        """
+        hessian, directions = self.average_information(), self.directions
         if exact:
-            hessian[:, :-1, :-1] -= self.trace_products(directions)
+            hessian[:, :-1, :-1] += hessian[:, :-1, :-1] - self.trace_products(directions)
+        else:
+            left = directions @ (self.traces / self.problem.levels)[:, None]
+            right = self.covariance_gradient[:, None] @ directions
+            hessian[:, :-1, :-1] -= left.reshape(*left.shape[:2], -1) @ right.reshape(*left.shape[:2], -1).mT
         return hessian
 
     def derivatives(self, exact: bool) -> tuple[Floats, Floats]:
         """The gradient and Hessian in θ of the deviance with σ² profiled out."""
         gradient, curvature = self.in_parameters(self.covariance_gradient)
-        joint = self.joint_hessian(self.directions, exact)
+        joint = self.joint_hessian(exact)
         return gradient, joint[:, :-1, :-1] - joint[:, :-1, -1:] * joint[:, -1:, :-1] / joint[:, -1:, -1:] + curvature
+
+    def nudged_to(self, covariance: Floats) -> "Likelihood":
+        """The same factorisation for a Σ too near to this one to need its own."""
+        nudged = copy(self)
+        nudged.covariance = covariance
+        vars(nudged).pop("modes", None)
+        return nudged

@@ -8,10 +8,13 @@ import numpy as np
 from ..arrays import Floats, Indices, Mask
 from .likelihood import Likelihood, by_term
 from .problem import Problem, Responses, Term
-from .trust_region import MOST_STEPS, Local, minimise
+from .starts import is_far_too_small, leap, other_starts, rough_start
+from .trust_region import CERTIFIED_GAIN, MOST_STEPS, Local, Minimum, minimise
 
 # A variance this small beside its sampling noise costs no likelihood to drop.
 NEGLIGIBLE = 1e-9
+MOST_LEAPS = 20
+ROUGH_TOLERANCE, ROUGH_STEPS = 1e-5, 60
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Deviance:
 
     def __init__(self, problem: Problem, responses: Responses, reml: bool) -> None:
         self.problem, self.responses, self.reml = problem, responses, reml
+        # About six digits of the worst determined variance.
+        self.tolerance = 1e-11 * problem.levels.min()
         self._latest: tuple[Likelihood, Indices] | None = None
 
     def likelihood(self, states: Floats, members: Indices) -> Likelihood:
@@ -57,22 +62,40 @@ def find_optima(
 ) -> Optima:
     """Minimise the deviance of each response. `start` is a Σ near the optima, if one is known."""
     objective, members = Deviance(problem, responses, reml), np.arange(len(responses.values))
-    if start is None:
-        start = np.eye(problem.width) * 0.3
-    start = np.broadcast_to(start, (len(members), *start.shape[-2:]))
-    best = minimise(objective, _moment_step(objective.likelihood(start, members)), on_step, most_steps)
+    start = (
+        rough_start(problem, responses) if start is None else np.broadcast_to(start, (len(members), *start.shape[-2:]))
+    )
+    best = minimise(objective, _approach(objective, start, members), on_step, most_steps)
+    if len(members) == 1 and (better := _better_start(objective, best, on_step, most_steps)) is not None:
+        best = minimise(objective, better, on_step, most_steps)
     snapped = by_term(problem, best.states, lambda term, block: term.structure.snap(block, NEGLIGIBLE * term.noise))
-    return Optima(objective.likelihood(snapped, members), best.certified, best.gain, best.steps)
+    return Optima(objective.likelihood(best.states, members).nudged_to(snapped), best.certified, best.gain, best.steps)
 
 
-def _moment_step(likelihood: Likelihood) -> Floats:
-    """The Σ that would be the optimum if every level were as well observed as the average one."""
+def _better_start(objective: Deviance, best: Minimum, on_step: Callable[[], object], most_steps: int) -> Floats | None:
+    """A Σ near a better optimum, if there is reason to look for one, and there is one."""
+    problem = objective.problem
+    if not len(starts := other_starts(problem, best.states)):
+        return None
+    rough = Deviance(problem, objective.responses, objective.reml)
+    rough.tolerance = ROUGH_TOLERANCE
+    batches = np.array_split(starts, -(-len(starts) // problem.batch_size))
+    found = min(
+        (minimise(rough, batch, on_step, min(most_steps, ROUGH_STEPS)) for batch in batches),
+        key=lambda m: m.value.min(),
+    )
+    return found.states[found.value.argmin(), None] if found.value.min() < best.value[0] - CERTIFIED_GAIN else None
 
-    def step(term: Term, block: Floats) -> Floats:
-        traces, gradient = (
-            m[:, term.columns, term.columns] for m in (likelihood.traces, likelihood.covariance_gradient)
-        )
-        inverse = np.linalg.inv(traces + 1e-6 / term.noise * np.eye(term.structure.size))
-        return term.structure.nearest(block - len(term.places) * inverse @ gradient @ inverse, 0.1 * term.noise)
 
-    return by_term(likelihood.problem, likelihood.covariance, step)
+def _approach(objective: Deviance, states: Floats, members: Indices) -> Floats:
+    """Leap once, and again for as long as that helps a variance that is far too small."""
+    for count in range(MOST_LEAPS):
+        at = objective.likelihood(states, members)
+        if count and not is_far_too_small(at).all():
+            break
+        deviance, landing = at.deviance.sum(), leap(at)
+        del at
+        if not objective.likelihood(landing, members).deviance.sum() < (deviance if count else np.inf):
+            break
+        states = landing
+    return states

@@ -15,6 +15,8 @@ from .trust_region import Local, minimise
 
 # The pull, against a deviance that rises by about 1 when ψ moves by one of its `units`.
 STIFFNESS = 4.0
+# An error in a profile point moves it along the profile, and off it only by its square.
+PROFILE_TOLERANCE = 1e-8
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Pulled:
     def __init__(self, optimum: Likelihood, functions: Functions, units: Floats) -> None:
         self.optimum, self.functions, self.units = optimum, functions, units
         self.deviance = Deviance(optimum.problem, optimum.responses, optimum.reml)
+        self.tolerance = PROFILE_TOLERANCE
         self.states = np.tile(np.append(optimum.covariance, np.log(optimum.scale)), (len(units), 1))
         self._anchors, self._members = np.zeros(len(units)), np.arange(len(units))
 
@@ -85,7 +88,7 @@ class Pulled:
         gradient, curvature = at.in_parameters(at.covariance_gradient + pull)
         jacobian = functions.jacobian(at.directions)
         bends = force[:, None, None] * bends + 2 * weight[:, None, None] * slopes[:, None] * slopes[..., None]
-        hessian = at.joint_hessian(at.directions, exact) + jacobian.mT @ bends @ jacobian
+        hessian = at.joint_hessian(exact) + jacobian.mT @ bends @ jacobian
         hessian[:, :-1, :-1] += curvature
         gradient = np.column_stack([gradient, at.degrees - at.residual_sum / at.scale + force * slopes[:, 3]])
         reach = np.column_stack([at.reach, np.ones(len(states))])
@@ -102,7 +105,7 @@ class Pulled:
         self.states[members] = found.states
         value = self.functions.take(members).derivatives(*self._split(found.states))[0]
         weight, excess = STIFFNESS / self.units[members] ** 2, anchors - value
-        return value, found.local.value - weight * excess**2 - self.optimum.deviance, 2 * weight * excess
+        return value, found.value - weight * excess**2 - self.optimum.deviance, 2 * weight * excess
 
 
 class Held(Deviance):
@@ -110,7 +113,7 @@ class Held(Deviance):
 
     def __init__(self, optimum: Likelihood, constraints: Floats) -> None:
         super().__init__(optimum.problem, optimum.responses, optimum.reml)
-        self.optimum, self.constraints = optimum, constraints[:, None]
+        self.optimum, self.constraints, self.tolerance = optimum, constraints[:, None], PROFILE_TOLERANCE
         self.states = np.repeat(optimum.covariance, len(constraints), axis=0)
         self._held = self.constraints, np.zeros((len(constraints), 1))
 

@@ -1,7 +1,7 @@
 """Choose the order of elimination from how the grouping factors cross and nest."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ from .stage import Slots, Stage
 # Costs are in floating-point operations, or the time that so many take.
 STAGE_OVERHEAD = 6e6
 NODE_OVERHEAD = 2e3
+ELEMENT_COST = 1e3
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,9 @@ def plan_elimination(factors: Sequence[Factor]) -> Plan:
         largest = remaining.pop(first)
         of_row = largest.codes[:, 0]
         chosen.append(_Clusters(of_row, largest.levels, {first: np.arange(largest.levels)}))
-    while remaining:
-        chosen.append(_next_clusters(of_row, remaining))
-        of_row = chosen[-1].of_row
-        remaining = {index: factor for index, factor in remaining.items() if index not in chosen[-1].of_level}
+    if remaining:
+        of_level = {index: np.zeros(factor.levels, dtype=int) for index, factor in remaining.items()}
+        chosen += _dissect(of_row, _Clusters(np.zeros(len(of_row), dtype=np.int8), 1, of_level), 0, factors)
     return _lay_out(chosen, factors)
 
 
@@ -87,12 +87,23 @@ def enclosing(inner: Indices, count: int, outer: Indices) -> Indices | None:
     return parents if nested else None
 
 
-def _next_clusters(of_row: Indices, remaining: dict[int, Factor]) -> _Clusters:
-    of_level = {index: np.zeros(factor.levels, dtype=int) for index, factor in remaining.items()}
-    options = [_Clusters(np.zeros(len(of_row), dtype=np.int8), 1, of_level)]
-    if _cost(options[0], remaining) > 2 * STAGE_OVERHEAD:
-        options += [_clusters_through(of_row, factor, remaining) for factor in remaining.values()]
-    return min(options, key=lambda clusters: _cost(clusters, remaining))
+def _dissect(of_row: Indices, whole: _Clusters, border: float, factors: Sequence[Factor]) -> list[_Clusters]:
+    """Stages for the factors of `whole`, after those whose clusters are `of_row`, and before `border` other effects."""
+    best, least = [whole], _cost([whole], border, factors)
+    if least < 2 * STAGE_OVERHEAD or len(whole.of_level) == 1 and whole.count > 1:
+        return best
+    own = {index: factors[index] for index in whole.of_level}
+    for factor in own.values():
+        inner = _clusters_through(of_row, factor, own)
+        rest = {index: parents for index, parents in whole.of_level.items() if index not in inner.of_level}
+        split = [inner, replace(whole, of_level=rest)] if rest else [inner]
+        if inner.count > whole.count and (cost := _cost(split, border, factors)) < least:
+            best, least = split, cost
+    if best[0] is whole:
+        return best
+    inner, *outer = best
+    stages = _dissect(of_row, inner, border + sum(_size(clusters, factors) for clusters in outer), factors)
+    return stages + (_dissect(inner.of_row, outer[0], border, factors) if outer else [])
 
 
 def _clusters_through(of_row: Indices, joining: Factor, remaining: dict[int, Factor]) -> _Clusters:
@@ -109,16 +120,17 @@ def _clusters_through(of_row: Indices, joining: Factor, remaining: dict[int, Fac
     return _Clusters(joined, count, {index: parents for index, parents in of_level.items() if parents is not None})
 
 
-def _cost(clusters: _Clusters, remaining: dict[int, Factor]) -> float:
-    size = float(sum(np.bincount(of).max() * remaining[index].width for index, of in clusters.of_level.items()))
-    rest = [factor for index, factor in remaining.items() if index not in clusters.of_level]
-    border = float(sum(factor.effects for factor in rest))
-    cost = STAGE_OVERHEAD + clusters.count * (NODE_OVERHEAD + _dense_cost(size) + 4 * size * border * (size + border))
-    return cost + (STAGE_OVERHEAD + _dense_cost(border) if rest else 0)
+def _size(clusters: _Clusters, factors: Sequence[Factor]) -> float:
+    return float(sum(np.bincount(parents).max() * factors[index].width for index, parents in clusters.of_level.items()))
 
 
-def _dense_cost(size: float) -> float:
-    return size**3 + 500 * size**2
+def _cost(stages: list[_Clusters], border: float, factors: Sequence[Factor]) -> float:
+    total = 0.0
+    for clusters in stages[::-1]:
+        size = _size(clusters, factors)
+        each = NODE_OVERHEAD + size**3 + size * (size + border) * (ELEMENT_COST + 4 * border)
+        total, border = total + STAGE_OVERHEAD + clusters.count * each, border + size
+    return total
 
 
 def _lay_out(chosen: list[_Clusters], factors: Sequence[Factor]) -> Plan:

@@ -86,6 +86,26 @@ class Problem:
         """The size of Σ, which holds every term's covariance on its diagonal."""
         return max(term.columns.stop for term in self.terms)
 
+    @cached_property
+    def levels(self) -> Floats:
+        """The number of levels that each column of Σ has."""
+        levels = np.empty(self.width)
+        for term in self.terms:
+            levels[term.columns] = len(term.places)
+        return levels
+
+    @cached_property
+    def squared_sizes(self) -> Floats:
+        """For each column of Σ, the sum over its levels of their squared diagonal cross-products."""
+        pairs = zip(self.plan.stages, self.panels, strict=True)
+        return sum(np.bincount(s.columns, (panel[0].diagonal(0, -2, -1) ** 2).sum(0), self.width) for s, panel in pairs)
+
+    @cached_property
+    def batch_size(self) -> int:
+        """How many fits to run side by side: enough to share Python's overhead, and few enough to stay in the cache."""
+        vectors = self.plan.starts[-1] * (self.fixed.shape[1] + self.parameter_count)
+        return int(min(max(1e6 // (sum(self.plan.panel_sizes) + vectors + self.rows), 1), 250))
+
     @property
     def parameter_count(self) -> int:
         return self.terms[-1].parameters.stop

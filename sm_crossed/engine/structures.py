@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from ..arrays import Floats, Indices
-from .blocks import diagonal
+from .blocks import diagonal, eigen
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Structure(ABC):
 
 def spectrum(covariance: Floats) -> tuple[Floats, Floats]:
     """Principal axes and the standard deviations along them, largest first."""
-    variances, axes = np.linalg.eigh(covariance)
+    variances, axes = eigen(covariance)
     return axes[..., ::-1], np.sqrt(np.maximum(variances[..., ::-1], 0))
 
 
@@ -109,11 +109,11 @@ class Unstructured(Structure):
         return factor @ factor.mT
 
     def nearest(self, matrix: Floats, floor: Floats | float) -> Floats:
-        variances, axes = np.linalg.eigh(matrix)
+        variances, axes = eigen(matrix)
         return axes * np.maximum(variances, floor)[:, None] @ axes.mT
 
     def snap(self, covariance: Floats, negligible: float) -> Floats:
-        variances, axes = np.linalg.eigh(covariance)
+        variances, axes = eigen(covariance)
         if variances.min() >= negligible:
             return covariance
         return axes * np.where(variances < negligible, 0, variances)[:, None] @ axes.mT

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ..arrays import Floats, Indices, Mask
+from .blocks import eigen
 
 MOST_STEPS = 300
 # A certificate allows this much deviance still to be gained, beyond what rounding hides.
@@ -24,6 +25,10 @@ class Local(NamedTuple):
 
 
 class Objective(Protocol):
+    @property
+    def tolerance(self) -> float:
+        """A gain that is not worth another step."""
+
     def local(self, states: Floats, members: Indices, exact: bool) -> Local:
         """The model at the `states` of some `members` of the batch, with the exact Hessian or a cheaper one."""
 
@@ -35,80 +40,77 @@ class Minimum:
     """`gain` is the most that the quadratic model still promises, along its gradient or its negative curvature."""
 
     states: Floats
-    local: Local
+    value: Floats
     gain: Floats
+    certified: Mask
     steps: int
-
-    @property
-    def certified(self) -> Mask:
-        return self.gain <= CERTIFIED_GAIN + 100 * self.local.rounding
 
 
 def minimise(
     objective: Objective, start: Floats, on_step: Callable[[], object] = lambda: None, most_steps: int = MOST_STEPS
 ) -> Minimum:
-    states, active = start.copy(), np.arange(len(start))
-    local = Local(*(np.array(part) for part in _evaluate(objective, states, active, exact=False)))
-    radius, gains = np.ones(len(start)), np.full(len(start), np.inf)
-    exact = False
-    for count in range(most_steps + 1):
-        here = local if len(active) == len(start) else Local(*(part[active] for part in local))
-        steps, gain = _best_steps(here, radius[active])
-        # Average information is close to the Hessian only where the data are plenty.
-        exact = exact or (count > 2 and np.median((gain < 0.1) & (gain > 0.1 * gains[active])) > 0)
-        gains[active] = gain
-        moving = (gain > here.rounding) & (count < most_steps)
-        if not moving.all():
-            here, active, steps, gain = (
-                Local(*(part[moving] for part in here)),
-                active[moving],
-                steps[moving],
-                gain[moving],
-            )
-            if not len(active):
-                break
-        moved = objective.move(states[active], steps * here.reach)
-        trial = _evaluate(objective, moved, active, exact)
-        agreement = (here.value - trial.value + 10 * here.rounding) / (gain + 10 * here.rounding)
-        length = np.sqrt(np.vecdot(steps, steps))
-        radius[active] = np.where(
-            agreement < 0.25, length / 3, np.maximum(radius[active], 2 * length * (agreement > 0.7))
-        )
-        better = agreement > 0
-        states[active[better]] = moved[better]
-        for kept, new in zip(local, trial, strict=True):
-            kept[active[better]] = new[better]
-        on_step()
-    if (radius < 0.1).any():
-        gains = _best_steps(local, np.maximum(radius, 0.1))[1]
-    return Minimum(states, local, np.where(np.isfinite(local.value), gains, np.inf), count)
+    ends, values, gains, certified = start.copy(), *np.empty((2, len(start))), np.empty(len(start), dtype=bool)
+    states, members, radius, last_gain, exact = start, np.arange(len(start)), np.ones(len(start)), np.inf, False
+    with np.errstate(all="ignore"):
+        here = _evaluate(objective, states, members, exact)
+        for count in range(most_steps + 1):
+            steps, gain = _best_steps(here, radius)
+            moving = (gain > here.rounding + objective.tolerance) & (count < most_steps)
+            if not moving.all():
+                # A step can also promise little because the region has shrunk, which certifies nothing.
+                promised = gain if radius.min() >= 0.1 else _best_steps(here, np.maximum(radius, 0.1))[1]
+                ends[members], values[members], gains[members] = states, here.value, promised
+                certified[members] = (promised <= CERTIFIED_GAIN + 100 * here.rounding) & (here.value < np.inf)
+                if not moving.any():
+                    break
+                here, last_gain = (
+                    Local(*(part[moving] for part in here)),
+                    np.broadcast_to(last_gain, gain.shape)[moving],
+                )
+                states, members, radius, steps, gain = (part[moving] for part in (states, members, radius, steps, gain))
+            # The cheaper Hessian is close to the exact one only where the data are plenty.
+            exact = exact or bool(count > 3 and np.mean((gain < 1e-3) & (gain > 0.15 * last_gain)) >= 0.5)
+            moved, last_gain = objective.move(states, steps * here.reach), gain
+            trial = _evaluate(objective, moved, members, exact)
+            slack, length = 10 * here.rounding, np.sqrt(np.vecdot(steps, steps))
+            agreement = (here.value - trial.value + slack) / (gain + slack)
+            radius = np.where(agreement > 0.25, np.maximum(radius, 2 * length * (agreement > 0.7)), length / 3)
+            if (worse := ~(agreement > 0)).any():
+                moved, trial = _keeping(worse, states, moved), Local(*map(_keeping, [worse] * len(here), here, trial))
+            states, here = moved, trial
+            on_step()
+    return Minimum(ends, values, gains, certified, count)
+
+
+def _keeping(kept: Mask, old: Floats, new: Floats) -> Floats:
+    return np.where(kept, old.T, new.T).T
 
 
 def _evaluate(objective: Objective, states: Floats, members: Indices, exact: bool) -> Local:
     """A point where the arithmetic fails is infinitely bad, and flat."""
-    with np.errstate(all="ignore"):
-        local = objective.local(states, members, exact)
-    failed = ~np.isfinite(local.value + local.hessian.sum((1, 2)) + local.gradient.sum(1))
-    if failed.any():
-        local.value[failed], local.gradient[failed], local.hessian[failed], local.rounding[failed] = np.inf, 0, 0, 1
-    return local
+    local = objective.local(states, members, exact)
+    if np.isfinite(local.value.sum() + local.hessian.sum()):
+        return local
+    sound = np.isfinite(local.value + local.hessian.sum((1, 2)))
+    return Local(*map(_keeping, [sound] * len(local), local, map(np.array, (np.inf, 0.0, 0.0, 1.0, 1.0))))
 
 
 def _best_steps(local: Local, radius: Floats) -> tuple[Floats, Floats]:
-    """The step within each radius that minimises the quadratic model, in units of `reach`, and its gain."""
-    curvatures, axes = np.linalg.eigh(local.hessian * local.reach[:, None] * local.reach[..., None])
+    """A step within each radius, in units of `reach`, and the gain that the quadratic model promises for it."""
+    curvatures, axes = eigen(local.hessian * local.reach[:, None] * local.reach[..., None])
     slopes = ((local.gradient * local.reach)[:, None] @ axes)[:, 0]
     # The small constant keeps directions that the data cannot determine from being followed on rounding error.
-    shifted = curvatures + (np.maximum(-curvatures[:, :1], 0) + 1e-9 + 1e-14 * abs(curvatures[:, -1:]))
+    shifted = abs(curvatures) + (1e-9 + 1e-14 * curvatures[:, -1:])
     for _ in range(50):
         steps = -slopes / shifted
         squares = np.vecdot(steps, steps)
-        excess = np.sqrt(squares) / radius - 1
-        if excess.max() < 0.05:
+        if (squares < 1.1 * radius**2).all():
             break
-        shifted += (np.maximum(excess, 0) * squares / (np.vecdot(steps, steps / shifted) + 1e-300))[:, None]
-    saddle = (curvatures[:, 0] < -1e-7) & (excess < -0.05)
-    if saddle.any():
-        spare = np.sqrt(np.maximum(radius**2 - squares + steps[:, 0] ** 2, 0))
-        steps[saddle, 0] = np.copysign(spare, steps[:, 0])[saddle]
+        excess = np.maximum(np.sqrt(squares) / radius - 1, 0)
+        shifted += (excess * squares / (np.vecdot(steps, steps / shifted) + 1e-300))[:, None]
+    if curvatures[:, 0].min() < -1e-7:
+        # Negative curvature no larger than the gradient is the charts' own, and vanishes with it. More marks a saddle.
+        saddle = curvatures[:, 0] < -1e-7 - 10 * np.sqrt(np.vecdot(slopes, slopes))
+        spare = np.sqrt(np.maximum(radius**2 - squares, 0) + steps[:, 0] ** 2)
+        steps[:, 0] = np.where(saddle, np.copysign(spare, steps[:, 0]), steps[:, 0])
     return (axes @ steps[..., None])[..., 0], -np.vecdot(steps, slopes + curvatures * steps / 2)

@@ -12,7 +12,7 @@ from ..engine.structures import OneCorrelation
 from ..errors import ConvergenceWarning, warn
 from ..fitted import Fit
 from ..progress import progress
-from ..solve import batch_size, threads_for
+from ..solve import threads_for
 from .parameters import Parameter, covariance_parameters
 
 Point = Callable[[Indices, Floats], tuple[Floats, Floats, Floats]]
@@ -28,7 +28,7 @@ def profile_intervals(fit: Fit, alpha: float, wanted: Callable[[str], bool]) -> 
     positions = {p.position for p in correlations}
     spreads = [p for p in parameters if not p.is_correlation and (wanted(p.name) or p.position in positions)]
     columns = [column for column, name in enumerate(fit.recipe.names) if wanted(name)]
-    size, ends = max(batch_size(fit.problem) // 2, 1), {}
+    size, ends = max(fit.problem.batch_size // 2, 1), {}
     total = len(spreads) + len(correlations) + len(columns) + wanted("sigma")
     with threads_for(fit.problem.plan), progress("Profiling", "parameters", total) as advance:
 

@@ -13,7 +13,7 @@ from ..engine.structures import Unstructured
 from ..errors import ConvergenceWarning, warn
 from ..fitted import Fit
 from ..progress import progress
-from ..solve import batch_size, effects_of, threads_for
+from ..solve import effects_of, threads_for
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def in_parallel(
     """Apply `work` to batches of `items`, and stack its rows. The batches are the same for any `n_jobs`."""
     import joblib  # Slow to import, and not needed for a fit.
 
-    size = batch_size(problem)
+    size = problem.batch_size
     tasks = (
         joblib.delayed(_with_threads)(work, items[start : start + size], problem)
         for start in range(0, len(items), size)
