@@ -1,0 +1,84 @@
+"""Where to start: near an optimum, so that Newton's method has little to do, and elsewhere if it may not be the best."""
+
+import numpy as np
+
+from ..arrays import Floats, Mask
+from .blocks import diagonal, eigen
+from .likelihood import Likelihood, by_term
+from .problem import Problem, Responses, Term
+from .structures import spectrum
+
+# A leap changes no variance by more than this factor.
+MOST_CHANGE = 10
+# A landing keeps this share of each variance's sampling noise, since Newton's method is slow to leave a zero.
+CLEARANCE = 0.03
+FEW_LEVELS = 10
+MOST_STARTS = 32
+
+
+def rough_start(problem: Problem, responses: Responses) -> Floats:
+    """The spread of each factor's level means, as if no other factor were there. A start is safer too high."""
+    squares = np.zeros((len(responses.gram), problem.width, problem.width))
+    for stage, sums in zip(problem.plan.stages, responses.with_effects, strict=True):
+        own = sums[..., -1:]
+        stage.add_level_sums(squares, own, own)
+    scales = (problem.squared_sizes * responses.gram[:, -1:, -1] / problem.rows) ** -0.5
+    spread = 2 * squares * scales[:, None] * scales[..., None]
+    return by_term(problem, spread, lambda term, block: term.structure.inside(block, term.noise))
+
+
+def other_starts(problem: Problem, optimum: Floats) -> Floats:
+    """Starts from which to look for a better optimum; none unless a term has few levels, or a few dominant ones.
+
+    There the likelihood can have several modes, such as one inside and one at zero. Equal levels rule that out.
+    """
+    sizes = np.concatenate(
+        [term.gram.diagonal() for term in sorted(problem.terms, key=lambda term: term.columns.start)]
+    )
+    effective = (problem.rows * sizes) ** 2 / problem.squared_sizes
+    evenness = effective / problem.levels
+    few = [term for term in problem.terms if effective[term.columns].min() < FEW_LEVELS + term.structure.size]
+    if problem.batch_size < MOST_STARTS:  # Each start costs a fit here, so it takes more to warrant them.
+        doubtful = [term for term in few if evenness[term.columns].min() < 0.5]
+    else:
+        doubtful = list(problem.terms) if few and evenness.min() < 1 - 1e-9 else []
+    if not doubtful:
+        return optimum[:0]
+    count = min(4 + 4 * problem.width, MOST_STARTS, max(problem.batch_size, 2))
+    random = np.random.default_rng(0)
+    spreads = 10 ** random.uniform(-1.7, 1, (count, problem.width, 1))
+    spreads[:2] = [[[1e-3]], [[3]]]
+    roots = random.normal(size=(count, problem.width, problem.width)) * spreads / problem.width**0.5
+    scattered = by_term(problem, roots @ roots.mT, lambda term, block: term.structure.inside(block, 1e-4 * term.noise))
+    starts = np.repeat(optimum, count, axis=0)
+    for term in doubtful:
+        starts[:, term.columns, term.columns] = scattered[:, term.columns, term.columns]
+    return starts
+
+
+def is_far_too_small(at: Likelihood) -> Mask:
+    """Whether some effects vary more than twice as much as Σ predicts."""
+    return (diagonal(at.covariance_gradient + at.traces) < -1e-6).any(axis=1)
+
+
+def leap(at: Likelihood) -> Floats:
+    """A step of average information, taken in the precisions of the level means and of the rows.
+
+    In a balanced one-way design that lands on the optimum from anywhere.
+    """
+    information, gradient = at.average_information(), np.zeros((len(at.covariance), at.problem.parameter_count + 1, 1))
+    gradient[:, :-1, 0] = np.einsum("bsij,bij->bs", at.directions, at.covariance_gradient)
+    diagonal(information)[:, :-1] += 1e-6 / at.reach**2
+    step = np.linalg.solve(information, -gradient)[..., 0]
+    change = np.einsum("bs,bsij->bij", step[:, :-1] / np.maximum(1 - step[:, -1:], 0.1), at.directions)
+
+    def landing(term: Term, block: Floats) -> Floats:
+        noise = term.noise * np.eye(term.structure.size)
+        axes, spreads = spectrum(block + noise)
+        whitening = axes / spreads[:, None]
+        shares, turns = eigen(whitening.mT @ change[:, term.columns, term.columns] @ whitening)
+        root = axes * spreads[:, None] @ turns
+        total = root / np.clip(1 - shares, 1 / MOST_CHANGE, MOST_CHANGE)[:, None] @ root.mT
+        return term.structure.inside(total - noise, CLEARANCE * term.noise)
+
+    return by_term(at.problem, at.covariance, landing)
