@@ -15,7 +15,7 @@ from .engine import information
 from .engine.likelihood import Likelihood
 from .engine.optimum import Optima
 from .engine.problem import Problem, Term
-from .engine.structures import Diagonal, spectrum
+from .engine.structures import Diagonal, OneCorrelation, spectrum
 from .engine.trust_region import MOST_STEPS
 from .errors import CrossedError
 from .limits import require_memory
@@ -177,7 +177,7 @@ def fit_design(design: Design, reml: bool, problem: Problem | None = None, most_
 def fit_at(design: Design, optima: Optima) -> Fit:
     likelihood = optima.likelihood
     scale, terms = float(likelihood.scale[0]), likelihood.problem.terms
-    blocks = [likelihood.covariance[0, term.columns, term.columns] for term in terms]
+    roots = [_root(term, likelihood.covariance[:, term.columns, term.columns])[0] for term in terms]
     estimates = Estimates(
         reml=likelihood.reml,
         deviance=float(likelihood.deviance[0]),
@@ -185,8 +185,8 @@ def fit_at(design: Design, optima: Optima) -> Fit:
         coefficients=likelihood.fixed_effects[0],
         covariance=scale * likelihood.fixed_covariance[0],
         transform=likelihood.problem.fixed_transform,
-        roots=tuple(scale**0.5 * term.transform @ _root(term, b) for term, b in zip(terms, blocks, strict=True)),
-        strengths=tuple(map(_strengths, terms, blocks)),
+        roots=tuple(scale**0.5 * term.transform @ root for term, root in zip(terms, roots, strict=True)),
+        strengths=tuple(map(_strengths, terms, roots)),
         rows=len(design),
         missing=design.rows.missing,
         weightless=design.rows.weightless,
@@ -201,14 +201,12 @@ def _root(term: Term, block: Floats) -> Floats:
     if isinstance(term.structure, Diagonal):
         return np.sqrt(block)
     axes, spreads = spectrum(block)
-    return axes * np.where(spreads < 3e-8 * spreads[0], 0, spreads)
+    return axes * np.where(spreads < 3e-8 * spreads[:, :1], 0, spreads)[:, None]
 
 
-def _strengths(term: Term, block: Floats) -> Floats:
-    if isinstance(term.structure, Diagonal):
-        return block.diagonal() * term.gram.diagonal()
-    root = _root(term, block)
-    return np.linalg.eigvalsh(root.T @ term.gram @ root)[::-1].clip(0)
+def _strengths(term: Term, root: Floats) -> Floats:
+    product = root.T @ term.gram @ root
+    return spectrum(product[None])[1][0] ** 2 if isinstance(term.structure, OneCorrelation) else product.diagonal()
 
 
 def relative_covariance(problem: Problem, roots: Sequence[Floats]) -> Floats:

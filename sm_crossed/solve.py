@@ -17,10 +17,10 @@ from .engine.structures import Structure, structure_named
 from .engine.trust_region import MOST_STEPS
 from .errors import DataError
 from .progress import progress
-from .threads import one_thread
+from .threads import limited_threads
 
 # Blocks this large are worth BLAS's threads.
-THREADED_BLOCK = 800
+THREADED_BLOCK = 200
 # So many copies of each panel are alive at the peak of a step.
 PANEL_COPIES = 7
 
@@ -37,7 +37,7 @@ def effects_of(design: Design) -> list[RandomEffects]:
 
 
 def threads_for(plan: Plan) -> AbstractContextManager[None]:
-    return one_thread(max(stage.size for stage in plan.stages) < THREADED_BLOCK)
+    return limited_threads(large=max(stage.size for stage in plan.stages) >= THREADED_BLOCK)
 
 
 def prepare(design: Design) -> Problem:
@@ -61,7 +61,8 @@ def _largest_cause(plan: Plan, effects: Sequence[RandomEffects], parts: Sequence
 
 
 def optimise(design: Design, problem: Problem, reml: bool, most_steps: int = MOST_STEPS) -> Optima:
-    responses = problem.responses(design.net_response[None])
+    with threads_for(problem.plan):
+        responses = problem.responses(design.net_response[None])
     name = design.recipe.response_name
     if responses.gram[0, -1, -1] < 1e-26 * (responses.fitted_part**2).sum() or not responses.values.any():
         raise DataError(

@@ -1,34 +1,45 @@
-"""Keep BLAS on one thread for small problems, where waking its threads costs more than they save."""
+"""Keep BLAS's threads from costing more than they save.
+
+Small problems run on one thread. In large ones the heavy products go to SciPy's BLAS. NumPy's wheel brings a second
+one, whose idle threads would spin on the cores that the first needs, so that one stays on one thread.
+"""
 
 import threading
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
+from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
 _lock = threading.Lock()
-_limit = ExitStack()
-_users = 0
+_users: Counter[str] = Counter()
+_before: dict[str, int] = {}
 
 
 @cache
-def _controller() -> ThreadpoolController:
-    return ThreadpoolController()
+def _libraries(only_numpys: bool) -> list[Any]:
+    found = ThreadpoolController().select(user_api="blas").lib_controllers
+    return [library for library in found if not only_numpys or "numpy" in "".join(Path(library.filepath).parts[-3:-1])]
 
 
 @contextmanager
-def one_thread(wanted: bool = True) -> Iterator[None]:
-    """The limit is the whole process's, so the last of several overlapping users restores it."""
-    global _users
+def limited_threads(large: bool = False) -> Iterator[None]:
+    """The limits are the whole process's, so the last of several overlapping users restores them."""
+    libraries = {library.filepath: library for library in _libraries(large)}
     with _lock:
-        if wanted and not _users:
-            _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
-        _users += wanted
+        for path, library in libraries.items():
+            if not _users[path]:
+                _before[path] = library.get_num_threads()
+                library.set_num_threads(1)
+            _users[path] += 1
     try:
         yield
     finally:
         with _lock:
-            _users -= wanted
-            if not _users:
-                _limit.close()
+            for path, library in libraries.items():
+                _users[path] -= 1
+                if not _users[path]:
+                    library.set_num_threads(_before[path])

@@ -12,7 +12,7 @@ from ..arrays import Floats
 from ..basis import Basis, orthonormalise
 from ..errors import DataError, FormulaError, IdentifiabilityWarning, warn
 from ..formula import INTERCEPT, Formula, RandomTerm, Term, parse, parse_terms, quote, term_name
-from ..threads import one_thread
+from ..threads import limited_threads
 from .coding import Coding, choose_codings, column_counts
 from .components import component_part
 from .labels import Labels, examples
@@ -65,7 +65,7 @@ class Design:
 
 def build_design(source: Source, beside: Term | None = None) -> Design:
     """With `beside`, those variables are evaluated too, and the model needs no random term."""
-    with one_thread():
+    with limited_threads():
         return _build(source, beside)
 
 

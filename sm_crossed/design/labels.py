@@ -49,6 +49,10 @@ def as_labels(values: Any) -> Labels:
     values = values.array if isinstance(values, pd.Series) and not isinstance(values.dtype, np.dtype) else values
     if isinstance(values, pd.Categorical):
         return Labels(values.codes.astype(np.intp), values.categories, declared=True, categorical=True)
+    if values.dtype == np.int64 and len(values) and int(values.max()) - int(first := values.min()) < len(values):
+        # Counting is much quicker than hashing, and ids are mostly small integers.
+        codes = np.asarray(values - first)
+        return Labels(codes, pd.Index(np.arange(first, first + codes.max() + 1))).without_unused()
     try:
         codes, levels = pd.factorize(values, sort=True)
     except TypeError as error:

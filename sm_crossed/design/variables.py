@@ -126,7 +126,7 @@ def _is_row_wise(variable: Variable, table: Table, scope: Scope, values: Any) ->
 def is_missing(values: Any) -> Mask:
     if isinstance(values, Labels):
         return values.codes < 0
-    missing = np.asarray(pd.isna(values))
+    missing = np.isnan(values) if values.dtype == np.float64 else np.asarray(pd.isna(values))
     return missing.any(axis=1) if missing.ndim > 1 else missing
 
 

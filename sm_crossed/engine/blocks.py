@@ -1,33 +1,78 @@
 """Algebra on stacks of matrices, shaped (..., nodes, rows, columns)."""
 
+from functools import cache
+
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
 from ..arrays import Floats
 
 # BLAS pays a fixed price for each matrix. For many tiny ones, arithmetic along the stack is far quicker.
 TINY, MANY = 3, 300
-LARGE = 24
+LARGE = 40
+# From this many multiplications on, a product is worth the threads of SciPy's BLAS.
+HEAVY = 3e6
+STRIP = 96
+_COFACTOR_SIGNS = np.array([[1.0, -1.0], [-1.0, 1.0]])
 
 
 def product(left: Floats, right: Floats) -> Floats:
-    rows, inner = left.shape[-2:]
+    inner = left.shape[-1]
     if inner == 1:
         return left * right
-    if inner <= TINY and rows <= TINY and max(left.size // rows, right.size // right.shape[-1]) >= MANY * inner:
+    if inner > TINY:
+        return multiply(left, right)
+    if left.size + right.size >= MANY * inner * (inner + right.shape[-1]) and left.shape[-2] <= TINY:
         return np.einsum("...ij,...jk->...ik", _nodes_adjacent(left), _nodes_adjacent(right))
     return left @ right
 
 
+def multiply(left: Floats, right: Floats) -> Floats:
+    if left.shape[-2] * left.shape[-1] * right.shape[-1] < HEAVY:
+        return left @ right
+    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    left, right = (np.broadcast_to(side, batch + side.shape[-2:]) for side in (left, right))
+    result = np.empty((*batch, left.shape[-2], right.shape[-1]))
+    for index in np.ndindex(batch):
+        # BLAS reads by columns, so it is given the transposed product, with each side as it lies in memory.
+        (a, flip_a), (b, flip_b) = (
+            (m.T, False) if m.flags.c_contiguous else (m, True) for m in (right[index], left[index])
+        )
+        blas.dgemm(1.0, a, b, c=result[index].T, trans_a=flip_a, trans_b=flip_b, overwrite_c=True)
+    return result
+
+
+def mirror(blocks: Floats) -> Floats:
+    """Add upper triangular blocks to their transposes, in place. Strips keep a large transpose in the cache."""
+    for start in range(0, blocks.shape[-1], STRIP):
+        strip, rest = slice(start, start + STRIP), slice(start + STRIP, None)
+        corner = blocks[..., strip, strip]
+        corner += corner.mT
+        blocks[..., rest, strip] = blocks[..., strip, rest].mT
+    return blocks
+
+
 def stacked(blocks: Floats) -> Floats:
     """The blocks one above another, as one tall matrix."""
-    *batch, nodes, rows, columns = blocks.shape
-    return blocks.reshape(*batch, nodes * rows, columns)
+    shape = blocks.shape
+    return blocks.reshape(shape[:-3] + (shape[-3] * shape[-2], shape[-1]))  # noqa: RUF005 (called very often)
 
 
 def summed_product(left: Floats, right: Floats) -> Floats:
     """Σⱼ leftⱼ′ rightⱼ over the nodes."""
-    return stacked(left).mT @ stacked(right)
+    return multiply(stacked(left).mT, stacked(right))
+
+
+@cache
+def _small_identity(size: int) -> Floats:
+    return np.eye(size)
+
+
+def add_identity(blocks: Floats) -> None:
+    if blocks.shape[-1] < LARGE:
+        blocks += _small_identity(blocks.shape[-1])
+    else:
+        diagonal(blocks)[...] += 1
 
 
 def diagonal(blocks: Floats) -> Floats:
@@ -51,9 +96,18 @@ def invert(blocks: Floats) -> tuple[Floats, Floats]:
     A block that rounding has left indefinite gives a log determinant of NaN.
     """
     size = blocks.shape[-1]
+    if size == 0:
+        return blocks, np.zeros(blocks.shape[:-3])
     if size == 1:
-        return 1 / blocks, np.log(blocks[..., 0, 0]).sum(-1)
-    if size >= LARGE or blocks.size == size**2:
+        return 1 / blocks, np.log(blocks).sum((-3, -2, -1))
+    if size == 2:
+        determinants = blocks[..., :1, :1] * blocks[..., 1:, 1:] - blocks[..., :1, 1:] ** 2
+        return blocks[..., ::-1, ::-1] * _COFACTOR_SIGNS / determinants, np.log(determinants).sum((-3, -2, -1))
+    if size < LARGE and blocks.size == size**2:
+        factor, inverse, failed = lapack.dposv(blocks.reshape(size, size), _small_identity(size))
+        log_determinant = np.nan if failed else 2 * np.log(factor.diagonal()).sum()
+        return inverse.reshape(blocks.shape), np.full(blocks.shape[:-3], log_determinant)
+    if size >= LARGE or 2 * size > LARGE:
         return _invert_each(np.ascontiguousarray(blocks))
     if size <= TINY + 1 and blocks.size >= MANY * size**2:
         return _sweep(_nodes_adjacent(blocks))
@@ -89,4 +143,4 @@ def _invert_each(blocks: Floats) -> tuple[Floats, Floats]:
         pivots[index] = np.nan if failed else factor.diagonal()
         lapack.dpotri(factor, lower=True, overwrite_c=True)
     diagonal(blocks)[...] /= 2
-    return blocks + blocks.mT, 2 * np.log(pivots).sum((-2, -1))
+    return mirror(blocks), 2 * np.log(pivots).sum((-2, -1))

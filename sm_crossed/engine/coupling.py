@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from ..arrays import Floats, Indices
-from .blocks import product, stacked, summed_product
+from .blocks import multiply, product, stacked, summed_product
 from .stage import Stage
 
 # With this many products for each ancestor, one BLAS call an ancestor beats working node by node.
@@ -53,7 +53,7 @@ class Link:
     def down(self, left: Floats, values: Floats) -> Floats:
         """Each node's `left` times its ancestor's `values`."""
         if self.later.nodes == 1:
-            tall = stacked(left) @ values[..., 0, :, :]
+            tall = multiply(stacked(left), values[..., 0, :, :])
             return tall.reshape(*tall.shape[:-2], *left.shape[-3:-1], tall.shape[-1])
         if not self._families:
             return product(left, values.take(self.ancestors, axis=-3))

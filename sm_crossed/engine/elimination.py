@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from scipy import sparse
 
 from ..arrays import Floats
-from .blocks import diagonal, invert, product, stacked, summed_product
+from .blocks import add_identity, invert, product, stacked, summed_product
 from .coupling import Coupling, DenseCoupling, block_rows
 from .problem import Problem
 from .stage import PerLevel, Stage
@@ -47,7 +48,7 @@ class Elimination:
             coupling = coupling if index else problem.coupling
             shrink, grow = PerLevel(stage, factor.mT), PerLevel(stage, factor)
             inner = shrink.transposed_after(shrink.times(cross))
-            diagonal(inner)[...] += 1
+            add_identity(inner)
             inner, log_determinant = invert(inner)
             inner = grow.transposed_after(inner)
             pivot = Pivot(stage, cross, coupling, grow.times(inner), PerLevel(stage, inverse_factor).times(inner))
@@ -132,7 +133,7 @@ class Elimination:
     ) -> Iterator[tuple[sparse.csr_array, Floats | sparse.csr_array]]:
         """Pairs (A, B) whose A B′ sum to rows · K · rows′, for a batch of one."""
         starts = np.cumsum([0, *(pivot.stage.nodes * pivot.stage.size for pivot in self.pivots)])
-        net = [rows[:, start:stop] for start, stop in zip(starts, starts[1:], strict=False)]
+        net = [rows[:, start:stop] for start, stop in pairwise(starts)]
         for index, (posterior, couplings) in enumerate(self._as_matrices):
             weighted = net[index] @ posterior
             yield net[index], weighted

@@ -50,9 +50,7 @@ class Likelihood:
         self.elimination = Elimination(problem, axes, self.spreads)
         self._net, explained = self.elimination.forward(responses.with_effects)
         gram = responses.gram - explained
-        inverse, fixed_log_determinant = (
-            invert(gram[:, None, :-1, :-1].copy()) if gram[0, 1:].size else (gram[:, None, :0, :0], 0.0)
-        )
+        inverse, fixed_log_determinant = invert(gram[:, None, :-1, :-1].copy())
         self.fixed_covariance = inverse[:, 0]
         self.fixed_change = (self.fixed_covariance @ gram[:, :-1, -1:])[..., 0]
         self.residual_sum = gram[:, -1, -1] - np.vecdot(self.fixed_change, gram[:, -1, :-1])
@@ -149,7 +147,7 @@ class Likelihood:
             directions[:, term.parameters, term.columns, term.columns] = chart.directions
         return directions
 
-    @property
+    @cached_property
     def reach(self) -> Floats:
         return np.concatenate([chart.reach for chart in self.charts], axis=1)
 

@@ -41,7 +41,7 @@ class Plan:
     stages: tuple[Stage, ...]
     places: tuple[Indices, ...]
 
-    @property
+    @cached_property
     def panel_sizes(self) -> list[float]:
         """How many numbers each stage's panel holds. The first stage's border is apart from it."""
         widths = np.cumsum([stage.size for stage in self.stages[::-1]])[::-1].astype(float)
@@ -140,7 +140,14 @@ def _lay_out(chosen: list[_Clusters], factors: Sequence[Factor]) -> Plan:
         for index, parents in clusters.of_level.items():
             ranks = _rank_within(parents)
             count = int(ranks.max()) + 1
-            slots.append(Slots(slice(size, size + count * factors[index].width), count, factors[index].columns))
+            slots.append(
+                Slots(
+                    slice(size, size + count * factors[index].width),
+                    count,
+                    factors[index].columns,
+                    factors[index].width,
+                )
+            )
             places[index] = size + ranks * factors[index].width
             size = slots[-1].rows.stop
         for index, parents in clusters.of_level.items():

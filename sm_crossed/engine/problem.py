@@ -70,7 +70,10 @@ class Problem:
     plan: Plan
     terms: tuple[Term, ...]
     random: sparse.csr_array
+    transposed: sparse.csc_array
     fixed: Floats
+    fixed_with_effects: Floats
+    fixed_gram: Floats
     fixed_transform: Floats
     root_weights: Floats | None
     panels: list[Floats]
@@ -129,10 +132,6 @@ class Problem:
     def fixed_log_determinant(self) -> float:
         return -2 * np.log(abs(self.fixed_transform.diagonal())).sum()
 
-    @cached_property
-    def _fixed_products(self) -> tuple[Floats, Floats]:
-        return self.random.T @ self.fixed, self.fixed.T @ self.fixed
-
     def by_stage(self, vectors: Floats) -> list[Floats]:
         """Views of (batch × effects × columns), as each stage's stack of blocks."""
         starts, (batch, _, columns) = self.plan.starts, vectors.shape
@@ -145,14 +144,13 @@ class Problem:
         """Prepare a batch of responses (batch × rows), from which any offset has been subtracted."""
         if self.root_weights is not None:
             values = values * self.root_weights
-        fixed_with_effects, fixed_gram = self._fixed_products
         fitted_part = values @ self.fixed
         values = values - fitted_part @ self.fixed.T
         batch, width = fitted_part.shape
         with_effects = np.empty((batch, self.random.shape[1], width + 1))
-        with_effects[..., :-1], with_effects[..., -1] = fixed_with_effects, (self.random.T @ values.T).T
+        with_effects[..., :-1], with_effects[..., -1] = self.fixed_with_effects, (self.transposed @ values.T).T
         gram = np.empty((batch, width + 1, width + 1))
-        gram[:, :-1, :-1], gram[:, -1, -1] = fixed_gram, np.vecdot(values, values)
+        gram[:, :-1, :-1], gram[:, -1, -1] = self.fixed_gram, np.vecdot(values, values)
         gram[:, -1, :-1] = gram[:, :-1, -1] = values @ self.fixed
         return Responses(values, fitted_part, self.by_stage(with_effects), gram)
 
@@ -198,11 +196,15 @@ def build_problem(plan: Plan, effects: Sequence[RandomEffects], basis: Basis, ro
             column, filled = column + size, part.stop
     pointers = np.arange(0, values.size + 1, row_width, dtype=index_type)
     random = sparse.csr_array((values.ravel(), indices.ravel(), pointers), shape=(rows, plan.starts[-1]))
-    panels, coupling = _panels(plan, (random.T @ random).T)
+    transposed, fixed = random.T, basis.columns
+    panels, coupling = _panels(plan, transposed @ random)
     stages = plan.stages
     links = [links_between(stage.ancestors, stages[i + 1 :]) if i else [] for i, stage in enumerate(stages)]
     ordered = tuple(terms[index] for index in range(len(effects)))
-    return Problem(plan, ordered, random, basis.columns, basis.transform, root_weights, panels, coupling, links)
+    products = transposed @ fixed, fixed.T @ fixed
+    return Problem(
+        plan, ordered, random, transposed, fixed, *products, basis.transform, root_weights, panels, coupling, links
+    )
 
 
 def _condition(term: RandomEffects, root_weights: Floats | None) -> tuple[Floats, Floats, Floats]:
@@ -217,7 +219,7 @@ def _condition(term: RandomEffects, root_weights: Floats | None) -> tuple[Floats
     return np.diag(scales), gram * np.outer(scales, scales), values * scales
 
 
-def _panels(plan: Plan, gram: sparse.csr_array) -> tuple[list[Floats], Coupling | None]:
+def _panels(plan: Plan, gram: sparse.csc_array) -> tuple[list[Floats], Coupling | None]:
     """Z′Z as each stage's panel. The first stage's holds its diagonal blocks alone, and its coupling the rest."""
     stages, starts = plan.stages, plan.starts
     edges = np.cumsum([0, *(stage.size for stage in stages)])

@@ -12,6 +12,7 @@ from scipy import sparse
 
 from ..arrays import Floats, Indices, Mask
 from ..limits import require_memory
+from .blocks import mirror
 from .coupling import Coupling, DenseCoupling, links_between
 from .stage import Stage
 
@@ -48,8 +49,7 @@ class SparseCoupling:
             halves[table.stage] = np.add(part, halves[table.stage], out=part) if table.stage in halves else part
         panels = [halves[index].reshape(*batch, *shape) for index, shape in enumerate(self.shapes)]
         for panel in panels:
-            square = panel[..., : panel.shape[-2]]
-            square += square.mT
+            mirror(panel[..., : panel.shape[-2]])
         if len(self.dense_nodes):
             for panel, rest in zip(panels, self.dense.downdates(middle[..., self.dense_nodes, :, :]), strict=True):
                 panel += rest
@@ -93,8 +93,12 @@ def first_coupling(stages: Sequence[Stage], diagonal: Floats, cross: sparse.csr_
     stage, later = stages[0], stages[1:]
     edges = np.cumsum([0, *(s.size for s in later)])
     shapes = [(s.nodes, s.size, int(edges[-1] - edge)) for s, edge in zip(later, edges, strict=False)]
-    in_border = np.concatenate([np.tile(np.arange(*edges[i : i + 2]), s.nodes) for i, s in enumerate(later)])
-    border_columns = sparse.csr_array((cross.data, in_border[cross.indices], cross.indptr), (cross.shape[0], edges[-1]))
+    border_columns = cross
+    if any(s.nodes > 1 for s in later):
+        in_border = np.concatenate([np.tile(np.arange(*edges[i : i + 2]), s.nodes) for i, s in enumerate(later)])
+        border_columns = sparse.csr_array(
+            (cross.data, in_border[cross.indices], cross.indptr), (cross.shape[0], edges[-1])
+        )
 
     def dense_coupling(nodes: Indices) -> DenseCoupling:
         require_memory(3.0 * len(nodes) * stage.size * edges[-1], "Its two largest grouping factors cross too densely.")

@@ -9,6 +9,7 @@ from ..arrays import Floats, Indices
 from .blocks import product
 
 SMALL_BLOCK = 48
+FEW_ENTRIES = 400
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,12 @@ class Slots:
     rows: slice
     count: int
     columns: slice
+    width: int
 
     def split(self, blocks: Floats) -> Floats:
         """A view of the factor's rows, with one axis for its levels and one for a level's effects."""
-        width = self.columns.stop - self.columns.start
-        return blocks[..., self.rows, :].reshape(*blocks.shape[:-2], self.count, width, blocks.shape[-1])
+        shape = blocks.shape
+        return blocks[..., self.rows, :].reshape((*shape[:-2], self.count, self.width, shape[-1]))
 
 
 @dataclass(frozen=True)
@@ -43,20 +45,24 @@ class Stage:
         return np.concatenate([np.tile(np.arange(s.columns.start, s.columns.stop), s.count) for s in self.slots])
 
     @cached_property
-    def levels(self) -> Indices:
-        """A number that the effects of one level share."""
-        return np.cumsum(np.isin(self.columns, [slots.columns.start for slots in self.slots]))
+    def wide_slots(self) -> list[Slots]:
+        return [slots for slots in self.slots if slots.width > 1]
 
     @cached_property
     def same_level(self) -> Floats:
-        return 1.0 * (self.levels[:, None] == self.levels)
+        levels = np.concatenate([slots.rows.start + np.arange(slots.count).repeat(slots.width) for slots in self.slots])
+        return 1.0 * (levels[:, None] == levels)
 
     def add_level_sums(self, total: Floats, left: Floats, right: Floats) -> None:
         """Add each factor's Σₗ leftₗ rightₗ′, over its levels' rows, to that factor's block of `total`."""
         for slots in self.slots:
-            first = _effects_first(slots.split(left))
-            second = first if right is left else _effects_first(slots.split(right))
-            total[..., slots.columns, slots.columns] += first @ second.mT
+            first = slots.split(left)
+            second = first if right is left else slots.split(right)
+            if first.size < FEW_ENTRIES:
+                sums = np.einsum("...mlac,...mlbc->...ab", first, second)
+            else:
+                sums = _effects_first(first) @ _effects_first(second).mT
+            total[..., slots.columns, slots.columns] += sums
 
 
 def _effects_first(split: Floats) -> Floats:
@@ -67,30 +73,31 @@ class PerLevel:
     """The matrix that repeats each factor's block of `small` for every level in a stage's node."""
 
     def __init__(self, stage: Stage, small: Floats) -> None:
-        self._stage, self._small = stage, small
-        self._whole = self._diagonal = None
-        columns = stage.columns
-        if len(stage.slots) == 1 and stage.slots[0].count == 1:
-            self._whole = small[..., None, stage.slots[0].columns, stage.slots[0].columns]
-        elif stage.levels[-1] == stage.size:
+        self._whole: Floats | None = None
+        first, columns = stage.slots[0], stage.columns
+        if first.count == 1 and len(stage.slots) == 1:
+            self._whole = small[..., None, first.columns, first.columns]
+        elif stage.size <= SMALL_BLOCK and stage.wide_slots:
+            self._whole = (small.take(columns, -1).take(columns, -2) * stage.same_level)[..., None, :, :]
+        else:
             self._diagonal = small[..., None, columns, columns]
-        elif stage.size <= SMALL_BLOCK:
-            self._whole = small[..., None, columns[:, None], columns] * stage.same_level
+            self._wide = [(slots, small[..., None, slots.columns, slots.columns]) for slots in stage.wide_slots]
 
     def times(self, blocks: Floats) -> Floats:
         if self._whole is not None:
             return product(self._whole, blocks)
-        if self._diagonal is not None:
-            return self._diagonal[..., None] * blocks
-        result = np.empty(np.broadcast_shapes((*self._small.shape[:-2], 1, 1, 1), blocks.shape))
-        for slots in self._stage.slots:
-            small = self._small[..., None, None, slots.columns, slots.columns]
-            multiply = np.multiply if small.shape[-1] == 1 else np.matmul
-            multiply(small, slots.split(blocks), out=slots.split(result))
+        result = self._diagonal[..., None] * blocks
+        for slots, small in self._wide:
+            np.matmul(small[..., None, :, :], slots.split(blocks), out=slots.split(result))
         return result
 
     def transposed_after(self, blocks: Floats) -> Floats:
         """`blocks` times this matrix's transpose."""
         if self._whole is not None:
             return product(blocks, self._whole.mT)
-        return self.times(blocks.mT).mT
+        result = blocks * self._diagonal[..., None, :]
+        for slots, small in self._wide:
+            own = blocks[..., slots.rows]
+            turned = own.reshape(*own.shape[:-2], -1, small.shape[-1]) @ small.mT
+            result[..., slots.rows] = turned.reshape(*turned.shape[:-2], *own.shape[-2:])
+        return result

@@ -58,7 +58,7 @@ def other_starts(problem: Problem, optimum: Floats) -> Floats:
 
 def is_far_too_small(at: Likelihood) -> Mask:
     """Whether some effects vary more than twice as much as Σ predicts."""
-    return (diagonal(at.covariance_gradient + at.traces) < -1e-6).any(axis=1)
+    return ((at.covariance_gradient + at.traces).diagonal(0, 1, 2) < -1e-6).any(axis=1)
 
 
 def leap(at: Likelihood) -> Floats:
@@ -73,7 +73,7 @@ def leap(at: Likelihood) -> Floats:
     change = np.einsum("bs,bsij->bij", step[:, :-1] / np.maximum(1 - step[:, -1:], 0.1), at.directions)
 
     def landing(term: Term, block: Floats) -> Floats:
-        noise = term.noise * np.eye(term.structure.size)
+        noise = term.noise * term.structure.identity
         axes, spreads = spectrum(block + noise)
         whitening = axes / spreads[:, None]
         shares, turns = eigen(whitening.mT @ change[:, term.columns, term.columns] @ whitening)

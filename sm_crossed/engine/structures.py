@@ -7,7 +7,7 @@ boundary shows as negative curvature.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -69,6 +69,10 @@ class Structure(ABC):
         """A member near `covariance` that is clear of the boundary."""
         return self.nearest(covariance, noise)
 
+    @cached_property
+    def identity(self) -> Floats:
+        return np.eye(self.size)
+
     def variances(self, matrix: Floats) -> Floats:
         variances = matrix.diagonal(0, -2, -1)
         return variances.mean(-1, keepdims=True) if self.homogeneous else variances
@@ -91,21 +95,27 @@ class Unstructured(Structure):
     def parameter_count(self) -> int:
         return self.size * (self.size + 1) // 2
 
+    @cached_property
+    def _places(self) -> Indices:
+        return self._entries[0] * self.size + self._entries[1]
+
+    @cached_property
+    def _same_column(self) -> Floats:
+        return 2.0 * np.equal.outer(self._entries[1], self._entries[1])
+
     def chart(self, covariance: Floats, noise: float) -> Chart:
         axes, spreads = spectrum(covariance)
         rows, columns = self._entries
-        half = axes.mT[:, rows, :, None] * (axes.mT * spreads[..., None])[:, columns, None, :]
-
-        def curvature(gradient: Floats) -> Floats:
-            return (axes.mT @ gradient @ axes)[:, rows[:, None], rows] * (2.0 * (columns[:, None] == columns))
-
-        return Chart(axes, spreads, half + half.mT, curvature, np.sqrt(spreads**2 + noise)[:, rows])
+        turned = axes.mT.take(rows, 1)
+        half = turned[..., None] * (axes.mT * spreads[..., None]).take(columns, 1)[:, :, None]
+        reach = np.sqrt(spreads**2 + noise).take(rows, 1)
+        return Chart(axes, spreads, half + half.mT, lambda g: turned @ g @ turned.mT * self._same_column, reach)
 
     def move(self, covariance: Floats, step: Floats) -> Floats:
         axes, spreads = spectrum(covariance)
-        change = np.zeros(covariance.shape)
-        change[:, *self._entries] = step
-        factor = axes * spreads[:, None] + axes @ change
+        change = np.zeros((len(step), self.size**2))
+        change[:, self._places] = step
+        factor = axes * spreads[:, None] + axes @ change.reshape(covariance.shape)
         return factor @ factor.mT
 
     def nearest(self, matrix: Floats, floor: Floats | float) -> Floats:
@@ -137,18 +147,17 @@ class Diagonal(Structure):
         return self.variance_of_column[:, None] * np.eye(self.size)
 
     def _assemble(self, variances: Floats) -> Floats:
-        return variances[:, None] * np.eye(self.size)
+        return variances[:, None] * self.identity
 
     def chart(self, covariance: Floats, noise: float) -> Chart:
         variances = self.variances(covariance)
         spreads = np.sqrt(variances)
 
         def curvature(gradient: Floats) -> Floats:
-            sums = gradient.diagonal(0, -2, -1) @ self.variance_of_column.T
-            return 2 * sums[:, None] * np.eye(self.parameter_count)
+            return 2 * self.variance_of_column * gradient.diagonal(0, -2, -1)[:, None] @ self.variance_of_column.T
 
         directions = 2 * spreads[..., None, None] * self._basis
-        return Chart(np.eye(self.size), spreads, directions, curvature, np.sqrt(variances + noise))
+        return Chart(self.identity, spreads, directions, curvature, np.sqrt(variances + noise))
 
     def move(self, covariance: Floats, step: Floats) -> Floats:
         return self._assemble((np.sqrt(self.variances(covariance)) + step) ** 2)
@@ -284,5 +293,6 @@ STRUCTURES: dict[str, Callable[[int, bool], Structure]] = {
 }
 
 
+@lru_cache(maxsize=64)
 def structure_named(name: str, size: int, homogeneous: bool) -> Structure:
     return Diagonal(1) if size == 1 else STRUCTURES[name](size, homogeneous)
