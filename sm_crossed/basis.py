@@ -49,7 +49,7 @@ def orthonormalise(
     triangle, failed = lapack.dpotrf(gram)
     kept, null_space = np.arange(width), np.empty((width, 0))
     if failed or (triangle.diagonal() < CLEARLY_INDEPENDENT * lengths).any():
-        full = np.linalg.qr(centred, mode="r")
+        full = np.asarray(np.linalg.qr(centred, mode="r"))
         sizes = np.linalg.norm(full @ np.linalg.inv(uncentre), axis=0)
         reference = np.minimum(lengths, sizes * spreads()) if spreads else lengths
         kept = _independent_columns(full, REDUNDANT * reference + ROUNDING * (sizes + 100 * lengths))

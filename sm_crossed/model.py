@@ -1,6 +1,7 @@
 """The model: statsmodels' MixedLM, on this package's design and engine."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NoReturn, cast
 
@@ -17,7 +18,7 @@ from .arrays import Floats
 from .design.build import Design, build_design
 from .design.labels import Labels
 from .design.recipe import Recipe
-from .design.source import caller_names, source_of
+from .design.source import Source, caller_names, source_of
 from .engine.problem import Problem
 from .errors import ConvergenceWarning, CrossedError, IdentifiabilityWarning, SingularFitWarning, warn
 from .fitted import Fit, check_kenward_roger, fit_design, without_rows
@@ -48,9 +49,12 @@ class CrossedLM(MixedLM):
         missing: str = "none",
         *,
         like: "CrossedLM | None" = None,
+        formula: str | None = None,
     ) -> None:
-        """With `like`, the random terms, weights and offset are that model's."""
+        """`like` and `formula` serve statsmodels' cloning: the random terms, weights and offset are `like`'s."""
         if like:
+            if groups is not like.groups or exog_re is not None or exog_vc is not None:
+                raise CrossedError("A clone keeps its model's random effects. For others, build a new model.")
             source = inwards.source_like(like._rows, endog, exog)
         else:
             source = inwards.source_of_arrays(endog, exog, groups, exog_re, exog_vc, missing)
@@ -60,19 +64,17 @@ class CrossedLM(MixedLM):
         self, design: Design | Recipe, use_sqrt: bool = True, origin: str = "formula", rows: int = 0
     ) -> "CrossedLM":
         """A recipe alone, with the `origin` and number of `rows` that it had, makes a model without data."""
-        self._design, self._recipe = (design, design.recipe) if isinstance(design, Design) else (None, design)
+        self._design = design if isinstance(design, Design) else None
+        self._recipe = design.recipe if isinstance(design, Design) else design
         self._origin = self._design.source.origin if self._design else origin
-        self._layout = layout = Layout(self._recipe.parts)
+        self._layout = layout = Layout(self._recipe.parts, self._origin != "formula")
         self.use_sqrt, self.reml = use_sqrt, True
         self.nobs = self.n_totobs = len(self._design) if self._design else rows
         self.k_fe, self.k_re, self.k_vc = len(self._recipe.names), len(layout.re_names), len(layout.in_vcomp)
         self.k_re2 = len(layout.entries) - self.k_vc
         self.k_params = self.k_fe + self.k_re2
-        # Stock's array constructor labels its default random intercept so.
-        re_names = ["Group Var"] if self._origin != "formula" and layout.re_names == ["Group"] else layout.re_names
-        self.data = (ArrayData if self._origin == "arrays" else FrameData)(
-            self, self._recipe.names + layout.labels, re_names
-        )
+        data_class = ArrayData if self._origin == "arrays" else FrameData
+        self.data = data_class(self, self._recipe.names + layout.labels, layout.re_names)
         return self
 
     @classmethod
@@ -95,6 +97,7 @@ class CrossedLM(MixedLM):
         offset: Any = None,
         eval_env: Any = None,
         use_sqrt: bool = True,
+        like: "CrossedLM | None" = None,
     ) -> "CrossedLM":
         """A model from an lme4 formula, from `smf.mixedlm`'s arguments, or from both.
 
@@ -117,6 +120,8 @@ class CrossedLM(MixedLM):
         eval_env
             Where the formula finds names that are not columns: a dict, or a depth as in statsmodels.
         """
+        if like:
+            return _Recoded(like, replace(like._rows.source.with_data(data), formula=formula))
         vectors = {"groups": groups, "weights": weights, "offset": offset}
         source = source_of(formula, data, caller_names(eval_env), vectors, re_formula, vc_formula, subset, missing)
         return cls._of(build_design(source), use_sqrt=use_sqrt)
@@ -218,7 +223,7 @@ class CrossedLM(MixedLM):
     def exog_vc(self) -> VCSpec:
         design = self._rows
         return (
-            outwards.given_components(design, design.rows.group(quote(design.source.groups)))
+            outwards.given_components(design, design.rows.group(quote(str(design.source.groups))))
             if self.k_vc
             else VCSpec([], [], [])
         )
@@ -255,17 +260,16 @@ class CrossedLM(MixedLM):
     exog_re2_li = cached_property(lambda self: self.exog_re_li and [block.T @ block for block in self.exog_re_li])
 
     def _get_init_kwds(self) -> dict[str, Any]:
-        design = self._rows
-        if design.recipe.formula.random or design.weights is not None or design.offset is not None:
-            return {"groups": self.groups, "use_sqrt": self.use_sqrt, "like": self}
-        return {"groups": self.groups, "exog_re": self.exog_re, "exog_vc": self.exog_vc, "use_sqrt": self.use_sqrt}
+        """statsmodels hands these back to the constructor, or to `from_formula` with other data."""
+        formula = {"formula": self.crossed_formula} if self._origin == "formula" else {}
+        return {"groups": self.groups, "use_sqrt": self.use_sqrt, "like": self, **formula}
 
     def _likelihood(self, reml: bool | None = None) -> StockLikelihood:
         return StockLikelihood(self._rows, self._problem, self._layout, self.reml if reml is None else reml)
 
     def _read(self, params: Any, profile_fe: bool) -> tuple[Floats | None, list[Floats]]:
         """As in stock, a packed vector has no fixed effects, so that they are zero unless profiled."""
-        fixed, covariances = self._likelihood().read(params, self.use_sqrt, has_fe=False)
+        _, covariances = self._likelihood().read(params, self.use_sqrt, has_fe=False)
         return None if profile_fe else getattr(params, "fe_params", np.zeros(self.k_fe)), covariances
 
     def loglike(self, params: Any, profile_fe: bool = True) -> float:
@@ -323,6 +327,27 @@ class CrossedLM(MixedLM):
 
     def information(self, params: Any) -> NoReturn:
         raise NotImplementedError("Use hessian(params), or cov_params() of a fit.")
+
+
+class _Recoded(CrossedLM):
+    """A clone on other data, built when first needed.
+
+    `Mediation` makes one with a constant exposure, which could not be fitted, just to read `exog`.
+    """
+
+    def __init__(self, like: CrossedLM, source: Source) -> None:
+        self._waiting = like, source
+
+    @property
+    def exog(self) -> Floats:
+        recipe, table = self._waiting[0]._recipe, self._waiting[1].table
+        return recipe.columns(recipe.fixed, table)[:, recipe.kept]
+
+    def __getattr__(self, name: str) -> Any:
+        like, source = self._waiting
+        built = CrossedLM._of(build_design(source), use_sqrt=like.use_sqrt)
+        self.__class__, self.__dict__ = CrossedLM, built.__dict__
+        return getattr(self, name)
 
 
 def from_statsmodels(stock: Any) -> Any:

@@ -89,7 +89,7 @@ class CrossedLMResults(StockResults):
         return singularity(self._fit, tol)
 
     def simplify(self, tol: float = SINGULAR_TOLERANCE, alpha: float = 0.05) -> Simplification:
-        """Follow the suggestions until the fit is not singular, then restore the correlations significant at `alpha`."""
+        """Follow the suggestions until the fit is not singular, then restore correlations significant at `alpha`."""
         steps = simplification_steps(self._fit, tol, alpha)
         table, design = step_table(self._fit, steps, tol), self._fit.design
         if last := steps[-1].fit:
@@ -112,7 +112,7 @@ class CrossedLMResults(StockResults):
         return explained.snijders_bosker(self._fit, None if null is None else fit_inside(null), grouping, n)
 
     def r2_nakagawa(self) -> pd.Series:
-        """The `marginal` share of the variance that the fixed effects explain, and the `conditional` one for all effects."""
+        """The share of the variance that the fixed effects explain (`marginal`), and all effects (`conditional`)."""
         return explained.nakagawa(self._fit)
 
     def icc(self) -> pd.Series:
@@ -141,7 +141,7 @@ class CrossedLMResults(StockResults):
         seed: Seed = None,
         n_jobs: int | None = None,
     ) -> pd.DataFrame:
-        """`lower, upper` for the SDs, correlations, sigma and fixed effects, or just for the rows named in `parameters`.
+        """`lower, upper` for the SDs, correlations, sigma and fixed effects, or for those named in `parameters`.
 
         `method` is "profile" (of the ML deviance, as in lme4), "bootstrap" (with `n` replicates) or "wald" (normal
         quantiles, as in lme4, and NaN for all but the fixed effects).
@@ -171,7 +171,7 @@ class CrossedLMResults(StockResults):
         ddf: str | None = None,
         alpha: float = 0.05,
     ) -> MarginalMeans:
-        """Marginal means of some columns, with equal weights over other factors and covariates at their means or `at`."""
+        """Marginal means of some columns, over other factors equally, with covariates at their means or `at`."""
         return marginal_means(self._fit, factors, by, at, self._method(ddf), alpha)
 
     def simulate(self, n: int = 1, seed: Seed = None) -> pd.DataFrame:
@@ -197,7 +197,7 @@ class CrossedLMResults(StockResults):
         seed: Seed = None,
         n_jobs: int | None = 1,
     ) -> pd.Series:
-        """The share of `n` simulations in which a term's coefficients differ from zero, with its 95% Monte Carlo interval.
+        """The share of `n` simulations in which a term is significant, with its 95% Monte Carlo interval.
 
         `effect` replaces those coefficients, and `levels`, such as {"subject": 60}, the numbers of levels.
         """
@@ -208,7 +208,7 @@ class CrossedLMResults(StockResults):
         return influence(self._fit, self._grouping(group), n_jobs)
 
     def plot_ranef(self, group: str | None = None, *, add_fixed: bool = False, alpha: float = 0.05) -> "Figure":
-        """Each level's effects with intervals. With `add_fixed`, their sums with the fixed effects, and the sums' exact SDs."""
+        """Each level's effects with intervals. With `add_fixed`, their sums with the fixed effects, by exact SDs."""
         check_alpha(alpha)
         return plots.plot_effects(self._fit, self._groupings(group), add_fixed, alpha)
 
@@ -225,14 +225,14 @@ class CrossedLMResults(StockResults):
         return plots.plot_correlation(self._fit, self._grouping(group))
 
     def plot_diagnostics(self) -> "Figure":
-        """Residuals and their spread against fitted values, and normal plots of the residuals and the random effects."""
+        """Residuals and their spread against fitted values, and normal plots of residuals and random effects."""
         return plots.plot_diagnostics(self._fit)
 
 
 def fit_inside(results: Any) -> Fit:
     if not isinstance(inner := results_inside(results), CrossedLMResults):
         raise CrossedError(
-            f"Expected a fit from smc.mixedlm(...).fit(), not a {type(inner).__name__}. Convert a stock mixed model with "
+            f"Expected a fit from smc.mixedlm(...).fit(), not a {type(inner).__name__}. Convert a stock fit with "
             "smc.from_statsmodels. To test against a model without random effects, use fit.ranova()."
         )
     return inner._fit

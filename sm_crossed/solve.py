@@ -70,9 +70,9 @@ def optimise(design: Design, problem: Problem, reml: bool, most_steps: int = MOS
         )
     with threads_for(problem.plan), progress("Fitting", "steps", wanted=sum(problem.plan.panel_sizes) > 1e6) as advance:
         optima = find_optima(problem, responses, reml, None, advance, most_steps)
-    if not optima.likelihood.residual_sum[0] > 1e-15 * responses.gram[0, -1, -1]:
+    if not optima.likelihood.residual_sum[0] > (1e-15 if optima.converged[0] else 1e-11) * responses.gram[0, -1, -1]:
         raise DataError(
-            f"The random effects fit {name} exactly, leaving no residual variance. "
+            f"The random effects fit {name} exactly, or to six digits, leaving no residual variance to estimate. "
             "Is it constant within the levels of a grouping factor? If so, keep one row for each level."
         )
     return optima

@@ -42,7 +42,7 @@ class StockResults(MixedLMResults):
 
     def __init__(self, model: "CrossedLM", fit: Fit, ddf: str, free: Any = None, full_output: bool = False) -> None:
         prepare_results(self)
-        estimates, layout = fit.estimates, model._layout
+        estimates = fit.estimates
         self.model, self._fit, self.ddf, self.freepat = model, fit, ddf, free
         self.scale, self.llf, self.nobs = estimates.scale, -estimates.deviance / 2, estimates.rows
         self.reml, self.method, self.converged = estimates.reml, "REML" if estimates.reml else "ML", estimates.converged
@@ -194,7 +194,7 @@ class StockResults(MixedLMResults):
     ) -> Any:
         """The fixed part, with any offset. `random=True` adds all the random effects, and a list those of some factors.
 
-        `new_levels="zero"` gives a level that the fit has not seen an effect of zero. A row with a missing value is NaN.
+        `new_levels="zero"` gives an unseen level an effect of zero. A row with a missing value is NaN.
         """
         cases = self._cases(exog, transform, offset)
         values = prediction.predict(cases, random, new_levels)
@@ -259,8 +259,7 @@ class StockResults(MixedLMResults):
             stripped = saving.restore_results(
                 saving.results_record(self, with_rows=False), self._fit.recipe.scope.names
             )
-            vars(self).clear()
-            vars(self).update(vars(stripped))
+            self.__dict__ = stripped.__dict__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return saving.restore_results, (saving.results_record(self, self._fit.has_rows),)

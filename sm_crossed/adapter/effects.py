@@ -69,9 +69,10 @@ def _nested_covariances(fit: Fit, layout: Layout) -> dict[Hashable, pd.DataFrame
         4.0 * sum(len(places) ** 2 for _, places, _ in groups), "Use ranef() for the standard deviations alone."
     )
     rows = sparse.vstack([effect_rows(fit, position) for position in range(len(fit.modes))], format="csr")
-    whole = sum(
+    first, *others = (
         sparse.csr_array(left @ right.T) for left, right in fit.likelihood.elimination.conditional_factors(rows)
     )
+    whole = sum(others, first)
     priors = dict(
         zip((fit.recipe.parts[p].component for p in layout.in_vcomp), layout.vcomp(fit.covariances), strict=True)
     )

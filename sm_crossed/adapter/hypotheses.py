@@ -106,7 +106,7 @@ def pairwise_tests(
     if not recipe.estimable(rows).all():
         raise CrossedError(f"Some differences of {name!r} depend on columns that the fit dropped. Use emmeans().")
     shown = levels if labels is None else labels
-    names = [f"{shown[j]}-{shown[i]}" for i, j in zip(first, second, strict=True)]
+    names = [f"{shown[j]}-{shown[i]}" for i, j in zip(first.tolist(), second.tolist(), strict=True)]
     rows = np.pad(rows[:, recipe.kept], ((0, 0), (0, len(results.params) - len(recipe.kept))))
     frame = t_test_multi(results, rows, method=method, alpha=alpha, contrast_names=names)
     return MultiCompResult(

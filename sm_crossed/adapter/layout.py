@@ -29,6 +29,7 @@ class Layout:
     """The terms' covariances are given as lists, relative to σ² or not."""
 
     parts: Sequence[RandomPart]
+    from_arrays: bool = False
 
     @cached_property
     def in_cov_re(self) -> list[int]:
@@ -56,7 +57,9 @@ class Layout:
     @cached_property
     def re_names(self) -> list[str]:
         named = (self._names(self.parts[position]) for position in self.in_cov_re)
-        return _distinct([prefix + name for prefix, names in named for name in names])
+        labels = _distinct([prefix + name for prefix, names in named for name in names])
+        # Stock's array constructor labels its default random intercept so.
+        return ["Group Var"] if self.from_arrays and labels == ["Group"] else labels
 
     @cached_property
     def entries(self) -> list[Entry]:
@@ -136,9 +139,8 @@ class Layout:
         """The derivatives of the packed values (a row each), along a stack of changes to each term's covariance."""
         rows = []
         for entry in self.entries:
-            structure, covariance, change = (
-                items[entry.position] for items in (self.structures, covariances, directions)
-            )
+            structure = self.structures[entry.position]
+            covariance, change = covariances[entry.position], directions[entry.position]
             if entry.row is not None:
                 rows.append(change[:, entry.row, entry.column])
                 continue

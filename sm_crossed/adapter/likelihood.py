@@ -11,7 +11,7 @@ from ..arrays import Floats
 from ..design.build import Design
 from ..engine.likelihood import Likelihood
 from ..engine.problem import Problem
-from ..engine.structures import spectrum
+from ..engine.structures import OneCorrelation, spectrum
 from ..errors import CrossedError
 from ..fitted import Fit, relative_covariance
 from .layout import Layout
@@ -57,19 +57,18 @@ class StockLikelihood:
         """The change in the engine's Σ for each packed parameter, in the engine's order."""
         directions = np.zeros((1, self.problem.parameter_count, self.problem.width, self.problem.width))
         for part, term in zip(self.design.recipe.parts, self.problem.terms, strict=True):
-            if part.structure in ("cs", "ar1") and term.structure.size > 1:
+            basis = term.structure.linear_basis()
+            if basis is None or isinstance(term.structure, OneCorrelation):
                 raise NotImplementedError(
                     f"score and hessian do not cover {part}. Use loglike, or cov_params() of a fit."
                 )
             inverse = np.linalg.inv(term.transform)
-            directions[0, term.parameters, term.columns, term.columns] = (
-                inverse @ term.structure.linear_basis() @ inverse.T
-            )
+            directions[0, term.parameters, term.columns, term.columns] = inverse @ basis @ inverse.T
         return directions * self.design.mean_weight
 
     def _fixed_score(self, at: Likelihood) -> Floats:
         """X′V⁻¹(y − Xβ), for the orthonormal X."""
-        return np.zeros(self.design.fixed.shape[1]) if at.force is None else -at.force[0]
+        return -at.force[0]
 
     def score(self, fixed: Floats | None, covariances: list[Floats], use_sqrt: bool) -> tuple[Floats, Floats]:
         """For the fixed effects, and for the packed covariance parameters."""
@@ -105,12 +104,12 @@ class StockLikelihood:
 def _cholesky(covariance: Floats) -> Floats:
     """A lower triangular factor, which a singular matrix has too."""
     axes, spreads = spectrum(covariance)
-    upper = np.linalg.qr((axes * spreads).T, mode="r")
+    upper = np.asarray(np.linalg.qr((axes * spreads).T, mode="r"))
     return upper.T * np.where(upper.diagonal() < 0, -1, 1)
 
 
 def parameter_covariance(fit: Fit, layout: Layout) -> Floats:
-    """Of the packed covariance parameters. On the boundary, the observed information would call a zero exactly known."""
+    """Of the packed covariance parameters. On the boundary, observed information would call a zero known."""
     uncertainty, scale = fit.expected if fit.is_singular() else fit.observed, fit.estimates.scale
     directions = [
         term.transform

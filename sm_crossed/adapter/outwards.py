@@ -111,8 +111,8 @@ def _bar_components(design: Design, groups: Labels, main: int | None) -> VCSpec:
             ]
             labels = pd.Index([f"{level}: {part.names[column]}" for column in shared for level in levels])
             block, column_names = _by_group(
-                sparse.hstack(matrices, format="csr"), np.tile(owners, len(shared)), labels, groups
-            )  # type: ignore[arg-type]
+                sparse.hstack(matrices, format="csr"), np.tile(np.asarray(owners), len(shared)), labels, groups
+            )
             names.append(
                 part.component or f"{part.grouping.name}: {' = '.join(part.names[column] for column in shared)}"
             )

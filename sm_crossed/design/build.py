@@ -119,8 +119,8 @@ def _build(source: Source, beside: Term | None) -> Design:
             if part.origin == "re" and source.re_names:
                 part = replace(part, names=tuple(source.re_names[column] for column in part.kept))
         else:
-            part, *arrays = component_part(*item, rows.group(str(groups_text)))
-            part_rows = PartRows(*arrays)  # type: ignore[arg-type]
+            part, codes, entries = component_part(item[0], item[1], rows.group(str(groups_text)))
+            part_rows = PartRows(codes, entries)
         check_levels(part, len(response), bool(vc_terms or source.components))
         parts.append((part, part_rows))
 

@@ -56,17 +56,13 @@ class Coding:
         """A missing value, or a code under 0, gives NaN."""
         columns, start = np.empty((len(self.names), rows)), 0
         for block in self.blocks:
-            *others, last = [_columns(values[v], c) for v, c in zip(block.variables, block.contrasts, strict=True)] or [
-                1.0
-            ]
-            target = columns[start : start + block.width]
-            if others:
-                earlier = others[0]
-                for other in others[1:]:
-                    earlier = (other[:, None] * earlier).reshape(-1, rows)
-                np.multiply(last[:, None], earlier, out=target.reshape(len(last), len(earlier), rows))  # type: ignore[index,arg-type]
-            else:
-                target[...] = last
+            factors = [_columns(values[v], c) for v, c in zip(block.variables, block.contrasts, strict=True)]
+            *others, last = factors or [np.ones((1, 1))]
+            earlier = others[0] if others else np.ones((1, 1))
+            for other in others[1:]:
+                earlier = (other[:, None] * earlier).reshape(-1, rows)
+            target = columns[start : start + block.width].reshape(len(last), len(earlier), rows)
+            np.multiply(last[:, None], earlier, out=target)
             start += block.width
         return columns.T
 

@@ -26,11 +26,8 @@ def as_random_term(terms: Sequence[Term], values: Mapping[str, Values], group: T
         return None
     factors = tuple(name for name in terms[0] if isinstance(values[name], Labels))
     slope = tuple(name for name in terms[0] if name not in factors)
-    if (
-        not (group or factors)
-        or any(values[name].shape[1] > 1 for name in slope)
-        or not has_plain_contrasts(terms, values)
-    ):  # type: ignore[union-attr]
+    wide = any(np.shape(values[name])[1] > 1 for name in slope)  # type: ignore[arg-type]
+    if wide or not (group or factors) or not has_plain_contrasts(terms, values):
         return None
     return RandomTerm((slope or INTERCEPT,), tuple(dict.fromkeys(group + factors)))
 

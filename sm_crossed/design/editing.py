@@ -59,7 +59,7 @@ def _column_terms(part: RandomPart, recipe: Recipe) -> list[Term]:
                 block.variables, block.contrasts, block.widths, columns, strict=True
             ):
                 if contrast is None:
-                    term.append(name if width == 1 else f"{name}[:, {column}]")
+                    term.append(name if width == 1 else f"column({name}, {column})")
                     continue
                 codes = {
                     str(recipe.levels[name][row]): float(contrast[row, column])

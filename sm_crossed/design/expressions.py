@@ -124,11 +124,11 @@ class _Rewriter(ast.NodeTransformer):
                 )
             case ast.BinOp(left=left, op=op, right=right) if f"_{type(op).__name__}" in OPERATORS:
                 operands = [left, right]
-            case ast.BoolOp(op=op, values=operands):  # type: ignore[misc]
+            case ast.BoolOp(op=op, values=operands):
                 pass
-            case ast.UnaryOp(op=ast.Not() | ast.USub() as op, operand=operand):  # type: ignore[misc]
+            case ast.UnaryOp(op=ast.Not() | ast.USub() as op, operand=operand):
                 operands = [operand]
-            case ast.Compare(left=left, ops=[ast.In() as op], comparators=[right]):  # type: ignore[misc]
+            case ast.Compare(left=left, ops=[ast.In() as op], comparators=[right]):
                 operands = [left, right]
             case _:
                 return node

@@ -33,7 +33,7 @@ class _Scale:
 class _Standardize(_Scale):
     """patsy's `standardize`, whose own version loops over the rows."""
 
-    def memorize_chunk(self, x: Any, center: Any = True, rescale: Any = True, ddof: int = 0) -> None:  # type: ignore[override]
+    def memorize_chunk(self, x: Any, center: Any = True, rescale: Any = True, ddof: int = 0) -> None:
         x = np.asarray(x, dtype=float)
         self.centre, self.spread = x.mean(axis=0) * center, x.std(axis=0, ddof=ddof) if rescale else 1.0
 
@@ -148,6 +148,7 @@ FUNCTIONS: dict[str, Any] = {
     "as.numeric": _as_numeric,
     "as.integer": lambda x: np.trunc(_as_numeric(x)),
     "as.character": lambda x: pd.Series(x).astype(str),
+    "column": lambda matrix, index: np.asarray(matrix)[:, index],
     "coded": _coded,
     "dummy": lambda x, level: _coded(x, {str(level): 1.0}),
     "offset": builtins.I,

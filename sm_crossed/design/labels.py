@@ -20,7 +20,7 @@ MOST_NUMERIC_LABELS = 20
 
 @dataclass(frozen=True)
 class Labels:
-    """A code of -1 is a missing value. `declared` values are a factor on purpose; `categorical` ones came with levels."""
+    """Code -1 is a missing value. `declared` values are a factor on purpose; `categorical` ones came with levels."""
 
     codes: Indices
     levels: pd.Index

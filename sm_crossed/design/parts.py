@@ -114,9 +114,7 @@ class PartBuilder:
 def check_levels(part: RandomPart, rows: int, has_components: bool) -> None:
     levels, name = len(part.grouping), part.grouping.name
     if levels == 1 and part.term and not (has_components and part.origin != "bar"):
-        raise DataError(
-            f"The grouping factor {name!r} has one level, {part.grouping.labels[0]!r}, so it has no variance to estimate."
-        )
+        raise DataError(f"The grouping factor {name!r} has one level, {part.grouping.labels[0]!r}, and so no variance.")
     if levels == rows and part.term and INTERCEPT in part.term.terms:
         raise DataError(
             f"The grouping factor {name!r} has one row for each level, so its variance cannot be told from the "

@@ -16,7 +16,7 @@ from .variables import Scope, Values, Variable, as_numbers, as_predictor, check_
 
 @dataclass(frozen=True)
 class Rows:
-    """`table` is the data after any `subset`. `fitted` marks its rows that the fit uses, and `found` has their values."""
+    """`table` is the data after any `subset`. `fitted` marks the rows in use, and `found` has their values."""
 
     table: Table
     scope: Scope

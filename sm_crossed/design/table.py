@@ -22,7 +22,7 @@ class Table:
     def __len__(self) -> int:
         return len(self.frame)
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self.columns or name in self.frame.columns
 
     def __getitem__(self, name: str) -> Any:

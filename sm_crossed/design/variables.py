@@ -127,7 +127,7 @@ def is_missing(values: Any) -> Mask:
     if isinstance(values, Labels):
         return values.codes < 0
     missing = np.isnan(values) if values.dtype == np.float64 else np.asarray(pd.isna(values))
-    return missing.any(axis=1) if missing.ndim > 1 else missing
+    return np.asarray(missing.any(axis=1)) if missing.ndim > 1 else missing
 
 
 def _evaluate(variable: Variable, table: Table, scope: Scope, allowed: Mask | None, learning: bool) -> Any:

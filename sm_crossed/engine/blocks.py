@@ -124,7 +124,7 @@ def _nodes_adjacent(blocks: Floats) -> Floats:
 
 
 def _sweep(blocks: Floats) -> tuple[Floats, Floats]:
-    determinants = 1.0
+    determinants = np.ones(blocks.shape[:-2])
     for index in range(blocks.shape[-1]):
         column = blocks[..., index].copy(order="K")
         pivot = column[..., index, None]

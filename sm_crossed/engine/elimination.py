@@ -44,8 +44,9 @@ class Elimination:
         self.log_determinant = np.zeros(len(axes))
         for index, stage in enumerate(problem.plan.stages):
             cross, links = panels[index][..., : stage.size], problem.links[index]
-            coupling = DenseCoupling(panels[index][..., stage.size :], links) if links else None
-            coupling = coupling if index else problem.coupling
+            coupling = (
+                DenseCoupling(panels[index][..., stage.size :], links) if links else None if index else problem.coupling
+            )
             shrink, grow = PerLevel(stage, factor.mT), PerLevel(stage, factor)
             inner = shrink.transposed_after(shrink.times(cross))
             add_identity(inner)
@@ -60,14 +61,14 @@ class Elimination:
 
     def forward(self, with_effects: Sequence[Floats]) -> tuple[list[Floats], Floats]:
         """From Z′U, each stage's part net of the earlier stages, and U′U − U′V⁻¹U."""
-        net, explained = list(with_effects), 0.0
+        net, explained = list(with_effects), np.zeros(())
         for index, pivot in enumerate(self.pivots):
             effects = product(pivot.posterior, net[index])
             explained = explained + summed_product(net[index], effects)
             if pivot.coupling:
                 for later, part in enumerate(pivot.coupling.transposed_times(effects), index + 1):
                     net[later] = net[later] - part
-        return net, np.asarray(explained)
+        return net, explained
 
     def backward(self, net: Sequence[Floats]) -> list[Floats]:
         """From what `forward` left, the scores Z′V⁻¹U. Σ times them gives the conditional modes."""

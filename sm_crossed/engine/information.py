@@ -24,7 +24,7 @@ class Uncertainty:
 
 
 def open_directions(likelihood: Likelihood) -> Floats:
-    """∂Σ/∂θ a little inside the boundary, in units of reach. For a linear structure they span it, even at a singular Σ."""
+    """∂Σ/∂θ a little inside the boundary, in units of reach. They span a linear structure, even at a singular Σ."""
     directions = np.zeros(likelihood.directions.shape)
     for term in likelihood.problem.terms:
         inside = term.structure.inside(likelihood.covariance[:, term.columns, term.columns], term.noise)

@@ -12,6 +12,7 @@ from .curvature import trace_products
 from .elimination import Elimination
 from .problem import Problem, Responses, Term
 from .stage import PerLevel
+from .structures import spectrum
 
 EPSILON = np.finfo(float).eps
 # Where the random effects explain all but this share of y′y, r² from cross-products has lost too many digits.
@@ -29,7 +30,8 @@ def by_term(problem: Problem, covariance: Floats, change: Callable[[Term, Floats
 class Likelihood:
     """The criterion with β profiled out, at each Σ of a batch. σ² is profiled out too unless `scale` gives it.
 
-    `held` is a pair (C, c) that constrains β to Cβ = c. Derivatives are in the parameters θ of the terms' charts around Σ. Every attribute has a leading batch axis.
+    `held` is a pair (C, c) that constrains β to Cβ = c. Derivatives are in the parameters θ of the terms' charts
+    around Σ. Every attribute has a leading batch axis.
     """
 
     def __init__(
@@ -57,7 +59,7 @@ class Likelihood:
         if (self.residual_sum < CANCELLATION * responses.gram[:, -1, -1]).any():
             self.residual_sum = self._residual_sum_from_rows()
         self._free_covariance = self.fixed_covariance
-        self.force: Floats | None = None
+        self.force = np.zeros(self.fixed_change.shape)
         if held:
             self._hold(*held)
         self.scale = self.residual_sum / self.degrees if scale is None else scale
@@ -85,7 +87,7 @@ class Likelihood:
     def rounding(self) -> Floats:
         """How far rounding may have moved the deviance."""
         cancellation = np.minimum(self.responses.gram[:, -1, -1] / self.residual_sum, 1 / CANCELLATION)
-        return 8 * EPSILON * self.problem.rows * (cancellation + (self.spreads**2).max(-1))
+        return 8 * EPSILON * self.problem.rows * (cancellation + (self.spreads**2 / self.problem.levels**0.5).max(-1))
 
     @cached_property
     def scores(self) -> list[Floats]:
@@ -106,19 +108,16 @@ class Likelihood:
         return np.concatenate([stacked(part) for part in self.along(self.covariance, self.scores)], axis=1)
 
     def _residual_sum_from_rows(self) -> Floats:
+        """The penalised sum of squares at the estimates, less what one more solve would still take off it."""
         problem, modes = self.problem, self.modes[..., -1]
+        scores = np.concatenate([stacked(part)[..., -1] for part in self.scores], axis=1)
         residuals = self.responses.values - self.fixed_change @ problem.fixed.T - (problem.random @ modes.T).T
-        # The penalty comes from the modes, so that an error in them costs only its square.
-        spherical = self.along(self._whitening(), problem.by_stage(modes[..., None]))
-        return np.vecdot(residuals, residuals) + sum((part**2).sum((1, 2, 3)) for part in spherical)
-
-    def _whitening(self) -> Floats:
-        whitening = np.zeros(self.covariance.shape)
-        for term, chart in zip(self.problem.terms, self.charts, strict=True):
-            spreads = self.spreads[:, term.columns, None]
-            visible = spreads > 1e-7 * spreads.max(1, keepdims=True)
-            whitening[:, term.columns, term.columns] = chart.axes.mT * visible / np.where(visible, spreads, 1)
-        return whitening
+        columns = np.empty((*scores.shape, problem.fixed.shape[1] + 1))
+        columns[..., :-1], columns[..., -1] = problem.fixed_with_effects, (problem.transposed @ residuals.T).T - scores
+        explained = self.elimination.forward(problem.by_stage(columns))[1][:, -1]
+        slopes = residuals @ problem.fixed - explained[:, :-1]
+        remaining = explained[:, -1] + np.einsum("bi,bij,bj->b", slopes, self.fixed_covariance, slopes)
+        return np.vecdot(residuals, residuals) + np.vecdot(scores, modes) - remaining
 
     @cached_property
     def traces(self) -> Floats:
@@ -177,7 +176,7 @@ class Likelihood:
         return vectors, self.elimination.quadratic_form(vectors)[:, order[:, None], order]
 
     def residual_products(self, directions: Floats) -> tuple[Floats, Floats]:
-        """With a = Z′Py and wₛ = Eₛa: the matrix wₛ′Z′PZwₜ, and wₛ′ times `scores`. wₛ′a is minus the gradient of r²."""
+        """With a = Z′Py and wₛ = Eₛa: wₛ′Z′PZwₜ, and wₛ′ times `scores`. wₛ′a is minus the gradient of r²."""
         vectors, quadratic = self._moved(directions, [part[..., -1:] for part in self.scores])
         products = np.zeros((*directions.shape[:2], self.scores[0].shape[-1]))
         for vector, part in zip(vectors, self.scores, strict=True):
@@ -190,7 +189,8 @@ class Likelihood:
         """tr(P̃VₛP̃Vₜ), where P̃ is the REML projection, or V⁻¹ under ML."""
         total = trace_products(self.elimination, directions, self.problem.parameters_by_stage)
         if self.reml and self.fixed_covariance.size:
-            root = np.linalg.cholesky(self.fixed_covariance)
+            axes, spreads = spectrum(np.nan_to_num(self.fixed_covariance))
+            root = axes * spreads[:, None]
             first = root.mT[:, None] @ self.fixed_products(directions) @ root[:, None]
             total += np.einsum("bsij,btij->bst", first, first)
             whitened = [(stacked(s)[..., :-1] @ root).reshape(s[..., :-1].shape) for s in self.scores]

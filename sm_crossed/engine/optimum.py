@@ -7,9 +7,9 @@ import numpy as np
 
 from ..arrays import Floats, Indices, Mask
 from .likelihood import Likelihood, by_term
-from .problem import Problem, Responses, Term
+from .problem import Problem, Responses
 from .starts import is_far_too_small, leap, other_starts, rough_start
-from .trust_region import CERTIFIED_GAIN, MOST_STEPS, Local, Minimum, minimise
+from .trust_region import CERTIFIED_GAIN, MOST_ROUNDING, MOST_STEPS, Local, Minimum, minimise
 
 # A variance this small beside its sampling noise costs no likelihood to drop.
 NEGLIGIBLE = 1e-9
@@ -65,7 +65,9 @@ def find_optima(
     start = (
         rough_start(problem, responses) if start is None else np.broadcast_to(start, (len(members), *start.shape[-2:]))
     )
-    best = minimise(objective, _approach(objective, start, members), on_step, most_steps)
+    with np.errstate(all="ignore"):
+        start = _approach(objective, start, members)
+    best = minimise(objective, start, on_step, most_steps)
     if len(members) == 1 and (better := _better_start(objective, best, on_step, most_steps)) is not None:
         best = minimise(objective, better, on_step, most_steps)
     snapped = by_term(problem, best.states, lambda term, block: term.structure.snap(block, NEGLIGIBLE * term.noise))
@@ -91,7 +93,7 @@ def _approach(objective: Deviance, states: Floats, members: Indices) -> Floats:
     """Leap once, and again for as long as that helps a variance that is far too small."""
     for count in range(MOST_LEAPS):
         at = objective.likelihood(states, members)
-        if count and not is_far_too_small(at).all():
+        if count and (not is_far_too_small(at).all() or at.rounding.max() > MOST_ROUNDING):
             break
         deviance, landing = at.deviance.sum(), leap(at)
         del at

@@ -90,7 +90,7 @@ def enclosing(inner: Indices, count: int, outer: Indices) -> Indices | None:
 def _dissect(of_row: Indices, whole: _Clusters, border: float, factors: Sequence[Factor]) -> list[_Clusters]:
     """Stages for the factors of `whole`, after those whose clusters are `of_row`, and before `border` other effects."""
     best, least = [whole], _cost([whole], border, factors)
-    if least < 2 * STAGE_OVERHEAD or len(whole.of_level) == 1 and whole.count > 1:
+    if least < 2 * STAGE_OVERHEAD or (len(whole.of_level) == 1 and whole.count > 1):
         return best
     own = {index: factors[index] for index in whole.of_level}
     for factor in own.values():

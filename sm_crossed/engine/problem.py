@@ -101,7 +101,10 @@ class Problem:
     def squared_sizes(self) -> Floats:
         """For each column of Σ, the sum over its levels of their squared diagonal cross-products."""
         pairs = zip(self.plan.stages, self.panels, strict=True)
-        return sum(np.bincount(s.columns, (panel[0].diagonal(0, -2, -1) ** 2).sum(0), self.width) for s, panel in pairs)
+        return np.sum(
+            [np.bincount(s.columns, (panel[0].diagonal(0, -2, -1) ** 2).sum(0), self.width) for s, panel in pairs],
+            axis=0,
+        )
 
     @cached_property
     def batch_size(self) -> int:

@@ -1,4 +1,4 @@
-"""Where to start: near an optimum, so that Newton's method has little to do, and elsewhere if it may not be the best."""
+"""Where to start: near an optimum, to save Newton steps, and elsewhere if it may not be the best."""
 
 import numpy as np
 
@@ -47,7 +47,7 @@ def other_starts(problem: Problem, optimum: Floats) -> Floats:
     count = min(4 + 4 * problem.width, MOST_STARTS, max(problem.batch_size, 2))
     random = np.random.default_rng(0)
     spreads = 10 ** random.uniform(-1.7, 1, (count, problem.width, 1))
-    spreads[:2] = [[[1e-3]], [[3]]]
+    spreads[0], spreads[1] = 1e-3, 3
     roots = random.normal(size=(count, problem.width, problem.width)) * spreads / problem.width**0.5
     scattered = by_term(problem, roots @ roots.mT, lambda term, block: term.structure.inside(block, 1e-4 * term.noise))
     starts = np.repeat(optimum, count, axis=0)
@@ -58,7 +58,7 @@ def other_starts(problem: Problem, optimum: Floats) -> Floats:
 
 def is_far_too_small(at: Likelihood) -> Mask:
     """Whether some effects vary more than twice as much as Σ predicts."""
-    return ((at.covariance_gradient + at.traces).diagonal(0, 1, 2) < -1e-6).any(axis=1)
+    return (at.covariance_gradient + at.traces).diagonal(0, 1, 2).min(axis=1) < -1e-6
 
 
 def leap(at: Likelihood) -> Floats:
@@ -68,6 +68,7 @@ def leap(at: Likelihood) -> Floats:
     """
     information, gradient = at.average_information(), np.zeros((len(at.covariance), at.problem.parameter_count + 1, 1))
     gradient[:, :-1, 0] = np.einsum("bsij,bij->bs", at.directions, at.covariance_gradient)
+    diagonal(information)[...] *= 1 + 1e-10
     diagonal(information)[:, :-1] += 1e-6 / at.reach**2
     step = np.linalg.solve(information, -gradient)[..., 0]
     change = np.einsum("bs,bsij->bij", step[:, :-1] / np.maximum(1 - step[:, -1:], 0.1), at.directions)

@@ -12,6 +12,7 @@ from .blocks import eigen
 MOST_STEPS = 300
 # A certificate allows this much deviance still to be gained, beyond what rounding hides.
 CERTIFIED_GAIN = 1e-6
+MOST_ROUNDING = 0.01
 
 
 class Local(NamedTuple):
@@ -50,24 +51,26 @@ def minimise(
     objective: Objective, start: Floats, on_step: Callable[[], object] = lambda: None, most_steps: int = MOST_STEPS
 ) -> Minimum:
     ends, values, gains, certified = start.copy(), *np.empty((2, len(start))), np.empty(len(start), dtype=bool)
-    states, members, radius, last_gain, exact = start, np.arange(len(start)), np.ones(len(start)), np.inf, False
+    states, members, exact = start, np.arange(len(start)), False
+    radius, last_gain = np.ones(len(start)), np.full(len(start), np.inf)
     with np.errstate(all="ignore"):
         here = _evaluate(objective, states, members, exact)
         for count in range(most_steps + 1):
             steps, gain = _best_steps(here, radius)
-            moving = (gain > here.rounding + objective.tolerance) & (count < most_steps)
+            # The gradient loses fewer digits than the value, so steps go on helping after values stop showing it.
+            stalled = (gain < here.rounding) & ((gain > last_gain / 2) | (gain < 1e-8))
+            moving = (gain > objective.tolerance) & ~stalled & (count < most_steps)
             if not moving.all():
                 # A step can also promise little because the region has shrunk, which certifies nothing.
                 promised = gain if radius.min() >= 0.1 else _best_steps(here, np.maximum(radius, 0.1))[1]
                 ends[members], values[members], gains[members] = states, here.value, promised
-                certified[members] = (promised <= CERTIFIED_GAIN + 100 * here.rounding) & (here.value < np.inf)
+                certified[members] = (promised <= CERTIFIED_GAIN + here.rounding) & (here.rounding < MOST_ROUNDING)
                 if not moving.any():
                     break
-                here, last_gain = (
-                    Local(*(part[moving] for part in here)),
-                    np.broadcast_to(last_gain, gain.shape)[moving],
+                here, members = Local(*(part[moving] for part in here)), members[moving]
+                states, radius, steps, gain, last_gain = (
+                    part[moving] for part in (states, radius, steps, gain, last_gain)
                 )
-                states, members, radius, steps, gain = (part[moving] for part in (states, members, radius, steps, gain))
             # The cheaper Hessian is close to the exact one only where the data are plenty.
             exact = exact or bool(count > 3 and np.mean((gain < 1e-3) & (gain > 0.15 * last_gain)) >= 0.5)
             moved, last_gain = objective.move(states, steps * here.reach), gain

@@ -91,7 +91,9 @@ class _Parser:
         if bars := self.find(_BARS, start, stop):
             raise self.fault(bars[0], "A random term needs brackets of its own, as in y ~ x + (1 | g).")
         signs = self.find(("+", "-"), start, stop)
-        parts, seen, negative = [], set(), False
+        parts: list[Sum] = []
+        seen: set[tuple[object, ...]] = set()
+        negative = False
         for first, last in zip([start, *(sign + 1 for sign in signs)], [*signs, stop], strict=True):
             if first < last or last == stop:
                 part = self.product(first, last, 0)

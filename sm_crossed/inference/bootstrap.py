@@ -52,7 +52,7 @@ def bootstrap(fit: Fit, seeds: Seeds, n_jobs: int | None, statistic: Callable[[F
     else:
         estimate, found = _flattened(statistic(fit)), []
         with progress("Statistic", "fits", len(converged)) as advance:
-            for index in converged:
+            for index in converged.tolist():
                 covariance = rows[index, -at.covariance.size :].reshape(at.covariance.shape)
                 found.append(_flattened(statistic(_replicate(fit, simulate(fit, [seeds[index]])[0], covariance))))
                 advance()

@@ -35,7 +35,7 @@ def check_alpha(alpha: float) -> None:
 
 @dataclass(frozen=True)
 class Contrasts:
-    """Tests of rows L, given for the data's columns. The arithmetic is done on orthonormal ones, where no digits cancel."""
+    """Tests of rows L, given for the data's columns. The work is done on orthonormal ones, where no digits cancel."""
 
     method: str
     coefficients: Floats

@@ -77,9 +77,9 @@ class MarginalMeans(Displayed):
         return replace(self, transformation=transformation)
 
     def pairs(self, adjust: str = "tukey", *, ratios: bool = False) -> pd.DataFrame:
-        """Each difference of two means, within each level of `by`. With `ratios`, those of back-transformed logarithms."""
+        """Each difference of two means, within each level of `by`. `ratios` is for back-transformed logarithms."""
         labels = [
-            " ".join(map(str, row)) for row in self._frame[self.factors].iloc[: self._size].itertuples(index=False)
+            " ".join(map(_label, self.factors, row)) for row in self._frame[self.factors][: self._size].to_numpy(object)
         ]
         if len(labels) < 2:
             raise CrossedError(f"There is one mean only. Give {self.factors} several values with at=.")
@@ -91,7 +91,7 @@ class MarginalMeans(Displayed):
         )
 
     def contrast(self, weights: Any, adjust: str = "none", *, ratios: bool = False) -> pd.DataFrame:
-        """Contrasts of the means within each level of `by`: a dict of named weights, one vector, or a row a contrast."""
+        """Contrasts of the means within each level of `by`: named weights in a dict, a vector or a matrix."""
         if isinstance(weights, pd.DataFrame):
             weights = dict(weights.iterrows())
         if isinstance(weights, str) or str(adjust).lower() == "tukey":
@@ -152,6 +152,10 @@ class MarginalMeans(Displayed):
             weights = weights * slope(means)
         table = adjusted(self._tested(weights, index, shift), len(families), self._size, adjust, self.alpha)
         return self._transformed(table) if ratios else table
+
+
+def _label(name: str, level: Any) -> str:
+    return f"{name}={level:g}" if isinstance(level, int | float) and not isinstance(level, bool) else str(level)
 
 
 def _in_order(weights: Any, levels: pd.Index) -> Floats:

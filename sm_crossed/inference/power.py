@@ -68,7 +68,7 @@ def _p_values(population: Population, reml: bool, rows: Floats, ddf: str, seeds:
     optima = population.refit(population.draw(seeds), reml)
     tests = (
         _contrasts(member_of(optima.likelihood, member), ddf).f_test(rows)
-        for member in np.flatnonzero(optima.converged)
+        for member in np.flatnonzero(optima.converged).tolist()
     )
     p = np.full(len(seeds), np.nan)
     p[optima.converged] = [test.p for test in tests]

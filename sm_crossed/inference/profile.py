@@ -28,7 +28,8 @@ def profile_intervals(fit: Fit, alpha: float, wanted: Callable[[str], bool]) -> 
     positions = {p.position for p in correlations}
     spreads = [p for p in parameters if not p.is_correlation and (wanted(p.name) or p.position in positions)]
     columns = [column for column, name in enumerate(fit.recipe.names) if wanted(name)]
-    size, ends = max(fit.problem.batch_size // 2, 1), {}
+    size = max(fit.problem.batch_size // 2, 1)
+    ends: dict[Parameter | None, Floats] = {}
     total = len(spreads) + len(correlations) + len(columns) + wanted("sigma")
     with threads_for(fit.problem.plan), progress("Profiling", "parameters", total) as advance:
 
@@ -94,7 +95,7 @@ def _covariance_ends(fit: Fit, parameters: list[Parameter | None], root: float) 
         _bounds(fit, p) if p and p.is_correlation else (low, np.inf)
         for p, low in zip(parameters, lowest[::2], strict=True)
     ]
-    bounds = np.ravel(limits)
+    bounds = np.array(limits).ravel()
     ends = _follow(Pulled(fit.likelihood, functions, units).point, centres, units, bounds, root, 1 / (2 * STIFFNESS))
     spreads = np.where(ends == bounds, 0, np.sqrt(np.maximum(np.exp(ends) - functions.floor, 0)))
     spreads *= np.where(functions.shift, fit.design.mean_weight**0.5, 1)

@@ -101,7 +101,7 @@ def _families(fit: Fit, columns: dict[Term, Indices]) -> list[list[Term]]:
 
 
 def _cell_functions(fit: Fit, family: list[Term], places: Indices) -> tuple[Floats, Indices, Indices]:
-    """Each cell's dummy as a combination of the fitted columns, the term that it belongs to, and if it is a first level."""
+    """Each cell's dummy as a combination of the fitted columns, its term, and whether it has a first level."""
     design, blocks, is_reference = fit.design, [], []
     for term in family:
         values = [design.values[name] for name in term]

@@ -88,7 +88,7 @@ def _restorations(original: Fit, last: Step, part: RandomPart, tolerance: float,
     if p < alpha:
         yield step
         return
-    blocks = [(column,) for column in own[0].columns]
+    blocks: list[tuple[int, ...]] = [(column,) for column in own[0].columns]
     while len(blocks) > 2 and part.structure == "us":
         joined = [
             [tuple(sorted(a + b)), *(other for other in blocks if other not in (a, b))]

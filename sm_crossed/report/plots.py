@@ -56,7 +56,7 @@ def plot_effects(fit: Fit, groupings: Sequence[Grouping], add_fixed: bool, alpha
             # Labelled levels keep one order across the panels, so that a level can be followed.
             order = np.argsort(modes[:, 0 if labelled else column], kind="stable")
             values, half = centre + modes[order, column], -special.ndtri(alpha / 2) * errors[order, column]
-            lines = {"linewidth": 1.0 if labelled else 0.4, "rasterized": len(places) > MANY_MARKS}
+            lines: dict[str, Any] = {"linewidth": 1.0 if labelled else 0.4, "rasterized": len(places) > MANY_MARKS}
             axes.hlines(places, values - half, values + half, color=BLUE if labelled else "#9CC7E0", **lines)
             points(axes, values, places, alpha=1, markersize=3.5 if labelled else 1.5)
             guides(axes, x=centre)
@@ -64,15 +64,14 @@ def plot_effects(fit: Fit, groupings: Sequence[Grouping], add_fixed: bool, alpha
             finish(axes, f"{name}, {'fixed plus random' if add_fixed else 'random'} effect", side * leading)
             axes.locator_params("x", nbins=5)
             if labelled:
-                axes.set_yticks(
-                    *((places, [*map(literal, grouping.labels[order])]) if leading else ([], [])), fontsize=7
-                )
+                shown = order if leading else order[:0]
+                axes.set_yticks(places[: len(shown)], [*map(literal, grouping.labels[shown])], fontsize=7)
                 axes.set_ylim(-1, len(places))
     return figure
 
 
 def _own_regressions(fit: Fit, grouping: Grouping) -> tuple[Indices, Floats, Floats, Floats]:
-    """Each row's level, the factor's columns, the rest of the fixed part, and each level's regression on the columns."""
+    """Each row's level, the factor's columns, the rest of the fixed part, and each level's own regression."""
     design, (_, _, fixed) = fit.design, _effects(fit, grouping)
     rows = [design.parts[position] for position, _ in parts_of(fit, grouping)]
     if rows[0].codes.shape[1] > 1:
@@ -116,14 +115,20 @@ def plot_shrinkage(fit: Fit, grouping: Grouping) -> "Figure":
             rasterized=len(grouping) > MANY_MARKS,
         )
         points(
-            axes, *start, ORANGE, label="own regression", markerfacecolor="none", markeredgewidth=0.9 if few else 0.4
+            axes,
+            start[0],
+            start[1],
+            ORANGE,
+            label="own regression",
+            markerfacecolor="none",
+            markeredgewidth=0.9 if few else 0.4,
         )
         points(axes, *end, label="mixed model")
         guides(axes, population[0], population[pair[1]])
         finish(axes, names[0], names[pair[1]])
     legend = figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     for handle in legend.legend_handles:
-        handle.set(markersize=5, alpha=1)  # type: ignore[union-attr,call-arg]
+        handle.set(markersize=5, alpha=1)  # type: ignore[union-attr]
     return figure
 
 

@@ -141,7 +141,8 @@ def _random(fit: Fit, renamed: Mapping[tuple[int, Any], str]) -> pd.DataFrame:
     for position, (part, covariance) in enumerate(zip(fit.recipe.parts, fit.covariances, strict=True)):
         matrix, short = correlations(covariance), part.structure in ("cs", "ar1")
         for row, name in enumerate(part.names):
-            shown = [] if part.structure == "diag" else matrix[row, max(row - 1, 0) if short else 0 : row]
+            first = row if part.structure == "diag" else max(row - 1, 0) if short else 0
+            shown = matrix[row, first:row]
             rows.append([f"{value:.2f}" for value in shown] + [f"({part.structure})"] * (short and row == 1))
             labels.append((part.grouping.name * (not row), renamed.get((position, row), name)))
             variances.append(covariance[row, row])
@@ -157,10 +158,9 @@ def _random(fit: Fit, renamed: Mapping[tuple[int, Any], str]) -> pd.DataFrame:
 
 def notes_on(fit: Fit) -> list[str]:
     estimates, notes = fit.estimates, [fit.identifiability] if fit.identifiability else []
+    total = estimates.rows + estimates.missing + estimates.weightless
     if estimates.missing:
-        notes.append(
-            f"{estimates.missing} of {estimates.rows + estimates.missing + estimates.weightless} rows dropped for missing values."
-        )
+        notes.append(f"{estimates.missing} of {total} rows dropped for missing values.")
     if estimates.weightless:
         notes.append(f"{estimates.weightless} rows dropped for a weight of zero.")
     if fit.recipe.dropped:

@@ -1,0 +1,234 @@
+"""Data as people bring them give the clean result, or a message that names the cause."""
+
+import io
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_allclose
+
+import sm_crossed as smc
+from tests.helpers import assert_same_fit, fit
+
+FORMULA = "y ~ a + x + (1 | subject) + (1 | item)"
+
+
+def test_one_mask_for_all_missing_values(data):
+    data.loc[0, "y"], data.loc[1, "x"], data.loc[2, "a"], data.loc[3, "item"] = np.nan, np.nan, None, None
+    data.loc[4, "w"], data.loc[5, "base"], data["unused"] = np.nan, -100, np.nan
+    formula = "y ~ a + I(x > 2) + log(base + 9) + (1 | item)"
+    found = fit(formula, data, weights="w")
+    assert_same_fit(found, fit(formula, data[6:], weights="w"))
+    assert found.resid.index.equals(data.index[6:])
+    assert "6 of 260 rows dropped for missing values" in str(found.summary())
+    with pytest.raises(smc.DataError, match=r"6 rows have a missing value \('y' in 1"):
+        smc.mixedlm(formula, data, weights="w", missing="raise")
+
+
+def test_an_expression_may_handle_missing_values_itself(data):
+    data.loc[:9, "x"] = np.nan
+    assert smc.mixedlm("y ~ is.na(x) + I(x.fillna(0)) + (1 | item)", data).nobs == len(data)
+
+
+@pytest.mark.parametrize("formula", ["log(w) ~ (1 | item)", "y ~ scale(log(w)) + (1 | item)", "y ~ (log(w) | item)"])
+def test_infinite_values(data, formula):
+    data.loc[:2, "w"] = 0
+    with pytest.raises(smc.DataError, match=r"log\(w\).* is infinite in 3 of 260 rows"):
+        smc.mixedlm(formula, data)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda codes: codes * 10**15,
+        lambda codes: codes / 3,
+        lambda codes: pd.Categorical(codes, range(30, -1, -1)),
+        lambda codes: pd.Timestamp("2020-01-01", tz="UTC") + pd.to_timedelta(codes, "D"),
+        lambda codes: pd.array(codes, "Int64"),
+        lambda codes: codes.astype(str),
+    ],
+)
+def test_group_ids_of_any_type(data, convert):
+    other = data.assign(subject=convert(pd.factorize(data.subject)[0]))
+    found = fit(FORMULA, other)
+    assert_same_fit(found, fit(FORMULA, data))
+    assert_allclose(found.predict(other, random=True), found.fittedvalues)
+
+
+def test_colons_in_labels_keep_groups_apart(data):
+    data["first"], data["second"] = np.where(data.b == "no", "a:b", "a"), np.where(data.b == "no", "", "b:") + data.item
+    found = fit("y ~ (1 | first:second)", data)
+    assert_same_fit(found, fit("y ~ (1 | b:item)", data))
+    assert found.ranef().level.nunique() == 24
+
+
+@pytest.mark.parametrize(
+    "index", [np.arange(260) // 2, np.arange(260)[::-1], pd.MultiIndex.from_product([range(130), ["u", "v"]])]
+)
+def test_any_index(data, index):
+    other = data.set_axis(index)
+    before = other.copy()
+    found = fit(FORMULA, other, weights=other.w, subset=other.x > 0)
+    assert_same_fit(found, fit(FORMULA, data[data.x > 0], weights="w"))
+    assert found.fittedvalues.index.equals(other.index[other.x > 0])
+    pd.testing.assert_frame_equal(other, before)
+
+
+def test_series_are_aligned_by_index(data):
+    shuffled = data.sample(frac=1, random_state=0)
+    arguments = {"groups": shuffled.item, "weights": shuffled.w, "offset": shuffled.base, "subset": shuffled.x > 0}
+    expected = fit("y ~ x + offset(base) + (1 | item)", data[data.x > 0], weights="w")
+    assert_same_fit(fit("y ~ x", data, **arguments), expected)
+    assert fit(FORMULA, data, subset=data.index[10:]).nobs == 250
+    with pytest.raises(smc.DataError, match="weights is a Series whose index does not match"):
+        smc.mixedlm(FORMULA, data.set_axis(np.arange(260) // 2), weights=data.w)
+    with pytest.raises(smc.DataError, match="one value for each of the 260 rows"):
+        smc.mixedlm(FORMULA, data, weights=[1, 2])
+
+
+def test_later_changes_to_the_frame_do_not_reach_the_fit(data):
+    model, expected = smc.mixedlm(FORMULA, data), fit(FORMULA, data)
+    data.loc[:, "y"] = 0.0
+    assert_same_fit(model.fit().update(". ~ ."), expected)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda d: d.astype({"a": object, "item": object, "x": object}),
+        lambda d: d.astype({"a": "string", "x": "float32", "k": "uint8"}),
+        lambda d: d.convert_dtypes(),
+        lambda d: d.convert_dtypes(dtype_backend="pyarrow"),
+        lambda d: d.astype({"a": pd.CategoricalDtype(["o", "p", "q", "r", "z"]), "item": "category"}),
+        lambda d: d.assign(x=[Decimal(value) for value in d.x]),
+        lambda d: {name: np.asarray(column) for name, column in d.items()},
+        pl.from_pandas,
+        lambda d: pl.from_pandas(d).cast({"a": pl.Categorical, "item": pl.Enum(sorted(set(d.item)))}).lazy(),
+        pa.Table.from_pandas,
+    ],
+)
+def test_types_of_frames_and_columns(data, convert):
+    data = data.assign(x=(data.x * 4).round() / 4, k=np.arange(260) % 200, flag=data.base > 0)
+    data.loc[0, "y"], data.loc[1, "a"] = np.nan, None
+    formula = "y ~ a + x + flag + I(k + k) + (1 | item)"
+    found, expected = fit(formula, convert(data)), fit(formula, data)
+    pd.testing.assert_series_equal(found.fe_params, expected.fe_params)
+
+
+def test_nullable_columns_with_missing_values_keep_their_labels(data):
+    data["k"], data["flag"] = pd.array(np.arange(260) % 3, "Int64"), pd.array(data.base > 0, "boolean")
+    data.loc[0, "k"], data.loc[1, "flag"] = pd.NA, pd.NA
+    model = smc.mixedlm("y ~ C(k) + flag + (1 | item)", data)
+    assert (model.nobs, model.exog_names) == (258, ["Intercept", "C(k)[T.1]", "C(k)[T.2]", "flag[T.True]"])
+
+
+@pytest.mark.parametrize("formula", [FORMULA, "x ~ (1 | item)", "y ~ log(x + 9) + (1 | item)", "y ~ (x | item)"])
+@pytest.mark.parametrize("offender", [".", "1,5", "see note"])
+def test_numbers_stored_as_text(data, formula, offender):
+    data["x"] = data.x.astype(str)
+    data.loc[7, "x"] = offender
+    with pytest.raises(smc.DataError, match=f"'x' holds numbers stored as text, because of '{offender}'"):
+        smc.mixedlm(formula, data)
+
+
+def test_real_factors_with_numeric_labels(data):
+    grades = data.assign(a=np.resize(["K", "1", "2", "3"], 260))
+    odd = data.assign(a=np.resize(["1,5", "2", "."], 260))
+    assert smc.mixedlm(FORMULA, grades).k_fe == 5
+    assert (
+        smc.mixedlm(FORMULA, odd.astype({"a": "category"})).k_fe
+        == smc.mixedlm("y ~ C(a) + x + (1 | item)", odd).k_fe
+        == 4
+    )
+
+
+@pytest.mark.parametrize("column", ["a", "item"])
+def test_labels_that_nearly_match(data, column):
+    label = data.loc[0, column]
+    data.loc[0, column] = f"{label} "
+    with pytest.raises(smc.DataError, match=f"'{label}' and '{label} '.*strip"):
+        smc.mixedlm(FORMULA, data)
+    assert smc.mixedlm(FORMULA, data.astype({column: "category"})).nobs == 260
+    data.loc[0, column] = label.upper()
+    with pytest.warns(smc.DataWarning, match="only by case"):
+        smc.mixedlm(FORMULA, data)
+    data.loc[0, column] = " "
+    with pytest.raises(smc.DataError, match="blank labels"):
+        smc.mixedlm(FORMULA, data)
+
+
+@pytest.mark.parametrize(
+    ("save", "options", "message"),
+    [
+        (lambda d: d.to_csv(sep=";"), {}, "sep="),
+        (lambda d: d.to_csv(sep=";", decimal=","), {"sep": ";"}, "decimal="),
+        (lambda d: d.to_csv(sep=";", decimal=","), {"sep": ";", "decimal": ","}, None),
+        (lambda d: d.to_csv().replace(",", ", "), {}, "Did you mean ` y`"),
+        (lambda d: d.assign(item=" " + d.item + " ").to_csv(), {}, None),
+        (lambda d: d.to_csv() + ",,,,,,,,,,\n" * 3, {}, None),
+        (lambda d: d.to_csv() + "260,s01,i01,p,no,control,t0, ,1,1,9\n", {}, "because of ' '"),
+    ],
+)
+def test_files_as_spreadsheets_save_them(data, save, options, message):
+    read = pd.read_csv(io.StringIO(save(data)), **options)
+    if message:
+        with pytest.raises(smc.CrossedError, match=message):
+            smc.mixedlm(FORMULA, read)
+    else:
+        assert_same_fit(fit(FORMULA, read), fit(FORMULA, data))
+
+
+def test_collinear_columns_are_dropped_and_named(data):
+    with pytest.warns(smc.IdentifiabilityWarning, match="Dropped 'total'"):
+        found = smc.mixedlm("y ~ x + base + total + w + (1 | item)", data.assign(total=data.x + data.base)).fit()
+    pd.testing.assert_frame_equal(found.coef_table(), fit("y ~ x + base + w + (1 | item)", data).coef_table())
+    assert "collinear with earlier ones: total" in str(found.summary())
+    with pytest.warns(smc.IdentifiabilityWarning, match="1 of 2 values are not estimable"):
+        predicted = found.predict({"x": [1, 1], "base": [2, 2], "total": [3, 4], "w": [0, 0]})
+    assert predicted.isna().tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("formula", "change", "message"),
+    [
+        (FORMULA, lambda d: d.assign(item="i"), "'item' has one level"),
+        (FORMULA, lambda d: d.assign(item=range(260)), "'item' has one row for each level"),
+        ("y ~ (x | item)", lambda d: d.assign(item=np.arange(260) // 2), "260 random effects for 260 rows"),
+        (FORMULA, lambda d: d.assign(y=3.0), "is 3 in every fitted row"),
+        (FORMULA, lambda d: d.assign(y=2 * d.x + 1), "fixed effects fit y exactly"),
+        (FORMULA, lambda d: d.assign(y=d.groupby("item").y.transform("mean") + d.x), "random effects fit y exactly"),
+        (FORMULA, lambda d: d.assign(x=np.nan), "No rows are left.*'x' in 260"),
+        (FORMULA, lambda d: d[:0], "no rows"),
+        (FORMULA, lambda d: d.assign(a="p"), "only the level 'p'"),
+        (FORMULA, lambda d: d.assign(x=pd.date_range("2020", periods=260)), "convert it to numbers"),
+        (FORMULA, lambda d: pd.concat([d, d.x], axis=1), "2 columns named 'x'"),
+        (FORMULA, lambda d: "data.csv", "must be a data frame"),
+    ],
+)
+def test_data_that_cannot_be_fitted(data, formula, change, message):
+    with pytest.raises(smc.DataError, match=message):
+        smc.mixedlm(formula, change(data)).fit()
+
+
+def test_uncorrelated_slopes_fit_with_two_rows_a_level(data):
+    assert fit("y ~ x + (x || pair)", data.sort_values("subject").assign(pair=np.arange(260) // 2)).converged
+
+
+@pytest.mark.parametrize("reml", [True, False])
+@pytest.mark.parametrize(
+    ("formula", "named"),
+    [
+        ("y ~ (1 | item) + (1 | copy) + (1 | subject)", "of Intercept by item, Intercept by copy:"),
+        ("y ~ item + (1 | item) + (1 | subject)", "of Intercept by item:"),
+        ("y ~ (1 + treated | subject) + (1 | item)", "treated by subject:"),
+        ("y ~ (x | subject) + (base | subject)", "of Intercept by subject, Intercept by subject:"),
+    ],
+)
+def test_variances_that_the_data_cannot_identify(data, formula, named, reml):
+    with pytest.warns(smc.IdentifiabilityWarning, match=named):
+        found = fit(formula, data.assign(copy="c" + data.item, treated=1 * (data.arm == "treated")), reml)
+    assert found.converged
+    assert "cannot identify" in str(found.summary())

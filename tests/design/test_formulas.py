@@ -1,0 +1,128 @@
+"""A formula pasted from R means what it means in R, and one from statsmodels what it means there."""
+
+import numpy as np
+import pandas as pd
+import patsy
+import pytest
+from numpy.testing import assert_allclose
+
+import sm_crossed as smc
+from tests.helpers import assert_same_fit, fit
+
+
+def halve(values):
+    return values / 2
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("y*1000", lambda d: d.y * 1000),
+        ("-1000/y", lambda d: -1000 / d.y),
+        ("y - base", lambda d: d.y - d.base),
+        ("y^2", lambda d: d.y**2),
+        ("-k^2", lambda d: -(d.k**2)),
+        ("k^-1", lambda d: 1 / d.k),
+        ("k %% 2 + k %/% 3", lambda d: d.k % 2 + d.k // 3),
+        ("log(y) + sqrt(y) + exp(x) + abs(x)", lambda d: np.log(d.y) + d.y**0.5 + np.exp(d.x) + abs(d.x)),
+        ("log(y, 2) + log(y, base = 10)", lambda d: np.log2(d.y) + np.log10(d.y)),
+        ("scale(x)", lambda d: (d.x - d.x.mean()) / d.x.std()),
+        ("scale(x, scale = FALSE)", lambda d: d.x - d.x.mean()),
+        ("x - mean(x, na.rm = TRUE)", lambda d: d.x - d.x.mean()),
+        ("(x > 1) + (x > 2)", lambda d: 1 * (d.x > 1) + (d.x > 2)),
+        ("y * (x > 1 & k < 3 | !(w > 1))", lambda d: d.y * ((d.x > 1) & (d.k < 3) | (d.w <= 1))),
+        ("y * (a %in% c('p', 'q'))", lambda d: d.y * (d.a != "r")),
+        ("ifelse(a == 'p', y, -y)", lambda d: d.y.where(d.a == "p", -d.y)),
+        ("halve(np.log(Q('y')))", lambda d: np.log(d.y) / 2),
+        ("big * big * 1e-24", lambda d: d.k**2),
+    ],
+)
+def test_arithmetic_on_the_left_and_in_terms(data, text, expected):
+    data["k"] = np.arange(len(data), dtype="int8") % 5 + 1
+    data["big"] = data.k.astype(int) * 10**12
+    left, right = smc.mixedlm(f"{text} ~ (1 | item)", data), smc.mixedlm(f"base ~ I({text}) + (1 | item)", data)
+    assert_allclose(left.endog, expected(data), atol=1e-12)
+    assert_allclose(right.exog[:, 1], expected(data), atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "y*1000 ~ I(k^2) + log(w) + log(w + 1, 2) + (1 | item)",
+        "log(y) ~ scale(x) * factor(k) + (1 | item)",
+        "y ~ `a b` + I(x > 1 & k < 3) + I(a %in% c('p')) + C(k, contr.sum) + (x | item)",
+    ],
+)
+def test_other_tools_can_read_the_formula_with_patsy(data, formula):
+    data["k"], data["a b"] = np.arange(len(data)) % 5, data.base
+    model = smc.mixedlm(formula, data)
+    response, fixed = patsy.dmatrices(model.formula, data)
+    assert_allclose(response[:, 0], model.endog)
+    assert_allclose(fixed, model.exog)
+    assert_allclose(patsy.dmatrix(model.data.model_spec, data), model.exog)
+    assert (model.data.formula, model.crossed_formula) == (model.formula, formula)
+
+
+@pytest.mark.parametrize("name", ["resp.RT", "`a b`", "yield", "class", "C", "I", "T", "Größe", "log", "np", "x.1"])
+def test_awkward_column_names(data, name):
+    column = name.strip("`")
+    renamed = data.rename(columns={"w": column})
+    found = fit(
+        f"y ~ {name} + np.sqrt(y * 0 + {name}) + log({name}):C(b) + (1 | item)", renamed.assign(**{column: data.x + 9})
+    )
+    assert column in found.fe_params
+    assert_same_fit(found, fit("y ~ v + sqrt(v) + log(v):C(b) + (1 | item)", data.assign(v=data.x + 9)))
+    assert_same_fit(fit(f"y ~ (1 | {name})", data.rename(columns={"item": column})), fit("y ~ (1 | item)", data))
+
+
+def test_factor_takes_levels_and_labels(data):
+    model = smc.mixedlm(
+        "y ~ factor(a, levels = c('r', 'q', 'p'), labels = c('R', 'Q', 'P')) + relevel(b, 'yes') + (1 | item)", data
+    )
+    assert [name.rpartition("[")[2] for name in model.exog_names[1:]] == ["T.Q]", "T.P]", "T.no]"]
+
+
+def test_scale_skips_missing_values_and_sees_rows_that_are_dropped_later(data):
+    data.loc[:9, "x"], data.loc[10:29, "y"] = np.nan, np.nan
+    assert_allclose(
+        smc.mixedlm("y ~ scale(x) + (1 | item)", data).exog[:, 1], ((data.x - data.x.mean()) / data.x.std())[30:]
+    )
+    kept = data.x[30:]
+    assert_allclose(
+        smc.mixedlm("y ~ scale(x)", data, groups="item").exog[:, 1], (kept - kept.mean()) / kept.std(ddof=0)
+    )
+
+
+def test_double_bars_with_a_factor_have_no_correlations(data):
+    found = fit("y ~ a + (a || subject)", data)
+    assert found.varcorr().term2.isna().all()
+    assert_same_fit(
+        found, fit("y ~ a + (1 | subject) + (0 + dummy(a, 'q') | subject) + (0 + dummy(a, 'r') | subject)", data)
+    )
+
+
+def test_the_callers_own_names(data):
+    outer, knot, scale = data.base.sample(frac=1, random_state=1), 2.0, "not a function"  # noqa: F841
+    model = smc.mixedlm("y ~ outer + I(x - knot) + scale(w) + (1 | item)", data)
+    assert_allclose(model.exog[:, 1:3], np.column_stack([data.base, data.x - knot]))
+    assert smc.mixedlm("y ~ f(x) + (1 | item)", data, eval_env={"f": np.sign}).exog[:, 1].max() == 1
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        ("y ~ x + (1 | subjct)", "no column 'subjct'. Did you mean subject"),
+        ("y ~ log(Base) + (1 | item)", "no column 'Base'. Did you mean base"),
+        ("y ~ time.x2 + (1 | item)", "time.x2"),
+        ("y ~ sum + (1 | item)", "no column 'sum'"),
+        ("y ~ lg(x) + (1 | item)", r"calls lg\(\)"),
+        ("y ~ x", "no random term"),
+        ("y ~ I(x +) + (1 | item)", "not an expression"),
+        ("y ~ C(a, Treatment('z')) + (1 | item)", "contrast"),
+        ("y ~ frame.x + (1 | item)", "data frame 'frame'"),
+        ("a ~ x + (1 | item)", "must be numeric"),
+    ],
+)
+def test_errors_name_the_cause(data, formula, message):
+    with pytest.raises(smc.CrossedError, match=message):
+        smc.mixedlm(formula, data, eval_env={"frame": pd.DataFrame()})

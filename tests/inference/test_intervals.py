@@ -1,0 +1,152 @@
+"""Profile intervals against a dense search, and simulation against the model's own moments."""
+
+import dataclasses
+import warnings
+
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import optimize, stats
+
+import sm_crossed as smc
+from sm_crossed.inference import simulation
+from tests import dense
+from tests.data import load
+from tests.helpers import fit
+
+
+def test_profile_ends_of_a_singular_fit_are_where_the_deviance_has_risen_enough():
+    data = smc.datasets.reading_times().query("subject <= 8")
+    found = fit(
+        "logrt ~ so + (so | item)", data.assign(logrt=data.logrt + 0.04 * (data.item - 8) * (2 + data.so)), reml=False
+    )
+    assert found.is_singular()
+    ends, y, fixed = found.confint(alpha=0.1), found.model.endog, found.model.exog
+
+    def deviance(values):
+        first, rho, second, sigma = values
+        block = np.array([[first**2, rho * first * second], [rho * first * second, second**2]])
+        total = sigma**2 * np.eye(len(y)) + dense.term_covariance(data.item.to_numpy(), fixed, block)
+        return np.linalg.slogdet(2 * np.pi * total)[1] + dense.gls(y, fixed, total)[2]
+
+    assert ends.upper.iloc[1] == 1
+    for row, end in [(0, "lower"), (0, "upper"), (1, "lower"), (2, "lower"), (3, "upper")]:
+        bounds = [(0, 2), (-1, 1), (0, 2), (0.1, 2)]
+        bounds[row] = (ends[end].iloc[row],) * 2
+        best = optimize.minimize(deviance, ends.mean(axis=1)[:4], bounds=bounds)
+        assert best.fun + 2 * found.llf == pytest.approx(stats.chi2.ppf(0.9, 1), abs=2e-3)
+
+
+def test_wald_intervals_and_chosen_rows(data):
+    found = fit("y ~ x + (1 | item)", data)
+    wald = found.confint("wald")
+    assert_allclose(wald.loc["x"], found.fe_params["x"] + stats.norm.ppf([0.025, 0.975]) * found.bse_fe["x"])
+    assert wald.loc["sigma"].isna().all()
+    pd.testing.assert_frame_equal(found.confint(parameters=["x", "sigma"]), found.confint().loc[["x", "sigma"]])
+
+
+def test_simulated_responses_have_the_models_moments(data):
+    data = data[:60]
+    found = fit("y ~ x + offset(base) + (x | subject) + (1 | item)", data, weights="w")
+    draws, blocks, columns = found.simulate(6000, seed=1), found.cov_re.to_numpy(), found.model.exog_re
+    expected = np.diag(found.scale / data.w) + dense.term_covariance(
+        data.subject.to_numpy(), columns[:, :2], blocks[:2, :2]
+    )
+    expected += dense.term_covariance(data.item.to_numpy(), columns[:, 2:], blocks[2:, 2:])
+    whitened = np.linalg.solve(np.linalg.cholesky(expected), draws.sub(found.predict(), axis=0))
+    assert_allclose(whitened @ whitened.T / 6000, np.eye(60), atol=5 * np.sqrt(2 / 6000))
+    assert draws.index.equals(data.index)
+
+
+def test_bootstrap_draws_are_fits_to_the_simulated_responses(data):
+    found = fit("y ~ x + offset(base) + (x | subject) + (1 | item)", data, weights="w")
+    draws, responses = found.parametric_bootstrap(4, seed=3).draws, found.simulate(4, seed=3)
+    explained = found.parametric_bootstrap(4, seed=3, statistic=lambda refit: refit.r2_snijders_bosker())
+    assert list(draws) == list(found.confint("wald").index)
+    for number, response in responses.items():
+        with warnings.catch_warnings(action="ignore", category=smc.SingularFitWarning):
+            refit = found.update(data=data.assign(y=response))
+        assert_allclose(draws.iloc[number], [*refit.varcorr().sdcor[[0, 2, 1, 3, 4]], *refit.fe_params], atol=1e-4)
+        assert explained.draws["item", "level2"][number] == pytest.approx(
+            refit.r2_snijders_bosker().level2["item"], abs=1e-4
+        )
+    assert explained.conf_int().loc["item"].shape == (6, 2)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::DeprecationWarning")
+def test_a_seed_gives_the_same_draws_on_any_workers():
+    from distributed import Client
+
+    found = fit("Reaction ~ Days + (1 | Subject)", load("lme4:sleepstudy"))
+    expected = found.parametric_bootstrap(520, seed=7).draws
+    pd.testing.assert_frame_equal(found.parametric_bootstrap(520, seed=7, n_jobs=2).draws, expected, check_exact=True)
+    with Client(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None) as client:
+        with joblib.parallel_config(backend="dask"):
+            draws = found.parametric_bootstrap(520, seed=7, n_jobs=-1).draws
+        assert client.run(lambda dask_worker: dask_worker.state.executed_count).popitem()[1] > 0
+    pd.testing.assert_frame_equal(draws, expected, check_exact=True)
+
+
+def test_failed_replicates_are_counted_and_reported(data, monkeypatch):
+    found, refit = fit("y ~ x + (1 | item)", data), simulation.Population.refit
+
+    def every_fifth_fails(*arguments):
+        optima = refit(*arguments)
+        return dataclasses.replace(optima, converged=np.arange(len(optima.converged)) % 5 > 0)
+
+    monkeypatch.setattr(simulation.Population, "refit", every_fifth_fails)
+    with pytest.warns(smc.ConvergenceWarning, match="4 of 20 refits"):
+        result = found.parametric_bootstrap(20, seed=0)
+    assert (result.failed, len(result.draws)) == (4, 16)
+
+
+def test_bootstrap_likelihood_ratio_test_approaches_the_exact_one():
+    """In a balanced design the ratio is a function of an exact t statistic."""
+    data = load("lme4:sleepstudy").query("Days in (1, 2)")
+    small, large = (fit(f"Reaction ~ {terms} + (1 | Subject)", data) for terms in ("1", "Days"))
+    exact = stats.ttest_rel(data.Reaction[::2], data.Reaction[1::2]).pvalue
+    assert smc.anova(small, large, bootstrap=1000, seed=1).p_bootstrap.iloc[1] == pytest.approx(exact, abs=0.045)
+
+
+@pytest.mark.parametrize(("effect", "subjects"), [(0, 18), (12, 10), (12, 36)])
+def test_power_is_that_of_the_paired_t_test(effect, subjects):
+    found = fit("Reaction ~ Days + (1 | Subject)", load("lme4:sleepstudy").query("Days in (1, 2)"))
+    shift, critical = effect / np.sqrt(2 * found.scale / subjects), stats.t.ppf(0.975, subjects - 1)
+    exact = stats.ncf.sf(critical**2, 1, subjects - 1, shift**2) if effect else 0.05
+    power = found.power("Days", 400, effect=effect, levels={"Subject": subjects}, seed=2)
+    assert power.power == pytest.approx(exact, abs=3 * np.sqrt(exact * (1 - exact) / 400))
+    assert power.lower < power.power < power.upper
+
+
+def test_resizing_keeps_a_latin_square_balanced_and_nested_factors_nested():
+    from sm_crossed.inference.power import resized
+
+    crossed = fit("logrt ~ so + (so | subject) + (1 | item)", smc.datasets.reading_times())
+    problem, _ = resized(crossed._fit, {"subject": 14, "item": 32})
+    assert (problem.rows, list(problem.levels)) == (14 * 32, [14, 14, 32])
+    assert_allclose(problem.fixed_with_effects[problem.terms[1].places, 1], 0, atol=1e-12)
+    nested = fit("strength ~ (1 | batch/cask)", load("lme4:Pastes"))
+    assert list(resized(nested._fit, {"batch": 25})[0].levels) == [25, 75]
+
+
+@pytest.mark.parametrize(
+    ("term", "powers"), [("ar1(0 + time | subject)", 9), ("cs(0 + time | subject, hom = TRUE)", 1)]
+)
+def test_profile_ends_of_a_structure(data, term, powers):
+    data = data[:120]
+    found = fit(f"y ~ x + {term}", data, reml=False)
+    ends, lags = found.confint()[:3], abs(np.arange(4)[:, None] - np.arange(4)).clip(max=powers)
+
+    def deviance(values):
+        random = dense.term_covariance(data.subject.to_numpy(), found.model.exog_re, values[0] ** 2 * values[1] ** lags)
+        total = values[2] ** 2 * np.eye(len(data)) + random
+        return np.linalg.slogdet(2 * np.pi * total)[1] + dense.gls(found.model.endog, found.model.exog, total)[2]
+
+    assert list(ends.index) == ["sd|subject", "cor|subject", "sigma"]
+    for row, end in [(0, "lower"), (0, "upper"), (1, "lower"), (2, "upper")]:
+        bounds = [(0.1, 5), (-0.3, 1), (0.1, 5)]
+        bounds[row] = (ends[end].iloc[row],) * 2
+        best = optimize.minimize(deviance, ends.mean(axis=1), bounds=bounds)
+        assert best.fun + 2 * found.llf == pytest.approx(stats.chi2.ppf(0.95, 1), abs=2e-3)

@@ -1,0 +1,132 @@
+"""F tests, Kenward-Roger where R is no oracle, and comparisons of fits."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import sm_crossed as smc
+from tests import dense
+from tests.data import load
+from tests.helpers import fit
+
+
+def dense_kenward_roger(fixed, pieces, values):
+    """Standard errors and df for V = Σ valueᵢ pieceᵢ, from equations in Kenward and Roger (1997)."""
+    precision = np.linalg.inv(np.tensordot(values, pieces, 1))
+    weighted = precision @ fixed
+    phi = np.linalg.inv(fixed.T @ weighted)
+    projected = (precision - weighted @ phi @ weighted.T) @ pieces
+    w = 2 * np.linalg.inv(np.einsum("aij,bji->ab", projected, projected))
+    p = weighted.T @ pieces @ weighted
+    bias = sum(
+        w[a, b] * (weighted.T @ pieces[a] @ precision @ pieces[b] @ weighted - p[a] @ phi @ p[b])
+        for a, b in np.ndindex(w.shape)
+    )
+    slopes = np.einsum("aii->ai", phi @ p @ phi)
+    return np.sqrt(np.diag(phi + 2 * phi @ bias @ phi)), 2 * np.diag(phi) ** 2 / np.einsum(
+        "ai,ab,bi->i", slopes, w, slopes
+    )
+
+
+@pytest.mark.parametrize(
+    ("term", "patterns"),
+    [
+        ("diag(0 + b | subject)", [np.diag([1, 0]), np.diag([0, 1])]),
+        ("diag(0 + b | subject, hom = TRUE)", [np.eye(2)]),
+        ("cs(0 + b | subject, hom = TRUE)", [np.eye(2), 1 - np.eye(2)]),
+    ],
+)
+def test_kenward_roger_with_weights_and_structures(data, term, patterns):
+    found = fit(f"y ~ x + arm + {term} + (1 | item)", data, weights=100 * data.w)
+    subject, item, columns = data.subject.to_numpy(), data.item.to_numpy(), found.model.exog_re
+    pieces = [dense.term_covariance(subject, columns[:, :2], pattern) for pattern in patterns]
+    pieces += [1.0 * (item[:, None] == item), np.diag(0.01 / data.w)]
+    values = [found.cov_re.to_numpy()[:2, :2][pattern > 0][0] for pattern in patterns] + [
+        found.cov_re.iloc[2, 2],
+        found.scale,
+    ]
+    table = found.coef_table(ddf="kenward-roger")
+    assert_allclose([table.se, table.df], dense_kenward_roger(found.model.exog, np.array(pieces), values), rtol=1e-7)
+
+
+def test_kenward_roger_refuses_what_it_does_not_cover(data):
+    with pytest.raises(smc.CrossedError, match="REML"):
+        fit("y ~ x + (1 | item)", data, reml=False).anova(ddf="kenward-roger")
+    with pytest.raises(smc.CrossedError, match=r"ar1\(0 \+ time \| subject\)"):
+        fit("y ~ x + ar1(0 + time | subject)", data).coef_table(ddf="kenward-roger")
+
+
+def test_degrees_of_freedom_at_a_zero_variance():
+    found = fit("Yield ~ (1 | Batch)", load("lme4:Dyestuff2"))
+    assert [found.coef_table(ddf).df.item() for ddf in ("satterthwaite", "kenward-roger")] == pytest.approx([29, 5])
+
+
+@pytest.mark.parametrize("coding", ["Sum", "Helmert", "Treatment(1)"])
+def test_f_tests_do_not_depend_on_the_coding(data, coding):
+    plain = fit("y ~ a * b + a * x + (1 | subject)", data)
+    coded = fit(f"y ~ C(a, {coding}) * C(b, {coding}) + C(a, {coding}) * x + (1 | subject)", data)
+    assert_allclose(coded.anova(), plain.anova(), rtol=1e-5)
+    for kind in (1, 2):
+        assert_allclose(coded.anova(kind).F, plain.anova(kind).F, rtol=1e-5)
+
+
+def test_anova_orders_by_size_and_refits_by_ml(data):
+    small, large = (fit(f"y ~ {terms} + (1 | item)", data) for terms in ("x", "x + a"))
+    table = smc.anova(large, small)
+    assert list(table) == ["npar", "aic", "bic", "loglik", "deviance", "chisq", "df", "p"]
+    assert list(table.index) == ["fit1", "fit0"]
+    assert_allclose(table.loglik, [one.update(reml=False).llf for one in (small, large)])
+    shuffled = large.update(data=data.sample(frac=1, random_state=0))
+    assert_allclose(smc.anova(shuffled, small), table, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("formula", "change", "arguments", "message"),
+    [
+        ("y ~ x", lambda d: d[1:], {}, "259 and 258|different rows"),
+        ("y ~ base", lambda d: d, {}, "equally many"),
+        ("log(y) ~ x", lambda d: d, {}, "different responses"),
+        ("y ~ x", lambda d: d, {"weights": "w"}, "different weights"),
+    ],
+)
+def test_fits_that_cannot_be_compared(data, formula, change, arguments, message):
+    data.loc[1, "x"], data.loc[2, "base"] = np.nan, np.nan
+    data.loc[2, ["y", "item"]] = data.loc[1, ["y", "item"]]
+    first, second = fit("y ~ x + (1 | item)", data), fit(f"{formula} + (1 | item)", change(data), **arguments)
+    with pytest.raises(smc.DataError, match=message):
+        smc.anova(first, second)
+    with pytest.raises(smc.DataError, match=message):
+        first.r2_snijders_bosker(null=second)
+
+
+def test_update(data):
+    found = fit("y ~ x + (1 | item) + (1 | subject)", data, weights=data.w, reml=False)
+    changed = found.update(". ~ . + a - (1 | item)", data[20:])
+    assert changed.llf == pytest.approx(fit("y ~ x + a + (1 | subject)", data[20:], weights="w", reml=False).llf)
+
+
+def test_separate_regressions_equal_least_squares(data):
+    data = data.assign(x=data.x + 1e6)[~((data.item == "i03") & (data.b == "yes"))]
+    with pytest.warns(smc.IdentifiabilityWarning, match="1 of 12 groups"):
+        found = smc.lmlist("y ~ b + x | item", data)
+    assert found.params.loc["i03"].isna().tolist() == [False, True, False]
+    for item, columns in (("i03", ["x"]), ("i04", ["b[T.yes]", "x"])):
+        rows = data[data.item == item].assign(**{"b[T.yes]": lambda d: d.b == "yes"})
+        centred = rows[columns] - rows[columns].mean()
+        slopes, squares = np.linalg.lstsq(centred.astype(float), rows.y - rows.y.mean())[:2]
+        errors = np.sqrt(
+            np.diag(np.linalg.inv((centred.T @ centred).astype(float))) * squares / (len(rows) - len(columns) - 1)
+        )
+        assert_allclose(pd.concat([found.params.loc[item, columns], found.bse.loc[item, columns]]), [*slopes, *errors])
+
+
+def test_custom_contrasts_of_marginal_means(data):
+    means = fit("y ~ a * b + (1 | item)", data).emmeans("a", by="b")
+    table = means.table.estimate.unstack()
+    found = means.contrast({"ends": [1, 0, -1], "middle": {"q": 1, "p": -0.5, "r": -0.5}})
+    assert_allclose(found.estimate.unstack(), [table.loc["p"] - table.loc["r"], 1.5 * (table.loc["q"] - table.mean())])
+    with pytest.raises(smc.CrossedError, match="one weight for each of the 3 means"):
+        means.contrast([1, -1])
+    with pytest.raises(smc.CrossedError, match="how y was transformed"):
+        means.back_transform()
