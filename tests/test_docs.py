@@ -1,0 +1,70 @@
+"""Run the code in the README and the docs. As a script, rewrite their printed output and their figures."""
+
+import contextlib
+import io
+import re
+import runpy
+import warnings
+from pathlib import Path
+
+import pytest
+from matplotlib import pyplot
+
+import sm_crossed as smc
+
+ROOT = Path(__file__).parent.parent
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text("utf-8")
+]
+BLOCK = re.compile(
+    r"```python\n(?P<code>.*?)```\n(\n```text\n(?P<output>.*?)```\n)?(\n!\[[^\n]*\]\((?P<figure>\S+)\))?", re.S
+)
+NUMBER = re.compile(r"-?\d+\.\d+(?:e-?\d+)?")
+
+
+def run(page):
+    """Each block of a page, with what it printed."""
+    namespace = {}
+    for block in BLOCK.finditer(page.read_text("utf-8")):
+        with contextlib.redirect_stdout(io.StringIO()) as printed, warnings.catch_warnings():
+            warnings.simplefilter("ignore", smc.SingularFitWarning)
+            exec(block["code"], namespace)
+        yield block, re.sub(r" +\n", "\n", printed.getvalue()).rstrip() + "\n"
+        pyplot.close("all")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_prints_what_the_page_shows(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for block, printed in run(page):
+        assert bool(block["figure"]) == bool(pyplot.get_fignums())
+        if shown := block["output"]:
+            assert NUMBER.sub("", printed).split() == NUMBER.sub("", shown).split()
+            for ours, theirs in zip(NUMBER.findall(printed), NUMBER.findall(shown), strict=True):
+                assert float(ours) == pytest.approx(
+                    float(theirs), rel=1e-3, abs=1.5 * 10.0 ** -len(theirs.partition(".")[2])
+                )
+
+
+def test_the_worked_example(capsys):
+    runpy.run_path(str(ROOT / "examples" / "reading_times.py"))
+    assert re.search(r"REML criterion: +696.8.*level2", capsys.readouterr().out, re.S)
+
+
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    added = [name for name in vars(smc.CrossedLMResults) if not name.startswith("_")]
+    assert [name for name in [*smc.__all__, *added] if name not in reference] == []
+
+
+if __name__ == "__main__":
+    for page in ROOT.glob("docs/tutorial-*.md"):
+        text, changes = page.read_text("utf-8"), []
+        for block, printed in run(page):
+            if block["figure"]:
+                pyplot.gcf().savefig(page.parent / block["figure"], dpi=90)
+            if block["output"] is not None:
+                changes.append((*block.span("output"), printed))
+        for start, stop, printed in reversed(changes):
+            text = text[:start] + printed + text[stop:]
+        page.write_text(text, "utf-8")
