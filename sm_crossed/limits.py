@@ -1,7 +1,6 @@
 """The stated limits on a model's size. Each is checked before the work that it guards."""
 
 import numpy as np
-import psutil
 
 from .errors import LimitError
 
@@ -24,6 +23,8 @@ def require_memory(numbers: float, cause: str) -> None:
     size = 8 * numbers
     if size < 5e7:
         return
+    import psutil  # Slow to import, and small models never get here.
+
     try:
         if size > psutil.virtual_memory().available:
             raise MemoryError

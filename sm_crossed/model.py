@@ -10,7 +10,7 @@ from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMResults, M
 
 from . import saving
 from .adapter import inwards, outwards
-from .adapter.arguments import check_start, most_steps_of, with_free_pattern
+from .adapter.arguments import check_start, most_steps_of, refuse_unknown, with_free_pattern
 from .adapter.layout import Layout
 from .adapter.likelihood import StockLikelihood
 from .adapter.private import ArrayData, FrameData, results_inside
@@ -98,6 +98,7 @@ class CrossedLM(MixedLM):
         eval_env: Any = None,
         use_sqrt: bool = True,
         like: "CrossedLM | None" = None,
+        **unknown: Any,
     ) -> "CrossedLM":
         """A model from an lme4 formula, from `smf.mixedlm`'s arguments, or from both.
 
@@ -120,6 +121,7 @@ class CrossedLM(MixedLM):
         eval_env
             Where the formula finds names that are not columns: a dict, or a depth as in statsmodels.
         """
+        refuse_unknown("mixedlm", unknown)
         if like:
             return _Recoded(like, replace(like._rows.source.with_data(data), formula=formula))
         vectors = {"groups": groups, "weights": weights, "offset": offset}

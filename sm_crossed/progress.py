@@ -4,8 +4,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tqdm import tqdm
-
 SECONDS_BEFORE_SHOWING = 2.0
 
 
@@ -14,6 +12,8 @@ def progress(label: str, unit: str, total: int | None = None, wanted: bool = Tru
     if not wanted:
         yield lambda count=1: None
         return
+    from tqdm import tqdm  # Slow to import, and most fits show no bar.
+
     # A notebook's stream is not a terminal, but redraws a line as one does.
     hidden = False if "ipykernel" in sys.modules else None
     with tqdm(

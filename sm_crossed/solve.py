@@ -20,7 +20,7 @@ from .progress import progress
 from .threads import limited_threads
 
 # Blocks this large are worth BLAS's threads.
-THREADED_BLOCK = 200
+THREADED_BLOCK = 300
 # So many copies of each panel are alive at the peak of a step.
 PANEL_COPIES = 7
 

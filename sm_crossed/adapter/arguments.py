@@ -1,5 +1,6 @@
 """The arguments of stock's `fit`: each is honoured, or changes nothing about the model, or is refused."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -15,14 +16,20 @@ from .layout import Layout
 _OPTIMISER_OPTIONS = {"gtol", "maxiter", "eps", "maxcor", "ftol", "tol", "disp", "maxls"}
 
 
+_ADVICE = {
+    "reml": " Write .fit(reml=False) for ML.",
+    "family": " Only Gaussian responses are supported.",
+    **dict.fromkeys(["weights", "offset"], " Give it to smc.mixedlm."),
+}
+
+
+def refuse_unknown(function: str, names: Iterable[str]) -> None:
+    for name in names:
+        raise TypeError(f"{function}() got an unexpected keyword argument {name!r}.{_ADVICE.get(name.lower(), '')}")
+
+
 def most_steps_of(options: dict[str, Any]) -> int:
-    if unknown := sorted(set(options) - _OPTIMISER_OPTIONS):
-        advice = {
-            "reml": " Did you mean reml?",
-            "weights": " Give it to smc.mixedlm.",
-            "offset": " Give it to smc.mixedlm.",
-        }
-        raise TypeError(f"fit() got an unexpected keyword argument {unknown[0]!r}.{advice.get(unknown[0].lower(), '')}")
+    refuse_unknown("fit", sorted(set(options) - _OPTIMISER_OPTIONS))
     return MOST_STEPS if options.get("maxiter") is None else int(options["maxiter"])
 
 

@@ -126,7 +126,16 @@ def _build(source: Source, beside: Term | None) -> Design:
 
     levels = {text: found.levels for text, found in values.items() if isinstance(found, Labels)}
     recipe = Recipe(
-        formula, rows.scope, rows.variables, levels, coding, basis.kept, basis.null_space, source.offset, ()
+        formula,
+        rows.scope,
+        rows.variables,
+        levels,
+        coding,
+        basis.kept,
+        basis.null_space,
+        source.weights,
+        source.offset,
+        (),
     )
     offset = np.sum(offsets, axis=0) if offsets else None
     return Design(source, recipe, rows, values, response, offset, weights, root_weights, fixed, basis, ()).with_parts(

@@ -3,6 +3,7 @@
 import ast
 import keyword
 import operator
+import re
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, reduce
@@ -14,11 +15,12 @@ import pandas as pd
 
 from ..errors import FormulaError
 from ..formula.tokens import Token, tokenise, unquote
-from .functions import FUNCTIONS, IN_PATSY, SEES_MISSING
+from .functions import CONTRASTS_IN_PATSY, FUNCTIONS, IN_PATSY, SEES_MISSING
 
 _PYTHON_OPERATORS = {"^": "**", "%%": "%", "%/%": "//"}
 # As keywords, R's logical operators bind more loosely than comparisons, as they do in R.
 _AS_KEYWORDS = {"&": "and", "&&": "and", "|": "or", "||": "or", "!": "not", "%in%": "in"}
+_LOOSER = {*["*", "/", "+", "-", ",", "=", "<", ">", "<=", ">=", "==", "!=", "&", "&&", "|", "||", "!", "if", "else"]}
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Expression:
 
 def read_expression(text: str, columns: Container[str], outside: Mapping[str, Any]) -> Expression:
     """`outside` holds the caller's names. A column comes before them, except where it would have to be called."""
-    tokens = _with_q_as_backticks(tokenise(text))
+    tokens = _with_r_precedence(_with_ranges(_with_q_as_backticks(tokenise(text))))
     used: dict[str, int] = {}
     names: dict[tuple[str, bool], int] = {}
     pieces: list[tuple[str, str]] = []
@@ -67,7 +69,13 @@ def read_expression(text: str, columns: Container[str], outside: Mapping[str, An
         else:
             name = word if word in FUNCTIONS else word.partition(".")[0]
             number = names.setdefault((name, after == "(" and name == word), len(names))
-            translated = word if name in outside else IN_PATSY.get(word, name.replace(".", "_") + word[len(name) :])
+            translated = (
+                word
+                if name in outside
+                else (IN_PATSY if after == "(" else IN_PATSY | CONTRASTS_IN_PATSY).get(
+                    word, name.replace(".", "_") + word[len(name) :]
+                )
+            )
             pieces.append((f"_n{number}{word[len(name) :]}", translated))
     sees_missing = any(token.text in SEES_MISSING or token.text.rpartition(".")[2] in SEES_MISSING for token in tokens)
     source, for_patsy = (" ".join(side) for side in zip(*pieces, strict=True))
@@ -82,6 +90,48 @@ def _with_q_as_backticks(tokens: list[Token]) -> list[Token]:
             name = result[-2].text[1:-1].replace("\\'", "'").replace('\\"', '"')
             result[-4:] = [Token("quoted", f"`{name}`", result[-4].start)]
     return result
+
+
+def _with_ranges(tokens: list[Token]) -> list[Token]:
+    """R's `2:4`, outside of subscripts, as a list."""
+    result: list[Token] = []
+    brackets: list[str] = []
+    for token in tokens:
+        brackets = (
+            [*brackets, token.text] if token.text in "([{" else brackets[:-1] if token.text in ")]}" else brackets
+        )
+        result.append(token)
+        if brackets[-1:] == ["("] and (
+            ends := re.fullmatch(r"(\d{1,4}):(\d{1,4})", "".join(t.text for t in result[-3:]))
+        ):
+            first, last = map(int, ends.groups())
+            step = 1 if first <= last else -1
+            result[-3:] = [Token("symbol", str([*range(first, last + step, step)]), token.start)]
+    return result
+
+
+def _with_r_precedence(tokens: list[Token]) -> list[Token]:
+    """Bracket each %%, %/% and %in% with its operands: in R they bind more tightly than * and /."""
+
+    def operand_end(index: int, step: int) -> int:
+        depth = 0
+        while 0 <= index + step < len(tokens):
+            token, before = tokens[index + step], tokens[max(index + step - 1, 0)]
+            depth += step * ((token.text in "([{") - (token.text in ")]}"))
+            is_sign = token.text in "+-" and (token is before or (before.kind == "symbol" and before.text not in ")]}"))
+            if depth < 0 or (depth == 0 and token.text in _LOOSER and not is_sign):
+                break
+            index += step
+        return index
+
+    spans = {
+        (operand_end(i, -1), operand_end(i, 1)) for i, token in enumerate(tokens) if token.text in ("%%", "%/%", "%in%")
+    }
+    opening, closing = ([span[side] for span in spans] for side in (0, 1))
+    left, right = Token("symbol", "(", 0), Token("symbol", ")", 0)
+    return [
+        t for i, token in enumerate(tokens) for t in (*[left] * opening.count(i), token, *[right] * closing.count(i))
+    ]
 
 
 def _leading_column(word: str, called: bool, columns: Container[str], outside: Mapping[str, Any]) -> str | None:

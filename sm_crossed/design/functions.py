@@ -53,19 +53,16 @@ class _Poly:
 
 
 class _Factor:
-    def memorize_chunk(self, x: Any, levels: Any = None, labels: Any = None) -> None:
+    def memorize_chunk(self, x: Any, levels: Any = None, labels: Any = None, ordered: bool = False) -> None:
         self.levels = None if levels is None and labels is None else list(pd.Categorical(x, levels).categories)
 
     def memorize_finish(self) -> None:
         pass
 
-    def transform(self, x: Any, levels: Any = None, labels: Any = None) -> pd.Series:
-        x = pd.Series(x)
+    def transform(self, x: Any, levels: Any = None, labels: Any = None, ordered: bool = False) -> pd.Series:
         if self.levels is None:
-            return x.astype("category")
-        if len(unlisted := x[~x.isin(self.levels) & x.notna()]):
-            raise ValueError(f"the value {unlisted.tolist()[0]!r} is not among the levels")
-        result = pd.Series(pd.Categorical(x, self.levels))
+            return pd.Series(x).astype("category")
+        result = _in_levels(x, self.levels)
         return result if labels is None else result.cat.rename_categories(list(labels))
 
 
@@ -79,11 +76,31 @@ def _relevel(x: Any, ref: Any) -> pd.Series:
     return x.cat.reorder_categories([first, *(level for level in levels if level != first)])
 
 
-def _as_numeric(x: Any) -> pd.Series:
-    x = pd.Series(x)
-    if isinstance(x.dtype, pd.CategoricalDtype):
-        return (x.cat.codes + 1.0).where(x.notna())
-    return pd.to_numeric(x).astype(float)
+class _AsNumeric:
+    """As in R, a factor gives the positions of its levels."""
+
+    def memorize_chunk(self, x: Any) -> None:
+        self.levels = list(x.cat.categories) if isinstance(getattr(x, "dtype", None), pd.CategoricalDtype) else None
+
+    def memorize_finish(self) -> None:
+        pass
+
+    def transform(self, x: Any) -> Any:
+        if self.levels is None:
+            return pd.to_numeric(pd.Series(x)).astype(float)
+        return _in_levels(x, self.levels).cat.codes.replace(-1, np.nan) + 1.0
+
+
+class _AsInteger(_AsNumeric):
+    def transform(self, x: Any) -> Any:
+        return np.trunc(super().transform(x))
+
+
+def _in_levels(x: Any, levels: list[Any]) -> pd.Series:
+    x = pd.Series(x).astype(object)
+    if len(unlisted := x[~x.isin(levels) & x.notna()]):
+        raise ValueError(f"the value {unlisted.tolist()[0]!r} is not among the levels")
+    return pd.Series(pd.Categorical(x, levels))
 
 
 def _coded(x: Any, codes: dict[str, float]) -> pd.Series:
@@ -98,12 +115,19 @@ def _interaction(*parts: Any) -> pd.Series:
 
 
 def _summary(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, na_rm=True: function(np.asarray(x, dtype=float))
+    return lambda x, *, na_rm=True: function(np.asarray(x, dtype=float))
 
 
 def _if_else(test: Any, yes: Any, no: Any) -> pd.Series:
     test = pd.Series(test)
     return pd.Series(np.where(test.fillna(False), yes, no)).where(test.notna().to_numpy())
+
+
+class _TreatmentByPosition(builtins.Treatment):
+    """patsy would take a number for a level of that name, if there is one."""
+
+    def code_without_intercept(self, levels: Any) -> Any:
+        return builtins.Treatment(levels[self.reference - 1]).code_without_intercept(levels)
 
 
 CategoricalBox = type(builtins.C(None))
@@ -130,7 +154,18 @@ _NUMPY = [
 IN_PATSY = {name: f"np.{name}" for name in [*_NUMPY, "log", "mean", "median"]}
 IN_PATSY |= {"ceiling": "np.ceil", "pmin": "np.minimum", "pmax": "np.maximum", "ifelse": "np.where"}
 IN_PATSY |= {"factor": "C", "as.factor": "C", "TRUE": "True", "FALSE": "False", "T": "True", "F": "False"}
-IN_PATSY |= {"contr.sum": "Sum", "contr.treatment": "Treatment", "contr.helmert": "Helmert", "contr.poly": "Poly"}
+# Only where they are not called: their arguments mean other things to patsy.
+CONTRASTS_IN_PATSY = {
+    "contr.sum": "Sum",
+    "contr.treatment": "Treatment",
+    "contr.helmert": "Helmert",
+    "contr.poly": "Poly",
+}
+SUBSTITUTES = {
+    "cut": "pd.cut(x, bins)",
+    "ns": "cr(x, df=3, constraints='center')",
+    "ave": "x.groupby(g).transform('mean')",
+}
 
 PATSY_SCALE = patsy.stateful_transform(_Standardize)
 FUNCTIONS: dict[str, Any] = {
@@ -143,10 +178,11 @@ FUNCTIONS: dict[str, Any] = {
     "poly": patsy.stateful_transform(_Poly),
     "factor": patsy.stateful_transform(_Factor),
     "as.factor": patsy.stateful_transform(_Factor),
+    "ordered": patsy.stateful_transform(_Factor),
     "relevel": _relevel,
     "interaction": _interaction,
-    "as.numeric": _as_numeric,
-    "as.integer": lambda x: np.trunc(_as_numeric(x)),
+    "as.numeric": patsy.stateful_transform(_AsNumeric),
+    "as.integer": patsy.stateful_transform(_AsInteger),
     "as.character": lambda x: pd.Series(x).astype(str),
     "column": lambda matrix, index: np.asarray(matrix)[:, index],
     "coded": _coded,
@@ -167,12 +203,12 @@ FUNCTIONS: dict[str, Any] = {
     "mean": _summary(np.nanmean),
     "median": _summary(np.nanmedian),
     "sd": _summary(lambda x: np.nanstd(x, ddof=1)),
-    "min": _summary(np.nanmin),
-    "max": _summary(np.nanmax),
-    "contr.sum": builtins.Sum,
-    "contr.treatment": builtins.Treatment,
-    "contr.helmert": builtins.Helmert,
-    "contr.poly": builtins.Poly,
+    "min": lambda *parts, na_rm=True: np.nanmin(np.hstack(parts)),
+    "max": lambda *parts, na_rm=True: np.nanmax(np.hstack(parts)),
+    "contr.sum": lambda n=None: builtins.Sum(),
+    "contr.treatment": lambda n=None, base=1: _TreatmentByPosition(base),
+    "contr.helmert": lambda n=None: builtins.Helmert(),
+    "contr.poly": lambda n=None: builtins.Poly(),
     "TRUE": True,
     "FALSE": False,
     "T": True,

@@ -1,6 +1,7 @@
 """Categorical values as codes, and the checks that catch numbers or labels damaged on their way in."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ from ..errors import DataError, DataWarning, warn
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _LOCAL_NUMBER = re.compile(r"[-+−]?[$€£]?(\d+([.,'’\s]\d+)*|[.,]\d+)([eE][-+]?\d+)?\s?[%€]?")
+_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s?([^\W\d_]{1,8})")
 _NO_VALUE = re.compile(r"\W*|n[./]?a\.?|nan|null|missing|#.*[!?]|#n/[av]", re.IGNORECASE)
 # More numbers than this among a column's labels make it a measurement, not a factor.
 MOST_NUMERIC_LABELS = 20
@@ -83,8 +85,10 @@ def check_not_numbers_as_text(name: str, labels: Labels) -> None:
     numeric = {text for text in texts if _NUMBER.fullmatch(text.strip()) or _LOCAL_NUMBER.fullmatch(text.strip())}
     words = [text for text in texts if text not in numeric and not _NO_VALUE.fullmatch(text.strip())]
     offenders = [text for text in texts if not _NUMBER.fullmatch(text.strip())]
-    if (numeric and offenders and not words) or len(numeric) > max(MOST_NUMERIC_LABELS, 3 * len(words)):
-        cause = f"because of {examples(offenders)}" if offenders else f"such as {examples(texts)}"
+    with_units = Counter(found[1] for text in words if (found := _WITH_UNIT.fullmatch(text.strip())))
+    measured = len(numeric) + max(with_units.values(), default=0)
+    if (numeric and offenders and not words) or measured > max(MOST_NUMERIC_LABELS, 0.75 * len(texts)):
+        cause = f"because of {examples(words or offenders)}" if offenders else f"such as {examples(texts)}"
         raise DataError(
             f"{name!r} holds numbers stored as text, {cause}. Give read_csv the file's decimal=, thousands= or "
             f"na_values=, or convert it with pd.to_numeric. If it is a factor, write C({name})."

@@ -9,11 +9,11 @@ import numpy as np
 from .. import limits
 from ..arrays import Floats, Indices
 from ..basis import Basis, orthonormalise
-from ..errors import DataError, IdentifiabilityWarning, warn
+from ..errors import DataError, DataWarning, IdentifiabilityWarning, warn
 from ..formula import INTERCEPT, RandomTerm, Term, quote, term_name
 from . import components
 from .coding import Coding
-from .labels import combine, examples
+from .labels import Labels, combine, examples
 from .recipe import Grouping, RandomPart
 from .rows import Rows
 from .source import Component, Source
@@ -95,7 +95,12 @@ class PartBuilder:
         limits.require_at_most(len(coding.names), limits.RANDOM_COLUMNS, f"The random term {term}", "columns")
         limits.require_memory(6.0 * len(codes) * len(coding.names), f"The term {term} has {len(coding.names)} columns.")
         columns, basis = coding.matrix(self.values, len(codes)), None
-        if term.structure == "us" and len(coding.names) > 1:
+        # Two variances and one correlation are any 2 × 2 covariance, which can be whitened.
+        is_free = len(coding.names) == 2 and term.structure in ("cs", "ar1") and not term.homogeneous
+        structure = "us" if is_free else term.structure
+        if structure == "ar1":
+            _check_order(coding, self.values)
+        if structure == "us" and len(coding.names) > 1:
             basis = orthonormalise(columns, self.root_weights, lambda: coding.spreads(self.values))
         kept = basis.kept if basis else np.flatnonzero(columns.any(axis=0))
         if not len(kept):
@@ -106,15 +111,28 @@ class PartBuilder:
             columns = columns[:, kept]
         names = tuple(coding.names[column] for column in kept)
         part = RandomPart(
-            grouping, names, term.structure, term.homogeneous, term, coding, kept, request.origin, request.component
+            grouping, names, structure, term.homogeneous, term, coding, kept, request.origin, request.component
         )
         return part, PartRows(codes, columns, basis)
+
+
+def _check_order(coding: Coding, values: Mapping[str, Values]) -> None:
+    """In `ar1` the order of the levels is the model, and text sorts "10" before "2"."""
+    for name in coding.variables:
+        if isinstance(labels := values[name], Labels) and not labels.categorical and labels.levels.dtype.kind == "O":
+            texts = [*map(str, labels.levels)]
+            padded = [re.sub(r"\d+", lambda digits: digits[0].zfill(20), text) for text in texts]
+            if padded != sorted(padded):
+                order = f"ar1 takes the levels of {name} in the order {examples(texts)}."
+                warn(f"{order} For another, make the column a Categorical, or use numbers with C().", DataWarning)
 
 
 def check_levels(part: RandomPart, rows: int, has_components: bool) -> None:
     levels, name = len(part.grouping), part.grouping.name
     if levels == 1 and part.term and not (has_components and part.origin != "bar"):
-        raise DataError(f"The grouping factor {name!r} has one level, {part.grouping.labels[0]!r}, and so no variance.")
+        raise DataError(
+            f"The grouping factor {name!r} has one level, {part.grouping.labels.tolist()[0]!r}, and so no variance."
+        )
     if levels == rows and part.term and INTERCEPT in part.term.terms:
         raise DataError(
             f"The grouping factor {name!r} has one row for each level, so its variance cannot be told from the "

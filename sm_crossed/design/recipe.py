@@ -70,7 +70,7 @@ class RandomPart:
 class Recipe:
     """`fixed` codes all the columns, of which the fit has those `kept`; `null_space` is what that leaves unknown.
 
-    `levels` has those of each categorical predictor. `offset` names the column that holds the `offset=` argument.
+    `levels` has those of each categorical predictor. `weights` and `offset` name the columns of those arguments.
     """
 
     formula: Formula
@@ -80,6 +80,7 @@ class Recipe:
     fixed: Coding
     kept: Indices
     null_space: Floats
+    weights: str | None
     offset: str | None
     parts: tuple[RandomPart, ...]
 

@@ -44,7 +44,7 @@ class Rows:
         check_spelling(name, values)
         if len(values.levels) < 2 and not self.scope.patsy_meanings:
             raise DataError(
-                f"The factor {name!r} has only the level {values.levels[0]!r} in the fitted rows. Leave it out."
+                f"The factor {name!r} has only the level {values.levels.tolist()[0]!r} in the fitted rows. Leave it out."
             )
         return values
 

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import patsy
 from scipy import sparse
 
 from ..arrays import Indices, Mask
-from ..errors import CrossedError
+from ..errors import CrossedError, DataError
 from .table import Table, read_table
 from .variables import unknown_name
 
@@ -61,11 +62,22 @@ class Source:
         table = read_table(data)
         if self.components:
             raise CrossedError("The variance components were given as arrays for the old rows. Build a new model.")
+        old_vectors = [name for name, column in SUPPLIED.items() if getattr(self, name) == column]
+        old_vectors += ["subset"] * (self.subset is not None)
+        if old_vectors and not table.index.isin(self.table.index).all():
+            raise DataError(
+                f"The fit's {old_vectors[0]} argument covers its own rows, and the new data has others. "
+                "Build a new model with smc.mixedlm."
+            )
         for argument, column in SUPPLIED.items():
             if getattr(self, argument) == column:
                 old = pd.Series(self.table[column], self.table.index)
                 table.add(column, old, f"The {argument} argument of the old fit")
-        return replace(self, table=table, subset=None, only=None)
+        subset = None
+        if self.subset is not None:
+            chosen = pd.Series(np.isin(np.arange(len(self.table)), self.subset), self.table.index)
+            subset = np.flatnonzero(table.aligned(chosen, "The subset argument of the old fit"))
+        return replace(self, table=table, subset=subset, only=None)
 
 
 def source_of(

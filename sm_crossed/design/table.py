@@ -62,7 +62,7 @@ class Table:
             if not unique or not self.index.isin(values.index).all():
                 raise DataError(
                     f"{argument} is a Series whose index does not match the data's rows one to one. "
-                    "Make it a column of the data, or pass its .to_numpy() if the order is already right."
+                    "Take it from the same data, or pass its .to_numpy() if the order is already right."
                 )
             values = values.reindex(self.index)
         if not isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
@@ -81,6 +81,8 @@ class Table:
         if pd.api.types.infer_dtype(subset) == "boolean":
             return np.flatnonzero(self.aligned(subset, "subset").astype("boolean").fillna(False))
         labels = pd.Index(subset)
+        if len(labels) == len(self) > 2 and labels.isin([0, 1]).all():
+            raise DataError("subset has zeros and ones, which would be read as row labels. Make it Boolean.")
         if len(absent := labels[~labels.isin(self.index)]):
             raise DataError(f"subset names {len(absent):,} rows that the data's index lacks, such as {absent[0]!r}.")
         return self.index.get_indexer_for(labels if self.index.is_unique else labels.unique())

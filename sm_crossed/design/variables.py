@@ -2,6 +2,7 @@
 
 import builtins
 import difflib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,13 +14,13 @@ from ..arrays import Floats, Mask
 from ..errors import CrossedError, DataError, FormulaError
 from ..formula import quote, variable_name
 from .expressions import OPERATORS, Expression, compiled, read_expression
-from .functions import FUNCTIONS, PATSY_SCALE, CategoricalBox
+from .functions import FUNCTIONS, PATSY_SCALE, SUBSTITUTES, CategoricalBox
 from .labels import Labels, as_labels, check_not_numbers_as_text, examples
 from .table import Table, plain
 
 Values = Floats | Labels
 # Their results for one row depend on no other row, or they remember what they learned.
-_ROW_WISE = set(FUNCTIONS) - {"np", "pd", "as.numeric", "as.integer", "relevel"}
+_ROW_WISE = set(FUNCTIONS) - {"np", "pd", "relevel"}
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,9 @@ def _is_vector(value: Any, table: Table) -> bool:
 
 def unknown_name(name: str, table: Table) -> FormulaError:
     names = {column.strip().casefold(): column for column in table.names}
-    if nearest := difflib.get_close_matches(name.casefold(), names, n=1):
+    if name in table.index.names:
+        advice = "It is a level of the index: pass data.reset_index()."
+    elif nearest := difflib.get_close_matches(name.casefold(), names, n=1):
         advice = f"Did you mean {quote(names[nearest[0]])}?"
     elif len(names) == 1 and name in table.names[0]:
         advice = f"Its only column is {table.names[0]!r}: give read_csv the file's sep=."
@@ -164,14 +167,16 @@ def _explained(error: Exception, variable: Variable, table: Table) -> CrossedErr
     if isinstance(error, NameError) and str(error.name).removeprefix("_n").isdigit():
         name, called = expression.names[int(str(error.name)[2:])]
         if called:
-            return FormulaError(f"The formula calls {name}(), which is not defined. Import or define it first.")
+            advice = f"Use {SUBSTITUTES[name]}." if name in SUBSTITUTES else "Import or define it first."
+            return FormulaError(f"The formula calls {name}(), which is not defined. {advice}")
         start = expression.text.index(f"{name}.") if f"{name}." in expression.text else None
         return unknown_name(name if start is None else expression.text[start:].split()[0].strip("(),"), table)
     if expression.source == "_n0":
         return unknown_name(expression.text, table)
     for column in expression.columns:
         check_not_numbers_as_text(column, as_labels(table[column]))
-    return FormulaError(f"{variable.name} cannot be evaluated: {error}")
+    cause = re.sub(r"^\S+\.(memorize_chunk|transform|<lambda>)\(\)|^<lambda>\(\)", "the function", str(error))
+    return FormulaError(f"{variable.name} cannot be evaluated: {cause}")
 
 
 def _as_column(result: Any, rows: int) -> Any:
@@ -226,7 +231,7 @@ class _Caller:
         if np.ndim(first) == 1 and np.asarray(first).dtype.kind == "f":
             check_finite(f"The input of {self.variable.name}", np.asarray(first))
             present = ~np.isnan(np.asarray(first))
-            first = first[present]
+            first = first if present.all() else first[present]
         if self.learning:
             transform.memorize_chunk(first, *arguments, **options)
             transform.memorize_finish()
@@ -266,9 +271,11 @@ def as_predictor(name: str, values: Any) -> Values:
         return values
     if values.dtype.kind in "fiu":
         return as_numbers(name, values, "A predictor")
-    if values.dtype.kind in "Mmc":
+    if values.dtype.kind in "Mmc" or (
+        values.dtype == object and pd.api.types.infer_dtype(values) in ("date", "datetime")
+    ):
         raise DataError(
-            f"{name!r} has type {values.dtype}. For a trend, convert it to numbers, as in "
+            f"{name!r} holds dates, times or complex numbers. For a trend, convert it to numbers, as in "
             f"(data[{name!r}] - data[{name!r}].min()).dt.days. For a factor, write C({name})."
         )
     return as_labels(values)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..arrays import Floats, Mask
 from .blocks import eigen
-from .likelihood import Likelihood
+from .likelihood import Likelihood, by_term
 
 # With the parameters in units of their reach, less information than this is none.
 NO_INFORMATION = 1e-8
@@ -23,12 +23,17 @@ class Uncertainty:
     root: Floats
 
 
+def _inside(likelihood: Likelihood) -> Floats:
+    return by_term(
+        likelihood.problem, likelihood.covariance, lambda term, block: term.structure.inside(block, term.noise)
+    )
+
+
 def open_directions(likelihood: Likelihood) -> Floats:
     """∂Σ/∂θ a little inside the boundary, in units of reach. They span a linear structure, even at a singular Σ."""
-    directions = np.zeros(likelihood.directions.shape)
+    directions, inside = np.zeros(likelihood.directions.shape), _inside(likelihood)
     for term in likelihood.problem.terms:
-        inside = term.structure.inside(likelihood.covariance[:, term.columns, term.columns], term.noise)
-        chart = term.structure.chart(inside, term.noise)
+        chart = term.structure.chart(inside[:, term.columns, term.columns], term.noise)
         directions[:, term.parameters, term.columns, term.columns] = chart.directions * chart.reach[..., None, None]
     return directions
 
@@ -42,13 +47,10 @@ def observed_uncertainty(likelihood: Likelihood) -> Uncertainty:
 
 def expected_uncertainty(likelihood: Likelihood) -> Uncertainty:
     directions = open_directions(likelihood)
-    return Uncertainty(directions, _inverse_root(_expected_information(likelihood, directions)))
-
-
-def _expected_information(likelihood: Likelihood, directions: Floats) -> Floats:
     with_scale = np.einsum("sij,ij->s", directions[0], likelihood.traces[0])[:, None]
     among = likelihood.trace_products(directions)[0]
-    return np.block([[among, with_scale], [with_scale.T, np.full((1, 1), likelihood.degrees)]]) / 2
+    information = np.block([[among, with_scale], [with_scale.T, np.full((1, 1), likelihood.degrees)]]) / 2
+    return Uncertainty(directions, _inverse_root(information))
 
 
 def _inverse_root(information: Floats) -> Floats:
@@ -66,17 +68,23 @@ def unidentified(likelihood: Likelihood) -> Mask:
     directions = open_directions(likelihood)
     information = likelihood.average_information(directions)[0]
     if not _is_regular(information):
-        restricted = (
-            likelihood
-            if likelihood.reml
-            else Likelihood(likelihood.problem, likelihood.responses, True, likelihood.covariance)
-        )
-        information = _expected_information(restricted, directions)
+        information += _information_of_other_responses(likelihood, directions)
     values, axes = np.linalg.eigh(information)
     hidden = axes[:, values < _threshold(information)].T
     changes = abs(np.einsum("hs,sij->hij", hidden[:, :-1], directions[0])).max(axis=(0, 2), initial=0)
     sizes = abs(directions[0]).max(axis=(0, 2))
     return np.append(changes / sizes, abs(hidden[:, -1]).max(initial=0)) > 1e-3
+
+
+def _information_of_other_responses(likelihood: Likelihood, directions: Floats) -> Floats:
+    """One response can lack information by chance, or by having been centred. Enough random ones cannot."""
+    problem, inside, random = likelihood.problem, _inside(likelihood), np.random.default_rng(0)
+    count = max(2 * term.structure.size // max(len(term.places) - problem.fixed.shape[1], 1) for term in problem.terms)
+    draws = (
+        problem.random_part(inside, random.standard_normal((1, sum(problem.random.shape)))) for _ in range(count + 1)
+    )
+    others = (Likelihood(problem, problem.responses(draw), likelihood.reml, inside) for draw in draws)
+    return np.mean([other.average_information(directions)[0] for other in others], axis=0)
 
 
 def _is_regular(information: Floats) -> bool:

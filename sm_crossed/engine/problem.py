@@ -12,7 +12,7 @@ from ..basis import Basis, orthonormalise
 from .coupling import Coupling, Link, links_between
 from .plan import Factor, Plan, plan_elimination
 from .sparse_coupling import first_coupling
-from .structures import Structure, Unstructured
+from .structures import Structure, Unstructured, spectrum
 
 
 @dataclass(frozen=True)
@@ -142,6 +142,17 @@ class Problem:
             vectors[:, starts[index] : starts[index + 1]].reshape(batch, stage.nodes, stage.size, columns)
             for index, stage in enumerate(self.plan.stages)
         ]
+
+    def random_part(self, covariance: Floats, normal: Floats) -> Floats:
+        """Responses with mean zero and covariance V, each from a row of standard `normal` numbers."""
+        effects = self.random.shape[1]
+        modes = np.zeros((len(normal), effects))
+        for term in self.terms:
+            axes, spreads = spectrum(covariance[0, term.columns, term.columns])
+            # The symmetric root does not depend on the signs that LAPACK gives the axes.
+            modes[:, term.places] = normal[:, term.places] @ (axes * spreads @ axes.T)
+        values = (self.random @ modes.T).T + normal[:, effects:]
+        return values if self.root_weights is None else values / self.root_weights
 
     def responses(self, values: Floats) -> Responses:
         """Prepare a batch of responses (batch × rows), from which any offset has been subtracted."""

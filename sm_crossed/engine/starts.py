@@ -6,7 +6,7 @@ from ..arrays import Floats, Mask
 from .blocks import diagonal, eigen
 from .likelihood import Likelihood, by_term
 from .problem import Problem, Responses, Term
-from .structures import spectrum
+from .structures import OneCorrelation, Unstructured, spectrum
 
 # A leap changes no variance by more than this factor.
 MOST_CHANGE = 10
@@ -14,6 +14,7 @@ MOST_CHANGE = 10
 CLEARANCE = 0.03
 FEW_LEVELS = 10
 MOST_STARTS = 32
+COLLINEAR = 0.01
 
 
 def rough_start(problem: Problem, responses: Responses) -> Floats:
@@ -28,9 +29,9 @@ def rough_start(problem: Problem, responses: Responses) -> Floats:
 
 
 def other_starts(problem: Problem, optimum: Floats) -> Floats:
-    """Starts from which to look for a better optimum; none unless a term has few levels, or a few dominant ones.
+    """Starts from which to look for a better optimum; none unless there is reason to doubt this one.
 
-    There the likelihood can have several modes, such as one inside and one at zero. Equal levels rule that out.
+    With few levels, or a few dominant ones, there can be one mode inside and one at zero. Equal levels rule that out.
     """
     sizes = np.concatenate(
         [term.gram.diagonal() for term in sorted(problem.terms, key=lambda term: term.columns.start)]
@@ -42,6 +43,7 @@ def other_starts(problem: Problem, optimum: Floats) -> Floats:
         doubtful = [term for term in few if evenness[term.columns].min() < 0.5]
     else:
         doubtful = list(problem.terms) if few and evenness.min() < 1 - 1e-9 else []
+    doubtful += [term for term in problem.terms if _is_confined(term, optimum[:, term.columns, term.columns])]
     if not doubtful:
         return optimum[:0]
     count = min(4 + 4 * problem.width, MOST_STARTS, max(problem.batch_size, 2))
@@ -52,8 +54,18 @@ def other_starts(problem: Problem, optimum: Floats) -> Floats:
     scattered = by_term(problem, roots @ roots.mT, lambda term, block: term.structure.inside(block, 1e-4 * term.noise))
     starts = np.repeat(optimum, count, axis=0)
     for term in doubtful:
-        starts[:, term.columns, term.columns] = scattered[:, term.columns, term.columns]
+        # Nearly collinear columns need large variances that nearly cancel.
+        stretch = max(np.linalg.eigvalsh(term.gram)[0], 1e-10) ** -(np.arange(count) % 3 / 2)
+        starts[:, term.columns, term.columns] = stretch[:, None, None] * scattered[:, term.columns, term.columns]
     return starts
+
+
+def _is_confined(term: Term, block: Floats) -> bool:
+    """Whether a structure may be trapping the search: its columns are nearly collinear, or a zero hides its ρ."""
+    if isinstance(term.structure, Unstructured) or term.structure.size == 1:
+        return False
+    hidden = isinstance(term.structure, OneCorrelation) and spectrum(block)[1].min() ** 2 < 1e-6 * term.noise
+    return hidden or eigen(term.gram[None])[0].min() < COLLINEAR
 
 
 def is_far_too_small(at: Likelihood) -> Mask:

@@ -105,6 +105,8 @@ class _Parser:
 
     def difference(self, left: Sum, right: Sum, index: int) -> Sum:
         result = algebra.subtract(left, right)
+        if right.offsets and result.offsets == left.offsets:
+            raise self.fault(index, "There is no such offset to remove. To subtract one, write + offset(-x).")
         if self.previous and right.terms and result.terms == left.terms:
             raise self.fault(index, f"The model has no such term to remove. Its formula is {self.previous}.")
         return result

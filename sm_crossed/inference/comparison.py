@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from ..design.build import Design
 from ..design.parts import PartRows
 from ..design.recipe import RandomPart
 from ..engine.likelihood import Likelihood
-from ..errors import ConvergenceWarning, CrossedError, DataError, warn
+from ..errors import ConvergenceWarning, CrossedError, CrossedWarning, DataError, warn
 from ..fitted import Fit, fit_design
 from ..formula import INTERCEPT, term_name
 from .term_tests import columns_by_term
@@ -99,8 +100,24 @@ def in_order_of_size(fits: Sequence[Fit]) -> dict[str, Fit]:
     }
 
 
+def _may_contain(larger: Fit, smaller: Fit) -> bool:
+    """A model fits at least as well as any nested in it, and its fixed part spans theirs."""
+    if larger.estimates.deviance > smaller.estimates.deviance + 1e-3:
+        return False
+    outer, inner = larger.design, smaller.design
+    if not np.array_equal(outer.response, inner.response):
+        return True
+    return bool(((outer.basis.columns.T @ inner.basis.columns) ** 2).sum() > inner.fixed.shape[1] - 1e-4)
+
+
 def compare(fits: dict[str, Fit]) -> pd.DataFrame:
     models = [criterion(fit) for fit in fits.values()]
+    for (first, smaller), (second, larger) in pairwise(fits.items()):
+        if larger.parameter_count > smaller.parameter_count and not _may_contain(larger, smaller):
+            warn(
+                f"{first} is not nested in {second}, so their test is not valid. Compare their AIC or BIC.",
+                CrossedWarning,
+            )
     return ratio_table(
         models, [None, *models[:-1]], pd.Index(list(fits), name="model"), next(iter(fits.values())).estimates.rows
     )

@@ -1,7 +1,7 @@
 """One least-squares regression for each group."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -25,6 +25,15 @@ if TYPE_CHECKING:
 REDUNDANT = 1e-11
 
 
+class Regressions(NamedTuple):
+    """A row for each group, but `fitted` for each of the data's rows."""
+
+    estimates: Floats
+    errors: Floats
+    scale: Floats
+    fitted: Floats
+
+
 @dataclass(frozen=True, repr=False)
 class LmList(Displayed):
     """`params` and `bse` have a row a group, with NaN for what a group's rows cannot estimate.
@@ -37,6 +46,7 @@ class LmList(Displayed):
     scale: pd.Series
     design: Design
     codes: Indices
+    fitted: Floats
 
     def t_test(self, alpha: float = 0.05) -> pd.DataFrame:
         """For each coefficient, a one-sample t test of its mean across the groups."""
@@ -50,8 +60,7 @@ class LmList(Displayed):
         """A panel a group, with its rows, its own line and the pooled one. `x` chooses the predictor."""
         from ..report.panels import plot_panels
 
-        own = np.vecdot(self.design.fixed, self.params.fillna(0).to_numpy()[self.codes])
-        return plot_panels(self.design, self.codes, self.params.index, {"own regression": own}, x, levels)
+        return plot_panels(self.design, self.codes, self.params.index, {"own regression": self.fitted}, x, levels)
 
     def sections(self) -> list[str | pd.DataFrame]:
         return [f"{self.design.recipe.formula}, for each {self.params.index.name}", self.params]
@@ -69,18 +78,17 @@ def lmlist(formula: str, data: Any, *, subset: Any = None, weights: Any = None, 
     labels = Grouping(term_name(group), group, tuple(part.levels for part in parts), cells).labels.rename(
         term_name(group)
     )
-    estimates, errors, scale = by_group(design.fixed, design.net_response, codes, design.weights)
+    estimates, errors, scale, fitted = by_group(design.fixed, design.net_response, codes, design.weights)
     if lost := np.isnan(estimates).any(axis=1).sum():
         warn(
             f"{lost:,} of {len(labels):,} groups have too few distinct rows for some coefficients, which are NaN.",
             IdentifiabilityWarning,
         )
     params, bse = (pd.DataFrame(values, labels, design.recipe.names) for values in (estimates, errors))
-    return LmList(params, bse, pd.Series(scale, labels, name="scale"), design, codes)
+    return LmList(params, bse, pd.Series(scale, labels, name="scale"), design, codes, fitted)
 
 
-def by_group(fixed: Floats, response: Floats, codes: Indices, weights: Floats | None) -> tuple[Floats, Floats, Floats]:
-    """Each group's estimates, their standard errors and its residual variance."""
+def by_group(fixed: Floats, response: Floats, codes: Indices, weights: Floats | None) -> Regressions:
     (rows, width), groups = fixed.shape, codes.max() + 1
     sums = sparse.csc_array((np.ones(rows) if weights is None else weights, codes, np.arange(rows + 1)), (groups, rows))
     columns, uncentre = np.column_stack([fixed, response]), np.tile(np.eye(width, width + 1), (groups, 1, 1))
@@ -94,14 +102,16 @@ def by_group(fixed: Floats, response: Floats, codes: Indices, weights: Floats | 
     inverse, kept = _inverse_of_independent(gram[:, :-1, :-1], floors)
     centred = (inverse @ gram[:, :-1, -1:])[..., 0]
     degrees = np.bincount(codes) - kept.sum(axis=1)
-    scale = (
-        sums
-        @ (columns[:, -1] - np.vecdot(columns[:, :-1], centred[codes])) ** 2
-        / np.where(degrees > 0, degrees, np.nan)
-    )
-    estimates = (uncentre[..., :-1] @ centred[..., None])[..., 0] - uncentre[..., -1]
-    variances = np.vecdot(uncentre[..., :-1] @ inverse, uncentre[..., :-1]) * scale[:, None]
-    return np.where(kept, estimates, np.nan), np.where(kept, np.sqrt(variances), np.nan), scale
+    residuals = columns[:, -1] - np.vecdot(columns[:, :-1], centred[codes])
+    scale = sums @ residuals**2 / np.where(degrees > 0, degrees, np.nan)
+    to_data = uncentre[..., :-1]
+    estimates = (to_data @ centred[..., None])[..., 0] - uncentre[..., -1]
+    errors = np.sqrt(np.vecdot(to_data @ inverse, to_data) * scale[:, None])
+    # A coefficient that would move with a dropped one is not determined either.
+    open_directions = to_data @ (np.eye(width) - inverse @ gram[:, :-1, :-1]) * ~kept[:, None]
+    sizes = np.sqrt((fixed**2).mean(axis=0))
+    known = (abs(open_directions) * sizes[:, None] < 1e-7 * sizes).all(axis=2)
+    return Regressions(np.where(known, estimates, np.nan), np.where(known, errors, np.nan), scale, response - residuals)
 
 
 def _inverse_of_independent(gram: Floats, floors: Floats) -> tuple[Floats, Mask]:

@@ -12,7 +12,6 @@ from ..arrays import Floats
 from ..engine.likelihood import Likelihood
 from ..engine.optimum import Optima, find_optima
 from ..engine.problem import Problem
-from ..engine.structures import spectrum
 from ..errors import CrossedError
 from ..fitted import Fit
 from .refitting import in_parallel, report_failures
@@ -32,17 +31,10 @@ class Population:
 
     def draw(self, seeds: Seeds) -> Floats:
         """One response a seed, so that a draw does not depend on how the work is divided."""
-        problem, effects = self.problem, self.problem.random.shape[1]
-        normal = np.array([np.random.default_rng(seed).standard_normal(effects + problem.rows) for seed in seeds])
-        modes = np.zeros((len(seeds), effects))
-        for term in problem.terms:
-            axes, spreads = spectrum(self.covariance[0, term.columns, term.columns])
-            # The symmetric root does not depend on the signs that LAPACK gives the axes.
-            modes[:, term.places] = normal[:, term.places] @ (axes * spreads @ axes.T)
-        weighted = problem.fixed @ self.coefficients + self.scale**0.5 * (
-            (problem.random @ modes.T).T + normal[:, effects:]
-        )
-        return weighted if problem.root_weights is None else weighted / problem.root_weights
+        problem = self.problem
+        normal = np.array([np.random.default_rng(seed).standard_normal(sum(problem.random.shape)) for seed in seeds])
+        mean = problem.fixed @ self.coefficients / (1 if problem.root_weights is None else problem.root_weights)
+        return mean + self.scale**0.5 * problem.random_part(self.covariance, normal)
 
     def refit(self, responses: Floats, reml: bool) -> Optima:
         return find_optima(self.problem, self.problem.responses(responses), reml, self.covariance)

@@ -1,12 +1,12 @@
 """Tables of the random effects: their variances, and each level's conditional mode and standard deviation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..arrays import Floats
+from ..arrays import Floats, Mask
 from ..design.recipe import Grouping, RandomPart
 from ..fitted import Fit
 from ..solve import threads_for
@@ -85,23 +85,31 @@ def effect_table(fit: Fit, groupings: list[Grouping]) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 
+def fixed_counterparts(fit: Fit, names: Sequence[str]) -> Mask:
+    """For each of a term's columns, a row that marks the fixed effect of the same name, however it is spelled."""
+
+    def spelling(name: str) -> list[str]:
+        return sorted(name.replace("**", "^").split(":"))
+
+    fixed = [*map(spelling, fit.recipe.names)]
+    return np.array([[spelling(name) == other for other in fixed] for name in names], dtype=bool)
+
+
 def coefficients_by_level(fit: Fit, grouping: Grouping) -> pd.DataFrame:
     """An effect with no fixed counterpart stands alone, before the others."""
-    parts = list(parts_of(fit, grouping))
-    extra = dict.fromkeys(name for _, part in parts for name in part.names if name not in fit.recipe.names)
-    names = [*extra, *fit.recipe.names]
-    values = np.tile(np.append(np.zeros(len(extra)), fit.fixed_effects), (len(grouping), 1))
-    for position, part in parts:
-        values[:, [names.index(name) for name in part.names]] += fit.modes[position]
-    return pd.DataFrame(values, grouping.labels.rename(grouping.name), names)
+    values, extra = np.tile(fit.fixed_effects, (len(grouping), 1)), dict[str, Floats]()
+    for position, part in parts_of(fit, grouping):
+        matches = fixed_counterparts(fit, part.names)
+        values += fit.modes[position] @ matches
+        for column in np.flatnonzero(~matches.any(axis=1)).tolist():
+            extra[part.names[column]] = extra.get(part.names[column], 0) + fit.modes[position][:, column]
+    labels = grouping.labels.rename(grouping.name)
+    return pd.DataFrame(np.column_stack([*extra.values(), values]), labels, [*extra, *fit.recipe.names])
 
 
 def coefficient_errors(fit: Fit, position: int) -> Floats:
     """The SD of the error in each level's fixed plus random effect. The two errors are negatively correlated."""
-    names, modes = fit.recipe.parts[position].names, fit.modes[position]
-    fixed = (
-        np.equal.outer(np.array(names, dtype=object), np.array(fit.recipe.names, dtype=object))
-        @ fit.estimates.transform
-    )
+    modes = fit.modes[position]
+    fixed = fixed_counterparts(fit, fit.recipe.parts[position].names) @ fit.estimates.transform
     net = fixed - (effect_rows(fit, position) @ fit.likelihood.modes[0, :, :-1]).reshape(*modes.shape, fixed.shape[1])
     return np.sqrt(conditional_variances(fit, position) + np.vecdot(net @ fit.estimates.covariance, net))

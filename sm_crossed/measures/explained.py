@@ -68,8 +68,10 @@ def null_model(fit: Fit) -> Fit:
 
 
 def snijders_bosker(fit: Fit, null: Fit | None, grouping: Grouping | None, n: float | None) -> pd.DataFrame:
-    if n is not None and not (np.ndim(n) == 0 and n > 0):
-        raise CrossedError(f"n is a representative group size, and must be a positive number, not {n!r}.")
+    if n is not None and not (isinstance(n, int | float | np.number) and n > 0):
+        raise CrossedError(
+            "n is a representative group size, and must be one positive number (choose its factor with group=)."
+        )
     if null:
         _check_null(fit, null)
     null = null or null_model(fit)

@@ -12,8 +12,8 @@ from ..arrays import Floats, Indices
 from ..design.recipe import Grouping
 from ..errors import CrossedError
 from ..fitted import Fit
-from ..inference.lmlist import by_group
-from ..measures.effects import coefficient_errors, conditional_variances, correlations, parts_of
+from ..inference.lmlist import Regressions, by_group
+from ..measures.effects import coefficient_errors, conditional_variances, correlations, fixed_counterparts, parts_of
 from .figures import BLUE, COLOURS, GREY, MANY_MARKS, ORANGE, finish, guides, literal, new_figure, points
 from .panels import plot_panels
 
@@ -27,15 +27,9 @@ PANELS_IN_A_ROW = 4
 def _effects(fit: Fit, grouping: Grouping) -> tuple[list[str], Floats, Floats]:
     """A factor's effects side by side: their names, their modes, and the fixed effects of the same names."""
     parts = list(parts_of(fit, grouping))
-    names, fixed = (
-        [name for _, part in parts for name in part.names],
-        dict(zip(fit.recipe.names, fit.fixed_effects, strict=True)),
-    )
-    return (
-        names,
-        np.hstack([fit.modes[position] for position, _ in parts]),
-        np.array([fixed.get(name, 0.0) for name in names]),
-    )
+    names = [name for _, part in parts for name in part.names]
+    modes = np.hstack([fit.modes[position] for position, _ in parts])
+    return names, modes, fixed_counterparts(fit, names) @ fit.fixed_effects
 
 
 def plot_effects(fit: Fit, groupings: Sequence[Grouping], add_fixed: bool, alpha: float) -> "Figure":
@@ -70,7 +64,7 @@ def plot_effects(fit: Fit, groupings: Sequence[Grouping], add_fixed: bool, alpha
     return figure
 
 
-def _own_regressions(fit: Fit, grouping: Grouping) -> tuple[Indices, Floats, Floats, Floats]:
+def _own_regressions(fit: Fit, grouping: Grouping) -> tuple[Indices, Floats, Floats, Regressions]:
     """Each row's level, the factor's columns, the rest of the fixed part, and each level's own regression."""
     design, (_, _, fixed) = fit.design, _effects(fit, grouping)
     rows = [design.parts[position] for position, _ in parts_of(fit, grouping)]
@@ -78,13 +72,13 @@ def _own_regressions(fit: Fit, grouping: Grouping) -> tuple[Indices, Floats, Flo
         raise CrossedError(f"The variance component {grouping.name!r} has arbitrary columns, and so no groups to draw.")
     codes, columns = rows[0].codes[:, 0], np.hstack([part.values for part in rows])
     rest = design.fixed @ fit.fixed_effects - columns @ fixed
-    return codes, columns, rest, by_group(columns, design.net_response - rest, codes, design.weights)[0]
+    return codes, columns, rest, by_group(columns, design.net_response - rest, codes, design.weights)
 
 
 def plot_lines(fit: Fit, grouping: Grouping, x: str | None, levels: Any) -> "Figure":
     (codes, columns, rest, own), (_, modes, fixed) = _own_regressions(fit, grouping), _effects(fit, grouping)
     lines = {"mixed model": rest + np.vecdot(columns, (fixed + modes)[codes])}
-    lines["own regression"] = rest + np.vecdot(columns, np.nan_to_num(own)[codes])
+    lines["own regression"] = rest + own.fitted
     return plot_panels(fit.design, codes, grouping.labels.rename(grouping.name), lines, x, levels)
 
 
@@ -96,7 +90,7 @@ def _pair_axes(pairs: Sequence[tuple[int, int]]) -> tuple["Figure", list[Any]]:
 
 
 def plot_shrinkage(fit: Fit, grouping: Grouping) -> "Figure":
-    (names, modes, fixed), own = _effects(fit, grouping), _own_regressions(fit, grouping)[-1]
+    (names, modes, fixed), own = _effects(fit, grouping), _own_regressions(fit, grouping)[-1].estimates
     mixed, population = fixed + modes, list(fixed)
     if len(names) == 1:
         rank = np.argsort(np.argsort(mixed[:, 0]))

@@ -10,6 +10,7 @@ import pandas as pd
 from statsmodels.iolib import summary2
 
 from ..arrays import Floats
+from ..design.source import SUPPLIED
 from ..errors import CrossedError
 from ..fitted import Fit
 from ..inference.contrasts import coefficient_table, fixed_covariance
@@ -109,6 +110,8 @@ def _overview(fit: Fit, response: str, show_formula: bool) -> pd.DataFrame:
     rows = {
         "Formula:": str(fit.recipe.formula) if show_formula else "",
         "Dependent variable:": response * (not show_formula or response != fit.recipe.response_name),
+        "Weights:": (fit.recipe.weights or "").replace(SUPPLIED["weights"], "given"),
+        "Offset:": (fit.recipe.offset or "").replace(SUPPLIED["offset"], "given"),
         "Observations:": str(estimates.rows),
         "Groups:": "; ".join(f"{name}, {len(grouping)}" for name, grouping in fit.recipe.groupings.items()),
         "REML criterion:" if estimates.reml else "Deviance:": f"{estimates.deviance:.1f}",

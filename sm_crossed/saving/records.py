@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from scipy import sparse
 
@@ -50,6 +51,7 @@ def source_record(design: Design) -> Record:
     return _fields(source, _SOURCE) | {
         "index": index_record(table.index),
         "columns": columns,
+        "is_subset": source.subset is not None,
         "names": names_record(source.outside),
         "components": components,
     }
@@ -64,6 +66,7 @@ def read_source(record: Record) -> Source:
         components[name] = Component(sparse.csr_array(saved["entries"], (len(index), len(names))), groups, names)
     return Source(
         table=table,
+        subset=np.arange(len(index)) if record["is_subset"] else None,
         outside=read_names(record["names"]),
         components=components,
         **{name: record[name] for name in _SOURCE},
@@ -116,7 +119,7 @@ def recipe_record(recipe: Recipe) -> Record:
         },
         "levels": {text: index_record(levels) for text, levels in recipe.levels.items()},
         "fixed": _coding_record(recipe.fixed),
-        **_fields(recipe, ("kept", "null_space", "offset")),
+        **_fields(recipe, ("kept", "null_space", "weights", "offset")),
         "groupings": {
             name: {"variables": g.variables, "levels": [*map(index_record, g.levels)], "cells": g.cells}
             for name, g in recipe.groupings.items()
@@ -158,5 +161,14 @@ def read_recipe(record: Record, known_names: Mapping[str, Any] | None) -> Recipe
     levels = {text: read_index(saved) for text, saved in record["levels"].items()}
     scope, fixed = Scope(names, record["patsy_meanings"]), _read_coding(record["fixed"])
     return Recipe(
-        formula, scope, variables, levels, fixed, record["kept"], record["null_space"], record["offset"], parts
+        formula,
+        scope,
+        variables,
+        levels,
+        fixed,
+        record["kept"],
+        record["null_space"],
+        record["weights"],
+        record["offset"],
+        parts,
     )

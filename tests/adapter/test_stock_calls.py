@@ -195,7 +195,7 @@ def test_the_examples_in_statsmodels_documentation():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"REML": False}, TypeError, "Did you mean reml"),
+        ({"REML": False}, TypeError, "reml=False"),
         ({"cov_pen": object()}, NotImplementedError, "to_statsmodels"),
         ({"fe_pen": object()}, NotImplementedError, "to_statsmodels"),
         ({"free": MixedLMParams.from_components(np.array([1, 0]), np.ones((2, 2)))}, NotImplementedError, "offset"),

@@ -232,3 +232,17 @@ def test_variances_that_the_data_cannot_identify(data, formula, named, reml):
         found = fit(formula, data.assign(copy="c" + data.item, treated=1 * (data.arm == "treated")), reml)
     assert found.converged
     assert "cannot identify" in str(found.summary())
+
+
+def test_a_response_centred_within_groups_is_singular_but_identified(data):
+    assert fit(
+        "y ~ 1 + (1 | subject)", data.assign(y=data.y - data.groupby("subject").y.transform("mean"))
+    ).is_singular()
+
+
+def test_numbers_with_a_unit_and_date_objects(data):
+    with pytest.raises(smc.DataError, match="numbers stored as text"):
+        smc.mixedlm(FORMULA, data.assign(x=data.x.astype(str) + " ms"))
+    assert smc.mixedlm(FORMULA, data.assign(x=data.w.astype(str) + " mg")).k_fe == 6
+    with pytest.raises(smc.DataError, match="dates"):
+        smc.mixedlm(FORMULA, data.assign(x=pd.date_range("2020", periods=260).date))

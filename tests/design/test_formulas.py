@@ -22,6 +22,9 @@ def halve(values):
         ("y - base", lambda d: d.y - d.base),
         ("y^2", lambda d: d.y**2),
         ("-k^2", lambda d: -(d.k**2)),
+        ("2 * k %% 3 + 10 * -k %/% 2 * 3", lambda d: 2 * (d.k % 3) + 30 * (-d.k // 2)),
+        ("y * k %in% 2:4", lambda d: d.y * d.k.between(2, 4)),
+        ("x / max(x, 10) - min(x, y)", lambda d: d.x / 10 - min(d.x.min(), d.y.min())),
         ("k^-1", lambda d: 1 / d.k),
         ("k %% 2 + k %/% 3", lambda d: d.k % 2 + d.k // 3),
         ("log(y) + sqrt(y) + exp(x) + abs(x)", lambda d: np.log(d.y) + d.y**0.5 + np.exp(d.x) + abs(d.x)),
@@ -126,3 +129,14 @@ def test_the_callers_own_names(data):
 def test_errors_name_the_cause(data, formula, message):
     with pytest.raises(smc.CrossedError, match=message):
         smc.mixedlm(formula, data, eval_env={"frame": pd.DataFrame()})
+
+
+def test_rs_contrasts_take_a_count_and_a_position(data):
+    data["k"] = np.arange(len(data)) % 4 + 2
+    model = smc.mixedlm("y ~ C(k, contr.treatment(4, base = 3)) + C(a, contr.sum(3)) + (1 | item)", data)
+    assert [name.rpartition("[")[2] for name in model.exog_names[1:]] == ["T.2]", "T.3]", "T.5]", "S.p]", "S.q]"]
+
+
+def test_ar1_warns_when_text_is_out_of_numeric_order(data):
+    with pytest.warns(smc.DataWarning, match="'t0', 't1', 't10', 't2'"):
+        smc.mixedlm("y ~ ar1(0 + time | subject)", data.replace({"t3": "t10"}))

@@ -95,3 +95,10 @@ def test_thread_settings_are_restored(data):
     before = threadpool_info()
     fit("y ~ x + (1 | item)", data).summary()
     assert threadpool_info() == before
+
+
+@pytest.mark.parametrize("structure", ["cs(Days | Subject)", "ar1(Days | Subject, hom = FALSE)"])
+def test_two_columns_with_one_correlation_are_unstructured(structure):
+    data = load("lme4:sleepstudy")
+    found = fit(f"Reaction ~ Days + {structure}", data.assign(Days=data.Days + 2000))
+    assert found.llf == pytest.approx(fit("Reaction ~ Days + (Days | Subject)", data).llf)

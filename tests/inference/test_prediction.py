@@ -58,3 +58,8 @@ def test_errors_come_from_the_mixed_model_equations(data):
     population = found.get_prediction(data[["x"]])
     assert_allclose(population.se_obs**2 - population.se_mean**2, found.scale + variances.sum())
     assert list(population.summary_frame())[:3] == ["mean", "mean_se", "mean_ci_lower"]
+
+
+def test_a_factor_as_numbers_keeps_the_fitted_levels(data):
+    found = fit("y ~ as.numeric(w) + (1 | item)", data.astype({"w": "category"}))
+    assert found.predict({"w": [4.0]}).item() == pytest.approx(found.fe_params @ np.array([1, 4]))

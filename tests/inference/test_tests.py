@@ -130,3 +130,22 @@ def test_custom_contrasts_of_marginal_means(data):
         means.contrast([1, -1])
     with pytest.raises(smc.CrossedError, match="how y was transformed"):
         means.back_transform()
+
+
+def test_update_keeps_the_subset(data):
+    found = fit("y ~ x + (1 | item)", data, subset=data.x > 1)
+    assert found.update(". ~ . + z", data.assign(z=data.base)[::-1]).nobs == found.nobs
+    with pytest.raises(smc.DataError, match="subset"):
+        found.update(data=pd.concat([data, data], ignore_index=True))
+
+
+def test_anova_warns_of_fits_that_are_not_nested(data):
+    with pytest.warns(smc.CrossedWarning, match="not nested"):
+        smc.anova(fit("y ~ base + (1 | item)", data), fit("y ~ x + a + (1 | item)", data))
+
+
+def test_one_row_determines_no_intercept_away_from_zero(data):
+    with pytest.warns(smc.IdentifiabilityWarning):
+        found = smc.lmlist("y ~ x | item", data.assign(item=["alone", *data.item[1:]]))
+    assert found.params.loc["alone"].isna().all()
+    assert found.t_test().df.tolist() == [11, 11]

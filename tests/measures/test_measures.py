@@ -109,3 +109,7 @@ def test_influence_is_an_exact_refit_with_weights(data):
     pd.testing.assert_series_equal(
         found.influence("item").loc["i05"][1:], expected.add_prefix("dfb_"), atol=1e-4, check_names=False
     )
+
+
+def test_coef_matches_a_term_in_either_order(data):
+    assert list(fit("y ~ x * w + (0 + w:x | subject)", data).coef()) == ["Intercept", "x", "w", "x:w"]

@@ -1,0 +1,33 @@
+# Time R's counterpart of each feature: Rscript features.R CSV FORMULA FACTOR GROUP FEATURE ...
+source("common.R")
+suppressMessages(library(emmeans))
+formula <- as.formula(arguments[2])
+data <- read_for(arguments[1], formula)
+factor <- arguments[3]
+group <- arguments[4]
+fit <- quietly(do.call(lmer, list(formula, data)))
+tested <- function() lmerTest::as_lmerModLmerTest(fit)
+drawn <- function(plot) { png(tempfile()); print(plot); dev.off() }
+actions <- list(
+  fit = function() vcov(lmer(formula, data)),
+  summary = function() capture.output(summary(tested())),
+  `Kenward-Roger` = function() {
+    adjusted <- pbkrtest::vcovAdj(fit)
+    apply(diag(nrow(adjusted)), 1, pbkrtest::Lb_ddf, V0 = vcov(fit), Vadj = adjusted)
+  },
+  ranef = function() as.data.frame(ranef(fit)),
+  fittedvalues = function() fitted(fit),
+  predict = function() predict(fit, data),
+  r2_nakagawa = function() performance::r2_nakagawa(fit),
+  anova = function() anova(tested()),
+  drop1 = function() drop1(refitML(fit), test = "Chisq"),
+  emmeans = function() summary(pairs(emmeans(tested(), factor, lmer.df = "satterthwaite", lmerTest.limit = Inf)), infer = TRUE),
+  confint = function() confint(fit),
+  `simulate 100` = function() simulate(fit, 100),
+  `bootstrap 1,000` = function() bootMer(fit, fixef, 1000),
+  influence = function() cooks.distance(influence(fit, group, data = data)),
+  plot_ranef = function() drawn(lattice::dotplot(ranef(fit))),
+  plot_diagnostics = function() drawn(plot(fit)),
+  `save and load` = function() { path <- tempfile(); saveRDS(fit, path); readRDS(path) }
+)
+for (name in arguments[-(1:4)]) cat(if (name %in% names(actions)) best_time(actions[[name]]) else "nan", "\n")
