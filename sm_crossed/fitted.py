@@ -88,7 +88,9 @@ class Fit:
 
     @property
     def parameter_count(self) -> int:
-        return len(self.fixed_effects) + sum(structure_of(part).parameter_count for part in self.recipe.parts) + 1
+        return (
+            len(self.estimates.coefficients) + sum(structure_of(part).parameter_count for part in self.recipe.parts) + 1
+        )
 
     def is_singular(self, tolerance: float = SINGULAR_TOLERANCE) -> bool:
         return any(strengths.min() < tolerance**2 for strengths in self.estimates.strengths)

@@ -24,6 +24,7 @@ from .errors import ConvergenceWarning, CrossedError, IdentifiabilityWarning, Si
 from .fitted import Fit, check_kenward_roger, fit_design, without_rows
 from .formula import quote
 from .inference.contrasts import method_named
+from .inference.prediction import bare_rows
 from .inference.simulation import Distribution
 from .measures.singularity import singular_note
 from .results import CrossedLMResults
@@ -195,7 +196,7 @@ class CrossedLM(MixedLM):
         """The response and the fixed part, as patsy would read them. Like stock, an array model has none."""
         if self._origin != "formula":
             raise AttributeError("A model built from arrays has no formula.")
-        return self._recipe.patsy_formula
+        return self._recipe.patsy_formula(self.crossed_formula)
 
     @property
     def crossed_formula(self) -> str:
@@ -313,15 +314,21 @@ class CrossedLM(MixedLM):
     def predict(self, params: Any, exog: Any = None) -> Floats:
         """The fixed part. For the model's own rows, that includes any offset."""
         fixed = np.asarray(getattr(params, "fe_params", params))[: self.k_fe]
-        if exog is not None:
-            return np.dot(exog, fixed)
-        return self._rows.fixed @ fixed + (self._rows.response - self._rows.net_response)
+        if exog is None:
+            return self._rows.fixed @ fixed + (self._rows.response - self._rows.net_response)
+        if self._recipe.offset or self._recipe.formula.offsets:
+            raise CrossedError("The model has an offset, which a bare matrix does not give. Use the fit's predict.")
+        return bare_rows(self._recipe, exog) @ fixed
 
     def get_distribution(self, params: Any, scale: float, exog: Any) -> Distribution:
         """An object whose `rvs` draws a response."""
         likelihood = self._likelihood()
         fixed, covariances = likelihood.read(params, use_sqrt=False, has_fe=True)
-        mean = self.predict(fixed, exog) + (0 if exog is None else self._rows.response - self._rows.net_response)
+        mean = (
+            np.asarray(self.exog if exog is None else exog) @ np.asarray(fixed)
+            + self._rows.response
+            - self._rows.net_response
+        )
         return Distribution(mean, self._problem, likelihood.covariance(covariances), scale / self._rows.mean_weight)
 
     def fit_regularized(self, *args: Any, **kwargs: Any) -> NoReturn:

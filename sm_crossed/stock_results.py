@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 import pandas as pd
 from scipy.linalg import block_diag
-from statsmodels.regression.mixed_linear_model import MixedLMParams, MixedLMResults
+from statsmodels.regression.mixed_linear_model import MixedLMParams, MixedLMResults, MixedLMResultsWrapper
 from statsmodels.stats.contrast import ContrastResults, MultiCompResult, WaldTestResults
 
 from . import saving
@@ -19,7 +19,6 @@ from .errors import CrossedError
 from .fitted import Fit
 from .inference import prediction
 from .inference.contrasts import Contrasts, contrasts_of, fixed_covariance
-from .inference.parameters import Parameter
 from .inference.profile import profile_at_ratios
 from .report.summary import Summary, summarise
 
@@ -166,11 +165,11 @@ class StockResults(MixedLMResults):
         if only_fixed and cov_p is None and invcov is None and df_constraints is None:
             contrasts = self._contrasts if use_f else contrasts_of(self._fit, "asymptotic")
             rank, degrees, statistic, _ = contrasts.f_test(rows[:, : self.k_fe], values)
-            return hypotheses.wald_results(statistic, rank, degrees if use_f else None)
+            return hypotheses.wald_results(statistic, rank, degrees if use_f else None, scalar)
         covariance = np.asarray(self.cov_params() if cov_p is None else cov_p)
         covariance = rows[:, : len(covariance)] @ covariance @ rows[:, : len(covariance)].T
         test = hypotheses.plain_wald(rows @ self.params - values, covariance, invcov, df_constraints)
-        return hypotheses.wald_results(*test, np.inf if use_f else None)
+        return hypotheses.wald_results(*test, np.inf if use_f else None, scalar)
 
     def wald_test_terms(
         self, skip_single: bool = False, extra_constraints: Any = None, combine_terms: Any = None, scalar: bool = True
@@ -251,7 +250,7 @@ class StockResults(MixedLMResults):
                 f"dist_low is too large: the variance is {variance:g}. Try a smaller value, or confint()."
             )
         steps = np.append(np.linspace(-dist_low, 0, num_low + 1), np.linspace(0, dist_high, num_high + 1)[1:])
-        return profile_at_ratios(self._fit, Parameter("", position, row, row), (variance + steps) / self.scale)
+        return profile_at_ratios(self._fit, position, row, (variance + steps) / self.scale)
 
     def remove_data(self) -> None:
         """Drop every row. The estimates, their tests, the summary and predictions for new rows still work."""
@@ -260,6 +259,13 @@ class StockResults(MixedLMResults):
                 saving.results_record(self, with_rows=False), self._fit.recipe.scope.names
             )
             self.__dict__ = stripped.__dict__
+
+    def __deepcopy__(self, memo: Any = None) -> Any:
+        """The wrapper passes this call on, so the copy is wrapped. The fit never changes, and can be shared."""
+        twin = object.__new__(type(self))
+        twin.__dict__ = {name: value for name, value in vars(self).items() if not name.startswith("random_effects")}
+        prepare_results(twin)
+        return MixedLMResultsWrapper(twin)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return saving.restore_results, (saving.results_record(self, self._fit.has_rows),)

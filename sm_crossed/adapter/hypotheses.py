@@ -42,8 +42,9 @@ def t_results(effect: Floats, values: Floats, errors: Floats, degrees: Floats | 
     return ContrastResults(effect=effect, t=t, sd=errors, df_denom=degrees[0] if len(degrees) == 1 else degrees)
 
 
-def wald_results(statistic: float, rank: float, degrees: float | None) -> ContrastResults:
+def wald_results(statistic: Any, rank: float, degrees: float | None, scalar: bool) -> ContrastResults:
     """`statistic` is F. With no `degrees`, it is reported as χ²."""
+    statistic = statistic if scalar else np.full((1, 1), statistic)
     chi_square = ContrastResults(
         chi2=statistic * rank, df_denom=rank, statistic=statistic * rank, distribution="chi2", distargs=(rank,)
     )

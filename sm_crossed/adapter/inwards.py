@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from statsmodels.regression.mixed_linear_model import MixedLM, VCSpec
+from statsmodels.regression.mixed_linear_model import MixedLM
 
 from ..design.build import Design, build_design
 from ..design.components import from_blocks
 from ..design.labels import as_labels
 from ..design.source import SUPPLIED, Source, caller_names
 from ..design.table import Table, plain
-from ..errors import CrossedError, DataError
+from ..errors import CrossedError, DataError, DataWarning, warn
 from ..formula import Formula, quote, variable_name
-from .private import formula_names, names_and_index
+from .private import as_vcspec, formula_names, names_and_index
 
 
 def _add_columns(table: Table, names: Sequence[str], values: Any, argument: str) -> tuple[tuple[str], ...]:
@@ -73,8 +73,7 @@ def _with_random_arrays(
         re_names = re_names or [f"x_re{number + 1}" for number in range(np.size(exog_re) // len(table))]
         terms = _add_columns(table, re_names, np.asarray(exog_re) if bare else exog_re, "exog_re")
         re_formula = " + ".join(["0", *(name for (name,) in terms)])
-    if exog_vc is not None and not isinstance(exog_vc, VCSpec):
-        raise CrossedError("exog_vc must be a VCSpec. statsmodels has deprecated the dict form.")
+    exog_vc = as_vcspec(exog_vc)
     labels, components = as_labels(table[column]), {}
     for name, blocks, names in zip(exog_vc.names, exog_vc.mats, exog_vc.colnames, strict=True) if exog_vc else ():
         if (labels.codes < 0).any():
@@ -95,7 +94,14 @@ def source_like(design: Design, endog: Any, exog: Any) -> Source:
     components = {name: replace(c, matrix=c.matrix[rows]) for name, c in source.components.items()}
     origin = "arrays" if index is None else "frames"
     return replace(
-        source, formula=str(formula), table=table, subset=None, only=None, components=components, origin=origin
+        source,
+        formula=str(formula),
+        table=table,
+        subset=None,
+        only=None,
+        simulated=None,
+        components=components,
+        origin=origin,
     )
 
 
@@ -106,6 +112,7 @@ def design_of_stock(model: MixedLM) -> Design:
         name.removesuffix(" Var") if model.k_re == 1 and not hasattr(model, "formula") else name
         for name in data.exog_re_names
     ]
+    names = names or ["Group"] * model.k_re
     arrays = model.groups, model.exog_re if model.k_re else None, model.exog_vc, names
     if isinstance(frame, pd.DataFrame) and len(frame) == model.nobs:
         source = Source(
@@ -119,6 +126,10 @@ def design_of_stock(model: MixedLM) -> Design:
             # The formula engine, or a change to the frame since, can give other columns than the stock model has.
             if design.recipe.fixed.names == tuple(data.xnames) and _same_numbers(design, model):
                 return design
+        warn(
+            "The stock model's formula and frame no longer give its columns, so predict() will need a matrix.",
+            DataWarning,
+        )
     source = source_of_arrays(data.orig_endog, data.orig_exog, model.groups, None, None, "none")
     return build_design(_with_random_arrays(source, *arrays))
 

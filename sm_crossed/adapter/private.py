@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from statsmodels.base.data import ModelData, PandasData, handle_data
-from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMResults, MixedLMResultsWrapper
+from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMResults, MixedLMResultsWrapper, _convert_vc
 
 
 class ArrayData(ModelData):
@@ -47,6 +47,11 @@ def names_and_index(endog: Any, exog: Any) -> tuple[str, list[str], pd.Index | N
     if data.endog.ndim != 1:
         raise ValueError("endog must be one column")
     return str(data.ynames), [*map(str, data.xnames)], data.row_labels
+
+
+def as_vcspec(exog_vc: Any) -> Any:
+    """statsmodels still reads an older form, a dict of dicts."""
+    return _convert_vc(exog_vc) if isinstance(exog_vc, dict) else exog_vc
 
 
 def results_inside(results: Any) -> Any:

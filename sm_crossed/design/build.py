@@ -56,7 +56,8 @@ class Design:
 
     def with_fixed(self, fixed: Floats) -> "Design":
         """For a model that needs no labels of its own, such as the smaller one in a test."""
-        return replace(self, fixed=fixed, basis=orthonormalise(fixed, self.root_weights))
+        basis = orthonormalise(fixed, self.root_weights)
+        return replace(self, fixed=fixed[:, basis.kept], basis=basis)
 
     def with_parts(self, parts: Sequence[tuple[RandomPart, PartRows]]) -> "Design":
         recipe = replace(self.recipe, parts=tuple(part for part, _ in parts))

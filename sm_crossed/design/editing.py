@@ -1,12 +1,12 @@
 """Write the formula of a model that keeps some of another's random effects, down to single columns."""
 
-from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from ..errors import CrossedError
 from ..formula import INTERCEPT, Formula, RandomTerm, Term, parse
 from .build import Design
 from .recipe import RandomPart, Recipe
@@ -105,8 +105,13 @@ def source_with(design: Design, pieces: Sequence[Piece]) -> Source:
 
 
 def updated_source(design: Design, formula: str | None, data: object, outside: Mapping[str, Any]) -> Source:
+    old = design.recipe.formula
+    new = old if formula is None else parse(formula, previous=old)
+    if design.source.simulated is not None and (data is not None or new.response != old.response):
+        raise CrossedError(
+            "A bootstrap replicate has a simulated response, so its data and response cannot be changed."
+        )
     source = design.source if data is None else design.source.with_data(data)
     if formula is None:
         return source
-    new = str(parse(formula, previous=design.recipe.formula))
-    return replace(source, formula=new, outside=ChainMap(dict(source.outside), outside))  # type: ignore[arg-type]
+    return replace(source, formula=str(new), outside={**outside, **source.outside})

@@ -20,6 +20,9 @@ from .functions import CONTRASTS_IN_PATSY, FUNCTIONS, IN_PATSY, SEES_MISSING
 _PYTHON_OPERATORS = {"^": "**", "%%": "%", "%/%": "//"}
 # As keywords, R's logical operators bind more loosely than comparisons, as they do in R.
 _AS_KEYWORDS = {"&": "and", "&&": "and", "|": "or", "||": "or", "!": "not", "%in%": "in"}
+# Code that may run many times cannot have one number for each of its calls.
+UNTOUCHED = (ast.Lambda, ast.comprehension, ast.ListComp, ast.GeneratorExp, ast.DictComp)
+OPENERS, CLOSERS = ("(", "[", "{"), (")", "]", "}")
 _LOOSER = {*["*", "/", "+", "-", ",", "=", "<", ">", "<=", ">=", "==", "!=", "&", "&&", "|", "||", "!", "if", "else"]}
 
 
@@ -98,10 +101,10 @@ def _with_ranges(tokens: list[Token]) -> list[Token]:
     brackets: list[str] = []
     for token in tokens:
         brackets = (
-            [*brackets, token.text] if token.text in "([{" else brackets[:-1] if token.text in ")]}" else brackets
+            [*brackets, token.text] if token.text in OPENERS else brackets[:-1] if token.text in CLOSERS else brackets
         )
         result.append(token)
-        if brackets[-1:] == ["("] and (
+        if brackets[-1:] in ([], ["("]) and (
             ends := re.fullmatch(r"(\d{1,4}):(\d{1,4})", "".join(t.text for t in result[-3:]))
         ):
             first, last = map(int, ends.groups())
@@ -117,8 +120,10 @@ def _with_r_precedence(tokens: list[Token]) -> list[Token]:
         depth = 0
         while 0 <= index + step < len(tokens):
             token, before = tokens[index + step], tokens[max(index + step - 1, 0)]
-            depth += step * ((token.text in "([{") - (token.text in ")]}"))
-            is_sign = token.text in "+-" and (token is before or (before.kind == "symbol" and before.text not in ")]}"))
+            depth += step * ((token.text in OPENERS) - (token.text in CLOSERS))
+            is_sign = token.text in ("+", "-") and (
+                token is before or (before.kind == "symbol" and before.text not in CLOSERS)
+            )
             if depth < 0 or (depth == 0 and token.text in _LOOSER and not is_sign):
                 break
             index += step
@@ -164,7 +169,7 @@ class _Rewriter(ast.NodeTransformer):
         self.calls = 0
 
     def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, ast.Lambda | ast.comprehension | ast.ListComp | ast.GeneratorExp | ast.DictComp):
+        if isinstance(node, UNTOUCHED):
             return node
         match self.generic_visit(node):
             case ast.Call(func=function, args=arguments, keywords=keywords):

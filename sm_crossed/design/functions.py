@@ -43,6 +43,7 @@ class _Poly:
         if not 0 < degree < min(len(pd.unique(x)), 50):
             raise ValueError("the degree must be under 50, and under the number of distinct values")
         self.centre, self.state = 0.0 if raw else float(np.mean(x)), {}  # type: ignore[var-annotated]
+        self.degree, self.raw, self.spread_of_x = int(degree), raw, float(np.std(x))
         self.transform(x, degree, raw)
 
     def memorize_finish(self) -> None:
@@ -50,6 +51,19 @@ class _Poly:
 
     def transform(self, x: Any, degree: int = 1, raw: bool = False) -> Floats:
         return np.asarray(poly(np.asarray(x, dtype=float) - self.centre, int(degree), raw, _state=self.state))
+
+
+def polynomial_coefficients(learned: dict[str, Any]) -> Floats:
+    """Of a fitted `poly`'s columns in the powers of x less its centre, from the highest."""
+    points = learned["spread_of_x"] * np.linspace(-2, 2, learned["degree"] + 1)
+    return np.linalg.solve(
+        np.vander(points), np.asarray(poly(points, learned["degree"], learned["raw"], _state=learned["state"]))
+    )
+
+
+class _Center(_Scale):
+    def memorize_chunk(self, x: Any) -> None:  # type: ignore[override]
+        super().memorize_chunk(x, scale=False)
 
 
 class _Factor:
@@ -173,6 +187,7 @@ FUNCTIONS: dict[str, Any] = {
     **{name: getattr(np, name) for name in _NUMPY},
     "np": np,
     "pd": pd,
+    "center": patsy.stateful_transform(_Center),
     "standardize": PATSY_SCALE,
     "scale": patsy.stateful_transform(_Scale),
     "poly": patsy.stateful_transform(_Poly),

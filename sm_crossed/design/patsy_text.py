@@ -1,27 +1,52 @@
 """The fixed part of a formula, spelled for the tools that read `model.formula` with patsy."""
 
 import ast
+import re
 from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 
 from ..formula import Formula
-from .expressions import Expression
+from .expressions import UNTOUCHED
+from .functions import polynomial_coefficients
+from .variables import Variable
 
 
-def patsy_formula(formula: Formula, expressions: Mapping[str, Expression], r_scale: bool) -> str:
-    def spelling(text: str) -> str:
-        tree = _Translator(r_scale).visit(ast.parse(expressions[text].for_patsy, mode="eval").body)
+def patsy_formula(formula: Formula, variables: Mapping[str, Variable], stock_text: str | None) -> str:
+    """`stock_text` is the formula of a call without bars. It is kept where patsy reads it alike."""
+
+    def spelling(text: str, state: Mapping[int, Any]) -> str:
+        tree = _Translator(state).visit(ast.parse(variables[text].expression.for_patsy, mode="eval").body)
         spelled = ast.unparse(tree)
         return spelled if isinstance(tree, ast.Name | ast.Call | ast.Subscript | ast.Attribute) else f"I({spelled})"
 
-    return str(Formula(spelling(formula.response), tuple(tuple(map(spelling, term)) for term in formula.fixed)))
+    def bare(text: str) -> str:
+        return re.sub(r"""[\s'"]""", "", text)
+
+    texts = [formula.response, *(text for term in formula.fixed for text in term)]
+    is_plain = stock_text and not (formula.random or formula.offsets or re.search(r"[\^%]|poly\(", stock_text))
+    if stock_text and is_plain and all(bare(spelling(text, {})) == bare(text) for text in texts):
+        return stock_text
+    spelled = {text: spelling(text, variables[text].state) for text in texts}
+    return str(Formula(spelled[formula.response], tuple(tuple(map(spelled.__getitem__, t)) for t in formula.fixed)))
 
 
 class _Translator(ast.NodeTransformer):
-    def __init__(self, r_scale: bool) -> None:
-        self.r_scale = r_scale
+    """What a call learned from the fitted rows is written out, since other tools apply the text to new ones."""
+
+    def __init__(self, state: Mapping[int, Any]) -> None:
+        self.state, self.calls = state, 0
 
     def visit(self, node: ast.AST) -> ast.AST:
-        match self.generic_visit(node):
+        if isinstance(node, UNTOUCHED):
+            return node
+        node = self.generic_visit(node)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) != "Q":
+            self.calls += 1
+            if written := _written_out(self.state.get(self.calls), node):
+                return ast.parse(written, mode="eval").body
+        match node:
             case ast.BoolOp(op=op, values=[result, *others]):
                 for other in others:
                     result = ast.BinOp(result, ast.BitAnd() if isinstance(op, ast.And) else ast.BitOr(), other)
@@ -36,12 +61,19 @@ class _Translator(ast.NodeTransformer):
                 base or named
             ):
                 return ast.BinOp(_call("np.log", value), ast.Div(), _call("np.log", (base or [named[0].value])[0]))
-            case ast.Call(func=ast.Name("scale"), args=arguments, keywords=named) if self.r_scale:
-                named = [
-                    ast.keyword("rescale" if option.arg == "scale" else option.arg, option.value) for option in named
-                ]
-                return ast.Call(ast.Name("standardize"), arguments, [*named, ast.keyword("ddof", ast.Constant(1))])
         return node
+
+
+def _written_out(learned: Any, call: ast.Call) -> str | None:
+    first = f"({ast.unparse(call.args[0])})" if call.args else ""
+    match learned:
+        case int() | float() | np.number():
+            return repr(np.asarray(learned).item())
+        case {"centre": centre, "spread": spread}:
+            return f"({first} - {np.asarray(centre).tolist()}) / {np.asarray(spread).tolist()}"
+        case {"centre": centre, "degree": degree}:
+            return f"np.dot(np.vander({first} - {centre}, {degree + 1}), {polynomial_coefficients(learned).tolist()})"
+    return None
 
 
 def _call(function: str, *arguments: ast.expr) -> ast.Call:

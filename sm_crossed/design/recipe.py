@@ -142,11 +142,9 @@ class Recipe:
         slack = 1e-6 * (abs(rows) @ abs(self.null_space)) + 1e-12 * abs(rows).max(axis=1, keepdims=True, initial=0)
         return ~(abs(rows @ self.null_space) > slack).any(axis=1)
 
-    @cached_property
-    def patsy_formula(self) -> str:
+    def patsy_formula(self, given: str) -> str:
         """The response and fixed part, spelled so that patsy reads the same columns."""
-        r_scale = not self.scope.patsy_meanings and "scale" not in self.scope.names
-        return patsy_formula(self.formula, {text: v.expression for text, v in self.variables.items()}, r_scale)
+        return patsy_formula(self.formula, self.variables, given if self.scope.patsy_meanings else None)
 
     @cached_property
     def design_info(self) -> patsy.DesignInfo:

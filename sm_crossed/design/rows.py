@@ -44,7 +44,7 @@ class Rows:
         check_spelling(name, values)
         if len(values.levels) < 2 and not self.scope.patsy_meanings:
             raise DataError(
-                f"The factor {name!r} has only the level {values.levels.tolist()[0]!r} in the fitted rows. Leave it out."
+                f"The factor {name!r} has only the level {values.levels.tolist()[0]!r} in the fitted rows. Remove it."
             )
         return values
 
@@ -56,8 +56,11 @@ class Rows:
             labels = values if isinstance(values, Labels) else as_labels(values)
             if labels.levels.dtype.kind == "f":
                 check_finite(repr(name), labels.levels.to_numpy()[labels.codes])
-            self._groups[text] = labels.without_unused() if labels.declared else labels
             check_spelling(name, labels)
+            labels = labels.without_unused() if labels.declared else labels
+            if labels.categorical and self.scope.patsy_meanings:  # statsmodels sorts its groups by value.
+                labels = as_labels(labels.levels.to_numpy()[labels.codes])
+            self._groups[text] = labels
         return self._groups[text]
 
     def fitted_table(self) -> Table:
@@ -65,6 +68,7 @@ class Rows:
 
 
 def evaluate_rows(source: Source, texts: Iterable[str], weights: str | None, patsy_meanings: bool) -> Rows:
+    """The first of `texts` is the response."""
     scope = Scope({}, patsy_meanings)
     expressions = {text: scope.read(text, source.table, source.outside) for text in dict.fromkeys(texts)}
     columns = {column: source.table[column] for expression in expressions.values() for column in expression.columns}
@@ -78,6 +82,8 @@ def evaluate_rows(source: Source, texts: Iterable[str], weights: str | None, pat
     variables, found = {}, {}
     for text, expression in expressions.items():
         variables[text], found[text] = learn(expression, table, scope, allowed)
+    if source.simulated is not None:
+        found[next(iter(found))] = source.simulated
     gaps = {variables[text].name: gap for text, values in found.items() if (gap := is_missing(values)).any()}
     missing = np.any(list(gaps.values()), axis=0) if gaps else np.zeros(len(table), dtype=bool)
     _check_missing(gaps, missing, source.missing)

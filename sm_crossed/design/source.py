@@ -11,7 +11,7 @@ import pandas as pd
 import patsy
 from scipy import sparse
 
-from ..arrays import Indices, Mask
+from ..arrays import Floats, Indices, Mask
 from ..errors import CrossedError, DataError
 from .table import Table, read_table
 from .variables import unknown_name
@@ -33,7 +33,8 @@ class Component:
 class Source:
     """`groups`, `weights` and `offset` name columns of `table`, and `outside` has the caller's own names.
 
-    `subset` chooses rows before variables are evaluated, and `only` among those afterwards.
+    `subset` chooses rows before variables are evaluated, and `only` among those afterwards. A bootstrap
+    replicate has `simulated` values in place of its response.
     A model whose `origin` is "arrays" or "frames" has a generated formula.
     Its `re_names` label `exog_re`, and `components` hold its `exog_vc`.
     """
@@ -49,6 +50,7 @@ class Source:
     missing: str = "drop"
     subset: Indices | None = None
     only: Mask | None = None
+    simulated: Floats | None = None
     patsy_meanings: bool | None = None
     re_names: tuple[str, ...] | None = None
     components: dict[str, Component] = field(default_factory=dict)

@@ -59,7 +59,9 @@ class Table:
             values = values.iloc[:, 0]
         if isinstance(values, pd.Series) and not values.index.equals(self.index):
             unique = values.index.is_unique and self.index.is_unique
-            if not unique or not self.index.isin(values.index).all():
+            # Made from bare values, it may be meant by position, which is how statsmodels reads it.
+            made_up = values.name is None and argument == "groups" and values.index.equals(pd.RangeIndex(len(self)))
+            if made_up or not unique or not self.index.isin(values.index).all():
                 raise DataError(
                     f"{argument} is a Series whose index does not match the data's rows one to one. "
                     "Take it from the same data, or pass its .to_numpy() if the order is already right."

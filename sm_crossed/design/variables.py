@@ -48,7 +48,7 @@ class Scope:
         expression = read_expression(text, table, outside)
         for name, called in expression.names:
             if name in outside and not (called and not callable(outside[name])):
-                if _is_vector(outside[name], table):
+                if _is_vector(outside[name], table) and not re.search(rf"\.map\({re.escape(name)}\)", text):
                     table.add(name, outside[name], name)
                     return self.read(text, table, outside)
                 if isinstance(outside[name], pd.DataFrame):
@@ -70,9 +70,10 @@ class Scope:
 
 
 def _is_vector(value: Any, table: Table) -> bool:
-    return isinstance(value, pd.Series) or (
-        isinstance(value, np.ndarray | list | pd.Categorical) and len(np.shape(value)) == 1 and len(value) == len(table)
-    )
+    """A Series with labels that no row has is a lookup table."""
+    if isinstance(value, pd.Series):
+        return value.index.dtype.kind != "O" or bool(table.index.isin(value.index).any())
+    return isinstance(value, np.ndarray | list | pd.Categorical) and np.shape(value) == (len(table),)
 
 
 def unknown_name(name: str, table: Table) -> FormulaError:

@@ -85,7 +85,7 @@ def eigen(matrices: Floats) -> tuple[Floats, Floats]:
     if matrices.shape[-1] == 1:
         return matrices[..., 0], np.ones(matrices.shape)
     if matrices.ndim != 3 or len(matrices) > 1:
-        return np.linalg.eigh(matrices)
+        return np.linalg.eigh(matrices if np.isfinite(matrices.sum()) else np.nan_to_num(matrices, posinf=0, neginf=0))
     values, axes, _ = lapack.dsyevd(matrices[0])
     return values[None], axes[None]
 

@@ -48,7 +48,7 @@ class Deviance:
         likelihood = self.likelihood(states, members)
         return Local(likelihood.deviance, *likelihood.derivatives(exact), likelihood.reach, likelihood.rounding)
 
-    def move(self, states: Floats, steps: Floats) -> Floats:
+    def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
         return by_term(self.problem, states, lambda term, block: term.structure.move(block, steps[:, term.parameters]))
 
 

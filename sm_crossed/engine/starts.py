@@ -28,17 +28,33 @@ def rough_start(problem: Problem, responses: Responses) -> Floats:
     return by_term(problem, spread, lambda term, block: term.structure.inside(block, term.noise))
 
 
+def _with_few_levels(problem: Problem) -> list[Term]:
+    return [t for t in problem.terms if problem.effective_levels[t.columns].min() < FEW_LEVELS + t.structure.size]
+
+
+def may_have_branches(problem: Problem) -> bool:
+    """Whether a profile is worth searching from several starts. Away from the optimum, modes arise more easily."""
+    if problem.batch_size < MOST_STARTS:
+        return False
+    unequal = any(isinstance(t.structure, OneCorrelation) and not t.structure.homogeneous for t in problem.terms)
+    return unequal or (problem.width > 1 and bool(_with_few_levels(problem)))
+
+
+def scattered_starts(problem: Problem, count: int) -> Floats:
+    """One Σ near zero, one large, and the rest of random sizes and directions: always the same ones."""
+    random = np.random.default_rng(0)
+    spreads = 10 ** random.uniform(-1.7, 1, (count, problem.width, 1))
+    spreads[0], spreads[1] = 1e-3, 3
+    roots = random.normal(size=(count, problem.width, problem.width)) * spreads / problem.width**0.5
+    return by_term(problem, roots @ roots.mT, lambda term, block: term.structure.inside(block, 1e-4 * term.noise))
+
+
 def other_starts(problem: Problem, optimum: Floats) -> Floats:
     """Starts from which to look for a better optimum; none unless there is reason to doubt this one.
 
     With few levels, or a few dominant ones, there can be one mode inside and one at zero. Equal levels rule that out.
     """
-    sizes = np.concatenate(
-        [term.gram.diagonal() for term in sorted(problem.terms, key=lambda term: term.columns.start)]
-    )
-    effective = (problem.rows * sizes) ** 2 / problem.squared_sizes
-    evenness = effective / problem.levels
-    few = [term for term in problem.terms if effective[term.columns].min() < FEW_LEVELS + term.structure.size]
+    few, evenness = _with_few_levels(problem), problem.effective_levels / problem.levels
     if problem.batch_size < MOST_STARTS:  # Each start costs a fit here, so it takes more to warrant them.
         doubtful = [term for term in few if evenness[term.columns].min() < 0.5]
     else:
@@ -47,11 +63,7 @@ def other_starts(problem: Problem, optimum: Floats) -> Floats:
     if not doubtful:
         return optimum[:0]
     count = min(4 + 4 * problem.width, MOST_STARTS, max(problem.batch_size, 2))
-    random = np.random.default_rng(0)
-    spreads = 10 ** random.uniform(-1.7, 1, (count, problem.width, 1))
-    spreads[0], spreads[1] = 1e-3, 3
-    roots = random.normal(size=(count, problem.width, problem.width)) * spreads / problem.width**0.5
-    scattered = by_term(problem, roots @ roots.mT, lambda term, block: term.structure.inside(block, 1e-4 * term.noise))
+    scattered = scattered_starts(problem, count)
     starts = np.repeat(optimum, count, axis=0)
     for term in doubtful:
         # Nearly collinear columns need large variances that nearly cancel.

@@ -33,7 +33,7 @@ class Objective(Protocol):
     def local(self, states: Floats, members: Indices, exact: bool) -> Local:
         """The model at the `states` of some `members` of the batch, with the exact Hessian or a cheaper one."""
 
-    def move(self, states: Floats, steps: Floats) -> Floats: ...
+    def move(self, states: Floats, steps: Floats, members: Indices) -> Floats: ...
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def minimise(
                 )
             # The cheaper Hessian is close to the exact one only where the data are plenty.
             exact = exact or bool(count > 3 and np.mean((gain < 1e-3) & (gain > 0.15 * last_gain)) >= 0.5)
-            moved, last_gain = objective.move(states, steps * here.reach), gain
+            moved, last_gain = objective.move(states, steps * here.reach, members), gain
             trial = _evaluate(objective, moved, members, exact)
             slack, length = 10 * here.rounding, np.sqrt(np.vecdot(steps, steps))
             agreement = (here.value - trial.value + slack) / (gain + slack)

@@ -43,7 +43,7 @@ def tokenise(text: str) -> list[Token]:
     tokens = [Token(kind, m[kind], m.start(kind)) for m in _TOKEN.finditer(text.rstrip()) if (kind := m.lastgroup)]
     for token in tokens:
         if token.kind == "stray":
-            message = f"{token.text!r} has no meaning in a formula. If it is part of a column's name, put the name in backticks."
+            message = f"{token.text!r} has no meaning in a formula. If it is in a name, put that in backticks."
             raise fault(text, token.start, "This quotation mark is never closed." if token.text in "\"'`" else message)
     return tokens
 

@@ -11,16 +11,14 @@ import pandas as pd
 from ..arrays import Floats
 from ..engine.likelihood import Likelihood
 from ..engine.optimum import Optima
+from ..errors import CrossedError
 from ..fitted import Fit, fit_at
-from ..formula import quote
 from ..progress import progress
 from ..report.display import Displayed
 from .contrasts import check_alpha
 from .parameters import covariance_parameters, parameter_values
 from .refitting import in_parallel, report_failures
 from .simulation import Population, Seeds, population_of, simulate
-
-SIMULATED = "(simulated response)"
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,12 +81,10 @@ def _table(fit: Fit, rows: Floats) -> pd.DataFrame:
 
 def _replicate(fit: Fit, response: Floats, covariance: Floats) -> Fit:
     """A fit in its own right, so that a statistic may also update or simplify it."""
-    design, table = fit.design, fit.design.rows.table.copy()
-    table.columns[SIMULATED] = np.full(len(table), np.nan)
-    table.columns[SIMULATED][design.rows.fitted] = response
-    formula = replace(design.recipe.formula, response=quote(SIMULATED))
-    source = replace(design.source, formula=str(formula), table=table, subset=None, missing="drop")
-    design = replace(design, response=response, source=source)
+    design = fit.design
+    simulated = np.full(len(design.rows.table), np.nan)
+    simulated[design.rows.fitted] = response
+    design = replace(design, response=response, source=replace(design.source, simulated=simulated))
     at = Likelihood(fit.problem, fit.problem.responses(design.net_response[None]), fit.estimates.reml, covariance)
     return fit_at(design, Optima(at, np.array([True]), np.zeros(1), 0))
 
@@ -96,4 +92,12 @@ def _replicate(fit: Fit, response: Floats, covariance: Floats) -> Fit:
 def _flattened(value: Any) -> pd.Series:
     if isinstance(value, pd.DataFrame):
         return value.select_dtypes("number").stack()
-    return pd.Series({"statistic": value} if np.isscalar(value) else value)
+    try:
+        return pd.Series(
+            {"statistic": value} if np.isscalar(value) else np.ravel(value) if np.ndim(value) > 1 else value,
+            dtype=float,
+        )
+    except (TypeError, ValueError):
+        raise CrossedError(
+            f"statistic must return numbers, such as a Series or a table, not a {type(value).__name__}."
+        ) from None

@@ -68,7 +68,12 @@ class MarginalMeans(Displayed):
 
         A response such as `log(rt)` is recognised. For a column that holds logarithms already, pass "log".
         """
-        transformation = transformation or _transformation_of(self.fit)
+        recognised = _transformation_of(self.fit)
+        if recognised and transformation not in (None, recognised):
+            raise CrossedError(
+                f"The response is {self.fit.recipe.response_name}, whose transformation is {recognised!r}."
+            )
+        transformation = transformation or recognised
         if transformation not in INVERSES:
             name = self.fit.recipe.response_name
             raise CrossedError(
@@ -98,7 +103,8 @@ class MarginalMeans(Displayed):
             raise CrossedError(
                 "contrast() takes weights, as in {'a - b': [1, -1]}. For pairs and Tukey's method, use pairs()."
             )
-        named = weights if isinstance(weights, Mapping) else dict(enumerate(np.atleast_2d(weights)))
+        is_one = all(map(np.isscalar, weights.values() if isinstance(weights, Mapping) else weights))
+        named = {0: weights} if is_one else weights if isinstance(weights, Mapping) else dict(enumerate(weights))
         levels = self.index[: self._size].droplevel(self.by) if self.by else self.index
         vectors = [_in_order(vector, levels) for vector in named.values()]
         if any(vector.shape != (self._size,) or np.isnan(vector).any() for vector in vectors):
@@ -123,7 +129,7 @@ class MarginalMeans(Displayed):
 
     def _tested(self, weights: Floats, index: pd.Index, shift: Floats | float = 0.0) -> pd.DataFrame:
         return self.contrasts.table(
-            estimable_rows(self.fit, weights @ self.rows), index, self.alpha, weights @ self.offset + shift
+            estimable_rows(self.fit.recipe, weights @ self.rows), index, self.alpha, weights @ self.offset + shift
         )
 
     def _transformed(self, table: pd.DataFrame) -> pd.DataFrame:
@@ -183,7 +189,9 @@ def marginal_means(
     ddf: str,
     alpha: float,
 ) -> MarginalMeans:
-    factors, by = ([names] if isinstance(names, str) else list(names or ()) for names in (factors, by))
+    factors, by = (
+        [names] if isinstance(names, str) else [] if names is None else list(names) for names in (factors, by)
+    )
     reference = reference_values(fit, at or {}, [*factors, *by])
     factors = [name for name in factors if name not in by]
     if not factors or len({*factors, *by}) < len(factors) + len(by):

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..arrays import Floats
 from ..engine.problem import Problem
+from ..engine.profiles import Held
 from ..engine.structures import Diagonal, OneCorrelation
 from ..fitted import Fit
 
@@ -23,13 +24,8 @@ class Parameter:
     def is_correlation(self) -> bool:
         return self.row != self.column
 
-    def functionals(self, problem: Problem) -> Floats:
-        """Three matrices whose inner products with the engine's Σ are the two variances and their covariance."""
-        term = problem.terms[self.position]
-        first, second = np.zeros((2, problem.width))
-        first[term.columns], second[term.columns] = term.transform[[self.row, self.column]]
-        mixed = np.outer(first, second)
-        return np.array([np.outer(first, first), np.outer(second, second), (mixed + mixed.T) / 2])
+    def held(self, problem: Problem) -> Held:
+        return Held(problem.terms[self.position], self.row, self.column)
 
 
 def covariance_parameters(fit: Fit) -> list[Parameter]:
@@ -54,7 +50,7 @@ def covariance_parameters(fit: Fit) -> list[Parameter]:
 
 def parameter_values(parameters: list[Parameter], problem: Problem, covariance: Floats, scale: Floats) -> Floats:
     """For a batch of the engine's Σ and σ². A correlation with a variance of zero is NaN."""
-    functionals = np.array([parameter.functionals(problem) for parameter in parameters])
+    functionals = np.array([parameter.held(problem).functionals(problem.width) for parameter in parameters])
     first, second, mixed = np.einsum("pfij,bij->fbp", functionals, covariance)
     with np.errstate(divide="ignore", invalid="ignore"):
         correlations = np.clip(mixed / np.sqrt(first * second), -1, 1)

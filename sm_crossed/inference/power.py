@@ -38,9 +38,9 @@ def power(
         check_kenward_roger(fit.recipe, fit.estimates.reml)
     columns, fixed_effects = _columns(fit, term), fit.fixed_effects.copy()
     if effect is not None:
-        if np.size(effect) != len(columns) or not np.isfinite(effect).all():
-            raise CrossedError(f"effect needs one number for each of {[fit.recipe.names[c] for c in columns]}.")
-        fixed_effects[columns] = effect
+        fixed_effects[columns] = _effects(effect, [fit.recipe.names[column] for column in columns])
+    if not isinstance(levels, Mapping):
+        raise CrossedError("levels must be a dict of factors and their numbers of levels, such as {'subject': 60}.")
     problem, weight = resized(fit, levels) if levels else (fit.problem, fit.design.mean_weight)
     scale = fit.estimates.scale / weight
     covariance = relative_covariance(problem, [root / scale**0.5 for root in fit.estimates.roots])
@@ -54,6 +54,14 @@ def power(
     return pd.Series(
         {"power": test.statistic, "lower": lower, "upper": upper, "n": len(p) - failed, "failed": failed}, name=term
     )
+
+
+def _effects(effect: Any, names: list[str]) -> Floats:
+    labelled = isinstance(effect, Mapping) or (isinstance(effect, pd.Series) and effect.index.dtype.kind == "O")
+    values = np.ravel([effect.get(name, np.nan) for name in names] if labelled else effect)
+    if len(values) != len(names) or values.dtype.kind not in "fiu" or not np.isfinite(values).all():
+        raise CrossedError(f"effect needs one number for each of {names}, in that order or by name.")
+    return values
 
 
 def _columns(fit: Fit, term: str) -> Indices:

@@ -10,11 +10,13 @@ from scipy import sparse
 
 from ..arrays import Floats, Indices
 from ..design.labels import examples
-from ..design.recipe import RandomPart
+from ..design.recipe import RandomPart, Recipe
+from ..design.source import SUPPLIED
 from ..design.table import Table, read_table
 from ..design.variables import as_numbers
 from ..errors import CrossedError, DataError, IdentifiabilityWarning, warn
 from ..fitted import Fit
+from ..formula import quote
 from ..measures.effects import conditional_products
 from ..report.display import Displayed
 from .contrasts import check_alpha, contrasts_of, critical_t
@@ -43,6 +45,10 @@ class Cases:
         if self.are_fitted:
             return self.fit.design.parts[position].codes
         part, table = self._coded(position)
+        if quote(SUPPLIED["groups"]) in part.grouping.variables and SUPPLIED["groups"] not in table:
+            raise DataError(
+                f"groups was given as a vector. Put the new rows' groups in a column named {SUPPLIED['groups']!r}."
+            )
         codes = self.fit.recipe.level_codes(part.grouping, table)
         if new_levels == "raise" and (codes == -2).any():
             names = [c for v in part.grouping.variables for c in self.fit.recipe.variables[v].expression.columns]
@@ -66,6 +72,8 @@ class Cases:
 def cases_of(fit: Fit, data: Any, transform: bool, offset: Any) -> Cases:
     if data is None:
         design = fit.design
+        if offset is not None:
+            raise CrossedError("offset= is for new rows. Pass the data too.")
         return Cases(fit, design.fixed, 0.0 if design.offset is None else design.offset, design.index, are_fitted=True)
     if not transform:
         return _bare_cases(fit, data, offset)
@@ -79,16 +87,30 @@ def cases_of(fit: Fit, data: Any, transform: bool, offset: Any) -> Cases:
         raise DataError(f"The fit has an offset, and the new rows have no column {recipe.offset!r}. Pass offset=.")
     given = _vector(table, recipe.offset if offset is None else offset, "offset", 0.0)
     return Cases(
-        fit, estimable_rows(fit, recipe.columns(recipe.fixed, table)), recipe.offsets(table) + given, table.index, table
+        fit,
+        estimable_rows(recipe, recipe.columns(recipe.fixed, table)),
+        recipe.offsets(table) + given,
+        table.index,
+        table,
     )
 
 
+def bare_rows(recipe: Recipe, data: Any) -> Floats:
+    """A matrix of the fitted columns, or of all the columns before any were dropped."""
+    try:
+        rows = np.asarray(data, dtype=float)
+    except (TypeError, ValueError):
+        raise DataError(f"With no formula to apply, the new rows must be a matrix of {recipe.names}.") from None
+    rows = rows.reshape(-1, 1) if len(recipe.names) == 1 and rows.ndim < 2 else rows
+    if rows.shape[-1:] not in ((len(recipe.names),), (len(recipe.fixed.names),)):
+        raise DataError(f"The matrix has shape {rows.shape}, and the fit has the columns {recipe.names}.")
+    return rows if rows.shape[-1] == len(recipe.names) else estimable_rows(recipe, np.atleast_2d(rows))
+
+
 def _bare_cases(fit: Fit, data: Any, offset: Any) -> Cases:
-    width, fixed = len(fit.fixed_effects), np.asarray(data, dtype=float)
-    fixed = fixed.reshape(-1, 1) if width == 1 and fixed.ndim < 2 else np.atleast_2d(fixed)
-    if fixed.shape[1] not in (width, len(fit.recipe.fixed.names)):
-        raise DataError(f"The matrix has {fixed.shape[1]} columns, and the fit has {width} fixed effects.")
-    fixed = fixed if fixed.shape[1] == width else estimable_rows(fit, fixed)
+    if offset is None and (fit.recipe.offset or fit.recipe.formula.offsets):
+        raise CrossedError("The model has an offset, which a bare matrix does not give. Pass offset= too.")
+    fixed = np.atleast_2d(bare_rows(fit.recipe, data))
     index = data.index if isinstance(data, pd.DataFrame | pd.Series) and len(data) == len(fixed) else None
     return Cases(fit, fixed, 0.0 if offset is None else np.asarray(offset, dtype=float), index)
 
@@ -103,18 +125,18 @@ def _vector(table: Table | None, given: Any, argument: str, default: float) -> F
     ]
 
 
-def estimable_rows(fit: Fit, rows: Floats) -> Floats:
+def estimable_rows(recipe: Recipe, rows: Floats) -> Floats:
     """Combinations of all the fixed columns as ones of the kept columns, or NaN where the data leave them open."""
-    if not fit.recipe.null_space.size:
+    if not recipe.null_space.size:
         return rows
-    estimable = fit.recipe.estimable(rows)
+    estimable = recipe.estimable(rows)
     if not estimable.all():
         warn(
             f"{(~estimable).sum():,} of {len(rows):,} values are not estimable, and are NaN: they depend on "
-            f"{examples(fit.recipe.dropped)}, which the fit dropped.",
+            f"{examples(recipe.dropped)}, which the fit dropped.",
             IdentifiabilityWarning,
         )
-    return np.where(estimable[:, None], rows[:, fit.recipe.kept], np.nan)
+    return np.where(estimable[:, None], rows[:, recipe.kept], np.nan)
 
 
 def _included(cases: Cases, random: Random, new_levels: str) -> dict[int, tuple[Indices, Floats]]:

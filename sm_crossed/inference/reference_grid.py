@@ -25,6 +25,8 @@ def reference_values(fit: Fit, at: Mapping[str, Any], named: Sequence[str]) -> d
     """A factor's levels, and a covariate's mean. As in R's emmeans, a covariate with two values counts as a factor."""
     recipe, rows = fit.recipe, fit.design.rows
     columns = _columns_of(fit, [*recipe.fixed.variables, *recipe.formula.offsets])
+    if not isinstance(at, Mapping) or any(not np.size(values) or np.any(pd.isna(values)) for values in at.values()):
+        raise CrossedError("at must be a dict of columns and their values, none missing, such as {'age': [20, 40]}.")
     if unknown := [name for name in [*named, *at] if name not in columns]:
         raise CrossedError(f"{unknown[0]!r} is not a column in the fixed part of the model. Choose from {columns}.")
     # As in C(dose), where each number is a level.

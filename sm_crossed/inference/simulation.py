@@ -70,7 +70,13 @@ def member_of(batch: Likelihood, member: int) -> Likelihood:
 def seeds_for(count: int, seed: Seed) -> Seeds:
     if not isinstance(count, int | np.integer) or count < 1:
         raise CrossedError(f"The number of simulations must be a positive whole number, not {count!r}.")
-    return np.random.SeedSequence(np.random.default_rng(seed).integers(2**63, size=2).tolist()).spawn(count)
+    try:
+        entropy = np.random.default_rng(seed).integers(2**63, size=2)
+    except (TypeError, ValueError):
+        raise CrossedError(
+            f"seed must be a whole number that is not negative, or a NumPy generator, not {seed!r}."
+        ) from None
+    return np.random.SeedSequence(entropy.tolist()).spawn(count)
 
 
 def simulate(fit: Fit, seeds: Seeds) -> Floats:

@@ -1,5 +1,6 @@
 """What the plots share: matplotlib, imported on use, and one look."""
 
+import textwrap
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -25,9 +26,19 @@ def literal(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
+def wrapped(text: object, width: int = 30) -> str:
+    return literal(textwrap.fill(str(text).replace(":", ": "), width).replace(": ", ":"))
+
+
+def shortened(level: object, width: int = 22) -> str:
+    """A level's label, with the middle of a long one left out."""
+    text = f"{level:g}" if isinstance(level, float) else str(level)
+    return literal(text if len(text) <= width else f"{text[: width // 2 - 1]}…{text[-(width // 2) :]}")
+
+
 def finish(axes: Any, x: object = "", y: object = "", title: object = "") -> None:
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set(xlabel=literal(x), ylabel=literal(y))
+    axes.set(xlabel=wrapped(x), ylabel=wrapped(y))
     axes.set_title(literal(title), fontsize="medium")
 
 

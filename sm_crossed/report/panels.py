@@ -7,15 +7,17 @@ import numpy as np
 import pandas as pd
 
 from ..arrays import Floats, Indices
+from ..basis import orthonormalise
 from ..design.build import Design
 from ..design.labels import as_labels
 from ..errors import CrossedError
-from .figures import COLOURS, GREY, finish, literal, new_figure, points
+from .figures import BLUE, GREY, ORANGE, finish, literal, new_figure, points, shortened
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MOST_PANELS = 48
+LINE_COLOURS = {"pooled regression": GREY, "mixed model": BLUE, "own regression": ORANGE}
 
 
 def plot_panels(
@@ -25,7 +27,8 @@ def plot_panels(
     x, positions, ticks = _predictor(design, x)
     chosen = _chosen(labels, levels)
     response = design.net_response
-    pooled = _pooled(design)
+    names, fitted = ["pooled regression", *lines], np.column_stack([_pooled(design), *lines.values()])
+    curves = _columns_of(design, x, positions, ticks is not None)
     columns = min(len(chosen), int(np.ceil(np.sqrt(1.15 * len(chosen)))))
     rows = -(-len(chosen) // columns)
     width, height = max(1.05 * columns + 0.8, 5), max(1.05 * rows + 1.2, 3.2)
@@ -40,13 +43,13 @@ def plot_panels(
     for number, code in enumerate(chosen):
         axes, own = figure.add_subplot(grid[number], xlim=limits[0], ylim=limits[1]), np.flatnonzero(codes == code)
         points(axes, positions[own], response[own], "0.25", markersize=2.5, alpha=0.6)
-        for (name, values), colour in zip(
-            {"pooled regression": pooled, **lines}.items(), (GREY, *COLOURS), strict=False
-        ):
-            means = pd.Series(values[own]).groupby(positions[own]).mean()
-            axes.plot(means.index, means.to_numpy(), color=colour, linewidth=1.3, label=name)
+        # Other predictors vary within a panel, so each line is the part of the fitted values that x accounts for.
+        places, first = np.unique(positions[own], return_index=True)
+        along = curves[own[first]] @ np.linalg.lstsq(curves[own], fitted[own])[0]
+        for name, values in zip(names, along.T, strict=True):
+            axes.plot(places, values, color=LINE_COLOURS[name], linewidth=1.3, label=name)
         finish(axes)
-        axes.set_title(literal(labels[code]), fontsize=8, pad=2, y=1)
+        axes.set_title(shortened(labels[code], 14), fontsize=8, pad=2, y=1)
         axes.locator_params(nbins=3)
         if ticks is not None:
             axes.set_xticks(*ticks)
@@ -71,6 +74,19 @@ def _pooled(design: Design) -> Floats:
     return columns @ (columns.T @ (roots * design.net_response)) / roots
 
 
+def _columns_of(design: Design, x: str, positions: Floats, has_few_values: bool) -> Floats:
+    """Functions of `x` alone: a dummy for each of few values, or else a line and the model's own columns in x."""
+    if has_few_values:
+        return 1.0 * (positions[:, None] == np.unique(positions))
+    recipe = design.recipe
+    uses = [
+        {c for name in recipe.fixed.term_of_column[k] for c in recipe.variables[name].expression.columns}
+        for k in recipe.kept
+    ]
+    columns = np.column_stack([np.ones(len(positions)), positions, design.fixed[:, [used == {x} for used in uses]]])
+    return orthonormalise(columns).columns
+
+
 def _chosen(labels: pd.Index, levels: Any) -> Indices:
     if levels is None:
         return np.linspace(0, len(labels) - 1, min(len(labels), MOST_PANELS)).round().astype(int)
@@ -92,7 +108,14 @@ def _predictor(design: Design, name: str | None) -> tuple[str, Floats, tuple[Flo
     values = design.rows.table[name][design.rows.fitted]
     labels = as_labels(values).without_unused()
     if values.dtype.kind not in "fiu":
-        return name, labels.codes, (np.arange(len(labels.levels)), [*map(literal, labels.levels)])
+        return (
+            name,
+            labels.codes,
+            (
+                np.arange(len(labels.levels)),
+                [shortened(level, max(16 // len(labels.levels), 4)) for level in labels.levels],
+            ),
+        )
     ticks = (
         (labels.levels.to_numpy(float), [f"{level:g}" for level in labels.levels]) if len(labels.levels) < 4 else None
     )

@@ -14,7 +14,20 @@ from ..errors import CrossedError
 from ..fitted import Fit
 from ..inference.lmlist import Regressions, by_group
 from ..measures.effects import coefficient_errors, conditional_variances, correlations, fixed_counterparts, parts_of
-from .figures import BLUE, COLOURS, GREY, MANY_MARKS, ORANGE, finish, guides, literal, new_figure, points
+from .figures import (
+    BLUE,
+    COLOURS,
+    GREY,
+    MANY_MARKS,
+    ORANGE,
+    finish,
+    guides,
+    literal,
+    new_figure,
+    points,
+    shortened,
+    wrapped,
+)
 from .panels import plot_panels
 
 if TYPE_CHECKING:
@@ -59,7 +72,7 @@ def plot_effects(fit: Fit, groupings: Sequence[Grouping], add_fixed: bool, alpha
             axes.locator_params("x", nbins=5)
             if labelled:
                 shown = order if leading else order[:0]
-                axes.set_yticks(places[: len(shown)], [*map(literal, grouping.labels[shown])], fontsize=7)
+                axes.set_yticks(places[: len(shown)], [*map(shortened, grouping.labels[shown])], fontsize=7)
                 axes.set_ylim(-1, len(places))
     return figure
 
@@ -170,7 +183,7 @@ def plot_diagnostics(fit: Fit) -> "Figure":
             standardised = modes[:, varying] / np.sqrt((modes[:, varying] ** 2).mean(axis=0))
             _normal_plot(effects, standardised.ravel(), COLOURS[number % len(COLOURS)], label=literal(f" {name}"))
     if effects.lines:
-        effects.legend(frameon=False, fontsize=8, loc="upper left")
+        effects.legend(fontsize=8, loc="lower right", markerscale=1.5)
     for axes in (normal, effects):
         axes.axline((0, 0), slope=1, color=GREY, linewidth=0.8, linestyle="--", zorder=1)
     finish(trend, "Fitted value", "Scaled residual", "Residuals, with binned means")
@@ -189,11 +202,11 @@ def plot_marginal_means(
     continuous = levels.dtype.kind in "fiu" and len(levels) > 4
     positions = along.to_numpy(float) if continuous else levels.get_indexer(along)
     series = np.arange(len(table)).reshape(-1, len(levels))
-    figure = new_figure(min(3.2 + 0.5 * len(levels) * (not continuous), 10) + 1.4 * (bool(others) + continuous), 3.8)
+    figure = new_figure(min(2.6 + 0.9 * len(levels) * (not continuous), 10) + 1.4 * (bool(others) + continuous), 3.8)
     axes = figure.add_subplot()
     for number, rows in enumerate(series):
         part, colour = table.iloc[rows], COLOURS[number % len(COLOURS)]
-        label = literal(" " + ", ".join(str(part.index.get_level_values(name)[0]) for name in others))
+        label = " " + ", ".join(shortened(part.index.get_level_values(name)[0]) for name in others)
         if continuous:
             axes.fill_between(positions[rows], part.lower, part.upper, color=colour, alpha=0.2, linewidth=0)
             axes.plot(positions[rows], part.estimate, color=colour, label=label)
@@ -212,8 +225,8 @@ def plot_marginal_means(
                 label=label,
             )
     if not continuous:
-        names = [literal(f"{level:g}" if isinstance(level, float) else level) for level in levels]
-        axes.set_xticks(range(len(levels)), names, rotation=90 * (sum(map(len, names)) > 8 * len(names) + 20))
+        names = [wrapped(shortened(level, 40).replace(r"\$", "$"), 12 if len(levels) < 9 else 40) for level in levels]
+        axes.set_xticks(range(len(levels)), names, rotation=90 * (len(levels) > 8 and max(map(len, names)) > 4))
         axes.set_xlim(-0.6, len(levels) - 0.4)
     if others:
         figure.legend(loc="outside right upper", title=literal(", ".join(others)), frameon=False)

@@ -21,7 +21,7 @@ from ..formula import Formula, RandomTerm
 from .values import column_record, index_record, names_record, read_column, read_index, read_names
 
 Record = dict[str, Any]
-_SOURCE = ("formula", "groups", "re_formula", "vc_formula", "weights", "offset", "missing", "only")
+_SOURCE = ("formula", "groups", "re_formula", "vc_formula", "weights", "offset", "missing", "only", "simulated")
 _SOURCE += ("patsy_meanings", "re_names", "origin")  # type: ignore[assignment]
 _ESTIMATES = ("reml", "deviance", "scale", "coefficients", "covariance", "transform", "roots", "strengths")
 _ESTIMATES += ("rows", "missing", "weightless", "converged", "gain", "steps")  # type: ignore[assignment]

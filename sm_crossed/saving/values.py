@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Mapping
+from datetime import date, timedelta
 from functools import reduce
 from types import ModuleType
 from typing import Any
@@ -69,7 +70,7 @@ def is_plain(value: Any) -> bool:
         return all(map(is_plain, value))
     if isinstance(value, dict):
         return all(map(is_plain, value.items()))
-    return value is None or isinstance(value, str | int | float | range | np.generic | np.ndarray)
+    return value is None or isinstance(value, str | int | float | range | date | timedelta | np.generic | np.ndarray)
 
 
 def names_record(names: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -78,6 +79,8 @@ def names_record(names: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     for name, value in names.items():
         if is_plain(value):
             record[name] = {"value": value}
+        elif isinstance(value, pd.Series):
+            record[name] = {"series": column_record(value), "index": index_record(value.index)}
         elif isinstance(value, ModuleType):
             record[name] = {"module": value.__name__, "path": ""}
         else:
@@ -89,7 +92,13 @@ def names_record(names: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def read_names(record: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
-    return {name: place["value"] if "value" in place else _find(name, **place) for name, place in record.items()}
+    return {name: _read_name(name, saved) for name, saved in record.items()}
+
+
+def _read_name(name: str, saved: dict[str, Any]) -> Any:
+    if "series" in saved:
+        return pd.Series(read_column(saved["series"]), read_index(saved["index"]))
+    return saved["value"] if "value" in saved else _find(name, **saved)
 
 
 def _find(name: str, module: str | None, path: str) -> Any:
@@ -99,7 +108,7 @@ def _find(name: str, module: str | None, path: str) -> Any:
     except (ImportError, AttributeError):
         frame: Any = sys._getframe()
     while frame:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("sm_crossed", "statsmodels", "copy"):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("sm_crossed", "statsmodels"):
             for names in (frame.f_locals, frame.f_globals):
                 if name in names and not is_plain(names[name]):
                     return names[name]

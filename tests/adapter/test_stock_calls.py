@@ -20,6 +20,7 @@ ONE_GROUP = np.ones(260)
 CALLS = {
     "intercept": {"groups": "subject"},
     "vector": {"groups": load("unbalanced").subject},
+    "categories": {"groups": pd.Categorical(load("unbalanced").item, [f"i{k:02}" for k in range(11, -1, -1)])},
     "slopes": {"groups": "subject", "re_formula": "~x"},
     "slope alone": {"groups": "item", "re_formula": "0 + C(b)"},
     "nested": {"groups": "subject", "re_formula": "1", "vc_formula": {"when": "0 + C(time)", "slope": "0 + x"}},

@@ -246,3 +246,9 @@ def test_numbers_with_a_unit_and_date_objects(data):
     assert smc.mixedlm(FORMULA, data.assign(x=data.w.astype(str) + " mg")).k_fe == 6
     with pytest.raises(smc.DataError, match="dates"):
         smc.mixedlm(FORMULA, data.assign(x=pd.date_range("2020", periods=260).date))
+
+
+def test_groups_made_from_bare_values_are_not_reordered_silently(data):
+    shuffled = data.sample(frac=1, random_state=1)
+    with pytest.raises(smc.DataError, match="to_numpy"):
+        smc.mixedlm("y ~ x", shuffled, groups=pd.Series(shuffled.item.to_numpy()))

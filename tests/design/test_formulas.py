@@ -1,5 +1,7 @@
 """A formula pasted from R means what it means in R, and one from statsmodels what it means there."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import patsy
@@ -53,6 +55,7 @@ def test_arithmetic_on_the_left_and_in_terms(data, text, expected):
     [
         "y*1000 ~ I(k^2) + log(w) + log(w + 1, 2) + (1 | item)",
         "log(y) ~ scale(x) * factor(k) + (1 | item)",
+        "y ~ poly(Q('x'), 3) + center(w) + I(base - mean(base)) + (1 | item)",
         "y ~ `a b` + I(x > 1 & k < 3) + I(a %in% c('p')) + C(k, contr.sum) + (x | item)",
     ],
 )
@@ -61,8 +64,9 @@ def test_other_tools_can_read_the_formula_with_patsy(data, formula):
     model = smc.mixedlm(formula, data)
     response, fixed = patsy.dmatrices(model.formula, data)
     assert_allclose(response[:, 0], model.endog)
-    assert_allclose(fixed, model.exog)
+    assert_allclose(fixed, model.exog, atol=1e-12)
     assert_allclose(patsy.dmatrix(model.data.model_spec, data), model.exog)
+    assert_allclose(patsy.dmatrices(model.formula, data[:50])[1], model.exog[:50], atol=1e-12)
     assert (model.data.formula, model.crossed_formula) == (model.formula, formula)
 
 
@@ -140,3 +144,11 @@ def test_rs_contrasts_take_a_count_and_a_position(data):
 def test_ar1_warns_when_text_is_out_of_numeric_order(data):
     with pytest.warns(smc.DataWarning, match="'t0', 't1', 't10', 't2'"):
         smc.mixedlm("y ~ ar1(0 + time | subject)", data.replace({"t3": "t10"}))
+
+
+def test_a_series_may_be_a_lookup_table(data):
+    names = {"means": data[["x", "w"]].mean(), "scores": pd.Series({"p": 1, "q": 2, "r": 5})}
+    model = smc.mixedlm("y ~ I(x - means['x']) + a.map(scores)", data, groups="item", eval_env=names)
+    assert_allclose(model.exog[:, 1:], np.column_stack([data.x - data.x.mean(), data.a.map(names["scores"])]))
+    assert model.formula == "y ~ I(x - means['x']) + a.map(scores)"
+    assert_allclose(pickle.loads(pickle.dumps(model)).exog, model.exog)

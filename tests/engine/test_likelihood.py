@@ -104,7 +104,7 @@ def test_derivatives_equal_finite_differences(seed, layout, weighted, reml):
     members = np.arange(2)
     local = objective.local(covariance, members, exact=True)
     step = np.random.default_rng(seed).normal(0, 2e-4, local.gradient.shape)
-    up, down = (objective.likelihood(objective.move(covariance, s), members).deviance for s in (step, -step))
+    up, down = (objective.likelihood(objective.move(covariance, s, members), members).deviance for s in (step, -step))
     assert (up - down) / 2 == pytest.approx(np.vecdot(local.gradient, step), rel=1e-4, abs=1e-8)
     bend = np.einsum("bs,bst,bt->b", step, local.hessian, step)
     assert up + down - 2 * local.value == pytest.approx(bend, rel=1e-4, abs=2e-11)

@@ -150,3 +150,30 @@ def test_profile_ends_of_a_structure(data, term, powers):
         bounds[row] = (ends[end].iloc[row],) * 2
         best = optimize.minimize(deviance, ends.mean(axis=1), bounds=bounds)
         assert best.fun + 2 * found.llf == pytest.approx(stats.chi2.ppf(0.95, 1), abs=2e-3)
+
+
+def test_profile_ends_of_a_fixed_effect_with_weights(data):
+    found = fit("y ~ a + x + (1 + x | subject) + (1 | item)", data, reml=False, weights="w")
+    for end in found.confint(parameters="x").loc["x"]:
+        held = fit("y ~ a + (1 + x | subject) + (1 | item)", data, reml=False, weights="w", offset=end * data.x)
+        assert 2 * (found.llf - held.llf) == pytest.approx(stats.chi2.ppf(0.95, 1), abs=1e-4)
+
+
+def test_a_profile_that_crosses_the_cutoff_just_short_of_zero():
+    data = load("nlme:Orthodont")
+    found, without = (fit(f"distance ~ age + ({terms} | Subject)", data, reml=False) for terms in ("age", "1"))
+    assert 3.9 < 2 * (found.llf - without.llf) < 4.3
+    assert 0 < found.confint().lower["sd_age|Subject"] < 0.02
+
+
+def test_a_statistic_may_refit_its_replicate(data):
+    found = fit("log(y) ~ x + (1 | item)", data)
+    slopes = found.parametric_bootstrap(3, seed=1, statistic=lambda refit: refit.update(". ~ . - x").llf).draws
+    expected = [fit("y ~ (1 | item)", data.assign(y=response)).llf for _, response in found.simulate(3, seed=1).items()]
+    assert_allclose(slopes.statistic, expected)
+
+
+def test_power_reads_an_effect_by_name(data):
+    found = fit("y ~ a + (1 | item)", data)
+    by_name, in_order = (found.power("a", 40, effect=e, seed=1) for e in ({"a[T.r]": 0, "a[T.q]": 0.8}, [0.8, 0]))
+    assert by_name.equals(in_order)

@@ -42,6 +42,8 @@ def test_offsets(data):
         assert_allclose(predicted, expected)
     with pytest.raises(smc.DataError, match="Pass offset="):
         given.predict(data)
+    with pytest.raises(smc.CrossedError, match="has an offset"):
+        named.model.predict(named.params, named.model.exog)
 
 
 def test_errors_come_from_the_mixed_model_equations(data):

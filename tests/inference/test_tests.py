@@ -149,3 +149,9 @@ def test_one_row_determines_no_intercept_away_from_zero(data):
         found = smc.lmlist("y ~ x | item", data.assign(item=["alone", *data.item[1:]]))
     assert found.params.loc["alone"].isna().all()
     assert found.t_test().df.tolist() == [11, 11]
+
+
+def test_drop1_without_an_intercept_keeps_the_mean(data):
+    assert_allclose(
+        fit("y ~ 0 + a + b + (1 | item)", data).drop1(), fit("y ~ a + b + (1 | item)", data).drop1(), rtol=1e-6
+    )
