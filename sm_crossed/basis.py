@@ -1,12 +1,12 @@
 """An orthonormal basis for a matrix's columns, found without losing digits to their units or origin."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 from scipy.linalg import lapack
 
 from .arrays import Floats, Indices
+from .record import record
 
 # A column is redundant when the earlier ones leave less than this share of its spread. It is lme4's threshold.
 REDUNDANT = 1e-7
@@ -15,7 +15,7 @@ ROUNDING = 1e-14
 CLEARLY_INDEPENDENT = 1e-3
 
 
-@dataclass(frozen=True)
+@record
 class Basis:
     """√w · X[:, kept] @ transform = columns, which are orthonormal.
 

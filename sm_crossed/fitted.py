@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -19,12 +18,13 @@ from .engine.structures import Diagonal, OneCorrelation, spectrum
 from .engine.trust_region import MOST_STEPS
 from .errors import CrossedError
 from .limits import require_memory
+from .record import record
 from .solve import identifiability_note, optimise, prepare, structure_of, threads_for
 
 SINGULAR_TOLERANCE = 1e-4
 
 
-@dataclass(frozen=True)
+@record
 class Estimates:
     """The numbers of a fit that do not depend on having its rows.
 

@@ -1,7 +1,6 @@
 """How the covariance parameters are ordered and labelled in `params`, `cov_re` and `vcomp`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -11,10 +10,11 @@ from ..arrays import Floats
 from ..design.recipe import RandomPart
 from ..engine.structures import OneCorrelation, Structure
 from ..errors import CrossedError
+from ..record import record
 from ..solve import structure_of
 
 
-@dataclass(frozen=True)
+@record
 class Entry:
     """One item of `params`: an entry of the covariance of the term at `position`, or with no `row`, its correlation."""
 
@@ -24,7 +24,7 @@ class Entry:
     column: int | None
 
 
-@dataclass(frozen=True)
+@record
 class Layout:
     """The terms' covariances are given as lists, relative to σ² or not."""
 

@@ -1,6 +1,5 @@
 """The log likelihood and its derivatives at any parameters, in statsmodels' parameters and signs."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,11 @@ from ..engine.problem import Problem
 from ..engine.structures import OneCorrelation, spectrum
 from ..errors import CrossedError
 from ..fitted import Fit, relative_covariance
+from ..record import record
 from .layout import Layout
 
 
-@dataclass(frozen=True)
+@record
 class StockLikelihood:
     """Covariances are relative to σ², which is profiled out. With no `fixed` effects given, so are they."""
 

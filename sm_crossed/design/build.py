@@ -1,7 +1,7 @@
 """From what the caller asked for to a checked design."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ from ..arrays import Floats
 from ..basis import Basis, orthonormalise
 from ..errors import DataError, FormulaError, IdentifiabilityWarning, warn
 from ..formula import INTERCEPT, Formula, RandomTerm, Term, parse, parse_terms, quote, term_name
+from ..record import record
 from ..threads import limited_threads
 from .coding import Coding, choose_codings, column_counts
 from .components import component_part
@@ -23,7 +24,7 @@ from .source import Source
 from .variables import Values, learn
 
 
-@dataclass(frozen=True)
+@record
 class Design:
     """The fitted rows' arrays. `root_weights` are the square roots of `weights` over their mean."""
 

@@ -13,11 +13,12 @@ import patsy
 from ..arrays import Floats, Indices
 from ..errors import FormulaError
 from ..formula import Term, variable_name
+from ..record import record
 from .labels import Labels
 from .variables import Values
 
 
-@dataclass(frozen=True)
+@record
 class Block:
     """Part of a term: the product of its `variables`, with a matrix of `contrasts` (levels × columns) for factors."""
 
@@ -35,7 +36,7 @@ class Block:
         return (combination[::-1] for combination in product(*map(range, self.widths[::-1])))
 
 
-@dataclass(frozen=True)
+@record
 class Coding:
     blocks: tuple[Block, ...]
     names: tuple[str, ...]

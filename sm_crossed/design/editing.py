@@ -1,19 +1,20 @@
 """Write the formula of a model that keeps some of another's random effects, down to single columns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..errors import CrossedError
 from ..formula import INTERCEPT, Formula, RandomTerm, Term, parse
+from ..record import record
 from .build import Design
 from .recipe import RandomPart, Recipe
 from .source import Source
 
 
-@dataclass(frozen=True)
+@record
 class Piece:
     """Some `columns` of a random term, in their order, as a term with a `structure` of its own."""
 

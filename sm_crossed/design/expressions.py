@@ -5,7 +5,6 @@ import keyword
 import operator
 import re
 from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass
 from functools import lru_cache, reduce
 from types import CodeType, ModuleType
 from typing import Any
@@ -15,6 +14,7 @@ import pandas as pd
 
 from ..errors import FormulaError
 from ..formula.tokens import Token, tokenise, unquote
+from ..record import record
 from .functions import CONTRASTS_IN_PATSY, FUNCTIONS, IN_PATSY, SEES_MISSING
 
 _PYTHON_OPERATORS = {"^": "**", "%%": "%", "%/%": "//"}
@@ -26,7 +26,7 @@ OPENERS, CLOSERS = ("(", "[", "{"), (")", "]", "}")
 _LOOSER = {*["*", "/", "+", "-", ",", "=", "<", ">", "<=", ">=", "==", "!=", "&", "&&", "|", "||", "!", "if", "else"]}
 
 
-@dataclass(frozen=True)
+@record
 class Expression:
     """`source` is Python, in which `_c0`, `_c1`, … are the `columns`, and `_n0`, `_n1`, … the other `names`.
 

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import pandas as pd
 
 from ..arrays import Indices
 from ..errors import DataError, DataWarning, warn
+from ..record import record
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _LOCAL_NUMBER = re.compile(r"[-+−]?[$€£]?(\d+([.,'’\s]\d+)*|[.,]\d+)([eE][-+]?\d+)?\s?[%€]?")
@@ -20,7 +21,7 @@ _NO_VALUE = re.compile(r"\W*|n[./]?a\.?|nan|null|missing|#.*[!?]|#n/[av]", re.IG
 MOST_NUMERIC_LABELS = 20
 
 
-@dataclass(frozen=True)
+@record
 class Labels:
     """Code -1 is a missing value. `declared` values are a factor on purpose; `categorical` ones came with levels."""
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ..arrays import Floats, Indices
 from ..basis import Basis, orthonormalise
 from ..errors import DataError, DataWarning, IdentifiabilityWarning, warn
 from ..formula import INTERCEPT, RandomTerm, Term, quote, term_name
+from ..record import record
 from . import components
 from .coding import Coding
 from .labels import Labels, combine, examples
@@ -20,7 +21,7 @@ from .source import Component, Source
 from .variables import Values, as_predictor
 
 
-@dataclass(frozen=True)
+@record
 class PartRows:
     """A random term on the fitted rows: each row's level (rows × 1) and values, and their basis if correlated."""
 
@@ -29,7 +30,7 @@ class PartRows:
     basis: Basis | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Request:
     """A random term to be built. `group_name` replaces the name that the term's own text would give its factor."""
 
@@ -69,7 +70,7 @@ def component_requests(
         yield name, replace(component, matrix=component.matrix[np.flatnonzero(rows.fitted)])
 
 
-@dataclass(frozen=True)
+@record
 class PartBuilder:
     rows: Rows
     values: Mapping[str, Values]

@@ -1,7 +1,6 @@
 """Everything about a model's columns that outlives its rows, and that codes new data the way the fit did."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any
 
@@ -12,6 +11,7 @@ import patsy
 from ..arrays import Floats, Indices
 from ..errors import CrossedError, DataError
 from ..formula import Formula, RandomTerm, Term, variable_name
+from ..record import record
 from .coding import Coding, design_info
 from .labels import Labels, as_labels, examples
 from .patsy_text import patsy_formula
@@ -19,7 +19,7 @@ from .table import Table, read_table
 from .variables import Scope, Values, Variable, as_numbers, replay
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Grouping:
     """A grouping factor. Each row of `cells` is a level: its place in the `levels` of each of the `variables`."""
 
@@ -45,7 +45,7 @@ class Grouping:
         return labels
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class RandomPart:
     """One random term. `origin` is "bar", "re" (for `re_formula`) or "vc" (for the variance `component`).
 
@@ -66,7 +66,7 @@ class RandomPart:
         return f"the variance component {self.component!r}" if self.component else str(self.term)
 
 
-@dataclass(frozen=True)
+@record
 class Recipe:
     """`fixed` codes all the columns, of which the fit has those `kept`; `null_space` is what that leaves unknown.
 

@@ -1,20 +1,21 @@
 """Evaluate all of a model's variables, and decide once which rows are fitted."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
 
 from ..arrays import Floats, Mask
 from ..errors import DataError
+from ..record import record
 from .labels import Labels, as_labels, check_not_numbers_as_text, check_spelling
 from .source import Source
 from .table import Table
 from .variables import Scope, Values, Variable, as_numbers, as_predictor, check_finite, is_missing, learn
 
 
-@dataclass(frozen=True)
+@record
 class Rows:
     """`table` is the data after any `subset`. `fitted` marks the rows in use, and `found` has their values."""
 

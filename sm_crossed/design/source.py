@@ -3,7 +3,7 @@
 import sys
 from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from scipy import sparse
 
 from ..arrays import Floats, Indices, Mask
 from ..errors import CrossedError, DataError
+from ..record import record
 from .table import Table, read_table
 from .variables import unknown_name
 
@@ -20,7 +21,7 @@ from .variables import unknown_name
 SUPPLIED = {"groups": "(groups)", "weights": "(weights)", "offset": "(offset)"}
 
 
-@dataclass(frozen=True)
+@record
 class Component:
     """A variance component's columns over all the rows, with the label of each column's group, and its own name."""
 
@@ -29,7 +30,7 @@ class Component:
     names: pd.Index
 
 
-@dataclass(frozen=True)
+@record
 class Source:
     """`groups`, `weights` and `offset` name columns of `table`, and `outside` has the caller's own names.
 

@@ -1,7 +1,7 @@
 """The caller's data: a private copy of each column that a model uses, with rows known by position."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import narwhals as nw
@@ -10,9 +10,10 @@ import pandas as pd
 
 from ..arrays import Indices, Mask
 from ..errors import DataError
+from ..record import record
 
 
-@dataclass(frozen=True)
+@record
 class Table:
     """`columns` holds the ones read so far. The rest stay in `frame`, for a later formula that wants them."""
 

@@ -4,7 +4,7 @@ import builtins
 import difflib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import pandas as pd
 from ..arrays import Floats, Mask
 from ..errors import CrossedError, DataError, FormulaError
 from ..formula import quote, variable_name
+from ..record import record
 from .expressions import OPERATORS, Expression, compiled, read_expression
 from .functions import FUNCTIONS, PATSY_SCALE, SUBSTITUTES, CategoricalBox
 from .labels import Labels, as_labels, check_not_numbers_as_text, examples
@@ -23,7 +24,7 @@ Values = Floats | Labels
 _ROW_WISE = set(FUNCTIONS) - {"np", "pd", "relevel"}
 
 
-@dataclass(frozen=True)
+@record
 class Variable:
     """`state` has, by each call's number, what it learned from the fitted rows: a mean, or a spline's knots."""
 
@@ -36,7 +37,7 @@ class Variable:
         return variable_name(self.expression.text)
 
 
-@dataclass(frozen=True)
+@record
 class Scope:
     """The caller's `names` that a model uses. With `patsy_meanings`, `scale` divides by n."""
 
@@ -205,7 +206,7 @@ def _spread_over(values: Any, present: Mask) -> Any:
     return pd.api.extensions.take(values, places, allow_fill=True)
 
 
-@dataclass(frozen=True)
+@record
 class _Caller:
     """Makes an expression's calls, so that what they learn from the fitted rows holds for new ones."""
 

@@ -42,6 +42,20 @@ def multiply(left: Floats, right: Floats) -> Floats:
     return result
 
 
+def weighted_square(weights: Floats, tall: Floats) -> Floats:
+    """tall′ diag(weights) tall, for weights that are not negative, in half the operations of a product."""
+    upper = blas.dsyrk(1.0, (np.sqrt(weights)[:, None] * tall).T, lower=True).T
+    diagonal(upper)[...] /= 2
+    return mirror(upper)
+
+
+def times_half(tall: Floats, symmetric: Floats) -> Floats:
+    """tall times a triangle T with T + T′ = `symmetric`, in half the operations of a product."""
+    half = symmetric.copy()
+    diagonal(half)[...] /= 2
+    return blas.dtrmm(1.0, half.T, tall.T).T
+
+
 def mirror(blocks: Floats) -> Floats:
     """Add upper triangular blocks to their transposes, in place. Strips keep a large transpose in the cache."""
     for start in range(0, blocks.shape[-1], STRIP):

@@ -4,14 +4,14 @@ A later stage's panel is its diagonal blocks with their own borders beside them.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from scipy import sparse
 
 from ..arrays import Floats, Indices
-from .blocks import multiply, product, stacked, summed_product
+from ..record import record
+from .blocks import HEAVY, multiply, product, stacked, summed_product, times_half, weighted_square
 from .stage import Stage
 
 # With this many products for each ancestor, one BLAS call an ancestor beats working node by node.
@@ -78,12 +78,18 @@ def links_between(ancestors: Sequence[Indices], later: Sequence[Stage]) -> list[
     return [Link(ancestors[index], stage, starts[index], starts[-1]) for index, stage in enumerate(later)]
 
 
-@dataclass(frozen=True)
+@record
 class DenseCoupling:
     border: Floats
     links: Sequence[Link]
 
+    def _is_one_heavy_matrix(self, other: Floats) -> bool:
+        alone = len(self.links) == 1 and self.links[0].later.nodes == 1 and other.shape[:-3] == (1,)
+        return alone and self.border.size * self.border.shape[-1] > 10 * HEAVY
+
     def downdates(self, middle: Floats) -> list[Floats]:
+        if self._is_one_heavy_matrix(middle) and middle.shape[-1] == 1 and middle.min() >= 0:
+            return [weighted_square(middle.ravel(), stacked(self.border)[0])[None, None]]
         return self.cross(product(middle, self.border), self.border)
 
     def cross(self, left: Floats, right: Floats) -> list[Floats]:
@@ -101,6 +107,11 @@ class DenseCoupling:
         return result
 
     def quadratic(self, inverse: Sequence[Floats]) -> Floats:
+        if self._is_one_heavy_matrix(inverse[0]):
+            half = product(
+                times_half(stacked(self.border)[0], inverse[0][0, 0]).reshape(self.border.shape), self.border.mT
+            )
+            return half + half.mT
         return product(self.times_inverse(self.border, inverse), self.border.mT)
 
     def times(self, vectors: Sequence[Floats]) -> Floats:

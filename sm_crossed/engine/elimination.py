@@ -1,7 +1,6 @@
 """V = I + ZΣZ′ factorised stage by stage, and all that needs its inverse."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
@@ -9,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from ..arrays import Floats
+from ..record import record
 from .blocks import add_identity, invert, product, stacked, summed_product
 from .coupling import Coupling, DenseCoupling, block_rows
 from .problem import Problem
@@ -18,7 +18,7 @@ from .stage import PerLevel, Stage
 LEAST_SPREAD = 1e-12
 
 
-@dataclass(frozen=True)
+@record
 class Pivot:
     """One eliminated stage. Its `cross` D and `coupling` B are net of the earlier stages.
 

@@ -3,11 +3,10 @@
 The parameters are the terms' θ, then log σ².
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from ..arrays import Floats, Mask
+from ..record import record
 from .blocks import eigen
 from .likelihood import Likelihood, by_term
 
@@ -15,7 +14,7 @@ from .likelihood import Likelihood, by_term
 NO_INFORMATION = 1e-8
 
 
-@dataclass(frozen=True)
+@record
 class Uncertainty:
     """The estimates' covariance is root · root′, for the parameters whose derivatives of Σ are `directions`."""
 
@@ -95,7 +94,7 @@ def _threshold(information: Floats) -> float:
     return NO_INFORMATION + 1e-13 * information.max()
 
 
-@dataclass(frozen=True)
+@record
 class Sensitivity:
     """How the covariance of β moves with the covariance parameters, and the covariance that tests should use.
 

@@ -1,11 +1,11 @@
 """Find the best optimum of the deviance: where to start, when to look again, and what counts as the boundary."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from ..arrays import Floats, Indices, Mask
+from ..record import record
 from .likelihood import Likelihood, by_term
 from .problem import Problem, Responses
 from .starts import is_far_too_small, leap, other_starts, rough_start
@@ -17,7 +17,7 @@ MOST_LEAPS = 20
 ROUGH_TOLERANCE, ROUGH_STEPS = 1e-5, 60
 
 
-@dataclass(frozen=True)
+@record
 class Optima:
     """The likelihood at each response's optimum, and the optimiser's record."""
 

@@ -1,7 +1,7 @@
 """Choose the order of elimination from how the grouping factors cross and nest."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +9,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from ..arrays import Indices
+from ..record import record
 from .stage import Slots, Stage
 
 # Costs are in floating-point operations, or the time that so many take.
@@ -17,7 +18,7 @@ NODE_OVERHEAD = 2e3
 ELEMENT_COST = 1e3
 
 
-@dataclass(frozen=True)
+@record
 class Factor:
     """`codes` (rows × memberships) gives each row's levels, and `columns` the factor's part of Σ."""
 
@@ -34,7 +35,7 @@ class Factor:
         return self.levels * self.width
 
 
-@dataclass(frozen=True)
+@record
 class Plan:
     """The stages, and for each factor the place of each level's first effect among all the stages' effects."""
 
@@ -53,7 +54,7 @@ class Plan:
         return np.cumsum([0, *(stage.nodes * stage.size for stage in self.stages)])
 
 
-@dataclass(frozen=True)
+@record
 class _Clusters:
     """Sets of rows, and for each factor whose levels stay within one set, the set of each level."""
 

@@ -1,7 +1,6 @@
 """From the model's arrays to well-scaled cross-products. After this, a step of the optimiser touches no rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -9,13 +8,14 @@ from scipy import sparse
 
 from ..arrays import Floats, Indices
 from ..basis import Basis, orthonormalise
+from ..record import record
 from .coupling import Coupling, Link, links_between
 from .plan import Factor, Plan, plan_elimination
 from .sparse_coupling import first_coupling
 from .structures import Structure, Unstructured, spectrum
 
 
-@dataclass(frozen=True)
+@record
 class RandomEffects:
     """One term: each row's level in `codes` (rows × 1), and its `values` (rows × the structure's size).
 
@@ -30,7 +30,7 @@ class RandomEffects:
     basis: Basis | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Term:
     """A term inside the engine, whose columns are the caller's times `transform`.
 
@@ -47,7 +47,7 @@ class Term:
     gram: Floats
 
 
-@dataclass(frozen=True)
+@record
 class Responses:
     """A batch of weighted responses less their least-squares fits, and the cross-products Z′[X y] and [X y]′[X y]."""
 
@@ -63,7 +63,7 @@ class Responses:
         return Responses(self.values[members], self.fitted_part[members], with_effects, self.gram[members])
 
 
-@dataclass(frozen=True)
+@record
 class Problem:
     """Weights have mean 1 and are folded into the rows. X is orthonormal; the caller's β is `fixed_transform` @ β."""
 

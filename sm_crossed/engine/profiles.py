@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from ..arrays import Floats, Indices
+from ..record import record
 from .likelihood import Likelihood, by_term
 from .optimum import Deviance
 from .problem import Term
@@ -83,7 +83,7 @@ class FixedProfile(Profile):
         return 2 * at.force[:, 0] / at.scale
 
 
-@dataclass(frozen=True)
+@record
 class Held:
     """A log variance of `term`'s column `row`, or its correlation with `column`; with no term, log σ².
 

@@ -5,13 +5,13 @@ cross-products have equal M and share the table's rows. A node that meets many l
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
 
 from ..arrays import Floats, Indices, Mask
 from ..limits import require_memory
+from ..record import record
 from .blocks import mirror
 from .coupling import Coupling, DenseCoupling, links_between
 from .stage import Stage
@@ -22,7 +22,7 @@ COST_OF_FLOP, COST_OF_ELEMENT = 0.17, 40
 ENTRIES_ALWAYS_ALLOWED, ENTRIES_PER_CROSS_PRODUCT, ENTRIES_PER_CHUNK = 2.5e7, 12, 3e6
 
 
-@dataclass(frozen=True)
+@record
 class Table:
     """Maps one `column` of the M of some `nodes` to the upper triangle of B′MB in one later `stage`'s panel."""
 
@@ -32,7 +32,7 @@ class Table:
     matrix: sparse.csr_array
 
 
-@dataclass(frozen=True)
+@record
 class SparseCoupling:
     stage: Stage
     shapes: Sequence[tuple[int, int, int]]

@@ -1,18 +1,18 @@
 """One stage of the elimination: equal blocks of effects that do not interact with each other."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from ..arrays import Floats, Indices
+from ..record import record
 from .blocks import product
 
 SMALL_BLOCK = 48
 FEW_ENTRIES = 400
 
 
-@dataclass(frozen=True)
+@record
 class Slots:
     """The `rows` of a block that hold `count` levels of one factor, and that factor's `columns` of Σ."""
 
@@ -27,7 +27,7 @@ class Slots:
         return blocks[..., self.rows, :].reshape((*shape[:-2], self.count, self.width, shape[-1]))
 
 
-@dataclass(frozen=True)
+@record
 class Stage:
     """`nodes` blocks of `size` effects. A node meets one node of each later stage, which `ancestors` names.
 

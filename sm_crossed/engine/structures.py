@@ -6,16 +6,16 @@ boundary shows as negative curvature.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 import numpy as np
 
 from ..arrays import Floats, Indices
+from ..record import record
 from .blocks import diagonal, eigen
 
 
-@dataclass(frozen=True)
+@record
 class Chart:
     """Σ = axes · diag(spreads²) · axes′, with `directions` ∂Σ/∂θ and `curvature` G → tr(G ∂²Σ/∂θ∂θ′).
 
@@ -29,7 +29,7 @@ class Chart:
     reach: Floats
 
 
-@dataclass(frozen=True)
+@record
 class Structure(ABC):
     """A family of `size` × `size` covariance matrices; `homogeneous` ones have one variance for all columns."""
 

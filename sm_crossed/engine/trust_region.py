@@ -1,12 +1,12 @@
 """Newton's method in a trust region, for a batch of problems at once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ..arrays import Floats, Indices, Mask
+from ..record import record
 from .blocks import eigen
 
 MOST_STEPS = 300
@@ -36,7 +36,7 @@ class Objective(Protocol):
     def move(self, states: Floats, steps: Floats, members: Indices) -> Floats: ...
 
 
-@dataclass(frozen=True)
+@record
 class Minimum:
     """`gain` is the most that the quadratic model still promises, along its gradient or its negative curvature."""
 

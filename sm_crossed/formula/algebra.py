@@ -1,14 +1,15 @@
 """What the formula operators do to sets of terms. The terms come out in the order that patsy gives them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from .. import limits
 from ..errors import FormulaError
+from ..record import record
 from .terms import INTERCEPT, RandomTerm, Term
 
 
-@dataclass(frozen=True)
+@record
 class Sum:
     """`intercept` is None until a 0 or a 1 settles it."""
 

@@ -1,7 +1,7 @@
 """The parametric bootstrap."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from ..engine.optimum import Optima
 from ..errors import CrossedError
 from ..fitted import Fit, fit_at
 from ..progress import progress
+from ..record import record
 from ..report.display import Displayed
 from .contrasts import check_alpha
 from .parameters import covariance_parameters, parameter_values
@@ -21,7 +22,7 @@ from .refitting import in_parallel, report_failures
 from .simulation import Population, Seeds, population_of, simulate
 
 
-@dataclass(frozen=True, repr=False)
+@record
 class Bootstrap(Displayed):
     """`draws` has a row for each replicate that converged, and `failed` counts the others."""
 

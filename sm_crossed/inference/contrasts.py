@@ -1,6 +1,5 @@
 """t and F tests of combinations of the fixed effects, under each method for the denominator degrees of freedom."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from ..arrays import Floats
 from ..engine.information import Sensitivity
 from ..errors import CrossedError
 from ..fitted import Fit
+from ..record import record
 
 METHODS = ("satterthwaite", "kenward-roger", "asymptotic")
 
@@ -33,7 +33,7 @@ def check_alpha(alpha: float) -> None:
         raise CrossedError(f"alpha must be between 0 and 1, such as 0.05 for 95% intervals, not {alpha!r}.")
 
 
-@dataclass(frozen=True)
+@record
 class Contrasts:
     """Tests of rows L, given for the data's columns. The work is done on orthonormal ones, where no digits cancel."""
 

@@ -1,6 +1,6 @@
 """One least-squares regression for each group."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from ..design.source import caller_names, source_of
 from ..errors import FormulaError, IdentifiabilityWarning, warn
 from ..formula import term_name
 from ..formula.parser import parse_grouped
+from ..record import record
 from ..report.display import Displayed
 from .contrasts import check_alpha, critical_t, two_sided_p
 
@@ -34,7 +35,7 @@ class Regressions(NamedTuple):
     fitted: Floats
 
 
-@dataclass(frozen=True, repr=False)
+@record
 class LmList(Displayed):
     """`params` and `bse` have a row a group, with NaN for what a group's rows cannot estimate.
 

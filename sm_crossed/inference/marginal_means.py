@@ -1,7 +1,7 @@
 """Estimated marginal means: predictions on a grid of the predictors, averaged with equal weights."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from scipy.linalg import block_diag
 from ..arrays import Floats
 from ..errors import CrossedError
 from ..fitted import Fit
+from ..record import record
 from ..report.display import Displayed
 from .contrasts import Contrasts, contrasts_of
 from .multiplicity import adjusted
@@ -31,7 +32,7 @@ INVERSES: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
 }
 
 
-@dataclass(frozen=True, repr=False)
+@record
 class MarginalMeans(Displayed):
     """Means for each combination of `factors`, within each combination of `by`."""
 

@@ -1,9 +1,12 @@
 """Adjust the p-values and intervals of a family of contrasts."""
 
+from functools import lru_cache
+
 import numpy as np
 import pandas as pd
-from scipy import optimize, stats
-from scipy.interpolate import BarycentricInterpolator
+from scipy import special, stats
+from scipy.interpolate import CubicSpline
+from scipy.optimize.elementwise import find_root
 from statsmodels.stats.multitest import multipletests
 
 from ..arrays import Floats
@@ -28,10 +31,9 @@ def adjusted(table: pd.DataFrame, families: int, means: int, method: str | None,
         if method == "none" or len(tested) < 2:
             continue
         if method == "tukey":
-            count = means if len(tested) == len(family) else (1 + np.sqrt(1 + 8 * len(tested))) / 2
-            p[tested] = stats.studentized_range.sf(np.sqrt(2) * abs(t[tested]), count, df[tested]).clip(
-                p[tested], len(tested) * p[tested]
-            )
+            count = means if len(tested) == len(family) else round((1 + np.sqrt(1 + 8 * len(tested))) / 2)
+            # Far in the tail, the bounds for one test and from Bonferroni are sharper than the integral.
+            p[tested] = tukey_p(abs(t[tested]), count, df[tested]).clip(p[tested], len(tested) * p[tested])
             critical[tested] = _tukey_critical(count, df[tested], alpha)
         else:
             p[tested] = multipletests(p[tested], method=METHODS[method])[1]
@@ -40,25 +42,26 @@ def adjusted(table: pd.DataFrame, families: int, means: int, method: str | None,
     return table.assign(p=p, lower=table.estimate - critical * table.se, upper=table.estimate + critical * table.se)
 
 
-def _tukey_critical(count: float, df: Floats, alpha: float) -> Floats:
-    """SciPy's quantile takes a long search, so this starts from Bonferroni's value, and interpolates in 1/df."""
+@lru_cache(maxsize=32)
+def _log_range_tail(count: int) -> CubicSpline:
+    """log P(range of `count` normals > w), for as far as SciPy has digits for it."""
+    ranges = np.linspace(0, 10, 161)
+    return CubicSpline(ranges, np.log(stats.studentized_range.sf(ranges, count, np.inf)))
 
-    def ratio(inverse_df: float) -> float:
-        degrees = 1 / max(inverse_df, 1e-12)
-        bound = critical_t(np.array(degrees), 2 * alpha / (count * (count - 1)))
 
-        def excess(share: float) -> float:
-            return np.log(stats.studentized_range.sf(np.sqrt(2) * share * bound, count, degrees) / alpha)
+def tukey_p(t: Floats, count: int, df: Floats) -> Floats:
+    """SciPy takes a double integral for each value, so its table for a known SD is averaged over the estimate of it."""
+    shape = np.minimum(df, 1e7)[:, None] / 2
+    lowest, highest = (np.log(find(shape, 1e-13) / shape) for find in (special.gammaincinv, special.gammainccinv))
+    log_variances = lowest + (highest - lowest) * np.linspace(0, 1, 400)
+    weights = special.softmax(shape * (log_variances - np.exp(log_variances)), axis=1)
+    ranges = np.sqrt(2) * t[:, None] * np.exp(log_variances / 2)
+    return np.vecdot(weights, np.exp(_log_range_tail(count)(ranges.clip(max=10))) * (ranges < 10))
 
-        return optimize.newton(excess, 0.95, x1=0.97, tol=1e-6)
 
-    nodes = np.unique((1 / df).round(7))
-    if len(nodes) > 3:
-        nodes = (
-            nodes[0]
-            + np.ptp(nodes) * np.polynomial.chebyshev.chebpts2(3 if np.ptp(nodes) < 0.03 else 7) / 2
-            + np.ptp(nodes) / 2
-        )
-    ratios = [*map(ratio, nodes)]
-    shares = BarycentricInterpolator(nodes, ratios)(1 / df) if len(nodes) > 1 else ratios[0]
-    return shares * critical_t(df, 2 * alpha / (count * (count - 1)))
+def _tukey_critical(count: int, df: Floats, alpha: float) -> Floats:
+    """It lies between the critical values for one test and for Bonferroni's method."""
+    bracket = critical_t(df, alpha), critical_t(df, alpha / count**2)
+    return find_root(
+        lambda t, df: np.log(tukey_p(t, count, df) / alpha), bracket, args=(df,), tolerances={"xrtol": 1e-8}
+    ).x

@@ -1,7 +1,5 @@
 """The standard deviations and correlations that intervals are given for, named as lme4 names them."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from ..arrays import Floats
@@ -9,9 +7,10 @@ from ..engine.problem import Problem
 from ..engine.profiles import Held
 from ..engine.structures import Diagonal, OneCorrelation
 from ..fitted import Fit
+from ..record import record
 
 
-@dataclass(frozen=True)
+@record
 class Parameter:
     """Entry (`row`, `column`) of the covariance of the term at `position`: an SD if the two are equal."""
 

@@ -1,7 +1,6 @@
 """Predictions, with none, some or all of the random effects, and their uncertainty."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,13 +17,14 @@ from ..errors import CrossedError, DataError, IdentifiabilityWarning, warn
 from ..fitted import Fit
 from ..formula import quote
 from ..measures.effects import conditional_products
+from ..record import record
 from ..report.display import Displayed
 from .contrasts import check_alpha, contrasts_of, critical_t
 
 Random = bool | str | Sequence[str]
 
 
-@dataclass(frozen=True)
+@record
 class Cases:
     """The rows to predict: new ones in `table`, the fitted ones, or a bare matrix."""
 
@@ -166,7 +166,7 @@ def predict(cases: Cases, random: Random, new_levels: str) -> Floats:
     return _mean(cases, _included(cases, random, new_levels))
 
 
-@dataclass(frozen=True, repr=False)
+@record
 class Prediction(Displayed):
     """Predicted means with their standard errors. `se_obs` is for a new observation."""
 

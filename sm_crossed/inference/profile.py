@@ -1,7 +1,6 @@
 """Intervals from the profile likelihood: each end is where the ML deviance has risen by a χ² quantile."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -14,6 +13,7 @@ from ..engine.structures import OneCorrelation
 from ..errors import ConvergenceWarning, warn
 from ..fitted import Fit
 from ..progress import progress
+from ..record import record
 from ..solve import threads_for
 from .parameters import Parameter, covariance_parameters, parameter_values
 
@@ -24,7 +24,7 @@ CLOSE = 2e-3
 MARGIN = 1e-5
 
 
-@dataclass(frozen=True)
+@record
 class Ends:
     """A batch of searches, downwards for even members and upwards for odd ones, on a scale x where ζ is near linear.
 

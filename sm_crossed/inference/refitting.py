@@ -1,7 +1,7 @@
 """What many refits share: other selections of a fit's rows, and running in parallel."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,11 @@ from ..engine.structures import Unstructured
 from ..errors import ConvergenceWarning, warn
 from ..fitted import Fit
 from ..progress import progress
+from ..record import record
 from ..solve import effects_of, threads_for
 
 
-@dataclass(frozen=True)
+@record
 class Sample:
     """A model's predictors as bare arrays, which a worker process can be sent."""
 

@@ -1,7 +1,6 @@
 """Draw responses from a model, and refit many of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,13 +13,14 @@ from ..engine.optimum import Optima, find_optima
 from ..engine.problem import Problem
 from ..errors import CrossedError
 from ..fitted import Fit
+from ..record import record
 from .refitting import in_parallel, report_failures
 
 Seed = int | np.random.Generator | np.random.SeedSequence | None
 Seeds = Sequence[np.random.SeedSequence]
 
 
-@dataclass(frozen=True)
+@record
 class Population:
     """A model with known parameters, in the engine's units. Its responses leave out any offset."""
 
@@ -40,7 +40,7 @@ class Population:
         return find_optima(self.problem, self.problem.responses(responses), reml, self.covariance)
 
 
-@dataclass(frozen=True)
+@record
 class Distribution:
     """The response's distribution, as statsmodels' `get_distribution` gives it."""
 

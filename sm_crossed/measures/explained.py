@@ -1,7 +1,5 @@
 """Explained variance: Snijders and Bosker's, Nakagawa and Schielzeth's, and the intraclass correlations."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pandas as pd
 from scipy import sparse
@@ -12,9 +10,10 @@ from ..engine.plan import enclosing
 from ..errors import CrossedError
 from ..fitted import Fit, fit_design
 from ..inference.comparison import check_comparable, intercept_of
+from ..record import record
 
 
-@dataclass(frozen=True)
+@record
 class Variances:
     """What a factor's effects add to the variance of one `row`, and to that of a level's `mean`."""
 

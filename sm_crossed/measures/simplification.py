@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -15,11 +15,12 @@ from ..design.recipe import RandomPart
 from ..errors import CrossedWarning
 from ..fitted import Fit, fit_design
 from ..inference.comparison import criterion, criterion_without_random, ratio_table
+from ..record import record
 from ..report.display import Displayed
 from .singularity import next_simpler
 
 
-@dataclass(frozen=True, repr=False)
+@record
 class Simplification(Displayed):
     """`fit` is the last model. Each row of `steps` tests its model against the one before."""
 
@@ -35,7 +36,7 @@ class Simplification(Displayed):
         return [self.steps[["change", "npar", "deviance", "chisq", "df", "p", "singular"]], self.note]
 
 
-@dataclass(frozen=True)
+@record
 class Step:
     """`fit` is None for a model without random effects."""
 

@@ -1,7 +1,7 @@
 """Which random terms are degenerate, why, and the next simpler model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,11 +12,12 @@ from ..design.editing import Piece, formula_with, pieces_of
 from ..design.labels import examples
 from ..design.recipe import RandomPart
 from ..fitted import SINGULAR_TOLERANCE, Fit
+from ..record import record
 from ..report.display import Displayed
 from .effects import correlations, parts_of
 
 
-@dataclass(frozen=True, repr=False)
+@record
 class Singularity(Displayed):
     """`terms` has a row for each degenerate term. `components` are each factor's principal components, as in lme4's
     `rePCA`: their `sd` is relative to the residual's. `suggestion` is the next simpler formula, if one is needed."""

@@ -45,6 +45,11 @@ def _effects(fit: Fit, grouping: Grouping) -> tuple[list[str], Floats, Floats]:
     return names, modes, fixed_counterparts(fit, names) @ fit.fixed_effects
 
 
+def _thinned(count: int) -> Indices:
+    """Ranks to draw. Of very many, the middle ones overlap: all of both tails are kept, and some of the middle."""
+    return np.unique(np.r_[: min(count, 500), max(count - 500, 0) : count, : count : count // 3000 + 1])
+
+
 def plot_effects(fit: Fit, groupings: Sequence[Grouping], add_fixed: bool, alpha: float) -> "Figure":
     effects = [_effects(fit, grouping) for grouping in groupings]
     columns = min(max(len(names) for names, *_ in effects), PANELS_IN_A_ROW)
@@ -57,11 +62,11 @@ def plot_effects(fit: Fit, groupings: Sequence[Grouping], add_fixed: bool, alpha
         errors = np.hstack(
             [coefficient_errors(fit, p) if add_fixed else np.sqrt(conditional_variances(fit, p)) for p in positions]
         )
-        labelled, places = len(grouping) <= MOST_LABELS, np.arange(len(grouping))
+        labelled, places = len(grouping) <= MOST_LABELS, _thinned(len(grouping))
         for column, name in enumerate(names):
             axes, centre = figure.add_subplot(grid[first * columns + column]), fixed[column] * add_fixed
             # Labelled levels keep one order across the panels, so that a level can be followed.
-            order = np.argsort(modes[:, 0 if labelled else column], kind="stable")
+            order = np.argsort(modes[:, 0 if labelled else column], kind="stable")[places]
             values, half = centre + modes[order, column], -special.ndtri(alpha / 2) * errors[order, column]
             lines: dict[str, Any] = {"linewidth": 1.0 if labelled else 0.4, "rasterized": len(places) > MANY_MARKS}
             axes.hlines(places, values - half, values + half, color=BLUE if labelled else "#9CC7E0", **lines)
@@ -160,9 +165,7 @@ def plot_correlation(fit: Fit, grouping: Grouping) -> "Figure":
 
 
 def _normal_plot(axes: Any, values: Floats, colour: str = BLUE, **style: Any) -> None:
-    """Of very many values, the middle ones overlap: all of both tails are drawn, and a thinned middle."""
-    count = len(values)
-    ranks = np.unique(np.r_[: min(count, 500), max(count - 500, 0) : count, : count : count // 1000 + 1])
+    count, ranks = len(values), _thinned(len(values))
     points(axes, special.ndtri((ranks + 0.5) / count), np.sort(values)[ranks], colour, **style)
 
 

@@ -24,6 +24,7 @@ ROUTES = {
     "split, BLAS an ancestor": {**SPLIT, (coupling, "WORK_FOR_BLAS"): 0, (stage, "SMALL_BLOCK"): 0},
     "tiny blocks": {**SPLIT, (blocks, "MANY"): 1},
     "large blocks": {(blocks, "LARGE"): 2, (stage, "SMALL_BLOCK"): 0},
+    "heavy products": {(blocks, "HEAVY"): 1, (coupling, "HEAVY"): 0, (blocks, "STRIP"): 3, (blocks, "LARGE"): 3},
     "tables": {**SPLIT, **TABLES, (sparse_coupling, "ENTRIES_PER_CHUNK"): 10},
     "tables and dense nodes": {
         **SPLIT,

@@ -4,8 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import sm_crossed as smc
+from sm_crossed.inference.multiplicity import tukey_p
 from tests import dense
 from tests.data import load
 from tests.helpers import fit
@@ -155,3 +157,9 @@ def test_drop1_without_an_intercept_keeps_the_mean(data):
     assert_allclose(
         fit("y ~ 0 + a + b + (1 | item)", data).drop1(), fit("y ~ a + b + (1 | item)", data).drop1(), rtol=1e-6
     )
+
+
+@pytest.mark.parametrize("count", [3, 6, 30])
+def test_tukeys_p_equals_scipys_double_integral(count):
+    t, df = np.array([0.3, 2, 3.5, 6, 15, 3, 4.5]), np.array([7.5, 1.2, 20, 40, 2, np.inf, 900])
+    assert_allclose(tukey_p(t, count, df), stats.studentized_range.sf(np.sqrt(2) * t, count, df), rtol=1e-4)
