@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from joblib import Parallel, delayed
 
 import sm_crossed as smc
 from sm_crossed.engine.likelihood import by_term
@@ -50,7 +51,7 @@ def main(rscript, count="1000"):
         listing = pd.DataFrame([(d.seed, d.formula, d.reml) for d in designs], columns=["seed", "formula", "reml"])
         listing.to_csv(Path(folder, "designs.csv"), index=False)
         output = subprocess.check_output([rscript, "optima.R", folder], cwd=Path(__file__).parent, text=True)
-    theirs, ours = np.loadtxt(output.splitlines()), np.array([*map(ours_and_restarts, designs)])
+    theirs, ours = np.loadtxt(output.splitlines()), np.array(Parallel(-1)(map(delayed(ours_and_restarts), designs)))
     best = np.nanmin([theirs[:, 0], ours[:, 0], ours[:, 2]], axis=0)
     print("| Tool | Over 10⁻⁴ above the best | Over 0.1 | Errors | Convergence warnings at the best optimum |")
     print("|---|--:|--:|--:|--:|")

@@ -12,7 +12,7 @@ import patsy
 
 from ..arrays import Floats, Indices
 from ..errors import FormulaError
-from ..formula import Term, variable_name
+from ..formula import Term, term_name, variable_name
 from ..record import record
 from .labels import Labels
 from .variables import Values
@@ -117,6 +117,8 @@ def column_counts(terms: Sequence[Term], values: Mapping[str, Values]) -> list[i
 
 def choose_codings(term_lists: Sequence[Sequence[Term]], values: Mapping[str, Values]) -> list[Coding]:
     """patsy sees only each variable's kind and levels, since it would loop over the rows."""
+    if not any(isinstance(v, Labels) or v.shape[1] > 1 for v in values.values()):
+        return [_one_column_a_term(terms) for terms in term_lists]
 
     def sample(name: str) -> Any:
         v = values[name]
@@ -129,6 +131,12 @@ def choose_codings(term_lists: Sequence[Sequence[Term]], values: Mapping[str, Va
     except (patsy.PatsyError, ValueError, AttributeError, TypeError, IndexError) as error:
         raise FormulaError(f"A contrast does not suit the levels that the fitted rows have: {error}") from error
     return [Coding(tuple(_blocks(info)), tuple(info.column_names)) for info in infos]
+
+
+def _one_column_a_term(terms: Sequence[Term]) -> Coding:
+    """With plain numbers there is nothing to choose, and asking patsy would add a tenth to a small fit."""
+    blocks = (Block(term, term, (None,) * len(term), (1,) * len(term)) for term in terms)
+    return Coding(tuple(blocks), tuple(map(term_name, terms)))
 
 
 def _blocks(info: patsy.DesignInfo) -> Iterator[Block]:
