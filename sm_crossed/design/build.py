@@ -20,7 +20,7 @@ from .labels import Labels, examples
 from .parts import PartBuilder, PartRows, Request, check_levels, component_requests, grouped_column
 from .recipe import RandomPart, Recipe
 from .rows import Rows, evaluate_rows
-from .source import Source
+from .source import Component, Source
 from .variables import Values, learn
 
 
@@ -55,9 +55,11 @@ class Design:
     def mean_weight(self) -> float:
         return 1.0 if self.weights is None else float(self.weights.mean())
 
-    def with_fixed(self, fixed: Floats) -> "Design":
-        """For a model that needs no labels of its own, such as the smaller one in a test."""
-        basis = orthonormalise(fixed, self.root_weights)
+    def with_fixed(self, terms: Sequence[Term]) -> "Design":
+        """With some of the fixed terms, for a model that needs no labels, such as the smaller one in a test."""
+        (coding,) = choose_codings([terms], self.values)
+        fixed = coding.matrix(self.values, len(self))
+        basis = orthonormalise(fixed, self.root_weights, lambda: coding.spreads(self.values))
         return replace(self, fixed=fixed[:, basis.kept], basis=basis)
 
     def with_parts(self, parts: Sequence[tuple[RandomPart, PartRows]]) -> "Design":
@@ -109,23 +111,7 @@ def _build(source: Source, beside: Term | None) -> Design:
     coding, *codings = choose_codings(term_lists, values)
     fixed, basis = _fixed_part(coding, values, len(response), root_weights)
 
-    builder, parts = PartBuilder(rows, values, root_weights), []
-    # A factor takes its name from its intercept's component.
-    for item in sorted(
-        (item for item in wanted if isinstance(item, Request)), key=lambda r: INTERCEPT not in r.term.terms
-    ):
-        builder.factor(item)
-    for item in wanted:
-        if isinstance(item, Request):
-            part, part_rows = builder.build(item, codings.pop(0))
-            if part.origin == "re" and source.re_names:
-                part = replace(part, names=tuple(source.re_names[column] for column in part.kept))
-        else:
-            part, codes, entries = component_part(item[0], item[1], rows.group(str(groups_text)))
-            part_rows = PartRows(codes, entries)
-        check_levels(part, len(response), bool(vc_terms or source.components))
-        parts.append((part, part_rows))
-
+    parts = _random_parts(source, PartBuilder(rows, values, root_weights), wanted, codings)
     levels = {text: found.levels for text, found in values.items() if isinstance(found, Labels)}
     recipe = Recipe(
         formula,
@@ -143,6 +129,28 @@ def _build(source: Source, beside: Term | None) -> Design:
     return Design(source, recipe, rows, values, response, offset, weights, root_weights, fixed, basis, ()).with_parts(
         parts
     )
+
+
+def _random_parts(
+    source: Source, builder: PartBuilder, wanted: Sequence[Request | tuple[str, Component]], codings: Sequence[Coding]
+) -> list[tuple[RandomPart, PartRows]]:
+    """`codings` has one for each request among the `wanted`."""
+    requests = [item for item in wanted if isinstance(item, Request)]
+    # A factor takes its name from its intercept's component.
+    for request in sorted(requests, key=lambda request: INTERCEPT not in request.term.terms):
+        builder.factor(request)
+    parts = []
+    for item in wanted:
+        if isinstance(item, Request):
+            part, rows = builder.build(item, codings[requests.index(item)])
+            if part.origin == "re" and source.re_names:
+                part = replace(part, names=tuple(source.re_names[column] for column in part.kept))
+        else:
+            part, codes, entries = component_part(item[0], item[1], builder.rows.group(quote(str(source.groups))))
+            rows = PartRows(codes, entries)
+        check_levels(part, len(rows.codes), bool(source.vc_formula or source.components))
+        parts.append((part, rows))
+    return parts
 
 
 def _variables(terms: Sequence[Term]) -> list[str]:

@@ -66,7 +66,7 @@ def find_optima(
         rough_start(problem, responses) if start is None else np.broadcast_to(start, (len(members), *start.shape[-2:]))
     )
     with np.errstate(all="ignore"):
-        start = _approach(objective, start, members)
+        start = _approach(objective, start, members, on_step)
     best = minimise(objective, start, on_step, most_steps)
     if len(members) == 1 and (better := _better_start(objective, best, on_step, most_steps)) is not None:
         best = minimise(objective, better, on_step, most_steps)
@@ -89,7 +89,7 @@ def _better_start(objective: Deviance, best: Minimum, on_step: Callable[[], obje
     return found.states[found.value.argmin(), None] if found.value.min() < best.value[0] - CERTIFIED_GAIN else None
 
 
-def _approach(objective: Deviance, states: Floats, members: Indices) -> Floats:
+def _approach(objective: Deviance, states: Floats, members: Indices, on_step: Callable[[], object]) -> Floats:
     """Leap once, and again for as long as that helps a variance that is far too small."""
     for count in range(MOST_LEAPS):
         at = objective.likelihood(states, members)
@@ -97,6 +97,7 @@ def _approach(objective: Deviance, states: Floats, members: Indices) -> Floats:
             break
         deviance, landing = at.deviance.sum(), leap(at)
         del at
+        on_step()
         if not objective.likelihood(landing, members).deviance.sum() < (deviance if count else np.inf):
             break
         states = landing

@@ -10,7 +10,6 @@ from scipy import special
 
 from ..arrays import Floats, Mask
 from ..design.build import Design
-from ..design.coding import choose_codings
 from ..design.parts import PartRows
 from ..design.recipe import RandomPart
 from ..engine.likelihood import Likelihood
@@ -127,10 +126,9 @@ def compare(fits: dict[str, Fit]) -> pd.DataFrame:
 def drop_fixed_terms(fit: Fit) -> pd.DataFrame:
     full, columns = fit.by_ml, columns_by_term(fit)
     droppable = [term for term in columns if term and not any(set(other) > set(term) for other in columns)]
-    # Without an intercept, another factor may have to take over the dropped one's column for the mean.
-    term_lists = [[term for term in fit.recipe.formula.fixed if term != dropped] for dropped in droppable]
-    design, codings = fit.design, choose_codings(term_lists, fit.design.values)
-    smaller = [fit_design(design.with_fixed(coding.matrix(design.values, len(design))), False) for coding in codings]
+    # The rest is coded anew: without an intercept, another factor may have to take over the column for the mean.
+    term_lists = ([term for term in fit.recipe.formula.fixed if term != dropped] for dropped in droppable)
+    smaller = [fit_design(fit.design.with_fixed(terms), False) for terms in term_lists]
     index = pd.Index([term_name(term) for term in droppable], name="term")
     return ratio_table([*map(criterion, smaller)], [criterion(full)] * len(smaller), index, fit.estimates.rows)
 

@@ -9,6 +9,7 @@ from ..design.recipe import Grouping
 from ..engine.plan import enclosing
 from ..errors import CrossedError
 from ..fitted import Fit, fit_design
+from ..formula import INTERCEPT
 from ..inference.comparison import check_comparable, intercept_of
 from ..record import record
 
@@ -62,7 +63,7 @@ def null_model(fit: Fit) -> Fit:
         part.grouping.name: intercept_of(part, rows) if rows.codes.shape[1] == 1 else (part, rows)
         for part, rows in pairs
     }
-    design = fit.design.with_fixed(np.ones((len(fit.design), 1))).with_parts(list(parts.values()))
+    design = fit.design.with_fixed([INTERCEPT]).with_parts(list(parts.values()))
     return fit_design(design, fit.estimates.reml)
 
 

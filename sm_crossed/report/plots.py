@@ -75,6 +75,8 @@ def plot_effects(fit: Fit, groupings: Sequence[Grouping], add_fixed: bool, alpha
             leading, side = not column % columns, grouping.name if labelled else f"{grouping.name}, by rank"
             finish(axes, f"{name}, {'fixed plus random' if add_fixed else 'random'} effect", side * leading)
             axes.locator_params("x", nbins=5)
+            if not half.any():
+                axes.set(xlim=(centre - 1, centre + 1), xticks=[centre])
             if labelled:
                 shown = order if leading else order[:0]
                 axes.set_yticks(places[: len(shown)], [*map(shortened, grouping.labels[shown])], fontsize=7)
@@ -137,6 +139,11 @@ def plot_shrinkage(fit: Fit, grouping: Grouping) -> "Figure":
         )
         points(axes, *end, label="mixed model")
         guides(axes, population[0], population[pair[1]])
+        if not few:  # Among many small groups, a few wild regressions would hide the rest.
+            low, high = np.nanquantile(np.hstack([start, end]), [0.005, 0.995], axis=1)
+            low, high = np.minimum(low, end.min(axis=1)), np.maximum(high, end.max(axis=1))
+            x_limits, y_limits = np.column_stack([low, high]) + np.outer(high - low + 1e-12, [-0.05, 0.05])
+            axes.set(xlim=x_limits, ylim=y_limits)
         finish(axes, names[0], names[pair[1]])
     legend = figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     for handle in legend.legend_handles:

@@ -1,4 +1,5 @@
 import io
+import sys
 from xml.etree import ElementTree
 
 import numpy as np
@@ -81,3 +82,13 @@ def test_shrinkage_runs_from_the_separate_regressions_to_the_mixed_model():
     panels = separate.plot().axes
     assert len(panels) == 42
     assert_allclose(panels[0].lines[2].get_ydata(), separate.params.loc[1] @ np.array([[1, 1], [-1, 1]]))
+
+
+def test_long_work_shows_progress_in_a_notebook_but_not_in_a_log(data, capsys, monkeypatch):
+    found = fit("y ~ x + (1 | item)", data)
+    monkeypatch.setattr("sm_crossed.progress.SECONDS_BEFORE_SHOWING", 0)
+    found.parametric_bootstrap(5, seed=0)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setitem(sys.modules, "ipykernel", sys)
+    found.parametric_bootstrap(5, seed=0)
+    assert "Bootstrap" in capsys.readouterr().err
