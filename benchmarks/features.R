@@ -7,7 +7,7 @@ factor <- arguments[3]
 group <- arguments[4]
 fit <- quietly(do.call(lmer, list(formula, data)))
 tested <- function() lmerTest::as_lmerModLmerTest(fit)
-drawn <- function(plot) { png(tempfile()); print(plot); dev.off() }
+drawn <- function(plot) { png(tempfile()); capture.output(print(plot)); dev.off() }
 actions <- list(
   fit = function() vcov(lmer(formula, data)),
   summary = function() capture.output(summary(tested())),

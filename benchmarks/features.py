@@ -94,7 +94,7 @@ def compare_with_r(name, rscript):
     print(f"\n| {name} | Seconds | In fits | R, seconds | Against R |\n|---|--:|--:|--:|--:|")
     for label, seconds in ours.items():
         other = theirs.get(label, np.nan)
-        beside = " | " if np.isnan(other) else f"{other:.2g} | {other / seconds:.2g}×".replace("e+0", "e")
+        beside = " | " if np.isnan(other) else f"{other:.3g} | {float(f'{other / seconds:.2g}'):g}×"
         print(f"| {label} | {seconds:.2g} | {seconds / ours['fit']:.2g} | {beside} |", flush=True)
 
 
