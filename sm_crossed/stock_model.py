@@ -174,8 +174,8 @@ class StockModel(MixedLM):
         """The fixed part. For the model's own rows, that includes any offset."""
         fixed = np.asarray(getattr(params, "fe_params", params))[: self.k_fe]
         if exog is None:
-            return self._rows.fixed @ fixed + (self._rows.response - self._rows.net_response)
-        if self._recipe.offset or self._recipe.formula.offsets:
+            return self._rows.fixed @ fixed + self._rows.offset_or_zero
+        if self._recipe.has_offset:
             raise CrossedError("The model has an offset, which a bare matrix does not give. Use the fit's predict.")
         return bare_rows(self._recipe, exog) @ fixed
 
@@ -183,8 +183,7 @@ class StockModel(MixedLM):
         """An object whose `rvs` draws a response."""
         likelihood = self._likelihood()
         fixed, covariances = likelihood.read(params, use_sqrt=False, has_fe=True)
-        offset = self._rows.response - self._rows.net_response
-        mean = np.asarray(self.exog if exog is None else exog) @ np.asarray(fixed) + offset
+        mean = np.asarray(self.exog if exog is None else exog) @ np.asarray(fixed) + self._rows.offset_or_zero
         return Distribution(mean, self._problem, likelihood.covariance(covariances), scale / self._rows.mean_weight)
 
     def fit_regularized(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -48,6 +48,10 @@ class Design:
         return self.rows.table.index[self.rows.fitted] if len(self) < len(self.rows.table) else self.rows.table.index
 
     @property
+    def offset_or_zero(self) -> Floats:
+        return np.zeros(len(self)) if self.offset is None else self.offset
+
+    @property
     def net_response(self) -> Floats:
         return self.response if self.offset is None else self.response - self.offset
 

@@ -49,6 +49,8 @@ class Labels:
 
 
 def as_labels(values: Any) -> Labels:
+    if isinstance(values, Labels):
+        return values
     values = values.array if isinstance(values, pd.Series) and not isinstance(values.dtype, np.dtype) else values
     if isinstance(values, pd.Categorical):
         return Labels(values.codes.astype(np.intp), values.categories, declared=True, categorical=True)

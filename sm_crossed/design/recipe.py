@@ -93,6 +93,10 @@ class Recipe:
         return [name for column, name in enumerate(self.fixed.names) if column not in self.kept]
 
     @property
+    def has_offset(self) -> bool:
+        return bool(self.offset or self.formula.offsets)
+
+    @property
     def response_name(self) -> str:
         return variable_name(self.formula.response)
 
@@ -106,6 +110,10 @@ class Recipe:
                 return grouping
         raise CrossedError(f"{name!r} is not a grouping factor of this model. Choose from {list(self.groupings)}.")
 
+    def columns_read(self, variables: Iterable[str]) -> list[str]:
+        """The data's columns that these variables read, each once."""
+        return list(dict.fromkeys(column for name in variables for column in self.variables[name].expression.columns))
+
     def values(self, names: Iterable[str], table: Table) -> dict[str, Values]:
         """Predictors on new rows, with factors in the fit's levels."""
         values: dict[str, Values] = {}
@@ -113,7 +121,7 @@ class Recipe:
             variable = self.variables[name]
             found = replay(variable, table, self.scope)
             if name in self.levels:
-                codes, unseen = (found if isinstance(found, Labels) else as_labels(found)).recoded(self.levels[name])
+                codes, unseen = as_labels(found).recoded(self.levels[name])
                 if unseen:
                     known = examples(self.levels[name].tolist(), 8)
                     raise DataError(f"{variable.name!r} has {examples(unseen)}, but the fit knows only {known}.")
@@ -132,7 +140,7 @@ class Recipe:
     def level_codes(self, grouping: Grouping, table: Table) -> Indices:
         """Each new row's level: -1 where a value is missing, and -2 where the fit has not seen it."""
         found = (replay(self.variables[name], table, self.scope) for name in grouping.variables)
-        labels = (values if isinstance(values, Labels) else as_labels(values) for values in found)
+        labels = map(as_labels, found)
         codes = np.array([part.recoded(levels)[0] for part, levels in zip(labels, grouping.levels, strict=True)])
         places = pd.MultiIndex.from_arrays(grouping.cells.T).get_indexer(pd.MultiIndex.from_arrays(codes))
         return np.where((codes == -1).any(axis=0), -1, np.where(places < 0, -2, places))

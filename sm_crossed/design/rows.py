@@ -54,7 +54,7 @@ class Rows:
             name, values = self.variables[text].name, self.found[text]
             if np.ndim(values) > 1:
                 raise DataError(f"A grouping factor must be one column, but {name} has {values.shape[1]}.")
-            labels = values if isinstance(values, Labels) else as_labels(values)
+            labels = as_labels(values)
             if labels.levels.dtype.kind == "f":
                 check_finite(repr(name), labels.levels.to_numpy()[labels.codes])
             check_spelling(name, labels)

@@ -256,7 +256,7 @@ def check_finite(subject: str, values: Floats) -> None:
 def as_numbers(name: str, values: Any, role: str) -> Floats:
     """Rows by columns, for a variable that must be numeric. Booleans count as 0 and 1."""
     if isinstance(values, Labels) or values.dtype.kind not in "fiub":
-        labels = values if isinstance(values, Labels) else as_labels(values)
+        labels = as_labels(values)
         check_not_numbers_as_text(name, labels)
         found = examples(labels.levels.tolist())
         raise DataError(f"{role} must be numeric, but {name!r} holds {found}. Convert it, with pd.to_numeric for text.")

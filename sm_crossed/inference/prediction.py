@@ -51,7 +51,7 @@ class Cases:
             )
         codes = self.fit.recipe.level_codes(part.grouping, table)
         if new_levels == "raise" and (codes == -2).any():
-            names = [c for v in part.grouping.variables for c in self.fit.recipe.variables[v].expression.columns]
+            names = self.fit.recipe.columns_read(part.grouping.variables)
             unseen = dict.fromkeys(
                 ":".join(map(str, row)) for row in zip(*(table[c][codes == -2] for c in names), strict=True)
             )
@@ -74,11 +74,11 @@ def cases_of(fit: Fit, data: Any, transform: bool, offset: Any) -> Cases:
         design = fit.design
         if offset is not None:
             raise CrossedError("offset= is for new rows. Pass the data too.")
-        return Cases(fit, design.fixed, 0.0 if design.offset is None else design.offset, design.index, are_fitted=True)
+        return Cases(fit, design.fixed, design.offset_or_zero, design.index, are_fitted=True)
     if not transform:
         return _bare_cases(fit, data, offset)
     if isinstance(data, pd.Series):
-        used = {column for variable in fit.recipe.variables.values() for column in variable.expression.columns}
+        used = fit.recipe.columns_read(fit.recipe.variables)
         data = data.to_frame() if data.name in used else data.to_frame().T.infer_objects()
     if isinstance(data, dict) and not any(map(np.ndim, data.values())):
         data = pd.DataFrame([data])
@@ -108,7 +108,7 @@ def bare_rows(recipe: Recipe, data: Any) -> Floats:
 
 
 def _bare_cases(fit: Fit, data: Any, offset: Any) -> Cases:
-    if offset is None and (fit.recipe.offset or fit.recipe.formula.offsets):
+    if offset is None and fit.recipe.has_offset:
         raise CrossedError("The model has an offset, which a bare matrix does not give. Pass offset= too.")
     fixed = np.atleast_2d(bare_rows(fit.recipe, data))
     index = data.index if isinstance(data, pd.DataFrame | pd.Series) and len(data) == len(fixed) else None

@@ -17,14 +17,10 @@ from ..fitted import Fit
 from ..limits import require_memory
 
 
-def _columns_of(fit: Fit, variables: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys(c for variable in variables for c in fit.recipe.variables[variable].expression.columns))
-
-
 def reference_values(fit: Fit, at: Mapping[str, Any], named: Sequence[str]) -> dict[str, pd.Index]:
     """A factor's levels, and a covariate's mean. As in R's emmeans, a covariate with two values counts as a factor."""
     recipe, rows = fit.recipe, fit.design.rows
-    columns = _columns_of(fit, [*recipe.fixed.variables, *recipe.formula.offsets])
+    columns = recipe.columns_read([*recipe.fixed.variables, *recipe.formula.offsets])
     if not isinstance(at, Mapping) or any(not np.size(values) or np.any(pd.isna(values)) for values in at.values()):
         raise CrossedError("at must be a dict of columns and their values, none missing, such as {'age': [20, 40]}.")
     if unknown := [name for name in [*named, *at] if name not in columns]:
@@ -58,7 +54,7 @@ def averaged_rows(fit: Fit, reference: Mapping[str, pd.Index], shown: Sequence[s
     recipe, count = fit.recipe, prod(len(reference[name]) for name in shown)
 
     def grid(variables: Sequence[str]) -> Table:
-        values = {name: reference[name] for name in [*shown, *_columns_of(fit, variables)]}
+        values = {name: reference[name] for name in [*shown, *recipe.columns_read(variables)]}
         require_memory(10.0 * prod(map(len, values.values())), f"The grid of {list(values)} is too large.")
         frame = grid_index(values).to_frame(index=False)
         dtypes = {

@@ -92,7 +92,7 @@ def bootstrap_p(smaller: Fit, larger: Fit, seeds: Seeds, n_jobs: int | None) -> 
         if np.allclose(first.response, second.response, 1e-12, 0)
         else first.index.get_indexer(second.index)
     )
-    shift = (first.response - first.net_response)[order] - (second.response - second.net_response)
+    shift = first.offset_or_zero[order] - second.offset_or_zero
     work = partial(_likelihood_ratios, population_of(smaller), population_of(larger), order, shift)
     ratios = in_parallel(work, seeds, larger.problem, n_jobs, "Bootstrap")
     failed = int(np.isnan(ratios).sum())

@@ -127,7 +127,7 @@ def _mean_variance(fit: Fit, variances: dict[str, Variances], name: str) -> floa
 
 
 def nakagawa(fit: Fit) -> pd.Series:
-    fixed = np.var(fit.fixed_part - (0 if fit.design.offset is None else fit.design.offset), ddof=1)
+    fixed = np.var(fit.fixed_part - fit.design.offset_or_zero, ddof=1)
     random = sum(variance.row for variance in factor_variances(fit).values())
     total = fixed + random + residual_variance(fit)
     return pd.Series({"marginal": fixed / total, "conditional": (fixed + random) / total}, name="r2")

@@ -79,10 +79,7 @@ def _columns_of(design: Design, x: str, positions: Floats, has_few_values: bool)
     if has_few_values:
         return 1.0 * (positions[:, None] == np.unique(positions))
     recipe = design.recipe
-    uses = [
-        {c for name in recipe.fixed.term_of_column[k] for c in recipe.variables[name].expression.columns}
-        for k in recipe.kept
-    ]
+    uses = [set(recipe.columns_read(recipe.fixed.term_of_column[column])) for column in recipe.kept]
     columns = np.column_stack([np.ones(len(positions)), positions, design.fixed[:, [used == {x} for used in uses]]])
     return orthonormalise(columns).columns
 
@@ -99,9 +96,7 @@ def _chosen(labels: pd.Index, levels: Any) -> Indices:
 def _predictor(design: Design, name: str | None) -> tuple[str, Floats, tuple[Floats, list[str]] | None]:
     """Its name, each row's position, and the ticks if it has few values."""
     recipe = design.recipe
-    columns = [
-        column for variable in recipe.fixed.variables for column in recipe.variables[variable].expression.columns
-    ]
+    columns = recipe.columns_read(recipe.fixed.variables)
     if not (name in design.rows.table if name else columns):
         raise CrossedError(f"Name the column to draw along with x=. The model's predictors are {columns}.")
     name = name or columns[0]

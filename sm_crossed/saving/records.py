@@ -36,9 +36,7 @@ def _fields(value: Any, names: tuple[str, ...]) -> Record:
 
 def source_record(design: Design) -> Record:
     source, table = design.source, design.rows.table
-    used = dict.fromkeys(
-        column for variable in design.recipe.variables.values() for column in variable.expression.columns
-    )
+    used = design.recipe.columns_read(design.recipe.variables)
     components = {
         name: {
             "entries": (c.matrix.data, c.matrix.indices, c.matrix.indptr),
