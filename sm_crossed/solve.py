@@ -8,11 +8,12 @@ import numpy as np
 from . import limits
 from .design.build import Design
 from .design.recipe import RandomPart
+from .engine.assembly import RandomEffects, build_problem, factors_of, plan_for
 from .engine.information import unidentified
 from .engine.likelihood import Likelihood
 from .engine.optimum import Optima, find_optima
 from .engine.plan import Plan
-from .engine.problem import Problem, RandomEffects, build_problem, factors_of, plan_for
+from .engine.problem import Problem
 from .engine.structures import Structure, structure_named
 from .engine.trust_region import MOST_STEPS
 from .errors import DataError

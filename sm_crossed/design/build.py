@@ -11,10 +11,10 @@ from .. import limits
 from ..arrays import Floats
 from ..basis import Basis, orthonormalise
 from ..errors import DataError, FormulaError, IdentifiabilityWarning, warn
-from ..formula import INTERCEPT, Formula, RandomTerm, Term, parse, parse_terms, quote, term_name
+from ..formula import INTERCEPT, Formula, RandomTerm, Term, parse, parse_terms, quote, term_name, variables_of
 from ..record import record
 from ..threads import limited_threads
-from .coding import Coding, choose_codings, column_counts
+from .coding import Coding, choose_coding, column_counts
 from .components import component_part
 from .labels import Labels, examples
 from .parts import PartBuilder, PartRows, Request, check_levels, component_requests, grouped_column
@@ -61,7 +61,7 @@ class Design:
 
     def with_fixed(self, terms: Sequence[Term]) -> "Design":
         """With some of the fixed terms, for a model that needs no labels, such as the smaller one in a test."""
-        (coding,) = choose_codings([terms], self.values)
+        coding = choose_coding(terms, self.values)
         fixed = coding.matrix(self.values, len(self))
         basis = orthonormalise(fixed, self.root_weights, lambda: coding.spreads(self.values))
         return replace(self, fixed=fixed[:, basis.kept], basis=basis)
@@ -90,9 +90,9 @@ def _build(source: Source, beside: Term | None) -> Design:
     weights_text, offset_text, groups_text = (
         name and quote(name) for name in (source.weights, source.offset, source.groups)
     )
-    texts = [formula.response, *_variables(formula.fixed), *formula.offsets, *(beside or ())]
-    texts += [text for request in requests for text in _variables((*request.term.terms, request.term.group))]
-    texts += [text for terms in vc_terms.values() for text in _variables(terms)]
+    texts = [formula.response, *variables_of(formula.fixed), *formula.offsets, *(beside or ())]
+    texts += [text for request in requests for text in variables_of((*request.term.terms, request.term.group))]
+    texts += [text for terms in vc_terms.values() for text in variables_of(terms)]
     rows = evaluate_rows(
         source, [*texts, *filter(None, (weights_text, offset_text, groups_text))], weights_text, patsy_meanings
     )
@@ -110,9 +110,9 @@ def _build(source: Source, beside: Term | None) -> Design:
     _add_grouped_columns(vc_terms, rows)
     wanted = [*requests, *(component_requests(source, vc_terms, rows) if source.groups else ())]
     term_lists = [formula.fixed, *(item.term.terms for item in wanted if isinstance(item, Request))]
-    values = {text: rows.predictor(text) for text in _variables([term for terms in term_lists for term in terms])}
+    values = {text: rows.predictor(text) for text in variables_of([term for terms in term_lists for term in terms])}
     _check_widths(term_lists, values, len(response))
-    coding, *codings = choose_codings(term_lists, values)
+    coding, *codings = (choose_coding(terms, values) for terms in term_lists)
     fixed, basis = _fixed_part(coding, values, len(response), root_weights)
 
     parts = _random_parts(source, PartBuilder(rows, values, root_weights), wanted, codings)
@@ -157,10 +157,6 @@ def _random_parts(
     return parts
 
 
-def _variables(terms: Sequence[Term]) -> list[str]:
-    return list(dict.fromkeys(text for term in terms for text in term))
-
-
 def _requests(source: Source, formula: Formula) -> tuple[list[Request], dict[str, tuple[Term, ...]]]:
     """The bar terms and `re_formula`'s term, and the terms of each `vc_formula`."""
     requests = [Request(term) for term in formula.random]
@@ -183,7 +179,7 @@ def _requests(source: Source, formula: Formula) -> tuple[list[Request], dict[str
 
 
 def _add_grouped_columns(vc_terms: Mapping[str, Sequence[Term]], rows: Rows) -> None:
-    for text in (text for terms in vc_terms.values() for text in _variables(terms)):
+    for text in (text for terms in vc_terms.values() for text in variables_of(terms)):
         if (column := grouped_column(text, rows)) not in rows.variables:
             rows.variables[column], found = learn(rows.scope.read(column, rows.table, {}), rows.table, rows.scope, None)
             rows.found[column] = found[rows.fitted]
@@ -192,7 +188,7 @@ def _add_grouped_columns(vc_terms: Mapping[str, Sequence[Term]], rows: Rows) -> 
 def _check_widths(term_lists: Sequence[Sequence[Term]], values: Mapping[str, Values], rows: int) -> None:
     for position, terms in enumerate(term_lists):
         if counts := column_counts(terms, values):
-            widest = f"{term_name(terms[int(np.argmax(counts))])} alone has {max(counts):,}."
+            widest = f"{term_name(terms[counts.index(max(counts))])} alone has {max(counts):,}."
             subject, limit = (
                 ("A random term", limits.RANDOM_COLUMNS) if position else ("The fixed part", limits.FIXED_COLUMNS)
             )

@@ -3,19 +3,22 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from itertools import product
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import patsy
 
 from ..arrays import Floats, Indices
 from ..errors import FormulaError
-from ..formula import Term, term_name, variable_name
+from ..formula import Term, variable_name, variables_of
 from ..record import record
 from .labels import Labels
 from .variables import Values
+
+MOST_LEVELS_KEPT = 100
 
 
 @record
@@ -42,14 +45,10 @@ class Coding:
     names: tuple[str, ...]
 
     @property
-    def terms(self) -> list[Term]:
-        return list(dict.fromkeys(block.term for block in self.blocks))
-
-    @property
     def variables(self) -> list[str]:
-        return list(dict.fromkeys(variable for block in self.blocks for variable in block.term))
+        return variables_of(block.term for block in self.blocks)
 
-    @property
+    @cached_property
     def term_of_column(self) -> list[Term]:
         return [block.term for block in self.blocks for _ in range(block.width)]
 
@@ -115,28 +114,41 @@ def column_counts(terms: Sequence[Term], values: Mapping[str, Values]) -> list[i
     return [prod(widths[name] for name in term) for term in terms]
 
 
-def choose_codings(term_lists: Sequence[Sequence[Term]], values: Mapping[str, Values]) -> list[Coding]:
-    """patsy sees only each variable's kind and levels, since it would loop over the rows."""
-    if not any(isinstance(v, Labels) or v.shape[1] > 1 for v in values.values()):
-        return [_one_column_a_term(terms) for terms in term_lists]
+class _Kind(NamedTuple):
+    """All that patsy may see of a variable, since it would loop over the rows. `spelling` tells 1 from 1.0 and True."""
 
-    def sample(name: str) -> Any:
-        v = values[name]
-        return patsy.builtins.C([], v.contrast, v.levels.tolist()) if isinstance(v, Labels) else v[:1]
+    name: str
+    width: int
+    levels: tuple[Any, ...] | None = None
+    spelling: str = ""
+    contrast: Any = None
 
-    factors = {name: PatsyFactor(name, lambda _, name=name: sample(name)) for name in values}  # type: ignore[misc]
-    lists = [[patsy.Term([factors[name] for name in term]) for term in terms] for terms in term_lists]
+    def sample(self, _: object) -> Any:
+        return np.ones((1, self.width)) if self.levels is None else patsy.builtins.C([], self.contrast, self.levels)
+
+
+def choose_coding(terms: Sequence[Term], values: Mapping[str, Values]) -> Coding:
+    kinds = []
+    for name in variables_of(terms):
+        if isinstance(found := values[name], Labels):
+            levels = tuple(found.levels.tolist())
+            kinds.append(_Kind(name, len(levels), levels, repr(levels), found.contrast))
+        else:
+            kinds.append(_Kind(name, found.shape[1]))
+    # Asking patsy adds a tenth to a small fit, which a loop over responses would pay each time.
+    keepable = all(kind.contrast is None and kind.width <= MOST_LEVELS_KEPT for kind in kinds)
+    return (_ask_patsy if keepable else _ask_patsy.__wrapped__)(tuple(terms), tuple(kinds))
+
+
+@lru_cache(maxsize=64)
+def _ask_patsy(terms: tuple[Term, ...], kinds: tuple[_Kind, ...]) -> Coding:
+    factors = {kind.name: PatsyFactor(kind.name, kind.sample) for kind in kinds}
+    described = [patsy.Term([factors[name] for name in term]) for term in terms]
     try:
-        infos = patsy.design_matrix_builders(lists, lambda: [{}], patsy.EvalEnvironment([{}]))
+        (info,) = patsy.design_matrix_builders([described], lambda: [{}], patsy.EvalEnvironment([{}]))
     except (patsy.PatsyError, ValueError, AttributeError, TypeError, IndexError) as error:
         raise FormulaError(f"A contrast does not suit the levels that the fitted rows have: {error}") from error
-    return [Coding(tuple(_blocks(info)), tuple(info.column_names)) for info in infos]
-
-
-def _one_column_a_term(terms: Sequence[Term]) -> Coding:
-    """With plain numbers there is nothing to choose, and asking patsy would add a tenth to a small fit."""
-    blocks = (Block(term, term, (None,) * len(term), (1,) * len(term)) for term in terms)
-    return Coding(tuple(blocks), tuple(map(term_name, terms)))
+    return Coding(tuple(_blocks(info)), tuple(info.column_names))
 
 
 def _blocks(info: patsy.DesignInfo) -> Iterator[Block]:

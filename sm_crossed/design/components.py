@@ -11,7 +11,7 @@ from scipy import sparse
 from ..arrays import Floats, Indices
 from ..errors import DataError
 from ..formula import INTERCEPT, RandomTerm, Term, variable_name
-from .coding import Block, choose_codings
+from .coding import Block, choose_coding
 from .expressions import Expression
 from .labels import Labels, combine
 from .recipe import Grouping, RandomPart
@@ -52,7 +52,7 @@ def column_names(variables: Term, levels: Mapping[str, pd.Index], suffixes: Mapp
 def treatment_coded(terms: Sequence[Term], values: Mapping[str, Values], groups: Labels) -> Component:
     """Any component with default contrasts, for all groups at once."""
     two_levels = {name: Labels(v.codes, pd.RangeIndex(2)) if isinstance(v, Labels) else v for name, v in values.items()}
-    blocks = choose_codings([terms], two_levels)[0].blocks
+    blocks = choose_coding(terms, two_levels).blocks
     pieces = [piece for block in blocks for piece in _block_columns(block, values, groups)]
     matrices, owners, names = zip(*pieces, strict=True)
     return Component(
@@ -142,7 +142,7 @@ def coded_by_group(
         columns = {column: table[column][rows] for expression in used.values() for column in expression.columns}
         own = Table(pd.DataFrame(index=rows), columns)
         values = {name: as_predictor(name, learn(expression, own, scope, None)[1]) for name, expression in used.items()}
-        coding = choose_codings([terms], values)[0]
+        coding = choose_coding(terms, values)
         blocks.append(coding.matrix(values, len(rows)))
         names.append(list(coding.names))
     return blocks, names

@@ -47,6 +47,8 @@ class Expression:
 
 def read_expression(text: str, columns: Container[str], outside: Mapping[str, Any]) -> Expression:
     """`outside` holds the caller's names. A column comes before them, except where it would have to be called."""
+    if text.isidentifier() and text in columns and not keyword.iskeyword(text):
+        return Expression(text, "_c0", (text,), (), text, False)
     tokens = _with_r_precedence(_with_ranges(_with_q_as_backticks(tokenise(text))))
     used: dict[str, int] = {}
     names: dict[tuple[str, bool], int] = {}

@@ -65,6 +65,10 @@ def as_labels(values: Any) -> Labels:
     return Labels(codes, pd.Index(levels))
 
 
+def is_text(values: Any) -> bool:
+    return values.dtype.kind == "O" and pd.api.types.infer_dtype(values) == "string"
+
+
 def combine(parts: Sequence[Labels]) -> tuple[Indices, Indices]:
     """Each row's cell, and each cell's code in every part. Cells are in order, and only those that occur."""
     codes, cells = parts[0].codes, np.arange(len(parts[0].levels))[:, None]

@@ -9,7 +9,7 @@ import numpy as np
 from ..arrays import Floats, Mask
 from ..errors import DataError
 from ..record import record
-from .labels import Labels, as_labels, check_not_numbers_as_text, check_spelling
+from .labels import Labels, as_labels, check_not_numbers_as_text, check_spelling, is_text
 from .source import Source
 from .table import Table
 from .variables import Scope, Values, Variable, as_numbers, as_predictor, check_finite, is_missing, learn
@@ -85,6 +85,9 @@ def evaluate_rows(source: Source, texts: Iterable[str], weights: str | None, pat
         variables[text], found[text] = learn(expression, table, scope, allowed)
     if source.simulated is not None:
         found[next(iter(found))] = source.simulated
+    # Coding text finds its missing values too, and nothing later then needs to read it.
+    texts = [text for text, values in found.items() if not isinstance(values, Labels) and is_text(values)]
+    found |= {text: as_labels(found[text]) for text in texts}
     gaps = {variables[text].name: gap for text, values in found.items() if (gap := is_missing(values)).any()}
     missing = np.any(list(gaps.values()), axis=0) if gaps else np.zeros(len(table), dtype=bool)
     _check_missing(gaps, missing, source.missing)
@@ -94,6 +97,7 @@ def evaluate_rows(source: Source, texts: Iterable[str], weights: str | None, pat
     fitted = ~(missing | weightless)
     if not fitted.all():
         found = {text: values[fitted] for text, values in found.items()}
+        found |= {text: found[text].without_unused() for text in texts}
     return Rows(table, scope, variables, found, fitted, int(missing.sum()), int(weightless.sum()))
 
 

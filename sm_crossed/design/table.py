@@ -116,7 +116,10 @@ def plain(column: pd.Series) -> Any:
     if isinstance(dtype, pd.ArrowDtype) and dtype.type is pd.CategoricalDtype.type:
         return column.array.__arrow_array__().to_pandas().array
     if dtype.kind == "O" and not isinstance(dtype, pd.StringDtype | pd.CategoricalDtype):
-        inferred = pd.api.types.infer_dtype(column.astype(object))
+        objects = column.to_numpy(object, copy=True)
+        inferred = pd.api.types.infer_dtype(objects)
+        if inferred == "string":
+            return objects
         if inferred in ("floating", "mixed-integer-float", "decimal", "empty"):
             return column.astype(object).where(column.notna(), np.nan).to_numpy(float)
         column = column.astype({"integer": "Int64", "boolean": "boolean"}.get(inferred, object))

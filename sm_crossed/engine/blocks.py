@@ -13,16 +13,18 @@ LARGE = 40
 # From this many multiplications on, a product is worth the threads of SciPy's BLAS.
 HEAVY = 3e6
 STRIP = 96
+_BELOW = np.tri(STRIP, k=-1, dtype=bool)
 _COFACTOR_SIGNS = np.array([[1.0, -1.0], [-1.0, 1.0]])
 
 
 def product(left: Floats, right: Floats) -> Floats:
-    inner = left.shape[-1]
+    rows, inner = left.shape[-2:]
     if inner == 1:
         return left * right
     if inner > TINY:
-        return multiply(left, right)
-    if left.size + right.size >= MANY * inner * (inner + right.shape[-1]) and left.shape[-2] <= TINY:
+        return left @ right if rows * inner * right.shape[-1] < HEAVY else multiply(left, right)
+    columns = right.shape[-1]
+    if left.size + right.size >= MANY * inner * (inner + columns) and rows <= TINY and columns <= 2 * TINY:
         return np.einsum("...ij,...jk->...ik", _nodes_adjacent(left), _nodes_adjacent(right))
     return left @ right
 
@@ -44,9 +46,7 @@ def multiply(left: Floats, right: Floats) -> Floats:
 
 def weighted_square(weights: Floats, tall: Floats) -> Floats:
     """tall′ diag(weights) tall, for weights that are not negative, in half the operations of a product."""
-    upper = blas.dsyrk(1.0, (np.sqrt(weights)[:, None] * tall).T, lower=True).T
-    diagonal(upper)[...] /= 2
-    return mirror(upper)
+    return mirror(blas.dsyrk(1.0, (np.sqrt(weights)[:, None] * tall).T, lower=True).T)
 
 
 def times_half(tall: Floats, symmetric: Floats) -> Floats:
@@ -57,11 +57,11 @@ def times_half(tall: Floats, symmetric: Floats) -> Floats:
 
 
 def mirror(blocks: Floats) -> Floats:
-    """Add upper triangular blocks to their transposes, in place. Strips keep a large transpose in the cache."""
+    """Copy each block's upper triangle to its lower one, in place. Strips keep a large transpose in the cache."""
     for start in range(0, blocks.shape[-1], STRIP):
         strip, rest = slice(start, start + STRIP), slice(start + STRIP, None)
         corner = blocks[..., strip, strip]
-        corner += corner.mT
+        np.copyto(corner, corner.mT, where=_BELOW[: corner.shape[-1], : corner.shape[-1]])
         blocks[..., rest, strip] = blocks[..., strip, rest].mT
     return blocks
 
@@ -74,7 +74,15 @@ def stacked(blocks: Floats) -> Floats:
 
 def summed_product(left: Floats, right: Floats) -> Floats:
     """Σⱼ leftⱼ′ rightⱼ over the nodes."""
-    return multiply(stacked(left).mT, stacked(right))
+    return product(stacked(left).mT, stacked(right))
+
+
+def level_sum(blocks: Floats) -> Floats:
+    """The sum over the nodes. For many small blocks, a product with ones is several times quicker than `sum`."""
+    shape = blocks.shape
+    if shape[-3] < MANY:
+        return blocks.sum(-3)
+    return (np.ones(shape[-3]) @ blocks.reshape(*shape[:-2], -1)).reshape(shape[:-3] + shape[-2:])
 
 
 @cache
@@ -153,8 +161,7 @@ def _sweep(blocks: Floats) -> tuple[Floats, Floats]:
 def _invert_each(blocks: Floats) -> tuple[Floats, Floats]:
     pivots = np.empty(blocks.shape[:-1])
     for index in np.ndindex(blocks.shape[:-2]):
-        factor, failed = lapack.dpotrf(blocks[index].T, lower=True, overwrite_a=True)
+        factor, failed = lapack.dpotrf(blocks[index].T, lower=True, clean=False, overwrite_a=True)
         pivots[index] = np.nan if failed else factor.diagonal()
         lapack.dpotri(factor, lower=True, overwrite_c=True)
-    diagonal(blocks)[...] /= 2
     return mirror(blocks), 2 * np.log(pivots).sum((-2, -1))

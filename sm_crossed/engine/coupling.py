@@ -23,7 +23,7 @@ class Coupling(Protocol):
         """B′ M B, as panels of the later stages."""
 
     def quadratic(self, inverse: Sequence[Floats]) -> Floats:
-        """The diagonal blocks of B K B′. Nodes with equal diagonal cross-products may pool theirs."""
+        """The diagonal blocks of B K B′. Nodes with equal diagonal cross-products may share their mean."""
 
     def times(self, vectors: Sequence[Floats]) -> Floats:
         """B v."""

@@ -9,10 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..arrays import Floats, Indices
-from .blocks import product
+from .blocks import level_sum, product
 from .coupling import DenseCoupling
 from .elimination import Elimination, Pivot
 from .stage import PerLevel
+
+# Up to this many effects a level, a table of all pairs of their entries is small.
+NARROW = 6
 
 
 def trace_products(elimination: Elimination, directions: Floats, by_stage: Sequence[Indices]) -> Floats:
@@ -38,6 +41,19 @@ def trace_products(elimination: Elimination, directions: Floats, by_stage: Seque
             changes = [np.concatenate(pair) for pair in zip(changes, fresh, strict=True)] if index else fresh
         earlier = np.concatenate([earlier, own])
     return (total + total.mT) / 2
+
+
+def level_traces(directions: Floats, precisions: Floats, gradients: Floats) -> Floats:
+    """Σⱼ tr(QⱼEₛGⱼEₜ) over one factor's levels, batch axis first. A wide factor's levels share their mean Q."""
+    (batch, count, width, _), levels = directions.shape, precisions.shape[1]
+    if width > NARROW:
+        left, right = directions @ level_sum(precisions)[:, None], level_sum(gradients)[:, None] @ directions
+        used = np.count_nonzero(precisions[0, :, 0, 0]) or 1  # The other levels are padding.
+        return left.reshape(batch, count, -1) @ right.reshape(batch, count, -1).mT / used
+    pairs = precisions.reshape(batch, levels, -1).mT @ gradients.reshape(batch, levels, -1)
+    pairs = pairs.reshape(batch, width, width, width, width).swapaxes(2, 3).reshape(pairs.shape)
+    flat = directions.reshape(batch, count, -1)
+    return flat @ pairs @ flat.mT
 
 
 def _inner(left: Floats, right: Floats) -> Floats:

@@ -14,9 +14,6 @@ from .coupling import Coupling, DenseCoupling, block_rows
 from .problem import Problem
 from .stage import PerLevel, Stage
 
-# Too small to change the likelihood. Dividing by it is exact, as each axis keeps its own scale throughout.
-LEAST_SPREAD = 1e-12
-
 
 @record
 class Pivot:
@@ -36,8 +33,7 @@ class Elimination:
     """The factorisation for a batch of Σ = axes · diag(spreads²) · axes′. Vectors are lists with an item a stage."""
 
     def __init__(self, problem: Problem, axes: Floats, spreads: Floats) -> None:
-        spreads = np.maximum(spreads, LEAST_SPREAD)[:, None]
-        factor, inverse_factor = axes * spreads, axes / spreads
+        factor, inverse_factor = axes * spreads[:, None], axes / spreads[:, None]
         panels = list(problem.panels)
         self.width = problem.width
         self.pivots: list[Pivot] = []
@@ -48,15 +44,15 @@ class Elimination:
                 DenseCoupling(panels[index][..., stage.size :], links) if links else None if index else problem.coupling
             )
             shrink, grow = PerLevel(stage, factor.mT), PerLevel(stage, factor)
-            inner = shrink.transposed_after(shrink.times(cross))
+            inner = shrink.transposed_after(shrink.times(cross), overwrite=True)
             add_identity(inner)
             inner, log_determinant = invert(inner)
-            inner = grow.transposed_after(inner)
-            pivot = Pivot(stage, cross, coupling, grow.times(inner), PerLevel(stage, inverse_factor).times(inner))
-            self.pivots.append(pivot)
+            inner = grow.transposed_after(inner, overwrite=True)
+            posterior, shrinkage = grow.times(inner), PerLevel(stage, inverse_factor).times(inner, overwrite=True)
+            self.pivots.append(Pivot(stage, cross, coupling, posterior, shrinkage))
             self.log_determinant += log_determinant
             if coupling:
-                for later, downdate in enumerate(coupling.downdates(pivot.posterior), index + 1):
+                for later, downdate in enumerate(coupling.downdates(posterior), index + 1):
                     panels[later] = np.subtract(panels[later], downdate, out=downdate)
 
     def forward(self, with_effects: Sequence[Floats]) -> tuple[list[Floats], Floats]:
@@ -121,13 +117,11 @@ class Elimination:
         first = self.pivots[0].coupling
         return panels, [first.quadratic(panels) if first else None, *quadratics]
 
-    def traces(self) -> Floats:
-        """Each factor's Σⱼ Zⱼ′V⁻¹Zⱼ over its levels: the gradient of log|V| in Σ."""
-        total = np.zeros((len(self.log_determinant), self.width, self.width))
+    def level_precisions(self) -> Iterator[list[Floats]]:
+        """By stage and then by factor, each level's Zⱼ′V⁻¹Zⱼ. Their sum is the gradient of log|V| in Σ."""
         for pivot, quadratic in zip(self.pivots, self.inverse[1], strict=True):
             net = pivot.cross if quadratic is None else pivot.cross - product(pivot.shrinkage, quadratic)
-            pivot.stage.add_level_sums(total, pivot.shrinkage, net)
-        return (total + total.mT) / 2
+            yield [slots.level_products(pivot.shrinkage, net) for slots in pivot.stage.slots]
 
     def conditional_factors(
         self, rows: sparse.csr_array

@@ -8,7 +8,7 @@ import numpy as np
 from ..arrays import Floats, Mask
 from ..record import record
 from .blocks import eigen
-from .likelihood import Likelihood, by_term
+from .likelihood import Likelihood
 
 # With the parameters in units of their reach, less information than this is none.
 NO_INFORMATION = 1e-8
@@ -22,15 +22,9 @@ class Uncertainty:
     root: Floats
 
 
-def _inside(likelihood: Likelihood) -> Floats:
-    return by_term(
-        likelihood.problem, likelihood.covariance, lambda term, block: term.structure.inside(block, term.noise)
-    )
-
-
 def open_directions(likelihood: Likelihood) -> Floats:
     """∂Σ/∂θ a little inside the boundary, in units of reach. They span a linear structure, even at a singular Σ."""
-    directions, inside = np.zeros(likelihood.directions.shape), _inside(likelihood)
+    directions, inside = np.zeros(likelihood.directions.shape), likelihood.problem.inside(likelihood.covariance)
     for term in likelihood.problem.terms:
         chart = term.structure.chart(inside[:, term.columns, term.columns], term.noise)
         directions[:, term.parameters, term.columns, term.columns] = chart.directions * chart.reach[..., None, None]
@@ -40,7 +34,7 @@ def open_directions(likelihood: Likelihood) -> Floats:
 def observed_uncertainty(likelihood: Likelihood) -> Uncertainty:
     """From the exact Hessian. A variance estimated at zero counts as known, as it does in lmerTest."""
     hessian, reach = likelihood.joint_hessian(exact=True)[0], np.append(likelihood.reach, 1)
-    hessian[:-1, :-1] += likelihood.in_parameters(likelihood.covariance_gradient)[1][0]
+    hessian[:-1, :-1] += likelihood.chart_curvature(likelihood.covariance_gradient)[0]
     return Uncertainty(likelihood.directions, reach[:, None] * _inverse_root(hessian * np.outer(reach, reach) / 2))
 
 
@@ -61,7 +55,9 @@ def _inverse_root(information: Floats) -> Floats:
 def unidentified(likelihood: Likelihood) -> Mask:
     """For each column of Σ, and lastly σ²: whether it has part in a change that no response could detect."""
     # Average information is nearly free, and can only be regular if the expected information is.
-    reach = np.append(likelihood.reach, 1)
+    lengths = np.sqrt((likelihood.directions[0] ** 2).sum((1, 2))) + 1e-100
+    # A direction that shrinks towards a boundary is stretched again, to the size of the sampling noise.
+    reach = np.append(np.maximum(likelihood.reach, min(term.noise for term in likelihood.problem.terms) / lengths), 1)
     if _is_regular(likelihood.average_information()[0] * reach * reach[:, None]):
         return np.zeros(likelihood.problem.width + 1, dtype=bool)
     directions = open_directions(likelihood)
@@ -77,7 +73,8 @@ def unidentified(likelihood: Likelihood) -> Mask:
 
 def _information_of_other_responses(likelihood: Likelihood, directions: Floats) -> Floats:
     """One response can lack information by chance, or by having been centred. Enough random ones cannot."""
-    problem, inside, random = likelihood.problem, _inside(likelihood), np.random.default_rng(0)
+    problem, random = likelihood.problem, np.random.default_rng(0)
+    inside = problem.inside(likelihood.covariance)
     count = max(2 * term.structure.size // max(len(term.places) - problem.fixed.shape[1], 1) for term in problem.terms)
     draws = (
         problem.random_part(inside, random.standard_normal((1, sum(problem.random.shape)))) for _ in range(count + 1)

@@ -1,30 +1,22 @@
 """The deviance and its derivatives at a batch of covariance matrices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 from functools import cached_property
 
 import numpy as np
 
 from ..arrays import Floats
-from .blocks import invert, stacked, summed_product
-from .curvature import trace_products
+from .blocks import invert, level_sum, product, stacked, summed_product
+from .curvature import level_traces, trace_products
 from .elimination import Elimination
-from .problem import Problem, Responses, Term
-from .stage import PerLevel
+from .problem import Problem, Responses
+from .stage import PerLevel, Slots
 from .structures import spectrum
 
 EPSILON = np.finfo(float).eps
 # Where the random effects explain all but this share of y′y, r² from cross-products has lost too many digits.
 CANCELLATION = 1e-4
-
-
-def by_term(problem: Problem, covariance: Floats, change: Callable[[Term, Floats], Floats]) -> Floats:
-    """A new batch of Σ, from a function of each term and its block."""
-    result = np.zeros(covariance.shape)
-    for term in problem.terms:
-        result[:, term.columns, term.columns] = change(term, covariance[:, term.columns, term.columns])
-    return result
 
 
 class Likelihood:
@@ -45,10 +37,10 @@ class Likelihood:
     ) -> None:
         self.problem, self.responses, self.reml, self.covariance = problem, responses, reml, covariance
         self.degrees = problem.rows - reml * problem.fixed.shape[1]
-        self.charts = [t.structure.chart(covariance[:, t.columns, t.columns], t.noise) for t in problem.terms]
+        self.charts = [s.structure.chart(covariance[:, s.columns, s.columns], s.noise) for s in problem.spans]
         axes, self.spreads = np.zeros(covariance.shape), np.empty(covariance.shape[:-1])
-        for term, chart in zip(problem.terms, self.charts, strict=True):
-            axes[:, term.columns, term.columns], self.spreads[:, term.columns] = chart.axes, chart.spreads
+        for span, chart in zip(problem.spans, self.charts, strict=True):
+            axes[:, span.columns, span.columns], self.spreads[:, span.columns] = chart.axes, chart.spreads
         self.elimination = Elimination(problem, axes, self.spreads)
         self._net, explained = self.elimination.forward(responses.with_effects)
         gram = responses.gram - explained
@@ -93,8 +85,9 @@ class Likelihood:
     def scores(self) -> list[Floats]:
         """Z′V⁻¹[X, y − Xβ], by stage."""
         scores = self.elimination.backward(self._net)
+        weights = np.concatenate([-self.fixed_change, np.ones((len(self.covariance), 1))], axis=1)[..., None]
         for part in scores:
-            part[..., -1] -= (stacked(part)[..., :-1] @ self.fixed_change[..., None]).reshape(part.shape[:-1])
+            part[..., -1] = (stacked(part) @ weights).reshape(part.shape[:-1])
         return scores
 
     def along(self, directions: Floats, vectors: Sequence[Floats]) -> list[Floats]:
@@ -120,43 +113,60 @@ class Likelihood:
         return np.vecdot(residuals, residuals) + np.vecdot(scores, modes) - remaining
 
     @cached_property
+    def _levels(self) -> list[tuple[Slots, Floats, Floats]]:
+        """For each factor, its levels' blocks Zⱼ′P̃Zⱼ, and their parts of the gradient in Σ."""
+        found, scale = [], self.scale[:, None, None, None]
+        stages = zip(self.problem.plan.stages, self.scores, self.elimination.level_precisions(), strict=True)
+        for stage, scores, precisions in stages:
+            for slots, precision in zip(stage.slots, precisions, strict=True):
+                own = slots.by_level(scores)
+                if self.reml:
+                    fixed = own[..., :-1]
+                    precision -= product((stacked(fixed) @ self.fixed_covariance).reshape(fixed.shape), fixed.mT)
+                last = own[..., -1:]
+                found.append((slots, precision, precision - product(last, last.mT / scale)))
+        return found
+
+    def _over_levels(self, parts: Iterable[tuple[Slots, Floats]]) -> Floats:
+        total = np.zeros(self.covariance.shape)
+        for slots, blocks in parts:
+            total[:, slots.columns, slots.columns] = level_sum(blocks)
+        return (total + total.mT) / 2
+
+    @cached_property
     def traces(self) -> Floats:
         """The gradient in Σ of the log determinants."""
-        fixed_part = np.zeros(self.covariance.shape)
-        if self.reml:
-            for stage, part in zip(self.problem.plan.stages, self.scores, strict=True):
-                weighted = stacked(part)[..., :-1] @ self.fixed_covariance
-                stage.add_level_sums(fixed_part, weighted.reshape(part[..., :-1].shape), part[..., :-1])
-        return self.elimination.traces() - fixed_part
+        return self._over_levels((slots, precision) for slots, precision, _ in self._levels)
 
     @cached_property
     def covariance_gradient(self) -> Floats:
         """G, the gradient of the deviance in Σ."""
-        squares = np.zeros(self.covariance.shape)
-        for stage, part in zip(self.problem.plan.stages, self.scores, strict=True):
-            last = part[..., -1:]
-            stage.add_level_sums(squares, last, last)
-        return self.traces - squares / self.scale[:, None, None]
+        return self._over_levels((slots, gradient) for slots, _, gradient in self._levels)
 
     @cached_property
     def directions(self) -> Floats:
         """∂Σ/∂θ."""
         directions = np.zeros((len(self.covariance), self.problem.parameter_count, *self.covariance.shape[1:]))
-        for term, chart in zip(self.problem.terms, self.charts, strict=True):
-            directions[:, term.parameters, term.columns, term.columns] = chart.directions
+        for span, chart in zip(self.problem.spans, self.charts, strict=True):
+            directions[:, span.parameters, span.columns, span.columns] = chart.directions
         return directions
 
     @cached_property
     def reach(self) -> Floats:
         return np.concatenate([chart.reach for chart in self.charts], axis=1)
 
-    def in_parameters(self, gradient: Floats) -> tuple[Floats, Floats]:
-        """For a function with this gradient in Σ: its gradient in θ, and the part of its Hessian due to the charts."""
+    def slopes(self, gradient: Floats) -> Floats:
+        """The gradient in θ of a function with this gradient in Σ."""
+        batch, count = self.directions.shape[:2]
+        return np.vecdot(self.directions.reshape(batch, count, -1), gradient.reshape(batch, 1, -1))
+
+    def chart_curvature(self, gradient: Floats) -> Floats:
+        """The part of that function's Hessian in θ that is due to the charts."""
         count = self.problem.parameter_count
         curvature = np.zeros((len(gradient), count, count))
-        for term, chart in zip(self.problem.terms, self.charts, strict=True):
-            curvature[:, term.parameters, term.parameters] = chart.curvature(gradient[:, term.columns, term.columns])
-        return np.einsum("bsij,bij->bs", self.directions, gradient), curvature
+        for span, chart in zip(self.problem.spans, self.charts, strict=True):
+            curvature[:, span.parameters, span.parameters] = chart.curvature(gradient[:, span.columns, span.columns])
+        return curvature
 
     def _moved(self, directions: Floats, scores: Sequence[Floats]) -> tuple[list[Floats], Floats]:
         """From one column a of scores, the vectors wₛ = Eₛa by stage, and wₛ′Z′V⁻¹Zwₜ.
@@ -226,22 +236,22 @@ class Likelihood:
     def joint_hessian(self, exact: bool) -> Floats:
         """The Hessian in (θ, log σ²), without the charts' own curvature.
 
-        If not `exact`, it is what it would be if all of a factor's levels were equally well observed.
+        If not `exact`, it differs from the average information only by what each level adds on its own.
         """
         hessian, directions = self.average_information(), self.directions
+        own = hessian[:, :-1, :-1]
         if exact:
-            hessian[:, :-1, :-1] += hessian[:, :-1, :-1] - self.trace_products(directions)
-        else:
-            left = directions @ (self.traces / self.problem.levels)[:, None]
-            right = self.covariance_gradient[:, None] @ directions
-            hessian[:, :-1, :-1] -= left.reshape(*left.shape[:2], -1) @ right.reshape(*left.shape[:2], -1).mT
+            own += own - self.trace_products(directions)
+            return hessian
+        for slots, precision, gradient in self._levels:
+            own -= level_traces(directions[..., slots.columns, slots.columns], precision, gradient)
         return hessian
 
     def derivatives(self, exact: bool) -> tuple[Floats, Floats]:
         """The gradient and Hessian in θ of the deviance with σ² profiled out."""
-        gradient, curvature = self.in_parameters(self.covariance_gradient)
-        joint = self.joint_hessian(exact)
-        return gradient, joint[:, :-1, :-1] - joint[:, :-1, -1:] * joint[:, -1:, :-1] / joint[:, -1:, -1:] + curvature
+        gradient, joint = self.covariance_gradient, self.joint_hessian(exact)
+        profiled = joint[:, :-1, :-1] - joint[:, :-1, -1:] * joint[:, -1:, :-1] / joint[:, -1:, -1:]
+        return self.slopes(gradient), profiled + self.chart_curvature(gradient)
 
     def nudged_to(self, covariance: Floats) -> "Likelihood":
         """The same factorisation for a Σ too near to this one to need its own."""

@@ -6,9 +6,9 @@ import numpy as np
 
 from ..arrays import Floats, Indices, Mask
 from ..record import record
-from .likelihood import Likelihood, by_term
+from .likelihood import Likelihood
 from .problem import Problem, Responses
-from .starts import is_far_too_small, leap, other_starts, rough_start
+from .starts import is_worth_another_leap, leap, other_starts, rough_start
 from .trust_region import CERTIFIED_GAIN, MOST_ROUNDING, MOST_STEPS, Local, Minimum, minimise
 
 # A variance this small beside its sampling noise costs no likelihood to drop.
@@ -34,22 +34,21 @@ class Deviance:
         self.problem, self.responses, self.reml = problem, responses, reml
         # About six digits of the worst determined variance.
         self.tolerance = 1e-11 * problem.levels.min()
-        self._latest: tuple[Likelihood, Indices] | None = None
+        self._latest: dict[bytes, Likelihood] = {}
 
     def likelihood(self, states: Floats, members: Indices) -> Likelihood:
-        latest = self._latest
-        if latest and np.array_equal(latest[0].covariance, states) and np.array_equal(latest[1], members):
-            return latest[0]
-        latest = self._latest = None  # A factorisation may fill much of the memory: never hold two.
-        self._latest = Likelihood(self.problem, self.responses.take(members), self.reml, states.copy()), members
-        return self._latest[0]
+        key = states.tobytes() + members.tobytes()
+        if key not in self._latest:
+            self._latest.clear()  # A factorisation may fill much of the memory: never hold two.
+            self._latest[key] = Likelihood(self.problem, self.responses.take(members), self.reml, states.copy())
+        return self._latest[key]
 
     def local(self, states: Floats, members: Indices, exact: bool) -> Local:
         likelihood = self.likelihood(states, members)
         return Local(likelihood.deviance, *likelihood.derivatives(exact), likelihood.reach, likelihood.rounding)
 
     def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
-        return by_term(self.problem, states, lambda term, block: term.structure.move(block, steps[:, term.parameters]))
+        return self.problem.by_span(states, lambda span, block: span.structure.move(block, steps[:, span.parameters]))
 
 
 def find_optima(
@@ -70,7 +69,7 @@ def find_optima(
     best = minimise(objective, start, on_step, most_steps)
     if len(members) == 1 and (better := _better_start(objective, best, on_step, most_steps)) is not None:
         best = minimise(objective, better, on_step, most_steps)
-    snapped = by_term(problem, best.states, lambda term, block: term.structure.snap(block, NEGLIGIBLE * term.noise))
+    snapped = problem.by_span(best.states, lambda span, block: span.structure.snap(block, NEGLIGIBLE * span.noise))
     return Optima(objective.likelihood(best.states, members).nudged_to(snapped), best.certified, best.gain, best.steps)
 
 
@@ -90,15 +89,17 @@ def _better_start(objective: Deviance, best: Minimum, on_step: Callable[[], obje
 
 
 def _approach(objective: Deviance, states: Floats, members: Indices, on_step: Callable[[], object]) -> Floats:
-    """Leap once, and again for as long as that helps a variance that is far too small."""
+    """Leap once, and again for as long as the last leap came a long way, or left a variance far too small."""
+    gain = 0.0
     for count in range(MOST_LEAPS):
         at = objective.likelihood(states, members)
-        if count and (not is_far_too_small(at).all() or at.rounding.max() > MOST_ROUNDING):
+        if count and not (is_worth_another_leap(at, gain) and at.rounding.max() <= MOST_ROUNDING):
             break
-        deviance, landing = at.deviance.sum(), leap(at)
+        deviance, landing = at.deviance, leap(at)
         del at
         on_step()
-        if not objective.likelihood(landing, members).deviance.sum() < (deviance if count else np.inf):
+        gain = (deviance - objective.likelihood(landing, members).deviance).sum() / len(members)
+        if not gain > (0 if count else -np.inf):
             break
         states = landing
     return states

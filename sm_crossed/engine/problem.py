@@ -1,33 +1,18 @@
-"""From the model's arrays to well-scaled cross-products. After this, a step of the optimiser touches no rows."""
+"""A model as the engine holds it: cross-products, so that a step of the optimiser touches no rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
 from ..arrays import Floats, Indices
-from ..basis import Basis, orthonormalise
 from ..record import record
-from .coupling import Coupling, Link, links_between
-from .plan import Factor, Plan, plan_elimination
-from .sparse_coupling import first_coupling
-from .structures import Structure, Unstructured, spectrum
+from .coupling import Coupling, Link
+from .plan import Plan
+from .structures import Diagonal, Structure, spectrum, structure_named
 
-
-@record
-class RandomEffects:
-    """One term: each row's level in `codes` (rows × 1), and its `values` (rows × the structure's size).
-
-    A term of size 1 may instead give each row several levels, with one value for each.
-    Terms that hold the same `codes` object share a factor. `basis` is that of `values`, if known already.
-    """
-
-    codes: Indices
-    levels: int
-    values: Floats
-    structure: Structure
-    basis: Basis | None = None
+WIDEST_JOINED = 8
 
 
 @record
@@ -45,6 +30,28 @@ class Term:
     places: Indices
     noise: float
     gram: Floats
+
+
+@record
+class Span:
+    """A block of Σ that the optimiser moves as one: a term, or neighbouring terms of separate variances."""
+
+    structure: Structure
+    columns: slice
+    parameters: slice
+    noise: Floats | float
+
+    def joined(self, other: "Span") -> "Span | None":
+        pair, size = (self, other), self.structure.size + other.structure.size
+        separate = all(type(s.structure) is Diagonal and not s.structure.homogeneous for s in pair)
+        if not separate or size > WIDEST_JOINED or self.columns.stop != other.columns.start:
+            return None
+        columns, parameters = (
+            slice(self.columns.start, other.columns.stop),
+            slice(self.parameters.start, other.parameters.stop),
+        )
+        noise = np.concatenate([np.full(s.structure.size, s.noise) for s in pair])
+        return Span(structure_named("diag", size, False), columns, parameters, noise)
 
 
 @record
@@ -90,6 +97,26 @@ class Problem:
         return max(term.columns.stop for term in self.terms)
 
     @cached_property
+    def spans(self) -> list[Span]:
+        """Joining terms saves a small fit a tenth of its calls."""
+        spans: list[Span] = []
+        for term in self.terms:
+            span = Span(term.structure, term.columns, term.parameters, term.noise)
+            spans[-1:] = [joined] if spans and (joined := spans[-1].joined(span)) else [*spans[-1:], span]
+        return spans
+
+    def by_span(self, covariance: Floats, change: Callable[[Span, Floats], Floats]) -> Floats:
+        """A new batch of Σ, from a function of each span and its block."""
+        result = np.zeros(covariance.shape)
+        for span in self.spans:
+            result[:, span.columns, span.columns] = change(span, covariance[:, span.columns, span.columns])
+        return result
+
+    def inside(self, covariance: Floats, clearance: float = 1) -> Floats:
+        """A Σ near this one that is clear of the boundary, by a multiple of the sampling noise."""
+        return self.by_span(covariance, lambda span, block: span.structure.inside(block, clearance * span.noise))
+
+    @cached_property
     def levels(self) -> Floats:
         """The number of levels that each column of Σ has."""
         levels = np.empty(self.width)
@@ -120,7 +147,7 @@ class Problem:
         vectors = self.plan.starts[-1] * (self.fixed.shape[1] + self.parameter_count)
         return int(min(max(1e6 // (sum(self.plan.panel_sizes) + vectors + self.rows), 1), 250))
 
-    @property
+    @cached_property
     def parameter_count(self) -> int:
         return self.terms[-1].parameters.stop
 
@@ -175,91 +202,3 @@ class Problem:
         gram[:, :-1, :-1], gram[:, -1, -1] = self.fixed_gram, np.vecdot(values, values)
         gram[:, -1, :-1] = gram[:, :-1, -1] = values @ self.fixed
         return Responses(values, fitted_part, self.by_stage(with_effects), gram)
-
-
-def factors_of(terms: Sequence[RandomEffects]) -> tuple[list[Factor], list[list[int]]]:
-    """The distinct factors, and which terms each one has."""
-    members: dict[int, list[int]] = {}
-    for index, term in enumerate(terms):
-        members.setdefault(id(term.codes) if term.codes.shape[1] == 1 else -index, []).append(index)
-    factors, start = [], 0
-    for indices in members.values():
-        stop = start + sum(terms[index].structure.size for index in indices)
-        factors.append(Factor(terms[indices[0]].codes, terms[indices[0]].levels, slice(start, stop)))
-        start = stop
-    return factors, list(members.values())
-
-
-def plan_for(terms: Sequence[RandomEffects]) -> Plan:
-    return plan_elimination(factors_of(terms)[0])
-
-
-def build_problem(plan: Plan, effects: Sequence[RandomEffects], basis: Basis, root_weights: Floats | None) -> Problem:
-    """`basis` is that of X under `root_weights`, the square roots of weights that have mean 1."""
-    rows = len(basis.columns)
-    factors, members = factors_of(effects)
-    parameter_starts = np.cumsum([0, *(term.structure.parameter_count for term in effects)]).tolist()
-    row_width = sum(term.values.shape[1] for term in effects)
-    index_type = sparse.get_index_dtype(maxval=max(rows * row_width, plan.starts[-1]))
-    values, indices = np.empty((rows, row_width)), np.empty((rows, row_width), dtype=index_type)
-    terms, filled = {}, 0
-    for factor, first_places, own in zip(factors, plan.places, members, strict=True):
-        column = factor.columns.start
-        for index in own:
-            term, size = effects[index], effects[index].structure.size
-            places = (first_places[:, None] + (column - factor.columns.start) + np.arange(size)).astype(index_type)
-            part = slice(filled, filled + term.values.shape[1])
-            transform, gram, values[:, part] = _condition(term, root_weights)
-            indices[:, part] = places.take(term.codes, axis=0).reshape(rows, -1)
-            parameters = slice(*parameter_starts[index : index + 2])
-            terms[index] = Term(
-                term.structure, slice(column, column + size), parameters, transform, places, term.levels / rows, gram
-            )
-            column, filled = column + size, part.stop
-    pointers = np.arange(0, values.size + 1, row_width, dtype=index_type)
-    random = sparse.csr_array((values.ravel(), indices.ravel(), pointers), shape=(rows, plan.starts[-1]))
-    transposed, fixed = random.T, basis.columns
-    panels, coupling = _panels(plan, transposed @ random)
-    stages = plan.stages
-    links = [links_between(stage.ancestors, stages[i + 1 :]) if i else [] for i, stage in enumerate(stages)]
-    ordered = tuple(terms[index] for index in range(len(effects)))
-    products = transposed @ fixed, fixed.T @ fixed
-    return Problem(
-        plan, ordered, random, transposed, fixed, *products, basis.transform, root_weights, panels, coupling, links
-    )
-
-
-def _condition(term: RandomEffects, root_weights: Floats | None) -> tuple[Floats, Floats, Floats]:
-    """The transform, Z′Z/n and the columns, whitened as far as leaves the model the same."""
-    rows, structure = len(term.values), term.structure
-    if isinstance(structure, Unstructured):
-        basis = term.basis or orthonormalise(term.values, root_weights)
-        return basis.transform * np.sqrt(rows), np.eye(structure.size), basis.columns * np.sqrt(rows)
-    values = term.values if root_weights is None else term.values * root_weights[:, None]
-    gram = (values.T @ values if structure.size > 1 else np.full((1, 1), np.vdot(values, values))) / rows
-    scales = (structure.variances(gram) @ structure.variance_of_column) ** -0.5
-    return np.diag(scales), gram * np.outer(scales, scales), values * scales
-
-
-def _panels(plan: Plan, gram: sparse.csc_array) -> tuple[list[Floats], Coupling | None]:
-    """Z′Z as each stage's panel. The first stage's holds its diagonal blocks alone, and its coupling the rest."""
-    stages, starts = plan.stages, plan.starts
-    edges = np.cumsum([0, *(stage.size for stage in stages)])
-    in_panel = np.concatenate(
-        [np.arange(s.nodes * s.size) % s.size + edge for s, edge in zip(stages, edges, strict=False)]
-    )
-    panels, coupling = [], None
-    for index, stage in enumerate(stages):
-        pointers = gram.indptr[starts[index] : starts[index + 1] + 1]
-        columns, values = gram.indices[pointers[0] : pointers[-1]], gram.data[pointers[0] : pointers[-1]]
-        inside = columns >= starts[index] if index else columns < starts[1]
-        kept = np.flatnonzero(inside)
-        kept_pointers = np.searchsorted(kept, pointers - pointers[0])
-        panel = np.zeros((stage.nodes * stage.size, edges[-1] - edges[index] if index else stage.size))
-        rows = np.repeat(np.arange(len(panel)), np.diff(kept_pointers))
-        panel[rows, in_panel[columns[kept]] - edges[index]] = values[kept]
-        panels.append(panel.reshape(1, stage.nodes, stage.size, -1))
-        if index == 0 and stages[1:]:
-            parts = values[~inside], columns[~inside] - int(starts[1]), pointers - kept_pointers.astype(pointers.dtype)
-            coupling = first_coupling(stages, panels[0], sparse.csr_array(parts, (len(panel), starts[-1] - starts[1])))
-    return panels, coupling

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..arrays import Floats, Indices
 from ..record import record
-from .likelihood import Likelihood, by_term
+from .likelihood import Likelihood
 from .optimum import Deviance
 from .problem import Term
 from .starts import scattered_starts
@@ -155,9 +155,7 @@ class CovarianceProfile(Profile):
 
     def start_at(self, states: Floats) -> Floats:
         """A little inside the boundary, since a variance of zero cannot be scaled to a target."""
-        inside = by_term(
-            self.problem, self._covariance(states), lambda term, b: term.structure.inside(b, 1e-3 * term.noise)
-        )
+        inside = self.problem.inside(self._covariance(states), 1e-3)
         return self._on_target(inside, states[:, -1], np.arange(len(states)))
 
     def _on_target(self, covariance: Floats, log_scales: Floats, members: Indices) -> Floats:
@@ -180,17 +178,15 @@ class CovarianceProfile(Profile):
         jacobian = np.zeros((len(states), 4, count + 1))
         jacobian[:, :3, :-1], jacobian[:, 3, -1] = np.einsum("bfij,bsij->bfs", functionals, at.directions), 1
         bend = jacobian.mT @ bends @ jacobian
-        bend[:, :-1, :-1] += at.in_parameters(np.einsum("bf,bfij->bij", slopes[:, :3], functionals))[1]
-        gradient = np.column_stack(
-            [at.in_parameters(at.covariance_gradient)[0], at.degrees - at.residual_sum / at.scale]
-        )
+        bend[:, :-1, :-1] += at.chart_curvature(np.einsum("bf,bfij->bij", slopes[:, :3], functionals))
+        gradient = np.column_stack([at.slopes(at.covariance_gradient), at.degrees - at.residual_sum / at.scale])
         return at, reach, gradient * reach, (slopes[:, None] @ jacobian)[:, 0] * reach, bend
 
     def local(self, states: Floats, members: Indices, exact: bool) -> Local:
         at, reach, gradient, normal, bend = self._first_order(states, members)
         multiplier = np.vecdot(gradient, normal) / np.vecdot(normal, normal)
         hessian = at.joint_hessian(exact) - multiplier[:, None, None] * bend
-        hessian[:, :-1, :-1] += at.in_parameters(at.covariance_gradient)[1]
+        hessian[:, :-1, :-1] += at.chart_curvature(at.covariance_gradient)
         across = normal[:, None] * normal[..., None] / np.vecdot(normal, normal)[:, None, None]
         along, units = np.eye(len(across[0])) - across, reach[:, None] * reach[..., None]
         hessian = (along @ (hessian * units) @ along + across) / units

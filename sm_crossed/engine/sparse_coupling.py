@@ -12,7 +12,7 @@ from scipy import sparse
 from ..arrays import Floats, Indices, Mask
 from ..limits import require_memory
 from ..record import record
-from .blocks import mirror
+from .blocks import diagonal, mirror
 from .coupling import Coupling, DenseCoupling, links_between
 from .stage import Stage
 
@@ -24,10 +24,9 @@ ENTRIES_ALWAYS_ALLOWED, ENTRIES_PER_CROSS_PRODUCT, ENTRIES_PER_CHUNK = 2.5e7, 12
 
 @record
 class Table:
-    """Maps one `column` of the M of some `nodes` to the upper triangle of B′MB in one later `stage`'s panel."""
+    """Maps the M of some `nodes`, column by column, to the upper triangle of B′MB in one later `stage`'s panel."""
 
     nodes: Indices
-    column: int
     stage: int
     matrix: sparse.csr_array
 
@@ -38,6 +37,8 @@ class SparseCoupling:
     shapes: Sequence[tuple[int, int, int]]
     parts: list[sparse.csr_array]
     tables: Sequence[Table]
+    first_of_kind: Indices
+    kind_size: Floats
     dense_nodes: Indices
     dense: DenseCoupling
 
@@ -45,11 +46,11 @@ class SparseCoupling:
         batch = middle.shape[:-3]
         halves: dict[int, Floats] = {}
         for table in self.tables:
-            part = _apply(table.matrix.T, middle[..., table.column][..., table.nodes, :, None])
+            part = _apply(table.matrix.T, np.moveaxis(middle[..., table.nodes, :, :], -1, -3).reshape(*batch, 1, -1, 1))
             halves[table.stage] = np.add(part, halves[table.stage], out=part) if table.stage in halves else part
         panels = [halves[index].reshape(*batch, *shape) for index, shape in enumerate(self.shapes)]
         for panel in panels:
-            mirror(panel[..., : panel.shape[-2]])
+            diagonal(mirror(panel[..., : panel.shape[-2]]))[...] *= 2
         if len(self.dense_nodes):
             for panel, rest in zip(panels, self.dense.downdates(middle[..., self.dense_nodes, :, :]), strict=True):
                 panel += rest
@@ -61,7 +62,8 @@ class SparseCoupling:
         panels = [np.ascontiguousarray(panel)[..., None] for panel in inverse]
         for table in self.tables:
             part = _apply(table.matrix, panels[table.stage].reshape(*batch, 1, -1, 1))
-            half[..., table.column][..., table.nodes, :] += part.reshape(*batch, -1, size)
+            half[..., table.nodes, :, :] += np.moveaxis(part.reshape(*batch, size, -1, size), -3, -1)
+        half = half.take(self.first_of_kind, axis=-3) / self.kind_size
         result = half + half.mT
         if len(self.dense_nodes):
             result[..., self.dense_nodes, :, :] = self.dense.quadratic(inverse)
@@ -88,8 +90,8 @@ def _apply(matrix: sparse.sparray, blocks: Floats) -> Floats:
     return (matrix @ tall).reshape(matrix.shape[0], -1, columns).swapaxes(0, 1).reshape(*batch, -1, columns)
 
 
-def first_coupling(stages: Sequence[Stage], diagonal: Floats, cross: sparse.csr_array) -> Coupling:
-    """The cheapest form of B, given as `cross` with a row for each effect of the first stage."""
+def first_coupling(stages: Sequence[Stage], own: Floats, cross: sparse.csr_array) -> Coupling:
+    """The cheapest form of B, given as `cross`, with a row for each effect of the first stage's `own` blocks."""
     stage, later = stages[0], stages[1:]
     edges = np.cumsum([0, *(s.size for s in later)])
     shapes = [(s.nodes, s.size, int(edges[-1] - edge)) for s, edge in zip(later, edges, strict=False)]
@@ -110,7 +112,7 @@ def first_coupling(stages: Sequence[Stage], diagonal: Floats, cross: sparse.csr_
     dense_cost += COST_OF_ELEMENT * stage.size * sum(size * width for nodes, size, width in shapes if nodes > 1)
     if dense_cost * stage.nodes < COST_OF_TABLES:
         return dense_coupling(np.arange(stage.nodes))
-    kinds, entries, tabled = _kinds_to_table(diagonal, cross, dense_cost, sum(map(np.prod, shapes)))
+    kinds, entries, tabled = _kinds_to_table(own, cross, dense_cost, sum(map(np.prod, shapes)))
     if not tabled.any():
         return dense_coupling(np.arange(stage.nodes))
     starts = np.cumsum([0, *(s.nodes * s.size for s in later)])
@@ -122,7 +124,9 @@ def first_coupling(stages: Sequence[Stage], diagonal: Floats, cross: sparse.csr_
         for table in _tables(np.flatnonzero((tabled & (chunks == chunk))[kinds]), kinds, stage.size, parts, shapes)
     ]
     dense_nodes = np.flatnonzero(~tabled[kinds])
-    return SparseCoupling(stage, shapes, parts, tables, dense_nodes, dense_coupling(dense_nodes))
+    _, first, counts = np.unique(kinds, return_index=True, return_counts=True)
+    sharing = first[kinds], counts[kinds, None, None].astype(float)
+    return SparseCoupling(stage, shapes, parts, tables, *sharing, dense_nodes, dense_coupling(dense_nodes))
 
 
 def _rows_of(nodes: Indices, size: int) -> Indices:
@@ -130,11 +134,11 @@ def _rows_of(nodes: Indices, size: int) -> Indices:
 
 
 def _kinds_to_table(
-    diagonal: Floats, cross: sparse.csr_array, dense_cost: float, panel_entries: int
+    own: Floats, cross: sparse.csr_array, dense_cost: float, panel_entries: int
 ) -> tuple[Indices, Floats, Mask]:
     """Each node's kind, each kind's size in a table, and the kinds that repay a table within its memory."""
-    nodes, size = diagonal.shape[-3:-1]
-    fingerprints = diagonal.reshape(nodes, -1) @ np.random.default_rng(0).uniform(1, 2, size**2)
+    nodes, size = own.shape[-3:-1]
+    fingerprints = own.reshape(nodes, -1) @ np.random.default_rng(0).uniform(1, 2, size**2)
     kinds = np.unique(fingerprints, return_inverse=True)[1]
     pairs = np.bincount(kinds, np.diff(cross.indptr[::size]) ** 2.0)
     entries = np.minimum(pairs, size**2 * float(panel_entries)) / 2 + 1
@@ -160,10 +164,11 @@ def _tables(
         by_key = sparse.csr_array((left.data, (key, left.row // size)), shape=(len(keys), len(nodes)))
         onward = sparse.hstack([_within_node(part, s[1]) for part, s in zip(rows[index:], shapes[index:], strict=True)])
         key_starts = np.searchsorted(keys, np.arange(len(first) * size + 1) * effects)
-        for column in range(size):
-            sums = by_key @ onward.tocsr()[column::size]
-            matrix = _upper_triangle(sums, keys % effects, block, width, key_starts, effects)
-            yield Table(nodes[first], column, index, matrix)
+        by_column = [
+            _upper_triangle(by_key @ onward.tocsr()[column::size], keys % effects, block, width, key_starts, effects)
+            for column in range(size)
+        ]
+        yield Table(nodes[first], index, sparse.vstack(by_column, format="csr") if size > 1 else by_column[0])
 
 
 def _within_node(part: sparse.csr_array, size: int) -> sparse.csr_array:

@@ -6,10 +6,9 @@ import numpy as np
 
 from ..arrays import Floats, Indices
 from ..record import record
-from .blocks import product
+from .blocks import level_sum, product
 
 SMALL_BLOCK = 48
-FEW_ENTRIES = 400
 
 
 @record
@@ -25,6 +24,15 @@ class Slots:
         """A view of the factor's rows, with one axis for its levels and one for a level's effects."""
         shape = blocks.shape
         return blocks[..., self.rows, :].reshape((*shape[:-2], self.count, self.width, shape[-1]))
+
+    def by_level(self, blocks: Floats) -> Floats:
+        """The factor's rows as a stack with a block for each level."""
+        shape = blocks.shape
+        return blocks[..., self.rows, :].reshape((*shape[:-3], shape[-3] * self.count, self.width, shape[-1]))
+
+    def level_products(self, left: Floats, right: Floats) -> Floats:
+        """leftₗ rightₗ′ for each level's rows."""
+        return product(self.by_level(left), self.by_level(right).mT)
 
 
 @record
@@ -42,62 +50,61 @@ class Stage:
     @cached_property
     def columns(self) -> Indices:
         """The column of Σ that each of a block's effects belongs to."""
-        return np.concatenate([np.tile(np.arange(s.columns.start, s.columns.stop), s.count) for s in self.slots])
+        return np.concatenate([s.columns.start + np.arange(s.count * s.width) % s.width for s in self.slots])
 
     @cached_property
-    def wide_slots(self) -> list[Slots]:
-        return [slots for slots in self.slots if slots.width > 1]
+    def own_columns(self) -> slice:
+        """The part of Σ that spans this stage's factors."""
+        return slice(min(s.columns.start for s in self.slots), max(s.columns.stop for s in self.slots))
 
     @cached_property
-    def same_level(self) -> Floats:
+    def entries(self) -> tuple[Indices, Floats]:
+        """For each pair of a block's effects: their entry of that part, flattened, and 1 if they share a level."""
         levels = np.concatenate([slots.rows.start + np.arange(slots.count).repeat(slots.width) for slots in self.slots])
-        return 1.0 * (levels[:, None] == levels)
+        columns, own = self.columns - self.own_columns.start, self.own_columns
+        return columns[:, None] * (own.stop - own.start) + columns, 1.0 * (levels[:, None] == levels)
 
     def add_level_sums(self, total: Floats, left: Floats, right: Floats) -> None:
         """Add each factor's Σₗ leftₗ rightₗ′, over its levels' rows, to that factor's block of `total`."""
         for slots in self.slots:
-            first = slots.split(left)
-            second = first if right is left else slots.split(right)
-            if first.size < FEW_ENTRIES:
-                sums = np.einsum("...mlac,...mlbc->...ab", first, second)
-            else:
-                sums = _effects_first(first) @ _effects_first(second).mT
-            total[..., slots.columns, slots.columns] += sums
-
-
-def _effects_first(split: Floats) -> Floats:
-    return split.swapaxes(-2, -3).swapaxes(-3, -4).reshape(*split.shape[:-4], split.shape[-2], -1)
+            total[..., slots.columns, slots.columns] += level_sum(slots.level_products(left, right))
 
 
 class PerLevel:
     """The matrix that repeats each factor's block of `small` for every level in a stage's node."""
 
     def __init__(self, stage: Stage, small: Floats) -> None:
+        self._stage, self._small = stage, small
         self._whole: Floats | None = None
-        first, columns = stage.slots[0], stage.columns
-        if first.count == 1 and len(stage.slots) == 1:
-            self._whole = small[..., None, first.columns, first.columns]
-        elif stage.size <= SMALL_BLOCK and stage.wide_slots:
-            self._whole = (small.take(columns, -1).take(columns, -2) * stage.same_level)[..., None, :, :]
-        else:
-            self._diagonal = small[..., None, columns, columns]
-            self._wide = [(slots, small[..., None, slots.columns, slots.columns]) for slots in stage.wide_slots]
+        first, own = stage.slots[0], small[..., None, stage.own_columns, stage.own_columns]
+        if len(stage.slots) == 1 and 1 in (first.count, first.width):  # One block, or one number.
+            self._whole = own
+        elif stage.size <= SMALL_BLOCK:
+            places, same_level = stage.entries
+            self._whole = own.reshape(*own.shape[:-2], -1).take(places, -1) * same_level
 
-    def times(self, blocks: Floats) -> Floats:
+    def times(self, blocks: Floats, overwrite: bool = False) -> Floats:
         if self._whole is not None:
             return product(self._whole, blocks)
-        result = self._diagonal[..., None] * blocks
-        for slots, small in self._wide:
-            np.matmul(small[..., None, :, :], slots.split(blocks), out=slots.split(result))
+        result = self._room_for(blocks, overwrite)
+        for slots in self._stage.slots:
+            small = self._small[..., None, None, slots.columns, slots.columns]
+            (np.matmul if slots.width > 1 else np.multiply)(small, slots.split(blocks), out=slots.split(result))
         return result
 
-    def transposed_after(self, blocks: Floats) -> Floats:
+    def transposed_after(self, blocks: Floats, overwrite: bool = False) -> Floats:
         """`blocks` times this matrix's transpose."""
         if self._whole is not None:
-            return product(blocks, self._whole.mT)
-        result = blocks * self._diagonal[..., None, :]
-        for slots, small in self._wide:
-            own = blocks[..., slots.rows]
-            turned = own.reshape(*own.shape[:-2], -1, small.shape[-1]) @ small.mT
-            result[..., slots.rows] = turned.reshape(*turned.shape[:-2], *own.shape[-2:])
+            return blocks * self._whole if self._whole.shape[-1] == 1 else product(blocks, self._whole.mT)
+        result = self._room_for(blocks, overwrite)
+        for slots in self._stage.slots:
+            own, small = blocks[..., slots.rows], self._small[..., None, slots.columns, slots.columns]
+            if slots.width == 1:
+                np.multiply(own, small, out=result[..., slots.rows])
+            else:
+                turned = own.reshape(*own.shape[:-2], -1, slots.width) @ small.mT
+                result[..., slots.rows] = turned.reshape(*result.shape[:-1], -1)
         return result
+
+    def _room_for(self, blocks: Floats, overwrite: bool) -> Floats:
+        return blocks if overwrite else np.empty(np.broadcast_shapes((*self._small.shape[:-2], 1, 1, 1), blocks.shape))

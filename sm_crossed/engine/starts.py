@@ -2,16 +2,18 @@
 
 import numpy as np
 
-from ..arrays import Floats, Mask
+from ..arrays import Floats
 from .blocks import diagonal, eigen
-from .likelihood import Likelihood, by_term
-from .problem import Problem, Responses, Term
+from .likelihood import Likelihood
+from .problem import Problem, Responses, Span, Term
 from .structures import OneCorrelation, Unstructured, spectrum
 
 # A leap changes no variance by more than this factor.
 MOST_CHANGE = 10
 # A landing keeps this share of each variance's sampling noise, since Newton's method is slow to leave a zero.
 CLEARANCE = 0.03
+# After a leap that gains this much deviance, the optimum is seldom near enough for Newton's method.
+LONG_LEAP = 1000
 FEW_LEVELS = 10
 MOST_STARTS = 32
 COLLINEAR = 0.01
@@ -25,7 +27,7 @@ def rough_start(problem: Problem, responses: Responses) -> Floats:
         stage.add_level_sums(squares, own, own)
     scales = (problem.squared_sizes * responses.gram[:, -1:, -1] / problem.rows) ** -0.5
     spread = 2 * squares * scales[:, None] * scales[..., None]
-    return by_term(problem, spread, lambda term, block: term.structure.inside(block, term.noise))
+    return problem.inside(spread)
 
 
 def _with_few_levels(problem: Problem) -> list[Term]:
@@ -46,7 +48,7 @@ def scattered_starts(problem: Problem, count: int) -> Floats:
     spreads = 10 ** random.uniform(-1.7, 1, (count, problem.width, 1))
     spreads[0], spreads[1] = 1e-3, 3
     roots = random.normal(size=(count, problem.width, problem.width)) * spreads / problem.width**0.5
-    return by_term(problem, roots @ roots.mT, lambda term, block: term.structure.inside(block, 1e-4 * term.noise))
+    return problem.inside(roots @ roots.mT, 1e-4)
 
 
 def other_starts(problem: Problem, optimum: Floats) -> Floats:
@@ -80,9 +82,13 @@ def _is_confined(term: Term, block: Floats) -> bool:
     return hidden or eigen(term.gram[None])[0].min() < COLLINEAR
 
 
-def is_far_too_small(at: Likelihood) -> Mask:
-    """Whether some effects vary more than twice as much as Σ predicts."""
-    return (at.covariance_gradient + at.traces).diagonal(0, 1, 2).min(axis=1) < -1e-6
+def is_worth_another_leap(at: Likelihood, last_gain: float) -> bool:
+    """After a long leap that met no boundary, or if some effects vary more than twice as much as Σ predicts."""
+    if last_gain > LONG_LEAP and all(
+        (at.spreads[:, term.columns] ** 2 > 1.01 * CLEARANCE * term.noise).all() for term in at.problem.terms
+    ):
+        return True
+    return bool(((at.covariance_gradient + at.traces).diagonal(0, 1, 2).min(axis=1) < -1e-6).all())
 
 
 def leap(at: Likelihood) -> Floats:
@@ -91,19 +97,19 @@ def leap(at: Likelihood) -> Floats:
     In a balanced one-way design that lands on the optimum from anywhere.
     """
     information, gradient = at.average_information(), np.zeros((len(at.covariance), at.problem.parameter_count + 1, 1))
-    gradient[:, :-1, 0] = np.einsum("bsij,bij->bs", at.directions, at.covariance_gradient)
+    gradient[:, :-1, 0] = at.slopes(at.covariance_gradient)
     diagonal(information)[...] *= 1 + 1e-10
     diagonal(information)[:, :-1] += 1e-6 / at.reach**2
     step = np.linalg.solve(information, -gradient)[..., 0]
     change = np.einsum("bs,bsij->bij", step[:, :-1] / np.maximum(1 - step[:, -1:], 0.1), at.directions)
 
-    def landing(term: Term, block: Floats) -> Floats:
-        noise = term.noise * term.structure.identity
+    def landing(span: Span, block: Floats) -> Floats:
+        noise = span.noise * span.structure.identity
         axes, spreads = spectrum(block + noise)
         whitening = axes / spreads[:, None]
-        shares, turns = eigen(whitening.mT @ change[:, term.columns, term.columns] @ whitening)
+        shares, turns = eigen(whitening.mT @ change[:, span.columns, span.columns] @ whitening)
         root = axes * spreads[:, None] @ turns
         total = root / np.clip(1 - shares, 1 / MOST_CHANGE, MOST_CHANGE)[:, None] @ root.mT
-        return term.structure.inside(total - noise, CLEARANCE * term.noise)
+        return span.structure.inside(total - noise, CLEARANCE * span.noise)
 
-    return by_term(at.problem, at.covariance, landing)
+    return at.problem.by_span(at.covariance, landing)

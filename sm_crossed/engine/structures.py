@@ -14,12 +14,15 @@ from ..arrays import Floats, Indices
 from ..record import record
 from .blocks import diagonal, eigen
 
+# Too small to change the likelihood. Dividing by its root is exact, as each axis keeps its own scale throughout.
+LEAST_VARIANCE = 1e-24
+
 
 @record
 class Chart:
     """Σ = axes · diag(spreads²) · axes′, with `directions` ∂Σ/∂θ and `curvature` G → tr(G ∂²Σ/∂θ∂θ′).
 
-    `reach` is how far each parameter moves before the likelihood changes its shape.
+    No spread is quite zero. `reach` is how far each parameter moves before the likelihood changes its shape.
     """
 
     axes: Floats
@@ -41,7 +44,7 @@ class Structure(ABC):
     def parameter_count(self) -> int: ...
 
     @abstractmethod
-    def chart(self, covariance: Floats, noise: float) -> Chart:
+    def chart(self, covariance: Floats, noise: Floats | float) -> Chart:
         """The parameters around `covariance`. `noise` is the sampling variance of one level's effect."""
 
     @abstractmethod
@@ -53,7 +56,7 @@ class Structure(ABC):
         """A member of the family near a symmetric matrix, with no variance under `floor`."""
 
     @abstractmethod
-    def snap(self, covariance: Floats, negligible: float) -> Floats:
+    def snap(self, covariance: Floats, negligible: Floats | float) -> Floats:
         """Σ with each variance under `negligible` set to zero."""
 
     @abstractmethod
@@ -65,7 +68,7 @@ class Structure(ABC):
         """Which columns each variance belongs to, as a 0/1 matrix with a row a variance."""
         return np.ones((1, self.size)) if self.homogeneous else np.eye(self.size)
 
-    def inside(self, covariance: Floats, noise: float) -> Floats:
+    def inside(self, covariance: Floats, noise: Floats | float) -> Floats:
         """A member near `covariance` that is clear of the boundary."""
         return self.nearest(covariance, noise)
 
@@ -78,10 +81,10 @@ class Structure(ABC):
         return variances.mean(-1, keepdims=True) if self.homogeneous else variances
 
 
-def spectrum(covariance: Floats) -> tuple[Floats, Floats]:
+def spectrum(covariance: Floats, least: float = 0) -> tuple[Floats, Floats]:
     """Principal axes and the standard deviations along them, largest first."""
     variances, axes = eigen(covariance)
-    return axes[..., ::-1], np.sqrt(np.maximum(variances[..., ::-1], 0))
+    return axes[..., ::-1], np.sqrt(np.maximum(variances[..., ::-1], least))
 
 
 class Unstructured(Structure):
@@ -103,8 +106,8 @@ class Unstructured(Structure):
     def _same_column(self) -> Floats:
         return 2.0 * np.equal.outer(self._entries[1], self._entries[1])
 
-    def chart(self, covariance: Floats, noise: float) -> Chart:
-        axes, spreads = spectrum(covariance)
+    def chart(self, covariance: Floats, noise: Floats | float) -> Chart:
+        axes, spreads = spectrum(covariance, LEAST_VARIANCE)
         rows, columns = self._entries
         turned = axes.mT.take(rows, 1)
         half = turned[..., None] * (axes.mT * spreads[..., None]).take(columns, 1)[:, :, None]
@@ -122,7 +125,7 @@ class Unstructured(Structure):
         variances, axes = eigen(matrix)
         return axes * np.maximum(variances, floor)[:, None] @ axes.mT
 
-    def snap(self, covariance: Floats, negligible: float) -> Floats:
+    def snap(self, covariance: Floats, negligible: Floats | float) -> Floats:
         variances, axes = eigen(covariance)
         if variances.min() >= negligible:
             return covariance
@@ -146,17 +149,21 @@ class Diagonal(Structure):
     def _basis(self) -> Floats:
         return self.variance_of_column[:, None] * np.eye(self.size)
 
+    @cached_property
+    def _doubled(self) -> tuple[Floats, Floats]:
+        return 2 * self.variance_of_column, 2 * self._basis
+
     def _assemble(self, variances: Floats) -> Floats:
         return variances[:, None] * self.identity
 
-    def chart(self, covariance: Floats, noise: float) -> Chart:
+    def chart(self, covariance: Floats, noise: Floats | float) -> Chart:
         variances = self.variances(covariance)
-        spreads = np.sqrt(variances)
+        spreads = np.sqrt(variances + LEAST_VARIANCE)
 
         def curvature(gradient: Floats) -> Floats:
-            return 2 * self.variance_of_column * gradient.diagonal(0, -2, -1)[:, None] @ self.variance_of_column.T
+            return self._doubled[0] * gradient.diagonal(0, -2, -1)[:, None] @ self.variance_of_column.T
 
-        directions = 2 * spreads[..., None, None] * self._basis
+        directions = spreads[..., None, None] * self._doubled[1]
         return Chart(self.identity, spreads, directions, curvature, np.sqrt(variances + noise))
 
     def move(self, covariance: Floats, step: Floats) -> Floats:
@@ -165,7 +172,7 @@ class Diagonal(Structure):
     def nearest(self, matrix: Floats, floor: Floats | float) -> Floats:
         return self._assemble(np.maximum(self.variances(matrix), floor))
 
-    def snap(self, covariance: Floats, negligible: float) -> Floats:
+    def snap(self, covariance: Floats, negligible: Floats | float) -> Floats:
         return np.where(covariance < negligible, 0, covariance)
 
     def linear_basis(self) -> Floats:
@@ -210,7 +217,7 @@ class OneCorrelation(Structure):
         spreads = np.sqrt(variances) @ self.variance_of_column
         return spreads[:, :, None] * spreads[:, None] * correlation[:, None, None] ** self.powers
 
-    def chart(self, covariance: Floats, noise: float) -> Chart:
+    def chart(self, covariance: Floats, noise: Floats | float) -> Chart:
         roots, angle = self._parameters(covariance)
         owner, powers, span = self.variance_of_column, self.powers, 1 - self.lowest
         angle = angle[:, None, None]
@@ -233,7 +240,7 @@ class OneCorrelation(Structure):
 
         directions = np.concatenate([half + half.mT, (products * turning)[:, None]], axis=1)
         reach = np.column_stack([(roots**4 + noise) ** 0.25 / 2, np.full(len(roots), 0.5)])
-        return Chart(*spectrum(covariance), directions, curvature, reach)
+        return Chart(*spectrum(covariance, LEAST_VARIANCE), directions, curvature, reach)
 
     def move(self, covariance: Floats, step: Floats) -> Floats:
         roots, angle = self._parameters(covariance)
@@ -245,11 +252,11 @@ class OneCorrelation(Structure):
         matrix = Unstructured(self.size).nearest(matrix, floor)
         return self.assemble(self.variances(matrix), self.correlation(matrix))
 
-    def inside(self, covariance: Floats, noise: float) -> Floats:
+    def inside(self, covariance: Floats, noise: Floats | float) -> Floats:
         correlation = np.clip(self.correlation(covariance), 0.99 * self.lowest, 0.99)
         return self.assemble(np.maximum(self.variances(covariance), noise), correlation)
 
-    def snap(self, covariance: Floats, negligible: float) -> Floats:
+    def snap(self, covariance: Floats, negligible: Floats | float) -> Floats:
         variances, correlation = self.variances(covariance), self.correlation(covariance)
         for bound in (self.lowest, 1.0):
             correlation = np.where(abs(correlation - bound) * variances.max(-1) < negligible, bound, correlation)

@@ -13,6 +13,7 @@ MOST_STEPS = 300
 # A certificate allows this much deviance still to be gained, beyond what rounding hides.
 CERTIFIED_GAIN = 1e-6
 MOST_ROUNDING = 0.01
+SHORT = 0.03
 
 
 class Local(NamedTuple):
@@ -52,7 +53,8 @@ def minimise(
 ) -> Minimum:
     ends, values, gains, certified = start.copy(), *np.empty((2, len(start))), np.empty(len(start), dtype=bool)
     states, members, exact = start, np.arange(len(start)), False
-    radius, last_gain = np.ones(len(start)), np.full(len(start), np.inf)
+    radius = agreement = length = np.ones(len(start))
+    last_gain = np.full(len(start), np.inf)
     with np.errstate(all="ignore"):
         here = _evaluate(objective, states, members, exact)
         for count in range(most_steps + 1):
@@ -68,11 +70,14 @@ def minimise(
                 if not moving.any():
                     break
                 here, members = Local(*(part[moving] for part in here)), members[moving]
-                states, radius, steps, gain, last_gain = (
-                    part[moving] for part in (states, radius, steps, gain, last_gain)
+                states, radius, steps, gain, last_gain, agreement, length = (
+                    part[moving] for part in (states, radius, steps, gain, last_gain, agreement, length)
                 )
             # The cheaper Hessian is close to the exact one only where the data are plenty.
             exact = exact or bool(count > 3 and np.mean((gain < 1e-3) & (gain > 0.15 * last_gain)) >= 0.5)
+            if length.min() < SHORT:
+                factors = _secant_factors(gain / last_gain, 1 - agreement, length)
+                steps, gain = steps * factors[:, None], gain * factors * (2 - factors)
             moved, last_gain = objective.move(states, steps * here.reach, members), gain
             trial = _evaluate(objective, moved, members, exact)
             slack, length = 10 * here.rounding, np.sqrt(np.vecdot(steps, steps))
@@ -83,6 +88,16 @@ def minimise(
             states, here = moved, trial
             on_step()
     return Minimum(ends, values, gains, certified, count)
+
+
+def _secant_factors(contraction: Floats, shortfall: Floats, length: Floats) -> Floats:
+    """What to multiply steps by, where the last one showed the cheaper Hessian to be off along one direction.
+
+    That step, of this `length`, fell short of its promise by one share, and left another still to gain.
+    """
+    error = contraction / shortfall
+    # A long step falls short even with the right Hessian, and errors in several directions hide each other.
+    return np.where((abs(error) > 10 * length) & (error**2 < np.minimum(4 * contraction, 0.1)), 1 / (1 + error), 1)
 
 
 def _keeping(kept: Mask, old: Floats, new: Floats) -> Floats:

@@ -119,7 +119,7 @@ class _Parser:
         return seen
 
     def product(self, start: int, stop: int, level: int) -> Sum:
-        if level == len(_PRODUCTS):
+        if level == len(_PRODUCTS) or self.closing.get(start, start) == stop - 1:
             return self.power(start, stop)
         places = self.find(tuple(_PRODUCTS[level]), start, stop)
         limits.require_at_most(len(places), limits.FORMULA_NESTING, "A term", "operators in a row")

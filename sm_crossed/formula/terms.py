@@ -64,3 +64,7 @@ class Formula:
         summands = terms_text(self.fixed)
         summands = summands[1:] if summands[0] == "1" and summands[1:] else summands
         return f"{self.response} ~ {' + '.join([*summands, *self.offsets, *map(str, self.random)])}"
+
+
+def variables_of(terms: Iterable[Term]) -> list[str]:
+    return list(dict.fromkeys(variable for term in terms for variable in term))

@@ -8,7 +8,8 @@ import numpy as np
 
 from ..arrays import Floats, Indices
 from ..basis import orthonormalise
-from ..engine.problem import Problem, RandomEffects, build_problem, plan_for
+from ..engine.assembly import RandomEffects, build_problem, plan_for
+from ..engine.problem import Problem
 from ..engine.structures import Unstructured
 from ..errors import ConvergenceWarning, warn
 from ..fitted import Fit

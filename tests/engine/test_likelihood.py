@@ -8,9 +8,9 @@ from scipy import sparse
 
 from sm_crossed.basis import orthonormalise
 from sm_crossed.engine import blocks, coupling, plan, sparse_coupling, stage
-from sm_crossed.engine.likelihood import Likelihood, by_term
+from sm_crossed.engine.assembly import RandomEffects, build_problem, plan_for
+from sm_crossed.engine.likelihood import Likelihood
 from sm_crossed.engine.optimum import Deviance
-from sm_crossed.engine.problem import RandomEffects, build_problem, plan_for
 from sm_crossed.engine.structures import structure_named
 from tests import dense
 
@@ -63,7 +63,7 @@ def simulate(seed, layout, weighted):
     root = np.sqrt(weights) if weighted else None
     problem = build_problem(plan_for(terms), terms, orthonormalise(fixed, root), root)
     half = rng.normal(0, 0.5, (2, problem.width, problem.width))
-    covariance = by_term(problem, half @ half.mT, lambda term, block: term.structure.nearest(block, 0.05))
+    covariance = problem.by_span(half @ half.mT, lambda span, block: span.structure.nearest(block, 0.05))
     return problem, terms, fixed, weights, rng.normal(size=(2, ROWS)) + pupil % 3, covariance
 
 
@@ -89,7 +89,7 @@ cases = given(st.integers(0, 10**6), st.sampled_from(list(LAYOUTS)), st.booleans
 @cases
 def test_deviance_and_fixed_effects_equal_the_dense_ones(seed, layout, weighted, reml):
     problem, terms, fixed, weights, y, covariance = simulate(seed, layout, weighted)
-    covariance[1] = by_term(problem, covariance, lambda term, block: term.structure.snap(block, 0.5))[1]
+    covariance[1] = problem.by_span(covariance, lambda span, block: span.structure.snap(block, 0.5))[1]
     likelihood = Likelihood(problem, problem.responses(y), reml, covariance)
     for member in range(2):
         total = dense_covariance(problem, terms, weights, covariance[member])
@@ -114,7 +114,7 @@ def test_derivatives_equal_finite_differences(seed, layout, weighted, reml):
 @cases
 def test_traces_and_conditional_covariance_equal_the_dense_ones_on_the_boundary(seed, layout, weighted, reml):
     problem, _, _, _, y, covariance = simulate(seed, layout, weighted)
-    covariance = by_term(problem, covariance[:1], lambda term, block: term.structure.snap(block, 0.5))
+    covariance = problem.by_span(covariance[:1], lambda span, block: span.structure.snap(block, 0.5))
     likelihood = Likelihood(problem, problem.responses(y[:1]), reml, covariance)
     random = problem.random.toarray()
     prior = np.zeros((random.shape[1],) * 2)
