@@ -11,7 +11,6 @@ import pandas as pd
 from joblib import Parallel, delayed
 
 import sm_crossed as smc
-from sm_crossed.engine.likelihood import by_term
 from sm_crossed.engine.optimum import Deviance
 from sm_crossed.engine.trust_region import minimise
 from sm_crossed.threads import limited_threads
@@ -34,7 +33,7 @@ def ours_and_restarts(design):
     at, rng = fit._fit.likelihood, np.random.default_rng(design.seed)
     width = at.problem.width
     roots = rng.normal(size=(RESTARTS, width, width)) * 10 ** rng.uniform(-2, 1.3, (RESTARTS, width, 1))
-    starts = by_term(at.problem, roots @ roots.mT / width, lambda term, block: term.structure.nearest(block, 1e-6))
+    starts = at.problem.by_span(roots @ roots.mT / width, lambda span, block: span.structure.nearest(block, 1e-6))
     with limited_threads():
         return (
             -2 * fit.llf,

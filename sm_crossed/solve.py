@@ -24,6 +24,8 @@ from .threads import limited_threads
 THREADED_BLOCK = 300
 # So many copies of each panel are alive at the peak of a step.
 PANEL_COPIES = 7
+# Shares of a sum of squares that are only rounding error. Without convergence, a larger one is the likely cause.
+LEAST_LEFT_BY_FIXED, LEAST_LEFT_BY_RANDOM, LEAST_LEFT_UNCONVERGED = 1e-26, 1e-15, 1e-11
 
 
 def structure_of(part: RandomPart) -> Structure:
@@ -62,16 +64,17 @@ def _largest_cause(plan: Plan, effects: Sequence[RandomEffects], parts: Sequence
 
 
 def optimise(design: Design, problem: Problem, reml: bool, most_steps: int = MOST_STEPS) -> Optima:
-    with threads_for(problem.plan):
-        responses = problem.responses(design.net_response[None])
     name = design.recipe.response_name
-    if responses.gram[0, -1, -1] < 1e-26 * (responses.fitted_part**2).sum() or not responses.values.any():
-        raise DataError(
-            f"The fixed effects fit {name} exactly, leaving no variance. Is the response among the predictors?"
-        )
     with threads_for(problem.plan), progress("Fitting", "steps", wanted=sum(problem.plan.panel_sizes) > 1e6) as advance:
+        responses = problem.responses(design.net_response[None])
+        left = responses.gram[0, -1, -1]
+        if left <= LEAST_LEFT_BY_FIXED * (responses.fitted_part**2).sum():
+            raise DataError(
+                f"The fixed effects fit {name} exactly, leaving no variance. Is the response among the predictors?"
+            )
         optima = find_optima(problem, responses, reml, None, advance, most_steps)
-    if not optima.likelihood.residual_sum[0] > (1e-15 if optima.converged[0] else 1e-11) * responses.gram[0, -1, -1]:
+    least = LEAST_LEFT_BY_RANDOM if optima.converged[0] else LEAST_LEFT_UNCONVERGED
+    if not optima.likelihood.residual_sum[0] > least * left:
         raise DataError(
             f"The random effects fit {name} exactly, or to six digits, leaving no residual variance to estimate. "
             "Is it constant within the levels of a grouping factor? If so, keep one row for each level."

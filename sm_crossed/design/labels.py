@@ -57,7 +57,8 @@ def as_labels(values: Any) -> Labels:
     if values.dtype == np.int64 and len(values) and int(values.max()) - int(first := values.min()) < len(values):
         # Counting is much quicker than hashing, and ids are mostly small integers.
         codes = np.asarray(values - first)
-        return Labels(codes, pd.Index(np.arange(first, first + codes.max() + 1))).without_unused()
+        used = np.bincount(codes) > 0
+        return Labels(codes if used.all() else (np.cumsum(used) - 1)[codes], pd.Index(np.flatnonzero(used) + first))
     try:
         codes, levels = pd.factorize(values, sort=True)
     except TypeError as error:

@@ -72,8 +72,11 @@ def build_problem(plan: Plan, effects: Sequence[RandomEffects], basis: Basis, ro
     pointers = np.arange(0, values.size + 1, row_width, dtype=index_type)
     random = sparse.csr_array((values.ravel(), indices.ravel(), pointers), shape=(rows, plan.starts[-1]))
     transposed, fixed = random.T, basis.columns
-    panels, coupling = _panels(plan, transposed @ random)
-    stages = plan.stages
+    stages, coupling = plan.stages, None
+    if len(factors) == factors[0].codes.shape[1] == 1:  # All of a row's values belong to one block.
+        panels = [(transposed @ values).reshape(1, -1, row_width, row_width)]
+    else:
+        panels, coupling = _panels(plan, transposed @ random)
     links = [links_between(stage.ancestors, stages[i + 1 :]) if i else [] for i, stage in enumerate(stages)]
     ordered = tuple(terms[index] for index in range(len(effects)))
     products = transposed @ fixed, fixed.T @ fixed

@@ -85,9 +85,8 @@ class Likelihood:
     def scores(self) -> list[Floats]:
         """Z′V⁻¹[X, y − Xβ], by stage."""
         scores = self.elimination.backward(self._net)
-        weights = np.concatenate([-self.fixed_change, np.ones((len(self.covariance), 1))], axis=1)[..., None]
         for part in scores:
-            part[..., -1] = (stacked(part) @ weights).reshape(part.shape[:-1])
+            part[..., -1] -= (stacked(part)[..., :-1] @ self.fixed_change[..., None]).reshape(part.shape[:-1])
         return scores
 
     def along(self, directions: Floats, vectors: Sequence[Floats]) -> list[Floats]:

@@ -11,7 +11,7 @@ from .structures import OneCorrelation, Unstructured, spectrum
 # A leap changes no variance by more than this factor.
 MOST_CHANGE = 10
 # A landing keeps this share of each variance's sampling noise, since Newton's method is slow to leave a zero.
-CLEARANCE = 0.03
+CLEARANCE = 0.003
 # After a leap that gains this much deviance, the optimum is seldom near enough for Newton's method.
 LONG_LEAP = 1000
 FEW_LEVELS = 10
