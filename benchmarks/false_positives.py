@@ -17,4 +17,4 @@ if __name__ == "__main__":
     for name, levels in DESIGNS.items():
         rates = [fit.power("so", count, effect=0, levels=levels, ddf=ddf, seed=1) for ddf in METHODS]
         cells = (f"{rate.power:.1%} ({rate.lower:.1%} to {rate.upper:.1%})" for rate in rates)
-        print(f"| {name} | {' | '.join(cells)} | {rates[0].failed:.0f} |", flush=True)
+        print(f"| {name} | {' | '.join(cells)} | {max(rate.failed for rate in rates):.0f} |", flush=True)

@@ -5,10 +5,10 @@ Prints "ready" before the first fit, then a line of JSON. A peer needs only itse
 
 import json
 import re
-import resource
 import sys
 import time
 import warnings
+from pathlib import Path
 
 import pandas as pd
 
@@ -25,7 +25,8 @@ def best_time(action):
 
 
 def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """getrusage would give the parent's peak, if that was higher."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def fitter(tool, formula, data, reml):

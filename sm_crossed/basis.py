@@ -6,11 +6,13 @@ import numpy as np
 from scipy.linalg import lapack
 
 from .arrays import Floats, Indices
+from .engine.blocks import multiply
 from .record import record
 
 # A column is redundant when the earlier ones leave less than this share of its spread. It is lme4's threshold.
 REDUNDANT = 1e-7
-ROUNDING = 1e-14
+# What rounding leaves of a dependent column: these shares of its length before centring, and after.
+ROUNDING, ROUNDING_IN_QR = 1e-14, 1e-12
 # Above this share, a Cholesky factor of X′X has digits to spare, and costs far less than a QR decomposition.
 CLEARLY_INDEPENDENT = 1e-3
 
@@ -52,13 +54,13 @@ def orthonormalise(
         full = np.asarray(np.linalg.qr(centred, mode="r"))
         sizes = np.linalg.norm(full @ np.linalg.inv(uncentre), axis=0)
         reference = np.minimum(lengths, sizes * spreads()) if spreads else lengths
-        kept = _independent_columns(full, REDUNDANT * reference + ROUNDING * (sizes + 100 * lengths))
+        kept = _independent_columns(full, REDUNDANT * reference + ROUNDING * sizes + ROUNDING_IN_QR * lengths)
         rotation, triangle = np.linalg.qr(full[:, kept])
         null_space = np.delete(np.eye(width), kept, axis=1)
         null_space[kept] = -np.linalg.solve(triangle, rotation.T @ np.delete(full, kept, axis=1))
         centred = centred[:, kept]
     inverse = lapack.dtrtri(triangle)[0] if len(kept) else triangle
-    return Basis(kept, uncentre[np.ix_(kept, kept)] @ inverse, centred @ inverse, uncentre @ null_space)
+    return Basis(kept, uncentre[np.ix_(kept, kept)] @ inverse, multiply(centred, inverse), uncentre @ null_space)
 
 
 def _independent_columns(matrix: Floats, thresholds: Floats) -> Indices:

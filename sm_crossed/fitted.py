@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -16,12 +17,14 @@ from .engine.optimum import Optima
 from .engine.problem import Problem, Term
 from .engine.structures import Diagonal, OneCorrelation, spectrum
 from .engine.trust_region import MOST_STEPS
-from .errors import CrossedError
+from .errors import ConvergenceWarning, CrossedError, warn
 from .limits import require_memory
 from .record import record
 from .solve import identifiability_note, optimise, prepare, structure_of, threads_for
 
 SINGULAR_TOLERANCE = 1e-4
+# Rounding turns a zero eigenvalue into a spread of about this share of the largest.
+ROUNDED_SPREAD = 3e-8
 
 
 @record
@@ -92,6 +95,10 @@ class Fit:
             len(self.estimates.coefficients) + sum(structure_of(part).parameter_count for part in self.recipe.parts) + 1
         )
 
+    @property
+    def criteria(self) -> tuple[float, float]:
+        return information_criteria(self.estimates.deviance, self.parameter_count, self.estimates.rows)
+
     def is_singular(self, tolerance: float = SINGULAR_TOLERANCE) -> bool:
         return any(strengths.min() < tolerance**2 for strengths in self.estimates.strengths)
 
@@ -103,15 +110,11 @@ class Fit:
 
     @cached_property
     def fixed_part(self) -> Floats:
-        design = self.design
-        values = design.basis.columns @ self.estimates.coefficients
-        values = values if design.root_weights is None else values / design.root_weights
-        return values if design.offset is None else values + design.offset
+        return self.problem.unweighted(self.problem.fixed @ self.estimates.coefficients) + self.design.offset_or_zero
 
     @cached_property
     def fitted_values(self) -> Floats:
-        random = self.problem.random @ self.likelihood.modes[0, :, -1]
-        return self.fixed_part + (random if self.design.root_weights is None else random / self.design.root_weights)
+        return self.fixed_part + self.problem.unweighted(self.problem.random @ self.likelihood.modes[0, :, -1])
 
     @cached_property
     def scaled_residuals(self) -> Floats:
@@ -154,7 +157,27 @@ class Fit:
 
     @cached_property
     def by_ml(self) -> "Fit":
-        return fit_design(self.design, False, self.problem) if self.estimates.reml else self
+        return self._refit(self.design, self.problem, False) if self.estimates.reml else self
+
+    def with_fixed(self, terms: Sequence[tuple[str, ...]]) -> "Fit":
+        """With some of the fixed terms, for its deviance."""
+        with threads_for(self.problem.plan):
+            design = self.design.with_fixed(terms)
+            return self._refit(design, self.problem.with_fixed(design.basis), self.estimates.reml)
+
+    def _refit(self, design: Design, problem: Problem, reml: bool) -> "Fit":
+        return fit_at(design, optimise(design, problem, reml, start=self.likelihood.covariance))
+
+
+def relied_on(fit: Fit) -> Fit:
+    if not fit.estimates.converged:
+        warn("A fit that this result rests on did not converge, so the result may be wrong.", ConvergenceWarning)
+    return fit
+
+
+def information_criteria(deviance: Any, parameters: Any, rows: int) -> tuple[Any, Any]:
+    """AIC and BIC, of one model or of an array of them."""
+    return deviance + 2 * parameters, deviance + np.log(rows) * parameters
 
 
 def without_rows() -> CrossedError:
@@ -203,7 +226,7 @@ def _root(term: Term, block: Floats) -> Floats:
     if isinstance(term.structure, Diagonal):
         return np.sqrt(block)
     axes, spreads = spectrum(block)
-    return axes * np.where(spreads < 3e-8 * spreads[:, :1], 0, spreads)[:, None]
+    return axes * np.where(spreads < ROUNDED_SPREAD * spreads[:, :1], 0, spreads)[:, None]
 
 
 def _strengths(term: Term, root: Floats) -> Floats:

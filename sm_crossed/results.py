@@ -176,7 +176,7 @@ class CrossedLMResults(StockResults):
 
     def simulate(self, n: int = 1, seed: Seed = None) -> pd.DataFrame:
         """Responses from the fitted model, with new random effects, a column a draw."""
-        return pd.DataFrame(simulation.simulate(self._fit, seeds_for(n, seed)).T, self._fit.design.index)
+        return pd.DataFrame(simulation.simulate(self._fit, seeds_for(n, seed)).T, self._fit.design.index, copy=False)
 
     def parametric_bootstrap(
         self, n: int = 1000, seed: Seed = None, n_jobs: int | None = 1, *, statistic: Callable[[Any], Any] | None = None

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from . import limits
+from .arrays import Floats
 from .design.build import Design
 from .design.recipe import RandomPart
 from .engine.assembly import RandomEffects, build_problem, factors_of, plan_for
@@ -39,8 +40,12 @@ def effects_of(design: Design) -> list[RandomEffects]:
     ]
 
 
+def is_threaded(plan: Plan) -> bool:
+    return max(stage.size for stage in plan.stages) >= THREADED_BLOCK
+
+
 def threads_for(plan: Plan) -> AbstractContextManager[None]:
-    return limited_threads(large=max(stage.size for stage in plan.stages) >= THREADED_BLOCK)
+    return limited_threads(is_threaded(plan))
 
 
 def prepare(design: Design) -> Problem:
@@ -63,7 +68,9 @@ def _largest_cause(plan: Plan, effects: Sequence[RandomEffects], parts: Sequence
     return f"The cause is {part}, whose {len(part.grouping):,} levels cross with those of another large factor."
 
 
-def optimise(design: Design, problem: Problem, reml: bool, most_steps: int = MOST_STEPS) -> Optima:
+def optimise(
+    design: Design, problem: Problem, reml: bool, most_steps: int = MOST_STEPS, start: Floats | None = None
+) -> Optima:
     name = design.recipe.response_name
     with threads_for(problem.plan), progress("Fitting", "steps", wanted=sum(problem.plan.panel_sizes) > 1e6) as advance:
         responses = problem.responses(design.net_response[None])
@@ -72,7 +79,7 @@ def optimise(design: Design, problem: Problem, reml: bool, most_steps: int = MOS
             raise DataError(
                 f"The fixed effects fit {name} exactly, leaving no variance. Is the response among the predictors?"
             )
-        optima = find_optima(problem, responses, reml, None, advance, most_steps)
+        optima = find_optima(problem, responses, reml, start, advance, most_steps)
     least = LEAST_LEFT_BY_RANDOM if optima.converged[0] else LEAST_LEFT_UNCONVERGED
     if not optima.likelihood.residual_sum[0] > least * left:
         raise DataError(

@@ -93,8 +93,7 @@ class StockModel(MixedLM):
 
     @cached_property
     def k_constant(self) -> int:
-        columns, roots = self._rows.basis.columns, self._rows.root_weights
-        constant = np.ones(self.nobs) if roots is None else roots
+        columns, constant = self._rows.basis.columns, self._rows.roots_or_one
         return int(np.allclose(columns @ (columns.T @ constant), constant))
 
     @cached_property

@@ -1,6 +1,7 @@
 """The members that results inherit from statsmodels, each made to work on any fit or to name its replacement."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -59,8 +60,8 @@ class StockResults(MixedLMResults):
     fittedvalues: Any = property(lambda self: self._fit.fitted_values.copy())
     resid: Any = property(lambda self: self._fit.design.response - self._fit.fitted_values)
     bse_fe: Any = property(lambda self: np.sqrt(fixed_covariance(self._fit, self.ddf).diagonal()))
-    aic: float = property(lambda self: 2 * (self._fit.parameter_count - self.llf))  # type: ignore[assignment]
-    bic: float = property(lambda self: np.log(self.nobs) * self._fit.parameter_count - 2 * self.llf)  # type: ignore[assignment]
+    aic: float = property(lambda self: self._fit.criteria[0])  # type: ignore[assignment]
+    bic: float = property(lambda self: self._fit.criteria[1])  # type: ignore[assignment]
     k_constant: Any = property(lambda self: self.model.k_constant)
     llf: float = None  # type: ignore[assignment]
 
@@ -88,7 +89,7 @@ class StockResults(MixedLMResults):
 
     @property
     def bse_re(self) -> Any:
-        """The standard errors of the variances and covariances, in the data's units."""
+        """The standard errors of the covariance parameters, which are ratios to σ², times σ²."""
         units = [1.0 if entry.row is None else self.scale for entry in self.model._layout.entries]
         return np.sqrt(self._parameter_covariance.diagonal()) * units
 
@@ -163,7 +164,7 @@ class StockResults(MixedLMResults):
         """Test all the constraints at once: by F under `ddf`, or by χ². A covariance of your own has infinite df."""
         (rows, values, only_fixed), use_f = self._constraints(r_matrix), self.use_t if use_f is None else use_f
         if only_fixed and cov_p is None and invcov is None and df_constraints is None:
-            contrasts = self._contrasts if use_f else contrasts_of(self._fit, "asymptotic")
+            contrasts = self._contrasts if use_f else replace(self._contrasts, method="asymptotic")
             rank, degrees, statistic, _ = contrasts.f_test(rows[:, : self.k_fe], values)
             return hypotheses.wald_results(statistic, rank, degrees if use_f else None, scalar)
         covariance = np.asarray(self.cov_params() if cov_p is None else cov_p)

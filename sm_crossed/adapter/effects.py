@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import sparse
 
 from ..arrays import Floats, Indices
+from ..conditional import conditional_products, effect_rows
 from ..design.components import column_names
 from ..design.labels import Labels
 from ..design.recipe import RandomPart
@@ -16,7 +17,7 @@ from ..engine.plan import enclosing
 from ..fitted import Fit
 from ..formula import parse_terms
 from ..limits import require_memory
-from ..measures.effects import conditional_products, effect_rows, parts_of
+from ..measures.effects import parts_of
 from .layout import Layout
 from .outwards import given_components, stock_groups
 
@@ -72,13 +73,15 @@ def _nested_covariances(fit: Fit, layout: Layout) -> dict[Hashable, pd.DataFrame
     first, *others = (
         sparse.csr_array(left @ right.T) for left, right in fit.likelihood.elimination.conditional_factors(rows)
     )
-    whole = sum(others, first)
+    order = np.maximum(np.concatenate([places for _, places, _ in groups]), 0)
+    whole, start = sum(others, first)[order][:, order], 0
     priors = dict(
         zip((fit.recipe.parts[p].component for p in layout.in_vcomp), layout.vcomp(fit.covariances), strict=True)
     )
     found = {}
     for key, places, names in groups:
-        block = fit.likelihood.scale[0] * whole[places][:, places].toarray() * np.outer(places >= 0, places >= 0)
+        own = slice(start, start := start + len(places))
+        block = fit.likelihood.scale[0] * whole[own, own].toarray() * np.outer(places >= 0, places >= 0)
         for unused in np.flatnonzero(places < 0):
             block[unused, unused] = next(v for name, v in priors.items() if names[unused].startswith(f"{name}["))
         found[key] = pd.DataFrame(block, names, names)

@@ -65,7 +65,7 @@ def plain_wald(excess: Floats, covariance: Floats, inverse: Floats | None, rank:
 def term_tests(
     results: Any, fit: Fit, skip_single: bool, extra: Iterable[Any], combined: Sequence[str]
 ) -> WaldTestResults:
-    owners = np.array([term_name(fit.recipe.fixed.term_of_column[column]) for column in fit.recipe.kept], dtype=object)
+    owners = np.array([*map(term_name, fit.recipe.owners)], dtype=object)
     identity = np.eye(len(owners))
     constraints = [(name, identity[owners == name]) for name in dict.fromkeys(owners)]
     constraints = [(name, rows) for name, rows in constraints if len(rows) > skip_single]

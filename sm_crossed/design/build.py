@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from .. import limits
-from ..arrays import Floats
+from ..arrays import Floats, Indices
 from ..basis import Basis, orthonormalise
-from ..errors import DataError, FormulaError, IdentifiabilityWarning, warn
+from ..errors import CrossedError, DataError, FormulaError, IdentifiabilityWarning, warn
 from ..formula import INTERCEPT, Formula, RandomTerm, Term, parse, parse_terms, quote, term_name, variables_of
 from ..record import record
 from ..threads import limited_threads
@@ -18,10 +18,12 @@ from .coding import Coding, choose_coding, column_counts
 from .components import component_part
 from .labels import Labels, examples
 from .parts import PartBuilder, PartRows, Request, check_levels, component_requests, grouped_column
-from .recipe import RandomPart, Recipe
+from .recipe import Grouping, RandomPart, Recipe
 from .rows import Rows, evaluate_rows
 from .source import Component, Source
 from .variables import Values, learn
+
+THREADED_ROWS = 20_000
 
 
 @record
@@ -52,6 +54,10 @@ class Design:
         return np.zeros(len(self)) if self.offset is None else self.offset
 
     @property
+    def roots_or_one(self) -> Floats:
+        return np.ones(len(self)) if self.root_weights is None else self.root_weights
+
+    @property
     def net_response(self) -> Floats:
         return self.response if self.offset is None else self.response - self.offset
 
@@ -59,8 +65,15 @@ class Design:
     def mean_weight(self) -> float:
         return 1.0 if self.weights is None else float(self.weights.mean())
 
+    def codes_of(self, grouping: Grouping) -> Indices:
+        """Each row's level of a factor."""
+        codes = self.parts[[part.grouping for part in self.recipe.parts].index(grouping)].codes
+        if codes.shape[1] > 1:
+            raise CrossedError(f"The variance component {grouping.name!r} has arbitrary columns, and so no groups.")
+        return codes[:, 0]
+
     def with_fixed(self, terms: Sequence[Term]) -> "Design":
-        """With some of the fixed terms, for a model that needs no labels, such as the smaller one in a test."""
+        """With some of the fixed terms. Only for a deviance and variances: `recipe` still describes the old columns."""
         coding = choose_coding(terms, self.values)
         fixed = coding.matrix(self.values, len(self))
         basis = orthonormalise(fixed, self.root_weights, lambda: coding.spreads(self.values))
@@ -73,7 +86,7 @@ class Design:
 
 def build_design(source: Source, beside: Term | None = None) -> Design:
     """With `beside`, those variables are evaluated too, and the model needs no random term."""
-    with limited_threads():
+    with limited_threads(large=len(source.table) > THREADED_ROWS):
         return _build(source, beside)
 
 

@@ -1,4 +1,4 @@
-"""Write the formula of a model that keeps some of another's random effects, down to single columns."""
+"""The source of one model from another's: with some of its random effects, or with a changed formula or data."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,15 +24,14 @@ class Piece:
 
     def order(self, column: int) -> int:
         """0 for an intercept, 1 for a main effect, 2 for a two-way interaction, and so on."""
-        coding = self.part.coding
-        return len(coding.term_of_column[self.part.kept[column]]) if coding else 1
+        return len(self.part.owners[column]) if self.part.coding else 1
 
     def term(self, recipe: Recipe) -> RandomTerm | None:
         part = self.part
         if part.term is None or part.coding is None:
             return None
         terms, owners = part.term.terms, part.coding.term_of_column
-        if len(self.columns) < len(part.names):
+        if len(self.columns) < len(part.coding.names):
             chosen = part.kept[list(self.columns)].tolist()
             terms = tuple(dict.fromkeys(owners[column] for column in chosen))
             whole = [column for column, owner in enumerate(owners) if owner in terms] == chosen

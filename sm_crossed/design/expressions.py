@@ -1,28 +1,18 @@
-"""Turn a variable's text into Python: tell columns from functions, and give R's operators their meanings."""
+"""Turn a variable's text into Python: tell columns from functions, and give R's operators their precedence."""
 
-import ast
 import keyword
-import operator
 import re
-from collections.abc import Callable, Container, Mapping
-from functools import lru_cache, reduce
-from types import CodeType, ModuleType
+from collections.abc import Container, Mapping
+from types import ModuleType
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
-from ..errors import FormulaError
-from ..formula.tokens import Token, tokenise, unquote
+from ..formula.tokens import BRACKETS, Token, tokenise, unquote
 from ..record import record
 from .functions import CONTRASTS_IN_PATSY, FUNCTIONS, IN_PATSY, SEES_MISSING
 
 _PYTHON_OPERATORS = {"^": "**", "%%": "%", "%/%": "//"}
 # As keywords, R's logical operators bind more loosely than comparisons, as they do in R.
 _AS_KEYWORDS = {"&": "and", "&&": "and", "|": "or", "||": "or", "!": "not", "%in%": "in"}
-# Code that may run many times cannot have one number for each of its calls.
-UNTOUCHED = (ast.Lambda, ast.comprehension, ast.ListComp, ast.GeneratorExp, ast.DictComp)
-OPENERS, CLOSERS = ("(", "[", "{"), (")", "]", "}")
 _LOOSER = {*["*", "/", "+", "-", ",", "=", "<", ">", "<=", ">=", "==", "!=", "&", "&&", "|", "||", "!", "if", "else"]}
 
 
@@ -103,7 +93,11 @@ def _with_ranges(tokens: list[Token]) -> list[Token]:
     brackets: list[str] = []
     for token in tokens:
         brackets = (
-            [*brackets, token.text] if token.text in OPENERS else brackets[:-1] if token.text in CLOSERS else brackets
+            [*brackets, token.text]
+            if token.text in BRACKETS
+            else brackets[:-1]
+            if token.text in BRACKETS.values()
+            else brackets
         )
         result.append(token)
         if brackets[-1:] in ([], ["("]) and (
@@ -122,9 +116,9 @@ def _with_r_precedence(tokens: list[Token]) -> list[Token]:
         depth = 0
         while 0 <= index + step < len(tokens):
             token, before = tokens[index + step], tokens[max(index + step - 1, 0)]
-            depth += step * ((token.text in OPENERS) - (token.text in CLOSERS))
+            depth += step * ((token.text in BRACKETS) - (token.text in BRACKETS.values()))
             is_sign = token.text in ("+", "-") and (
-                token is before or (before.kind == "symbol" and before.text not in CLOSERS)
+                token is before or (before.kind == "symbol" and before.text not in BRACKETS.values())
             )
             if depth < 0 or (depth == 0 and token.text in _LOOSER and not is_sign):
                 break
@@ -153,60 +147,3 @@ def _leading_column(word: str, called: bool, columns: Container[str], outside: M
         if word in columns:
             return word
     return None
-
-
-@lru_cache(maxsize=512)
-def compiled(source: str, text: str) -> CodeType:
-    """The code, with every call passed through `_call` and the operators through `OPERATORS`."""
-    try:
-        return compile(ast.fix_missing_locations(_Rewriter().visit(ast.parse(source, mode="eval"))), text, "eval")
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise FormulaError(
-            f"{text!r} is not an expression that can be evaluated. Check its commas and operators."
-        ) from None
-
-
-class _Rewriter(ast.NodeTransformer):
-    def __init__(self) -> None:
-        self.calls = 0
-
-    def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, UNTOUCHED):
-            return node
-        match self.generic_visit(node):
-            case ast.Call(func=function, args=arguments, keywords=keywords):
-                self.calls += 1
-                return ast.Call(
-                    ast.Name("_call", ast.Load()), [ast.Constant(self.calls), function, *arguments], keywords
-                )
-            case ast.BinOp(left=left, op=op, right=right) if f"_{type(op).__name__}" in OPERATORS:
-                operands = [left, right]
-            case ast.BoolOp(op=op, values=operands):
-                pass
-            case ast.UnaryOp(op=ast.Not() | ast.USub() as op, operand=operand):
-                operands = [operand]
-            case ast.Compare(left=left, ops=[ast.In() as op], comparators=[right]):
-                operands = [left, right]
-            case _:
-                return node
-        return ast.Call(ast.Name(f"_{type(op).__name__}", ast.Load()), operands, [])
-
-
-def _arithmetic(function: Callable[..., Any], widened: str) -> Callable[..., Any]:
-    """NumPy adds Booleans as `or` and lets integers overflow, so arrays of the `widened` kinds become floats."""
-    return lambda *operands: function(
-        *(x * 1.0 if hasattr(x, "dtype") and x.dtype.kind in widened else x for x in operands)
-    )
-
-
-OPERATORS = {
-    "_Add": _arithmetic(operator.add, "b"),
-    "_Sub": _arithmetic(operator.sub, "b"),
-    "_USub": _arithmetic(operator.neg, "b"),
-    "_Mult": _arithmetic(operator.mul, "bi"),
-    "_Pow": lambda base, exponent: np.power(base * 1.0, exponent),
-    "_And": lambda *operands: reduce(np.logical_and, operands),
-    "_Or": lambda *operands: reduce(np.logical_or, operands),
-    "_Not": np.logical_not,
-    "_In": lambda values, options: pd.Series(values).isin(np.atleast_1d(np.asarray(options, dtype=object))),
-}

@@ -1,6 +1,7 @@
 """The functions that a formula can call without importing them: patsy's, and R's common ones with R's meanings."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,15 @@ from scipy import special
 from ..arrays import Floats
 
 
-class _Scale:
-    """R's `scale`. Like each class here, it learns from the fitted rows and repeats that on new ones."""
+class _Learning:
+    """patsy's protocol for a function that learns from the fitted rows, and repeats that on new ones."""
+
+    def memorize_finish(self) -> None:
+        pass
+
+
+class _Scale(_Learning):
+    """R's `scale`."""
 
     def memorize_chunk(self, x: Any, center: Any = True, scale: Any = True) -> None:
         x = np.asarray(x, dtype=float)
@@ -38,16 +46,13 @@ class _Standardize(_Scale):
         self.centre, self.spread = x.mean(axis=0) * center, x.std(axis=0, ddof=ddof) if rescale else 1.0
 
 
-class _Poly:
+class _Poly(_Learning):
     def memorize_chunk(self, x: Any, degree: int = 1, raw: bool = False) -> None:
         if not 0 < degree < min(len(pd.unique(x)), 50):
             raise ValueError("the degree must be under 50, and under the number of distinct values")
         self.centre, self.state = 0.0 if raw else float(np.mean(x)), {}  # type: ignore[var-annotated]
         self.degree, self.raw, self.spread_of_x = int(degree), raw, float(np.std(x))
         self.transform(x, degree, raw)
-
-    def memorize_finish(self) -> None:
-        pass
 
     def transform(self, x: Any, degree: int = 1, raw: bool = False) -> Floats:
         return np.asarray(poly(np.asarray(x, dtype=float) - self.centre, int(degree), raw, _state=self.state))
@@ -66,12 +71,9 @@ class _Center(_Scale):
         super().memorize_chunk(x, scale=False)
 
 
-class _Factor:
+class _Factor(_Learning):
     def memorize_chunk(self, x: Any, levels: Any = None, labels: Any = None, ordered: bool = False) -> None:
         self.levels = None if levels is None and labels is None else list(pd.Categorical(x, levels).categories)
-
-    def memorize_finish(self) -> None:
-        pass
 
     def transform(self, x: Any, levels: Any = None, labels: Any = None, ordered: bool = False) -> pd.Series:
         if self.levels is None:
@@ -80,24 +82,24 @@ class _Factor:
         return result if labels is None else result.cat.rename_categories(list(labels))
 
 
-def _relevel(x: Any, ref: Any) -> pd.Series:
-    x = pd.Series(x).astype("category")
-    levels = list(x.cat.categories)
-    named = [level for level in levels if str(level) == ref]
-    first = levels[ref - 1] if isinstance(ref, int) and 0 < ref <= len(levels) else named[0] if named else None
-    if first is None:
-        raise ValueError(f"{ref!r} is not a level")
-    return x.cat.reorder_categories([first, *(level for level in levels if level != first)])
+class _Relevel(_Learning):
+    def memorize_chunk(self, x: Any, ref: Any) -> None:
+        levels = list(pd.Categorical(x).categories)
+        named = [level for level in levels if str(level) == ref]
+        first = levels[ref - 1] if isinstance(ref, int) and 0 < ref <= len(levels) else named[0] if named else None
+        if first is None:
+            raise ValueError(f"{ref!r} is not a level")
+        self.levels = [first, *(level for level in levels if level != first)]
+
+    def transform(self, x: Any, ref: Any) -> pd.Series:
+        return _in_levels(x, self.levels)
 
 
-class _AsNumeric:
+class _AsNumeric(_Learning):
     """As in R, a factor gives the positions of its levels."""
 
     def memorize_chunk(self, x: Any) -> None:
         self.levels = list(x.cat.categories) if isinstance(getattr(x, "dtype", None), pd.CategoricalDtype) else None
-
-    def memorize_finish(self) -> None:
-        pass
 
     def transform(self, x: Any) -> Any:
         if self.levels is None:
@@ -120,12 +122,19 @@ def _in_levels(x: Any, levels: list[Any]) -> pd.Series:
 def _coded(x: Any, codes: dict[str, float]) -> pd.Series:
     """A number for each level of a factor, and 0 for those not listed."""
     x = pd.Series(x.data if isinstance(x, CategoricalBox) else x)
-    return x.astype(str).map(codes).astype(float).fillna(0.0).where(x.notna())
+    present = x.notna()
+    if pd.api.types.infer_dtype(np.asarray(x[present])) in ("integer", "floating"):  # 2 and 2.0 are one level.
+        return x.astype(float).map({float(level): code for level, code in codes.items()}).fillna(0.0).where(present)
+    return x.astype(str).map(codes).astype(float).fillna(0.0).where(present)
 
 
 def _interaction(*parts: Any) -> pd.Series:
-    rows = zip(*(pd.Series(part).astype(str).str.replace(".", r"\.") for part in parts), strict=True)
-    return pd.Series(map(".".join, rows), dtype="category")
+    first, *others = (pd.Series(part).astype(str).str.replace(".", r"\.") for part in parts)
+    return reduce(lambda left, right: left + "." + right.array, others, first).astype("category")
+
+
+def _concatenate(*items: Any) -> list[Any]:
+    return [value for item in items for value in (item if isinstance(item, list) else [item])]
 
 
 def _summary(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -146,24 +155,8 @@ class _TreatmentByPosition(builtins.Treatment):
 
 CategoricalBox = type(builtins.C(None))
 
-_NUMPY = [
-    "sqrt",
-    "exp",
-    "expm1",
-    "log10",
-    "log2",
-    "log1p",
-    "abs",
-    "sin",
-    "cos",
-    "tan",
-    "tanh",
-    "floor",
-    "sign",
-    "trunc",
-    "round",
-    "pi",
-]
+_NUMPY = ["sqrt", "exp", "expm1", "log10", "log2", "log1p", "sin", "cos", "tan", "tanh", "pi"]
+_NUMPY += ["abs", "floor", "sign", "trunc", "round"]
 # What patsy must read in place of R's names.
 IN_PATSY = {name: f"np.{name}" for name in [*_NUMPY, "log", "mean", "median"]}
 IN_PATSY |= {"ceiling": "np.ceil", "pmin": "np.minimum", "pmax": "np.maximum", "ifelse": "np.where"}
@@ -194,7 +187,7 @@ FUNCTIONS: dict[str, Any] = {
     "factor": patsy.stateful_transform(_Factor),
     "as.factor": patsy.stateful_transform(_Factor),
     "ordered": patsy.stateful_transform(_Factor),
-    "relevel": _relevel,
+    "relevel": patsy.stateful_transform(_Relevel),
     "interaction": _interaction,
     "as.numeric": patsy.stateful_transform(_AsNumeric),
     "as.integer": patsy.stateful_transform(_AsInteger),
@@ -214,7 +207,7 @@ FUNCTIONS: dict[str, Any] = {
     "pmax": np.maximum,
     "ifelse": _if_else,
     "is.na": pd.isna,
-    "c": lambda *items: list(items),
+    "c": _concatenate,
     "mean": _summary(np.nanmean),
     "median": _summary(np.nanmedian),
     "sd": _summary(lambda x: np.nanstd(x, ddof=1)),
@@ -231,4 +224,4 @@ FUNCTIONS: dict[str, Any] = {
     "NA": np.nan,
 }
 # An expression that calls one of these wants to see the missing values.
-SEES_MISSING = {"is.na", "isna", "isnull", "notna", "notnull", "isnan", "fillna", "nan_to_num"}
+SEES_MISSING = {"is.na", "ifelse", "isna", "isnull", "notna", "notnull", "isnan", "fillna", "nan_to_num"}

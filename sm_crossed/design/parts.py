@@ -7,7 +7,7 @@ from dataclasses import field, replace
 import numpy as np
 
 from .. import limits
-from ..arrays import Floats, Indices
+from ..arrays import Floats, Indices, Mask
 from ..basis import Basis, orthonormalise
 from ..errors import DataError, DataWarning, IdentifiabilityWarning, warn
 from ..formula import INTERCEPT, RandomTerm, Term, quote, term_name
@@ -23,7 +23,10 @@ from .variables import Values, as_predictor
 
 @record
 class PartRows:
-    """A random term on the fitted rows: each row's level (rows × 1) and values, and their basis if correlated."""
+    """A random term on the fitted rows: each row's level and values, and their basis if they are correlated.
+
+    `codes` has one column, except in a variance component that gives a row several levels.
+    """
 
     codes: Indices
     values: Floats
@@ -70,6 +73,13 @@ def component_requests(
         yield name, replace(component, matrix=component.matrix[np.flatnonzero(rows.fitted)])
 
 
+def grouping_of(rows: Rows, group: Term, name: str) -> tuple[Grouping, Indices]:
+    """The factor that combines these variables, and each row's level as a column."""
+    parts = [rows.group(text) for text in group]
+    codes, cells = combine(parts)
+    return Grouping(name, group, tuple(part.levels for part in parts), cells), codes[:, None]
+
+
 @record
 class PartBuilder:
     rows: Rows
@@ -80,15 +90,10 @@ class PartBuilder:
     def factor(self, request: Request) -> tuple[Grouping, Indices]:
         group = request.term.group
         if frozenset(group) not in self._factors:
-            parts = [self.rows.group(text) for text in group]
-            codes, cells = combine(parts)
             name = request.group_name or term_name(group)
             while any(name == grouping.name for grouping, _ in self._factors.values()):
                 name += "_"
-            self._factors[frozenset(group)] = (
-                Grouping(name, group, tuple(p.levels for p in parts), cells),
-                codes[:, None],
-            )
+            self._factors[frozenset(group)] = grouping_of(self.rows, group, name)
         return self._factors[frozenset(group)]
 
     def build(self, request: Request, coding: Coding) -> tuple[RandomPart, PartRows]:
@@ -108,7 +113,10 @@ class PartBuilder:
             raise DataError(f"The columns of {term} are zero in all the fitted rows. Remove the term.")
         if len(kept) < len(coding.names):
             dropped = examples([name for column, name in enumerate(coding.names) if column not in kept])
-            warn(f"Dropped {dropped} from {term}: the term's other columns determine it.", IdentifiabilityWarning)
+            warn(
+                f"Dropped {dropped} from {term}: it is zero, or the term's other columns determine it.",
+                IdentifiabilityWarning,
+            )
             columns = columns[:, kept]
         names = tuple(coding.names[column] for column in kept)
         part = RandomPart(
@@ -144,3 +152,18 @@ def check_levels(part: RandomPart, rows: int, has_components: bool) -> None:
             f"{part} has {levels * len(part.names):,} random effects for {rows:,} rows, so its variances cannot be "
             "told from the residual's. Remove a slope, or drop the correlations with ||."
         )
+
+
+def with_columns(part: RandomPart, rows: PartRows, kept: Mask) -> tuple[RandomPart, PartRows]:
+    names = tuple(name for name, keep in zip(part.names, kept, strict=True) if keep)
+    return replace(part, names=names, kept=part.kept[kept]), PartRows(rows.codes, rows.values[:, kept])
+
+
+def intercept_of(part: RandomPart, rows: PartRows) -> tuple[RandomPart, PartRows]:
+    intercept = replace(part, names=("Intercept",), structure="us", homogeneous=False, kept=np.arange(1))
+    return intercept, PartRows(rows.codes, np.ones((len(rows.codes), 1)))
+
+
+def times_term(values: Floats, matrix: Floats) -> Floats:
+    """A term's values times a matrix of its size. A term of size 1 has a value for each of a row's levels."""
+    return values * matrix[0, 0] if len(matrix) == 1 else values @ matrix

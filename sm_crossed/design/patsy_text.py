@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..formula import Formula
-from .expressions import UNTOUCHED
 from .functions import polynomial_coefficients
+from .operators import UNTOUCHED
 from .variables import Variable
 
 
@@ -56,7 +56,9 @@ class _Translator(ast.NodeTransformer):
             case ast.Compare(left=left, ops=[ast.In()], comparators=[right]):
                 return _call("np.isin", left, right)
             case ast.Call(func=ast.Name("c"), args=items):
-                return ast.List(items)
+                return ast.List(
+                    [one for item in items for one in (item.elts if isinstance(item, ast.List) else [item])]
+                )
             case ast.Call(func=ast.Attribute(ast.Name("np"), "log"), args=[value, *base], keywords=named) if (
                 base or named
             ):

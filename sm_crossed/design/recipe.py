@@ -62,6 +62,11 @@ class RandomPart:
     origin: str = "bar"
     component: str = ""
 
+    @property
+    def owners(self) -> list[Term]:
+        """The term that each kept column belongs to."""
+        return self.coding.owners(self.kept) if self.coding else []
+
     def __str__(self) -> str:
         return f"the variance component {self.component!r}" if self.component else str(self.term)
 
@@ -87,6 +92,11 @@ class Recipe:
     @cached_property
     def names(self) -> list[str]:
         return [self.fixed.names[column] for column in self.kept]
+
+    @property
+    def owners(self) -> list[Term]:
+        """The term that each kept column belongs to."""
+        return self.fixed.owners(self.kept)
 
     @property
     def dropped(self) -> list[str]:

@@ -67,10 +67,10 @@ class Source:
             raise CrossedError("The variance components were given as arrays for the old rows. Build a new model.")
         old_vectors = [name for name, column in SUPPLIED.items() if getattr(self, name) == column]
         old_vectors += ["subset"] * (self.subset is not None)
-        if old_vectors and not table.index.isin(self.table.index).all():
+        if old_vectors and not table.has_rows_of(self.table):
             raise DataError(
-                f"The fit's {old_vectors[0]} argument covers its own rows, and the new data has others. "
-                "Build a new model with smc.mixedlm."
+                f"The fit's {old_vectors[0]} argument covers its own rows, and the new data has others, or has "
+                "renumbered them. Build a new model with smc.mixedlm."
             )
         for argument, column in SUPPLIED.items():
             if getattr(self, argument) == column:

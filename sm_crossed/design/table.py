@@ -51,6 +51,18 @@ class Table:
     def missing(self, name: str) -> Mask:
         return np.asarray(pd.isna(self[name]))
 
+    def has_rows_of(self, old: "Table") -> bool:
+        """Whether each row's label still names the same row of `old`. Filtering or sorting can renumber them."""
+        if not self.index.isin(old.index).all():
+            return False
+        if not (is_renumbered(self.index) and old.index.is_unique):
+            return True
+        places = old.index.get_indexer(self.index)
+        pairs = [(_hashes(self[name]), _hashes(old[name][places])) for name in old.columns if name in self]
+        changed = [pair for pair in pairs if not np.array_equal(*pair)]
+        # With all the rows there, a column may have been edited. One that was only reordered gives a sort away.
+        return not any(len(self) < len(old) or np.array_equal(*np.sort(pair)) for pair in changed)
+
     def add(self, name: str, values: Any, argument: str) -> None:
         """Take in a vector that was given beside the data, matching a Series by its index."""
         self.columns[name] = plain(self.aligned(values, argument))
@@ -61,7 +73,7 @@ class Table:
         if isinstance(values, pd.Series) and not values.index.equals(self.index):
             unique = values.index.is_unique and self.index.is_unique
             # Made from bare values, it may be meant by position, which is how statsmodels reads it.
-            made_up = values.name is None and argument == "groups" and values.index.equals(pd.RangeIndex(len(self)))
+            made_up = values.name is None and argument == "groups" and is_renumbered(values.index)
             if made_up or not unique or not self.index.isin(values.index).all():
                 raise DataError(
                     f"{argument} is a Series whose index does not match the data's rows one to one. "
@@ -89,6 +101,14 @@ class Table:
         if len(absent := labels[~labels.isin(self.index)]):
             raise DataError(f"subset names {len(absent):,} rows that the data's index lacks, such as {absent[0]!r}.")
         return self.index.get_indexer_for(labels if self.index.is_unique else labels.unique())
+
+
+def is_renumbered(index: pd.Index) -> bool:
+    return index.equals(pd.RangeIndex(len(index)))
+
+
+def _hashes(values: Any) -> Indices:
+    return pd.util.hash_pandas_object(pd.Series(values, copy=False), index=False).to_numpy()
 
 
 def read_table(data: Any) -> Table:

@@ -10,18 +10,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..arrays import Floats, Mask
+from ..arrays import Floats, Indices, Mask
 from ..errors import CrossedError, DataError, FormulaError
 from ..formula import quote, variable_name
 from ..record import record
-from .expressions import OPERATORS, Expression, compiled, read_expression
+from .expressions import Expression, read_expression
 from .functions import FUNCTIONS, PATSY_SCALE, SUBSTITUTES, CategoricalBox
 from .labels import Labels, as_labels, check_not_numbers_as_text, examples
+from .operators import OPERATORS, compiled
 from .table import Table, plain
 
 Values = Floats | Labels
+PROBED_ROWS = 6
 # Their results for one row depend on no other row, or they remember what they learned.
-_ROW_WISE = set(FUNCTIONS) - {"np", "pd", "relevel"}
+_ROW_WISE = set(FUNCTIONS) - {"np", "pd"}
 
 
 @record
@@ -116,7 +118,17 @@ def replay(variable: Variable, table: Table, scope: Scope) -> Any:
 
 
 def _is_row_wise(variable: Variable, table: Table, scope: Scope, values: Any) -> bool:
-    rows = np.flatnonzero(~is_missing(values))[::-1][:: max(len(table) // 5, 2)]
+    """Try a few rows from all over the table, and then those with the lowest values, which a median split divides."""
+    present = np.flatnonzero(~is_missing(values))
+    probes = [present[::-1][:: max(len(table) // 5, 2)]]
+    for column in (table[name] for name in variable.expression.columns):
+        if column.dtype.kind in "fi" and len(present) > PROBED_ROWS:
+            numbers = pd.Series(column[present]).to_numpy(float, na_value=np.nan)
+            probes.append(present[np.argpartition(numbers, PROBED_ROWS)[:PROBED_ROWS]])
+    return all(_repeats(variable, table, scope, values, rows) for rows in probes)
+
+
+def _repeats(variable: Variable, table: Table, scope: Scope, values: Any, rows: Indices) -> bool:
     columns = {name: table[name][rows] for name in variable.expression.columns}
     try:
         again = _evaluate(variable, Table(pd.DataFrame(index=rows), columns), scope, None, False)

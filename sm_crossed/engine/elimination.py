@@ -129,11 +129,20 @@ class Elimination:
         """Pairs (A, B) whose A B′ sum to rows · K · rows′, for a batch of one."""
         starts = np.cumsum([0, *(pivot.stage.nodes * pivot.stage.size for pivot in self.pivots)])
         net = [rows[:, start:stop] for start, stop in pairwise(starts)]
+        own, passed_on = net[-1], list[tuple[sparse.csr_array, sparse.csr_array]]()
         for index, (posterior, couplings) in enumerate(self._as_matrices):
+            if isinstance(posterior, np.ndarray) and passed_on:
+                # A row may meet many of this block's levels through one earlier level, which other rows share.
+                left = sparse.hstack([own, *(-part for part, _ in passed_on)], format="csr")
+                right = sparse.vstack([sparse.eye_array(len(posterior)), *(b for _, b in passed_on)], format="csr")
+                used = np.unique(left.indices)
+                yield net[index], left[:, used] @ (right[used] @ posterior)
+                return
             weighted = net[index] @ posterior
             yield net[index], weighted
             for later, coupling in enumerate(couplings, index + 1):
                 net[later] = net[later] - weighted @ coupling
+            passed_on += [(weighted, couplings[-1])] if couplings else []
 
     @cached_property
     def _as_matrices(self) -> list[tuple[Floats | sparse.csr_array, list[sparse.csr_array]]]:

@@ -1,12 +1,14 @@
 """A model as the engine holds it: cross-products, so that a step of the optimiser touches no rows."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
 from ..arrays import Floats, Indices
+from ..basis import Basis
 from ..record import record
 from .coupling import Coupling, Link
 from .plan import Plan
@@ -186,8 +188,17 @@ class Problem:
             axes, spreads = spectrum(covariance[0, term.columns, term.columns])
             # The symmetric root does not depend on the signs that LAPACK gives the axes.
             modes[:, term.places] = normal[:, term.places] @ (axes * spreads @ axes.T)
-        values = (self.random @ modes.T).T + normal[:, effects:]
+        return self.unweighted((self.random @ modes.T).T + normal[:, effects:])
+
+    def unweighted(self, values: Floats) -> Floats:
+        """Values for the rows, in the response's own units."""
         return values if self.root_weights is None else values / self.root_weights
+
+    def with_fixed(self, basis: Basis) -> "Problem":
+        """The same random effects, beside another X."""
+        fixed = basis.columns
+        products = {"fixed_with_effects": self.transposed @ fixed, "fixed_gram": fixed.T @ fixed}
+        return replace(self, fixed=fixed, fixed_transform=basis.transform, **products)
 
     def responses(self, values: Floats) -> Responses:
         """Prepare a batch of responses (batch × rows), from which any offset has been subtracted."""

@@ -21,7 +21,7 @@ _TOKEN = re.compile(
     )""",
     re.VERBOSE | re.DOTALL,
 )
-_CLOSERS = {"(": ")", "[": "]", "{": "}"}
+BRACKETS = {"(": ")", "[": "]", "{": "}"}
 _ONLY_IN_R = {"%in%", "%/%", "%%", "||", "&&", "!"}
 
 
@@ -52,11 +52,11 @@ def closing_brackets(text: str, tokens: Sequence[Token]) -> dict[int, int]:
     """For each opening bracket, the position in `tokens` of the one that closes it."""
     closing, waiting = {}, []
     for index, token in enumerate(tokens):
-        if token.text in _CLOSERS:
+        if token.text in BRACKETS:
             waiting.append(index)
             limits.require_at_most(len(waiting), limits.FORMULA_NESTING, "The formula", "levels of brackets")
-        elif token.text in _CLOSERS.values():
-            if not waiting or _CLOSERS[tokens[waiting[-1]].text] != token.text:
+        elif token.text in BRACKETS.values():
+            if not waiting or BRACKETS[tokens[waiting[-1]].text] != token.text:
                 raise fault(text, token.start, "This bracket closes nothing.")
             closing[waiting.pop()] = index
     if waiting:

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 
 from ..arrays import Floats
+from ..display import Displayed
 from ..engine.likelihood import Likelihood
 from ..engine.optimum import Optima
 from ..errors import CrossedError
 from ..fitted import Fit, fit_at
 from ..progress import progress
 from ..record import record
-from ..report.display import Displayed
 from .contrasts import check_alpha
 from .parameters import covariance_parameters, parameter_values
 from .refitting import in_parallel, report_failures

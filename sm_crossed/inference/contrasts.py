@@ -136,4 +136,5 @@ def two_sided_p(t: Floats, df: Floats) -> Floats:
 
 
 def critical_t(df: Floats, alpha: float) -> Floats:
-    return -special.stdtrit(df, alpha / 2)
+    distinct, places = np.unique(df, return_inverse=True)  # The quantile is slow, and many rows share their df.
+    return -special.stdtrit(distinct, alpha / 2)[places]

@@ -9,25 +9,18 @@ import pandas as pd
 from ..arrays import Floats, Indices
 from ..design.recipe import Grouping
 from ..engine.optimum import find_optima
-from ..errors import CrossedError, IdentifiabilityWarning, warn
+from ..errors import IdentifiabilityWarning, warn
 from ..fitted import Fit, relative_covariance
 from .refitting import Sample, in_parallel, sample_of
 
 
 def influence(fit: Fit, grouping: Grouping, n_jobs: int | None) -> pd.DataFrame:
-    codes = fit.design.parts[[part.grouping for part in fit.recipe.parts].index(grouping)].codes
-    if codes.shape[1] > 1:
-        raise CrossedError(
-            f"The variance component {grouping.name!r} has arbitrary columns, and so no levels to leave out."
-        )
+    codes = fit.design.codes_of(grouping)
     estimates, levels, width = fit.estimates, len(grouping), len(fit.fixed_effects)
     # On the orthonormal X, a change keeps its digits however the data's columns are scaled.
-    roots = fit.design.root_weights
-    sample = replace(sample_of(fit), fixed=fit.design.basis.columns / (1 if roots is None else roots[:, None]))
+    sample = replace(sample_of(fit), fixed=fit.design.basis.columns / fit.design.roots_or_one[:, None])
     start = [root / fit.likelihood.scale[0] ** 0.5 for root in estimates.roots]
-    work = partial(
-        _without_each, sample, fit.design.net_response, codes[:, 0], start, estimates.reml, estimates.transform
-    )
+    work = partial(_without_each, sample, fit.design.net_response, codes, start, estimates.reml, estimates.transform)
     refits = in_parallel(work, range(levels), fit.problem, n_jobs, "Influence")
     changes, errors = refits[:, :width] - estimates.coefficients, refits[:, width:]
     # lme4's form of Cook's distance has the factor (m − p)/m, which is no use with p levels or fewer.

@@ -1,38 +1,25 @@
 """One least-squares regression for each group."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
-from ..arrays import Floats, Indices, Mask
+from ..arrays import Floats, Indices
 from ..design.build import Design, build_design
-from ..design.labels import combine
-from ..design.recipe import Grouping
+from ..design.parts import grouping_of
 from ..design.source import caller_names, source_of
+from ..display import Displayed
 from ..errors import FormulaError, IdentifiabilityWarning, warn
 from ..formula import term_name
 from ..formula.parser import parse_grouped
 from ..record import record
-from ..report.display import Displayed
 from .contrasts import check_alpha, critical_t, two_sided_p
+from .regressions import by_group
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-# A column is redundant in a group when the earlier ones leave less than this share of its squared length.
-REDUNDANT = 1e-11
-
-
-class Regressions(NamedTuple):
-    """A row for each group, but `fitted` for each of the data's rows."""
-
-    estimates: Floats
-    errors: Floats
-    scale: Floats
-    fitted: Floats
 
 
 @record
@@ -74,11 +61,8 @@ def lmlist(formula: str, data: Any, *, subset: Any = None, weights: Any = None, 
     design = build_design(replace(source, patsy_meanings=False), beside=group)
     if not design.fixed.shape[1]:
         raise FormulaError("The regression has no columns.")
-    parts = [design.rows.group(text) for text in group]
-    codes, cells = combine(parts)
-    labels = Grouping(term_name(group), group, tuple(part.levels for part in parts), cells).labels.rename(
-        term_name(group)
-    )
+    grouping, column = grouping_of(design.rows, group, term_name(group))
+    codes, labels = column[:, 0], grouping.labels.rename(grouping.name)
     estimates, errors, scale, fitted = by_group(design.fixed, design.net_response, codes, design.weights)
     if lost := np.isnan(estimates).any(axis=1).sum():
         warn(
@@ -87,41 +71,3 @@ def lmlist(formula: str, data: Any, *, subset: Any = None, weights: Any = None, 
         )
     params, bse = (pd.DataFrame(values, labels, design.recipe.names) for values in (estimates, errors))
     return LmList(params, bse, pd.Series(scale, labels, name="scale"), design, codes, fitted)
-
-
-def by_group(fixed: Floats, response: Floats, codes: Indices, weights: Floats | None) -> Regressions:
-    (rows, width), groups = fixed.shape, codes.max() + 1
-    sums = sparse.csc_array((np.ones(rows) if weights is None else weights, codes, np.arange(rows + 1)), (groups, rows))
-    columns, uncentre = np.column_stack([fixed, response]), np.tile(np.eye(width, width + 1), (groups, 1, 1))
-    if (fixed[:, 0] == 1).all():
-        totals = sums @ columns
-        means = totals[:, 1:] / totals[:, :1]
-        columns[:, 1:] -= means[codes]
-        uncentre[:, 0, 1:] = -means
-    gram = np.stack([sums @ (columns * column[:, None]) for column in columns.T], axis=1)
-    floors = REDUNDANT * np.einsum("gii->gi", gram)[:, :-1] + 1e-26 * (sums @ fixed**2)
-    inverse, kept = _inverse_of_independent(gram[:, :-1, :-1], floors)
-    centred = (inverse @ gram[:, :-1, -1:])[..., 0]
-    degrees = np.bincount(codes) - kept.sum(axis=1)
-    residuals = columns[:, -1] - np.vecdot(columns[:, :-1], centred[codes])
-    scale = sums @ residuals**2 / np.where(degrees > 0, degrees, np.nan)
-    to_data = uncentre[..., :-1]
-    estimates = (to_data @ centred[..., None])[..., 0] - uncentre[..., -1]
-    errors = np.sqrt(np.vecdot(to_data @ inverse, to_data) * scale[:, None])
-    # A coefficient that would move with a dropped one is not determined either.
-    open_directions = to_data @ (np.eye(width) - inverse @ gram[:, :-1, :-1]) * ~kept[:, None]
-    sizes = np.sqrt((fixed**2).mean(axis=0))
-    known = (abs(open_directions) * sizes[:, None] < 1e-7 * sizes).all(axis=2)
-    return Regressions(np.where(known, estimates, np.nan), np.where(known, errors, np.nan), scale, response - residuals)
-
-
-def _inverse_of_independent(gram: Floats, floors: Floats) -> tuple[Floats, Mask]:
-    """Border each inverse with one column at a time, passing over those that the earlier ones explain."""
-    inverse, kept = np.zeros(gram.shape), np.empty(floors.shape, dtype=bool)
-    for column in range(gram.shape[1]):
-        direction = -(inverse @ gram[:, column, :, None])[..., 0]
-        direction[:, column] = 1
-        pivot = np.vecdot(direction, gram[:, column])
-        kept[:, column] = pivot > floors[:, column]
-        inverse += direction[:, None] * direction[..., None] / np.where(kept[:, column], pivot, np.inf)[:, None, None]
-    return inverse, kept

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy.linalg import block_diag
+from scipy import sparse
 
 from ..arrays import Floats
+from ..display import Displayed
 from ..errors import CrossedError
 from ..fitted import Fit
 from ..record import record
-from ..report.display import Displayed
 from .contrasts import Contrasts, contrasts_of
 from .multiplicity import adjusted
 from .prediction import estimable_rows
@@ -143,7 +143,8 @@ class MarginalMeans(Displayed):
         if ratios and self.transformation not in ("log", "log2", "log10"):
             raise CrossedError("Ratios are for back-transformed logarithms: call back_transform() first.")
         families = self._frame[self.by].iloc[:: self._size]
-        weights, index = block_diag(*[weights] * len(families)), pd.Index(names, name="contrast")
+        weights = sparse.kron(sparse.eye_array(len(families)), sparse.csr_array(weights), format="csr")
+        index = pd.Index(names, name="contrast")
         if self.by:
             repeated = families.loc[families.index.repeat(len(names))]
             index = pd.MultiIndex.from_arrays(
@@ -154,7 +155,7 @@ class MarginalMeans(Displayed):
             # The delta method: each back-transformed mean is replaced by its tangent.
             inverse, slope = INVERSES[self.transformation]
             means = self.contrasts.estimates(self.rows[:, self.fit.recipe.kept]) + self.offset
-            lost = (weights != 0) @ ~self.fit.recipe.estimable(self.rows)
+            lost = abs(weights) @ ~self.fit.recipe.estimable(self.rows) > 0
             shift = np.where(lost, np.nan, weights @ (inverse(means) - slope(means) * means))
             weights = weights * slope(means)
         table = adjusted(self._tested(weights, index, shift), len(families), self._size, adjust, self.alpha)

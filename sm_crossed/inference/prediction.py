@@ -8,17 +8,18 @@ import pandas as pd
 from scipy import sparse
 
 from ..arrays import Floats, Indices
+from ..conditional import conditional_products
 from ..design.labels import examples
+from ..design.parts import times_term
 from ..design.recipe import RandomPart, Recipe
 from ..design.source import SUPPLIED
-from ..design.table import Table, read_table
+from ..design.table import Table, plain, read_table
 from ..design.variables import as_numbers
+from ..display import Displayed
 from ..errors import CrossedError, DataError, IdentifiabilityWarning, warn
 from ..fitted import Fit
 from ..formula import quote
-from ..measures.effects import conditional_products
 from ..record import record
-from ..report.display import Displayed
 from .contrasts import check_alpha, contrasts_of, critical_t
 
 Random = bool | str | Sequence[str]
@@ -116,13 +117,24 @@ def _bare_cases(fit: Fit, data: Any, offset: Any) -> Cases:
 
 
 def _vector(table: Table | None, given: Any, argument: str, default: float) -> Floats | float:
-    if given is None or table is None or (np.ndim(given) == 0 and not isinstance(given, str)):
+    """An argument that is a number, a column's name or a vector. A bare matrix has no `table`."""
+    if not isinstance(given, str) and (table is None or np.ndim(given) == 0):
         return default if given is None else np.asarray(given, dtype=float)
-    if isinstance(given, str) and given not in table:
-        raise DataError(f"The new rows have no column {given!r} for {argument}.")
-    return as_numbers(argument, table[given] if isinstance(given, str) else table.aligned(given, argument), argument)[
-        :, 0
-    ]
+    if table is None or (isinstance(given, str) and given not in table):
+        raise DataError(f"The rows have no column {given!r} for {argument}.")
+    values = table[given] if isinstance(given, str) else plain(table.aligned(given, argument))
+    return as_numbers(argument, values, argument)[:, 0]
+
+
+def _weights(cases: Cases, given: Any) -> Floats | float:
+    """By default the fit's own, or the new rows' column of the same name."""
+    design = cases.fit.design if cases.are_fitted else None
+    if design is not None:
+        own = 1.0 if design.weights is None else design.weights
+        return own if given is None else _vector(design.rows.fitted_table(), given, "weights", 1.0)
+    if given is None and cases.table is not None and cases.fit.recipe.weights in cases.table:
+        given = cases.fit.recipe.weights
+    return _vector(cases.table, given, "weights", 1.0)
 
 
 def estimable_rows(recipe: Recipe, rows: Floats) -> Floats:
@@ -181,14 +193,15 @@ class Prediction(Displayed):
         return self.se_mean**2
 
     def conf_int(self, obs: bool = False, alpha: float = 0.05) -> Floats:
+        return self._intervals(alpha, self.se_obs if obs else self.se_mean)
+
+    def _intervals(self, alpha: float, *errors: Floats) -> Floats:
         check_alpha(alpha)
-        half = critical_t(self.df, alpha) * (self.se_obs if obs else self.se_mean)
-        return np.column_stack([self.predicted_mean - half, self.predicted_mean + half])
+        critical = critical_t(self.df, alpha)
+        return np.column_stack([self.predicted_mean + sign * critical * se for se in errors for sign in (-1, 1)])
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
-        values = np.column_stack(
-            [self.predicted_mean, self.se_mean, self.conf_int(False, alpha), self.conf_int(True, alpha)]
-        )
+        values = np.column_stack([self.predicted_mean, self.se_mean, self._intervals(alpha, self.se_mean, self.se_obs)])
         columns = ["mean", "mean_se", "mean_ci_lower", "mean_ci_upper", "obs_ci_lower", "obs_ci_upper"]
         return pd.DataFrame(values, self.row_labels, columns)
 
@@ -206,12 +219,11 @@ def predict_with_errors(cases: Cases, random: Random, new_levels: str, ddf: str,
         fixed = fixed - effects @ fit.likelihood.modes[0, :, :-1]
         variance = conditional_products(fit, effects)
     variance = np.where(np.isnan(mean), np.nan, variance + np.vecdot(fixed @ contrasts.sensitivity.covariance, fixed))
-    if weights is None and cases.are_fitted:
-        weights = fit.design.weights
-    unexplained = fit.estimates.scale / _vector(cases.table, weights, "weights", 1.0)
+    with np.errstate(divide="ignore"):
+        unexplained = fit.estimates.scale / _weights(cases, weights)
     for position, root in enumerate(fit.estimates.roots):
         codes, columns = included.get(position) or (np.full((1, 1), -2), _columns_for_variance(cases, position))
-        spread = columns * root[0, 0] if len(root) == 1 else columns @ root
+        spread = times_term(columns, root)
         unexplained = unexplained + (codes[:, 0] == -2) * np.vecdot(spread, spread)
     return Prediction(
         mean, np.sqrt(variance), np.sqrt(variance + unexplained), contrasts.degrees(cases.fixed), cases.index
@@ -239,7 +251,7 @@ def _effect_rows(fit: Fit, included: dict[int, tuple[Indices, Floats]], count: i
     for position, (codes, columns) in included.items():
         term = fit.problem.terms[position]
         places.append(term.places[np.maximum(codes, 0)].reshape(count, -1))
-        whitened = columns * term.transform[0, 0] if len(term.transform) == 1 else columns @ term.transform
+        whitened = times_term(columns, term.transform)
         values.append(np.nan_to_num(whitened) * (codes >= 0))
     indices = np.hstack(places)
     pointers = np.arange(count + 1) * indices.shape[1]

@@ -11,7 +11,7 @@ from ..engine.profiles import CovarianceProfile, FixedProfile, Held
 from ..engine.starts import may_have_branches
 from ..engine.structures import OneCorrelation
 from ..errors import ConvergenceWarning, warn
-from ..fitted import Fit
+from ..fitted import Fit, relied_on
 from ..progress import progress
 from ..record import record
 from ..solve import threads_for
@@ -75,7 +75,7 @@ class Ends:
 
 
 def profile_intervals(fit: Fit, alpha: float, wanted: Callable[[str], bool]) -> pd.DataFrame:
-    fit, root = fit.by_ml, -special.ndtri(alpha / 2)
+    fit, root = relied_on(fit.by_ml), -special.ndtri(alpha / 2)
     parameters = covariance_parameters(fit)
     correlations = [p for p in parameters if p.is_correlation and wanted(p.name)]
     positions = {p.position for p in correlations}

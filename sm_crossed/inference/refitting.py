@@ -15,7 +15,8 @@ from ..errors import ConvergenceWarning, warn
 from ..fitted import Fit
 from ..progress import progress
 from ..record import record
-from ..solve import effects_of, threads_for
+from ..solve import effects_of, is_threaded
+from ..threads import limited_threads
 
 
 @record
@@ -60,9 +61,9 @@ def in_parallel(
     """Apply `work` to batches of `items`, and stack its rows. The batches are the same for any `n_jobs`."""
     import joblib  # Slow to import, and not needed for a fit.
 
-    size = problem.batch_size
+    size, threads = problem.batch_size, is_threaded(problem.plan)
     tasks = (
-        joblib.delayed(_with_threads)(work, items[start : start + size], problem)
+        joblib.delayed(_with_threads)(work, items[start : start + size], threads)
         for start in range(0, len(items), size)
     )
     results = []
@@ -73,8 +74,8 @@ def in_parallel(
     return np.concatenate(results)
 
 
-def _with_threads(work: Callable[[Any], Floats], items: Any, problem: Problem) -> Floats:
-    with threads_for(problem.plan):
+def _with_threads(work: Callable[[Any], Floats], items: Any, large: bool) -> Floats:
+    with limited_threads(large):
         return work(items)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from statsmodels.tools.rng_qrng import check_random_state
 
-from ..arrays import Floats
+from ..arrays import Floats, Indices
 from ..engine.likelihood import Likelihood
 from ..engine.optimum import Optima, find_optima
 from ..engine.problem import Problem
@@ -32,8 +32,10 @@ class Population:
     def draw(self, seeds: Seeds) -> Floats:
         """One response a seed, so that a draw does not depend on how the work is divided."""
         problem = self.problem
-        normal = np.array([np.random.default_rng(seed).standard_normal(sum(problem.random.shape)) for seed in seeds])
-        mean = problem.fixed @ self.coefficients / (1 if problem.root_weights is None else problem.root_weights)
+        normal = np.empty((len(seeds), sum(problem.random.shape)))
+        for row, seed in zip(normal, seeds, strict=True):
+            np.random.default_rng(seed).standard_normal(out=row)
+        mean = problem.unweighted(problem.fixed @ self.coefficients)
         return mean + self.scale**0.5 * problem.random_part(self.covariance, normal)
 
     def refit(self, responses: Floats, reml: bool) -> Optima:
@@ -80,8 +82,11 @@ def seeds_for(count: int, seed: Seed) -> Seeds:
 
 
 def simulate(fit: Fit, seeds: Seeds) -> Floats:
-    responses = population_of(fit).draw(seeds)
-    return responses if fit.design.offset is None else responses + fit.design.offset
+    population, size, offset = population_of(fit), fit.problem.batch_size, fit.design.offset_or_zero
+    responses = np.empty((len(seeds), len(offset)))
+    for start in range(0, len(seeds), size):
+        np.add(population.draw(seeds[start : start + size]), offset, out=responses[start : start + size])
+    return responses
 
 
 def bootstrap_p(smaller: Fit, larger: Fit, seeds: Seeds, n_jobs: int | None) -> tuple[float, int]:
@@ -101,7 +106,7 @@ def bootstrap_p(smaller: Fit, larger: Fit, seeds: Seeds, n_jobs: int | None) -> 
     return (1 + (ratios >= observed - 1e-7).sum()) / (1 + len(ratios) - failed), failed
 
 
-def _likelihood_ratios(smaller: Population, larger: Population, order: Floats, shift: Floats, seeds: Seeds) -> Floats:
+def _likelihood_ratios(smaller: Population, larger: Population, order: Indices, shift: Floats, seeds: Seeds) -> Floats:
     responses = smaller.draw(seeds)
     null, full = smaller.refit(responses, False), larger.refit(responses[:, order] + shift, False)
     return np.where(null.converged & full.converged, null.likelihood.deviance - full.likelihood.deviance, np.nan)

@@ -15,6 +15,7 @@ from ..errors import CrossedError
 from ..fitted import Fit
 from ..formula import Term, term_name
 from ..limits import require_memory
+from ..threads import limited_threads
 from .contrasts import FTest, contrasts_of
 
 _TYPES = {"1": 1, "2": 2, "3": 3, "I": 1, "II": 2, "III": 3}
@@ -22,8 +23,7 @@ _TYPES = {"1": 1, "2": 2, "3": 3, "I": 1, "II": 2, "III": 3}
 
 def columns_by_term(fit: Fit) -> dict[Term, Indices]:
     """The kept columns of each fixed term, in R's order: by degree, then as written."""
-    recipe = fit.recipe
-    owners = [recipe.fixed.term_of_column[column] for column in recipe.kept]
+    recipe, owners = fit.recipe, fit.recipe.owners
     found = {
         term: np.flatnonzero([owner == term for owner in owners]) for term in sorted(recipe.formula.fixed, key=len)
     }
@@ -34,9 +34,9 @@ def term_table(fit: Fit, kind: int | str, ddf: str) -> pd.DataFrame:
     if str(kind).upper() not in _TYPES:
         raise CrossedError(f"type must be 1, 2 or 3, not {kind!r}. To compare fits, use smc.anova(fit0, fit1).")
     contrasts, columns = contrasts_of(fit, ddf), columns_by_term(fit)
-    hypotheses = (_sequential, _marginal, _type_three)[_TYPES[str(kind).upper()] - 1](fit, columns)
-    rows = dict(hypotheses)
-    tests = {term_name(term): contrasts.f_test(rows[term]) for term in columns if term}
+    with limited_threads():
+        rows = dict((_sequential, _marginal, _type_three)[_TYPES[str(kind).upper()] - 1](fit, columns))
+        tests = {term_name(term): contrasts.f_test(rows[term]) for term in columns if term}
     return pd.DataFrame(list(tests.values()), pd.Index(list(tests), name="term"), FTest._fields)
 
 

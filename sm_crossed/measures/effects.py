@@ -4,14 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from ..arrays import Floats, Mask
+from ..conditional import conditional_variances, effect_rows
 from ..design.recipe import Grouping, RandomPart
 from ..fitted import Fit
-from ..solve import threads_for
-
-NUMBERS_PER_CHUNK = 4e6
 
 
 def correlations(covariance: Floats) -> Floats:
@@ -35,37 +32,6 @@ def variance_table(fit: Fit) -> pd.DataFrame:
 
 def parts_of(fit: Fit, grouping: Grouping) -> Iterator[tuple[int, RandomPart]]:
     return ((position, part) for position, part in enumerate(fit.recipe.parts) if part.grouping is grouping)
-
-
-def effect_rows(fit: Fit, position: int) -> sparse.csr_array:
-    """A term's effects in the data's units as combinations of the engine's, with a level's rows together."""
-    term = fit.problem.terms[position]
-    levels, size = term.places.shape
-    entries = np.tile(term.transform.ravel(), levels), np.repeat(term.places, size, axis=0).ravel()
-    return sparse.csr_array(
-        (*entries, np.arange(levels * size + 1) * size), (levels * size, fit.problem.random.shape[1])
-    )
-
-
-def conditional_products(fit: Fit, rows: sparse.csr_array, others: sparse.csr_array | None = None) -> Floats:
-    """The covariance of each of `rows` with the same one of `others`, or with itself, given y and β."""
-    elimination, stages = fit.likelihood.elimination, fit.problem.plan.stages
-    size = int(NUMBERS_PER_CHUNK // sum(stage.size for stage in stages)) + 1
-    totals = np.zeros(rows.shape[0])
-    with threads_for(fit.problem.plan):
-        for start in range(0, len(totals), size):
-            chunk = slice(start, start + size)
-            found = list(elimination.conditional_factors(rows[chunk]))
-            paired = found if others is None else elimination.conditional_factors(others[chunk])
-            totals[chunk] = sum(
-                left.multiply(right).sum(axis=1) for (left, _), (_, right) in zip(found, paired, strict=True)
-            )
-    return fit.likelihood.scale[0] * totals
-
-
-def conditional_variances(fit: Fit, position: int) -> Floats:
-    variances = conditional_products(fit, effect_rows(fit, position)).reshape(fit.modes[position].shape)
-    return np.where(fit.covariances[position].diagonal() > 0, variances, 0)
 
 
 def effect_table(fit: Fit, groupings: list[Grouping]) -> pd.DataFrame:

@@ -5,12 +5,13 @@ import pandas as pd
 from scipy import sparse
 
 from ..arrays import Floats, Indices
+from ..design.comparable import check_comparable
+from ..design.parts import intercept_of, times_term
 from ..design.recipe import Grouping
 from ..engine.plan import enclosing
 from ..errors import CrossedError
-from ..fitted import Fit, fit_design
+from ..fitted import Fit, fit_design, relied_on
 from ..formula import INTERCEPT
-from ..inference.comparison import check_comparable, intercept_of
 from ..record import record
 
 
@@ -41,7 +42,7 @@ def factor_variances(fit: Fit) -> dict[str, Variances]:
     found = dict.fromkeys(fit.recipe.groupings, Variances(0.0, 0.0))
     for part, rows, root in zip(fit.recipe.parts, fit.design.parts, fit.estimates.roots, strict=True):
         count, earlier = len(rows.codes), found[part.grouping.name]
-        spread = rows.values * root[0, 0] if len(root) == 1 else rows.values @ root
+        spread = times_term(rows.values, root)
         mean = np.nan
         if rows.codes.shape[1] == 1:
             sums = sparse.csc_array((np.ones(count), rows.codes[:, 0], np.arange(count + 1))) @ spread
@@ -74,7 +75,7 @@ def snijders_bosker(fit: Fit, null: Fit | None, grouping: Grouping | None, n: fl
         )
     if null:
         _check_null(fit, null)
-    null = null or null_model(fit)
+    null = relied_on(null or null_model(fit))
     codes, variances, null_variances = _codes(fit), factor_variances(fit), factor_variances(null)
     scale, null_scale = residual_variance(fit), residual_variance(null)
     totals = [sum(v.row for v in found.values()) for found in (variances, null_variances)]

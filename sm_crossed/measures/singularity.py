@@ -11,9 +11,9 @@ from ..arrays import Floats
 from ..design.editing import Piece, formula_with, pieces_of
 from ..design.labels import examples
 from ..design.recipe import RandomPart
+from ..display import Displayed
 from ..fitted import SINGULAR_TOLERANCE, Fit
 from ..record import record
-from ..report.display import Displayed
 from .effects import correlations, parts_of
 
 

@@ -28,7 +28,7 @@ def plot_panels(
     chosen = _chosen(labels, levels)
     response = design.net_response
     names, fitted = ["pooled regression", *lines], np.column_stack([_pooled(design), *lines.values()])
-    curves = _columns_of(design, x, positions, ticks is not None)
+    curves = _columns_of(design, x, positions) if ticks is None else None
     columns = min(len(chosen), int(np.ceil(np.sqrt(1.15 * len(chosen)))))
     rows = -(-len(chosen) // columns)
     width, height = max(1.05 * columns + 0.8, 5), max(1.05 * rows + 1.2, 3.2)
@@ -45,7 +45,8 @@ def plot_panels(
         points(axes, positions[own], response[own], "0.25", markersize=2.5, alpha=0.6)
         # Other predictors vary within a panel, so each line is the part of the fitted values that x accounts for.
         places, first = np.unique(positions[own], return_index=True)
-        along = curves[own[first]] @ np.linalg.lstsq(curves[own], fitted[own])[0]
+        basis = 1.0 * (positions[own, None] == places) if curves is None else curves[own]
+        along = basis[first] @ np.linalg.lstsq(basis, fitted[own])[0]
         for name, values in zip(names, along.T, strict=True):
             axes.plot(places, values, color=LINE_COLOURS[name], linewidth=1.3, label=name)
         finish(axes)
@@ -70,16 +71,14 @@ def plot_panels(
 
 
 def _pooled(design: Design) -> Floats:
-    roots, columns = 1.0 if design.root_weights is None else design.root_weights, design.basis.columns
+    roots, columns = design.roots_or_one, design.basis.columns
     return columns @ (columns.T @ (roots * design.net_response)) / roots
 
 
-def _columns_of(design: Design, x: str, positions: Floats, has_few_values: bool) -> Floats:
-    """Functions of `x` alone: a dummy for each of few values, or else a line and the model's own columns in x."""
-    if has_few_values:
-        return 1.0 * (positions[:, None] == np.unique(positions))
+def _columns_of(design: Design, x: str, positions: Floats) -> Floats:
+    """Functions of `x` alone: a line, and the model's own columns in x."""
     recipe = design.recipe
-    uses = [set(recipe.columns_read(recipe.fixed.term_of_column[column])) for column in recipe.kept]
+    uses = [set(recipe.columns_read(term)) for term in recipe.owners]
     columns = np.column_stack([np.ones(len(positions)), positions, design.fixed[:, [used == {x} for used in uses]]])
     return orthonormalise(columns).columns
 

@@ -9,11 +9,12 @@ import pandas as pd
 from scipy import special
 
 from ..arrays import Floats, Indices
+from ..conditional import conditional_variances
 from ..design.recipe import Grouping
 from ..errors import CrossedError
 from ..fitted import Fit
-from ..inference.lmlist import Regressions, by_group
-from ..measures.effects import coefficient_errors, conditional_variances, correlations, fixed_counterparts, parts_of
+from ..inference.regressions import Regressions, by_group
+from ..measures.effects import coefficient_errors, correlations, fixed_counterparts, parts_of
 from .figures import (
     BLUE,
     COLOURS,
@@ -87,10 +88,8 @@ def plot_effects(fit: Fit, groupings: Sequence[Grouping], add_fixed: bool, alpha
 def _own_regressions(fit: Fit, grouping: Grouping) -> tuple[Indices, Floats, Floats, Regressions]:
     """Each row's level, the factor's columns, the rest of the fixed part, and each level's own regression."""
     design, (_, _, fixed) = fit.design, _effects(fit, grouping)
-    rows = [design.parts[position] for position, _ in parts_of(fit, grouping)]
-    if rows[0].codes.shape[1] > 1:
-        raise CrossedError(f"The variance component {grouping.name!r} has arbitrary columns, and so no groups to draw.")
-    codes, columns = rows[0].codes[:, 0], np.hstack([part.values for part in rows])
+    codes = design.codes_of(grouping)
+    columns = np.hstack([design.parts[position].values for position, _ in parts_of(fit, grouping)])
     rest = design.fixed @ fit.fixed_effects - columns @ fixed
     return codes, columns, rest, by_group(columns, design.net_response - rest, codes, design.weights)
 
@@ -177,8 +176,10 @@ def _normal_plot(axes: Any, values: Floats, colour: str = BLUE, **style: Any) ->
 
 
 def plot_diagnostics(fit: Fit) -> "Figure":
-    figure = new_figure(7.2, 6.2)
-    (trend, normal), (spread, effects) = figure.subplots(2, 2)
+    # No label here depends on the data, and fixed margins save a third of the time.
+    figure = new_figure(7.2, 6.2, None)
+    margins = {"left": 0.1, "right": 0.97, "bottom": 0.08, "top": 0.95, "wspace": 0.28, "hspace": 0.36}
+    (trend, normal), (spread, effects) = figure.subplots(2, 2, gridspec_kw=margins)
     fitted, residuals = fit.fitted_values, fit.scaled_residuals
     bins = np.array_split(np.argsort(fitted), int(np.clip(len(fitted) // 50, 3, 20)))
     shown = np.union1d(np.arange(0, len(fitted), len(fitted) // 20_000 + 1), np.argsort(abs(residuals))[-2000:])

@@ -11,12 +11,12 @@ from statsmodels.iolib import summary2
 
 from ..arrays import Floats
 from ..design.source import SUPPLIED
+from ..display import paragraph
 from ..errors import CrossedError
 from ..fitted import Fit
 from ..inference.contrasts import coefficient_table, fixed_covariance
 from ..measures.effects import correlations
 from ..measures.singularity import singular_note
-from .display import paragraph
 
 MOST_CORRELATED = 12
 _METHODS = {
@@ -106,7 +106,7 @@ def _aligned(values: Floats, guides: Floats) -> list[str]:
 
 
 def _overview(fit: Fit, response: str, show_formula: bool) -> pd.DataFrame:
-    estimates, count = fit.estimates, fit.parameter_count
+    estimates = fit.estimates
     rows = {
         "Formula:": str(fit.recipe.formula) if show_formula else "",
         "Dependent variable:": response * (not show_formula or response != fit.recipe.response_name),
@@ -116,7 +116,7 @@ def _overview(fit: Fit, response: str, show_formula: bool) -> pd.DataFrame:
         "Groups:": "; ".join(f"{name}, {len(grouping)}" for name, grouping in fit.recipe.groupings.items()),
         "REML criterion:" if estimates.reml else "Deviance:": f"{estimates.deviance:.1f}",
         "Log-likelihood:": f"{-estimates.deviance / 2:.2f}",
-        "AIC, BIC:": f"{estimates.deviance + 2 * count:.1f}, {estimates.deviance + np.log(estimates.rows) * count:.1f}",
+        "AIC, BIC:": ", ".join(f"{value:.1f}" for value in fit.criteria),
         "Converged:": "Yes" if estimates.converged else "No",
     }
     return pd.DataFrame([row for row in rows.items() if row[1]])

@@ -30,7 +30,7 @@ Record = dict[str, Any]
 
 def model_record(model: "CrossedLM", with_rows: bool = True) -> Record:
     record = {"format": FORMAT, "use_sqrt": model.use_sqrt, "reml": model.reml}
-    if with_rows and model._design:
+    if with_rows and model._design is not None:
         return {**record, "source": records.source_record(model._design)}
     return {**record, "recipe": records.recipe_record(model._recipe), "origin": model._origin, "rows": model.nobs}
 

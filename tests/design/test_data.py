@@ -252,3 +252,16 @@ def test_groups_made_from_bare_values_are_not_reordered_silently(data):
     shuffled = data.sample(frac=1, random_state=1)
     with pytest.raises(smc.DataError, match="to_numpy"):
         smc.mixedlm("y ~ x", shuffled, groups=pd.Series(shuffled.item.to_numpy()))
+
+
+@pytest.mark.parametrize("change", [lambda d: d[d.x > 0], lambda d: d.sort_values("x")])
+def test_vectors_do_not_follow_renumbered_rows(data, change):
+    found = fit("y ~ x", data, groups=data.item.to_numpy())
+    assert_same_fit(found.update(data=change(data)), fit("y ~ x", change(data), groups="item"))
+    with pytest.raises(smc.DataError, match="renumbered"):
+        found.update(data=change(data).reset_index(drop=True))
+
+
+def test_vectors_stay_with_edited_rows(data):
+    found, edited = fit("y ~ x", data, groups=data.item.to_numpy()), data.assign(y=data.y**2, x=data.x - 1)
+    assert_same_fit(found.update(data=edited), fit("y ~ x", edited, groups="item"))

@@ -152,3 +152,40 @@ def test_a_series_may_be_a_lookup_table(data):
     assert_allclose(model.exog[:, 1:], np.column_stack([data.x - data.x.mean(), data.a.map(names["scores"])]))
     assert model.formula == "y ~ I(x - means['x']) + a.map(scores)"
     assert_allclose(pickle.loads(pickle.dumps(model)).exog, model.exog)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("I(k %in% c(1:2, 4))", lambda d: d.k.isin([1, 2, 4]) * 1.0),
+        ("I(log(x) > 0)", lambda d: (d.x > 1).where(d.x > 0) * 1.0),
+        ("I(is.na(x) | w > 1)", lambda d: (d.x.isna() | (d.w > 1)).where(d.x.isna() | d.w.notna()) * 1.0),
+        ("I(!is.na(x) & !(w > 1))", lambda d: (d.x.notna() & (d.w <= 1)).where(d.x.isna() | d.w.notna()) * 1.0),
+        ("ifelse(a == 'p', x, 0)", lambda d: d.x.where(d.a == "p", 0).where(d.a.notna())),
+    ],
+)
+def test_missing_values_pass_through_logic_as_in_r(data, text, expected):
+    data["k"] = np.arange(len(data)) % 5
+    data.loc[::7, "x"], data.loc[::5, "w"], data.loc[::11, "a"] = np.nan, np.nan, None
+    found, column = fit(f"y ~ {text} + (1 | item)", data), expected(data).dropna().astype(float)
+    assert found.fittedvalues.index.equals(column.index)
+    assert_allclose(found.model.exog[:, 1], column)
+
+
+def test_a_level_is_the_same_whether_stored_as_an_integer_or_a_float(data):
+    data["k"] = np.arange(len(data)) % 5
+    found = fit("y ~ dummy(k, 2) + (1 | item)", data)
+    assert_allclose(found.model.exog[:, 1], data.k == 2)
+    assert_allclose(found.predict(data.astype({"k": float})), found.predict(data))
+
+
+def test_relevel_remembers_its_levels(data):
+    found, others = fit("y ~ relevel(a, 'q') + (1 | item)", data), data.a != "q"
+    assert_allclose(found.predict(data[others]), found.predict()[others])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_median_split_is_never_repeated_on_other_rows(data, seed):
+    found = fit("y ~ pd.qcut(x, 2, labels=False) + (1 | item)", data.sample(frac=1, random_state=seed))
+    with pytest.raises(smc.FormulaError, match="depends on the other rows"):
+        found.predict(data.head(20))

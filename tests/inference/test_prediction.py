@@ -65,3 +65,15 @@ def test_errors_come_from_the_mixed_model_equations(data):
 def test_a_factor_as_numbers_keeps_the_fitted_levels(data):
     found = fit("y ~ as.numeric(w) + (1 | item)", data.astype({"w": "category"}))
     assert found.predict({"w": [4.0]}).item() == pytest.approx(found.fe_params @ np.array([1, 4]))
+
+
+def test_observation_intervals_use_the_weights_column(data):
+    found = fit("y ~ x + (1 | item)", data, weights="w")
+    for prediction in (found.get_prediction(), found.get_prediction(data), found.get_prediction(weights=data.w[::-1])):
+        unexplained = prediction.se_obs**2 - prediction.var_pred_mean
+        assert_allclose(unexplained, found.scale / data.w + found.cov_re.iloc[0, 0])
+
+
+def test_an_offset_may_be_a_list(data):
+    found, new = fit("y ~ x + (1 | item)", data, offset="base"), data.head(2)
+    assert_allclose(found.predict(new, offset=new.base.tolist()), found.predict().head(2))

@@ -113,3 +113,12 @@ def test_influence_is_an_exact_refit_with_weights(data):
 
 def test_coef_matches_a_term_in_either_order(data):
     assert list(fit("y ~ x * w + (0 + w:x | subject)", data).coef()) == ["Intercept", "x", "w", "x:w"]
+
+
+def test_a_dropped_column_stays_out_of_the_suggestion(data):
+    rng = np.random.default_rng(0)
+    effects = rng.normal(size=20)[pd.factorize(data.subject)[0]]
+    data = data.assign(y=effects * (1 + data.x) + rng.normal(0, 0.01, len(data)), twice=2 * data.x)
+    with pytest.warns(smc.IdentifiabilityWarning, match="twice"):
+        found = fit("y ~ x + (x + twice | subject)", data)
+    assert found.singularity(tol=0.5).suggestion == "y ~ x + (1 + x || subject)"
