@@ -24,11 +24,12 @@ def drawn(figure):
     pyplot.close(figure)
 
 
-def features(data, factor, group):
+def features(data, factor, group, replicates):
     return {
         "summary": lambda fit: str(fit.summary()),
         "Kenward-Roger": lambda fit: fit.coef_table("kenward-roger"),
         "ranef": lambda fit: fit.ranef(),
+        "coef": lambda fit: fit.coef(group),
         "fittedvalues": lambda fit: fit.fittedvalues,
         "predict": lambda fit: fit.predict(data, random=True),
         "get_prediction": lambda fit: fit.get_prediction(data, random=True).summary_frame(),
@@ -36,10 +37,11 @@ def features(data, factor, group):
         "r2_nakagawa": lambda fit: fit.r2_nakagawa(),
         "anova": lambda fit: fit.anova(),
         "drop1": lambda fit: fit.drop1(),
+        "ranova": lambda fit: fit.ranova(),
         "emmeans": lambda fit: fit.emmeans(factor).pairs(),
         "confint": lambda fit: fit.confint(),
         "simulate 100": lambda fit: fit.simulate(100, seed=1),
-        "bootstrap 1,000": lambda fit: fit.parametric_bootstrap(1000, seed=1),
+        "bootstrap": lambda fit: fit.parametric_bootstrap(replicates, seed=1),
         "influence": lambda fit: fit.influence(group),
         "plot_ranef": lambda fit: drawn(fit.plot_ranef()),
         "plot_diagnostics": lambda fit: drawn(fit.plot_diagnostics()),
@@ -47,17 +49,17 @@ def features(data, factor, group):
     }
 
 
-MANY_FITS = ["confint", "bootstrap 1,000", "influence"]
-# The data, the formula, a fixed factor, a grouping factor, what to leave out, and what R alone takes too long for.
+PATIENCE = 150
+# The data, the formula, a fixed factor, a grouping factor, the bootstrap's replicates, and what R has no memory for.
 INPUTS = {
-    "book-m4": (smc.datasets.reading_times, "logrt ~ so + (so | subject) + (so || item)", "so", "subject", [], []),
+    "book-m4": (smc.datasets.reading_times, "logrt ~ so + (so | subject) + (so || item)", "so", "subject", 1000, []),
     "insteval": (
         lambda: published("lme4", "InstEval").assign(age=lambda d: "a" + d.studage.astype(str)),
         "y ~ service + age + (1 | s) + (1 | d) + (1 | dept)",
         "age",
         "dept",
-        MANY_FITS,
-        ["Kenward-Roger", "drop1", "plot_ranef", "ranef"],
+        10,
+        ["Kenward-Roger", "get_prediction"],
     ),
 }
 
@@ -73,29 +75,31 @@ def on_fresh_fits(action, refit):
 
 
 def compare_with_r(name, rscript):
-    load, formula, factor, group, left_out, slow_in_r = INPUTS[name]
+    load, formula, factor, group, replicates, too_large = INPUTS[name]
     data = load()
 
     def refit():
         return smc.mixedlm(formula, data).fit()
 
     ours = {"fit": best_time(refit)[0]}
-    ours |= {
-        label: on_fresh_fits(action, refit)
-        for label, action in features(data, factor, group).items()
-        if label not in left_out
-    }
-    wanted = [label for label in ours if label not in slow_in_r]
+    ours |= {label: on_fresh_fits(action, refit) for label, action in features(data, factor, group, replicates).items()}
+    wanted = [label for label in ours if label not in too_large]
     with tempfile.NamedTemporaryFile(suffix=".csv") as file:
         data.to_csv(file.name, index=False)
-        command = [rscript, "features.R", file.name, formula, factor, group, *wanted]
+        command = [rscript, "features.R", file.name, formula, factor, group, str(replicates), str(PATIENCE), *wanted]
         output = subprocess.check_output(command, cwd=Path(__file__).parent, text=True)
     theirs = dict(zip(wanted, map(float, output.split()), strict=True))
     print(f"\n| {name} | Seconds | In fits | R, seconds | Against R |\n|---|--:|--:|--:|--:|")
     for label, seconds in ours.items():
-        other = theirs.get(label, np.nan)
-        beside = " | " if np.isnan(other) else f"{other:.3g} | {float(f'{other / seconds:.2g}'):g}×"
-        print(f"| {label} | {seconds:.2g} | {seconds / ours['fit']:.2g} | {beside} |", flush=True)
+        other = np.minimum(theirs.get(label, np.nan), PATIENCE)
+        over = "> " * bool(other == PATIENCE)
+        beside = " | " if np.isnan(other) else f"{over}{other:.3g} | {over}{rounded(other / seconds)}×"
+        shown = f"bootstrap {replicates:,}" if label == "bootstrap" else label
+        print(f"| {shown} | {rounded(seconds)} | {rounded(seconds / ours['fit'])} | {beside} |", flush=True)
+
+
+def rounded(value):
+    return f"{float(f'{value:.2g}'):g}"
 
 
 def compare_with_stock():

@@ -1,9 +1,10 @@
 """The package's errors and warnings."""
 
-import sys
 import warnings
 
 from statsmodels.tools import sm_exceptions
+
+from .callers import outside_frames
 
 
 class CrossedError(ValueError):
@@ -44,7 +45,5 @@ class IdentifiabilityWarning(CrossedWarning):
 
 def warn(message: str, category: type[Warning]) -> None:
     """Issue a warning that points at the caller's own line, however deep in the package it arises."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("sm_crossed", "functools"):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    depth, _ = next(outside_frames(), (1, None))
+    warnings.warn(message, category, stacklevel=depth)

@@ -199,6 +199,13 @@ def fit_design(design: Design, reml: bool, problem: Problem | None = None, most_
     return fit_at(design, optimise(design, problem or prepare(design), reml, most_steps))
 
 
+def fit_at_covariance(design: Design, problem: Problem, reml: bool, covariance: Floats) -> Fit:
+    """The fit at an optimum that is already known."""
+    with threads_for(problem.plan):
+        at = Likelihood(problem, problem.responses(design.net_response[None]), reml, covariance)
+    return fit_at(design, Optima(at, np.array([True]), np.zeros(1), 0))
+
+
 def fit_at(design: Design, optima: Optima) -> Fit:
     likelihood = optima.likelihood
     scale, terms = float(likelihood.scale[0]), likelihood.problem.terms

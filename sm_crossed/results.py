@@ -5,7 +5,6 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-from statsmodels.regression.linear_model import OLS, WLS
 
 from .adapter.private import results_inside
 from .design.build import build_design
@@ -18,14 +17,13 @@ from .inference import comparison, simulation
 from .inference.bootstrap import Bootstrap, bootstrap
 from .inference.contrasts import check_alpha, coefficient_table, method_named
 from .inference.influence import influence
+from .inference.intervals import intervals
 from .inference.marginal_means import MarginalMeans, marginal_means
-from .inference.parameters import covariance_parameters
 from .inference.power import power
-from .inference.profile import profile_intervals
 from .inference.simulation import Seed, seeds_for
 from .inference.term_tests import term_table
 from .measures import effects, explained
-from .measures.simplification import Simplification, simplification_steps, step_table
+from .measures.simplification import Simplification, simplify
 from .measures.singularity import Singularity, singularity
 from .report import plots
 from .stock_results import StockResults
@@ -90,17 +88,7 @@ class CrossedLMResults(StockResults):
 
     def simplify(self, tol: float = SINGULAR_TOLERANCE, alpha: float = 0.05) -> Simplification:
         """Follow the suggestions until the fit is not singular, then restore correlations significant at `alpha`."""
-        steps = simplification_steps(self._fit, tol, alpha)
-        table, design = step_table(self._fit, steps, tol), self._fit.design
-        if last := steps[-1].fit:
-            return Simplification(self._sibling(last), table, f"Final model: {table.formula.iloc[-1]}")
-        endog = pd.Series(design.net_response, design.index, name=design.recipe.response_name)
-        exog = pd.DataFrame(design.fixed, design.index, design.recipe.names)
-        model = OLS(endog, exog) if design.weights is None else WLS(endog, exog, design.weights)
-        offset = ", of the response less the offset" * (design.offset is not None)
-        return Simplification(
-            model.fit(), table, f"No random effect survives, so .fit is statsmodels' {type(model).__name__}{offset}."
-        )
+        return simplify(self._fit, tol, alpha, self._sibling)
 
     def r2_snijders_bosker(self, null: Any = None, group: str | None = None, n: float | None = None) -> pd.DataFrame:
         """The reduction in prediction error at levels 1 and 2, a row a grouping factor.
@@ -146,21 +134,7 @@ class CrossedLMResults(StockResults):
         `method` is "profile" (of the ML deviance, as in lme4), "bootstrap" (with `n` replicates) or "wald" (normal
         quantiles, as in lme4, and NaN for all but the fixed effects).
         """
-        check_alpha(alpha)
-        known = [*(parameter.name for parameter in covariance_parameters(self._fit)), "sigma", *self._fit.recipe.names]
-        wanted = known if parameters is None else [parameters] if isinstance(parameters, str) else list(parameters)
-        if unknown := [name for name in wanted if name not in known]:
-            raise CrossedError(f"{unknown[0]!r} is not a parameter. Choose from {known}.")
-        match str(method).lower():
-            case "profile":
-                table = profile_intervals(self._fit, alpha, wanted.__contains__)
-            case "bootstrap" | "boot":
-                table = self.parametric_bootstrap(n, seed, n_jobs).conf_int(alpha)
-            case "wald":
-                table = self.coef_table("asymptotic", alpha)[["lower", "upper"]]
-            case _:
-                raise CrossedError(f"method must be 'profile', 'bootstrap' or 'wald', not {method!r}.")
-        return table if table.index.tolist() == wanted else table.reindex(wanted)
+        return intervals(self._fit, method, alpha, parameters, lambda: self.parametric_bootstrap(n, seed, n_jobs))
 
     def emmeans(
         self,

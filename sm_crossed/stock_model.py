@@ -51,7 +51,7 @@ class StockModel(MixedLM):
     def _problem(self) -> Problem:
         return prepare(self._rows)
 
-    @property
+    @cached_property
     def formula(self) -> str:
         """The response and the fixed part, as patsy would read them. Like stock, an array model has none."""
         if self._origin != "formula":

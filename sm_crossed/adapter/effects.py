@@ -12,7 +12,7 @@ from ..conditional import conditional_products, effect_rows
 from ..design.components import column_names
 from ..design.labels import Labels
 from ..design.recipe import RandomPart
-from ..design.variables import as_predictor
+from ..design.values import as_predictor
 from ..engine.plan import enclosing
 from ..fitted import Fit
 from ..formula import parse_terms

@@ -1,7 +1,7 @@
 """Every use of statsmodels' private names, other than those that a subclass overrides."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,15 @@ class ArrayData(ModelData):
 class FrameData(ArrayData, PandasData):
     orig_endog = property(lambda self: pd.DataFrame({self.ynames: self.endog}, self.row_labels))
     orig_exog = property(lambda self: pd.DataFrame(self.exog, self.row_labels, self.xnames))
+
+    def attach_generic_columns(self, result: Any, names: str) -> pd.Series:
+        return pd.Series(result, _index_of(tuple(getattr(self, names))).view(), copy=False)
+
+
+@lru_cache(maxsize=8)
+def _index_of(names: tuple[str, ...]) -> pd.Index:
+    """pandas takes longer to make an index of text than a Series."""
+    return pd.Index(names)
 
 
 def names_and_index(endog: Any, exog: Any) -> tuple[str, list[str], pd.Index | None]:

@@ -21,7 +21,8 @@ from .parts import PartBuilder, PartRows, Request, check_levels, component_reque
 from .recipe import Grouping, RandomPart, Recipe
 from .rows import Rows, evaluate_rows
 from .source import Component, Source
-from .variables import Values, learn
+from .values import Values
+from .variables import learn
 
 THREADED_ROWS = 20_000
 

@@ -16,7 +16,7 @@ from ..errors import FormulaError
 from ..formula import Term, variable_name, variables_of
 from ..record import record
 from .labels import Labels
-from .variables import Values
+from .values import Values
 
 MOST_LEVELS_KEPT = 100
 

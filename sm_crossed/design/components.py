@@ -17,7 +17,8 @@ from .labels import Labels, combine
 from .recipe import Grouping, RandomPart
 from .source import Component
 from .table import Table
-from .variables import Scope, Values, as_predictor, check_finite, learn
+from .values import Values, as_predictor, check_finite
+from .variables import Scope, learn
 
 
 def as_random_term(terms: Sequence[Term], values: Mapping[str, Values], group: Term) -> RandomTerm | None:

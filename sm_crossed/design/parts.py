@@ -18,7 +18,7 @@ from .labels import Labels, combine, examples
 from .recipe import Grouping, RandomPart
 from .rows import Rows
 from .source import Component, Source
-from .variables import Values, as_predictor
+from .values import Values, as_predictor
 
 
 @record

@@ -16,7 +16,8 @@ from .coding import Coding, design_info
 from .labels import Labels, as_labels, examples
 from .patsy_text import patsy_formula
 from .table import Table, read_table
-from .variables import Scope, Values, Variable, as_numbers, replay
+from .values import Values, as_numbers
+from .variables import Scope, Variable, replay
 
 
 @record

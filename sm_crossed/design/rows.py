@@ -12,7 +12,8 @@ from ..record import record
 from .labels import Labels, as_labels, check_not_numbers_as_text, check_spelling, is_text
 from .source import Source
 from .table import Table
-from .variables import Scope, Values, Variable, as_numbers, as_predictor, check_finite, is_missing, learn
+from .values import Values, as_numbers, as_predictor, check_finite, is_missing
+from .variables import Scope, Variable, learn
 
 
 @record

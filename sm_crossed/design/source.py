@@ -1,6 +1,5 @@
 """What the caller asked for, as plain values beside a table: all that is needed to build the model again."""
 
-import sys
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import field, replace
@@ -12,6 +11,7 @@ import patsy
 from scipy import sparse
 
 from ..arrays import Floats, Indices, Mask
+from ..callers import outside_frames
 from ..errors import CrossedError, DataError
 from ..record import record
 from .table import Table, read_table
@@ -122,9 +122,7 @@ def caller_names(eval_env: Any = 0) -> Mapping[str, Any]:
         return eval_env
     if eval_env == -1:
         return {}
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("sm_crossed", "statsmodels"):
-        frame = frame.f_back
+    _, frame = next(outside_frames())
     for _ in range((eval_env or 1) - 1):
         frame = frame.f_back or frame
     return ChainMap(frame.f_locals, frame.f_globals)

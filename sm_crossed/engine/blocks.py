@@ -21,9 +21,11 @@ def product(left: Floats, right: Floats) -> Floats:
     rows, inner = left.shape[-2:]
     if inner == 1:
         return left * right
-    if inner > TINY:
-        return left @ right if rows * inner * right.shape[-1] < HEAVY else multiply(left, right)
     columns = right.shape[-1]
+    if rows == columns == 1 and left.size >= MANY * inner:
+        return np.einsum("...ij,...jk->...ik", left, right)
+    if inner > TINY:
+        return left @ right if rows * inner * columns < HEAVY else multiply(left, right)
     if left.size + right.size >= MANY * inner * (inner + columns) and rows <= TINY and columns <= 2 * TINY:
         return np.einsum("...ij,...jk->...ik", _nodes_adjacent(left), _nodes_adjacent(right))
     return left @ right
@@ -90,11 +92,13 @@ def _small_identity(size: int) -> Floats:
     return np.eye(size)
 
 
-def add_identity(blocks: Floats) -> None:
+def add_identity(blocks: Floats) -> Floats:
+    """In place."""
     if blocks.shape[-1] < LARGE:
         blocks += _small_identity(blocks.shape[-1])
     else:
         diagonal(blocks)[...] += 1
+    return blocks
 
 
 def diagonal(blocks: Floats) -> Floats:
@@ -129,7 +133,7 @@ def invert(blocks: Floats) -> tuple[Floats, Floats]:
         factor, inverse, failed = lapack.dposv(blocks.reshape(size, size), _small_identity(size))
         log_determinant = np.nan if failed else 2 * np.log(factor.diagonal()).sum()
         return inverse.reshape(blocks.shape), np.full(blocks.shape[:-3], log_determinant)
-    if size >= LARGE or 2 * size > LARGE:
+    if 2 * size > LARGE:
         return _invert_each(np.ascontiguousarray(blocks))
     if size <= TINY + 1 and blocks.size >= MANY * size**2:
         return _sweep(_nodes_adjacent(blocks))

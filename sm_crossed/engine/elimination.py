@@ -29,6 +29,19 @@ class Pivot:
     shrinkage: Floats
 
 
+def _factorise(stage: Stage, cross: Floats, factor: Floats, inverse_factor: Floats) -> tuple[Floats, Floats, Floats]:
+    """M, N and the log determinant, from W = (I + Λ′DΛ)⁻¹, where Σ = ΛΛ′."""
+    own = stage.own_columns
+    if own.stop - own.start == 1:  # Λ is one number, so N is W.
+        variance = factor[:, None, own, own] ** 2
+        shrinkage, log_determinant = invert(add_identity(variance * cross))
+        return variance * shrinkage, shrinkage, log_determinant
+    shrink, grow = PerLevel(stage, factor.mT), PerLevel(stage, factor)
+    inner, log_determinant = invert(add_identity(shrink.transposed_after(shrink.times(cross), overwrite=True)))
+    inner = grow.transposed_after(inner, overwrite=True)
+    return grow.times(inner), PerLevel(stage, inverse_factor).times(inner, overwrite=True), log_determinant
+
+
 class Elimination:
     """The factorisation for a batch of Σ = axes · diag(spreads²) · axes′. Vectors are lists with an item a stage."""
 
@@ -43,12 +56,7 @@ class Elimination:
             coupling = (
                 DenseCoupling(panels[index][..., stage.size :], links) if links else None if index else problem.coupling
             )
-            shrink, grow = PerLevel(stage, factor.mT), PerLevel(stage, factor)
-            inner = shrink.transposed_after(shrink.times(cross), overwrite=True)
-            add_identity(inner)
-            inner, log_determinant = invert(inner)
-            inner = grow.transposed_after(inner, overwrite=True)
-            posterior, shrinkage = grow.times(inner), PerLevel(stage, inverse_factor).times(inner, overwrite=True)
+            posterior, shrinkage, log_determinant = _factorise(stage, cross, factor, inverse_factor)
             self.pivots.append(Pivot(stage, cross, coupling, posterior, shrinkage))
             self.log_determinant += log_determinant
             if coupling:
@@ -129,20 +137,25 @@ class Elimination:
         """Pairs (A, B) whose A B′ sum to rows · K · rows′, for a batch of one."""
         starts = np.cumsum([0, *(pivot.stage.nodes * pivot.stage.size for pivot in self.pivots)])
         net = [rows[:, start:stop] for start, stop in pairwise(starts)]
-        own, passed_on = net[-1], list[tuple[sparse.csr_array, sparse.csr_array]]()
+        direct = [net[-1]]
         for index, (posterior, couplings) in enumerate(self._as_matrices):
-            if isinstance(posterior, np.ndarray) and passed_on:
-                # A row may meet many of this block's levels through one earlier level, which other rows share.
-                left = sparse.hstack([own, *(-part for part, _ in passed_on)], format="csr")
-                right = sparse.vstack([sparse.eye_array(len(posterior)), *(b for _, b in passed_on)], format="csr")
-                used = np.unique(left.indices)
-                yield net[index], left[:, used] @ (right[used] @ posterior)
-                return
-            weighted = net[index] @ posterior
+            if index and isinstance(posterior, np.ndarray):
+                # A row meets many of a dense block's levels through one earlier level, which other rows share.
+                through = sparse.hstack(direct, format="csr")
+                used = np.unique(through.indices)
+                weighted = through[:, used] @ (self._into_last[used] @ posterior)
+            else:
+                weighted = net[index] @ posterior
+                direct.append(weighted)
             yield net[index], weighted
             for later, coupling in enumerate(couplings, index + 1):
                 net[later] = net[later] - weighted @ coupling
-            passed_on += [(weighted, couplings[-1])] if couplings else []
+
+    @cached_property
+    def _into_last(self) -> sparse.csr_array:
+        """What the last stage's effects, and then each earlier stage's, add to a row's net part in the last stage."""
+        own = sparse.eye_array(self.pivots[-1].stage.size, format="csr")
+        return sparse.vstack([own, *(-couplings[-1] for _, couplings in self._as_matrices[:-1])], format="csr")
 
     @cached_property
     def _as_matrices(self) -> list[tuple[Floats | sparse.csr_array, list[sparse.csr_array]]]:

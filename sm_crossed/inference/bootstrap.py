@@ -11,9 +11,8 @@ import pandas as pd
 from ..arrays import Floats
 from ..display import Displayed
 from ..engine.likelihood import Likelihood
-from ..engine.optimum import Optima
 from ..errors import CrossedError
-from ..fitted import Fit, fit_at
+from ..fitted import Fit, fit_at_covariance
 from ..progress import progress
 from ..record import record
 from .contrasts import check_alpha
@@ -86,8 +85,7 @@ def _replicate(fit: Fit, response: Floats, covariance: Floats) -> Fit:
     simulated = np.full(len(design.rows.table), np.nan)
     simulated[design.rows.fitted] = response
     design = replace(design, response=response, source=replace(design.source, simulated=simulated))
-    at = Likelihood(fit.problem, fit.problem.responses(design.net_response[None]), fit.estimates.reml, covariance)
-    return fit_at(design, Optima(at, np.array([True]), np.zeros(1), 0))
+    return fit_at_covariance(design, fit.problem, fit.estimates.reml, covariance)
 
 
 def _flattened(value: Any) -> pd.Series:

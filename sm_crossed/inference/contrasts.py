@@ -55,9 +55,9 @@ class Contrasts:
         return np.sqrt(np.vecdot(rows @ self.sensitivity.covariance, rows))
 
     def degrees(self, rows: Floats) -> Floats:
-        return self._degrees(rows @ self.transform)
+        return self.orthonormal_degrees(rows @ self.transform)
 
-    def _degrees(self, rows: Floats) -> Floats:
+    def orthonormal_degrees(self, rows: Floats) -> Floats:
         spread = sum((np.vecdot(rows @ slope, rows) ** 2 for slope in self.sensitivity.slopes), np.zeros(len(rows)))
         with np.errstate(divide="ignore", invalid="ignore"):
             return np.where(spread == 0, np.inf, 2 * np.vecdot(rows @ self.unadjusted, rows) ** 2 / spread)
@@ -94,7 +94,7 @@ class Contrasts:
     def _pooled_degrees(self, rows: Floats, rank: int) -> float:
         """Fai and Cornelius (1996): match the mean of F to that of its independent squared t statistics."""
         axes = np.linalg.svd(rows @ np.linalg.cholesky(self.unadjusted), full_matrices=False)[0]
-        degrees = self._degrees(axes[:, :rank].T @ rows)
+        degrees = self.orthonormal_degrees(axes[:, :rank].T @ rows)
         if np.ptp(degrees) < 1e-8:
             return float(degrees.mean())
         return 2.0 if degrees.min() <= 2 else float(2 + rank / (1 / (degrees - 2)).sum())

@@ -14,7 +14,7 @@ from ..design.parts import times_term
 from ..design.recipe import RandomPart, Recipe
 from ..design.source import SUPPLIED
 from ..design.table import Table, plain, read_table
-from ..design.variables import as_numbers
+from ..design.values import as_numbers
 from ..display import Displayed
 from ..errors import CrossedError, DataError, IdentifiabilityWarning, warn
 from ..fitted import Fit
@@ -165,8 +165,7 @@ def _included(cases: Cases, random: Random, new_levels: str) -> dict[int, tuple[
 
 
 def _mean(cases: Cases, included: dict[int, tuple[Indices, Floats]]) -> Floats:
-    estimates = cases.fit.estimates
-    mean = cases.fixed @ estimates.transform @ estimates.coefficients + cases.offset
+    mean = cases.fixed @ cases.fit.fixed_effects + cases.offset
     for position, (codes, columns) in included.items():
         modes = cases.fit.modes[position]
         padded = np.vstack([modes, np.zeros(modes.shape[1]), np.full(modes.shape[1], np.nan)])
@@ -213,6 +212,7 @@ def predict_with_errors(cases: Cases, random: Random, new_levels: str, ddf: str,
     fit, included = cases.fit, _included(cases, random, new_levels)
     contrasts, mean = contrasts_of(fit, ddf), _mean(cases, included)
     fixed, variance = cases.fixed @ contrasts.transform, np.zeros(len(mean))
+    degrees = contrasts.orthonormal_degrees(fixed)
     if included:
         effects = _effect_rows(fit, included, len(mean))
         # An error in β is partly made up by the effects, which are estimated from what β leaves.
@@ -225,9 +225,7 @@ def predict_with_errors(cases: Cases, random: Random, new_levels: str, ddf: str,
         codes, columns = included.get(position) or (np.full((1, 1), -2), _columns_for_variance(cases, position))
         spread = times_term(columns, root)
         unexplained = unexplained + (codes[:, 0] == -2) * np.vecdot(spread, spread)
-    return Prediction(
-        mean, np.sqrt(variance), np.sqrt(variance + unexplained), contrasts.degrees(cases.fixed), cases.index
-    )
+    return Prediction(mean, np.sqrt(variance), np.sqrt(variance + unexplained), degrees, cases.index)
 
 
 def _columns_for_variance(cases: Cases, position: int) -> Floats:

@@ -1,13 +1,14 @@
 """From a singular model to one that the data support. The fixed effects are never touched."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
 import pandas as pd
 from scipy import special
+from statsmodels.regression.linear_model import OLS, WLS
 
 from ..design.build import build_design
 from ..design.editing import Piece, formula_with, in_built_order, pieces_of, source_with
@@ -43,6 +44,20 @@ class Step:
     change: str
     pieces: list[Piece]
     fit: Fit | None
+
+
+def simplify(fit: Fit, tolerance: float, alpha: float, as_results: Callable[[Fit], Any]) -> Simplification:
+    steps = simplification_steps(fit, tolerance, alpha)
+    table, design = step_table(fit, steps, tolerance), fit.design
+    if last := steps[-1].fit:
+        return Simplification(as_results(last), table, f"Final model: {table.formula.iloc[-1]}")
+    endog = pd.Series(design.net_response, design.index, name=design.recipe.response_name)
+    exog = pd.DataFrame(design.fixed, design.index, design.recipe.names)
+    model = OLS(endog, exog) if design.weights is None else WLS(endog, exog, design.weights)
+    offset = ", of the response less the offset" * (design.offset is not None)
+    return Simplification(
+        model.fit(), table, f"No random effect survives, so .fit is statsmodels' {type(model).__name__}{offset}."
+    )
 
 
 def simplification_steps(fit: Fit, tolerance: float, alpha: float) -> list[Step]:

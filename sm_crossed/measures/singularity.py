@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -58,8 +59,8 @@ def _cause(part: RandomPart, covariance: Floats, strengths: Floats, tolerance: f
         zero = variances == 0
     if zero.any():
         return f"a zero variance for {examples(names[zero].tolist())}"
-    matrix = np.triu(correlations(covariance), 1)
-    row, column = np.unravel_index(abs(matrix).argmax(), matrix.shape)
+    matrix = correlations(covariance)
+    row, column = max(combinations(range(len(names)), 2), key=lambda pair: abs(matrix[pair]))
     if abs(matrix[row, column]) > 0.9999 or len(names) == 2:
         return f"a correlation of {np.sign(matrix[row, column]):+.0f} between {names[row]!r} and {names[column]!r}"
     return "a combination of the effects has zero variance"

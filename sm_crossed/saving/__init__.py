@@ -13,11 +13,9 @@ from statsmodels.regression.mixed_linear_model import MixedLMParams
 
 from ..adapter.arguments import uncorrelated, without_correlations
 from ..design.build import build_design
-from ..engine.likelihood import Likelihood
-from ..engine.optimum import Optima
 from ..errors import CrossedError, CrossedWarning
-from ..fitted import Fit, fit_at, relative_covariance
-from ..solve import prepare, threads_for
+from ..fitted import Fit, fit_at_covariance, relative_covariance
+from ..solve import prepare
 from . import records
 
 if TYPE_CHECKING:
@@ -99,14 +97,8 @@ def _fit_with_rows(model: "CrossedLM", record: Record) -> Fit:
     roots = [root * (design.mean_weight / saved["scale"]) ** 0.5 for root in saved["roots"]]
     same = [len(root) for root in roots] == [term.structure.size for term in problem.terms]
     if same:
-        with threads_for(problem.plan):
-            at = Likelihood(
-                problem,
-                problem.responses(design.net_response[None]),
-                saved["reml"],
-                relative_covariance(problem, roots),
-            )
-        fit = fit_at(design, Optima(at, np.array([saved["converged"]]), np.array([saved["gain"]]), saved["steps"]))
+        fit = fit_at_covariance(design, problem, saved["reml"], relative_covariance(problem, roots))
+        at = fit.likelihood
         estimates = saved["transform"] @ saved["coefficients"]
         errors = np.sqrt(np.vecdot(saved["transform"] @ saved["covariance"], saved["transform"]))
         same = (
@@ -120,5 +112,5 @@ def _fit_with_rows(model: "CrossedLM", record: Record) -> Fit:
             f"its meaning since: {list(design.recipe.scope.names)}."
         )
     # The numbers stay those that were saved, to the last digit.
-    kept = {name: saved[name] for name in ("deviance", "scale", "roots", "strengths")}
+    kept = {name: saved[name] for name in ("deviance", "scale", "roots", "strengths", "converged", "gain", "steps")}
     return Fit(design.recipe, replace(fit.estimates, **kept), fit.live, fixed_effects=estimates)

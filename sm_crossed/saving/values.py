@@ -1,7 +1,6 @@
 """Columns, indexes and the caller's own names as plain data: Python's built-in types and NumPy arrays."""
 
 import importlib
-import sys
 from collections.abc import Mapping
 from datetime import date, timedelta
 from functools import reduce
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..callers import outside_frames
 from ..design.table import plain
 from ..errors import FormulaError
 
@@ -106,13 +106,10 @@ def _find(name: str, module: str | None, path: str) -> Any:
     try:
         return reduce(getattr, path.split(".") if path else (), importlib.import_module(module or "builtins"))
     except (ImportError, AttributeError):
-        frame: Any = sys._getframe()
-    while frame:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("sm_crossed", "statsmodels"):
+        for _, frame in outside_frames():
             for names in (frame.f_locals, frame.f_globals):
                 if name in names and not is_plain(names[name]):
                     return names[name]
-        frame = frame.f_back
     raise FormulaError(
         f"The saved formula uses {name!r}, from {module}, which cannot be found. Define or import it, then load again."
     )

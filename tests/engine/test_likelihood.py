@@ -98,6 +98,17 @@ def test_deviance_and_fixed_effects_equal_the_dense_ones(seed, layout, weighted,
         assert estimates == pytest.approx(dense.gls(y[member], fixed, total)[0], abs=1e-9)
 
 
+@given(st.integers(0, 10**6), st.booleans())
+def test_the_cheaper_hessian_has_all_that_each_level_adds(seed, weighted):
+    problem, _, _, _, y, covariance = simulate(seed, "one", weighted)
+    at = Likelihood(problem, problem.responses(y), False, covariance)
+    # Estimating β couples the levels, by a term that only the exact Hessian has twice.
+    with_fixed = at.residual_products(at.directions)[1][..., :-1]
+    coupled = with_fixed @ at.fixed_covariance @ with_fixed.mT / at.scale[:, None, None]
+    difference = (at.joint_hessian(exact=False) - at.joint_hessian(exact=True))[:, :-1, :-1]
+    np.testing.assert_allclose(difference, coupled, atol=1e-8)
+
+
 @cases
 def test_derivatives_equal_finite_differences(seed, layout, weighted, reml):
     problem, _, _, _, y, covariance = simulate(seed, layout, weighted)
