@@ -17,7 +17,7 @@ from .engine.optimum import Optima
 from .engine.problem import Problem, Term
 from .engine.structures import Diagonal, OneCorrelation, spectrum
 from .engine.trust_region import MOST_STEPS
-from .errors import ConvergenceWarning, CrossedError, warn
+from .errors import ConvergenceWarning, CrossedError, DataError, warn
 from .limits import require_memory
 from .record import record
 from .solve import identifiability_note, optimise, prepare, structure_of, threads_for
@@ -157,7 +157,13 @@ class Fit:
 
     @cached_property
     def by_ml(self) -> "Fit":
-        return self._refit(self.design, self.problem, False) if self.estimates.reml else self
+        try:
+            return self._refit(self.design, self.problem, False) if self.estimates.reml else self
+        except DataError:
+            raise DataError(
+                "This needs a refit by ML, and that likelihood has no maximum: together, the fixed and random effects "
+                "can fit every row. Use the F tests, ranova() or the bootstrap, which keep to REML."
+            ) from None
 
     def with_fixed(self, terms: Sequence[tuple[str, ...]]) -> "Fit":
         """With some of the fixed terms, for its deviance."""
@@ -232,8 +238,10 @@ def fit_at(design: Design, optima: Optima) -> Fit:
 def _root(term: Term, block: Floats) -> Floats:
     if isinstance(term.structure, Diagonal):
         return np.sqrt(block)
-    axes, spreads = spectrum(block)
-    return axes * np.where(spreads < ROUNDED_SPREAD * spreads[:, :1], 0, spreads)[:, None]
+    # Where all pairs share a correlation, a tiny variance must keep its digits too.
+    sizes = np.sqrt(block[0].diagonal())[:, None] if isinstance(term.structure, OneCorrelation) else np.ones(1)
+    axes, spreads = spectrum(block / np.maximum(sizes * sizes.T, 1e-300))
+    return sizes * axes * np.where(spreads < ROUNDED_SPREAD * spreads[:, :1], 0, spreads)[:, None]
 
 
 def _strengths(term: Term, root: Floats) -> Floats:

@@ -8,7 +8,9 @@ SECONDS_BEFORE_SHOWING = 2.0
 
 
 @contextmanager
-def progress(label: str, unit: str, total: int | None = None, wanted: bool = True) -> Iterator[Callable[..., object]]:
+def progress(
+    label: str, unit: str, total: int | None = None, wanted: bool = True, at_once: bool = False
+) -> Iterator[Callable[..., object]]:
     if not wanted:
         yield lambda count=1: None
         return
@@ -17,6 +19,11 @@ def progress(label: str, unit: str, total: int | None = None, wanted: bool = Tru
     # A notebook's stream is not a terminal, but redraws a line as one does.
     hidden = False if "ipykernel" in sys.modules else None
     with tqdm(
-        desc=label, total=total, unit=f" {unit}", delay=SECONDS_BEFORE_SHOWING, leave=False, disable=hidden
+        desc=label,
+        total=total,
+        unit=f" {unit}",
+        delay=0 if at_once else SECONDS_BEFORE_SHOWING,
+        leave=False,
+        disable=hidden,
     ) as bar:
         yield bar.update

@@ -25,6 +25,8 @@ from .threads import limited_threads
 THREADED_BLOCK = 300
 # So many copies of each panel are alive at the peak of a step.
 PANEL_COPIES = 7
+# With panels of so many numbers a fit may take seconds, and with so many each step does.
+NOTICEABLE, SLOW = 1e6, 1.5e7
 # Shares of a sum of squares that are only rounding error. Without convergence, a larger one is the likely cause.
 LEAST_LEFT_BY_FIXED, LEAST_LEFT_BY_RANDOM, LEAST_LEFT_UNCONVERGED = 1e-26, 1e-15, 1e-11
 
@@ -71,8 +73,8 @@ def _largest_cause(plan: Plan, effects: Sequence[RandomEffects], parts: Sequence
 def optimise(
     design: Design, problem: Problem, reml: bool, most_steps: int = MOST_STEPS, start: Floats | None = None
 ) -> Optima:
-    name = design.recipe.response_name
-    with threads_for(problem.plan), progress("Fitting", "steps", wanted=sum(problem.plan.panel_sizes) > 1e6) as advance:
+    name, size = design.recipe.response_name, sum(problem.plan.panel_sizes)
+    with threads_for(problem.plan), progress("Fitting", "steps", None, size > NOTICEABLE, size > SLOW) as advance:
         responses = problem.responses(design.net_response[None])
         left = responses.gram[0, -1, -1]
         if left <= LEAST_LEFT_BY_FIXED * (responses.fitted_part**2).sum():

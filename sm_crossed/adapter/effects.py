@@ -67,24 +67,26 @@ def random_effects_cov(fit: Fit, layout: Layout) -> dict[Hashable, pd.DataFrame]
 def _nested_covariances(fit: Fit, layout: Layout) -> dict[Hashable, pd.DataFrame]:
     groups = list(_nested(fit, layout))
     require_memory(
-        4.0 * sum(len(places) ** 2 for _, places, _ in groups), "Use ranef() for the standard deviations alone."
+        2.0 * sum(len(places) ** 2 for _, places, _ in groups), "Use ranef() for the standard deviations alone."
     )
     rows = sparse.vstack([effect_rows(fit, position) for position in range(len(fit.modes))], format="csr")
-    first, *others = (
-        sparse.csr_array(left @ right.T) for left, right in fit.likelihood.elimination.conditional_factors(rows)
-    )
     order = np.maximum(np.concatenate([places for _, places, _ in groups]), 0)
-    whole, start = sum(others, first)[order][:, order], 0
+    factors, start = list(fit.likelihood.elimination.conditional_factors(rows[order])), 0
     priors = dict(
         zip((fit.recipe.parts[p].component for p in layout.in_vcomp), layout.vcomp(fit.covariances), strict=True)
     )
     found = {}
     for key, places, names in groups:
         own = slice(start, start := start + len(places))
-        block = fit.likelihood.scale[0] * whole[own, own].toarray() * np.outer(places >= 0, places >= 0)
+        block = np.zeros((len(places), len(places)))
+        for left, right in factors:
+            part = left[own] @ right[own].T
+            block += part if isinstance(part, np.ndarray) else part.toarray()
+        block *= fit.likelihood.scale[0]
+        block[places < 0] = block[:, places < 0] = 0
         for unused in np.flatnonzero(places < 0):
             block[unused, unused] = next(v for name, v in priors.items() if names[unused].startswith(f"{name}["))
-        found[key] = pd.DataFrame(block, names, names)
+        found[key] = pd.DataFrame(block, names, names, copy=False)
     return found
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..formula.tokens import BRACKETS, Token, tokenise, unquote
 from ..record import record
-from .functions import CONTRASTS_IN_PATSY, FUNCTIONS, IN_PATSY, SEES_MISSING
+from .functions import CONTRASTS_IN_PATSY, FUNCTIONS, IN_PATSY, LOGICAL, SEES_MISSING
 
 _PYTHON_OPERATORS = {"^": "**", "%%": "%", "%/%": "//"}
 # As keywords, R's logical operators bind more loosely than comparisons, as they do in R.
@@ -28,7 +28,8 @@ class Expression:
     columns: tuple[str, ...]
     names: tuple[tuple[str, bool], ...]
     for_patsy: str
-    sees_missing: bool
+    sees_missing: bool = False
+    is_logical: bool = False
 
     @property
     def is_column(self) -> bool:
@@ -38,7 +39,7 @@ class Expression:
 def read_expression(text: str, columns: Container[str], outside: Mapping[str, Any]) -> Expression:
     """`outside` holds the caller's names. A column comes before them, except where it would have to be called."""
     if text.isidentifier() and text in columns and not keyword.iskeyword(text):
-        return Expression(text, "_c0", (text,), (), text, False)
+        return Expression(text, "_c0", (text,), (), text)
     tokens = _with_r_precedence(_with_ranges(_with_q_as_backticks(tokenise(text))))
     used: dict[str, int] = {}
     names: dict[tuple[str, bool], int] = {}
@@ -73,8 +74,9 @@ def read_expression(text: str, columns: Container[str], outside: Mapping[str, An
             )
             pieces.append((f"_n{number}{word[len(name) :]}", translated))
     sees_missing = any(token.text in SEES_MISSING or token.text.rpartition(".")[2] in SEES_MISSING for token in tokens)
+    is_logical = any(token.text in LOGICAL for token in tokens)
     source, for_patsy = (" ".join(side) for side in zip(*pieces, strict=True))
-    return Expression(text, source, tuple(used), tuple(names), for_patsy, sees_missing)
+    return Expression(text, source, tuple(used), tuple(names), for_patsy, sees_missing, is_logical)
 
 
 def _with_q_as_backticks(tokens: list[Token]) -> list[Token]:

@@ -1,7 +1,6 @@
 """The functions that a formula can call without importing them: patsy's, and R's common ones with R's meanings."""
 
 from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from patsy import builtins
 from scipy import special
 
 from ..arrays import Floats
+from .labels import as_labels, combine, level_text, like
 
 
 class _Learning:
@@ -85,7 +85,7 @@ class _Factor(_Learning):
 class _Relevel(_Learning):
     def memorize_chunk(self, x: Any, ref: Any) -> None:
         levels = list(pd.Categorical(x).categories)
-        named = [level for level in levels if str(level) == ref]
+        named = [level for level in levels if isinstance(ref, str) and level == like(pd.Series(levels), ref)]
         first = levels[ref - 1] if isinstance(ref, int) and 0 < ref <= len(levels) else named[0] if named else None
         if first is None:
             raise ValueError(f"{ref!r} is not a level")
@@ -119,18 +119,49 @@ def _in_levels(x: Any, levels: list[Any]) -> pd.Series:
     return pd.Series(pd.Categorical(x, levels))
 
 
-def _coded(x: Any, codes: dict[str, float]) -> pd.Series:
+class _Coded(_Learning):
     """A number for each level of a factor, and 0 for those not listed."""
-    x = pd.Series(x.data if isinstance(x, CategoricalBox) else x)
-    present = x.notna()
-    if pd.api.types.infer_dtype(np.asarray(x[present])) in ("integer", "floating"):  # 2 and 2.0 are one level.
-        return x.astype(float).map({float(level): code for level, code in codes.items()}).fillna(0.0).where(present)
-    return x.astype(str).map(codes).astype(float).fillna(0.0).where(present)
+
+    def memorize_chunk(self, x: Any, codes: dict[Any, float]) -> None:
+        x = _unboxed(x)
+        if unknown := [level for level in codes if not x.isin([like(x, level)]).any()]:
+            raise ValueError(f"{unknown[0]!r} is not a level")
+
+    def transform(self, x: Any, codes: dict[Any, float]) -> Any:
+        x = _unboxed(x)
+        labels, examples = as_labels(x), x.drop_duplicates()
+        typed = {like(examples, level): code for level, code in codes.items()}
+        return np.array([*(typed.get(level, 0) for level in labels.levels.tolist()), np.nan])[labels.codes]
+
+
+class _Dummy(_Learning):
+    """lme4's `dummy`: a column for each of some levels, by default all but the first."""
+
+    def memorize_chunk(self, x: Any, level: Any = None) -> None:
+        self.levels = as_labels(_unboxed(x)).levels.tolist()[1:] if level is None else _concatenate(level)
+        _Coded().memorize_chunk(x, dict.fromkeys(self.levels, 1))
+
+    def transform(self, x: Any, level: Any = None) -> Floats:
+        levels = self.levels if level is None else _concatenate(level)
+        columns = [_Coded().transform(x, {one: 1}) for one in levels]
+        return np.column_stack(columns) if columns[1:] else columns[0]
+
+
+def _unboxed(x: Any) -> pd.Series:
+    return pd.Series(x.data if isinstance(x, CategoricalBox) else x)
 
 
 def _interaction(*parts: Any) -> pd.Series:
-    first, *others = (pd.Series(part).astype(str).str.replace(".", r"\.") for part in parts)
-    return reduce(lambda left, right: left + "." + right.array, others, first).astype("category")
+    """As in R, the first part varies fastest among the levels."""
+    labels = [as_labels(_unboxed(part)) for part in parts]
+    present = np.all([part.codes >= 0 for part in labels], axis=0)
+    codes = np.full(len(present), -1)
+    codes[present], cells = combine([part[present] for part in labels[::-1]])
+    texts = ([level_text(level).replace(".", r"\.") for level in part.levels.tolist()] for part in labels)
+    names = zip(
+        *(np.array(text, dtype=object)[cell] for text, cell in zip(texts, cells.T[::-1], strict=True)), strict=True
+    )
+    return pd.Series(pd.Categorical.from_codes(codes, [*map(".".join, names)]))
 
 
 def _concatenate(*items: Any) -> list[Any]:
@@ -142,8 +173,8 @@ def _summary(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _if_else(test: Any, yes: Any, no: Any) -> pd.Series:
-    test = pd.Series(test)
-    return pd.Series(np.where(test.fillna(False), yes, no)).where(test.notna().to_numpy())
+    test = pd.Series(test).astype("Float64")
+    return pd.Series(np.where(test.fillna(0).to_numpy(bool), yes, no)).where(test.notna().to_numpy())
 
 
 class _TreatmentByPosition(builtins.Treatment):
@@ -191,10 +222,10 @@ FUNCTIONS: dict[str, Any] = {
     "interaction": _interaction,
     "as.numeric": patsy.stateful_transform(_AsNumeric),
     "as.integer": patsy.stateful_transform(_AsInteger),
-    "as.character": lambda x: pd.Series(x).astype(str),
+    "as.character": lambda x: pd.Series(x).astype(object).map(level_text, na_action="ignore"),
     "column": lambda matrix, index: np.asarray(matrix)[:, index],
-    "coded": _coded,
-    "dummy": lambda x, level: _coded(x, {str(level): 1.0}),
+    "coded": patsy.stateful_transform(_Coded),
+    "dummy": patsy.stateful_transform(_Dummy),
     "offset": builtins.I,
     "log": lambda x, base=None: np.log(x) if base is None else np.log(x) / np.log(base),
     "ceiling": np.ceil,
@@ -225,3 +256,5 @@ FUNCTIONS: dict[str, Any] = {
 }
 # An expression that calls one of these wants to see the missing values.
 SEES_MISSING = {"is.na", "ifelse", "isna", "isnull", "notna", "notnull", "isnan", "fillna", "nan_to_num"}
+# So does one with these in R, where FALSE & NA is FALSE. statsmodels would drop the row.
+LOGICAL = {"&", "&&", "|", "||", "%in%"}

@@ -70,6 +70,27 @@ def is_text(values: Any) -> bool:
     return values.dtype.kind == "O" and pd.api.types.infer_dtype(values) == "string"
 
 
+def level_text(level: Any) -> str:
+    """As R spells it, so that 2 and 2.0 read alike."""
+    if isinstance(level, bool | np.bool_):
+        return str(level).upper()
+    return str(level).removesuffix(".0") if isinstance(level, float) else str(level)
+
+
+def like(values: Any, level: Any) -> Any:
+    """A level that was typed into a formula, in the type that a column has. In R, 2 equals "2", and TRUE "TRUE"."""
+    if np.ndim(values) != 1 or np.ndim(level) or pd.isna(level):
+        return level
+    kind = pd.api.types.infer_dtype(values.cat.categories if hasattr(values, "cat") else values)
+    if kind == "string":
+        return level_text(level)
+    if isinstance(level, str) and kind == "boolean":
+        return {"TRUE": True, "FALSE": False}.get(level.upper(), level)
+    if isinstance(level, str) and kind in ("integer", "floating") and _NUMBER.fullmatch(level):
+        return float(level)
+    return level
+
+
 def combine(parts: Sequence[Labels]) -> tuple[Indices, Indices]:
     """Each row's cell, and each cell's code in every part. Cells are in order, and only those that occur."""
     codes, cells = parts[0].codes, np.arange(len(parts[0].levels))[:, None]
@@ -101,6 +122,15 @@ def check_not_numbers_as_text(name: str, labels: Labels) -> None:
             f"{name!r} holds numbers stored as text, {cause}. Give read_csv the file's decimal=, thousands= or "
             f"na_values=, or convert it with pd.to_numeric. If it is a factor, write C({name})."
         )
+
+
+def check_same_type(name: str, unseen: Sequence[Any], levels: pd.Index) -> None:
+    """The id "2" must not pass for a new level when the fit knows 2."""
+    if unseen and any(isinstance(value, str) for value in unseen) != is_text(levels):
+        known = {level_text(level).removesuffix(".0"): level for level in levels.tolist()}
+        for value in unseen:
+            if (text := level_text(value).removesuffix(".0")) in known:
+                raise DataError(f"{name!r} has {value!r} where the fit has {known[text]!r}. Give it the same type.")
 
 
 def check_spelling(name: str, labels: Labels) -> None:

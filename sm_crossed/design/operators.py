@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import FormulaError
+from .labels import like
 
 # Code that may run many times cannot have one number for each of its calls.
 UNTOUCHED = (ast.Lambda, ast.comprehension, ast.ListComp, ast.GeneratorExp, ast.DictComp)
@@ -61,23 +62,36 @@ def _arithmetic(function: Callable[..., Any], widened: str) -> Callable[..., Any
 
 
 def _unknown_where(missing: Any, result: Any) -> Any:
-    return (
-        pd.Series(result, dtype="boolean").mask(np.asarray(missing))
-        if np.ndim(result) == 1 and missing.any()
-        else result
-    )
+    if np.ndim(result) != 1:
+        return result
+    return pd.Series(result, dtype="boolean").mask(np.asarray(missing)) if missing.any() else result.astype(bool)
 
 
 def _comparison(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     """NumPy finds a missing value unequal to everything, and R finds the answer missing."""
-    return lambda left, right: _unknown_where(np.logical_or(pd.isna(left), pd.isna(right)), function(left, right))
+
+    def apply(left: Any, right: Any) -> Any:
+        missing = np.logical_or(pd.isna(left), pd.isna(right))
+        return _unknown_where(missing, function(like(right, left), like(left, right)))
+
+    return apply
+
+
+def _is_in(values: Any, options: Any) -> pd.Series:
+    values, options = pd.Series(values), np.atleast_1d(np.asarray(options, dtype=object))
+    examples = values.drop_duplicates()
+    found = values.isin([like(examples, option) for option in options])
+    return (found | (values.isna() & pd.isna(options).any())).astype(bool)
 
 
 def _logical(function: np.ufunc, settled_by: bool) -> Callable[..., Any]:
     """A missing operand leaves the answer missing, unless another one settles it."""
 
     def apply(*operands: Any) -> Any:
-        known = (pd.Series(x).fillna(not settled_by).astype(bool) if np.ndim(x) == 1 else x for x in operands)
+        known = (
+            pd.Series(x).astype("Float64").fillna(1.0 - settled_by).astype(bool) if np.ndim(x) == 1 else x
+            for x in operands
+        )
         result = reduce(function, known)
         return _unknown_where(reduce(np.logical_or, map(pd.isna, operands)) & (result != settled_by), result)
 
@@ -99,5 +113,5 @@ OPERATORS = {
     "_LtE": _comparison(operator.le),
     "_Gt": _comparison(operator.gt),
     "_GtE": _comparison(operator.ge),
-    "_In": lambda values, options: pd.Series(values).isin(np.atleast_1d(np.asarray(options, dtype=object))),
+    "_In": _is_in,
 }

@@ -9,7 +9,7 @@ import numpy as np
 from .. import limits
 from ..arrays import Floats, Indices, Mask
 from ..basis import Basis, orthonormalise
-from ..errors import DataError, DataWarning, IdentifiabilityWarning, warn
+from ..errors import CrossedWarning, DataError, DataWarning, IdentifiabilityWarning, warn
 from ..formula import INTERCEPT, RandomTerm, Term, quote, term_name
 from ..record import record
 from . import components
@@ -104,6 +104,8 @@ class PartBuilder:
         # Two variances and one correlation are any 2 × 2 covariance, which can be whitened.
         is_free = len(coding.names) == 2 and term.structure in ("cs", "ar1") and not term.homogeneous
         structure = "us" if is_free else term.structure
+        if term.structure in ("cs", "ar1"):
+            _check_occasions(term, coding, self.values)
         if structure == "ar1":
             _check_order(coding, self.values)
         if structure == "us" and len(coding.names) > 1:
@@ -123,6 +125,17 @@ class PartBuilder:
             grouping, names, structure, term.homogeneous, term, coding, kept, request.origin, request.component
         )
         return part, PartRows(codes, columns, basis)
+
+
+def _check_occasions(term: RandomTerm, coding: Coding, values: Mapping[str, Values]) -> None:
+    has_factor = any(isinstance(values[name], Labels) for name in coding.variables)
+    if len(coding.names) == 1:
+        cause = "has one column, and so no correlation"
+    elif term.structure == "ar1" and has_factor and INTERCEPT in term.terms:
+        cause = "takes the intercept and each contrast for a point in time"
+    else:
+        return
+    warn(f"{term} {cause}. For an effect at each time, write 0 + factor(time) before the bar.", CrossedWarning)
 
 
 def _check_order(coding: Coding, values: Mapping[str, Values]) -> None:

@@ -13,7 +13,7 @@ from ..errors import CrossedError, DataError
 from ..formula import Formula, RandomTerm, Term, variable_name
 from ..record import record
 from .coding import Coding, design_info
-from .labels import Labels, as_labels, examples
+from .labels import Labels, as_labels, check_same_type, examples
 from .patsy_text import patsy_formula
 from .table import Table, read_table
 from .values import Values, as_numbers
@@ -151,8 +151,10 @@ class Recipe:
     def level_codes(self, grouping: Grouping, table: Table) -> Indices:
         """Each new row's level: -1 where a value is missing, and -2 where the fit has not seen it."""
         found = (replay(self.variables[name], table, self.scope) for name in grouping.variables)
-        labels = map(as_labels, found)
-        codes = np.array([part.recoded(levels)[0] for part, levels in zip(labels, grouping.levels, strict=True)])
+        recoded = [as_labels(values).recoded(levels) for values, levels in zip(found, grouping.levels, strict=True)]
+        for name, (_, unseen), levels in zip(grouping.variables, recoded, grouping.levels, strict=True):
+            check_same_type(variable_name(name), unseen, levels)
+        codes = np.array([part for part, _ in recoded])
         places = pd.MultiIndex.from_arrays(grouping.cells.T).get_indexer(pd.MultiIndex.from_arrays(codes))
         return np.where((codes == -1).any(axis=0), -1, np.where(places < 0, -2, places))
 

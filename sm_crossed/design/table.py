@@ -57,11 +57,15 @@ class Table:
             return False
         if not (is_renumbered(self.index) and old.index.is_unique):
             return True
-        places = old.index.get_indexer(self.index)
-        pairs = [(_hashes(self[name]), _hashes(old[name][places])) for name in old.columns if name in self]
+        places, ours, theirs = old.index.get_indexer(self.index), self.copy(), old.copy()
+        repeated = {name for table in (self, old) for name in table.frame.columns[table.frame.columns.duplicated()]}
+        shared = [name for name in self.frame.columns if name in old and name not in repeated]
+        pairs = [(_hashes(ours[name]), _hashes(theirs[name][places])) for name in shared]
         changed = [pair for pair in pairs if not np.array_equal(*pair)]
-        # With all the rows there, a column may have been edited. One that was only reordered gives a sort away.
-        return not any(len(self) < len(old) or np.array_equal(*np.sort(pair)) for pair in changed)
+        if len(self) < len(old) or len(changed) == len(pairs):
+            return not changed
+        # With all the rows there, some columns may have been edited. One that was only reordered gives a sort away.
+        return not any(np.array_equal(*np.sort(pair)) for pair in changed)
 
     def add(self, name: str, values: Any, argument: str) -> None:
         """Take in a vector that was given beside the data, matching a Series by its index."""
@@ -108,7 +112,7 @@ def is_renumbered(index: pd.Index) -> bool:
 
 
 def _hashes(values: Any) -> Indices:
-    return pd.util.hash_pandas_object(pd.Series(values, copy=False), index=False).to_numpy()
+    return pd.util.hash_pandas_object(pd.Series(values, copy=False), index=False, categorize=False).to_numpy()
 
 
 def read_table(data: Any) -> Table:

@@ -144,7 +144,8 @@ def _evaluate(variable: Variable, table: Table, scope: Scope, allowed: Mask | No
     """Only the rows that have all of the variable's columns take part, so that a missing value stays missing."""
     expression = variable.expression
     present = np.ones(len(table), dtype=bool) if allowed is None else allowed.copy()
-    for column in () if expression.sees_missing else expression.columns:
+    sees_missing = expression.sees_missing or (expression.is_logical and not scope.patsy_meanings)
+    for column in () if sees_missing else expression.columns:
         present &= ~table.missing(column)
     if not present.any():
         return np.full(len(table), np.nan)
@@ -244,6 +245,9 @@ class _Caller:
             transform.memorize_finish()
             self.variable.state[number] = vars(transform)
         else:
-            vars(transform).update(self.variable.state[number])
+            vars(transform).update(self.variable.state.get(number, {}))
         result = transform.transform(first, *arguments, **options)
-        return result if present.all() else _spread_over(_as_column(result, int(present.sum())), present)
+        if present.all():
+            return result
+        result = _spread_over(_as_column(result, int(present.sum())), present)
+        return pd.Series(result) if result.ndim == 1 else result

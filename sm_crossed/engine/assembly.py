@@ -12,6 +12,7 @@ from .coupling import Coupling, links_between
 from .plan import Factor, Plan, plan_elimination
 from .problem import Problem, Term
 from .sparse_coupling import first_coupling
+from .stage import edges_of
 from .structures import Structure, Unstructured
 
 
@@ -100,7 +101,7 @@ def _condition(term: RandomEffects, root_weights: Floats | None) -> tuple[Floats
 def _panels(plan: Plan, gram: sparse.csc_array) -> tuple[list[Floats], Coupling | None]:
     """Z′Z as each stage's panel. The first stage's holds its diagonal blocks alone, and its coupling the rest."""
     stages, starts = plan.stages, plan.starts
-    edges = np.cumsum([0, *(stage.size for stage in stages)])
+    edges = edges_of(stages)
     in_panel = np.concatenate(
         [np.arange(s.nodes * s.size) % s.size + edge for s, edge in zip(stages, edges, strict=False)]
     )

@@ -119,7 +119,7 @@ def eigen(matrices: Floats) -> tuple[Floats, Floats]:
 def invert(blocks: Floats) -> tuple[Floats, Floats]:
     """The inverses of positive definite blocks, which are overwritten, and the sum of their log determinants.
 
-    A block that rounding has left indefinite gives a log determinant of NaN.
+    A block in which rounding has made a pivot negative gives a log determinant of NaN, unless two cancel in it.
     """
     size = blocks.shape[-1]
     if size == 0:

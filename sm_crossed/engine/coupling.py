@@ -12,7 +12,7 @@ from scipy import sparse
 from ..arrays import Floats, Indices
 from ..record import record
 from .blocks import HEAVY, multiply, product, stacked, summed_product, times_half, weighted_square
-from .stage import Stage
+from .stage import Stage, edges_of
 
 # With this many products for each ancestor, one BLAS call an ancestor beats working node by node.
 WORK_FOR_BLAS = 30_000
@@ -74,7 +74,7 @@ class Link:
 
 
 def links_between(ancestors: Sequence[Indices], later: Sequence[Stage]) -> list[Link]:
-    starts = np.cumsum([0, *(stage.size for stage in later)]).tolist()
+    starts = edges_of(later)
     return [Link(ancestors[index], stage, starts[index], starts[-1]) for index, stage in enumerate(later)]
 
 

@@ -48,7 +48,7 @@ def level_traces(directions: Floats, precisions: Floats, gradients: Floats) -> F
     (batch, count, width, _), levels = directions.shape, precisions.shape[1]
     if width > NARROW:
         left, right = directions @ level_sum(precisions)[:, None], level_sum(gradients)[:, None] @ directions
-        used = np.count_nonzero(precisions[0, :, 0, 0]) or 1  # The other levels are padding.
+        used = np.count_nonzero(precisions[0].trace(0, 1, 2)) or 1  # The other levels are padding.
         return left.reshape(batch, count, -1) @ right.reshape(batch, count, -1).mT / used
     pairs = precisions.reshape(batch, levels, -1).mT @ gradients.reshape(batch, levels, -1)
     pairs = pairs.reshape(batch, width, width, width, width).swapaxes(2, 3).reshape(pairs.shape)

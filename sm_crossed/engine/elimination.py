@@ -48,7 +48,7 @@ class Elimination:
     def __init__(self, problem: Problem, axes: Floats, spreads: Floats) -> None:
         factor, inverse_factor = axes * spreads[:, None], axes / spreads[:, None]
         panels = list(problem.panels)
-        self.width = problem.width
+        self.width, self._plan = problem.width, problem.plan
         self.pivots: list[Pivot] = []
         self.log_determinant = np.zeros(len(axes))
         for index, stage in enumerate(problem.plan.stages):
@@ -135,8 +135,7 @@ class Elimination:
         self, rows: sparse.csr_array
     ) -> Iterator[tuple[sparse.csr_array, Floats | sparse.csr_array]]:
         """Pairs (A, B) whose A B′ sum to rows · K · rows′, for a batch of one."""
-        starts = np.cumsum([0, *(pivot.stage.nodes * pivot.stage.size for pivot in self.pivots)])
-        net = [rows[:, start:stop] for start, stop in pairwise(starts)]
+        net = [rows[:, start:stop] for start, stop in pairwise(self._plan.starts)]
         direct = [net[-1]]
         for index, (posterior, couplings) in enumerate(self._as_matrices):
             if index and isinstance(posterior, np.ndarray):

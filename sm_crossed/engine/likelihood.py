@@ -77,7 +77,10 @@ class Likelihood:
 
     @property
     def rounding(self) -> Floats:
-        """How far rounding may have moved the deviance."""
+        """How far rounding may have moved the deviance.
+
+        Each row adds an error, magnified where r² is a small difference and where a large Σ cancels cross-products.
+        """
         cancellation = np.minimum(self.responses.gram[:, -1, -1] / self.residual_sum, 1 / CANCELLATION)
         return 8 * EPSILON * self.problem.rows * (cancellation + (self.spreads**2 / self.problem.levels**0.5).max(-1))
 

@@ -1,6 +1,7 @@
 """Find the best optimum of the deviance: where to start, when to look again, and what counts as the boundary."""
 
 from collections.abc import Callable
+from copy import copy
 
 import numpy as np
 
@@ -78,7 +79,7 @@ def _better_start(objective: Deviance, best: Minimum, on_step: Callable[[], obje
     problem = objective.problem
     if not len(starts := other_starts(problem, best.states)):
         return None
-    rough = Deviance(problem, objective.responses, objective.reml)
+    rough = copy(objective)  # It shares the one factorisation that is held.
     rough.tolerance = ROUGH_TOLERANCE
     batches = np.array_split(starts, -(-len(starts) // problem.batch_size))
     found = min(
@@ -99,6 +100,7 @@ def _approach(objective: Deviance, states: Floats, members: Indices, on_step: Ca
         del at
         on_step()
         gain = (deviance - objective.likelihood(landing, members).deviance).sum() / len(members)
+        # The first landing is kept even if it is worse: the start's own factorisation is gone by now.
         if not gain > (0 if count else -np.inf):
             break
         states = landing

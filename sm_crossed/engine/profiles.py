@@ -16,6 +16,7 @@ from .trust_region import Local, minimise
 
 MOST_STEPS = 80
 OTHER_STARTS = 10
+MOST_GAIN_LEFT = 1e-3
 
 
 class Profile(ABC):
@@ -60,7 +61,8 @@ class Profile(ABC):
     def _minimised(self, members: Indices, targets: Floats, states: Floats) -> tuple[Floats, Floats]:
         self.members, self.targets = members, targets
         found = minimise(self, self.start_at(states), most_steps=MOST_STEPS)
-        return found.value, found.states
+        # A point short of its minimum would make an interval too narrow, so it counts as not found.
+        return np.where(found.gain < MOST_GAIN_LEFT, found.value, np.inf), found.states
 
 
 class FixedProfile(Profile):
@@ -103,17 +105,17 @@ class Held:
         mixed = np.outer(first, second)
         return np.array([np.outer(first, first), np.outer(second, second), (mixed + mixed.T) / 2])
 
-    def derivatives(self, a: float, b: float, c: float, log_scale: float) -> tuple[float, Floats, Floats]:
-        """The value, and its gradient and Hessian in those three numbers and log σ²."""
+    def derivatives(self, a: float, b: float, c: float) -> tuple[Floats, Floats]:
+        """The gradient and Hessian in those three numbers and log σ²."""
         if not self.term:
-            return log_scale, np.array([0, 0, 0, 1.0]), np.zeros((4, 4))
+            return np.array([0, 0, 0, 1.0]), np.zeros((4, 4))
         if self.row == self.column:
             power = 0 if self.relative else 1
-            return np.log(a) + power * log_scale, np.array([1 / a, 0, 0, power]), np.diag([-1 / a**2, 0, 0, 0])
+            return np.array([1 / a, 0, 0, power]), np.diag([-1 / a**2, 0, 0, 0])
         root, rates, unit = (a * b) ** -0.5, np.array([-0.5 / a, -0.5 / b, 0, 0]), np.eye(4)[2]
         mixed = np.outer(rates, unit)
         bends = c * (np.outer(rates, rates) + 2 * np.diag(rates**2)) + mixed + mixed.T
-        return c * root, root * (c * rates + unit), root * bends
+        return root * (c * rates + unit), root * bends
 
     def restore(self, covariance: Floats, log_scale: float, target: float) -> float:
         """Move Σ, in place and as little as its structure allows, to the target. Returns log σ²."""
@@ -173,8 +175,8 @@ class CovarianceProfile(Profile):
         at = Likelihood(self.problem, self.optimum.responses, self.optimum.reml, covariance, np.exp(states[:, -1]))
         functionals, reach = self.functionals[chosen], np.column_stack([at.reach, np.ones(len(states))])
         entries = np.einsum("bfij,bij->fb", functionals, covariance)
-        found = [*map(Held.derivatives, (self.held[member] for member in chosen), *entries, states[:, -1])]
-        slopes, bends = (np.array([one[order] for one in found]) for order in (1, 2))
+        found = [*map(Held.derivatives, (self.held[member] for member in chosen), *entries)]
+        slopes, bends = map(np.array, zip(*found, strict=True))
         jacobian = np.zeros((len(states), 4, count + 1))
         jacobian[:, :3, :-1], jacobian[:, 3, -1] = np.einsum("bfij,bsij->bfs", functionals, at.directions), 1
         bend = jacobian.mT @ bends @ jacobian

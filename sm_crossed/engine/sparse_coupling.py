@@ -1,7 +1,8 @@
 """The first stage's cross-products B when most of them are zero.
 
 B is constant there, so B′MB is a linear map of M, and a table of that map is built once. Nodes with equal diagonal
-cross-products have equal M and share the table's rows. A node that meets many levels is cheaper as a dense border.
+cross-products have equal M and share the table's rows. A node that meets many levels is cheaper as a dense border,
+and one with several effects and no equals is cheaper with its pairs gathered anew at each step.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,11 +15,13 @@ from ..limits import require_memory
 from ..record import record
 from .blocks import diagonal, mirror
 from .coupling import Coupling, DenseCoupling, links_between
-from .stage import Stage
+from .scattered_coupling import ScatteredCoupling
+from .stage import Stage, edges_of
 
 # Nanoseconds over a typical fit.
 COST_OF_PAIR, COST_OF_ENTRY, COST_OF_TABLES = 6, 45, 2e6
 COST_OF_FLOP, COST_OF_ELEMENT = 0.17, 40
+COST_OF_GATHERING, COST_OF_SPARSE_PRODUCT, COST_OF_SCATTERED_NODE = 40, 20, 5e3
 ENTRIES_ALWAYS_ALLOWED, ENTRIES_PER_CROSS_PRODUCT, ENTRIES_PER_CHUNK = 2.5e7, 12, 3e6
 
 
@@ -39,8 +42,7 @@ class SparseCoupling:
     tables: Sequence[Table]
     first_of_kind: Indices
     kind_size: Floats
-    dense_nodes: Indices
-    dense: DenseCoupling
+    untabled: Sequence[tuple[Indices, DenseCoupling | ScatteredCoupling]]
 
     def downdates(self, middle: Floats) -> list[Floats]:
         batch = middle.shape[:-3]
@@ -48,12 +50,12 @@ class SparseCoupling:
         for table in self.tables:
             part = _apply(table.matrix.T, np.moveaxis(middle[..., table.nodes, :, :], -1, -3).reshape(*batch, 1, -1, 1))
             halves[table.stage] = np.add(part, halves[table.stage], out=part) if table.stage in halves else part
-        panels = [halves[index].reshape(*batch, *shape) for index, shape in enumerate(self.shapes)]
+        panels = [part.reshape(*batch, *shape) for part, shape in zip(halves.values(), self.shapes, strict=False)]
         for panel in panels:
             diagonal(mirror(panel[..., : panel.shape[-2]]))[...] *= 2
-        if len(self.dense_nodes):
-            for panel, rest in zip(panels, self.dense.downdates(middle[..., self.dense_nodes, :, :]), strict=True):
-                panel += rest
+        for nodes, coupling in self.untabled:
+            rest = coupling.downdates(middle[..., nodes, :, :])
+            panels = [np.add(a, b, out=a) for a, b in zip(panels, rest, strict=True)] if panels else rest
         return panels
 
     def quadratic(self, inverse: Sequence[Floats]) -> Floats:
@@ -65,8 +67,8 @@ class SparseCoupling:
             half[..., table.nodes, :, :] += np.moveaxis(part.reshape(*batch, size, -1, size), -3, -1)
         half = half.take(self.first_of_kind, axis=-3) / self.kind_size
         result = half + half.mT
-        if len(self.dense_nodes):
-            result[..., self.dense_nodes, :, :] = self.dense.quadratic(inverse)
+        for nodes, coupling in self.untabled:
+            result[..., nodes, :, :] = coupling.quadratic(inverse)
         return result
 
     def times(self, vectors: Sequence[Floats]) -> Floats:
@@ -93,8 +95,8 @@ def _apply(matrix: sparse.sparray, blocks: Floats) -> Floats:
 def first_coupling(stages: Sequence[Stage], own: Floats, cross: sparse.csr_array) -> Coupling:
     """The cheapest form of B, given as `cross`, with a row for each effect of the first stage's `own` blocks."""
     stage, later = stages[0], stages[1:]
-    edges = np.cumsum([0, *(s.size for s in later)])
-    shapes = [(s.nodes, s.size, int(edges[-1] - edge)) for s, edge in zip(later, edges, strict=False)]
+    edges = edges_of(later)
+    shapes = [(s.nodes, s.size, edges[-1] - edge) for s, edge in zip(later, edges, strict=False)]
     border_columns = cross
     if any(s.nodes > 1 for s in later):
         in_border = np.concatenate([np.tile(np.arange(*edges[i : i + 2]), s.nodes) for i, s in enumerate(later)])
@@ -112,8 +114,12 @@ def first_coupling(stages: Sequence[Stage], own: Floats, cross: sparse.csr_array
     dense_cost += COST_OF_ELEMENT * stage.size * sum(size * width for nodes, size, width in shapes if nodes > 1)
     if dense_cost * stage.nodes < COST_OF_TABLES:
         return dense_coupling(np.arange(stage.nodes))
-    kinds, entries, tabled = _kinds_to_table(own, cross, dense_cost, sum(map(np.prod, shapes)))
-    if not tabled.any():
+    costs = np.minimum(dense_cost, _scattered_costs(stage, later, cross))
+    kinds, entries, tabled = _kinds_to_table(own, cross, costs, sum(map(np.prod, shapes)))
+    scattered = ~tabled[kinds] & (costs < dense_cost)
+    # The sparse product fills a panel of its own, which the nodes must repay.
+    scattered &= (dense_cost - costs)[scattered].sum() > COST_OF_TABLES + 2 * COST_OF_ELEMENT * edges[-1] ** 2
+    if not (tabled.any() or scattered.any()):
         return dense_coupling(np.arange(stage.nodes))
     starts = np.cumsum([0, *(s.nodes * s.size for s in later)])
     parts = [cross[:, starts[i] : starts[i + 1]] for i in range(len(later))] if later[1:] else [cross]
@@ -123,26 +129,37 @@ def first_coupling(stages: Sequence[Stage], own: Floats, cross: sparse.csr_array
         for chunk in np.unique(chunks[tabled])
         for table in _tables(np.flatnonzero((tabled & (chunks == chunk))[kinds]), kinds, stage.size, parts, shapes)
     ]
-    dense_nodes = np.flatnonzero(~tabled[kinds])
+    untabled: list[tuple[Indices, DenseCoupling | ScatteredCoupling]] = []
+    if len(nodes := np.flatnonzero(scattered)):
+        untabled.append((nodes, ScatteredCoupling(cross[_rows_of(nodes, stage.size)], stage.size)))
+    if len(nodes := np.flatnonzero(~tabled[kinds] & ~scattered)):
+        untabled.append((nodes, dense_coupling(nodes)))
     _, first, counts = np.unique(kinds, return_index=True, return_counts=True)
     sharing = first[kinds], counts[kinds, None, None].astype(float)
-    return SparseCoupling(stage, shapes, parts, tables, *sharing, dense_nodes, dense_coupling(dense_nodes))
+    return SparseCoupling(stage, shapes, parts, tables, *sharing, untabled)
 
 
 def _rows_of(nodes: Indices, size: int) -> Indices:
     return (nodes[:, None] * size + np.arange(size)).ravel()
 
 
+def _scattered_costs(stage: Stage, later: Sequence[Stage], cross: sparse.csr_array) -> Floats:
+    if later[1:] or later[0].nodes > 1:
+        return np.full(stage.nodes, np.inf)
+    met = np.diff(cross.indptr).reshape(stage.nodes, stage.size).max(axis=1).astype(float)
+    return COST_OF_SCATTERED_NODE + met**2 * (COST_OF_GATHERING + COST_OF_SPARSE_PRODUCT * stage.size)
+
+
 def _kinds_to_table(
-    own: Floats, cross: sparse.csr_array, dense_cost: float, panel_entries: int
+    own: Floats, cross: sparse.csr_array, costs: Floats, panel_entries: int
 ) -> tuple[Indices, Floats, Mask]:
-    """Each node's kind, each kind's size in a table, and the kinds that repay a table within its memory."""
+    """Each node's kind, each kind's size in a table, and the kinds for which it beats the nodes' other `costs`."""
     nodes, size = own.shape[-3:-1]
     fingerprints = own.reshape(nodes, -1) @ np.random.default_rng(0).uniform(1, 2, size**2)
     kinds = np.unique(fingerprints, return_inverse=True)[1]
     pairs = np.bincount(kinds, np.diff(cross.indptr[::size]) ** 2.0)
     entries = np.minimum(pairs, size**2 * float(panel_entries)) / 2 + 1
-    saving = np.bincount(kinds) * dense_cost - COST_OF_PAIR * pairs - COST_OF_ENTRY * entries
+    saving = np.bincount(kinds, costs) - COST_OF_PAIR * pairs - COST_OF_ENTRY * entries
     order = np.argsort(-saving / entries)
     tabled = np.empty(len(order), dtype=bool)
     tabled[order] = np.cumsum(entries[order]) <= max(ENTRIES_ALWAYS_ALLOWED, ENTRIES_PER_CROSS_PRODUCT * cross.nnz)

@@ -1,6 +1,8 @@
 """One stage of the elimination: equal blocks of effects that do not interact with each other."""
 
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
@@ -68,6 +70,11 @@ class Stage:
         """Add each factor's Σₗ leftₗ rightₗ′, over its levels' rows, to that factor's block of `total`."""
         for slots in self.slots:
             total[..., slots.columns, slots.columns] += level_sum(slots.level_products(left, right))
+
+
+def edges_of(stages: Sequence[Stage]) -> list[int]:
+    """Where each stage's columns start in a panel that spans them all, and then the panel's width."""
+    return list(accumulate((stage.size for stage in stages), initial=0))
 
 
 class PerLevel:

@@ -14,8 +14,10 @@ MOST_CHANGE = 10
 CLEARANCE = 0.003
 # After a leap that gains this much deviance, the optimum is seldom near enough for Newton's method.
 LONG_LEAP = 1000
+# With fewer levels than this beyond its size, a term may have several modes.
 FEW_LEVELS = 10
 MOST_STARTS = 32
+# The least eigenvalue of the scaled Z′Z/n, for columns that are not nearly collinear.
 COLLINEAR = 0.01
 
 

@@ -13,6 +13,7 @@ MOST_STEPS = 300
 # A certificate allows this much deviance still to be gained, beyond what rounding hides.
 CERTIFIED_GAIN = 1e-6
 MOST_ROUNDING = 0.01
+# No longer step, in units of reach, can pass the tests in `_secant_factors`.
 SHORT = 0.03
 
 
@@ -73,7 +74,7 @@ def minimise(
                 states, radius, steps, gain, last_gain, agreement, length = (
                     part[moving] for part in (states, radius, steps, gain, last_gain, agreement, length)
                 )
-            # The cheaper Hessian is close to the exact one only where the data are plenty.
+            # The cheaper Hessian needs plenty of data. Gains that shrink slowly near the optimum show a lack.
             exact = exact or bool(count > 3 and np.mean((gain < 1e-3) & (gain > 0.15 * last_gain)) >= 0.5)
             if length.min() < SHORT:
                 factors = _secant_factors(gain / last_gain, 1 - agreement, length)

@@ -248,7 +248,7 @@ def _effect_rows(fit: Fit, included: dict[int, tuple[Indices, Floats]], count: i
     places, values = [], []
     for position, (codes, columns) in included.items():
         term = fit.problem.terms[position]
-        places.append(term.places[np.maximum(codes, 0)].reshape(count, -1))
+        places.append(term.places[np.maximum(codes, 0)].reshape(count, codes.shape[1] * term.places.shape[1]))
         whitened = times_term(columns, term.transform)
         values.append(np.nan_to_num(whitened) * (codes >= 0))
     indices = np.hstack(places)

@@ -114,7 +114,9 @@ def _is_open(fit: Fit, correlation: Parameter, vanishing: set[tuple[int, int]]) 
     structure, position = fit.problem.terms[correlation.position].structure, correlation.position
     if not isinstance(structure, OneCorrelation):
         return bool(vanishing & {(position, correlation.row), (position, correlation.column)})
-    return structure.homogeneous and (position, 0) in vanishing
+    gone = np.array([(position, 0 if structure.homogeneous else row) in vanishing for row in range(structure.size)])
+    # Only pairs whose correlation is ρ itself can hold its sign.
+    return bool((gone | gone[:, None])[structure.powers == 1].all())
 
 
 def _spread_ends(fit: Fit, parameters: Sequence[Parameter | None], root: float) -> Floats:

@@ -262,6 +262,12 @@ def test_vectors_do_not_follow_renumbered_rows(data, change):
         found.update(data=change(data).reset_index(drop=True))
 
 
+def test_a_column_outside_the_model_shows_that_rows_were_sorted(data):
+    found, moved = fit("y ~ x", data, groups=data.item.to_numpy()), data.sort_values("x", ignore_index=True)
+    with pytest.raises(smc.DataError, match="renumbered"):
+        found.update(data=moved.assign(y=moved.y - 1, x=moved.x - 1))
+
+
 def test_vectors_stay_with_edited_rows(data):
     found, edited = fit("y ~ x", data, groups=data.item.to_numpy()), data.assign(y=data.y**2, x=data.x - 1)
     assert_same_fit(found.update(data=edited), fit("y ~ x", edited, groups="item"))

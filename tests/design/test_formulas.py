@@ -161,6 +161,9 @@ def test_a_series_may_be_a_lookup_table(data):
         ("I(log(x) > 0)", lambda d: (d.x > 1).where(d.x > 0) * 1.0),
         ("I(is.na(x) | w > 1)", lambda d: (d.x.isna() | (d.w > 1)).where(d.x.isna() | d.w.notna()) * 1.0),
         ("I(!is.na(x) & !(w > 1))", lambda d: (d.x.notna() & (d.w <= 1)).where(d.x.isna() | d.w.notna()) * 1.0),
+        ("I(x > 0 & w > 1)", lambda d: (d.x.convert_dtypes() > 0) & (d.w.convert_dtypes() > 1)),
+        ("I(a %in% c('p', 'q'))", lambda d: d.a.isin(["p", "q"])),
+        ("I(a %in% c('p', NA))", lambda d: (d.a == "p") | d.a.isna()),
         ("ifelse(a == 'p', x, 0)", lambda d: d.x.where(d.a == "p", 0).where(d.a.notna())),
     ],
 )
@@ -189,3 +192,49 @@ def test_a_median_split_is_never_repeated_on_other_rows(data, seed):
     found = fit("y ~ pd.qcut(x, 2, labels=False) + (1 | item)", data.sample(frac=1, random_state=seed))
     with pytest.raises(smc.FormulaError, match="depends on the other rows"):
         found.predict(data.head(20))
+
+
+@pytest.mark.parametrize(
+    ("term", "message"), [("ar1(0 + x | subject)", "one column"), ("ar1(time | subject)", "intercept")]
+)
+def test_ar1_without_an_effect_for_each_time(data, term, message):
+    with pytest.warns(smc.CrossedWarning, match=message):
+        smc.mixedlm(f"y ~ {term}", data)
+
+
+@pytest.mark.parametrize("convert", [lambda d: d, lambda d: d.convert_dtypes()])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "factor(k) == '2'",
+        "k == '2'",
+        "'2' == k",
+        "factor(k) %in% c('2', '9')",
+        "as.character(k) == '2'",
+        "flag == 'TRUE'",
+        "flag",
+        "digit == 2",
+        "dummy(k, '2')",
+        "dummy(flag, 'TRUE')",
+        "as.numeric(relevel(factor(k), '2')) == 1",
+    ],
+)
+def test_a_level_matches_whatever_its_type(data, text, convert):
+    k = pd.Series(np.arange(len(data)) % 4).where(data.index > 0)
+    data = data.assign(k=k, flag=(k == 2).where(k.notna()), digit=k.map("{:.0f}".format, na_action="ignore"))
+    found = fit(f"y ~ ifelse({text}, x, w) + I(({text}) * w) + (1 | item)", convert(data))
+    expected = np.column_stack([np.where(k == 2, data.x, data.w), (k == 2) * data.w])
+    assert_allclose(found.model.exog[found.fittedvalues.index > 0, 1:], expected[1:])
+
+
+def test_dummy_as_in_lme4(data):
+    for text in ("dummy(a)", "dummy(a, c('q', 'r'))"):
+        assert_same_fit(fit(f"y ~ {text} + (1 | item)", data), fit("y ~ a + (1 | item)", data))
+    with pytest.raises(smc.FormulaError, match="'Q' is not a level"):
+        fit("y ~ dummy(a, 'Q') + (1 | item)", data)
+
+
+def test_the_first_part_of_an_interaction_varies_fastest(data):
+    found = fit("y ~ as.numeric(interaction(a, b)) + (1 | item)", data)
+    a, b = (pd.factorize(data[name], sort=True)[0] for name in "ab")
+    assert_allclose(found.model.exog[:, 1], 1 + a + 3 * b)

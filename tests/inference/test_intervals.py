@@ -177,3 +177,15 @@ def test_power_reads_an_effect_by_name(data):
     found = fit("y ~ a + (1 | item)", data)
     by_name, in_order = (found.power("a", 40, effect=e, seed=1) for e in ({"a[T.r]": 0, "a[T.q]": 0.8}, [0.8, 0]))
     assert by_name.equals(in_order)
+
+
+def test_the_sign_of_an_autocorrelation_is_open_without_the_middle_variance():
+    rng = np.random.default_rng(0)
+    g, t, _ = np.indices((60, 3, 4))
+    effects, noise = np.zeros((60, 3, 1)), rng.normal(size=g.shape)
+    effects[:, ::2, 0] = rng.multivariate_normal([0, 0], [[1, 0.7], [0.7, 1]], 60)
+    noise[:, 1] -= noise[:, 1].mean(axis=1, keepdims=True)
+    data = {"g": g.ravel(), "t": t.ravel(), "y": (effects + noise).ravel()}
+    found = fit("y ~ C(t) + ar1(0 + C(t) | g, hom = FALSE)", data)
+    assert found.confint(parameters="cor|g").to_numpy().tolist() == [[-1, 1]]
+    assert found.model.loglike(found.params_object) == pytest.approx(found.llf, abs=1e-6)

@@ -77,3 +77,16 @@ def test_observation_intervals_use_the_weights_column(data):
 def test_an_offset_may_be_a_list(data):
     found, new = fit("y ~ x + (1 | item)", data, offset="base"), data.head(2)
     assert_allclose(found.predict(new, offset=new.base.tolist()), found.predict().head(2))
+
+
+def test_no_rows(data):
+    found = fit("y ~ a + (x | subject) + (1 | item)", data)
+    assert found.get_prediction(data.head(0), random=True).summary_frame().shape == (0, 6)
+
+
+def test_an_id_of_another_type_is_not_a_new_level(data):
+    data["id"] = pd.factorize(data.item)[0]
+    for fitted, new in ((int, str), (str, int), (str, float)):
+        found = fit("y ~ x + (1 | id)", data.astype({"id": fitted}))
+        with pytest.raises(smc.DataError, match="same type"):
+            found.predict(data.astype({"id": new}), random=True, new_levels="zero")
