@@ -17,12 +17,12 @@ def with_response(rng, factors, slopes=()):
     return pd.DataFrame({**factors, "x": x, "y": y})
 
 
-def crossed(rows, *levels, skew=1.0):
+def crossed(rows, *levels, skew=1.0, slopes=()):
     """Factors g, h and k whose levels have log-normal frequencies."""
     rng = np.random.default_rng(1)
     shares = (rng.lognormal(0, skew, count) for count in levels)
     return with_response(
-        rng, {name: rng.choice(len(p), rows, p=p / p.sum()) for name, p in zip("ghk", shares, strict=False)}
+        rng, {name: rng.choice(len(p), rows, p=p / p.sum()) for name, p in zip("ghk", shares, strict=False)}, slopes
     )
 
 

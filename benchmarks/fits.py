@@ -49,6 +49,7 @@ CASES = {
     "small-groups": (lambda: crossed(300_000, 100_000, skew=0), "y ~ x + (1 | g)", True),
     "wide": (lambda: wide(30_000, 200), "y ~ x + f + (1 | g) + (1 | h)", True),
     "three-large": (lambda: crossed(100_000, 3000, 800, 600), "y ~ x + (1 | g) + (1 | h) + (1 | k)", True),
+    "slopes": (lambda: crossed(200_000, 10_000, 500, slopes="gh"), "y ~ x + (x | g) + (x | h)", True),
     "ratings": (lambda: crossed(1_000_000, 6000, 3700), "y ~ x + (1 | g) + (1 | h)", False),
 }
 

@@ -1,5 +1,7 @@
 """Algebra on stacks of matrices, shaped (..., nodes, rows, columns)."""
 
+import itertools
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -141,6 +143,21 @@ def invert(blocks: Floats) -> tuple[Floats, Floats]:
     if signs.min() <= 0:
         blocks[signs <= 0], log_determinants[signs <= 0] = np.eye(size), np.nan
     return np.linalg.inv(blocks), log_determinants.sum(-1)
+
+
+def invert_in_pieces(blocks: Floats, pieces: Sequence[Sequence[slice]]) -> tuple[Floats, Floats]:
+    """`invert`, for blocks that are zero between some `pieces`, each of which is a list of runs of rows."""
+    if not pieces:
+        return invert(blocks)
+    total = np.zeros(blocks.shape[:-3])
+    for runs in pieces:
+        inverse, log_determinant = invert(np.block([[blocks[..., rows, columns] for columns in runs] for rows in runs]))
+        edges = itertools.accumulate((run.stop - run.start for run in runs), initial=0)
+        places = list(zip(runs, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
+        for (rows, own_rows), (columns, own_columns) in itertools.product(places, repeat=2):
+            blocks[..., rows, columns] = inverse[..., own_rows, own_columns]
+        total += log_determinant
+    return blocks, total
 
 
 def _nodes_adjacent(blocks: Floats) -> Floats:

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from ..arrays import Floats
 from ..record import record
-from .blocks import add_identity, invert, product, stacked, summed_product
+from .blocks import add_identity, invert_in_pieces, product, stacked, summed_product
 from .coupling import Coupling, DenseCoupling, block_rows
 from .problem import Problem
 from .stage import PerLevel, Stage
@@ -34,10 +34,11 @@ def _factorise(stage: Stage, cross: Floats, factor: Floats, inverse_factor: Floa
     own = stage.own_columns
     if own.stop - own.start == 1:  # Λ is one number, so N is W.
         variance = factor[:, None, own, own] ** 2
-        shrinkage, log_determinant = invert(add_identity(variance * cross))
+        shrinkage, log_determinant = invert_in_pieces(add_identity(variance * cross), stage.pieces)
         return variance * shrinkage, shrinkage, log_determinant
     shrink, grow = PerLevel(stage, factor.mT), PerLevel(stage, factor)
-    inner, log_determinant = invert(add_identity(shrink.transposed_after(shrink.times(cross), overwrite=True)))
+    inner = add_identity(shrink.transposed_after(shrink.times(cross), overwrite=True))
+    inner, log_determinant = invert_in_pieces(inner, stage.pieces)
     inner = grow.transposed_after(inner, overwrite=True)
     return grow.times(inner), PerLevel(stage, inverse_factor).times(inner, overwrite=True), log_determinant
 

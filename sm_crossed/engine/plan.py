@@ -1,14 +1,14 @@
 """Choose the order of elimination from how the grouping factors cross and nest."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import field, replace
 from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from ..arrays import Indices
+from ..arrays import Indices, Mask
 from ..record import record
 from .stage import Slots, Stage
 
@@ -16,6 +16,8 @@ from .stage import Slots, Stage
 STAGE_OVERHEAD = 6e6
 NODE_OVERHEAD = 2e3
 ELEMENT_COST = 1e3
+# Inverting the islands apart repays its copying from this share of the effects.
+LEAST_ON_ISLANDS = 0.08
 
 
 @record
@@ -56,11 +58,15 @@ class Plan:
 
 @record
 class _Clusters:
-    """Sets of rows, and for each factor whose levels stay within one set, the set of each level."""
+    """Sets of rows, and for each factor whose levels stay within one set, the set of each level.
+
+    A single set may have `islands`: levels that nothing connects to its largest part.
+    """
 
     of_row: Indices
     count: int
     of_level: dict[int, Indices]
+    islands: dict[int, Mask] = field(default_factory=dict)
 
 
 def plan_elimination(factors: Sequence[Factor]) -> Plan:
@@ -94,17 +100,30 @@ def _dissect(of_row: Indices, whole: _Clusters, border: float, factors: Sequence
     if least < 2 * STAGE_OVERHEAD or (len(whole.of_level) == 1 and whole.count > 1):
         return best
     own = {index: factors[index] for index in whole.of_level}
+    islands: dict[int, Mask] = {}
     for factor in own.values():
         inner = _clusters_through(of_row, factor, own)
         rest = {index: parents for index, parents in whole.of_level.items() if index not in inner.of_level}
         split = [inner, replace(whole, of_level=rest)] if rest else [inner]
         if inner.count > whole.count and (cost := _cost(split, border, factors)) < least:
             best, least = split, cost
+        elif whole.count == 1 and not rest:  # Independent clusters, but too unequal for a stage.
+            islands = _islands(inner, factors)
     if best[0] is whole:
-        return best
+        return [replace(whole, islands=islands)]
     inner, *outer = best
     stages = _dissect(of_row, inner, border + sum(_size(clusters, factors) for clusters in outer), factors)
     return stages + (_dissect(inner.of_row, outer[0], border, factors) if outer else [])
+
+
+def _islands(clusters: _Clusters, factors: Sequence[Factor]) -> dict[int, Mask]:
+    counts = (
+        np.bincount(of, minlength=clusters.count) * factors[index].width for index, of in clusters.of_level.items()
+    )
+    sizes = np.sum(list(counts), axis=0)
+    if sizes.max() > (1 - LEAST_ON_ISLANDS) * sizes.sum():
+        return {}
+    return {index: parents != sizes.argmax() for index, parents in clusters.of_level.items()}
 
 
 def _clusters_through(of_row: Indices, joining: Factor, remaining: dict[int, Factor]) -> _Clusters:
@@ -139,18 +158,12 @@ def _lay_out(chosen: list[_Clusters], factors: Sequence[Factor]) -> Plan:
     for position, clusters in enumerate(chosen):
         slots, size = [], 0
         for index, parents in clusters.of_level.items():
-            ranks = _rank_within(parents)
+            factor, islands = factors[index], clusters.islands.get(index, np.zeros(0, dtype=bool))
+            ranks = np.argsort(np.argsort(islands, kind="stable")) if len(islands) else _rank_within(parents)
             count = int(ranks.max()) + 1
-            slots.append(
-                Slots(
-                    slice(size, size + count * factors[index].width),
-                    count,
-                    factors[index].columns,
-                    factors[index].width,
-                )
-            )
-            places[index] = size + ranks * factors[index].width
-            size = slots[-1].rows.stop
+            rows = slice(size, size + count * factor.width)
+            slots.append(Slots(rows, count, factor.columns, factor.width, int(np.count_nonzero(islands))))
+            places[index], size = size + ranks * factor.width, rows.stop
         for index, parents in clusters.of_level.items():
             places[index] += start + parents.astype(int) * size
         ancestors = [np.zeros(clusters.count, dtype=int) for _ in chosen[position + 1 :]]

@@ -15,12 +15,16 @@ SMALL_BLOCK = 48
 
 @record
 class Slots:
-    """The `rows` of a block that hold `count` levels of one factor, and that factor's `columns` of Σ."""
+    """The `rows` of a block that hold `count` levels of one factor, and that factor's `columns` of Σ.
+
+    The last levels may be on `islands`, which do not interact with the rest of the block.
+    """
 
     rows: slice
     count: int
     columns: slice
     width: int
+    islands: int = 0
 
     def split(self, blocks: Floats) -> Floats:
         """A view of the factor's rows, with one axis for its levels and one for a level's effects."""
@@ -53,6 +57,14 @@ class Stage:
     def columns(self) -> Indices:
         """The column of Σ that each of a block's effects belongs to."""
         return np.concatenate([s.columns.start + np.arange(s.count * s.width) % s.width for s in self.slots])
+
+    @cached_property
+    def pieces(self) -> list[list[slice]]:
+        """The runs of rows that are not on islands, and those that are, if there are any."""
+        if not any(slots.islands for slots in self.slots):
+            return []
+        shores = [(s.rows.start, s.rows.stop - s.islands * s.width, s.rows.stop) for s in self.slots]
+        return [[slice(*edges[side : side + 2]) for edges in shores] for side in (0, 1)]
 
     @cached_property
     def own_columns(self) -> slice:

@@ -25,6 +25,7 @@ ROUTES = {
     "plain": {},
     "split": SPLIT,
     "split, BLAS an ancestor": {**SPLIT, (coupling, "WORK_FOR_BLAS"): 0, (stage, "SMALL_BLOCK"): 0},
+    "islands": {(plan, "STAGE_OVERHEAD"): 0, (plan, "NODE_OVERHEAD"): 1e9},
     "tiny blocks": {**SPLIT, (blocks, "MANY"): 1},
     "large blocks": {(blocks, "LARGE"): 2, (stage, "SMALL_BLOCK"): 0},
     "heavy products": {(blocks, "HEAVY"): 1, (coupling, "HEAVY"): 0, (blocks, "STRIP"): 3, (blocks, "LARGE"): 3},
@@ -39,6 +40,8 @@ LAYOUTS = {
     "crossed": ["item", "pupil", "day"],
     "nested": ["school", "pupil", "room"],
     "nested and crossed": ["pupil", "room", "school", "day"],
+    "islands": ["pupil", "tutor", "town"],
+    "one with islands": ["pupil", "tutor"],
     "interactions": ["room:day", "room:item", "room", "day"],
 }
 SHAPES = [("us", 1, False), ("us", 2, False), ("us", 3, False), ("diag", 2, False), ("diag", 2, True)]
@@ -51,6 +54,9 @@ def simulate(seed, layout, weighted):
     room = pupil // 3
     labels = {"pupil": pupil, "item": item, "day": day, "room": room, "school": room // 3}
     labels |= {"room:day": room * 4 + day, "room:item": room * 3 + item}
+    island = np.maximum(pupil - 21, 0) // 3
+    labels |= {"tutor": np.where(island, 7 + island, day + 4 * (pupil % 2))}
+    labels |= {"town": np.where(island, 7 + island, day % 2)}
     codes = {name: np.unique(values, return_inverse=True)[1][:, None] for name, values in labels.items()}
     terms = []
     for name in LAYOUTS[layout]:
