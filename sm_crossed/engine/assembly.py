@@ -1,6 +1,7 @@
 """From the model's arrays to well-scaled cross-products."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 from scipy import sparse
@@ -8,12 +9,15 @@ from scipy import sparse
 from ..arrays import Floats, Indices
 from ..basis import Basis, orthonormalise
 from ..record import record
-from .coupling import Coupling, links_between
+from .coupling import Coupling, DenseCoupling, links_between
 from .plan import Factor, Plan, plan_elimination
 from .problem import Problem, Term
 from .sparse_coupling import first_coupling
-from .stage import edges_of
+from .stage import edges_of, panel_columns
 from .structures import Structure, Unstructured
+
+# Under both of these, building sparse matrices takes longer than summing every product.
+FEW_PRODUCTS, FEW_SUMS = 2e5, 2e4
 
 
 @record
@@ -76,6 +80,8 @@ def build_problem(plan: Plan, effects: Sequence[RandomEffects], basis: Basis, ro
     stages, coupling = plan.stages, None
     if len(factors) == factors[0].codes.shape[1] == 1:  # All of a row's values belong to one block.
         panels = [(transposed @ values).reshape(1, -1, row_width, row_width)]
+    elif rows * row_width**2 < FEW_PRODUCTS and plan.starts[-1] * edges_of(stages)[-1] < FEW_SUMS:
+        panels, coupling = _counted_panels(plan, indices, values)
     else:
         panels, coupling = _panels(plan, transposed @ random)
     links = [links_between(stage.ancestors, stages[i + 1 :]) if i else [] for i, stage in enumerate(stages)]
@@ -98,14 +104,26 @@ def _condition(term: RandomEffects, root_weights: Floats | None) -> tuple[Floats
     return np.diag(scales), gram * np.outer(scales, scales), values * scales
 
 
+def _counted_panels(plan: Plan, indices: Indices, values: Floats) -> tuple[list[Floats], Coupling | None]:
+    """`_panels`, from each row's effects and their values."""
+    stages, edges, own = plan.stages, edges_of(plan.stages), np.ascontiguousarray(values.T)
+    effects = indices.T.astype(int, order="C")
+    places = effects[:, None] * edges[-1] + panel_columns(stages)[effects]
+    sums = np.bincount(places.ravel(), (own[:, None] * own).ravel(), plan.starts[-1] * edges[-1]).reshape(-1, edges[-1])
+    first, *later = (
+        sums[start:stop, edge:].reshape(1, stage.nodes, stage.size, -1)
+        for stage, edge, (start, stop) in zip(stages, edges, pairwise(plan.starts), strict=False)
+    )
+    links = links_between(stages[0].ancestors, stages[1:])
+    coupling = DenseCoupling(first[..., edges[1] :].copy(), links) if later else None
+    return [first[..., : edges[1]].copy(), *later], coupling
+
+
 def _panels(plan: Plan, gram: sparse.csc_array) -> tuple[list[Floats], Coupling | None]:
     """Z′Z as each stage's panel. The first stage's holds its diagonal blocks alone, and its coupling the rest."""
     stages, starts = plan.stages, plan.starts
     edges = edges_of(stages)
-    in_panel = np.concatenate(
-        [np.arange(s.nodes * s.size) % s.size + edge for s, edge in zip(stages, edges, strict=False)]
-    )
-    panels, coupling = [], None
+    in_panel, panels, coupling = panel_columns(stages), [], None
     for index, stage in enumerate(stages):
         pointers = gram.indptr[starts[index] : starts[index + 1] + 1]
         columns, values = gram.indices[pointers[0] : pointers[-1]], gram.data[pointers[0] : pointers[-1]]

@@ -16,7 +16,7 @@ from ..record import record
 from .blocks import diagonal, mirror
 from .coupling import Coupling, DenseCoupling, links_between
 from .scattered_coupling import ScatteredCoupling
-from .stage import Stage, edges_of
+from .stage import Stage, edges_of, panel_columns
 
 # Nanoseconds over a typical fit.
 COST_OF_PAIR, COST_OF_ENTRY, COST_OF_TABLES = 6, 45, 2e6
@@ -99,9 +99,8 @@ def first_coupling(stages: Sequence[Stage], own: Floats, cross: sparse.csr_array
     shapes = [(s.nodes, s.size, edges[-1] - edge) for s, edge in zip(later, edges, strict=False)]
     border_columns = cross
     if any(s.nodes > 1 for s in later):
-        in_border = np.concatenate([np.tile(np.arange(*edges[i : i + 2]), s.nodes) for i, s in enumerate(later)])
         border_columns = sparse.csr_array(
-            (cross.data, in_border[cross.indices], cross.indptr), (cross.shape[0], edges[-1])
+            (cross.data, panel_columns(later)[cross.indices], cross.indptr), (cross.shape[0], edges[-1])
         )
 
     def dense_coupling(nodes: Indices) -> DenseCoupling:

@@ -89,6 +89,12 @@ def edges_of(stages: Sequence[Stage]) -> list[int]:
     return list(accumulate((stage.size for stage in stages), initial=0))
 
 
+def panel_columns(stages: Sequence[Stage]) -> Indices:
+    """The column that each of the stages' effects has in such a panel."""
+    pairs = zip(stages, edges_of(stages), strict=False)
+    return np.concatenate([np.arange(stage.nodes * stage.size) % stage.size + edge for stage, edge in pairs])
+
+
 class PerLevel:
     """The matrix that repeats each factor's block of `small` for every level in a stage's node."""
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from sm_crossed.basis import orthonormalise
-from sm_crossed.engine import blocks, coupling, plan, scattered_coupling, sparse_coupling, stage
+from sm_crossed.engine import assembly, blocks, coupling, plan, scattered_coupling, sparse_coupling, stage
 from sm_crossed.engine.assembly import RandomEffects, build_problem, plan_for
 from sm_crossed.engine.likelihood import Likelihood
 from sm_crossed.engine.optimum import Deviance
@@ -18,16 +18,17 @@ ROWS = 90
 # Small designs take the routes of large ones when the thresholds are lowered.
 SPLIT = {(plan, "STAGE_OVERHEAD"): 0, (plan, "NODE_OVERHEAD"): 0}
 NOT_SCATTERED = {(sparse_coupling, "COST_OF_SCATTERED_NODE"): np.inf}
-TABLES = {(sparse_coupling, "COST_OF_TABLES"): 0, (sparse_coupling, "COST_OF_ELEMENT"): 1e4}
+SPARSE = {(assembly, "FEW_PRODUCTS"): 0}
+TABLES = {**SPARSE, (sparse_coupling, "COST_OF_TABLES"): 0, (sparse_coupling, "COST_OF_ELEMENT"): 1e4}
 NO_ROOM = {(sparse_coupling, "ENTRIES_ALWAYS_ALLOWED"): 0, (sparse_coupling, "ENTRIES_PER_CROSS_PRODUCT"): 1}
 SCATTERED = {(sparse_coupling, "COST_OF_FLOP"): 1e5}
 ROUTES = {
     "plain": {},
     "split": SPLIT,
-    "split, BLAS an ancestor": {**SPLIT, (coupling, "WORK_FOR_BLAS"): 0, (stage, "SMALL_BLOCK"): 0},
+    "split, BLAS an ancestor": {**SPLIT, **SPARSE, (coupling, "WORK_FOR_BLAS"): 0, (stage, "SMALL_BLOCK"): 0},
     "islands": {(plan, "STAGE_OVERHEAD"): 0, (plan, "NODE_OVERHEAD"): 1e9},
     "tiny blocks": {**SPLIT, (blocks, "MANY"): 1},
-    "large blocks": {(blocks, "LARGE"): 2, (stage, "SMALL_BLOCK"): 0},
+    "large blocks": {**SPARSE, (blocks, "LARGE"): 2, (stage, "SMALL_BLOCK"): 0},
     "heavy products": {(blocks, "HEAVY"): 1, (coupling, "HEAVY"): 0, (blocks, "STRIP"): 3, (blocks, "LARGE"): 3},
     "tables": {**SPLIT, **TABLES, **NOT_SCATTERED, (sparse_coupling, "ENTRIES_PER_CHUNK"): 10},
     "scattered": {**TABLES, **NO_ROOM, **SCATTERED, (sparse_coupling, "ENTRIES_PER_CROSS_PRODUCT"): 0},
