@@ -35,6 +35,7 @@ actions <- list(
 )
 # A process of its own can be stopped even inside compiled code. Inf marks one that was.
 patiently <- function(action) {
+  if (nrow(data) < 10000) return(best_time(action))  # Forking would slow a quick action down.
   job <- parallel::mcparallel(best_time(action))
   seconds <- parallel::mccollect(job, wait = FALSE, timeout = as.numeric(arguments[6]))[[1]]
   if (!is.null(seconds)) return(if (is.numeric(seconds)) seconds else stop(seconds))

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from .arrays import Floats, Indices
-from .engine.blocks import multiply
+from .engine.blocks import LARGE, multiply
 from .record import record
 
 # A column is redundant when the earlier ones leave less than this share of its spread. It is lme4's threshold.
@@ -60,7 +60,8 @@ def orthonormalise(
         null_space[kept] = -np.linalg.solve(triangle, rotation.T @ np.delete(full, kept, axis=1))
         centred = centred[:, kept]
     inverse = lapack.dtrtri(triangle)[0] if len(kept) else triangle
-    return Basis(kept, uncentre[np.ix_(kept, kept)] @ inverse, multiply(centred, inverse), uncentre @ null_space)
+    columns = multiply(centred, inverse) if width > LARGE else centred @ inverse
+    return Basis(kept, uncentre[np.ix_(kept, kept)] @ inverse, columns, uncentre @ null_space)
 
 
 def _independent_columns(matrix: Floats, thresholds: Floats) -> Indices:

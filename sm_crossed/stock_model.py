@@ -38,7 +38,10 @@ class StockModel(MixedLM):
         self.k_re2 = len(layout.entries) - self.k_vc
         self.k_params = self.k_fe + self.k_re2
         data_class = ArrayData if self._origin == "arrays" else FrameData
-        self.data = data_class(self, self._recipe.names + layout.labels, layout.re_names)
+        # A cycle through `data` would keep a dropped model's rows in memory until the next full collection.
+        twin = object.__new__(StockModel)
+        twin.__dict__ = dict(vars(self))
+        self.data = data_class(twin, self._recipe.names + layout.labels, layout.re_names)
         return self
 
     @property

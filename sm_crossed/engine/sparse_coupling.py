@@ -146,7 +146,8 @@ def _scattered_costs(stage: Stage, later: Sequence[Stage], cross: sparse.csr_arr
     if later[1:] or later[0].nodes > 1:
         return np.full(stage.nodes, np.inf)
     met = np.diff(cross.indptr).reshape(stage.nodes, stage.size).max(axis=1).astype(float)
-    return COST_OF_SCATTERED_NODE + met**2 * (COST_OF_GATHERING + COST_OF_SPARSE_PRODUCT * stage.size)
+    handicap = 2.5 if stage.size == 1 else 1  # For those, a dense border has symmetric products at half the cost.
+    return COST_OF_SCATTERED_NODE + handicap * met**2 * (COST_OF_GATHERING + COST_OF_SPARSE_PRODUCT * stage.size)
 
 
 def _kinds_to_table(

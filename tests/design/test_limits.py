@@ -1,5 +1,7 @@
+import gc
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -47,3 +49,15 @@ smc.mixedlm("y ~ (1 | g) + (1 | h)", data).fit()
         "LimitError: This model needs"
         in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     )
+
+
+def test_a_dropped_fit_frees_its_rows_at_once(data):
+    gc.disable()
+    try:
+        found = smc.mixedlm("y ~ x + (1 | subject) + (1 | item)", data).fit()
+        found.summary(), found.ranef()
+        rows = weakref.ref(found.model.endog)
+        del found
+        assert rows() is None
+    finally:
+        gc.enable()
