@@ -85,7 +85,8 @@ class _Factor(_Learning):
 class _Relevel(_Learning):
     def memorize_chunk(self, x: Any, ref: Any) -> None:
         levels = list(pd.Categorical(x).categories)
-        named = [level for level in levels if isinstance(ref, str) and level == like(pd.Series(levels), ref)]
+        typed = like(pd.Series(levels), ref)
+        named = [level for level in levels if isinstance(ref, str) and level == typed]
         first = levels[ref - 1] if isinstance(ref, int) and 0 < ref <= len(levels) else named[0] if named else None
         if first is None:
             raise ValueError(f"{ref!r} is not a level")

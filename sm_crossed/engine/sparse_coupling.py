@@ -181,8 +181,9 @@ def _tables(
         by_key = sparse.csr_array((left.data, (key, left.row // size)), shape=(len(keys), len(nodes)))
         onward = sparse.hstack([_within_node(part, s[1]) for part, s in zip(rows[index:], shapes[index:], strict=True)])
         key_starts = np.searchsorted(keys, np.arange(len(first) * size + 1) * effects)
+        onward, effect = onward.tocsr(), keys % effects
         by_column = [
-            _upper_triangle(by_key @ onward.tocsr()[column::size], keys % effects, block, width, key_starts, effects)
+            _upper_triangle(by_key @ onward[column::size], effect, block, width, key_starts, effects)
             for column in range(size)
         ]
         yield Table(nodes[first], index, sparse.vstack(by_column, format="csr") if size > 1 else by_column[0])

@@ -149,10 +149,6 @@ class Diagonal(Structure):
     def _basis(self) -> Floats:
         return self.variance_of_column[:, None] * np.eye(self.size)
 
-    @cached_property
-    def _doubled(self) -> tuple[Floats, Floats]:
-        return 2 * self.variance_of_column, 2 * self._basis
-
     def _assemble(self, variances: Floats) -> Floats:
         return variances[:, None] * self.identity
 
@@ -161,9 +157,9 @@ class Diagonal(Structure):
         spreads = np.sqrt(variances + LEAST_VARIANCE)
 
         def curvature(gradient: Floats) -> Floats:
-            return self._doubled[0] * gradient.diagonal(0, -2, -1)[:, None] @ self.variance_of_column.T
+            return 2 * self.variance_of_column * gradient.diagonal(0, -2, -1)[:, None] @ self.variance_of_column.T
 
-        directions = spreads[..., None, None] * self._doubled[1]
+        directions = 2 * spreads[..., None, None] * self._basis
         return Chart(self.identity, spreads, directions, curvature, np.sqrt(variances + noise))
 
     def move(self, covariance: Floats, step: Floats) -> Floats:

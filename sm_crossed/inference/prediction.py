@@ -128,8 +128,8 @@ def _vector(table: Table | None, given: Any, argument: str, default: float) -> F
 
 def _weights(cases: Cases, given: Any) -> Floats | float:
     """By default the fit's own, or the new rows' column of the same name."""
-    design = cases.fit.design if cases.are_fitted else None
-    if design is not None:
+    if cases.are_fitted:
+        design = cases.fit.design
         own = 1.0 if design.weights is None else design.weights
         return own if given is None else _vector(design.rows.fitted_table(), given, "weights", 1.0)
     if given is None and cases.table is not None and cases.fit.recipe.weights in cases.table:
