@@ -11,9 +11,9 @@ import pandas as pd
 from joblib import Parallel, delayed
 
 import sm_crossed as smc
-from sm_crossed.engine.optimum import Deviance
-from sm_crossed.engine.trust_region import minimise
-from sm_crossed.threads import limited_threads
+from sm_crossed.objectives.gaussian.optimum import Deviance
+from sm_crossed.optimise.trust_region import minimise
+from sm_crossed.support.threads import limited_threads
 
 from .random_designs import random_design
 
@@ -31,7 +31,7 @@ def ours_and_restarts(design):
         print(f"Seed {design.seed}: {error!r}", file=sys.stderr)
         return np.nan, 0, np.nan
     at, rng = fit._fit.likelihood, np.random.default_rng(design.seed)
-    width = at.problem.width
+    width = at.problem.pattern.width
     roots = rng.normal(size=(RESTARTS, width, width)) * 10 ** rng.uniform(-2, 1.3, (RESTARTS, width, 1))
     starts = at.problem.by_span(roots @ roots.mT / width, lambda span, block: span.structure.nearest(block, 1e-6))
     with limited_threads():

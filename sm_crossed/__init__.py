@@ -1,29 +1,20 @@
 """Crossed random effects for statsmodels, with lme4's formulas and lme4's answers."""
 
-import gc as _gc
-
-# Importing makes no garbage, but can set off a full collection, which takes half as long again.
-_collecting = _gc.isenabled()
-_gc.disable()
-try:
-    from . import datasets
-    from .errors import (
-        ConvergenceWarning,
-        CrossedError,
-        CrossedWarning,
-        DataError,
-        DataWarning,
-        FormulaError,
-        IdentifiabilityWarning,
-        LimitError,
-        SingularFitWarning,
-    )
-    from .inference.lmlist import lmlist
-    from .model import CrossedLM, from_statsmodels
-    from .results import CrossedLMResults, anova
-finally:
-    if _collecting:
-        _gc.enable()
+from . import datasets
+from .inference.lmlist import lmlist
+from .model.linear import CrossedLM, from_statsmodels
+from .results.linear import CrossedLMResults, anova
+from .support.errors import (
+    ConvergenceWarning,
+    CrossedError,
+    CrossedWarning,
+    DataError,
+    DataWarning,
+    FormulaError,
+    IdentifiabilityWarning,
+    LimitError,
+    SingularFitWarning,
+)
 
 __version__ = "0.1.0"
 __all__ = [

@@ -9,8 +9,8 @@ from statsmodels.regression.mixed_linear_model import MixedLMParams
 
 from ..design.build import Design
 from ..design.recipe import RandomPart
-from ..engine.trust_region import MOST_STEPS
-from ..errors import CrossedError
+from ..optimise.trust_region import MOST_STEPS
+from ..support.errors import CrossedError
 from .layout import Layout
 
 _OPTIMISER_OPTIONS = {"gtol", "maxiter", "eps", "maxcor", "ftol", "tol", "disp", "maxls"}

@@ -7,17 +7,17 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..arrays import Floats, Indices
-from ..conditional import conditional_products, effect_rows
+from ..algebra.plan import enclosing
 from ..design.components import column_names
-from ..design.labels import Labels
 from ..design.recipe import RandomPart
-from ..design.values import as_predictor
-from ..engine.plan import enclosing
-from ..fitted import Fit
+from ..design.tables.labels import Labels
+from ..design.tables.values import as_predictor
+from ..fit.conditional import conditional_products, effect_rows
+from ..fit.fitted import Fit
 from ..formula import parse_terms
-from ..limits import require_memory
 from ..measures.effects import parts_of
+from ..support.arrays import Floats, Indices
+from ..support.limits import require_memory
 from .layout import Layout
 from .outwards import given_components, stock_groups
 

@@ -8,10 +8,10 @@ import pandas as pd
 import patsy
 from statsmodels.stats.contrast import ContrastResults, MultiCompResult, WaldTestResults, t_test_multi
 
-from ..arrays import Floats
-from ..errors import CrossedError
-from ..fitted import Fit
+from ..fit.fitted import Fit
 from ..formula import term_name
+from ..support.arrays import Floats
+from ..support.errors import CrossedError
 
 
 def read_constraints(constraints: Any, names: list[str], width: int) -> tuple[Floats, Floats]:

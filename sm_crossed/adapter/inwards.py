@@ -11,11 +11,11 @@ from statsmodels.regression.mixed_linear_model import MixedLM
 
 from ..design.build import Design, build_design
 from ..design.components import from_blocks
-from ..design.labels import as_labels
 from ..design.source import SUPPLIED, Source, caller_names
-from ..design.table import Table, plain
-from ..errors import CrossedError, DataError, DataWarning, warn
+from ..design.tables.labels import as_labels
+from ..design.tables.table import Table, plain
 from ..formula import Formula, quote, variable_name
+from ..support.errors import CrossedError, DataError, DataWarning, warn
 from .private import as_vcspec, formula_names, names_and_index
 
 

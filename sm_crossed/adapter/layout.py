@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import block_diag
 
-from ..arrays import Floats
+from ..covariance import OneCorrelation, Structure
 from ..design.recipe import RandomPart
-from ..engine.structures import OneCorrelation, Structure
-from ..errors import CrossedError
-from ..record import record
-from ..solve import structure_of
+from ..fit.solve import structure_of
+from ..support.arrays import Floats
+from ..support.errors import CrossedError
+from ..support.record import record
 
 
 @record
@@ -146,8 +146,8 @@ class Layout:
                 continue
             i, j = structure.clearest_pair(covariance)  # type: ignore[attr-defined]
             first, second = np.maximum(covariance.diagonal()[[i, j]], 1e-100)
-            spreads = change[:, i, i] / first + change[:, j, j] / second
-            rows.append((change[:, i, j] - covariance[i, j] * spreads / 2) / np.sqrt(first * second))
+            sds = change[:, i, i] / first + change[:, j, j] / second
+            rows.append((change[:, i, j] - covariance[i, j] * sds / 2) / np.sqrt(first * second))
         return np.array(rows)
 
 

@@ -6,14 +6,14 @@ import numpy as np
 from scipy.linalg import solve_triangular
 from statsmodels.regression.mixed_linear_model import MixedLMParams
 
-from ..arrays import Floats
+from ..covariance import OneCorrelation, spectrum
 from ..design.build import Design
-from ..engine.likelihood import Likelihood
-from ..engine.problem import Problem
-from ..engine.structures import OneCorrelation, spectrum
-from ..errors import CrossedError
-from ..fitted import Fit, relative_covariance
-from ..record import record
+from ..fit.fitted import Fit, relative_covariance
+from ..objectives.gaussian.likelihood import Likelihood
+from ..objectives.gaussian.problem import Problem
+from ..support.arrays import Floats
+from ..support.errors import CrossedError
+from ..support.record import record
 from .layout import Layout
 
 
@@ -42,8 +42,8 @@ class StockLikelihood:
                 raise CrossedError(
                     "A covariance matrix must be positive semidefinite, and a variance cannot be negative."
                 )
-            axes, spreads = spectrum(scaled)
-            roots.append(sizes[:, None] * axes * spreads * self.design.mean_weight**0.5)
+            axes, sds = spectrum(scaled)
+            roots.append(sizes[:, None] * axes * sds * self.design.mean_weight**0.5)
         return relative_covariance(self.problem, roots)
 
     def at(self, fixed: Floats | None, covariances: list[Floats]) -> Likelihood:
@@ -55,8 +55,10 @@ class StockLikelihood:
 
     def _directions(self) -> Floats:
         """The change in the engine's Σ for each packed parameter, in the engine's order."""
-        directions = np.zeros((1, self.problem.parameter_count, self.problem.width, self.problem.width))
-        for part, term in zip(self.design.recipe.parts, self.problem.terms, strict=True):
+        directions = np.zeros(
+            (1, self.problem.pattern.parameter_count, self.problem.pattern.width, self.problem.pattern.width)
+        )
+        for part, term in zip(self.design.recipe.parts, self.problem.pattern.terms, strict=True):
             basis = term.structure.linear_basis()
             if basis is None or isinstance(term.structure, OneCorrelation):
                 raise NotImplementedError(
@@ -68,7 +70,7 @@ class StockLikelihood:
 
     def _fixed_score(self, at: Likelihood) -> Floats:
         """X′V⁻¹(y − Xβ), for the orthonormal X."""
-        return -at.force[0]
+        return -at.multiplier[0]
 
     def score(self, fixed: Floats | None, covariances: list[Floats], use_sqrt: bool) -> tuple[Floats, Floats]:
         """For the fixed effects, and for the packed covariance parameters."""
@@ -103,8 +105,8 @@ class StockLikelihood:
 
 def _cholesky(covariance: Floats) -> Floats:
     """A lower triangular factor, which a singular matrix has too."""
-    axes, spreads = spectrum(covariance)
-    upper = np.asarray(np.linalg.qr((axes * spreads).T, mode="r"))
+    axes, sds = spectrum(covariance)
+    upper = np.asarray(np.linalg.qr((axes * sds).T, mode="r"))
     return upper.T * np.where(upper.diagonal() < 0, -1, 1)
 
 
@@ -116,7 +118,7 @@ def parameter_covariance(fit: Fit, layout: Layout) -> Floats:
         @ uncertainty.directions[0, :, term.columns, term.columns]
         @ term.transform.T
         / fit.design.mean_weight
-        for term in fit.problem.terms
+        for term in fit.problem.pattern.terms
     ]
     root = layout.changes([covariance / scale for covariance in fit.covariances], directions) @ uncertainty.root[:-1]
     return root @ root.T

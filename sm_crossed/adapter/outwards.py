@@ -5,14 +5,14 @@ import pandas as pd
 from scipy import sparse
 from statsmodels.regression.mixed_linear_model import MixedLM, VCSpec
 
-from ..arrays import Floats, Indices
+from ..algebra.plan import enclosing
 from ..design.build import Design
 from ..design.components import coded_by_group
-from ..design.labels import Labels
-from ..engine.plan import enclosing
-from ..errors import CrossedError
+from ..design.tables.labels import Labels
 from ..formula import parse_terms, quote
-from ..limits import require_memory
+from ..support.arrays import Floats, Indices
+from ..support.errors import CrossedError
+from ..support.limits import require_memory
 from .layout import Layout
 from .private import prepare_for_likelihood, relabel
 

@@ -7,22 +7,22 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from .. import limits
-from ..arrays import Floats, Indices
-from ..basis import Basis, orthonormalise
-from ..errors import CrossedError, DataError, FormulaError, IdentifiabilityWarning, warn
 from ..formula import INTERCEPT, Formula, RandomTerm, Term, parse, parse_terms, quote, term_name, variables_of
-from ..record import record
-from ..threads import limited_threads
+from ..support import limits
+from ..support.arrays import Floats, Indices
+from ..support.basis import Basis, orthonormalise
+from ..support.errors import CrossedError, DataError, FormulaError, IdentifiabilityWarning, warn
+from ..support.record import record
+from ..support.threads import limited_threads
 from .coding import Coding, choose_coding, column_counts
 from .components import component_part
-from .labels import Labels, examples
+from .expressions.variables import learn
 from .parts import PartBuilder, PartRows, Request, check_levels, component_requests, grouped_column
 from .recipe import Grouping, RandomPart, Recipe
 from .rows import Rows, evaluate_rows
 from .source import Component, Source
-from .values import Values
-from .variables import learn
+from .tables.labels import Labels, examples
+from .tables.values import Values
 
 THREADED_ROWS = 20_000
 
@@ -77,7 +77,7 @@ class Design:
         """With some of the fixed terms. Only for a deviance and variances: `recipe` still describes the old columns."""
         coding = choose_coding(terms, self.values)
         fixed = coding.matrix(self.values, len(self))
-        basis = orthonormalise(fixed, self.root_weights, lambda: coding.spreads(self.values))
+        basis = orthonormalise(fixed, self.root_weights, lambda: coding.centred_shares(self.values))
         return replace(self, fixed=fixed[:, basis.kept], basis=basis)
 
     def with_parts(self, parts: Sequence[tuple[RandomPart, PartRows]]) -> "Design":
@@ -217,7 +217,7 @@ def _fixed_part(
 ) -> tuple[Floats, Basis]:
     limits.require_at_most(len(coding.names), limits.FIXED_COLUMNS, "The fixed part", "columns")
     fixed = coding.matrix(values, rows)
-    basis = orthonormalise(fixed, root_weights, lambda: coding.spreads(values))
+    basis = orthonormalise(fixed, root_weights, lambda: coding.centred_shares(values))
     if len(basis.kept) >= rows:
         raise DataError(
             f"{len(coding.names):,} fixed effects fit the {rows:,} rows exactly, leaving no variance to estimate."

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import patsy
 
-from ..arrays import Floats, Indices
-from ..errors import FormulaError
 from ..formula import Term, variable_name, variables_of
-from ..record import record
-from .labels import Labels
-from .values import Values
+from ..support.arrays import Floats, Indices
+from ..support.errors import FormulaError
+from ..support.record import record
+from .tables.labels import Labels
+from .tables.values import Values
 
 MOST_LEVELS_KEPT = 100
 
@@ -69,7 +69,7 @@ class Coding:
             start += block.width
         return columns.T
 
-    def spreads(self, values: Mapping[str, Values]) -> Floats:
+    def centred_shares(self, values: Mapping[str, Values]) -> Floats:
         """How much shorter each column would be if its numeric variables were centred."""
         numeric = {name: v for name in self.variables if not isinstance(v := values[name], Labels)}
         shares = {name: v.std(axis=0) / (np.sqrt((v**2).mean(axis=0)) + 1e-300) for name, v in numeric.items()}

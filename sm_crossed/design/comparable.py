@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 
-from ..arrays import Indices
-from ..errors import DataError
+from ..support.arrays import Indices
+from ..support.errors import DataError
 from .build import Design
-from .table import is_renumbered
+from .tables.table import is_renumbered
 
 
 def check_comparable(first: Design, second: Design) -> None:

@@ -8,17 +8,17 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..arrays import Floats, Indices
-from ..errors import DataError
 from ..formula import INTERCEPT, RandomTerm, Term, variable_name
+from ..support.arrays import Floats, Indices
+from ..support.errors import DataError
 from .coding import Block, choose_coding
-from .expressions import Expression
-from .labels import Labels, combine
+from .expressions.reading import Expression
+from .expressions.variables import Scope, learn
 from .recipe import Grouping, RandomPart
 from .source import Component
-from .table import Table
-from .values import Values, as_predictor, check_finite
-from .variables import Scope, learn
+from .tables.labels import Labels, combine
+from .tables.table import Table
+from .tables.values import Values, as_predictor, check_finite
 
 
 def as_random_term(terms: Sequence[Term], values: Mapping[str, Values], group: Term) -> RandomTerm | None:

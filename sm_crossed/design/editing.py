@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import CrossedError
 from ..formula import INTERCEPT, Formula, RandomTerm, Term, parse
-from ..record import record
+from ..support.errors import CrossedError
+from ..support.record import record
 from .build import Design
 from .recipe import RandomPart, Recipe
 from .source import Source

@@ -6,19 +6,19 @@ from dataclasses import field, replace
 
 import numpy as np
 
-from .. import limits
-from ..arrays import Floats, Indices, Mask
-from ..basis import Basis, orthonormalise
-from ..errors import CrossedWarning, DataError, DataWarning, IdentifiabilityWarning, warn
 from ..formula import INTERCEPT, RandomTerm, Term, quote, term_name
-from ..record import record
+from ..support import limits
+from ..support.arrays import Floats, Indices, Mask
+from ..support.basis import Basis, orthonormalise
+from ..support.errors import CrossedWarning, DataError, DataWarning, IdentifiabilityWarning, warn
+from ..support.record import record
 from . import components
 from .coding import Coding
-from .labels import Labels, combine, examples
 from .recipe import Grouping, RandomPart
 from .rows import Rows
 from .source import Component, Source
-from .values import Values, as_predictor
+from .tables.labels import Labels, combine, examples
+from .tables.values import Values, as_predictor
 
 
 @record
@@ -109,7 +109,7 @@ class PartBuilder:
         if structure == "ar1":
             _check_order(coding, self.values)
         if structure == "us" and len(coding.names) > 1:
-            basis = orthonormalise(columns, self.root_weights, lambda: coding.spreads(self.values))
+            basis = orthonormalise(columns, self.root_weights, lambda: coding.centred_shares(self.values))
         kept = basis.kept if basis else np.flatnonzero(columns.any(axis=0))
         if not len(kept):
             raise DataError(f"The columns of {term} are zero in all the fitted rows. Remove the term.")

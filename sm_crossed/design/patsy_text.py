@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..formula import Formula
-from .functions import polynomial_coefficients
-from .operators import UNTOUCHED
-from .variables import Variable
+from .expressions.functions import polynomial_coefficients
+from .expressions.operators import UNTOUCHED
+from .expressions.variables import Variable
 
 
 def patsy_formula(formula: Formula, variables: Mapping[str, Variable], stock_text: str | None) -> str:

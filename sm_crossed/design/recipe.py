@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 import patsy
 
-from ..arrays import Floats, Indices
-from ..errors import CrossedError, DataError
 from ..formula import Formula, RandomTerm, Term, variable_name
-from ..record import record
+from ..support.arrays import Floats, Indices
+from ..support.errors import CrossedError, DataError
+from ..support.record import record
 from .coding import Coding, design_info
-from .labels import Labels, as_labels, check_same_type, examples
+from .expressions.variables import Scope, Variable, replay
 from .patsy_text import patsy_formula
-from .table import Table, read_table
-from .values import Values, as_numbers
-from .variables import Scope, Variable, replay
+from .tables.labels import Labels, as_labels, check_same_type, examples
+from .tables.table import Table, read_table
+from .tables.values import Values, as_numbers
 
 
 @record

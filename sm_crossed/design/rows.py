@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Floats, Mask
-from ..errors import DataError
-from ..record import record
-from .labels import Labels, as_labels, check_not_numbers_as_text, check_spelling, is_text
+from ..support.arrays import Floats, Mask
+from ..support.errors import DataError
+from ..support.record import record
+from .expressions.variables import Scope, Variable, learn
 from .source import Source
-from .table import Table
-from .values import Values, as_numbers, as_predictor, check_finite, is_missing
-from .variables import Scope, Variable, learn
+from .tables.labels import Labels, as_labels, check_not_numbers_as_text, check_spelling, is_text
+from .tables.table import Table
+from .tables.values import Values, as_numbers, as_predictor, check_finite, is_missing
 
 
 @record

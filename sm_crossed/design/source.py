@@ -10,12 +10,12 @@ import pandas as pd
 import patsy
 from scipy import sparse
 
-from ..arrays import Floats, Indices, Mask
-from ..callers import outside_frames
-from ..errors import CrossedError, DataError
-from ..record import record
-from .table import Table, read_table
-from .variables import unknown_name
+from ..support.arrays import Floats, Indices, Mask
+from ..support.callers import outside_frames
+from ..support.errors import CrossedError, DataError
+from ..support.record import record
+from .expressions.variables import unknown_name
+from .tables.table import Table, read_table
 
 # The columns that hold arguments given as vectors.
 SUPPLIED = {"groups": "(groups)", "weights": "(weights)", "offset": "(offset)"}

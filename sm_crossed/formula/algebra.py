@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from .. import limits
-from ..errors import FormulaError
-from ..record import record
+from ..support import limits
+from ..support.errors import FormulaError
+from ..support.record import record
 from .terms import INTERCEPT, RandomTerm, Term
 
 

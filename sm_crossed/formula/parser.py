@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from .. import limits
-from ..errors import CrossedWarning, FormulaError, warn
+from ..support import limits
+from ..support.errors import CrossedWarning, FormulaError, warn
 from . import algebra
 from .algebra import Sum
 from .terms import INTERCEPT, Formula, RandomTerm, Term

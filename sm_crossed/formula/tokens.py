@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import patsy
 
-from .. import limits
-from ..errors import FormulaError
+from ..support import limits
+from ..support.errors import FormulaError
 
 NAME = r"(?:[^\W\d]|\.(?!\d))[\w.]*"
 _TOKEN = re.compile(

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..arrays import Floats
-from ..display import Displayed
-from ..engine.likelihood import Likelihood
-from ..errors import CrossedError
-from ..fitted import Fit, fit_at_covariance
-from ..progress import progress
-from ..record import record
+from ..fit.fitted import Fit, fit_at_covariance
+from ..objectives.gaussian.likelihood import Likelihood
+from ..support.arrays import Floats
+from ..support.display import Displayed
+from ..support.errors import CrossedError
+from ..support.progress import progress
+from ..support.record import record
 from .contrasts import check_alpha
 from .parameters import covariance_parameters, parameter_values
 from .refitting import in_parallel, report_failures
@@ -68,7 +68,7 @@ def _refits(population: Population, reml: bool, seeds: Seeds) -> Floats:
 
 
 def _table(fit: Fit, rows: Floats) -> pd.DataFrame:
-    width, parameters = fit.problem.width, covariance_parameters(fit)
+    width, parameters = fit.problem.pattern.width, covariance_parameters(fit)
     scale, coefficients, covariance = (
         rows[:, 0],
         rows[:, 1 : -(width**2)],

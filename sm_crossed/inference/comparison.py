@@ -10,10 +10,10 @@ from scipy import special
 from ..design.comparable import check_comparable
 from ..design.parts import PartRows, intercept_of, with_columns
 from ..design.recipe import RandomPart
-from ..engine.likelihood import Likelihood
-from ..errors import CrossedError, CrossedWarning, warn
-from ..fitted import Fit, fit_design, information_criteria, relied_on
+from ..fit.fitted import Fit, fit_design, information_criteria, relied_on
 from ..formula import INTERCEPT, term_name
+from ..objectives.gaussian.likelihood import Likelihood
+from ..support.errors import CrossedError, CrossedWarning, warn
 from .term_tests import columns_by_term
 
 Criterion = tuple[int, float]

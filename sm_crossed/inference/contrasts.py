@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from ..arrays import Floats
-from ..engine.information import Sensitivity
-from ..errors import CrossedError
-from ..fitted import Fit
-from ..record import record
+from ..fit.fitted import Fit
+from ..objectives.gaussian.information import Sensitivity
+from ..support.arrays import Floats
+from ..support.errors import CrossedError
+from ..support.record import record
 
 METHODS = ("satterthwaite", "kenward-roger", "asymptotic")
 

@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from ..arrays import Floats, Indices
 from ..design.recipe import Grouping
-from ..engine.optimum import find_optima
-from ..errors import IdentifiabilityWarning, warn
-from ..fitted import Fit, relative_covariance
+from ..fit.fitted import Fit, relative_covariance
+from ..objectives.gaussian.optimum import find_optima
+from ..support.arrays import Floats, Indices
+from ..support.errors import IdentifiabilityWarning, warn
 from .refitting import Sample, in_parallel, sample_of
 
 

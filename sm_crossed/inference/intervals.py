@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import pandas as pd
 
-from ..errors import CrossedError
-from ..fitted import Fit
+from ..fit.fitted import Fit
+from ..support.errors import CrossedError
 from .bootstrap import Bootstrap
 from .contrasts import check_alpha, coefficient_table
 from .parameters import covariance_parameters

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ..arrays import Floats, Indices
 from ..design.build import Design, build_design
 from ..design.parts import grouping_of
 from ..design.source import caller_names, source_of
-from ..display import Displayed
-from ..errors import FormulaError, IdentifiabilityWarning, warn
 from ..formula import term_name
 from ..formula.parser import parse_grouped
-from ..record import record
+from ..support.arrays import Floats, Indices
+from ..support.display import Displayed
+from ..support.errors import FormulaError, IdentifiabilityWarning, warn
+from ..support.record import record
 from .contrasts import check_alpha, critical_t, two_sided_p
 from .regressions import by_group
 

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..arrays import Floats
-from ..display import Displayed
-from ..errors import CrossedError
-from ..fitted import Fit
-from ..record import record
+from ..fit.fitted import Fit
+from ..support.arrays import Floats
+from ..support.display import Displayed
+from ..support.errors import CrossedError
+from ..support.record import record
 from .contrasts import Contrasts, contrasts_of
 from .multiplicity import adjusted
 from .prediction import estimable_rows

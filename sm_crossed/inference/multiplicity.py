@@ -9,8 +9,8 @@ from scipy.interpolate import CubicSpline
 from scipy.optimize.elementwise import find_root
 from statsmodels.stats.multitest import multipletests
 
-from ..arrays import Floats
-from ..errors import CrossedError
+from ..support.arrays import Floats
+from ..support.errors import CrossedError
 from .contrasts import critical_t
 
 METHODS = {"tukey": "", "holm": "holm", "bonferroni": "bonferroni", "sidak": "sidak", "fdr": "fdr_bh", "none": ""}

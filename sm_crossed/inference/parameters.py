@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from ..arrays import Floats
-from ..engine.problem import Problem
-from ..engine.profiles import Held
-from ..engine.structures import Diagonal, OneCorrelation
-from ..fitted import Fit
-from ..record import record
+from ..covariance import Diagonal, OneCorrelation
+from ..fit.fitted import Fit
+from ..objectives.gaussian.problem import Problem
+from ..objectives.gaussian.profiles import Held
+from ..support.arrays import Floats
+from ..support.record import record
 
 
 @record
@@ -24,7 +24,7 @@ class Parameter:
         return self.row != self.column
 
     def held(self, problem: Problem) -> Held:
-        return Held(problem.terms[self.position], self.row, self.column)
+        return Held(problem.pattern.terms[self.position], self.row, self.column)
 
 
 def covariance_parameters(fit: Fit) -> list[Parameter]:
@@ -35,7 +35,7 @@ def covariance_parameters(fit: Fit) -> list[Parameter]:
             name += "'"
         found[name] = Parameter(name, *place)
 
-    for position, (part, term) in enumerate(zip(fit.recipe.parts, fit.problem.terms, strict=True)):
+    for position, (part, term) in enumerate(zip(fit.recipe.parts, fit.problem.pattern.terms, strict=True)):
         structure, names, group = term.structure, part.names, part.grouping.name
         for column, name in enumerate(names[: len(structure.variance_of_column)]):
             add(f"sd|{group}" if structure.homogeneous else f"sd_{name}|{group}", position, column, column)
@@ -49,7 +49,7 @@ def covariance_parameters(fit: Fit) -> list[Parameter]:
 
 def parameter_values(parameters: list[Parameter], problem: Problem, covariance: Floats, scale: Floats) -> Floats:
     """For a batch of the engine's Σ and σ². A correlation with a variance of zero is NaN."""
-    functionals = np.array([parameter.held(problem).functionals(problem.width) for parameter in parameters])
+    functionals = np.array([parameter.held(problem).functionals(problem.pattern.width) for parameter in parameters])
     first, second, mixed = np.einsum("pfij,bij->fbp", functionals, covariance)
     with np.errstate(divide="ignore", invalid="ignore"):
         correlations = np.clip(mixed / np.sqrt(first * second), -1, 1)

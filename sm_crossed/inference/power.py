@@ -9,12 +9,12 @@ import pandas as pd
 from scipy import stats
 from scipy.linalg import solve_triangular
 
-from ..arrays import Floats, Indices
-from ..engine import information
-from ..engine.likelihood import Likelihood
-from ..errors import CrossedError
-from ..fitted import Fit, check_kenward_roger, relative_covariance
+from ..fit.fitted import Fit, check_kenward_roger, relative_covariance
 from ..formula import term_name
+from ..objectives.gaussian import information
+from ..objectives.gaussian.likelihood import Likelihood
+from ..support.arrays import Floats, Indices
+from ..support.errors import CrossedError
 from .contrasts import Contrasts, check_alpha
 from .refitting import in_parallel, report_failures
 from .resizing import resized

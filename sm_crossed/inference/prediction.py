@@ -7,19 +7,19 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..arrays import Floats, Indices
-from ..conditional import conditional_products
-from ..design.labels import examples
 from ..design.parts import times_term
 from ..design.recipe import RandomPart, Recipe
 from ..design.source import SUPPLIED
-from ..design.table import Table, plain, read_table
-from ..design.values import as_numbers
-from ..display import Displayed
-from ..errors import CrossedError, DataError, IdentifiabilityWarning, warn
-from ..fitted import Fit
+from ..design.tables.labels import examples
+from ..design.tables.table import Table, plain, read_table
+from ..design.tables.values import as_numbers
+from ..fit.conditional import conditional_products
+from ..fit.fitted import Fit
 from ..formula import quote
-from ..record import record
+from ..support.arrays import Floats, Indices
+from ..support.display import Displayed
+from ..support.errors import CrossedError, DataError, IdentifiabilityWarning, warn
+from ..support.record import record
 from .contrasts import check_alpha, contrasts_of, critical_t
 
 Random = bool | str | Sequence[str]
@@ -247,12 +247,12 @@ def _effect_rows(fit: Fit, included: dict[int, tuple[Indices, Floats]], count: i
     """Z for the predicted rows, in the engine's columns."""
     places, values = [], []
     for position, (codes, columns) in included.items():
-        term = fit.problem.terms[position]
+        term = fit.problem.pattern.terms[position]
         places.append(term.places[np.maximum(codes, 0)].reshape(count, codes.shape[1] * term.places.shape[1]))
         whitened = times_term(columns, term.transform)
         values.append(np.nan_to_num(whitened) * (codes >= 0))
     indices = np.hstack(places)
     pointers = np.arange(count + 1) * indices.shape[1]
     return sparse.csr_array(
-        (np.hstack(values).ravel(), indices.ravel(), pointers), (count, fit.problem.random.shape[1])
+        (np.hstack(values).ravel(), indices.ravel(), pointers), (count, fit.problem.pattern.random.shape[1])
     )

@@ -6,15 +6,15 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from ..arrays import Floats, Indices
-from ..engine.profiles import CovarianceProfile, FixedProfile, Held
-from ..engine.starts import may_have_branches
-from ..engine.structures import OneCorrelation
-from ..errors import ConvergenceWarning, warn
-from ..fitted import Fit, relied_on
-from ..progress import progress
-from ..record import record
-from ..solve import threads_for
+from ..covariance import OneCorrelation
+from ..fit.fitted import Fit, relied_on
+from ..fit.solve import threads_for
+from ..objectives.gaussian.profiles import CovarianceProfile, FixedProfile, Held
+from ..objectives.gaussian.starts import may_have_branches
+from ..support.arrays import Floats, Indices
+from ..support.errors import ConvergenceWarning, warn
+from ..support.progress import progress
+from ..support.record import record
 from .parameters import Parameter, covariance_parameters, parameter_values
 
 MOST_ROUNDS, MOST_SEARCHES = 25, 4
@@ -79,11 +79,11 @@ def profile_intervals(fit: Fit, alpha: float, wanted: Callable[[str], bool]) -> 
     parameters = covariance_parameters(fit)
     correlations = [p for p in parameters if p.is_correlation and wanted(p.name)]
     positions = {p.position for p in correlations}
-    spreads = [p for p in parameters if not p.is_correlation and (wanted(p.name) or p.position in positions)]
+    sds = [p for p in parameters if not p.is_correlation and (wanted(p.name) or p.position in positions)]
     columns = [name for name in fit.recipe.names if wanted(name)]
-    size, total = max(fit.problem.batch_size // 2, 1), len(spreads) + len(correlations) + len(columns) + wanted("sigma")
+    size, total = max(fit.problem.batch_size // 2, 1), len(sds) + len(correlations) + len(columns) + wanted("sigma")
     ends: dict[object, Floats] = {}
-    with threads_for(fit.problem.plan), progress("Profiling", "parameters", total) as advance:
+    with threads_for(fit.problem.pattern.plan), progress("Profiling", "parameters", total) as advance:
 
         def run(search: Callable[..., Floats], chosen: Sequence[object]) -> None:
             for start in range(0, len(chosen), size):
@@ -91,9 +91,9 @@ def profile_intervals(fit: Fit, alpha: float, wanted: Callable[[str], bool]) -> 
                 ends.update(zip(batch, search(fit, batch, root).reshape(-1, 2), strict=True))
                 advance(len(batch))
 
-        run(_spread_ends, [*spreads, *[None] * wanted("sigma")])
+        run(_spread_ends, [*sds, *[None] * wanted("sigma")])
         # Where a variance can be zero, its correlations can be anything.
-        vanishing = {(p.position, p.row) for p in spreads if ends[p][0] == 0}
+        vanishing = {(p.position, p.row) for p in sds if ends[p][0] == 0}
         ends.update({p: _bounds(fit, p) for p in correlations if _is_open(fit, p, vanishing)})
         run(_correlation_ends, [p for p in correlations if p not in ends])
         run(_fixed_ends, columns)
@@ -106,12 +106,12 @@ def profile_intervals(fit: Fit, alpha: float, wanted: Callable[[str], bool]) -> 
 
 
 def _bounds(fit: Fit, correlation: Parameter) -> Floats:
-    structure = fit.problem.terms[correlation.position].structure
+    structure = fit.problem.pattern.terms[correlation.position].structure
     return np.array([structure.lowest if isinstance(structure, OneCorrelation) else -1.0, 1.0])
 
 
 def _is_open(fit: Fit, correlation: Parameter, vanishing: set[tuple[int, int]]) -> bool:
-    structure, position = fit.problem.terms[correlation.position].structure, correlation.position
+    structure, position = fit.problem.pattern.terms[correlation.position].structure, correlation.position
     if not isinstance(structure, OneCorrelation):
         return bool(vanishing & {(position, correlation.row), (position, correlation.column)})
     gone = np.array([(position, 0 if structure.homogeneous else row) in vanishing for row in range(structure.size)])
@@ -123,9 +123,9 @@ def _spread_ends(fit: Fit, parameters: Sequence[Parameter | None], root: float) 
     """On the scale log(SD + its sampling noise), which is linear near zero. None stands for σ."""
     at, problem = fit.likelihood, fit.problem
     held = [p.held(problem) if p else Held(None) for p in parameters for _ in range(2)]
-    functionals = np.array([one.functionals(problem.width)[0] for one in held])
+    functionals = np.array([one.functionals(problem.pattern.width)[0] for one in held])
     noise = np.sqrt(at.scale * np.einsum("bii->b", functionals) * [one.term.noise if one.term else 0 for one in held])
-    spreads = np.sqrt(at.scale * np.where(noise > 0, np.einsum("bij,ij->b", functionals, at.covariance[0]).clip(0), 1))
+    sds = np.sqrt(at.scale * np.where(noise > 0, np.einsum("bij,ij->b", functionals, at.covariance[0]).clip(0), 1))
     units = np.array([len(one.term.places) if one.term else problem.rows for one in held]) ** -0.5 * 0.7
     profile = CovarianceProfile(at, held, (root + 0.1) ** 2)
 
@@ -136,7 +136,7 @@ def _spread_ends(fit: Fit, parameters: Sequence[Parameter | None], root: float) 
 
     with np.errstate(divide="ignore"):
         bounds = np.where(np.arange(len(held)) % 2, np.inf, np.log(noise * (1 + MARGIN)))
-    ends = Ends(point, np.log(spreads + noise), units, bounds).find(root, may_have_branches(problem))
+    ends = Ends(point, np.log(sds + noise), units, bounds).find(root, may_have_branches(problem))
     return np.where(ends == bounds, 0, np.exp(ends) - noise) * np.where(noise > 0, 1, fit.design.mean_weight**0.5)
 
 
@@ -148,7 +148,7 @@ def _correlation_ends(fit: Fit, parameters: Sequence[Parameter], root: float) ->
     )
     centres = np.nan_to_num(parameter_values(list(parameters), problem, at.covariance, at.scale)[0]).repeat(2)
     # Columns far from zero have a correlation near ±1 whatever the data say, so the margin follows their own.
-    grams = np.array([one.functionals(problem.width).trace(axis1=1, axis2=2) for one in held])
+    grams = np.array([one.functionals(problem.pattern.width).trace(axis1=1, axis2=2) for one in held])
     slack = 1 - grams[:, 2] ** 2 / (grams[:, 0] * grams[:, 1])
     bounds = limits * (1 - MARGIN * slack)
     units = np.maximum(1 - centres**2, 0.2 * slack) / np.sqrt([len(one.term.places) for one in held if one.term])
@@ -170,7 +170,9 @@ def _fixed_ends(fit: Fit, names: Sequence[str], root: float) -> Floats:
 def profile_at_ratios(fit: Fit, position: int, row: int, ratios: Floats) -> Floats:
     """A variance and the log likelihood, with that variance held at each of some multiples of σ²."""
     ratios = ratios * fit.design.mean_weight
-    profile = CovarianceProfile(fit.likelihood, [Held(fit.problem.terms[position], row, row, True)] * len(ratios))
-    with threads_for(fit.problem.plan):
+    profile = CovarianceProfile(
+        fit.likelihood, [Held(fit.problem.pattern.terms[position], row, row, True)] * len(ratios)
+    )
+    with threads_for(fit.problem.pattern.plan):
         rise, _ = profile.point(np.arange(len(ratios)), np.log(ratios))
     return np.column_stack([ratios * np.exp(profile.states[:, -1]), -(fit.estimates.deviance + rise) / 2])

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..arrays import Floats
 from ..design.coding import Coding
-from ..design.labels import as_labels
-from ..design.table import Table
-from ..errors import CrossedError
-from ..fitted import Fit
-from ..limits import require_memory
+from ..design.tables.labels import as_labels
+from ..design.tables.table import Table
+from ..fit.fitted import Fit
+from ..support.arrays import Floats
+from ..support.errors import CrossedError
+from ..support.limits import require_memory
 
 
 def reference_values(fit: Fit, at: Mapping[str, Any], named: Sequence[str]) -> dict[str, pd.Index]:

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Floats, Indices
-from ..basis import orthonormalise
-from ..engine.assembly import RandomEffects, build_problem, plan_for
-from ..engine.problem import Problem
-from ..engine.structures import Unstructured
-from ..errors import ConvergenceWarning, warn
-from ..fitted import Fit
-from ..progress import progress
-from ..record import record
-from ..solve import effects_of, is_threaded
-from ..threads import limited_threads
+from ..algebra.pattern import RandomEffects, build_pattern, plan_for
+from ..covariance import Unstructured
+from ..fit.fitted import Fit
+from ..fit.solve import effects_of, is_threaded
+from ..objectives.gaussian.problem import Problem, build_problem
+from ..support.arrays import Floats, Indices
+from ..support.basis import orthonormalise
+from ..support.errors import ConvergenceWarning, warn
+from ..support.progress import progress
+from ..support.record import record
+from ..support.threads import limited_threads
 
 
 @record
@@ -34,7 +34,7 @@ class Sample:
             for term in self.effects
         }
         effects = [
-            RandomEffects(new[id(t.codes)], new[id(t.codes)].max() + 1, t.values[rows], t.structure)
+            RandomEffects(t.factor, new[id(t.codes)], new[id(t.codes)].max() + 1, t.values[rows], t.structure)
             for t in self.effects
         ]
         return Sample(self.fixed[rows], effects, None if self.weights is None else self.weights[rows])
@@ -48,7 +48,11 @@ class Sample:
             for t in self.effects
         ]
         lost = any(t.basis.null_space.size if t.basis else not t.values.any(axis=0).all() for t in effects)
-        return None if lost or basis.null_space.size else build_problem(plan_for(effects), effects, basis, roots)
+        return (
+            None
+            if lost or basis.null_space.size
+            else build_problem(build_pattern(plan_for(effects), effects, roots), basis, roots)
+        )
 
 
 def sample_of(fit: Fit) -> Sample:
@@ -61,7 +65,7 @@ def in_parallel(
     """Apply `work` to batches of `items`, and stack its rows. The batches are the same for any `n_jobs`."""
     import joblib  # Slow to import, and not needed for a fit.
 
-    size, threads = problem.batch_size, is_threaded(problem.plan)
+    size, threads = problem.batch_size, is_threaded(problem.pattern.plan)
     tasks = (
         joblib.delayed(_with_threads)(work, items[start : start + size], threads)
         for start in range(0, len(items), size)

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..arrays import Floats, Indices
-from ..engine.plan import enclosing
-from ..engine.problem import Problem
-from ..errors import CrossedError
-from ..fitted import Fit
+from ..algebra.plan import enclosing
+from ..fit.fitted import Fit
+from ..objectives.gaussian.problem import Problem
+from ..support.arrays import Floats, Indices
+from ..support.errors import CrossedError
 from .refitting import sample_of
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from statsmodels.tools.rng_qrng import check_random_state
 
-from ..arrays import Floats, Indices
-from ..engine.likelihood import Likelihood
-from ..engine.optimum import Optima, find_optima
-from ..engine.problem import Problem
-from ..errors import CrossedError
-from ..fitted import Fit
-from ..record import record
+from ..fit.fitted import Fit
+from ..objectives.gaussian.likelihood import Likelihood
+from ..objectives.gaussian.optimum import Optima, find_optima
+from ..objectives.gaussian.problem import Problem
+from ..support.arrays import Floats, Indices
+from ..support.errors import CrossedError
+from ..support.record import record
 from .refitting import in_parallel, report_failures
 
 Seed = int | np.random.Generator | np.random.SeedSequence | None
@@ -32,7 +32,7 @@ class Population:
     def draw(self, seeds: Seeds) -> Floats:
         """One response a seed, so that a draw does not depend on how the work is divided."""
         problem = self.problem
-        normal = np.empty((len(seeds), sum(problem.random.shape)))
+        normal = np.empty((len(seeds), sum(problem.pattern.random.shape)))
         for row, seed in zip(normal, seeds, strict=True):
             np.random.default_rng(seed).standard_normal(out=row)
         mean = problem.unweighted(problem.fixed @ self.coefficients)

@@ -7,15 +7,15 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import solve_triangular
 
-from ..arrays import Floats, Indices
-from ..basis import orthonormalise
 from ..design.coding import Block, Coding
-from ..design.labels import Labels
-from ..errors import CrossedError
-from ..fitted import Fit
+from ..design.tables.labels import Labels
+from ..fit.fitted import Fit
 from ..formula import Term, term_name
-from ..limits import require_memory
-from ..threads import limited_threads
+from ..support.arrays import Floats, Indices
+from ..support.basis import orthonormalise
+from ..support.errors import CrossedError
+from ..support.limits import require_memory
+from ..support.threads import limited_threads
 from .contrasts import FTest, contrasts_of
 
 _TYPES = {"1": 1, "2": 2, "3": 3, "I": 1, "II": 2, "III": 3}

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from ..arrays import Floats, Mask
-from ..conditional import conditional_variances, effect_rows
 from ..design.recipe import Grouping, RandomPart
-from ..fitted import Fit
+from ..fit.conditional import conditional_variances, effect_rows
+from ..fit.fitted import Fit
+from ..support.arrays import Floats, Mask
 
 
 def correlations(covariance: Floats) -> Floats:
     """NaN where a variance is zero."""
-    spreads = np.sqrt(covariance.diagonal())
+    sds = np.sqrt(covariance.diagonal())
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.clip(covariance / np.outer(spreads, spreads), -1, 1)
+        return np.clip(covariance / np.outer(sds, sds), -1, 1)
 
 
 def variance_table(fit: Fit) -> pd.DataFrame:
@@ -44,8 +44,8 @@ def effect_table(fit: Fit, groupings: list[Grouping]) -> pd.DataFrame:
                 "level": grouping.labels[levels],
                 "term": pd.Index(part.names).repeat(len(grouping)),
             }
-            spreads = np.sqrt(conditional_variances(fit, position))
-            tables.append(pd.DataFrame({**columns, "estimate": fit.modes[position].T.ravel(), "sd": spreads.T.ravel()}))
+            sds = np.sqrt(conditional_variances(fit, position))
+            tables.append(pd.DataFrame({**columns, "estimate": fit.modes[position].T.ravel(), "sd": sds.T.ravel()}))
     if len({table.level.dtype for table in tables}) > 1:
         tables = [table.astype({"level": object}) for table in tables]
     return pd.concat(tables, ignore_index=True)

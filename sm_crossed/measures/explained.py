@@ -4,15 +4,15 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..arrays import Floats, Indices
+from ..algebra.plan import enclosing
 from ..design.comparable import check_comparable
 from ..design.parts import intercept_of, times_term
 from ..design.recipe import Grouping
-from ..engine.plan import enclosing
-from ..errors import CrossedError
-from ..fitted import Fit, fit_design, relied_on
+from ..fit.fitted import Fit, fit_design, relied_on
 from ..formula import INTERCEPT
-from ..record import record
+from ..support.arrays import Floats, Indices
+from ..support.errors import CrossedError
+from ..support.record import record
 
 
 @record

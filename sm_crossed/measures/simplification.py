@@ -13,11 +13,11 @@ from statsmodels.regression.linear_model import OLS, WLS
 from ..design.build import build_design
 from ..design.editing import Piece, formula_with, in_built_order, pieces_of, source_with
 from ..design.recipe import RandomPart
-from ..display import Displayed
-from ..errors import CrossedWarning
-from ..fitted import Fit, fit_design
+from ..fit.fitted import Fit, fit_design
 from ..inference.comparison import criterion, criterion_without_random, ratio_table
-from ..record import record
+from ..support.display import Displayed
+from ..support.errors import CrossedWarning
+from ..support.record import record
 from .singularity import next_simpler
 
 

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import block_diag
 
-from ..arrays import Floats
 from ..design.editing import Piece, formula_with, pieces_of
-from ..design.labels import examples
 from ..design.recipe import RandomPart
-from ..display import Displayed
-from ..fitted import SINGULAR_TOLERANCE, Fit
-from ..record import record
+from ..design.tables.labels import examples
+from ..fit.fitted import SINGULAR_TOLERANCE, Fit
+from ..support.arrays import Floats
+from ..support.display import Displayed
+from ..support.record import record
 from .effects import correlations, parts_of
 
 
@@ -43,18 +43,20 @@ def degenerate_terms(fit: Fit, tolerance: float = SINGULAR_TOLERANCE) -> list[tu
         (
             part.component or str(part),
             part.grouping.name,
-            len(strengths),
+            len(eigenvalues),
             rank,
-            _cause(part, covariance, strengths, tolerance),
+            _cause(part, covariance, eigenvalues, tolerance),
         )
-        for part, covariance, strengths in zip(fit.recipe.parts, fit.covariances, fit.estimates.strengths, strict=True)
-        if (rank := int((strengths >= tolerance**2).sum())) < len(strengths)
+        for part, covariance, eigenvalues in zip(
+            fit.recipe.parts, fit.covariances, fit.estimates.eigenvalues, strict=True
+        )
+        if (rank := int((eigenvalues >= tolerance**2).sum())) < len(eigenvalues)
     ]
 
 
-def _cause(part: RandomPart, covariance: Floats, strengths: Floats, tolerance: float) -> str:
+def _cause(part: RandomPart, covariance: Floats, eigenvalues: Floats, tolerance: float) -> str:
     names, variances = np.array(part.names, dtype=object), covariance.diagonal()
-    zero = strengths < tolerance**2
+    zero = eigenvalues < tolerance**2
     if part.structure != "diag" and not zero.all():
         zero = variances == 0
     if zero.any():
@@ -75,16 +77,16 @@ def principal_components(fit: Fit) -> pd.DataFrame:
     tables = {}
     for name, grouping in fit.recipe.groupings.items():
         root = block_diag(*(fit.estimates.roots[position] for position, _ in parts_of(fit, grouping)))
-        spreads = np.linalg.svd(root, compute_uv=False) / fit.estimates.scale**0.5
-        shares = spreads**2 / (spreads @ spreads or np.nan)
-        columns = {"sd": spreads, "proportion": shares, "cumulative": shares.cumsum()}
-        tables[name] = pd.DataFrame(columns, range(1, len(spreads) + 1))
+        sds = np.linalg.svd(root, compute_uv=False) / fit.estimates.scale**0.5
+        shares = sds**2 / (sds @ sds or np.nan)
+        columns = {"sd": sds, "proportion": shares, "cumulative": shares.cumsum()}
+        tables[name] = pd.DataFrame(columns, range(1, len(sds) + 1))
     return pd.concat(tables, names=["group", "component"])
 
 
 def next_simpler(fit: Fit, pieces: Sequence[Piece], tolerance: float) -> tuple[list[Piece], str]:
     """From the `pieces` that a singular fit's terms stand for, those of the next model, and what changed."""
-    zero = [strengths < tolerance**2 for strengths in fit.estimates.strengths]
+    zero = [eigenvalues < tolerance**2 for eigenvalues in fit.estimates.eigenvalues]
     correlated = [len(z) > 1 and z.any() and p.structure != "diag" for p, z in zip(pieces, zero, strict=True)]
     if any(correlated):
         simpler = [replace(p, structure="diag") if change else p for p, change in zip(pieces, correlated, strict=True)]

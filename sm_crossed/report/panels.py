@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ..arrays import Floats, Indices
-from ..basis import orthonormalise
 from ..design.build import Design
-from ..design.labels import as_labels
-from ..errors import CrossedError
+from ..design.tables.labels import as_labels
+from ..support.arrays import Floats, Indices
+from ..support.basis import orthonormalise
+from ..support.errors import CrossedError
 from .figures import BLUE, GREY, ORANGE, finish, literal, new_figure, points, shortened
 
 if TYPE_CHECKING:

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from ..arrays import Floats, Indices
-from ..conditional import conditional_variances
 from ..design.recipe import Grouping
-from ..errors import CrossedError
-from ..fitted import Fit
+from ..fit.conditional import conditional_variances
+from ..fit.fitted import Fit
 from ..inference.regressions import Regressions, by_group
 from ..measures.effects import coefficient_errors, correlations, fixed_counterparts, parts_of
+from ..support.arrays import Floats, Indices
+from ..support.errors import CrossedError
 from .figures import (
     BLUE,
     COLOURS,

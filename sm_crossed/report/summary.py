@@ -9,14 +9,14 @@ import numpy as np
 import pandas as pd
 from statsmodels.iolib import summary2
 
-from ..arrays import Floats
 from ..design.source import SUPPLIED
-from ..display import paragraph
-from ..errors import CrossedError
-from ..fitted import Fit
+from ..fit.fitted import Fit
 from ..inference.contrasts import coefficient_table, fixed_covariance
 from ..measures.effects import correlations
 from ..measures.singularity import singular_note
+from ..support.arrays import Floats
+from ..support.display import paragraph
+from ..support.errors import CrossedError
 
 MOST_CORRELATED = 12
 _METHODS = {
@@ -149,9 +149,9 @@ def _random(fit: Fit, renamed: Mapping[tuple[int, Any], str]) -> pd.DataFrame:
             rows.append([f"{value:.2f}" for value in shown] + [f"({part.structure})"] * (short and row == 1))
             labels.append((part.grouping.name * (not row), renamed.get((position, row), name)))
             variances.append(covariance[row, row])
-    spreads = np.sqrt([*variances, fit.estimates.scale])
+    sds = np.sqrt([*variances, fit.estimates.scale])
     width = max(map(len, rows))
-    cells = zip(_aligned(spreads**2, spreads**2), _aligned(spreads, spreads), [*rows, []], strict=True)
+    cells = zip(_aligned(sds**2, sds**2), _aligned(sds, sds), [*rows, []], strict=True)
     index = pd.MultiIndex.from_tuples([*labels, ("Residual", "")], names=["Groups", "Name"])
     columns = ["Variance", "Std.Dev.", *["Corr", *[""] * width][:width]]
     return pd.DataFrame(

@@ -13,14 +13,14 @@ from statsmodels.regression.mixed_linear_model import MixedLMParams
 
 from ..adapter.arguments import uncorrelated, without_correlations
 from ..design.build import build_design
-from ..errors import CrossedError, CrossedWarning
-from ..fitted import Fit, fit_at_covariance, relative_covariance
-from ..solve import prepare
+from ..fit.fitted import Fit, fit_at_covariance, relative_covariance
+from ..fit.solve import prepare
+from ..support.errors import CrossedError, CrossedWarning
 from . import records
 
 if TYPE_CHECKING:
-    from ..model import CrossedLM
-    from ..stock_results import StockResults
+    from ..model.linear import CrossedLM
+    from ..results.stock import StockResults
 
 FORMAT = 1
 Record = dict[str, Any]
@@ -34,7 +34,7 @@ def model_record(model: "CrossedLM", with_rows: bool = True) -> Record:
 
 
 def restore_model(record: Record, names: Mapping[str, Any] | None = None) -> "CrossedLM":
-    from ..model import CrossedLM
+    from ..model.linear import CrossedLM
 
     if record["format"] > FORMAT:
         raise CrossedError(
@@ -70,7 +70,7 @@ def results_record(results: "StockResults", with_rows: bool) -> Record:
 
 
 def restore_results(record: Record, names: Mapping[str, Any] | None = None) -> Any:
-    from ..results import CrossedLMResults
+    from ..results.linear import CrossedLMResults
 
     model = restore_model(record, names)
     fit = _fit_with_rows(model, record) if "source" in record else _fit_without_rows(model, record)
@@ -95,7 +95,7 @@ def _fit_with_rows(model: "CrossedLM", record: Record) -> Fit:
     design = uncorrelated(model._rows) if record["uncorrelated"] else model._rows
     problem = prepare(design) if record["uncorrelated"] else model._problem
     roots = [root * (design.mean_weight / saved["scale"]) ** 0.5 for root in saved["roots"]]
-    same = [len(root) for root in roots] == [term.structure.size for term in problem.terms]
+    same = [len(root) for root in roots] == [term.structure.size for term in problem.pattern.terms]
     if same:
         fit = fit_at_covariance(design, problem, saved["reml"], relative_covariance(problem, roots))
         at = fit.likelihood
@@ -112,5 +112,7 @@ def _fit_with_rows(model: "CrossedLM", record: Record) -> Fit:
             f"its meaning since: {list(design.recipe.scope.names)}."
         )
     # The numbers stay those that were saved, to the last digit.
-    kept = {name: saved[name] for name in ("deviance", "scale", "roots", "strengths", "converged", "gain", "steps")}
-    return Fit(design.recipe, replace(fit.estimates, **kept), fit.live, fixed_effects=estimates)
+    kept = {name: saved[name] for name in ("deviance", "scale", "roots", "converged", "gain", "steps")}
+    return Fit(
+        design.recipe, replace(fit.estimates, **kept, eigenvalues=saved["strengths"]), fit.live, fixed_effects=estimates
+    )

@@ -7,23 +7,23 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..arrays import Floats
 from ..design.build import Design
 from ..design.coding import Block, Coding
-from ..design.expressions import read_expression
+from ..design.expressions.reading import read_expression
+from ..design.expressions.variables import Scope, Variable
 from ..design.recipe import Grouping, RandomPart, Recipe
 from ..design.source import Component, Source
-from ..design.table import Table
-from ..design.variables import Scope, Variable
-from ..engine.information import Sensitivity
-from ..fitted import Estimates, Fit
+from ..design.tables.table import Table
+from ..fit.fitted import Estimates, Fit
 from ..formula import Formula, RandomTerm
+from ..objectives.gaussian.information import Sensitivity
+from ..support.arrays import Floats
 from .values import column_record, index_record, names_record, read_column, read_index, read_names
 
 Record = dict[str, Any]
 _SOURCE = ("formula", "groups", "re_formula", "vc_formula", "weights", "offset", "missing", "only", "simulated")
 _SOURCE += ("patsy_meanings", "re_names", "origin")  # type: ignore[assignment]
-_ESTIMATES = ("reml", "deviance", "scale", "coefficients", "covariance", "transform", "roots", "strengths")
+_ESTIMATES = ("reml", "deviance", "scale", "coefficients", "covariance", "transform", "roots")
 _ESTIMATES += ("rows", "missing", "weightless", "converged", "gain", "steps")  # type: ignore[assignment]
 _PART = ("names", "structure", "homogeneous", "kept", "origin", "component")
 _TERM = ("terms", "group", "structure", "homogeneous")
@@ -72,11 +72,11 @@ def read_source(record: Record) -> Source:
 
 
 def estimates_record(estimates: Estimates) -> Record:
-    return _fields(estimates, _ESTIMATES)
+    return _fields(estimates, _ESTIMATES) | {"strengths": estimates.eigenvalues}
 
 
 def read_estimates(record: Record) -> Estimates:
-    return Estimates(**record)
+    return Estimates(**{name: record[name] for name in _ESTIMATES}, eigenvalues=record["strengths"])
 
 
 def kept_record(fit: Fit, ddf: str, parameter_covariance: Floats) -> Record:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..callers import outside_frames
-from ..design.table import plain
-from ..errors import FormulaError
+from ..design.tables.table import plain
+from ..support.callers import outside_frames
+from ..support.errors import FormulaError
 
 
 def column_record(values: Any) -> dict[str, Any]:

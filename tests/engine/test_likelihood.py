@@ -6,29 +6,30 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from sm_crossed.basis import orthonormalise
-from sm_crossed.engine import assembly, blocks, coupling, plan, scattered_coupling, sparse_coupling, stage
-from sm_crossed.engine.assembly import RandomEffects, build_problem, plan_for
-from sm_crossed.engine.likelihood import Likelihood
-from sm_crossed.engine.optimum import Deviance
-from sm_crossed.engine.structures import structure_named
+from sm_crossed.algebra import coupling, plan, scattered_coupling, sparse_coupling, stage
+from sm_crossed.algebra.pattern import RandomEffects, build_pattern, plan_for
+from sm_crossed.covariance import structure_named
+from sm_crossed.objectives.gaussian.likelihood import Likelihood
+from sm_crossed.objectives.gaussian.optimum import Deviance
+from sm_crossed.objectives.gaussian.problem import build_problem
+from sm_crossed.support import blocks
+from sm_crossed.support.basis import orthonormalise
 from tests import dense
 
 ROWS = 90
 # Small designs take the routes of large ones when the thresholds are lowered.
 SPLIT = {(plan, "STAGE_OVERHEAD"): 0, (plan, "NODE_OVERHEAD"): 0}
 NOT_SCATTERED = {(sparse_coupling, "COST_OF_SCATTERED_NODE"): np.inf}
-SPARSE = {(assembly, "FEW_PRODUCTS"): 0}
-TABLES = {**SPARSE, (sparse_coupling, "COST_OF_TABLES"): 0, (sparse_coupling, "COST_OF_ELEMENT"): 1e4}
+TABLES = {(sparse_coupling, "COST_OF_TABLES"): 0, (sparse_coupling, "COST_OF_ELEMENT"): 1e4}
 NO_ROOM = {(sparse_coupling, "ENTRIES_ALWAYS_ALLOWED"): 0, (sparse_coupling, "ENTRIES_PER_CROSS_PRODUCT"): 1}
 SCATTERED = {(sparse_coupling, "COST_OF_FLOP"): 1e5}
 ROUTES = {
     "plain": {},
     "split": SPLIT,
-    "split, BLAS an ancestor": {**SPLIT, **SPARSE, (coupling, "WORK_FOR_BLAS"): 0, (stage, "SMALL_BLOCK"): 0},
+    "split, BLAS an ancestor": {**SPLIT, (coupling, "WORK_FOR_BLAS"): 0, (stage, "SMALL_BLOCK"): 0},
     "islands": {(plan, "STAGE_OVERHEAD"): 0, (plan, "NODE_OVERHEAD"): 1e9},
     "tiny blocks": {**SPLIT, (blocks, "MANY"): 1},
-    "large blocks": {**SPARSE, (blocks, "LARGE"): 2, (stage, "SMALL_BLOCK"): 0},
+    "large blocks": {(blocks, "LARGE"): 2, (stage, "SMALL_BLOCK"): 0},
     "heavy products": {(blocks, "HEAVY"): 1, (coupling, "HEAVY"): 0, (blocks, "STRIP"): 3, (blocks, "LARGE"): 3},
     "tables": {**SPLIT, **TABLES, **NOT_SCATTERED, (sparse_coupling, "ENTRIES_PER_CHUNK"): 10},
     "scattered": {**TABLES, **NO_ROOM, **SCATTERED, (sparse_coupling, "ENTRIES_PER_CROSS_PRODUCT"): 0},
@@ -63,20 +64,20 @@ def simulate(seed, layout, weighted):
     for name in LAYOUTS[layout]:
         structure = structure_named(*SHAPES[rng.integers(len(SHAPES)) * rng.integers(2)])
         values = np.column_stack([np.ones(ROWS), rng.normal(1, 2, (ROWS, structure.size - 1))])
-        terms.append(RandomEffects(codes[name], codes[name].max() + 1, values, structure))
+        terms.append(RandomEffects(name, codes[name], codes[name].max() + 1, values, structure))
     fixed = np.column_stack([np.ones(ROWS), rng.normal(3, 2, (ROWS, 2))])
     weights = rng.uniform(0.5, 2, ROWS) if weighted else np.ones(ROWS)
     weights /= weights.mean()
     root = np.sqrt(weights) if weighted else None
-    problem = build_problem(plan_for(terms), terms, orthonormalise(fixed, root), root)
-    half = rng.normal(0, 0.5, (2, problem.width, problem.width))
-    covariance = problem.by_span(half @ half.mT, lambda span, block: span.structure.nearest(block, 0.05))
+    problem = build_problem(build_pattern(plan_for(terms), terms, root), orthonormalise(fixed, root), root)
+    half = rng.normal(0, 0.5, (2, problem.pattern.width, problem.pattern.width))
+    covariance = problem.pattern.by_term(half @ half.mT, lambda term, block: term.structure.nearest(block, 0.05))
     return problem, terms, fixed, weights, rng.normal(size=(2, ROWS)) + pupil % 3, covariance
 
 
 def dense_covariance(problem, terms, weights, covariance):
     total = np.diag(1 / weights)
-    for given_term, term in zip(terms, problem.terms, strict=True):
+    for given_term, term in zip(terms, problem.pattern.terms, strict=True):
         block = term.transform @ covariance[term.columns, term.columns] @ term.transform.T
         total = total + dense.term_covariance(given_term.codes[:, 0], given_term.values, block)
     return total
@@ -96,7 +97,7 @@ cases = given(st.integers(0, 10**6), st.sampled_from(list(LAYOUTS)), st.booleans
 @cases
 def test_deviance_and_fixed_effects_equal_the_dense_ones(seed, layout, weighted, reml):
     problem, terms, fixed, weights, y, covariance = simulate(seed, layout, weighted)
-    covariance[1] = problem.by_span(covariance, lambda span, block: span.structure.snap(block, 0.5))[1]
+    covariance[1] = problem.pattern.by_term(covariance, lambda term, block: term.structure.snap(block, 0.5))[1]
     likelihood = Likelihood(problem, problem.responses(y), reml, covariance)
     for member in range(2):
         total = dense_covariance(problem, terms, weights, covariance[member])
@@ -132,15 +133,15 @@ def test_derivatives_equal_finite_differences(seed, layout, weighted, reml):
 @cases
 def test_traces_and_conditional_covariance_equal_the_dense_ones_on_the_boundary(seed, layout, weighted, reml):
     problem, _, _, _, y, covariance = simulate(seed, layout, weighted)
-    covariance = problem.by_span(covariance[:1], lambda span, block: span.structure.snap(block, 0.5))
+    covariance = problem.pattern.by_term(covariance[:1], lambda term, block: term.structure.snap(block, 0.5))
     likelihood = Likelihood(problem, problem.responses(y[:1]), reml, covariance)
-    random = problem.random.toarray()
+    random = problem.weighted(problem.pattern.random.toarray().T).T
     prior = np.zeros((random.shape[1],) * 2)
-    for term in problem.terms:
+    for term in problem.pattern.terms:
         prior[term.places[:, :, None], term.places[:, None]] = covariance[0, term.columns, term.columns]
     precision = np.linalg.inv(np.eye(ROWS) + random @ prior @ random.T)
     posterior = prior - prior @ random.T @ precision @ random @ prior
-    used = np.concatenate([term.places.ravel() for term in problem.terms])
+    used = np.concatenate([term.places.ravel() for term in problem.pattern.terms])
     rows = sparse.eye_array(len(prior), format="csr")[used]
     found = sum(left @ right.T for left, right in likelihood.elimination.conditional_factors(rows))
     np.testing.assert_allclose(sparse.csr_array(found).toarray(), posterior[np.ix_(used, used)], atol=1e-10)
@@ -148,6 +149,6 @@ def test_traces_and_conditional_covariance_equal_the_dense_ones_on_the_boundary(
         weighted_fixed = precision @ problem.fixed
         precision = precision - weighted_fixed @ np.linalg.solve(problem.fixed.T @ weighted_fixed, weighted_fixed.T)
     projected = random.T @ precision @ random
-    for term in problem.terms:
+    for term in problem.pattern.terms:
         expected = projected[term.places[:, :, None], term.places[:, None]].sum(0)
         np.testing.assert_allclose(likelihood.traces[0, term.columns, term.columns], expected, atol=1e-8)

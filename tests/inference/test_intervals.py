@@ -125,10 +125,10 @@ def test_resizing_keeps_a_latin_square_balanced_and_nested_factors_nested():
 
     crossed = fit("logrt ~ so + (so | subject) + (1 | item)", smc.datasets.reading_times())
     problem, _ = resized(crossed._fit, {"subject": 14, "item": 32})
-    assert (problem.rows, list(problem.levels)) == (14 * 32, [14, 14, 32])
-    assert_allclose(problem.fixed_with_effects[problem.terms[1].places, 1], 0, atol=1e-12)
+    assert (problem.rows, list(problem.pattern.levels)) == (14 * 32, [14, 14, 32])
+    assert_allclose(problem.fixed_with_effects[problem.pattern.terms[1].places, 1], 0, atol=1e-12)
     nested = fit("strength ~ (1 | batch/cask)", load("lme4:Pastes"))
-    assert list(resized(nested._fit, {"batch": 25})[0].levels) == [25, 75]
+    assert list(resized(nested._fit, {"batch": 25})[0].pattern.levels) == [25, 75]
 
 
 @pytest.mark.parametrize(

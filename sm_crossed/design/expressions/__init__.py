@@ -1,0 +1,1 @@
+"""The functions and operators of a formula's variables."""

@@ -1,0 +1,1 @@
+"""The caller's table, and its columns as numbers or labels."""

@@ -1,0 +1,1 @@
+"""Fitted models of every kind, behind the one interface that inference, measures and reports use."""

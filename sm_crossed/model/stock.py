@@ -1,0 +1,195 @@
+"""The members that a model inherits from statsmodels, each made to work on any design or to name its replacement."""
+
+from functools import cached_property
+from typing import Any, NoReturn, Self
+
+import numpy as np
+from statsmodels.regression.mixed_linear_model import MixedLM, VCSpec
+
+from ..adapter import outwards
+from ..adapter.layout import Layout
+from ..adapter.likelihood import StockLikelihood
+from ..adapter.private import ArrayData, FrameData
+from ..design.build import Design
+from ..design.recipe import Recipe
+from ..design.tables.labels import Labels
+from ..fit.fitted import without_rows
+from ..fit.solve import prepare
+from ..formula import quote
+from ..inference.prediction import bare_rows
+from ..inference.simulation import Distribution
+from ..objectives.gaussian.problem import Problem
+from ..support.arrays import Floats
+from ..support.errors import CrossedError
+
+
+class StockModel(MixedLM):
+    fe_pen = re_pen = cov_pen = None
+
+    def _set_up(self, design: Design | Recipe, use_sqrt: bool = True, origin: str = "formula", rows: int = 0) -> Self:
+        """A recipe alone, with the `origin` and number of `rows` that it had, makes a model without data."""
+        self._design = design if isinstance(design, Design) else None
+        self._recipe = design.recipe if isinstance(design, Design) else design
+        self._origin = self._design.source.origin if self._design else origin
+        self._layout = layout = Layout(self._recipe.parts, self._origin != "formula")
+        self.use_sqrt, self.reml = use_sqrt, True
+        self.nobs = self.n_totobs = len(self._design) if self._design else rows
+        self.k_fe, self.k_re, self.k_vc = len(self._recipe.names), len(layout.re_names), len(layout.in_vcomp)
+        self.k_re2 = len(layout.entries) - self.k_vc
+        self.k_params = self.k_fe + self.k_re2
+        data_class = ArrayData if self._origin == "arrays" else FrameData
+        # A cycle through `data` would keep a dropped model's rows in memory until the next full collection.
+        twin = object.__new__(StockModel)
+        twin.__dict__ = dict(vars(self))
+        self.data = data_class(twin, self._recipe.names + layout.labels, layout.re_names)
+        return self
+
+    @property
+    def _rows(self) -> Design:
+        if self._design is None:
+            raise without_rows()
+        return self._design
+
+    @cached_property
+    def _problem(self) -> Problem:
+        return prepare(self._rows)
+
+    @cached_property
+    def formula(self) -> str:
+        """The response and the fixed part, as patsy would read them. Like stock, an array model has none."""
+        if self._origin != "formula":
+            raise AttributeError("A model built from arrays has no formula.")
+        return self._recipe.patsy_formula(self.crossed_formula)
+
+    @property
+    def crossed_formula(self) -> str:
+        """The formula as it was given, with its bar terms."""
+        return self._design.source.formula if self._design else str(self._recipe.formula)
+
+    @property
+    def endog(self) -> Floats | None:
+        return self._design.response if self._design else None
+
+    @property
+    def exog(self) -> Floats | None:
+        return self._design.fixed if self._design else None
+
+    @property
+    def weights(self) -> Floats | None:
+        return self._rows.weights
+
+    @cached_property
+    def exog_re(self) -> Floats | None:
+        """The columns that `cov_re` belongs to."""
+        return (
+            np.hstack([self._rows.parts[position].values for position in self._layout.in_cov_re]) if self.k_re else None
+        )
+
+    @cached_property
+    def exog_vc(self) -> VCSpec:
+        design = self._rows
+        return (
+            outwards.given_components(design, design.rows.group(quote(str(design.source.groups))))
+            if self.k_vc
+            else VCSpec([], [], [])
+        )
+
+    @cached_property
+    def k_constant(self) -> int:
+        columns, constant = self._rows.basis.columns, self._rows.roots_or_one
+        return int(np.allclose(columns @ (columns.T @ constant), constant))
+
+    @cached_property
+    def _groups(self) -> Labels:
+        return outwards.stock_groups(self._rows)
+
+    @cached_property
+    def groups(self) -> Any:
+        """The independent groups, as in statsmodels. With crossed factors, all the rows form one."""
+        return np.asarray(self._groups.levels[self._groups.codes])
+
+    @cached_property
+    def group_labels(self) -> list[Any]:
+        return self._groups.levels.tolist()
+
+    @cached_property
+    def row_indices(self) -> dict[Any, list[int]]:
+        return {
+            label: rows.tolist() for label, rows in zip(self.group_labels, self._groups.rows_by_level(), strict=True)
+        }
+
+    n_groups = property(lambda self: len(self._groups.levels))
+    endog_li = cached_property(lambda self: self.group_list(self.endog))
+    exog_li = cached_property(lambda self: self.group_list(self.exog))
+    exog_re_li = cached_property(lambda self: self.group_list(self.exog_re))
+    exog_re2_li = cached_property(lambda self: self.exog_re_li and [block.T @ block for block in self.exog_re_li])
+
+    def _get_init_kwds(self) -> dict[str, Any]:
+        """statsmodels hands these back to the constructor, or to `from_formula` with other data."""
+        formula = {"formula": self.crossed_formula} if self._origin == "formula" else {}
+        return {"groups": self.groups, "use_sqrt": self.use_sqrt, "like": self, **formula}
+
+    def _likelihood(self, reml: bool | None = None) -> StockLikelihood:
+        return StockLikelihood(self._rows, self._problem, self._layout, self.reml if reml is None else reml)
+
+    def _read(self, params: Any, profile_fe: bool) -> tuple[Floats | None, list[Floats]]:
+        """As in stock, a packed vector has no fixed effects, so that they are zero unless profiled."""
+        _, covariances = self._likelihood().read(params, self.use_sqrt, has_fe=False)
+        return None if profile_fe else getattr(params, "fe_params", np.zeros(self.k_fe)), covariances
+
+    def loglike(self, params: Any, profile_fe: bool = True) -> float:
+        """The log likelihood with σ² profiled out, by the criterion in `reml`."""
+        return float(-self._likelihood().at(*self._read(params, profile_fe)).deviance[0] / 2)
+
+    def score(self, params: Any, profile_fe: bool = True) -> Floats:
+        fixed, packed = self._likelihood().score(*self._read(params, profile_fe), self.use_sqrt)
+        return packed if profile_fe else np.append(fixed, packed)
+
+    def score_full(self, params: Any, calc_fe: bool) -> tuple[Floats, Floats, Floats]:
+        return self._scores(params, calc_fe, use_sqrt=False)
+
+    def score_sqrt(self, params: Any, calc_fe: bool = True) -> tuple[Floats, Floats, Floats]:
+        return self._scores(params, calc_fe, use_sqrt=True)
+
+    def _scores(self, params: Any, calc_fe: bool, use_sqrt: bool) -> tuple[Floats, Floats, Floats]:
+        fixed, packed = self._likelihood().score(*self._read(params, profile_fe=False), use_sqrt)
+        return fixed * calc_fe, packed[: self.k_re2], packed[self.k_re2 :]
+
+    def hessian(self, params: Any) -> tuple[Floats, bool]:
+        """The Hessian, and whether the covariance is singular."""
+        likelihood = self._likelihood()
+        fixed, covariances = likelihood.read(params, self.use_sqrt, has_fe=True)
+        singular = any(np.linalg.matrix_rank(block) < len(block) for block in covariances)
+        return likelihood.hessian(fixed, covariances), singular
+
+    def get_fe_params(self, cov_re: Any, vcomp: Any, tol: float = 1e-10) -> tuple[Floats, bool]:
+        """The estimates at these relative covariances. They are right at singular ones too, so the flag is False."""
+        at = self._likelihood().at(None, self._layout.split(cov_re, vcomp))
+        return self._problem.fixed_transform @ at.fixed_effects[0], False
+
+    def get_scale(self, fe_params: Any, cov_re: Any, vcomp: Any) -> float:
+        return float(
+            self._likelihood().at(fe_params, self._layout.split(cov_re, vcomp)).scale[0] * self._rows.mean_weight
+        )
+
+    def predict(self, params: Any, exog: Any = None) -> Floats:
+        """The fixed part. For the model's own rows, that includes any offset."""
+        fixed = np.asarray(getattr(params, "fe_params", params))[: self.k_fe]
+        if exog is None:
+            return self._rows.fixed @ fixed + self._rows.offset_or_zero
+        if self._recipe.has_offset:
+            raise CrossedError("The model has an offset, which a bare matrix does not give. Use the fit's predict.")
+        return bare_rows(self._recipe, exog) @ fixed
+
+    def get_distribution(self, params: Any, scale: float, exog: Any) -> Distribution:
+        """An object whose `rvs` draws a response."""
+        likelihood = self._likelihood()
+        fixed, covariances = likelihood.read(params, use_sqrt=False, has_fe=True)
+        mean = np.asarray(self.exog if exog is None else exog) @ np.asarray(fixed) + self._rows.offset_or_zero
+        return Distribution(mean, self._problem, likelihood.covariance(covariances), scale / self._rows.mean_weight)
+
+    def fit_regularized(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("Penalties are not supported. Use model.to_statsmodels().fit_regularized(...).")
+
+    def information(self, params: Any) -> NoReturn:
+        raise NotImplementedError("Use hessian(params), or cov_params() of a fit.")

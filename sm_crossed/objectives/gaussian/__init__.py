@@ -1,0 +1,1 @@
+"""The deviance of a linear model with independent residuals."""

@@ -1,0 +1,1 @@
+"""The public results, whose methods delegate."""

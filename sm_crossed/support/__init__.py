@@ -1,0 +1,1 @@
+"""What every layer uses: errors, limits, threads, progress and algebra on stacks of matrices."""

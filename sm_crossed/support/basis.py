@@ -1,0 +1,77 @@
+"""An orthonormal basis for a matrix's columns, found without losing digits to their units or origin."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.linalg import lapack
+
+from .arrays import Floats, Indices
+from .blocks import LARGE, multiply
+from .record import record
+
+# A column is redundant when the earlier ones leave less than this share of its spread. It is lme4's threshold.
+REDUNDANT = 1e-7
+# What rounding leaves of a dependent column: these shares of its length before centring, and after.
+ROUNDING, ROUNDING_IN_QR = 1e-14, 1e-12
+# Above this share, a Cholesky factor of X′X has digits to spare, and costs far less than a QR decomposition.
+CLEARLY_INDEPENDENT = 1e-3
+
+
+@record
+class Basis:
+    """√w · X[:, kept] @ transform = columns, which are orthonormal.
+
+    `transform` is upper triangular. X @ `null_space` is zero, with one direction for each column not kept.
+    """
+
+    kept: Indices
+    transform: Floats
+    columns: Floats
+    null_space: Floats
+
+
+def orthonormalise(
+    matrix: Floats, root_weights: Floats | None = None, centred_shares: Callable[[], Floats] | None = None
+) -> Basis:
+    """Orthonormalise from left to right, passing over each column that the earlier ones explain.
+
+    `centred_shares` gives the share of each column's length that is not due to its variables' distance from zero.
+    """
+    width = matrix.shape[1]
+    uncentre, centred = np.eye(width), matrix
+    if width > 1 and matrix[0, 0] != 0 and (matrix[:, 0] == matrix[0, 0]).all():
+        means = matrix.mean(axis=0)
+        means[0] = 0
+        centred = matrix - means
+        uncentre[0] -= means / matrix[0, 0]
+    if root_weights is not None:
+        centred = centred * root_weights[:, None]
+    gram = centred.T @ centred
+    lengths = np.sqrt(gram.diagonal())
+    triangle, failed = lapack.dpotrf(gram)
+    kept, null_space = np.arange(width), np.empty((width, 0))
+    if failed or (triangle.diagonal() < CLEARLY_INDEPENDENT * lengths).any():
+        full = np.asarray(np.linalg.qr(centred, mode="r"))
+        sizes = np.linalg.norm(full @ np.linalg.inv(uncentre), axis=0)
+        reference = np.minimum(lengths, sizes * centred_shares()) if centred_shares else lengths
+        kept = _independent_columns(full, REDUNDANT * reference + ROUNDING * sizes + ROUNDING_IN_QR * lengths)
+        rotation, triangle = np.linalg.qr(full[:, kept])
+        null_space = np.delete(np.eye(width), kept, axis=1)
+        null_space[kept] = -np.linalg.solve(triangle, rotation.T @ np.delete(full, kept, axis=1))
+        centred = centred[:, kept]
+    inverse = lapack.dtrtri(triangle)[0] if len(kept) else triangle
+    columns = multiply(centred, inverse) if width > LARGE else centred @ inverse
+    return Basis(kept, uncentre[np.ix_(kept, kept)] @ inverse, columns, uncentre @ null_space)
+
+
+def _independent_columns(matrix: Floats, thresholds: Floats) -> Indices:
+    kept: list[int] = []
+    found = np.empty(matrix.shape[::-1])
+    for index, column in enumerate(matrix.T):
+        span = found[: len(kept)]
+        for _ in range(2):  # The second pass removes what rounding left of the first.
+            column = column - (span @ column) @ span
+        if (length := np.linalg.norm(column)) > thresholds[index]:
+            found[len(kept)] = column / length
+            kept.append(index)
+    return np.array(kept, dtype=int)
