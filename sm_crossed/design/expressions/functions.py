@@ -240,6 +240,7 @@ FUNCTIONS: dict[str, Any] = {
     "ifelse": _if_else,
     "is.na": pd.isna,
     "c": _concatenate,
+    "cbind": lambda *parts: np.column_stack(np.broadcast_arrays(*(np.asarray(x, dtype=float) for x in parts))),
     "mean": _summary(np.nanmean),
     "median": _summary(np.nanmedian),
     "sd": _summary(lambda x: np.nanstd(x, ddof=1)),
