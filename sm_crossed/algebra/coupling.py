@@ -106,6 +106,13 @@ class DenseCoupling:
                 result[..., link.own] += link.down(border[..., link.own.stop :], panel[..., link.later.size :].mT)
         return result
 
+    def inverse_panel(self, posterior: Floats, inverse: Sequence[Floats]) -> tuple[Floats, Floats]:
+        """This stage's panel of K, from its M and the later stages' panels; and the blocks H of B K B′."""
+        border_inverse = self.times_inverse(self.border, inverse)
+        quadratic = product(border_inverse, self.border.mT)
+        block = posterior + product(posterior, product(quadratic, posterior))
+        return np.concatenate([block, -product(posterior, border_inverse)], axis=-1), quadratic
+
     def quadratic(self, inverse: Sequence[Floats]) -> Floats:
         if self._is_one_heavy_matrix(inverse[0]):
             half = product(

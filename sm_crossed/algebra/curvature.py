@@ -8,29 +8,35 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..support.arrays import Floats, Indices
+from ..support.arrays import Floats
 from ..support.blocks import level_sum, product
 from .coupling import DenseCoupling
-from .elimination import Elimination, Pivot
+from .pattern import Pattern
+from .pivot import Pivot
 from .stage import PerLevel
 
 # Up to this many effects a level, a table of all pairs of their entries is small.
 NARROW = 6
 
 
-def trace_products(elimination: Elimination, directions: Floats, by_stage: Sequence[Indices]) -> Floats:
-    """`directions` is ∂Σ/∂θ (batch × parameters × Σ's shape); `by_stage` lists each stage's parameters."""
+def trace_products(
+    pattern: Pattern,
+    pivots: Sequence[Pivot],
+    inverse: Sequence[Floats],
+    quadratics: Sequence[Floats | None],
+    directions: Floats,
+) -> Floats:
+    """`inverse` and `quadratics` are `Elimination.inverse`. `directions` is ∂Σ/∂θ (batch × parameters × Σ's shape)."""
     batch, count = directions.shape[:2]
     total = np.zeros((batch, count, count))
-    inverse, quadratics = elimination.inverse
     changes: list[Floats] = []
     earlier = np.empty(0, dtype=int)
-    for index, (pivot, own) in enumerate(zip(elimination.pivots, by_stage, strict=True)):
+    for index, (pivot, own) in enumerate(zip(pivots, pattern.parameters_by_stage, strict=True)):
         own_directions = directions[:, own].swapaxes(0, 1)
         per_level = PerLevel(pivot.stage, own_directions)
         total[:, own[:, None], own] += _own_products(pivot, per_level, quadratics[index])
         if index:
-            among, gradients, passed_on = _inherited_products(pivot, changes.pop(0), inverse[index:], elimination.width)
+            among, gradients, passed_on = _inherited_products(pivot, changes.pop(0), inverse[index:], pattern.width)
             total[:, earlier[:, None], earlier] += among
             mixed = -np.einsum("sbij,tbij->bst", own_directions, gradients)
             total[:, own[:, None], earlier] += mixed

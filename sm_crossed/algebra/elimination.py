@@ -1,4 +1,4 @@
-"""V = I + ZΣZ′ factorised stage by stage, and all that needs its inverse."""
+"""V = W⁻¹ + ZΣZ′ factorised exactly, stage by stage."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -8,66 +8,51 @@ import numpy as np
 from scipy import sparse
 
 from ..support.arrays import Floats
-from ..support.blocks import add_identity, invert_in_pieces, product, stacked, summed_product
-from ..support.record import record
+from ..support.blocks import product, stacked, summed_product
 from .coupling import Coupling, DenseCoupling, block_rows
 from .cross_products import CrossProducts
+from .curvature import trace_products
+from .leverages import leverages
 from .pattern import Pattern
-from .stage import PerLevel, Stage
+from .pivot import Pivot, eliminate
 
-
-@record
-class Pivot:
-    """One eliminated stage. Its `cross` D and `coupling` B are net of the earlier stages.
-
-    `posterior` is M = (Σ⁻¹ + D)⁻¹ and `shrinkage` is N = (I + DΣ)⁻¹.
-    """
-
-    stage: Stage
-    cross: Floats
-    coupling: Coupling | None
-    posterior: Floats
-    shrinkage: Floats
-
-
-def _factorise(stage: Stage, cross: Floats, factor: Floats, inverse_factor: Floats) -> tuple[Floats, Floats, Floats]:
-    """M, N and the log determinant, from W = (I + Λ′DΛ)⁻¹, where Σ = ΛΛ′."""
-    own = stage.own_columns
-    if own.stop - own.start == 1:  # Λ is one number, so N is W.
-        variance = factor[:, None, own, own] ** 2
-        shrinkage, log_determinant = invert_in_pieces(add_identity(variance * cross), stage.pieces)
-        return variance * shrinkage, shrinkage, log_determinant
-    shrink, grow = PerLevel(stage, factor.mT), PerLevel(stage, factor)
-    inner = add_identity(shrink.transposed_after(shrink.times(cross), overwrite=True))
-    inner, log_determinant = invert_in_pieces(inner, stage.pieces)
-    inner = grow.transposed_after(inner, overwrite=True)
-    return grow.times(inner), PerLevel(stage, inverse_factor).times(inner, overwrite=True), log_determinant
+NUMBERS_PER_CHUNK = 2e6
 
 
 class Elimination:
-    """The factorisation for a batch of Σ = axes · diag(spreads²) · axes′. Vectors are lists with an item a stage."""
+    """The exact `Factorisation`, whose docstrings describe the public methods. docs/method.md has the symbols."""
 
     def __init__(self, pattern: Pattern, products: CrossProducts, axes: Floats, sds: Floats) -> None:
-        factor, inverse_factor = axes * sds[:, None], axes / sds[:, None]
-        panels = list(products.panels)
-        self.width, self._plan = pattern.width, pattern.plan
+        self._pattern = pattern
         self.pivots: list[Pivot] = []
-        self.log_determinant = np.zeros(len(axes))
+        self.log_determinant = np.zeros(len(sds))
+        self.log_determinant_error = np.zeros(len(sds))
+        panels = list(products.panels)
         for index, stage in enumerate(pattern.plan.stages):
-            cross, links = panels[index][..., : stage.size], products.links[index]
-            coupling = (
-                DenseCoupling(panels[index][..., stage.size :], links)
-                if links
-                else None
-                if index
-                else products.coupling
-            )
-            posterior, shrinkage, log_determinant = _factorise(stage, cross, factor, inverse_factor)
-            self.pivots.append(Pivot(stage, cross, coupling, posterior, shrinkage))
-            self.log_determinant += log_determinant
+            coupling: Coupling | None = None
+            if index == 0:
+                coupling = products.coupling
+            elif products.links[index]:
+                coupling = DenseCoupling(panels[index][..., stage.size :], products.links[index])
+            pivot = eliminate(stage, panels[index][..., : stage.size], coupling, axes, sds)
+            self.pivots.append(pivot)
+            self.log_determinant += pivot.log_determinant
             if coupling:
-                for later, downdate in enumerate(coupling.downdates(posterior), index + 1):
+                for later, downdate in enumerate(coupling.downdates(pivot.posterior), index + 1):
                     panels[later] = np.subtract(panels[later], downdate, out=downdate)
+
+    def solve(self, with_effects: Sequence[Floats]) -> tuple[list[Floats], Floats]:
+        net, explained = self.forward(with_effects)
+        return self.backward(net), explained
+
+    def modes(self, with_effects: Floats) -> Floats:
+        net, _ = self.forward(self._pattern.by_stage(with_effects))
+        effects: list[Floats] = []
+        for pivot, part in zip(self.pivots[::-1], net[::-1], strict=True):
+            if pivot.coupling:
+                part = part - pivot.coupling.times(effects)
+            effects.insert(0, product(pivot.posterior, part))
+        return self._pattern.joined(effects)
 
     def forward(self, with_effects: Sequence[Floats]) -> tuple[list[Floats], Floats]:
         """From Z′U, each stage's part net of the earlier stages, and U′U − U′V⁻¹U."""
@@ -121,27 +106,55 @@ class Elimination:
         for pivot in self.pivots[:0:-1]:
             coupling, posterior = pivot.coupling, pivot.posterior
             if isinstance(coupling, DenseCoupling):
-                spread = coupling.times_inverse(coupling.border, panels)
-                quadratic = product(spread, coupling.border.mT)
-                block = posterior + product(posterior, product(quadratic, posterior))
-                panels.insert(0, np.concatenate([block, -product(posterior, spread)], axis=-1))
+                panel, quadratic = coupling.inverse_panel(posterior, panels)
+                panels.insert(0, panel)
                 quadratics.insert(0, quadratic)
             else:
                 panels, quadratics = [posterior], [None]
         first = self.pivots[0].coupling
         return panels, [first.quadratic(panels) if first else None, *quadratics]
 
-    def level_precisions(self) -> Iterator[list[Floats]]:
-        """By stage and then by factor, each level's Zⱼ′V⁻¹Zⱼ. Their sum is the gradient of log|V| in Σ."""
+    def level_precisions(self) -> list[Floats]:
+        precisions = []
         for pivot, quadratic in zip(self.pivots, self.inverse[1], strict=True):
             net = pivot.cross if quadratic is None else pivot.cross - product(pivot.shrinkage, quadratic)
-            yield [slots.level_products(pivot.shrinkage, net) for slots in pivot.stage.slots]
+            precisions += [slots.level_products(pivot.shrinkage, net) for slots in pivot.stage.slots]
+        return precisions
+
+    def trace_products(self, directions: Floats) -> Floats:
+        return trace_products(self._pattern, self.pivots, *self.inverse, directions)
+
+    def leverages(self) -> Floats:
+        found = leverages(self._pattern, self.pivots[0], self.inverse[0])
+        return self.conditional_products(self._pattern.random)[None] if found is None else found
+
+    def conditional_products(self, rows: sparse.csr_array, others: sparse.csr_array | None = None) -> Floats:
+        size = int(NUMBERS_PER_CHUNK // sum(pivot.stage.size for pivot in self.pivots)) + 1
+        totals = np.zeros(rows.shape[0])
+        # Rows of one level of the largest factor share most of their work, if they are in one chunk.
+        order = np.argsort(np.minimum.reduceat(rows.indices, rows.indptr[:-1]), kind="stable")
+        for start in range(0, len(totals), size):
+            chunk = order[start : start + size]
+            found = list(self.conditional_factors(rows[chunk]))
+            paired = found if others is None else self.conditional_factors(others[chunk])
+            for (left, _), (_, right) in zip(found, paired, strict=True):
+                totals[chunk] += left.multiply(right).sum(axis=1)
+        return totals
+
+    def conditional_blocks(self, rows: sparse.csr_array, sizes: Sequence[int]) -> Iterator[Floats]:
+        factors = list(self.conditional_factors(rows))
+        for start, stop in pairwise(np.cumsum([0, *sizes])):
+            block = np.zeros((stop - start, stop - start))
+            for left, right in factors:
+                part = left[start:stop] @ right[start:stop].T
+                block += part if isinstance(part, np.ndarray) else part.toarray()
+            yield block
 
     def conditional_factors(
         self, rows: sparse.csr_array
     ) -> Iterator[tuple[sparse.csr_array, Floats | sparse.csr_array]]:
         """Pairs (A, B) whose A B′ sum to rows · K · rows′, for a batch of one."""
-        net = [rows[:, start:stop] for start, stop in pairwise(self._plan.starts)]
+        net = [rows[:, start:stop] for start, stop in pairwise(self._pattern.plan.starts)]
         direct = [net[-1]]
         for index, (posterior, couplings) in enumerate(self._as_matrices):
             if index and isinstance(posterior, np.ndarray):

@@ -9,8 +9,10 @@ from scipy import sparse
 from ..covariance import Structure, Unstructured, spectrum
 from ..support.arrays import Floats, Indices
 from ..support.basis import Basis, orthonormalise
+from ..support.blocks import level_sum, stacked
 from ..support.record import record
 from .plan import Factor, Plan, plan_elimination
+from .stage import PerLevel
 
 
 @record
@@ -112,6 +114,34 @@ class Pattern:
             vectors[:, starts[index] : starts[index + 1]].reshape(batch, stage.nodes, stage.size, columns)
             for index, stage in enumerate(self.plan.stages)
         ]
+
+    def joined(self, parts: Sequence[Floats]) -> Floats:
+        """Vectors by stage as one array (batch × effects × columns)."""
+        return np.concatenate([stacked(part) for part in parts], axis=1)
+
+    def along(self, matrix: Floats, parts: Sequence[Floats]) -> list[Floats]:
+        """Vectors by stage, with each level's part multiplied by its factor's block of a `matrix` shaped like Σ."""
+        return [PerLevel(stage, matrix).times(part) for stage, part in zip(self.plan.stages, parts, strict=True)]
+
+    def by_level(self, parts: Sequence[Floats]) -> list[Floats]:
+        """Vectors by stage, as an array for each of `Plan.slots` (batch × levels × width × columns)."""
+        return [slots.by_level(parts[stage]) for stage, slots in self.plan.slots]
+
+    def level_sums(self, blocks: Sequence[Floats]) -> Floats:
+        """A matrix shaped like Σ, from blocks for each of `Plan.slots` (batch × levels × width × width)."""
+        total = np.zeros((len(blocks[0]), self.width, self.width))
+        for (_, slots), own in zip(self.plan.slots, blocks, strict=True):
+            total[:, slots.columns, slots.columns] = level_sum(own)
+        return (total + total.mT) / 2
+
+    def effect_rows(self, position: int) -> sparse.csr_array:
+        """A term's effects in the data's units as combinations of the engine's, with a level's rows together."""
+        term = self.terms[position]
+        levels, size = term.places.shape
+        values = np.tile(term.transform.ravel(), levels)
+        columns = np.repeat(term.places, size, axis=0).ravel()
+        pointers = np.arange(levels * size + 1) * size
+        return sparse.csr_array((values, columns, pointers), (levels * size, self.effects))
 
     def draw_effects(self, covariance: Floats, normal: Floats) -> Floats:
         """Effects (draws × effects) with one covariance Σ, from standard `normal` numbers of that shape."""

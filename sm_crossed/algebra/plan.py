@@ -52,6 +52,11 @@ class Plan:
         return [width * stage.nodes * stage.size for stage, width in zip(self.stages, widths.tolist(), strict=True)]
 
     @cached_property
+    def slots(self) -> list[tuple[int, Slots]]:
+        """Each factor's stage, and its rows in that stage's blocks, in the order of elimination."""
+        return [(index, slots) for index, stage in enumerate(self.stages) for slots in stage.slots]
+
+    @cached_property
     def starts(self) -> Indices:
         return np.cumsum([0, *(stage.nodes * stage.size for stage in self.stages)])
 

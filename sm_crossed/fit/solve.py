@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from ..algebra.pattern import RandomEffects, build_pattern, factors_of, plan_for
+from ..algebra.pattern import Pattern, RandomEffects, build_pattern, factors_of, plan_for
 from ..algebra.plan import Plan
 from ..covariance import Structure, structure_named
 from ..design.build import Design
@@ -17,10 +17,11 @@ from ..objectives.gaussian.problem import Problem, build_problem
 from ..optimise.trust_region import MOST_STEPS
 from ..support import limits
 from ..support.arrays import Floats
-from ..support.errors import DataError
+from ..support.errors import CrossedError, DataError
 from ..support.progress import progress
 from ..support.threads import limited_threads
 
+SOLVERS = ("auto", "exact", "iterative")
 # Blocks this large are worth BLAS's threads.
 THREADED_BLOCK = 300
 # So many copies of each panel are alive at the peak of a step.
@@ -50,7 +51,17 @@ def threads_for(plan: Plan) -> AbstractContextManager[None]:
     return limited_threads(is_threaded(plan))
 
 
-def prepare(design: Design) -> Problem:
+def prepare(design: Design, solver: str = "auto") -> Problem:
+    """A linear model's cross-products, laid out for one of `SOLVERS`."""
+    pattern = pattern_of(design, solver, design.root_weights)
+    with threads_for(pattern.plan):
+        return build_problem(pattern, design.basis, design.root_weights)
+
+
+def pattern_of(design: Design, solver: str = "auto", root_weights: Floats | None = None) -> Pattern:
+    """Z for any kind of model, laid out for one of `SOLVERS`. Refuses a model that is past a limit."""
+    if solver not in SOLVERS:
+        raise CrossedError(f"solver must be 'auto', 'exact' or 'iterative', not {solver!r}.")
     effects = effects_of(design)
     count = sum(term.structure.parameter_count for term in effects)
     limits.require_at_most(count, limits.COVARIANCE_PARAMETERS, "The random part", "variances and covariances")
@@ -60,7 +71,7 @@ def prepare(design: Design) -> Problem:
         PANEL_COPIES * sum(plan.panel_sizes) + vectors, _largest_cause(plan, effects, design.recipe.parts)
     )
     with threads_for(plan):
-        return build_problem(build_pattern(plan, effects, design.root_weights), design.basis, design.root_weights)
+        return build_pattern(plan, effects, root_weights)
 
 
 def _largest_cause(plan: Plan, effects: Sequence[RandomEffects], parts: Sequence[RandomPart]) -> str:

@@ -143,8 +143,11 @@ def test_traces_and_conditional_covariance_equal_the_dense_ones_on_the_boundary(
     posterior = prior - prior @ random.T @ precision @ random @ prior
     used = np.concatenate([term.places.ravel() for term in problem.pattern.terms])
     rows = sparse.eye_array(len(prior), format="csr")[used]
-    found = sum(left @ right.T for left, right in likelihood.elimination.conditional_factors(rows))
-    np.testing.assert_allclose(sparse.csr_array(found).toarray(), posterior[np.ix_(used, used)], atol=1e-10)
+    (found,) = likelihood.factorisation.conditional_blocks(rows, [len(used)])
+    np.testing.assert_allclose(found, posterior[np.ix_(used, used)], atol=1e-10)
+    plain = problem.pattern.random.toarray()
+    np.testing.assert_allclose(likelihood.factorisation.leverages()[0], np.vecdot(plain @ posterior, plain), atol=1e-9)
+    np.testing.assert_allclose(likelihood.factorisation.modes(plain.T[None])[0], posterior @ plain.T, atol=1e-9)
     if reml:
         weighted_fixed = precision @ problem.fixed
         precision = precision - weighted_fixed @ np.linalg.solve(problem.fixed.T @ weighted_fixed, weighted_fixed.T)

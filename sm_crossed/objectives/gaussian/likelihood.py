@@ -1,17 +1,17 @@
 """The deviance and its derivatives at a batch of covariance matrices."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from copy import copy
 from functools import cached_property
 
 import numpy as np
 
-from ...algebra.curvature import level_traces, trace_products
-from ...algebra.elimination import Elimination
-from ...algebra.stage import PerLevel, Slots
+from ...algebra.curvature import level_traces
+from ...algebra.factorisation import Factorisation, factorise
+from ...algebra.stage import Slots
 from ...covariance import spectrum
 from ...support.arrays import Floats
-from ...support.blocks import invert, level_sum, product, stacked, summed_product
+from ...support.blocks import invert, product, stacked, summed_product
 from .problem import Problem, Responses
 
 EPSILON = np.finfo(float).eps
@@ -41,8 +41,8 @@ class Likelihood:
         axes, self.sds = np.zeros(covariance.shape), np.empty(covariance.shape[:-1])
         for term, chart in zip(problem.pattern.terms, self.charts, strict=True):
             axes[:, term.columns, term.columns], self.sds[:, term.columns] = chart.axes, chart.sds
-        self.elimination = Elimination(problem.pattern, problem.cross, axes, self.sds)
-        self._net, explained = self.elimination.forward(responses.with_effects)
+        self.factorisation = factorise(problem.pattern, problem.cross, axes, self.sds)
+        self._solved, explained = self.factorisation.solve(responses.with_effects)
         gram = responses.gram - explained
         inverse, fixed_log_determinant = invert(gram[:, None, :-1, :-1].copy())
         self.fixed_covariance = inverse[:, 0]
@@ -55,7 +55,7 @@ class Likelihood:
         if held:
             self._hold(*held)
         self.scale = self.residual_sum / self.degrees if scale is None else scale
-        determinants = self.elimination.log_determinant + problem.weights_log_determinant
+        determinants = self.factorisation.log_determinant + problem.weights_log_determinant
         if reml:
             determinants += fixed_log_determinant + problem.fixed_log_determinant
         self.deviance = determinants + self.degrees * np.log(2 * np.pi * self.scale) + self.residual_sum / self.scale
@@ -69,6 +69,15 @@ class Likelihood:
         self.residual_sum = self.residual_sum + (excess.mT @ precision @ excess)[:, 0, 0]
         self._free_covariance = self.fixed_covariance - spread @ precision @ spread.mT
         vars(self).pop("scores", None), vars(self).pop("modes", None)
+
+    @property
+    def elimination(self) -> Factorisation:
+        return self.factorisation
+
+    @property
+    def deviance_error(self) -> Floats:
+        """The standard error that sampling leaves in the deviance: zero on the exact route."""
+        return self.factorisation.log_determinant_error
 
     @property
     def fixed_effects(self) -> Floats:
@@ -89,15 +98,14 @@ class Likelihood:
     @cached_property
     def scores(self) -> list[Floats]:
         """Z′V⁻¹[X, y − Xβ], by stage."""
-        scores = self.elimination.backward(self._net)
+        scores = [part.copy() for part in self._solved]
         for part in scores:
             part[..., -1] -= (stacked(part)[..., :-1] @ self.fixed_change[..., None]).reshape(part.shape[:-1])
         return scores
 
     def along(self, directions: Floats, vectors: Sequence[Floats]) -> list[Floats]:
         """By stage, `vectors` with each level's part multiplied by its factor's block of `directions`."""
-        stages = self.problem.pattern.plan.stages
-        return [PerLevel(stage, directions).times(part) for stage, part in zip(stages, vectors, strict=True)]
+        return self.problem.pattern.along(directions, vectors)
 
     @cached_property
     def modes(self) -> Floats:
@@ -115,7 +123,7 @@ class Likelihood:
         )
         columns = np.empty((*scores.shape, problem.fixed.shape[1] + 1))
         columns[..., :-1], columns[..., -1] = problem.fixed_with_effects, problem.effect_sums(residuals) - scores
-        explained = self.elimination.forward(problem.pattern.by_stage(columns))[1][:, -1]
+        explained = self.factorisation.solve(problem.pattern.by_stage(columns))[1][:, -1]
         slopes = residuals @ problem.fixed - explained[:, :-1]
         remaining = explained[:, -1] + np.einsum("bi,bij,bj->b", slopes, self.fixed_covariance, slopes)
         return np.vecdot(residuals, residuals) + np.vecdot(scores, modes) - remaining
@@ -124,32 +132,27 @@ class Likelihood:
     def _levels(self) -> list[tuple[Slots, Floats, Floats]]:
         """For each factor, its levels' blocks Zⱼ′P̃Zⱼ, and their parts of the gradient in Σ."""
         found, scale = [], self.scale[:, None, None, None]
-        stages = zip(self.problem.pattern.plan.stages, self.scores, self.elimination.level_precisions(), strict=True)
-        for stage, scores, precisions in stages:
-            for slots, precision in zip(stage.slots, precisions, strict=True):
-                own = slots.by_level(scores)
-                if self.reml:
-                    fixed = own[..., :-1]
-                    precision -= product((stacked(fixed) @ self.fixed_covariance).reshape(fixed.shape), fixed.mT)
-                last = own[..., -1:]
-                found.append((slots, precision, precision - product(last, last.mT / scale)))
+        pattern = self.problem.pattern
+        factors = zip(
+            pattern.plan.slots, pattern.by_level(self.scores), self.factorisation.level_precisions(), strict=True
+        )
+        for (_, slots), own, precision in factors:
+            if self.reml:
+                fixed = own[..., :-1]
+                precision = precision - product((stacked(fixed) @ self.fixed_covariance).reshape(fixed.shape), fixed.mT)
+            last = own[..., -1:]
+            found.append((slots, precision, precision - product(last, last.mT / scale)))
         return found
-
-    def _over_levels(self, parts: Iterable[tuple[Slots, Floats]]) -> Floats:
-        total = np.zeros(self.covariance.shape)
-        for slots, blocks in parts:
-            total[:, slots.columns, slots.columns] = level_sum(blocks)
-        return (total + total.mT) / 2
 
     @cached_property
     def traces(self) -> Floats:
         """The gradient in Σ of the log determinants."""
-        return self._over_levels((slots, precision) for slots, precision, _ in self._levels)
+        return self.problem.pattern.level_sums([precision for _, precision, _ in self._levels])
 
     @cached_property
     def covariance_gradient(self) -> Floats:
         """G, the gradient of the deviance in Σ."""
-        return self._over_levels((slots, gradient) for slots, _, gradient in self._levels)
+        return self.problem.pattern.level_sums([gradient for _, _, gradient in self._levels])
 
     @cached_property
     def directions(self) -> Floats:
@@ -193,7 +196,7 @@ class Likelihood:
             vectors.append(vector)
             known += len(own)
         order = self.problem.pattern.parameter_order
-        return vectors, self.elimination.quadratic_form(vectors)[:, order[:, None], order]
+        return vectors, self.factorisation.quadratic_form(vectors)[:, order[:, None], order]
 
     def residual_products(self, directions: Floats) -> tuple[Floats, Floats]:
         """With a = Z′Py and wₛ = Eₛa: wₛ′Z′PZwₜ, and wₛ′ times `scores`. wₛ′a is minus the gradient of r²."""
@@ -207,7 +210,7 @@ class Likelihood:
 
     def trace_products(self, directions: Floats) -> Floats:
         """tr(P̃VₛP̃Vₜ), where P̃ is the REML projection, or V⁻¹ under ML."""
-        total = trace_products(self.elimination, directions, self.problem.pattern.parameters_by_stage)
+        total = self.factorisation.trace_products(directions)
         if self.reml and self.fixed_covariance.size:
             axes, sds = spectrum(np.nan_to_num(self.fixed_covariance))
             root = axes * sds[:, None]

@@ -1,0 +1,40 @@
+"""Eliminate one stage's blocks."""
+
+from ..support.arrays import Floats
+from ..support.blocks import add_identity, invert_in_pieces
+from ..support.record import record
+from .coupling import Coupling
+from .stage import PerLevel, Stage
+
+
+@record
+class Pivot:
+    """One eliminated stage. Its `cross` D and `coupling` B are net of the earlier stages.
+
+    `posterior` is M = (Σ⁻¹ + D)⁻¹ and `shrinkage` is N = (I + DΣ)⁻¹. All three are batch × nodes × size × size.
+    `log_determinant` is log|I + DΣ|, summed over the nodes.
+    """
+
+    stage: Stage
+    cross: Floats
+    coupling: Coupling | None
+    posterior: Floats
+    shrinkage: Floats
+    log_determinant: Floats
+
+
+def eliminate(stage: Stage, cross: Floats, coupling: Coupling | None, axes: Floats, sds: Floats) -> Pivot:
+    """With Σ = ΛΛ′ and Λ = axes · diag(sds), all follows from (I + Λ′DΛ)⁻¹, in which a zero SD costs no accuracy."""
+    own = stage.own_columns
+    if own.stop - own.start == 1:  # Λ is one number, so N is that inverse itself.
+        variance = sds[:, None, None, own] ** 2
+        shrinkage, log_determinant = invert_in_pieces(add_identity(variance * cross), stage.pieces)
+        return Pivot(stage, cross, coupling, variance * shrinkage, shrinkage, log_determinant)
+    root = PerLevel(stage, axes * sds[:, None])  # Λ
+    transposed_root = PerLevel(stage, (axes * sds[:, None]).mT)
+    inner = transposed_root.transposed_after(transposed_root.times(cross), overwrite=True)
+    inner, log_determinant = invert_in_pieces(add_identity(inner), stage.pieces)
+    inner = root.transposed_after(inner, overwrite=True)  # (I + Λ′DΛ)⁻¹ Λ′
+    posterior = root.times(inner)
+    shrinkage = PerLevel(stage, axes / sds[:, None]).times(inner, overwrite=True)
+    return Pivot(stage, cross, coupling, posterior, shrinkage, log_determinant)
