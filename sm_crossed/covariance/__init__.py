@@ -1,5 +1,37 @@
-"""Covariance structures: what the parameters of a random term mean."""
+"""Covariance structures: what the parameters of a random term, or of a group's residuals, mean.
 
-from .structures import Diagonal, OneCorrelation, Structure, Unstructured, spectrum, structure_named
+A new structure is one subclass of `Structure` in a file of its own, named in `STRUCTURES`.
+"""
 
-__all__ = ["Diagonal", "OneCorrelation", "Structure", "Unstructured", "spectrum", "structure_named"]
+from functools import lru_cache
+
+from .autoregressive import Autoregressive
+from .compound_symmetric import CompoundSymmetric
+from .diagonal import Diagonal
+from .stationary import OneCorrelation
+from .structure import Parameter, Structure, spectrum
+from .toeplitz import Toeplitz
+from .unstructured import Unstructured
+
+__all__ = [
+    "STRUCTURES",
+    "Diagonal",
+    "OneCorrelation",
+    "Parameter",
+    "Structure",
+    "Unstructured",
+    "spectrum",
+    "structure_named",
+]
+
+STRUCTURES: dict[str, type[Structure]] = {
+    kind.name: kind for kind in (Unstructured, Diagonal, CompoundSymmetric, Autoregressive, Toeplitz)
+}
+
+
+@lru_cache(maxsize=64)
+def structure_named(name: str, size: int, homogeneous: bool, groups: tuple[str, ...] | None = None) -> Structure:
+    """The structure that a formula calls `name`. With one column, all are the same."""
+    if size == 1:
+        return Diagonal(1)
+    return STRUCTURES[name](size, homogeneous, groups)

@@ -129,7 +129,7 @@ class Held:
             along = structure.identity if structure.homogeneous else np.outer(*pair) / (pair[0] @ pair[0])
             change = along * (np.sqrt(np.exp(target - log_scale * (not self.relative)) / a) - 1)
         elif isinstance(structure, OneCorrelation):
-            block[:] = structure.assemble(structure.variances(block[None]), np.array([target]))[0]
+            block[:] = structure.assemble(structure.variances(block[None]), np.array([[target]]))[0]
             return log_scale
         else:
             # The second effect becomes a mix of itself and the first, with the same variance.

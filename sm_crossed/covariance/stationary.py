@@ -1,0 +1,165 @@
+"""The base of structures in which a pair's correlation depends only on how far apart its columns are."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from ..support.arrays import Floats, Indices, Mask
+from ..support.blocks import diagonal
+from .structure import LEAST_VARIANCE, Chart, Parameter, Structure, spectrum, with_floor
+
+# A start keeps its correlations this share of the way to their bounds, at most.
+CLEAR_OF_BOUND = 0.99
+# A complex step gives first derivatives to full precision, and their differences the second to ten digits.
+COMPLEX_STEP = 1e-30
+DIFFERENCE_STEP = 1e-5
+
+
+class Stationary(Structure):
+    """Σ = S R S, for a diagonal S of standard deviations and a correlation matrix R.
+
+    θ is the square roots of the SDs, which keeps the SDs' signs, and then some angles. Any angles
+    give a valid R, and R is singular where one of them is a multiple of π/2.
+    A subclass needs no derivatives, but its arithmetic must work on complex numbers.
+    """
+
+    shares_correlations = True
+
+    @abstractmethod
+    def correlations_at(self, angles: Floats) -> Floats:
+        """The correlation parameters (... × correlations), from as many angles."""
+
+    @abstractmethod
+    def angles_of(self, correlations: Floats) -> Floats:
+        """The inverse of `correlations_at`, in [0, π/2]. Invalid correlations get valid ones' angles."""
+
+    @abstractmethod
+    def by_lag(self, correlations: Floats) -> Floats:
+        """R's first column (... × size), from the correlation parameters."""
+
+    @cached_property
+    def lags(self) -> Indices:
+        """How far apart each pair of columns is (size × size)."""
+        return abs(np.arange(self.size)[:, None] - np.arange(self.size))
+
+    def correlation_matrix(self, correlations: Floats) -> Floats:
+        return self.by_lag(correlations)[..., self.lags]
+
+    def linear_basis(self) -> Floats | None:
+        """With one variance, the family is linear if each covariance is a parameter."""
+        entries = self.correlation_entries
+        if not self.homogeneous or entries.sum() < self.size * (self.size - 1) // 2:
+            return None
+        return np.concatenate([self.identity[None], entries | entries.mT])
+
+    def root(self, covariance: Floats) -> Floats:
+        """From R's root, since a tiny variance must keep its digits to keep its correlations."""
+        sds = np.sqrt(covariance.diagonal(0, -2, -1))[..., None]
+        return sds * super().root(covariance / np.maximum(sds * sds.mT, 1e-300))
+
+    def eigenvalues(self, root: Floats, gram: Floats) -> Floats:
+        _, sds = spectrum((root.T @ gram @ root)[None])
+        return sds[0] ** 2
+
+    def _angles(self, covariance: Floats) -> Floats:
+        return self.angles_of(self.correlations(covariance))
+
+    def _slopes(self, angles: Floats) -> Floats:
+        """The derivatives of R's first column (... × angles × size)."""
+        stepped = angles[..., None, :] + 1j * COMPLEX_STEP * np.eye(angles.shape[-1])
+        return self.by_lag(self.correlations_at(stepped)).imag / COMPLEX_STEP
+
+    def _second_derivatives(self, angles: Floats) -> Floats:
+        """Of R's first column (batch × angles × angles × size)."""
+        steps = DIFFERENCE_STEP * np.eye(angles.shape[-1])
+        above, below = self._slopes(np.array([angles[:, None] + steps, angles[:, None] - steps]))
+        return (above - below) / (2 * DIFFERENCE_STEP)
+
+    def chart(self, covariance: Floats, noise: Floats | float) -> Chart:
+        columns = self.variance_of_column
+        variances = self.variances(covariance)
+        angles = self._angles(covariance)
+        correlation = self.correlation_matrix(self.correlations_at(angles))  # batch × size × size
+        correlation_slopes = self._slopes(angles)[..., self.lags]  # batch × angles × size × size
+        sds = np.sqrt(variances) @ columns  # batch × size
+        sd_slopes = 2 * variances[..., None] ** 0.25 * columns  # batch × variances × size
+        sd_products = sds[:, :, None] * sds[:, None]
+
+        def curvature(gradient: Floats) -> Floats:
+            weighted = gradient * correlation
+            among_sds = 2 * sd_slopes @ weighted @ sd_slopes.mT
+            diagonal(among_sds)[...] += 4 * np.vecdot(weighted, sds[:, None]) @ columns.T
+            mixed = 2 * sd_slopes @ np.einsum("bij,baij,bj->bia", gradient, correlation_slopes, sds)
+            at_lag = np.equal.outer(self.lags.ravel(), np.arange(self.size))
+            lag_gradient = (gradient * sd_products).reshape(len(sds), -1) @ at_lag
+            among_angles = np.vecdot(self._second_derivatives(angles), lag_gradient[:, None, None])
+            return np.block([[among_sds, mixed], [mixed.mT, (among_angles + among_angles.mT) / 2]])
+
+        half = sd_slopes[..., None] * (sds[:, None] * correlation)[:, None]
+        directions = np.concatenate([half + half.mT, sd_products[:, None] * correlation_slopes], axis=1)
+        step_scale = np.column_stack([(variances + noise) ** 0.25 / 2, np.full(angles.shape, 0.5)])
+        return Chart(*spectrum(covariance, LEAST_VARIANCE), directions, curvature, step_scale)
+
+    def move(self, covariance: Floats, step: Floats) -> Floats:
+        count = len(self.variance_of_column)
+        variances = (self.variances(covariance) ** 0.25 + step[:, :count]) ** 4
+        correlations = self.correlations_at(self._angles(covariance) + step[:, count:])
+        # A variance of exactly zero would lose its correlations.
+        return self.assemble(np.maximum(variances, 1e-60), correlations)
+
+    def nearest(self, matrix: Floats, floor: Floats | float) -> Floats:
+        matrix = with_floor(matrix, floor)
+        return self.assemble(self.variances(matrix), self.correlations_at(self._angles(matrix)))
+
+    def inside(self, covariance: Floats, noise: Floats | float) -> Floats:
+        correlations = self.correlations_at(self._angles(covariance))
+        # Each family holds R = I well inside it, so shrinking towards that clears the boundary.
+        _, sds = spectrum(self.correlation_matrix(correlations))
+        is_near_bound = sds[:, -1:] ** 2 < 1 - CLEAR_OF_BOUND
+        correlations = np.where(is_near_bound, CLEAR_OF_BOUND * correlations, correlations)
+        return self.assemble(np.maximum(self.variances(covariance), noise), correlations)
+
+    def snap(self, covariance: Floats, negligible: Floats | float) -> Floats:
+        variances = self.variances(covariance)
+        largest = variances.max(axis=-1, keepdims=True)
+        angles = self._angles(covariance)
+        bounds = np.round(angles / (np.pi / 2)) * np.pi / 2
+        angles = np.where(2 * (angles - bounds) ** 2 * largest < negligible, bounds, angles)
+        # Covariances are linear in a standard deviation, so that is what must be negligible.
+        variances = np.where(variances * largest < negligible**2, 0, variances)
+        return self.assemble(variances, self.correlations_at(angles))
+
+
+class OneCorrelation(Stationary):
+    """One correlation ρ, which runs from its lowest value to 1 as the squared sine of an angle."""
+
+    def correlation_names(self, names: Sequence[str]) -> list[str]:
+        return ["cor"]
+
+    def shown_correlations(self, row: int) -> Sequence[int]:
+        return range(max(row - 1, 0), row)
+
+    def correlations_at(self, angles: Floats) -> Floats:
+        lowest = self.lowest_correlation
+        return lowest + (1 - lowest) * np.sin(angles) ** 2
+
+    def angles_of(self, correlations: Floats) -> Floats:
+        lowest = self.lowest_correlation
+        return np.arcsin(np.sqrt((correlations - lowest) / (1 - lowest)))
+
+    def with_correlation(self, covariance: Floats, transform: Floats, correlation: Parameter, target: float) -> Floats:
+        return self.assemble(self.variances(covariance[None]), np.array([[target]]))[0]
+
+    @property
+    def lowest(self) -> float:
+        return self.lowest_correlation
+
+    @property
+    def powers(self) -> Mask:
+        return self.correlation_entries[0] | self.correlation_entries[0].T
+
+    def clearest_pair(self, covariance: Floats) -> tuple[int, int]:
+        parameter = self.parameters([""] * self.size, covariance)[-1]
+        return parameter.row, parameter.column

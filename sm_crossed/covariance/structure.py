@@ -1,0 +1,234 @@
+"""What every covariance structure provides.
+
+To the optimiser it gives a *chart*: unbounded parameters θ around a current Σ, and Σ's derivatives
+in them. At a boundary, θ has a zero that Σ depends on quadratically, so that a false boundary shows
+as negative curvature. To the reports it gives its SDs and correlations, by name.
+
+Arrays have a leading batch axis, unless a method speaks of one Σ.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from ..support.arrays import Floats, Mask
+from ..support.blocks import eigen
+from ..support.record import record
+
+# Too small to change the likelihood. Dividing by its root is exact, as each axis keeps its own scale.
+LEAST_VARIANCE = 1e-24
+# Rounding turns a zero eigenvalue into an SD of about this share of the largest.
+ROUNDED_SD = 3e-8
+
+
+@record
+class Chart:
+    """Σ = axes · diag(sds²) · axes′, where no SD is quite zero.
+
+    `directions` is ∂Σ/∂θ (batch × θ × size × size), and `curvature` takes G to tr(G ∂²Σ/∂θ∂θ′).
+    `step_scale` is how far each parameter moves before the likelihood changes its shape.
+    """
+
+    axes: Floats
+    sds: Floats
+    directions: Floats
+    curvature: Callable[[Floats], Floats]
+    step_scale: Floats
+
+
+@record
+class Parameter:
+    """An SD or a correlation, named as lme4's `confint` names it, without the group.
+
+    `entries` marks the entries of Σ that share it, and (`row`, `column`) is the one to read it from.
+    """
+
+    name: str
+    kind: Literal["sd", "correlation"]
+    row: int
+    column: int
+    bounds: tuple[float, float]
+    entries: Mask
+
+    def is_open(self, vanishing: Mask) -> bool:
+        """Whether a correlation could be anything, if the `vanishing` columns have no variance."""
+        return bool((vanishing | vanishing[:, None])[self.entries].all())
+
+
+@record
+class Structure(ABC):
+    """A family of `size` × `size` covariance matrices.
+
+    Each column has a variance of its own, unless the structure is `homogeneous`, with one for all.
+    Or `groups` has a label for each column, and columns with the same label share a variance.
+    """
+
+    size: int
+    homogeneous: bool = False
+    groups: tuple[str, ...] | None = None
+
+    # What a formula calls it.
+    name: ClassVar[str]
+    # Whether a formula that does not give `hom` means one variance.
+    homogeneous_by_default: ClassVar[bool] = False
+    # Whether any Σ is allowed. Recoding the columns, as in whitening, then leaves the model the same.
+    is_free: ClassVar[bool] = False
+    is_correlated: ClassVar[bool] = True
+    # Whether pairs of columns are tied to common correlations, which a zero variance can hide.
+    shares_correlations: ClassVar[bool] = False
+    # Whether the columns are equally spaced times, so that their order matters.
+    is_ordered: ClassVar[bool] = False
+
+    # Which parameters there are.
+
+    @cached_property
+    def variance_of_column(self) -> Floats:
+        """Which columns each variance belongs to, as a 0/1 matrix (variances × size)."""
+        if self.homogeneous:
+            return np.ones((1, self.size))
+        if self.groups is None:
+            return np.eye(self.size)
+        labels = dict.fromkeys(self.groups)
+        return np.array([[own == label for own in self.groups] for label in labels], dtype=float)
+
+    @property
+    @abstractmethod
+    def correlation_entries(self) -> Mask:
+        """The entries below the diagonal that equal each correlation (correlations × size × size)."""
+
+    @abstractmethod
+    def correlation_names(self, names: Sequence[str]) -> list[str]:
+        """The names of the correlations, from those of the columns."""
+
+    @property
+    def lowest_correlation(self) -> float:
+        return -1.0
+
+    @cached_property
+    def parameter_count(self) -> int:
+        return len(self.variance_of_column) + len(self.correlation_entries)
+
+    @property
+    def is_saturated(self) -> bool:
+        """Whether it allows any Σ at this size, as one correlation does for two columns."""
+        return self.parameter_count == self.size * (self.size + 1) // 2
+
+    def parameters(self, names: Sequence[str], covariance: Floats | None = None) -> list[Parameter]:
+        """The SDs and correlations, in lme4's order, for columns with these `names`.
+
+        Given one Σ, a shared correlation is read from its pair with the largest variances.
+        """
+        found = []
+        for shared in self.variance_of_column.astype(bool):
+            first = int(shared.argmax())
+            name = "sd" if self.homogeneous else f"sd_{(self.groups or names)[first]}"
+            found.append(Parameter(name, "sd", first, first, (0.0, np.inf), np.diag(shared)))
+        variances = np.ones(self.size) if covariance is None else covariance.diagonal()
+        clearness = np.outer(variances, variances)
+        bounds = (self.lowest_correlation, 1.0)
+        for name, entries in zip(self.correlation_names(names), self.correlation_entries, strict=True):
+            row, column = divmod(int(np.where(entries, clearness, -1).argmax()), self.size)
+            found.append(Parameter(name, "correlation", row, column, bounds, entries))
+        if self.is_free:
+            found.sort(key=lambda parameter: (parameter.column, parameter.row))
+        return found
+
+    def shown_correlations(self, row: int) -> Sequence[int]:
+        """The columns whose correlations with `row` a table shows."""
+        return range(row if self.is_correlated else 0)
+
+    # Between Σ and those parameters.
+
+    @cached_property
+    def identity(self) -> Floats:
+        return np.eye(self.size)
+
+    @cached_property
+    def _averaging(self) -> Floats:
+        return self.variance_of_column.T / self.variance_of_column.sum(axis=1)
+
+    def variances(self, matrix: Floats) -> Floats:
+        """The mean of the diagonal over each variance's columns (batch × variances)."""
+        return matrix.diagonal(0, -2, -1) @ self._averaging
+
+    def correlations(self, covariance: Floats) -> Floats:
+        """Batch × correlations. Large variances count most, and zero ones leave a correlation of 0."""
+        sds = np.sqrt(np.maximum(covariance.diagonal(0, -2, -1), 0))
+        products = sds[:, :, None] * sds[:, None]
+        entries = self.correlation_entries.reshape(-1, self.size**2).T
+        weights = (products**2).reshape(len(sds), -1) @ entries
+        totals = (covariance * products).reshape(len(sds), -1) @ entries
+        return np.clip(totals / np.where(weights > 0, weights, 1), self.lowest_correlation, 1)
+
+    def correlation_matrix(self, correlations: Floats) -> Floats:
+        below = np.tensordot(correlations, self.correlation_entries, 1)
+        return self.identity + below + below.mT
+
+    def assemble(self, variances: Floats, correlations: Floats) -> Floats:
+        """Σ from `variances` (batch × variances) and `correlations` (batch × correlations)."""
+        sds = np.sqrt(variances) @ self.variance_of_column
+        return sds[:, :, None] * sds[:, None] * self.correlation_matrix(correlations)
+
+    def root(self, covariance: Floats) -> Floats:
+        """An F with FF′ = Σ. Where Σ is singular, F has columns of exact zeros."""
+        axes, sds = spectrum(covariance)
+        return axes * np.where(sds < ROUNDED_SD * sds[:, :1], 0, sds)[:, None]
+
+    def eigenvalues(self, root: Floats, gram: Floats) -> Floats:
+        """The variances that one `root` adds to a row, in columns whose Z′Z/n is `gram`.
+
+        A zero among them makes a fit singular. Uncorrelated columns have one each, in their order.
+        """
+        return (root.T @ gram @ root).diagonal()
+
+    @abstractmethod
+    def linear_basis(self) -> Floats | None:
+        """Matrices that span the family, if it is linear."""
+
+    # For the optimiser.
+
+    @abstractmethod
+    def chart(self, covariance: Floats, noise: Floats | float) -> Chart:
+        """The parameters around Σ. `noise` is the sampling variance of one level's effect."""
+
+    @abstractmethod
+    def move(self, covariance: Floats, step: Floats) -> Floats:
+        """Σ after a step in the parameters of its chart."""
+
+    @abstractmethod
+    def nearest(self, matrix: Floats, floor: Floats | float) -> Floats:
+        """A member of the family near a symmetric matrix, with no variance under `floor`."""
+
+    def inside(self, covariance: Floats, noise: Floats | float) -> Floats:
+        """A member near a symmetric matrix that is clear of the boundary."""
+        return self.nearest(covariance, noise)
+
+    @abstractmethod
+    def snap(self, covariance: Floats, negligible: Floats | float) -> Floats:
+        """Σ with each variance under `negligible` set to zero."""
+
+    # For profiles. A parameter is that of T Σ T′, where T is `transform`: diagonal, unless `is_free`.
+
+    def with_scaled_sd(self, covariance: Floats, transform: Floats, sd: Parameter, factor: float) -> Floats:
+        """One Σ, with an SD multiplied by `factor`."""
+        factors = np.where(sd.entries.diagonal(), factor, 1)
+        return covariance * np.outer(factors, factors)
+
+    def with_correlation(self, covariance: Floats, transform: Floats, correlation: Parameter, target: float) -> Floats:
+        """One Σ, with a correlation moved to `target`, and as little else changed as possible."""
+        raise NotImplementedError(f"{self.name} has no correlation.")
+
+
+def spectrum(covariance: Floats, least: float = 0) -> tuple[Floats, Floats]:
+    """Principal axes and the standard deviations along them, largest first."""
+    variances, axes = eigen(covariance)
+    return axes[..., ::-1], np.sqrt(np.maximum(variances[..., ::-1], least))
+
+
+def with_floor(matrix: Floats, floor: Floats | float) -> Floats:
+    """The nearest symmetric matrix with no eigenvalue under `floor`."""
+    variances, axes = eigen(matrix)
+    return axes * np.maximum(variances, floor)[:, None] @ axes.mT

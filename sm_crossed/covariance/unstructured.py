@@ -1,0 +1,97 @@
+"""`us`: any covariance matrix."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from ..support.arrays import Floats, Indices, Mask
+from ..support.blocks import eigen
+from .structure import LEAST_VARIANCE, Chart, Parameter, Structure, spectrum, with_floor
+
+
+class Unstructured(Structure):
+    """θ is a Cholesky factor in Σ's own principal axes.
+
+    Its zero pivots come last, where they hide no direction.
+    """
+
+    name = "us"
+    is_free = True
+
+    @cached_property
+    def parameter_count(self) -> int:
+        return self.size * (self.size + 1) // 2
+
+    @cached_property
+    def _triangle(self) -> tuple[Indices, ...]:
+        """The row and column of each θ in the factor."""
+        return np.tril_indices(self.size)
+
+    @cached_property
+    def _same_column(self) -> Mask:
+        columns = self._triangle[1]
+        return np.equal.outer(columns, columns)
+
+    @cached_property
+    def correlation_entries(self) -> Mask:
+        rows, columns = np.tril_indices(self.size, -1)
+        entries = np.zeros((len(rows), self.size, self.size), dtype=bool)
+        entries[np.arange(len(rows)), rows, columns] = True
+        return entries
+
+    def correlation_names(self, names: Sequence[str]) -> list[str]:
+        return [f"cor_{names[row]}.{names[column]}" for row in range(self.size) for column in range(row)]
+
+    def linear_basis(self) -> Floats:
+        rows, columns = self._triangle
+        basis = np.zeros((len(rows), self.size, self.size))
+        basis[np.arange(len(rows)), rows, columns] = 1
+        return np.maximum(basis, basis.mT)
+
+    def chart(self, covariance: Floats, noise: Floats | float) -> Chart:
+        axes, sds = spectrum(covariance, LEAST_VARIANCE)
+        rows, columns = self._triangle
+        # Each θ adds one axis to one column of the factor. Both are batch × θ × size.
+        added = axes.mT.take(rows, 1)
+        present = (axes.mT * sds[..., None]).take(columns, 1)
+        half = added[..., None] * present[:, :, None]
+
+        def curvature(gradient: Floats) -> Floats:
+            return 2 * (added @ gradient @ added.mT) * self._same_column
+
+        return Chart(axes, sds, half + half.mT, curvature, np.sqrt(sds**2 + noise).take(rows, 1))
+
+    def move(self, covariance: Floats, step: Floats) -> Floats:
+        axes, sds = spectrum(covariance)
+        rows, columns = self._triangle
+        change = np.zeros(covariance.shape)
+        change[:, rows, columns] = step
+        factor = axes * sds[:, None] + axes @ change
+        return factor @ factor.mT
+
+    def nearest(self, matrix: Floats, floor: Floats | float) -> Floats:
+        return with_floor(matrix, floor)
+
+    def snap(self, covariance: Floats, negligible: Floats | float) -> Floats:
+        variances, axes = eigen(covariance)
+        if variances.min() >= negligible:
+            return covariance
+        return axes * np.where(variances < negligible, 0, variances)[:, None] @ axes.mT
+
+    def with_scaled_sd(self, covariance: Floats, transform: Floats, sd: Parameter, factor: float) -> Floats:
+        effect = transform[sd.row]
+        change = self.identity + (factor - 1) * np.outer(effect, effect) / (effect @ effect)
+        return change @ covariance @ change.T
+
+    def with_correlation(self, covariance: Floats, transform: Floats, correlation: Parameter, target: float) -> Floats:
+        """The second effect becomes a mix of itself and the first, with the same variance."""
+        pair = transform[[correlation.row, correlation.column]]  # 2 × size
+        among = pair @ covariance @ pair.T
+        first_sd, second_sd = np.sqrt(abs(among.diagonal()) + 1e-100)
+        present = np.clip(among[0, 1] / (first_sd * second_sd), -1 + 1e-15, 1 - 1e-15)
+        of_itself = np.sqrt((1 - target**2) / (1 - present**2))
+        of_first = (target - of_itself * present) * second_sd / first_sd
+        added = of_first * pair[0] + (of_itself - 1) * pair[1]
+        change = self.identity + np.outer(np.linalg.pinv(pair)[:, 1], added)
+        return change @ covariance @ change.T
