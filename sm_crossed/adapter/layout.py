@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import block_diag
 
-from ..covariance import OneCorrelation, Structure
+from ..covariance import Structure
 from ..design.recipe import RandomPart
 from ..fit.solve import structure_of
 from ..support.arrays import Floats
@@ -16,20 +16,28 @@ from ..support.record import record
 
 @record
 class Entry:
-    """One item of `params`: an entry of the covariance of the term at `position`, or with no `row`, its correlation."""
+    """One item of `params`: an entry of the covariance of the term at `position`.
+
+    With no `row`, it is one of the correlations that the term's columns share: number `correlation`.
+    """
 
     label: str
     position: int
     row: int | None
     column: int | None
+    correlation: int = 0
 
 
 @record
 class Layout:
-    """The terms' covariances are given as lists, relative to σ² or not."""
+    """The terms' covariances are given as lists, relative to σ² or not.
+
+    `ratios` says whether `params` holds variances and covariances divided by σ².
+    """
 
     parts: Sequence[RandomPart]
     from_arrays: bool = False
+    ratios: bool = True
 
     @cached_property
     def in_cov_re(self) -> list[int]:
@@ -61,25 +69,45 @@ class Layout:
         # Stock's array constructor labels its default random intercept so.
         return ["Group Var"] if self.from_arrays and labels == ["Group"] else labels
 
+    def _entries_of(self, position: int) -> list[Entry]:
+        part = self.parts[position]
+        structure = self.structures[position]
+        prefix, names = self._names(part)
+        parameters = structure.parameters(names)
+        # A covariance that `free` holds at zero keeps its place, as in statsmodels.
+        has_covariances = structure.is_free or part.origin == "re"
+        entries = []
+        for sd in (parameter for parameter in parameters if parameter.kind == "sd"):
+            row = sd.row
+            for column in range(row if has_covariances else 0):
+                entries.append(Entry(f"{prefix}{names[column]} x {names[row]} Cov", position, row, column))
+            sharing = [names[column] for column in np.flatnonzero(sd.entries.diagonal())]
+            name = structure.groups[row] if structure.groups and len(sharing) > 1 else " = ".join(sharing)
+            entries.append(Entry(f"{prefix}{name} Var", position, row, row))
+        if structure.shares_correlations:
+            for index, name in enumerate(structure.correlation_names(names)):
+                which = name.removeprefix("cor").replace("_", " ")
+                entries.append(Entry(f"{prefix}{structure.name}{which} Corr", position, None, None, index))
+        return entries
+
     @cached_property
     def entries(self) -> list[Entry]:
-        entries = []
-        for position in self.in_cov_re:
-            part, structure = self.parts[position], self.structures[position]
-            prefix, names = self._names(part)
-            shared = " = ".join(names)
-            for row, name in enumerate([shared] if structure.homogeneous else names):
-                # A covariance that `free` holds at zero keeps its place, as in statsmodels.
-                for column in range(row * (part.structure == "us" or part.origin == "re")):
-                    entries.append(Entry(f"{prefix}{names[column]} x {name} Cov", position, row, column))
-                entries.append(Entry(f"{prefix}{name} Var", position, row, row))
-            if isinstance(structure, OneCorrelation):
-                entries.append(Entry(f"{prefix}{part.structure} Corr", position, None, None))
-        return entries + [Entry(f"{self.parts[position].component} Var", position, 0, 0) for position in self.in_vcomp]
+        entries = [entry for position in self.in_cov_re for entry in self._entries_of(position)]
+        components = [Entry(f"{self.parts[position].component} Var", position, 0, 0) for position in self.in_vcomp]
+        return entries + components
+
+    @cached_property
+    def unscaled_labels(self) -> list[str]:
+        """The labels of the entries in the data's units."""
+        return _distinct([entry.label for entry in self.entries])
 
     @cached_property
     def labels(self) -> list[str]:
-        return _distinct([entry.label for entry in self.entries])
+        """The labels in `params`. Only a model that statsmodels could have fitted keeps its ratios unmarked."""
+        if not self.ratios or all(part.origin != "bar" for part in self.parts):
+            return self.unscaled_labels
+        pairs = zip(self.entries, self.unscaled_labels, strict=True)
+        return [label if entry.row is None else f"{label}/scale" for entry, label in pairs]
 
     def cov_re(self, covariances: Sequence[Floats]) -> Floats:
         return block_diag(np.empty((0, 0)), *(covariances[position] for position in self.in_cov_re))
@@ -89,32 +117,33 @@ class Layout:
 
     def split(self, cov_re: Floats, vcomp: Floats) -> list[Floats]:
         """Each term's covariance, from the two that statsmodels has."""
-        cov_re, vcomp, start = np.asarray(cov_re, dtype=float), np.asarray(vcomp, dtype=float), 0
+        cov_re = np.asarray(cov_re, dtype=float)
+        vcomp = np.asarray(vcomp, dtype=float)
         if cov_re.size != len(self.re_names) ** 2 or vcomp.size != len(self.in_vcomp):
             raise CrossedError(
                 f"cov_re must have {len(self.re_names)} rows and columns, and vcomp {len(self.in_vcomp)} items."
             )
         found = dict(zip(self.in_vcomp, vcomp.reshape(-1, 1, 1), strict=True))
+        start = 0
         for position in self.in_cov_re:
-            own = slice(start, start := start + self.structures[position].size)
-            found[position] = np.atleast_2d(cov_re)[own, own]
+            stop = start + self.structures[position].size
+            found[position] = np.atleast_2d(cov_re)[start:stop, start:stop]
+            start = stop
         covariances = [found[position] for position in range(len(self.parts))]
-        members = self.unpack(self.pack(covariances))
-        if not np.allclose(
-            self.cov_re(members).ravel(), cov_re.ravel(), rtol=1e-6, atol=1e-9 * abs(cov_re).max(initial=0)
-        ):
+        allowed = self.cov_re(self.unpack(self.pack(covariances)))
+        if not np.allclose(allowed.ravel(), cov_re.ravel(), rtol=1e-6, atol=1e-9 * abs(cov_re).max(initial=0)):
             raise CrossedError("cov_re has entries that this model's random terms do not allow.")
         return covariances
 
     def pack(self, covariances: Sequence[Floats]) -> Floats:
-        return np.array(
-            [
-                self.structures[e.position].correlation(covariances[e.position][None])[0]  # type: ignore[attr-defined]
-                if e.row is None
-                else covariances[e.position][e.row, e.column]
-                for e in self.entries
-            ]
-        )
+        values = []
+        for entry in self.entries:
+            covariance = covariances[entry.position]
+            if entry.row is None:
+                values.append(self.structures[entry.position].correlations(covariance[None])[0, entry.correlation])
+            else:
+                values.append(covariance[entry.row, entry.column])
+        return np.array(values)
 
     def unpack(self, values: Floats, use_sqrt: bool = False) -> list[Floats]:
         """With `use_sqrt`, the values are those of Cholesky factors."""
@@ -122,16 +151,21 @@ class Layout:
             raise CrossedError(
                 f"Expected the {len(self.entries)} covariance parameters {self.labels}, not {len(values)}."
             )
+        triangles = [np.zeros((structure.size, structure.size)) for structure in self.structures]
+        correlations: list[list[float]] = [[] for _ in self.structures]
+        for entry, value in zip(self.entries, values, strict=True):
+            if entry.row is None:
+                correlations[entry.position].append(value)
+            else:
+                triangles[entry.position][entry.row, entry.column] = value
         covariances = []
-        for position, structure in enumerate(self.structures):
-            own = [(e, value) for e, value in zip(self.entries, values, strict=True) if e.position == position]
-            lower = np.zeros((structure.size, structure.size))
-            for entry, value in own[: -1 if isinstance(structure, OneCorrelation) else None]:
-                lower[entry.row, entry.column] = value
-            lower = lower[0, 0] * np.eye(structure.size) if structure.homogeneous else lower
+        for structure, lower, shared in zip(self.structures, triangles, correlations, strict=True):
+            # A variance that columns share is packed once, for the first of them.
+            columns = structure.variance_of_column
+            np.fill_diagonal(lower, columns.T @ columns @ lower.diagonal())
             covariance = lower @ lower.T if use_sqrt else lower + np.tril(lower, -1).T
-            if isinstance(structure, OneCorrelation):
-                covariance = structure.assemble(structure.variances(covariance[None]), np.array([own[-1][1]]))[0]
+            if shared:
+                covariance = structure.assemble(structure.variances(covariance[None]), np.array([shared]))[0]
             covariances.append(covariance)
         return covariances
 
@@ -139,21 +173,23 @@ class Layout:
         """The derivatives of the packed values (a row each), along a stack of changes to each term's covariance."""
         rows = []
         for entry in self.entries:
-            structure = self.structures[entry.position]
-            covariance, change = covariances[entry.position], directions[entry.position]
+            covariance = covariances[entry.position]
+            change = directions[entry.position]
             if entry.row is not None:
                 rows.append(change[:, entry.row, entry.column])
                 continue
-            i, j = structure.clearest_pair(covariance)  # type: ignore[attr-defined]
-            first, second = np.maximum(covariance.diagonal()[[i, j]], 1e-100)
-            sds = change[:, i, i] / first + change[:, j, j] / second
-            rows.append((change[:, i, j] - covariance[i, j] * sds / 2) / np.sqrt(first * second))
+            parameters = self.structures[entry.position].parameters(self.parts[entry.position].names, covariance)
+            shared = [parameter for parameter in parameters if parameter.kind == "correlation"][entry.correlation]
+            rows.append(_correlation_change(covariance, change, shared.row, shared.column))
         return np.array(rows)
 
 
+def _correlation_change(covariance: Floats, change: Floats, row: int, column: int) -> Floats:
+    first, second = np.maximum(covariance.diagonal()[[row, column]], 1e-100)
+    growth = change[:, row, row] / first + change[:, column, column] / second
+    return (change[:, row, column] - covariance[row, column] * growth / 2) / np.sqrt(first * second)
+
+
 def _distinct(labels: list[str]) -> list[str]:
-    return (
-        [label + "'" * labels[:index].count(label) for index, label in enumerate(labels)]
-        if len(set(labels)) < len(labels)
-        else labels
-    )
+    """With a prime added for each earlier use of a label."""
+    return [label + "'" * labels[:index].count(label) for index, label in enumerate(labels)]

@@ -132,7 +132,8 @@ def test_hypotheses_with_values_and_on_variances(result):
     z = (result.fe_params["x"] - 0.2) / result.bse_fe["x"]
     assert result.t_test("x = 0.2", use_t=False).pvalue == pytest.approx(2 * stats.norm.sf(abs(z)))
     assert result.wald_test(([0, 0, 0, 1], 0.2), use_f=False).statistic == pytest.approx(z**2)
-    assert result.t_test("subject: Intercept Var").pvalue == pytest.approx(result.pvalues["subject: Intercept Var"])
+    ratio = "subject: Intercept Var/scale"
+    assert result.t_test(ratio).pvalue == pytest.approx(result.pvalues[ratio])
     assert result.f_test("x = 0, 2 * x = 0").df_num == 1
 
 

@@ -44,7 +44,7 @@ def stock_fit(model, **options):
         return model.fit(start, method="bfgs", gtol=1e-9, **options)
 
 
-def assert_like_stock(ours, stock):
+def assert_like_stock(ours, stock, ratio_mark=""):
     assert type(ours) is MixedLMResultsWrapper
     assert isinstance(ours._results, MixedLMResults)
     assert isinstance(ours.model, MixedLM)
@@ -53,9 +53,10 @@ def assert_like_stock(ours, stock):
         found, expected = getattr(ours, name), getattr(stock, name)
         assert isinstance(found, pd.Series | pd.DataFrame) == isinstance(expected, pd.Series | pd.DataFrame), name
         assert_allclose(found, expected, rtol=1e-4, atol=1e-4, err_msg=name)
-        assert [list(axis) for axis in getattr(found, "axes", ())] == [
-            list(axis) for axis in getattr(expected, "axes", ())
-        ]
+        labels = [list(axis) for axis in getattr(expected, "axes", ())]
+        if name == "params" and ratio_mark:
+            labels[0][ours.k_fe :] = [label + ratio_mark for label in labels[0][ours.k_fe :]]
+        assert [list(axis) for axis in getattr(found, "axes", ())] == labels
     assert_allclose(ours.bse[ours.k_fe :], stock.bse[ours.k_fe :], rtol=2e-3)
     assert list(ours.random_effects) == list(stock.random_effects)
     for group, effects in stock.random_effects.items():
@@ -107,13 +108,15 @@ def test_the_crossed_idiom_is_the_crossed_model(data):
 def test_bars_and_stock_arguments_together(data):
     both = fit("y ~ x + (1 | item)", data, **CALLS["nested"])
     assert_same_fit(both, fit("y ~ x + (1 | item) + (x || subject) + (1 | subject:time)", data))
-    assert list(both.params.index[2:]) == ["item: Intercept Var", "subject: Intercept Var", "slope Var", "when Var"]
+    variances = ["item: Intercept", "subject: Intercept", "slope", "when"]
+    assert list(both.params.index[2:]) == [f"{name} Var/scale" for name in variances]
     assert (list(both.cov_re), len(both.vcomp)) == (["item: Intercept", "subject: Intercept"], 2)
     assert list(both.random_effects["subject", "s01"].index) == ["Intercept", "x"]
 
 
 def test_one_bar_term_has_stocks_layout(data):
-    assert_like_stock(fit("y ~ x + (x | subject)", data), stock_fit(smf.mixedlm("y ~ x", data, **CALLS["slopes"])))
+    stock = stock_fit(smf.mixedlm("y ~ x", data, **CALLS["slopes"]))
+    assert_like_stock(fit("y ~ x + (x | subject)", data), stock, ratio_mark="/scale")
 
 
 @pytest.mark.parametrize("reml", [True, False])
