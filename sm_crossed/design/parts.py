@@ -2,18 +2,18 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import replace
 
 import numpy as np
 
-from ..formula import INTERCEPT, RandomTerm, Term, quote, term_name
+from ..formula import INTERCEPT, STRUCTURE_RULES, RandomTerm, Term, quote, term_name
 from ..support import limits
 from ..support.arrays import Floats, Indices, Mask
 from ..support.basis import Basis, orthonormalise
 from ..support.errors import CrossedWarning, DataError, DataWarning, IdentifiabilityWarning, warn
 from ..support.record import record
 from . import components
-from .coding import Coding
+from .coding import Coding, choose_coding
 from .recipe import Grouping, RandomPart
 from .rows import Rows
 from .source import Component, Source
@@ -80,91 +80,138 @@ def grouping_of(rows: Rows, group: Term, name: str) -> tuple[Grouping, Indices]:
     return Grouping(name, group, tuple(part.levels for part in parts), cells), codes[:, None]
 
 
-@record
-class PartBuilder:
-    rows: Rows
-    values: Mapping[str, Values]
-    root_weights: Floats | None
-    _factors: dict[frozenset[str], tuple[Grouping, Indices]] = field(default_factory=dict)
-
-    def factor(self, request: Request) -> tuple[Grouping, Indices]:
+def groupings_of(requests: Sequence[Request], rows: Rows) -> dict[frozenset[str], tuple[Grouping, Indices]]:
+    """Each distinct factor and its rows' levels, by its set of variables."""
+    found: dict[frozenset[str], tuple[Grouping, Indices]] = {}
+    # A factor takes its name from its intercept's component.
+    for request in sorted(requests, key=lambda request: INTERCEPT not in request.term.terms):
         group = request.term.group
-        if frozenset(group) not in self._factors:
-            name = request.group_name or term_name(group)
-            while any(name == grouping.name for grouping, _ in self._factors.values()):
-                name += "_"
-            self._factors[frozenset(group)] = grouping_of(self.rows, group, name)
-        return self._factors[frozenset(group)]
+        if frozenset(group) in found:
+            continue
+        name = request.group_name or term_name(group)
+        while any(name == grouping.name for grouping, _ in found.values()):
+            name += "_"
+        found[frozenset(group)] = grouping_of(rows, group, name)
+    return found
 
-    def build(self, request: Request, coding: Coding) -> tuple[RandomPart, PartRows]:
-        term, (grouping, codes) = request.term, self.factor(request)
-        limits.require_at_most(len(coding.names), limits.RANDOM_COLUMNS, f"The random term {term}", "columns")
-        limits.require_memory(6.0 * len(codes) * len(coding.names), f"The term {term} has {len(coding.names)} columns.")
-        columns, basis = coding.matrix(self.values, len(codes)), None
-        # Two variances and one correlation are any 2 × 2 covariance, which can be whitened.
-        is_free = len(coding.names) == 2 and term.structure in ("cs", "ar1") and not term.homogeneous
-        structure = "us" if is_free else term.structure
-        if term.structure in ("cs", "ar1"):
-            _check_occasions(term, coding, self.values)
-        if structure == "ar1":
-            _check_order(coding, self.values)
-        if structure == "us" and len(coding.names) > 1:
-            basis = orthonormalise(columns, self.root_weights, lambda: coding.centred_shares(self.values))
-        kept = basis.kept if basis else np.flatnonzero(columns.any(axis=0))
-        if not len(kept):
-            raise DataError(f"The columns of {term} are zero in all the fitted rows. Remove the term.")
-        if len(kept) < len(coding.names):
-            dropped = examples([name for column, name in enumerate(coding.names) if column not in kept])
-            warn(
-                f"Dropped {dropped} from {term}: it is zero, or the term's other columns determine it.",
-                IdentifiabilityWarning,
-            )
-            columns = columns[:, kept]
-        names = tuple(coding.names[column] for column in kept)
-        part = RandomPart(
-            grouping, names, structure, term.homogeneous, term, coding, kept, request.origin, request.component
-        )
+
+def choose_part(request: Request, grouping: Grouping, values: Mapping[str, Values]) -> RandomPart:
+    """A random term with all of its columns."""
+    term = request.term
+    rule = STRUCTURE_RULES[term.structure]
+    coding = choose_coding(term.terms, values)
+    width = len(coding.names)
+    limits.require_at_most(width, limits.RANDOM_COLUMNS, f"The random term {term}", "columns")
+    if rule.patterned:
+        _check_occasions(term, coding, values)
+    # Two variances and one correlation are any 2 × 2 covariance, which can be whitened.
+    is_free = width == 2 and rule.patterned and not term.homogeneous
+    if rule.in_time and not is_free:
+        for name in coding.variables:
+            check_order(term.structure, name, values[name])
+    structure = "us" if is_free else term.structure
+    kept = np.arange(width)
+    return RandomPart(
+        grouping, coding.names, structure, term.homogeneous, term, coding, kept, request.origin, request.component
+    )
+
+
+def assemble_part(
+    part: RandomPart, codes: Indices, values: Mapping[str, Values], root_weights: Floats | None
+) -> tuple[RandomPart, PartRows]:
+    """A term's columns on these rows. It loses those that are zero, or that its other columns determine."""
+    coding = part.coding
+    assert coding is not None
+    limits.require_memory(6.0 * len(codes) * len(coding.names), f"The term {part} has {len(coding.names)} columns.")
+    columns = coding.matrix(values, len(codes))
+    if len(part.kept) < len(coding.names):
+        columns = columns[:, part.kept]
+    usable, basis = usable_columns(part, columns, values, root_weights)
+    if not len(usable):
+        raise DataError(f"The columns of {part} are zero in all the fitted rows. Remove the term.")
+    if len(usable) == len(part.names):
         return part, PartRows(codes, columns, basis)
+    dropped = examples([name for column, name in enumerate(part.names) if column not in usable])
+    warn(
+        f"Dropped {dropped} from {part}: it is zero, or the term's other columns determine it.", IdentifiabilityWarning
+    )
+    smaller = replace(part, names=tuple(part.names[column] for column in usable), kept=part.kept[usable])
+    return smaller, PartRows(codes, columns[:, usable], basis)
+
+
+def usable_columns(
+    part: RandomPart, columns: Floats, values: Mapping[str, Values], root_weights: Floats | None
+) -> tuple[Indices, Basis | None]:
+    """Which of a term's columns these rows determine, and their basis if they are freely correlated."""
+    coding = part.coding
+    if coding is None:
+        return np.arange(1), None
+    if part.structure == "us" and len(part.names) > 1:
+        basis = orthonormalise(columns, root_weights, lambda: coding.centred_shares(values)[part.kept])
+        return basis.kept, basis
+    return np.flatnonzero(columns.any(axis=0)), None
 
 
 def _check_occasions(term: RandomTerm, coding: Coding, values: Mapping[str, Values]) -> None:
     has_factor = any(isinstance(values[name], Labels) for name in coding.variables)
     if len(coding.names) == 1:
         cause = "has one column, and so no correlation"
-    elif term.structure == "ar1" and has_factor and INTERCEPT in term.terms:
+    elif STRUCTURE_RULES[term.structure].in_time and has_factor and INTERCEPT in term.terms:
         cause = "takes the intercept and each contrast for a point in time"
     else:
         return
     warn(f"{term} {cause}. For an effect at each time, write 0 + factor(time) before the bar.", CrossedWarning)
 
 
-def _check_order(coding: Coding, values: Mapping[str, Values]) -> None:
-    """In `ar1` the order of the levels is the model, and text sorts "10" before "2"."""
-    for name in coding.variables:
-        if isinstance(labels := values[name], Labels) and not labels.categorical and labels.levels.dtype.kind == "O":
-            texts = [*map(str, labels.levels)]
-            padded = [re.sub(r"\d+", lambda digits: digits[0].zfill(20), text) for text in texts]
-            if padded != sorted(padded):
-                order = f"ar1 takes the levels of {name} in the order {examples(texts)}."
-                warn(f"{order} For another, make the column a Categorical, or use numbers with C().", DataWarning)
+def check_order(structure: str, name: str, values: Values) -> None:
+    """In a structure over time the order of the levels is the model, and text sorts "10" before "2"."""
+    if not isinstance(values, Labels) or values.categorical or values.levels.dtype.kind != "O":
+        return
+    texts = [str(level) for level in values.levels]
+    padded = [re.sub(r"\d+", lambda digits: digits[0].zfill(20), text) for text in texts]
+    for place in range(len(texts) - 1):
+        if padded[place] > padded[place + 1]:
+            warn(
+                f"{structure} takes the levels of {name} in the order {examples(texts)}, which puts {texts[place]!r} "
+                f"before {texts[place + 1]!r}. For another, make the column a Categorical, or use numbers with C().",
+                DataWarning,
+            )
+            return
 
 
-def check_levels(part: RandomPart, rows: int, has_components: bool) -> None:
-    levels, name = len(part.grouping), part.grouping.name
-    if levels == 1 and part.term and not (has_components and part.origin != "bar"):
-        raise DataError(
-            f"The grouping factor {name!r} has one level, {part.grouping.labels.tolist()[0]!r}, and so no variance."
-        )
-    if levels == rows and part.term and INTERCEPT in part.term.terms:
+def check_levels(part: RandomPart, rows: int, source: Source) -> None:
+    """Refuse a term whose variances no data of this shape could give."""
+    if part.term is None:
+        return
+    levels = len(part.grouping)
+    name = part.grouping.name
+    beside_components = part.origin != "bar" and bool(source.vc_formula or source.components)
+    if levels == 1 and not beside_components:
+        level = part.grouping.labels.tolist()[0]
+        raise DataError(f"The grouping factor {name!r} has one level, {level!r}, and so no variance.")
+    if source.family is not None:
+        return  # Only some families have a residual variance.
+    if levels == rows and INTERCEPT in part.term.terms:
         raise DataError(
             f"The grouping factor {name!r} has one row for each level, so its variance cannot be told from the "
             "residual's. Remove the term, or fit the data before they were averaged."
         )
-    if part.origin == "bar" and levels * (len(part.names) if part.structure == "us" else 1) >= rows:
+    correlated_effects = levels * len(part.names) if part.structure == "us" else levels
+    if part.origin == "bar" and correlated_effects >= rows:
         raise DataError(
             f"{part} has {levels * len(part.names):,} random effects for {rows:,} rows, so its variances cannot be "
-            "told from the residual's. Remove a slope, or drop the correlations with ||."
+            f"told from the residual's. {_advice_for_too_many(part)}"
         )
+
+
+def _advice_for_too_many(part: RandomPart) -> str:
+    assert part.term is not None and part.coding is not None
+    variables = part.coding.variables
+    has_factor = any(contrast is not None for block in part.coding.blocks for contrast in block.contrasts)
+    if len(variables) == 1 and has_factor:
+        structure = f"us({variables[0]} | {':'.join(part.term.group)})"
+        return f"For repeated measures with one row a visit, remove the term and pass residual={structure!r}."
+    return "Remove a slope, or drop the correlations with ||."
 
 
 def with_columns(part: RandomPart, rows: PartRows, kept: Mask) -> tuple[RandomPart, PartRows]:

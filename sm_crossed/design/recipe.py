@@ -1,6 +1,7 @@
 """Everything about a model's columns that outlives its rows, and that codes new data the way the fit did."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import field
 from functools import cached_property, reduce
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 import patsy
 
-from ..formula import Formula, RandomTerm, Term, variable_name
+from ..formula import Formula, RandomTerm, ResidualTerm, Term, term_name, variable_name
 from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, DataError
 from ..support.record import record
@@ -51,6 +52,7 @@ class RandomPart:
     """One random term. `origin` is "bar", "re" (for `re_formula`) or "vc" (for the variance `component`).
 
     A component with arbitrary columns has no `term` or `coding`: each of its columns is a level of its `grouping`.
+    With `shares_variances`, the uncorrelated columns of each of the formula's terms have one variance.
     """
 
     grouping: Grouping
@@ -62,14 +64,85 @@ class RandomPart:
     kept: Indices
     origin: str = "bar"
     component: str = ""
+    shares_variances: bool = False
 
     @property
     def owners(self) -> list[Term]:
         """The term that each kept column belongs to."""
         return self.coding.owners(self.kept) if self.coding else []
 
+    @property
+    def variance_index(self) -> tuple[int, ...] | None:
+        """The number of each column's variance, if some of a formula term's columns share one."""
+        terms = list(dict.fromkeys(self.owners))
+        if not self.shares_variances or len(terms) == len(self.names):
+            return None
+        return tuple(terms.index(owner) for owner in self.owners)
+
+    @property
+    def variance_names(self) -> tuple[str, ...]:
+        """A name for each variance in `variance_index`: its column's, or its term's if it has several columns."""
+        if self.variance_index is None:
+            return self.names
+        owners = self.owners
+        return tuple(
+            term_name(term) if owners.count(term) > 1 else self.names[owners.index(term)]
+            for term in dict.fromkeys(owners)
+        )
+
     def __str__(self) -> str:
         return f"the variance component {self.component!r}" if self.component else str(self.term)
+
+
+@record
+class Submodel:
+    """A linear predictor beside the mean's, such as that of the dispersion. It has the `kept` columns of `coding`."""
+
+    coding: Coding
+    kept: Indices
+    null_space: Floats
+    offsets: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return [self.coding.names[column] for column in self.kept]
+
+
+@record
+class Residual:
+    """Which residuals are correlated: those of each of the `ids`, with other parameters for each level of `by`.
+
+    `times` (visits,) has the place of each of the `visits`: its value if the variable `is_numeric`, or else its
+    position among the declared levels.
+    """
+
+    term: ResidualTerm
+    ids: Grouping
+    visits: pd.Index
+    times: Floats
+    is_numeric: bool
+    by: Grouping | None
+
+    @property
+    def structure(self) -> str:
+        return self.term.structure
+
+    @property
+    def homogeneous(self) -> bool:
+        return self.term.homogeneous
+
+    def __str__(self) -> str:
+        return str(self.term)
+
+
+@record
+class ResidualRows:
+    """Each row's code among the `ids`, the `visits` and the levels of `by` (0 without one), and its time."""
+
+    ids: Indices
+    visits: Indices
+    times: Floats
+    by: Indices
 
 
 @record
@@ -77,6 +150,8 @@ class Recipe:
     """`fixed` codes all the columns, of which the fit has those `kept`; `null_space` is what that leaves unknown.
 
     `levels` has those of each categorical predictor. `weights` and `offset` name the columns of those arguments.
+    `response_form` is "numbers", "boolean", "text", "categorical" or "pair"; labels have `response_levels`.
+    With thresholds, `fixed` has an intercept that is not kept.
     """
 
     formula: Formula
@@ -89,6 +164,18 @@ class Recipe:
     weights: str | None
     offset: str | None
     parts: tuple[RandomPart, ...]
+    family: str | None = None
+    link: str | None = None
+    fixed_dispersion: float | None = None
+    response_form: str = "numbers"
+    response_levels: pd.Index | None = None
+    submodels: dict[str, Submodel] = field(default_factory=dict)
+    residual: Residual | None = None
+
+    @property
+    def has_thresholds(self) -> bool:
+        """Whether thresholds between the response's categories take the intercept's place."""
+        return self.family == "ordinal"
 
     @cached_property
     def names(self) -> list[str]:
@@ -101,7 +188,9 @@ class Recipe:
 
     @property
     def dropped(self) -> list[str]:
-        return [name for column, name in enumerate(self.fixed.names) if column not in self.kept]
+        """The columns that the earlier ones determine."""
+        columns = np.arange(1 if self.has_thresholds else 0, len(self.fixed.names))
+        return [self.fixed.names[column] for column in np.setdiff1d(columns, self.kept)]
 
     @property
     def has_offset(self) -> bool:
@@ -146,7 +235,41 @@ class Recipe:
 
     def offsets(self, table: Table) -> Floats:
         """The sum of the formula's `offset()` terms."""
-        return sum((v[:, 0] for v in self.values(self.formula.offsets, table).values()), np.zeros(len(table)))  # type: ignore[misc]
+        return self._sum(self.formula.offsets, table)
+
+    def _sum(self, names: Iterable[str], table: Table) -> Floats:
+        total = np.zeros(len(table))
+        for name in names:
+            total += self._numbers(name, table, "An offset")
+        return total
+
+    def _numbers(self, name: str, table: Table, role: str) -> Floats:
+        variable = self.variables[name]
+        return as_numbers(variable.name, replay(variable, table, self.scope), role)[:, 0]
+
+    def submodel_columns(self, name: str, table: Table) -> tuple[Floats, Floats]:
+        """A submodel's kept columns (rows, columns) and its offset (rows,). A row that is not estimable is NaN."""
+        submodel = self.submodels[name]
+        columns = self.columns(submodel.coding, table)
+        columns[~_estimable(columns, submodel.null_space)] = np.nan
+        return columns[:, submodel.kept], self._sum(submodel.offsets, table)
+
+    def residual_rows(self, table: Table) -> ResidualRows:
+        """New rows' places in the residual structure. A code is -1 for a missing value, and -2 for an unseen one.
+
+        A numeric time keeps its value even if the fit has not seen it. Any other unknown time is NaN.
+        """
+        residual = self.residual
+        assert residual is not None
+        if residual.is_numeric:
+            times = self._numbers(residual.term.time, table, "The time")
+            visits, _ = as_labels(times).recoded(residual.visits)
+        else:
+            found = replay(self.variables[residual.term.time], table, self.scope)
+            visits, _ = as_labels(found).recoded(residual.visits)
+            times = np.where(visits < 0, np.nan, residual.times[np.maximum(visits, 0)])
+        by = np.zeros(len(table), dtype=int) if residual.by is None else self.level_codes(residual.by, table)
+        return ResidualRows(self.level_codes(residual.ids, table), visits, times, by)
 
     def level_codes(self, grouping: Grouping, table: Table) -> Indices:
         """Each new row's level: -1 where a value is missing, and -2 where the fit has not seen it."""
@@ -160,8 +283,7 @@ class Recipe:
 
     def estimable(self, rows: Floats) -> Any:
         """Which combinations of all the fixed columns the data determine."""
-        slack = 1e-6 * (abs(rows) @ abs(self.null_space)) + 1e-12 * abs(rows).max(axis=1, keepdims=True, initial=0)
-        return ~(abs(rows @ self.null_space) > slack).any(axis=1)
+        return _estimable(rows, self.null_space)
 
     def patsy_formula(self, given: str) -> str:
         """The response and fixed part, spelled so that patsy reads the same columns."""
@@ -174,3 +296,9 @@ class Recipe:
             return pd.Categorical.from_codes(values.codes, values.levels) if isinstance(values, Labels) else values
 
         return design_info(self.fixed, self.kept, self.levels, evaluate)
+
+
+def _estimable(rows: Floats, null_space: Floats) -> Any:
+    sizes = abs(rows)
+    slack = 1e-6 * (sizes @ abs(null_space)) + 1e-12 * sizes.max(axis=1, keepdims=True, initial=0)
+    return ~(abs(rows @ null_space) > slack).any(axis=1)

@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import field, replace
 from typing import Any
 
@@ -38,6 +39,10 @@ class Source:
     replicate has `simulated` values in place of its response.
     A model whose `origin` is "arrays" or "frames" has a generated formula.
     Its `re_names` label `exog_re`, and `components` hold its `exog_vc`.
+
+    `family`, `link` and `fixed_dispersion` are those of a generalised model. `submodels` has the formula of any
+    "dispersion", "zero_inflation" or "hurdle". Unless it `has_response`, the table need not hold one.
+    It `is_outdated` if its design was given levels or columns that the formula and the table do not describe.
     """
 
     formula: str
@@ -56,6 +61,19 @@ class Source:
     re_names: tuple[str, ...] | None = None
     components: dict[str, Component] = field(default_factory=dict)
     origin: str = "formula"
+    family: str | None = None
+    link: str | None = None
+    fixed_dispersion: float | None = None
+    submodels: dict[str, str] = field(default_factory=dict)
+    residual: str | None = None
+    contrasts: str | Mapping[str, Any] | None = None
+    has_response: bool = True
+    is_outdated: bool = False
+
+    @property
+    def is_plain_linear(self) -> bool:
+        """Whether the residuals are normal and independent, with one variance."""
+        return self.family is None and self.residual is None and not self.submodels
 
     @property
     def group_name(self) -> str:
@@ -92,6 +110,14 @@ def source_of(
     vc_formula: Mapping[str, str] | None = None,
     subset: Any = None,
     missing: str = "drop",
+    *,
+    family: str | None = None,
+    link: str | None = None,
+    fixed_dispersion: float | None = None,
+    submodels: Mapping[str, str | None] | None = None,
+    residual: str | None = None,
+    contrasts: str | Mapping[str, Any] | None = None,
+    has_response: bool = True,
 ) -> Source:
     """`vectors` has the `groups`, `weights` and `offset` arguments: each None, a column's name, or a vector."""
     if missing not in ("drop", "raise", "none"):
@@ -107,10 +133,22 @@ def source_of(
             columns[argument] = values if isinstance(values, str) else SUPPLIED[argument]
             if not isinstance(values, str):
                 table.add(SUPPLIED[argument], values, argument)
-    rows = None if subset is None else table.positions(subset)
-    components = dict(sorted((vc_formula or {}).items()))
     return Source(
-        formula, table, outside, re_formula=re_formula, vc_formula=components, missing=missing, subset=rows, **columns
+        formula,
+        table,
+        outside,
+        re_formula=re_formula,
+        vc_formula=dict(sorted((vc_formula or {}).items())),
+        missing=missing,
+        subset=None if subset is None else table.positions(subset),
+        family=family,
+        link=link,
+        fixed_dispersion=fixed_dispersion,
+        submodels={name: text for name, text in (submodels or {}).items() if text is not None},
+        residual=residual,
+        contrasts=deepcopy(contrasts),
+        has_response=has_response,
+        **columns,
     )
 
 

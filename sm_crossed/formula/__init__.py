@@ -1,15 +1,20 @@
 """Text to terms and back. Nothing here sees the data."""
 
-from .parser import parse, parse_terms
-from .terms import INTERCEPT, Formula, RandomTerm, Term, term_name, variable_name, variables_of
+from .parser import parse, parse_residual, parse_submodel, parse_terms
+from .structures import STRUCTURE_RULES
+from .terms import INTERCEPT, Formula, RandomTerm, ResidualTerm, Term, term_name, variable_name, variables_of
 from .tokens import quote
 
 __all__ = [
     "INTERCEPT",
+    "STRUCTURE_RULES",
     "Formula",
     "RandomTerm",
+    "ResidualTerm",
     "Term",
     "parse",
+    "parse_residual",
+    "parse_submodel",
     "parse_terms",
     "quote",
     "term_name",

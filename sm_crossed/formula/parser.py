@@ -1,17 +1,20 @@
 """Read lme4's formula language."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 from ..support import limits
 from ..support.errors import CrossedWarning, FormulaError, warn
 from . import algebra
 from .algebra import Sum
-from .terms import INTERCEPT, Formula, RandomTerm, Term
+from .structures import EFFECT_STRUCTURES, RESIDUAL_STRUCTURES, STRUCTURE_RULES
+from .terms import INTERCEPT, Formula, RandomTerm, ResidualTerm, Term
 from .tokens import Token, closing_brackets, fault, spell, tokenise
 
 _BARS = ("|", "||")
 _COMPARISONS = ("<", ">", "<=", ">=", "==", "!=")
 _TRUTH = {"TRUE": True, "T": True, "True": True, "FALSE": False, "F": False, "False": False}
+_OPTION_FORMS = {"hom": "hom = TRUE or hom = FALSE", "by": "by = factor"}
 # From the loosest binding to the tightest, between + and ^.
 _PRODUCTS: tuple[dict[str, Callable[[Sum, Sum], Sum]], ...] = (
     {"*": algebra.cross, "/": algebra.nest},
@@ -44,11 +47,27 @@ def parse_grouped(text: str) -> tuple[Formula, Term]:
 
 def parse_terms(text: str) -> tuple[Term, ...]:
     """Parse a formula that has no response and no random terms, such as a `re_formula`."""
-    parser = _Parser(text, None)
-    right = parser.sum(int(text.lstrip().startswith("~")), len(parser.tokens))
+    right = _Parser(text, None).one_sided()
     if not right.is_plain:
         raise FormulaError(f"Random terms and offsets belong in the main formula, not in {text!r}.")
     return right.all_terms
+
+
+def parse_submodel(name: str, text: str) -> tuple[tuple[Term, ...], tuple[str, ...]]:
+    """The terms and offsets of a one-sided formula, such as that of the argument `dispersion`."""
+    if not isinstance(text, str):
+        raise FormulaError(f"{name} must be a one-sided formula such as '~ 1' or '~ x', not {text!r}.")
+    right = _Parser(text, None).one_sided()
+    if right.random:
+        raise FormulaError(f"{name} takes fixed effects and offsets only, not {right.random[0]}.")
+    return right.all_terms, right.offsets
+
+
+def parse_residual(text: str) -> ResidualTerm:
+    """Parse a residual structure, such as `us(visit | id, by = arm)`."""
+    if not isinstance(text, str):
+        raise FormulaError(f"residual must be a string such as 'us(visit | id)', not {text!r}.")
+    return _Parser(text, None).residual()
 
 
 class _Parser:
@@ -172,10 +191,12 @@ class _Parser:
         if self.closing.get(start + 1) == stop - 1 and self.tokens[start + 1].text == "(":
             if first.text == "offset":
                 return Sum(offsets=(spell(self.tokens[start:stop]),))
-            if first.text in ("us", "diag", "cs", "ar1") and self.find(_BARS, start + 2, stop - 1):
+            if first.text in STRUCTURE_RULES and self.find(_BARS, start + 2, stop - 1):
                 return self.structured(start, stop)
             if self.find(_BARS, start + 2, stop - 1) and self.tokens[start + 2].text in ("0", "1"):
-                message = "Put a + before this random term, or use one of the structures us, diag, cs and ar1."
+                message = (
+                    f"Put a + before this random term, or use one of the structures {', '.join(EFFECT_STRUCTURES)}."
+                )
                 raise self.fault(start + 1, message)
         return Sum(((spell(self.tokens[start:stop]),),))
 
@@ -201,13 +222,66 @@ class _Parser:
             return Sum(((spell(self.tokens[start:stop]),),))
         return self.sum(start + 1, stop - 1)
 
+    def one_sided(self) -> Sum:
+        tildes = self.find(("~",), 0, len(self.tokens))
+        if tildes not in ([], [0]):
+            raise self.fault(tildes[-1], "This formula takes no response. Start it with the ~.")
+        return self.sum(len(tildes), len(self.tokens))
+
     def structured(self, start: int, stop: int) -> Sum:
-        name, end = self.tokens[start].text, [*self.find((",",), start + 2, stop - 1), stop - 1][0]
-        option = [token.text for token in self.tokens[end + 1 : stop - 1]]
-        homogeneous = _TRUTH.get(option[2]) if option[:2] == ["hom", "="] and len(option) == 3 else None
-        if end < stop - 1 and (homogeneous is None or (homogeneous and name == "us")):
-            raise self.fault(end + 1, "The only option is hom = TRUE or hom = FALSE, in diag, cs and ar1.")
-        return self.random(start + 2, end, name, name == "ar1" if homogeneous is None else homogeneous)
+        name = self.tokens[start].text
+        if name not in EFFECT_STRUCTURES:
+            raise self.fault(start, f"{name}() is a structure for the residuals. Pass it as residual='{name}(...)'.")
+        end, options = self.options(start + 2, stop - 1, ("hom",))
+        return self.random(start + 2, end, name, self.homogeneous(name, options))
+
+    def residual(self) -> ResidualTerm:
+        stop = len(self.tokens)
+        start = 1 if stop and self.tokens[0].text == "~" else 0
+        if self.closing.get(start + 1) != stop - 1 or self.tokens[start].text not in RESIDUAL_STRUCTURES:
+            names = ", ".join(RESIDUAL_STRUCTURES)
+            advice = "For unequal variances alone, use dispersion='~ visit'."
+            raise self.fault(start, f"residual takes one of the structures {names}, as in us(visit | id). {advice}")
+        name = self.tokens[start].text
+        end, options = self.options(start + 2, stop - 1, ("hom", "by"))
+        bars = self.find(_BARS, start + 2, end)
+        if len(bars) != 1 or self.tokens[bars[0]].text != "|":
+            raise self.fault(start + 2, f"Give the time, one bar and the subject, as in {name}(visit | id).")
+        time = self.one_term(start + 2, bars[0], "Before the bar, name the one variable that holds the visit or time.")
+        if len(time) > 1:
+            raise self.fault(start + 2, "The time must be one variable. To combine two, write interaction(a, b).")
+        group = self.one_term(bars[0] + 1, end, "After the bar, give one grouping factor: id, or site:id.")
+        by = self.one_term(*options["by"], "by takes one factor: arm, or arm:sex.") if "by" in options else ()
+        return ResidualTerm(name, time[0], group, self.homogeneous(name, options), by)
+
+    def one_term(self, start: int, stop: int, message: str) -> Term:
+        found = self.sum(start, stop)
+        if len(found.terms) != 1 or not found.is_plain:
+            raise self.fault(start, message)
+        return found.terms[0]
+
+    def options(self, start: int, stop: int, allowed: tuple[str, ...]) -> tuple[int, dict[str, tuple[int, int]]]:
+        """Where a call's first argument ends, and where the value of each `name = value` after it starts and stops."""
+        ends = [*self.find((",",), start, stop), stop]
+        options: dict[str, tuple[int, int]] = {}
+        for comma, end in pairwise(ends):
+            name = self.tokens[comma + 1].text
+            if name not in allowed or name in options or self.tokens[comma + 2].text != "=":
+                forms = " and ".join(_OPTION_FORMS[option] for option in allowed)
+                raise self.fault(comma + 1, f"The only option{'s are' if allowed[1:] else ' is'} {forms}.")
+            options[name] = (comma + 3, end)
+        return ends[0], options
+
+    def homogeneous(self, structure: str, options: dict[str, tuple[int, int]]) -> bool:
+        allowed = STRUCTURE_RULES[structure].homogeneous
+        if "hom" not in options:
+            return allowed[0]
+        start, stop = options["hom"]
+        value = _TRUTH.get(self.tokens[start].text) if stop == start + 1 else None
+        if value is None or value not in allowed:
+            choices = " or ".join(f"hom = {str(choice).upper()}" for choice in allowed)
+            raise self.fault(start - 2, f"The only option is {choices} in {structure}().")
+        return value
 
     def random(self, start: int, stop: int, structure: str | None, homogeneous: bool) -> Sum:
         bar, *others = self.find(_BARS, start, stop)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+from .structures import STRUCTURE_RULES
 from .tokens import closing_brackets, tokenise, unquote
 
 Term = tuple[str, ...]
@@ -40,8 +41,7 @@ class RandomTerm:
         effects, group = " + ".join(terms_text(self.terms)), ":".join(self.group)
         if self.structure in ("us", "diag") and not self.homogeneous:
             return f"({effects} {'|' if self.structure == 'us' else '||'} {group})"
-        option = "" if self.homogeneous == (self.structure == "ar1") else f", hom = {str(self.homogeneous).upper()}"
-        return f"{self.structure}({effects} | {group}{option})"
+        return f"{self.structure}({effects} | {group}{_hom_text(self.structure, self.homogeneous)})"
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -51,6 +51,32 @@ class RandomTerm:
 
     def without(self, term: Term) -> "RandomTerm":
         return replace(self, terms=tuple(other for other in self.terms if set(other) != set(term)))
+
+
+@dataclass(frozen=True)
+class ResidualTerm:
+    """`structure(time | group, hom = homogeneous, by = by)`. Without the last option, `by` is empty."""
+
+    structure: str
+    time: str
+    group: Term
+    homogeneous: bool
+    by: Term = ()
+
+    def __str__(self) -> str:
+        options = _hom_text(self.structure, self.homogeneous)
+        if self.by:
+            options += f", by = {':'.join(self.by)}"
+        return f"{self.structure}({self.time} | {':'.join(self.group)}{options})"
+
+    @property
+    def variables(self) -> list[str]:
+        return variables_of([(self.time,), self.group, self.by])
+
+
+def _hom_text(structure: str, homogeneous: bool) -> str:
+    default = STRUCTURE_RULES[structure].homogeneous[0]
+    return "" if homogeneous == default else f", hom = {str(homogeneous).upper()}"
 
 
 @dataclass(frozen=True)

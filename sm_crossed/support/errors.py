@@ -1,6 +1,10 @@
 """The package's errors and warnings."""
 
 import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
 
 from statsmodels.tools import sm_exceptions
 
@@ -43,7 +47,37 @@ class IdentifiabilityWarning(CrossedWarning):
     """The data cannot determine a coefficient, a variance or a prediction."""
 
 
+class Note(NamedTuple):
+    """A warning that has not been issued yet."""
+
+    message: str
+    category: type[Warning]
+
+
+_notes: ContextVar[list[Note] | None] = ContextVar("notes", default=None)
+
+
+@contextmanager
+def collected_notes() -> Iterator[list[Note]]:
+    """Gather this thread's calls of `warn` in a list. Python's own filters, which all threads share, are untouched."""
+    notes: list[Note] = []
+    token = _notes.set(notes)
+    try:
+        yield notes
+    finally:
+        _notes.reset(token)
+
+
+def issue(notes: Iterable[Note]) -> None:
+    for note in notes:
+        warn(note.message, note.category)
+
+
 def warn(message: str, category: type[Warning]) -> None:
     """Issue a warning that points at the caller's own line, however deep in the package it arises."""
+    notes = _notes.get()
+    if notes is not None:
+        notes.append(Note(message, category))
+        return
     depth, _ = next(outside_frames(), (1, None))
     warnings.warn(message, category, stacklevel=depth)
