@@ -9,6 +9,7 @@ Every array has a leading batch axis.
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from ..algebra.pattern import ScaledTerm
 from ..covariance import Structure
 from ..support.arrays import Floats
 from ..support.record import record
-from .trust_region import Local
+from .trust_region import Local, Objective
 
 # A variance this small beside its sampling noise costs no likelihood to drop.
 NEGLIGIBLE = 1e-9
@@ -114,6 +115,13 @@ class Space:
     def snap(self, states: Floats) -> Floats:
         """The states with each negligible variance set to zero."""
         return self.by_block(states, lambda block, own: block.structure.snap(own, NEGLIGIBLE * block.noise))
+
+
+class SpaceObjective(Objective, Protocol):
+    """A deviance whose states are those of a `Space`."""
+
+    @property
+    def space(self) -> Space: ...
 
 
 class Charts:

@@ -1,9 +1,12 @@
 """The shared parameter space, on an objective whose optimum is known: a normal sample's deviance."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 from sm_crossed.covariance import structure_named
+from sm_crossed.optimise.held import HeldCorrelation, HeldExponential, HeldLinear, HeldSD
+from sm_crossed.optimise.profile import ConstrainedProfile
 from sm_crossed.optimise.space import Charts, Space
 from sm_crossed.optimise.trust_region import minimise
 
@@ -58,3 +61,37 @@ def test_blocks_and_unbounded_parameters_reach_their_closed_forms():
     assert found.certified[0]
     assert_allclose(objective.space.covariance(found.states)[0], expected, atol=1e-6)
     assert_allclose(objective.space.rest(found.states)[0], rows.mean(axis=0), atol=1e-6)
+
+
+@pytest.mark.parametrize("thorough", [False, True])
+def test_profiles_equal_their_closed_forms(thorough):
+    rows = sample(3)
+    count = len(rows)
+    objective = NormalSample(rows, [structure_named("us", 3, False)])
+    found = objective.fitted()
+    space = objective.space
+    held = [
+        HeldSD(space, 0, 1),
+        HeldCorrelation(space, 0, 2, 0),
+        HeldLinear(space, [1, -1, 0]),
+        HeldExponential(space, [0, 0, 1], unit=2),
+    ]
+
+    def rises(sd, rho, difference, exponential):
+        ratio = rows[:, 1].var() / sd**2
+        observed = np.corrcoef(rows.T)[2, 0]
+        differences = rows[:, 0] - rows[:, 1]
+        return count * np.array(
+            [
+                ratio - np.log(ratio) - 1,
+                np.log((1 - rho * observed) ** 2 / (1 - rho**2) / (1 - observed**2)),
+                np.log1p((differences.mean() - difference) ** 2 / differences.var()),
+                np.log1p((rows[:, 2].mean() - np.log(exponential / 2)) ** 2 / rows[:, 2].var()),
+            ]
+        )
+
+    targets = np.array([0.9, -0.2, 0.7, 9.0])
+    profile = ConstrainedProfile(objective, found.states, found.value[0], held)
+    found_rises, slopes = profile.point(np.arange(4), targets, thorough)
+    assert_allclose(found_rises, rises(*targets), atol=1e-6)
+    assert_allclose(slopes, (rises(*targets + 1e-6) - rises(*targets - 1e-6)) / 2e-6, rtol=1e-3)

@@ -1,0 +1,159 @@
+"""Points on a profile: an objective's least value with one quantity held at a target."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..support.arrays import Floats, Indices
+from .held import Held
+from .search import scattered_starts
+from .space import Charts, Space, SpaceObjective
+from .trust_region import Local, minimise
+
+MOST_STEPS = 80
+OTHER_STARTS = 10
+# A point short of its minimum would make an interval too narrow, so it counts as not found.
+MOST_GAIN_LEFT = 1e-3
+# A variance of zero cannot be scaled to a target, so a search starts this share of its noise inside.
+CLEARANCE = 1e-3
+
+
+class Profile(ABC):
+    """`count` profiles through one `optimum` (1 × state), at which the objective has its least `value`.
+
+    Each member starts from its last point that rose by less than `highest_start`.
+    """
+
+    tolerance = 1e-7
+
+    def __init__(self, space: Space, optimum: Floats, value: float, count: int, highest_start: float) -> None:
+        self.space = space
+        self.optimum = optimum
+        self.value = value
+        self.highest_start = highest_start
+        self.states = np.repeat(optimum, count, axis=0)
+
+    @abstractmethod
+    def constrained(self, states: Floats, members: Indices, targets: Floats, exact: bool) -> tuple[Local, Floats]:
+        """The quadratic model along each member's constraint, and the objective's slope in its target."""
+
+    def on_target(self, states: Floats, members: Indices, targets: Floats) -> Floats:
+        """The nearest states that meet the constraints."""
+        return states
+
+    def point(self, members: Indices, targets: Floats, thorough: bool = False) -> tuple[Floats, Floats]:
+        """The rise in the objective, and its slope in the target. With `thorough`, the best of several starts.
+
+        The rise is infinite where no minimum was found.
+        """
+        values, slopes, states = _Search(self, members, targets).run(self.states[members])
+        for start in scattered_starts(self.space, self.optimum, OTHER_STARTS) if thorough else ():
+            starts = np.tile(start, (len(members), 1))
+            other_values, other_slopes, other_states = _Search(self, members, targets).run(starts)
+            better = other_values < values
+            values[better] = other_values[better]
+            slopes[better] = other_slopes[better]
+            states[better] = other_states[better]
+        rises = values - self.value
+        # A point far out may lie on another branch, which a search from there would never leave.
+        kept = rises < self.highest_start
+        self.states[members[kept]] = states[kept]
+        return rises, slopes
+
+
+class _Search:
+    """The objective of some of a profile's members, at their targets."""
+
+    def __init__(self, profile: Profile, members: Indices, targets: Floats) -> None:
+        self.profile = profile
+        self.tolerance = profile.tolerance
+        self.members = members
+        self.targets = targets
+        # Each member's least value so far, and the slope there.
+        self.least = np.full(len(members), np.inf)
+        self.slopes = np.full(len(members), np.nan)
+
+    def run(self, starts: Floats) -> tuple[Floats, Floats, Floats]:
+        """The least values, their slopes in the targets, and their states."""
+        with np.errstate(all="ignore"):
+            starts = self.profile.on_target(self.profile.space.inside(starts, CLEARANCE), self.members, self.targets)
+        found = minimise(self, starts, most_steps=MOST_STEPS)
+        return np.where(found.gain < MOST_GAIN_LEFT, found.value, np.inf), self.slopes, found.states
+
+    def local(self, states: Floats, members: Indices, exact: bool) -> Local:
+        local, slopes = self.profile.constrained(states, self.members[members], self.targets[members], exact)
+        better = local.value < self.least[members] + 10 * local.rounding
+        self.least[members[better]] = local.value[better]
+        self.slopes[members[better]] = slopes[better]
+        return local
+
+    def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
+        moved = self.profile.space.move(states, steps)
+        return self.profile.on_target(moved, self.members[members], self.targets[members])
+
+
+class ConstrainedProfile(Profile):
+    """For any objective with one response: Newton's method along the constraint, each step brought back onto it.
+
+    Member i holds the quantity `held[i]`. The objective is evaluated on batches whose `members` are all 0.
+    """
+
+    def __init__(
+        self,
+        objective: SpaceObjective,
+        optimum: Floats,
+        value: float,
+        held: Sequence[Held],
+        highest_start: float = np.inf,
+    ) -> None:
+        super().__init__(objective.space, optimum, value, len(held), highest_start)
+        self.objective = objective
+        self.held = held
+        self.functionals = np.array([one.functionals for one in held])  # members × 3 × width × width
+        self.weights = np.array([one.weights for one in held])  # members × unbounded
+
+    def on_target(self, states: Floats, members: Indices, targets: Floats) -> Floats:
+        covariance = self.space.covariance(states).copy()
+        rest = self.space.rest(states).copy()
+        for index, member in enumerate(members):
+            self.held[member].restore(covariance[index], rest[index], targets[index])
+        return self.space.states(covariance, rest)
+
+    def _constraint(self, states: Floats, members: Indices) -> tuple[Floats, Floats]:
+        """The gradient and Hessian of each member's held function, in a step's parameters."""
+        charts = Charts(self.space, self.space.covariance(states))
+        functionals = self.functionals[members]
+        entries = np.einsum("bfij,bij->bf", functionals, charts.covariance)
+        slopes = np.empty((len(members), 3))
+        bends = np.empty((len(members), 3, 3))
+        for index, member in enumerate(members):
+            slopes[index], bends[index] = self.held[member].derivatives(*entries[index])
+        jacobian = np.einsum("bfij,bsij->bfs", functionals, charts.directions)  # batch × 3 × θ
+        gradient = np.einsum("bf,bfij->bij", slopes, functionals)
+        count = self.space.theta_count
+        normal = np.concatenate([charts.slopes(gradient), self.weights[members]], axis=1)
+        hessian = np.zeros((*normal.shape, normal.shape[1]))
+        hessian[:, :count, :count] = jacobian.mT @ bends @ jacobian + charts.curvature(gradient)
+        return normal, hessian
+
+    def constrained(self, states: Floats, members: Indices, targets: Floats, exact: bool) -> tuple[Local, Floats]:
+        free = self.objective.local(states, np.zeros(len(states), dtype=int), exact)
+        normal, bending = self._constraint(states, members)
+        # Lengths and angles are in units of `step_scale`.
+        scale = free.step_scale
+        scales = scale[:, None] * scale[..., None]
+        gradient = free.gradient * scale
+        normal = normal * scale
+        squared_length = np.vecdot(normal, normal)
+        multiplier = np.vecdot(gradient, normal) / squared_length  # Lagrange's
+        hessian = (free.hessian - multiplier[:, None, None] * bending) * scales
+        across = normal[:, None] * normal[..., None] / squared_length[:, None, None]
+        along = np.eye(normal.shape[1]) - across
+        # Across the constraint the model is a bowl with no slope, so that no step leaves it.
+        local = free._replace(
+            gradient=(gradient - multiplier[:, None] * normal) / scale,
+            hessian=(along @ hessian @ along + across) / scales,
+        )
+        rates = [self.held[member].rate(target) for member, target in zip(members, targets, strict=True)]
+        return local, multiplier * rates
