@@ -91,7 +91,9 @@ class SparseBorder:
         self._chunks = []
         for nodes in np.split(order, cuts):
             slots = np.arange(counts[nodes[-1]])
-            self._chunks.append(_Chunk(nodes, np.where(slots < counts[nodes, None], met.indptr[nodes, None] + slots, -1)))
+            self._chunks.append(
+                _Chunk(nodes, np.where(slots < counts[nodes, None], met.indptr[nodes, None] + slots, -1))
+            )
         places = places_in_panels(self.later, first_has_border=True)
         # The padding takes the last effect, whose stage every node meets.
         padded = np.append(self.effect, self.effects - 1)
