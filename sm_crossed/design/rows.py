@@ -9,9 +9,10 @@ import numpy as np
 from ..support.arrays import Floats, Mask
 from ..support.errors import DataError
 from ..support.record import record
-from .expressions.variables import Scope, Variable, learn
+from .expressions.variables import Scope, Variable, learn, sees_missing
 from .source import Source
-from .tables.labels import Labels, as_labels, check_not_numbers_as_text, check_spelling, is_text
+from .tables.checks import check_not_numbers_as_text, check_spelling
+from .tables.labels import Labels, as_labels, check_exact, is_text
 from .tables.table import Table
 from .tables.values import Values, as_numbers, as_predictor, check_finite, is_missing
 
@@ -44,6 +45,7 @@ class Rows:
         values = values.without_unused()
         check_not_numbers_as_text(name, values)
         check_spelling(name, values)
+        check_exact(repr(name), values.levels)
         if len(values.levels) < 2 and not self.scope.patsy_meanings:
             raise DataError(
                 f"The factor {name!r} has only the level {values.levels.tolist()[0]!r} in the fitted rows. Remove it."
@@ -52,64 +54,73 @@ class Rows:
 
     def group(self, text: str) -> Labels:
         if text not in self._groups:
-            name, values = self.variables[text].name, self.found[text]
-            if np.ndim(values) > 1:
-                raise DataError(f"A grouping factor must be one column, but {name} has {values.shape[1]}.")
-            labels = as_labels(values)
-            if labels.levels.dtype.kind == "f":
-                check_finite(repr(name), labels.levels.to_numpy()[labels.codes])
-            check_spelling(name, labels)
-            labels = labels.without_unused() if labels.declared else labels
-            if labels.categorical and self.scope.patsy_meanings:  # statsmodels sorts its groups by value.
-                labels = as_labels(labels.levels.to_numpy()[labels.codes])
-            self._groups[text] = labels
+            self._groups[text] = self._checked_group(self.variables[text].name, self.found[text])
         return self._groups[text]
+
+    def _checked_group(self, name: str, values: Any) -> Labels:
+        if not isinstance(values, Labels) and values.ndim > 1:
+            raise DataError(f"A grouping factor must be one column, but {name} has {values.shape[1]}.")
+        labels = as_labels(values)
+        if labels.declared:
+            labels = labels.without_unused()
+        if labels.levels.dtype.kind == "f":
+            check_finite(repr(name), labels.levels.to_numpy(float)[labels.codes])
+            check_exact(repr(name), labels.levels)
+        check_spelling(name, labels)
+        if labels.categorical and self.scope.patsy_meanings:  # statsmodels sorts its groups by value.
+            return as_labels(labels.levels.to_numpy()[labels.codes])
+        return labels
 
     def fitted_table(self) -> Table:
         return self.table if self.fitted.all() else self.table.take(np.flatnonzero(self.fitted))
 
 
 def evaluate_rows(source: Source, texts: Iterable[str], weights: str | None, patsy_meanings: bool) -> Rows:
-    """The first of `texts` is the response."""
+    """`weights` is one of the variables' `texts`. A row is fitted if it has every variable, and a weight over zero."""
     scope = Scope({}, patsy_meanings)
     expressions = {text: scope.read(text, source.table, source.outside) for text in dict.fromkeys(texts)}
+    # Reading a column copies it, which must happen before any rows are taken.
     columns = {column: source.table[column] for expression in expressions.values() for column in expression.columns}
     table = source.table if source.subset is None else source.table.take(source.subset)
     if not len(table):
         raise DataError("The data has no rows." if source.subset is None else "subset selects no rows.")
+
     # statsmodels drops incomplete rows before it evaluates anything, and R does so afterwards.
     allowed = None
-    if patsy_meanings and not any(expression.sees_missing for expression in expressions.values()):
+    if patsy_meanings and columns and not any(map(sees_missing, expressions.values())):
         allowed = ~np.any([table.missing(column) for column in columns], axis=0)
-    variables, found = {}, {}
+    variables = {}
+    found = {}
     for text, expression in expressions.items():
         variables[text], found[text] = learn(expression, table, scope, allowed)
-    if source.simulated is not None:
-        found[next(iter(found))] = source.simulated
     # Coding text finds its missing values too, and nothing later then needs to read it.
-    texts = [text for text, values in found.items() if not isinstance(values, Labels) and is_text(values)]
-    found |= {text: as_labels(found[text]) for text in texts}
-    gaps = {variables[text].name: gap for text, values in found.items() if (gap := is_missing(values)).any()}
-    missing = np.any(list(gaps.values()), axis=0) if gaps else np.zeros(len(table), dtype=bool)
-    _check_missing(gaps, missing, source.missing)
+    coded = [text for text, values in found.items() if not isinstance(values, Labels) and is_text(values)]
+    found |= {text: as_labels(found[text]) for text in coded}
+
+    gaps = {variables[text].name: is_missing(values) for text, values in found.items()}
+    missing = _missing_rows({name: gap for name, gap in gaps.items() if gap.any()}, len(table), source.missing)
     weightless = _zero_weights(variables[weights].name, found[weights], missing) if weights else np.zeros_like(missing)
     if source.only is not None:
         missing = missing | (~source.only & ~weightless)
     fitted = ~(missing | weightless)
     if not fitted.all():
         found = {text: values[fitted] for text, values in found.items()}
-        found |= {text: found[text].without_unused() for text in texts}
+        found |= {text: found[text].without_unused() for text in coded}
     return Rows(table, scope, variables, found, fitted, int(missing.sum()), int(weightless.sum()))
 
 
-def _check_missing(gaps: dict[str, Mask], missing: Mask, action: str) -> None:
+def _missing_rows(gaps: dict[str, Mask], rows: int, action: str) -> Mask:
+    if not gaps:
+        return np.zeros(rows, dtype=bool)
+    missing = np.asarray(np.any(list(gaps.values()), axis=0))
     counts = ", ".join(f"{name!r} in {gap.sum():,}" for name, gap in gaps.items())
     if missing.all():
         raise DataError(f"No rows are left: all {len(missing):,} have a missing value ({counts}).")
-    if gaps and action != "drop":
+    if action != "drop":
         raise DataError(
             f"{missing.sum():,} rows have a missing value ({counts}). Pass missing='drop' to leave them out."
         )
+    return missing
 
 
 def _zero_weights(name: str, values: Any, missing: Mask) -> Mask:

@@ -177,7 +177,7 @@ def test_missing_values_pass_through_logic_as_in_r(data, text, expected):
 
 def test_a_level_is_the_same_whether_stored_as_an_integer_or_a_float(data):
     data["k"] = np.arange(len(data)) % 5
-    found = fit("y ~ dummy(k, 2) + (1 | item)", data)
+    found = fit("y ~ dummy(k, '2') + (1 | item)", data)
     assert_allclose(found.model.exog[:, 1], data.k == 2)
     assert_allclose(found.predict(data.astype({"k": float})), found.predict(data))
 

@@ -1,181 +1,13 @@
-"""The functions that a formula can call without importing them: patsy's, and R's common ones with R's meanings."""
+"""The names that a formula can use without importing them: patsy's, and R's common ones with R's meanings."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import patsy
-from formulaic.transforms import poly
 from patsy import builtins
-from scipy import special
 
-from ...support.arrays import Floats
-from ..tables.labels import as_labels, combine, level_text, like
-
-
-class _Learning:
-    """patsy's protocol for a function that learns from the fitted rows, and repeats that on new ones."""
-
-    def memorize_finish(self) -> None:
-        pass
-
-
-class _Scale(_Learning):
-    """R's `scale`."""
-
-    def memorize_chunk(self, x: Any, center: Any = True, scale: Any = True) -> None:
-        x = np.asarray(x, dtype=float)
-        self.centre = x.mean(axis=0) * center if isinstance(center, bool) else center
-        root_mean_square = np.sqrt(((x - self.centre) ** 2).sum(axis=0) / (len(x) - 1))
-        self.spread = (root_mean_square if scale else 1.0) if isinstance(scale, bool) else scale
-
-    def memorize_finish(self) -> None:
-        if np.any(self.spread == 0):
-            raise ValueError("a constant cannot be scaled")
-
-    def transform(self, x: Any, *_: Any, **__: Any) -> Floats:
-        return (np.asarray(x, dtype=float) - self.centre) / self.spread
-
-
-class _Standardize(_Scale):
-    """patsy's `standardize`, whose own version loops over the rows."""
-
-    def memorize_chunk(self, x: Any, center: Any = True, rescale: Any = True, ddof: int = 0) -> None:
-        x = np.asarray(x, dtype=float)
-        self.centre, self.spread = x.mean(axis=0) * center, x.std(axis=0, ddof=ddof) if rescale else 1.0
-
-
-class _Poly(_Learning):
-    def memorize_chunk(self, x: Any, degree: int = 1, raw: bool = False) -> None:
-        if not 0 < degree < min(len(pd.unique(x)), 50):
-            raise ValueError("the degree must be under 50, and under the number of distinct values")
-        self.centre, self.state = 0.0 if raw else float(np.mean(x)), {}  # type: ignore[var-annotated]
-        self.degree, self.raw, self.spread_of_x = int(degree), raw, float(np.std(x))
-        self.transform(x, degree, raw)
-
-    def transform(self, x: Any, degree: int = 1, raw: bool = False) -> Floats:
-        return np.asarray(poly(np.asarray(x, dtype=float) - self.centre, int(degree), raw, _state=self.state))
-
-
-def polynomial_coefficients(learned: dict[str, Any]) -> Floats:
-    """Of a fitted `poly`'s columns in the powers of x less its centre, from the highest."""
-    points = learned["spread_of_x"] * np.linspace(-2, 2, learned["degree"] + 1)
-    return np.linalg.solve(
-        np.vander(points), np.asarray(poly(points, learned["degree"], learned["raw"], _state=learned["state"]))
-    )
-
-
-class _Center(_Scale):
-    def memorize_chunk(self, x: Any) -> None:  # type: ignore[override]
-        super().memorize_chunk(x, scale=False)
-
-
-class _Factor(_Learning):
-    def memorize_chunk(self, x: Any, levels: Any = None, labels: Any = None, ordered: bool = False) -> None:
-        self.levels = None if levels is None and labels is None else list(pd.Categorical(x, levels).categories)
-
-    def transform(self, x: Any, levels: Any = None, labels: Any = None, ordered: bool = False) -> pd.Series:
-        if self.levels is None:
-            return pd.Series(x).astype("category")
-        result = _in_levels(x, self.levels)
-        return result if labels is None else result.cat.rename_categories(list(labels))
-
-
-class _Relevel(_Learning):
-    def memorize_chunk(self, x: Any, ref: Any) -> None:
-        levels = list(pd.Categorical(x).categories)
-        typed = like(pd.Series(levels), ref)
-        named = [level for level in levels if isinstance(ref, str) and level == typed]
-        first = levels[ref - 1] if isinstance(ref, int) and 0 < ref <= len(levels) else named[0] if named else None
-        if first is None:
-            raise ValueError(f"{ref!r} is not a level")
-        self.levels = [first, *(level for level in levels if level != first)]
-
-    def transform(self, x: Any, ref: Any) -> pd.Series:
-        return _in_levels(x, self.levels)
-
-
-class _AsNumeric(_Learning):
-    """As in R, a factor gives the positions of its levels."""
-
-    def memorize_chunk(self, x: Any) -> None:
-        self.levels = list(x.cat.categories) if isinstance(getattr(x, "dtype", None), pd.CategoricalDtype) else None
-
-    def transform(self, x: Any) -> Any:
-        if self.levels is None:
-            return pd.to_numeric(pd.Series(x)).astype(float)
-        return _in_levels(x, self.levels).cat.codes.replace(-1, np.nan) + 1.0
-
-
-class _AsInteger(_AsNumeric):
-    def transform(self, x: Any) -> Any:
-        return np.trunc(super().transform(x))
-
-
-def _in_levels(x: Any, levels: list[Any]) -> pd.Series:
-    x = pd.Series(x).astype(object)
-    if len(unlisted := x[~x.isin(levels) & x.notna()]):
-        raise ValueError(f"the value {unlisted.tolist()[0]!r} is not among the levels")
-    return pd.Series(pd.Categorical(x, levels))
-
-
-class _Coded(_Learning):
-    """A number for each level of a factor, and 0 for those not listed."""
-
-    def memorize_chunk(self, x: Any, codes: dict[Any, float]) -> None:
-        x = _unboxed(x)
-        if unknown := [level for level in codes if not x.isin([like(x, level)]).any()]:
-            raise ValueError(f"{unknown[0]!r} is not a level")
-
-    def transform(self, x: Any, codes: dict[Any, float]) -> Any:
-        x = _unboxed(x)
-        labels, examples = as_labels(x), x.drop_duplicates()
-        typed = {like(examples, level): code for level, code in codes.items()}
-        return np.array([*(typed.get(level, 0) for level in labels.levels.tolist()), np.nan])[labels.codes]
-
-
-class _Dummy(_Learning):
-    """lme4's `dummy`: a column for each of some levels, by default all but the first."""
-
-    def memorize_chunk(self, x: Any, level: Any = None) -> None:
-        self.levels = as_labels(_unboxed(x)).levels.tolist()[1:] if level is None else _concatenate(level)
-        _Coded().memorize_chunk(x, dict.fromkeys(self.levels, 1))
-
-    def transform(self, x: Any, level: Any = None) -> Floats:
-        levels = self.levels if level is None else _concatenate(level)
-        columns = [_Coded().transform(x, {one: 1}) for one in levels]
-        return np.column_stack(columns) if columns[1:] else columns[0]
-
-
-def _unboxed(x: Any) -> pd.Series:
-    return pd.Series(x.data if isinstance(x, CategoricalBox) else x)
-
-
-def _interaction(*parts: Any) -> pd.Series:
-    """As in R, the first part varies fastest among the levels."""
-    labels = [as_labels(_unboxed(part)) for part in parts]
-    present = np.all([part.codes >= 0 for part in labels], axis=0)
-    codes = np.full(len(present), -1)
-    codes[present], cells = combine([part[present] for part in labels[::-1]])
-    texts = ([level_text(level).replace(".", r"\.") for level in part.levels.tolist()] for part in labels)
-    names = zip(
-        *(np.array(text, dtype=object)[cell] for text, cell in zip(texts, cells.T[::-1], strict=True)), strict=True
-    )
-    return pd.Series(pd.Categorical.from_codes(codes, [*map(".".join, names)]))
-
-
-def _concatenate(*items: Any) -> list[Any]:
-    return [value for item in items for value in (item if isinstance(item, list) else [item])]
-
-
-def _summary(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, *, na_rm=True: function(np.asarray(x, dtype=float))
-
-
-def _if_else(test: Any, yes: Any, no: Any) -> pd.Series:
-    test = pd.Series(test).astype("Float64")
-    return pd.Series(np.where(test.fillna(0).to_numpy(bool), yes, no)).where(test.notna().to_numpy())
+from . import centring, curves, factors, numeric
+from .vectors import Remembering
 
 
 class _TreatmentByPosition(builtins.Treatment):
@@ -185,78 +17,88 @@ class _TreatmentByPosition(builtins.Treatment):
         return builtins.Treatment(levels[self.reference - 1]).code_without_intercept(levels)
 
 
-CategoricalBox = type(builtins.C(None))
-
-_NUMPY = ["sqrt", "exp", "expm1", "log10", "log2", "log1p", "sin", "cos", "tan", "tanh", "pi"]
-_NUMPY += ["abs", "floor", "sign", "trunc", "round"]
-# What patsy must read in place of R's names.
-IN_PATSY = {name: f"np.{name}" for name in [*_NUMPY, "log", "mean", "median"]}
-IN_PATSY |= {"ceiling": "np.ceil", "pmin": "np.minimum", "pmax": "np.maximum", "ifelse": "np.where"}
-IN_PATSY |= {"factor": "C", "as.factor": "C", "TRUE": "True", "FALSE": "False", "T": "True", "F": "False"}
-# Only where they are not called: their arguments mean other things to patsy.
-CONTRASTS_IN_PATSY = {
-    "contr.sum": "Sum",
-    "contr.treatment": "Treatment",
-    "contr.helmert": "Helmert",
-    "contr.poly": "Poly",
-}
-SUBSTITUTES = {
-    "cut": "pd.cut(x, bins)",
-    "ns": "cr(x, df=3, constraints='center')",
-    "ave": "x.groupby(g).transform('mean')",
-}
-
-PATSY_SCALE = patsy.stateful_transform(_Standardize)
-FUNCTIONS: dict[str, Any] = {
-    **{name: getattr(builtins, name) for name in builtins.__all__ if name != "Q"},
-    **{name: getattr(np, name) for name in _NUMPY},
-    "np": np,
-    "pd": pd,
-    "center": patsy.stateful_transform(_Center),
-    "standardize": PATSY_SCALE,
-    "scale": patsy.stateful_transform(_Scale),
-    "poly": patsy.stateful_transform(_Poly),
-    "factor": patsy.stateful_transform(_Factor),
-    "as.factor": patsy.stateful_transform(_Factor),
-    "ordered": patsy.stateful_transform(_Factor),
-    "relevel": patsy.stateful_transform(_Relevel),
-    "interaction": _interaction,
-    "as.numeric": patsy.stateful_transform(_AsNumeric),
-    "as.integer": patsy.stateful_transform(_AsInteger),
-    "as.character": lambda x: pd.Series(x).astype(object).map(level_text, na_action="ignore"),
-    "column": lambda matrix, index: np.asarray(matrix)[:, index],
-    "coded": patsy.stateful_transform(_Coded),
-    "dummy": patsy.stateful_transform(_Dummy),
-    "offset": builtins.I,
-    "log": lambda x, base=None: np.log(x) if base is None else np.log(x) / np.log(base),
-    "ceiling": np.ceil,
-    "asin": np.arcsin,
-    "atan": np.arctan,
-    "atanh": np.arctanh,
-    "qlogis": special.logit,
-    "plogis": special.expit,
-    "pmin": np.minimum,
-    "pmax": np.maximum,
-    "ifelse": _if_else,
-    "is.na": pd.isna,
-    "c": _concatenate,
-    "cbind": lambda *parts: np.column_stack(np.broadcast_arrays(*(np.asarray(x, dtype=float) for x in parts))),
-    "mean": _summary(np.nanmean),
-    "median": _summary(np.nanmedian),
-    "sd": _summary(lambda x: np.nanstd(x, ddof=1)),
-    "min": lambda *parts, na_rm=True: np.nanmin(np.hstack(parts)),
-    "max": lambda *parts, na_rm=True: np.nanmax(np.hstack(parts)),
+R_CONTRASTS = {
     "contr.sum": lambda n=None: builtins.Sum(),
     "contr.treatment": lambda n=None, base=1: _TreatmentByPosition(base),
     "contr.helmert": lambda n=None: builtins.Helmert(),
     "contr.poly": lambda n=None: builtins.Poly(),
-    "TRUE": True,
-    "FALSE": False,
-    "T": True,
-    "F": False,
-    "NA": np.nan,
 }
-# An expression that calls one of these wants to see the missing values.
-SEES_MISSING = {"is.na", "ifelse", "isna", "isnull", "notna", "notnull", "isnan", "fillna", "nan_to_num"}
-# So does one with these in R, where FALSE & NA is FALSE. statsmodels would drop the row.
-LOGICAL = {"&", "&&", "|", "||", "%in%"}
+# R's functions of one argument, and NumPy's names for them.
+ELEMENTWISE = {name: name for name in ("sqrt", "exp", "expm1", "log10", "log2", "log1p", "sin", "cos", "tan", "tanh")}
+ELEMENTWISE |= {"asin": "arcsin", "atan": "arctan", "atanh": "arctanh"}
+_KEEPING_WHOLE = {"abs": "abs", "sign": "sign", "floor": "floor", "ceiling": "ceil", "trunc": "trunc"}
+ELEMENTWISE |= _KEEPING_WHOLE
+
+_REMEMBERING: dict[str, Any] = {
+    "scale": centring.scale,
+    "standardize": centring.standardize,
+    "center": centring.center,
+    "ave": centring.ave,
+    "poly": curves.poly,
+    "bs": curves.bs,
+    "ns": curves.ns,
+    "factor": factors.factor,
+    "as.factor": factors.as_factor,
+    "ordered": factors.ordered,
+    "relevel": factors.relevel,
+    "coded": factors.coded,
+    "dummy": factors.dummy,
+    "as.numeric": numeric.as_numeric,
+    "as.integer": numeric.as_integer,
+}
+# Each gives a row a value that depends on no other row, or a summary, or it remembers what it learned.
+OWN_FUNCTIONS: dict[str, Any] = {
+    **{name: numeric.elementwise(getattr(np, ufunc), name in _KEEPING_WHOLE) for name, ufunc in ELEMENTWISE.items()},
+    **{name: Remembering(function) for name, function in _REMEMBERING.items()},
+    "I": builtins.I,
+    "offset": builtins.I,
+    "C": builtins.C,
+    "log": numeric.log,
+    "round": numeric.round_,
+    "plogis": numeric.plogis,
+    "qlogis": numeric.qlogis,
+    "pmin": numeric.pmin,
+    "pmax": numeric.pmax,
+    "ifelse": numeric.ifelse,
+    "is.na": numeric.is_na,
+    "c": numeric.concatenate,
+    "cbind": numeric.cbind,
+    "column": numeric.column,
+    "mean": numeric.mean,
+    "median": numeric.median,
+    "sd": numeric.sd,
+    "min": numeric.min_,
+    "max": numeric.max_,
+    "interaction": factors.interaction,
+    "as.character": factors.as_character,
+}
+CONSTANTS = {"TRUE": True, "FALSE": False, "T": True, "F": False, "NA": np.nan, "Inf": np.inf, "pi": np.pi}
+FUNCTIONS: dict[str, Any] = {
+    **{name: getattr(builtins, name) for name in builtins.__all__ if name != "Q"},
+    **OWN_FUNCTIONS,
+    **R_CONTRASTS,
+    **CONSTANTS,
+    "np": np,
+    "pd": pd,
+}
+# In a call without bar terms, these mean what they do in statsmodels.
+WITH_PATSY_MEANINGS: dict[str, Any] = {"scale": OWN_FUNCTIONS["standardize"], "round": round}
+
+# The functions and methods that are there to deal with missing values.
+SEES_MISSING = {"is.na", "ifelse", "isna", "isnull", "notna", "notnull", "isnan", "isfinite", "fillna", "nan_to_num"}
+# For the functions that read some arguments as factors, those arguments' positions.
+FACTOR_ARGUMENTS = {
+    **dict.fromkeys(["C", "factor", "as.factor", "ordered", "relevel", "coded", "dummy", "as.character"], slice(1)),
+    "interaction": slice(None),
+    "ave": slice(1, None),
+    "center": slice(1, None),
+}
+SUBSTITUTES = {
+    "cut": "pd.cut(x, bins)",
+    "paste": "interaction(a, b)",
+    "paste0": "interaction(a, b)",
+    "as.double": "as.numeric(x)",
+    "difftime": "as.numeric(later - earlier, units = 'days')",
+    "as.Date": "pd.to_datetime(x)",
+    "matrix": "cbind(c(...), c(...))",
+}

@@ -1,117 +1,130 @@
-"""Compile an expression so that its operators have R's meanings, and its calls can be watched."""
+"""The operators, with R's meanings and R's treatment of missing values."""
 
 import ast
 import operator
 from collections.abc import Callable
-from functools import lru_cache, reduce
-from types import CodeType
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ...support.errors import FormulaError
-from ..tables.labels import like
+from ...support.errors import LimitError
+from .vectors import kind_of, number, numbers, series, texts, with_gaps
 
-# Code that may run many times cannot have one number for each of its calls.
-UNTOUCHED = (ast.Lambda, ast.comprehension, ast.ListComp, ast.GeneratorExp, ast.DictComp)
-
-
-@lru_cache(maxsize=512)
-def compiled(source: str, text: str) -> CodeType:
-    """The code, with every call passed through `_call` and the operators through `OPERATORS`."""
-    try:
-        return compile(ast.fix_missing_locations(_Rewriter().visit(ast.parse(source, mode="eval"))), text, "eval")
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise FormulaError(
-            f"{text!r} is not an expression that can be evaluated. Check its commas and operators."
-        ) from None
+LONGEST_RANGE = 1_000_000
+_NUMERIC = {"whole", "number", "flag"}
+# These keep integers exact. Products and powers could overflow.
+_EXACT = (operator.add, operator.sub, operator.mod, operator.floordiv)
 
 
-class _Rewriter(ast.NodeTransformer):
-    def __init__(self) -> None:
-        self.calls = 0
-
-    def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, UNTOUCHED):
-            return node
-        match self.generic_visit(node):
-            case ast.Call(func=function, args=arguments, keywords=keywords):
-                self.calls += 1
-                return ast.Call(
-                    ast.Name("_call", ast.Load()), [ast.Constant(self.calls), function, *arguments], keywords
-                )
-            case ast.BinOp(left=left, op=op, right=right) if f"_{type(op).__name__}" in OPERATORS:
-                operands = [left, right]
-            case ast.BoolOp(op=op, values=operands):
-                pass
-            case ast.UnaryOp(op=ast.Not() | ast.USub() as op, operand=operand):
-                operands = [operand]
-            case ast.Compare(left=left, ops=[op], comparators=[right]) if f"_{type(op).__name__}" in OPERATORS:
-                operands = [left, right]
-            case _:
-                return node
-        return ast.Call(ast.Name(f"_{type(op).__name__}", ast.Load()), operands, [])
+def arithmetic(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    operands = (left, right)
+    if not any(isinstance(x, pd.Series) for x in operands):
+        return _among_constants(function, left, right)
+    kinds = {kind_of(x) for x in operands}
+    if kinds == {"text"} and function is operator.add:
+        return left + right
+    if kinds & {"time", "other"}:
+        return function(left, right)
+    if kinds == {"whole"} and function in _EXACT and not (numbers(right) == 0).any():
+        return function(left, right)
+    return function(*_conformed(numbers(left), numbers(right)))
 
 
-def _arithmetic(function: Callable[..., Any], widened: str) -> Callable[..., Any]:
-    """NumPy adds Booleans as `or` and lets integers overflow, so arrays of the `widened` kinds become floats."""
-    return lambda *operands: function(
-        *(x * 1.0 if hasattr(x, "dtype") and x.dtype.kind in widened else x for x in operands)
-    )
+def _among_constants(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    """Python's own lists keep Python's meanings, and so do the matrices of contrasts."""
+    if function is operator.pow:
+        return np.power(left * 1.0, right)
+    left, right = (x * 1 if getattr(x, "dtype", None) == np.bool_ else x for x in (left, right))
+    return function(left, right)
 
 
-def _unknown_where(missing: Any, result: Any) -> Any:
-    if np.ndim(result) != 1:
-        return result
-    return pd.Series(result, dtype="boolean").mask(np.asarray(missing)) if missing.any() else result.astype(bool)
+def _conformed(left: Any, right: Any) -> tuple[Any, Any]:
+    """A column beside a matrix applies to each of the matrix's columns."""
+    if {left.ndim, right.ndim} == {1, 2}:
+        return left.reshape(len(left), -1), right.reshape(len(right), -1)
+    return left, right
 
 
-def _comparison(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def negative(x: Any) -> Any:
+    return -numbers(x) if kind_of(x) == "flag" else -x
+
+
+def comparison(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     """NumPy finds a missing value unequal to everything, and R finds the answer missing."""
-
-    def apply(left: Any, right: Any) -> Any:
-        missing = np.logical_or(pd.isna(left), pd.isna(right))
-        return _unknown_where(missing, function(like(right, left), like(left, right)))
-
-    return apply
-
-
-def _is_in(values: Any, options: Any) -> pd.Series:
-    values, options = pd.Series(values), np.atleast_1d(np.asarray(options, dtype=object))
-    examples = values.drop_duplicates()
-    found = values.isin([like(examples, option) for option in options])
-    return (found | (values.isna() & pd.isna(options).any())).astype(bool)
-
-
-def _logical(function: np.ufunc, settled_by: bool) -> Callable[..., Any]:
-    """A missing operand leaves the answer missing, unless another one settles it."""
-
-    def apply(*operands: Any) -> Any:
-        known = (
-            pd.Series(x).astype("Float64").fillna(1.0 - settled_by).astype(bool) if np.ndim(x) == 1 else x
-            for x in operands
-        )
-        result = reduce(function, known)
-        return _unknown_where(reduce(np.logical_or, map(pd.isna, operands)) & (result != settled_by), result)
-
-    return apply
+    kinds = {kind_of(left), kind_of(right)}
+    if kinds <= _NUMERIC and kinds != {"whole"}:
+        left, right = _conformed(numbers(left), numbers(right))
+    elif function in (operator.eq, operator.ne) and kinds & {"text", "factor"} and "time" not in kinds:
+        # In R, 2 equals "2", and TRUE equals "TRUE".
+        left, right = (texts(x) if np.ndim(x) or kind_of(x) == "factor" else texts(x)[0] for x in (left, right))
+    elif "time" in kinds and kinds & _NUMERIC:
+        raise ValueError("a date or a duration cannot be compared with a number. Convert it with as.numeric()")
+    missing = np.asarray(pd.isna(left)) | np.asarray(pd.isna(right))
+    result = function(left, right)
+    if isinstance(result, pd.Series):
+        result = result.to_numpy(bool, na_value=False)
+    return with_gaps(np.asarray(result, dtype=bool), missing)
 
 
-OPERATORS = {
-    "_Add": _arithmetic(operator.add, "b"),
-    "_Sub": _arithmetic(operator.sub, "b"),
-    "_USub": _arithmetic(operator.neg, "b"),
-    "_Mult": _arithmetic(operator.mul, "bi"),
-    "_Pow": lambda base, exponent: np.power(base * 1.0, exponent),
-    "_And": _logical(np.logical_and, settled_by=False),
-    "_Or": _logical(np.logical_or, settled_by=True),
-    "_Not": lambda operand: _comparison(operator.eq)(operand, 0),
-    "_Eq": _comparison(operator.eq),
-    "_NotEq": _comparison(operator.ne),
-    "_Lt": _comparison(operator.lt),
-    "_LtE": _comparison(operator.le),
-    "_Gt": _comparison(operator.gt),
-    "_GtE": _comparison(operator.ge),
-    "_In": _is_in,
+def is_in(values: Any, options: Any) -> Any:
+    """As in R, the answer is never missing."""
+    is_single = not np.ndim(values) and kind_of(values) != "factor"
+    values = series(values)
+    options = series(list(options) if isinstance(options, set | frozenset | dict) else options)
+    if {kind_of(values), kind_of(options)} & {"text", "factor", "other"}:
+        found = pd.Series(texts(values), dtype=object).isin(texts(options.dropna()))
+    elif kind_of(values) != kind_of(options):
+        found = pd.Series(numbers(values)).isin(numbers(options))
+    else:
+        found = values.isin(options.dropna())
+    result = np.where(values.isna(), options.isna().any(), found.to_numpy(bool))
+    return result[0] if is_single else result
+
+
+def logical(settled_by: bool, *operands: Any) -> Any:
+    """`&` is settled by any FALSE, and `|` by any TRUE. Otherwise a missing operand leaves the answer missing."""
+    values = [numbers(x) for x in operands]
+    missing = reduce(np.logical_or, map(np.isnan, values))
+    settled = reduce(np.logical_or, [~np.isnan(x) & ((x != 0) == settled_by) for x in values])
+    return with_gaps(np.asarray(settled == settled_by), np.asarray(missing & ~settled))
+
+
+def negation(x: Any) -> Any:
+    return comparison(operator.eq, numbers(x), 0.0)
+
+
+def sequence(first: Any, last: Any) -> Any:
+    """R's `first:last`."""
+    start, stop = (number(end, "each end of a range such as 1:3") for end in (first, last))
+    if not abs(stop - start) < LONGEST_RANGE:
+        raise LimitError(f"The range {start:g}:{stop:g} has over {LONGEST_RANGE:,} values.")
+    steps = np.arange(int(abs(stop - start) + 1e-10) + 1)
+    return (int(start) if start.is_integer() else start) + (steps if start <= stop else -steps)
+
+
+OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+    ast.Add: partial(arithmetic, operator.add),
+    ast.Sub: partial(arithmetic, operator.sub),
+    ast.Mult: partial(arithmetic, operator.mul),
+    ast.Div: partial(arithmetic, operator.truediv),
+    ast.FloorDiv: partial(arithmetic, operator.floordiv),
+    ast.Mod: partial(arithmetic, operator.mod),
+    ast.Pow: partial(arithmetic, operator.pow),
+    ast.MatMult: operator.matmul,
+    ast.USub: negative,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+    ast.Not: negation,
+    ast.And: partial(logical, False),
+    ast.Or: partial(logical, True),
+    ast.Eq: partial(comparison, operator.eq),
+    ast.NotEq: partial(comparison, operator.ne),
+    ast.Lt: partial(comparison, operator.lt),
+    ast.LtE: partial(comparison, operator.le),
+    ast.Gt: partial(comparison, operator.gt),
+    ast.GtE: partial(comparison, operator.ge),
+    ast.In: is_in,
+    ast.NotIn: lambda values, options: ~is_in(values, options),
 }

@@ -1,82 +1,143 @@
 """Turn a variable's text into Python: tell columns from functions, and give R's operators their precedence."""
 
+import ast
 import keyword
-import re
 from collections.abc import Container, Mapping
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
-from ...formula.tokens import BRACKETS, Token, tokenise, unquote
+from ...formula.tokens import Token, closing_brackets, tokenise, unquote
+from ...support.errors import FormulaError
 from ...support.record import record
-from .functions import CONTRASTS_IN_PATSY, FUNCTIONS, IN_PATSY, LOGICAL, SEES_MISSING
+from .functions import FUNCTIONS
 
-_PYTHON_OPERATORS = {"^": "**", "%%": "%", "%/%": "//"}
+# Python has no spelling for R's `2:4` and `m[, 1]`, so they become `_range(2, 4)` and `m[_all, 1]`.
+RANGE = "_range"
+ALL_ROWS = "_all"
+
 # As keywords, R's logical operators bind more loosely than comparisons, as they do in R.
-_AS_KEYWORDS = {"&": "and", "&&": "and", "|": "or", "||": "or", "!": "not", "%in%": "in"}
-_LOOSER = {*["*", "/", "+", "-", ",", "=", "<", ">", "<=", ">=", "==", "!=", "&", "&&", "|", "||", "!", "if", "else"]}
+_IN_PYTHON = {"^": "**", "&": "and", "&&": "and", "|": "or", "||": "or"}
+_SPECIAL = {"%%": "%", "%/%": "//", "%in%": "in"}
+# What ends an operand, for operators that bind ever more tightly.
+_ENDS_NOT = {",", "=", ":", "and", "or", "if", "else", "for"}
+_ENDS_SPECIAL = _ENDS_NOT | {
+    "!",
+    "not",
+    "in",
+    "is",
+    "<",
+    ">",
+    "<=",
+    ">=",
+    "==",
+    "!=",
+    "+",
+    "-",
+    "*",
+    "/",
+    "%",
+    "//",
+    "@",
+}
+_ENDS_SPECIAL |= set(_SPECIAL)
 
 
 @record
 class Expression:
     """`source` is Python, in which `_c0`, `_c1`, … are the `columns`, and `_n0`, `_n1`, … the other `names`.
 
-    A name is paired with whether it is called.
+    A name is paired with whether it is called. `callers_names` are those that the caller has defined.
     """
 
     text: str
     source: str
     columns: tuple[str, ...]
     names: tuple[tuple[str, bool], ...]
-    for_patsy: str
-    sees_missing: bool = False
-    is_logical: bool = False
+    callers_names: tuple[str, ...] = ()
 
     @property
     def is_column(self) -> bool:
         return self.source == "_c0"
 
+    @property
+    def for_patsy(self) -> str:
+        return self.text.replace("(", " (")
+
+    @property
+    def tree(self) -> "Tree":
+        return _parsed(self.source, self.text)
+
+    def column_at(self, node: ast.AST) -> str | None:
+        is_column = isinstance(node, ast.Name) and node.id.startswith("_c")
+        return self.columns[int(node.id[2:])] if is_column else None  # type: ignore[attr-defined]
+
+    def name_at(self, node: ast.AST) -> tuple[str, bool] | None:
+        is_name = isinstance(node, ast.Name) and node.id.startswith("_n")
+        return self.names[int(node.id[2:])] if is_name else None  # type: ignore[attr-defined]
+
+
+@record
+class Tree:
+    """`numbers` has a number for each node that reads a column. What a node learns is kept under its number."""
+
+    root: ast.expr
+    numbers: dict[ast.AST, int]
+
+
+@lru_cache(maxsize=512)
+def _parsed(source: str, text: str) -> Tree:
+    numbers: dict[ast.AST, int] = {}
+
+    def reads_a_column(node: ast.AST) -> bool:
+        below = [reads_a_column(child) for child in ast.iter_child_nodes(node)]
+        if any(below) or (isinstance(node, ast.Name) and node.id.startswith("_c")):
+            numbers[node] = len(numbers)
+        return node in numbers
+
+    try:
+        root = ast.parse(source, mode="eval").body
+        reads_a_column(root)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise FormulaError(
+            f"{text!r} is not an expression that can be evaluated. Check its commas and operators, and put named "
+            "arguments last."
+        ) from None
+    return Tree(root, numbers)
+
 
 def read_expression(text: str, columns: Container[str], outside: Mapping[str, Any]) -> Expression:
     """`outside` holds the caller's names. A column comes before them, except where it would have to be called."""
     if text.isidentifier() and text in columns and not keyword.iskeyword(text):
-        return Expression(text, "_c0", (text,), (), text)
-    tokens = _with_r_precedence(_with_ranges(_with_q_as_backticks(tokenise(text))))
+        return Expression(text, "_c0", (text,), ())
+    tokens = _with_q_as_backticks(tokenise(text))
     used: dict[str, int] = {}
     names: dict[tuple[str, bool], int] = {}
-    pieces: list[tuple[str, str]] = []
-    for token, after in zip(tokens, [*(token.text for token in tokens[1:]), ""], strict=True):
+
+    def in_python(token: Token, after: str) -> str:
         word = unquote(token)
+        if token.kind == "number":
+            return word.removesuffix("L")
         if token.kind not in ("name", "quoted"):
-            word = _PYTHON_OPERATORS.get(word, word.removesuffix("L") if token.kind == "number" else word)
-            pieces.append((_AS_KEYWORDS.get(word, word),) * 2)
-        elif token.kind == "name" and after == "=":
-            pieces.append((word.replace(".", "_"),) * 2)
-        elif column := word if token.kind == "quoted" else _leading_column(word, after == "(", columns, outside):
-            legal = column.isidentifier() and not keyword.iskeyword(column)
-            attributes = word[len(column) :]
-            pieces.append(
-                (
-                    f"_c{used.setdefault(column, len(used))}{attributes}",
-                    (column if legal else f"Q({column!r})") + attributes,
-                )
-            )
-        elif word.startswith(".") or keyword.iskeyword(word):
-            pieces.append((word, word))
-        else:
-            name = word if word in FUNCTIONS else word.partition(".")[0]
-            number = names.setdefault((name, after == "(" and name == word), len(names))
-            translated = (
-                word
-                if name in outside
-                else (IN_PATSY if after == "(" else IN_PATSY | CONTRASTS_IN_PATSY).get(
-                    word, name.replace(".", "_") + word[len(name) :]
-                )
-            )
-            pieces.append((f"_n{number}{word[len(name) :]}", translated))
-    sees_missing = any(token.text in SEES_MISSING or token.text.rpartition(".")[2] in SEES_MISSING for token in tokens)
-    is_logical = any(token.text in LOGICAL for token in tokens)
-    source, for_patsy = (" ".join(side) for side in zip(*pieces, strict=True))
-    return Expression(text, source, tuple(used), tuple(names), for_patsy, sees_missing, is_logical)
+            return _IN_PYTHON.get(word, word)
+        if token.kind == "name" and after == "=":
+            return word.replace(".", "_")
+        column = word if token.kind == "quoted" else _leading_column(word, after == "(", columns, outside)
+        if column:
+            return f"_c{used.setdefault(column, len(used))}{word[len(column) :]}"
+        if word.startswith(".") or keyword.iskeyword(word):
+            return word
+        head = word.partition(".")[0]
+        # R's functions have dots in their names, and Python's objects have attributes.
+        name = head if word not in FUNCTIONS and (head in outside or head in FUNCTIONS or after != "(") else word
+        is_called = after == "(" and name == word
+        return f"_n{names.setdefault((name, is_called), len(names))}{word[len(name) :]}"
+
+    following = [token.text for token in tokens[1:]] + [""]
+    words = list(map(in_python, tokens, following))
+    source = _bracketed(words, closing_brackets(text, tokens), 0, len(words), "(")
+    callers = [name for name, called in names if name in outside and (callable(outside[name]) or not called)]
+    return Expression(text, source, tuple(used), tuple(names), tuple(callers))
 
 
 def _with_q_as_backticks(tokens: list[Token]) -> list[Token]:
@@ -87,54 +148,6 @@ def _with_q_as_backticks(tokens: list[Token]) -> list[Token]:
             name = result[-2].text[1:-1].replace("\\'", "'").replace('\\"', '"')
             result[-4:] = [Token("quoted", f"`{name}`", result[-4].start)]
     return result
-
-
-def _with_ranges(tokens: list[Token]) -> list[Token]:
-    """R's `2:4`, outside of subscripts, as a list."""
-    result: list[Token] = []
-    brackets: list[str] = []
-    for token in tokens:
-        brackets = (
-            [*brackets, token.text]
-            if token.text in BRACKETS
-            else brackets[:-1]
-            if token.text in BRACKETS.values()
-            else brackets
-        )
-        result.append(token)
-        if brackets[-1:] in ([], ["("]) and (
-            ends := re.fullmatch(r"(\d{1,4}):(\d{1,4})", "".join(t.text for t in result[-3:]))
-        ):
-            first, last = map(int, ends.groups())
-            step = 1 if first <= last else -1
-            result[-3:] = [Token("symbol", str([*range(first, last + step, step)]), token.start)]
-    return result
-
-
-def _with_r_precedence(tokens: list[Token]) -> list[Token]:
-    """Bracket each %%, %/% and %in% with its operands: in R they bind more tightly than * and /."""
-
-    def operand_end(index: int, step: int) -> int:
-        depth = 0
-        while 0 <= index + step < len(tokens):
-            token, before = tokens[index + step], tokens[max(index + step - 1, 0)]
-            depth += step * ((token.text in BRACKETS) - (token.text in BRACKETS.values()))
-            is_sign = token.text in ("+", "-") and (
-                token is before or (before.kind == "symbol" and before.text not in BRACKETS.values())
-            )
-            if depth < 0 or (depth == 0 and token.text in _LOOSER and not is_sign):
-                break
-            index += step
-        return index
-
-    spans = {
-        (operand_end(i, -1), operand_end(i, 1)) for i, token in enumerate(tokens) if token.text in ("%%", "%/%", "%in%")
-    }
-    opening, closing = ([span[side] for span in spans] for side in (0, 1))
-    left, right = Token("symbol", "(", 0), Token("symbol", ")", 0)
-    return [
-        t for i, token in enumerate(tokens) for t in (*[left] * opening.count(i), token, *[right] * closing.count(i))
-    ]
 
 
 def _leading_column(word: str, called: bool, columns: Container[str], outside: Mapping[str, Any]) -> str | None:
@@ -149,3 +162,49 @@ def _leading_column(word: str, called: bool, columns: Container[str], outside: M
         if word in columns:
             return word
     return None
+
+
+def _bracketed(words: list[str], closing: Mapping[int, int], start: int, stop: int, opening: str) -> str:
+    """The words inside one pair of brackets, with R's operators bracketed together with their operands."""
+    items: list[str] = []  # An inner pair of brackets, with all that it holds, is one item.
+    place = start
+    while place < stop:
+        if place in closing:
+            inside = _bracketed(words, closing, place + 1, closing[place], words[place])
+            items.append(f"{words[place]} {inside} {words[closing[place]]}")
+        else:
+            items.append(words[place])
+        place = closing.get(place, place) + 1
+
+    takes_columns = opening == "[" and items[:1] == [","]
+    if takes_columns:
+        items.insert(0, ALL_ROWS)
+    # Elsewhere a colon is Python's: a slice, a dict's entry or a lambda.
+    if (opening == "(" and "lambda" not in items) or takes_columns:
+        while ":" in items:
+            _bind(items, items.index(":"), _ENDS_SPECIAL, RANGE + " ( {} , {} )")
+    while special := [place for place, item in enumerate(items) if item in _SPECIAL]:
+        _bind(items, special[0], _ENDS_SPECIAL, "( {} " + _SPECIAL[items[special[0]]] + " {} )")
+    for place in reversed(range(len(items))):
+        if items[place] == "!":
+            end = _operand_end(items, place, 1, _ENDS_NOT)
+            items[place : end + 1] = [f"( not {' '.join(items[place + 1 : end + 1])} )"]
+    return " ".join(items)
+
+
+def _bind(items: list[str], place: int, ends: set[str], template: str) -> None:
+    first = _operand_end(items, place, -1, ends)
+    last = _operand_end(items, place, 1, ends)
+    items[first : last + 1] = [template.format(" ".join(items[first:place]), " ".join(items[place + 1 : last + 1]))]
+
+
+def _operand_end(items: list[str], place: int, step: int, ends: set[str]) -> int:
+    """The farthest item of the operand to one side of an operator. A sign belongs to its operand."""
+    while 0 <= place + step < len(items):
+        candidate = place + step
+        follows_operator = candidate == 0 or items[candidate - 1] in _ENDS_SPECIAL or items[candidate - 1] == "**"
+        is_sign = items[candidate] in ("+", "-") and follows_operator
+        if items[candidate] in ends and not is_sign:
+            break
+        place = candidate
+    return place

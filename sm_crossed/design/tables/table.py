@@ -1,5 +1,6 @@
 """The caller's data: a private copy of each column that a model uses, with rows known by position."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import field
 from typing import Any
@@ -11,28 +12,52 @@ import pandas as pd
 from ...support.arrays import Indices, Mask
 from ...support.errors import DataError
 from ...support.record import record
+from .columns import as_series, is_vector, plain
+from .values import is_missing
+
+__all__ = ["Table", "is_renumbered", "plain", "read_table"]
 
 
 @record
 class Table:
-    """`columns` holds the ones read so far. The rest stay in `frame`, for a later formula that wants them."""
+    """A column is converted only when it is first used, so that the others cannot matter.
+
+    `columns` holds those converted so far. The rest wait in `frame`, which also has the rows' labels, or, if they
+    came from a dict or from another library, in `foreign`. `chosen` has this table's rows among those of `foreign`.
+    A column may be a matrix (rows × columns) of numbers.
+    """
 
     frame: pd.DataFrame
     columns: dict[str, Any] = field(default_factory=dict)
+    foreign: Mapping[str, Any] = field(default_factory=dict)
+    chosen: Indices | None = None
 
     def __len__(self) -> int:
         return len(self.frame)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.columns or name in self.frame.columns
+        return name in self.columns or name in self.foreign or name in self.frame.columns
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.columns:
-            column = self.frame[name]
-            if column.ndim > 1:
-                raise DataError(f"The data has {column.shape[1]} columns named {name!r}. Rename or drop all but one.")
-            self.columns[name] = plain(column)
+            self.columns[name] = self._from_foreign(name) if name in self.foreign else self._from_frame(name)
         return self.columns[name]
+
+    def _from_frame(self, name: str) -> Any:
+        column = self.frame[name]
+        if column.ndim > 1:
+            raise DataError(f"The data has {column.shape[1]} columns named {name!r}. Rename or drop all but one.")
+        return plain(column)
+
+    def _from_foreign(self, name: str) -> Any:
+        values = self.foreign[name]
+        if pd.api.types.is_scalar(values):
+            return plain(as_series([values] * len(self)))
+        try:
+            column = np.array(values, dtype=float) if _is_matrix(values) else plain(as_series(values))
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise DataError(f"The column {name!r} cannot be read as one value for each row: {error}.") from None
+        return column if self.chosen is None else column[self.chosen]
 
     @property
     def index(self) -> pd.Index:
@@ -40,16 +65,34 @@ class Table:
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys([*map(str, self.frame.columns), *self.columns]))
+        return list(dict.fromkeys(map(str, [*self.frame.columns, *self.foreign, *self.columns])))
 
     def copy(self) -> "Table":
-        return Table(self.frame, dict(self.columns))
+        return Table(self.frame, dict(self.columns), self.foreign, self.chosen)
 
     def take(self, rows: Indices) -> "Table":
-        return Table(self.frame.iloc[rows], {name: values[rows] for name, values in self.columns.items()})
+        columns = {name: values[rows] for name, values in self.columns.items()}
+        chosen = rows if self.chosen is None else self.chosen[rows]
+        return Table(self.frame.iloc[rows], columns, self.foreign, chosen)
 
     def missing(self, name: str) -> Mask:
-        return np.asarray(pd.isna(self[name]))
+        return is_missing(self[name])
+
+    def to_frame(self) -> pd.DataFrame:
+        """All the columns that can be read, matrices apart, for tools that want pandas."""
+        added = {name: values for name, values in self._readable().items() if name not in self.frame.columns}
+        return pd.concat([self.frame, pd.DataFrame(added, self.index)], axis=1) if added else self.frame
+
+    def _readable(self) -> dict[str, Any]:
+        table = self.copy()
+        found = {}
+        for name in dict.fromkeys([*self.frame.columns, *self.foreign, *self.columns]):
+            try:
+                if table[name].ndim == 1:
+                    found[name] = table[name]
+            except DataError:
+                continue
+        return found
 
     def has_rows_of(self, old: "Table") -> bool:
         """Whether each row's label still names the same row of `old`. Filtering or sorting can renumber them."""
@@ -57,52 +100,78 @@ class Table:
             return False
         if not (is_renumbered(self.index) and old.index.is_unique):
             return True
-        places, ours, theirs = old.index.get_indexer(self.index), self.copy(), old.copy()
-        repeated = {name for table in (self, old) for name in table.frame.columns[table.frame.columns.duplicated()]}
-        shared = [name for name in self.frame.columns if name in old and name not in repeated]
-        pairs = [(_hashes(ours[name]), _hashes(theirs[name][places])) for name in shared]
+        places = old.index.get_indexer(self.index)
+        theirs = old._readable()
+        pairs = [
+            (_hashes(values), _hashes(theirs[name][places]))
+            for name, values in self._readable().items()
+            if name in theirs
+        ]
         changed = [pair for pair in pairs if not np.array_equal(*pair)]
         if len(self) < len(old) or len(changed) == len(pairs):
             return not changed
         # With all the rows there, some columns may have been edited. One that was only reordered gives a sort away.
         return not any(np.array_equal(*np.sort(pair)) for pair in changed)
 
-    def add(self, name: str, values: Any, argument: str) -> None:
-        """Take in a vector that was given beside the data, matching a Series by its index."""
-        self.columns[name] = plain(self.aligned(values, argument))
+    def add(self, name: str, values: Any, argument: str, by_label: bool = False) -> None:
+        """Take in a vector that was given beside the data."""
+        self.columns[name] = plain(self.aligned(values, argument, by_label))
 
-    def aligned(self, values: Any, argument: str) -> pd.Series:
+    def aligned(self, values: Any, argument: str, by_label: bool = False) -> pd.Series:
+        """A vector in the rows' order. A Series is matched by its index, which `by_label` vouches for."""
+        by_label = by_label or argument.endswith("of the old fit")
         if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
             values = values.iloc[:, 0]
         if isinstance(values, pd.Series) and not values.index.equals(self.index):
-            unique = values.index.is_unique and self.index.is_unique
-            # Made from bare values, it may be meant by position, which is how statsmodels reads it.
-            made_up = values.name is None and argument == "groups" and is_renumbered(values.index)
-            if made_up or not unique or not self.index.isin(values.index).all():
+            is_matched = values.index.is_unique and self.index.is_unique and self.index.isin(values.index).all()
+            if not is_matched or not (by_label or self._shares_labels(values)):
                 raise DataError(
-                    f"{argument} is a Series whose index does not match the data's rows one to one. "
-                    "Take it from the same data, or pass its .to_numpy() if the order is already right."
+                    f"{argument} is a Series whose index does not match the data's rows one to one, or matches "
+                    "only because one of the two was renumbered. Take it from the same data. Or pass its "
+                    ".to_numpy() if the order is already right, and its .loc[data.index] if the labels are."
                 )
             values = values.reindex(self.index)
-        if not isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
-            values = np.asarray(values, dtype=object if isinstance(values, list | tuple) else None)
-            values = values[:, 0] if values.shape[1:] == (1,) else values
-        if values.shape != (len(self),):
-            raise DataError(
-                f"{argument} must have one value for each of the {len(self):,} rows, not shape {values.shape}."
-            )
-        return pd.Series(values, copy=False)
+        needed = f"{argument} must have one value for each of the {len(self):,} rows"
+        try:
+            series = as_series(values)
+        except ValueError as error:
+            raise DataError(f"{needed}, but {error}.") from None
+        if len(series) != len(self):
+            raise DataError(f"{needed}, not {len(series):,}.")
+        return series
+
+    def _shares_labels(self, values: pd.Series) -> bool:
+        """Labels 0, 1, 2, … may come from `reset_index` or from bare values, and then they name no row."""
+        may_be_bare = is_renumbered(values.index) and len(values) == len(self)
+        if not (is_renumbered(self.index) or may_be_bare):
+            return True
+        by_label = _hashes(plain(values.reindex(self.index)))
+        by_position = _hashes(plain(values))
+        if np.array_equal(by_label, by_position):
+            return True
+        if isinstance(values.name, str) and values.name in self:
+            namesake = _hashes(self.copy()[values.name])
+            if np.array_equal(namesake, by_label):
+                return True
+            if np.array_equal(namesake, by_position):
+                return False
+        # A named Series comes from a table, and data with labels of its own was sorted or filtered from that one.
+        return values.name is not None and not is_renumbered(self.index)
 
     def positions(self, subset: Any) -> Indices:
         """The rows that a Boolean mask or a list of index labels selects."""
-        if isinstance(subset, str) or np.ndim(subset) != 1:
+        if not is_vector(subset) or (isinstance(subset, np.ndarray) and subset.ndim > 1):
             raise DataError("subset must be a Boolean mask, such as data.rt < 2000, or a list of index labels.")
-        if pd.api.types.infer_dtype(subset) == "boolean":
-            return np.flatnonzero(self.aligned(subset, "subset").astype("boolean").fillna(False))
-        labels = pd.Index(subset)
-        if len(labels) == len(self) > 2 and labels.isin([0, 1]).all():
+        is_labels = isinstance(self.index, pd.MultiIndex) and len(subset) > 0 and isinstance(next(iter(subset)), tuple)
+        if not is_labels and plain(as_series(subset)).dtype.kind == "b":
+            # statsmodels and pandas both read a mask by its labels.
+            mask = self.aligned(subset, "subset", by_label=len(subset) == len(self))
+            return np.flatnonzero(pd.array(plain(mask), "boolean").to_numpy(bool, na_value=False))
+        labels = pd.Index(list(subset) if is_labels else plain(as_series(subset)))
+        if len(labels) == len(self) > 2 and not is_labels and labels.isin([0, 1]).all():
             raise DataError("subset has zeros and ones, which would be read as row labels. Make it Boolean.")
-        if len(absent := labels[~labels.isin(self.index)]):
+        absent = labels[~labels.isin(self.index)]
+        if len(absent):
             raise DataError(f"subset names {len(absent):,} rows that the data's index lacks, such as {absent[0]!r}.")
         return self.index.get_indexer_for(labels if self.index.is_unique else labels.unique())
 
@@ -111,51 +180,54 @@ def is_renumbered(index: pd.Index) -> bool:
     return index.equals(pd.RangeIndex(len(index)))
 
 
+def _is_matrix(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and values.ndim == 2 and values.shape[1] > 1
+
+
 def _hashes(values: Any) -> Indices:
-    return pd.util.hash_pandas_object(pd.Series(values, copy=False), index=False, categorize=False).to_numpy()
+    series = pd.Series(values, copy=False)
+    try:
+        return pd.util.hash_pandas_object(series, index=False, categorize=False).to_numpy()
+    except (TypeError, ValueError):  # Cells that hold lists or records.
+        return _hashes(series.map(repr))
 
 
 def read_table(data: Any) -> Table:
+    """From a data frame of any library, a dict of columns, a dict of one row's values, or a list of such dicts."""
     if isinstance(data, pd.DataFrame):
         return Table(data.copy(deep=False))
+    if isinstance(data, list | tuple) and data and all(isinstance(row, Mapping) for row in data):
+        names = dict.fromkeys(name for row in data for name in row)
+        data = {name: [row.get(name) for row in data] for name in names}
+    if isinstance(data, Mapping):
+        return _from_mapping(data)
     try:
-        if isinstance(data, Mapping | np.ndarray):
+        if isinstance(data, np.ndarray):
             return Table(pd.DataFrame(data))
         frame = nw.from_native(data).lazy().collect()
-        return Table(pd.DataFrame({column.name: _from_narwhals(column) for column in frame.iter_columns()}))
     except (TypeError, ValueError) as error:
         raise DataError(f"data must be a data frame, or a dict of equally long columns: {error}") from None
+    foreign = {name: frame.get_column(name).to_native() for name in frame.columns}
+    return Table(pd.DataFrame(index=pd.RangeIndex(len(frame))), foreign=foreign)
 
 
-def _from_narwhals(column: nw.Series[Any]) -> Any:
-    """Through NumPy, since to_pandas needs pyarrow."""
-    if isinstance(column.dtype, nw.Enum):
-        return pd.Categorical(column.to_numpy(), categories=column.dtype.categories)
-    return pd.Categorical(column.to_numpy()) if column.dtype == nw.Categorical else column.to_numpy()
-
-
-def plain(column: pd.Series) -> Any:
-    """A copy in one of few types: int64, float64, bool, Categorical, and pandas' arrays for text and the rest."""
-    dtype = column.dtype
-    if isinstance(dtype, pd.ArrowDtype) and dtype.type is pd.CategoricalDtype.type:
-        return column.array.__arrow_array__().to_pandas().array
-    if dtype.kind == "O" and not isinstance(dtype, pd.StringDtype | pd.CategoricalDtype):
-        objects = column.to_numpy(object, copy=True)
-        inferred = pd.api.types.infer_dtype(objects)
-        if inferred == "string":
-            return objects
-        if inferred in ("floating", "mixed-integer-float", "decimal", "empty"):
-            return column.astype(object).where(column.notna(), np.nan).to_numpy(float)
-        column = column.astype({"integer": "Int64", "boolean": "boolean"}.get(inferred, object))
-    kind = column.dtype.kind
-    if kind == "f":
-        return (
-            column.to_numpy(float, copy=True)
-            if isinstance(dtype, np.dtype)
-            else column.to_numpy(float, na_value=np.nan, copy=True)
-        )
-    if kind in "iub":
-        if not isinstance(column.dtype, np.dtype) and column.hasnans:
-            return column.astype("boolean" if kind == "b" else "Int64").array.copy()
-        return column.to_numpy(bool if kind == "b" else np.int64, copy=True)
-    return column.array.copy() if column.dtype != object else column.to_numpy(copy=True)
+def _from_mapping(data: Mapping[str, Any]) -> Table:
+    foreign = {name: pd.Series(values) if isinstance(values, Mapping) else values for name, values in data.items()}
+    series = {name: values for name, values in foreign.items() if isinstance(values, pd.Series)}
+    lengths = {name: len(values) for name, values in foreign.items() if is_vector(values)}
+    index = next(iter(series.values())).index if series else None
+    if index is not None and not all(values.index.equals(index) for values in series.values()):
+        # The rule for a Series beside the data holds among a dict's Series too.
+        if len(series) < len(lengths) or len(set(lengths.values())) > 1:
+            raise DataError("The data's Series have different indexes. Join them in a data frame first.")
+        table = Table(pd.DataFrame(index=index))
+        foreign |= {name: table.aligned(values, f"The column {name!r}") for name, values in series.items()}
+    counts = Counter(lengths.values())
+    rows = counts.most_common(1)[0][0] if counts else min(len(foreign), 1)
+    for name, length in lengths.items():
+        if length != rows:
+            raise DataError(
+                f"data must be a data frame, or a dict of equally long columns: {name!r} has {length:,} values, "
+                f"and others have {rows:,}."
+            )
+    return Table(pd.DataFrame(index=pd.RangeIndex(rows) if index is None else index), foreign=foreign)

@@ -7,20 +7,30 @@ import pandas as pd
 
 from ...support.arrays import Floats, Mask
 from ...support.errors import DataError
-from .labels import Labels, as_labels, check_not_numbers_as_text, examples
+from .checks import check_not_numbers_as_text
+from .labels import Labels, as_labels, examples
 
 Values = Floats | Labels
 
 
 def is_missing(values: Any) -> Mask:
+    """For each row. A matrix's row is missing if any of its values is."""
     if isinstance(values, Labels):
         return values.codes < 0
-    missing = np.isnan(values) if values.dtype == np.float64 else np.asarray(pd.isna(values))
-    return np.asarray(missing.any(axis=1)) if missing.ndim > 1 else missing
+    missing = np.isnan(values) if values.dtype == np.float64 else pd.isna(values)
+    return np.asarray(missing.any(axis=1) if missing.ndim > 1 else missing)
+
+
+def is_numeric(values: Any) -> bool:
+    """Booleans count, and so do integers too long for 64 bits."""
+    if isinstance(values, Labels):
+        return False
+    return values.dtype.kind in "fiub" or (values.dtype == object and pd.api.types.infer_dtype(values) == "integer")
 
 
 def check_finite(subject: str, values: Floats) -> None:
-    if (infinite := np.isinf(values)).any():
+    infinite = np.isinf(values)
+    if infinite.any():
         count = infinite.reshape(len(values), -1).any(axis=1).sum()
         raise DataError(
             f"{subject} is infinite in {count:,} of {len(values):,} rows, as log(0) or 1/0 would be. "
@@ -29,15 +39,16 @@ def check_finite(subject: str, values: Floats) -> None:
 
 
 def as_numbers(name: str, values: Any, role: str) -> Floats:
-    """Rows by columns, for a variable that must be numeric. Booleans count as 0 and 1."""
-    if isinstance(values, Labels) or values.dtype.kind not in "fiub":
+    """Rows × columns, for a variable that must be numeric. Booleans count as 0 and 1."""
+    if not is_numeric(values):
         labels = as_labels(values)
         check_not_numbers_as_text(name, labels)
         found = examples(labels.levels.tolist())
         raise DataError(f"{role} must be numeric, but {name!r} holds {found}. Convert it, with pd.to_numeric for text.")
-    numbers = (
-        values.astype(float, copy=False) if isinstance(values, np.ndarray) else values.to_numpy(float, na_value=np.nan)
-    )
+    if isinstance(values, np.ndarray):
+        numbers = values.astype(float, copy=False)
+    else:
+        numbers = values.to_numpy(float, na_value=np.nan)
     check_finite(repr(name), numbers)
     return numbers if numbers.ndim == 2 else numbers[:, None]
 
@@ -46,13 +57,12 @@ def as_predictor(name: str, values: Any) -> Values:
     """Numbers stay numbers; text and Booleans are factors, as in statsmodels."""
     if isinstance(values, Labels):
         return values
-    if values.dtype.kind in "fiu":
+    if is_numeric(values) and values.dtype.kind != "b":
         return as_numbers(name, values, "A predictor")
-    if values.dtype.kind in "Mmc" or (
-        values.dtype == object and pd.api.types.infer_dtype(values) in ("date", "datetime")
-    ):
+    holds_times = values.dtype == object and pd.api.types.infer_dtype(values) in ("date", "datetime", "time")
+    if values.dtype.kind in "Mmc" or holds_times:
         raise DataError(
             f"{name!r} holds dates, times or complex numbers. For a trend, convert it to numbers, as in "
-            f"(data[{name!r}] - data[{name!r}].min()).dt.days. For a factor, write C({name})."
+            f"as.numeric({name}). For a factor, write C({name})."
         )
     return as_labels(values)

@@ -1,0 +1,148 @@
+"""Bases for curves: orthogonal polynomials and splines. Each gives rows × columns, and skips missing values."""
+
+from typing import Any
+
+import numpy as np
+
+from ...support import limits
+from ...support.arrays import Floats
+from .centring import finite_numbers
+from .vectors import Memory, flag, number, numbers, whole_number
+
+HIGHEST_DEGREE = 49
+
+
+def _one_column(x: Any) -> Floats:
+    values = finite_numbers(x)
+    if values.size != len(values):
+        raise ValueError("it takes one column")
+    return values.ravel()
+
+
+def poly(memory: Memory, x: Any, degree: Any = 1, *, raw: Any = False) -> Floats:
+    """R's, by the three-term recurrence of the polynomials that are orthonormal on the fitted values."""
+    values = _one_column(x)
+    if not memory:
+        if np.size(degree) != 1:
+            raise ValueError("it takes one column, and then the degree")
+        present = values[~np.isnan(values)]
+        count = whole_number(degree, "degree")
+        if not 0 < count <= HIGHEST_DEGREE or not (flag(raw, "raw") or count < len(np.unique(present))):
+            raise ValueError("the degree must be under 50, and under the number of distinct values")
+        memory["degree"] = count
+        if not raw:
+            memory.update(_recurrence(present, count))
+    if "shifts" not in memory:
+        return values[:, None] ** np.arange(1, memory["degree"] + 1)
+    return np.column_stack(orthonormal_polynomials(values - memory["centre"], memory))
+
+
+def _recurrence(values: Floats, degree: int) -> Memory:
+    centred = values - values.mean()
+    shifts = np.zeros(degree)
+    norms = np.full(degree + 1, np.sqrt(len(values)))
+    previous = np.zeros(len(values))
+    current = np.ones(len(values)) / norms[0]
+    for order in range(degree):
+        shifts[order] = centred @ current**2
+        following = (centred - shifts[order]) * current - norms[order] * previous
+        norms[order + 1] = np.linalg.norm(following)
+        previous = current
+        current = following / norms[order + 1]
+    return {"centre": float(values.mean()), "shifts": shifts, "norms": norms}
+
+
+def orthonormal_polynomials(centred: Any, memory: Memory) -> list[Any]:
+    """Of degrees 1, 2, …. Given NumPy's `Polynomial` x in place of values, they come as polynomials."""
+    norms = memory["norms"]
+    polynomials = [0.0, 1 / norms[0]]
+    for order, shift in enumerate(memory["shifts"]):
+        following = (centred - shift) * polynomials[-1] - norms[order] * polynomials[-2]
+        polynomials.append(following / norms[order + 1])
+    return polynomials[2:]
+
+
+def bs(
+    memory: Memory,
+    x: Any,
+    df: Any = None,
+    knots: Any = None,
+    degree: Any = 3,
+    include_intercept: Any = False,
+    lower_bound: Any = None,
+    upper_bound: Any = None,
+    *,
+    intercept: Any = False,
+    Boundary_knots: Any = None,
+) -> Floats:
+    """B-splines, with patsy's arguments or R's. As in R, the end pieces continue beyond the boundary."""
+    values = _one_column(x)
+    if not memory:
+        memory["degree"] = whole_number(degree, "degree")
+        memory["intercept"] = flag(include_intercept, "include_intercept") or flag(intercept, "intercept")
+        if not 0 <= memory["degree"] <= HIGHEST_DEGREE:
+            raise ValueError("the degree must be from 0 to 49")
+        if Boundary_knots is not None and (lower_bound is not None or upper_bound is not None):
+            raise ValueError("give Boundary.knots, or lower_bound and upper_bound, but not both")
+        lower, upper = _boundary(values, Boundary_knots)
+        lower = lower if lower_bound is None else number(lower_bound, "lower_bound")
+        upper = upper if upper_bound is None else number(upper_bound, "upper_bound")
+        inner = _inner_knots(values, lower, upper, knots, df, memory["degree"] + memory["intercept"])
+        memory["knots"] = np.pad(np.r_[lower, inner, upper], memory["degree"], mode="edge")
+    basis = _b_splines(memory["knots"], memory["degree"], values)
+    return basis if memory["intercept"] else basis[:, 1:]
+
+
+def ns(
+    memory: Memory, x: Any, df: Any = None, knots: Any = None, intercept: Any = False, Boundary_knots: Any = None
+) -> Floats:
+    """R's natural cubic splines, which are straight beyond the boundary."""
+    values = _one_column(x)
+    if not memory:
+        memory["intercept"] = flag(intercept, "intercept")
+        lower, upper = _boundary(values, Boundary_knots)
+        inner = _inner_knots(values, lower, upper, knots, df, 1 + memory["intercept"])
+        if lower in inner or upper in inner:
+            raise ValueError("a knot falls on the boundary, since many values are tied. Lower df, or give knots")
+        memory["knots"] = np.pad(np.r_[lower, inner, upper], 3, mode="edge")
+    all_knots = memory["knots"]
+    ends = all_knots[[0, -1]]
+    inside = np.clip(values, *ends)
+    basis = _b_splines(all_knots, 3, inside) + (values - inside)[:, None] * _b_splines(all_knots, 3, inside, 1)
+    # Keep the combinations that have no curvature at either end.
+    first = 0 if memory["intercept"] else 1
+    curvatures = _b_splines(all_knots, 3, ends, 2)[:, first:]
+    rotation, _ = np.linalg.qr(curvatures.T, mode="complete")
+    return basis[:, first:] @ rotation[:, 2:]
+
+
+def _boundary(values: Floats, given: Any) -> tuple[float, float]:
+    if given is not None and np.size(given) != 2:
+        raise ValueError("Boundary.knots must be two numbers")
+    ends = values[~np.isnan(values)] if given is None else numbers(given)
+    return ends.min(), ends.max()
+
+
+def _inner_knots(values: Floats, lower: float, upper: float, knots: Any, df: Any, fewest: int) -> Floats:
+    """Those given, or quantiles. `fewest` is the number of columns with no inner knot."""
+    if not lower < upper:
+        raise ValueError("the lower boundary must be under the upper one")
+    count = 0 if df is None else whole_number(df, "df") - fewest
+    limits.require_at_most(count, limits.FIXED_COLUMNS, "A spline", "knots")
+    if count < 0:
+        raise ValueError(f"df must be at least {fewest}")
+    if knots is None:
+        inside = values[(values >= lower) & (values <= upper)]
+        return np.quantile(inside, np.linspace(0, 1, count + 2)[1:-1])
+    inner = np.sort(numbers(knots), axis=None)
+    if df is not None and len(inner) != count:
+        raise ValueError(f"df = {df} needs {count} knots, not {len(inner)}")
+    if not ((inner >= lower) & (inner <= upper)).all():
+        raise ValueError(f"the knots must lie between {lower:g} and {upper:g}")
+    return inner
+
+
+def _b_splines(knots: Floats, degree: int, values: Floats, derivative: int = 0) -> Floats:
+    from scipy.interpolate import BSpline  # Slow to import, and few models need it.
+
+    return BSpline(knots, np.eye(len(knots) - degree - 1), degree)(values, nu=derivative)

@@ -1,0 +1,231 @@
+"""R's functions of numbers, with R's arguments. A dot in an argument's name is an underscore here."""
+
+from collections.abc import Callable
+from datetime import time
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from ...support.arrays import Floats
+from ..tables.columns import is_vector, plain
+from .vectors import (
+    Memory,
+    codes_among,
+    flag,
+    is_factor,
+    kind_of,
+    labels,
+    number,
+    numbers,
+    plain_levels,
+    series,
+    texts,
+    whole_like,
+    with_gaps,
+    wrapped,
+)
+
+SECONDS_IN = {"secs": 1, "mins": 60, "hours": 3600, "days": 86_400, "weeks": 604_800}
+
+
+def elementwise(function: np.ufunc, keeps_whole: bool = False) -> Callable[[Any], Any]:
+    """A bare ufunc would take a second argument as the place for its result."""
+
+    def apply(x: Any) -> Any:
+        result = np.asarray(function(numbers(x)))
+        return whole_like(result, x) if keeps_whole else result
+
+    return apply
+
+
+def log(x: Any, base: Any = None) -> Floats:
+    if base is None:
+        return np.log(numbers(x))
+    if np.ndim(base) == 0 and base in (2, 10):  # These are exact at the base's powers.
+        return np.log2(numbers(x)) if base == 2 else np.log10(numbers(x))
+    return np.log(numbers(x)) / np.log(numbers(base))
+
+
+def round_(x: Any, digits: Any = 0) -> Any:
+    """The nearer of the two candidates as they are stored, and the even one in a tie. So 0.15 gives 0.1."""
+    values = numbers(x)
+    places = np.floor(numbers(digits) + 0.5)
+    power = 10.0**places
+    below = np.floor(values * power)
+    lower = below / power
+    upper = np.ceil(values * power) / power
+    is_tie = values - lower == upper - values
+    rounded = np.where((values - lower < upper - values) | (is_tie & (below % 2 == 0)), lower, upper)
+    has_no_more_digits = places + np.log10(np.abs(values)) > 15
+    return whole_like(np.where(has_no_more_digits, values, rounded), x)
+
+
+def plogis(q: Any, location: Any = 0, scale: Any = 1, lower_tail: Any = True, log_p: Any = False) -> Floats:
+    z = (numbers(q) - numbers(location)) / _positive(scale)
+    z = z if flag(lower_tail, "lower.tail") else -z
+    return special.log_expit(z) if flag(log_p, "log.p") else special.expit(z)
+
+
+def qlogis(p: Any, location: Any = 0, scale: Any = 1, lower_tail: Any = True, log_p: Any = False) -> Floats:
+    values = numbers(p)
+    z = values - np.log(-np.expm1(values)) if flag(log_p, "log.p") else special.logit(values)
+    return numbers(location) + _positive(scale) * (z if flag(lower_tail, "lower.tail") else -z)
+
+
+def _positive(scale: Any) -> Floats:
+    if (numbers(scale) <= 0).any():
+        raise ValueError("scale must be positive")
+    return numbers(scale)
+
+
+def pmin(*parts: Any, na_rm: Any = False) -> Any:
+    extreme = np.fmin if flag(na_rm, "na.rm") else np.minimum
+    return whole_like(np.asarray(reduce(extreme, map(numbers, parts))), *parts)
+
+
+def pmax(*parts: Any, na_rm: Any = False) -> Any:
+    extreme = np.fmax if flag(na_rm, "na.rm") else np.maximum
+    return whole_like(np.asarray(reduce(extreme, map(numbers, parts))), *parts)
+
+
+def _summary(name: str, parts: tuple[Any, ...], na_rm: Any) -> Any:
+    """By pandas, which summarises dates too. Missing values are skipped unless `na.rm = FALSE` is written."""
+    vectors = [series(np.ravel(x) if np.ndim(x) == 2 else x) for x in parts]
+    vectors = [x if kind_of(x) == "time" else pd.Series(numbers(x)) for x in vectors]
+    values = pd.concat(vectors) if len(vectors) > 1 else vectors[0]
+    return getattr(values, name)(skipna=flag(na_rm, "na.rm"))
+
+
+def mean(x: Any, trim: Any = 0, na_rm: Any = True) -> Any:
+    share = number(trim, "trim")
+    if share <= 0:
+        return _summary("mean", (x,), na_rm)
+    values = np.sort(numbers(x), axis=None)
+    present = values[~np.isnan(values)]
+    if share >= 0.5 or (len(present) < len(values) and not flag(na_rm, "na.rm")):
+        return median(x, na_rm)
+    cut = int(len(present) * share)
+    return present[cut : len(present) - cut].mean()
+
+
+def median(x: Any, na_rm: Any = True) -> Any:
+    return _summary("median", (x,), na_rm)
+
+
+def sd(x: Any, na_rm: Any = True) -> Any:
+    return _summary("std", (x,), na_rm)
+
+
+def min_(*parts: Any, na_rm: Any = True) -> Any:
+    return _summary("min", parts, na_rm)
+
+
+def max_(*parts: Any, na_rm: Any = True) -> Any:
+    return _summary("max", parts, na_rm)
+
+
+def is_na(x: Any) -> Any:
+    return np.asarray(pd.isna(series(x) if is_factor(x) else x))
+
+
+def ifelse(test: Any, yes: Any, no: Any) -> Any:
+    """A factor gives its labels, where R would give their positions."""
+    truth = numbers(test)
+    if any(not is_factor(x) and np.ndim(x) > 1 for x in (truth, yes, no)):
+        raise ValueError("ifelse takes single columns")
+    sides = [series(yes), series(no)]
+    kinds = {kind_of(side) for side in sides if side.notna().any()}
+    if kinds <= {"number", "whole", "flag"} and "number" in kinds:
+        choices = [numbers(side) for side in sides]
+    elif "text" in kinds:
+        choices = [texts(side) for side in sides]
+    elif kinds == {"whole", "flag"}:
+        choices = [side.astype("Int64").to_numpy(object) for side in sides]
+    elif sides[0].dtype == sides[1].dtype and isinstance(sides[0].dtype, np.dtype):
+        choices = [side.to_numpy() for side in sides]
+    else:
+        choices = [side.to_numpy(object) for side in sides]
+    chosen = plain(wrapped(np.where(truth != 0, *choices)))
+    result = with_gaps(chosen, np.broadcast_to(np.isnan(truth), chosen.shape))
+    return result if any(is_vector(x) or is_factor(x) for x in (test, yes, no)) else result[0]
+
+
+def concatenate(*items: Any) -> Any:
+    """R's `c`."""
+    values = [value for item in items for value in (list(item) if is_vector(item) else [item])]
+    combined = series(values)
+    if isinstance(combined.dtype, np.dtype) and combined.dtype.kind in "fib":
+        return combined.to_numpy()
+    return np.array(values, dtype=object)
+
+
+def cbind(*parts: Any, **named: Any) -> Any:
+    columns = [np.atleast_1d(numbers(part)) for part in (*parts, *named.values())]
+    rows = max(map(len, columns))
+    matrix = np.column_stack([np.repeat(part, rows, axis=0) if len(part) == 1 else part for part in columns])
+    return matrix if parts else pd.DataFrame(matrix, columns=list(named))
+
+
+def column(matrix: Any, index: int) -> Any:
+    """One column, counting from 0."""
+    return numbers(matrix).reshape(len(matrix), -1)[:, index]
+
+
+def r_columns(matrix: Any, positions: Any) -> Any:
+    """R's `matrix[, positions]`."""
+    values = numbers(matrix).reshape(len(matrix), -1)
+    if kind_of(positions) != "whole" or np.min(positions) < 1 or np.max(positions) > values.shape[1]:
+        raise ValueError(f"[, j] takes columns by their positions, from 1 to {values.shape[1]}")
+    return values[:, np.asarray(positions) - 1]
+
+
+def as_numeric(memory: Memory, x: Any, units: str | None = None) -> Any:
+    """A factor gives the positions of its levels, dates give days, and times give seconds."""
+    values = series(x)
+    is_time = values.dtype.kind in "Mm" or pd.api.types.infer_dtype(values) == "time"
+    if units is not None and (values.dtype.kind != "m" or units not in SECONDS_IN):
+        raise ValueError(f"units is for durations, and is one of {list(SECONDS_IN)}")
+    if not memory:
+        memory["levels"] = plain_levels(labels(values).levels) if is_factor(x) else None
+        memory["units"] = (units or _natural_units(values)) if is_time else None
+    if memory["levels"] is not None:
+        codes = codes_among(values, memory["levels"])
+        return np.where(codes < 0, np.nan, codes + 1.0)
+    if is_time != bool(memory["units"]) and values.notna().any():
+        raise ValueError("the fitted rows and the new ones must both hold dates or times. See pd.to_datetime")
+    if is_time:
+        result = _seconds(values, by_the_clock=memory["units"] == "days") / SECONDS_IN[memory["units"]]
+    elif kind_of(values) in ("text", "factor"):
+        result = numbers(pd.to_numeric(values.astype(object)))
+    else:
+        return numbers(x)
+    return result if is_vector(x) else result[0]
+
+
+def as_integer(memory: Memory, x: Any) -> Any:
+    return np.trunc(as_numeric(memory, x))
+
+
+def _natural_units(times: pd.Series) -> str:
+    """pandas has one type for dates and times: a column that is all midnights holds dates."""
+    seconds = _seconds(times, by_the_clock=True)
+    whole_days = (seconds[~np.isnan(seconds)] % SECONDS_IN["days"] == 0).all()
+    return "days" if whole_days and times.dtype.kind in "Mm" else "secs"
+
+
+def _seconds(times: pd.Series, by_the_clock: bool) -> Floats:
+    """Since 1970 or since midnight, or a duration's length. `by_the_clock` ignores the time zone."""
+    if times.dtype.kind == "O":
+        return np.array([_since_midnight(value) if isinstance(value, time) else np.nan for value in times])
+    if isinstance(times.dtype, pd.DatetimeTZDtype):
+        times = times.dt.tz_localize(None) if by_the_clock else times.dt.tz_convert(None)
+    values = times.to_numpy()
+    elapsed = values - np.datetime64(0, "s") if values.dtype.kind == "M" else values
+    return elapsed / np.timedelta64(1, "s")
+
+
+def _since_midnight(value: time) -> float:
+    return 3600 * value.hour + 60 * value.minute + value.second + value.microsecond / 1e6
