@@ -8,9 +8,10 @@ from scipy import special
 
 from ..fit.fitted import Fit
 from ..objectives.gaussian.information import Sensitivity
-from ..support.arrays import Floats
+from ..support.arrays import Floats, Mask
 from ..support.errors import CrossedError
 from ..support.record import record
+from .term_hypotheses import pivot_columns
 
 METHODS = ("satterthwaite", "kenward-roger", "asymptotic")
 
@@ -35,67 +36,95 @@ def check_alpha(alpha: float) -> None:
 
 @record
 class Contrasts:
-    """Tests of rows L, given for the data's columns. The work is done on orthonormal ones, where no digits cancel."""
+    """Tests of rows L (tests × p), given for the data's columns.
+
+    The work is done on orthonormal columns, where no digits cancel: the data's β is `transform` @ `coefficients`.
+    `unadjusted` is the covariance of `coefficients` before any correction for small samples. The data's columns
+    in `unbounded` have no finite estimate, so nothing that involves them has a Wald test.
+    """
 
     method: str
     coefficients: Floats
     transform: Floats
     unadjusted: Floats
     sensitivity: Sensitivity
+    unbounded: tuple[int, ...] = ()
 
     def estimates(self, rows: Floats) -> Floats:
         return rows @ self.transform @ self.coefficients
 
     def covariance(self, rows: Floats) -> Floats:
-        rows = rows @ self.transform
-        return rows @ self.sensitivity.covariance @ rows.T
+        orthonormal = rows @ self.transform
+        return orthonormal @ self.sensitivity.covariance @ orthonormal.T
 
     def errors(self, rows: Floats) -> Floats:
-        rows = rows @ self.transform
-        return np.sqrt(np.vecdot(rows @ self.sensitivity.covariance, rows))
+        orthonormal = rows @ self.transform
+        variances = np.vecdot(orthonormal @ self.sensitivity.covariance, orthonormal)
+        return np.where(self._involve_unbounded(rows), np.nan, np.sqrt(variances.clip(min=0)))
 
     def degrees(self, rows: Floats) -> Floats:
         return self.orthonormal_degrees(rows @ self.transform)
 
     def orthonormal_degrees(self, rows: Floats) -> Floats:
-        spread = sum((np.vecdot(rows @ slope, rows) ** 2 for slope in self.sensitivity.slopes), np.zeros(len(rows)))
+        """Satterthwaite's df: twice the squared variance of each row, over the variance of its estimate."""
+        variances = np.vecdot(rows @ self.unadjusted, rows)
+        uncertainty = np.zeros(len(rows))
+        for slope in self.sensitivity.slopes:
+            uncertainty += np.vecdot(rows @ slope, rows) ** 2
         with np.errstate(divide="ignore", invalid="ignore"):
-            return np.where(spread == 0, np.inf, 2 * np.vecdot(rows @ self.unadjusted, rows) ** 2 / spread)
+            return np.where(uncertainty == 0, np.inf, 2 * variances**2 / uncertainty)
 
     def table(
         self, rows: Floats, index: pd.Index | list[str], alpha: float, shift: Floats | float = 0.0
     ) -> pd.DataFrame:
+        """A t test and an interval for each of Lβ + `shift`."""
         check_alpha(alpha)
-        estimate, se, df = self.estimates(rows) + shift, self.errors(rows), self.degrees(rows)
+        estimate = self.estimates(rows) + shift
+        se = self.errors(rows)
+        df = self.degrees(rows)
         with np.errstate(divide="ignore", invalid="ignore"):
             t = estimate / se
         half = critical_t(df, alpha) * se
         columns = np.column_stack([estimate, se, df, t, two_sided_p(t, df), estimate - half, estimate + half])
         return pd.DataFrame(columns, index, ["estimate", "se", "df", "t", "p", "lower", "upper"])
 
-    def f_test(self, rows: Floats, values: Floats | float = 0.0) -> FTest:
-        """The test of Lβ = `values`. Rows that repeat others add nothing."""
-        excess, rows = self.estimates(rows) - values, rows @ self.transform
-        left, sizes, _ = np.linalg.svd(rows / (lengths := np.linalg.norm(rows, axis=1) + 1e-300)[:, None], False)
-        rank = int((sizes > 1e-10).sum())
-        if not rank:
-            return FTest(0, np.nan, np.nan, np.nan)
-        whitening = (left[:, :rank] / sizes[:rank]).T / lengths
-        excess, independent = whitening @ excess, whitening @ rows
+    def f_test(self, rows: Floats, values: Floats | float = 0.0, *, keep_basis: bool = False) -> FTest:
+        """The test of Lβ = `values`. Rows that repeat others add nothing.
+
+        Satterthwaite's df depend on the basis of the rows. They are therefore found for the reduced echelon form,
+        which is the same for every way to write a hypothesis, unless `keep_basis` vouches for the one given.
+        """
+        whitening = _whitening(rows @ self.transform)
+        rank = len(whitening)
+        if not rank or self._involve_unbounded(rows).any():
+            return FTest(rank, np.nan, np.nan, np.nan)
+        excess = whitening @ (self.estimates(rows) - values)
+        independent = whitening @ (rows @ self.transform)
         statistic = excess @ np.linalg.solve(independent @ self.sensitivity.covariance @ independent.T, excess) / rank
         if self.method == "asymptotic":
             return FTest(rank, np.inf, statistic, special.chdtrc(rank, rank * statistic))
         if self.method == "kenward-roger" and rank > 1:
             degrees, factor = self._kenward_roger(independent)
+            statistic *= factor
         else:
-            degrees, factor = self._pooled_degrees(rows, rank), 1.0
-        return FTest(rank, degrees, factor * statistic, special.fdtrc(rank, degrees, factor * statistic))
+            basis = rows if keep_basis or rank == 1 else self._echelon_form(whitening @ rows)
+            degrees = self._pooled_degrees(basis @ self.transform, rank)
+        return FTest(rank, degrees, statistic, special.fdtrc(rank, degrees, statistic))
+
+    def _involve_unbounded(self, rows: Floats) -> Mask:
+        return np.any(rows[..., list(self.unbounded)], axis=-1)
+
+    def _echelon_form(self, rows: Floats) -> Floats:
+        """Of independent rows. Each column is measured in its coefficient's error, so that units do not matter."""
+        scaled = rows * np.linalg.norm(self.transform, axis=1)
+        pivots = pivot_columns(scaled / abs(scaled).max())[: len(rows)]
+        return np.linalg.solve(rows[:, pivots], rows) if len(pivots) == len(rows) else rows
 
     def _pooled_degrees(self, rows: Floats, rank: int) -> float:
         """Fai and Cornelius (1996): match the mean of F to that of its independent squared t statistics."""
         axes = np.linalg.svd(rows @ np.linalg.cholesky(self.unadjusted), full_matrices=False)[0]
         degrees = self.orthonormal_degrees(axes[:, :rank].T @ rows)
-        if np.ptp(degrees) < 1e-8:
+        if np.allclose(degrees, degrees[0], rtol=0, atol=1e-8):
             return float(degrees.mean())
         return 2.0 if degrees.min() <= 2 else float(2 + rank / (1 / (degrees - 2)).sum())
 
@@ -103,14 +132,25 @@ class Contrasts:
         """The degrees of freedom and the factor for F, in the notation of Kenward and Roger (1997)."""
         rank = len(rows)
         changes = np.linalg.solve(rows @ self.unadjusted @ rows.T, rows @ self.sensitivity.slopes @ rows.T)
-        a1, a2 = (np.einsum("sii->s", changes) ** 2).sum(), np.einsum("sij,sji->", changes, changes)
+        a1 = (np.einsum("sii->s", changes) ** 2).sum()
+        a2 = np.einsum("sij,sji->", changes, changes)
         if abs(a1 - rank * a2) < 1e-9 * a1:  # The test is exact, and the general form can be 0/0.
             return 2 * rank / a2, 1.0
-        b, g = (a1 + 6 * a2) / (2 * rank), ((rank + 1) * a1 - (rank + 4) * a2) / ((rank + 2) * a2)
+        b = (a1 + 6 * a2) / (2 * rank)
+        g = ((rank + 1) * a1 - (rank + 4) * a2) / ((rank + 2) * a2)
         c1, c2, c3 = np.array([g, rank - g, rank + 2 - g]) / (3 * rank + 2 * (1 - g))
         rho = ((1 - a2 / rank) / (1 - c2 * b)) ** 2 * (1 + c1 * b) / (rank * (1 - c3 * b))
         degrees = 4 + (rank + 2) / (rank * rho - 1)
         return degrees, degrees * (1 - a2 / rank) / (degrees - 2)
+
+
+def _whitening(rows: Floats) -> Floats:
+    """W (rank × rows), such that W @ `rows` is an orthonormal basis for them."""
+    lengths = np.linalg.norm(rows, axis=1)
+    lengths[lengths == 0] = 1
+    left, singular_values, _ = np.linalg.svd(rows / lengths[:, None], full_matrices=False)
+    rank = int((singular_values > 1e-10).sum())
+    return (left[:, :rank] / singular_values[:rank]).T / lengths
 
 
 def contrasts_of(fit: Fit, ddf: str) -> Contrasts:

@@ -6,14 +6,14 @@ from typing import Any
 import pandas as pd
 
 from ..inference.marginal_means import MarginalMeans, marginal_means
-from ..inference.term_tests import term_table
+from ..inference.term_tests import term_table, type_named
 from .base import ResultsBase
 
 
 class MeansMethods(ResultsBase):
     def anova(self, type: int | str = 3, ddf: str | None = None) -> pd.DataFrame:
         """F tests of type 1, 2 or 3, a row a fixed term: `num_df, den_df, F, p`."""
-        return term_table(self._fit, type, self._method(ddf))
+        return term_table(self._fit, type_named(type), self._method(ddf))
 
     def emmeans(
         self,
