@@ -1,6 +1,7 @@
 """Data as people bring them give the clean result, or a message that names the cause."""
 
 import io
+from datetime import date, timedelta
 from decimal import Decimal
 
 import numpy as np
@@ -8,6 +9,8 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import sm_crossed as smc
@@ -271,3 +274,130 @@ def test_a_column_outside_the_model_shows_that_rows_were_sorted(data):
 def test_vectors_stay_with_edited_rows(data):
     found, edited = fit("y ~ x", data, groups=data.item.to_numpy()), data.assign(y=data.y**2, x=data.x - 1)
     assert_same_fit(found.update(data=edited), fit("y ~ x", edited, groups="item"))
+
+
+def table_forms(columns):
+    """One table, from Python's values, in each library. The factor `f` has declared levels where that can be said."""
+    levels = ["low", "none", "mid", "high"]
+    kinds = {"id": "Int64", "k": "Int64", "flag": "boolean", "f": pd.CategoricalDtype(levels), "x": float}
+    frame = pd.DataFrame({name: pd.Series(values, dtype=kinds.get(name)) for name, values in columns.items()})
+    codes = pa.array([None if value is None else levels.index(value) for value in columns["f"]], pa.int8())
+    arrow = pa.table({**columns, "f": pa.DictionaryArray.from_arrays(codes, levels)})
+    polars = pl.DataFrame(columns).cast({"f": pl.Enum(levels)}).with_columns(unused=pl.struct("x", "id"))
+    return [
+        frame,
+        pa.concat_tables([arrow[:2], arrow[2:]]),
+        arrow.to_pandas(types_mapper=pd.ArrowDtype),
+        polars,
+        {**columns, "f": frame.f.array, "unused": [[1, 2]] * len(frame)},
+        {**polars.to_dict(), "x": arrow["x"], "k": arrow["k"].combine_chunks()},
+    ]
+
+
+@settings(max_examples=5)
+@given(seed=st.integers(0, 10**6), share=st.sampled_from([0.05, 0]), first_id=st.sampled_from([2**62, 0, -(10**17)]))
+def test_every_form_of_a_table_gives_one_fit_and_one_prediction(seed, share, first_id):
+    rng = np.random.default_rng(seed)
+    ids = rng.integers(8, size=150)
+    columns = {
+        "id": [first_id + int(code) for code in ids],
+        "x": rng.normal(size=150).tolist(),
+        "k": rng.integers(3, size=150).tolist(),
+        "flag": (rng.random(150) < 0.5).tolist(),
+        "f": rng.choice(["low", "mid", "high"], 150).tolist(),
+        "text": rng.choice(["b", "a"], 150).tolist(),
+        "day": [date(2020, 1, 1) + timedelta(int(days)) for days in rng.integers(99, size=150)],
+    }
+    columns = {name: [None if rng.random() < share else v for v in values] for name, values in columns.items()}
+    columns["y"] = (ids + rng.normal(size=150)).tolist()
+    formula = "y ~ x + C(k) + flag + f + text + as.numeric(day) + I(id %% 2) + (1 | id)"
+    expected, *others = (fit(formula, form) for form in table_forms(columns))
+    assert expected.nobs == sum(None not in row for row in zip(*columns.values(), strict=True))
+    assert expected.ranef().level.nunique() == 8
+    assert [name for name in expected.fe_params.index if name.startswith("f[")] == ["f[T.mid]", "f[T.high]"]
+    for found in others:
+        pd.testing.assert_series_equal(found.fe_params, expected.fe_params)
+    new = {name: values[:20] for name, values in columns.items()}
+    as_rows = [dict(zip(new, row, strict=True)) for row in zip(*new.values(), strict=True)]
+    for form in [*table_forms(new), as_rows]:
+        assert_allclose(others[2].predict(form, random=True), expected.predict(random=True).reindex(range(20)))
+
+
+@pytest.mark.parametrize(
+    ("first", "convert"),
+    [
+        (2**63, lambda ids: np.array(ids, dtype=np.uint64)),
+        (2**63, lambda ids: pl.Series([None, *ids[1:]], dtype=pl.UInt64)),
+        (2**63, lambda ids: pa.array([None, *ids[1:]], pa.uint64())),
+        (10**25, lambda ids: pl.Series([None, *ids[1:]], dtype=pl.Int128)),
+        (10**25, lambda ids: pa.array([None, *map(Decimal, ids[1:])])),
+        (10**25, lambda ids: [np.nan, *ids[1:]]),
+        (10**17, lambda ids: [pd.NA, *map(Decimal, ids[1:])]),
+        (10**17, lambda ids: np.ma.array(ids, mask=np.arange(len(ids)) == 0)),
+    ],
+)
+def test_long_ids_are_reported_as_given(data, first, convert):
+    ids = [first + int(code) for code in pd.factorize(data.item)[0]]
+    found = fit("y ~ 1 + (1 | g)", {"y": data.y.to_numpy(), "g": convert(ids)})
+    assert found.coef("g").index.tolist() == sorted(set(ids))
+    assert_allclose(found.predict({"g": ids[-3:]}, random=True), found.fittedvalues[-3:])
+
+
+@pytest.mark.parametrize("term", ["(1 | g)", "(1 | factor(g))", "(1 | interaction(g, b))", "C(g) + (1 | subject)"])
+def test_floats_too_long_to_be_ids(data, term):
+    with pytest.raises(smc.DataError, match="cannot keep such long ids apart"):
+        smc.mixedlm(f"y ~ {term}", data.assign(g=1e17 + 8 * pd.factorize(data.item)[0]))
+
+
+def test_long_ids_in_new_rows_must_not_be_floats(data):
+    found = fit("y ~ 1 + (1 | g)", data.assign(g=10**17 + pd.factorize(data.item)[0]))
+    with pytest.raises(smc.DataError, match="cannot keep such long ids apart"):
+        found.predict(pd.DataFrame({"g": [10**17 + 3, np.nan]}), random=True)
+
+
+@pytest.mark.parametrize("convert", [pl.Series, pa.array, list, lambda values: pd.array(values, "boolean")])
+def test_a_mask_from_any_library(data, convert):
+    mask = [None, *(data.x[1:] > 0)]
+    assert_same_fit(fit(FORMULA, pl.from_pandas(data), subset=convert(mask)), fit(FORMULA, data[1:].query("x > 0")))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        lambda old: {"groups": old.item},
+        lambda old: {"groups": old.item.rename("site")},
+        lambda old: {"groups": "item", "weights": 1 / old.w},
+        lambda old: {"groups": "item", "offset": old.x - old.base},
+        lambda old: {"groups": "item", "eval_env": {"outer": old.base}},
+    ],
+)
+@pytest.mark.parametrize("rows", [260, 100])
+def test_a_series_from_before_the_rows_were_renumbered(data, arguments, rows):
+    old = data.sample(frac=1, random_state=0)
+    new = old[:rows].reset_index(drop=True)
+    options = arguments(old)
+    with pytest.raises(smc.DataError, match="renumbered"):
+        smc.mixedlm("y ~ outer" if "eval_env" in options else "y ~ x", new, **options)
+
+
+def test_a_series_follows_rows_that_kept_their_labels(data):
+    for rows in (data.sort_values("x"), data[data.x > 0]):
+        assert_same_fit(fit(FORMULA, rows, weights=1 * data.w), fit(FORMULA, rows, weights="w"))
+
+
+@pytest.mark.parametrize("spelling", ["({})", "{}-", "–{}", "- {}", "-${}", "<{}", "{}*", "{} (low)"])
+def test_numbers_with_signs_and_marks(data, spelling):
+    text = [spelling.format(-value) if value < 0 else str(value) for value in (data.x - 2).round(1)]
+    with pytest.raises(smc.DataError, match="'x' holds numbers stored as text"):
+        smc.mixedlm(FORMULA, data.assign(x=text))
+
+
+@pytest.mark.parametrize("levels", [["<65", "65+"], ["1", "2", "3+"], ["0.5", "1.5", "placebo"], ["0-9", "10-19"]])
+def test_bands_are_factors(data, levels):
+    assert smc.mixedlm("y ~ a + (1 | item)", data.assign(a=np.resize(levels, 260))).k_fe == len(levels)
+
+
+@pytest.mark.parametrize("twin", ["Zoe\u0308 B", "Zo\u00eb\u00a0B", "\ufeffZo\u00eb B"])
+def test_labels_that_look_the_same(data, twin):
+    with pytest.raises(smc.DataError, match="by encoding"):
+        smc.mixedlm(FORMULA, data.replace({"item": {"i01": "Zo\u00eb B", "i02": twin}}))

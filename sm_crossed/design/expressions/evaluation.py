@@ -117,7 +117,7 @@ class Evaluation:
                 return sequence(*map(self.operand, ends))
             case ast.Subscript(value=matrix, slice=ast.Tuple(elts=[ast.Name(id=name), places])) if name == ALL_ROWS:
                 return self._as_rows(node, r_columns(self.operand(matrix), self.operand(places)))
-            case ast.Call(func=function) if self._own_name(function):
+            case ast.Call(func=function) if self.own_name(function):
                 return self._call_own(node)
         return self._run_python(node)
 
@@ -164,7 +164,7 @@ class Evaluation:
             return value.astype(object).infer_objects()
         return value
 
-    def _own_name(self, node: ast.expr) -> str | None:
+    def own_name(self, node: ast.expr) -> str | None:
         name, called = self.expression.name_at(node) or ("", False)
         return name if name in OWN_FUNCTIONS and self._is_own(name, called) else None
 
@@ -184,14 +184,14 @@ class Evaluation:
         try:
             result = function(*arguments, **options)
         except TypeError:
-            _check_arguments(str(self._own_name(node.func)), function, arguments, options)
+            _check_arguments(str(self.own_name(node.func)), function, arguments, options)
             raise
         return self._as_rows(node, result)
 
     def _arguments(self, node: ast.Call, evaluate: Any) -> tuple[list[Any], dict[str, Any]]:
-        arguments = []
+        arguments: list[Any] = []
         for argument in node.args:
-            arguments += evaluate(argument.value) if isinstance(argument, ast.Starred) else [evaluate(argument)]
+            arguments.extend(evaluate(argument.value) if isinstance(argument, ast.Starred) else [evaluate(argument)])
         options = {}
         for option in node.keywords:
             options |= {option.arg: evaluate(option.value)} if option.arg else evaluate(option.value)
@@ -253,7 +253,7 @@ class Evaluation:
 
     def _check_subscript(self, target: ast.expr, key: Any) -> None:
         """R counts from 1 and Python from 0, so a position in one of R's vectors could mean either."""
-        is_own_call = isinstance(target, ast.Call) and (self._own_name(target.func) or _is_range(target))
+        is_own_call = isinstance(target, ast.Call) and (self.own_name(target.func) or _is_range(target))
         column = self.expression.column_at(target)
         is_rs = is_own_call or (column is not None and self.columns[column].ndim == 1)
         if is_rs and not isinstance(key, tuple) and (isinstance(key, slice) or kind_of(key) != "flag"):

@@ -141,11 +141,8 @@ def dummy(memory: Memory, f: Any, levelsToKeep: Any = None) -> Floats:
 
 
 def _dummy_place(level: Any, levels: list[Any]) -> int:
-    place = _place_of(level, levels)
-    spelled = list(map(level_text, levels))
-    if level_text(level) in spelled and spelled[place] != level_text(level):
-        raise ValueError(
-            f"{level} may be the level {level_text(level)!r} or, as in lme4, the position of the level "
-            f"{spelled[place]!r}. Write the one that you mean in quotes"
-        )
+    """lme4 checks a number as a level's name, and then uses it as a position."""
+    place = _place_of(level_text(level), levels)
+    if kind_of(level) in ("whole", "number") and level != place + 1:
+        raise ValueError(f"lme4 would read {level} as a position among the levels. Write the level in quotes")
     return place
