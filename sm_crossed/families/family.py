@@ -1,0 +1,274 @@
+"""What every family gives, and the parts of that which follow from its log density and its distribution."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from ..design.build import Design
+from ..support.arrays import Floats, Indices, Mask
+from ..support.errors import CrossedError
+from .checks import require_numbers, require_variation
+from .jets import Jet, Orders
+from .links import Link
+from .outcomes import Outcomes, Pooled, Predictor, distinct_rows
+
+# A predictor this far out gives the limiting model to double precision.
+FAR = 30.0
+
+
+class OwnParameter(NamedTuple):
+    """One of a family's own parameters. `part` is "dispersion", "zero_inflation", "hurdle" or "thresholds"."""
+
+    name: str
+    part: str
+
+
+class Reported(NamedTuple):
+    """A positive quantity to show, such as Gamma's shape. It is exp(`power` × own[`position`])."""
+
+    name: str
+    value: float
+    position: int
+    power: float
+
+
+class Limit(NamedTuple):
+    """A simpler model that the family tends to as a predictor goes to infinity in a `direction` (±1).
+
+    `indices` are the predictor's parameters among the family's own, and `values` theirs at the limit.
+    """
+
+    part: str
+    indices: Indices
+    direction: int
+    values: Floats
+    description: str
+
+
+class Law(NamedTuple):
+    """One of SciPy's distributions, with its arguments for each row."""
+
+    distribution: Any
+    arguments: tuple[Any, ...]
+
+
+class Derivatives:
+    """Those of each row's weighted log density. `d[k]` is the kth in η; `d[k, i, j]` adds other predictors i and j."""
+
+    def __init__(self, jet: Jet, weights: Floats | None) -> None:
+        self._orders = jet.orders
+        self._terms = jet.terms
+        if weights is not None:
+            self._terms = {key: weights * term for key, term in jet.terms.items()}
+        # A mean outside the family's range has made a NaN, which fmax passes over.
+        self._terms[()] = np.fmax(self._terms[()], -np.inf)
+
+    def __getitem__(self, index: int | tuple[int, ...]) -> Floats:
+        times, *others = index if isinstance(index, tuple) else (index,)
+        key = (0,) * times + tuple(sorted(other + 1 for other in others))
+        if not self._orders.allow(key):
+            raise KeyError(f"The derivative {index} is beyond {self._orders}.")
+        term = self._terms.get(key, 0.0)
+        shape = self._terms[()].shape
+        return term if np.shape(term) == shape else np.broadcast_to(term, shape)
+
+
+class Family(ABC):
+    """The distribution of a row's response, given η (..., rows) and the family's `own` parameters (..., k).
+
+    `links` are those that it takes, the default first. `levels` are an ordinal response's categories.
+    """
+
+    name: str
+    links: tuple[Link, ...]
+    levels: Any = None
+    has_intercept = True
+    has_dispersion = False
+    is_discrete = True
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+
+    def __repr__(self) -> str:
+        return f"<{self.name} family, {self.link.name} link>"
+
+    # The response
+
+    def observe(self, design: Design) -> tuple["Family", Outcomes]:
+        """The checked rows, and the family with anything that it learns from them."""
+        rows = self.outcomes(design)
+        self.check(design.recipe.response_name, rows)
+        return self, rows
+
+    def outcomes(self, design: Design) -> Outcomes:
+        """The rows, whose values may be missing or simulated."""
+        require_numbers(design, self.name)
+        return Outcomes(design.response, None, design.weights, predictors_of(design))
+
+    def as_response(self, design: Design, values: Floats) -> Floats:
+        """Drawn values in the form of `design.response`."""
+        return values
+
+    def check(self, name: str, rows: Outcomes) -> None:
+        """Raise a DataError unless the family can be fitted to these values of the response `name`."""
+        require_variation(name, rows.values)
+
+    def observed(self, rows: Outcomes) -> Floats:
+        """The response on the scale of its mean."""
+        return rows.values
+
+    def allows_row_effects(self, rows: Outcomes) -> bool:
+        """Whether a random intercept for each row can be told from the family's own variation."""
+        return self.is_discrete
+
+    def separable(self, rows: Outcomes) -> tuple[Mask, Mask]:
+        """The rows whose density is greatest as η → +∞, and those for which it is as η → −∞."""
+        nowhere = np.zeros(rows.values.shape, dtype=bool)
+        return nowhere, nowhere
+
+    def pool(self, rows: Outcomes, codes: Indices) -> Pooled:
+        """Merge the rows that have one density. Rows with equal `codes` must share their η."""
+        trials = [] if rows.trials is None else [rows.trials]
+        first, index = distinct_rows(codes, rows.values, *trials, *rows.varying_columns())
+        merged = rows.take(first)
+        weights = np.bincount(index, rows.weights_or_one)
+        return Pooled(Outcomes(merged.values, merged.trials, weights, merged.submodels), first, index, 0.0)
+
+    # Its own parameters
+
+    def parameters(self, rows: Outcomes) -> tuple[OwnParameter, ...]:
+        return ()
+
+    def columns(self, rows: Outcomes) -> list[Floats]:
+        """For each other predictor, its derivatives in the own parameters: (rows or 1, k)."""
+        return []
+
+    def predictors(self, rows: Outcomes, own: Floats) -> list[Floats]:
+        """The values (..., rows or 1) of the other predictors."""
+        return []
+
+    def reported(self, rows: Outcomes, own: Floats) -> list[Reported]:
+        return []
+
+    def limits(self, rows: Outcomes) -> tuple[Limit, ...]:
+        return ()
+
+    @abstractmethod
+    def start_eta(self, rows: Outcomes) -> Floats:
+        """A valid η close to each row's response."""
+
+    def start(self, rows: Outcomes, eta: Floats) -> Floats:
+        """Starting values of the own parameters, given a rough fit."""
+        return np.empty(0)
+
+    # The density
+
+    @property
+    def is_log_concave(self) -> bool:
+        """Whether the log density is concave in η, so that the effects have one mode."""
+        return False
+
+    @property
+    def eta_bounds(self) -> tuple[float, float]:
+        """The open interval in which η gives a valid mean."""
+        return self.link.positive_from, np.inf
+
+    @abstractmethod
+    def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
+        """The log density with every constant, before any weights. NaN where the mean is not valid."""
+
+    def derivatives(self, rows: Outcomes, eta: Floats, own: Floats, order: int, other_order: int = 0) -> Derivatives:
+        """To a total `order` of at most 4, of which at most `other_order` is in the other predictors."""
+        orders = Orders(order, other_order)
+        predictors = self.predictors(rows, own)
+        others = [Jet.variable(value, number, orders) for number, value in enumerate(predictors, start=1)]
+        with np.errstate(all="ignore"):
+            return Derivatives(self.jet(rows, Jet.variable(eta, 0, orders), others), rows.weights)
+
+    def log_density(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        return self.derivatives(rows, eta, own, 0)[0]
+
+    # The distribution
+
+    def law(self, rows: Outcomes, eta: Floats, own: Floats) -> Law:
+        """For a family that leaves `draw` and `cdf` to SciPy."""
+        raise NotImplementedError
+
+    def mean(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        """The expected response: a proportion, where there are trials."""
+        return self.link.inverse(eta)
+
+    @abstractmethod
+    def variance(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        """That of the response, on the scale of its mean."""
+
+    def draw(self, rows: Outcomes, eta: Floats, own: Floats, generator: np.random.Generator) -> Floats:
+        """Values like `rows.values`. A row whose mean is not valid gets NaN."""
+        distribution, arguments = self.law(rows, eta, own)
+        lower, upper = self.eta_bounds
+        valid, *arguments = np.broadcast_arrays((eta > lower) & (eta < upper), *arguments)  # type: ignore[assignment]
+        values = np.full(valid.shape, np.nan)
+        values[valid] = distribution.rvs(*(argument[valid] for argument in arguments), random_state=generator)
+        return values
+
+    def cdf(self, rows: Outcomes, eta: Floats, own: Floats, values: Floats) -> Floats:
+        """The probability of at most these values."""
+        distribution, arguments = self.law(rows, eta, own)
+        return distribution.cdf(values, *arguments)
+
+    def zero_probability(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        if not self.is_discrete:
+            return np.zeros_like(eta)
+        return np.exp(self.log_density(rows.at_zero, eta, own))
+
+    def probabilities(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        """Those of an ordinal response's categories: (..., rows, categories)."""
+        raise CrossedError("which='prob' is for ordinal responses. Use which='mean'.")
+
+    def link_variance(self, rows: Outcomes, own: Floats, null_eta: float, null_variance: float) -> float:
+        """The variance of a row about its η, on the link's scale (Nakagawa, Johnson and Schielzeth, 2017).
+
+        It is taken at the mean of the model with only an intercept, `null_eta`, and effects of variance
+        `null_variance`: by the lognormal approximation for the log link, and by the delta method for others.
+        """
+        is_log = self.link.name == "log"
+        eta = np.array([null_eta + null_variance / 2 if is_log else null_eta])
+        relative = rows.weighted_mean(self.variance(rows, eta, own) / self.link.slope(eta) ** 2)
+        return float(np.log1p(relative)) if is_log else relative
+
+    # Residuals
+
+    def pearson_residuals(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        errors = self.observed(rows) - self.mean(rows, eta, own)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.where(errors == 0, 0.0, errors * np.sqrt(rows.weights_or_one / self.variance(rows, eta, own)))
+
+    def deviance_residuals(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        deviances = rows.weights_or_one * self.unit_deviance(rows, eta, own)
+        return np.sign(self.observed(rows) - self.mean(rows, eta, own)) * np.sqrt(deviances.clip(0))
+
+    def unit_deviance(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        """As in a GLM, which does not divide it by the dispersion."""
+        raise CrossedError(
+            f"The {self.name} family has no deviance residuals. Use resid_quantile(), or resid_pearson."
+        )
+
+    def quantile_residuals(self, rows: Outcomes, eta: Floats, own: Floats, generator: np.random.Generator) -> Floats:
+        """Dunn and Smyth's (1996): normal under the model, and randomised where the response has steps."""
+        upper = self.cdf(rows, eta, own, rows.values)
+        just_below = rows.values - 1 if self.is_discrete else np.nextafter(rows.values, -np.inf)
+        lower = self.cdf(rows, eta, own, just_below)
+        uniform = lower + (upper - lower) * generator.random(upper.shape)
+        # A probability cannot be told from 1 beyond about eight SDs, so both tails stop there.
+        smallest = np.finfo(float).eps
+        return special.ndtri(np.clip(uniform, smallest, 1 - smallest))
+
+
+def predictors_of(design: Design) -> dict[str, Predictor]:
+    return {
+        part: Predictor.of(rows.columns, rows.offset, tuple(design.recipe.submodels[part].names))
+        for part, rows in design.submodels.items()
+    }

@@ -1,0 +1,164 @@
+"""What a family knows of the rows, with the terms of its density that no parameter changes."""
+
+from collections.abc import Mapping
+from dataclasses import field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import gammaln
+
+from ..support.arrays import Floats, Indices
+from ..support.record import record
+
+
+class Predictor(NamedTuple):
+    """A predictor beside η: its columns (rows, k) and offset (rows,). Either has one row if all rows share it."""
+
+    columns: Floats
+    offset: Floats
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, columns: Floats, offset: Floats | None = None, names: tuple[str, ...] = ()) -> "Predictor":
+        if (columns == columns[:1]).all():
+            columns = columns[:1]
+        return cls(columns, np.zeros(1) if offset is None else np.atleast_1d(offset), names)
+
+    def take(self, rows: Indices) -> "Predictor":
+        columns = self.columns if len(self.columns) == 1 else self.columns[rows]
+        offset = self.offset if len(self.offset) == 1 else self.offset[rows]
+        return Predictor(columns, offset, self.names)
+
+    def at(self, coefficients: Floats) -> Floats:
+        """(..., rows or 1), from coefficients (..., k)."""
+        return coefficients @ self.columns.T + self.offset
+
+    def can_be_constant(self) -> bool:
+        """Whether the columns span an intercept, so that all rows can go to a limit together."""
+        ones = np.ones(len(self.columns))
+        return np.allclose(self.columns @ np.linalg.lstsq(self.columns, ones)[0], ones)
+
+    def nearest(self, target: float) -> Floats:
+        """The coefficients whose predictor is closest to a constant."""
+        columns, wanted = np.broadcast_arrays(self.columns, (target - self.offset)[:, None])
+        if self.columns.shape == (1, 1):
+            return wanted.mean(axis=0) / self.columns[0]
+        return np.linalg.lstsq(columns, wanted[:, 0])[0]
+
+
+CONSTANT = Predictor.of(np.ones((1, 1)), None, ("Intercept",))
+
+
+@record
+class Outcomes:
+    """`values` (..., rows) are successes where there are `trials`, and an ordinal's categories from zero.
+
+    `weights` multiply the rows' log densities. `submodels` are by part: "dispersion", "zero_inflation" or "hurdle".
+    """
+
+    values: Floats
+    trials: Floats | None = None
+    weights: Floats | None = None
+    submodels: Mapping[str, Predictor] = field(default_factory=dict)
+
+    @classmethod
+    def for_new_rows(
+        cls,
+        count: int,
+        submodels: Mapping[str, tuple[Floats, Floats | None]] | None = None,
+        trials: Floats | None = None,
+    ) -> "Outcomes":
+        """Rows with no response, to predict or simulate. Each submodel is given by its columns and offset."""
+        parts = {part: Predictor.of(*arrays) for part, arrays in (submodels or {}).items()}
+        return cls(np.zeros(count), trials, None, parts)
+
+    def __len__(self) -> int:
+        return self.values.shape[-1]
+
+    def submodel(self, part: str) -> Predictor:
+        return self.submodels.get(part, CONSTANT)
+
+    def take(self, rows: Indices) -> "Outcomes":
+        return Outcomes(
+            self.values[..., rows],
+            None if self.trials is None else self.trials[rows],
+            None if self.weights is None else self.weights[rows],
+            {part: submodel.take(rows) for part, submodel in self.submodels.items()},
+        )
+
+    def with_values(self, values: Floats) -> "Outcomes":
+        return replace(self, values=np.asarray(values, dtype=float))
+
+    def varying_columns(self) -> list[Floats]:
+        """The submodels' columns and offsets that differ between rows."""
+        columns = [column for part in self.submodels.values() for column in (*part.columns.T, part.offset)]
+        return [column for column in columns if len(column) > 1]
+
+    def weighted_mean(self, values: Floats) -> float:
+        return float(np.average(np.broadcast_to(values, len(self)), weights=self.weights))
+
+    @property
+    def trials_or_one(self) -> Floats | float:
+        return 1.0 if self.trials is None else self.trials
+
+    @property
+    def weights_or_one(self) -> Floats:
+        return np.ones(len(self)) if self.weights is None else self.weights
+
+    @cached_property
+    def failures(self) -> Floats:
+        return self.trials_or_one - self.values
+
+    @cached_property
+    def log_choose(self) -> Floats | float:
+        if self.trials is None:
+            return 0.0
+        return gammaln(self.trials + 1) - self.log_factorial - gammaln(self.failures + 1)
+
+    @cached_property
+    def log_factorial(self) -> Floats:
+        return gammaln(self.values + 1)
+
+    @cached_property
+    def log_values(self) -> Floats:
+        return np.log(self.values)
+
+    @cached_property
+    def log_complements(self) -> Floats:
+        return np.log1p(-self.values)
+
+    @cached_property
+    def categories(self) -> Indices:
+        return self.values.astype(np.intp)
+
+    @cached_property
+    def at_zero(self) -> "Outcomes":
+        """With no weights, and every value zero."""
+        return replace(self, values=np.zeros(len(self)), weights=None)
+
+    @cached_property
+    def without_zeros(self) -> "Outcomes":
+        """With ½ for each zero, which every continuous density can take."""
+        return self.with_values(np.where(self.values == 0, 0.5, self.values))
+
+
+class Pooled(NamedTuple):
+    """Merged rows, with the `first` old row of each and the `index` among them of each old row.
+
+    The old rows' log-likelihood is the merged rows' plus `constant`.
+    """
+
+    rows: Outcomes
+    first: Indices
+    index: Indices  # type: ignore[assignment]
+    constant: float
+
+
+def distinct_rows(codes: Indices, *columns: Floats) -> tuple[Indices, Indices]:
+    """The first row of each distinct combination of a code and values, and each row's combination."""
+    for column in columns:
+        _, levels = np.unique(column, return_inverse=True)
+        _, codes = np.unique(codes * (levels.max() + 1) + levels, return_inverse=True)
+    _, first, index = np.unique(codes, return_index=True, return_inverse=True)
+    return first, index
