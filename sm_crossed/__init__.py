@@ -3,7 +3,8 @@
 from . import datasets
 from .inference.lmlist import lmlist
 from .model.linear import CrossedLM, from_statsmodels
-from .results.linear import CrossedLMResults, anova
+from .results.common import anova
+from .results.linear import CrossedLMResults
 from .support.errors import (
     ConvergenceWarning,
     CrossedError,

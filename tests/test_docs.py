@@ -11,7 +11,7 @@ import pytest
 from matplotlib import pyplot
 
 import sm_crossed as smc
-from sm_crossed.results.stock import StockResults
+from sm_crossed.results.common import CommonMethods
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -54,7 +54,7 @@ def test_the_worked_example(capsys):
 
 def test_the_reference_has_every_public_name():
     reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
-    added = [name for name in dir(smc.CrossedLMResults) if not name.startswith("_") and not hasattr(StockResults, name)]
+    added = [name for name in dir(CommonMethods) if not name.startswith("_")]
     assert [name for name in [*smc.__all__, *added] if name not in reference] == []
 
 

@@ -12,8 +12,7 @@ from ..design.components import column_names
 from ..design.recipe import RandomPart
 from ..design.tables.labels import Labels
 from ..design.tables.values import as_predictor
-from ..fit.conditional import conditional_products, effect_rows
-from ..fit.fitted import Fit
+from ..fit.fitted import Fitted
 from ..formula import parse_terms
 from ..measures.effects import parts_of
 from ..support.arrays import Floats, Indices
@@ -26,7 +25,7 @@ def _series(keys: list[Any], values: Floats, names: list[str]) -> dict[Hashable,
     return dict(zip(keys, (column for _, column in pd.DataFrame(values.T, names).items()), strict=True))
 
 
-def _factors(fit: Fit, layout: Layout) -> Iterator[tuple[list[Any], list[int], list[str]]]:
+def _factors(fit: Fitted, layout: Layout) -> Iterator[tuple[list[Any], list[int], list[str]]]:
     """For each factor of a model without nested components: its keys, its terms, and their effects' names."""
     for name, grouping in fit.recipe.groupings.items():
         positions, levels = [position for position, _ in parts_of(fit, grouping)], grouping.labels.tolist()
@@ -38,7 +37,7 @@ def _factors(fit: Fit, layout: Layout) -> Iterator[tuple[list[Any], list[int], l
         )
 
 
-def random_effects(fit: Fit, layout: Layout) -> dict[Hashable, pd.Series]:
+def random_effects(fit: Fitted, layout: Layout) -> dict[Hashable, pd.Series]:
     if layout.is_stock and layout.in_vcomp:
         modes = np.append(np.concatenate([values.ravel() for values in fit.modes]), 0)
         return {key: pd.Series(modes[places], names) for key, places, names in _nested(fit, layout)}
@@ -50,39 +49,33 @@ def random_effects(fit: Fit, layout: Layout) -> dict[Hashable, pd.Series]:
     return found
 
 
-def random_effects_cov(fit: Fit, layout: Layout) -> dict[Hashable, pd.DataFrame]:
+def random_effects_cov(fit: Fitted, layout: Layout) -> dict[Hashable, pd.DataFrame]:
     if layout.is_stock and layout.in_vcomp:
         return _nested_covariances(fit, layout)
     found: dict[Hashable, pd.DataFrame] = {}
     for keys, positions, names in _factors(fit, layout):
-        by_term = [(effect_rows(fit, position), fit.modes[position].shape[1]) for position in positions]
+        by_term = [(fit.posterior.effect_rows(position), fit.modes[position].shape[1]) for position in positions]
         columns = [rows[column::size] for rows, size in by_term for column in range(size)]
         blocks, index = np.empty((len(keys), len(names), len(names))), pd.Index(names)
         for i, j in zip(*np.tril_indices(len(names)), strict=True):
-            blocks[:, i, j] = blocks[:, j, i] = conditional_products(fit, columns[i], columns[j])
+            blocks[:, i, j] = blocks[:, j, i] = fit.posterior.covariances(columns[i], columns[j])
         found |= {key: pd.DataFrame(block, index, index) for key, block in zip(keys, blocks, strict=True)}
     return found
 
 
-def _nested_covariances(fit: Fit, layout: Layout) -> dict[Hashable, pd.DataFrame]:
+def _nested_covariances(fit: Fitted, layout: Layout) -> dict[Hashable, pd.DataFrame]:
     groups = list(_nested(fit, layout))
     require_memory(
         2.0 * sum(len(places) ** 2 for _, places, _ in groups), "Use ranef() for the standard deviations alone."
     )
-    rows = sparse.vstack([effect_rows(fit, position) for position in range(len(fit.modes))], format="csr")
-    order = np.maximum(np.concatenate([places for _, places, _ in groups]), 0)
-    factors, start = list(fit.likelihood.elimination.conditional_factors(rows[order])), 0
+    rows = sparse.vstack([fit.posterior.effect_rows(position) for position in range(len(fit.modes))], format="csr")
     priors = dict(
         zip((fit.recipe.parts[p].component for p in layout.in_vcomp), layout.vcomp(fit.covariances), strict=True)
     )
     found = {}
-    for key, places, names in groups:
-        own = slice(start, start := start + len(places))
-        block = np.zeros((len(places), len(places)))
-        for left, right in factors:
-            part = left[own] @ right[own].T
-            block += part if isinstance(part, np.ndarray) else part.toarray()
-        block *= fit.likelihood.scale[0]
+    order = np.maximum(np.concatenate([places for _, places, _ in groups]), 0)
+    blocks = fit.posterior.covariance_blocks(rows[order], [len(places) for _, places, _ in groups])
+    for (key, places, names), block in zip(groups, blocks, strict=True):
         block[places < 0] = block[:, places < 0] = 0
         for unused in np.flatnonzero(places < 0):
             block[unused, unused] = next(v for name, v in priors.items() if names[unused].startswith(f"{name}["))
@@ -90,7 +83,7 @@ def _nested_covariances(fit: Fit, layout: Layout) -> dict[Hashable, pd.DataFrame
     return found
 
 
-def _nested(fit: Fit, layout: Layout) -> Iterator[tuple[Hashable, Indices, list[str]]]:
+def _nested(fit: Fitted, layout: Layout) -> Iterator[tuple[Hashable, Indices, list[str]]]:
     """For each of stock's groups: its effects' places among all the modes, or -1 if no row has one, and their names."""
     design, groups = fit.design, stock_groups(fit.design)
     owners, labels = [], []
@@ -119,16 +112,16 @@ def _nested(fit: Fit, layout: Layout) -> Iterator[tuple[Hashable, Indices, list[
         yield key, places, names
 
 
-def _component_variables(fit: Fit, part: RandomPart) -> tuple[str, ...]:
+def _component_variables(fit: Fitted, part: RandomPart) -> tuple[str, ...]:
     return parse_terms(fit.design.source.vc_formula[part.component])[0]
 
 
-def _factors_in(fit: Fit, part: RandomPart) -> dict[str, Labels]:
+def _factors_in(fit: Fitted, part: RandomPart) -> dict[str, Labels]:
     found = {name: as_predictor(name, fit.design.rows.found[name]) for name in _component_variables(fit, part)}
     return {name: values for name, values in found.items() if isinstance(values, Labels)}
 
 
-def _column_names(fit: Fit, part: RandomPart) -> pd.Index:
+def _column_names(fit: Fitted, part: RandomPart) -> pd.Index:
     if part.term is None:
         return part.grouping.levels[1][part.grouping.cells[:, 1]]
     rows = np.empty(len(part.grouping), dtype=int)
@@ -137,7 +130,7 @@ def _column_names(fit: Fit, part: RandomPart) -> pd.Index:
     return column_names(_component_variables(fit, part), levels, {}, len(rows))
 
 
-def _may_have_gaps(fit: Fit, part: RandomPart) -> bool:
+def _may_have_gaps(fit: Fitted, part: RandomPart) -> bool:
     """Whether stock would also list effects that no row has."""
     if part.origin != "vc" or part.term is None:
         return part.origin == "vc"

@@ -8,7 +8,7 @@ import pandas as pd
 import patsy
 from statsmodels.stats.contrast import ContrastResults, MultiCompResult, WaldTestResults, t_test_multi
 
-from ..fit.fitted import Fit
+from ..fit.fitted import Fitted
 from ..formula import term_name
 from ..support.arrays import Floats
 from ..support.errors import CrossedError
@@ -63,7 +63,7 @@ def plain_wald(excess: Floats, covariance: Floats, inverse: Floats | None, rank:
 
 
 def term_tests(
-    results: Any, fit: Fit, skip_single: bool, extra: Iterable[Any], combined: Sequence[str]
+    results: Any, fit: Fitted, skip_single: bool, extra: Iterable[Any], combined: Sequence[str]
 ) -> WaldTestResults:
     owners = np.array([*map(term_name, fit.recipe.owners)], dtype=object)
     identity = np.eye(len(owners))
@@ -85,7 +85,7 @@ def term_tests(
 
 
 def pairwise_tests(
-    results: Any, fit: Fit, name: str, method: Any, alpha: float, labels: Sequence[str] | None
+    results: Any, fit: Fitted, name: str, method: Any, alpha: float, labels: Sequence[str] | None
 ) -> MultiCompResult:
     recipe = fit.recipe
     starts = np.cumsum([0, *(block.width for block in recipe.fixed.blocks)])

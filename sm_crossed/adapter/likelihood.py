@@ -6,9 +6,9 @@ import numpy as np
 from scipy.linalg import solve_triangular
 from statsmodels.regression.mixed_linear_model import MixedLMParams
 
-from ..covariance import OneCorrelation, spectrum
+from ..covariance import spectrum
 from ..design.build import Design
-from ..fit.fitted import Fit, relative_covariance
+from ..fit.estimates import pattern_covariance
 from ..objectives.gaussian.likelihood import Likelihood
 from ..objectives.gaussian.problem import Problem
 from ..support.arrays import Floats
@@ -34,17 +34,7 @@ class StockLikelihood:
 
     def covariance(self, covariances: list[Floats]) -> Floats:
         """The engine's Σ."""
-        roots = []
-        for covariance in covariances:
-            sizes = np.sqrt(abs(covariance.diagonal())) + 1e-300
-            scaled = covariance / sizes / sizes[:, None]
-            if np.linalg.eigvalsh(scaled)[0] < -1e-8:
-                raise CrossedError(
-                    "A covariance matrix must be positive semidefinite, and a variance cannot be negative."
-                )
-            axes, sds = spectrum(scaled)
-            roots.append(sizes[:, None] * axes * sds * self.design.mean_weight**0.5)
-        return relative_covariance(self.problem, roots)
+        return pattern_covariance(self.problem.pattern, roots_of(covariances), 1 / self.design.mean_weight)
 
     def at(self, fixed: Floats | None, covariances: list[Floats]) -> Likelihood:
         transform, held = self.problem.fixed_transform, None
@@ -60,7 +50,7 @@ class StockLikelihood:
         )
         for part, term in zip(self.design.recipe.parts, self.problem.pattern.terms, strict=True):
             basis = term.structure.linear_basis()
-            if basis is None or isinstance(term.structure, OneCorrelation):
+            if basis is None or term.structure.shares_correlations:
                 raise NotImplementedError(
                     f"score and hessian do not cover {part}. Use loglike, or cov_params() of a fit."
                 )
@@ -103,22 +93,21 @@ class StockLikelihood:
         return to_data.T @ hessian @ to_data / -2
 
 
+def roots_of(covariances: list[Floats]) -> list[Floats]:
+    """A factor of each of the caller's covariance matrices, whatever the units of its columns."""
+    roots = []
+    for covariance in covariances:
+        sizes = np.sqrt(abs(covariance.diagonal())) + 1e-300
+        scaled = covariance / sizes / sizes[:, None]
+        if np.linalg.eigvalsh(scaled)[0] < -1e-8:
+            raise CrossedError("A covariance matrix must be positive semidefinite, and a variance cannot be negative.")
+        axes, sds = spectrum(scaled)
+        roots.append(sizes[:, None] * axes * sds)
+    return roots
+
+
 def _cholesky(covariance: Floats) -> Floats:
     """A lower triangular factor, which a singular matrix has too."""
     axes, sds = spectrum(covariance)
     upper = np.asarray(np.linalg.qr((axes * sds).T, mode="r"))
     return upper.T * np.where(upper.diagonal() < 0, -1, 1)
-
-
-def parameter_covariance(fit: Fit, layout: Layout) -> Floats:
-    """Of the packed covariance parameters. On the boundary, observed information would call a zero known."""
-    uncertainty, scale = fit.expected if fit.is_singular() else fit.observed, fit.estimates.scale
-    directions = [
-        term.transform
-        @ uncertainty.directions[0, :, term.columns, term.columns]
-        @ term.transform.T
-        / fit.design.mean_weight
-        for term in fit.problem.pattern.terms
-    ]
-    root = layout.changes([covariance / scale for covariance in fit.covariances], directions) @ uncertainty.root[:-1]
-    return root @ root.T

@@ -1,53 +1,46 @@
 """Every use of statsmodels' private names, other than those that a subclass overrides."""
 
-from collections.abc import Callable
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from statsmodels.base.data import ModelData, PandasData, handle_data
-from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMResults, MixedLMResultsWrapper, _convert_vc
+from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMResultsWrapper, _convert_vc
+
+from .arrays import ModelArrays
 
 
 class ArrayData(ModelData):
-    """statsmodels' record of a model's data. It reads from the model, and builds a frame only if asked for one."""
+    """statsmodels' record of a model's data. It builds a frame only if asked for one."""
 
-    def __init__(self, model: Any, param_names: list[str], re_names: list[str]) -> None:
-        recipe = model._recipe
-        self._model, self._param_names = model, param_names
+    def __init__(self, arrays: ModelArrays, other_names: Sequence[str] = ()) -> None:
+        recipe = arrays.recipe
+        self._arrays = arrays
+        self._param_names = [*recipe.names, *arrays.layout.labels, *other_names]
         self._cache = {"xnames": list(recipe.names), "ynames": recipe.response_name}
-        self.exog_re_names, self.exog_re_names_full = re_names, param_names[len(recipe.names) :]
+        self.exog_re_names = arrays.layout.re_names
+        self.exog_re_names_full = arrays.layout.labels
         self.vcomp_names = [part.component for part in recipe.parts if part.component]
 
-    endog = property(lambda self: self._model.endog)
-    exog = property(lambda self: self._model.exog)
-    exog_re = property(lambda self: self._model.exog_re)
-    k_constant = property(lambda self: self._model.k_constant)
-    formula = property(lambda self: self._model.formula)
-    model_spec = design_info = property(lambda self: self._model._recipe.design_info)
-    row_labels = property(lambda self: self._model._rows.index)
-    missing_row_idx = property(lambda self: np.flatnonzero(~self._model._rows.rows.fitted).tolist())
-    orig_endog, orig_exog = endog, exog
+    endog = orig_endog = property(lambda self: self._arrays.endog)
+    exog = orig_exog = property(lambda self: self._arrays.exog)
+    exog_re = property(lambda self: self._arrays.exog_re)
+    k_constant = property(lambda self: self._arrays.k_constant)
+    formula = property(lambda self: self._arrays.formula)
+    model_spec = design_info = property(lambda self: self._arrays.recipe.design_info)
+    row_labels = property(lambda self: self._arrays.rows.index)
+    missing_row_idx = property(lambda self: np.flatnonzero(~self._arrays.rows.rows.fitted).tolist())
 
     @cached_property
     def frame(self) -> pd.DataFrame:
-        table = self._model._rows.rows.fitted_table()
-        return table.frame.assign(**{name: values for name, values in table.columns.items() if name not in table.frame})
+        return self._arrays.rows.rows.fitted_table().to_frame()
 
 
 class FrameData(ArrayData, PandasData):
     orig_endog = property(lambda self: pd.DataFrame({self.ynames: self.endog}, self.row_labels))
     orig_exog = property(lambda self: pd.DataFrame(self.exog, self.row_labels, self.xnames))
-
-    def attach_generic_columns(self, result: Any, names: str) -> pd.Series:
-        return pd.Series(result, _index_of(tuple(getattr(self, names))).view(), copy=False)
-
-
-@lru_cache(maxsize=8)
-def _index_of(names: tuple[str, ...]) -> pd.Index:
-    """pandas takes longer to make an index of text than a Series."""
-    return pd.Index(names)
 
 
 def names_and_index(endog: Any, exog: Any) -> tuple[str, list[str], pd.Index | None]:
@@ -67,7 +60,7 @@ def results_inside(results: Any) -> Any:
     return results._results if isinstance(results, MixedLMResultsWrapper) else results
 
 
-def prepare_results(results: MixedLMResults) -> None:
+def prepare_results(results: Any) -> None:
     results._cache, results._data_attr, results._data_in_cache = {}, [], []
 
 

@@ -252,9 +252,7 @@ class Family(ABC):
 
     def unit_deviance(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
         """As in a GLM, which does not divide it by the dispersion."""
-        raise CrossedError(
-            f"The {self.name} family has no deviance residuals. Use resid_quantile(), or resid_pearson."
-        )
+        raise CrossedError(f"The {self.name} family has no deviance residuals. Use resid_quantile(), or resid_pearson.")
 
     def quantile_residuals(self, rows: Outcomes, eta: Floats, own: Floats, generator: np.random.Generator) -> Floats:
         """Dunn and Smyth's (1996): normal under the model, and randomised where the response has steps."""

@@ -1,86 +1,209 @@
-"""A fitted model, as the functions that test, measure and report it see it."""
+"""A fitted model of any kind, as the functions that test, measure and report it see it."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from functools import cached_property
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import solve_triangular
+import pandas as pd
+from scipy import sparse
 
-from ..algebra.pattern import ScaledTerm
-from ..covariance import Diagonal, OneCorrelation, spectrum
 from ..design.build import Design
 from ..design.recipe import Recipe
-from ..objectives.gaussian import information
-from ..objectives.gaussian.likelihood import Likelihood
-from ..objectives.gaussian.optimum import Optima
-from ..objectives.gaussian.problem import Problem
-from ..optimise.trust_region import MOST_STEPS
-from ..support.arrays import Floats
-from ..support.errors import ConvergenceWarning, CrossedError, DataError, warn
-from ..support.limits import require_memory
+from ..design.tables.table import Table
+from ..families.links import Link
+from ..objectives.gaussian.information import Sensitivity
+from ..support.arrays import Floats, Indices
+from ..support.errors import ConvergenceWarning, CrossedError, DataError, Note, warn
 from ..support.record import record
-from .solve import identifiability_note, optimise, prepare, structure_of, threads_for
+from .estimates import Estimates
+from .parameters import Parameter
+from .population import Population
+from .posterior import Posterior
+from .response import ResponseModel
 
 SINGULAR_TOLERANCE = 1e-4
-# Rounding turns a zero eigenvalue into a spread of about this share of the largest.
-ROUNDED_SPREAD = 3e-8
+
+
+class Criterion(NamedTuple):
+    """What a likelihood-ratio test needs of a model. `error` is the deviance's sampling error."""
+
+    parameters: int
+    deviance: float
+    error: float = 0.0
 
 
 @record
-class Estimates:
-    """The numbers of a fit that do not depend on having its rows.
+class Profile:
+    """The profiles of a batch of parameters.
 
-    `coefficients` and their `covariance` are for an orthonormal X, and `transform` takes them to the data's columns.
-    `roots` has a factor F of each term's covariance FF′, in the data's units. `eigenvalues` are the eigenvalues that
-    the test of singularity reads; for uncorrelated columns, one for each in their order.
+    `point(members, targets, thorough)` holds each of some members at its target (an SD, a correlation or a
+    coefficient, in the data's units), and gives the rise in the deviance and its slope in the target. With `thorough`
+    it tries several starts, which a profile that `may_have_branches` needs at every end.
     """
 
-    reml: bool
-    deviance: float
-    scale: float
-    coefficients: Floats
-    covariance: Floats
-    transform: Floats
-    roots: tuple[Floats, ...]
-    eigenvalues: tuple[Floats, ...]
-    rows: int
-    missing: int
-    weightless: int
-    converged: bool
-    gain: float
-    steps: int
+    point: Callable[[Indices, Floats, bool], tuple[Floats, Floats]]
+    may_have_branches: bool = False
 
 
-class Fit:
-    """Never changes. Without its rows, it has only what was `kept` of its cached attributes."""
+@record
+class Refits:
+    """Fits of one design to a batch of responses. `fit` gives a member as a whole model.
 
-    def __init__(self, recipe: Recipe, estimates: Estimates, live: tuple[Design, Likelihood] | None, **kept: object):
-        self.recipe, self.estimates, self._live = recipe, estimates, live
-        vars(self).update(kept)
+    `deviances` (batch,) is NaN where a refit failed. `values` (batch × parameters) follows `Fitted.parameters`.
+    """
 
-    @property
-    def has_rows(self) -> bool:
-        return self._live is not None
+    deviances: Floats
+    values: Floats
+    fit: Callable[[int], "Fitted"]
+
+
+class Fitted(ABC):
+    """Never changes. Each kind of model gives the abstract members, and may speed up or replace the others."""
+
+    recipe: Recipe
+    estimates: Estimates
+
+    # ---- What each kind of model gives
 
     @property
-    def live(self) -> tuple[Design, Likelihood]:
-        if self._live is None:
-            raise without_rows()
-        return self._live
+    @abstractmethod
+    def title(self) -> str:
+        """Such as "Linear mixed model fit by REML"."""
 
     @property
-    def design(self) -> Design:
-        return self.live[0]
+    @abstractmethod
+    def design(self) -> Design: ...
 
     @property
-    def likelihood(self) -> Likelihood:
-        return self.live[1]
+    @abstractmethod
+    def parameters(self) -> Sequence[Parameter]:
+        """Every parameter that the likelihood counts: the random terms', the residuals' or family's, then β."""
 
     @property
-    def problem(self) -> Problem:
-        return self.likelihood.problem
+    @abstractmethod
+    def response_model(self) -> ResponseModel: ...
+
+    @property
+    @abstractmethod
+    def posterior(self) -> Posterior:
+        """Not asked of a model without random terms."""
+
+    @property
+    @abstractmethod
+    def scaled_residuals(self) -> Floats:
+        """Residuals (rows,) that are about standard normal and independent if the model holds."""
+
+    @property
+    @abstractmethod
+    def residual_variance(self) -> float:
+        """The mean variance of a row about its linear predictor, on that scale, for R² and the ICC."""
+
+    @property
+    @abstractmethod
+    def covariance_changes(self) -> Sequence[Floats]:
+        """For each random term, the changes (errors × size × size) in its covariance over `Estimates.scale`, along a
+        common set of independent errors of unit variance. They give the standard errors in `params`."""
+
+    @abstractmethod
+    def sensitivity(self, ddf: str) -> Sensitivity:
+        """What tests of `Estimates.coefficients` need under a method for the df. Refuses one that does not apply."""
+
+    @abstractmethod
+    def refit(self, design: Design, reml: bool | None = None) -> "Fitted":
+        """The same kind of fit, with the same options, to another design. It starts from this one where it can.
+
+        It gives no warnings, and raises a `DataError` where a first fit would.
+        """
+
+    @abstractmethod
+    def without_random(self) -> Criterion:
+        """That of the same model with no random terms."""
+
+    @abstractmethod
+    def profile(self, parameters: Sequence[Parameter], highest_start: float) -> Profile:
+        """For parameters of one kind and part. A point that rises over `highest_start` starts no later search."""
+
+    # ---- What a kind of model may replace
+
+    has_rows = True
+
+    @property
+    def details(self) -> dict[str, str]:
+        """Lines for the head of the summary, such as {"Family": "binomial, logit link"}."""
+        return {}
+
+    @property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """More tables of text for the summary, by caption, such as a residual structure's parameters."""
+        return {}
+
+    @property
+    def tests(self) -> str | None:
+        """How the summary describes the tests of the fixed effects, if the method for the df does not say it all."""
+        return None
+
+    @property
+    def residual_row(self) -> float | None:
+        """The variance in the row "Residual" of a table of variances, if all residuals have one."""
+        return None
+
+    @property
+    def notes(self) -> Sequence[Note]:
+        """What is particular to this fit, other than singularity and convergence."""
+        return ()
+
+    @property
+    def batch_size(self) -> int:
+        """How many refits or profiles are worth running side by side."""
+        return 1
+
+    @property
+    def joint_covariance(self) -> Floats:
+        """Of `Estimates.coefficients`, then of `other_coefficients`."""
+        return self.estimates.covariance
+
+    @property
+    def pearson_residuals(self) -> Floats:
+        """Each row's residual over its SD."""
+        return self.scaled_residuals
+
+    @property
+    def deviance_residuals(self) -> Floats:
+        return self.pearson_residuals
+
+    @property
+    def row_precisions(self) -> Floats:
+        """The weight (rows,) of each row in the equations for β and the modes, if rows are independent given those."""
+        raise CrossedError("With correlated residuals, single rows have no leverage. Use influence() of a factor.")
+
+    def refit_responses(self, responses: Floats) -> Refits:
+        """For responses (batch × rows) in the form of `design.response`."""
+        deviances = np.full(len(responses), np.nan)
+        values = np.full((len(responses), len(self.parameters)), np.nan)
+        fits = {}
+        for member, response in enumerate(responses):
+            if fit := self.try_refit(partial(self.design.with_response, response)):
+                fits[member] = fit
+                deviances[member] = fit.estimates.deviance
+                values[member] = [parameter.estimate for parameter in fit.parameters]
+        return Refits(deviances, values, fits.__getitem__)
+
+    def comparable_with(self, others: Sequence["Fitted"]) -> "Fitted":
+        """This model by the criterion on which it and the `others` can all be compared."""
+        return self.by_ml
+
+    def carried_residuals(self, table: Table) -> tuple[sparse.csr_array, Floats] | None:
+        """Where residuals are correlated: the weights (new rows × fitted rows) that predict the residuals of new
+        rows from the fitted ones, and the share (new rows,) of each one's variance that is left."""
+        return None
+
+    # ---- The same for all
+
+    @property
+    def link(self) -> Link:
+        return self.response_model.link
 
     @cached_property
     def fixed_effects(self) -> Floats:
@@ -88,13 +211,19 @@ class Fit:
 
     @cached_property
     def covariances(self) -> list[Floats]:
+        """Each random term's, in the data's units."""
         return [root @ root.T for root in self.estimates.roots]
+
+    @cached_property
+    def other_coefficients(self) -> list[Parameter]:
+        """Those of the dispersion, the zero part and the thresholds."""
+        if not (self.recipe.family or self.recipe.submodels):
+            return []
+        return [p for p in self.parameters if p.kind == "coefficient" and p.part != "mean"]
 
     @property
     def parameter_count(self) -> int:
-        return (
-            len(self.estimates.coefficients) + sum(structure_of(part).parameter_count for part in self.recipe.parts) + 1
-        )
+        return len(self.parameters)
 
     @property
     def criteria(self) -> tuple[float, float]:
@@ -103,80 +232,82 @@ class Fit:
     def is_singular(self, tolerance: float = SINGULAR_TOLERANCE) -> bool:
         return any(eigenvalues.min() < tolerance**2 for eigenvalues in self.estimates.eigenvalues)
 
+    def is_unbounded(self, parameter: Parameter) -> bool:
+        """Whether the likelihood rises without end along a fixed effect."""
+        return parameter.part == "mean" and parameter.place[0] in self.estimates.unbounded
+
     @cached_property
     def modes(self) -> list[Floats]:
-        """Each term's conditional modes, levels by columns."""
-        modes = self.likelihood.modes[0, :, -1]
-        return [modes[term.places] @ term.transform.T for term in self.problem.pattern.terms]
+        """Each term's conditional modes (levels × columns)."""
+        return self.posterior.term_modes() if self.recipe.parts else []
 
     @cached_property
     def fixed_part(self) -> Floats:
-        return self.problem.unweighted(self.problem.fixed @ self.estimates.coefficients) + self.design.offset_or_zero
+        """Xβ with any offset (rows,)."""
+        return self.design.fixed @ self.fixed_effects + self.design.offset_or_zero
+
+    @cached_property
+    def linear_predictor(self) -> Floats:
+        """The fixed part plus the modes' part (rows,)."""
+        if not self.recipe.parts:
+            return self.fixed_part
+        return self.fixed_part + self.posterior.pattern.random @ self.posterior.modes
 
     @cached_property
     def fitted_values(self) -> Floats:
-        return self.fixed_part + self.problem.pattern.random @ self.likelihood.modes[0, :, -1]
+        """The mean of each row, given the modes."""
+        return self.linear_predictor
 
-    @cached_property
-    def scaled_residuals(self) -> Floats:
-        weights = 1.0 if self.design.weights is None else self.design.weights
-        return (self.design.response - self.fitted_values) * np.sqrt(weights / self.estimates.scale)
+    @property
+    def response_residuals(self) -> Floats:
+        """The response less its fitted mean (rows,)."""
+        return self.design.response - self.fitted_values
 
     @cached_property
     def residual_quantiles(self) -> Floats:
         return np.quantile(self.scaled_residuals, [0, 0.25, 0.5, 0.75, 1])
 
-    @cached_property
-    def observed(self) -> information.Uncertainty:
-        with self._second_derivatives():
-            return information.observed_uncertainty(self.likelihood)
+    @property
+    def population(self) -> Population:
+        """The fitted model, as a source of new responses."""
+        pattern = self.posterior.pattern if self.recipe.parts else None
+        return Population(self.design, pattern, self.fixed_effects, self.estimates.roots, self.response_model)
+
+    @property
+    def by_ml(self) -> "Fitted":
+        return self._refit_by_ml if self.estimates.reml else self
 
     @cached_property
-    def expected(self) -> information.Uncertainty:
-        with self._second_derivatives():
-            return information.expected_uncertainty(self.likelihood)
-
-    def _second_derivatives(self) -> AbstractContextManager[None]:
-        numbers = (2 * self.problem.pattern.parameter_count + 1) * sum(self.problem.pattern.plan.panel_sizes)
-        require_memory(numbers, "That is for the degrees of freedom: fit with ddf='asymptotic' to do without.")
-        return threads_for(self.problem.pattern.plan)
-
-    @cached_property
-    def satterthwaite(self) -> information.Sensitivity:
-        return information.sensitivity(self.likelihood, self.observed)
-
-    @cached_property
-    def kenward_roger(self) -> information.Sensitivity:
-        check_kenward_roger(self.recipe, self.estimates.reml)
-        return information.adjusted_sensitivity(self.likelihood, self.expected)
-
-    @cached_property
-    def identifiability(self) -> str | None:
-        """A note on the variances that the data cannot identify, if there are any."""
-        with threads_for(self.problem.pattern.plan):
-            return identifiability_note(self.likelihood, self.recipe.parts)
-
-    @cached_property
-    def by_ml(self) -> "Fit":
+    def _refit_by_ml(self) -> "Fitted":
         try:
-            return self._refit(self.design, self.problem, False) if self.estimates.reml else self
+            return self.refit(self.design, reml=False)
         except DataError:
             raise DataError(
                 "This needs a refit by ML, and that likelihood has no maximum: together, the fixed and random effects "
                 "can fit every row. Use the F tests, ranova() or the bootstrap, which keep to REML."
             ) from None
 
-    def with_fixed(self, terms: Sequence[tuple[str, ...]]) -> "Fit":
-        """With some of the fixed terms, for its deviance."""
-        with threads_for(self.problem.pattern.plan):
-            design = self.design.with_fixed(terms)
-            return self._refit(design, self.problem.with_fixed(design.basis), self.estimates.reml)
+    def has_terms_of(self, design: Design) -> bool:
+        """Whether a design's random terms are like this fit's, so that its covariances can be a start."""
 
-    def _refit(self, design: Design, problem: Problem, reml: bool) -> "Fit":
-        return fit_at(design, optimise(design, problem, reml, start=self.likelihood.covariance))
+        def shapes(recipe: Recipe) -> list[tuple[object, ...]]:
+            return [(part.grouping.name, part.names, part.structure, part.homogeneous) for part in recipe.parts]
+
+        return shapes(design.recipe) == shapes(self.recipe)
+
+    def try_refit(self, make_design: Callable[[], Design]) -> "Fitted | None":
+        """One of many refits: None if its data cannot support the model, or if it does not converge."""
+        try:
+            fit = self.refit(make_design())
+        except DataError:
+            return None
+        return fit if fit.estimates.converged else None
 
 
-def relied_on(fit: Fit) -> Fit:
+Fit = Fitted
+
+
+def relied_on(fit: Fitted) -> Fitted:
     if not fit.estimates.converged:
         warn("A fit that this result rests on did not converge, so the result may be wrong.", ConvergenceWarning)
     return fit
@@ -189,71 +320,3 @@ def information_criteria(deviance: Any, parameters: Any, rows: int) -> tuple[Any
 
 def without_rows() -> CrossedError:
     return CrossedError("This needs the fit's rows, which remove_data() removed. Keep a copy saved with its data.")
-
-
-def check_kenward_roger(recipe: Recipe, reml: bool) -> None:
-    if not reml:
-        raise CrossedError("Kenward-Roger's method is defined for REML fits. Use reml=True, or ddf='satterthwaite'.")
-    for part in recipe.parts:
-        if structure_of(part).linear_basis() is None:
-            raise CrossedError(
-                f"Kenward-Roger's method needs a covariance that is linear in its parameters, and that of {part} "
-                "is not. Use ddf='satterthwaite'."
-            )
-
-
-def fit_design(design: Design, reml: bool, problem: Problem | None = None, most_steps: int = MOST_STEPS) -> Fit:
-    return fit_at(design, optimise(design, problem or prepare(design), reml, most_steps))
-
-
-def fit_at_covariance(design: Design, problem: Problem, reml: bool, covariance: Floats) -> Fit:
-    """The fit at an optimum that is already known."""
-    with threads_for(problem.pattern.plan):
-        at = Likelihood(problem, problem.responses(design.net_response[None]), reml, covariance)
-    return fit_at(design, Optima(at, np.array([True]), np.zeros(1), 0))
-
-
-def fit_at(design: Design, optima: Optima) -> Fit:
-    likelihood = optima.likelihood
-    scale, terms = float(likelihood.scale[0]), likelihood.problem.pattern.terms
-    roots = [_root(term, likelihood.covariance[:, term.columns, term.columns])[0] for term in terms]
-    estimates = Estimates(
-        reml=likelihood.reml,
-        deviance=float(likelihood.deviance[0]),
-        scale=scale * design.mean_weight,
-        coefficients=likelihood.fixed_effects[0],
-        covariance=scale * likelihood.fixed_covariance[0],
-        transform=likelihood.problem.fixed_transform,
-        roots=tuple(scale**0.5 * term.transform @ root for term, root in zip(terms, roots, strict=True)),
-        eigenvalues=tuple(map(_eigenvalues, terms, roots)),
-        rows=len(design),
-        missing=design.rows.missing,
-        weightless=design.rows.weightless,
-        converged=bool(optima.converged[0]),
-        gain=float(optima.gain[0]),
-        steps=optima.steps,
-    )
-    return Fit(design.recipe, estimates, (design, likelihood))
-
-
-def _root(term: ScaledTerm, block: Floats) -> Floats:
-    if isinstance(term.structure, Diagonal):
-        return np.sqrt(block)
-    # Where all pairs share a correlation, a tiny variance must keep its digits too.
-    sizes = np.sqrt(block[0].diagonal())[:, None] if isinstance(term.structure, OneCorrelation) else np.ones(1)
-    axes, sds = spectrum(block / np.maximum(sizes * sizes.T, 1e-300))
-    return sizes * axes * np.where(sds < ROUNDED_SPREAD * sds[:, :1], 0, sds)[:, None]
-
-
-def _eigenvalues(term: ScaledTerm, root: Floats) -> Floats:
-    product = root.T @ term.gram @ root
-    return spectrum(product[None])[1][0] ** 2 if isinstance(term.structure, OneCorrelation) else product.diagonal()
-
-
-def relative_covariance(problem: Problem, roots: Sequence[Floats]) -> Floats:
-    """The engine's Σ, as a batch of one, from a factor of each term's covariance over the engine's σ²."""
-    covariance = np.zeros((1, problem.pattern.width, problem.pattern.width))
-    for term, root in zip(problem.pattern.terms, roots, strict=True):
-        whitened = solve_triangular(term.transform, root)
-        covariance[0, term.columns, term.columns] = whitened @ whitened.T
-    return covariance

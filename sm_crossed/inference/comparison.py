@@ -10,64 +10,61 @@ from scipy import special
 from ..design.comparable import check_comparable
 from ..design.parts import PartRows, intercept_of, with_columns
 from ..design.recipe import RandomPart
-from ..fit.fitted import Fit, fit_design, information_criteria, relied_on
+from ..fit.fitted import Criterion, Fitted, information_criteria, relied_on
 from ..formula import INTERCEPT, term_name
-from ..objectives.gaussian.likelihood import Likelihood
 from ..support.errors import CrossedError, CrossedWarning, warn
 from .term_tests import columns_by_term
 
-Criterion = tuple[int, float]
 
-
-def criterion(fit: Fit) -> Criterion:
-    """The number of parameters and the deviance."""
-    return fit.parameter_count, relied_on(fit).estimates.deviance
-
-
-def criterion_without_random(fit: Fit) -> Criterion:
-    at = fit.likelihood
-    zero = Likelihood(at.problem, at.responses, at.reml, np.zeros(at.covariance.shape))
-    return len(fit.fixed_effects) + 1, float(zero.deviance[0])
+def criterion(fit: Fitted) -> Criterion:
+    estimates = relied_on(fit).estimates
+    return Criterion(fit.parameter_count, estimates.deviance, estimates.deviance_error)
 
 
 def ratio_table(
     models: Sequence[Criterion], others: Sequence[Criterion | None], index: pd.Index, rows: int
 ) -> pd.DataFrame:
-    """Each of `models`, and its test against the matching one of `others`, whichever of the two is larger."""
-    npar, deviance = np.array(models, dtype=float).reshape(-1, 2).T
-    other_npar, other_deviance = np.array([other or (np.nan, np.nan) for other in others], dtype=float).reshape(-1, 2).T
+    """Each of `models`, and its test against the matching one of `others`, whichever of the two is larger.
+
+    Where a deviance was estimated by sampling, `chisq_error` bounds the standard error that this leaves.
+    """
+    npar, deviance, error = np.array(models, dtype=float).reshape(-1, 3).T
+    known = [(np.nan,) * 3 if other is None else other for other in others]
+    other_npar, other_deviance, other_error = np.array(known, dtype=float).reshape(-1, 3).T
     df = abs(npar - other_npar)
     chisq = np.maximum(np.where(npar < other_npar, -1, 1) * (other_deviance - deviance), 0)
-    aic, bic = information_criteria(deviance, npar, rows)
-    columns = {"npar": npar.astype(int), "aic": aic, "bic": bic}
     p = np.where(df > 0, special.chdtrc(np.maximum(df, 1), chisq), np.nan)
-    return pd.DataFrame(
-        {**columns, "loglik": -deviance / 2, "deviance": deviance, "chisq": chisq, "df": df, "p": p}, index
-    )
+    aic, bic = information_criteria(deviance, npar, rows)
+    columns = {"npar": npar.astype(int), "aic": aic, "bic": bic, "loglik": -deviance / 2, "deviance": deviance}
+    columns |= {"chisq": chisq, "df": df, "p": p}
+    if (error > 0).any() or (other_error > 0).any():
+        columns["chisq_error"] = np.hypot(error, other_error)
+    return pd.DataFrame(columns, index)
 
 
-def in_order_of_size(fits: Sequence[Fit]) -> dict[str, Fit]:
+def in_order_of_size(fits: Sequence[Fitted]) -> dict[str, Fitted]:
     """The ML fits from the smallest, named by their places among the arguments."""
     if len(fits) < 2:
         raise CrossedError("smc.anova compares two or more fits. For the F tests of one fit's terms, use fit.anova().")
     for fit in fits[1:]:
         check_comparable(fits[0].design, fit.design)
-    return {
-        f"fit{index}": fit.by_ml for index, fit in sorted(enumerate(fits), key=lambda pair: pair[1].parameter_count)
-    }
+    ordered = sorted(range(len(fits)), key=lambda index: fits[index].parameter_count)
+    return {f"fit{index}": fits[index].comparable_with(fits) for index in ordered}
 
 
-def _may_contain(larger: Fit, smaller: Fit) -> bool:
+def _may_contain(larger: Fitted, smaller: Fitted) -> bool:
     """A model fits at least as well as any nested in it, and its fixed part spans theirs."""
-    if larger.estimates.deviance > smaller.estimates.deviance + 1e-3:
+    slack = 1e-3 + 3 * (larger.estimates.deviance_error + smaller.estimates.deviance_error)
+    if larger.estimates.deviance > smaller.estimates.deviance + slack:
         return False
-    outer, inner = larger.design, smaller.design
+    outer = larger.design
+    inner = smaller.design
     if not np.array_equal(outer.response, inner.response):
         return True
     return bool(((outer.basis.columns.T @ inner.basis.columns) ** 2).sum() > inner.fixed.shape[1] - 1e-4)
 
 
-def compare(fits: dict[str, Fit]) -> pd.DataFrame:
+def compare(fits: dict[str, Fitted]) -> pd.DataFrame:
     models = [criterion(fit) for fit in fits.values()]
     for (first, smaller), (second, larger) in pairwise(fits.items()):
         if larger.parameter_count > smaller.parameter_count and not _may_contain(larger, smaller):
@@ -80,24 +77,24 @@ def compare(fits: dict[str, Fit]) -> pd.DataFrame:
     )
 
 
-def drop_fixed_terms(fit: Fit) -> pd.DataFrame:
-    full, columns = fit.by_ml, columns_by_term(fit)
+def drop_fixed_terms(fit: Fitted) -> pd.DataFrame:
+    full = fit.by_ml
+    columns = columns_by_term(fit)
     droppable = [term for term in columns if term and not any(set(other) > set(term) for other in columns)]
     # The rest is coded anew: without an intercept, another factor may have to take over the column for the mean.
     term_lists = ([term for term in fit.recipe.formula.fixed if term != dropped] for dropped in droppable)
-    smaller = (full.with_fixed(terms) for terms in term_lists)
+    smaller = (full.refit(full.design.with_fixed(terms)) for terms in term_lists)
     index = pd.Index([term_name(term) for term in droppable], name="term")
     return ratio_table([*map(criterion, smaller)], [criterion(full)] * len(index), index, fit.estimates.rows)
 
 
-def drop_random_terms(fit: Fit) -> pd.DataFrame:
+def drop_random_terms(fit: Fitted) -> pd.DataFrame:
     parts = list(zip(fit.recipe.parts, fit.design.parts, strict=True))
     smaller = {}
     for index, (part, rows) in enumerate(parts):
         for label, replacement in _reductions(part, rows, fit.recipe.parts):
             rest = [*parts[:index], *replacement, *parts[index + 1 :]]
-            reduced = fit_design(fit.design.with_parts(rest), fit.estimates.reml) if rest else None
-            smaller[label] = criterion(reduced) if reduced else criterion_without_random(fit)
+            smaller[label] = criterion(fit.refit(fit.design.with_parts(rest))) if rest else fit.without_random()
     labels = pd.Index(list(smaller), name="term")
     return ratio_table(list(smaller.values()), [criterion(fit)] * len(smaller), labels, fit.estimates.rows)
 

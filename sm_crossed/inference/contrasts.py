@@ -155,10 +155,7 @@ def _whitening(rows: Floats) -> Floats:
 
 def contrasts_of(fit: Fit, ddf: str) -> Contrasts:
     method, estimates = method_named(ddf), fit.estimates
-    if method == "asymptotic":
-        sensitivity = Sensitivity(np.empty((0, *estimates.covariance.shape)), estimates.covariance)
-    else:
-        sensitivity = fit.kenward_roger if method == "kenward-roger" else fit.satterthwaite
+    sensitivity = fit.sensitivity(method)
     return Contrasts(method, estimates.coefficients, estimates.transform, estimates.covariance, sensitivity)
 
 

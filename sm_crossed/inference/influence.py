@@ -1,54 +1,59 @@
-"""How far the fixed effects move when each level of a factor is left out and the model is refitted."""
+"""How far the fixed effects move without each level of a factor, and how much each row pulls on its own fit."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from ..design.recipe import Grouping
-from ..fit.fitted import Fit, relative_covariance
-from ..objectives.gaussian.optimum import find_optima
+from ..fit.fitted import Fitted
 from ..support.arrays import Floats, Indices
 from ..support.errors import IdentifiabilityWarning, warn
-from .refitting import Sample, in_parallel, sample_of
+from .refitting import in_parallel
 
 
-def influence(fit: Fit, grouping: Grouping, n_jobs: int | None) -> pd.DataFrame:
-    codes = fit.design.codes_of(grouping)
-    estimates, levels, width = fit.estimates, len(grouping), len(fit.fixed_effects)
-    # On the orthonormal X, a change keeps its digits however the data's columns are scaled.
-    sample = replace(sample_of(fit), fixed=fit.design.basis.columns / fit.design.roots_or_one[:, None])
-    start = [root / fit.likelihood.scale[0] ** 0.5 for root in estimates.roots]
-    work = partial(_without_each, sample, fit.design.net_response, codes, start, estimates.reml, estimates.transform)
-    refits = in_parallel(work, range(levels), fit.problem, n_jobs, "Influence")
-    changes, errors = refits[:, :width] - estimates.coefficients, refits[:, width:]
+def level_influence(fit: Fitted, codes: Indices, labels: pd.Index, n_jobs: int | None) -> pd.DataFrame:
+    """From a refit without each level. `codes` (rows,) are places among the `labels`."""
+    levels = len(labels)
+    width = len(fit.fixed_effects)
+    found = in_parallel(partial(_without_each, fit, codes), range(levels), fit.batch_size, n_jobs, "Influence")
+    changes, errors = np.hsplit(np.array(found), 2)
     # lme4's form of Cook's distance has the factor (m − p)/m, which is no use with p levels or fewer.
     factor = (levels - width) / levels if levels > width else 1.0
-    distances = factor * np.vecdot(changes @ np.linalg.inv(estimates.covariance), changes) / width
+    distances = factor * np.vecdot(changes @ np.linalg.inv(fit.estimates.covariance), changes) / width
     if lost := np.isnan(distances).sum():
         warn(
             f"Without {lost:,} of the levels the model cannot be fitted, so their rows are NaN.", IdentifiabilityWarning
         )
-    values = np.column_stack([distances, changes @ estimates.transform.T / errors])
-    return pd.DataFrame(
-        values, grouping.labels.rename(grouping.name), ["cooks_d", *(f"dfb_{n}" for n in fit.recipe.names)]
-    )
+    values = np.column_stack([distances, changes @ fit.estimates.transform.T / errors])
+    return pd.DataFrame(values, labels, ["cooks_d", *(f"dfb_{name}" for name in fit.recipe.names)])
 
 
-def _without_each(
-    sample: Sample, response: Floats, codes: Indices, start: list[Floats], reml: bool, transform: Floats, levels: range
-) -> Floats:
-    """For each level: the coefficients of the sample's columns, then the standard errors of `transform` times them."""
-    results = np.full((len(levels), 2 * len(transform)), np.nan)
+def _without_each(fit: Fitted, codes: Indices, levels: range) -> Floats:
+    """For each level: the change in `Estimates.coefficients`, then the refit's standard errors in the data's units."""
+    results = np.full((len(levels), 2 * len(fit.fixed_effects)), np.nan)
     for result, level in zip(results, levels, strict=True):
-        rows = np.flatnonzero(codes != level)
-        if problem := sample.take(rows).problem():
-            optima = find_optima(
-                problem, problem.responses(response[None, rows]), reml, relative_covariance(problem, start)
-            )
-            at, both = optima.likelihood, transform @ problem.fixed_transform
-            if optima.converged[0]:
-                errors = np.sqrt(at.scale[0] * np.vecdot(both @ at.fixed_covariance[0], both))
-                result[:] = np.append(problem.fixed_transform @ at.fixed_effects[0], errors)
+        if refit := fit.try_refit(partial(fit.design.take, np.flatnonzero(codes != level))):
+            change = np.linalg.solve(fit.estimates.transform, refit.fixed_effects - fit.fixed_effects)
+            transform = refit.estimates.transform
+            errors = np.sqrt(np.vecdot(transform @ refit.estimates.covariance, transform))
+            result[:] = np.append(change, errors)
     return results
+
+
+def row_influence(fit: Fitted) -> pd.DataFrame:
+    """With the variances held at their estimates, as in lme4."""
+    precisions = fit.row_precisions
+    fixed = fit.design.fixed @ fit.estimates.transform  # rows × p
+    variances = np.zeros(len(fixed))
+    covariance = fit.estimates.covariance
+    if fit.recipe.parts:
+        effects = fit.posterior.pattern.random
+        variances = fit.posterior.covariances(effects)
+        fixed = fixed - effects @ fit.posterior.fixed_response
+    leverage = precisions * (variances + np.vecdot(fixed @ covariance, fixed))
+    pearson = fit.pearson_residuals
+    with np.errstate(divide="ignore", invalid="ignore"):
+        odds = leverage / (1 - leverage)
+        studentised = np.sign(pearson) * np.sqrt(fit.deviance_residuals**2 + odds * pearson**2)
+        distances = pearson**2 * odds / (1 - leverage) / fixed.shape[1]
+    return pd.DataFrame({"leverage": leverage, "student_resid": studentised, "cooks_d": distances}, fit.design.index)

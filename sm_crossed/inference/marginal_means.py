@@ -14,9 +14,9 @@ from ..support.arrays import Floats
 from ..support.display import Displayed
 from ..support.errors import CrossedError
 from ..support.record import record
+from .cases import estimable_rows
 from .contrasts import Contrasts, contrasts_of
 from .multiplicity import adjusted
-from .prediction import estimable_rows
 from .reference_grid import averaged_rows, grid_index, reference_values
 
 if TYPE_CHECKING:

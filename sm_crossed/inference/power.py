@@ -1,93 +1,121 @@
 """The power of a fixed term's test, by simulation, for a chosen effect and chosen numbers of levels."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import stats
-from scipy.linalg import solve_triangular
 
-from ..fit.fitted import Fit, check_kenward_roger, relative_covariance
+from ..design.assembly import Design
+from ..design.recipe import Recipe
+from ..fit.fitted import Fitted
+from ..fit.population import Population, Seeds
 from ..formula import term_name
-from ..objectives.gaussian import information
-from ..objectives.gaussian.likelihood import Likelihood
 from ..support.arrays import Floats, Indices
-from ..support.errors import CrossedError
-from .contrasts import Contrasts, check_alpha
+from ..support.errors import CrossedError, DataError
+from ..support.record import record
+from .contrasts import check_alpha, contrasts_of
 from .refitting import in_parallel, report_failures
 from .resizing import resized
-from .simulation import Population, Seeds, member_of
-from .term_tests import columns_by_term
+from .term_tests import term_hypotheses
+
+# The first simulated response that can be fitted starts all the refits. So many are tried.
+MOST_PILOTS = 20
 
 
-def power(
-    fit: Fit,
-    term: str,
-    seeds: Seeds,
-    effect: Any,
-    levels: Mapping[str, int],
-    alpha: float,
-    ddf: str,
-    n_jobs: int | None,
-) -> pd.Series:
-    check_alpha(alpha)
-    if ddf == "kenward-roger":
-        check_kenward_roger(fit.recipe, fit.estimates.reml)
-    columns, fixed_effects = _columns(fit, term), fit.fixed_effects.copy()
-    if effect is not None:
-        fixed_effects[columns] = _effects(effect, [fit.recipe.names[column] for column in columns])
-    if not isinstance(levels, Mapping):
-        raise CrossedError("levels must be a dict of factors and their numbers of levels, such as {'subject': 60}.")
-    problem, weight = resized(fit, levels) if levels else (fit.problem, fit.design.mean_weight)
-    scale = fit.estimates.scale / weight
-    covariance = relative_covariance(problem, [root / scale**0.5 for root in fit.estimates.roots])
-    population = Population(problem, solve_triangular(problem.fixed_transform, fixed_effects), covariance, scale)
-    work = partial(_p_values, population, fit.estimates.reml, np.eye(len(fixed_effects))[columns], ddf)
-    p = in_parallel(work, seeds, problem, n_jobs, "Power")
-    failed = int(np.isnan(p).sum())
-    report_failures(failed, len(p))
-    test = stats.binomtest(int((p < alpha).sum()), max(len(p) - failed, 1))
-    lower, upper = test.proportion_ci()
-    return pd.Series(
-        {"power": test.statistic, "lower": lower, "upper": upper, "n": len(p) - failed, "failed": failed}, name=term
-    )
+@record
+class Study:
+    """A test of `name`, a term or a coefficient, in data from a `population` that are analysed by `fit_design`."""
+
+    population: Population
+    fit_design: Callable[[Design], Fitted]
+    name: str
+    alpha: float
+    ddf: str
+
+    @property
+    def test(self) -> str:
+        is_term = self.name in _columns_by_name(self.population.design.recipe, only_terms=True)
+        return f"{self.name}: {'the type 3 test of the term' if is_term else 'the test of the coefficient'}"
+
+    def with_effect(self, effect: Any) -> "Study":
+        """With other values for the tested term's coefficients, in order or by name."""
+        recipe = self.population.design.recipe
+        columns = _tested_columns(recipe, self.name)
+        if effect is None:
+            return self
+        fixed_effects = self.population.fixed_effects.copy()
+        fixed_effects[columns] = _effects(effect, [recipe.names[column] for column in columns])
+        return replace(self, population=replace(self.population, fixed_effects=fixed_effects))
+
+    def power(self, levels: Mapping[str, int], seeds: Seeds, n_jobs: int | None) -> pd.Series:
+        check_alpha(self.alpha)
+        population = self.population.on(resized(self.population.design, levels)) if levels else self.population
+        pilot = self._pilot(population, seeds)
+        pilot.sensitivity(self.ddf)  # A method that does not apply is refused before the work.
+        work = partial(_p_values, population, pilot, self._hypothesis(population.design), self.ddf)
+        p = np.array(in_parallel(work, seeds, pilot.batch_size, n_jobs, "Power"))
+        failed = int(np.isnan(p).sum())
+        report_failures(failed, len(p))
+        share = stats.binomtest(int((p < self.alpha).sum()), max(len(p) - failed, 1))
+        lower, upper = share.proportion_ci()
+        values = {"power": share.statistic, "lower": lower, "upper": upper, "n": len(p) - failed, "failed": failed}
+        return pd.Series(values, name=self.test)
+
+    def curve(self, levels: Mapping[str, Any], seeds: Seeds, n_jobs: int | None) -> pd.DataFrame:
+        """A row for each combination of the numbers of levels."""
+        sizes = list(product(*(np.ravel(counts).tolist() for counts in levels.values())))
+        if not sizes:
+            raise CrossedError("levels needs at least one number for each factor, as in {'subject': [20, 40]}.")
+        rows = [self.power(dict(zip(levels, size, strict=True)), seeds, n_jobs) for size in sizes]
+        index = pd.MultiIndex.from_tuples(sizes, names=list(levels))
+        table = pd.DataFrame(rows).set_axis(index if len(levels) > 1 else index.get_level_values(0))
+        return table.astype({"n": int, "failed": int})
+
+    def _pilot(self, population: Population, seeds: Seeds) -> Fitted:
+        for seed in seeds[:MOST_PILOTS]:
+            try:
+                return self.fit_design(population.design.with_response(population.draw([seed])[0]))
+            except DataError as error:
+                cause = error
+        raise DataError(f"The simulated responses cannot be fitted. {cause}")
+
+    def _hypothesis(self, design: Design) -> Floats:
+        """Rows (df × p) that are zero under the null hypothesis."""
+        by_term = {term_name(term): rows for term, rows in term_hypotheses(design, 3).items() if term}
+        if self.name in by_term:
+            return by_term[self.name]
+        return np.eye(design.fixed.shape[1])[_tested_columns(design.recipe, self.name)]
 
 
 def _effects(effect: Any, names: list[str]) -> Floats:
-    labelled = isinstance(effect, Mapping) or (isinstance(effect, pd.Series) and effect.index.dtype.kind == "O")
-    values = np.ravel([effect.get(name, np.nan) for name in names] if labelled else effect)
+    is_labelled = isinstance(effect, Mapping) or (isinstance(effect, pd.Series) and effect.index.dtype.kind == "O")
+    values = np.ravel([effect.get(name, np.nan) for name in names] if is_labelled else effect)
     if len(values) != len(names) or values.dtype.kind not in "fiu" or not np.isfinite(values).all():
         raise CrossedError(f"effect needs one number for each of {names}, in that order or by name.")
     return values
 
 
-def _columns(fit: Fit, term: str) -> Indices:
-    choices = {term_name(found): columns for found, columns in columns_by_term(fit).items()}
-    choices |= {name: np.array([column]) for column, name in enumerate(fit.recipe.names)}
-    if term not in choices:
-        raise CrossedError(f"{term!r} is not a fixed term or coefficient. Choose from {list(choices)}.")
-    return choices[term]
+def _columns_by_name(recipe: Recipe, only_terms: bool = False) -> dict[str, Indices]:
+    owners = np.array([term_name(term) for term in recipe.owners], dtype=object)
+    terms = {term_name(term): np.flatnonzero(owners == term_name(term)) for term in recipe.owners if term}
+    return terms if only_terms else {name: np.array([column]) for column, name in enumerate(recipe.names)} | terms
 
 
-def _p_values(population: Population, reml: bool, rows: Floats, ddf: str, seeds: Seeds) -> Floats:
-    optima = population.refit(population.draw(seeds), reml)
-    tests = (
-        _contrasts(member_of(optima.likelihood, member), ddf).f_test(rows)
-        for member in np.flatnonzero(optima.converged).tolist()
-    )
+def _tested_columns(recipe: Recipe, name: str) -> Indices:
+    choices = _columns_by_name(recipe)
+    if name not in choices:
+        raise CrossedError(f"{name!r} is not a fixed term or coefficient. Choose from {list(choices)}.")
+    return choices[name]
+
+
+def _p_values(population: Population, pilot: Fitted, rows: Floats, ddf: str, seeds: Seeds) -> Floats:
+    refits = pilot.refit_responses(population.draw(seeds))
     p = np.full(len(seeds), np.nan)
-    p[optima.converged] = [test.p for test in tests]
+    for member in np.flatnonzero(~np.isnan(refits.deviances)).tolist():
+        p[member] = contrasts_of(refits.fit(member), ddf).f_test(rows).p
     return p
-
-
-def _contrasts(at: Likelihood, ddf: str) -> Contrasts:
-    covariance = at.scale[0] * at.fixed_covariance[0]
-    if ddf == "kenward-roger":
-        sensitivity = information.adjusted_sensitivity(at, information.expected_uncertainty(at))
-    elif ddf == "satterthwaite":
-        sensitivity = information.sensitivity(at, information.observed_uncertainty(at))
-    else:
-        sensitivity = information.Sensitivity(np.empty(0), covariance)
-    return Contrasts(ddf, at.fixed_effects[0], at.problem.fixed_transform, covariance, sensitivity)

@@ -1,45 +1,54 @@
-"""A fit's design with other numbers of levels, each new level a copy of an old one."""
+"""A design with other numbers of levels, each new level a copy of an old one."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
-from ..algebra.plan import enclosing
-from ..fit.fitted import Fit
-from ..objectives.gaussian.problem import Problem
+from ..design.assembly import Design
+from ..design.nesting import enclosing
 from ..support.arrays import Floats, Indices
-from ..support.errors import CrossedError
-from .refitting import sample_of
+from ..support.errors import CrossedError, DataError
 
 
-def resized(fit: Fit, levels: Mapping[str, int]) -> tuple[Problem, float]:
-    """The problem, and its mean weight, when each new level repeats the rows of an old one."""
-    sample = sample_of(fit)
-    if any(term.codes.shape[1] > 1 for term in sample.effects):
-        raise CrossedError("The levels cannot be changed in a model whose variance components have arbitrary columns.")
+def resized(design: Design, levels: Mapping[str, int]) -> Design:
+    """Each new level repeats the rows of an old one, and each factor nested in it gets new levels too."""
+    if any(rows.codes.shape[1] > 1 for rows in design.parts):
+        raise CrossedError("The levels cannot be changed in a model whose rows belong to several levels of a factor.")
     for name, count in levels.items():
         if not isinstance(count, int | np.integer) or count < 2:
             raise CrossedError(f"The number of levels of {name!r} must be a whole number of at least 2, not {count!r}.")
-        copied = sample.effects[[part.grouping for part in fit.recipe.parts].index(fit.recipe.grouping(name))]
-        codes = {id(term.codes): term.codes[:, 0] for term in sample.effects}
-        sample = sample.take(*_copy_levels(codes, id(copied.codes), count, sample.fixed @ fit.estimates.transform))
-    if not (problem := sample.problem()):
-        raise CrossedError("With so few levels, some of the model's effects cannot be estimated.")
-    return problem, 1.0 if sample.weights is None else sample.weights.mean()
+        codes = design.level_codes
+        copied = name if name in codes else design.recipe.grouping(name).name
+        columns = design.basis.columns / design.roots_or_one[:, None]
+        try:
+            design = design.take(*_copy_levels(codes, copied, count, columns))
+        except DataError:
+            raise CrossedError("With so few levels, some of the model's effects cannot be estimated.") from None
+    return design
 
 
-def _copy_levels(codes: dict[int, Indices], key: int, count: int, fixed: Floats) -> tuple[Indices, dict[int, Indices]]:
-    """The rows to repeat, and every factor's new codes. A factor nested in the copied one gets new levels too."""
-    own, sizes = codes[key], np.bincount(codes[key])
-    nested = {k for k, values in codes.items() if enclosing(values, values.max() + 1, own) is not None}
-    # Sorting the levels by what they were given lets an even spacing keep the conditions and lists in balance.
+def _copy_levels(codes: dict[str, Indices], name: str, count: int, fixed: Floats) -> tuple[Indices, dict[str, Indices]]:
+    """The rows to repeat, and the new codes of the factor and of those nested in it."""
+    own = codes[name]
+    sizes = np.bincount(own)
+    nested = [other for other, values in codes.items() if enclosing(values, values.max() + 1, own) is not None]
+    crossed = [values for other, values in codes.items() if other not in nested]
+    order = _by_treatment(own, fixed, crossed)
+    # An even spacing through that order keeps the conditions and lists in balance.
+    sources = order[((np.arange(count) + 0.5) * len(sizes) / count).astype(int)]
+
+    copy = np.repeat(np.arange(count), sizes[sources])  # each new row's level
+    starts = np.cumsum(sizes) - sizes
+    new_starts = np.cumsum(sizes[sources]) - sizes[sources]
+    rows = np.argsort(own, kind="stable")[np.arange(len(copy)) + (starts[sources] - new_starts)[copy]]
+    apart = {other: codes[other][rows] + copy * (codes[other].max() + 1) for other in nested}
+    return rows, {other: np.unique(values, return_inverse=True)[1] for other, values in apart.items()}
+
+
+def _by_treatment(own: Indices, fixed: Floats, crossed: list[Indices]) -> Indices:
+    """A factor's levels, sorted so that those which were given the same conditions and items are together."""
     # The cosines are only arbitrary weights, which give each condition, and each crossed level, a number of its own.
     condition = fixed @ np.cos(np.arange(fixed.shape[1]))
-    partners = sum((np.cos(values + 1.0) for k, values in codes.items() if k not in nested), np.zeros(len(own)))
-    order = np.lexsort([(np.bincount(own, kind) / sizes).round(9) for kind in (condition * partners, condition)])
-    sources = order[((np.arange(count) + 0.5) * len(sizes) / count).astype(int)]
-    copy = np.repeat(np.arange(count), sizes[sources])
-    starts, new_starts = np.cumsum(sizes) - sizes, np.cumsum(sizes[sources]) - sizes[sources]
-    rows = np.argsort(own, kind="stable")[np.arange(len(copy)) + (starts[sources] - new_starts)[copy]]
-    renumbered = {k: values[rows] + (k in nested) * copy * (values.max() + 1) for k, values in codes.items()}
-    return rows, {k: np.unique(values, return_inverse=True)[1] for k, values in renumbered.items()}
+    partners = sum((np.cos(values + 1.0) for values in crossed), np.zeros(len(own)))
+    sizes = np.bincount(own)
+    return np.lexsort([(np.bincount(own, kind) / sizes).round(9) for kind in (condition * partners, condition)])

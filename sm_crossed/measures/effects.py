@@ -1,14 +1,18 @@
 """Tables of the random effects: their variances, and each level's conditional mode and standard deviation."""
 
 from collections.abc import Iterator, Sequence
+from itertools import combinations
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
-from ..design.recipe import Grouping, RandomPart
-from ..fit.conditional import conditional_variances, effect_rows
-from ..fit.fitted import Fit
+from ..covariance import STRUCTURES
+from ..design.recipe import Grouping, RandomPart, Recipe
+from ..fit.fitted import Fitted
 from ..support.arrays import Floats, Mask
+from ..support.limits import require_memory
 
 
 def correlations(covariance: Floats) -> Floats:
@@ -18,23 +22,41 @@ def correlations(covariance: Floats) -> Floats:
         return np.clip(covariance / np.outer(sds, sds), -1, 1)
 
 
-def variance_table(fit: Fit) -> pd.DataFrame:
-    rows: list[tuple[str, str | None, str | None, float, float]] = []
-    for part, covariance in zip(fit.recipe.parts, fit.covariances, strict=True):
-        group, names = part.grouping.name, part.names
-        rows += [(group, name, None, v, np.sqrt(v)) for name, v in zip(names, covariance.diagonal(), strict=True)]
-        if part.structure != "diag":
-            matrix, pairs = correlations(covariance), zip(*np.triu_indices(len(names), 1), strict=True)
-            rows += [(group, names[i], names[j], covariance[i, j], matrix[i, j]) for i, j in pairs]
-    rows.append(("Residual", None, None, fit.estimates.scale, np.sqrt(fit.estimates.scale)))
+def _variance_rows(recipe: Recipe, covariances: Sequence[Floats]) -> list[tuple[Any, ...]]:
+    rows: list[tuple[Any, ...]] = []
+    for part, covariance in zip(recipe.parts, covariances, strict=True):
+        group = part.grouping.name
+        names = part.names
+        for name, variance in zip(names, covariance.diagonal(), strict=True):
+            rows.append((group, name, None, variance, np.sqrt(variance)))
+        if STRUCTURES[part.structure].is_correlated:
+            matrix = correlations(covariance)
+            for first, second in combinations(range(len(names)), 2):
+                rows.append((group, names[first], names[second], covariance[first, second], matrix[first, second]))
+    return rows
+
+
+def covariance_table(recipe: Recipe, covariances: Sequence[Floats], residual: float | None = None) -> pd.DataFrame:
+    rows = _variance_rows(recipe, covariances)
+    if residual is not None:
+        rows.append(("Residual", None, None, residual, np.sqrt(residual)))
     return pd.DataFrame(rows, columns=["group", "term1", "term2", "vcov", "sdcor"])
 
 
-def parts_of(fit: Fit, grouping: Grouping) -> Iterator[tuple[int, RandomPart]]:
+def variance_table(fit: Fitted) -> pd.DataFrame:
+    return covariance_table(fit.recipe, fit.covariances, fit.residual_row)
+
+
+def parts_of(fit: Fitted, grouping: Grouping) -> Iterator[tuple[int, RandomPart]]:
     return ((position, part) for position, part in enumerate(fit.recipe.parts) if part.grouping is grouping)
 
 
-def effect_table(fit: Fit, groupings: list[Grouping]) -> pd.DataFrame:
+def conditional_variances(fit: Fitted, position: int) -> Floats:
+    """Those of a term's effects (levels × columns), given the response and β."""
+    return np.where(fit.covariances[position].diagonal() > 0, fit.posterior.variances(position), 0)
+
+
+def effect_table(fit: Fitted, groupings: list[Grouping]) -> pd.DataFrame:
     tables = []
     for grouping in groupings:
         for position, part in parts_of(fit, grouping):
@@ -51,7 +73,7 @@ def effect_table(fit: Fit, groupings: list[Grouping]) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 
-def fixed_counterparts(fit: Fit, names: Sequence[str]) -> Mask:
+def fixed_counterparts(fit: Fitted, names: Sequence[str]) -> Mask:
     """For each of a term's columns, a row that marks the fixed effect of the same name, however it is spelled."""
 
     def spelling(name: str) -> list[str]:
@@ -61,7 +83,7 @@ def fixed_counterparts(fit: Fit, names: Sequence[str]) -> Mask:
     return np.array([[spelling(name) == other for other in fixed] for name in names], dtype=bool)
 
 
-def coefficients_by_level(fit: Fit, grouping: Grouping) -> pd.DataFrame:
+def coefficients_by_level(fit: Fitted, grouping: Grouping) -> pd.DataFrame:
     """An effect with no fixed counterpart stands alone, before the others."""
     values, extra = np.tile(fit.fixed_effects, (len(grouping), 1)), dict[str, Floats]()
     for position, part in parts_of(fit, grouping):
@@ -73,9 +95,28 @@ def coefficients_by_level(fit: Fit, grouping: Grouping) -> pd.DataFrame:
     return pd.DataFrame(np.column_stack([*extra.values(), values]), labels, [*extra, *fit.recipe.names])
 
 
-def coefficient_errors(fit: Fit, position: int) -> Floats:
+def coefficient_errors(fit: Fitted, position: int) -> Floats:
     """The SD of the error in each level's fixed plus random effect. The two errors are negatively correlated."""
     modes = fit.modes[position]
     fixed = fixed_counterparts(fit, fit.recipe.parts[position].names) @ fit.estimates.transform
-    net = fixed - (effect_rows(fit, position) @ fit.likelihood.modes[0, :, :-1]).reshape(*modes.shape, fixed.shape[1])
+    net = fixed - (fit.posterior.effect_rows(position) @ fit.posterior.fixed_response).reshape(
+        *modes.shape, fixed.shape[1]
+    )
     return np.sqrt(conditional_variances(fit, position) + np.vecdot(net @ fit.estimates.covariance, net))
+
+
+def prediction_error_covariance(fit: Fitted, grouping: Grouping) -> pd.DataFrame:
+    """Of all of a factor's effects, with a level's together."""
+    posterior = fit.posterior
+    own = list(parts_of(fit, grouping))
+    rows = sparse.vstack([posterior.effect_rows(position) for position, _ in own], format="csr")
+    require_memory(3.0 * rows.shape[0] ** 2, f"That is for every pair of {grouping.name}'s effects: use ranef().")
+    levels = np.concatenate([np.arange(len(grouping)).repeat(len(part.names)) for _, part in own])
+    rows = rows[np.argsort(levels, kind="stable")]
+    (conditional,) = posterior.covariance_blocks(rows, [rows.shape[0]])
+    response = rows @ posterior.fixed_response  # effects × p
+    names = [name for _, part in own for name in part.names]
+    index = grouping.labels.rename(grouping.name)
+    if len(names) > 1:
+        index = pd.MultiIndex.from_product([index, names], names=[grouping.name, "term"])
+    return pd.DataFrame(conditional + response @ fit.estimates.covariance @ response.T, index, index)

@@ -1,15 +1,17 @@
 """Explained variance: Snijders and Bosker's, Nakagawa and Schielzeth's, and the intraclass correlations."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..algebra.plan import enclosing
 from ..design.comparable import check_comparable
+from ..design.nesting import enclosing
 from ..design.parts import intercept_of, times_term
 from ..design.recipe import Grouping
-from ..fit.fitted import Fit, fit_design, relied_on
-from ..formula import INTERCEPT
+from ..fit.fitted import Fitted, relied_on
+from ..formula import INTERCEPT, variable_name
 from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError
 from ..support.record import record
@@ -32,12 +34,7 @@ def explained_at_level(scale: float, variance: float, null_scale: float, null_va
     return 1 - (scale / n + variance) / (null_scale / n + null_variance)
 
 
-def residual_variance(fit: Fit) -> float:
-    weights = fit.design.weights
-    return fit.estimates.scale * (1.0 if weights is None else float(np.mean(1 / weights)))
-
-
-def factor_variances(fit: Fit) -> dict[str, Variances]:
+def factor_variances(fit: Fitted) -> dict[str, Variances]:
     """The mean of z′Gz over the rows, and over the levels' mean z."""
     found = dict.fromkeys(fit.recipe.groupings, Variances(0.0, 0.0))
     for part, rows, root in zip(fit.recipe.parts, fit.design.parts, fit.estimates.roots, strict=True):
@@ -51,13 +48,13 @@ def factor_variances(fit: Fit) -> dict[str, Variances]:
     return found
 
 
-def _codes(fit: Fit) -> dict[str, Indices]:
+def _codes(fit: Fitted) -> dict[str, Indices]:
     """Each row's level, for the factors that give a row one level."""
     pairs = zip(fit.recipe.parts, fit.design.parts, strict=True)
     return {part.grouping.name: rows.codes[:, 0] for part, rows in pairs if rows.codes.shape[1] == 1}
 
 
-def null_model(fit: Fit) -> Fit:
+def null_model(fit: Fitted) -> Fitted:
     """An intercept, and one random intercept for each factor. A component with arbitrary columns stays as it is."""
     pairs = zip(fit.recipe.parts, fit.design.parts, strict=True)
     parts = {
@@ -65,10 +62,14 @@ def null_model(fit: Fit) -> Fit:
         for part, rows in pairs
     }
     design = fit.design.with_fixed([INTERCEPT]).with_parts(list(parts.values()))
-    return fit_design(design, fit.estimates.reml)
+    return fit.refit(design)
 
 
-def snijders_bosker(fit: Fit, null: Fit | None, grouping: Grouping | None, n: float | None) -> pd.DataFrame:
+def snijders_bosker(fit: Fitted, null: Fitted | None, grouping: Grouping | None, n: float | None) -> pd.DataFrame:
+    if fit.recipe.family:
+        raise CrossedError("Snijders and Bosker's R² is for linear models. Use r2_nakagawa().")
+    if not fit.recipe.parts:
+        raise CrossedError("Snijders and Bosker's R² needs a random term. Use r2_nakagawa().")
     if n is not None and not (isinstance(n, int | float | np.number) and n > 0):
         raise CrossedError(
             "n is a representative group size, and must be one positive number (choose its factor with group=)."
@@ -77,7 +78,7 @@ def snijders_bosker(fit: Fit, null: Fit | None, grouping: Grouping | None, n: fl
         _check_null(fit, null)
     null = relied_on(null or null_model(fit))
     codes, variances, null_variances = _codes(fit), factor_variances(fit), factor_variances(null)
-    scale, null_scale = residual_variance(fit), residual_variance(null)
+    scale, null_scale = fit.residual_variance, null.residual_variance
     totals = [sum(v.row for v in found.values()) for found in (variances, null_variances)]
     rows = {}
     for name in [grouping.name] if grouping else codes:
@@ -97,7 +98,7 @@ def snijders_bosker(fit: Fit, null: Fit | None, grouping: Grouping | None, n: fl
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("group")
 
 
-def _check_null(fit: Fit, null: Fit) -> None:
+def _check_null(fit: Fitted, null: Fitted) -> None:
     check_comparable(fit.design, null.design)
     if null.estimates.reml != fit.estimates.reml:
         raise CrossedError(
@@ -107,7 +108,7 @@ def _check_null(fit: Fit, null: Fit) -> None:
         raise CrossedError("The fit and its null model have different offsets, so their responses differ.")
 
 
-def _matching(fit: Fit, name: str, null: Fit) -> str:
+def _matching(fit: Fitted, name: str, null: Fitted) -> str:
     """The null model's factor of that name, or else the one that groups the rows alike."""
     ours = pd.factorize(_codes(fit)[name])[0]
     for other, codes in sorted(_codes(null).items(), key=lambda pair: pair[0] != name):
@@ -118,7 +119,7 @@ def _matching(fit: Fit, name: str, null: Fit) -> str:
     )
 
 
-def _mean_variance(fit: Fit, variances: dict[str, Variances], name: str) -> float:
+def _mean_variance(fit: Fitted, variances: dict[str, Variances], name: str) -> float:
     """A factor's own variance, plus what each factor nested in it adds to its group means."""
     codes, total = _codes(fit), 0.0
     for other, inner in codes.items():
@@ -127,13 +128,34 @@ def _mean_variance(fit: Fit, variances: dict[str, Variances], name: str) -> floa
     return total
 
 
-def nakagawa(fit: Fit) -> pd.Series:
+def nakagawa(fit: Fitted) -> pd.Series:
     fixed = np.var(fit.fixed_part - fit.design.offset_or_zero, ddof=1)
     random = sum(variance.row for variance in factor_variances(fit).values())
-    total = fixed + random + residual_variance(fit)
+    total = fixed + random + fit.residual_variance
     return pd.Series({"marginal": fixed / total, "conditional": (fixed + random) / total}, name="r2")
 
 
-def intraclass_correlations(fit: Fit) -> pd.Series:
+def intraclass_correlations(fit: Fitted, average: Mapping[str, float] | float | None = None) -> pd.Series:
+    if not fit.recipe.parts:
+        raise CrossedError("This model has no random terms. For its residuals' correlations, use residual_cov().")
     variances = pd.Series({name: variance.row for name, variance in factor_variances(fit).items()}, name="icc")
-    return (variances / (variances.sum() + residual_variance(fit))).rename_axis("group")
+    counts = average if isinstance(average, Mapping) else {None: 1 if average is None else average}
+    residual = fit.residual_variance
+    for name, count in counts.items():
+        if not isinstance(count, int | float | np.number) or not count >= 1:
+            raise CrossedError(f"average needs counts of at least 1, as in {{'rater': 4}}, not {count!r}.")
+        residual /= count
+        if name is not None:
+            variances[_changing_with(fit, name)] /= count
+    return (variances / (variances.sum() + residual)).rename_axis("group")
+
+
+def _changing_with(fit: Fitted, name: str) -> list[str]:
+    """The factors whose level is another whenever that of `name` is: itself, its interactions, and those within it."""
+    groupings = fit.recipe.groupings
+    found = [other for other, grouping in groupings.items() if name in map(variable_name, grouping.variables)]
+    if found and name not in groupings:
+        return found
+    codes = _codes(fit)
+    outer = fit.design.codes_of(fit.recipe.grouping(name))
+    return [other for other, inner in codes.items() if enclosing(inner, inner.max() + 1, outer) is not None]

@@ -13,8 +13,8 @@ from statsmodels.regression.linear_model import OLS, WLS
 from ..design.build import build_design
 from ..design.editing import Piece, formula_with, in_built_order, pieces_of, source_with
 from ..design.recipe import RandomPart
-from ..fit.fitted import Fit, fit_design
-from ..inference.comparison import criterion, criterion_without_random, ratio_table
+from ..fit.fitted import Fit
+from ..inference.comparison import criterion, ratio_table
 from ..support.display import Displayed
 from ..support.errors import CrossedWarning
 from ..support.record import record
@@ -77,7 +77,7 @@ def _step(original: Fit, change: str, pieces: Sequence[Piece]) -> Step:
         return Step(change, [], None)
     with warnings.catch_warnings(action="ignore", category=CrossedWarning):  # The first fit has given them.
         design = build_design(source_with(original.design, pieces))
-    return Step(change, pieces, fit_design(design, original.estimates.reml))
+    return Step(change, pieces, original.refit(design))
 
 
 def _restorations(original: Fit, last: Step, part: RandomPart, tolerance: float, alpha: float) -> Iterator[Step]:
@@ -117,7 +117,7 @@ def _restorations(original: Fit, last: Step, part: RandomPart, tolerance: float,
 
 
 def step_table(original: Fit, steps: Sequence[Step], tolerance: float) -> pd.DataFrame:
-    models = [criterion(step.fit) if step.fit else criterion_without_random(original) for step in steps]
+    models = [criterion(step.fit) if step.fit else original.without_random() for step in steps]
     table = ratio_table(models, [None, *models[:-1]], pd.RangeIndex(len(steps), name="step"), original.estimates.rows)
     table.insert(0, "change", [step.change for step in steps])
     table["singular"] = [bool(step.fit and step.fit.is_singular(tolerance)) for step in steps]

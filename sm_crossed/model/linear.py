@@ -2,24 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, cast
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMResults, MixedLMResultsWrapper, VCSpec
+from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMResults, VCSpec
 
-from .. import saving
 from ..adapter import inwards, outwards
 from ..adapter.arguments import check_start, most_steps_of, refuse_unknown, with_free_pattern
+from ..adapter.arrays import ModelArrays
 from ..adapter.private import results_inside
-from ..design.build import Design, build_design
-from ..design.recipe import Recipe
+from ..design.build import build_design
 from ..design.source import Source, caller_names, source_of
-from ..fit.fitted import Fit, check_kenward_roger, fit_design
-from ..inference.contrasts import method_named
-from ..measures.singularity import singular_note
+from ..fit.kinds import ddf_for, fit_design
+from ..fit.linear import check_kenward_roger
 from ..results.linear import CrossedLMResults
 from ..support.arrays import Floats
-from ..support.errors import ConvergenceWarning, CrossedError, IdentifiabilityWarning, SingularFitWarning, warn
+from ..support.errors import CrossedError
+from .common import warn_about
 from .stock import StockModel
 
 
@@ -28,6 +28,8 @@ class CrossedLM(StockModel):
 
     Build one with `smc.mixedlm`, or from arrays with `MixedLM`'s own arguments.
     """
+
+    _results_class = CrossedLMResults
 
     def __init__(
         self,
@@ -49,11 +51,8 @@ class CrossedLM(StockModel):
             source = inwards.source_like(like._rows, endog, exog)
         else:
             source = inwards.source_of_arrays(endog, exog, groups, exog_re, exog_vc, missing)
-        self._set_up(build_design(source), use_sqrt)
-
-    @classmethod
-    def _of(cls, design: Design | Recipe, **options: Any) -> "CrossedLM":
-        return cls.__new__(cls)._set_up(design, **options)
+        self._arrays = ModelArrays.of(build_design(source))
+        self.use_sqrt = use_sqrt
 
     @classmethod
     def from_formula(
@@ -69,6 +68,9 @@ class CrossedLM(StockModel):
         groups: Any = None,
         weights: Any = None,
         offset: Any = None,
+        contrasts: Any = None,
+        residual: str | None = None,
+        dispersion: str | None = None,
         eval_env: Any = None,
         use_sqrt: bool = True,
         like: "CrossedLM | None" = None,
@@ -92,15 +94,39 @@ class CrossedLM(StockModel):
             "drop" leaves out the rows with a missing value; "raise" and "none" refuse them.
         weights, offset
             A column's name or a vector. A row's residual variance is σ² over its weight.
+        contrasts
+            How factors are coded everywhere in the formula: "treatment", "sum", "deviation", "helmert", "sdif" or
+            "poly"; or a dict that gives each factor one of those, or a DataFrame with its levels as rows.
+        residual
+            A correlation among the residuals of one id, such as ``"us(visit | id)"``. The structures are `us`, `cs`,
+            `toep`, `ar1` and `ou`. ``by = arm`` inside the brackets gives each arm its own parameters.
+        dispersion
+            A formula for the log of the residual SD, such as ``"~ sex"``.
         eval_env
             Where the formula finds names that are not columns: a dict, or a depth as in statsmodels.
+
+        Examples
+        --------
+        >>> smc.mixedlm("logrt ~ so + (1 + so | subject) + (1 | item)", smc.datasets.reading_times()).fit()
         """
         refuse_unknown("mixedlm", unknown)
         if like:
             return _Recoded(like, replace(like._rows.source.with_data(data), formula=formula))
         vectors = {"groups": groups, "weights": weights, "offset": offset}
-        source = source_of(formula, data, caller_names(eval_env), vectors, re_formula, vc_formula, subset, missing)
-        return cls._of(build_design(source), use_sqrt=use_sqrt)
+        source = source_of(
+            formula,
+            data,
+            caller_names(eval_env),
+            vectors,
+            re_formula,
+            vc_formula,
+            subset,
+            missing,
+            contrasts=contrasts,
+            residual=residual,
+            submodels={"dispersion": dispersion},
+        )
+        return cls._from_source(source, use_sqrt)
 
     def fit(
         self,
@@ -115,15 +141,39 @@ class CrossedLM(StockModel):
         method: Any = None,
         *,
         ddf: str = "satterthwaite",
+        solver: str = "auto",
         **fit_kwargs: Any,
     ) -> CrossedLMResults:
-        """Fit by REML or ML. The result is statsmodels' wrapper, which passes everything on to a `CrossedLMResults`.
+        """Fit by REML or ML.
 
-        `ddf` is "satterthwaite", "kenward-roger" or "asymptotic", and governs all tests of the fixed effects.
-        There is one optimiser, with its own start and tolerance, so `start_params`, `method`, `niter_sa`, `do_cg`
-        and SciPy's options change nothing; `maxiter` caps its steps. `free` may ask for a diagonal `cov_re`.
+        Parameters
+        ----------
+        reml : bool
+            False fits by maximum likelihood.
+        ddf : {"satterthwaite", "kenward-roger", "asymptotic"}
+            The degrees of freedom for all tests of the fixed effects.
+        solver : {"auto", "exact", "iterative"}
+            "auto" chooses by estimated cost. The iterative solver is for huge crossed factors; see `llf_error`.
+        free : MixedLMParams, optional
+            As in statsmodels, but only to ask for a diagonal `cov_re`.
+        full_output : bool
+            Keep the optimiser's record in `hist`.
+        start_params, method, niter_sa, do_cg, **fit_kwargs
+            There is one optimiser, with its own start and tolerance, so these change nothing. `maxiter` caps its steps.
+        fe_pen, cov_pen
+            Refused: use `to_statsmodels()`.
+
+        Returns
+        -------
+        CrossedLMResults
+            Inside statsmodels' wrapper, which passes everything on.
+
+        Examples
+        --------
+        >>> model.fit(ddf="kenward-roger").summary()
         """
-        ddf, most_steps = method_named(ddf), most_steps_of(fit_kwargs)
+        ddf = ddf_for(self._recipe, ddf)
+        most_steps = most_steps_of(fit_kwargs)
         if fe_pen is not None or cov_pen is not None:
             raise NotImplementedError(
                 "Penalties are not supported. Use model.to_statsmodels().fit(...) for fe_pen and cov_pen."
@@ -132,27 +182,22 @@ class CrossedLM(StockModel):
             raise CrossedError(f"reml must be True or False, not {reml!r}.")
         if ddf == "kenward-roger":
             check_kenward_roger(self._recipe, reml)
-        design = with_free_pattern(self._rows, self._layout, free, check_start(self._layout, self.k_fe, start_params))
-        fit = fit_design(design, bool(reml), self._problem if design is self._design else None, most_steps)
-        self.reml = bool(reml)
-        if not fit.estimates.converged:
-            message = f"The fit did not converge in {fit.estimates.steps} steps. Do not rely on its estimates."
-            warn(message + " Raise maxiter, or leave it out." * ("maxiter" in fit_kwargs), ConvergenceWarning)
-        if fit.identifiability:
-            warn(fit.identifiability, IdentifiabilityWarning)
-        if fit.is_singular():
-            warn(singular_note(fit), SingularFitWarning)
-        return self._results(fit, ddf, free, full_output)
-
-    def _results(self, fit: Fit, ddf: str, free: Any = None, full_output: bool = False) -> CrossedLMResults:
-        return cast(CrossedLMResults, MixedLMResultsWrapper(CrossedLMResults(self, fit, ddf, free, full_output)))
+        starts_correlated = check_start(self._layout, self.k_fe, start_params)
+        design = with_free_pattern(self._design_to_fit(), self._layout, free, starts_correlated)
+        fit = fit_design(design, bool(reml), solver, most_steps)
+        warn_about(fit, "maxiter" in fit_kwargs)
+        return self._results(fit, {"reml": bool(reml), "ddf": ddf, "solver": solver, "free": free}, full_output)
 
     def to_statsmodels(self) -> MixedLM:
-        """The same model as a stock `MixedLM`. Refuses, naming the term, where stock cannot express it."""
-        return outwards.to_stock(self._rows, self.reml)
+        """The same model as a stock `MixedLM`. Refuses, naming the term, where stock cannot express it.
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return saving.restore_model, (saving.model_record(self),)
+        Examples
+        --------
+        >>> model.to_statsmodels().fit_regularized(alpha=1)
+        """
+        if not self._rows.source.is_plain_linear:
+            raise CrossedError("statsmodels' MixedLM has no residual structures, and one residual variance.")
+        return outwards.to_stock(self._rows, self.reml)
 
 
 class _Recoded(CrossedLM):
@@ -162,22 +207,33 @@ class _Recoded(CrossedLM):
     """
 
     def __init__(self, like: CrossedLM, source: Source) -> None:
-        self._waiting = like, source
+        self._like = like._recipe
+        self._source = source
+        self.use_sqrt = like.use_sqrt
+
+    @cached_property
+    def _arrays(self) -> ModelArrays:  # type: ignore[override]
+        return ModelArrays.of(build_design(self._source))
 
     @property
     def exog(self) -> Floats:
-        recipe, table = self._waiting[0]._recipe, self._waiting[1].table
-        return recipe.columns(recipe.fixed, table)[:, recipe.kept]
-
-    def __getattr__(self, name: str) -> Any:
-        like, source = self._waiting
-        built = CrossedLM._of(build_design(source), use_sqrt=like.use_sqrt)
-        self.__class__, self.__dict__ = CrossedLM, built.__dict__
-        return getattr(self, name)
+        if "_arrays" in vars(self):
+            return self._rows.fixed
+        return self._like.columns(self._like.fixed, self._source.table)[:, self._like.kept]
 
 
 def from_statsmodels(stock: Any) -> Any:
-    """A stock `MixedLM` as a `CrossedLM`. Stock results become this package's, refitted by the same criterion."""
+    """A stock `MixedLM` as a `CrossedLM`.
+
+    Parameters
+    ----------
+    stock : MixedLM or its results
+        Results become this package's, refitted by the same criterion.
+
+    Examples
+    --------
+    >>> smc.from_statsmodels(smf.mixedlm("y ~ x", data, groups="g").fit()).coef_table()
+    """
     inner = results_inside(stock)
     if isinstance(inner, CrossedLM | CrossedLMResults):
         return stock

@@ -1,89 +1,43 @@
 """The members that a model inherits from statsmodels, each made to work on any design or to name its replacement."""
 
 from functools import cached_property
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import numpy as np
 from statsmodels.regression.mixed_linear_model import MixedLM, VCSpec
 
 from ..adapter import outwards
-from ..adapter.layout import Layout
-from ..adapter.likelihood import StockLikelihood
-from ..adapter.private import ArrayData, FrameData
-from ..design.build import Design
-from ..design.recipe import Recipe
+from ..adapter.distribution import Distribution
+from ..adapter.likelihood import StockLikelihood, roots_of
 from ..design.tables.labels import Labels
-from ..fit.fitted import without_rows
+from ..fit.population import Population
+from ..fit.response import IndependentNormal
 from ..fit.solve import prepare
 from ..formula import quote
-from ..inference.prediction import bare_rows
-from ..inference.simulation import Distribution
+from ..inference.cases import bare_rows
 from ..objectives.gaussian.problem import Problem
 from ..support.arrays import Floats
 from ..support.errors import CrossedError
+from .common import CommonModel
 
 
-class StockModel(MixedLM):
+class StockModel(CommonModel, MixedLM):
     fe_pen = re_pen = cov_pen = None
-
-    def _set_up(self, design: Design | Recipe, use_sqrt: bool = True, origin: str = "formula", rows: int = 0) -> Self:
-        """A recipe alone, with the `origin` and number of `rows` that it had, makes a model without data."""
-        self._design = design if isinstance(design, Design) else None
-        self._recipe = design.recipe if isinstance(design, Design) else design
-        self._origin = self._design.source.origin if self._design else origin
-        self._layout = layout = Layout(self._recipe.parts, self._origin != "formula")
-        self.use_sqrt, self.reml = use_sqrt, True
-        self.nobs = self.n_totobs = len(self._design) if self._design else rows
-        self.k_fe, self.k_re, self.k_vc = len(self._recipe.names), len(layout.re_names), len(layout.in_vcomp)
-        self.k_re2 = len(layout.entries) - self.k_vc
-        self.k_params = self.k_fe + self.k_re2
-        data_class = ArrayData if self._origin == "arrays" else FrameData
-        # A cycle through `data` would keep a dropped model's rows in memory until the next full collection.
-        twin = object.__new__(StockModel)
-        twin.__dict__ = dict(vars(self))
-        self.data = data_class(twin, self._recipe.names + layout.labels, layout.re_names)
-        return self
-
-    @property
-    def _rows(self) -> Design:
-        if self._design is None:
-            raise without_rows()
-        return self._design
+    reml = True
+    n_totobs = property(lambda self: self.nobs)
+    k_re = property(lambda self: len(self._layout.re_names))
+    k_vc = property(lambda self: len(self._layout.in_vcomp))
+    k_re2 = property(lambda self: len(self._layout.entries) - self.k_vc)
+    k_params = property(lambda self: self.k_fe + self.k_re2)
 
     @cached_property
     def _problem(self) -> Problem:
+        if not self._rows.source.is_plain_linear:
+            raise NotImplementedError(
+                "statsmodels' parameters cannot describe a residual structure or a dispersion. Use the llf, "
+                "cov_params() and simulate() of a fit."
+            )
         return prepare(self._rows)
-
-    @cached_property
-    def formula(self) -> str:
-        """The response and the fixed part, as patsy would read them. Like stock, an array model has none."""
-        if self._origin != "formula":
-            raise AttributeError("A model built from arrays has no formula.")
-        return self._recipe.patsy_formula(self.crossed_formula)
-
-    @property
-    def crossed_formula(self) -> str:
-        """The formula as it was given, with its bar terms."""
-        return self._design.source.formula if self._design else str(self._recipe.formula)
-
-    @property
-    def endog(self) -> Floats | None:
-        return self._design.response if self._design else None
-
-    @property
-    def exog(self) -> Floats | None:
-        return self._design.fixed if self._design else None
-
-    @property
-    def weights(self) -> Floats | None:
-        return self._rows.weights
-
-    @cached_property
-    def exog_re(self) -> Floats | None:
-        """The columns that `cov_re` belongs to."""
-        return (
-            np.hstack([self._rows.parts[position].values for position in self._layout.in_cov_re]) if self.k_re else None
-        )
 
     @cached_property
     def exog_vc(self) -> VCSpec:
@@ -93,11 +47,6 @@ class StockModel(MixedLM):
             if self.k_vc
             else VCSpec([], [], [])
         )
-
-    @cached_property
-    def k_constant(self) -> int:
-        columns, constant = self._rows.basis.columns, self._rows.roots_or_one
-        return int(np.allclose(columns @ (columns.T @ constant), constant))
 
     @cached_property
     def _groups(self) -> Labels:
@@ -129,20 +78,21 @@ class StockModel(MixedLM):
         formula = {"formula": self.crossed_formula} if self._origin == "formula" else {}
         return {"groups": self.groups, "use_sqrt": self.use_sqrt, "like": self, **formula}
 
-    def _likelihood(self, reml: bool | None = None) -> StockLikelihood:
-        return StockLikelihood(self._rows, self._problem, self._layout, self.reml if reml is None else reml)
+    @property
+    def _likelihood(self) -> StockLikelihood:
+        return StockLikelihood(self._rows, self._problem, self._layout, self.reml)
 
     def _read(self, params: Any, profile_fe: bool) -> tuple[Floats | None, list[Floats]]:
         """As in stock, a packed vector has no fixed effects, so that they are zero unless profiled."""
-        _, covariances = self._likelihood().read(params, self.use_sqrt, has_fe=False)
+        _, covariances = self._likelihood.read(params, self.use_sqrt, has_fe=False)
         return None if profile_fe else getattr(params, "fe_params", np.zeros(self.k_fe)), covariances
 
     def loglike(self, params: Any, profile_fe: bool = True) -> float:
         """The log likelihood with σ² profiled out, by the criterion in `reml`."""
-        return float(-self._likelihood().at(*self._read(params, profile_fe)).deviance[0] / 2)
+        return float(-self._likelihood.at(*self._read(params, profile_fe)).deviance[0] / 2)
 
     def score(self, params: Any, profile_fe: bool = True) -> Floats:
-        fixed, packed = self._likelihood().score(*self._read(params, profile_fe), self.use_sqrt)
+        fixed, packed = self._likelihood.score(*self._read(params, profile_fe), self.use_sqrt)
         return packed if profile_fe else np.append(fixed, packed)
 
     def score_full(self, params: Any, calc_fe: bool) -> tuple[Floats, Floats, Floats]:
@@ -152,24 +102,24 @@ class StockModel(MixedLM):
         return self._scores(params, calc_fe, use_sqrt=True)
 
     def _scores(self, params: Any, calc_fe: bool, use_sqrt: bool) -> tuple[Floats, Floats, Floats]:
-        fixed, packed = self._likelihood().score(*self._read(params, profile_fe=False), use_sqrt)
+        fixed, packed = self._likelihood.score(*self._read(params, profile_fe=False), use_sqrt)
         return fixed * calc_fe, packed[: self.k_re2], packed[self.k_re2 :]
 
     def hessian(self, params: Any) -> tuple[Floats, bool]:
         """The Hessian, and whether the covariance is singular."""
-        likelihood = self._likelihood()
+        likelihood = self._likelihood
         fixed, covariances = likelihood.read(params, self.use_sqrt, has_fe=True)
         singular = any(np.linalg.matrix_rank(block) < len(block) for block in covariances)
         return likelihood.hessian(fixed, covariances), singular
 
     def get_fe_params(self, cov_re: Any, vcomp: Any, tol: float = 1e-10) -> tuple[Floats, bool]:
         """The estimates at these relative covariances. They are right at singular ones too, so the flag is False."""
-        at = self._likelihood().at(None, self._layout.split(cov_re, vcomp))
+        at = self._likelihood.at(None, self._layout.split(cov_re, vcomp))
         return self._problem.fixed_transform @ at.fixed_effects[0], False
 
     def get_scale(self, fe_params: Any, cov_re: Any, vcomp: Any) -> float:
         return float(
-            self._likelihood().at(fe_params, self._layout.split(cov_re, vcomp)).scale[0] * self._rows.mean_weight
+            self._likelihood.at(fe_params, self._layout.split(cov_re, vcomp)).scale[0] * self._rows.mean_weight
         )
 
     def predict(self, params: Any, exog: Any = None) -> Floats:
@@ -183,13 +133,13 @@ class StockModel(MixedLM):
 
     def get_distribution(self, params: Any, scale: float, exog: Any) -> Distribution:
         """An object whose `rvs` draws a response."""
-        likelihood = self._likelihood()
+        likelihood = self._likelihood
         fixed, covariances = likelihood.read(params, use_sqrt=False, has_fe=True)
-        mean = np.asarray(self.exog if exog is None else exog) @ np.asarray(fixed) + self._rows.offset_or_zero
-        return Distribution(mean, self._problem, likelihood.covariance(covariances), scale / self._rows.mean_weight)
+        design = self._rows
+        mean = np.asarray(self.exog if exog is None else exog) @ np.asarray(fixed)
+        roots = [scale**0.5 * root for root in roots_of(covariances)]
+        pattern = self._problem.pattern
+        return Distribution(mean, Population(design, pattern, np.zeros(self.k_fe), roots, IndependentNormal(scale)))
 
     def fit_regularized(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("Penalties are not supported. Use model.to_statsmodels().fit_regularized(...).")
-
-    def information(self, params: Any) -> NoReturn:
-        raise NotImplementedError("Use hessian(params), or cov_params() of a fit.")

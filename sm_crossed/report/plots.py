@@ -9,10 +9,9 @@ import pandas as pd
 from scipy import special
 
 from ..design.recipe import Grouping
-from ..fit.conditional import conditional_variances
 from ..fit.fitted import Fit
 from ..inference.regressions import Regressions, by_group
-from ..measures.effects import coefficient_errors, correlations, fixed_counterparts, parts_of
+from ..measures.effects import coefficient_errors, conditional_variances, correlations, fixed_counterparts, parts_of
 from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError
 from .figures import (

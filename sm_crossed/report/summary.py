@@ -1,4 +1,4 @@
-"""The summary of a fit, with all that lme4's shows, as text, HTML and LaTeX."""
+"""The summary of a fit, with all that lme4's shows."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -10,13 +10,16 @@ import pandas as pd
 from statsmodels.iolib import summary2
 
 from ..design.source import SUPPLIED
-from ..fit.fitted import Fit
-from ..inference.contrasts import coefficient_table, fixed_covariance
+from ..fit.fitted import Fitted
+from ..fit.solve import structure_of
+from ..inference.coefficients import coefficient_parts, part_table
+from ..inference.contrasts import fixed_covariance
 from ..measures.effects import correlations
 from ..measures.singularity import singular_note
 from ..support.arrays import Floats
-from ..support.display import paragraph
+from ..support.display import paragraph, without_mathjax
 from ..support.errors import CrossedError
+from .layout import Grid, latex_text
 
 MOST_CORRELATED = 12
 _METHODS = {
@@ -24,143 +27,194 @@ _METHODS = {
     "kenward-roger": "Kenward-Roger's df and SEs",
     "asymptotic": "z tests",
 }
-_LATEX = {character: f"\\{character}" for character in "&%$#_{}"}
-_LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "`": r"\textasciigrave{}"}
+_PARTS = {
+    "dispersion": "Dispersion model",
+    "zero_inflation": "Zero-inflation model, as logits",
+    "hurdle": "Hurdle model, as logits of a zero",
+    "thresholds": "Thresholds",
+}
 
 
 class Summary(summary2.Summary):
-    """`tables` are the overview, the fixed effects, the random effects, the residuals and the correlations."""
+    """`tables` are the overview, the fixed effects, the random effects and the residuals, then any others."""
 
     def __init__(self, title: str, tables: dict[str, pd.DataFrame], notes: Sequence[str]) -> None:
         super().__init__()
-        self.title, self.extra_txt = title, list(notes)
+        self.title = title
+        self.extra_txt = list(notes)
         for table in tables.values():
             self.add_df(table)
         self._captions = list(tables)
 
-    def _grids(self) -> list[tuple[str, list[list[str]], int, bool]]:
-        """Each table's caption, its cells, how many columns hold labels, and if the first row is a header."""
-        grids = []
-        for caption, table in zip([*self._captions, *[""] * len(self.tables)], self.tables, strict=False):
-            labelled = not isinstance(table.index, pd.RangeIndex)
-            cells = (table.reset_index(allow_duplicates=True) if labelled else table).to_numpy().tolist()
-            header = not isinstance(table.columns, pd.RangeIndex)
-            labels = [name or "" for name in table.index.names] * labelled
-            rows = [[*map(str, row)] for row in [[*labels, *table.columns]] * header + cells]
-            grids.append((caption, rows, len(labels) if header else len(rows[0]), header))
-        # The fixed effects stay second in `tables`, where code written for statsmodels looks for them.
-        return [grids[index] for index in (0, 3, 2, 1)] + grids[4:]
+    def _grids(self) -> list[Grid]:
+        # The fixed effects are second in `tables`, where code written for statsmodels looks for them.
+        order = [0, 3, 2, 1, *range(4, len(self.tables))]
+        captions = dict(enumerate(self._captions))
+        return [_grid(captions.get(index, ""), self.tables[index]) for index in order if self.tables[index].size]
 
     def as_text(self) -> str:
-        sections = [self.title]
-        for caption, rows, labels, _ in self._grids():
-            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-            lines = (
-                "  ".join(
-                    c.ljust(w) if i < labels else c.rjust(w) for i, (c, w) in enumerate(zip(row, widths, strict=True))
-                )
-                for row in rows
-            )
-            sections.append("\n".join([f"{caption}:"] * bool(caption) + [line.rstrip() for line in lines]))
-        return "\n\n".join([*sections, *(textwrap.fill(note, 100) for note in self.extra_txt)]) + "\n"
+        """The summary as `print` shows it."""
+        notes = (textwrap.fill(note, 100) for note in self.extra_txt)
+        return "\n\n".join([self.title, *(grid.as_text() for grid in self._grids()), *notes]) + "\n"
 
     def as_html(self) -> str:
-        sections = [f"<p><strong>{escape(self.title)}</strong></p>"]
-        for caption, rows, labels, header in self._grids():
-            sections.append(f'<table class="simpletable"><caption style="text-align: left">{escape(caption)}</caption>')
-            for number, row in enumerate(rows):
-                tag = "th" if header and not number else "td"
-                cells = (
-                    f'<{tag} style="text-align: {"left" if i < labels else "right"}">{escape(c)}</{tag}>'
-                    for i, c in enumerate(row)
-                )
-                sections.append(f"<tr>{''.join(cells)}</tr>")
-            sections.append("</table>")
-        return "\n".join([*sections, *map(paragraph, self.extra_txt)])
+        """The summary as HTML tables."""
+        title = f"<p><strong>{escape(self.title)}</strong></p>"
+        tables = (grid.as_html() for grid in self._grids())
+        return without_mathjax("\n".join([title, *tables, *map(paragraph, self.extra_txt)]))
 
     def as_latex(self, label: str = "") -> str:
-        lines = [r"\begin{table}", rf"\caption{{{_latex(self.title)}}}", *[rf"\label{{{label}}}"] * bool(label)]
-        for caption, rows, labels, header in self._grids():
-            body = [" & ".join(map(_latex, row)) + r" \\" for row in rows]
-            columns = "l" * labels + "r" * (len(rows[0]) - labels) if header else r"lp{0.7\linewidth}"
-            lines += [
-                rf"\par\medskip\noindent {_latex(caption)}\par\noindent",
-                rf"\begin{{tabular}}{{{columns}}}",
-                r"\hline",
-            ]
-            lines += [*[body[0], r"\hline"] * header, *body[header:], r"\hline", r"\end{tabular}"]
-        notes = (rf"\par\medskip\noindent {_latex(note)}" for note in self.extra_txt)
-        return "\n".join([*lines, *notes, r"\end{table}"])
+        """The summary as one LaTeX float, with a `label` to refer to it by."""
+        lines = [r"\begin{table}", rf"\caption{{{latex_text(self.title)}}}"]
+        if label:
+            lines.append(rf"\label{{{label}}}")
+        for grid in self._grids():
+            lines.append(rf"\par\medskip\noindent {latex_text(grid.caption)}\par\noindent")
+            lines.append(grid.as_latex(None if grid.headers else r"lp{0.7\linewidth}"))
+        lines += [rf"\par\medskip\noindent {latex_text(note)}" for note in self.extra_txt]
+        return "\n".join([*lines, r"\end{table}"])
 
 
-def _latex(text: str) -> str:
-    return text.translate(str.maketrans(_LATEX))
+def _grid(caption: str, table: pd.DataFrame) -> Grid:
+    has_labels = not isinstance(table.index, pd.RangeIndex)
+    cells = (table.reset_index(allow_duplicates=True) if has_labels else table).to_numpy().tolist()
+    rows = [[str(cell) for cell in row] for row in cells]
+    if isinstance(table.columns, pd.RangeIndex):
+        return Grid(caption, rows, len(rows[0]), 0)
+    labels = [name or "" for name in table.index.names] if has_labels else []
+    return Grid(caption, [[*labels, *map(str, table.columns)], *rows], len(labels), 1)
 
 
-def _aligned(values: Floats, guides: Floats) -> list[str]:
+def summarise(
+    fit: Fitted,
+    ddf: str,
+    alpha: float,
+    formula: str | None,
+    response: str | None,
+    names: Sequence[str] | None,
+    renamed: Mapping[tuple[int, Any], str],
+    title: str | None,
+) -> Summary:
+    """`names` and `renamed` replace those of the fixed effects, and of a term's columns by position and row."""
+    if names is not None and len(names) != len(fit.fixed_effects):
+        raise CrossedError(f"xname_fe should be a list of length {len(fit.fixed_effects)}.")
+    names = fit.recipe.names if names is None else list(names)
+    notes = notes_on(fit)
+    quantiles = [f"{quantile:.3f}" for quantile in fit.residual_quantiles]
+    tables = {
+        "": _overview(fit, response or fit.recipe.response_name, formula),
+        f"Fixed effects, with {fit.tests or _METHODS[ddf]}": _coefficients(fit, "mean", ddf, alpha).set_axis(names),
+        "Random effects": _random(fit, renamed),
+        "Quantile residuals" if fit.recipe.family else "Scaled residuals": pd.DataFrame(
+            [quantiles], columns=["Min", "1Q", "Median", "3Q", "Max"]
+        ),
+    }
+    for part in coefficient_parts(fit):
+        tables[_PARTS[part]] = _coefficients(fit, part, "asymptotic", alpha)
+    tables |= fit.tables
+    if len(names) > MOST_CORRELATED:
+        notes.append(f"The correlations of over {MOST_CORRELATED} fixed effects are not shown. See cov_params().")
+    elif len(names) > 1:
+        tables["Correlation of fixed effects"] = _correlations(correlations(fixed_covariance(fit, ddf)), names)
+    return Summary(title or fit.title, tables, notes)
+
+
+def aligned(values: Floats, guides: Floats) -> list[str]:
     """Numbers with the same decimals, enough to give each of the `guides` four digits, unless that takes too many."""
     smallest = guides[guides > 0].min(initial=1e3)
     decimals = int(3 - np.floor(np.log10(smallest)))
     return [f"{value:z.{decimals}f}" if decimals <= 7 else f"{value:.5g}" for value in values]
 
 
-def _overview(fit: Fit, response: str, show_formula: bool) -> pd.DataFrame:
+def _p_value(p: float) -> str:
+    """One that underflows is shown as the least that a number can hold, so that the column stays numeric."""
+    return f"{max(p, 1e-308):.1e}" if p < 1e-4 else f"{p:.4f}"
+
+
+def _overview(fit: Fitted, response: str, formula: str | None) -> pd.DataFrame:
     estimates = fit.estimates
+    recipe = fit.recipe
+    groups = dict(recipe.groupings)
+    if recipe.residual:
+        groups.setdefault(recipe.residual.ids.name, recipe.residual.ids)
+    error = f" ± {estimates.deviance_error:.2g} (sampling SE)" if estimates.deviance_error else ""
     rows = {
-        "Formula:": str(fit.recipe.formula) if show_formula else "",
-        "Dependent variable:": response * (not show_formula or response != fit.recipe.response_name),
-        "Weights:": (fit.recipe.weights or "").replace(SUPPLIED["weights"], "given"),
-        "Offset:": (fit.recipe.offset or "").replace(SUPPLIED["offset"], "given"),
-        "Observations:": str(estimates.rows),
-        "Groups:": "; ".join(f"{name}, {len(grouping)}" for name, grouping in fit.recipe.groupings.items()),
-        "REML criterion:" if estimates.reml else "Deviance:": f"{estimates.deviance:.1f}",
-        "Log-likelihood:": f"{-estimates.deviance / 2:.2f}",
-        "AIC, BIC:": ", ".join(f"{value:.1f}" for value in fit.criteria),
-        "Converged:": "Yes" if estimates.converged else "No",
+        "Formula": " ".join((formula or "").split()),
+        "Dependent variable": response if not formula or response != recipe.response_name else "",
+        **fit.details,
+        "Weights": (recipe.weights or "").replace(SUPPLIED["weights"], "given"),
+        "Offset": (recipe.offset or "").replace(SUPPLIED["offset"], "given"),
+        "Observations": str(estimates.rows),
+        "Groups": "; ".join(f"{name}, {len(grouping)}" for name, grouping in groups.items()),
+        "REML criterion" if estimates.reml else "Deviance": f"{estimates.deviance:.1f}{error}",
+        "Log-likelihood": f"{-estimates.deviance / 2:.2f}",
+        "AIC, BIC": ", ".join(f"{value:.1f}" for value in fit.criteria),
+        "Converged": "Yes" if estimates.converged else "No",
     }
-    return pd.DataFrame([row for row in rows.items() if row[1]])
+    return pd.DataFrame([(f"{name.removesuffix(':')}:", text) for name, text in rows.items() if text])
 
 
-def _fixed(fit: Fit, names: Sequence[str], ddf: str, alpha: float) -> pd.DataFrame:
-    table, statistic = coefficient_table(fit, ddf, alpha), "z" if ddf == "asymptotic" else "t"
-    estimates, errors, lower, upper = (
-        _aligned(table[c].to_numpy(), table.se.to_numpy()) for c in ("estimate", "se", "lower", "upper")
-    )
-    columns = {
-        "Coef.": estimates,
-        "Std.Err.": errors,
-        **({} if ddf == "asymptotic" else {"df": [f"{df:.1f}" for df in table.df]}),
-        statistic: [f"{t:.3f}" for t in table.t],
-        f"P>|{statistic}|": [f"{p:.4f}" if p >= 1e-4 else f"{p:.1e}" for p in table.p],
-        f"[{alpha / 2:g}": lower,
-        f"{1 - alpha / 2:g}]": upper,
-    }
-    return pd.DataFrame(columns, pd.Index(names, dtype=object))
+def _coefficients(fit: Fitted, part: str, ddf: str, alpha: float) -> pd.DataFrame:
+    table = part_table(fit, part, ddf, alpha)
+    statistic = "z" if ddf == "asymptotic" else "t"
+
+    def shown(column: str) -> list[str]:
+        return aligned(table[column].to_numpy(), table.se.to_numpy())
+
+    columns = {"Coef.": shown("estimate"), "Std.Err.": shown("se")}
+    if ddf != "asymptotic":
+        columns["df"] = [f"{df:.1f}" for df in table.df]
+    columns[statistic] = [f"{t:.3f}" for t in table.t]
+    columns[f"P>|{statistic}|"] = [_p_value(p) for p in table.p]
+    columns[f"[{alpha / 2:g}"] = shown("lower")
+    columns[f"{1 - alpha / 2:g}]"] = shown("upper")
+    return pd.DataFrame(columns, table.index.astype(object))
 
 
-def _random(fit: Fit, renamed: Mapping[tuple[int, Any], str]) -> pd.DataFrame:
-    labels, variances, rows = [], [], []
+def _random(fit: Fitted, renamed: Mapping[tuple[int, Any], str]) -> pd.DataFrame:
+    labels = []
+    variances = []
+    correlation_cells = []
     for position, (part, covariance) in enumerate(zip(fit.recipe.parts, fit.covariances, strict=True)):
-        matrix, short = correlations(covariance), part.structure in ("cs", "ar1")
+        structure = structure_of(part)
+        matrix = correlations(covariance)
         for row, name in enumerate(part.names):
-            first = row if part.structure == "diag" else max(row - 1, 0) if short else 0
-            shown = matrix[row, first:row]
-            rows.append([f"{value:.2f}" for value in shown] + [f"({part.structure})"] * (short and row == 1))
-            labels.append((part.grouping.name * (not row), renamed.get((position, row), name)))
+            cells = [f"{matrix[row, column]:.2f}" for column in structure.shown_correlations(row)]
+            if structure.shares_correlations and row == 1:
+                cells.append(f"({structure.name})")
+            labels.append(("" if row else part.grouping.name, renamed.get((position, row), name)))
             variances.append(covariance[row, row])
-    sds = np.sqrt([*variances, fit.estimates.scale])
-    width = max(map(len, rows))
-    cells = zip(_aligned(sds**2, sds**2), _aligned(sds, sds), [*rows, []], strict=True)
-    index = pd.MultiIndex.from_tuples([*labels, ("Residual", "")], names=["Groups", "Name"])
-    columns = ["Variance", "Std.Dev.", *["Corr", *[""] * width][:width]]
-    return pd.DataFrame(
-        [[variance, spread, *row, *[""] * (width - len(row))] for variance, spread, row in cells], index, columns
-    )
+            correlation_cells.append(cells)
+    if fit.residual_row is not None:
+        labels.append(("Residual", ""))
+        variances.append(fit.residual_row)
+        correlation_cells.append([])
+    if not labels:
+        return pd.DataFrame()
+    sds = np.sqrt(variances)
+    index = pd.MultiIndex.from_tuples(labels, names=["Groups", "Name"])
+    width = max(map(len, correlation_cells))
+    columns = ["Variance", "Std.Dev.", *("" if column else "Corr" for column in range(width))]
+    rows = [
+        [variance, sd, *cells, *[""] * (width - len(cells))]
+        for variance, sd, cells in zip(aligned(sds**2, sds**2), aligned(sds, sds), correlation_cells, strict=True)
+    ]
+    return pd.DataFrame(rows, index, columns)
 
 
-def notes_on(fit: Fit) -> list[str]:
-    estimates, notes = fit.estimates, [fit.identifiability] if fit.identifiability else []
+def _correlations(matrix: Floats, names: Sequence[str]) -> pd.DataFrame:
+    """Those below the diagonal."""
+    cells = [
+        [f"{matrix[row, column]:z.3f}" if column < row else "" for column in range(len(names) - 1)]
+        for row in range(1, len(names))
+    ]
+    short = [name if len(name) < 13 else f"{name[:4]}..{name[-6:]}" for name in names[:-1]]
+    return pd.DataFrame(cells, names[1:], short)
+
+
+def notes_on(fit: Fitted) -> list[str]:
+    estimates = fit.estimates
+    notes = [note.message for note in fit.notes]
     total = estimates.rows + estimates.missing + estimates.weightless
     if estimates.missing:
         notes.append(f"{estimates.missing} of {total} rows dropped for missing values.")
@@ -168,41 +222,8 @@ def notes_on(fit: Fit) -> list[str]:
         notes.append(f"{estimates.weightless} rows dropped for a weight of zero.")
     if fit.recipe.dropped:
         notes.append(f"Fixed effects dropped as collinear with earlier ones: {', '.join(fit.recipe.dropped)}.")
-    return notes + ([singular_note(fit)] if fit.is_singular() else [])
-
-
-def summarise(
-    fit: Fit,
-    ddf: str,
-    alpha: float,
-    show_formula: bool,
-    response: str | None,
-    names: Sequence[str] | None,
-    renamed: Mapping[tuple[int, Any], str],
-    title: str | None,
-) -> Summary:
-    if names is not None and len(names) != len(fit.fixed_effects):
-        raise CrossedError(f"xname_fe should be a list of length {len(fit.fixed_effects)}.")
-    names, notes = fit.recipe.names if names is None else list(names), notes_on(fit)
-    tables = {
-        "": _overview(fit, response or fit.recipe.response_name, show_formula),
-        f"Fixed effects, with {_METHODS[ddf]}": _fixed(fit, names, ddf, alpha),
-        "Random effects": _random(fit, renamed),
-        "Scaled residuals": pd.DataFrame(
-            [[f"{q:.3f}" for q in fit.residual_quantiles]], columns=["Min", "1Q", "Median", "3Q", "Max"]
-        ),
-    }
-    if len(names) > MOST_CORRELATED:
-        notes.append(f"The correlations of over {MOST_CORRELATED} fixed effects are not shown. See cov_params().")
-    elif len(names) > 1:
-        matrix = correlations(fixed_covariance(fit, ddf))
-        cells = [
-            [f"{value:z.3f}" * (column < row) for column, value in enumerate(matrix[row, :-1])]
-            for row in range(1, len(names))
-        ]
-        tables["Correlation of fixed effects"] = pd.DataFrame(
-            cells, names[1:], [name if len(name) < 13 else f"{name[:4]}..{name[-6:]}" for name in names[:-1]]
-        )
-    return Summary(
-        title or f"Linear mixed model fit by {'REML' if fit.estimates.reml else 'maximum likelihood'}", tables, notes
-    )
+    if fit.recipe.response_form == "boolean" and not fit.recipe.family:
+        notes.append("The response is Boolean, and was fitted as 0 and 1. For a logistic model, use smc.mixedglm.")
+    if fit.is_singular():
+        notes.append(singular_note(fit))
+    return notes

@@ -1,20 +1,29 @@
 """What the methods of every kind of result share."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from ..design.recipe import Grouping
-from ..fit.fitted import Fit
-from ..inference.contrasts import method_named
+from ..fit.fitted import Fitted
+from ..fit.kinds import ddf_for
 from ..support.errors import CrossedError
 
 
 class ResultsBase:
-    _fit: Fit
+    """`_options` are the arguments of `model.fit` that a new fit of the same kind would take."""
+
+    _fit: Fitted
+    _options: Mapping[str, Any]
+    model: Any
     ddf: str
 
     def _method(self, ddf: str | None) -> str:
-        return self.ddf if ddf is None else method_named(ddf)
+        return self.ddf if ddf is None else ddf_for(self._fit.recipe, ddf)
 
     def _groupings(self, group: str | None) -> list[Grouping]:
         recipe = self._fit.recipe
+        if not recipe.parts:
+            raise CrossedError("This model has no random terms. For its residuals' covariance, use residual_cov().")
         return list(recipe.groupings.values()) if group is None else [recipe.grouping(group)]
 
     def _grouping(self, group: str | None) -> Grouping:

@@ -12,24 +12,26 @@ import numpy as np
 from statsmodels.regression.mixed_linear_model import MixedLMParams
 
 from ..adapter.arguments import uncorrelated, without_correlations
+from ..adapter.arrays import ModelArrays
 from ..design.build import build_design
-from ..fit.fitted import Fit, fit_at_covariance, relative_covariance
+from ..fit.estimates import pattern_covariance
+from ..fit.linear import LinearFit as Fit
+from ..fit.linear import fit_at_covariance
 from ..fit.solve import prepare
 from ..support.errors import CrossedError, CrossedWarning
 from . import records
 
 if TYPE_CHECKING:
     from ..model.linear import CrossedLM
-    from ..results.stock import StockResults
 
 FORMAT = 1
 Record = dict[str, Any]
 
 
-def model_record(model: "CrossedLM", with_rows: bool = True) -> Record:
+def model_record(model: Any, with_rows: bool = True) -> Record:
     record = {"format": FORMAT, "use_sqrt": model.use_sqrt, "reml": model.reml}
-    if with_rows and model._design is not None:
-        return {**record, "source": records.source_record(model._design)}
+    if with_rows and model._arrays.design is not None:
+        return {**record, "source": records.source_record(model._rows)}
     return {**record, "recipe": records.recipe_record(model._recipe), "origin": model._origin, "rows": model.nobs}
 
 
@@ -45,13 +47,13 @@ def restore_model(record: Record, names: Mapping[str, Any] | None = None) -> "Cr
             model = CrossedLM._of(build_design(records.read_source(record["source"])))
     else:
         model = CrossedLM._of(
-            records.read_recipe(record["recipe"], names), origin=record["origin"], rows=record["rows"]
+            ModelArrays(records.read_recipe(record["recipe"], names), None, record["origin"], record["rows"])
         )
     model.use_sqrt, model.reml = record["use_sqrt"], record["reml"]
     return model
 
 
-def results_record(results: "StockResults", with_rows: bool) -> Record:
+def results_record(results: Any, with_rows: bool) -> Record:
     fit, free = results._fit, results.freepat
     record = model_record(results.model, with_rows)
     record |= {
@@ -75,7 +77,7 @@ def restore_results(record: Record, names: Mapping[str, Any] | None = None) -> A
     model = restore_model(record, names)
     fit = _fit_with_rows(model, record) if "source" in record else _fit_without_rows(model, record)
     free = record["free"] and MixedLMParams.from_components(**record["free"])
-    results = CrossedLMResults(model, fit, record["ddf"], free)
+    results = CrossedLMResults(model, fit, {"reml": record["reml"], "ddf": record["ddf"], "free": free})
     results.hist = record["hist"]
     if "kept" in record:
         results._parameter_covariance = record["kept"]["parameter_covariance"]
@@ -97,7 +99,7 @@ def _fit_with_rows(model: "CrossedLM", record: Record) -> Fit:
     roots = [root * (design.mean_weight / saved["scale"]) ** 0.5 for root in saved["roots"]]
     same = [len(root) for root in roots] == [term.structure.size for term in problem.pattern.terms]
     if same:
-        fit = fit_at_covariance(design, problem, saved["reml"], relative_covariance(problem, roots))
+        fit = fit_at_covariance(design, problem, saved["reml"], pattern_covariance(problem.pattern, roots))
         at = fit.likelihood
         estimates = saved["transform"] @ saved["coefficients"]
         errors = np.sqrt(np.vecdot(saved["transform"] @ saved["covariance"], saved["transform"]))

@@ -14,7 +14,8 @@ from ..design.expressions.variables import Scope, Variable
 from ..design.recipe import Grouping, RandomPart, Recipe
 from ..design.source import Component, Source
 from ..design.tables.table import Table
-from ..fit.fitted import Estimates, Fit
+from ..fit.estimates import Estimates
+from ..fit.linear import LinearFit as Fit
 from ..formula import Formula, RandomTerm
 from ..objectives.gaussian.information import Sensitivity
 from ..support.arrays import Floats

@@ -48,10 +48,10 @@ class IdentifiabilityWarning(CrossedWarning):
 
 
 class Note(NamedTuple):
-    """A warning that has not been issued yet."""
+    """A warning that has not been issued yet. With no `category`, it is only a remark for the summary."""
 
     message: str
-    category: type[Warning]
+    category: type[Warning] | None = None
 
 
 _notes: ContextVar[list[Note] | None] = ContextVar("notes", default=None)
@@ -70,7 +70,8 @@ def collected_notes() -> Iterator[list[Note]]:
 
 def issue(notes: Iterable[Note]) -> None:
     for note in notes:
-        warn(note.message, note.category)
+        if note.category:
+            warn(note.message, note.category)
 
 
 def warn(message: str, category: type[Warning]) -> None:

@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
 import sm_crossed as smc
-from sm_crossed.inference import simulation
+from sm_crossed.fit import linear
+from sm_crossed.inference.resizing import resized
 from tests import dense
 from tests.data import load
 from tests.helpers import fit
@@ -90,13 +91,13 @@ def test_a_seed_gives_the_same_draws_on_any_workers():
 
 
 def test_failed_replicates_are_counted_and_reported(data, monkeypatch):
-    found, refit = fit("y ~ x + (1 | item)", data), simulation.Population.refit
+    found, refit = fit("y ~ x + (1 | item)", data), linear.find_optima
 
     def every_fifth_fails(*arguments):
         optima = refit(*arguments)
         return dataclasses.replace(optima, converged=np.arange(len(optima.converged)) % 5 > 0)
 
-    monkeypatch.setattr(simulation.Population, "refit", every_fifth_fails)
+    monkeypatch.setattr(linear, "find_optima", every_fifth_fails)
     with pytest.warns(smc.ConvergenceWarning, match="4 of 20 refits"):
         result = found.parametric_bootstrap(20, seed=0)
     assert (result.failed, len(result.draws)) == (4, 16)
@@ -121,14 +122,12 @@ def test_power_is_that_of_the_paired_t_test(effect, subjects):
 
 
 def test_resizing_keeps_a_latin_square_balanced_and_nested_factors_nested():
-    from sm_crossed.inference.power import resized
-
     crossed = fit("logrt ~ so + (so | subject) + (1 | item)", smc.datasets.reading_times())
-    problem, _ = resized(crossed._fit, {"subject": 14, "item": 32})
-    assert (problem.rows, list(problem.pattern.levels)) == (14 * 32, [14, 14, 32])
-    assert_allclose(problem.fixed_with_effects[problem.pattern.terms[1].places, 1], 0, atol=1e-12)
+    design = resized(crossed._fit.design, {"subject": 14, "item": 32})
+    assert [len(design), *map(len, design.recipe.groupings.values())] == [14 * 32, 14, 32]
+    assert_allclose(np.bincount(design.level_codes["item"], design.fixed[:, 1]), 0, atol=1e-12)
     nested = fit("strength ~ (1 | batch/cask)", load("lme4:Pastes"))
-    assert list(resized(nested._fit, {"batch": 25})[0].pattern.levels) == [25, 75]
+    assert [len(g) for g in resized(nested._fit.design, {"batch": 25}).recipe.groupings.values()] == [25, 75]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,66 @@
+"""A model's arrays and labels as statsmodels has them. The model and its `data` both read from here."""
+
+from functools import cached_property
+
+import numpy as np
+
+from ..design.assembly import Design
+from ..design.recipe import Recipe
+from ..fit.fitted import without_rows
+from ..support.arrays import Floats
+from ..support.record import record
+from .layout import Layout
+
+
+@record
+class ModelArrays:
+    """Without its rows a model has no `design`. `origin` is as in `Source`."""
+
+    recipe: Recipe
+    design: Design | None
+    origin: str
+    row_count: int
+
+    @classmethod
+    def of(cls, design: Design) -> "ModelArrays":
+        return cls(design.recipe, design, design.source.origin, len(design))
+
+    @property
+    def rows(self) -> Design:
+        if self.design is None:
+            raise without_rows()
+        return self.design
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.recipe.parts, self.origin != "formula", ratios=self.recipe.family is None)
+
+    @property
+    def given_formula(self) -> str:
+        return self.design.source.formula if self.design else str(self.recipe.formula)
+
+    @cached_property
+    def formula(self) -> str:
+        if self.origin != "formula":
+            raise AttributeError("A model built from arrays has no formula.")
+        return self.recipe.patsy_formula(self.given_formula)
+
+    @property
+    def endog(self) -> Floats | None:
+        return self.design.response if self.design else None
+
+    @property
+    def exog(self) -> Floats | None:
+        return self.design.fixed if self.design else None
+
+    @cached_property
+    def exog_re(self) -> Floats | None:
+        """The columns that `cov_re` belongs to."""
+        positions = self.layout.in_cov_re
+        return np.hstack([self.rows.parts[position].values for position in positions]) if positions else None
+
+    @cached_property
+    def k_constant(self) -> int:
+        columns = self.rows.basis.columns
+        constant = self.rows.roots_or_one
+        return int(np.allclose(columns @ (columns.T @ constant), constant))

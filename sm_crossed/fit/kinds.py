@@ -1,0 +1,42 @@
+"""Which kind of fit a design calls for. Nothing else chooses among them."""
+
+from collections.abc import Mapping
+
+from ..design.assembly import Design
+from ..design.recipe import Recipe
+from ..optimise.trust_region import MOST_STEPS
+from ..support.errors import CrossedError
+from .assumed import number
+from .fitted import Fitted
+from .linear import fit_linear
+from .response import IndependentNormal, ResponseModel
+
+DDF_METHODS = ("satterthwaite", "kenward-roger", "asymptotic")
+
+
+def fit_design(
+    design: Design, reml: bool = True, solver: str = "auto", most_steps: int = MOST_STEPS, nagq: int | str = "auto"
+) -> Fitted:
+    return fit_linear(design, reml, solver, most_steps)
+
+
+def ddf_for(recipe: Recipe, ddf: str | None) -> str:
+    """The method for the denominator df that the caller names, or by default the kind's own."""
+    if ddf is None:
+        return "asymptotic" if recipe.family else "satterthwaite"
+    method = str(ddf).lower()
+    if method not in DDF_METHODS:
+        raise CrossedError(f"ddf must be one of {', '.join(map(repr, DDF_METHODS))}, not {ddf!r}.")
+    if recipe.family and method != "asymptotic":
+        raise CrossedError(
+            f"ddf={ddf!r} is for linear models. A generalised model has z and χ² tests; with few groups, "
+            "use confint(), drop1() or smc.anova(..., bootstrap=1000)."
+        )
+    return method
+
+
+def assumed_response(design: Design, values: Mapping[str, float]) -> ResponseModel:
+    """From the parameters other than β and the random terms', named as in `confint()`."""
+    if set(values) != {"sigma"}:
+        raise CrossedError(f"This model needs sigma and no other values, but was given {list(values)}.")
+    return IndependentNormal(number(values["sigma"], "sigma", 0) ** 2)

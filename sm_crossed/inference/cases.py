@@ -1,0 +1,167 @@
+"""The rows to predict, coded as the fit coded its own."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..design.recipe import RandomPart, Recipe
+from ..design.source import SUPPLIED
+from ..design.tables.labels import examples
+from ..design.tables.table import Table, plain, read_table
+from ..design.tables.values import as_numbers
+from ..fit.fitted import Fitted
+from ..fit.response import Conditions
+from ..formula import quote
+from ..support.arrays import Floats, Indices
+from ..support.errors import CrossedError, DataError, FormulaError, IdentifiabilityWarning, warn
+from ..support.record import record
+
+# The codes of a missing id, and of a level that the fit has not seen.
+MISSING = -1
+NEW = -2
+
+
+@record
+class Cases:
+    """The rows to predict: new ones in `table`, the fitted ones, or a bare matrix."""
+
+    fit: Fitted
+    fixed: Floats
+    offset: Floats | float
+    index: pd.Index | None
+    table: Table | None = None
+    are_fitted: bool = False
+
+    def columns(self, position: int) -> Floats:
+        if self.are_fitted:
+            return self.fit.design.parts[position].values
+        part, table = self._coded(position)
+        return self.fit.recipe.columns(part.coding, table)[:, part.kept]  # type: ignore[arg-type]
+
+    def codes(self, position: int, new_levels: str | None) -> Indices:
+        """Each row's levels (rows × memberships). A missing id is a new level if `new_levels` is given."""
+        if self.are_fitted:
+            return self.fit.design.parts[position].codes
+        part, table = self._coded(position)
+        if quote(SUPPLIED["groups"]) in part.grouping.variables and SUPPLIED["groups"] not in table:
+            raise DataError(
+                f"groups was given as a vector. Put the new rows' groups in a column named {SUPPLIED['groups']!r}."
+            )
+        codes = self.fit.recipe.level_codes(part.grouping, table)
+        if new_levels is not None:
+            codes = np.where(codes == MISSING, NEW, codes)
+        if new_levels != "zero" and (codes == NEW).any():
+            names = self.fit.recipe.columns_read(part.grouping.variables)
+            unseen = dict.fromkeys(
+                ":".join(map(str, row)) for row in zip(*(table[c][codes == NEW] for c in names), strict=True)
+            )
+            raise DataError(
+                f"The fit has not seen {examples(list(unseen))} of {part.grouping.name!r}. "
+                "Pass new_levels='zero' to predict new levels from the population."
+            )
+        return codes[:, None]
+
+    def conditions(self, weights: Any = None) -> Conditions:
+        """`weights` are by default the fit's own, or the new rows' column of the same name."""
+        recipe = self.fit.recipe
+        if self.are_fitted:
+            design = self.fit.design
+            submodels = {
+                name: (rows.columns, 0.0 if rows.offset is None else rows.offset)
+                for name, rows in design.submodels.items()
+            }
+            if weights is not None:
+                own = _vector(design.rows.fitted_table(), weights, "weights", 1.0)
+            else:
+                own = 1.0 if design.weights is None else design.weights
+            return Conditions(submodels, own, design.residual)
+        if self.table is None:
+            if recipe.submodels or recipe.residual:
+                raise CrossedError("A bare matrix has only the mean's columns. Pass a table with all the predictors.")
+            return Conditions({}, _vector(None, weights, "weights", 1.0))
+        if weights is None and recipe.weights in self.table:
+            weights = recipe.weights
+        submodels = {name: recipe.submodel_columns(name, self.table) for name in recipe.submodels}
+        residual = None
+        if recipe.residual:
+            with suppress(FormulaError):  # One variance for all needs none of the structure's columns.
+                residual = recipe.residual_rows(self.table)
+        return Conditions(submodels, _vector(self.table, weights, "weights", 1.0), residual)
+
+    def _coded(self, position: int) -> tuple[RandomPart, Table]:
+        part = self.fit.recipe.parts[position]
+        if self.table is None or part.coding is None:
+            cause = "a bare matrix has no groups" if self.table is None else f"{part} is tied to the fitted rows"
+            raise CrossedError(f"The random effects cannot be applied to these rows: {cause}.")
+        return part, self.table
+
+
+def cases_of(fit: Fitted, data: Any, transform: bool, offset: Any) -> Cases:
+    if data is None:
+        design = fit.design
+        if offset is not None:
+            raise CrossedError("offset= is for new rows. Pass the data too.")
+        return Cases(fit, design.fixed, design.offset_or_zero, design.index, are_fitted=True)
+    if not transform:
+        return _bare_cases(fit, data, offset)
+    if isinstance(data, pd.Series):
+        used = fit.recipe.columns_read(fit.recipe.variables)
+        data = data.to_frame() if data.name in used else data.to_frame().T.infer_objects()
+    recipe = fit.recipe
+    table = read_table(data)
+    if offset is None and recipe.offset and recipe.offset not in table:
+        raise DataError(f"The fit has an offset, and the new rows have no column {recipe.offset!r}. Pass offset=.")
+    given = _vector(table, recipe.offset if offset is None else offset, "offset", 0.0)
+    return Cases(
+        fit,
+        estimable_rows(recipe, recipe.columns(recipe.fixed, table)),
+        recipe.offsets(table) + given,
+        table.index,
+        table,
+    )
+
+
+def bare_rows(recipe: Recipe, data: Any) -> Floats:
+    """A matrix of the fitted columns, or of all the columns before any were dropped."""
+    try:
+        rows = np.asarray(data, dtype=float)
+    except (TypeError, ValueError):
+        raise DataError(f"With no formula to apply, the new rows must be a matrix of {recipe.names}.") from None
+    rows = rows.reshape(-1, 1) if len(recipe.names) == 1 and rows.ndim < 2 else rows
+    if rows.shape[-1:] not in ((len(recipe.names),), (len(recipe.fixed.names),)):
+        raise DataError(f"The matrix has shape {rows.shape}, and the fit has the columns {recipe.names}.")
+    return rows if rows.shape[-1] == len(recipe.names) else estimable_rows(recipe, np.atleast_2d(rows))
+
+
+def _bare_cases(fit: Fitted, data: Any, offset: Any) -> Cases:
+    if offset is None and fit.recipe.has_offset:
+        raise CrossedError("The model has an offset, which a bare matrix does not give. Pass offset= too.")
+    fixed = np.atleast_2d(bare_rows(fit.recipe, data))
+    index = data.index if isinstance(data, pd.DataFrame | pd.Series) and len(data) == len(fixed) else None
+    return Cases(fit, fixed, 0.0 if offset is None else np.asarray(offset, dtype=float), index)
+
+
+def _vector(table: Table | None, given: Any, argument: str, default: float) -> Floats | float:
+    """An argument that is a number, a column's name or a vector. A bare matrix has no `table`."""
+    if not isinstance(given, str) and (table is None or np.ndim(given) == 0):
+        return default if given is None else np.asarray(given, dtype=float)
+    if table is None or (isinstance(given, str) and given not in table):
+        raise DataError(f"The rows have no column {given!r} for {argument}.")
+    values = table[given] if isinstance(given, str) else plain(table.aligned(given, argument))
+    return as_numbers(argument, values, argument)[:, 0]
+
+
+def estimable_rows(recipe: Recipe, rows: Floats) -> Floats:
+    """Combinations of all the fixed columns as ones of the kept columns, or NaN where the data leave them open."""
+    if not recipe.null_space.size:
+        return rows
+    estimable = recipe.estimable(rows)
+    if not estimable.all():
+        warn(
+            f"{(~estimable).sum():,} of {len(rows):,} values are not estimable, and are NaN: they depend on "
+            f"{examples(recipe.dropped)}, which the fit dropped.",
+            IdentifiabilityWarning,
+        )
+    return np.where(estimable[:, None], rows[:, recipe.kept], np.nan)

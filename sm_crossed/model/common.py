@@ -1,0 +1,157 @@
+"""What the models of every kind share."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, ClassVar, NoReturn, Self
+
+from statsmodels.base.model import LikelihoodModel
+from statsmodels.regression.mixed_linear_model import MixedLMResultsWrapper
+
+from .. import saving
+from ..adapter.arrays import ModelArrays
+from ..adapter.private import ArrayData, FrameData
+from ..design.assembly import Design
+from ..design.build import build_design
+from ..design.source import Source
+from ..fit.assumed import assumed_population
+from ..fit.fitted import Fitted
+from ..fit.kinds import assumed_response
+from ..measures.singularity import singular_note
+from ..results.assumed import AssumedModel
+from ..support.errors import ConvergenceWarning, CrossedError, FormulaError, SingularFitWarning, issue, warn
+
+
+class CommonModel(LikelihoodModel):
+    _results_class: ClassVar[Any]
+    _arrays: ModelArrays
+    # Why the model cannot be fitted, if its data have no response.
+    _missing_response: str | None = None
+    use_sqrt = True
+    reml = False
+
+    @classmethod
+    def _of(cls, design: Design | ModelArrays, use_sqrt: bool = True) -> Self:
+        model = cls.__new__(cls)
+        model._arrays = ModelArrays.of(design) if isinstance(design, Design) else design
+        model.use_sqrt = use_sqrt
+        return model
+
+    @classmethod
+    def _from_source(cls, source: Source, use_sqrt: bool = True) -> Self:
+        """Data without the response still make a model, for `assume`."""
+        try:
+            return cls._of(build_design(source), use_sqrt)
+        except FormulaError as error:
+            try:
+                model = cls._of(build_design(replace(source, has_response=False)), use_sqrt)
+            except CrossedError:
+                raise error from error.__cause__
+            model._missing_response = str(error)
+            return model
+
+    @classmethod
+    def _results_of(cls, fit: Fitted, use_sqrt: bool, options: Mapping[str, Any]) -> Any:
+        """The results of a fit that was made from another one."""
+        return cls._of(fit.design, use_sqrt)._results(fit, options)
+
+    def _results(self, fit: Fitted, options: Mapping[str, Any], full_output: bool = False) -> Any:
+        self.reml = fit.estimates.reml
+        if fit.other_coefficients:
+            self.data = FrameData(self._arrays, [parameter.name for parameter in fit.other_coefficients])
+        return MixedLMResultsWrapper(self._results_class(self, fit, options, full_output))
+
+    def _with_criterion(self, reml: bool) -> Self:
+        model = object.__new__(type(self))
+        model.__dict__ = {**vars(self), "reml": reml}
+        return model
+
+    def _design_to_fit(self) -> Design:
+        if self._missing_response:
+            raise FormulaError(self._missing_response)
+        return self._rows
+
+    _recipe = property(lambda self: self._arrays.recipe)
+    _rows = property(lambda self: self._arrays.rows)
+    _layout = property(lambda self: self._arrays.layout)
+    _origin = property(lambda self: self._arrays.origin)
+    endog = property(lambda self: self._arrays.endog)
+    exog = property(lambda self: self._arrays.exog)
+    exog_re = property(lambda self: self._arrays.exog_re)
+    k_constant = property(lambda self: self._arrays.k_constant)
+    weights = property(lambda self: self._rows.weights)
+    nobs = property(lambda self: self._arrays.row_count)
+    k_fe = property(lambda self: len(self._recipe.names))
+
+    @cached_property
+    def data(self) -> ArrayData:
+        return ArrayData(self._arrays) if self._origin == "arrays" else FrameData(self._arrays)
+
+    @property
+    def formula(self) -> str:
+        """The response and the fixed part, as patsy would read them. Like stock, an array model has none."""
+        return self._arrays.formula
+
+    @property
+    def crossed_formula(self) -> str:
+        """The formula as it was given, with its bar terms."""
+        return self._arrays.given_formula
+
+    def assume(
+        self,
+        fixed: Mapping[str, float] | None = None,
+        sd: Mapping[str, Any] | None = None,
+        cor: Mapping[str, Any] | None = None,
+        sigma: float | None = None,
+        *,
+        others: Mapping[str, float] | None = None,
+    ) -> AssumedModel:
+        """Parameters in place of a fit, to plan a study. The data need no response.
+
+        Parameters
+        ----------
+        fixed : dict, optional
+            Coefficients by label. Those left out are zero.
+        sd : dict
+            For each grouping factor, a dict with the SD of each of its effects, or one number for them all.
+        cor : dict, optional
+            For a grouping factor, one correlation for all pairs of its effects, or a dict with pairs as keys.
+        sigma : float, optional
+            A linear model's residual SD, by default 1.
+        others : dict, optional
+            The parameters of a family, a dispersion or a residual structure, named as in `confint()`.
+
+        Returns
+        -------
+        AssumedModel
+            It has `simulate` and `power`.
+
+        Examples
+        --------
+        >>> model = smc.mixedlm("y ~ x + (x | subject)", design)
+        >>> plan = model.assume({"x": 0.5}, sd={"subject": {"Intercept": 1, "x": 0.7}}, cor={"subject": 0.3})
+        >>> plan.power("x", levels={"subject": [20, 40, 60]})
+        """
+        design = self._rows
+        values = dict(others or {})
+        if sigma is not None or design.source.is_plain_linear:
+            values["sigma"] = values.get("sigma", 1.0) if sigma is None else sigma
+        population = assumed_population(design, fixed, sd, cor, assumed_response(design, values))
+        return AssumedModel(population, values)
+
+    def information(self, params: Any) -> NoReturn:
+        raise NotImplementedError("Use cov_params() of a fit.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return saving.restore_model, (saving.model_record(self),)
+
+
+def warn_about(fit: Fitted, has_step_limit: bool) -> None:
+    """The warnings that a new fit calls for."""
+    if not fit.estimates.converged:
+        advice = " Raise maxiter, or leave it out." if has_step_limit else ""
+        message = f"The fit did not converge in {fit.estimates.steps} steps. Do not rely on its estimates.{advice}"
+        warn(message, ConvergenceWarning)
+    issue(fit.notes)
+    if fit.is_singular():
+        warn(singular_note(fit), SingularFitWarning)

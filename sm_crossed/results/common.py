@@ -1,0 +1,407 @@
+"""The methods that the results of every kind of model have. Each delegates to a function of a `Fitted`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from ..adapter.private import results_inside
+from ..design.assembly import Design
+from ..design.source import caller_names
+from ..fit.fitted import SINGULAR_TOLERANCE, Fitted
+from ..fit.population import Population
+from ..inference import comparison
+from ..inference.bootstrap import Bootstrap, bootstrap, bootstrap_p
+from ..inference.coefficients import part_table
+from ..inference.influence import level_influence, row_influence
+from ..inference.intervals import intervals
+from ..inference.refitting import Seed, seeds_for
+from ..measures import effects, explained
+from ..measures.simplification import Simplification, simplify
+from ..measures.singularity import Singularity, singularity
+from ..support.errors import CrossedError
+from .means import MeansMethods
+from .plots import PlotMethods
+from .prediction import PredictionMethods
+from .simulation import SimulationMethods
+from .updating import updated_design
+
+
+class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMethods):
+    @property
+    def _population(self) -> Population:
+        return self._fit.population
+
+    def _fit_design(self, design: Design) -> Fitted:
+        return self._fit.refit(design)
+
+    @property
+    def _sibling(self) -> Callable[[Fitted], Any]:
+        """Makes results like these of another fit. It holds no rows, so a worker process can be sent it."""
+        return partial(type(self.model)._results_of, use_sqrt=self.model.use_sqrt, options=self._options)
+
+    def coef_table(
+        self, ddf: str | None = None, alpha: float = 0.05, *, part: str = "mean", exponentiate: bool = False
+    ) -> pd.DataFrame:
+        """The coefficients, with their tests and intervals.
+
+        Parameters
+        ----------
+        ddf : {"satterthwaite", "kenward-roger", "asymptotic"}, optional
+            By default the fit's own.
+        alpha : float
+            0.05 gives 95% intervals.
+        part : {"mean", "dispersion", "zero_inflation", "hurdle", "thresholds"}
+            Whose coefficients. All but the mean's have z tests.
+        exponentiate : bool
+            Give odds or rate ratios, with standard errors by the delta method.
+
+        Returns
+        -------
+        DataFrame
+            `estimate, se, df, t, p, lower, upper`, a row a coefficient. With infinite `df`, `t` is z.
+
+        Examples
+        --------
+        >>> fit.coef_table(alpha=0.01)
+        """
+        return part_table(self._fit, part, self._method(ddf), alpha, exponentiate)
+
+    def varcorr(self) -> pd.DataFrame:
+        """The random effects' variances with their SDs, and their covariances with their correlations.
+
+        Returns
+        -------
+        DataFrame
+            `group, term1, term2, vcov, sdcor`, as in lme4. `term2` is missing on the rows of variances.
+
+        Examples
+        --------
+        >>> fit.varcorr().query("group == 'subject'")
+        """
+        return effects.variance_table(self._fit)
+
+    def ranef(self, group: str | None = None) -> pd.DataFrame:
+        """Each level's effects: their conditional modes, and their SDs given the fixed effects.
+
+        Parameters
+        ----------
+        group : str, optional
+            One grouping factor, in place of all.
+
+        Returns
+        -------
+        DataFrame
+            `group, level, term, estimate, sd`.
+
+        Examples
+        --------
+        >>> fit.ranef("item").nlargest(3, "estimate")
+        """
+        return effects.effect_table(self._fit, self._groupings(group))
+
+    def ranef_cov(self, group: str | None = None) -> pd.DataFrame:
+        """The covariance of the errors in predicting a factor's effects, with the fixed effects' uncertainty.
+
+        Parameters
+        ----------
+        group : str, optional
+            Needed if the model has several grouping factors.
+
+        Returns
+        -------
+        DataFrame
+            Square, and labelled by level; with several effects a level, by level and term.
+
+        Examples
+        --------
+        >>> errors = fit.ranef_cov("variety")
+        >>> errors.loc["A", "A"] + errors.loc["B", "B"] - 2 * errors.loc["A", "B"]  # of the difference A - B
+        """
+        return effects.prediction_error_covariance(self._fit, self._grouping(group))
+
+    def coef(self, group: str | None = None) -> pd.DataFrame:
+        """The fixed effects plus one factor's random effects, a row a level.
+
+        Parameters
+        ----------
+        group : str, optional
+            Needed if the model has several grouping factors.
+
+        Examples
+        --------
+        >>> fit.coef("subject")["so"]
+        """
+        return effects.coefficients_by_level(self._fit, self._grouping(group))
+
+    def update(
+        self, formula: str | None = None, data: Any = None, reml: bool | None = None, *, subset: Any = None
+    ) -> Self:
+        """A new fit, with some things changed.
+
+        Parameters
+        ----------
+        formula : str, optional
+            A dot stands for what the old formula has on that side.
+        data : table, optional
+            In place of the old data.
+        reml : bool, optional
+            By default the fit's own criterion.
+        subset : mask or index labels, optional
+            The rows to keep. A mask may cover the data's rows, or the fitted ones, as `resid` does.
+
+        Examples
+        --------
+        >>> fit.update(". ~ . + x - (1 | item)")
+        >>> fit.update(subset=fit.resid.abs() < 1)
+        """
+        design = updated_design(self.model._rows, formula, data, subset, caller_names())
+        options = dict(self._options) if reml is None else {**self._options, "reml": reml}
+        if options.get("ddf") == "kenward-roger" and not options["reml"]:
+            options["ddf"] = "satterthwaite"
+        return type(self.model)._of(design, use_sqrt=self.model.use_sqrt).fit(**options)
+
+    def is_singular(self, tol: float = SINGULAR_TOLERANCE) -> bool:
+        """lme4's test for a covariance on its boundary, made free of units, origin and column order.
+
+        Parameters
+        ----------
+        tol : float
+            The least SD, relative to the residual's, that counts as more than zero.
+
+        Examples
+        --------
+        >>> final = fit.simplify().fit if fit.is_singular() else fit
+        """
+        return self._fit.is_singular(tol)
+
+    def singularity(self, tol: float = SINGULAR_TOLERANCE) -> Singularity:
+        """A report on each degenerate term: `.terms`, `.components`, and `.suggestion`, the next simpler formula.
+
+        Parameters
+        ----------
+        tol : float
+            As in `is_singular`.
+
+        Examples
+        --------
+        >>> fit.update(fit.singularity().suggestion)
+        """
+        return singularity(self._fit, tol)
+
+    def simplify(self, tol: float = SINGULAR_TOLERANCE, alpha: float = 0.05) -> Simplification:
+        """Simplify the random terms until the fit is not singular. The result has `.fit`, `.formula` and `.steps`.
+
+        Parameters
+        ----------
+        tol : float
+            As in `is_singular`.
+        alpha : float
+            Dropped correlations are restored if they are significant at this level.
+
+        Examples
+        --------
+        >>> fit.simplify().fit.summary()
+        """
+        return simplify(self._fit, tol, alpha, self._sibling)
+
+    def r2_snijders_bosker(self, null: Any = None, group: str | None = None, n: float | None = None) -> pd.DataFrame:
+        """The reduction in prediction error at levels 1 and 2, for a linear model. Negative values are kept.
+
+        Parameters
+        ----------
+        null : results, optional
+            By default an intercept and one random intercept for each factor.
+        group : str, optional
+            One grouping factor, in place of all.
+        n : float, optional
+            The group size at level 2, by default the harmonic mean.
+
+        Returns
+        -------
+        DataFrame
+            `n, level1, level2, mspe, mspe_null, level1_total`, a row a grouping factor.
+
+        Examples
+        --------
+        >>> fit.r2_snijders_bosker(group="school", n=30)
+        """
+        grouping = None if group is None else self._grouping(group)
+        return explained.snijders_bosker(self._fit, None if null is None else fit_inside(null), grouping, n)
+
+    def r2_nakagawa(self) -> pd.Series:
+        """The share of the variance that the fixed effects explain (`marginal`), and all effects (`conditional`).
+
+        A generalised model's shares are on the scale of its link.
+
+        Examples
+        --------
+        >>> fit.r2_nakagawa().marginal
+        """
+        return explained.nakagawa(self._fit)
+
+    def icc(self, average: Mapping[str, float] | float | None = None) -> pd.Series:
+        """Each grouping factor's share of the random plus residual variance.
+
+        Parameters
+        ----------
+        average : dict or number, optional
+            Gives the shares in a mean, and so its reliability: over so many levels of some factors, or so many rows.
+
+        Examples
+        --------
+        >>> fit.icc(average={"rater": 4})["target"]
+        """
+        return explained.intraclass_correlations(self._fit, average)
+
+    def drop1(self) -> pd.DataFrame:
+        """Likelihood-ratio tests by ML, a row for the model without each fixed term that no other contains.
+
+        Examples
+        --------
+        >>> fit.drop1()[["chisq", "df", "p"]]
+        """
+        return comparison.drop_fixed_terms(self._fit)
+
+    def ranova(self) -> pd.DataFrame:
+        """Likelihood-ratio tests by the fit's own criterion, a row for the model without each random effect.
+
+        Examples
+        --------
+        >>> fit.ranova()[["chisq", "df", "p"]]
+        """
+        return comparison.drop_random_terms(self._fit)
+
+    def confint(
+        self,
+        method: str = "profile",
+        alpha: float = 0.05,
+        *,
+        parameters: str | Sequence[str] | None = None,
+        n: int = 1000,
+        seed: Seed = None,
+        n_jobs: int | None = None,
+    ) -> pd.DataFrame:
+        """Intervals for the SDs, the correlations, the residuals' or the family's parameters, and the fixed effects.
+
+        Parameters
+        ----------
+        method : {"profile", "bootstrap", "wald"}
+            Profiles are of the ML deviance, as in lme4. Wald intervals use normal quantiles, and are NaN for SDs and
+            correlations.
+        alpha : float
+            0.05 gives 95% intervals.
+        parameters : str or list, optional
+            Some rows, such as ``"sd_Intercept|subject"``, in place of all.
+        n, seed, n_jobs
+            As in `parametric_bootstrap`.
+
+        Returns
+        -------
+        DataFrame
+            `lower, upper`, a row a parameter.
+
+        Examples
+        --------
+        >>> fit.confint(parameters=["sigma", "so"])
+        """
+        return intervals(self._fit, method, alpha, parameters, lambda: self.parametric_bootstrap(n, seed, n_jobs))
+
+    def parametric_bootstrap(
+        self, n: int = 1000, seed: Seed = None, n_jobs: int | None = 1, *, statistic: Callable[[Any], Any] | None = None
+    ) -> Bootstrap:
+        """Refit simulated responses. The result has `.draws`, `.estimate`, `.failed` and `.conf_int()`.
+
+        Parameters
+        ----------
+        n : int
+            The number of replicates.
+        seed : int or numpy.random.Generator, optional
+            The same seed gives the same draws for any `n_jobs`, and the same responses as `simulate`.
+        n_jobs : int
+            The number of processes, as in joblib.
+        statistic : callable, optional
+            Takes each refit to a number, a Series or a table, in place of the parameters.
+
+        Examples
+        --------
+        >>> fit.parametric_bootstrap(1000, seed=1, statistic=lambda refit: refit.icc()).conf_int()
+        """
+        measured = None if statistic is None else partial(_measure, statistic, self._sibling)
+        return bootstrap(self._fit, seeds_for(n, seed), n_jobs, measured)
+
+    def influence(self, group: str | bool | None = None, n_jobs: int | None = 1) -> pd.DataFrame:
+        """How far each level of a factor, or each row, moves the fit.
+
+        Parameters
+        ----------
+        group : str or False, optional
+            The factor whose levels are left out in turn. False asks for single rows, with no refit.
+        n_jobs : int
+            The number of processes, as in joblib.
+
+        Returns
+        -------
+        DataFrame
+            For levels, Cook's distance `cooks_d` and each DFBETAS, `dfb_...`. For rows, `leverage`,
+            `student_resid` and `cooks_d`.
+
+        Examples
+        --------
+        >>> fit.influence("subject").nlargest(3, "cooks_d")
+        """
+        if group is False:
+            return row_influence(self._fit)
+        residual = self._fit.recipe.residual
+        is_id = residual is not None and (group == residual.ids.name or not (group or self._fit.recipe.parts))
+        grouping = residual.ids if residual and is_id else self._grouping(None if group is True else group)
+        codes = self._fit.design.codes_of(grouping)
+        return level_influence(self._fit, codes, grouping.labels.rename(grouping.name), n_jobs)
+
+
+def _measure(statistic: Callable[[Any], Any], as_results: Callable[[Fitted], Any], fit: Fitted) -> Any:
+    return statistic(as_results(fit))
+
+
+def fit_inside(results: Any) -> Fitted:
+    inner = results_inside(results)
+    if not isinstance(inner, CommonMethods):
+        raise CrossedError(
+            f"Expected a fit from smc.mixedlm(...).fit(), not a {type(inner).__name__}. Convert a stock fit with "
+            "smc.from_statsmodels. To test against a model without random effects, use fit.ranova()."
+        )
+    return inner._fit
+
+
+def anova(*fits: Any, bootstrap: int = 0, seed: Seed = None, n_jobs: int | None = 1) -> pd.DataFrame:
+    """Likelihood-ratio tests between nested fits, from the smallest.
+
+    REML fits are refitted by ML, as in lme4, and generalised ones with a common number of quadrature points.
+
+    Parameters
+    ----------
+    *fits : results
+        Two or more fits to the same rows.
+    bootstrap : int
+        With so many replicates, `p_bootstrap` refers each statistic to simulations from the smaller model.
+    seed, n_jobs
+        As in `parametric_bootstrap`.
+
+    Returns
+    -------
+    DataFrame
+        `npar, aic, bic, loglik, deviance, chisq, df, p`, with rows named by their places among the arguments.
+
+    Examples
+    --------
+    >>> smc.anova(fit.update(". ~ . - so"), fit)
+    """
+    ordered = comparison.in_order_of_size([fit_inside(fit) for fit in fits])
+    table = comparison.compare(ordered)
+    if bootstrap:
+        tests = [bootstrap_p(*pair, seeds_for(bootstrap, seed), n_jobs) for pair in pairwise(ordered.values())]
+        table[["p_bootstrap", "failed"]] = [(np.nan, 0), *tests]
+    return table

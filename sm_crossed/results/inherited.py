@@ -1,0 +1,291 @@
+"""The members that all results inherit from statsmodels, each made to work on any fit or to name its replacement."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NoReturn
+
+import numpy as np
+import pandas as pd
+from scipy.linalg import block_diag
+from statsmodels.base.model import LikelihoodModelResults
+from statsmodels.regression.mixed_linear_model import MixedLMResultsWrapper
+from statsmodels.stats.contrast import ContrastResults, MultiCompResult, WaldTestResults
+
+from .. import saving
+from ..adapter import effects, hypotheses
+from ..adapter.layout import Layout
+from ..adapter.private import prepare_results
+from ..fit.fitted import Fitted
+from ..fit.kinds import ddf_for
+from ..inference.contrasts import Contrasts, contrasts_of, fixed_covariance
+from ..report.summary import Summary, summarise
+from ..support.arrays import Floats
+from ..support.errors import CrossedError
+from .base import ResultsBase
+
+
+class InheritedMembers(ResultsBase, LikelihoodModelResults):
+    """`params` has the fixed effects, the random terms' covariance parameters, then any other coefficients."""
+
+    llf: float = None  # type: ignore[assignment]
+
+    def __init__(self, model: Any, fit: Fitted, options: Mapping[str, Any], full_output: bool = False) -> None:
+        prepare_results(self)
+        estimates = fit.estimates
+        self._model = model
+        self._fit = fit
+        self._options = options
+        self.ddf = ddf_for(fit.recipe, options.get("ddf"))
+        self.use_t = self.ddf != "asymptotic"
+        self.scale = estimates.scale
+        self.llf = -estimates.deviance / 2
+        self.llf_error = estimates.deviance_error / 2
+        self.nobs = estimates.rows
+        self.reml = estimates.reml
+        self.method = "REML" if estimates.reml else "ML"
+        self.converged = estimates.converged
+        self.k_fe = model.k_fe
+        self.df_resid = self.nobs - self.k_fe
+        record = {"converged": estimates.converged, "iterations": estimates.steps, "gain": estimates.gain}
+        self.hist = [record] if full_output else None
+
+    @property
+    def model(self) -> Any:
+        """Once a later fit has set the model to another criterion, these results keep a copy with their own."""
+        if self._model.reml != self.reml:
+            self._model = self._model._with_criterion(self.reml)
+        return self._model
+
+    @property
+    def _layout(self) -> Layout:
+        return self._model._layout
+
+    # Arrays are made anew on each access, so that nothing a caller does to one can change the results.
+    fe_params: Any = property(lambda self: self._fit.fixed_effects.copy())
+    bse_fe: Any = property(lambda self: np.sqrt(fixed_covariance(self._fit, self.ddf).diagonal()))
+    cov_re: Any = property(lambda self: self._layout.cov_re(self._fit.covariances))
+    vcomp: Any = property(lambda self: self._layout.vcomp(self._fit.covariances))
+    fittedvalues: Any = property(lambda self: self._fit.fitted_values.copy())
+    resid: Any = property(lambda self: self._fit.response_residuals.copy())
+    aic: Any = property(lambda self: self._fit.criteria[0])
+    bic: Any = property(lambda self: self._fit.criteria[1])
+    k_constant: Any = property(lambda self: self.model.k_constant)
+
+    @property
+    def _relative_covariances(self) -> list[Floats]:
+        return [covariance / self.scale for covariance in self._fit.covariances]
+
+    @property
+    def params(self) -> Any:
+        others = [parameter.estimate for parameter in self._fit.other_coefficients]
+        return np.concatenate([self._fit.fixed_effects, self._layout.pack(self._relative_covariances), others])
+
+    @cached_property
+    def _parameter_covariance(self) -> Floats:
+        """Of the packed covariance parameters."""
+        if not self._fit.recipe.parts:
+            return np.empty((0, 0))
+        root = self._layout.changes(self._relative_covariances, self._fit.covariance_changes)
+        return root @ root.T
+
+    @property
+    def cov_params_default(self) -> Floats:
+        fit = self._fit
+        count = len(fit.other_coefficients)
+        blocks = [fixed_covariance(fit, self.ddf), self._parameter_covariance]
+        if not count:
+            return block_diag(*blocks)
+        joint = fit.joint_covariance
+        covariance = block_diag(*blocks, joint[-count:, -count:])
+        covariance[: self.k_fe, -count:] = fit.estimates.transform @ joint[: self.k_fe, -count:]
+        covariance[-count:, : self.k_fe] = covariance[: self.k_fe, -count:].T
+        return covariance
+
+    @property
+    def normalized_cov_params(self) -> Floats:
+        return self.cov_params_default / self.scale
+
+    @property
+    def bse_re(self) -> Any:
+        """The standard errors of the covariance parameters in `params`, times σ² for those that are ratios to it."""
+        units = [1.0 if entry.row is None else self.scale for entry in self._layout.entries]
+        return np.sqrt(self._parameter_covariance.diagonal()) * units
+
+    @cached_property
+    def _contrasts(self) -> Contrasts:
+        return contrasts_of(self._fit, self.ddf)
+
+    @property
+    def df_resid_inference(self) -> Floats:
+        """Each fixed effect's degrees of freedom. The other parameters have z tests."""
+        others = len(self._layout.entries) + len(self._fit.other_coefficients)
+        return np.append(self._contrasts.degrees(np.eye(self.k_fe)), np.full(others, np.inf))
+
+    @cached_property
+    def random_effects(self) -> dict[Hashable, pd.Series]:
+        return effects.random_effects(self._fit, self._layout)
+
+    @cached_property
+    def random_effects_cov(self) -> dict[Hashable, pd.DataFrame]:
+        return effects.random_effects_cov(self._fit, self._layout)
+
+    def summary(
+        self,
+        yname: str | None = None,
+        xname_fe: Sequence[str] | None = None,
+        xname_re: Sequence[str] | None = None,
+        title: str | None = None,
+        alpha: float = 0.05,
+    ) -> Summary:
+        """All that lme4's summary shows. It prints as text, and has `.as_html()` and `.as_latex()`.
+
+        Parameters
+        ----------
+        yname, xname_fe, xname_re, title : optional
+            Other names for the response, the fixed effects, each covariance parameter, and the whole.
+        alpha : float
+            0.05 gives 95% intervals.
+
+        Examples
+        --------
+        >>> print(fit.summary())
+        """
+        layout = self._layout
+        names = {}
+        if xname_re is not None:
+            if len(xname_re) != len(layout.entries):
+                raise CrossedError(f"xname_re should be a list of length {len(layout.entries)}.")
+            names = {
+                (e.position, e.row): name for e, name in zip(layout.entries, xname_re, strict=True) if e.row == e.column
+            }
+        formula = None
+        if self.model._origin == "formula":
+            # The caller's own text is the shortest, unless an argument has added or changed a random term.
+            is_whole = all(part.origin == "bar" for part in self._fit.recipe.parts)
+            formula = self.model.crossed_formula if is_whole else str(self._fit.recipe.formula)
+        return summarise(self._fit, self.ddf, alpha, formula, yname, xname_fe, names, title)
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
+    def _constraints(self, r_matrix: Any) -> tuple[Floats, Floats, bool]:
+        """R and q, and whether only fixed effects take part."""
+        rows, values = hypotheses.read_constraints(r_matrix, self.model.data.param_names, self.k_fe)
+        return rows, values, not rows[:, self.k_fe :].any()
+
+    def t_test(self, r_matrix: Any, use_t: bool | None = None) -> ContrastResults:
+        """Test each of some linear hypotheses, under the fit's `ddf`.
+
+        Parameters
+        ----------
+        r_matrix : str, matrix or (matrix, values)
+            A matrix may cover the fixed effects alone.
+        use_t : bool, optional
+            False gives z tests.
+
+        Examples
+        --------
+        >>> fit.t_test("x = 0, a = b")
+        """
+        rows, values, only_fixed = self._constraints(r_matrix)
+        if not only_fixed:
+            return hypotheses.t_results(rows @ self.params, values, np.sqrt(self.cov_params(rows).diagonal()), None)
+        rows = rows[:, : self.k_fe]
+        use_t = self.use_t if use_t is None else use_t
+        contrasts = self._contrasts
+        if use_t and self.ddf == "asymptotic":
+            contrasts = contrasts_of(self._fit, ddf_for(self._fit.recipe, None))
+        return hypotheses.t_results(
+            contrasts.estimates(rows), values, contrasts.errors(rows), contrasts.degrees(rows) if use_t else None
+        )
+
+    def wald_test(
+        self,
+        r_matrix: Any,
+        cov_p: Any = None,
+        invcov: Any = None,
+        use_f: bool | None = None,
+        df_constraints: int | None = None,
+        scalar: bool = True,
+    ) -> ContrastResults:
+        """Test some linear hypotheses at once: by F under the fit's `ddf`, or by χ².
+
+        Parameters
+        ----------
+        r_matrix : str, matrix or (matrix, values)
+            As in `t_test`.
+        cov_p, invcov, df_constraints : optional
+            As in statsmodels. A covariance of your own has infinite df.
+        use_f : bool, optional
+            False gives χ².
+        scalar : bool
+            False gives the statistic as a 1 × 1 array.
+
+        Examples
+        --------
+        >>> fit.wald_test("a = 0, b = 0")
+        """
+        rows, values, only_fixed = self._constraints(r_matrix)
+        use_f = self.use_t if use_f is None else use_f
+        if only_fixed and cov_p is None and invcov is None and df_constraints is None:
+            contrasts = self._contrasts if use_f else replace(self._contrasts, method="asymptotic")
+            rank, degrees, statistic, _ = contrasts.f_test(rows[:, : self.k_fe], values)
+            return hypotheses.wald_results(statistic, rank, degrees if use_f else None, scalar)
+        covariance = np.asarray(self.cov_params() if cov_p is None else cov_p)
+        covariance = rows[:, : len(covariance)] @ covariance @ rows[:, : len(covariance)].T
+        test = hypotheses.plain_wald(rows @ self.params - values, covariance, invcov, df_constraints)
+        return hypotheses.wald_results(*test, np.inf if use_f else None, scalar)
+
+    def wald_test_terms(
+        self, skip_single: bool = False, extra_constraints: Any = None, combine_terms: Any = None, scalar: bool = True
+    ) -> WaldTestResults:
+        """Test each term's coefficients, as they are coded. `anova()` gives tests that do not depend on the coding.
+
+        Parameters
+        ----------
+        skip_single, extra_constraints, combine_terms, scalar
+            As in statsmodels.
+
+        Examples
+        --------
+        >>> fit.wald_test_terms().table
+        """
+        return hypotheses.term_tests(self, self._fit, skip_single, extra_constraints or (), combine_terms or ())
+
+    def t_test_pairwise(
+        self, term_name: str, method: Any = "hs", alpha: float = 0.05, factor_labels: Any = None
+    ) -> MultiCompResult:
+        """Compare each pair of a factor's levels, by its own coefficients. `emmeans` allows for interactions.
+
+        Parameters
+        ----------
+        term_name, method, alpha, factor_labels
+            As in statsmodels.
+
+        Examples
+        --------
+        >>> fit.t_test_pairwise("condition").result_frame
+        """
+        return hypotheses.pairwise_tests(self, self._fit, term_name, method, alpha, factor_labels)
+
+    def remove_data(self) -> None:
+        """Drop every row. The estimates, their tests, the summary and predictions for new rows still work."""
+        if self._fit.has_rows:
+            stripped = saving.restore_results(
+                saving.results_record(self, with_rows=False), self._fit.recipe.scope.names
+            )
+            self.__dict__ = stripped.__dict__
+
+    def __deepcopy__(self, memo: Any = None) -> Any:
+        """The wrapper passes this call on, so the copy is wrapped. The fit never changes, and can be shared."""
+        twin = object.__new__(type(self))
+        twin.__dict__ = {name: value for name, value in vars(self).items() if not name.startswith("random_effects")}
+        prepare_results(twin)
+        return MixedLMResultsWrapper(twin)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return saving.restore_results, (saving.results_record(self, self._fit.has_rows),)
+
+    def initialize(self, model: Any, params: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("Results never change once made. Use update() or model.fit() for new ones.")

@@ -1,0 +1,95 @@
+"""The results' predictions."""
+
+from typing import Any
+
+import pandas as pd
+
+from ..inference.cases import cases_of
+from ..inference.prediction import Predictor, Random, predictor_for
+from ..inference.prediction_errors import Prediction, predict_with_errors
+from .base import ResultsBase
+
+
+class PredictionMethods(ResultsBase):
+    def predict(
+        self,
+        exog: Any = None,
+        transform: bool = True,
+        *,
+        which: str = "mean",
+        random: Random = None,
+        new_levels: str | None = None,
+        offset: Any = None,
+        given: Any = None,
+    ) -> Any:
+        """Predict the response. By default, as in statsmodels, the random effects are zero.
+
+        Parameters
+        ----------
+        exog : table, optional
+            The rows, by default the fitted ones. A row with a missing predictor is NaN.
+        transform : bool
+            False takes `exog` as a matrix of the fitted columns.
+        which : {"mean", "linear", "prob"}
+            The response's mean, the linear predictor, or the probability of each ordinal category.
+        random : bool, list or "average", optional
+            True adds all the random effects, and a list those of some factors. "average" gives the mean over their
+            distribution: the population's mean, which in a generalised model is not the mean at zero effects.
+        new_levels : {"raise", "zero"}, optional
+            What to do with an unseen level or a missing id. Giving it implies ``random=True``.
+        offset : str or vector, optional
+            The new rows' offset, if the model was given one as an argument.
+        given : table, optional
+            Rows of new levels, with their responses. Those levels' effects are predicted from them, with no refit.
+
+        Returns
+        -------
+        Series, or a DataFrame for "prob"
+
+        Examples
+        --------
+        >>> fit.predict(new, new_levels="zero")
+        >>> fit.predict(later_visits, given=first_visits)
+        """
+        predictor = self._predictor(exog, transform, offset, random, new_levels, which)
+        values = predictor.values()
+        index = predictor.cases.index
+        if which == "prob":
+            return pd.DataFrame(values, index, self._fit.response_model.categories)
+        return (
+            values if index is None or (exog is None and self.model._origin == "arrays") else pd.Series(values, index)
+        )
+
+    def get_prediction(
+        self,
+        exog: Any = None,
+        transform: bool = True,
+        *,
+        which: str = "mean",
+        random: Random = None,
+        new_levels: str | None = None,
+        offset: Any = None,
+        weights: Any = None,
+    ) -> Prediction:
+        """`predict` with standard errors and intervals, through `.summary_frame()`.
+
+        Parameters
+        ----------
+        exog, transform, which, random, new_levels, offset
+            As in `predict`. With random effects, their errors count too, which needs the fit's rows.
+        weights : str or vector, optional
+            The interval for an observation adds the residual variance over these, and the variance of each effect
+            that is left out. By default, the fit's own column of weights.
+
+        Examples
+        --------
+        >>> fit.get_prediction(new, random=True).summary_frame()
+        """
+        predictor = self._predictor(exog, transform, offset, random, new_levels, which)
+        return predict_with_errors(predictor, self.ddf, weights)
+
+    def _predictor(
+        self, exog: Any, transform: bool, offset: Any, random: Random, new_levels: str | None, which: str
+    ) -> Predictor:
+        cases = cases_of(self._fit, exog, transform and self.model._origin == "formula", offset)
+        return predictor_for(cases, random, new_levels, which)
