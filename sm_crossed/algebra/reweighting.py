@@ -80,6 +80,11 @@ class Reweighting:
         """How many numbers Z′WZ takes."""
         return self._edges[-1]
 
+    @property
+    def takes_batches(self) -> bool:
+        """If not, every batch must be of one."""
+        return self._sparse is None
+
     @cached_property
     def work(self) -> float:
         """About how many floating-point operations a factorisation takes."""

@@ -1,0 +1,317 @@
+"""A fitted generalised model."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..design.build import Design
+from ..design.recipe import Recipe
+from ..families import Family
+from ..formula import INTERCEPT
+from ..objectives.gaussian.information import Sensitivity
+from ..objectives.laplace.information import expected_changes
+from ..objectives.laplace.starts import fit_regression, restart
+from ..optimise.held import Held, HeldLinear, held_entry
+from ..optimise.profile import ConstrainedProfile
+from ..optimise.search import may_have_branches
+from ..optimise.trust_region import MOST_STEPS, minimise
+from ..support.arrays import Floats, Indices
+from ..support.errors import CrossedError, Note
+from .estimates import Estimates, pattern_covariance, roots_and_eigenvalues
+from .fitted import Criterion, Fitted, Profile, Refits, without_rows
+from .generalised_notes import notes_on, unbounded_parameters
+from .generalised_optimum import Optimum, Options, find_optimum, objective_for, optimum_at_state, quietly
+from .generalised_problem import Prepared, prepare
+from .generalised_response import FamilyResponse, own_names
+from .parameters import Parameter, mean_parameters, random_parameters, random_values
+from .posterior import Posterior
+
+# A profile is searched from several starts only if this many evaluations can run side by side.
+CHEAP_BATCH = 32
+
+
+class GeneralisedFit(Fitted):
+    """Without its rows, it has only what was `kept` of its cached attributes.
+
+    `nagq` is the number of quadrature points that was used, and `options` are as they were asked for.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        estimates: Estimates,
+        options: Options,
+        nagq: int,
+        live: tuple[Prepared, Optimum] | None,
+        **kept: object,
+    ) -> None:
+        self.recipe = recipe
+        self.estimates = estimates
+        self.options = options
+        self.nagq = nagq
+        self._live = live
+        self.has_rows = live is not None
+        vars(self).update(kept)
+
+    @property
+    def live(self) -> tuple[Prepared, Optimum]:
+        if self._live is None:
+            raise without_rows()
+        return self._live
+
+    @property
+    def prepared(self) -> Prepared:
+        return self.live[0]
+
+    @property
+    def optimum(self) -> Optimum:
+        return self.live[1]
+
+    @property
+    def design(self) -> Design:
+        return self.prepared.design
+
+    @property
+    def family(self) -> Family:
+        return self.response_model.family
+
+    @property
+    def title(self) -> str:
+        return "Generalised linear mixed model fit by maximum likelihood"
+
+    @property
+    def details(self) -> dict[str, str]:
+        method = "Laplace's approximation" if self.nagq == 1 else f"adaptive quadrature, {self.nagq} points"
+        return {"Family": f"{self.family.name}, {self.link.name} link", "Integration": method}
+
+    @cached_property
+    def notes(self) -> list[Note]:
+        with quietly(self.prepared.problem):
+            return notes_on(self.prepared, self.optimum, self.options)
+
+    @property
+    def batch_size(self) -> int:
+        return self.prepared.problem.batch_size
+
+    # ---- Parameters
+
+    @cached_property
+    def response_model(self) -> FamilyResponse:
+        own = self.prepared.in_data_units(self.optimum.state)[0, len(self.fixed_effects) :]
+        return FamilyResponse(self.prepared.problem.family, own)
+
+    @cached_property
+    def joint_covariance(self) -> Floats:
+        width = len(self.fixed_effects)
+        transform = self.prepared.to_data.copy()
+        transform[:width, :width] = np.sqrt(len(self.design)) * np.eye(width)
+        return transform @ self.optimum.information.covariance @ transform.T
+
+    @cached_property
+    def parameters(self) -> list[Parameter]:
+        """An own parameter that is unbounded has NaN for its error."""
+        prepared = self.prepared
+        width = len(self.fixed_effects)
+        errors = np.sqrt(self.joint_covariance.diagonal())
+        errors[unbounded_parameters(prepared, self.optimum)] = np.nan
+        own = self.family.parameters(prepared.rows)
+        rows = [
+            Parameter(name, one.part, "coefficient", float(value), float(errors[place]), (place,), label=one.name)  # type: ignore[arg-type]
+            for place, (name, one, value) in enumerate(
+                zip(own_names(own), own, self.response_model.own, strict=True), start=width
+            )
+        ]
+        random = random_parameters(self.recipe.parts, prepared.pattern, self.covariances, 1.0)
+        return [*random, *rows, *mean_parameters(self.recipe.names, self.estimates)]
+
+    @cached_property
+    def covariance_changes(self) -> list[Floats]:
+        at = self.optimum.at
+        if self.is_singular():  # Observed information would call a zero known.
+            with quietly(at.problem):
+                changes, _ = expected_changes(at)
+        else:
+            changes = np.tensordot(self.optimum.information.theta_root.T, at.charts.directions[0], 1)
+        return [block.transform @ block.of(changes) @ block.transform.T for block in at.problem.space.blocks]
+
+    def sensitivity(self, ddf: str) -> Sensitivity:
+        if ddf != "asymptotic":
+            raise CrossedError(f"ddf={ddf!r} is for linear models. A generalised model has z and χ² tests.")
+        covariance = self.estimates.covariance
+        return Sensitivity(np.empty((0, *covariance.shape)), covariance)
+
+    # ---- Rows
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        at = self.optimum.at
+        problem = at.problem
+        design = self.design
+        columns = problem.fixed / np.sqrt(len(design)) + design.fixed_centre @ design.basis.transform
+        with quietly(problem):
+            response = at.factorisation.modes(problem.effect_sums(at.weights[..., None] * columns))
+        sums = at.problem.pattern.by_stage(at.modes.scores)
+        # With the variances as they are reported, a zero one has effects of exactly zero.
+        modes = problem.pattern.joined(problem.pattern.along(problem.space.covariance(self.optimum.state), sums))
+        return Posterior(self.prepared.pattern, at.factorisation, 1.0, modes[0, :, 0], response[0])
+
+    @property
+    def _at_modes(self) -> tuple[Any, Floats, Floats]:
+        """What each of a family's methods takes."""
+        return self.prepared.rows, self.linear_predictor, self.response_model.own
+
+    @cached_property
+    def fitted_values(self) -> Floats:
+        return self.family.mean(*self._at_modes)
+
+    @cached_property
+    def scaled_residuals(self) -> Floats:
+        return self.quantile_residuals(np.random.default_rng(0))
+
+    def quantile_residuals(self, generator: np.random.Generator) -> Floats:
+        return self.family.quantile_residuals(*self._at_modes, generator)
+
+    @property
+    def pearson_residuals(self) -> Floats:
+        return self.family.pearson_residuals(*self._at_modes)
+
+    @property
+    def deviance_residuals(self) -> Floats:
+        return self.family.deviance_residuals(*self._at_modes)
+
+    @property
+    def row_precisions(self) -> Floats:
+        return -self.family.derivatives(*self._at_modes, 2)[2]
+
+    @cached_property
+    def residual_variance(self) -> float:
+        rows, _, own = self._at_modes
+        # A latent variable's variance does not depend on the null model, which then need not be fitted.
+        with np.errstate(all="ignore"):
+            variance = self.family.link_variance(rows, own, np.nan, np.nan)
+        if np.isfinite(variance):
+            return variance
+        null = self.refit(self.design.with_fixed((INTERCEPT,)))
+        parts = zip(null.design.parts, null.estimates.roots, strict=True)
+        effects = sum(np.sum((part.values.reshape(-1, len(root)) @ root) ** 2) for part, root in parts)
+        return self.family.link_variance(rows, own, float(null.fixed_part.mean()), float(effects / len(rows)))
+
+    # ---- Other fits
+
+    def refit(self, design: Design, reml: bool | None = None) -> "GeneralisedFit":
+        if reml:
+            raise CrossedError("REML is for linear models. A generalised model is fitted by maximum likelihood.")
+        return self._refit(design, self.nagq)
+
+    def _refit(self, design: Design, nagq: int) -> "GeneralisedFit":
+        prepared = prepare(design, self.options.solver)
+        start = None
+        if self.has_terms_of(design):
+            space = prepared.problem.space
+            covariance = pattern_covariance(prepared.pattern, self.estimates.roots)
+            start = space.inside(space.states(covariance, space.rest(prepared.start)), 0.05)
+        options = self.options._replace(nagq=nagq, most_steps=MOST_STEPS)
+        return fit_at(prepared, find_optimum(prepared, options, start), options)
+
+    def refit_responses(self, responses: Floats) -> Refits:
+        prepared = self.prepared
+        problem = prepared.problem
+        if prepared.merged_row is not None or problem.batch_size == 1:
+            return super().refit_responses(responses)
+        values, is_usable = prepared.response_values(responses)
+        # A response that cannot be fitted gives its place to the fit's own.
+        values[~is_usable] = problem.rows.values
+        with quietly(problem):
+            objective = objective_for(problem, self.nagq, self.optimum.at.linear, values)
+            start = restart(problem, self.optimum.state, prepared.start)
+            found = minimise(objective, start.repeat(len(values), axis=0))
+        states = problem.space.snap(found.states)
+        random = [parameter for parameter in self.parameters if parameter.part == "random"]
+        fixed, own = np.split(prepared.in_data_units(states), [len(self.fixed_effects)], axis=1)
+        table = np.hstack([random_values(random, prepared.pattern, problem.space.covariance(states)), own, fixed])
+        deviances = np.where(found.certified & is_usable, found.value, np.nan)
+        return Refits(deviances, table, lambda member: self.refit(self.design.with_response(responses[member])))
+
+    def without_random(self) -> Criterion:
+        problem = self.prepared.problem
+        with quietly(problem):
+            return Criterion(problem.space.unbounded, float(fit_regression(problem, 1e-10).value[0]))
+
+    def comparable_with(self, others: Sequence[Fitted]) -> Fitted:
+        return self
+
+    def profile(self, parameters: Sequence[Parameter], highest_start: float) -> Profile:
+        prepared = self.prepared
+        problem = prepared.problem
+        objective = objective_for(problem, self.nagq, self.optimum.at.linear)
+        held = [self._held(parameter) for parameter in parameters]
+        profile = ConstrainedProfile(objective, self.optimum.state, self.estimates.deviance, held, highest_start)
+
+        def point(members: Indices, targets: Floats, thorough: bool) -> tuple[Floats, Floats]:
+            profile.states[members] = restart(problem, profile.states[members], prepared.start, clearance=0)
+            with quietly(problem):
+                return profile.point(members, targets, thorough)
+
+        return Profile(point, problem.batch_size >= CHEAP_BATCH and may_have_branches(problem.space))
+
+    def _held(self, parameter: Parameter) -> Held:
+        space = self.prepared.problem.space
+        if parameter.part == "random":
+            return held_entry(space, *parameter.place)
+        return HeldLinear(space, self.prepared.to_data[parameter.place[0]])
+
+    def state(self) -> dict[str, Any]:
+        """Plain values in the data's units, from which `restore_generalised` gives this fit again."""
+        estimates = self.estimates
+        return {
+            "roots": list(estimates.roots),
+            "fixed": self.fixed_effects,
+            "own": self.response_model.own,
+            "nagq": self.nagq,
+            "options": list(self.options),
+            "certificate": [estimates.converged, estimates.gain, estimates.steps],
+        }
+
+
+def fit_generalised(
+    design: Design, nagq: int | str = "auto", most_steps: int = MOST_STEPS, solver: str = "auto"
+) -> GeneralisedFit:
+    options = Options(nagq, most_steps, solver)
+    prepared = prepare(design, solver)
+    return fit_at(prepared, find_optimum(prepared, options), options)
+
+
+def restore_generalised(design: Design, state: Mapping[str, Any]) -> GeneralisedFit:
+    """The fit at the parameters of a `GeneralisedFit.state()`, without a search for the optimum."""
+    options = Options(*state["options"])
+    prepared = prepare(design, options.solver)
+    known = prepared.state_of(state["roots"], np.concatenate([state["fixed"], state["own"]]))
+    return fit_at(prepared, optimum_at_state(prepared, known, state["nagq"], *state["certificate"]), options)
+
+
+def fit_at(prepared: Prepared, optimum: Optimum, options: Options) -> GeneralisedFit:
+    design = prepared.design
+    space = prepared.problem.space
+    width = design.fixed.shape[1]
+    roots, eigenvalues = roots_and_eigenvalues(prepared.pattern, space.covariance(optimum.state))
+    estimates = Estimates(
+        reml=False,
+        deviance=optimum.deviance,
+        scale=1.0,
+        coefficients=space.rest(optimum.state)[0, :width] * np.sqrt(len(design)),
+        covariance=optimum.information.covariance[:width, :width] * len(design),
+        transform=design.basis.transform,
+        roots=roots,
+        eigenvalues=eigenvalues,
+        rows=len(design),
+        missing=design.rows.missing,
+        weightless=design.rows.weightless,
+        converged=optimum.converged,
+        gain=optimum.gain,
+        steps=optimum.steps,
+        deviance_error=float(optimum.at.factorisation.log_determinant_error[0]),
+        unbounded=tuple(np.flatnonzero(unbounded_parameters(prepared, optimum)[:width]).tolist()),
+    )
+    return GeneralisedFit(design.recipe, estimates, options, optimum.points, (prepared, optimum))

@@ -1,0 +1,66 @@
+"""A family with known parameters, as the distribution of a response given its linear predictor."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from ..design.build import Design
+from ..families import Family, Link, Outcomes, OwnParameter
+from ..support.arrays import Floats
+from ..support.errors import CrossedError
+from ..support.record import record
+from .assumed import number
+from .generalised_problem import family_of
+from .response import Conditions, Generators, ResponseModel
+
+
+@record
+class FamilyResponse(ResponseModel):
+    """`own` (k,) holds the family's own parameters, in the data's units."""
+
+    family: Family
+    own: Floats
+
+    @property
+    def link(self) -> Link:
+        return self.family.link
+
+    def shifted(self, change: Floats) -> "FamilyResponse":
+        return replace(self, own=self.own + change)
+
+    def draw(self, design: Design, linear: Floats, generators: Generators) -> Floats:
+        family = self.family
+        rows = family.outcomes(design)
+        values = [
+            family.draw(rows, one, self.own, generator) for one, generator in zip(linear, generators, strict=True)
+        ]
+        return family.as_response(design, np.array(values))
+
+    def mean(self, linear: Floats, conditions: Conditions) -> Floats:
+        return self.family.mean(Outcomes.for_new_rows(linear.shape[-1], conditions.submodels), linear, self.own)  # type: ignore[arg-type]
+
+    @property
+    def categories(self) -> pd.Index | None:
+        return self.family.levels
+
+    def probabilities(self, linear: Floats) -> Floats:
+        return self.family.probabilities(Outcomes.for_new_rows(linear.shape[-1]), linear, self.own)
+
+
+def own_names(parameters: Sequence[OwnParameter]) -> list[str]:
+    """Their names in the table of all parameters."""
+    return [own.name if own.part == "thresholds" else f"{own.part}: {own.name}" for own in parameters]
+
+
+def assumed_response(design: Design, values: Mapping[str, float]) -> FamilyResponse:
+    """From a value for each of the family's own parameters, under the name that `confint()` gives it."""
+    family = family_of(design.recipe)
+    if design.recipe.has_thresholds:
+        family, _ = family.observe(design)
+    names = own_names(family.parameters(family.outcomes(design)))
+    if set(values) != set(names):
+        needed = f"a value for each of {', '.join(map(repr, names))}" if names else "no further values"
+        raise CrossedError(f"This {family.name} model takes {needed}, and was given {sorted(values) or 'none'}.")
+    return FamilyResponse(family, np.array([number(values[name], name) for name in names]))

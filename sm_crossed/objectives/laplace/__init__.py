@@ -1,0 +1,1 @@
+"""The deviance of a generalised model, by Laplace's approximation."""

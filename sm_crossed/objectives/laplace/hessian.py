@@ -1,0 +1,142 @@
+"""The Hessian of Laplace's deviance, in θ, β and the family's own parameters, as if Σ were linear in θ.
+
+One solve gives every parameter's effect on the modes, from which all is exact but the log determinant's own
+curvature in Σ and the weights. That is taken level by level, and corrected by differences where it matters.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from ...algebra.curvature import level_traces
+from ...algebra.factorisation import factorise
+from ...optimise.space import Charts
+from ...optimise.trust_region import Local
+from ...support.arrays import Floats
+from ...support.blocks import eigen, product, stacked
+from .deviance import Laplace
+
+# In units of `step_scale`. The differences are then good to about six digits.
+DIFFERENCE = 1e-6
+
+
+class Hessian:
+    def __init__(self, at: Laplace) -> None:
+        self.at = at
+        problem = at.problem
+        pattern = problem.pattern
+        batch = len(at.states)
+        self.theta = slice(problem.space.theta_count)
+        self.fixed = slice(self.theta.stop, self.theta.stop + problem.fixed.shape[1])
+        self.own = slice(self.fixed.stop, None)
+
+        # ∂Σ/∂θ times a and times c, each batch × effects × θ.
+        both = pattern.by_stage(np.concatenate([at.modes.scores, at.adjoint[0]], axis=-1))
+        moved = np.concatenate([stacked(part) for part in pattern.along(at.charts.directions.swapaxes(0, 1), both)], -2)
+        moved_scores, self._moved_adjoint = moved.transpose(3, 1, 2, 0)
+
+        # What each parameter does to the rows' scores while a stays as it is (batch × rows × parameters).
+        direct = np.empty((batch, pattern.rows, self.fixed.stop + problem.own_count))
+        direct[..., self.theta] = problem.random_part(moved_scores)
+        direct[..., self.fixed] = problem.fixed
+        direct[..., self.own] = 0
+        pulls = direct * at.derivatives[2][..., None]
+        for index, columns in enumerate(at.own_columns):
+            pulls[..., self.own] += at.derivatives[1, index][..., None] * columns
+
+        # The total derivatives of a, Σa (with Σ fixed), η and w, with a last axis for the parameters.
+        self.scores, self.effects = problem.solve(at.factorisation, at.charts, problem.effect_sums(pulls))
+        self.linear = np.add(direct, problem.random_part(self.effects), out=direct)
+        self.weights = np.multiply(self.linear, -at.derivatives[3][..., None], out=pulls)
+        for index, columns in enumerate(at.own_columns):
+            self.weights[..., self.own] -= at.derivatives[2, index][..., None] * columns
+
+    @cached_property
+    def rough(self) -> Floats:
+        """Exact for one grouping factor. It leaves out the log determinant's curvature between levels."""
+        total = self._apart_from_determinant() + self._within_levels
+        return (total + total.mT) / 2
+
+    def _apart_from_determinant(self) -> Floats:
+        """Only its symmetric part counts."""
+        at = self.at
+        total = self.linear.mT @ (self.linear * at.row_terms(2)[..., None]) + 2 * self.scores.mT @ self.effects
+        total[:, self.theta] += 2 * self._moved_adjoint.mT @ self.scores
+        for index, columns in enumerate(at.own_columns):
+            total[:, self.own] += 2 * (at.row_terms(1, index)[..., None] * columns).mT @ self.linear
+            for other, other_columns in enumerate(at.own_columns[: index + 1]):
+                terms = at.row_terms(0, other, index) * (1 if other == index else 2)
+                total[:, self.own, self.own] += (terms[..., None] * columns).mT @ other_columns
+        return total
+
+    @cached_property
+    def _within_levels(self) -> Floats:
+        """Σⱼ −tr(QEQE) + 2 tr(E N D N′) − tr(KDKD), with E the change in Σ and D that in a level's Z′WZ."""
+        at = self.at
+        batch, _, count = self.weights.shape
+        total = np.zeros((batch, count, count))
+        changes = at.problem.maps.level_blocks(self.weights)
+        for (_, slots), precision, change in zip(
+            at.problem.pattern.plan.slots, at.level_precisions, changes, strict=True
+        ):
+            width = slots.width
+            covariance = at.charts.covariance[:, None, slots.columns, slots.columns]
+            directions = at.charts.directions[..., slots.columns, slots.columns]
+            shrinkage = np.eye(width) - product(precision, covariance)  # N = I − QΣ, and K = ΣN.
+            wide = (batch, -1, width, width * count)
+            tall = (batch, -1, width * count)
+            shrunk = product(shrinkage, change.reshape(wide))
+            weighted = product(covariance, shrunk).reshape(change.shape)
+            total -= weighted.reshape(batch, -1, count).mT @ weighted.swapaxes(2, 3).reshape(batch, -1, count)
+            mixed = stacked(shrinkage.mT).mT @ shrunk.reshape(change.shape).swapaxes(2, 3).reshape(tall)
+            flat = directions.reshape(batch, -1, width**2)
+            total[:, self.theta] += 2 * flat @ mixed.reshape(batch, width**2, count)
+            total[:, self.theta, self.theta] -= level_traces(directions, precision, precision)
+        total = (total + total.mT) / 2
+        return total
+
+    def correction(self, steps: Floats) -> Floats:
+        """What `rough` lacks, times each of some `steps` (batch × steps × parameters), from a factorisation each."""
+        at = self.at
+        problem = at.problem
+        batch, count, _ = steps.shape
+        traces = problem.pattern.level_sums(at.level_precisions)
+        directions = at.charts.directions.reshape(batch, self.theta.stop, -1)
+        slopes = np.empty(steps.shape)
+        size = max(problem.batch_size // batch, 1)
+        for start in range(0, count, size):
+            small = DIFFERENCE * steps[:, start : start + size]
+            states = problem.space.move(at.states.repeat(small.shape[1], axis=0), small.reshape(-1, small.shape[-1]))
+            weights = at.weights[:, None] + small @ self.weights.mT  # batch × steps × rows
+            charts = Charts(problem.space, problem.space.covariance(states))
+            products = problem.maps.cross_products(weights.reshape(len(states), -1))
+            factorisation = factorise(problem.pattern, products, charts.axes, charts.sds)
+            leverages = problem.maps.leverages(factorisation).reshape(weights.shape)
+            moved_traces = problem.pattern.level_sums(factorisation.level_precisions())
+            part = (leverages - at.leverages[:, None]) @ self.weights
+            change = moved_traces.reshape(*small.shape[:2], -1) - traces.reshape(batch, 1, -1)
+            part[..., self.theta] += change @ directions.mT
+            slopes[:, start : start + size] = part / DIFFERENCE
+        return slopes - steps @ self._within_levels
+
+    @cached_property
+    def step_scale(self) -> Floats:
+        charts = self.at.charts
+        return np.concatenate([charts.step_scale, self.at.problem.rest_scale(charts.covariance)], axis=1)
+
+    def local(self, hessian: Floats) -> Local:
+        """The optimiser's quadratic model, with one of this object's matrices."""
+        at = self.at
+        rest_scale = self.step_scale[:, self.theta.stop :]
+        return at.charts.local(at.value, at.covariance_gradient, at.rest_gradient, hessian, rest_scale, at.rounding)
+
+    def exact(self) -> Floats:
+        """The differences run along `rough`'s own axes, so that their errors do not swamp a nearly flat direction."""
+        if len(self.at.problem.pattern.plan.slots) == 1 and self.at.problem.pattern.plan.stages[0].slots[0].count == 1:
+            return self.rough
+        step_scale = self.step_scale
+        scales = step_scale[:, None] * step_scale[..., None]
+        _, axes = eigen(self.rough * scales)
+        steps = axes.mT * step_scale[:, None]
+        lacking = self.correction(steps) @ steps.mT
+        return self.rough + axes @ (lacking + lacking.mT) @ axes.mT / (2 * scales)

@@ -1,0 +1,148 @@
+"""A generalised model as the engine holds it: identical rows merged, and parameters free of units and origins."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg import lapack
+
+from ...algebra.factorisation import Factorisation
+from ...algebra.pattern import Pattern
+from ...algebra.reweighting import Reweighting, times_batch
+from ...families import Family, Outcomes
+from ...optimise.space import Charts, Space
+from ...support.arrays import Floats
+from ...support.record import record
+
+# A factorisation that takes this many operations for each row is worth reusing at the price of more updates.
+WORK_FOR_REUSE = 1500
+LEAST_WORK_FOR_REUSE = 3e7
+
+
+@record
+class Regression:
+    """The model without its random effects. A vector `rest` holds β and then the family's own parameters.
+
+    Attributes
+    ----------
+    fixed
+        X (rows × p), orthogonal and with a mean square of 1 before any rows were merged.
+    own_transform
+        Takes the last part of `rest` to the family's own parameters.
+    constant
+        What merging rows took from the log likelihood.
+    bend
+        The change in η over which the link bends: about 1, unless η has the response's units.
+    """
+
+    family: Family
+    rows: Outcomes
+    fixed: Floats
+    offset: Floats | float
+    own_transform: Floats
+    constant: float
+    bend: float
+
+    @property
+    def own_count(self) -> int:
+        return len(self.own_transform)
+
+    def fixed_part(self, rest: Floats) -> Floats:
+        """Xβ with the offset (batch × rows)."""
+        return rest[:, : self.fixed.shape[1]] @ self.fixed.T + self.offset
+
+    def own(self, rest: Floats) -> Floats:
+        """The family's own parameters (batch × k), as it reads them."""
+        return rest[:, self.fixed.shape[1] :] @ self.own_transform.T
+
+    def own_columns(self, rows: Outcomes) -> list[Floats]:
+        """The derivatives (… × rows × k) of each of the family's other predictors in the last part of `rest`."""
+        if not self.own_count:
+            return []
+        scaled = [columns @ self.own_transform for columns in self.family.columns(rows)]
+        return [columns if columns.shape[-2] > 1 else columns.repeat(len(rows), axis=-2) for columns in scaled]
+
+
+@record
+class Problem(Regression):
+    """Z is scaled so that a typical row has a weight of 1, as in a linear model. `unit` is that row's SD in η."""
+
+    maps: Reweighting
+    unit: float
+
+    @property
+    def pattern(self) -> Pattern:
+        return self.maps.pattern
+
+    @cached_property
+    def space(self) -> Space:
+        return Space.of(self.pattern.terms, self.fixed.shape[1] + self.own_count)
+
+    @cached_property
+    def batch_size(self) -> int:
+        """How many fits to run side by side: enough to share Python's overhead, and few enough to stay in the cache."""
+        if not self.maps.takes_batches:
+            return 1
+        parameters = self.space.theta_count + self.space.unbounded
+        numbers = self.maps.size + (self.pattern.rows + self.pattern.effects) * (parameters + 4)
+        return int(min(max(5e5 // numbers, 1), 250))
+
+    @cached_property
+    def reuses_factorisations(self) -> bool:
+        return self.maps.work > max(WORK_FOR_REUSE * self.pattern.rows, LEAST_WORK_FOR_REUSE)
+
+    def rest_scale(self, covariance: Floats) -> Floats:
+        """A long step in each unbounded parameter (batch × unbounded): for β, about a row's SD with its effects."""
+        scale = np.ones((len(covariance), self.space.unbounded))
+        spread = self.unit * np.sqrt(1 + covariance.trace(0, 1, 2))
+        scale[:, : self.fixed.shape[1]] = np.minimum(spread, 2 * self.bend)[:, None]
+        return scale
+
+    def effect_sums(self, values: Floats) -> Floats:
+        """Z′ times (batch × rows × columns)."""
+        return times_batch(self.pattern.transposed, values)
+
+    def random_part(self, effects: Floats) -> Floats:
+        """Z times (batch × effects × columns)."""
+        return times_batch(self.pattern.random, effects)
+
+    def solve(self, factorisation: Factorisation, charts: Charts, sums: Floats) -> tuple[Floats, Floats]:
+        """(I + Z′WZΣ)⁻¹ times `sums` (batch × effects × columns), and Σ times that."""
+        pattern = self.pattern
+        scores, _ = factorisation.solve(pattern.by_stage(sums))
+        return pattern.joined(scores), pattern.joined(pattern.along(charts.covariance, scores))
+
+
+def regression_of(
+    family: Family, rows: Outcomes, fixed: Floats, offset: Floats | float, constant: float = 0.0
+) -> Regression:
+    return Regression(family, rows, fixed, offset, _own_transform(family, rows), constant, _bend(family, rows))
+
+
+def with_effects(regression: Regression, maps: Reweighting, unit: float) -> Problem:
+    """The pattern of `maps` has been multiplied by `unit`."""
+    shared = {name: getattr(regression, name) for name in Regression.__dataclass_fields__}
+    return Problem(**shared, maps=maps, unit=unit)
+
+
+def in_units(pattern: Pattern, unit: float) -> Pattern:
+    """The pattern whose effects are this one's over `unit`."""
+    terms = tuple(replace(term, transform=term.transform * unit) for term in pattern.terms)
+    return replace(pattern, terms=terms, random=pattern.random * unit)
+
+
+def _own_transform(family: Family, rows: Outcomes) -> Floats:
+    """Makes the other predictors' columns orthogonal, with a mean square of 1."""
+    if not family.parameters(rows):
+        return np.empty((0, 0))
+    stack = np.vstack([columns / np.sqrt(len(columns)) for columns in family.columns(rows)])
+    return lapack.dtrtri(np.linalg.qr(stack, mode="r"))[0]
+
+
+def _bend(family: Family, rows: Outcomes) -> float:
+    """The change in η that would about double a typical mean, or its slope."""
+    linear = family.start_eta(rows)
+    mean, slope, curvature = family.link.derivatives(linear[:: len(linear) // 200 + 1], 2)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        bend = float(np.fmin(abs(mean / slope), abs(np.divide(slope, curvature))).mean())
+    return bend if 0 < bend < np.inf else 1.0

@@ -1,0 +1,111 @@
+"""The fit without random effects, and from it a start for the fit with them."""
+
+import numpy as np
+
+from ...optimise.space import Space
+from ...optimise.trust_region import Local, Minimum, minimise
+from ...support.arrays import Floats, Indices
+from ...support.errors import DataError
+from .deviance import EPSILON
+from .problem import Problem, Regression
+
+# A start need not be nearer than this to the regression's least deviance.
+ROUGH_TOLERANCE = 2.0
+# No other predictor starts farther than this from where the regression put it.
+FARTHEST = 5.0
+
+
+class RegressionDeviance:
+    """An objective whose one state is `rest`."""
+
+    def __init__(self, regression: Regression, tolerance: float) -> None:
+        self.regression = regression
+        self.tolerance = tolerance
+        self.space = Space(unbounded=regression.fixed.shape[1] + regression.own_count)
+        self._own_columns = regression.own_columns(regression.rows)
+        self._scale = np.ones((1, self.space.unbounded))
+        self._scale[:, : regression.fixed.shape[1]] = regression.bend
+
+    def local(self, states: Floats, members: Indices, exact: bool) -> Local:
+        regression = self.regression
+        fixed = regression.fixed
+        width = fixed.shape[1]
+        found = regression.family.derivatives(
+            regression.rows, regression.fixed_part(states), regression.own(states), 2, 2
+        )
+        gradient = np.zeros(states.shape)
+        hessian = np.zeros((*states.shape, states.shape[1]))
+        gradient[:, :width] = found[1] @ fixed
+        hessian[:, :width, :width] = fixed.T * found[2][:, None] @ fixed
+        for index, columns in enumerate(self._own_columns):
+            gradient[:, width:] += found[0, index] @ columns
+            hessian[:, width:, :width] += 2 * columns.T * found[1, index][:, None] @ fixed
+            for other, other_columns in enumerate(self._own_columns):
+                hessian[:, width:, width:] += columns.T * found[0, index, other][:, None] @ other_columns
+        value = -2 * (found[0].sum(axis=1) + regression.constant)
+        rounding = 100 * EPSILON * abs(found[0]).sum(axis=1)
+        return Local(value, -2 * gradient, -hessian - hessian.mT, self._scale, rounding)
+
+    def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
+        return states + steps
+
+
+def fit_regression(regression: Regression, tolerance: float = ROUGH_TOLERANCE) -> Minimum:
+    return minimise(RegressionDeviance(regression, tolerance), _valid_rest(regression), most_steps=100)
+
+
+def _valid_rest(regression: Regression) -> Floats:
+    """Least squares on the link scale, drawn towards a constant η until every mean is valid."""
+    family = regression.family
+    rows = regression.rows
+    fixed = regression.fixed
+    near = family.start_eta(rows)
+    lower, upper = family.eta_bounds
+    # With an offset, only a constant beyond the data's may be valid.
+    safe = near.mean() - (np.min(regression.offset) if np.isfinite(lower) else np.max(regression.offset))
+    targets = np.column_stack([near - regression.offset, np.full(len(near), safe)])
+    fitted, constant = np.linalg.solve(fixed.T @ fixed, fixed.T @ targets).T
+    for share in (1, 0.7, 0.3, 0):
+        coefficients = share * fitted + (1 - share) * constant
+        linear = fixed @ coefficients + regression.offset
+        if lower < linear.min() and linear.max() < upper:
+            own = np.linalg.solve(regression.own_transform, family.start(rows, linear))
+            return np.concatenate([coefficients, own])[None]
+    raise DataError(
+        f"No fixed effects were found that give every row a valid mean under the {family.link.name} link. "
+        "Add an intercept, or use the family's usual link."
+    )
+
+
+def row_weights(regression: Regression, rest: Floats) -> tuple[Floats, Floats]:
+    """The rows' scores and the sizes of their weights, each (1 × rows)."""
+    found = regression.family.derivatives(regression.rows, regression.fixed_part(rest), regression.own(rest), 2)
+    return found[1], abs(found[2])
+
+
+def rough_start(problem: Problem, rest: Floats, scores: Floats, weights: Floats) -> Floats:
+    """The spread of each level's own estimate from the regression's residuals, as if no other factor were there."""
+    pattern = problem.pattern
+    sums = pattern.by_level(pattern.by_stage(problem.effect_sums(scores[..., None])))
+    squares = pattern.level_sums([own * own.mT for own in sums])
+    information = pattern.level_sums([own[..., 0] ** 2 for own in problem.maps.level_blocks(weights[..., None])])
+    scales = information.diagonal(0, 1, 2) ** -0.5
+    spread = np.nan_to_num(squares * scales[:, None] * scales[..., None], posinf=0, neginf=0)
+    # Beyond the link's bend, residuals grow faster than the effects that cause them.
+    relative = spread.diagonal(0, 1, 2) * (problem.unit / problem.bend) ** 2 + 1e-12
+    damping = np.sqrt(np.log1p(relative) / relative)
+    return problem.space.inside(problem.space.states(spread * damping[:, None] * damping[..., None], rest), 0.05)
+
+
+def restart(problem: Problem, optima: Floats, first: Floats, clearance: float = 0.05) -> Floats:
+    """Starts near some `optima`, for other responses or constraints. `first` is the start that the regression gave.
+
+    Far out along a dispersion or a zero's probability the likelihood is flat, and a search would never come back.
+    """
+    starts = problem.space.inside(optima, clearance) if clearance else optima.copy()
+    if problem.own_count:
+        own = starts[:, -problem.own_count :]
+        distances = own - first[:, -problem.own_count :]
+        changes = [abs(distances @ columns.T).max(axis=1) for columns in problem.own_columns(problem.rows)]
+        own -= distances * (1 - FARTHEST / np.maximum(np.max(changes, axis=0), FARTHEST))[:, None]
+    return starts
