@@ -3,8 +3,11 @@
 The parameters are the terms' θ, then log σ².
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
+from ...optimise.space import Charts, Space
 from ...support.arrays import Floats, Mask
 from ...support.blocks import eigen
 from ...support.record import record
@@ -12,6 +15,8 @@ from .likelihood import Likelihood
 
 # With the parameters in units of their step_scale, less information than this is none.
 NO_INFORMATION = 1e-8
+# A variance that moves by less than this, in an undetectable change of length 1, has no part in it.
+LEAST_PART = 1e-3
 
 
 @record
@@ -24,22 +29,18 @@ class Uncertainty:
 
 def open_directions(likelihood: Likelihood) -> Floats:
     """∂Σ/∂θ a little inside the boundary, in units of `step_scale`. They span a linear structure."""
-    directions, inside = np.zeros(likelihood.directions.shape), likelihood.problem.pattern.inside(likelihood.covariance)
-    for term in likelihood.problem.pattern.terms:
-        chart = term.structure.chart(inside[:, term.columns, term.columns], term.noise)
-        directions[:, term.parameters, term.columns, term.columns] = (
-            chart.directions * chart.step_scale[..., None, None]
-        )
-    return directions
+    pattern = likelihood.problem.pattern
+    charts = Charts(Space.of(pattern.terms), pattern.inside(likelihood.covariance))
+    return charts.directions * charts.step_scale[..., None, None]
 
 
 def observed_uncertainty(likelihood: Likelihood) -> Uncertainty:
     """From the exact Hessian. A variance estimated at zero counts as known, as it does in lmerTest."""
-    hessian, step_scale = likelihood.joint_hessian(exact=True)[0], np.append(likelihood.step_scale, 1)
+    hessian = likelihood.joint_hessian(exact=True)[0]
     hessian[:-1, :-1] += likelihood.chart_curvature(likelihood.covariance_gradient)[0]
-    return Uncertainty(
-        likelihood.directions, step_scale[:, None] * _inverse_root(hessian * np.outer(step_scale, step_scale) / 2)
-    )
+    step_scale = np.append(likelihood.step_scale, 1)
+    information = hessian * np.outer(step_scale, step_scale) / 2
+    return Uncertainty(likelihood.directions, step_scale[:, None] * inverse_root(information))
 
 
 def expected_uncertainty(likelihood: Likelihood) -> Uncertainty:
@@ -47,10 +48,11 @@ def expected_uncertainty(likelihood: Likelihood) -> Uncertainty:
     with_scale = np.einsum("sij,ij->s", directions[0], likelihood.traces[0])[:, None]
     among = likelihood.trace_products(directions)[0]
     information = np.block([[among, with_scale], [with_scale.T, np.full((1, 1), likelihood.degrees)]]) / 2
-    return Uncertainty(directions, _inverse_root(information))
+    return Uncertainty(directions, inverse_root(information))
 
 
-def _inverse_root(information: Floats) -> Floats:
+def inverse_root(information: Floats) -> Floats:
+    """An F whose FF′ is the inverse of `information`, in the directions that have any."""
     values, axes = np.linalg.eigh(information)
     known = values > NO_INFORMATION
     return axes[:, known] / np.sqrt(values[known])
@@ -58,42 +60,50 @@ def _inverse_root(information: Floats) -> Floats:
 
 def unidentified(likelihood: Likelihood) -> Mask:
     """For each column of Σ, and lastly σ²: whether it has part in a change that no response could detect."""
-    # Average information is nearly free, and can only be regular if the expected information is.
+    pattern = likelihood.problem.pattern
+    if _is_plainly_identified(likelihood):
+        return np.zeros(pattern.width + 1, dtype=bool)
+    inside = pattern.inside(likelihood.covariance)
+    directions = open_directions(likelihood)
+    information = _information_of_random_responses(likelihood, inside, directions)
+    values, axes = np.linalg.eigh(information)
+    hidden = axes[:, values < _threshold(information)].T  # changes × (θ, log σ²)
+    # Σ is relative to σ², so a term whose own variance stays put has a change that cancels σ²'s.
+    changes = np.tensordot(hidden, np.concatenate([directions[0], inside]), 1)
+    by_column = abs(changes).max(axis=(0, 2), initial=0) / abs(directions[0]).max(axis=(0, 2))
+    of_scale = abs(hidden[:, -1]).max(initial=0)
+    return np.append(by_column, of_scale) > LEAST_PART
+
+
+def _is_plainly_identified(likelihood: Likelihood) -> bool:
+    """By the average information, which is nearly free, and can only be regular if the expected information is."""
     lengths = np.sqrt((likelihood.directions[0] ** 2).sum((1, 2))) + 1e-100
     # A direction that shrinks towards a boundary is stretched again, to the size of the sampling noise.
-    step_scale = np.append(
-        np.maximum(likelihood.step_scale, min(term.noise for term in likelihood.problem.pattern.terms) / lengths), 1
+    noise = min(term.noise for term in likelihood.problem.pattern.terms)
+    step_scale = np.append(np.maximum(likelihood.step_scale, noise / lengths), 1)
+    information = likelihood.average_information()[0] * np.outer(step_scale, step_scale)
+    values, _ = eigen(information[None])
+    return values[0, 0] > _threshold(information)
+
+
+def _information_of_random_responses(likelihood: Likelihood, covariance: Floats, directions: Floats) -> Floats:
+    """One response can lack information by chance, or by having been centred. Enough random ones cannot.
+
+    All are taken at one `covariance`: a ridge may curve, so that the information of two points adds to full rank.
+    """
+    problem = likelihood.problem
+    pattern = problem.pattern
+    count = 2 + max(
+        2 * term.structure.size // max(len(term.places) - problem.fixed.shape[1], 1) for term in pattern.terms
     )
-    if _is_regular(likelihood.average_information()[0] * step_scale * step_scale[:, None]):
-        return np.zeros(likelihood.problem.pattern.width + 1, dtype=bool)
-    directions = open_directions(likelihood)
-    information = likelihood.average_information(directions)[0]
-    if not _is_regular(information):
-        information += _information_of_other_responses(likelihood, directions)
-    values, axes = np.linalg.eigh(information)
-    hidden = axes[:, values < _threshold(information)].T
-    changes = abs(np.einsum("hs,sij->hij", hidden[:, :-1], directions[0])).max(axis=(0, 2), initial=0)
-    sizes = abs(directions[0]).max(axis=(0, 2))
-    return np.append(changes / sizes, abs(hidden[:, -1]).max(initial=0)) > 1e-3
-
-
-def _information_of_other_responses(likelihood: Likelihood, directions: Floats) -> Floats:
-    """One response can lack information by chance, or by having been centred. Enough random ones cannot."""
-    problem, random = likelihood.problem, np.random.default_rng(0)
-    inside = problem.pattern.inside(likelihood.covariance)
-    count = max(
-        2 * term.structure.size // max(len(term.places) - problem.fixed.shape[1], 1) for term in problem.pattern.terms
-    )
-    draws = (
-        problem.random_part(inside, random.standard_normal((1, sum(problem.pattern.random.shape))))
-        for _ in range(count + 1)
-    )
-    others = (Likelihood(problem, problem.responses(draw), likelihood.reml, inside) for draw in draws)
-    return np.mean([other.average_information(directions)[0] for other in others], axis=0)
-
-
-def _is_regular(information: Floats) -> bool:
-    return eigen(information[None])[0][0, 0] > _threshold(information)
+    random = np.random.default_rng(0)
+    found = []
+    for _ in range(count):
+        response = problem.random_part(covariance, random.standard_normal((1, pattern.rows + pattern.effects)))
+        at = Likelihood(problem, problem.responses(response), likelihood.reml, covariance)
+        found.append(at.average_information(directions)[0])
+        del at  # Frees its factorisation before the next is made.
+    return np.mean(found, axis=0)
 
 
 def _threshold(information: Floats) -> float:
@@ -105,26 +115,29 @@ class Sensitivity:
     """How the covariance of β moves with the covariance parameters, and the covariance that tests should use.
 
     Each of `slopes` is its derivative along one of a set of uncorrelated parameters of unit variance.
+    `degrees` gives the df of some contrasts (a row each), where they do not come from `slopes`.
     """
 
     slopes: Floats
     covariance: Floats
+    degrees: Callable[[Floats], Floats] | None = None
 
 
 def sensitivity(likelihood: Likelihood, uncertainty: Uncertainty) -> Sensitivity:
-    unscaled, scale = likelihood.fixed_covariance[0], likelihood.scale[0]
-    slopes = np.concatenate(
-        [unscaled @ likelihood.fixed_products(uncertainty.directions)[0] @ unscaled, unscaled[None]]
-    )
+    unscaled = likelihood.fixed_covariance[0]
+    scale = likelihood.scale[0]
+    in_theta = unscaled @ likelihood.fixed_products(uncertainty.directions)[0] @ unscaled
+    slopes = np.concatenate([in_theta, unscaled[None]])  # (θ, log σ²) × columns × columns
     return Sensitivity(scale * np.tensordot(uncertainty.root.T, slopes, 1), scale * unscaled)
 
 
 def adjusted_sensitivity(likelihood: Likelihood, uncertainty: Uncertainty) -> Sensitivity:
     """With Kenward and Roger's (1997) covariance. The terms in σ² cancel, since it scales the whole of V."""
-    plain, unscaled = sensitivity(likelihood, uncertainty), likelihood.fixed_covariance[0]
+    plain = sensitivity(likelihood, uncertainty)
+    unscaled = likelihood.fixed_covariance[0]
     independent = np.tensordot(uncertainty.root[:-1].T, uncertainty.directions[0], 1)
     first = likelihood.fixed_products(independent[None])[0]
     scores = [part[..., :-1] for part in likelihood.scores]
-    second = sum(likelihood.elimination.quadratic_form(likelihood.along(one[None], scores))[0] for one in independent)
+    second = sum(likelihood.factorisation.quadratic_form(likelihood.along(one[None], scores))[0] for one in independent)
     bias = second - (first @ unscaled @ first).sum(axis=0)
     return Sensitivity(plain.slopes, plain.covariance + 2 * plain.covariance @ bias @ unscaled)
