@@ -17,6 +17,9 @@ RANDOM_PARTS = {
 }
 
 
+FLAWS = ["stray levels", "large alike beside small variable", "heavy tails", "50,000 rows"]
+
+
 @dataclass(frozen=True)
 class Design:
     seed: int
@@ -53,4 +56,51 @@ def _simulate(rng, kind):
     if rng.random() < 0.3:
         x = x * 10.0 ** rng.integers(-3, 4) if rng.integers(2) or kind == "uncorrelated" else x + rng.choice([10, 2000])
         y = y * 10.0 ** rng.integers(-4, 5) + rng.choice([0, 1000])
+    return pd.DataFrame({"y": y, "x": x, "z": z, "g": g, "h": h})
+
+
+def untidy_design(seed):
+    """Many levels, of which the small and the large ones may favour different variances."""
+    rng = np.random.default_rng(seed)
+    flaw = FLAWS[seed % len(FLAWS)]
+    kind = str(rng.choice([name for name in RANDOM_PARTS if name != "maximal"]))
+    is_large = flaw == "50,000 rows"
+    data = _simulate_untidy(rng, kind, rng.choice(FLAWS[:-1]) if is_large else flaw, is_large)
+    return Design(seed, f"{flaw}, {kind}", f"y ~ x + z + {RANDOM_PARTS[kind]}", bool(rng.integers(2)), data)
+
+
+def _sizes_and_effects(rng, flaw, is_large):
+    """Each level's number of rows, and its intercept and slope (levels × 2)."""
+    count = int(rng.integers(12, 200 if is_large else 60))
+    typical = 50_000 // count if is_large else int(rng.choice([6, 20, 50, 100]))
+    sizes = rng.poisson(typical, count) + 1 if rng.integers(2) else np.full(count, typical)
+    effects = rng.normal(size=(count, 2)) * rng.choice([0, 0.03, 0.1, 0.3], size=2)
+    if flaw == "heavy tails":
+        shares = rng.lognormal(0, rng.choice([1, 2, 3]), count)
+        sizes = 1 + rng.multinomial(count * typical, shares / shares.sum())
+        return sizes, rng.standard_t(rng.choice([1, 2, 3]), (count, 2)) * rng.choice([0.03, 0.1, 0.3, 1], size=2)
+    extra = int(rng.integers(1, 4) if flaw == "stray levels" else rng.integers(count // 4, 2 * count))
+    extra_sizes = rng.integers(1, rng.choice([2, 4, 8]), extra)
+    # Outliers of about this size make the two modes equally good.
+    tipping = np.sqrt(count * np.log(typical * 10) / extra_sizes.sum())
+    extra_effects = tipping * rng.uniform(0.6, 2) * rng.normal(rng.integers(2), rng.choice([0.2, 1]), (extra, 2))
+    extra_effects *= [[1, 0], [1, 0], [0, 1], [1, 1]][rng.integers(4)]
+    return np.concatenate([sizes, extra_sizes]), np.concatenate([effects, extra_effects])
+
+
+def _simulate_untidy(rng, kind, flaw, is_large):
+    sizes, effects = _sizes_and_effects(rng, flaw, is_large)
+    g = np.arange(len(sizes)).repeat(sizes)
+    rows = len(g)
+    x = rng.normal(size=rows)
+    z = np.where(g % 2 if rng.integers(2) else rng.integers(2, size=rows), 1.0, -1.0)
+    y = 1 + 0.5 * x + effects[g, 0] + effects[g, 1] * x + rng.normal(size=rows)
+    if "nested" in kind:
+        h = rng.integers(3, size=rows)
+        codes = 3 * g + h
+    else:
+        h = codes = rng.integers(rng.integers(12, 40), size=rows)
+    if "nested" in kind or "crossed" in kind:
+        others = rng.normal(size=(codes.max() + 1, 2)) * rng.choice([0, 0.1, 0.3, 1], size=2)
+        y += others[codes, 0] + others[codes, 1] * x * (kind == "crossed slopes")
     return pd.DataFrame({"y": y, "x": x, "z": z, "g": g, "h": h})

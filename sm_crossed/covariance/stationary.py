@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..support.arrays import Floats, Indices, Mask
+from ..support.arrays import Floats, Indices
 from ..support.blocks import diagonal
 from .structure import LEAST_VARIANCE, Chart, Parameter, Structure, spectrum, with_floor
 
@@ -61,7 +61,8 @@ class Stationary(Structure):
 
     def eigenvalues(self, root: Floats, gram: Floats) -> Floats:
         _, sds = spectrum((root.T @ gram @ root)[None])
-        return sds[0] ** 2
+        # A time that no row has keeps its column, but is no reason to call the fit singular.
+        return sds[0, : np.count_nonzero(gram.diagonal())] ** 2
 
     def _angles(self, covariance: Floats) -> Floats:
         return self.angles_of(self.correlations(covariance))
@@ -151,15 +152,3 @@ class OneCorrelation(Stationary):
 
     def with_correlation(self, covariance: Floats, transform: Floats, correlation: Parameter, target: float) -> Floats:
         return self.assemble(self.variances(covariance[None]), np.array([[target]]))[0]
-
-    @property
-    def lowest(self) -> float:
-        return self.lowest_correlation
-
-    @property
-    def powers(self) -> Mask:
-        return self.correlation_entries[0] | self.correlation_entries[0].T
-
-    def clearest_pair(self, covariance: Floats) -> tuple[int, int]:
-        parameter = self.parameters([""] * self.size, covariance)[-1]
-        return parameter.row, parameter.column

@@ -223,8 +223,13 @@ class Structure(ABC):
 
 
 def spectrum(covariance: Floats, least: float = 0) -> tuple[Floats, Floats]:
-    """Principal axes and the standard deviations along them, largest first."""
-    variances, axes = eigen(covariance)
+    """Principal axes and the standard deviations along them, largest first.
+
+    A chart's θ depends on the axes' signs, so a matrix must get the same ones in a batch of any size.
+    """
+    if covariance.shape[-1] == 1:
+        return np.ones(covariance.shape), np.sqrt(np.maximum(covariance[..., 0], least))
+    variances, axes = np.linalg.eigh(np.where(np.isfinite(covariance), covariance, 0))
     return axes[..., ::-1], np.sqrt(np.maximum(variances[..., ::-1], least))
 
 

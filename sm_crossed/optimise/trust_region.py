@@ -1,6 +1,11 @@
-"""Newton's method in a trust region, for a batch of problems at once."""
+"""Newton's method in a trust region, for a batch of problems at once.
+
+Steps, their lengths and the region's radius are all in units of each parameter's `step_scale`.
+"""
 
 from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,21 +15,23 @@ from ..support.blocks import eigen
 from ..support.record import record
 
 MOST_STEPS = 300
-# A certificate allows this much deviance still to be gained, beyond what rounding hides.
+# A certificate allows this much deviance still to be gained, beyond what rounding hides,
+# within at least this radius.
 CERTIFIED_GAIN = 1e-6
+CERTIFIED_RADIUS = 0.1
 MOST_ROUNDING = 0.01
-# No longer step, in units of `step_scale`, can pass the tests in `_secant_factors`.
+# No longer step can pass the tests in `_secant_factors`.
 SHORT = 0.03
 
 
 class Local(NamedTuple):
-    """Quadratic models. `step_scale` has the parameters' units; `rounding` bounds each value's error."""
+    """A quadratic model for each member. `step_scale` has the parameters' units; `rounding` bounds a value's error."""
 
-    value: Floats
-    gradient: Floats
-    hessian: Floats
-    step_scale: Floats
-    rounding: Floats
+    value: Floats  # batch
+    gradient: Floats  # batch × parameters
+    hessian: Floats  # batch × parameters × parameters
+    step_scale: Floats  # batch × parameters
+    rounding: Floats  # batch
 
 
 class Objective(Protocol):
@@ -48,47 +55,135 @@ class Minimum:
     certified: Mask
     steps: int
 
+    def with_members(self, members: Indices, others: "Minimum") -> "Minimum":
+        """With some members replaced by `others`."""
+        merged = replace(deepcopy(self), steps=self.steps + others.steps)
+        merged.states[members] = others.states
+        merged.value[members] = others.value
+        merged.gain[members] = others.gain
+        merged.certified[members] = others.certified
+        return merged
+
 
 def minimise(
     objective: Objective, start: Floats, on_step: Callable[[], object] = lambda: None, most_steps: int = MOST_STEPS
 ) -> Minimum:
-    ends, values, gains, certified = start.copy(), *np.empty((2, len(start))), np.empty(len(start), dtype=bool)
-    states, members, exact = start, np.arange(len(start)), False
-    radius = agreement = length = np.ones(len(start))
-    last_gain = np.full(len(start), np.inf)
+    """From a state for each member. Members leave the batch as they finish."""
+    batch = len(start)
+    found = Minimum(start.copy(), np.empty(batch), np.empty(batch), np.empty(batch, dtype=bool), 0)
+    count = 0
     with np.errstate(all="ignore"):
-        here = _evaluate(objective, states, members, exact)
-        for count in range(most_steps + 1):
-            steps, gain = _best_steps(here, radius)
-            # The gradient loses fewer digits than the value, so steps go on helping after values stop showing it.
-            stalled = (gain < here.rounding) & ((gain > last_gain / 2) | (gain < 1e-8))
-            moving = (gain > objective.tolerance) & ~stalled & (count < most_steps)
+        descent = _Descent(objective, start)
+        while True:
+            steps, gain = _best_steps(descent.here, descent.radius)
+            moving = descent.is_worth(gain) & (count < most_steps)
             if not moving.all():
-                # A step can also promise little because the region has shrunk, which certifies nothing.
-                promised = gain if radius.min() >= 0.1 else _best_steps(here, np.maximum(radius, 0.1))[1]
-                ends[members], values[members], gains[members] = states, here.value, promised
-                certified[members] = (promised <= CERTIFIED_GAIN + here.rounding) & (here.rounding < MOST_ROUNDING)
+                descent.record(found, gain)
+                is_stuck = ~moving & ~found.certified[descent.members] & (descent.radius < CERTIFIED_RADIUS)
+                if is_stuck.any() and not descent.exact and count < most_steps:
+                    # Along a flat ridge the cheaper Hessian promises gains that are not there.
+                    descent.restart_exactly(is_stuck)
+                    continue
                 if not moving.any():
-                    break
-                here, members = Local(*(part[moving] for part in here)), members[moving]
-                states, radius, steps, gain, last_gain, agreement, length = (
-                    part[moving] for part in (states, radius, steps, gain, last_gain, agreement, length)
-                )
-            # The cheaper Hessian needs plenty of data. Gains that shrink slowly near the optimum show a lack.
-            exact = exact or bool(count > 3 and np.mean((gain < 1e-3) & (gain > 0.15 * last_gain)) >= 0.5)
-            if length.min() < SHORT:
-                factors = _secant_factors(gain / last_gain, 1 - agreement, length)
-                steps, gain = steps * factors[:, None], gain * factors * (2 - factors)
-            moved, last_gain = objective.move(states, steps * here.step_scale, members), gain
-            trial = _evaluate(objective, moved, members, exact)
-            slack, length = 10 * here.rounding, np.sqrt(np.vecdot(steps, steps))
-            agreement = (here.value - trial.value + slack) / (gain + slack)
-            radius = np.where(agreement > 0.25, np.maximum(radius, 2 * length * (agreement > 0.7)), length / 3)
-            if (worse := ~(agreement > 0)).any():
-                moved, trial = _keeping(worse, states, moved), Local(*map(_keeping, [worse] * len(here), here, trial))
-            states, here = moved, trial
+                    return replace(found, steps=count)
+                descent.keep(moving)
+                steps = steps[moving]
+                gain = gain[moving]
+            descent.exact = descent.exact or (count > 3 and descent.is_slow(gain))
+            descent.take(steps, gain)
+            count += 1
             on_step()
-    return Minimum(ends, values, gains, certified, count)
+
+
+class _Descent:
+    """The members that are still moving: where they are, and how their last steps went."""
+
+    def __init__(self, objective: Objective, start: Floats) -> None:
+        batch = len(start)
+        self.objective = objective
+        self.exact = False
+        self.members = np.arange(batch)
+        self.states = start
+        self.here = self._model_at(start)
+        self.radius = np.ones(batch)
+        self.last_gain = np.full(batch, np.inf)  # As promised.
+        self.agreement = np.ones(batch)  # The share of that promise that was kept.
+        self.length = np.ones(batch)
+
+    def _model_at(self, states: Floats) -> Local:
+        """A point where the arithmetic fails is infinitely bad, and flat."""
+        local = self.objective.local(states, self.members, self.exact)
+        if np.isfinite(local.value.sum() + local.hessian.sum()):
+            return local
+        is_sound = np.isfinite(local.value + local.hessian.sum((1, 2)))
+        failure = Local._make(np.array(number) for number in (np.inf, 0.0, 0.0, 1.0, 1.0))
+        return _either_model(is_sound, local, failure)
+
+    def is_worth(self, gain: Floats) -> Mask:
+        # The gradient loses fewer digits than the value, so steps go on helping after values stop showing it.
+        is_stalled = (gain < self.here.rounding) & ((gain > self.last_gain / 2) | (gain < 1e-8))
+        return (gain > self.objective.tolerance) & ~is_stalled
+
+    def is_slow(self, gain: Floats) -> bool:
+        """Whether gains shrink slowly near the optimum, as where the cheaper Hessian has too little data."""
+        return bool(np.mean((gain < 1e-3) & (gain > 0.15 * self.last_gain)) >= 0.5)
+
+    def record(self, found: Minimum, gain: Floats) -> None:
+        """Write the present states into `found`, with their certificates."""
+        rounding = self.here.rounding
+        # A step can also promise little because the region has shrunk, which certifies nothing.
+        if self.radius.min() < CERTIFIED_RADIUS:
+            _, gain = _best_steps(self.here, np.maximum(self.radius, CERTIFIED_RADIUS))
+        found.states[self.members] = self.states
+        found.value[self.members] = self.here.value
+        found.gain[self.members] = gain
+        found.certified[self.members] = (gain <= CERTIFIED_GAIN + rounding) & (rounding < MOST_ROUNDING)
+
+    def restart_exactly(self, is_stuck: Mask) -> None:
+        self.exact = True
+        self.here = self._model_at(self.states)
+        self.radius[is_stuck] = CERTIFIED_RADIUS
+        self.last_gain[is_stuck] = np.inf
+        self.length[:] = 1
+
+    def keep(self, moving: Mask) -> None:
+        self.members = self.members[moving]
+        self.states = self.states[moving]
+        self.here = Local._make(part[moving] for part in self.here)
+        self.radius = self.radius[moving]
+        self.last_gain = self.last_gain[moving]
+        self.agreement = self.agreement[moving]
+        self.length = self.length[moving]
+
+    def take(self, steps: Floats, gain: Floats) -> None:
+        """Try the steps, keep those that help, and resize the regions by how well they kept their promise."""
+        if self.length.min() < SHORT:
+            factors = _secant_factors(gain / self.last_gain, 1 - self.agreement, self.length)
+            steps = steps * factors[:, None]
+            gain = gain * factors * (2 - factors)
+        moved = self.objective.move(self.states, steps * self.here.step_scale, self.members)
+        there = self._model_at(moved)
+        slack = 10 * self.here.rounding
+        self.last_gain = gain
+        self.length = np.sqrt(np.vecdot(steps, steps))
+        self.agreement = (self.here.value - there.value + slack) / (gain + slack)
+        grown = np.where(self.agreement > 0.7, np.maximum(self.radius, 2 * self.length), self.radius)
+        self.radius = np.where(self.agreement > 0.25, grown, self.length / 3)
+        helped = self.agreement > 0
+        if not helped.all():
+            moved = _either(helped, moved, self.states)
+            there = _either_model(helped, there, self.here)
+        self.states = moved
+        self.here = there
+
+
+def _either(chosen: Mask, first: Floats, second: Floats) -> Floats:
+    """`first` for the `chosen` members, and `second` for the others."""
+    return np.where(chosen, first.T, second.T).T
+
+
+def _either_model(chosen: Mask, first: Local, second: Local) -> Local:
+    return Local._make(_either(chosen, one, other) for one, other in zip(first, second, strict=True))
 
 
 def _secant_factors(contraction: Floats, shortfall: Floats, length: Floats) -> Floats:
@@ -98,28 +193,18 @@ def _secant_factors(contraction: Floats, shortfall: Floats, length: Floats) -> F
     """
     error = contraction / shortfall
     # A long step falls short even with the right Hessian, and errors in several directions hide each other.
-    return np.where((abs(error) > 10 * length) & (error**2 < np.minimum(4 * contraction, 0.1)), 1 / (1 + error), 1)
-
-
-def _keeping(kept: Mask, old: Floats, new: Floats) -> Floats:
-    return np.where(kept, old.T, new.T).T
-
-
-def _evaluate(objective: Objective, states: Floats, members: Indices, exact: bool) -> Local:
-    """A point where the arithmetic fails is infinitely bad, and flat."""
-    local = objective.local(states, members, exact)
-    if np.isfinite(local.value.sum() + local.hessian.sum()):
-        return local
-    sound = np.isfinite(local.value + local.hessian.sum((1, 2)))
-    return Local(*map(_keeping, [sound] * len(local), local, map(np.array, (np.inf, 0.0, 0.0, 1.0, 1.0))))
+    is_clear = (abs(error) > 10 * length) & (error**2 < np.minimum(4 * contraction, 0.1))
+    return np.where(is_clear, 1 / (1 + error), 1)
 
 
 def _best_steps(local: Local, radius: Floats) -> tuple[Floats, Floats]:
-    """A step within each radius, in units of `step_scale`, and the gain that the quadratic model promises for it."""
-    curvatures, axes = eigen(local.hessian * local.step_scale[:, None] * local.step_scale[..., None])
-    slopes = ((local.gradient * local.step_scale)[:, None] @ axes)[:, 0]
+    """A step within each radius, and the gain that the quadratic model promises for it."""
+    scale = local.step_scale
+    curvatures, axes = eigen(local.hessian * scale[:, None] * scale[..., None])  # Least first.
+    slopes = ((local.gradient * scale)[:, None] @ axes)[:, 0]
     # The small constant keeps directions that the data cannot determine from being followed on rounding error.
     shifted = abs(curvatures) + (1e-9 + 1e-14 * curvatures[:, -1:])
+    # Raise the curvatures until the step fits, by Moré and Sorensen's (1983) iteration.
     for _ in range(50):
         steps = -slopes / shifted
         squares = np.vecdot(steps, steps)
@@ -128,8 +213,10 @@ def _best_steps(local: Local, radius: Floats) -> tuple[Floats, Floats]:
         excess = np.maximum(np.sqrt(squares) / radius - 1, 0)
         shifted += (excess * squares / (np.vecdot(steps, steps / shifted) + 1e-300))[:, None]
     if curvatures[:, 0].min() < -1e-7:
-        # Negative curvature no larger than the gradient is the charts' own, and vanishes with it. More marks a saddle.
-        saddle = curvatures[:, 0] < -1e-7 - 10 * np.sqrt(np.vecdot(slopes, slopes))
-        spare = np.sqrt(np.maximum(radius**2 - squares, 0) + steps[:, 0] ** 2)
-        steps[:, 0] = np.where(saddle, np.copysign(spare, steps[:, 0]), steps[:, 0])
-    return (axes @ steps[..., None])[..., 0], -np.vecdot(steps, slopes + curvatures * steps / 2)
+        # Negative curvature no larger than the gradient is the charts' own, and vanishes with it.
+        # More marks a saddle, which is left by going along it to the region's edge.
+        is_saddle = curvatures[:, 0] < -1e-7 - 10 * np.sqrt(np.vecdot(slopes, slopes))
+        to_edge = np.sqrt(np.maximum(radius**2 - squares, 0) + steps[:, 0] ** 2)
+        steps[:, 0] = np.where(is_saddle, np.copysign(to_edge, steps[:, 0]), steps[:, 0])
+    gain = -np.vecdot(steps, slopes + curvatures * steps / 2)
+    return (axes @ steps[..., None])[..., 0], gain

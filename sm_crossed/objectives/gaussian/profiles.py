@@ -4,14 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...algebra.pattern import ScaledTerm
-from ...optimise.held import Held as Quantity
-from ...optimise.held import HeldExponential, HeldSD, held_entry
+from ...optimise.held import Held, HeldExponential, HeldSD, held_entry
 from ...optimise.profile import ConstrainedProfile, Profile
 from ...optimise.space import Space
 from ...optimise.trust_region import Local
 from ...support.arrays import Floats, Indices
-from ...support.record import record
 from .likelihood import Likelihood
 
 # σ is exp(log σ² / 2).
@@ -56,7 +53,7 @@ class JointDeviance:
     def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
         return self.space.move(states, steps)
 
-    def profile(self, held: Sequence[Quantity], highest_start: float = np.inf) -> ConstrainedProfile:
+    def profile(self, held: Sequence[Held], highest_start: float = np.inf) -> ConstrainedProfile:
         optimum = self.space.states(self.at.covariance, np.log(self.at.scale)[:, None])
         return ConstrainedProfile(self, optimum, self.at.deviance[0], held, highest_start)
 
@@ -80,43 +77,3 @@ def ratio_profile(at: Likelihood, position: int, row: int, ratios: Floats) -> tu
     profile = deviance.profile([HeldSD(deviance.space, position, row)] * len(ratios))
     rises, _ = profile.point(np.arange(len(ratios)), np.sqrt(ratios))
     return rises, np.exp(deviance.space.rest(profile.states)[:, 0])
-
-
-@record
-class Held:
-    """A log variance of `term`'s column `row`, or its correlation with `column`; with no term, log σ²."""
-
-    term: ScaledTerm | None
-    row: int = 0
-    column: int = 0
-    relative: bool = False
-
-    def functionals(self, width: int) -> Floats:
-        """Three matrices whose inner products with Σ are the two variances and their covariance."""
-        first, second = np.zeros((2, width))
-        if self.term:
-            first[self.term.columns], second[self.term.columns] = self.term.transform[[self.row, self.column]]
-        mixed = np.outer(first, second)
-        return np.array([np.outer(first, first), np.outer(second, second), (mixed + mixed.T) / 2])
-
-
-class CovarianceProfile:
-    """`covariance_profile`, with each variance's target on the log scale."""
-
-    def __init__(self, at: Likelihood, held: Sequence[Held], highest_start: float = np.inf) -> None:
-        deviance = JointDeviance(at)
-        terms = at.problem.pattern.terms
-        quantities = [
-            held_entry(deviance.space, terms.index(one.term), one.row, one.column, None if one.relative else HALF)
-            if one.term
-            else HeldExponential(deviance.space, HALF)
-            for one in held
-        ]
-        self.is_variance = np.array([one.row == one.column for one in held])
-        self.profile = deviance.profile(quantities, highest_start)
-        self.states = self.profile.states
-
-    def point(self, members: Indices, targets: Floats, thorough: bool = False) -> tuple[Floats, Floats]:
-        targets = np.where(self.is_variance[members], np.exp(targets / 2), targets)
-        rises, slopes = self.profile.point(members, targets, thorough)
-        return rises, np.where(self.is_variance[members], slopes * targets / 2, slopes)

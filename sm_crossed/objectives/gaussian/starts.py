@@ -1,9 +1,12 @@
-"""Where to start: near an optimum, to save Newton steps, and elsewhere if it may not be the best."""
+"""Where to start: near an optimum, to save Newton steps."""
 
 import numpy as np
 
 from ...algebra.pattern import ScaledTerm
-from ...covariance import OneCorrelation, Unstructured, spectrum
+from ...covariance import spectrum
+from ...optimise import search
+from ...optimise.levels import effective_counts, level_grams
+from ...optimise.space import Space
 from ...support.arrays import Floats
 from ...support.blocks import diagonal, eigen
 from .likelihood import Likelihood
@@ -15,105 +18,56 @@ MOST_CHANGE = 10
 CLEARANCE = 0.003
 # After a leap that gains this much deviance, the optimum is seldom near enough for Newton's method.
 LONG_LEAP = 1000
-# With fewer levels than this beyond its size, a term may have several modes.
-FEW_LEVELS = 10
-MOST_STARTS = 32
-# The least eigenvalue of the scaled Z′Z/n, for columns that are not nearly collinear.
-COLLINEAR = 0.01
 
 
 def rough_start(problem: Problem, responses: Responses) -> Floats:
     """The spread of each factor's level means, as if no other factor were there. A start is safer too high."""
-    squares = np.zeros((len(responses.gram), problem.pattern.width, problem.pattern.width))
-    for stage, sums in zip(problem.pattern.plan.stages, responses.with_effects, strict=True):
-        own = sums[..., -1:]
-        stage.add_level_sums(squares, own, own)
-    scales = (problem.squared_sizes * responses.gram[:, -1:, -1] / problem.rows) ** -0.5
-    spread = 2 * squares * scales[:, None] * scales[..., None]
-    return problem.pattern.inside(spread)
-
-
-def _with_few_levels(problem: Problem) -> list[ScaledTerm]:
-    return [
-        t for t in problem.pattern.terms if problem.effective_levels[t.columns].min() < FEW_LEVELS + t.structure.size
-    ]
+    pattern = problem.pattern
+    squares = np.zeros((len(responses.gram), pattern.width, pattern.width))
+    for stage, with_effects in zip(pattern.plan.stages, responses.with_effects, strict=True):
+        sums = with_effects[..., -1:]
+        stage.add_level_sums(squares, sums, sums)
+    variance = responses.gram[:, -1:, -1] / problem.rows  # batch × 1
+    # A column of zeros has no sums either.
+    scales = np.maximum(problem.squared_sizes * variance, 1e-300) ** -0.5  # batch × width
+    return pattern.inside(2 * squares * scales[:, None] * scales[..., None])
 
 
 def may_have_branches(problem: Problem) -> bool:
-    """Whether a profile is worth searching from several starts. Away from the optimum, modes arise more easily."""
-    if problem.batch_size < MOST_STARTS:
+    """Whether a profile is worth searching from several starts, which only a small model can afford."""
+    if problem.batch_size < search.MOST_STARTS:
         return False
-    unequal = any(
-        isinstance(t.structure, OneCorrelation) and not t.structure.homogeneous for t in problem.pattern.terms
-    )
-    return unequal or (problem.pattern.width > 1 and bool(_with_few_levels(problem)))
-
-
-def scattered_starts(problem: Problem, count: int) -> Floats:
-    """One Σ near zero, one large, and the rest of random sizes and directions: always the same ones."""
-    random = np.random.default_rng(0)
-    sds = 10 ** random.uniform(-1.7, 1, (count, problem.pattern.width, 1))
-    sds[0], sds[1] = 1e-3, 3
-    roots = random.normal(size=(count, problem.pattern.width, problem.pattern.width)) * sds / problem.pattern.width**0.5
-    return problem.pattern.inside(roots @ roots.mT, 1e-4)
-
-
-def other_starts(problem: Problem, optimum: Floats) -> Floats:
-    """Starts from which to look for a better optimum; none unless there is reason to doubt this one.
-
-    With few levels, or a few dominant ones, there can be one mode inside and one at zero. Equal levels rule that out.
-    """
-    few, evenness = _with_few_levels(problem), problem.effective_levels / problem.pattern.levels
-    if problem.batch_size < MOST_STARTS:  # Each start costs a fit here, so it takes more to warrant them.
-        doubtful = [term for term in few if evenness[term.columns].min() < 0.5]
-    else:
-        doubtful = list(problem.pattern.terms) if few and evenness.min() < 1 - 1e-9 else []
-    doubtful += [term for term in problem.pattern.terms if _is_confined(term, optimum[:, term.columns, term.columns])]
-    if not doubtful:
-        return optimum[:0]
-    count = min(4 + 4 * problem.pattern.width, MOST_STARTS, max(problem.batch_size, 2))
-    scattered = scattered_starts(problem, count)
-    starts = np.repeat(optimum, count, axis=0)
-    for term in doubtful:
-        # Nearly collinear columns need large variances that nearly cancel.
-        stretch = max(np.linalg.eigvalsh(term.gram)[0], 1e-10) ** -(np.arange(count) % 3 / 2)
-        starts[:, term.columns, term.columns] = stretch[:, None, None] * scattered[:, term.columns, term.columns]
-    return starts
-
-
-def _is_confined(term: ScaledTerm, block: Floats) -> bool:
-    """Whether a structure may be trapping the search: its columns are nearly collinear, or a zero hides its ρ."""
-    if isinstance(term.structure, Unstructured) or term.structure.size == 1:
-        return False
-    hidden = isinstance(term.structure, OneCorrelation) and spectrum(block)[1].min() ** 2 < 1e-6 * term.noise
-    return hidden or eigen(term.gram[None])[0].min() < COLLINEAR
+    pattern = problem.pattern
+    counts = effective_counts(pattern, level_grams(pattern, problem.cross))
+    return search.may_have_branches(Space.of(pattern.terms), counts)
 
 
 def is_worth_another_leap(at: Likelihood, last_gain: float) -> bool:
     """After a long leap that met no boundary, or if some effects vary more than twice as much as Σ predicts."""
-    if last_gain > LONG_LEAP and all(
-        (at.sds[:, term.columns] ** 2 > 1.01 * CLEARANCE * term.noise).all() for term in at.problem.pattern.terms
-    ):
+    terms = at.problem.pattern.terms
+    if last_gain > LONG_LEAP and all((at.sds[:, t.columns] ** 2 > 1.01 * CLEARANCE * t.noise).all() for t in terms):
         return True
-    return bool(((at.covariance_gradient + at.traces).diagonal(0, 1, 2).min(axis=1) < -1e-6).all())
+    # The gradient is the expected squared scores, `traces`, less the observed ones.
+    room = (at.covariance_gradient + at.traces).diagonal(0, 1, 2)
+    return bool((room.min(axis=1) < -1e-6).all())
 
 
 def leap(at: Likelihood) -> Floats:
-    """A step of average information, taken in the precisions of the level means and of the rows.
+    """Σ after a step of average information, taken in the precisions of the level means and of the rows.
 
     In a balanced one-way design that lands on the optimum from anywhere.
     """
-    information, gradient = (
-        at.average_information(),
-        np.zeros((len(at.covariance), at.problem.pattern.parameter_count + 1, 1)),
-    )
-    gradient[:, :-1, 0] = at.slopes(at.covariance_gradient)
+    information = at.average_information()  # In θ, then log σ².
     diagonal(information)[...] *= 1 + 1e-10
     diagonal(information)[:, :-1] += 1e-6 / at.step_scale**2
-    step = np.linalg.solve(information, -gradient)[..., 0]
-    change = np.einsum("bs,bsij->bij", step[:, :-1] / np.maximum(1 - step[:, -1:], 0.1), at.directions)
+    gradient = np.zeros(information.shape[:-1])
+    gradient[:, :-1] = at.slopes(at.covariance_gradient)
+    step = np.linalg.solve(information, -gradient[..., None])[..., 0]
+    row_precision = np.maximum(1 - step[:, -1:], 0.1)
+    change = np.einsum("bs,bsij->bij", step[:, :-1] / row_precision, at.directions)
 
     def landing(term: ScaledTerm, block: Floats) -> Floats:
+        # A level mean has the covariance block + noise. Each relative change s in it becomes 1 / (1 − s).
         noise = term.noise * term.structure.identity
         axes, sds = spectrum(block + noise)
         whitening = axes / sds[:, None]

@@ -1,0 +1,153 @@
+"""Whether a factor's small and large levels favour different variances, which gives a second mode.
+
+Take one principal axis of Σ, and hold every other effect at its mode. Level j then has a size nⱼ
+and a sum of residuals sⱼ along that axis, and as a function of the variance v the deviance is
+
+    Σⱼ log(1 + nⱼv) − Σⱼ sⱼ² v / (1 + nⱼv) / σ².
+
+It falls as v grows wherever the *excess*, the sums' observed spread over their expected one,
+
+    R(v) = Σⱼ sⱼ² / (1 + nⱼv)² / σ²  ÷  Σⱼ nⱼ / (1 + nⱼv),
+
+is over 1. While R only falls, there is one mode. So the sign of a second is that R rises somewhere
+near 1. Levels of like size are pooled, so the whole curve costs one pass over the levels.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from ..algebra.cross_products import CrossProducts
+from ..algebra.pattern import Pattern
+from ..support.arrays import Floats, Indices
+from ..support.record import record
+from .space import Charts
+
+# Levels whose sizes are all within this ratio cannot disagree.
+ALIKE = 1.5
+# Each class of levels is half the size of the one before, which makes R's terms constants.
+CLASSES = 24
+_SIZES = 0.75 * 0.5 ** np.arange(CLASSES)  # As shares of the largest.
+_VARIANCES = 2.0 ** np.arange(-3, CLASSES + 2)  # Times the largest size.
+_SHRINKAGE = 1 / (1 + np.outer(_SIZES, _VARIANCES))  # classes × variances
+# The other effects are not really known, so R counts as near 1 within this factor.
+NEAR = 2.0
+LEAST_RISE = 1.01
+# A start lies this factor past the end of a rise, since the true barrier may lie a little further.
+BEYOND = 8.0
+
+
+@record
+class Levels:
+    """What a batch of optima leaves in each level, under the weights W of the `products`.
+
+    `scores` (batch × effects) is Z′W times the conditional residuals, so that the modes are Σ times it.
+    `fixed` (effects × columns) is Z′WX, for an X that is orthonormal under W.
+    If σ² is estimated and Σ is relative to it, σ² is `residual_sum` (batch) over `degrees`.
+    """
+
+    pattern: Pattern
+    products: CrossProducts
+    scores: Floats
+    fixed: Floats
+    residual_sum: Floats | None = None
+    degrees: float = 1.0
+
+    @cached_property
+    def grams(self) -> list[Floats]:
+        return level_grams(self.pattern, self.products)
+
+    def other_variances(self, charts: Charts) -> Iterator[tuple[Indices, Indices, Floats]]:
+        """Variances that may lie near other modes, each with its member and its principal axis of Σ."""
+        pattern = self.pattern
+        scores = pattern.by_level(pattern.by_stage(self.scores[..., None]))
+        fixed = pattern.by_level(pattern.by_stage(self.fixed[None]))
+        for index, (_, slots) in enumerate(pattern.plan.slots):
+            axes = charts.axes[:, slots.columns, slots.columns].mT  # batch × axes × width
+            variances = charts.sds[:, slots.columns, None] ** 2  # batch × axes × 1
+            squares = (axes[..., None] * axes[:, :, None]).reshape(len(axes), slots.width, -1)
+            grams = self.grams[index]
+            sizes = squares @ grams.reshape(*grams.shape[:2], -1).mT  # batch × axes × levels
+            largest = sizes.max(axis=-1, keepdims=True)
+            is_used = sizes > largest * _SIZES[-1]
+            if not (is_used & (ALIKE * sizes < largest)).any():
+                continue
+            own_scores = axes @ scores[index][..., 0].mT
+            modes = variances * own_scores
+            sums = own_scores + sizes * modes
+            # With no variance on this axis, the fixed effects would take up part of its modes.
+            taken, taken_sums = _fixed_share(modes, axes, fixed[index][0])
+            total = None
+            if self.residual_sum is not None:
+                total = self.residual_sum[:, None] + np.vecdot(modes, sums) - np.vecdot(taken, taken)
+            sizes = np.where(is_used, sizes, np.inf)
+            excess = _excess(sizes, largest, (sums - taken_sums) ** 2 / sizes, total, self.degrees)
+            members, axis, others = _beyond_rises(excess, _VARIANCES / largest, variances)
+            yield members, slots.columns.start + axis, others
+
+
+def level_grams(pattern: Pattern, products: CrossProducts) -> list[Floats]:
+    """Each level's Zⱼ′WZⱼ, for each of `Plan.slots` (batch × levels × width × width)."""
+    grams = []
+    for stage, slots in pattern.plan.slots:
+        own = products.panels[stage][..., slots.rows, slots.rows]
+        pairs = own.reshape(*own.shape[:2], slots.count, slots.width, slots.count, slots.width)
+        grams.append(np.einsum("bnlilj->bnlij", pairs).reshape(len(own), -1, slots.width, slots.width))
+    return grams
+
+
+def effective_counts(pattern: Pattern, grams: Sequence[Floats]) -> Floats:
+    """Kish's count for each column of Σ: fewer than its levels if some of them dominate."""
+    counts = np.empty(pattern.width)
+    for (_, slots), own in zip(pattern.plan.slots, grams, strict=True):
+        sizes = own[0].diagonal(0, -2, -1).T  # width × levels
+        squares = np.vecdot(sizes, sizes)
+        # A column of zeros, as for a time that no row has, gives no reason for doubt.
+        counts[slots.columns] = np.divide(
+            sizes.sum(axis=1) ** 2, squares, out=pattern.levels[slots.columns].copy(), where=squares > 0
+        )
+    return counts
+
+
+def _beyond_rises(excess: Floats, grid: Floats, present: Floats) -> tuple[Indices, Indices, Floats]:
+    """A variance past each rise of R, on the side away from the `present` one, with its member and axis."""
+    least = np.minimum.accumulate(excess, axis=-1)
+    is_rising = (excess > LEAST_RISE * least) & (excess > 1 / NEAR) & (least < NEAR)
+    is_rising &= np.diff(excess, prepend=np.inf) > 0
+    change = np.diff(is_rising.astype(int), prepend=0)
+    beyond = grid * BEYOND**-change
+    members, axes, points = np.nonzero(change * (present - beyond) > 0)
+    return members, axes, beyond[members, axes, points]
+
+
+def _fixed_share(modes: Floats, axes: Floats, fixed: Floats) -> tuple[Floats, Floats]:
+    """The regression on X of each axis's part of the response: its coefficients, and its sums by level.
+
+    `modes` is batch × axes × levels, and `fixed` is levels × width × columns.
+    """
+    flat = fixed.reshape(len(fixed), -1)
+    by_column = (modes @ flat).reshape(*axes.shape, -1)
+    coefficients = (axes[:, :, None] @ by_column)[:, :, 0]  # batch × axes × columns
+    spread = (axes[..., None] * coefficients[:, :, None]).reshape(*axes.shape[:2], -1)
+    return coefficients, spread @ flat.T
+
+
+def _excess(sizes: Floats, largest: Floats, between: Floats, total: Floats | None, degrees: float) -> Floats:
+    """R at each variance of the grid (batch × axes × variances).
+
+    `between` is each level's sⱼ²/nⱼ, and `total` the sum of squares with no variance, if σ² is estimated.
+    """
+    curves = np.arange(largest.size).reshape(largest.shape)
+    classes = np.log2(largest / sizes, out=np.zeros(sizes.shape), where=sizes < np.inf).astype(int)
+    keys = (curves * CLASSES + classes.clip(0, CLASSES - 1)).ravel()
+
+    def pooled(values: Floats) -> Floats:
+        return np.bincount(keys, values.ravel(), curves.size * CLASSES).reshape(*sizes.shape[:2], CLASSES)
+
+    squares = pooled(between)
+    excess = (squares * _SIZES) @ _SHRINKAGE**2 / ((pooled(sizes < np.inf) * _SIZES) @ _SHRINKAGE)
+    if total is None:
+        return excess
+    within = np.maximum(total - squares.sum(axis=-1), 0)
+    return excess * degrees / (within[..., None] + squares @ _SHRINKAGE)
