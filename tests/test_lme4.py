@@ -117,6 +117,11 @@ def test_f_tests(name):
     for kind, rows in stored["anova"].items():
         ours = fit.anova(ddf="kenward-roger") if kind == "kenward_roger" else fit.anova(type=int(kind))
         theirs = table(rows, ours.index)[["NumDF", "DenDF", "F value", "Pr(>F)"]]
+        if kind in ("1", "2"):
+            # lmerTest can give one hypothesis other df under each type. Ours are always those of its type 3.
+            third = table(stored["anova"]["3"], ours.index)[theirs.columns]
+            same = np.isclose(theirs["F value"], third["F value"], rtol=1e-8)
+            theirs.loc[same] = third.loc[same].to_numpy()
         if name == "nested-fixed" and kind != "1":
             # lmerTest does not see that the a:b of a/b contains a, and so tests a at the first level of b alone.
             assert theirs["F value"]["a"] == pytest.approx(fit.wald_test_terms().table.statistic["a"], rel=1e-2)

@@ -119,7 +119,7 @@ class Design:
         """With these fixed terms, coded anew. Their variables must be among the model's."""
         terms = fixed_terms(terms, self.recipe.has_thresholds)
         design = self._with_coding(terms, choose_coding(terms, self.values), self.values)
-        return replace(design, source=replace(self.source, formula=str(design.recipe.formula)))
+        return replace(design, source=replace(self.source, formula=design.recipe.text))
 
     def with_columns(self, matrix: Floats, names: Sequence[str]) -> "Design":
         """With a fixed part of bare columns (rows, columns). It can be fitted, but cannot code new rows."""
@@ -132,14 +132,21 @@ class Design:
         return replace(design, source=replace(self.source, is_outdated=True))
 
     def _with_coding(self, terms: tuple[Term, ...], coding: Coding, values: dict[str, Values]) -> "Design":
-        recipe = replace(self.recipe, formula=replace(self.recipe.formula, fixed=terms))
+        formula = replace(self.recipe.formula, fixed=terms)
+        recipe = replace(self.recipe, formula=formula, text=str(formula))
         recipe, fixed, basis = fixed_columns(with_whole_fixed(recipe, coding), values, len(self), self.root_weights)
         return replace(self, recipe=recipe, values=values, fixed=fixed, basis=basis)
 
     def with_parts(self, parts: Sequence[tuple[RandomPart, PartRows]]) -> "Design":
         """With these random terms, each given with its rows."""
-        recipe = replace(self.recipe, parts=tuple(part for part, _ in parts))
-        return replace(self, recipe=recipe, parts=tuple(rows for _, rows in parts))
+        new = tuple(part for part, _ in parts)
+        written = tuple(part.term for part in new if part.origin == "bar" and part.term is not None)
+        recipe = replace(self.recipe, formula=replace(self.recipe.formula, random=written), parts=new)
+        source = self.source
+        if [(part.term, part.names) for part in new] != [(part.term, part.names) for part in self.recipe.parts]:
+            source = replace(source, is_outdated=True)
+            recipe = replace(recipe, text=str(recipe.formula))
+        return replace(self, source=source, recipe=recipe, parts=tuple(rows for _, rows in parts))
 
     def with_response(self, values: Floats) -> "Design":
         """With a simulated response (rows,), in the form that `response` has."""

@@ -16,6 +16,7 @@ from ..formula import (
     parse_terms,
     quote,
     term_name,
+    variable_name,
     variables_of,
 )
 from ..support import limits
@@ -24,9 +25,10 @@ from ..support.errors import CrossedError, FormulaError, collected_notes, issue
 from ..support.record import record
 from ..support.threads import limited_threads
 from .assembly import Design, assemble, fixed_terms
-from .coding import choose_coding, column_counts
+from .coding import choose_coding, column_counts, evaluated_variables
 from .columns import whole_submodel, with_whole_fixed
 from .components import component_part
+from .contrasts import check_argument, with_contrast
 from .expressions.variables import learn
 from .observations import Observations
 from .parts import Request, check_levels, choose_part, component_requests, grouped_column, groupings_of
@@ -37,6 +39,7 @@ from .rows import Rows, evaluate_rows
 from .source import Component, Source
 from .tables.labels import Labels
 from .tables.values import Values
+from .times import time_factor, with_gaps
 
 __all__ = ["Design", "build_design", "build_quietly"]
 
@@ -59,7 +62,7 @@ class _Formulas:
         """All but the response."""
         terms = [*self.main.fixed, self.main.offsets]
         for request in self.requests:
-            terms += [*request.term.terms, request.term.group]
+            terms += [tuple(evaluated_variables(request.term.terms)), request.term.group]
         for listed in (*self.components.values(), *self.submodel_terms.values()):
             terms += listed
         terms += self.submodel_offsets.values()
@@ -102,7 +105,7 @@ def evaluate(source: Source, beside: Term | None = None) -> tuple[Source, Recipe
     wanted: list[Request | tuple[str, Component]] = [*formulas.requests]
     if source.groups:
         wanted += component_requests(source, formulas.components, rows)
-    values = _predictors(formulas, [item for item in wanted if isinstance(item, Request)], rows)
+    values = _predictors(source, formulas, [item for item in wanted if isinstance(item, Request)], rows)
     parts, codes, entries = _random_parts(source, wanted, rows, values)
     residual, residual_rows = read_residual(formulas.residual, rows) if formulas.residual else (None, None)
 
@@ -127,6 +130,7 @@ def evaluate(source: Source, beside: Term | None = None) -> tuple[Source, Recipe
             for name, terms in formulas.submodel_terms.items()
         },
         residual=residual,
+        text=source.formula,
     )
     coding = choose_coding(fixed_terms(formulas.main.fixed, recipe.has_thresholds), values)
     observed = Observations(
@@ -223,12 +227,18 @@ def _summed_offsets(texts: Sequence[str], rows: Rows) -> Floats | None:
     return np.sum([rows.numbers(text, "An offset") for text in texts], axis=0) if texts else None
 
 
-def _predictors(formulas: _Formulas, requests: Sequence[Request], rows: Rows) -> dict[str, Values]:
+def _predictors(source: Source, formulas: _Formulas, requests: Sequence[Request], rows: Rows) -> dict[str, Values]:
     """The values of every variable that is coded into columns, once it is known that those will fit in memory."""
     sized = [("The fixed part", formulas.main.fixed, limits.FIXED_COLUMNS)]
     sized += [("A random term", request.term.terms, limits.RANDOM_COLUMNS) for request in requests]
     sized += [(f"The {name} formula", terms, limits.FIXED_COLUMNS) for name, terms in formulas.submodel_terms.items()]
-    values = {text: rows.predictor(text) for text in variables_of(term for _, terms, _ in sized for term in terms)}
+    all_terms = [term for _, terms, _ in sized for term in terms]
+    values = _with_contrasts({text: rows.predictor(text) for text in evaluated_variables(all_terms)}, source, rows)
+    for request in requests:
+        name = time_factor(request.term, values)
+        # A factor that is used as nothing but a time can be predicted at a level that has no rows.
+        if name is not None and sum(name in evaluated_variables([term]) for term in all_terms) == 1:
+            values[name] = with_gaps(name, values[name], rows)  # type: ignore[arg-type]
     for subject, terms, limit in sized:
         counts = column_counts(terms, values)
         if not counts:
@@ -238,6 +248,23 @@ def _predictors(formulas: _Formulas, requests: Sequence[Request], rows: Rows) ->
         limits.require_at_most(total, limit, subject, "or more columns", f"{widest} Is it meant as a grouping factor?")
         limits.require_memory(4.0 * len(rows.fitted) * total, f"{subject} has {total:,} columns; {widest}")
     return values
+
+
+def _with_contrasts(values: dict[str, Values], source: Source, rows: Rows) -> dict[str, Values]:
+    """The argument `contrasts` knows `factor(dose)` by that name, and also as `dose`."""
+    coded = dict(values)
+    factors = set()
+    numbers = set()
+    for text, found in values.items():
+        columns = rows.variables[text].expression.columns
+        names = [variable_name(text), *(columns if len(columns) == 1 else ())]
+        if isinstance(found, Labels):
+            coded[text] = with_contrast(found, names, source.contrasts, rows.scope.patsy_meanings)
+            factors.update(names)
+        else:
+            numbers.add(variable_name(text))
+    check_argument(source.contrasts, factors, numbers, source.table)
+    return coded
 
 
 def _random_parts(
@@ -251,7 +278,7 @@ def _random_parts(
     for item in wanted:
         if isinstance(item, Request):
             grouping, _ = groupings[frozenset(item.term.group)]
-            part = choose_part(item, grouping, values)
+            part = choose_part(item, grouping, values, rows)
             if part.origin == "re" and source.re_names:
                 part = replace(part, names=source.re_names)
         else:

@@ -1,41 +1,42 @@
-"""Terms to columns. patsy chooses the contrasts, names and order, so they are those of `smf.mixedlm`."""
+"""Terms to columns, with the contrasts, names and order that patsy gives them in `smf.mixedlm`."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import product
 from math import prod
-from typing import Any, NamedTuple
 
 import numpy as np
-import patsy
 
-from ..formula import Term, variable_name, variables_of
+from ..formula import Term, read_contrasts, variable_name, variables_of
 from ..support.arrays import Floats, Indices
 from ..support.errors import FormulaError
 from ..support.record import record
+from . import schemes
+from .contrasts import factor_columns, level_names
+from .margins import Layout, lay_out
 from .tables.labels import Labels
 from .tables.values import Values
-
-MOST_LEVELS_KEPT = 100
 
 
 @record
 class Block:
-    """Part of a term: the product of its `variables`, with a matrix of `contrasts` (levels × columns) for factors."""
+    """Part of a term: the product of its `variables`, with a matrix of `contrasts` (levels, columns) for factors.
+
+    In a random term, the columns of the `exchangeable` factors share a variance.
+    """
 
     term: Term
     variables: Term
     contrasts: tuple[Floats | None, ...]
     widths: tuple[int, ...]
+    exchangeable: frozenset[str] = frozenset()
 
     @property
     def width(self) -> int:
         return prod(self.widths)
 
     def combinations(self) -> Iterator[tuple[int, ...]]:
-        """For each of the block's columns, the column that each variable contributes."""
+        """For each of the block's columns, the column that each variable contributes. The first varies fastest."""
         return (combination[::-1] for combination in product(*map(range, self.widths[::-1])))
 
 
@@ -46,7 +47,7 @@ class Coding:
 
     @property
     def variables(self) -> list[str]:
-        return variables_of(block.term for block in self.blocks)
+        return evaluated_variables([block.term for block in self.blocks])
 
     @cached_property
     def term_of_column(self) -> list[Term]:
@@ -56,10 +57,12 @@ class Coding:
         return [self.term_of_column[column] for column in columns]
 
     def matrix(self, values: Mapping[str, Values], rows: int) -> Floats:
-        """A missing value, or a code under 0, gives NaN."""
-        columns, start = np.empty((len(self.names), rows)), 0
+        """Rows by columns. A missing value, or a code under 0, gives NaN."""
+        columns = np.empty((len(self.names), rows))
+        start = 0
         for block in self.blocks:
-            factors = [_columns(values[v], c) for v, c in zip(block.variables, block.contrasts, strict=True)]
+            pairs = zip(block.variables, block.contrasts, strict=True)
+            factors = [_columns(values[name], contrast) for name, contrast in pairs]  # each (columns, rows)
             *others, last = factors or [np.ones((1, 1))]
             earlier = others[0] if others else np.ones((1, 1))
             for other in others[1:]:
@@ -71,119 +74,111 @@ class Coding:
 
     def centred_shares(self, values: Mapping[str, Values]) -> Floats:
         """How much shorter each column would be if its numeric variables were centred."""
-        numeric = {name: v for name in self.variables if not isinstance(v := values[name], Labels)}
-        shares = {name: v.std(axis=0) / (np.sqrt((v**2).mean(axis=0)) + 1e-300) for name, v in numeric.items()}
-        return np.array(
-            [
-                prod(
-                    shares[name][column]
-                    for name, column in zip(block.variables, columns, strict=True)
-                    if name in shares
-                )
-                for block in self.blocks
-                for columns in block.combinations()
-            ]
-        )
+        shares = {}
+        for name in self.variables:
+            numbers = values[name]
+            if not isinstance(numbers, Labels):
+                shares[name] = numbers.std(axis=0) / (np.sqrt((numbers**2).mean(axis=0)) + 1e-300)
+        products = []
+        for block in self.blocks:
+            for columns in block.combinations():
+                pairs = zip(block.variables, columns, strict=True)
+                products.append(prod(shares[name][column] for name, column in pairs if name in shares))
+        return np.array(products)
 
 
 def _columns(values: Values, contrast: Floats | None) -> Floats:
     if not isinstance(values, Labels):
         return values.T
     assert contrast is not None
-    return np.column_stack([contrast.T, np.full((contrast.shape[1], 2), np.nan)]).take(values.codes, axis=1)
+    for_negative_codes = np.full((contrast.shape[1], 2), np.nan)
+    return np.column_stack([contrast.T, for_negative_codes]).take(values.codes, axis=1)
 
 
-@dataclass(frozen=True)
-class PatsyFactor:
-    """A variable as patsy's protocol wants it."""
-
-    text: str
-    evaluate: Callable[[Any], Any] = field(compare=False)
-    origin = None
-
-    def name(self) -> str:
-        return variable_name(self.text)
-
-    def memorize_passes_needed(self, state: Any, environment: Any) -> int:
-        return 0
-
-    def eval(self, state: Any, data: Any) -> Any:
-        return self.evaluate(data)
+def evaluated_variables(terms: Sequence[Term]) -> list[str]:
+    """The variables whose values these terms need, which for `contrasts(f)` is `f`."""
+    return list(dict.fromkeys(read_contrasts(name).variable for name in variables_of(terms)))
 
 
 def column_counts(terms: Sequence[Term], values: Mapping[str, Values]) -> list[int]:
     """At least how many columns each term has, found without building any contrast."""
-    widths = {name: len(v.levels) - 1 if isinstance(v, Labels) else v.shape[1] for name, v in values.items()}
-    return [prod(widths[name] for name in term) for term in terms]
+
+    def width(name: str) -> int:
+        call = read_contrasts(name)
+        found = values[call.variable]
+        if call.column is not None:
+            return 1
+        return len(found.levels) - 1 if isinstance(found, Labels) else found.shape[1]
+
+    return [prod(map(width, term)) for term in terms]
 
 
-class _Kind(NamedTuple):
-    """All that patsy may see of a variable, since it would loop over the rows. `spelling` tells 1 from 1.0 and True."""
-
-    name: str
-    width: int
-    levels: tuple[Any, ...] | None = None
-    spelling: str = ""
-    contrast: Any = None
-
-    def sample(self, _: object) -> Any:
-        return np.ones((1, self.width)) if self.levels is None else patsy.builtins.C([], self.contrast, self.levels)
-
-
-def choose_coding(terms: Sequence[Term], values: Mapping[str, Values]) -> Coding:
-    kinds = []
-    for name in variables_of(terms):
-        if isinstance(found := values[name], Labels):
-            levels = tuple(found.levels.tolist())
-            kinds.append(_Kind(name, len(levels), levels, repr(levels), found.contrast))
-        else:
-            kinds.append(_Kind(name, found.shape[1]))
-    # Asking patsy adds a tenth to a small fit, which a loop over responses would pay each time.
-    keepable = all(kind.contrast is None and kind.width <= MOST_LEVELS_KEPT for kind in kinds)
-    return (_ask_patsy if keepable else _ask_patsy.__wrapped__)(tuple(terms), tuple(kinds))
+def choose_coding(terms: Sequence[Term], values: Mapping[str, Values], double_bar: bool = False) -> Coding:
+    """With `double_bar`, as in `(terms || group)`: no level of a factor without a given coding is singled out."""
+    factors = {name for name, found in values.items() if isinstance(found, Labels)}
+    coder = _Coder(values, double_bar, () in terms, {})
+    blocks = []
+    names: list[str] = []
+    for layout in lay_out(terms, factors):
+        block, block_names = coder.block(layout)
+        blocks.append(block)
+        names += block_names
+    return Coding(tuple(blocks), tuple(names))
 
 
-@lru_cache(maxsize=64)
-def _ask_patsy(terms: tuple[Term, ...], kinds: tuple[_Kind, ...]) -> Coding:
-    factors = {kind.name: PatsyFactor(kind.name, kind.sample) for kind in kinds}
-    described = [patsy.Term([factors[name] for name in term]) for term in terms]
-    try:
-        (info,) = patsy.design_matrix_builders([described], lambda: [{}], patsy.EvalEnvironment([{}]))
-    except (patsy.PatsyError, ValueError, AttributeError, TypeError, IndexError) as error:
-        raise FormulaError(f"A contrast does not suit the levels that the fitted rows have: {error}") from error
-    return Coding(tuple(_blocks(info)), tuple(info.column_names))
+@record
+class _Coder:
+    values: Mapping[str, Values]
+    double_bar: bool
+    has_intercept: bool
+    # Each factor's columns, by its name and whether it is coded in full.
+    known: dict[tuple[str, bool], schemes.Columns]
 
-
-def _blocks(info: patsy.DesignInfo) -> Iterator[Block]:
-    for term, subterms in info.term_codings.items():
-        for subterm in subterms:
-            coded = [subterm.contrast_matrices.get(factor) for factor in subterm.factors]
-            contrasts = tuple(contrast and contrast.matrix for contrast in coded)
-            widths = tuple(
-                info.factor_infos[factor].num_columns if contrast is None else contrast.shape[1]
-                for factor, contrast in zip(subterm.factors, contrasts, strict=True)
-            )
-            yield Block(tuple(f.text for f in term.factors), tuple(f.text for f in subterm.factors), contrasts, widths)
-
-
-def design_info(
-    coding: Coding, kept: Indices, levels: Mapping[str, Any], evaluate: Callable[[str, Any], Any]
-) -> patsy.DesignInfo:
-    """The coding as the object that statsmodels keeps in `data.model_spec`. With columns dropped, just their names."""
-    if len(kept) < len(coding.names):
-        return patsy.DesignInfo([coding.names[column] for column in kept])
-    factors = {name: PatsyFactor(name, lambda data, name=name: evaluate(name, data)) for name in coding.variables}  # type: ignore[misc]
-    infos, codings = {}, OrderedDict[Any, list[Any]]()
-    for block in coding.blocks:
-        matrices = {}
-        for name, contrast, width in zip(block.variables, block.contrasts, block.widths, strict=True):
-            if contrast is None:
-                infos[factors[name]] = patsy.FactorInfo(factors[name], "numerical", {}, num_columns=width)
+    def block(self, layout: Layout) -> tuple[Block, list[str]]:
+        variables = []
+        contrasts: list[Floats | None] = []
+        labels = []
+        exchangeable = set()
+        for text in layout.variables:
+            name = read_contrasts(text).variable
+            found = self.values[name]
+            if isinstance(found, Labels) or text != name:
+                matrix, suffixes = self.factor(text, text in layout.in_full)
+                contrasts.append(matrix)
+                if self.double_bar and self.is_symmetric(text):
+                    exchangeable.add(name)
             else:
-                infos[factors[name]] = patsy.FactorInfo(
-                    factors[name], "categorical", {}, categories=levels[name].tolist()
-                )
-                matrices[factors[name]] = patsy.ContrastMatrix(contrast, [f"[{column}]" for column in range(width)])
-        subterm = patsy.SubtermInfo([factors[name] for name in block.variables], matrices, block.width)
-        codings.setdefault(patsy.Term([factors[name] for name in block.term]), []).append(subterm)
-    return patsy.DesignInfo(list(coding.names), infos, codings)
+                suffixes = [f"[{column}]" for column in range(found.shape[1])] if found.shape[1] > 1 else [""]
+                contrasts.append(None)
+            variables.append(name)
+            labels.append([variable_name(name) + suffix for suffix in suffixes])
+        widths = tuple(map(len, labels))
+        block = Block(layout.term, tuple(variables), tuple(contrasts), widths, frozenset(exchangeable))
+        # The first variable's columns vary fastest.
+        return block, [":".join(parts[::-1]) or "Intercept" for parts in product(*labels[::-1])]
+
+    def is_symmetric(self, text: str) -> bool:
+        """Whether a factor's contrasts are the centred orthonormal ones, which treat all its levels alike."""
+        name = read_contrasts(text).variable
+        is_given = getattr(self.values[name], "contrast", None) is not None
+        return not is_given and (text != name or (self.double_bar and self.has_intercept))
+
+    def factor(self, text: str, in_full: bool) -> schemes.Columns:
+        if (text, in_full) not in self.known:
+            self.known[text, in_full] = self._factor(text, in_full)
+        return self.known[text, in_full]
+
+    def _factor(self, text: str, in_full: bool) -> schemes.Columns:
+        name, column = read_contrasts(text)
+        labels = self.values[name]
+        if not isinstance(labels, Labels):
+            raise FormulaError(f"{text} needs a factor, but {name} is numeric. Write contrasts(factor({name})).")
+        if self.is_symmetric(text) and not in_full:
+            columns = schemes.orthonormal(level_names(labels.levels))
+        else:
+            columns = factor_columns(variable_name(name), labels, in_full)
+        if column is None:
+            return columns
+        if not 1 <= column <= len(columns.suffixes):
+            raise FormulaError(f"{text} is out of range: {name} has the contrasts 1 to {len(columns.suffixes)}.")
+        return schemes.Columns(columns.matrix[:, [column - 1]], [columns.suffixes[column - 1]])

@@ -13,7 +13,8 @@ from ..support.arrays import Floats, Indices
 from ..support.errors import DataError
 from .coding import Block, choose_coding
 from .expressions.reading import Expression
-from .expressions.variables import Scope, learn
+from .expressions.scope import Scope
+from .expressions.variables import Variable, learn
 from .recipe import Grouping, RandomPart
 from .source import Component
 from .tables.labels import Labels, combine
@@ -100,7 +101,7 @@ def from_blocks(name: str, blocks: Sequence[Floats], names: Sequence[Sequence[st
     """From one matrix for each group, as a `VCSpec` holds them."""
     if [block.shape[0] for block in blocks] != np.bincount(groups.codes).tolist():
         raise DataError(f"The variance component {name!r} needs one matrix for each group, with that group's rows.")
-    by_group = sparse.block_diag(blocks, format="csr", dtype=float)
+    by_group = sparse.block_diag([sparse.coo_array(block) for block in blocks], format="csr", dtype=float)
     matrix = sparse.csr_array(by_group)[np.argsort(np.argsort(groups.codes, kind="stable"))]
     owners = groups.levels.repeat([block.shape[1] for block in blocks])
     return Component(matrix, owners, pd.Index([str(label) for labels in names for label in labels]))
@@ -133,16 +134,31 @@ def component_part(name: str, component: Component, groups: Labels) -> tuple[Ran
     return RandomPart(grouping, names, "us", False, None, None, np.arange(1), "vc", name), codes, values
 
 
+def _names_levels(expression: Expression) -> bool:
+    """Whether it gives numbers to a factor's levels, which it must do alike in groups that lack some of them."""
+    return any(name in ("dummy", "coded") for name, _ in expression.names)
+
+
+def differs_by_group(variable: Variable) -> bool:
+    """Whether statsmodels, which evaluates a component within each group, would give a variable other values."""
+    return bool(variable.state or not variable.row_wise) and not _names_levels(variable.expression)
+
+
 def coded_by_group(
     terms: Sequence[Term], expressions: Mapping[str, Expression], table: Table, scope: Scope, groups: Labels
 ) -> tuple[list[Floats], list[list[str]]]:
     """Each group's matrix and column names, from evaluating the formula on that group alone, as statsmodels does."""
     used = {name: expressions[name] for term in terms for name in term}
-    blocks, names = [], []
+    overall = {name: learn(used[name], table, scope, None)[1] for name in used if _names_levels(used[name])}
+    blocks = []
+    names = []
     for rows in groups.rows_by_level():
         columns = {column: table[column][rows] for expression in used.values() for column in expression.columns}
         own = Table(pd.DataFrame(index=rows), columns)
-        values = {name: as_predictor(name, learn(expression, own, scope, None)[1]) for name, expression in used.items()}
+        values = {}
+        for name, expression in used.items():
+            found = overall[name][rows] if name in overall else learn(expression, own, scope, None)[1]
+            values[name] = as_predictor(name, found)
         coding = choose_coding(terms, values)
         blocks.append(coding.matrix(values, len(rows)))
         names.append(list(coding.names))

@@ -1,100 +1,123 @@
-"""The source of one model from another's: with some of its random effects, or with a changed formula or data."""
+"""The source of one model from another's: with other random terms, or with a changed formula or data."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from ..formula import INTERCEPT, Formula, RandomTerm, Term, parse
+from ..formula import INTERCEPT, Formula, RandomTerm, Term, parse, variables_of
 from ..support.errors import CrossedError
-from ..support.record import record
-from .build import Design
+from .assembly import Design
+from .centring import has_free_origin
+from .margins import Layout, lay_out
 from .recipe import RandomPart, Recipe
 from .source import Source
+from .variances import Effect, spelled_out
+
+# A random term as it is written, or the name of a variance component that no bar term equals.
+Written = RandomTerm | str
 
 
-@record
-class Piece:
-    """Some `columns` of a random term, in their order, as a term with a `structure` of its own."""
-
-    part: RandomPart
-    columns: tuple[int, ...]
-    structure: str
-
-    def order(self, column: int) -> int:
-        """0 for an intercept, 1 for a main effect, 2 for a two-way interaction, and so on."""
-        return len(self.part.owners[column]) if self.part.coding else 1
-
-    def term(self, recipe: Recipe) -> RandomTerm | None:
-        part = self.part
-        if part.term is None or part.coding is None:
-            return None
-        terms, owners = part.term.terms, part.coding.term_of_column
-        if len(self.columns) < len(part.coding.names):
-            chosen = part.kept[list(self.columns)].tolist()
-            terms = tuple(dict.fromkeys(owners[column] for column in chosen))
-            whole = [column for column, owner in enumerate(owners) if owner in terms] == chosen
-            # Leaving out a term that a factor's term builds on would change that factor's coding.
-            recoded = any(
-                set(gone) < set(term) and set(term) & set(recipe.levels)
-                for term in terms
-                for gone in set(owners) - set(terms)
-            )
-            if recoded or not whole:
-                spelled = _column_terms(part, recipe)
-                terms = tuple(spelled[column] for column in chosen)
-        single = len(self.columns) == 1
-        return RandomTerm(terms, part.term.group, "us" if single else self.structure, part.homogeneous and not single)
+def as_written(part: RandomPart, recipe: Recipe) -> Written:
+    """The term as it was fitted, without any effect whose columns the data left out."""
+    if part.term is None:
+        return part.component
+    if part.structure == "diag" and part.term.structure != "diag":  # `free` has removed its correlations.
+        return replace(part.term, structure="diag")
+    return replace(part.term, terms=_terms_with_columns(part, recipe))
 
 
-def _column_terms(part: RandomPart, recipe: Recipe) -> list[Term]:
-    """Each of a term's columns as a product of numeric variables."""
+def _terms_with_columns(part: RandomPart, recipe: Recipe) -> tuple[Term, ...]:
+    assert part.term is not None
+    # Without one of its terms, the factors in the others could be coded otherwise.
+    has_factors = any(name in recipe.levels for name in variables_of(part.term.terms))
+    return tuple(term for term in part.term.terms if has_factors or term in part.owners)
+
+
+def without_correlations(part: RandomPart, recipe: Recipe) -> RandomTerm:
+    """A freely correlated term becomes one that does not depend on reference levels or origins."""
+    assert part.term is not None
+    if part.structure != "us":
+        return replace(part.term, structure="diag")
+    terms = _terms_with_columns(part, recipe)
+    if INTERCEPT not in terms:
+        # Only beside an intercept does || centre a factor by itself.
+        terms = tuple(_with_named_contrasts(layout, recipe) for layout in lay_out(terms, recipe.levels))
+    return RandomTerm(_renamed(terms, part.centred), part.term.group, "diag", double_bar=True)
+
+
+def _with_named_contrasts(layout: Layout, recipe: Recipe) -> Term:
+    by_contrasts = {name for name in layout.variables if name in recipe.levels} - layout.in_full
+    return tuple(f"contrasts({name})" if name in by_contrasts else name for name in layout.variables)
+
+
+def _renamed(terms: Sequence[Term], spellings: Mapping[str, str]) -> tuple[Term, ...]:
+    return tuple(tuple(spellings.get(name, name) for name in term) for term in terms)
+
+
+def with_effects(part: RandomPart, recipe: Recipe, effects: Sequence[Effect]) -> list[Written]:
+    """Some of an uncorrelated term's effects, with the same columns and variances, in as few terms as can be."""
+    if part.term is None or not effects:
+        return [part.component] if effects else []
     assert part.coding is not None
-    terms = []
-    for block in part.coding.blocks:
-        for columns in block.combinations():
-            term = []
-            for name, contrast, width, column in zip(
-                block.variables, block.contrasts, block.widths, columns, strict=True
-            ):
-                if contrast is None:
-                    term.append(name if width == 1 else f"column({name}, {column})")
-                    continue
-                codes = {
-                    str(recipe.levels[name][row]): float(contrast[row, column])
-                    for row in np.flatnonzero(contrast[:, column])
-                }
-                term.append(
-                    f"dummy({name}, {next(iter(codes))!r})"
-                    if list(codes.values()) == [1]
-                    else f"coded({name}, {codes})"
-                )
-            terms.append(tuple(term) or INTERCEPT)
-    return terms
+    plain = _plain_terms(part, recipe, effects, is_correlated=False)
+    together: list[Term] = []
+    apart: list[Written] = []
+    for effect in effects:
+        spelled = [effect.owner] if effect.owner in plain else spelled_out(part.coding, effect.columns, recipe.levels)
+        has_bare_factor = any(name in recipe.levels for name in variables_of(spelled))
+        if effect.owner not in plain and (has_bare_factor or len(spelled) > 1):
+            apart.append(RandomTerm(tuple(spelled), part.term.group, "diag", homogeneous=True))
+        else:
+            together += spelled
+    if not together:
+        return apart
+    term = replace(part.term, terms=tuple(dict.fromkeys(together)), structure="diag")
+    if len(effects) == 1 and len(effects[0].columns) == 1:
+        term = RandomTerm(term.terms, term.group)
+    return [term, *apart]
 
 
-def pieces_of(recipe: Recipe) -> list[Piece]:
-    return [Piece(part, tuple(range(len(part.names))), part.structure) for part in recipe.parts]
+def correlated(part: RandomPart, recipe: Recipe, effects: Sequence[Effect], origin: RandomPart) -> RandomTerm:
+    """Some of an uncorrelated term's effects, correlated as they were in the `origin` that the term came from."""
+    assert part.term is not None and part.coding is not None
+    plain = _plain_terms(part, recipe, effects, is_correlated=True)
+    listed: list[Term] = []
+    for effect in effects:
+        listed += [effect.owner] if effect.owner in plain else spelled_out(part.coding, effect.columns, recipe.levels)
+    terms = tuple(dict.fromkeys(listed))
+    # Where centring no longer changes the model, the covariate gets its own name back.
+    names = {new: old for old, new in origin.centred.items() if has_free_origin(new, terms, recipe.levels)}
+    return RandomTerm(_renamed(terms, names), part.term.group, origin.structure, origin.homogeneous)
 
 
-def formula_with(recipe: Recipe, pieces: Sequence[Piece]) -> Formula:
-    terms = {term.identity: term for piece in pieces if (term := piece.term(recipe))}
-    return replace(recipe.formula, random=tuple(terms.values()))
+def _plain_terms(part: RandomPart, recipe: Recipe, effects: Sequence[Effect], is_correlated: bool) -> list[Term]:
+    """The terms that can stay as they are written: all their columns are wanted, and would be coded as before."""
+    assert part.term is not None and part.coding is not None
+    wanted = {column for effect in effects for column in effect.columns}
+    partial = {owner for column, owner in enumerate(part.coding.term_of_column) if column not in wanted}
+    plain = [term for term in part.term.terms if term not in partial]
+    if INTERCEPT in partial and not is_correlated:
+        # Without the intercept, || would not share a factor's variances.
+        sharing = {block.term for block in part.coding.blocks if block.exchangeable & set(block.term)}
+        plain = [term for term in plain if term not in sharing]
+    before = set(lay_out(part.term.terms, recipe.levels))
+    while recoded := {layout.term for layout in lay_out(plain, recipe.levels) if layout not in before}:
+        plain = [term for term in plain if term not in recoded]
+    return plain
 
 
-def in_built_order(recipe: Recipe, pieces: Sequence[Piece]) -> list[Piece]:
-    """The pieces as `source_with` will give them: each distinct bar term, then the other components."""
-    bars = {term.identity: piece for piece in pieces if (term := piece.term(recipe))}
-    return [*bars.values(), *(piece for piece in pieces if piece.part.term is None)]
+def formula_with(recipe: Recipe, terms: Sequence[Written]) -> Formula:
+    distinct = {term.identity: term for term in terms if isinstance(term, RandomTerm)}
+    return replace(recipe.formula, random=tuple(distinct.values()))
 
 
-def source_with(design: Design, pieces: Sequence[Piece]) -> Source:
-    """The model with these random effects, on the same rows. statsmodels' arguments become bar terms where they can."""
-    source, kept = design.source, {piece.part.component for piece in pieces if piece.part.term is None}
+def source_with(design: Design, terms: Sequence[Written]) -> Source:
+    """The model with these random terms, on the same rows. statsmodels' arguments become bar terms where they can."""
+    source = design.source
+    kept = {term for term in terms if isinstance(term, str)}
     return replace(
         source,
-        formula=str(formula_with(design.recipe, pieces)),
+        formula=str(formula_with(design.recipe, terms)),
         groups=source.groups if kept else None,
         re_formula=None,
         re_names=None,

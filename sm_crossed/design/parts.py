@@ -10,15 +10,17 @@ from ..formula import INTERCEPT, STRUCTURE_RULES, RandomTerm, Term, quote, term_
 from ..support import limits
 from ..support.arrays import Floats, Indices, Mask
 from ..support.basis import Basis, orthonormalise
-from ..support.errors import CrossedWarning, DataError, DataWarning, IdentifiabilityWarning, warn
+from ..support.errors import DataError, IdentifiabilityWarning, warn
 from ..support.record import record
 from . import components
-from .coding import Coding, choose_coding
+from .centring import centred_spellings
+from .coding import choose_coding
 from .recipe import Grouping, RandomPart
 from .rows import Rows
 from .source import Component, Source
-from .tables.labels import Labels, combine, examples
+from .tables.labels import combine, examples
 from .tables.values import Values, as_predictor
+from .times import check_occasions, check_order, with_declared_times
 
 
 @record
@@ -59,7 +61,7 @@ def component_requests(
     for name, terms in formulas.items():
         values = {text: as_predictor(rows.variables[text].name, rows.found[text]) for term in terms for text in term}
         outer = (groups_text,) * (len(groups.levels) > 1)
-        by_group = any(rows.variables[text].state or not rows.variables[text].row_wise for text in values)
+        by_group = any(components.differs_by_group(rows.variables[text]) for text in values)
         if (by_group and outer) or not components.has_plain_contrasts(terms, values):
             expressions = {text: rows.variables[text].expression for text in values}
             coded = components.coded_by_group(terms, expressions, rows.fitted_table(), rows.scope, groups)
@@ -95,24 +97,34 @@ def groupings_of(requests: Sequence[Request], rows: Rows) -> dict[frozenset[str]
     return found
 
 
-def choose_part(request: Request, grouping: Grouping, values: Mapping[str, Values]) -> RandomPart:
+def choose_part(request: Request, grouping: Grouping, values: Mapping[str, Values], rows: Rows) -> RandomPart:
     """A random term with all of its columns."""
     term = request.term
     rule = STRUCTURE_RULES[term.structure]
-    coding = choose_coding(term.terms, values)
+    coding = choose_coding(term.terms, values, term.double_bar)
+    if rule.patterned:
+        check_occasions(term, coding, values)
+    if rule.in_time:
+        coding = with_declared_times(term, coding, values, rows)
     width = len(coding.names)
     limits.require_at_most(width, limits.RANDOM_COLUMNS, f"The random term {term}", "columns")
-    if rule.patterned:
-        _check_occasions(term, coding, values)
     # Two variances and one correlation are any 2 × 2 covariance, which can be whitened.
     is_free = width == 2 and rule.patterned and not term.homogeneous
-    if rule.in_time and not is_free:
+    structure = "us" if is_free else term.structure
+    if rule.in_time and width > 2:
         for name in coding.variables:
             check_order(term.structure, name, values[name])
-    structure = "us" if is_free else term.structure
-    kept = np.arange(width)
     return RandomPart(
-        grouping, coding.names, structure, term.homogeneous, term, coding, kept, request.origin, request.component
+        grouping=grouping,
+        names=coding.names,
+        structure=structure,
+        homogeneous=term.homogeneous,
+        term=term,
+        coding=coding,
+        kept=np.arange(width),
+        origin=request.origin,
+        component=request.component,
+        centred=centred_spellings(term.terms, values) if structure == "us" and width > 1 else {},
     )
 
 
@@ -149,34 +161,9 @@ def usable_columns(
     if part.structure == "us" and len(part.names) > 1:
         basis = orthonormalise(columns, root_weights, lambda: coding.centred_shares(values)[part.kept])
         return basis.kept, basis
+    if STRUCTURE_RULES[part.structure].in_time:
+        return np.arange(len(part.names)), None
     return np.flatnonzero(columns.any(axis=0)), None
-
-
-def _check_occasions(term: RandomTerm, coding: Coding, values: Mapping[str, Values]) -> None:
-    has_factor = any(isinstance(values[name], Labels) for name in coding.variables)
-    if len(coding.names) == 1:
-        cause = "has one column, and so no correlation"
-    elif STRUCTURE_RULES[term.structure].in_time and has_factor and INTERCEPT in term.terms:
-        cause = "takes the intercept and each contrast for a point in time"
-    else:
-        return
-    warn(f"{term} {cause}. For an effect at each time, write 0 + factor(time) before the bar.", CrossedWarning)
-
-
-def check_order(structure: str, name: str, values: Values) -> None:
-    """In a structure over time the order of the levels is the model, and text sorts "10" before "2"."""
-    if not isinstance(values, Labels) or values.categorical or values.levels.dtype.kind != "O":
-        return
-    texts = [str(level) for level in values.levels]
-    padded = [re.sub(r"\d+", lambda digits: digits[0].zfill(20), text) for text in texts]
-    for place in range(len(texts) - 1):
-        if padded[place] > padded[place + 1]:
-            warn(
-                f"{structure} takes the levels of {name} in the order {examples(texts)}, which puts {texts[place]!r} "
-                f"before {texts[place + 1]!r}. For another, make the column a Categorical, or use numbers with C().",
-                DataWarning,
-            )
-            return
 
 
 def check_levels(part: RandomPart, rows: int, source: Source) -> None:
@@ -220,7 +207,12 @@ def with_columns(part: RandomPart, rows: PartRows, kept: Mask) -> tuple[RandomPa
 
 
 def intercept_of(part: RandomPart, rows: PartRows) -> tuple[RandomPart, PartRows]:
-    intercept = replace(part, names=("Intercept",), structure="us", homogeneous=False, kept=np.arange(1))
+    """A random intercept on the same factor."""
+    term = part.term and RandomTerm((INTERCEPT,), part.term.group)
+    coding = part.coding and choose_coding((INTERCEPT,), {})
+    intercept = RandomPart(
+        part.grouping, ("Intercept",), "us", False, term, coding, np.arange(1), part.origin, part.component
+    )
     return intercept, PartRows(rows.codes, np.ones((len(rows.codes), 1)))
 
 

@@ -9,16 +9,20 @@ import numpy as np
 import pandas as pd
 import patsy
 
-from ..formula import Formula, RandomTerm, ResidualTerm, Term, term_name, variable_name
+from ..covariance import Structure, structure_named
+from ..formula import Formula, RandomTerm, ResidualTerm, Term, variable_name
 from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, DataError
 from ..support.record import record
-from .coding import Coding, design_info
-from .expressions.variables import Scope, Variable, replay
+from .coding import Coding
+from .design_info import design_info
+from .expressions.scope import Scope
+from .expressions.variables import Variable
 from .patsy_text import patsy_formula
 from .tables.labels import Labels, as_labels, check_same_type, examples
 from .tables.table import Table, read_table
 from .tables.values import Values, as_numbers
+from .variances import Effect, effects_of
 
 
 @record
@@ -52,7 +56,8 @@ class RandomPart:
     """One random term. `origin` is "bar", "re" (for `re_formula`) or "vc" (for the variance `component`).
 
     A component with arbitrary columns has no `term` or `coding`: each of its columns is a level of its `grouping`.
-    With `shares_variances`, the uncorrelated columns of each of the formula's terms have one variance.
+    `names` are those of the `kept` columns of `coding`. `centred` says how to write its covariates about their
+    centres, should its correlations be dropped.
     """
 
     grouping: Grouping
@@ -64,31 +69,38 @@ class RandomPart:
     kept: Indices
     origin: str = "bar"
     component: str = ""
-    shares_variances: bool = False
+    centred: dict[str, str] = field(default_factory=dict)
 
     @property
     def owners(self) -> list[Term]:
         """The term that each kept column belongs to."""
         return self.coding.owners(self.kept) if self.coding else []
 
-    @property
-    def variance_index(self) -> tuple[int, ...] | None:
-        """The number of each column's variance, if some of a formula term's columns share one."""
-        terms = list(dict.fromkeys(self.owners))
-        if not self.shares_variances or len(terms) == len(self.names):
-            return None
-        return tuple(terms.index(owner) for owner in self.owners)
+    @cached_property
+    def effects(self) -> list[Effect]:
+        """The sets of kept columns that have one variance, unless the term is `homogeneous`."""
+        if self.coding is None:
+            return [Effect(self.names[0], (self.component,), (0,))]
+        names = dict(zip(self.kept.tolist(), self.names, strict=True))
+        effects = []
+        for effect in effects_of(self.coding):
+            present = [column for column in effect.columns if column in names]
+            if present:
+                effects.append(effect if len(effect.columns) > 1 else effect._replace(name=names[present[0]]))
+        return effects
 
-    @property
+    @cached_property
     def variance_names(self) -> tuple[str, ...]:
-        """A name for each variance in `variance_index`: its column's, or its term's if it has several columns."""
-        if self.variance_index is None:
+        """For each kept column, the name of its variance: its own name, unless it shares one."""
+        if self.coding is None or not any(block.exchangeable for block in self.coding.blocks):
             return self.names
-        owners = self.owners
-        return tuple(
-            term_name(term) if owners.count(term) > 1 else self.names[owners.index(term)]
-            for term in dict.fromkeys(owners)
-        )
+        names = {column: effect.name for effect in self.effects for column in effect.columns}
+        return tuple(names[column] for column in self.kept.tolist())
+
+    @cached_property
+    def covariance_structure(self) -> Structure:
+        shared = None if self.variance_names == self.names else self.variance_names
+        return structure_named(self.structure, len(self.names), self.homogeneous, shared)
 
     def __str__(self) -> str:
         return f"the variance component {self.component!r}" if self.component else str(self.term)
@@ -151,7 +163,7 @@ class Recipe:
 
     `levels` has those of each categorical predictor. `weights` and `offset` name the columns of those arguments.
     `response_form` is "numbers", "boolean", "text", "categorical" or "pair"; labels have `response_levels`.
-    With thresholds, `fixed` has an intercept that is not kept.
+    With thresholds, `fixed` has an intercept that is not kept. `text` is the formula as it was typed.
     """
 
     formula: Formula
@@ -171,6 +183,7 @@ class Recipe:
     response_levels: pd.Index | None = None
     submodels: dict[str, Submodel] = field(default_factory=dict)
     residual: Residual | None = None
+    text: str = ""
 
     @property
     def has_thresholds(self) -> bool:
@@ -219,13 +232,9 @@ class Recipe:
         values: dict[str, Values] = {}
         for name in names:
             variable = self.variables[name]
-            found = replay(variable, table, self.scope)
+            found = variable.on_new_rows(table, self.scope)
             if name in self.levels:
-                codes, unseen = as_labels(found).recoded(self.levels[name])
-                if unseen:
-                    known = examples(self.levels[name].tolist(), 8)
-                    raise DataError(f"{variable.name!r} has {examples(unseen)}, but the fit knows only {known}.")
-                values[name] = Labels(codes, self.levels[name])
+                values[name] = _in_levels(variable.name, found, self.levels[name])
             else:
                 values[name] = as_numbers(variable.name, found, "This predictor")
         return values
@@ -245,7 +254,19 @@ class Recipe:
 
     def _numbers(self, name: str, table: Table, role: str) -> Floats:
         variable = self.variables[name]
-        return as_numbers(variable.name, replay(variable, table, self.scope), role)[:, 0]
+        return as_numbers(variable.name, variable.on_new_rows(table, self.scope), role)[:, 0]
+
+    def response_on(self, table: Table) -> tuple[Floats, Floats | None]:
+        """New rows' response (rows,) in the form of `Design.response`, with NaN where it is missing, and any trials."""
+        variable = self.variables.get(self.formula.response)
+        if variable is None:
+            raise CrossedError("This model was built without a response, so it cannot read one from new rows.")
+        found = variable.on_new_rows(table, self.scope)
+        if self.response_levels is not None:
+            codes = _in_levels(variable.name, found, self.response_levels).codes
+            return np.where(codes < 0, np.nan, codes), None
+        numbers = as_numbers(variable.name, found, "The response")
+        return numbers[:, 0], numbers.sum(axis=1) if self.response_form == "pair" else None
 
     def submodel_columns(self, name: str, table: Table) -> tuple[Floats, Floats]:
         """A submodel's kept columns (rows, columns) and its offset (rows,). A row that is not estimable is NaN."""
@@ -258,6 +279,7 @@ class Recipe:
         """New rows' places in the residual structure. A code is -1 for a missing value, and -2 for an unseen one.
 
         A numeric time keeps its value even if the fit has not seen it. Any other unknown time is NaN.
+        Rows without a column of ids are of new ones.
         """
         residual = self.residual
         assert residual is not None
@@ -265,15 +287,17 @@ class Recipe:
             times = self._numbers(residual.term.time, table, "The time")
             visits, _ = as_labels(times).recoded(residual.visits)
         else:
-            found = replay(self.variables[residual.term.time], table, self.scope)
+            found = self.variables[residual.term.time].on_new_rows(table, self.scope)
             visits, _ = as_labels(found).recoded(residual.visits)
             times = np.where(visits < 0, np.nan, residual.times[np.maximum(visits, 0)])
+        has_ids = all(column in table for column in self.columns_read(residual.ids.variables))
+        ids = self.level_codes(residual.ids, table) if has_ids else np.full(len(table), -2)
         by = np.zeros(len(table), dtype=int) if residual.by is None else self.level_codes(residual.by, table)
-        return ResidualRows(self.level_codes(residual.ids, table), visits, times, by)
+        return ResidualRows(ids, visits, times, by)
 
     def level_codes(self, grouping: Grouping, table: Table) -> Indices:
         """Each new row's level: -1 where a value is missing, and -2 where the fit has not seen it."""
-        found = (replay(self.variables[name], table, self.scope) for name in grouping.variables)
+        found = (self.variables[name].on_new_rows(table, self.scope) for name in grouping.variables)
         recoded = [as_labels(values).recoded(levels) for values, levels in zip(found, grouping.levels, strict=True)]
         for name, (_, unseen), levels in zip(grouping.variables, recoded, grouping.levels, strict=True):
             check_same_type(variable_name(name), unseen, levels)
@@ -296,6 +320,13 @@ class Recipe:
             return pd.Categorical.from_codes(values.codes, values.levels) if isinstance(values, Labels) else values
 
         return design_info(self.fixed, self.kept, self.levels, evaluate)
+
+
+def _in_levels(name: str, found: Any, levels: pd.Index) -> Labels:
+    codes, unseen = as_labels(found).recoded(levels)
+    if unseen:
+        raise DataError(f"{name!r} has {examples(unseen)}, but the fit knows only {examples(levels.tolist(), 8)}.")
+    return Labels(codes, levels)
 
 
 def _estimable(rows: Floats, null_space: Floats) -> Any:

@@ -6,11 +6,13 @@ import pandas as pd
 from ..formula import STRUCTURE_RULES, ResidualTerm, term_name, variable_name
 from ..support.arrays import Floats, Indices
 from ..support.errors import DataError
-from .parts import check_order, grouping_of
+from .parts import grouping_of
 from .recipe import Residual, ResidualRows
 from .rows import Rows
-from .tables.labels import Labels, as_labels, check_not_numbers_as_text, check_spelling
+from .tables.checks import check_not_numbers_as_text, check_spelling
+from .tables.labels import Labels, as_labels
 from .tables.values import as_predictor
+from .times import check_order
 
 # Times that differ from whole steps by less than this are taken as whole.
 STEP_TOLERANCE = 1e-8

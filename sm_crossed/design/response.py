@@ -8,7 +8,8 @@ from ..support.errors import DataError
 from ..support.record import record
 from .rows import Rows
 from .source import Source
-from .tables.labels import Labels, as_labels, check_not_numbers_as_text, check_spelling
+from .tables.checks import check_not_numbers_as_text, check_spelling
+from .tables.labels import Labels, as_labels
 from .tables.values import as_numbers
 
 

@@ -15,7 +15,7 @@ from ..support.arrays import Floats, Indices, Mask
 from ..support.callers import outside_frames
 from ..support.errors import CrossedError, DataError
 from ..support.record import record
-from .expressions.variables import unknown_name
+from .expressions.scope import unknown_name
 from .tables.table import Table, read_table
 
 # The columns that hold arguments given as vectors.
@@ -93,11 +93,11 @@ class Source:
         for argument, column in SUPPLIED.items():
             if getattr(self, argument) == column:
                 old = pd.Series(self.table[column], self.table.index)
-                table.add(column, old, f"The {argument} argument of the old fit")
+                table.add(column, old, f"The {argument} argument of the old fit", by_label=True)
         subset = None
         if self.subset is not None:
             chosen = pd.Series(np.isin(np.arange(len(self.table)), self.subset), self.table.index)
-            subset = np.flatnonzero(table.aligned(chosen, "The subset argument of the old fit"))
+            subset = np.flatnonzero(table.aligned(chosen, "The subset argument of the old fit", by_label=True))
         return replace(self, table=table, subset=subset, only=None)
 
 

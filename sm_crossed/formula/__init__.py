@@ -2,7 +2,17 @@
 
 from .parser import parse, parse_residual, parse_submodel, parse_terms
 from .structures import STRUCTURE_RULES
-from .terms import INTERCEPT, Formula, RandomTerm, ResidualTerm, Term, term_name, variable_name, variables_of
+from .terms import (
+    INTERCEPT,
+    Formula,
+    RandomTerm,
+    ResidualTerm,
+    Term,
+    read_contrasts,
+    term_name,
+    variable_name,
+    variables_of,
+)
 from .tokens import quote
 
 __all__ = [
@@ -17,6 +27,7 @@ __all__ = [
     "parse_submodel",
     "parse_terms",
     "quote",
+    "read_contrasts",
     "term_name",
     "variable_name",
     "variables_of",

@@ -299,4 +299,5 @@ class _Parser:
         nested = any(token.text == "/" for token in self.tokens[bar:stop])
         structure = structure or ("diag" if double else "us")
         named = (group[::-1] if nested else group for group in groups.terms)
-        return Sum(random=tuple(RandomTerm(effects.all_terms, group, structure, homogeneous) for group in named))
+        terms = (RandomTerm(effects.all_terms, group, structure, homogeneous, double) for group in named)
+        return Sum(random=tuple(terms))

@@ -1,13 +1,16 @@
 """A parsed formula. A variable is its text, and a term is the variables that it multiplies."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from .structures import STRUCTURE_RULES
 from .tokens import closing_brackets, tokenise, unquote
 
 Term = tuple[str, ...]
 INTERCEPT: Term = ()
+_CONTRASTS_CALL = re.compile(r"contrasts\((?P<variable>.+?)(?:, (?P<column>\d+))?\)")
 
 
 def variable_name(variable: str) -> str:
@@ -18,6 +21,19 @@ def variable_name(variable: str) -> str:
     if len(tokens) == 1:
         return unquote(tokens[0])
     return variable[1:-1] if closing_brackets(variable, tokens).get(0) == len(tokens) - 1 else variable
+
+
+class ContrastsCall(NamedTuple):
+    variable: str
+    column: int | None
+
+
+def read_contrasts(text: str) -> ContrastsCall:
+    """The arguments of `contrasts(f)` or `contrasts(f, 2)` in a random term. Any other variable is itself."""
+    found = _CONTRASTS_CALL.fullmatch(text)
+    if not found:
+        return ContrastsCall(text, None)
+    return ContrastsCall(found["variable"], int(found["column"]) if found["column"] else None)
 
 
 def term_name(term: Term) -> str:
@@ -32,16 +48,23 @@ def terms_text(terms: Iterable[Term], spelling: Callable[[str], str] = str) -> l
 
 @dataclass(frozen=True)
 class RandomTerm:
+    """`structure(terms | group)`. A "diag" term that was written with a `double_bar` treats a factor's levels alike."""
+
     terms: tuple[Term, ...]
     group: Term
     structure: str = "us"
     homogeneous: bool = False
+    double_bar: bool = False
 
     def __str__(self) -> str:
-        effects, group = " + ".join(terms_text(self.terms)), ":".join(self.group)
-        if self.structure in ("us", "diag") and not self.homogeneous:
-            return f"({effects} {'|' if self.structure == 'us' else '||'} {group})"
-        return f"{self.structure}({effects} | {group}{_hom_text(self.structure, self.homogeneous)})"
+        effects = " + ".join(terms_text(self.terms))
+        group = ":".join(self.group)
+        if self.structure == "us":
+            return f"({effects} | {group})"
+        if self.double_bar and not self.homogeneous:
+            return f"({effects} || {group})"
+        bar = "||" if self.double_bar else "|"
+        return f"{self.structure}({effects} {bar} {group}{_hom_text(self.structure, self.homogeneous)})"
 
     @property
     def identity(self) -> tuple[object, ...]:

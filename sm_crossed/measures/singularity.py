@@ -1,18 +1,18 @@
 """Which random terms are degenerate, why, and the next simpler model."""
 
-from collections.abc import Sequence
-from dataclasses import replace
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy.linalg import block_diag
 
-from ..design.editing import Piece, formula_with, pieces_of
+from ..design.editing import Written, as_written, formula_with, with_effects, without_correlations
 from ..design.recipe import RandomPart
 from ..design.tables.labels import examples
-from ..fit.fitted import SINGULAR_TOLERANCE, Fit
-from ..support.arrays import Floats
+from ..design.variances import Effect
+from ..fit.fitted import SINGULAR_TOLERANCE, Fitted
+from ..support.arrays import Floats, Mask
 from ..support.display import Displayed
 from ..support.record import record
 from .effects import correlations, parts_of
@@ -37,30 +37,33 @@ class Singularity(Displayed):
         return ["The fit is singular.", self.terms, *components, f"Next simpler model: {self.suggestion}"]
 
 
-def degenerate_terms(fit: Fit, tolerance: float = SINGULAR_TOLERANCE) -> list[tuple[str, str, int, int, str]]:
-    """The term, its factor, its size, its rank and the cause."""
-    return [
-        (
-            part.component or str(part),
-            part.grouping.name,
-            len(eigenvalues),
-            rank,
-            _cause(part, covariance, eigenvalues, tolerance),
-        )
-        for part, covariance, eigenvalues in zip(
-            fit.recipe.parts, fit.covariances, fit.estimates.eigenvalues, strict=True
-        )
-        if (rank := int((eigenvalues >= tolerance**2).sum())) < len(eigenvalues)
-    ]
+class DegenerateTerm(NamedTuple):
+    term: str
+    group: str
+    size: int
+    rank: int
+    cause: str
 
 
-def _cause(part: RandomPart, covariance: Floats, eigenvalues: Floats, tolerance: float) -> str:
-    names, variances = np.array(part.names, dtype=object), covariance.diagonal()
-    zero = eigenvalues < tolerance**2
-    if part.structure != "diag" and not zero.all():
-        zero = variances == 0
-    if zero.any():
-        return f"a zero variance for {examples(names[zero].tolist())}"
+def degenerate_terms(fit: Fitted, tolerance: float = SINGULAR_TOLERANCE) -> list[DegenerateTerm]:
+    found = []
+    for part, covariance, eigenvalues in zip(fit.recipe.parts, fit.covariances, fit.estimates.eigenvalues, strict=True):
+        is_zero = eigenvalues < tolerance**2
+        if is_zero.any():
+            cause = _cause(part, covariance, is_zero)
+            rank = int((~is_zero).sum())
+            found.append(DegenerateTerm(part.component or str(part), part.grouping.name, len(is_zero), rank, cause))
+    return found
+
+
+def _cause(part: RandomPart, covariance: Floats, is_zero: Mask) -> str:
+    """`is_zero` marks the negligible eigenvalues, which for uncorrelated columns are in their order."""
+    if part.covariance_structure.is_correlated and not is_zero.all():
+        is_zero = covariance.diagonal() == 0
+    if is_zero.any():
+        without_variance = dict.fromkeys(part.variance_names[column] for column in np.flatnonzero(is_zero))
+        return f"a zero variance for {examples(list(without_variance))}"
+    names = part.names
     matrix = correlations(covariance)
     row, column = max(combinations(range(len(names)), 2), key=lambda pair: abs(matrix[pair]))
     if abs(matrix[row, column]) > 0.9999 or len(names) == 2:
@@ -68,12 +71,12 @@ def _cause(part: RandomPart, covariance: Floats, eigenvalues: Floats, tolerance:
     return "a combination of the effects has zero variance"
 
 
-def singular_note(fit: Fit) -> str:
-    causes = "; ".join(f"in {term}, {cause}" for term, *_, cause in degenerate_terms(fit))
+def singular_note(fit: Fitted) -> str:
+    causes = "; ".join(f"in {found.term}, {found.cause}" for found in degenerate_terms(fit))
     return f"The fit is singular: {causes}. See singularity() and simplify()."
 
 
-def principal_components(fit: Fit) -> pd.DataFrame:
+def principal_components(fit: Fitted) -> pd.DataFrame:
     tables = {}
     for name, grouping in fit.recipe.groupings.items():
         root = block_diag(*(fit.estimates.roots[position] for position, _ in parts_of(fit, grouping)))
@@ -81,33 +84,46 @@ def principal_components(fit: Fit) -> pd.DataFrame:
         shares = sds**2 / (sds @ sds or np.nan)
         columns = {"sd": sds, "proportion": shares, "cumulative": shares.cumsum()}
         tables[name] = pd.DataFrame(columns, range(1, len(sds) + 1))
+    if not tables:
+        return pd.DataFrame(columns=["sd", "proportion", "cumulative"], dtype=float)
     return pd.concat(tables, names=["group", "component"])
 
 
-def next_simpler(fit: Fit, pieces: Sequence[Piece], tolerance: float) -> tuple[list[Piece], str]:
-    """From the `pieces` that a singular fit's terms stand for, those of the next model, and what changed."""
-    zero = [eigenvalues < tolerance**2 for eigenvalues in fit.estimates.eigenvalues]
-    correlated = [len(z) > 1 and z.any() and p.structure != "diag" for p, z in zip(pieces, zero, strict=True)]
-    if any(correlated):
-        simpler = [replace(p, structure="diag") if change else p for p, change in zip(pieces, correlated, strict=True)]
-        groups = dict.fromkeys(p.part.grouping.name for p, change in zip(pieces, correlated, strict=True) if change)
-        return simpler, f"drop the correlations by {' and '.join(groups)}"
-    gone = [np.array(piece.columns)[is_zero] for piece, is_zero in zip(pieces, zero, strict=True)]
-    highest = max(piece.order(column) for piece, columns in zip(pieces, gone, strict=True) for column in columns)
-    simpler, names = [], []
-    for piece, columns in zip(pieces, gone, strict=True):
-        dropped = [c for c in piece.columns if c in columns and piece.order(c) == highest]
-        names += [f"{piece.part.names[column]} by {piece.part.grouping.name}" for column in dropped]
-        if kept := tuple(column for column in piece.columns if column not in dropped):
-            simpler.append(replace(piece, columns=kept))
-    return simpler, f"drop {', '.join(names)}"
+def next_simpler(fit: Fitted, tolerance: float) -> tuple[list[list[Written]], str]:
+    """What takes the place of each of a singular fit's random terms in the next model, and what has changed."""
+    recipe = fit.recipe
+    are_zero = [eigenvalues < tolerance**2 for eigenvalues in fit.estimates.eigenvalues]
+    terms = [[as_written(part, recipe)] for part in recipe.parts]
+
+    groups = []
+    for place, part in enumerate(recipe.parts):
+        if part.covariance_structure.is_correlated and are_zero[place].any():
+            terms[place] = [without_correlations(part, recipe)]
+            groups.append(part.grouping.name)
+    if groups:
+        return terms, f"drop the correlations by {' and '.join(dict.fromkeys(groups))}"
+
+    vanished = [_vanished(part, is_zero) for part, is_zero in zip(recipe.parts, are_zero, strict=True)]
+    highest = max(len(effect.owner) for effects in vanished for effect in effects)
+    names = []
+    for place, part in enumerate(recipe.parts):
+        dropped = [effect for effect in vanished[place] if part.homogeneous or len(effect.owner) == highest]
+        if dropped:
+            terms[place] = with_effects(part, recipe, [effect for effect in part.effects if effect not in dropped])
+            names += [f"{effect.name} by {part.grouping.name}" for effect in dropped]
+    return terms, f"drop {', '.join(names)}"
 
 
-def singularity(fit: Fit, tolerance: float) -> Singularity:
-    terms = pd.DataFrame(
-        degenerate_terms(fit, tolerance), columns=["term", "group", "size", "rank", "cause"]
-    ).set_index("term")
+def _vanished(part: RandomPart, is_zero: Mask) -> list[Effect]:
+    """The effects of an uncorrelated term that have no variance."""
+    columns = set(part.kept[is_zero].tolist())
+    return [effect for effect in part.effects if columns.intersection(effect.columns)]
+
+
+def singularity(fit: Fitted, tolerance: float) -> Singularity:
+    terms = pd.DataFrame(degenerate_terms(fit, tolerance), columns=DegenerateTerm._fields).set_index("term")
     suggestion = None
     if len(terms):
-        suggestion = str(formula_with(fit.recipe, next_simpler(fit, pieces_of(fit.recipe), tolerance)[0]))
+        replacements, _ = next_simpler(fit, tolerance)
+        suggestion = str(formula_with(fit.recipe, [term for own in replacements for term in own]))
     return Singularity(terms, principal_components(fit), suggestion)

@@ -89,6 +89,7 @@ def test_visits_keep_their_distances(trial, text):
     again = design.recipe.residual_rows(read_table(trial[::-1]))
     for name in ("ids", "visits", "times", "by"):
         assert_array_equal(getattr(again, name)[::-1], getattr(design.residual, name))
+    assert (design.recipe.residual_rows(read_table(trial.drop(columns="id"))).ids == -2).all()
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ from tests.data import load
         ("y*1000 ~ I(x^2) + offset(z/2)", "y * 1000 ~ I(x ^ 2) + offset(z / 2)"),
         ("-1000/rt ~ `a b` + `x` + log(resp.1)", "-1000 / rt ~ `a b` + x + log(resp.1)"),
         ("y ~ (x>1) + I(a | b)", "y ~ (x > 1) + I(a | b)"),
-        ("y ~ diag(x | g) + us(x | h)", "y ~ 1 + (1 + x || g) + (1 + x | h)"),
+        ("y ~ diag(x | g) + us(x | h)", "y ~ 1 + diag(1 + x | g) + (1 + x | h)"),
         ("y ~ ar1(0 + t | g, hom=TRUE) + cs(t | h, hom = T)", "y ~ 1 + ar1(0 + t | g) + cs(1 + t | h, hom = TRUE)"),
     ],
 )

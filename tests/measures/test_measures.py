@@ -81,7 +81,12 @@ def test_simplify_restores_a_supported_correlation():
     noise = (noise.reshape(30, 30, 1) - columns @ np.linalg.pinv(columns) @ noise.reshape(30, 30, 1)).ravel()
     data = {"y": intercepts[group] + (intercepts + 0.7 * own)[group] * x + noise, "x": x, "z": z, "g": group}
     steps = fit("y ~ x + z + (x + z | g)", data).simplify().steps
-    assert list(steps.change) == ["start", "drop the correlations by g", "drop z by g", "correlate Intercept, x by g"]
+    assert list(steps.change) == [
+        "start",
+        "drop the correlations by g",
+        "drop center(z) by g",
+        "correlate Intercept, center(x) by g",
+    ]
     assert steps.formula.iloc[-1] == "y ~ x + z + (1 + x | g)"
 
 
@@ -121,4 +126,4 @@ def test_a_dropped_column_stays_out_of_the_suggestion(data):
     data = data.assign(y=effects * (1 + data.x) + rng.normal(0, 0.01, len(data)), twice=2 * data.x)
     with pytest.warns(smc.IdentifiabilityWarning, match="twice"):
         found = fit("y ~ x + (x + twice | subject)", data)
-    assert found.singularity(tol=0.5).suggestion == "y ~ x + (1 + x || subject)"
+    assert found.singularity(tol=0.5).suggestion == "y ~ x + (1 + center(x) || subject)"

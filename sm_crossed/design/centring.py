@@ -1,0 +1,56 @@
+"""The origins about which a random term's slopes are made uncorrelated with its intercept."""
+
+import re
+from collections.abc import Container, Mapping, Sequence
+
+import numpy as np
+
+from ..formula import Term, variables_of
+from ..support.arrays import Floats
+from .tables.labels import Labels
+from .tables.values import Values
+
+# A mean under this share of the SD is only rounding error.
+NEGLIGIBLE_MEAN = 1e-9
+# Two values code a balanced factor if the share of rows with each is this close to a half.
+BALANCE = 0.1
+_ALREADY_CENTRED = re.compile(r"(center|scale|standardize|poly)\([^=]*\)")
+
+
+def centred_spellings(terms: Sequence[Term], values: Mapping[str, Values]) -> dict[str, str]:
+    """How to write, about its centre, each covariate whose origin does not matter while the terms are correlated."""
+    factors = {name for name, found in values.items() if isinstance(found, Labels)}
+    spellings = {}
+    for name in variables_of(terms):
+        numbers = values.get(name)
+        if isinstance(numbers, np.ndarray) and has_free_origin(name, terms, factors):
+            spelling = _about_its_centre(name, numbers)
+            if spelling != name:
+                spellings[name] = spelling
+    return spellings
+
+
+def has_free_origin(name: str, terms: Sequence[Term], factors: Container[str]) -> bool:
+    """Whether the terms span the same columns when a constant is added to this covariate."""
+
+    def is_spanned(margin: set[str]) -> bool:
+        return any(margin <= set(term) and all(other in factors for other in set(term) - margin) for term in terms)
+
+    return all(is_spanned(set(term) - {name}) for term in terms if name in term)
+
+
+def _about_its_centre(name: str, numbers: Floats) -> str:
+    if _ALREADY_CENTRED.fullmatch(name):
+        return name
+    lowest = numbers.min()
+    highest = numbers.max()
+    is_highest = numbers == highest
+    has_two_values = numbers.shape[1] == 1 and (is_highest | (numbers == lowest)).all()
+    if has_two_values and abs(is_highest.mean() - 0.5) <= BALANCE:
+        # Like a factor, whose levels count alike. Codes of ±1 then stay as they are when a few rows are missing.
+        middle = float(lowest + highest) / 2
+        if abs(middle) <= NEGLIGIBLE_MEAN * (highest - lowest):
+            return name
+        return f"I({name} {'-' if middle > 0 else '+'} {abs(middle):.15g})"
+    is_centred = (abs(numbers.mean(axis=0)) <= NEGLIGIBLE_MEAN * numbers.std(axis=0)).all()
+    return name if is_centred else f"center({name})"

@@ -1,0 +1,75 @@
+"""Factors whose levels are points in time, where their order and the gaps between them are part of the model."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from ..formula import INTERCEPT, STRUCTURE_RULES, RandomTerm
+from ..support import limits
+from ..support.errors import CrossedWarning, DataWarning, warn
+from .coding import Coding, choose_coding
+from .rows import Rows
+from .tables.labels import Labels, as_labels, examples
+from .tables.values import Values
+
+
+def time_factor(term: RandomTerm, values: Mapping[str, Values]) -> str | None:
+    """The factor `f` of a term such as `ar1(0 + f | g)`."""
+    if not STRUCTURE_RULES[term.structure].in_time or len(term.terms) != 1 or len(term.terms[0]) != 1:
+        return None
+    name = term.terms[0][0]
+    return name if isinstance(values.get(name), Labels) else None
+
+
+def with_gaps(name: str, labels: Labels, rows: Rows) -> Labels:
+    """The factor with all of its declared levels, from the first that has a row to the last."""
+    declared = as_labels(rows.found[name]).levels
+    places = declared.get_indexer(labels.levels)
+    levels: pd.Index = declared[places.min() : places.max() + 1]
+    return replace(labels, codes=(places - places.min())[labels.codes], levels=levels)
+
+
+def with_declared_times(term: RandomTerm, coding: Coding, values: Mapping[str, Values], rows: Rows) -> Coding:
+    """With a column of zeros for each declared level that no row has, so that the later ones keep their places."""
+    name = time_factor(term, values)
+    if name is None:
+        return coding
+    labels = values[name]
+    assert isinstance(labels, Labels)
+    declared = with_gaps(name, labels, rows)
+    if len(declared.levels) == len(labels.levels):
+        return coding
+    limits.require_at_most(len(declared.levels), limits.RANDOM_COLUMNS, f"The random term {term}", "columns")
+    wider = choose_coding(term.terms, {name: replace(declared, contrast=None)})
+    indicators = np.eye(len(declared.levels))[declared.levels.get_indexer(labels.levels)]
+    return replace(wider, blocks=(replace(wider.blocks[0], contrasts=(indicators,)),))
+
+
+def check_occasions(term: RandomTerm, coding: Coding, values: Mapping[str, Values]) -> None:
+    has_factor = any(isinstance(values[name], Labels) for name in coding.variables)
+    if len(coding.names) == 1:
+        cause = "has one column, and so no correlation"
+    elif STRUCTURE_RULES[term.structure].in_time and has_factor and INTERCEPT in term.terms:
+        cause = "takes the intercept and each contrast for a point in time"
+    else:
+        return
+    warn(f"{term} {cause}. For an effect at each time, write 0 + factor(time) before the bar.", CrossedWarning)
+
+
+def check_order(structure: str, name: str, values: Values) -> None:
+    """In a structure over time the order of the levels is the model, and text sorts "10" before "2"."""
+    if not isinstance(values, Labels) or values.categorical or values.levels.dtype.kind != "O":
+        return
+    texts = [str(level) for level in values.levels]
+    padded = [re.sub(r"\d+", lambda digits: digits[0].zfill(20), text) for text in texts]
+    for place in range(len(texts) - 1):
+        if padded[place] > padded[place + 1]:
+            warn(
+                f"{structure} takes the levels of {name} in the order {examples(texts)}, which puts {texts[place]!r} "
+                f"before {texts[place + 1]!r}. For another, make the column a Categorical, or use numbers with C().",
+                DataWarning,
+            )
+            return
