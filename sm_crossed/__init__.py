@@ -2,8 +2,10 @@
 
 from . import datasets
 from .inference.lmlist import lmlist
+from .model.generalised import CrossedGLM
 from .model.linear import CrossedLM, from_statsmodels
 from .results.common import anova
+from .results.generalised import CrossedGLMResults
 from .results.linear import CrossedLMResults
 from .support.errors import (
     ConvergenceWarning,
@@ -21,6 +23,8 @@ __version__ = "0.1.0"
 __all__ = [
     "ConvergenceWarning",
     "CrossedError",
+    "CrossedGLM",
+    "CrossedGLMResults",
     "CrossedLM",
     "CrossedLMResults",
     "CrossedWarning",
@@ -35,8 +39,10 @@ __all__ = [
     "from_statsmodels",
     "lmlist",
     "load",
+    "mixedglm",
     "mixedlm",
 ]
 
 mixedlm = CrossedLM.from_formula
+mixedglm = CrossedGLM.from_formula
 load = CrossedLMResults.load

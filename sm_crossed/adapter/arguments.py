@@ -18,7 +18,7 @@ _OPTIMISER_OPTIONS = {"gtol", "maxiter", "eps", "maxcor", "ftol", "tol", "disp",
 
 _ADVICE = {
     "reml": " Write .fit(reml=False) for ML.",
-    "family": " Only Gaussian responses are supported.",
+    "family": " For a generalised model, use smc.mixedglm.",
     **dict.fromkeys(["weights", "offset"], " Give it to smc.mixedlm."),
 }
 

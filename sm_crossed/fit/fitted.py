@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -128,6 +129,7 @@ class Fitted(ABC):
     # ---- What a kind of model may replace
 
     has_rows = True
+    cluster: str | None = None
 
     @property
     def details(self) -> dict[str, str]:
@@ -177,6 +179,10 @@ class Fitted(ABC):
     def row_precisions(self) -> Floats:
         """The weight (rows,) of each row in the equations for β and the modes, if rows are independent given those."""
         raise CrossedError("With correlated residuals, single rows have no leverage. Use influence() of a factor.")
+
+    def whiten(self, vectors: Floats) -> Floats:
+        """Vectors (rows × columns) times the inverse of a root of the residuals' covariance."""
+        return vectors * np.sqrt(self.row_precisions)[:, None]
 
     def refit_responses(self, responses: Floats) -> Refits:
         """For responses (batch × rows) in the form of `design.response`."""
@@ -266,6 +272,26 @@ class Fitted(ABC):
     @cached_property
     def residual_quantiles(self) -> Floats:
         return np.quantile(self.scaled_residuals, [0, 0.25, 0.5, 0.75, 1])
+
+    @cached_property
+    def leverages(self) -> Floats:
+        """How far each row's linear predictor follows its own response (rows,), with the variances held."""
+        precisions = self.row_precisions
+        fixed = self.design.fixed @ self.estimates.transform  # rows × p
+        variances = np.zeros(len(fixed))
+        if self.recipe.parts:
+            effects = self.posterior.pattern.random
+            variances = self.posterior.covariances(effects)
+            fixed = fixed - effects @ self.posterior.fixed_response
+        return precisions * (variances + np.vecdot(fixed @ self.estimates.covariance, fixed))
+
+    def with_cluster(self, cluster: str | None) -> Self:
+        """The same fit, whose tests use errors that are robust to clustering by a column."""
+        if cluster == self.cluster:
+            return self
+        fit = copy(self)
+        fit.cluster = cluster
+        return fit
 
     @property
     def population(self) -> Population:

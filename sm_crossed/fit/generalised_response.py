@@ -1,6 +1,6 @@
 """A family with known parameters, as the distribution of a response given its linear predictor."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -44,6 +44,19 @@ class FamilyResponse(ResponseModel):
     @property
     def categories(self) -> pd.Index | None:
         return self.family.levels
+
+    def log_density(
+        self, design: Design, response: Floats, trials: Floats | None, conditions: Conditions
+    ) -> Callable[[Floats], tuple[Floats, Floats, Floats]]:
+        weights = None if design.weights is None else np.broadcast_to(conditions.weights, response.shape)
+        rows = self.family.outcomes(replace(design, response=response, trials=trials, weights=weights, submodels={}))
+        rows = replace(rows, submodels=Outcomes.for_new_rows(len(response), conditions.submodels).submodels)  # type: ignore[arg-type]
+
+        def at(linear: Floats) -> tuple[Floats, Floats, Floats]:
+            derivatives = self.family.derivatives(rows, linear, self.own, 2)
+            return derivatives[0], derivatives[1], -derivatives[2]
+
+        return at
 
     def probabilities(self, linear: Floats) -> Floats:
         return self.family.probabilities(Outcomes.for_new_rows(linear.shape[-1]), linear, self.own)

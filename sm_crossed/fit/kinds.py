@@ -6,8 +6,10 @@ from ..design.assembly import Design
 from ..design.recipe import Recipe
 from ..optimise.trust_region import MOST_STEPS
 from ..support.errors import CrossedError
+from . import generalised_response
 from .assumed import number
 from .fitted import Fitted
+from .generalised import fit_generalised
 from .linear import fit_linear
 from .response import IndependentNormal, ResponseModel
 
@@ -17,6 +19,8 @@ DDF_METHODS = ("satterthwaite", "kenward-roger", "asymptotic")
 def fit_design(
     design: Design, reml: bool = True, solver: str = "auto", most_steps: int = MOST_STEPS, nagq: int | str = "auto"
 ) -> Fitted:
+    if design.recipe.family:
+        return fit_generalised(design, nagq, most_steps, solver)
     return fit_linear(design, reml, solver, most_steps)
 
 
@@ -37,6 +41,9 @@ def ddf_for(recipe: Recipe, ddf: str | None) -> str:
 
 def assumed_response(design: Design, values: Mapping[str, float]) -> ResponseModel:
     """From the parameters other than β and the random terms', named as in `confint()`."""
+    values = {name: number(value, name) for name, value in values.items()}
+    if design.recipe.family:
+        return generalised_response.assumed_response(design, values)
     if set(values) != {"sigma"}:
         raise CrossedError(f"This model needs sigma and no other values, but was given {list(values)}.")
     return IndependentNormal(number(values["sigma"], "sigma", 0) ** 2)

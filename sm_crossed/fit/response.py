@@ -1,16 +1,18 @@
 """The response's distribution given the linear predictor, for simulation and prediction. It holds no rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from ..design.build import Design
 from ..design.recipe import ResidualRows
 from ..families.links import IDENTITY, Link
-from ..support.arrays import Floats
+from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError
 from ..support.record import record
 
@@ -29,6 +31,15 @@ class Conditions:
     submodels: Mapping[str, tuple[Floats, Floats | float]] = field(default_factory=dict)
     weights: Floats | float = 1.0
     residual: ResidualRows | None = None
+
+    def take(self, rows: Indices) -> "Conditions":
+        """Those of some rows, for a model without a residual structure."""
+
+        def chosen(values: Any) -> Any:
+            return values[rows] if np.ndim(values) else values
+
+        submodels = {name: (columns[rows], chosen(offset)) for name, (columns, offset) in self.submodels.items()}
+        return Conditions(submodels, chosen(self.weights))
 
 
 class ResponseModel(ABC):
@@ -56,6 +67,20 @@ class ResponseModel(ABC):
     def normal_variance(self, conditions: Conditions) -> Floats | float | None:
         """The residual variance of each row, if the response is normal about its linear predictor."""
         return None
+
+    def residual_covariance(self, conditions: Conditions, rows: int) -> sparse.csr_array:
+        """That of so many rows, if the response is normal."""
+        variances = np.broadcast_to(np.asarray(self.normal_variance(conditions)), rows)
+        return sparse.diags_array(variances, format="csr")
+
+    def log_density(
+        self, design: Design, response: Floats, trials: Floats | None, conditions: Conditions
+    ) -> Callable[[Floats], tuple[Floats, Floats, Floats]]:
+        """If the response is not normal: from a linear predictor to each row's log density, score and weight.
+
+        The rows are new ones, whose response has the form that it has in `design`.
+        """
+        raise NotImplementedError
 
     @property
     def categories(self) -> pd.Index | None:

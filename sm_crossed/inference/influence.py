@@ -42,18 +42,10 @@ def _without_each(fit: Fitted, codes: Indices, levels: range) -> Floats:
 
 def row_influence(fit: Fitted) -> pd.DataFrame:
     """With the variances held at their estimates, as in lme4."""
-    precisions = fit.row_precisions
-    fixed = fit.design.fixed @ fit.estimates.transform  # rows × p
-    variances = np.zeros(len(fixed))
-    covariance = fit.estimates.covariance
-    if fit.recipe.parts:
-        effects = fit.posterior.pattern.random
-        variances = fit.posterior.covariances(effects)
-        fixed = fixed - effects @ fit.posterior.fixed_response
-    leverage = precisions * (variances + np.vecdot(fixed @ covariance, fixed))
+    leverage = fit.leverages
     pearson = fit.pearson_residuals
     with np.errstate(divide="ignore", invalid="ignore"):
         odds = leverage / (1 - leverage)
         studentised = np.sign(pearson) * np.sqrt(fit.deviance_residuals**2 + odds * pearson**2)
-        distances = pearson**2 * odds / (1 - leverage) / fixed.shape[1]
+        distances = pearson**2 * odds / (1 - leverage) / len(fit.fixed_effects)
     return pd.DataFrame({"leverage": leverage, "student_resid": studentised, "cooks_d": distances}, fit.design.index)

@@ -24,7 +24,7 @@ _DENSITIES = np.exp(-(_DEVIATIONS**2) / 2) / np.exp(-(_DEVIATIONS**2) / 2).sum()
 class Predictor:
     """`included` has the level codes and columns of each term, by position, whose effects are wanted.
 
-    With `is_average`, the mean is over the distribution of all the effects.
+    With `is_average`, the mean is over the distribution of all the effects. `shift` adds to the linear predictor.
     """
 
     cases: Cases
@@ -32,6 +32,7 @@ class Predictor:
     is_average: bool
     which: str
     wants_residuals: bool
+    shift: Floats | float = 0.0
 
     @cached_property
     def carried(self) -> tuple[sparse.csr_array, Floats] | None:
@@ -42,7 +43,7 @@ class Predictor:
     @cached_property
     def linear(self) -> Floats:
         fit = self.cases.fit
-        linear = self.cases.fixed @ fit.fixed_effects + self.cases.offset
+        linear = self.cases.fixed @ fit.fixed_effects + self.cases.offset + self.shift
         for position, (codes, columns) in self.included.items():
             modes = fit.modes[position]
             # The codes of a new level and of a missing id count from the end.

@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 
 from ..inference.cases import cases_of
+from ..inference.new_levels import predictor_given
 from ..inference.prediction import Predictor, Random, predictor_for
 from ..inference.prediction_errors import Prediction, predict_with_errors
 from .base import ResultsBase
@@ -51,7 +52,10 @@ class PredictionMethods(ResultsBase):
         >>> fit.predict(new, new_levels="zero")
         >>> fit.predict(later_visits, given=first_visits)
         """
-        predictor = self._predictor(exog, transform, offset, random, new_levels, which)
+        if given is None:
+            predictor = self._predictor(exog, transform, offset, random, new_levels, which)
+        else:
+            predictor = predictor_given(self._fit, exog, given, random, new_levels, which, offset)
         values = predictor.values()
         index = predictor.cases.index
         if which == "prob":

@@ -1,0 +1,141 @@
+"""Predictions for new levels from their first rows, with the fit's parameters held."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.sparse.linalg import spsolve
+
+from ..design.parts import times_term
+from ..design.recipe import Grouping
+from ..design.tables.labels import as_labels
+from ..design.tables.table import Table, read_table
+from ..fit.fitted import Fitted
+from ..support.arrays import Floats, Indices, Mask
+from ..support.errors import CrossedError, DataError
+from .cases import NEW, Cases, cases_of
+from .prediction import Predictor, Random, predictor_for
+
+MOST_STEPS = 50
+TOLERANCE = 1e-10
+
+
+def predictor_given(
+    fit: Fitted, data: Any, given: Any, random: Random, new_levels: str | None, which: str, offset: Any
+) -> Predictor:
+    """Levels that the fit has seen keep their own effects."""
+    if data is None or not (offset is None or isinstance(offset, str)):
+        raise CrossedError("given= needs the rows to predict as a table, with any offset as a column of both tables.")
+    wanted = predictor_for(cases_of(fit, data, True, offset), True if random is None else random, "zero", which)
+    first = read_table(given)
+    both = Table(_stacked(fit, first, read_table(data), offset))
+    every = predictor_for(cases_of(fit, both.frame, True, offset), True if random is None else random, "zero", "linear")
+    every = replace(every, wants_residuals=False)
+
+    response, trials = fit.recipe.response_on(first)
+    is_given = np.zeros(len(both), dtype=bool)
+    is_given[: len(first)] = ~np.isnan(response) & ~np.isnan(every.linear[: len(first)])
+    effects = _new_effects(every)
+    if not (effects[np.flatnonzero(is_given)].nnz or fit.recipe.residual):
+        raise DataError("given= has no complete row of a new level. To add rows to known levels, use update(data=).")
+    if new_levels == "raise":
+        _require_rows(effects, is_given)
+
+    chosen = is_given[: len(first)]
+    if fit.recipe.family:
+        shift = effects @ _modes(every, effects, is_given, response[chosen], None if trials is None else trials[chosen])
+    else:
+        shift = _best_linear_shift(every, effects, is_given, response[chosen])
+    return replace(wanted, shift=shift[len(first) :])
+
+
+def _stacked(fit: Fitted, first: Table, second: Table, offset: str | None) -> pd.DataFrame:
+    """The columns that the model reads, with the given rows above those to predict."""
+    recipe = fit.recipe
+    used = [*recipe.columns_read(recipe.variables), recipe.weights, offset or recipe.offset]
+    names = [name for name in dict.fromkeys(used) if name in first]
+    frames = [pd.DataFrame({name: table[name] for name in names if name in table}) for table in (first, second)]
+    return pd.concat(frames, ignore_index=True)
+
+
+def _unseen_codes(cases: Cases, grouping: Grouping) -> Indices:
+    """A code for each level that the fit has not seen, and -1 for the other rows."""
+    assert cases.table is not None
+    recipe = cases.fit.recipe
+    labels = pd.DataFrame(
+        {
+            name: as_labels(recipe.variables[name].on_new_rows(cases.table, recipe.scope)).codes
+            for name in grouping.variables
+        }
+    )
+    is_new = recipe.level_codes(grouping, cases.table) == NEW
+    codes = np.full(len(labels), -1)
+    codes[is_new] = labels[is_new].groupby(list(labels.columns)).ngroup()
+    return codes
+
+
+def _new_effects(every: Predictor) -> sparse.csr_array:
+    """Z (rows × effects) for the new levels' effects, scaled so that those are standard normal."""
+    fit = every.cases.fit
+    count = len(every.linear)
+    blocks = [sparse.csr_array((count, 0))]
+    for position, (_, columns) in every.included.items():
+        codes = _unseen_codes(every.cases, fit.recipe.parts[position].grouping)
+        rows = np.flatnonzero(codes >= 0)
+        values = np.nan_to_num(times_term(columns[rows], fit.estimates.roots[position]))
+        size = values.shape[1]
+        places = (rows.repeat(size), (codes[rows, None] * size + np.arange(size)).ravel())
+        blocks.append(sparse.csr_array((values.ravel(), places), (count, (codes.max() + 1) * size)))
+    return sparse.hstack(blocks, format="csr")
+
+
+def _require_rows(effects: sparse.csr_array, is_given: Mask) -> None:
+    if not np.isin(effects.indices, effects[np.flatnonzero(is_given)].indices).all():
+        raise DataError(
+            "Some new levels have no row in given=. Leave out new_levels to predict them from the population."
+        )
+
+
+def _best_linear_shift(every: Predictor, effects: sparse.csr_array, is_given: Mask, response: Floats) -> Floats:
+    """For a normal response: the expected sum of each row's new effects, and of its residual if that is correlated."""
+    cases = every.cases
+    conditions = cases.conditions()
+    structure = cases.fit.recipe.residual
+    if structure and conditions.residual:
+        ids = _unseen_codes(cases, structure.ids)
+        # The rows of other ids are taken as unrelated to each other.
+        ids = np.where(ids >= 0, ids, ids.max() + 1 + np.arange(len(ids)))
+        conditions = replace(conditions, residual=replace(conditions.residual, ids=ids))
+    rows = np.flatnonzero(is_given)
+    residual = cases.fit.response_model.residual_covariance(conditions, len(is_given))[:, rows]
+    known = effects[rows]
+    # With a = V⁻¹r and u = Z′a, V = R + ZZ′ is never formed.
+    system = sparse.block_array([[residual[rows], known], [known.T, -sparse.eye_array(known.shape[1])]], format="csc")
+    solution = np.atleast_1d(spsolve(system, np.append(response - every.linear[rows], np.zeros(known.shape[1]))))
+    return residual @ solution[: len(rows)] + effects @ solution[len(rows) :]
+
+
+def _modes(every: Predictor, effects: sparse.csr_array, is_given: Mask, response: Floats, trials: Any) -> Floats:
+    """The new effects that are most probable given the responses, by Newton's method with halved steps."""
+    rows = np.flatnonzero(is_given)
+    known = effects[rows]
+    fit = every.cases.fit
+    density = fit.response_model.log_density(fit.design, response, trials, every.cases.conditions().take(rows))
+
+    def at(modes: Floats) -> tuple[float, Floats, Floats]:
+        values, scores, weights = density(every.linear[rows] + known @ modes)
+        return values.sum() - modes @ modes / 2, known.T @ scores - modes, weights.clip(0)
+
+    modes = np.zeros(known.shape[1])
+    for _ in range(MOST_STEPS):
+        value, gradient, weights = at(modes)
+        information = known.T @ sparse.diags_array(weights) @ known + sparse.eye_array(len(modes))
+        step = np.atleast_1d(spsolve(information.tocsc(), gradient))
+        while step @ gradient > TOLERANCE and not at(modes + step)[0] > value:
+            step /= 2
+        modes += step
+        if not step @ gradient > TOLERANCE:
+            break
+    return modes

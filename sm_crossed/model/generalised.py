@@ -1,0 +1,153 @@
+"""The generalised mixed model."""
+
+from typing import Any, NoReturn, cast
+
+import numpy as np
+
+from ..adapter.arguments import most_steps_of, refuse_unknown
+from ..design.source import caller_names, source_of
+from ..families import describe_family
+from ..fit.generalised_problem import family_of
+from ..fit.kinds import ddf_for, fit_design
+from ..results.generalised import CrossedGLMResults
+from ..support.errors import CrossedError
+from .common import CommonModel, warn_about
+
+
+class CrossedGLM(CommonModel):
+    """A generalised linear mixed model with any number of crossed or nested random terms.
+
+    Build one with `smc.mixedglm`.
+    """
+
+    _results_class = CrossedGLMResults
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("Build a generalised model from a formula, with smc.mixedglm(formula, data, family).")
+
+    @classmethod
+    def from_formula(
+        cls,
+        formula: str,
+        data: Any,
+        family: Any,
+        *,
+        link: Any = None,
+        weights: Any = None,
+        offset: Any = None,
+        subset: Any = None,
+        missing: str = "drop",
+        dispersion: str | None = None,
+        zero_inflation: str | None = None,
+        hurdle: str | None = None,
+        contrasts: Any = None,
+        eval_env: Any = None,
+        **unknown: Any,
+    ) -> "CrossedGLM":
+        """A generalised mixed model from an lme4 formula.
+
+        Parameters
+        ----------
+        formula : str
+            Such as ``"correct ~ x + (x | subject) + (1 | item)"``. It is evaluated as Python code.
+        data : table
+            A pandas, polars or Arrow table, or a dict of columns. It is never changed.
+        family : str or statsmodels family
+            "binomial", "betabinomial", "poisson", "negativebinomial", "nbinom1", "gamma", "inversegaussian",
+            "gaussian", "beta" or "ordinal". An object brings its own link, and any fixed `alpha`.
+        link : str, optional
+            By default the logit for proportions and ratings, the identity for "gaussian", and otherwise the log.
+        weights : str or vector, optional
+            The trials of a binomial proportion. Otherwise they multiply the rows' log densities.
+        offset : str or vector, optional
+            Added to the linear predictor.
+        subset, missing, contrasts, eval_env
+            As in `smc.mixedlm`.
+        dispersion, zero_inflation, hurdle : str, optional
+            One-sided formulas of fixed effects, as in glmmTMB.
+
+        Examples
+        --------
+        >>> smc.mixedglm("correct ~ so + (so | subject) + (1 | item)", data, "binomial").fit()
+        >>> smc.mixedglm("count ~ x + (1 | site)", data, "negativebinomial", zero_inflation="~ 1").fit()
+        """
+        refuse_unknown("mixedglm", unknown)
+        name, link_name, alpha = describe_family(family, link)
+        source = source_of(
+            formula,
+            data,
+            caller_names(eval_env),
+            {"weights": weights, "offset": offset},
+            subset=subset,
+            missing=missing,
+            family=name,
+            link=link_name,
+            fixed_dispersion=alpha,
+            submodels={"dispersion": dispersion, "zero_inflation": zero_inflation, "hurdle": hurdle},
+            contrasts=contrasts,
+        )
+        model = cls._from_source(source)
+        chosen = family_of(model._recipe)
+        if not model._missing_response and np.ptp(model._rows.response) > 0:
+            # A bad value is named at once. A constant may only hold the place of a response, for `assume`.
+            chosen.observe(model._rows)
+        return model
+
+    @property
+    def family(self) -> str:
+        """The family's name."""
+        return self._recipe.family
+
+    @property
+    def link(self) -> str:
+        """The link's name."""
+        return self._recipe.link
+
+    def fit(self, nagq: int | str = "auto", *, solver: str = "auto", **options: Any) -> CrossedGLMResults:
+        """Fit by maximum likelihood.
+
+        Parameters
+        ----------
+        nagq : int or "auto"
+            1 is Laplace's approximation, and a larger number that many quadrature points a dimension, for one
+            grouping factor with up to three effects. "auto" gives Laplace's fit, unless quadrature applies and would
+            move an estimate by over 0.1 standard errors; then it uses enough points.
+        solver : {"auto", "exact", "iterative"}
+            "auto" chooses by estimated cost. The iterative solver is for huge crossed factors; see `llf_error`.
+        **options
+            `maxiter` caps the optimiser's steps, and `full_output` keeps its record in `hist`.
+
+        Returns
+        -------
+        CrossedGLMResults
+            Inside statsmodels' wrapper, which passes everything on.
+
+        Examples
+        --------
+        >>> model.fit(nagq=15).coef_table(exponentiate=True)
+        """
+        if options.pop("reml", False):
+            raise CrossedError("REML is for linear models. Leave it out: a generalised model is fitted by ML.")
+        ddf_for(self._recipe, options.pop("ddf", None))
+        if "cov_type" in options or "cluster" in options:
+            raise CrossedError("Cluster-robust errors are for linear models. Use parametric_bootstrap(), or a GEE.")
+        full_output = options.pop("full_output", False)
+        fit = fit_design(self._design_to_fit(), solver=solver, most_steps=most_steps_of(options), nagq=nagq)
+        warn_about(fit, "maxiter" in options)
+        return cast(CrossedGLMResults, self._results(fit, {"nagq": nagq, "solver": solver}, full_output))
+
+    def loglike(self, params: Any) -> NoReturn:
+        """Refused: the likelihood is an integral, which only a fit sets up."""
+        raise NotImplementedError("Use the llf of a fit, and its confint() for the likelihood's profiles.")
+
+    def score(self, params: Any) -> NoReturn:
+        """Refused, as `loglike` is."""
+        raise NotImplementedError("Use cov_params() of a fit. Its converged says whether the score is zero.")
+
+    def hessian(self, params: Any) -> NoReturn:
+        """Refused, as `loglike` is."""
+        raise NotImplementedError("Use cov_params() of a fit.")
+
+    def predict(self, params: Any, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused: a fit predicts, and `assume` simulates."""
+        raise NotImplementedError("Use the predict() of a fit, or assume(...).simulate() for other parameters.")
