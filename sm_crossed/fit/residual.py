@@ -1,0 +1,346 @@
+"""A fitted linear model whose residuals are correlated, or have a model for their variance."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.linalg import block_diag
+
+from ..design.build import Design
+from ..design.tables.table import Table
+from ..objectives.gaussian.information import Sensitivity
+from ..objectives.gaussian.likelihood import Likelihood
+from ..objectives.residual import information
+from ..objectives.residual.correlation import Values
+from ..objectives.residual.likelihood import Directions, ResidualLikelihood
+from ..objectives.residual.mixed import MixedLikelihood
+from ..objectives.residual.objective import ResidualDeviance, likelihood_at
+from ..objectives.residual.profiles import FixedProfile
+from ..optimise.profile import ConstrainedProfile
+from ..optimise.trust_region import MOST_STEPS
+from ..support.arrays import Floats, Indices
+from ..support.errors import CrossedError, DataError, IdentifiabilityWarning, Note, SingularFitWarning
+from . import residual_rows
+from .estimates import Estimates, roots_and_eigenvalues
+from .fitted import Criterion, Fitted, Profile, Refits
+from .parameters import Parameter, mean_parameters, random_parameters
+from .posterior import Posterior
+from .residual_model import DISPERSION, ResidualModel, conditions_of
+from .residual_parameters import held_for, residual_parameters, residual_table
+from .residual_solve import Setup, cold_start, find_optimum, set_up
+from .solve import identifiability_note
+
+# A residual that the others, or the dispersion formula, leave less than this share of its variance is degenerate.
+LEAST_SHARE = 1e-7
+
+
+class ResidualFit(Fitted):
+    """`Estimates.scale` is the mean residual variance of the rows, each taken at a weight of 1."""
+
+    def __init__(
+        self, setup: Setup, likelihood: ResidualLikelihood, converged: bool = True, gain: float = 0.0, steps: int = 0
+    ) -> None:
+        design = setup.design
+        problem = setup.problem
+        self.setup = setup
+        self.likelihood = likelihood
+        self.recipe = design.recipe
+        self._model = setup.model(likelihood.state)
+        self._variances = self._model.variances(setup.correlation.occasions, conditions_of(design))
+        scale = float(np.mean(self._variances * design.roots_or_one**2))  # For weights with a mean of 1.
+        roots: tuple[Floats, ...] = ()
+        eigenvalues: tuple[Floats, ...] = ()
+        if problem.random:
+            width = problem.random.pattern.width
+            snapped = problem.random_space.snap(likelihood.covariance[:width, :width].reshape(1, -1))
+            relative = snapped.reshape(1, width, width) * problem.unit / scale
+            roots, eigenvalues = roots_and_eigenvalues(problem.random.pattern, relative, scale)
+        self.estimates = Estimates(
+            reml=likelihood.reml,
+            deviance=float(likelihood.deviance),
+            scale=scale * design.mean_weight,
+            coefficients=likelihood.fixed_effects,
+            covariance=problem.unit * likelihood.fixed_covariance,
+            transform=design.basis.transform,
+            roots=roots,
+            eigenvalues=eigenvalues,
+            rows=len(design),
+            missing=design.rows.missing,
+            weightless=design.rows.weightless,
+            converged=converged,
+            gain=gain,
+            steps=steps,
+        )
+
+    @property
+    def design(self) -> Design:
+        return self.setup.design
+
+    @property
+    def response_model(self) -> ResidualModel:
+        return self._model
+
+    @property
+    def title(self) -> str:
+        kind = "Linear mixed model" if self.recipe.parts else "Linear model"
+        return f"{kind} fit by {'REML' if self.estimates.reml else 'maximum likelihood'}"
+
+    @property
+    def details(self) -> dict[str, str]:
+        source = self.design.source
+        lines = {"Residuals": self.recipe.residual, "Dispersion": source.submodels.get(DISPERSION)}
+        return {name: str(text) for name, text in lines.items() if text is not None}
+
+    @property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {"Residual covariance": residual_table(self._model)} if self.recipe.residual else {}
+
+    @property
+    def residual_row(self) -> float | None:
+        residual = self.recipe.residual
+        has_one = residual is not None and residual.homogeneous and residual.by is None and not self.recipe.submodels
+        return self.estimates.scale if has_one else None
+
+    @cached_property
+    def notes(self) -> list[Note]:
+        notes = []
+        if self.recipe.parts:
+            with self.setup.threads():
+                hidden = identifiability_note(self._plain, self.recipe.parts)
+            notes += [Note(hidden, IdentifiabilityWarning)] if hidden else []
+        if self.degeneracy:
+            notes.append(Note(f"{self.degeneracy} Tests may be unreliable: try a simpler model.", SingularFitWarning))
+        return notes
+
+    @property
+    def degeneracy(self) -> str | None:
+        """How the residuals' covariance is singular, if it is."""
+        variances = self._variances * self.design.roots_or_one**2
+        if variances.min() < LEAST_SHARE**1.5 * variances.max():
+            return "The residual variance of some rows is estimated as zero."
+        if self._model.layout.structure:
+            matrices = self._model.values.matrices
+            sds = np.sqrt(matrices.diagonal(0, 1, 2))
+            share = np.linalg.eigvalsh(matrices / sds[:, :, None] / sds[:, None]).min()
+        else:
+            share = 1 / self.likelihood.root.inflation
+        return f"The covariance of {self.recipe.residual} is estimated as singular." if share < LEAST_SHARE else None
+
+    @property
+    def _plain(self) -> Likelihood:
+        assert isinstance(self.likelihood, MixedLikelihood)
+        return self.likelihood.plain
+
+    # ---- Parameters
+
+    @cached_property
+    def parameters(self) -> list[Parameter]:
+        return self._parameters(np.sqrt(self._dispersion_covariance.diagonal()))
+
+    def _parameters(self, errors: Floats | None = None) -> list[Parameter]:
+        """The dispersion's `errors` need second derivatives, which some callers can do without."""
+        problem = self.setup.problem
+        random = []
+        if problem.random:
+            random = random_parameters(self.recipe.parts, problem.random.pattern, self.covariances, problem.unit)
+        residual = residual_parameters(self._model, errors)
+        return [*random, *residual, *mean_parameters(self.recipe.names, self.estimates)]
+
+    @property
+    def parameter_count(self) -> int:
+        space = self.setup.problem.space
+        return len(self.estimates.coefficients) + space.theta_count + space.unbounded
+
+    @cached_property
+    def _changes(self) -> Directions:
+        with self.setup.threads():
+            return information.independent_changes(self.likelihood)
+
+    @property
+    def _dispersion_covariance(self) -> Floats:
+        scales = self.setup.scales
+        if not len(scales.kept):
+            return np.empty((0, 0))
+        changes = self.setup.problem.dispersion(self._changes.rest) @ scales.transform[scales.leading :].T
+        return changes.T @ changes
+
+    @property
+    def joint_covariance(self) -> Floats:
+        return block_diag(self.estimates.covariance, self._dispersion_covariance)
+
+    @cached_property
+    def covariance_changes(self) -> list[Floats]:
+        problem = self.setup.problem
+        if not problem.random:
+            return []
+        # The scale is a function of the estimates too.
+        weighted = self._variances * self.design.roots_or_one**2
+        in_logs = self.likelihood.log_variance_changes(self._changes) @ weighted / weighted.sum()
+        changes = self._changes.covariance - in_logs[:, None, None] * self.likelihood.covariance
+        changes *= problem.unit / self.estimates.scale
+        return [block.transform @ block.of(changes) @ block.transform.T for block in problem.random_space.blocks]
+
+    def sensitivity(self, ddf: str) -> Sensitivity:
+        if ddf == "asymptotic":
+            covariance = self.estimates.covariance
+            return Sensitivity(np.empty((0, *covariance.shape)), covariance)
+        if ddf == "kenward-roger" and not self.estimates.reml:
+            raise CrossedError(
+                "Kenward-Roger's method is defined for REML fits. Use reml=True, or ddf='satterthwaite'."
+            )
+        satterthwaite, kenward_roger = self._sensitivities
+        return kenward_roger if ddf == "kenward-roger" else satterthwaite
+
+    @cached_property
+    def _sensitivities(self) -> tuple[Sensitivity, Sensitivity]:
+        with self.setup.threads():
+            return information.sensitivities(self.likelihood, self._changes)
+
+    # ---- Rows
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        at = self._plain
+        return Posterior(at.problem.pattern, at.factorisation, at.scale[0], at.modes[0, :, -1], at.modes[0, :, :-1])
+
+    @cached_property
+    def fixed_part(self) -> Floats:
+        # The orthonormal columns lose no digits to a predictor's origin.
+        design = self.design
+        return design.basis.columns @ self.estimates.coefficients / design.roots_or_one + design.offset_or_zero
+
+    def whiten(self, vectors: Floats) -> Floats:
+        """Vectors (rows × columns) times the inverse of a root of the residuals' covariance."""
+        correlation = self.setup.correlation
+        scales = self._model.scales(correlation.occasions, conditions_of(self.design))
+        return correlation.root(self._model.values).solve(vectors / scales[:, None])
+
+    @cached_property
+    def scaled_residuals(self) -> Floats:
+        """Each is what the subject's earlier rows do not predict of a residual, over the SD of that."""
+        return self.whiten(self.response_residuals[:, None])[:, 0]
+
+    @property
+    def pearson_residuals(self) -> Floats:
+        return self.response_residuals / np.sqrt(self._variances)
+
+    @property
+    def row_precisions(self) -> Floats:
+        return 1 / self._variances if self.recipe.residual is None else super().row_precisions
+
+    @property
+    def residual_variance(self) -> float:
+        return float(self._variances.mean())
+
+    def carried_residuals(self, table: Table) -> tuple[sparse.csr_array, Floats] | None:
+        if self.recipe.residual is None:
+            return None
+        return residual_rows.carried_residuals(self._model, self.design, self.setup.correlation, table)
+
+    def residual_cov(self, level: Hashable = None) -> pd.DataFrame:
+        return residual_rows.residual_cov(self._model, self.design, self.setup.correlation, level)
+
+    # ---- Other fits
+
+    def refit(self, design: Design, reml: bool | None = None) -> "ResidualFit":
+        return _fit(design, self.estimates.reml if reml is None else reml, MOST_STEPS, self)
+
+    def refit_responses(self, responses: Floats) -> Refits:
+        deviances = np.full(len(responses), np.nan)
+        values = np.full((len(responses), self.parameter_count), np.nan)
+        fits = {}
+        for member, response in enumerate(responses):
+            if isinstance(fit := self.try_refit(partial(self.design.with_response, response)), ResidualFit):
+                fits[member] = fit
+                deviances[member] = fit.estimates.deviance
+                values[member] = [parameter.estimate for parameter in fit._parameters()]
+        return Refits(deviances, values, fits.__getitem__)
+
+    def without_random(self) -> Criterion:
+        fit = self.refit(self.design.with_parts([]))
+        return Criterion(fit.parameter_count, fit.estimates.deviance)
+
+    def profile(self, parameters: Sequence[Parameter], highest_start: float) -> Profile:
+        at = self.likelihood
+        units = np.ones(len(parameters))
+        profile: FixedProfile | ConstrainedProfile
+        if parameters[0].part == "mean":
+            rows = self.estimates.transform[[parameter.place[0] for parameter in parameters]]
+            profile = FixedProfile(at, rows, highest_start)
+        else:
+            held, units[:] = zip(*(held_for(self.setup, parameter) for parameter in parameters), strict=True)
+            objective = ResidualDeviance(at.problem, at.reml)
+            profile = ConstrainedProfile(objective, at.state[None], at.deviance, held, highest_start)
+
+        def point(members: Indices, targets: Floats, thorough: bool) -> tuple[Floats, Floats]:
+            with self.setup.threads():
+                rises, slopes = profile.point(members, targets / units[members], thorough)
+            return rises, slopes / units[members]
+
+        return Profile(point)
+
+    def state(self) -> dict[str, Any]:
+        """The parameters as plain data in the data's units, from which `residual_fit_at` makes this fit again."""
+        estimates = self.estimates
+        model = self._model
+        return {
+            "reml": estimates.reml,
+            "scale": estimates.scale,
+            "roots": estimates.roots,
+            "matrices": model.values.matrices,
+            "serial": model.values.unbounded,
+            "log_sds": model.log_sds,
+            "dispersion": model.coefficients,
+            "converged": estimates.converged,
+            "gain": estimates.gain,
+            "steps": estimates.steps,
+        }
+
+
+def fit_residual(design: Design, reml: bool, most_steps: int = MOST_STEPS) -> ResidualFit:
+    return _fit(design, reml, most_steps, None)
+
+
+def residual_fit_at(design: Design, state: Mapping[str, Any]) -> ResidualFit:
+    """The fit at an optimum that is already known."""
+    setup = set_up(design).with_unit(state["scale"] / design.mean_weight)
+    values = Values(state["matrices"], state["serial"])
+    model = ResidualModel(design.recipe, setup.layout, values, state["log_sds"], setup.scales.kept, state["dispersion"])
+    with setup.threads():
+        setup = setup.merged()
+        at = likelihood_at(setup.problem, state["reml"], setup.state(state["roots"], model))
+    return ResidualFit(setup, at, state["converged"], state["gain"], state["steps"])
+
+
+def _fit(design: Design, reml: bool, most_steps: int, earlier: ResidualFit | None) -> ResidualFit:
+    setup = set_up(design)
+    with setup.threads():
+        if earlier is not None and _can_start(earlier, setup):
+            setup = setup.with_unit(earlier.setup.problem.unit)
+            start = setup.inside(setup.state(earlier.estimates.roots, earlier.response_model))
+        else:
+            setup, start = cold_start(setup, reml)
+        setup = setup.merged()
+        expansion, best = find_optimum(setup, reml, start, most_steps)
+    fit = ResidualFit(setup, expansion.at, bool(best.certified[0]), float(best.gain[0]), best.steps)
+    if not fit.estimates.converged and fit.degeneracy and not design.recipe.parts:
+        raise DataError(
+            f"The likelihood has no maximum. {fit.degeneracy} There are too few subjects for so many parameters, "
+            "or the responses at some visits determine those at another. Use a simpler model for the residuals."
+        )
+    return fit
+
+
+def _can_start(earlier: ResidualFit, setup: Setup) -> bool:
+    """Whether an earlier fit has the same parameters, clear of a singular residual covariance."""
+    theirs = earlier.setup
+    same_residuals = (
+        theirs.layout.names == setup.layout.names
+        and theirs.layout.group_names == setup.layout.group_names
+        and theirs.layout.serial == setup.layout.serial
+        and np.array_equal(theirs.scales.kept, setup.scales.kept)
+    )
+    return same_residuals and earlier.has_terms_of(setup.design) and not earlier.degeneracy

@@ -1,0 +1,131 @@
+"""The residuals' covariances among particular rows: a subject's own, and those of new rows with the fitted ones."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from ..design.build import Design
+from ..design.tables.labels import Labels, examples
+from ..design.tables.table import Table
+from ..formula import variable_name
+from ..objectives.residual.correlation import Correlation, Occasions
+from ..support.arrays import Floats, Indices
+from ..support.errors import CrossedError, DataError
+from ..support.limits import require_memory
+from .residual_model import DISPERSION, ResidualModel, conditions_of
+from .response import Conditions
+
+
+def carried_residuals(
+    model: ResidualModel, design: Design, correlation: Correlation, table: Table
+) -> tuple[sparse.csr_array, Floats]:
+    """The regression (new × fitted) of new rows' residuals on their subjects', and the shares of variance left.
+
+    Nothing is carried to a new subject, or to a visit that was fitted: its prediction stays its fitted value.
+    """
+    new, is_known = model.new_occasions(design.recipe.residual_rows(table))
+    chosen = np.flatnonzero(is_known & (new.subjects >= 0))
+    rows = correlation.informative(new.take(chosen))  # chosen × most
+    fitted = correlation.occasions
+    if ((fitted.groups[rows] != new.groups[chosen, None]) & (rows >= 0)).any():
+        raise DataError(f"In the new rows, a subject has another level of `by` than it has in {model.layout.residual}.")
+    is_fitted = ((fitted.times[rows] == new.times[chosen, None]) & (rows >= 0)).any(axis=1)
+    chosen = chosen[~is_fitted]
+    rows = rows[~is_fitted]
+    used = rows >= 0
+    values = model.values
+    among = correlation.between(values, fitted.take(rows[:, :, None]), fitted.take(rows[:, None]))
+    among = np.where(used[:, :, None] & used[:, None], among, np.eye(rows.shape[1]))
+    with_new = correlation.between(values, new.take(chosen[:, None]), fitted.take(rows)) * used
+    slopes = np.linalg.solve(among, with_new[..., None])[..., 0]
+    shares = np.ones(len(table))
+    shares[chosen] -= np.vecdot(slopes, with_new) / correlation.between(values, new.take(chosen), new.take(chosen))
+    slopes *= model.scales(new, _new_conditions(design, table))[chosen, None]
+    slopes /= model.scales(fitted, conditions_of(design))[rows]
+    places = chosen[np.nonzero(used)[0]], rows[used]
+    return sparse.csr_array((slopes[used], places), shape=(len(table), len(design))), shares
+
+
+def _new_conditions(design: Design, table: Table) -> Conditions:
+    """Without a column of weights, a new row has the mean weight."""
+    recipe = design.recipe
+    submodels = {name: recipe.submodel_columns(name, table) for name in recipe.submodels}
+    if recipe.weights is not None and recipe.weights in table:
+        return Conditions(submodels, np.asarray(table[recipe.weights], dtype=float))
+    return Conditions(submodels, design.mean_weight)
+
+
+def residual_cov(model: ResidualModel, design: Design, correlation: Correlation, level: Hashable) -> pd.DataFrame:
+    """That of one subject's rows, or that of the visits in one group or in each, for a weight of 1."""
+    residual = model.layout.residual
+    if residual is None:
+        return _independent(model, design, level)
+    occasions = correlation.occasions
+    groups = pd.Index([None]) if residual.by is None else residual.by.labels
+    if level is None:
+        tables = [_of_group(model, design, correlation, group) for group in range(len(groups))]
+        return tables[0] if residual.by is None else pd.concat(tables, keys=groups, names=[residual.by.name])
+    if level in groups:
+        return _of_group(model, design, correlation, groups.get_loc(level))
+    if level not in residual.ids.labels:
+        choices = f"{residual.ids.name!r}, such as {examples(residual.ids.labels.tolist(), 3)}"
+        if residual.by is not None:
+            choices = f"{residual.by.name!r} ({examples(groups.tolist(), 8)}) or of {choices}"
+        raise CrossedError(f"{level!r} is not a level of {choices}.")
+    rows = occasions.order[occasions.subjects[occasions.order] == residual.ids.labels.get_loc(level)]
+    return _labelled(model, design, correlation, rows, model.scales(occasions, conditions_of(design))[rows])
+
+
+def _of_group(model: ResidualModel, design: Design, correlation: Correlation, group: int) -> pd.DataFrame:
+    assert design.residual is not None and design.recipe.residual is not None
+    occasions = correlation.occasions
+    scales = model.scales(occasions, replace(conditions_of(design), weights=1.0))
+    own = np.flatnonzero(occasions.groups == group)
+    _, first, visits = np.unique(design.residual.visits[own], return_index=True, return_inverse=True)
+    if not np.allclose(scales[own], scales[own[first]][visits], rtol=1e-10, atol=0):
+        ids = design.recipe.residual.ids
+        raise CrossedError(
+            f"With this dispersion formula, the residual covariance differs among the levels of {ids.name!r}. "
+            f"Name one, as in residual_cov({ids.labels.tolist()[0]!r})."
+        )
+    return _labelled(model, design, correlation, own[first], scales[own[first]])
+
+
+def _labelled(
+    model: ResidualModel, design: Design, correlation: Correlation, rows: Indices, scales: Floats
+) -> pd.DataFrame:
+    assert design.residual is not None and design.recipe.residual is not None
+    require_memory(4.0 * len(rows) ** 2, f"That is for a table of {len(rows):,} times.")
+    occasions = correlation.occasions
+    matrix = correlation.between(model.values, occasions.take(rows[:, None]), occasions.take(rows))
+    residual = design.recipe.residual
+    labels = residual.visits[design.residual.visits[rows]].rename(variable_name(residual.term.time))
+    return pd.DataFrame(matrix * np.outer(scales, scales), labels, labels)
+
+
+def _independent(model: ResidualModel, design: Design, level: Hashable) -> pd.DataFrame:
+    """A diagonal matrix: over the rows of a level of a grouping factor, or over the dispersion formula's cells."""
+    occasions = Occasions.unrelated(len(design))
+    conditions = conditions_of(design)
+    if level is not None:
+        for grouping in design.recipe.groupings.values():
+            if level in grouping.labels:
+                rows = design.codes_of(grouping) == grouping.labels.get_loc(level)
+                labels = design.index[rows]
+                return pd.DataFrame(np.diag(model.variances(occasions, conditions)[rows]), labels, labels)
+        raise CrossedError(f"{level!r} is not a level of any of the model's grouping factors.")
+    variances = pd.Series(model.variances(occasions, replace(conditions, weights=1.0)))
+    found = {name: design.values[name] for name in design.recipe.submodels[DISPERSION].coding.variables}
+    if design.submodels[DISPERSION].offset is not None or not all(isinstance(v, Labels) for v in found.values()):
+        raise CrossedError(
+            "With this dispersion formula, each row has its own residual variance. "
+            "See coef_table(part='dispersion'), or name a level of a grouping factor."
+        )
+    factors = [
+        pd.Series(pd.Categorical.from_codes(v.codes, v.levels), name=variable_name(name)) for name, v in found.items()
+    ]
+    cells = variances.groupby(factors or np.full(len(design), "Residual"), observed=True).first()
+    return pd.DataFrame(np.diag(cells), cells.index, cells.index)

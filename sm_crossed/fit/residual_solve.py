@@ -1,0 +1,260 @@
+"""Hand a design with residual parameters to the engine, and carry values between its units and the data's."""
+
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+import numpy as np
+
+from ..algebra.pattern import Pattern, build_pattern, factors_of
+from ..algebra.plan import plan_elimination
+from ..algebra.reweighting import Reweighting
+from ..design.build import Design
+from ..design.tables.labels import examples
+from ..objectives.gaussian.problem import build_problem
+from ..objectives.residual.correlation import Correlation, Values
+from ..objectives.residual.information import hidden_changes
+from ..objectives.residual.objective import Expansion, ResidualDeviance
+from ..objectives.residual.problem import RandomTerms, ResidualProblem
+from ..objectives.residual.rows import Rows
+from ..objectives.residual.starts import start_from
+from ..optimise.trust_region import Minimum, minimise
+from ..support.arrays import Floats, Indices
+from ..support.basis import orthonormalise
+from ..support.errors import DataError
+from ..support.progress import progress
+from ..support.record import record
+from ..support.threads import limited_threads
+from .estimates import pattern_covariance
+from .residual_layout import ResidualLayout, layout_of
+from .residual_model import DISPERSION, ResidualModel
+from .solve import LEAST_LEFT_BY_FIXED, effects_of, optimise, pattern_of, threads_for
+
+# A start keeps this share of each variance's sampling noise, since Newton's method is slow to leave a zero.
+CLEARANCE = 0.01
+# With so many numbers in its rows a fit may take seconds, and with so many each step does.
+NOTICEABLE, SLOW = 2e6, 3e7
+
+
+@record
+class Scales:
+    """The engine's `columns` (rows × k) for the log of each row's own SD. They are orthogonal and well scaled.
+
+    `transform` takes their parameters to the data's: first a series' log SDs, or the log of what multiplies a matrix's
+    SDs, and then the coefficients of the dispersion formula's `kept` columns.
+    """
+
+    columns: Floats
+    transform: Floats
+    kept: Indices
+
+    @property
+    def leading(self) -> int:
+        """How many rows of `transform` come before the coefficients."""
+        return len(self.transform) - len(self.kept)
+
+
+def scales_of(design: Design, layout: ResidualLayout, correlation: Correlation) -> Scales:
+    rows = len(design)
+    given = design.submodels.get(DISPERSION)
+    if layout.residual is None:
+        assert given is not None
+        kept = np.arange(given.columns.shape[1])
+        return Scales(given.basis.columns * rows**0.5, given.basis.transform * rows**0.5, kept)
+    if given is None and layout.structure:
+        return Scales(np.empty((rows, 0)), np.empty((1, 0)), np.empty(0, dtype=int))
+    codes = layout.variance_codes(correlation.occasions)
+    # A constant and contrasts with the first variance, so that the other columns are centred.
+    own = np.eye(codes.max() + 1)
+    own[:, 0] = 1
+    kept = np.empty(0, dtype=int)
+    formula = np.empty((rows, 0))
+    if given is not None:
+        kept = _beyond_structure(design, own[codes], given.columns)
+        formula = given.columns[:, kept]
+    if layout.structure:
+        basis = orthonormalise(np.column_stack([np.ones(rows), formula]))
+        return Scales(basis.columns[:, 1:] * rows**0.5, basis.transform[:, 1:] * rows**0.5, kept)
+    basis = orthonormalise(np.hstack([own[codes], formula]))
+    transform = basis.transform * rows**0.5
+    transform[: len(own)] = own @ transform[: len(own)]
+    return Scales(basis.columns * rows**0.5, transform, kept)
+
+
+def _beyond_structure(design: Design, own: Floats, columns: Floats) -> Indices:
+    """The dispersion formula's columns, without the constant, which is among the structure's `own`."""
+    kept = orthonormalise(np.column_stack([own[:, 0], columns])).kept[1:] - 1
+    free = orthonormalise(np.hstack([own, columns[:, kept]])).kept[own.shape[1] :] - own.shape[1]
+    if len(free) < len(kept):
+        names = [design.recipe.submodels[DISPERSION].names[column] for column in np.delete(kept, free)]
+        raise DataError(
+            f"{design.recipe.residual} already has its own variances for what the dispersion formula gives with "
+            f"{examples(names, 4)}. Take that out of dispersion=, or give the structure one variance (hom = TRUE)."
+        )
+    return kept
+
+
+@record
+class Setup:
+    """A design as the engine sees it. `correlation` is on the design's own rows, which `problem` may have merged."""
+
+    design: Design
+    layout: ResidualLayout
+    scales: Scales
+    correlation: Correlation
+    problem: ResidualProblem
+
+    @property
+    def unit(self) -> float:
+        """The engine's σ², for a row whose own weight is 1."""
+        return self.problem.unit * self.design.mean_weight
+
+    def threads(self) -> AbstractContextManager[None]:
+        random = self.problem.random
+        return threads_for(random.pattern.plan) if random else limited_threads(large=False)
+
+    def model(self, state: Floats) -> ResidualModel:
+        problem = self.problem
+        rest = problem.space.rest(state[None])[0]
+        values = problem.values(problem.space.covariance(state[None])[0], rest)
+        leading, coefficients = np.split(self.scales.transform @ problem.dispersion(rest), [self.scales.leading])
+        if self.layout.structure:
+            values = Values(values.matrices * self.unit * np.exp(2 * leading), values.unbounded)
+            leading = leading[:0]
+        return ResidualModel(self.design.recipe, self.layout, values, leading, self.scales.kept, coefficients)
+
+    def state(self, roots: tuple[Floats, ...], model: ResidualModel) -> Floats:
+        """The inverse of `model`, with the random terms' `roots` in the data's units."""
+        problem = self.problem
+        reported = np.concatenate([model.log_sds, model.coefficients])
+        transform = self.scales.transform
+        dispersion = np.linalg.solve(transform[len(transform) - len(reported) :], reported)
+        values = model.values
+        if self.layout.structure:
+            values = Values(values.matrices / self.unit / np.exp(2 * transform[0] @ dispersion), values.unbounded)
+        covariance = np.empty((0, 0))
+        if problem.random:
+            covariance = pattern_covariance(problem.random.pattern, roots, problem.unit)[0]
+        return problem.state(covariance, values, dispersion)
+
+    def inside(self, state: Floats) -> Floats:
+        """With the random terms' covariances clear of the boundary."""
+        state = state.copy()
+        covariance = self.problem.space.covariance(state[None])
+        for block in self.problem.random_space.blocks:
+            block.of(covariance)[...] = block.structure.inside(block.of(covariance), CLEARANCE * block.noise)
+        return state
+
+    def merged(self) -> "Setup":
+        problem = self.problem
+        if problem.random or (rows := problem.rows.merged()) is problem.rows:
+            return self
+        return replace(self, problem=replace(problem, rows=rows, correlation=self.layout.correlation(rows.occasions)))
+
+    def with_unit(self, unit: float) -> "Setup":
+        """`unit` is σ² for weights with a mean of 1. The log SDs are then relative to it, unless matrices are."""
+        rows = self.problem.rows
+        if not self.layout.structure:
+            rows = replace(rows, offset=rows.offset - np.log(unit / self.problem.unit) / 2)
+        return replace(self, problem=replace(self.problem, rows=rows, unit=unit))
+
+
+def set_up(design: Design) -> Setup:
+    """With σ² as 1, and the rows not merged."""
+    with limited_threads(large=False):
+        layout, correlation = layout_of(design)
+        scales = scales_of(design, layout, correlation)
+        fixed = design.basis.columns
+        response = design.net_response * design.roots_or_one
+        fitted_part = response @ fixed
+        response = response - fixed @ fitted_part
+    if response @ response <= LEAST_LEFT_BY_FIXED * (fitted_part @ fitted_part):
+        raise DataError(
+            f"The fixed effects fit {design.recipe.response_name} exactly, leaving no variance. "
+            "Is the response among the predictors?"
+        )
+    random = None
+    if design.recipe.parts:
+        pattern = _pattern(design, correlation.linked)
+        random = RandomTerms(pattern, Reweighting(pattern, correlation.pairs), design.roots_or_one)
+    offset = np.zeros(len(design))
+    if DISPERSION in design.submodels and design.submodels[DISPERSION].offset is not None:
+        offset += design.submodels[DISPERSION].offset
+    if not layout.structure:
+        offset -= np.log(design.mean_weight) / 2
+    problem = ResidualProblem(
+        rows=Rows(np.column_stack([fixed, response]), scales.columns, offset, correlation.occasions),
+        correlation=correlation,
+        random=random,
+        unit=1.0,
+        size=len(design),
+        fitted_part=fitted_part,
+        weights_log_determinant=-2 * np.log(design.roots_or_one).sum(),
+        fixed_log_determinant=-2 * np.log(abs(design.basis.transform.diagonal())).sum(),
+    )
+    return Setup(design, layout, scales, correlation, problem)
+
+
+def _pattern(design: Design, linked: Indices | None) -> Pattern:
+    """Z, planned for the levels that each set of `linked` rows couples."""
+    if linked is None:
+        return pattern_of(design, "exact", design.root_weights)
+    effects = effects_of(design)
+    factors = []
+    for factor in factors_of(effects)[0]:
+        codes = factor.codes[linked].reshape(len(linked), -1)
+        factors.append(replace(factor, codes=codes[:, :1] if (codes == codes[:, :1]).all() else codes))
+    return build_pattern(plan_elimination(factors), effects, design.root_weights)
+
+
+def cold_start(setup: Setup, reml: bool) -> tuple[Setup, Floats]:
+    """From the fit with independent residuals of one variance, which becomes σ²."""
+    design = setup.design
+    columns = setup.problem.rows.columns
+    residuals = columns[:, -1]
+    covariance = np.empty((0, 0))
+    unit = residuals @ residuals / (len(design) - design.fixed.shape[1])
+    if random := setup.problem.random:
+        plain = optimise(design, build_problem(random.pattern, design.basis, design.root_weights), reml).likelihood
+        effects = random.pattern.random @ plain.modes[0, :, -1]
+        residuals = residuals - columns[:, :-1] @ plain.fixed_change[0] - random.root_weights * effects
+        covariance = plain.covariance[0]
+        unit = plain.scale[0]
+    setup = setup.with_unit(float(unit))
+    return setup, setup.inside(start_from(setup.problem, covariance, residuals))
+
+
+def find_optimum(setup: Setup, reml: bool, start: Floats, most_steps: int) -> tuple[Expansion, Minimum]:
+    objective = ResidualDeviance(setup.problem, reml)
+    size = setup.problem.rows.columns.size
+    with progress("Fitting", "steps", None, size > NOTICEABLE, size > SLOW) as advance:
+        _check_identified(setup, hidden_changes(objective.expansion(start)))
+        best = minimise(objective, start[None], advance, most_steps)
+    return objective.expansion(best.states[0]), best
+
+
+def _check_identified(setup: Setup, hidden: Floats) -> None:
+    """`hidden` is the projection on the changes in the parameters that the likelihood cannot see."""
+    recipe = setup.design.recipe
+    space = setup.problem.random_space
+    is_hidden = abs(hidden[:, space.theta_count :]).max(axis=1, initial=0) > 1e-4
+    if not is_hidden.any():
+        return
+    residuals = "the residual variance" if recipe.residual is None else str(recipe.residual)
+    for part, block in zip(recipe.parts, space.blocks, strict=True):
+        if is_hidden[block.parameters].any():
+            raise DataError(
+                f"The data cannot tell {part} from {residuals}, which absorbs it: many divisions of the variance "
+                "between them give the same covariances. Leave out the random term, or use a simpler structure "
+                "for the residuals, such as ar1()."
+            )
+    count = setup.scales.columns.shape[1]
+    if recipe.residual is None or (len(setup.scales.kept) and is_hidden[len(is_hidden) - count :].any()):
+        raise DataError(
+            "The data cannot identify the dispersion formula: the fixed effects fit some of its cells exactly. "
+            "Look for a level with a single row, or with a constant response."
+        )
+    raise DataError(
+        f"The data cannot identify {residuals}: the fixed effects leave too few {recipe.residual.ids.name} levels, at "
+        "some visit or in all, for its parameters. Look for a visit at which the response is constant, such as the "
+        "baseline of a change from baseline, or use a structure with fewer parameters."
+    )

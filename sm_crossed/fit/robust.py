@@ -1,0 +1,120 @@
+"""Cluster-robust covariance of the fixed effects: Bell and McCaffrey's (2002) CR2, with their degrees of freedom.
+
+The work is done on whitened rows, and in coordinates where the model's own covariance of β is I. There each cluster
+enters only through its information G = X′V⁻¹X and its score s = X′V⁻¹(y − Xβ), which (I − G)^(-1/2) corrects.
+"""
+
+import numpy as np
+import pandas as pd
+
+from ..design.build import Design
+from ..design.tables.labels import as_labels
+from ..objectives.gaussian.information import Sensitivity
+from ..support.arrays import Floats, Indices
+from ..support.errors import CrossedError, DataError
+from ..support.limits import require_memory
+from ..support.record import record
+from ..support.threads import limited_threads
+from .fitted import Fitted
+
+# A cluster that has all but this share of some direction's information is alone in determining it.
+ALONE = 1e-9
+NUMBERS_PER_CHUNK = 2e6
+
+
+def clusters_of(design: Design, cluster: str | None) -> Indices:
+    """Each row's cluster: a level of a grouping factor, or of a column. By default, of the factor that holds all."""
+    if design.recipe.family is not None:
+        raise CrossedError("cov_type='CR2' is for linear models.")
+    factors = design.level_codes
+    if cluster is None:
+        if not factors:
+            raise CrossedError("cov_type='CR2' needs cluster=, the name of the column whose levels are independent.")
+        cluster = min(factors, key=lambda name: factors[name].max())
+    if not isinstance(cluster, str) or (cluster not in factors and cluster not in design.rows.table):
+        raise CrossedError(f"cluster must name a grouping factor, such as {list(factors)}, or a column of the data.")
+    codes = factors[cluster] if cluster in factors else as_labels(design.rows.table[cluster]).codes[design.rows.fitted]
+    if codes.min() < 0:
+        raise DataError(f"The cluster {cluster!r} is missing in {(codes < 0).sum():,} of the fitted rows.")
+    codes = pd.factorize(codes)[0]
+    if codes.max() < 1:
+        raise DataError(f"Cluster-robust errors need several clusters, but {cluster!r} has one level.")
+    for name, levels in factors.items():
+        cluster_of_level = np.zeros(levels.max() + 1, dtype=int)
+        cluster_of_level[levels] = codes
+        if (cluster_of_level[levels] != codes).any():
+            raise DataError(
+                f"Cluster-robust errors need independent clusters, but the levels of {name!r} cross those of "
+                f"{cluster!r}. Cluster by a factor in which all the others are nested."
+            )
+    return codes
+
+
+@record
+class ClusterDegrees:
+    """Satterthwaite's df for rows of contrasts, found as if the model were right.
+
+    `root` (p × p) leads to the coordinates of the work. In them, each cluster's information has the eigenvectors
+    `axes` (clusters × p × p) and the eigenvalues `shares` (clusters × p), which are 0 where it is alone.
+    """
+
+    root: Floats
+    axes: Floats
+    shares: Floats
+
+    def __call__(self, rows: Floats) -> Floats:
+        step = int(NUMBERS_PER_CHUNK // (self.shares.size + len(self.root) ** 2)) + 1
+        parts = [self._degrees(rows[start : start + step] @ self.root) for start in range(0, len(rows), step)]
+        return np.concatenate([np.empty(0), *parts])
+
+    def _degrees(self, rows: Floats) -> Floats:
+        """The estimated variance is a sum of squares of normal variables, one a cluster, with the covariance
+        diag(d) − UU′. A contrast that rests on one cluster alone has no estimate of its variance, and gets NaN.
+        """
+        shares = self.shares[..., None]
+        turned = self.axes.mT @ rows.T  # clusters × p × rows
+        own = (turned**2 * shares).sum(axis=1)  # The diagonal of that covariance: clusters × rows.
+        shared = (self.axes @ (turned * shares / np.sqrt(1 - shares))).transpose(2, 0, 1)  # U: rows × clusters × p
+        between = ((shared.mT @ shared) ** 2).sum(axis=(1, 2)) - (np.vecdot(shared, shared) ** 2).sum(axis=1)
+        with np.errstate(invalid="ignore"):
+            degrees = own.sum(axis=0) ** 2 / ((own**2).sum(axis=0) + between)
+        return np.where(own.sum(axis=0) > (1 - 1e-6) * np.vecdot(rows, rows), degrees, np.nan)
+
+
+def robust_sensitivity(fit: Fitted, cluster: str | None, ddf: str) -> Sensitivity:
+    """What tests of a linear model's `Estimates.coefficients` need, in place of `Fitted.sensitivity`."""
+    if ddf == "kenward-roger":
+        raise CrossedError("Kenward-Roger's method corrects the model's own errors. With CR2, use ddf='satterthwaite'.")
+    design = fit.design
+    clusters = clusters_of(design, cluster)
+    root = np.linalg.cholesky(fit.estimates.covariance)
+    require_memory(
+        4.0 * (clusters.max() + 1) * root.size, "That is for cluster-robust errors of so many fixed effects."
+    )
+    with limited_threads(large=False):
+        fixed = design.basis.columns / design.roots_or_one[:, None]
+        left = fixed  # What the random effects leave of X. R⁻¹ times it is V⁻¹X.
+        if fit.recipe.parts:
+            left = fixed - fit.posterior.pattern.random @ fit.posterior.fixed_response
+        both = np.column_stack([fit.whiten(left @ root), fit.scaled_residuals])
+        products = _by_cluster(fit.whiten(fixed @ root), both, clusters)
+        shares, axes = np.linalg.eigh(products[..., :-1])
+        is_alone = shares > 1 - ALONE
+        shares = np.where(is_alone, 0, shares.clip(0))
+        corrections = np.where(is_alone, 0, (1 - shares) ** -0.5)
+        scores = (axes @ (corrections[..., None] * (axes.mT @ products[..., -1:])))[..., 0] @ root.T
+    degrees = None if ddf == "asymptotic" else ClusterDegrees(root, axes, shares)
+    return Sensitivity(np.empty((0, *root.shape)), scores.T @ scores, degrees)
+
+
+def _by_cluster(left: Floats, right: Floats, clusters: Indices) -> Floats:
+    """left′ right over each cluster's rows. Clusters of one size share a call."""
+    sizes = np.bincount(clusters)
+    order = np.argsort(clusters, kind="stable")
+    starts = np.cumsum(sizes) - sizes
+    products = np.empty((len(sizes), left.shape[1], right.shape[1]))
+    for size in np.unique(sizes):
+        chosen = np.flatnonzero(sizes == size)
+        rows = order[starts[chosen, None] + np.arange(size)]
+        products[chosen] = left[rows].mT @ right[rows]
+    return products

@@ -1,0 +1,204 @@
+"""What the likelihood asks of C, the residuals' covariance apart from each row's own scale.
+
+C has a block for each subject. Its parameters are a matrix for each group, some unbounded numbers, or nothing.
+Nothing here has a batch axis, and vectors are rows × columns.
+"""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ...covariance import Structure
+from ...support.arrays import Floats, Indices
+from ...support.record import record
+
+
+@record
+class Occasions:
+    """Each row's subject, the group whose parameters that subject has, and its visit, as a code and as a time.
+
+    Subjects are numbered from zero without gaps. `counts` is how many of the data's rows each row stands for.
+    """
+
+    subjects: Indices
+    groups: Indices
+    visits: Indices
+    times: Floats
+    counts: Floats
+
+    @classmethod
+    def unrelated(cls, rows: int) -> "Occasions":
+        """Each row is a subject."""
+        zeros = np.zeros(rows, dtype=int)
+        return cls(np.arange(rows), zeros, zeros, np.zeros(rows), np.ones(rows))
+
+    def __len__(self) -> int:
+        return len(self.subjects)
+
+    def take(self, rows: Indices) -> "Occasions":
+        """With arrays of the shape of `rows`."""
+        return Occasions(self.subjects[rows], self.groups[rows], self.visits[rows], self.times[rows], self.counts[rows])
+
+    @cached_property
+    def order(self) -> Indices:
+        """The rows by subject, and within a subject by time."""
+        return np.lexsort((self.times, self.subjects))
+
+    @cached_property
+    def sizes(self) -> Indices:
+        """The number of rows of each subject."""
+        return np.bincount(self.subjects)
+
+    @cached_property
+    def starts(self) -> Indices:
+        """Where each subject's rows start in `order`."""
+        return np.cumsum(self.sizes) - self.sizes
+
+    @cached_property
+    def distances(self) -> Floats:
+        """For the rows in `order`, the time since the subject's previous row, or 0 for its first."""
+        distances = np.diff(self.times[self.order], prepend=0.0)
+        distances[self.starts] = 0
+        return distances
+
+    def patterns(self, kinds: Indices) -> tuple[Indices, Indices]:
+        """Sort subjects by the set of `kinds` (rows,) of their rows: one subject of each pattern, and each one's."""
+        # Sums of random 64-bit numbers tell sets apart.
+        keys = np.random.default_rng(0).bit_generator.random_raw(kinds.max() + 1)
+        sums = np.add.reduceat(keys[kinds[self.order]], self.starts)
+        _, first, patterns = np.unique(sums, return_index=True, return_inverse=True)
+        return first, patterns
+
+
+class Values(NamedTuple):
+    """C's parameters, a gradient in them, or with one more leading axis some directions of change."""
+
+    matrices: Floats  # groups × visits × visits
+    unbounded: Floats
+
+
+NO_MATRICES = np.empty((0, 0, 0))
+
+
+class Root(ABC):
+    """C = LL′ at some parameters, where L is lower triangular in the order of time.
+
+    No variance is more than `inflation` times what the subject's other rows leave of it.
+    """
+
+    log_determinant: float
+    inflation: float
+
+    @abstractmethod
+    def solve(self, vectors: Floats, transposed: bool = False) -> Floats:
+        """L⁻¹, or its transpose, times vectors. The first whitens them."""
+
+    @abstractmethod
+    def times(self, vectors: Floats, transposed: bool = False) -> Floats:
+        """L, or its transpose, times vectors."""
+
+    @abstractmethod
+    def precision(self) -> Floats:
+        """C⁻¹ on the `Correlation.pairs`."""
+
+    @abstractmethod
+    def gradient(self, vectors: Floats, extra: Floats | None) -> tuple[Values, Floats]:
+        """That of log|C| + tr(C⁻¹M), and the diagonal of C⁻¹M (rows,).
+
+        M is vectors · vectors′, plus any `extra` on the `Correlation.pairs`.
+        """
+
+    @abstractmethod
+    def changes(self, vectors: Floats, directions: Values) -> Floats:
+        """L⁻¹ Cₛ L⁻ᵀ times vectors (rows × directions × columns), where Cₛ is C's change along a direction."""
+
+    def shortfall(self, directions: Values) -> Floats | float:
+        """With no random terms, about how far the average information exceeds the Hessian along `directions`.
+
+        It reads what the latest call of `gradient` found.
+        """
+        return 0.0
+
+
+class Correlation(ABC):
+    """A residual structure on some `occasions`. Each is a frozen record, so `replace` puts it on others."""
+
+    occasions: Occasions
+
+    @property
+    def structures(self) -> tuple[Structure, ...]:
+        """That of each group's matrix."""
+        return ()
+
+    @property
+    def unbounded(self) -> int:
+        """The number of unbounded parameters."""
+        return 0
+
+    @property
+    def pairs(self) -> tuple[Indices, Indices] | None:
+        """The entries of C⁻¹ that may be nonzero, in both triangles, or None for the diagonal."""
+        return None
+
+    @property
+    def linked(self) -> Indices | None:
+        """Sets of rows (sets × members) such that each of the `pairs` is within a set."""
+        return None
+
+    @abstractmethod
+    def root(self, values: Values) -> Root: ...
+
+    @abstractmethod
+    def start(self, residuals: Floats, least: float) -> Values:
+        """Estimates from residuals (rows,), whose correlations have no eigenvalue much under `least`."""
+
+    @abstractmethod
+    def between(self, values: Values, left: Occasions, right: Occasions) -> Floats:
+        """C's entries between occasions of one subject. The arrays of `left` and `right` are broadcast."""
+
+    @abstractmethod
+    def informative(self, new: Occasions) -> Indices:
+        """For new occasions of known subjects, the rows (new × most) that tell all there is about their residuals.
+
+        Spare places have -1.
+        """
+
+
+@record
+class Independent(Correlation):
+    occasions: Occasions
+
+    def root(self, values: Values) -> Root:
+        return _Identity()
+
+    def start(self, residuals: Floats, least: float) -> Values:
+        return Values(NO_MATRICES, np.empty(0))
+
+    def between(self, values: Values, left: Occasions, right: Occasions) -> Floats:
+        return 1.0 * (left.subjects == right.subjects)
+
+    def informative(self, new: Occasions) -> Indices:
+        return np.empty((len(new), 0), dtype=int)
+
+
+class _Identity(Root):
+    log_determinant = 0.0
+    inflation = 1.0
+
+    def solve(self, vectors: Floats, transposed: bool = False) -> Floats:
+        return vectors
+
+    def times(self, vectors: Floats, transposed: bool = False) -> Floats:
+        return vectors
+
+    def precision(self) -> Floats:
+        return np.ones(1)
+
+    def gradient(self, vectors: Floats, extra: Floats | None) -> tuple[Values, Floats]:
+        squares = np.einsum("ij,ij->i", vectors, vectors)
+        return Values(NO_MATRICES, np.empty(0)), squares if extra is None else squares + extra
+
+    def changes(self, vectors: Floats, directions: Values) -> Floats:
+        return np.zeros((len(vectors), len(directions.unbounded), vectors.shape[1]))

@@ -1,0 +1,51 @@
+"""What the data say about the covariance parameters, and what that does to tests of the fixed effects."""
+
+import numpy as np
+
+from ...support.arrays import Floats
+from ..gaussian.information import NO_INFORMATION, Sensitivity, inverse_root
+from .likelihood import Directions, ResidualLikelihood
+from .objective import Expansion
+
+NUMBERS_PER_CHUNK = 3e5
+
+
+def independent_changes(at: ResidualLikelihood) -> Directions:
+    """Uncorrelated changes in the estimates, each of one standard error, from the observed information.
+
+    A variance estimated at zero counts as known.
+    """
+    expansion = Expansion(at)
+    scale = expansion.step_scale
+    hessian = expansion.local(exact=True).hessian[0]
+    root = scale[:, None] * inverse_root(hessian * np.outer(scale, scale) / 2)
+    return Directions(*(np.tensordot(root.T, part, 1) for part in expansion.directions))
+
+
+def sensitivities(at: ResidualLikelihood, changes: Directions) -> tuple[Sensitivity, Sensitivity]:
+    """Satterthwaite's, and Kenward and Roger's (1997) without the second derivatives of V."""
+    unscaled = at.fixed_covariance
+    width = len(unscaled)
+    residuals = at.residuals[:, :-1]
+    first = np.empty((len(changes.rest), width, width))  # X′V⁻¹VₛV⁻¹X
+    second = np.zeros((width, width))  # The sum of X′V⁻¹VₛV⁻¹VₛV⁻¹X.
+    step = int(NUMBERS_PER_CHUNK // (residuals.size + 1)) + 1
+    for start in range(0, len(first), step):
+        chunk = changes.take(slice(start, start + step))
+        moved = at.residual_changes(residuals, chunk) + at.random_changes(chunk)
+        for index, one in enumerate(moved.swapaxes(0, 1), start):
+            squares, first[index] = at.inverse_products(one)
+            second += squares
+    covariance = at.problem.unit * unscaled
+    slopes = covariance @ first @ unscaled
+    bias = second - (first @ unscaled @ first).sum(axis=0)
+    return Sensitivity(slopes, covariance), Sensitivity(slopes, covariance + 2 * covariance @ bias @ unscaled)
+
+
+def hidden_changes(expansion: Expansion) -> Floats:
+    """The projection (parameters × parameters) on the changes that leave V as it is, at a state inside the boundary."""
+    scale = expansion.step_scale
+    information = expansion.average_information * np.outer(scale, scale)
+    values, axes = np.linalg.eigh(information)
+    hidden = axes[:, values < NO_INFORMATION + 1e-13 * values[-1]]
+    return hidden @ hidden.T

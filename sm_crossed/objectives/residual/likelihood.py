@@ -1,0 +1,177 @@
+"""The deviance at one state, with β profiled out, and its derivatives.
+
+With R = S L L′S, rows are *standardised* once they are divided by S, and *whitened* once L⁻¹ has been applied too.
+A *direction* is a change in the state's two parts: Σ (directions × width × width) and the unbounded parameters.
+"""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ...support.arrays import Floats
+from ...support.blocks import invert
+from .problem import ResidualProblem
+
+EPSILON = np.finfo(float).eps
+
+
+class Directions(NamedTuple):
+    covariance: Floats
+    rest: Floats
+
+    def take(self, chosen: slice) -> "Directions":
+        return Directions(self.covariance[chosen], self.rest[chosen])
+
+
+class ResidualLikelihood(ABC):
+    """`fixed_covariance` is Φ = (X′V⁻¹X)⁻¹, and `fixed_change` how far β is from the least-squares fit.
+
+    `rounding` bounds the deviance's error.
+    """
+
+    deviance: float
+    rounding: float
+    fixed_covariance: Floats
+    fixed_change: Floats
+
+    def __init__(self, problem: ResidualProblem, reml: bool, state: Floats) -> None:
+        self.problem = problem
+        self.reml = reml
+        self.state = state
+        self.covariance = problem.space.covariance(state[None])[0]
+        rest = problem.space.rest(state[None])[0]
+        self.values = problem.values(self.covariance, rest)
+        self.dispersion = problem.dispersion(rest)
+        rows = problem.rows
+        log_sds = rows.offset + rows.dispersion @ self.dispersion
+        self.inverse_sds = np.exp(-log_sds)[:, None]
+        self.root = problem.correlation.root(self.values)
+        self.standardised = rows.columns * self.inverse_sds
+        self.whitened = self.root.solve(self.standardised)
+        self.gram = self.whitened.T @ self.whitened
+        self.log_determinant = (
+            self.root.log_determinant + 2 * rows.occasions.counts @ log_sds + problem.weights_log_determinant
+        )
+
+    @property
+    def fixed_effects(self) -> Floats:
+        """β for the orthonormal X."""
+        return self.problem.fitted_part + self.fixed_change
+
+    @property
+    @abstractmethod
+    def residuals(self) -> Floats:
+        """What the random effects leave of the standardised [X, y − Xβ]. Whitened, that is V⁻¹ times them."""
+
+    @abstractmethod
+    def random_gradient(self) -> tuple[Floats, Floats | None]:
+        """The gradient in the random terms' Σ, and the standardised Z K Z′ on the correlation's pairs."""
+
+    @abstractmethod
+    def random_changes(self, directions: Directions) -> Floats | float:
+        """The whitened Z Eₛ Z′V⁻¹X (rows × directions × p)."""
+
+    @abstractmethod
+    def inverse_products(self, vectors: Floats) -> tuple[Floats, Floats]:
+        """U′V⁻¹U and X′V⁻¹U, from a whitened U."""
+
+    @abstractmethod
+    def random_hessian(self) -> Floats | float:
+        """The exact Hessian along the directions of the random terms' charts."""
+
+    @abstractmethod
+    def average_information(self, directions: Directions) -> Floats:
+        """The mean of the observed and expected Hessians, along the directions of all the parameters in turn."""
+
+    @abstractmethod
+    def shortfall(self, directions: Directions) -> Floats | float:
+        """A cheap estimate of how far that exceeds the Hessian."""
+
+    @cached_property
+    def gradient(self) -> Directions:
+        """That of the deviance, in the state's two parts."""
+        problem = self.problem
+        vectors = self.residuals[:, -1:] / problem.unit**0.5
+        if self.reml:
+            vectors = np.hstack([self.residuals[:, :-1] @ np.linalg.cholesky(self.fixed_covariance), vectors])
+        random, leverages = self.random_gradient()
+        values, diagonal = self.root.gradient(vectors, leverages)
+        dispersion = 2 * (problem.rows.occasions.counts - diagonal) @ problem.rows.dispersion
+        return Directions(*problem.joined(random, values, dispersion))
+
+    def log_variance_changes(self, directions: Directions) -> Floats:
+        """Those of R's diagonal (directions × rows)."""
+        rows = self.problem.rows
+        changes = 2 * self.problem.dispersion(directions.rest) @ rows.dispersion.T
+        if self.values.matrices.size:
+            relative = self.problem.values(*directions).matrices.diagonal(0, 2, 3) / self.values.matrices.diagonal(
+                0, 1, 2
+            )
+            changes += relative[:, rows.occasions.groups, rows.occasions.visits]
+        return changes
+
+    def residual_changes(self, residuals: Floats, directions: Directions) -> Floats:
+        """The whitened Rₛ R⁻¹ times some standardised `residuals` (rows × directions × columns)."""
+        problem = self.problem
+        root = self.root
+        whitened = root.solve(residuals)
+        values = problem.values(*directions)
+        if values.matrices.size or values.unbounded.size:
+            changes = root.changes(whitened, values)
+        else:
+            changes = np.zeros((len(residuals), len(directions.rest), residuals.shape[1]))
+        dispersion = problem.dispersion(directions.rest)
+        scaling = np.flatnonzero(dispersion.any(axis=1))
+        if len(scaling):
+            # With D the change in log S, R changes by DR + RD.
+            rates = (problem.rows.dispersion @ dispersion[scaling].T)[:, :, None]  # rows × directions × 1
+            scores = root.solve(whitened, transposed=True)
+            both = root.solve((rates * residuals[:, None]).reshape(len(rates), -1))
+            both += root.times((rates * scores[:, None]).reshape(len(rates), -1), transposed=True)
+            changes[:, scaling] += both.reshape(len(rates), len(scaling), -1)
+        return changes
+
+
+class MarginalLikelihood(ResidualLikelihood):
+    """With no random terms: generalised least squares."""
+
+    def __init__(self, problem: ResidualProblem, reml: bool, state: Floats) -> None:
+        super().__init__(problem, reml, state)
+        inverse, fixed_log_determinant = invert(self.gram[None, :-1, :-1].copy())
+        self.fixed_covariance = inverse[0]
+        self.fixed_change = self.fixed_covariance @ self.gram[:-1, -1]
+        errors = self.whitened[:, -1] - self.whitened[:, :-1] @ self.fixed_change
+        degrees = problem.size - reml * len(self.fixed_change)
+        self.deviance = self.log_determinant + degrees * np.log(2 * np.pi * problem.unit)
+        self.deviance += errors @ errors / problem.unit
+        if reml:
+            self.deviance += float(fixed_log_determinant) + problem.fixed_log_determinant
+        self.rounding = 8 * EPSILON * (problem.size * self.root.inflation + abs(self.deviance))
+
+    @cached_property
+    def residuals(self) -> Floats:
+        residuals = self.standardised.copy()
+        residuals[:, -1] -= residuals[:, :-1] @ self.fixed_change
+        return residuals
+
+    def random_gradient(self) -> tuple[Floats, None]:
+        return np.empty((0, 0)), None
+
+    def random_changes(self, directions: Directions) -> float:
+        return 0.0
+
+    def random_hessian(self) -> float:
+        return 0.0
+
+    def inverse_products(self, vectors: Floats) -> tuple[Floats, Floats]:
+        return vectors.T @ vectors, self.whitened[:, :-1].T @ vectors
+
+    def average_information(self, directions: Directions) -> Floats:
+        changes = self.residual_changes(self.residuals[:, -1:], directions)[..., 0]
+        squares, with_fixed = self.inverse_products(changes)
+        return (squares - with_fixed.T @ self.fixed_covariance @ with_fixed) / self.problem.unit
+
+    def shortfall(self, directions: Directions) -> Floats | float:
+        return self.root.shortfall(self.problem.values(*directions))

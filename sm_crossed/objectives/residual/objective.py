@@ -1,0 +1,103 @@
+"""The deviance as the optimiser takes it."""
+
+from functools import cached_property
+
+import numpy as np
+
+from ...optimise.space import Charts
+from ...optimise.trust_region import Local
+from ...support.arrays import Floats, Indices
+from .likelihood import Directions, MarginalLikelihood, ResidualLikelihood
+from .mixed import MixedLikelihood
+from .problem import ResidualProblem
+
+# A long step in the log of an SD, and in a serial correlation's parameter.
+LONG_STEP = 0.7
+# The share of a long step over which gradients are differenced. It leaves about eight digits.
+DIFFERENCE = 1e-4
+
+
+def likelihood_at(problem: ResidualProblem, reml: bool, state: Floats) -> ResidualLikelihood:
+    kind = MixedLikelihood if problem.random else MarginalLikelihood
+    return kind(problem, reml, state)
+
+
+class Expansion:
+    """The likelihood's derivatives in the parameters of the charts around its state."""
+
+    def __init__(self, at: ResidualLikelihood) -> None:
+        self.at = at
+        space = at.problem.space
+        self.charts = Charts(space, at.covariance[None])
+        self.step_scale = np.append(self.charts.step_scale, np.full(space.unbounded, LONG_STEP))
+        covariance = np.zeros((len(self.step_scale), space.width, space.width))
+        covariance[: space.theta_count] = self.charts.directions[0]
+        self.directions = Directions(covariance, np.eye(len(covariance), space.unbounded, -space.theta_count))
+
+    @cached_property
+    def average_information(self) -> Floats:
+        return self.at.average_information(self.directions)
+
+    def local(self, exact: bool) -> Local:
+        at = self.at
+        gradient = at.gradient
+        hessian = self._exact_hessian if exact else self.average_information - at.shortfall(self.directions)
+        value = np.array([at.deviance])
+        rounding = np.array([at.rounding])
+        return self.charts.local(
+            value, gradient.covariance[None], gradient.rest[None], hessian[None], LONG_STEP, rounding
+        )
+
+    @cached_property
+    def _exact_hessian(self) -> Floats:
+        """The residual parameters' columns are central differences of the exact gradient."""
+        at = self.at
+        count = at.problem.random_space.theta_count
+        hessian = np.empty((len(self.step_scale),) * 2)
+        hessian[:count, :count] = at.random_hessian()
+        for index in range(count, len(hessian)):
+            step = np.zeros(len(hessian))
+            step[index] = DIFFERENCE * self.step_scale[index]
+            hessian[:, index] = (self._slopes_after(step) - self._slopes_after(-step)) / (2 * step[index])
+        hessian[count:, :count] = hessian[:count, count:].T
+        return (hessian + hessian.T) / 2
+
+    def _slopes_after(self, step: Floats) -> Floats:
+        at = self.at
+        moved = at.problem.space.move(at.state[None], step[None])[0]
+        gradient = likelihood_at(at.problem, at.reml, moved).gradient
+        return np.append(self.charts.slopes(gradient.covariance[None]), gradient.rest)
+
+
+class ResidualDeviance:
+    """An objective with one response. A batch of states is worked through in turn."""
+
+    def __init__(self, problem: ResidualProblem, reml: bool) -> None:
+        self.problem = problem
+        self.reml = reml
+        self.space = problem.space
+        subjects = len(problem.rows.occasions.sizes)
+        # About six digits of the worst determined variance.
+        self.tolerance = 1e-11 * min([subjects, *(block.levels for block in self.space.blocks)])
+        self._latest: Expansion | None = None
+
+    def expansion(self, state: Floats) -> Expansion:
+        if self._latest is None or not np.array_equal(state, self._latest.at.state):
+            self._latest = None  # A factorisation may fill much of the memory: never hold two.
+            self._latest = Expansion(likelihood_at(self.problem, self.reml, state.copy()))
+        return self._latest
+
+    def local(self, states: Floats, members: Indices, exact: bool) -> Local:
+        models = [self._local(state, exact) for state in states]
+        return Local(*map(np.concatenate, zip(*models, strict=True)))
+
+    def _local(self, state: Floats, exact: bool) -> Local:
+        try:
+            return self.expansion(state).local(exact)
+        except np.linalg.LinAlgError:  # Some subject's covariance is singular.
+            count = self.space.theta_count + self.space.unbounded
+            ones = np.ones((1, count))
+            return Local(np.array([np.inf]), 0 * ones, np.zeros((1, count, count)), ones, np.ones(1))
+
+    def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
+        return self.space.move(states, steps)

@@ -1,0 +1,205 @@
+"""Residuals with one covariance matrix over the visits, of which each subject has a part.
+
+Rows are laid on a grid of subjects × visits, with zeros for the visits that were missed. Subjects with one pattern
+of visits share one factorisation.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from ...covariance import Structure
+from ...support.arrays import Floats, Indices, Mask
+from ...support.record import record
+from .correlation import Correlation, Occasions, Root, Values
+
+# With more visits than this, a table of all pairs of a matrix's entries costs more than the steps that it saves.
+MOST_TABLED_VISITS = 24
+
+
+@record
+class VisitMatrices(Correlation):
+    """Each of a number of `groups` has its own matrix of the one `structure`."""
+
+    occasions: Occasions
+    structure: Structure
+    groups: int
+
+    @property
+    def structures(self) -> tuple[Structure, ...]:
+        return tuple(self.structure for _ in range(self.groups))
+
+    @cached_property
+    def cells(self) -> Indices:
+        """Each row's place on the flattened grid."""
+        return self.occasions.subjects * self.structure.size + self.occasions.visits
+
+    def on_grid(self, vectors: Floats) -> Floats:
+        """Rows × columns, as subjects × visits × columns."""
+        grid = np.zeros((len(self.occasions.sizes) * self.structure.size, vectors.shape[1]), dtype=vectors.dtype)
+        grid[self.cells] = vectors
+        return grid.reshape(len(self.occasions.sizes), self.structure.size, vectors.shape[1])
+
+    def off_grid(self, grid: Floats) -> Floats:
+        return grid.reshape(len(grid) * self.structure.size, grid.shape[-1]).take(self.cells, axis=0)
+
+    @cached_property
+    def rows_on_grid(self) -> Indices:
+        """The row of each subject and visit, or -1."""
+        return self.on_grid(np.arange(len(self.occasions))[:, None] + 1)[..., 0] - 1
+
+    @cached_property
+    def seen(self) -> Mask:
+        return self.rows_on_grid >= 0
+
+    @cached_property
+    def first_rows(self) -> Indices:
+        return self.occasions.order[self.occasions.starts]
+
+    @cached_property
+    def members(self) -> list[Indices]:
+        """The subjects of each group."""
+        groups = self.occasions.groups[self.first_rows]
+        return [np.flatnonzero(groups == group) for group in range(self.groups)]
+
+    @cached_property
+    def patterns(self) -> "_Patterns":
+        occasions = self.occasions
+        first, of_subject = occasions.patterns(occasions.groups * self.structure.size + occasions.visits)
+        order = np.argsort(of_subject, kind="stable")
+        return _Patterns(
+            of_subject=of_subject,
+            groups=occasions.groups[self.first_rows[first]],
+            seen_together=_together(self.seen[first]),
+            counts=np.bincount(of_subject, occasions.counts[self.first_rows]),
+            order=order,
+            starts=np.searchsorted(of_subject[order], np.arange(len(first))),
+        )
+
+    @cached_property
+    def seen_together(self) -> Mask:
+        """Subjects × visits × visits. Its true entries are the `pairs`."""
+        return _together(self.seen)
+
+    @cached_property
+    def pairs(self) -> tuple[Indices, Indices]:
+        subjects, left, right = np.nonzero(self.seen_together)
+        return self.rows_on_grid[subjects, left], self.rows_on_grid[subjects, right]
+
+    @property
+    def linked(self) -> Indices:
+        return np.where(self.seen, self.rows_on_grid, self.first_rows[:, None])
+
+    def pair_counts(self) -> Floats:
+        """How many subjects have each pair of visits (groups × visits × visits)."""
+        seen = 1.0 * self.seen
+        return np.array([seen[members].T @ seen[members] for members in self.members])
+
+    def root(self, values: Values) -> Root:
+        return _VisitRoot(self, values.matrices)
+
+    def start(self, residuals: Floats, least: float) -> Values:
+        grid = self.on_grid(residuals[:, None])[..., 0]
+        sums = np.array([grid[members].T @ grid[members] for members in self.members])
+        moments = sums / np.maximum(self.pair_counts(), 1)
+        variances = moments.diagonal(0, 1, 2)
+        # A visit whose rows have fixed effects of their own has residuals of zero.
+        sds = np.sqrt(np.where(variances > 1e-12, variances, 1))
+        products = sds[:, :, None] * sds[:, None]
+        # Pairs of visits have different subjects, so their correlations need not make a correlation matrix.
+        eigenvalues, axes = np.linalg.eigh(moments / products)
+        matrices = (axes * np.maximum(eigenvalues, least)[:, None] @ axes.mT) * products
+        return Values(self.structure.inside(matrices, least * sds.min() ** 2 / 2), np.empty(0))
+
+    def between(self, values: Values, left: Occasions, right: Occasions) -> Floats:
+        return values.matrices[left.groups, left.visits, right.visits]
+
+    def informative(self, new: Occasions) -> Indices:
+        return self.rows_on_grid[new.subjects]
+
+
+@record
+class _Patterns:
+    """Sets of subjects with the same group and visits. In `order`, each pattern's subjects begin at its `starts`."""
+
+    of_subject: Indices
+    groups: Indices
+    seen_together: Mask  # patterns × visits × visits
+    counts: Floats
+    order: Indices
+    starts: Indices
+
+
+def _together(seen: Mask) -> Mask:
+    return seen[:, :, None] & seen[:, None]
+
+
+class _VisitRoot(Root):
+    """Each pattern's matrices are visits × visits, with zeros in the rows and columns of the visits that it lacks."""
+
+    def __init__(self, layout: VisitMatrices, matrices: Floats) -> None:
+        self._layout = layout
+        patterns = layout.patterns
+        covariances = np.where(patterns.seen_together, matrices[patterns.groups], layout.structure.identity)
+        self._roots = np.linalg.cholesky(covariances)
+        inverse_roots = np.linalg.inv(self._roots) * patterns.seen_together
+        self._precisions = inverse_roots.mT @ inverse_roots
+        self._whiteners = self._by_subject(inverse_roots)
+        self.log_determinant = 2 * patterns.counts @ np.log(self._roots.diagonal(0, 1, 2)).sum(axis=1)
+        self.inflation = (self._precisions.diagonal(0, 1, 2) * covariances.diagonal(0, 1, 2)).max()
+
+    def _by_subject(self, matrices: Floats) -> Floats:
+        return matrices if len(matrices) == 1 else matrices.take(self._layout.patterns.of_subject, axis=0)
+
+    def _apply(self, matrices: Floats, vectors: Floats, transposed: bool) -> Floats:
+        return self._layout.off_grid((matrices.mT if transposed else matrices) @ self._layout.on_grid(vectors))
+
+    def solve(self, vectors: Floats, transposed: bool = False) -> Floats:
+        return self._apply(self._whiteners, vectors, transposed)
+
+    def times(self, vectors: Floats, transposed: bool = False) -> Floats:
+        return self._apply(self._by_subject(self._roots), vectors, transposed)
+
+    def precision(self) -> Floats:
+        return self._precisions[self._layout.patterns.of_subject][self._layout.seen_together]
+
+    def gradient(self, vectors: Floats, extra: Floats | None) -> tuple[Values, Floats]:
+        layout = self._layout
+        patterns = layout.patterns
+        grid = layout.on_grid(vectors)
+        moments = grid @ grid.mT  # subjects × visits × visits
+        if extra is not None:
+            moments[layout.seen_together] += extra
+            moments = (moments + moments.mT) / 2
+        diagonal = np.vecdot(self._by_subject(self._precisions), moments)
+        sums = np.add.reduceat(moments[patterns.order], patterns.starts)
+        precisions = self._precisions
+        self._gradients = patterns.counts[:, None, None] * precisions - precisions @ sums @ precisions
+        by_group = np.array([self._gradients[patterns.groups == group].sum(axis=0) for group in range(layout.groups)])
+        return Values(by_group, np.empty(0)), diagonal.ravel()[layout.cells]
+
+    def changes(self, vectors: Floats, directions: Values) -> Floats:
+        layout = self._layout
+        count = len(directions.matrices)
+        size = layout.structure.size
+        scores = self._whiteners.mT @ layout.on_grid(vectors)
+        moved = np.empty((len(scores), size * count, vectors.shape[1]))
+        for group, members in enumerate(layout.members):
+            stacked = directions.matrices[:, group].swapaxes(0, 1).reshape(size * count, size)
+            moved[members] = stacked @ scores[members]
+        whitened = layout.off_grid(self._whiteners @ moved.reshape(len(scores), size, -1))
+        return whitened.reshape(len(vectors), count, vectors.shape[1])
+
+    def shortfall(self, directions: Values) -> Floats | float:
+        """Σ tr(Q Eₛ G Eₜ) over the patterns, each with its precision Q and its part G of the gradient."""
+        size = self._layout.structure.size
+        if size > MOST_TABLED_VISITS:
+            return 0.0
+        total = np.zeros((len(directions.matrices),) * 2)
+        for group in range(self._layout.groups):
+            own = self._layout.patterns.groups == group
+            table = self._precisions[own].reshape(-1, size**2).T @ self._gradients[own].reshape(-1, size**2)
+            table = table.reshape(size, size, size, size).swapaxes(1, 2).reshape(size**2, size**2)
+            flat = directions.matrices[:, group].reshape(-1, size**2)
+            total += flat @ table @ flat.T
+        return total
