@@ -401,3 +401,10 @@ def test_bands_are_factors(data, levels):
 def test_labels_that_look_the_same(data, twin):
     with pytest.raises(smc.DataError, match="by encoding"):
         smc.mixedlm(FORMULA, data.replace({"item": {"i01": "Zo\u00eb B", "i02": twin}}))
+
+
+@pytest.mark.parametrize("column", ["a", "item"])
+def test_a_missing_value_code_among_labels(data, column):
+    data.loc[:9, column] = "."
+    with pytest.warns(smc.DataWarning, match="has the label '.', which is taken as a level"):
+        smc.mixedlm(FORMULA, data)

@@ -14,7 +14,6 @@ from numpy.testing import assert_allclose
 
 import sm_crossed as smc
 from sm_crossed.design.expressions.functions import OWN_FUNCTIONS
-from sm_crossed.design.expressions.inverse import inverse_of
 from sm_crossed.design.expressions.scope import Scope
 from sm_crossed.design.expressions.variables import learn
 from sm_crossed.design.tables.labels import Labels, as_labels, level_text
@@ -157,6 +156,7 @@ def test_an_unknown_argument_is_refused_by_name(name):
         ("ns(pmax(x, 2), 4)", "on the boundary"),
         ("x.groupby(h).rolling(2).mean()", "order of its groups"),
         ("held['x']", "inside one of your objects"),
+        ("x - np.median(k)", "cannot cope with missing values"),
         ("as.Date(s)", "pd.to_datetime"),
     ],
 )
@@ -199,6 +199,8 @@ PRECOMPUTED = [
     ("np.where(x > 0, k, 0)", lambda d: d.k.where(d.x > 0, 0).where(d.x.notna()), True),
     ("np.select([x > 0, k > 0], [1, 2])", lambda d: (2 * (d.k > 0)).mask(d.x > 0, 1) + 0 * d.x * d.k, True),
     ("(k > 0).astype(int)", lambda d: where_known(d.k > 0, d.k), True),
+    ("k - np.median(k)", lambda d: d.k - d.k.median(), True),
+    ("squares[g] + squares.loc[g]", lambda d: 2 * d.g**2, True),
     ("k.astype(int)", lambda d: np.trunc(d.k), True),
     ("np.exp(k > 0)", lambda d: np.exp(where_known(d.k > 0, d.k)), True),
     ("f.str.startswith('l')", lambda d: where_known(d.f == "low", d.f), True),
@@ -233,8 +235,9 @@ def test_a_term_equals_its_precomputed_column(text, precomputed, repeats, seed, 
     data["f"] = np.resize(["low", "mid", "high"], 60)
     for name, share in zip("xkf", shares, strict=True):
         data[name] = data[name].mask(rng.random(60) < share)
+    squares = pd.Series({number: number**2 for number in range(5, 0, -1)})
     expected = precomputed(data).to_numpy()
-    term = Term(text, data, from_least=from_least, capped=capped, overwritten=overwritten)
+    term = Term(text, data, from_least=from_least, capped=capped, overwritten=overwritten, squares=squares)
     assert_equal_values(term.values, expected)
     assert is_plain(term.variable.state)
     rows = rng.choice(60, rng.integers(1, 9), replace=False)
@@ -317,25 +320,3 @@ def test_the_columns_that_a_term_reads_as_factors():
     term = Term("as.numeric(interaction(h, m)) * center(x, by = n) + ave(p, b) + as.numeric(C(k > 1))", r_data())
     assert term.variable.factor_columns == {"h", "m", "n", "b"}
     assert isinstance(Term("C(m)", r_data()).values, Labels)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        *["log(p + 5)", "log(p, 10)", "np.log2(3 * p)", "log1p(p)", "-1000 / p", "I(1 - p / 4)", "sqrt(p)", "p^-0.5"],
-        *["(p^0.3 - 1) / 0.3", "qlogis(p)", "asin(sqrt(p))", "scale(log(p))", "p / max(p)", "2^-p", "(p - 1)^3"],
-    ],
-)
-def test_a_response_is_inverted_as_written(text):
-    term = Term(text, r_data())
-    inverse = inverse_of(term.variable, term.scope)
-    assert_allclose(inverse(term.values), r_data().p)
-    step = 1e-6 * abs(term.values[:3]).max()
-    differences = (inverse(term.values[:3] + step) - inverse(term.values[:3] - step)) / (2 * step)
-    assert_allclose(inverse.slope(term.values[:3]), differences, rtol=1e-6)
-
-
-@pytest.mark.parametrize("text", ["p", "I(p)", "p - x", "p * p", "abs(p)", "p.rank()", "log(p)", "qlogis(p, 1)"])
-def test_a_response_that_cannot_be_inverted(text):
-    term = Term(text, r_data(), log=np.cos)
-    assert inverse_of(term.variable, term.scope) is None

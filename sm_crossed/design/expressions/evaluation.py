@@ -36,7 +36,7 @@ class Evaluation:
     """One evaluation of an expression, on the `columns` of `table`.
 
     `state` has what each node learned, under the node's number. It is filled while `learning`, and only read
-    afterwards. `is_opaque` tells whether any Python code ran that might let one row's value depend on the others.
+    afterwards. After it `ran_python`, it `is_opaque` if that code might let a row's value depend on the others.
     `invented` counts the rows to which the caller's own function gave a value although its input was missing.
     """
 
@@ -58,6 +58,7 @@ class Evaluation:
         self.scope = scope
         self.state = state
         self.learning = learning
+        self.ran_python = False
         self.is_opaque = False
         self.invented = 0
 
@@ -117,7 +118,7 @@ class Evaluation:
                 return sequence(*map(self.operand, ends))
             case ast.Subscript(value=matrix, slice=ast.Tuple(elts=[ast.Name(id=name), places])) if name == ALL_ROWS:
                 return self._as_rows(node, r_columns(self.operand(matrix), self.operand(places)))
-            case ast.Call(func=function) if self.own_name(function):
+            case ast.Call(func=function) if self._own_name(function):
                 return self._call_own(node)
         return self._run_python(node)
 
@@ -164,7 +165,7 @@ class Evaluation:
             return value.astype(object).infer_objects()
         return value
 
-    def own_name(self, node: ast.expr) -> str | None:
+    def _own_name(self, node: ast.expr) -> str | None:
         name, called = self.expression.name_at(node) or ("", False)
         return name if name in OWN_FUNCTIONS and self._is_own(name, called) else None
 
@@ -184,7 +185,7 @@ class Evaluation:
         try:
             result = function(*arguments, **options)
         except TypeError:
-            _check_arguments(str(self.own_name(node.func)), function, arguments, options)
+            _check_arguments(str(self._own_name(node.func)), function, arguments, options)
             raise
         return self._as_rows(node, result)
 
@@ -201,6 +202,7 @@ class Evaluation:
         function = node.func if isinstance(node, ast.Call) else node
         name = function.attr if isinstance(function, ast.Attribute) else ""
         inputs = python_code.Inputs(sees_missing=name in SEES_MISSING)
+        self.ran_python = True
         result = self._python(node, inputs)
         if not self._has_rows(node, result):
             return result
@@ -253,7 +255,7 @@ class Evaluation:
 
     def _check_subscript(self, target: ast.expr, key: Any) -> None:
         """R counts from 1 and Python from 0, so a position in one of R's vectors could mean either."""
-        is_own_call = isinstance(target, ast.Call) and (self.own_name(target.func) or _is_range(target))
+        is_own_call = isinstance(target, ast.Call) and (self._own_name(target.func) or _is_range(target))
         column = self.expression.column_at(target)
         is_rs = is_own_call or (column is not None and self.columns[column].ndim == 1)
         if is_rs and not isinstance(key, tuple) and (isinstance(key, slice) or kind_of(key) != "flag"):

@@ -37,7 +37,7 @@ class Scope:
                 raise FormulaError(
                     f"{text} reads from the data frame {name!r}. Pass that as data, and name its columns alone."
                 )
-            if _has_rows(value, table) and not re.search(rf"\.map\({re.escape(name)}\)", text):
+            if _has_rows(value, table) and not _is_looked_up(name, text, value, table):
                 if isinstance(value, np.ndarray) and value.ndim == 2:
                     table.columns[name] = value.astype(float)
                 else:
@@ -73,6 +73,13 @@ def _has_rows(value: Any, table: Table) -> bool:
     return is_vector(value) and len(value) == len(table)
 
 
+def _is_looked_up(name: str, text: str, value: Any, table: Table) -> bool:
+    """As in `dose.map(scores)`, or `scores[dose]` where the scores do not cover the rows."""
+    name = re.escape(name)
+    is_indexed = len(value) < len(table) and re.search(rf"\b{name}(\.loc)?\[", text)
+    return bool(is_indexed or re.search(rf"\.map\({name}\)", text))
+
+
 def _private_copy(value: Any) -> Any:
     """So that the caller's later changes do not reach the fit."""
     if callable(value) or isinstance(value, ModuleType):
@@ -92,6 +99,8 @@ def unknown_name(name: str, table: Table) -> FormulaError:
         advice = f"Its only column is {table.names[0]!r}: give read_csv the file's sep=."
     elif nearest:
         advice = f"Did you mean {quote(names[nearest[0]])}?"
+    elif "Unnamed: 1" in table.names:
+        advice = "Some columns have no name: if the file starts with a title, give read_csv skiprows= or header=."
     else:
         advice = f"Its columns are {examples(table.names, 8)}."
     return FormulaError(f"The data has no column {name!r}. {advice}")

@@ -117,15 +117,22 @@ def _evaluate(
         complete &= ~table.missing(column)
     if complete.sum() == offered > 0:
         return attempt(allowed)
-    if not scope.patsy_meanings or sees_missing(expression):
-        try:
-            values, evaluation = attempt(allowed)
-            if not (evaluation.is_opaque and is_missing(values).all()):
-                return values, evaluation
-        except CrossedError:
-            if sees_missing(expression):
-                raise
-    return attempt(complete)
+    if scope.patsy_meanings and not sees_missing(expression):
+        return attempt(complete)
+    try:
+        values, evaluation = attempt(allowed)
+        if not (evaluation.ran_python and is_missing(values).all()):
+            return values, evaluation
+    except FormulaError:
+        if sees_missing(expression) or not complete.any():
+            raise
+    values, evaluation = attempt(complete)
+    if learning and variable.state and len(expression.columns) > 1:  # It would learn from too few of a column's rows.
+        raise FormulaError(
+            f"{variable.name} calls Python code that cannot cope with missing values. Use a function that skips "
+            "them, such as median() or np.nanmedian(), or store the term as a column."
+        )
+    return values, evaluation
 
 
 def _evaluate_on(

@@ -19,6 +19,8 @@ _LOCAL_NUMBER = re.compile(rf"'?(\+|[$€£¥]?{_MINUS})?\s?{_AMOUNT}|{_AMOUNT}{
 _MARKED_NUMBER = re.compile(rf"[^\w\s]{{0,3}}\s?{_DIGITS}\s?(?P<unit>[^\d_]{{0,8}})")
 _FRACTION = re.compile(r"\d[.,]\d")
 _NO_VALUE = re.compile(r"\W*|n[./]?a\.?|nan|null|missing|#.*[!?]|#n/[av]", re.IGNORECASE)
+# What other programs write for a missing value. A dash or "none" is too often a real level.
+_MISSING_CODES = {".", "NA", "N/A", "#N/A", "NaN", "nan", "<NA>", "NULL"}
 _INVISIBLE = re.compile("[\u200b\u2060\ufeff]")
 # More numbers than this among a column's labels make it a measurement, not a factor.
 MOST_NUMERIC_LABELS = 20
@@ -66,6 +68,13 @@ def check_spelling(name: str, labels: Labels) -> None:
         raise DataError(
             f"{name!r} has the labels {pair}, which differ only by spaces, by encoding or by type. Clean them, as "
             f"with data[{name!r}].astype('string').str.strip(), or make the column a Categorical if they are distinct."
+        )
+    codes = sorted(_MISSING_CODES.intersection(texts))
+    if codes:
+        warn(
+            f"{name!r} has the label {codes[0]!r}, which is taken as a level. If it means a missing value, say so "
+            "when reading the file, as with read_csv's na_values=. If not, make the column a Categorical.",
+            DataWarning,
         )
     pair = _first_clash(labels, [text.casefold() for text in texts])
     if pair:
