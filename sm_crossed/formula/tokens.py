@@ -40,17 +40,21 @@ def fault(text: str, position: int, message: str) -> FormulaError:
 
 def tokenise(text: str) -> list[Token]:
     limits.require_at_most(len(text), limits.FORMULA_CHARACTERS, "The formula", "characters")
-    tokens = [Token(kind, m[kind], m.start(kind)) for m in _TOKEN.finditer(text.rstrip()) if (kind := m.lastgroup)]
-    for token in tokens:
-        if token.kind == "stray":
+    tokens = []
+    for match in _TOKEN.finditer(text.rstrip()):
+        kind = str(match.lastgroup)
+        token = Token(kind, match[kind], match.start(kind))
+        if kind == "stray":
             message = f"{token.text!r} has no meaning in a formula. If it is in a name, put that in backticks."
             raise fault(text, token.start, "This quotation mark is never closed." if token.text in "\"'`" else message)
+        tokens.append(token)
     return tokens
 
 
 def closing_brackets(text: str, tokens: Sequence[Token]) -> dict[int, int]:
     """For each opening bracket, the position in `tokens` of the one that closes it."""
-    closing, waiting = {}, []
+    closing = {}
+    waiting = []
     for index, token in enumerate(tokens):
         if token.text in BRACKETS:
             waiting.append(index)

@@ -19,31 +19,35 @@ MOST_EMPTY_CELLS = 10_000
 
 
 def _listed(values: Any) -> list[Any]:
-    return plain_levels(pd.Index(list(values) if is_vector(values) else [values], dtype=object))
+    return plain_levels(pd.Index(vectors.series(values)))
 
 
 def factor(memory: Memory, x: Any, levels: Any = None, labels: Any = None, *, ordered: Any = None) -> pd.Series:
     """As in R, unused levels go unless they are listed. A value that is not listed is an error, where R gives NA."""
+    is_plain = levels is None and labels is None
     if not memory:
-        found = vectors.labels(x).without_unused().levels
-        memory["levels"] = plain_levels(found) if levels is None else _listed(_as_python(levels))
+        found = vectors.labels(x).without_unused()
+        memory["levels"] = plain_levels(found.levels) if levels is None else _given_levels(levels)
         memory["ordered"] = _is_ordered(x) if ordered is None else flag(ordered, "ordered")
-        if len(set(map(level_text, memory["levels"]))) < len(memory["levels"]):
-            raise ValueError("a level is listed twice")
-        if pd.isna(memory["levels"]).any():
-            raise ValueError("NA cannot be a level. Use ifelse(is.na(x), 'missing', x)")
-    if levels is None and labels is None:
+        if is_plain:
+            return pd.Series(pd.Categorical.from_codes(found.codes, found.levels, memory["ordered"]))
+    if is_plain:
         return in_levels(x, memory["levels"], memory["ordered"])
     codes = codes_among(x, memory["levels"])
     if labels is None:
         return in_levels(x, memory["levels"], memory["ordered"])
     # Levels with one label merge.
-    merged, names = pd.factorize(pd.Index(_names(_listed(_as_python(labels)), len(memory["levels"]))))
+    merged, names = pd.factorize(pd.Index(_names(_listed(labels), len(memory["levels"]))))
     return pd.Series(pd.Categorical.from_codes(np.append(merged, -1)[codes], names, memory["ordered"]))
 
 
-def _as_python(values: Any) -> Any:
-    return values.tolist() if hasattr(values, "tolist") else values
+def _given_levels(levels: Any) -> list[Any]:
+    if np.any(pd.isna(levels)):
+        raise ValueError("NA cannot be a level. Use ifelse(is.na(x), 'missing', x)")
+    listed = _listed(levels)
+    if len(set(map(level_text, listed))) < len(listed):
+        raise ValueError("a level is listed twice")
+    return listed
 
 
 def _is_ordered(x: Any) -> bool:
@@ -131,7 +135,7 @@ def dummy(memory: Memory, f: Any, levelsToKeep: Any = None) -> Floats:
     """lme4's: a column for each of some levels, by default all but the first."""
     if not memory:
         levels = plain_levels(vectors.labels(f).levels)
-        wanted = None if levelsToKeep is None else _listed(_as_python(levelsToKeep))
+        wanted = None if levelsToKeep is None else _listed(levelsToKeep)
         memory["levels"] = levels
         memory["kept"] = levels[1:] if wanted is None else [levels[_dummy_place(one, levels)] for one in wanted]
     if levelsToKeep is None:

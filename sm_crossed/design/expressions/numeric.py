@@ -136,21 +136,23 @@ def ifelse(test: Any, yes: Any, no: Any) -> Any:
     truth = numbers(test)
     if any(not is_factor(x) and np.ndim(x) > 1 for x in (truth, yes, no)):
         raise ValueError("ifelse takes single columns")
-    sides = [series(yes), series(no)]
-    kinds = {kind_of(side) for side in sides if side.notna().any()}
-    if kinds <= {"number", "whole", "flag"} and "number" in kinds:
-        choices = [numbers(side) for side in sides]
-    elif "text" in kinds:
-        choices = [texts(side) for side in sides]
-    elif kinds == {"whole", "flag"}:
-        choices = [side.astype("Int64").to_numpy(object) for side in sides]
-    elif sides[0].dtype == sides[1].dtype and isinstance(sides[0].dtype, np.dtype):
-        choices = [side.to_numpy() for side in sides]
-    else:
-        choices = [side.to_numpy(object) for side in sides]
-    chosen = plain(wrapped(np.where(truth != 0, *choices)))
+    chosen = np.atleast_1d(np.where(truth != 0, *_in_one_type(yes, no)))
+    if chosen.dtype.kind not in "fib":
+        chosen = plain(wrapped(chosen))
     result = with_gaps(chosen, np.broadcast_to(np.isnan(truth), chosen.shape))
     return result if any(is_vector(x) or is_factor(x) for x in (test, yes, no)) else result[0]
+
+
+def _in_one_type(*sides: Any) -> list[Any]:
+    """As arrays. Text wins over numbers, and numbers over Booleans. A bare NA has no type of its own."""
+    kinds = {kind_of(side) for side in sides if not (isinstance(side, float) and np.isnan(side))}
+    if "number" in kinds and kinds <= {"number", "whole", "flag"}:
+        return [numbers(side) for side in sides]
+    if "text" in kinds:
+        return [texts(side) for side in sides]
+    vectors = [series(side).astype("Int64") if kinds == {"whole", "flag"} else series(side) for side in sides]
+    is_uniform = len({vector.dtype for vector in vectors}) == 1 and isinstance(vectors[0].dtype, np.dtype)
+    return [vector.to_numpy(None if is_uniform else object) for vector in vectors]
 
 
 def concatenate(*items: Any) -> Any:

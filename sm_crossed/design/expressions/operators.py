@@ -36,8 +36,8 @@ def _among_constants(function: Callable[[Any, Any], Any], left: Any, right: Any)
     """Python's own lists keep Python's meanings, and so do the matrices of contrasts."""
     if function is operator.pow:
         return np.power(left * 1.0, right)
-    left, right = (x * 1 if getattr(x, "dtype", None) == np.bool_ else x for x in (left, right))
-    return function(left, right)
+    # NumPy would add Booleans as `or`.
+    return function(*(x * 1 if getattr(x, "dtype", None) == np.bool_ else x for x in (left, right)))
 
 
 def _conformed(left: Any, right: Any) -> tuple[Any, Any]:
@@ -58,7 +58,8 @@ def comparison(function: Callable[[Any, Any], Any], left: Any, right: Any) -> An
         left, right = _conformed(numbers(left), numbers(right))
     elif function in (operator.eq, operator.ne) and kinds & {"text", "factor"} and "time" not in kinds:
         # In R, 2 equals "2", and TRUE equals "TRUE".
-        left, right = (texts(x) if np.ndim(x) or kind_of(x) == "factor" else texts(x)[0] for x in (left, right))
+        left = _spelled(left)
+        right = _spelled(right)
     elif "time" in kinds and kinds & _NUMERIC:
         raise ValueError("a date or a duration cannot be compared with a number. Convert it with as.numeric()")
     missing = np.asarray(pd.isna(left)) | np.asarray(pd.isna(right))
@@ -66,6 +67,10 @@ def comparison(function: Callable[[Any, Any], Any], left: Any, right: Any) -> An
     if isinstance(result, pd.Series):
         result = result.to_numpy(bool, na_value=False)
     return with_gaps(np.asarray(result, dtype=bool), missing)
+
+
+def _spelled(x: Any) -> Any:
+    return texts(x) if np.ndim(x) or kind_of(x) == "factor" else texts(x)[0]
 
 
 def is_in(values: Any, options: Any) -> Any:
@@ -97,7 +102,10 @@ def negation(x: Any) -> Any:
 
 def sequence(first: Any, last: Any) -> Any:
     """R's `first:last`."""
-    start, stop = (number(end, "each end of a range such as 1:3") for end in (first, last))
+    if np.size(first) > 1 or np.size(last) > 1:
+        raise ValueError("inside a function, a colon makes a range such as 1:3. For factors, use interaction(a, b)")
+    start = number(first, "the start of a range")
+    stop = number(last, "the end of a range")
     if not abs(stop - start) < LONGEST_RANGE:
         raise LimitError(f"The range {start:g}:{stop:g} has over {LONGEST_RANGE:,} values.")
     steps = np.arange(int(abs(stop - start) + 1e-10) + 1)

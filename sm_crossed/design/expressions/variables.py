@@ -188,8 +188,9 @@ def _is_row_wise(variable: Variable, table: Table, scope: Scope, values: Any) ->
     columns = {name: table[name] for name in variable.expression.columns}
     if len(table) == 1:
         return True
+    frame = pd.DataFrame(index=pd.RangeIndex(1))
     for row in _telling_rows([values, *columns.values()], ~is_missing(values)):
-        alone = Table(pd.DataFrame(index=pd.RangeIndex(1)), {name: x[row : row + 1] for name, x in columns.items()})
+        alone = Table(frame, {name: x[row : row + 1] for name, x in columns.items()})
         try:
             again, _ = _evaluate(variable, alone, scope, None, learning=False)
         except CrossedError:
@@ -221,5 +222,8 @@ def _are_same(first: Any, second: Any) -> bool:
         return False
     if is_numeric(first) and is_numeric(second):
         return first.shape == second.shape and np.allclose(numbers(first), numbers(second), rtol=1e-9, atol=1e-300)
-    first, second = (x.levels[x.codes] if isinstance(x, Labels) else x for x in (first, second))
-    return list(first) == list(second)
+    return _as_list(first) == _as_list(second)
+
+
+def _as_list(values: Any) -> list[Any]:
+    return list(values.levels[values.codes] if isinstance(values, Labels) else values)

@@ -45,14 +45,20 @@ def series(x: Any) -> pd.Series:
     if isinstance(x, CategoricalBox):
         found = unboxed(x)
         return pd.Series(pd.Categorical.from_codes(found.codes, found.levels))
-    if isinstance(x, pd.Series) and x.dtype == np.float64:
+    if isinstance(x, pd.Series) and _has_plain_type(x):
         return x
+    if isinstance(x, str | float | bool):
+        return wrapped(np.array([x], dtype=object if isinstance(x, str) else None))
     return wrapped(plain(as_series(x if is_vector(x) else [x])))
 
 
-def wrapped(values: Any) -> pd.Series:
+def _has_plain_type(x: pd.Series) -> bool:
+    return isinstance(x.dtype, pd.CategoricalDtype | pd.StringDtype) or x.dtype in (np.float64, np.int64, np.bool_)
+
+
+def wrapped(values: Any, name: str | None = None) -> pd.Series:
     """Without pandas' guess at the type of Python objects."""
-    return pd.Series(values, dtype=values.dtype, copy=False)
+    return pd.Series(values, dtype=object if values.dtype == object else None, name=name, copy=False)
 
 
 def unboxed(box: Any) -> Labels:
@@ -69,7 +75,7 @@ def unboxed(box: Any) -> Labels:
 
 
 def labels(x: Any) -> Labels:
-    found = as_labels(plain(series(x)))
+    found = as_labels(series(x))
     check_exact("A factor", found.levels)
     return found
 
@@ -92,6 +98,8 @@ def kind_of(x: Any) -> str:
 
 def numbers(x: Any) -> Floats:
     """In double precision, with NaN for what is missing. Booleans count as 0 and 1."""
+    if isinstance(x, pd.Series) and isinstance(x.dtype, np.dtype) and x.dtype.kind in "fiub":
+        return x.to_numpy(float)
     if isinstance(x, np.ndarray | int | float | np.number) and np.asarray(x).dtype.kind in "fiub":
         return np.asarray(x, dtype=float)
     if not isinstance(x, CategoricalBox) and np.ndim(x) == 2:
@@ -100,7 +108,7 @@ def numbers(x: Any) -> Floats:
     if not is_numeric(values):
         advice = " Convert it with as.numeric()." if kind_of(values) == "time" else ""
         raise ValueError(f"it needs numbers, and has {examples(values.dropna().unique().tolist(), 3)}.{advice}")
-    floats = values.to_numpy() if values.dtype == np.float64 else values.to_numpy(float, na_value=np.nan)
+    floats = values.to_numpy(float, na_value=np.nan)
     return floats if is_vector(x) else np.asarray(floats[0])
 
 
@@ -152,6 +160,8 @@ def taken(values: Any, places: Indices) -> Any:
 
 def texts(x: Any) -> Any:
     """An array of R's spelling of each value, with None for what is missing."""
+    if isinstance(x, str):
+        return np.array([x], dtype=object)
     found = labels(x)
     spelled = np.array([*map(level_text, found.levels.tolist()), None], dtype=object)
     return spelled[found.codes]

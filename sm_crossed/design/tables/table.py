@@ -177,7 +177,9 @@ class Table:
 
 
 def is_renumbered(index: pd.Index) -> bool:
-    return index.equals(pd.RangeIndex(len(index)))
+    if isinstance(index, pd.RangeIndex):
+        return range(index.start, index.stop, index.step) == range(len(index))
+    return bool(index.equals(pd.RangeIndex(len(index))))
 
 
 def _is_matrix(values: Any) -> bool:
