@@ -57,7 +57,7 @@ def _spelled(variable: Variable, state: Mapping[int, Any]) -> str:
     if expression.is_column:
         return _column(expression.columns[0])
     root = ast.parse(expression.source, mode="eval").body  # A copy that may be changed.
-    numbers = map(expression.tree.numbers.get, ast.walk(expression.tree.root))
+    numbers = [expression.tree.numbers.get(node, -1) for node in ast.walk(expression.tree.root)]
     learned = {node: state[number] for node, number in zip(ast.walk(root), numbers, strict=True) if number in state}
     tree = _Translator(expression, learned).visit(root)
     spelled = ast.unparse(tree)
@@ -122,14 +122,15 @@ def _written_out(learned: Mapping[str, Any], node: ast.AST) -> str | None:
     if not (isinstance(node, ast.Call) and node.args):
         return None
     x = f"({ast.unparse(node.args[0])})"
-    match learned.get("memory"):
+    memory = learned.get("memory", {})
+    match memory:
         case {"centre": centre, "spread": spread}:
             return f"({x} - {np.asarray(centre).tolist()}) / {np.asarray(spread).tolist()}"
-        case {"centre": centre, "degree": degree} as memory:
+        case {"centre": centre, "degree": degree}:
             polynomials = orthonormal_polynomials(np.polynomial.Polynomial([0, 1]), memory)
             coefficients = np.column_stack([np.pad(one.coef, (0, degree - one.degree())) for one in polynomials])
             return f"np.dot(np.vander({x} - {centre}, {degree + 1}), {coefficients[::-1].tolist()})"
-        case {"degree": degree} as memory if len(memory) == 1:
+        case {"degree": degree} if len(memory) == 1:
             return f"np.vander({x} * 1.0, {degree + 1}, increasing=True)[:, 1:]"
     return None
 

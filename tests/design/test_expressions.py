@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose
 
 import sm_crossed as smc
 from sm_crossed.design.expressions.functions import OWN_FUNCTIONS
+from sm_crossed.design.expressions.inverse import inverse_of
 from sm_crossed.design.expressions.scope import Scope
 from sm_crossed.design.expressions.variables import learn
 from sm_crossed.design.tables.labels import Labels, as_labels, level_text
@@ -320,3 +321,25 @@ def test_the_columns_that_a_term_reads_as_factors():
     term = Term("as.numeric(interaction(h, m)) * center(x, by = n) + ave(p, b) + as.numeric(C(k > 1))", r_data())
     assert term.variable.factor_columns == {"h", "m", "n", "b"}
     assert isinstance(Term("C(m)", r_data()).values, Labels)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *["log(p + 5)", "log(p, 10)", "np.log2(3 * p)", "log1p(p)", "-1000 / p", "I(1 - p / 4)", "sqrt(p)", "p^-0.5"],
+        *["(p^0.3 - 1) / 0.3", "qlogis(p)", "asin(sqrt(p))", "scale(log(p))", "p / max(p)", "2^-p", "(p - 1)^3"],
+    ],
+)
+def test_a_response_is_inverted_as_written(text):
+    term = Term(text, r_data())
+    inverse = inverse_of(term.variable, term.scope)
+    assert_allclose(inverse(term.values), r_data().p)
+    step = 1e-6 * abs(term.values[:3]).max()
+    differences = (inverse(term.values[:3] + step) - inverse(term.values[:3] - step)) / (2 * step)
+    assert_allclose(inverse.slope(term.values[:3]), differences, rtol=1e-6)
+
+
+@pytest.mark.parametrize("text", ["p", "I(p)", "p - x", "p * p", "abs(p)", "p.rank()", "log(p)", "qlogis(p, 1)"])
+def test_a_response_that_cannot_be_inverted(text):
+    term = Term(text, r_data(), log=np.cos)
+    assert inverse_of(term.variable, term.scope) is None

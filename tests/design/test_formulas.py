@@ -56,6 +56,8 @@ def test_arithmetic_on_the_left_and_in_terms(data, text, expected):
         "y*1000 ~ I(k^2) + log(w) + log(w + 1, 2) + (1 | item)",
         "log(y) ~ scale(x) * factor(k) + (1 | item)",
         "y ~ poly(Q('x'), 3) + center(w) + I(base - mean(base)) + (1 | item)",
+        "y ~ pmax(x, w, 1) + round(x, digits = 1) + I(k %in% -1:2) + poly(w, 2, raw = TRUE) + (1 | item)",
+        "y ~ scale(x)[, 1] + poly(base, 3)[, 2:3] + ifelse(is.na(x), 0, base * w) + (1 | item)",
         "y ~ `a b` + I(x > 1 & k < 3) + I(a %in% c('p')) + C(k, contr.sum) + (x | item)",
     ],
 )
@@ -238,3 +240,23 @@ def test_the_first_part_of_an_interaction_varies_fastest(data):
     found = fit("y ~ as.numeric(interaction(a, b)) + (1 | item)", data)
     a, b = (pd.factorize(data[name], sort=True)[0] for name in "ab")
     assert_allclose(found.model.exog[:, 1], 1 + a + 3 * b)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "scale(x) + I(base - base.mean())",
+        "round(x + 0.005, 2) + I(2 * k % 3)",
+        "I(x - x[0]) + I(base[::-1].to_numpy())",
+        "x.shift(1).fillna(0)",
+        "I((x > 1) & ~(w > 1)) + np.where(a == 'p', x, 0)",
+        "bs(x, df=4) + cr(base, df=3, constraints='center')",
+        "C(k // 2, levels=[2, 1, 0])",
+    ],
+)
+def test_a_call_without_bars_has_patsys_columns(data, term):
+    data["k"] = np.arange(len(data)) % 5
+    expected = patsy.dmatrix(term, data)
+    model = smc.mixedlm(f"y ~ {term}", data, groups="item")
+    assert model.exog_names == expected.design_info.column_names
+    assert_allclose(model.exog, expected, atol=1e-12)

@@ -17,7 +17,7 @@ class _TreatmentByPosition(builtins.Treatment):
         return builtins.Treatment(levels[self.reference - 1]).code_without_intercept(levels)
 
 
-R_CONTRASTS = {
+R_CONTRASTS: dict[str, Any] = {
     "contr.sum": lambda n=None: builtins.Sum(),
     "contr.treatment": lambda n=None, base=1: _TreatmentByPosition(base),
     "contr.helmert": lambda n=None: builtins.Helmert(),

@@ -140,7 +140,9 @@ class PythonCode:
             is_rs = walk.expression.column_at(target) is not None and value.ndim == 1
         is_position = isinstance(key, slice) or (not isinstance(key, tuple) and kind_of(key) != "flag")
         # statsmodels looks up the rows' labels, and here a row is labelled by its position.
-        as_in_statsmodels = walk.scope.patsy_meanings and is_renumbered(walk.table.index) and walk.rows == len(walk.table)
+        as_in_statsmodels = (
+            walk.scope.patsy_meanings and is_renumbered(walk.table.index) and walk.rows == len(walk.table)
+        )
         if is_rs and is_position and not as_in_statsmodels:
             raise ValueError("R counts positions from 1, and Python from 0. Use .iloc[...], or store a column")
         return value[key]

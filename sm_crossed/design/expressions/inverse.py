@@ -1,0 +1,175 @@
+"""Undo a response as it was written, such as `log(y + 5)` or `-1000 / y`."""
+
+import ast
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from ...support.arrays import Floats
+from ...support.record import record
+from ..tables.table import Table
+from .evaluation import Evaluation
+from .scope import Scope
+from .variables import Variable
+
+
+@record
+class Step:
+    """The inverse of one operation, and its derivative. `log_base_factor` is ln(base), for a logarithm."""
+
+    undo: Callable[[Floats], Floats]
+    slope: Callable[[Floats], Floats]
+    log_base_factor: float | None = None
+
+
+@record
+class Inverse:
+    """From a response's scale back to its `column`'s. The `steps` undo the outermost operation first."""
+
+    column: str
+    steps: tuple[Step, ...]
+
+    def __call__(self, values: Floats) -> Floats:
+        for step in self.steps:
+            values = step.undo(values)
+        return values
+
+    def slope(self, values: Floats) -> Floats:
+        """The derivative, which is negative for a transformation that reverses the order."""
+        slope = np.ones(np.shape(values))
+        for step in self.steps:
+            slope = slope * step.slope(values)
+            values = step.undo(values)
+        return slope
+
+    @property
+    def log_base_factor(self) -> float | None:
+        """For a logarithm, c such that a difference d is a ratio of exp(c × d) in what the logarithm is taken of."""
+        return self.steps[0].log_base_factor
+
+
+def _linear(times: float, plus: float) -> Step:
+    return Step(lambda v: v * times + plus, lambda v: np.full(np.shape(v), times))
+
+
+def _exponential(log_base: float) -> Step:
+    return Step(lambda v: np.exp(log_base * v), lambda v: log_base * np.exp(log_base * v), log_base)
+
+
+def _logarithm(log_base: float) -> Step:
+    return Step(lambda v: np.log(v) / log_base, lambda v: 1 / (v * log_base))
+
+
+def _root(power: float) -> Step:
+    """An odd power keeps the sign. Any other is taken to be of a positive response, and stops at zero."""
+    if power % 2 == 1:
+        return Step(lambda v: np.sign(v) * np.abs(v) ** (1 / power), lambda v: np.abs(v) ** (1 / power - 1) / power)
+    return Step(lambda v: np.maximum(v, 0.0) ** (1 / power), lambda v: np.maximum(v, 0.0) ** (1 / power - 1) / power)
+
+
+_LOGIT = Step(special.expit, lambda v: special.expit(v) * special.expit(-v))
+_ARCSINE = Step(np.sin, np.cos)
+_FISHER = Step(np.tanh, lambda v: 1 / np.cosh(v) ** 2)
+# By R's name, and by NumPy's.
+_FUNCTIONS: dict[str, tuple[Step, ...]] = {
+    "I": (),
+    "log": (_exponential(1.0),),
+    "log2": (_exponential(np.log(2)),),
+    "log10": (_exponential(np.log(10)),),
+    "log1p": (_exponential(1.0), _linear(1, -1)),
+    "exp": (_logarithm(1.0),),
+    "expm1": (_linear(1, 1), _logarithm(1.0)),
+    "sqrt": (_root(0.5),),
+    "square": (_root(2),),
+    "reciprocal": (_root(-1),),
+    "qlogis": (_LOGIT,),
+    "logit": (_LOGIT,),
+    "asin": (_ARCSINE,),
+    "arcsin": (_ARCSINE,),
+    "atanh": (_FISHER,),
+    "arctanh": (_FISHER,),
+}
+
+
+def inverse_of(variable: Variable, scope: Scope) -> Inverse | None:
+    """None for a bare column, and for an expression that is not a chain of known steps from one column."""
+    expression = variable.expression
+    if expression.is_column or len(expression.columns) != 1:
+        return None
+    constants = Evaluation(expression, {}, -1, Table(pd.DataFrame()), scope, variable.state, learning=False)
+    steps: list[Step] = []
+    node = expression.tree.root
+    while expression.column_at(node) is None:
+        undone = _undo(node, constants)
+        if undone is None:
+            return None
+        node = undone[0]
+        steps += undone[1]
+    return Inverse(expression.columns[0], tuple(steps)) if steps else None
+
+
+def _constant(node: ast.expr, constants: Evaluation) -> float | None:
+    """The node's value if that is one number, such as a remembered mean."""
+    try:
+        value = constants.operand(node)
+    except KeyError:  # It reads the column.
+        return None
+    return float(value) if isinstance(value, int | float | np.number) else None
+
+
+def _undo(node: ast.expr, constants: Evaluation) -> tuple[ast.expr, tuple[Step, ...]] | None:
+    """The operand that holds the column, and the steps that lead back to it."""
+    match node:
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return operand, (_linear(-1, 0),)
+        case ast.BinOp(left=left, op=op, right=right):
+            before = _constant(left, constants)
+            after = _constant(right, constants)
+            step = _undo_left(op, before) if after is None else _undo_right(op, after)
+            return None if step is None else (right if after is None else left, (step,))
+        case ast.Call(args=[operand, *_]):
+            steps = _undo_call(node, constants)
+            return None if steps is None else (operand, steps)
+    return None
+
+
+def _undo_right(op: ast.operator, c: float) -> Step | None:
+    """Of y + c, y / c and the like."""
+    if isinstance(op, ast.Add | ast.Sub):
+        return _linear(1, -c if isinstance(op, ast.Add) else c)
+    if isinstance(op, ast.Mult | ast.Div) and c:
+        return _linear(1 / c if isinstance(op, ast.Mult) else c, 0)
+    return _root(c) if isinstance(op, ast.Pow) and c else None
+
+
+def _undo_left(op: ast.operator, c: float | None) -> Step | None:
+    """Of c + y, c / y and the like."""
+    if c is None:
+        return None
+    match op:
+        case ast.Add() | ast.Mult():
+            return _undo_right(op, c)
+        case ast.Sub():
+            return _linear(-1, c)
+        case ast.Div():
+            return Step(lambda v: c / v, lambda v: -c / v**2)
+        case ast.Pow() if c > 0:
+            return _logarithm(np.log(c))
+    return None
+
+
+def _undo_call(node: ast.Call, constants: Evaluation) -> tuple[Step, ...] | None:
+    match constants.state.get(constants.numbers[node], {}).get("memory"):
+        case {"centre": centre, "spread": spread}:
+            return (_linear(float(spread), float(centre)),)
+    name = constants.own_name(node.func)
+    others = [*node.args[1:], *(option.value for option in node.keywords)]
+    if name == "log" and others:
+        base = _constant(others[0], constants)
+        return None if base is None else (_exponential(np.log(base)),)
+    if name is None and node.func not in constants.numbers:
+        function = constants.operand(node.func)
+        name = function.__name__ if isinstance(function, np.ufunc) else None
+    return None if others else _FUNCTIONS.get(str(name))
