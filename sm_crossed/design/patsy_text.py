@@ -30,6 +30,7 @@ _UNCALLED = {
 }
 # Only where they are not called, since their arguments mean other things to patsy.
 _UNCALLED |= {"contr.sum": "Sum", "contr.treatment": "Treatment", "contr.helmert": "Helmert", "contr.poly": "Poly"}
+_UNCALLED |= {"contr.sdif": "Diff"}
 
 
 def patsy_formula(formula: Formula, variables: Mapping[str, Variable], stock_text: str | None) -> str:

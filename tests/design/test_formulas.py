@@ -56,7 +56,7 @@ def test_arithmetic_on_the_left_and_in_terms(data, text, expected):
         "y*1000 ~ I(k^2) + log(w) + log(w + 1, 2) + (1 | item)",
         "log(y) ~ scale(x) * factor(k) + (1 | item)",
         "y ~ poly(Q('x'), 3) + center(w) + I(base - mean(base)) + (1 | item)",
-        "y ~ pmax(x, w, 1) + round(x, digits = 1) + I(k %in% -1:2) + poly(w, 2, raw = TRUE) + (1 | item)",
+        "y ~ pmax(x, w, 1) + round(x / 7, digits = 1) + I(k %in% -1:2) + poly(w, 2, raw = TRUE) + (1 | item)",
         "y ~ scale(x)[, 1] + poly(base, 3)[, 2:3] + ifelse(is.na(x), 0, base * w) + (1 | item)",
         "y ~ `a b` + I(x > 1 & k < 3) + I(a %in% c('p')) + C(k, contr.sum) + (x | item)",
     ],
@@ -102,8 +102,8 @@ def test_scale_skips_missing_values_and_sees_rows_that_are_dropped_later(data):
     )
 
 
-def test_double_bars_with_a_factor_have_no_correlations(data):
-    found = fit("y ~ a + (a || subject)", data)
+def test_a_diagonal_term_is_a_sum_of_dummies(data):
+    found = fit("y ~ a + diag(a | subject)", data)
     assert found.varcorr().term2.isna().all()
     assert_same_fit(
         found, fit("y ~ a + (1 | subject) + (0 + dummy(a, 'q') | subject) + (0 + dummy(a, 'r') | subject)", data)

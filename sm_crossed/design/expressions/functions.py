@@ -6,23 +6,10 @@ import numpy as np
 import pandas as pd
 from patsy import builtins
 
+from ..r_contrasts import R_CONTRASTS
 from . import centring, curves, factors, numeric
 from .vectors import Remembering
 
-
-class _TreatmentByPosition(builtins.Treatment):
-    """patsy would take a number for a level of that name, if there is one."""
-
-    def code_without_intercept(self, levels: Any) -> Any:
-        return builtins.Treatment(levels[self.reference - 1]).code_without_intercept(levels)
-
-
-R_CONTRASTS: dict[str, Any] = {
-    "contr.sum": lambda n=None: builtins.Sum(),
-    "contr.treatment": lambda n=None, base=1: _TreatmentByPosition(base),
-    "contr.helmert": lambda n=None: builtins.Helmert(),
-    "contr.poly": lambda n=None: builtins.Poly(),
-}
 # R's functions of one argument, and NumPy's names for them.
 ELEMENTWISE = {name: name for name in ("sqrt", "exp", "expm1", "log10", "log2", "log1p", "sin", "cos", "tan", "tanh")}
 ELEMENTWISE |= {"asin": "arcsin", "atan": "arctan", "atanh": "arctanh"}

@@ -23,7 +23,7 @@ from .reading import Expression
 from .scope import Scope, unknown_name
 from .vectors import CategoricalBox, numbers, taken, unboxed
 
-__all__ = ["Scope", "Variable", "learn", "replay", "sees_missing", "unknown_name"]
+__all__ = ["Scope", "Variable", "learn", "sees_missing", "unknown_name"]
 
 
 @record
@@ -70,9 +70,6 @@ class Variable:
             f"{self.name} gives a row a value that depends on the other rows, so it cannot be repeated on new data. "
             "Store it as a column and fit that, or use scale(), center(), ave() or poly(), which remember."
         )
-
-
-replay = Variable.on_new_rows
 
 
 def learn(expression: Expression, table: Table, scope: Scope, allowed: Mask | None) -> tuple[Variable, Any]:

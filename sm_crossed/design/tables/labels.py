@@ -135,12 +135,3 @@ def check_same_type(name: str, unseen: Sequence[Any], levels: pd.Index) -> None:
 def _loosely(level: Any) -> str:
     """Without the zeros that a number loses or gains on its way through a file."""
     return level_text(level).removesuffix(".0").lstrip("0")
-
-
-def __getattr__(name: str) -> Any:
-    """The checks have moved to `checks`."""
-    if name not in ("check_not_numbers_as_text", "check_spelling"):
-        raise AttributeError(name)
-    from . import checks
-
-    return getattr(checks, name)

@@ -119,7 +119,6 @@ class Table:
 
     def aligned(self, values: Any, argument: str, by_label: bool = False) -> pd.Series:
         """A vector in the rows' order. A Series is matched by its index, which `by_label` vouches for."""
-        by_label = by_label or argument.endswith("of the old fit")
         if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
             values = values.iloc[:, 0]
         if isinstance(values, pd.Series) and not values.index.equals(self.index):
