@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from ..fit.fitted import Fit
-from ..objectives.gaussian.information import Sensitivity
+from ..fit.fitted import Fitted, Sensitivity
 from ..support.arrays import Floats, Mask
 from ..support.errors import CrossedError
 from ..support.record import record
@@ -67,6 +66,8 @@ class Contrasts:
 
     def orthonormal_degrees(self, rows: Floats) -> Floats:
         """Satterthwaite's df: twice the squared variance of each row, over the variance of its estimate."""
+        if (degrees := getattr(self.sensitivity, "degrees", None)) is not None:
+            return degrees(rows)
         variances = np.vecdot(rows @ self.unadjusted, rows)
         uncertainty = np.zeros(len(rows))
         for slope in self.sensitivity.slopes:
@@ -80,8 +81,8 @@ class Contrasts:
         """A t test and an interval for each of Lβ + `shift`."""
         check_alpha(alpha)
         estimate = self.estimates(rows) + shift
-        se = self.errors(rows)
         df = self.degrees(rows)
+        se = np.where(np.isnan(df), np.nan, self.errors(rows))  # A robust error cannot come from one cluster.
         with np.errstate(divide="ignore", invalid="ignore"):
             t = estimate / se
         half = critical_t(df, alpha) * se
@@ -100,7 +101,12 @@ class Contrasts:
             return FTest(rank, np.nan, np.nan, np.nan)
         excess = whitening @ (self.estimates(rows) - values)
         independent = whitening @ (rows @ self.transform)
-        statistic = excess @ np.linalg.solve(independent @ self.sensitivity.covariance @ independent.T, excess) / rank
+        covariance = independent @ self.sensitivity.covariance @ independent.T
+        # A robust covariance has a rank under the number of clusters.
+        relative = np.linalg.solve(independent @ self.unadjusted @ independent.T, covariance)
+        if not np.isfinite(relative).all() or np.linalg.eigvals(relative).real.min() < 1e-10:
+            return FTest(rank, np.nan, np.nan, np.nan)
+        statistic = excess @ np.linalg.solve(covariance, excess) / rank
         if self.method == "asymptotic":
             return FTest(rank, np.inf, statistic, special.chdtrc(rank, rank * statistic))
         if self.method == "kenward-roger" and rank > 1:
@@ -122,7 +128,10 @@ class Contrasts:
 
     def _pooled_degrees(self, rows: Floats, rank: int) -> float:
         """Fai and Cornelius (1996): match the mean of F to that of its independent squared t statistics."""
-        axes = np.linalg.svd(rows @ np.linalg.cholesky(self.unadjusted), full_matrices=False)[0]
+        # The rows' own scales can differ vastly, so their covariance is factored in an orthonormal basis.
+        basis, coordinates = np.linalg.qr(rows.T)
+        variances, directions = np.linalg.eigh(basis.T @ self.sensitivity.covariance @ basis)
+        axes = np.linalg.svd(coordinates.T @ directions * np.sqrt(variances.clip(min=0)), full_matrices=False)[0]
         degrees = self.orthonormal_degrees(axes[:, :rank].T @ rows)
         if np.allclose(degrees, degrees[0], rtol=0, atol=1e-8):
             return float(degrees.mean())
@@ -153,18 +162,20 @@ def _whitening(rows: Floats) -> Floats:
     return (left[:, :rank] / singular_values[:rank]).T / lengths
 
 
-def contrasts_of(fit: Fit, ddf: str) -> Contrasts:
-    method, estimates = method_named(ddf), fit.estimates
-    sensitivity = fit.sensitivity(method)
-    return Contrasts(method, estimates.coefficients, estimates.transform, estimates.covariance, sensitivity)
+def contrasts_of(fit: Fitted, ddf: str) -> Contrasts:
+    method = method_named(ddf)
+    found = fit.estimates
+    return Contrasts(
+        method, found.coefficients, found.transform, found.covariance, fit.sensitivity(method), found.unbounded
+    )
 
 
-def fixed_covariance(fit: Fit, ddf: str) -> Floats:
+def fixed_covariance(fit: Fitted, ddf: str) -> Floats:
     """The covariance of the fixed effects. Only Kenward and Roger's needs more than the fit."""
     return contrasts_of(fit, ddf if ddf == "kenward-roger" else "asymptotic").covariance(np.eye(len(fit.fixed_effects)))
 
 
-def coefficient_table(fit: Fit, ddf: str, alpha: float) -> pd.DataFrame:
+def coefficient_table(fit: Fitted, ddf: str, alpha: float) -> pd.DataFrame:
     return contrasts_of(fit, ddf).table(np.eye(len(fit.fixed_effects)), fit.recipe.names, alpha)
 
 

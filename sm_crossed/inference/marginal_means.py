@@ -1,204 +1,300 @@
-"""Estimated marginal means: predictions on a grid of the predictors, averaged with equal weights."""
+"""Estimated marginal means and trends, and the tests that follow them up."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import combinations
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..fit.fitted import Fit
-from ..support.arrays import Floats
-from ..support.display import Displayed
+from ..fit.fitted import Fitted
+from ..support.arrays import Floats, Indices
+from ..support.display import Displayed, noted
 from ..support.errors import CrossedError
 from ..support.record import record
-from .cases import estimable_rows
-from .contrasts import Contrasts, contrasts_of
-from .multiplicity import adjusted
-from .reference_grid import averaged_rows, grid_index, reference_values
+from .back_transform import BackTransform, back_transform_of, exponential
+from .contrast_weights import Weights, joint_weights, weights_for
+from .contrasts import FTest, check_alpha
+from .grid_axes import reference_grid
+from .letters import compact_letters
+from .mean_functions import MeanFunctions, mean_functions, random_terms_of
+from .multiplicity import adjusted_table, adjustment_named
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-# For each transformation of the response: its inverse, and the inverse's derivative.
-INVERSES: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
-    "log": (np.exp, np.exp),
-    "log2": (np.exp2, lambda x: np.log(2) * np.exp2(x)),
-    "log10": (lambda x: 10**x, lambda x: np.log(10) * 10**x),
-    "log1p": (np.expm1, np.exp),
-    "sqrt": (lambda x: np.maximum(x, 0) ** 2, lambda x: 2 * np.maximum(x, 0)),
-}
+Names = str | Sequence[str] | None
 
 
 @record
 class MarginalMeans(Displayed):
-    """Means for each combination of `factors`, within each combination of `by`."""
+    """Means, or slopes in a covariate, for each combination of `factors` within each combination of `by`.
 
-    fit: Fit
-    contrasts: Contrasts
-    rows: Floats
-    offset: Floats
+    `notes` say what was averaged over, and every table shows them.
+    """
+
+    fit: Fitted
+    functions: MeanFunctions
     index: pd.Index
     factors: list[str]
     by: list[str]
     alpha: float
-    transformation: str | None = None
+    notes: list[str]
+    slope_in: str | None = None
+    scale: BackTransform | None = None
+
+    @classmethod
+    def of(
+        cls,
+        fit: Fitted,
+        factors: Names,
+        by: Names,
+        at: Mapping[str, Any] | None,
+        weights: str,
+        ddf: str,
+        alpha: float,
+        slope_in: str | None = None,
+    ) -> Self:
+        check_alpha(alpha)
+        by = names_in(by)
+        named = [*(name for name in names_in(factors) if name not in by), *by]
+        if len(set(named)) < len(named) or (by and named == by):
+            raise CrossedError("Name at least one predictor outside of by=, and each only once.")
+        random = random_terms_of(fit.recipe, named)
+        grid = reference_grid(fit.design, named, {} if at is None else at, weights, random, slope_in)
+        # The parents of a nested factor are shown too, before those in `by`, so that a family's rows are together.
+        factors = [name for name in grid.shown if name not in by]
+        grid = replace(grid, shown=[*factors, *by])
+        functions = mean_functions(fit, grid, random, slope_in, ddf)
+        return cls(
+            fit, functions, grid.index(), factors, by, alpha, [*grid.notes(slope_in), *functions.notes], slope_in
+        )
 
     @property
     def table(self) -> pd.DataFrame:
         """`estimate, se, df, lower, upper`, a row a mean."""
-        table = self._tested(np.eye(len(self.rows)), self.index).drop(columns=["t", "p"])
-        return self._transformed(table) if self.transformation else table
+        table = self.functions.table(self.index, self.alpha).drop(columns=["t", "p"])
+        return noted(self.scale.applied_to(table) if self.scale else table, self.notes)
 
     @property
     def response_name(self) -> str:
-        columns = self.fit.recipe.variables[self.fit.recipe.formula.response].expression.columns
+        """What the means are of, on the scale that they have."""
+        if self.scale:
+            return self.scale.name
         name = self.fit.recipe.response_name
-        return (
-            name
-            if not self.transformation
-            else columns[0]
-            if _transformation_of(self.fit)
-            else f"{name}, back-transformed"
-        )
+        link = "latent" if self.fit.recipe.has_thresholds else self.fit.link.name
+        return name if link == "identity" else f"{name} ({link} scale)"
 
-    def back_transform(self, transformation: str | None = None) -> "MarginalMeans":
-        """The means on the scale of the untransformed response; for a logarithm, geometric means.
-
-        A response such as `log(rt)` is recognised. For a column that holds logarithms already, pass "log".
-        """
-        recognised = _transformation_of(self.fit)
-        if recognised and transformation not in (None, recognised):
-            raise CrossedError(
-                f"The response is {self.fit.recipe.response_name}, whose transformation is {recognised!r}."
-            )
-        transformation = transformation or recognised
-        if transformation not in INVERSES:
-            name = self.fit.recipe.response_name
-            raise CrossedError(
-                f"Say how {name} was transformed, as in back_transform('log'). Known are {list(INVERSES)}."
-            )
-        return replace(self, transformation=transformation)
-
-    def pairs(self, adjust: str = "tukey", *, ratios: bool = False) -> pd.DataFrame:
-        """Each difference of two means, within each level of `by`. `ratios` is for back-transformed logarithms."""
-        labels = [
-            " ".join(map(_label, self.factors, row)) for row in self._frame[self.factors][: self._size].to_numpy(object)
-        ]
-        if len(labels) < 2:
-            raise CrossedError(f"There is one mean only. Give {self.factors} several values with at=.")
-        unit, sign = np.eye(len(labels)), "/" if ratios else "-"
-        pairs = list(combinations(range(len(labels)), 2))
-        names = [f"{labels[first]} {sign} {labels[second]}" for first, second in pairs]
-        return self._contrasted(
-            names, np.array([unit[first] - unit[second] for first, second in pairs]), adjust, ratios
-        )
-
-    def contrast(self, weights: Any, adjust: str = "none", *, ratios: bool = False) -> pd.DataFrame:
-        """Contrasts of the means within each level of `by`: named weights in a dict, a vector or a matrix."""
-        if isinstance(weights, pd.DataFrame):
-            weights = dict(weights.iterrows())
-        if isinstance(weights, str) or str(adjust).lower() == "tukey":
-            raise CrossedError(
-                "contrast() takes weights, as in {'a - b': [1, -1]}. For pairs and Tukey's method, use pairs()."
-            )
-        is_one = all(map(np.isscalar, weights.values() if isinstance(weights, Mapping) else weights))
-        named = {0: weights} if is_one else weights if isinstance(weights, Mapping) else dict(enumerate(weights))
-        levels = self.index[: self._size].droplevel(self.by) if self.by else self.index
-        vectors = [_in_order(vector, levels) for vector in named.values()]
-        if any(vector.shape != (self._size,) or np.isnan(vector).any() for vector in vectors):
-            raise CrossedError(f"A contrast needs one weight for each of the {self._size} means: {levels.tolist()}.")
-        return self._contrasted(list(named), np.array(vectors), adjust, ratios)
-
-    def plot(self) -> "Figure":
-        from ..report.plots import plot_marginal_means
-
-        return plot_marginal_means(self.table, self.factors, self.by, self.response_name, self.alpha)
+    @property
+    def title(self) -> str:
+        return "Marginal means" if self.slope_in is None else f"Slopes in {self.slope_in}"
 
     def sections(self) -> list[str | pd.DataFrame]:
-        return [f"Marginal means of {self.response_name}, with {100 * (1 - self.alpha):g}% intervals", self.table]
+        heading = f"{self.title} of {self.response_name}, with {100 * (1 - self.alpha):g}% intervals"
+        return [heading, self.table, *filter(None, [" ".join(self.notes)])]
 
-    @property
-    def _frame(self) -> pd.DataFrame:
-        return self.index.to_frame(index=False)
+    def back_transform(self, transformation: str | None = None) -> Self:
+        """The means on the data's scale: probabilities, rates, or for a logarithm, geometric means.
 
-    @property
-    def _size(self) -> int:
-        return len(self._frame[self.factors].drop_duplicates())
+        A link is inverted, and so is a response such as `log(rt + 1)` or `-1000 / rt`, just as it is written.
 
-    def _tested(self, weights: Floats, index: pd.Index, shift: Floats | float = 0.0) -> pd.DataFrame:
-        return self.contrasts.table(
-            estimable_rows(self.fit.recipe, weights @ self.rows), index, self.alpha, weights @ self.offset + shift
-        )
+        Parameters
+        ----------
+        transformation : {"log", "log2", "log10", "log1p", "sqrt"}, optional
+            For a column that holds transformed values already.
 
-    def _transformed(self, table: pd.DataFrame) -> pd.DataFrame:
-        inverse, slope = INVERSES[str(self.transformation)]
-        return table.assign(
-            se=table.se * slope(table.estimate), **{c: inverse(table[c]) for c in ("estimate", "lower", "upper")}
-        )
-
-    def _contrasted(self, names: list[Any], weights: Floats, adjust: str, ratios: bool) -> pd.DataFrame:
-        if ratios and self.transformation not in ("log", "log2", "log10"):
-            raise CrossedError("Ratios are for back-transformed logarithms: call back_transform() first.")
-        families = self._frame[self.by].iloc[:: self._size]
-        weights = sparse.kron(sparse.eye_array(len(families)), sparse.csr_array(weights), format="csr")
-        index = pd.Index(names, name="contrast")
-        if self.by:
-            repeated = families.loc[families.index.repeat(len(names))]
-            index = pd.MultiIndex.from_arrays(
-                [np.tile(index, len(families)), *(repeated[c] for c in self.by)], names=["contrast", *self.by]
+        Examples
+        --------
+        >>> fit.emmeans("condition").back_transform().table
+        """
+        if self.slope_in is not None:
+            raise CrossedError(
+                f"A slope has no back-transform. Take means at some values of {self.slope_in}, with at=."
             )
-        shift: Floats | float = 0.0
-        if self.transformation and not ratios:
-            # The delta method: each back-transformed mean is replaced by its tangent.
-            inverse, slope = INVERSES[self.transformation]
-            means = self.contrasts.estimates(self.rows[:, self.fit.recipe.kept]) + self.offset
-            lost = abs(weights) @ ~self.fit.recipe.estimable(self.rows) > 0
-            shift = np.where(lost, np.nan, weights @ (inverse(means) - slope(means) * means))
-            weights = weights * slope(means)
-        table = adjusted(self._tested(weights, index, shift), len(families), self._size, adjust, self.alpha)
-        return self._transformed(table) if ratios else table
+        return replace(self, scale=back_transform_of(self.fit, transformation))
+
+    def pairs(
+        self, adjust: str = "tukey", *, reverse: bool = False, across_by: bool = False, ratios: bool = False
+    ) -> pd.DataFrame:
+        """Each difference of two means, within each level of `by`: `estimate, se, df, t, p, lower, upper`.
+
+        Parameters
+        ----------
+        adjust : {"tukey", "mvt", "holm", "bonferroni", "sidak", "fdr", "none"}
+            Tukey's method is for one family of pairs. Across `by` it becomes Šidák's, as in R's emmeans.
+        reverse : bool
+            Later minus earlier, in place of earlier minus later.
+        across_by : bool
+            Adjust over all rows, in place of within each level of `by`.
+        ratios : bool
+            Ratios, where the scale is a logarithm, or odds ratios.
+
+        Examples
+        --------
+        >>> fit.emmeans("dose", by="sex").pairs("holm", across_by=True)
+        """
+        method = adjustment_named(adjust)
+        if method == "tukey" and across_by and len(list(self._families())) > 1:
+            method = "sidak"
+        choose = partial(weights_for, request="pairwise", reverse=reverse)
+        return self._contrasted(choose, method, across_by, "two-sided", None, ratios)
+
+    def contrast(
+        self,
+        weights: Any,
+        adjust: str = "none",
+        *,
+        across_by: bool = False,
+        alternative: str = "two-sided",
+        null: float | None = None,
+        control: Any = None,
+        ratios: bool = False,
+    ) -> pd.DataFrame:
+        """Contrasts of the means within each level of `by`: `estimate, se, df, t, p, lower, upper`.
+
+        Parameters
+        ----------
+        weights : str, list, dict or DataFrame
+            "poly", "consec" (each level less the one before), "control" (each less the first), "pairwise", or
+            "interaction" (differences of differences); a list of such names, one for each factor, for their products;
+            or weights, in order or by level: `{"b - a": [-1, 1, 0], "c - a": {"c": 1, "a": -1}}`.
+        adjust : {"none", "mvt", "holm", "bonferroni", "sidak", "fdr"}
+            For "control", "mvt" is Dunnett's test.
+        across_by, ratios : bool
+            As for `pairs`.
+        alternative : {"two-sided", "greater", "less"}
+            A one-sided test has a one-sided interval.
+        null : float, optional
+            The value under the hypothesis, in the estimate's units: by default 0, or 1 for ratios.
+        control : optional
+            The level that "control" compares the others with.
+
+        Examples
+        --------
+        >>> fit.emmeans("arm").contrast("control", "mvt", control="placebo", alternative="greater")
+        """
+        method = adjustment_named(adjust)
+        if method == "tukey":
+            raise CrossedError("Tukey's method is for pairs(). For other contrasts, use adjust='mvt'.")
+        choose = partial(weights_for, request=weights, control=control)
+        return self._contrasted(choose, method, across_by, alternative, null, ratios)
+
+    def joint_tests(self) -> pd.DataFrame:
+        """F tests of the factors and their interactions, within each level of `by`: `num_df, den_df, F, p`.
+
+        They are on the model's own scale, also after `back_transform`.
+
+        Examples
+        --------
+        >>> fit.emmeans(["density", "frequency"], by="task").joint_tests()
+        """
+        tests = []
+        labels = []
+        notes = list(self.notes)
+        for places, levels in self._families():
+            for term, weights in joint_weights(levels):
+                rows, offset = self.functions.take(places).combined(weights).estimable_part()
+                test = self.functions.contrasts.f_test(rows, -offset)
+                if len(rows) < weights.shape[0]:
+                    notes.append(f"Empty cells leave only a part of {term} to test, or none.")
+                if test.num_df:
+                    tests.append(test)
+                    labels.append((term, places[0]))
+        return noted(pd.DataFrame(tests, self._labelled("term", labels), FTest._fields), dict.fromkeys(notes))
+
+    def letters(self, adjust: str = "tukey") -> pd.DataFrame:
+        """`table` with a column of `letters`: within a level of `by`, means that share none differ at `alpha`.
+
+        Parameters
+        ----------
+        adjust : str
+            As for `pairs`, on whose tests on the model's own scale the letters rest.
+
+        Examples
+        --------
+        >>> fit.emmeans("variety").letters()
+        """
+        pairs = replace(self, scale=None).pairs(adjust)
+        differ = pairs.p.to_numpy() < self.alpha
+        table = self.table
+        letters: list[str] = []
+        for places, _ in self._families():
+            own, differ = np.split(differ, [len(places) * (len(places) - 1) // 2])
+            letters += compact_letters(table.estimate.to_numpy()[places], own)
+        meaning = f"Means that share a letter were not shown to differ at the level {self.alpha:g}."
+        return noted(table.assign(letters=letters), [*pairs.attrs["notes"], meaning])
+
+    def _families(self) -> Iterator[tuple[Indices, pd.Index]]:
+        """For each level of `by`: the places of its means, and their levels of `factors`."""
+        if not self.by:
+            yield np.arange(len(self.index)), self.index
+            return
+        starts = np.flatnonzero(~self.index.droplevel(self.factors).duplicated())
+        levels = self.index.droplevel(self.by)
+        for places in np.split(np.arange(len(self.index)), starts[1:]):
+            yield places, levels[places]
+
+    def _labelled(self, name: str, rows: Sequence[tuple[Any, int]]) -> pd.Index:
+        """An index from each row's label and the place of a mean in its family."""
+        if not rows:
+            raise CrossedError(f"There is nothing to compare. Give {self.factors} several values with at=.")
+        labels, places = zip(*rows, strict=True)
+        index = pd.Index(labels, name=name)
+        families = [self.index.get_level_values(column)[list(places)] for column in self.by]
+        return pd.MultiIndex.from_arrays([index, *families]) if self.by else index
+
+    def _contrasted(
+        self,
+        choose: Callable[..., Weights],
+        method: str,
+        across_by: bool,
+        alternative: str,
+        null: float | None,
+        ratios: bool,
+    ) -> pd.DataFrame:
+        labels = []
+        matrices = []
+        for places, levels in self._families():
+            names, matrix = choose(levels, sign="/" if ratios else "-")
+            labels += [(name, int(places[0])) for name in names]
+            matrices.append(matrix)
+        index = self._labelled("contrast", labels)
+        families = np.array([0 if across_by else place for _, place in labels])
+        functions = self.functions.tangent_to(self.scale) if self.scale and not ratios else self.functions
+        functions = functions.combined(sparse.block_diag(matrices, format="csr"))
+        notes = list(self.notes)
+        if ratios:
+            scale = self._ratio_scale()
+            notes.append(
+                f"Each estimate is a{'n' * scale.ratio.startswith('o')} {scale.ratio}, tested on the log scale."
+            )  # type: ignore[union-attr]
+            if null is not None and not null > 0:
+                raise CrossedError(f"With ratios=True, null is a ratio, and must be positive, not {null!r}.")
+            # Its contrasts are those of natural logarithms.
+            functions = functions.combined(scale.log_base * sparse.eye_array(len(index), format="csr"))
+        elif not self.scale and self.fit.link.name != "identity":
+            notes.append(f"Estimates are of {self.response_name}.")
+        centre = 0.0 if null is None else np.log(null) if ratios else null
+        rows = functions.fitted_rows()
+        table = functions.contrasts.table(rows, index, self.alpha, functions.offset)
+
+        def covariance(tested: Indices) -> Floats:
+            return functions.contrasts.covariance(rows[tested])
+
+        table, remarks = adjusted_table(table, families, method, alternative, centre, self.alpha, covariance)
+        if null is not None:
+            remarks.append(f"The null value is {null:g}.")
+        return noted(exponential(1.0).applied_to(table) if ratios else table, [*notes, *remarks])
+
+    def _ratio_scale(self) -> BackTransform:
+        scale = self.scale or self.back_transform().scale
+        if scale is None or scale.ratio is None:
+            raise CrossedError(
+                f"Ratios are for logarithms and log odds, which the scale of {self.response_name} is not."
+            )
+        return scale
 
 
-def _label(name: str, level: Any) -> str:
-    return f"{name}={level:g}" if isinstance(level, int | float) and not isinstance(level, bool) else str(level)
-
-
-def _in_order(weights: Any, levels: pd.Index) -> Floats:
-    """Weights by level may leave out the zeros."""
-    if isinstance(weights, Mapping) or (
-        isinstance(weights, pd.Series) and not isinstance(weights.index, pd.RangeIndex)
-    ):
-        weights = pd.Series(weights, dtype=float)
-        return weights.reindex(levels, fill_value=0).to_numpy() if weights.index.isin(levels).all() else np.empty(0)
-    return np.asarray(weights, dtype=float)
-
-
-def _transformation_of(fit: Fit) -> str | None:
-    expression = fit.recipe.variables[fit.recipe.formula.response].expression
-    function, *rest = expression.source.split()
-    name = expression.for_patsy.split()[0].rpartition(".")[2]
-    return name if name in INVERSES and function.startswith("_n0") and rest == ["(", "_c0", ")"] else None
-
-
-def marginal_means(
-    fit: Fit,
-    factors: str | Sequence[str],
-    by: str | Sequence[str] | None,
-    at: Mapping[str, Any] | None,
-    ddf: str,
-    alpha: float,
-) -> MarginalMeans:
-    factors, by = (
-        [names] if isinstance(names, str) else [] if names is None else list(names) for names in (factors, by)
-    )
-    reference = reference_values(fit, at or {}, [*factors, *by])
-    factors = [name for name in factors if name not in by]
-    if not factors or len({*factors, *by}) < len(factors) + len(by):
-        raise CrossedError(f"Name at least one predictor outside of by=, and each only once: {list(reference)}.")
-    rows, offset = averaged_rows(fit, reference, [*factors, *by])
-    index = grid_index({name: reference[name] for name in [*factors, *by]})
-    index = index if index.nlevels > 1 else index.get_level_values(0)
-    return MarginalMeans(fit, contrasts_of(fit, ddf), rows, offset, index, factors, by, alpha)
+def names_in(names: Names) -> list[str]:
+    if names is None:
+        return []
+    return [names] if isinstance(names, str) else list(names)

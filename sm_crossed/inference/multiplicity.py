@@ -1,45 +1,103 @@
 """Adjust the p-values and intervals of a family of contrasts."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 
 import numpy as np
 import pandas as pd
-from scipy import special, stats
+from scipy import optimize, special, stats
 from scipy.interpolate import CubicSpline
 from scipy.optimize.elementwise import find_root
 from statsmodels.stats.multitest import multipletests
 
-from ..support.arrays import Floats
-from ..support.errors import CrossedError
+from ..support.arrays import Floats, Indices
+from ..support.errors import CrossedError, LimitError
 from .contrasts import critical_t
 
-METHODS = {"tukey": "", "holm": "holm", "bonferroni": "bonferroni", "sidak": "sidak", "fdr": "fdr_bh", "none": ""}
+METHODS = {
+    "tukey": "Tukey's method",
+    "mvt": "the multivariate t distribution",
+    "holm": "Holm's method, with Bonferroni's intervals",
+    "bonferroni": "Bonferroni's method",
+    "sidak": "Šidák's method",
+    "fdr": "the false discovery rate, with Bonferroni's intervals",
+    "none": "",
+}
+# The side that speaks against the hypothesis, by SciPy's names and by statsmodels'.
+SIDES = {"two-sided": 0, "greater": 1, "larger": 1, "less": -1, "smaller": -1}
+LARGEST_MVT_FAMILY = 100
+# Enough for an error of about 0.001 in p.
+MVT_POINTS = 20_000
 
 
-def adjusted(table: pd.DataFrame, families: int, means: int, method: str | None, alpha: float) -> pd.DataFrame:
-    """`table` holds equally long families, each of contrasts among so many `means`. Those not estimable do not count.
+def adjustment_named(method: str | None) -> str:
+    if str(method).lower() not in METHODS:
+        raise CrossedError(f"adjust must be one of {list(METHODS)}, not {method!r}.")
+    return str(method).lower()
+
+
+def adjusted_table(
+    table: pd.DataFrame,
+    families: Indices,
+    method: str,
+    alternative: str,
+    null: float,
+    alpha: float,
+    covariance: Callable[[Indices], Floats],
+) -> tuple[pd.DataFrame, list[str]]:
+    """A table of contrasts with its tests and intervals adjusted within each family, and sentences that say how.
+
+    `covariance` gives that of some rows. Rows that are not estimable do not count.
+    """
+    if alternative not in SIDES:
+        raise CrossedError(f"alternative must be 'two-sided', 'greater' or 'less', not {alternative!r}.")
+    side = SIDES[alternative]
+    estimate, se, df = table[["estimate", "se", "df"]].to_numpy().T
+    with np.errstate(divide="ignore", invalid="ignore"):
+        t = (estimate - null) / se
+    evidence = side * t if side else abs(t)
+    p = np.full(len(t), np.nan)
+    critical = np.zeros(len(t))
+    sizes = set()
+    for family in np.unique(families):
+        tested = np.flatnonzero((families == family) & np.isfinite(t))
+        sizes.add(len(tested))
+        p[tested], critical[tested] = _adjusted(
+            method, evidence[tested], df[tested], 1 if side else 2, alpha, partial(covariance, tested)
+        )
+    lower = estimate - (np.inf if side < 0 else critical * se)
+    upper = estimate + (np.inf if side > 0 else critical * se)
+    notes = ["p-values and intervals are not adjusted."]
+    if method != "none" and max(sizes) > 1:
+        counts = " or ".join(map(str, sorted(sizes)))
+        notes = [f"p-values and intervals are adjusted for {counts} tests by {METHODS[method]}."]
+    if side:
+        notes.append(f"Tests are one-sided, for values {'over' if side > 0 else 'under'} the null.")
+    return table.assign(t=t, p=p, lower=lower, upper=upper), notes
+
+
+def _adjusted(
+    method: str, t: Floats, df: Floats, tails: int, alpha: float, covariance: Callable[[], Floats]
+) -> tuple[Floats, Floats]:
+    """The p-value and the critical t of each test in one family. Large `t` speaks against the hypothesis.
 
     Stepwise methods have no intervals of their own, and get Bonferroni's.
     """
-    method = str(method).lower()
-    if method not in METHODS:
-        raise CrossedError(f"adjust must be one of {list(METHODS)}, not {method!r}.")
-    t, df, p = (table[column].to_numpy(copy=True) for column in ("t", "df", "p"))
-    critical = critical_t(df, alpha)
-    for family in np.arange(len(table)).reshape(families, -1):
-        tested = family[~np.isnan(p[family])]
-        if method == "none" or len(tested) < 2:
-            continue
-        if method == "tukey":
-            count = means if len(tested) == len(family) else round((1 + np.sqrt(1 + 8 * len(tested))) / 2)
-            # Far in the tail, the bounds for one test and from Bonferroni are sharper than the integral.
-            p[tested] = tukey_p(abs(t[tested]), count, df[tested]).clip(p[tested], len(tested) * p[tested])
-            critical[tested] = _tukey_critical(count, df[tested], alpha)
-        else:
-            p[tested] = multipletests(p[tested], method=METHODS[method])[1]
-            each = 1 - (1 - alpha) ** (1 / len(tested)) if method == "sidak" else alpha / len(tested)
-            critical[tested] = critical_t(df[tested], each)
-    return table.assign(p=p, lower=table.estimate - critical * table.se, upper=table.estimate + critical * table.se)
+    count = len(t)
+    single = tails * special.stdtr(df, -t)
+    if method == "none" or count < 2:
+        return single, critical_t(df, 2 * alpha / tails)
+    if method == "tukey":
+        means = round((1 + np.sqrt(1 + 8 * count)) / 2)  # So many have `count` pairs.
+        p = tukey_p(t, means, df)
+        critical = _tukey_critical(means, df, alpha)
+    elif method == "mvt":
+        p, critical = _multivariate_t(t, df, tails, alpha, covariance())
+    else:
+        each = 1 - (1 - alpha) ** (1 / count) if method == "sidak" else alpha / count
+        return multipletests(single, method=method.replace("fdr", "fdr_bh"))[1], critical_t(df, 2 * each / tails)
+    # Far in the tail, the bounds for one test and from Bonferroni are sharper than the integral.
+    return p.clip(single, count * single), critical
 
 
 @lru_cache(maxsize=32)
@@ -52,8 +110,9 @@ def _log_range_tail(count: int) -> CubicSpline:
 def tukey_p(t: Floats, count: int, df: Floats) -> Floats:
     """SciPy takes a double integral for each value, so its table for a known SD is averaged over the estimate of it."""
     shape = np.minimum(df, 1e7)[:, None] / 2
-    lowest, highest = (np.log(find(shape, 1e-13) / shape) for find in (special.gammaincinv, special.gammainccinv))
-    log_variances = lowest + (highest - lowest) * np.linspace(0, 1, 400)
+    lowest = np.log(special.gammaincinv(shape, 1e-13) / shape)
+    highest = np.log(special.gammainccinv(shape, 1e-13) / shape)
+    log_variances = lowest + (highest - lowest) * np.linspace(0, 1, 400)  # tests × nodes
     weights = special.softmax(shape * (log_variances - np.exp(log_variances)), axis=1)
     ranges = np.sqrt(2) * t[:, None] * np.exp(log_variances / 2)
     return np.vecdot(weights, np.exp(_log_range_tail(count)(ranges.clip(max=10))) * (ranges < 10))
@@ -61,7 +120,42 @@ def tukey_p(t: Floats, count: int, df: Floats) -> Floats:
 
 def _tukey_critical(count: int, df: Floats, alpha: float) -> Floats:
     """It lies between the critical values for one test and for Bonferroni's method."""
-    bracket = critical_t(df, alpha), critical_t(df, alpha / count**2)
-    return find_root(
-        lambda t, df: np.log(tukey_p(t, count, df) / alpha), bracket, args=(df,), tolerances={"xrtol": 1e-8}
-    ).x
+
+    def excess(t: Floats, df: Floats) -> Floats:
+        return np.log(tukey_p(t, count, df) / alpha)
+
+    distinct, places = np.unique(df, return_inverse=True)
+    bracket = critical_t(distinct, alpha), critical_t(distinct, alpha / count**2)
+    return find_root(excess, bracket, args=(distinct,), tolerances={"xrtol": 1e-8}).x[places]
+
+
+def _multivariate_t(t: Floats, df: Floats, tails: int, alpha: float, covariance: Floats) -> tuple[Floats, Floats]:
+    """Refer each statistic to the largest of the family's, on its own df."""
+    count = len(t)
+    if count > LARGEST_MVT_FAMILY:
+        raise LimitError(f"adjust='mvt' takes at most {LARGEST_MVT_FAMILY} tests, not {count:,}. Use 'holm'.")
+    sds = np.sqrt(covariance.diagonal())
+    # SciPy's integral is wrong for a singular matrix, as that of all pairs is, and right for one that is nearly so.
+    correlations = covariance / np.outer(sds, sds) + 1e-7 * np.eye(count)
+
+    def exceedance(limit: float, degrees: float) -> float:
+        upper = np.full(count, limit)
+        lower = -upper if tails == 2 else None
+        options = {"allow_singular": True, "maxpts": MVT_POINTS, "lower_limit": lower, "random_state": 0}
+        return 1 - float(stats.multivariate_t.cdf(upper, shape=correlations, df=degrees, **options))
+
+    def level_of_each(degrees: float) -> float:
+        """The log of the level at which single tests give the family its `alpha`."""
+
+        def excess(log_level: float) -> float:
+            chance = exceedance(-special.stdtrit(degrees, np.exp(log_level) / tails), degrees)
+            return np.log(np.clip(chance, np.exp(log_level), count * np.exp(log_level)) / alpha)
+
+        return optimize.brentq(excess, np.log(alpha / count) - 0.01, np.log(alpha) + 0.01, xtol=2e-3)
+
+    finite = np.minimum(df, 1e7)
+    p = np.array([exceedance(limit, degrees) for limit, degrees in zip(t, finite, strict=True)])
+    # That level changes slowly, and about linearly in 1/df.
+    nodes = np.linspace(1 / finite.max(), 1 / finite.min(), 1 + min(int(50 * np.ptp(1 / finite)), 4))
+    levels = np.exp(np.interp(1 / finite, nodes, [level_of_each(1 / node) for node in nodes]))
+    return p, -special.stdtrit(df, levels / tails)

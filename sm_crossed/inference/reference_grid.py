@@ -1,77 +1,223 @@
-"""The grid of predictor values that marginal means average over."""
+"""The grid of predictor values that marginal means average over, and the weight of each of its cells."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from math import prod
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
+from ..design.assembly import Design
 from ..design.coding import Coding
-from ..design.tables.labels import as_labels
 from ..design.tables.table import Table
-from ..fit.fitted import Fit
-from ..support.arrays import Floats
-from ..support.errors import CrossedError
+from ..support.arrays import Floats, Indices, Mask
+from ..support.errors import DataError
 from ..support.limits import require_memory
+from ..support.record import record
+
+WEIGHTS = {
+    "equal": "equal weights",
+    "proportional": "weights proportional to their counts",
+    "outer": "weights proportional to each one's own counts",
+    "cells": "weights proportional to the cells' counts",
+}
+# A number with at most so many whole values may be a factor's codes.
+MOST_CODES = 20
+# For each of some columns, the place of each cell among its axis's values.
+Cells = dict[str, Indices]
 
 
-def reference_values(fit: Fit, at: Mapping[str, Any], named: Sequence[str]) -> dict[str, pd.Index]:
-    """A factor's levels, and a covariate's mean. As in R's emmeans, a covariate with two values counts as a factor."""
-    recipe, rows = fit.recipe, fit.design.rows
-    columns = recipe.columns_read([*recipe.fixed.variables, *recipe.formula.offsets])
-    if not isinstance(at, Mapping) or any(not np.size(values) or np.any(pd.isna(values)) for values in at.values()):
-        raise CrossedError("at must be a dict of columns and their values, none missing, such as {'age': [20, 40]}.")
-    if unknown := [name for name in [*named, *at] if name not in columns]:
-        raise CrossedError(f"{unknown[0]!r} is not a column in the fixed part of the model. Choose from {columns}.")
-    # As in C(dose), where each number is a level.
-    level_counts = {(*recipe.variables[name].expression.columns, len(levels)) for name, levels in recipe.levels.items()}
-    reference = {}
-    for name in columns:
-        values = rows.table[name][rows.fitted]
-        if name in at:
-            reference[name] = pd.Index(at[name] if np.ndim(at[name]) else [at[name]]).unique()
-        elif values.dtype.kind in "fiu" and (count := len(pd.unique(values))) > 2 and (name, count) not in level_counts:
-            reference[name] = pd.Index([np.nanmean(np.asarray(values, dtype=float))])
-        else:
-            reference[name] = as_labels(values[~pd.isna(values)]).without_unused().levels
-    return reference
+@record
+class Axis:
+    """A column's values on the grid. `codes` has each fitted row's place among them, or -1; a covariate has none."""
+
+    values: pd.Index
+    codes: Indices | None = None
+
+    def __len__(self) -> int:
+        return len(self.values)
 
 
-def grid_index(values: Mapping[str, pd.Index]) -> pd.MultiIndex:
-    """Every combination, with the first name changing fastest."""
-    return pd.MultiIndex.from_product(list(values.values())[::-1], names=list(values)[::-1]).reorder_levels(
-        list(values)
-    )
+@record
+class Grid:
+    """There is a mean for each combination of the `shown` columns. `nests` has the parents of each nested factor."""
+
+    design: Design
+    axes: dict[str, Axis]
+    nests: dict[str, list[str]]
+    shown: list[str]
+    weights: str
+
+    def cells(self, columns: Sequence[str] = ()) -> Cells:
+        """The combinations of the shown columns and these that nesting allows. The first changes fastest."""
+        names = list(dict.fromkeys([*self.shown, *columns]))
+        sizes = [len(self.axes[name]) for name in names]
+        require_memory(10.0 * prod(sizes), f"The grid of {names} is too large.")
+        cells = dict(zip(names, np.indices(sizes[::-1]).reshape(len(names), prod(sizes))[::-1], strict=True))
+        for name, parents in self.nests.items():
+            if name in cells:
+                cells = _some_of(cells, self._counts(cells, [name, *parents]) > 0)
+        return cells
+
+    def index(self) -> pd.Index:
+        """The means' labels."""
+        columns = [self.axes[name].values[codes].rename(name) for name, codes in self.cells().items()]
+        if len(columns) > 1:
+            return pd.MultiIndex.from_arrays(columns)
+        return columns[0] if columns else pd.Index(["overall"], name="mean")
+
+    def notes(self, slope_in: str | None) -> list[str]:
+        """What was averaged over, and what was held fixed."""
+        hidden = {name: axis.values for name, axis in self.axes.items() if name not in self.shown}
+        notes = []
+        if averaged := [name for name, values in hidden.items() if len(values) > 1]:
+            notes.append(f"Averaged over {', '.join(averaged)}, with {WEIGHTS[self.weights]}.")
+        if held := [f"{name} = {_spelled(values[0])}" for name, values in hidden.items() if len(values) == 1]:
+            notes.append(f"At {', '.join(held)}.")
+        if self.design.recipe.offset and not slope_in:
+            notes.append(f"The offset is at its mean, {self._given_offset():.4g}.")
+        notes += [f"{name} is nested in {', '.join(parents)}." for name, parents in self.nests.items()]
+        for name in self.shown:
+            if len(self.axes[name]) == 1 and not self._is_counted(name):
+                values = pd.Series(fitted_column(self.design, name)).dropna().unique()
+                if values.dtype.kind in "fiu" and len(values) <= MOST_CODES and not (values % 1).any():
+                    notes.append(
+                        f"{name} was fitted as a number, and so has one row. If its values are codes, write C({name}) "
+                        f"in the formula. Otherwise give values, as in at={{{name!r}: {np.sort(values)[:3].tolist()}}}."
+                    )
+        return notes
+
+    def table(self, cells: Cells) -> Table:
+        """The cells' values, in the types that the data's columns have."""
+        columns = {}
+        for name, codes in cells.items():
+            values = self.axes[name].values
+            dtype = self.design.rows.table[name].dtype
+            if isinstance(dtype, pd.CategoricalDtype) and values.dropna().isin(dtype.categories).all():
+                values = values.astype(dtype)
+            columns[name] = values[codes]
+        return Table(pd.DataFrame(columns, pd.RangeIndex(_count(cells))))
+
+    def average(self, variables: Sequence[str], evaluate: Callable[[Table], Floats]) -> Floats:
+        """The average (means × columns) of a function of some variables, which is evaluated on their own grid."""
+        nested = [column for name, parents in self.nests.items() for column in (name, *parents)]
+        cells = self.cells([*self.design.recipe.columns_read(variables), *nested])
+        weights = self._weights(cells)
+        cells = _some_of(cells, weights > 0)
+        weights = weights[weights > 0]
+        keys = self._keys(self.cells(), self.shown)
+        owners = np.searchsorted(keys, self._keys(cells, self.shown))
+        sums = sparse.csr_array((weights, (owners, np.arange(len(owners)))), (len(keys), len(owners)))
+        with np.errstate(invalid="ignore"):  # A mean that has no cell with any weight is NaN.
+            return sums @ self._evaluated(cells, variables, evaluate) / sums.sum(axis=1)[:, None]
+
+    def columns(self, coding: Coding, slope_in: str | None = None) -> Floats:
+        """The averages (means × columns) of a coding's columns, or of their slopes in a covariate.
+
+        Each term is averaged over its own columns alone, since the whole grid can be far too large.
+        """
+        parts = [np.empty((_count(self.cells()), 0))]
+        for term, found in groupby(coding.blocks, lambda block: block.term):
+            blocks = tuple(found)
+            own = Coding(blocks, ("",) * sum(block.width for block in blocks))
+            parts.append(self.average(term, lambda table, own=own: self._coded(own, table, slope_in)))  # type: ignore[misc]
+        return np.hstack(parts)
+
+    def offsets(self) -> Floats:
+        """An `offset()` term is evaluated on the grid, and an `offset=` argument is at its mean."""
+        recipe = self.design.recipe
+        given = self._given_offset()
+        if not recipe.formula.offsets:
+            return np.full(_count(self.cells()), given)
+        return given + self.average(recipe.formula.offsets, lambda table: recipe.offsets(table)[:, None])[:, 0]
+
+    def _given_offset(self) -> float:
+        name = self.design.recipe.offset
+        return float(np.asarray(fitted_column(self.design, name), dtype=float).mean()) if name else 0.0
+
+    def _coded(self, coding: Coding, table: Table, slope_in: str | None) -> Floats:
+        recipe = self.design.recipe
+        if slope_in is None:
+            return recipe.columns(coding, table)
+        if slope_in not in recipe.columns_read(coding.variables):
+            return np.zeros((len(table), len(coding.names)))
+        centre = table.frame[slope_in].to_numpy(float)
+        step = 1e-5 * np.nanstd(np.asarray(fitted_column(self.design, slope_in), dtype=float))
+        # A skewed covariate's SD can dwarf the value itself, at which a logarithm bends.
+        step = np.where(abs(centre) > step * 1e-4, np.minimum(step, 1e-4 * abs(centre)), step)
+        above, below = (Table(table.frame.assign(**{slope_in: centre + sign * step})) for sign in (1, -1))
+        run = above[slope_in] - below[slope_in]
+        return (recipe.columns(coding, above) - recipe.columns(coding, below)) / run[:, None]
+
+    def _evaluated(self, cells: Cells, variables: Sequence[str], evaluate: Callable[[Table], Floats]) -> Floats:
+        """A factor such as `interaction(a, b)` has no level for an empty cell, whose values are then NaN."""
+        try:
+            return evaluate(self.table(cells))
+        except DataError:
+            columns = [name for name in self.design.recipe.columns_read(variables) if self._is_counted(name)]
+            if len(columns) < 2 or not all(np.isin(cells[name], self.axes[name].codes).all() for name in columns):  # type: ignore[arg-type]
+                raise
+        seen = self._counts(cells, columns) > 0
+        found = evaluate(self.table(_some_of(cells, seen)))
+        values = np.full((len(seen), found.shape[1]), np.nan)
+        values[seen] = found
+        return values
+
+    def _weights(self, cells: Cells) -> Floats:
+        """Each cell's weight within its mean, up to a factor."""
+        hidden = [name for name in cells if name not in self.shown and self._is_counted(name)]
+        if self.weights == "cells":
+            return self._counts(cells, [*hidden, *filter(self._is_counted, self.shown)])
+        if self.weights == "proportional":
+            parents = [parent for name in hidden for parent in self.nests.get(name, ())]
+            return self._counts(cells, [*hidden, *parents])
+        weights = np.ones(_count(cells))
+        for name in hidden:
+            parents = self.nests.get(name, [])
+            if self.weights == "outer":
+                weights *= self._counts(cells, [name, *parents]) / self._counts(cells, parents)
+            elif parents:
+                keys = self._keys(cells, parents)
+                _, firsts = np.unique(self._keys(cells, [name, *parents]), return_index=True)
+                weights /= np.bincount(keys[firsts])[keys]
+        return weights
+
+    def _is_counted(self, name: str) -> bool:
+        return self.axes[name].codes is not None
+
+    def _counts(self, cells: Cells, names: Sequence[str]) -> Floats:
+        """For each cell, the total weight of the fitted rows on the grid that match it in the columns `names`."""
+        names = list(dict.fromkeys(names))
+        rows = {name: axis.codes for name, axis in self.axes.items() if axis.codes is not None}
+        if not names:
+            return np.ones(_count(cells))
+        on_grid = np.all([codes >= 0 for codes in rows.values()], axis=0)
+        factors = [found for found in (self.design.weights, self.design.trials) if found is not None]
+        weights = np.prod(factors, axis=0)[on_grid] if factors else None
+        size = prod(len(self.axes[name]) for name in names)
+        return np.bincount(self._keys(_some_of(rows, on_grid), names), weights, size)[self._keys(cells, names)]
+
+    def _keys(self, cells: Cells, names: Sequence[str]) -> Indices:
+        """A number for each cell's combination of some columns, in the order of `cells()`."""
+        keys = np.zeros(_count(cells), dtype=int)
+        for name in reversed(names):
+            keys = keys * len(self.axes[name]) + cells[name]
+        return keys
 
 
-def averaged_rows(fit: Fit, reference: Mapping[str, pd.Index], shown: Sequence[str]) -> tuple[Floats, Floats]:
-    """For each combination of the `shown` columns, the mean row of X and the mean offset over the others.
+def _spelled(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
-    Each term is averaged over its own columns alone, since the whole grid can be far too large.
-    """
-    recipe, count = fit.recipe, prod(len(reference[name]) for name in shown)
 
-    def grid(variables: Sequence[str]) -> Table:
-        values = {name: reference[name] for name in [*shown, *recipe.columns_read(variables)]}
-        require_memory(10.0 * prod(map(len, values.values())), f"The grid of {list(values)} is too large.")
-        frame = grid_index(values).to_frame(index=False)
-        dtypes = {
-            name: dtype
-            for name in values
-            if isinstance(dtype := fit.design.rows.table[name].dtype, pd.CategoricalDtype)
-        }
-        return Table(
-            frame.astype({name: dtype for name, dtype in dtypes.items() if frame[name].isin(dtype.categories).all()})
-        )
+def _count(cells: Cells) -> int:
+    return max(map(len, cells.values()), default=1)
 
-    parts = [np.empty((count, 0))]
-    for term, found in groupby(recipe.fixed.blocks, lambda block: block.term):
-        blocks = tuple(found)
-        columns = recipe.columns(Coding(blocks, ("",) * sum(block.width for block in blocks)), grid(term))
-        parts.append(columns.reshape(len(columns) // count, count, columns.shape[1]).mean(axis=0))
-    offset = recipe.offsets(grid(recipe.formula.offsets)).reshape(-1, count).mean(axis=0)
-    if recipe.offset:
-        offset += np.asarray(fit.design.rows.table[recipe.offset][fit.design.rows.fitted], dtype=float).mean()
-    return np.hstack(parts), offset
+
+def _some_of(cells: Cells, chosen: Mask) -> Cells:
+    return {name: codes[chosen] for name, codes in cells.items()}
+
+
+def fitted_column(design: Design, name: str) -> Any:
+    return design.rows.table[name][design.rows.fitted]

@@ -4,12 +4,13 @@ Satterthwaite's df for several rows depend a little on their basis, so each L is
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import prod
 
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from ..design.build import Design
+from ..design.assembly import Design
 from ..design.coding import Block, Coding
 from ..design.recipe import Recipe
 from ..design.tables.labels import Labels
@@ -31,8 +32,15 @@ def term_hypotheses(design: Design, kind: int) -> Hypotheses:
     # The three types agree on a lone term.
     rows_of = _type_one if len(terms) == 1 else {1: _type_one, 2: _type_two, 3: _type_three}[kind]
     with limited_threads():
-        rows = dict(rows_of(design))
-    return {term: rows[term] for term in terms}
+        rows = dict(rows_of(_with_intercept(design) if design.recipe.has_thresholds else design))
+    return {term: rows[term][:, -design.fixed.shape[1] :] for term in terms}
+
+
+def _with_intercept(design: Design) -> Design:
+    """An ordinal model's thresholds hold its intercept, for which every hypothesis is adjusted."""
+    fixed = np.column_stack([np.ones(len(design)), design.fixed])
+    recipe = replace(design.recipe, kept=np.append(0, design.recipe.kept))
+    return replace(design, recipe=recipe, fixed=fixed, basis=orthonormalise(fixed))
 
 
 def term_columns(recipe: Recipe) -> dict[Term, Indices]:

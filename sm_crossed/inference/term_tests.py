@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from ..design.recipe import Recipe
-from ..fit.fitted import Fit
+from ..fit.fitted import Fitted
 from ..formula import Term, term_name, variable_name
 from ..support.arrays import Floats, Indices
 from ..support.display import noted
@@ -15,7 +15,7 @@ from .term_hypotheses import term_columns, term_hypotheses
 TYPES = {"1": 1, "2": 2, "3": 3, "I": 1, "II": 2, "III": 3}
 
 
-def columns_by_term(fit: Fit) -> dict[Term, Indices]:
+def columns_by_term(fit: Fitted) -> dict[Term, Indices]:
     return term_columns(fit.recipe)
 
 
@@ -25,7 +25,7 @@ def type_named(kind: int | str) -> int:
     return TYPES[str(kind).upper()]
 
 
-def term_table(fit: Fit, kind: int, ddf: str) -> pd.DataFrame:
+def term_table(fit: Fitted, kind: int, ddf: str) -> pd.DataFrame:
     contrasts = contrasts_of(fit, ddf)
     hypotheses = term_hypotheses(fit.design, kind)
     if kind != 3 and contrasts.method == "satterthwaite" and any(len(rows) > 1 for rows in hypotheses.values()):

@@ -1,14 +1,21 @@
 """What the plots share: matplotlib, imported on use, and one look."""
 
 import textwrap
+from math import ceil
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..support.errors import CrossedError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # From Okabe and Ito's palette, which survives colour blindness and greyscale.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-BLUE, ORANGE, GREY = COLOURS[0], COLOURS[1], "0.55"
+BLUE = COLOURS[0]
+ORANGE = COLOURS[1]
+GREY = "0.55"
 # With more marks than this, a vector file holds them as one image.
 MANY_MARKS = 2000
 
@@ -21,13 +28,41 @@ def new_figure(width: float, height: float, layout: str | None = "constrained") 
     return pyplot.figure(figsize=(width, height), layout=layout)
 
 
+def new_axes(
+    count: int, columns: int, width: float, height: float, ax: Any, share: bool = False, beside: float = 0.0
+) -> tuple["Figure", list[Any]]:
+    """`count` panels of a size in inches, with room `beside` them for a legend, or else the user's own axes."""
+    if ax is not None:
+        if count > 1 or not hasattr(ax, "plot"):
+            raise CrossedError(f"ax= takes one matplotlib Axes for a plot of one panel. This plot has {count}.")
+        return ax.figure.figure, [ax]  # The outer figure, if the axes are in a subfigure.
+    rows = ceil(count / columns)
+    scale = 1.3 if count == 1 else 1.0
+    figure = new_figure(scale * width * columns + 0.5 + beside, scale * height * rows + 0.4)
+    panels = [figure.add_subplot(rows, columns, 1)]
+    shared = {"sharex": panels[0], "sharey": panels[0]} if share else {}
+    for number in range(1, count):
+        panels.append(figure.add_subplot(rows, columns, number + 1, **shared))
+        panels[-1].tick_params(labelleft=not (share and number % columns))
+    return figure, panels
+
+
+def colours_for(count: int) -> list[Any]:
+    """No two alike."""
+    from matplotlib import colormaps
+
+    return list(COLOURS if count <= len(COLOURS) else colormaps["turbo"](np.linspace(0.05, 0.95, count)))
+
+
 def literal(text: object) -> str:
     """Text that matplotlib will not read as mathematics."""
     return str(text).replace("$", r"\$")
 
 
 def wrapped(text: object, width: int = 30) -> str:
-    return literal(textwrap.fill(str(text).replace(":", ": "), width).replace(": ", ":"))
+    """An interaction's name may break after a colon."""
+    text = f"{text:g}" if isinstance(text, float) else str(text)
+    return literal(textwrap.fill(text.replace(":", ": "), width).replace(": ", ":"))
 
 
 def shortened(level: object, width: int = 22) -> str:
@@ -44,9 +79,12 @@ def finish(axes: Any, x: object = "", y: object = "", title: object = "") -> Non
 
 def points(axes: Any, x: Any, y: Any, colour: str = BLUE, **style: Any) -> None:
     """Marks that grow smaller and fainter as they grow many."""
-    size, opacity = (4, 0.9) if len(x) <= 100 else (3, 0.5) if len(x) <= MANY_MARKS else (1.5, 0.3)
-    style = {"markersize": size, "alpha": opacity, "markeredgewidth": 0, "rasterized": len(x) > MANY_MARKS, **style}
-    axes.plot(x, y, "o", color=colour, **style)
+    look: dict[str, Any] = {"markersize": 4, "alpha": 0.9, "markeredgewidth": 0}
+    if len(x) > 100:
+        look |= {"markersize": 3, "alpha": 0.5}
+    if len(x) > MANY_MARKS:
+        look |= {"markersize": 1.5, "alpha": 0.3, "rasterized": True}
+    axes.plot(x, y, "o", color=colour, **(look | style))
 
 
 def guides(axes: Any, x: float | None = None, y: float | None = None) -> None:

@@ -1,116 +1,157 @@
 """A panel for each group: its rows, and the lines that different models draw through them."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from math import ceil
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ..design.build import Design
+from ..design.assembly import Design
 from ..design.tables.labels import as_labels
+from ..families.links import IDENTITY, Link
+from ..inference.reference_grid import fitted_column
 from ..support.arrays import Floats, Indices
 from ..support.basis import orthonormalise
 from ..support.errors import CrossedError
-from .figures import BLUE, GREY, ORANGE, finish, literal, new_figure, points, shortened
+from .figures import BLUE, GREY, ORANGE, finish, literal, new_axes, new_figure, points, shortened
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MOST_PANELS = 48
-LINE_COLOURS = {"pooled regression": GREY, "mixed model": BLUE, "own regression": ORANGE}
+LINE_COLOURS = {"pooled regression": GREY, "fixed effects": GREY, "mixed model": BLUE, "own regression": ORANGE}
+
+
+class Predictor(NamedTuple):
+    """The column along the axis: each row's position, and the ticks' places and labels if it has few values."""
+
+    name: str
+    positions: Floats
+    ticks: tuple[Floats, list[str]] | None
 
 
 def plot_panels(
-    design: Design, codes: Indices, labels: pd.Index, lines: Mapping[str, Floats], x: str | None, levels: Any
+    design: Design,
+    codes: Indices,
+    labels: pd.Index,
+    lines: Mapping[str, Floats],
+    x: str | None,
+    levels: Any,
+    ax: Any,
+    slopes: Sequence[str] = (),
+    link: Link = IDENTITY,
 ) -> "Figure":
-    """`lines` holds each model's fitted values, which are joined along the predictor `x`."""
-    x, positions, ticks = _predictor(design, x)
+    """`lines` holds each model's linear predictor, with any offset. By default, `x` is the first of the `slopes`."""
+    x, positions, ticks = _predictor(design, x, slopes)
     chosen = _chosen(labels, levels)
-    response = design.net_response
-    names, fitted = ["pooled regression", *lines], np.column_stack([_pooled(design), *lines.values()])
-    curves = _columns_of(design, x, positions) if ticks is None else None
-    columns = min(len(chosen), int(np.ceil(np.sqrt(1.15 * len(chosen)))))
-    rows = -(-len(chosen) // columns)
-    width, height = max(1.05 * columns + 0.8, 5), max(1.05 * rows + 1.2, 3.2)
-    figure = new_figure(width, height, None)
-    margins = {"left": 0.75 / width, "right": 1 - 0.1 / width, "bottom": 0.65 / height, "top": 1 - 0.6 / height}
-    grid = figure.add_gridspec(rows, columns, wspace=0.1, hspace=0.32, **margins)
-    shown = np.isin(codes, chosen)
-    limits = [
-        np.array([v.min(), v.max()]) + np.ptp(v) * np.array([-pad, pad])
-        for v, pad in ((positions, 0.15), (response[shown], 0.06))
-    ]
-    for number, code in enumerate(chosen):
-        axes, own = figure.add_subplot(grid[number], xlim=limits[0], ylim=limits[1]), np.flatnonzero(codes == code)
+    response = design.response if design.trials is None else design.response / design.trials
+    quantity = design.recipe.response_name
+    if link.name == "identity":
+        offset = design.offset_or_zero
+        response = response - offset
+        lines = {"pooled regression": _pooled(design), **{name: line - offset for name, line in lines.items()}}
+        quantity += "" if design.offset is None else " less the offset"
+    fitted = np.column_stack(list(lines.values()))  # rows × lines
+    curves = _functions_of(design, x, positions) if ticks is None else None
+    columns = min(len(chosen), ceil(np.sqrt(1.15 * len(chosen))))
+    figure, panels = _small_panels(len(chosen), columns) if ax is None else new_axes(len(chosen), 1, 0, 0, ax)
+    limits = {"xlim": _padded(positions, 0.15), "ylim": _padded(response[np.isin(codes, chosen)], 0.06)}
+    for number, (code, axes) in enumerate(zip(chosen, panels, strict=True)):
+        own = np.flatnonzero((codes == code) & ~np.isnan(positions))
+        axes.set(**limits)
         points(axes, positions[own], response[own], "0.25", markersize=2.5, alpha=0.6)
         # Other predictors vary within a panel, so each line is the part of the fitted values that x accounts for.
-        places, first = np.unique(positions[own], return_index=True)
+        places, firsts = np.unique(positions[own], return_index=True)
         basis = 1.0 * (positions[own, None] == places) if curves is None else curves[own]
-        along = basis[first] @ np.linalg.lstsq(basis, fitted[own])[0]
-        for name, values in zip(names, along.T, strict=True):
+        roots = design.roots_or_one[own, None]
+        along = link.inverse(basis[firsts] @ np.linalg.lstsq(roots * basis, roots * fitted[own])[0])
+        for name, values in zip(lines, along.T, strict=True):
             axes.plot(places, values, color=LINE_COLOURS[name], linewidth=1.3, label=name)
-        finish(axes)
-        axes.set_title(shortened(labels[code], 14), fontsize=8, pad=2, y=1)
-        axes.locator_params(nbins=3)
         if ticks is not None:
             axes.set_xticks(*ticks)
-        axes.tick_params(
-            labelsize=7, length=2, labelleft=not number % columns, labelbottom=number + columns >= len(chosen)
-        )
-    figure.legend(
-        *axes.get_legend_handles_labels(), loc="upper center", ncols=len(lines) + 1, frameon=False, fontsize=9
-    )
-    which = f"; {len(chosen)} of {len(labels):,} are shown" * (len(chosen) < len(labels))
-    figure.supxlabel(literal(f"{x} (a panel for each {labels.name}{which})"), fontsize=10, y=0.08 / height)
-    figure.supylabel(
-        literal(design.recipe.response_name + " less the offset" * (design.offset is not None)),
-        fontsize=10,
-        x=0.08 / width,
-    )
+        if ax is None:
+            _finish_small(axes, labels[code], number % columns == 0, number + columns >= len(chosen))
+        else:
+            finish(axes, x, quantity, f"{labels.name} {labels[code]}")
+            axes.legend(frameon=False)
+    if ax is None:
+        width, height = figure.get_size_inches()
+        figure.legend(*axes.get_legend_handles_labels(), loc="upper center", ncols=3, frameon=False, fontsize=9)
+        which = f"; {len(chosen)} of {len(labels):,} are shown" if len(chosen) < len(labels) else ""
+        figure.supxlabel(literal(f"{x} (a panel for each {labels.name}{which})"), fontsize=10, y=0.08 / height)
+        figure.supylabel(literal(quantity), fontsize=10, x=0.08 / width)
     return figure
 
 
+def _small_panels(count: int, columns: int) -> tuple["Figure", list[Any]]:
+    """With fixed margins, since a layout engine is slow for so many."""
+    rows = ceil(count / columns)
+    width = max(1.05 * columns + 0.8, 5)
+    height = max(1.05 * rows + 1.2, 3.2)
+    figure = new_figure(width, height, None)
+    margins = {"left": 0.75 / width, "right": 1 - 0.1 / width, "bottom": 0.65 / height, "top": 1 - 0.6 / height}
+    grid = figure.add_gridspec(rows, columns, wspace=0.1, hspace=0.32, **margins)
+    return figure, [figure.add_subplot(grid[number]) for number in range(count)]
+
+
+def _finish_small(axes: Any, level: Any, is_leftmost: bool, is_lowest: bool) -> None:
+    finish(axes)
+    axes.set_title(shortened(level, 14), fontsize=8, pad=2, y=1)
+    for axis in (axes.xaxis, axes.yaxis):
+        if axis.isDefault_majloc:
+            axis.get_major_locator().set_params(nbins=3)
+    axes.tick_params(labelsize=7, length=2, labelleft=is_leftmost, labelbottom=is_lowest)
+
+
+def _padded(values: Floats, share: float) -> tuple[float, float]:
+    low = np.nanmin(values)
+    high = np.nanmax(values)
+    margin = share * (high - low) or 0.5
+    return low - margin, high + margin
+
+
 def _pooled(design: Design) -> Floats:
-    roots, columns = design.roots_or_one, design.basis.columns
+    """The least-squares fit of the fixed part."""
+    roots = design.roots_or_one
+    columns = design.basis.columns
     return columns @ (columns.T @ (roots * design.net_response)) / roots
 
 
-def _columns_of(design: Design, x: str, positions: Floats) -> Floats:
-    """Functions of `x` alone: a line, and the model's own columns in x."""
+def _functions_of(design: Design, x: str, positions: Floats) -> Floats:
+    """A basis (rows × columns) for a line in `x`, and for the model's own columns in `x` alone."""
     recipe = design.recipe
-    uses = [set(recipe.columns_read(term)) for term in recipe.owners]
-    columns = np.column_stack([np.ones(len(positions)), positions, design.fixed[:, [used == {x} for used in uses]]])
-    return orthonormalise(columns).columns
+    in_x_alone = [recipe.columns_read(term) == [x] for term in recipe.owners]
+    line = np.column_stack([np.ones(len(positions)), np.where(np.isnan(positions), np.nanmean(positions), positions)])
+    return orthonormalise(np.hstack([line, design.fixed[:, in_x_alone]])).columns
 
 
 def _chosen(labels: pd.Index, levels: Any) -> Indices:
     if levels is None:
         return np.linspace(0, len(labels) - 1, min(len(labels), MOST_PANELS)).round().astype(int)
-    chosen = labels.get_indexer(pd.Index(levels))
+    chosen = labels.get_indexer(pd.Index(levels if np.ndim(levels) else [levels]))
     if not len(chosen) or (chosen < 0).any():
         raise CrossedError(f"levels must be a list of levels of {labels.name!r}, such as {labels[:2].tolist()}.")
     return chosen
 
 
-def _predictor(design: Design, name: str | None) -> tuple[str, Floats, tuple[Floats, list[str]] | None]:
-    """Its name, each row's position, and the ticks if it has few values."""
+def _predictor(design: Design, name: str | None, slopes: Sequence[str]) -> Predictor:
+    """Without a name or a slope, the first fixed predictor that is a number, or else the first factor."""
     recipe = design.recipe
-    columns = recipe.columns_read(recipe.fixed.variables)
+    in_order = sorted(recipe.fixed.variables, key=lambda variable: variable in recipe.levels)
+    columns = recipe.columns_read([*slopes, *in_order])
     if not (name in design.rows.table if name else columns):
         raise CrossedError(f"Name the column to draw along with x=. The model's predictors are {columns}.")
     name = name or columns[0]
-    values = design.rows.table[name][design.rows.fitted]
-    labels = as_labels(values).without_unused()
-    if values.dtype.kind not in "fiu":
-        return (
-            name,
-            labels.codes,
-            (
-                np.arange(len(labels.levels)),
-                [shortened(level, max(16 // len(labels.levels), 4)) for level in labels.levels],
-            ),
-        )
-    ticks = (
-        (labels.levels.to_numpy(float), [f"{level:g}" for level in labels.levels]) if len(labels.levels) < 4 else None
-    )
-    return name, np.asarray(values, dtype=float), ticks
+    values = fitted_column(design, name)
+    present = ~np.asarray(pd.isna(values))
+    labels = as_labels(values[present]).without_unused()
+    count = len(labels.levels)
+    is_number = values.dtype.kind in "fiu"
+    places = labels.levels.to_numpy(float) if is_number else np.arange(count)
+    positions = np.full(len(values), np.nan)
+    positions[present] = places[labels.codes]
+    if is_number and count > 3:
+        return Predictor(name, positions, None)
+    width = 22 if is_number else max(16 // count, 4)
+    return Predictor(name, positions, (places, [shortened(level, width) for level in labels.levels]))

@@ -1,4 +1,4 @@
-"""The results' plots."""
+"""The results' plots. Each returns a matplotlib figure."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -7,27 +7,98 @@ from ..report import plots
 from .base import ResultsBase
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
 class PlotMethods(ResultsBase):
-    def plot_ranef(self, group: str | None = None, *, add_fixed: bool = False, alpha: float = 0.05) -> "Figure":
-        """Each level's effects with intervals. With `add_fixed`, their sums with the fixed effects, by exact SDs."""
+    def plot_ranef(
+        self, group: str | None = None, *, add_fixed: bool = False, alpha: float = 0.05, ax: "Axes | None" = None
+    ) -> "Figure":
+        """Each level's effects with intervals, a panel an effect.
+
+        Parameters
+        ----------
+        group : str, optional
+            One grouping factor, in place of all.
+        add_fixed : bool
+            Show their sums with the fixed effects, whose intervals allow for the errors of both.
+        alpha : float
+            0.05 gives 95% intervals.
+        ax : Axes, optional
+            Where to draw a plot of one panel.
+
+        Examples
+        --------
+        >>> fit.plot_ranef("item")
+        """
         check_alpha(alpha)
-        return plots.plot_effects(self._fit, self._groupings(group), add_fixed, alpha)
+        return plots.plot_effects(self._fit, self._groupings(group), add_fixed, alpha, ax)
 
-    def plot_groups(self, group: str | None = None, x: str | None = None, *, levels: Any = None) -> "Figure":
-        """A panel a level: its rows along the column `x`, its own regression, and the mixed model's line."""
-        return plots.plot_lines(self._fit, self._grouping(group), x, levels)
+    def plot_groups(
+        self, group: str | None = None, x: str | None = None, *, levels: Any = None, ax: "Axes | None" = None
+    ) -> "Figure":
+        """A panel a level: its rows, its own regression on `x`, and the mixed model's line.
 
-    def plot_shrinkage(self, group: str | None = None) -> "Figure":
-        """Each level's own regression coefficients, joined to those that the mixed model gives it."""
-        return plots.plot_shrinkage(self._fit, self._grouping(group))
+        Parameters
+        ----------
+        group : str, optional
+            The grouping factor, if there are several.
+        x : str, optional
+            The column along the axis, by default that of the factor's first random slope.
+        levels : list, optional
+            Those to show. By default at most 48, evenly spread.
+        ax : Axes, optional
+            Where to draw one level.
 
-    def plot_correlation(self, group: str | None = None) -> "Figure":
-        """Each pair of a factor's random effects against each other, such as slopes against intercepts."""
-        return plots.plot_correlation(self._fit, self._grouping(group))
+        Examples
+        --------
+        >>> fit.plot_groups("subject", levels=[1, 2, 3])
+        """
+        return plots.plot_lines(self._fit, self._grouping(group), x, levels, ax)
+
+    def plot_shrinkage(self, group: str | None = None, *, ax: "Axes | None" = None) -> "Figure":
+        """Each level's own regression coefficients, as `lmlist` gives them, joined to the mixed model's.
+
+        Both include what the other fixed effects add to that level, such as those of its arm.
+
+        Parameters
+        ----------
+        group : str, optional
+            The grouping factor, if there are several.
+        ax : Axes, optional
+            Where to draw, for a factor with one or two effects.
+
+        Examples
+        --------
+        >>> fit.plot_shrinkage("subject")
+        """
+        return plots.plot_shrinkage(self._fit, self._grouping(group), ax)
+
+    def plot_correlation(self, group: str | None = None, *, ax: "Axes | None" = None) -> "Figure":
+        """Each pair of a factor's random effects against each other, such as slopes against intercepts.
+
+        Parameters
+        ----------
+        group : str, optional
+            The grouping factor, if there are several.
+        ax : Axes, optional
+            Where to draw, for a factor with two effects.
+
+        Examples
+        --------
+        >>> fit.plot_correlation("subject")
+        """
+        return plots.plot_correlation(self._fit, self._grouping(group), ax)
 
     def plot_diagnostics(self) -> "Figure":
-        """Residuals and their spread against fitted values, and normal plots of residuals and random effects."""
+        """Residuals and their spread against the linear predictor, and normal plots of residuals and effects.
+
+        The residuals are standard normal if the model holds: quantile residuals in a generalised model, and
+        whitened ones where residuals are correlated.
+
+        Examples
+        --------
+        >>> fit.plot_diagnostics()
+        """
         return plots.plot_diagnostics(self._fit)

@@ -1,0 +1,153 @@
+"""The weights of contrasts among one family of means: by a name such as "poly", or as the user gives them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations, pairwise, product
+from math import gcd
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from ..support.arrays import Floats
+from ..support.errors import CrossedError
+from ..support.limits import require_memory
+
+NAMES = ("pairwise", "consec", "control", "poly", "interaction")
+DEGREES = ("linear", "quadratic", "cubic", "quartic", "degree 5", "degree 6")
+
+
+class Weights(NamedTuple):
+    """`matrix` (contrasts × means) has a row for each of `names`."""
+
+    names: list[Any]
+    matrix: sparse.csr_array
+
+
+def weights_for(levels: pd.Index, request: Any, sign: str, reverse: bool = False, control: Any = None) -> Weights:
+    """`levels` labels the family's means. `sign` stands between the two sides in a contrast's name."""
+    if control is not None and not (isinstance(request, str) and request == "control"):
+        raise CrossedError("control= goes with contrast('control').")
+    if isinstance(request, str) and request == "interaction":
+        request = ["pairwise"] * levels.nlevels
+    if isinstance(request, str):
+        return _named(levels, request, sign, reverse, control)
+    if isinstance(request, list | tuple) and request and all(isinstance(name, str) for name in request):
+        return _interaction(levels, request, sign)
+    return _given(levels, request)
+
+
+def _named(levels: pd.Index, name: str, sign: str, reverse: bool = False, control: Any = None) -> Weights:
+    count = len(levels)
+    if name == "poly":
+        if levels.nlevels > 1:
+            raise CrossedError(f"'poly' is for one factor. Put the others of {list(levels.names)} in by=.")
+        return _polynomials(count)
+    if name == "pairwise":
+        require_memory(1000.0 * count**2, f"That is for all pairs of {count:,} means. Choose some with at=.")
+        pairs = [(i, j) for i in range(count) for j in range(i)] if reverse else list(combinations(range(count), 2))
+    elif name == "consec":
+        pairs = [(later, earlier) for earlier, later in pairwise(range(count))]
+    elif name == "control":
+        if control is not None and control not in levels.tolist():
+            raise CrossedError(f"control must be one of {levels.tolist()}, not {control!r}.")
+        place = 0 if control is None else levels.tolist().index(control)
+        pairs = [(other, place) for other in range(count) if other != place]
+    else:
+        raise CrossedError(f"contrast() takes one of {list(NAMES)}, or weights such as {{'a - b': [1, -1]}}.")
+    labels = [" ".join(map(_label, levels.names, row)) for row in levels.to_frame().to_numpy(object)]
+    firsts, seconds = np.array(pairs, dtype=int).reshape(-1, 2).T
+    unit = sparse.eye_array(count, format="csr")
+    return Weights([f"{labels[i]} {sign} {labels[j]}" for i, j in pairs], unit[firsts] - unit[seconds])
+
+
+def _label(column: Any, level: Any) -> str:
+    if pd.isna(level):
+        return "missing"
+    if isinstance(level, float):
+        return f"{column}={level:.{6 if abs(level) < 1e5 else 15}g}"
+    return f"{column}={level}" if isinstance(level, int) and not isinstance(level, bool) else str(level)
+
+
+def _polynomials(count: int) -> Weights:
+    """Orthogonal polynomials on equally spaced points, in the smallest whole numbers, as the textbooks print them."""
+    points = np.arange(count).astype(object)  # Python's integers keep Gram and Schmidt's steps exact.
+    rows = [points**0]
+    names = list(DEGREES[: count - 1])
+    for _ in names:
+        row = points * rows[-1]
+        for earlier in rows:
+            row = row * (earlier @ earlier) - earlier * (earlier @ row)
+        rows.append(row // gcd(*row))
+    return Weights(names, sparse.csr_array(np.array(rows, dtype=float)[1:]))
+
+
+def _factor_levels(levels: pd.Index) -> list[pd.Index] | None:
+    """Each factor's own levels, if the means are a full crossing of them."""
+    factors = [levels.get_level_values(place).unique() for place in range(levels.nlevels)]
+    return factors if np.prod([*map(len, factors)]) == len(levels) else None
+
+
+def _crossed(matrices: Sequence[Any]) -> sparse.csr_array:
+    """Products of a row of each factor's matrix. The first factor changes fastest, in both directions."""
+    result = sparse.csr_array([[1.0]])
+    for matrix in matrices:
+        result = sparse.kron(sparse.csr_array(matrix), result, format="csr")
+    return result
+
+
+def _interaction(levels: pd.Index, names: Sequence[str], sign: str) -> Weights:
+    factors = _factor_levels(levels)
+    if factors is None or len(factors) < 2 or len(names) != len(factors):
+        raise CrossedError(
+            "Interaction contrasts need the means of two or more crossed factors, as in emmeans(['a', 'b']), and "
+            f"'interaction' or one kind of contrast for each. These means are of {list(levels.names)}."
+        )
+    parts = [_named(factor, name, sign) for factor, name in zip(factors, names, strict=True)]
+    labels = product(*(part.names for part in parts[::-1]))
+    joined = [" × ".join(f"({label})" for label in row[::-1]) for row in labels]
+    return Weights(joined, _crossed([part.matrix for part in parts]))
+
+
+def joint_weights(levels: pd.Index) -> Iterator[tuple[str, sparse.csr_array]]:
+    """Each main effect and interaction with its contrasts. Of nested factors, one term: that all means are equal."""
+    factors = _factor_levels(levels)
+    names = [":".join(levels.names)] if factors is None else list(levels.names)
+    sizes = [len(levels)] if factors is None else [*map(len, factors)]
+    varying = [place for place, size in enumerate(sizes) if size > 1]
+    for degree in range(1, len(varying) + 1):
+        for term in combinations(varying, degree):
+            parts = [
+                np.eye(size)[1:] - np.eye(1, size) if place in term else np.full((1, size), 1 / size)
+                for place, size in enumerate(sizes)
+            ]
+            yield ":".join(names[place] for place in term), _crossed(parts)
+
+
+def _given(levels: pd.Index, request: Any) -> Weights:
+    """A dict or DataFrame of named contrasts, a matrix, or one contrast."""
+    if isinstance(request, pd.DataFrame):
+        by_column = not request.columns.isin(levels).all() and not isinstance(request.index, pd.RangeIndex)
+        request = dict(request.items() if by_column and request.index.isin(levels).all() else request.iterrows())
+    advice = f"A contrast needs one weight for each of the {len(levels)} means: {levels.tolist()}."
+    try:
+        if all(map(np.isscalar, request.values() if isinstance(request, Mapping) else request)):
+            request = [request]
+        named = request if isinstance(request, Mapping) else dict(enumerate(request))
+        vectors = [_in_order(vector, levels) for vector in named.values()]
+    except (TypeError, ValueError):
+        raise CrossedError(advice) from None
+    if any(vector.shape != (len(levels),) or not np.isfinite(vector).all() for vector in vectors):
+        raise CrossedError(advice)
+    return Weights(list(named), sparse.csr_array(np.array(vectors)))
+
+
+def _in_order(weights: Any, levels: pd.Index) -> Floats:
+    """Weights by level may leave out the zeros."""
+    is_labelled = isinstance(weights, pd.Series) and not isinstance(weights.index, pd.RangeIndex)
+    if not (is_labelled or isinstance(weights, Mapping)):
+        return np.asarray(weights, dtype=float)
+    weights = pd.Series(weights, dtype=float)
+    if weights.empty or not weights.index.isin(levels).all():
+        raise ValueError("unknown levels")
+    return weights.reindex(levels, fill_value=0).to_numpy()

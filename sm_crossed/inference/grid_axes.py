@@ -1,0 +1,147 @@
+"""Which values each column takes on the reference grid, and which factors are nested in others."""
+
+from collections.abc import Mapping, Sequence
+from itertools import permutations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..design.assembly import Design
+from ..design.recipe import Recipe
+from ..design.tables.labels import Labels, as_labels
+from ..design.tables.table import Table
+from ..support.arrays import Indices
+from ..support.errors import CrossedError, DataError
+from .reference_grid import WEIGHTS, Axis, Grid, fitted_column
+
+
+def reference_grid(
+    design: Design,
+    shown: Sequence[str],
+    at: Mapping[str, Any],
+    weights: str,
+    random: Sequence[int],
+    slope_in: str | None,
+) -> Grid:
+    """The grid of the fixed part and of the random terms at the positions `random`."""
+    if not isinstance(at, Mapping) or any(not np.size(values) or np.any(pd.isna(values)) for values in at.values()):
+        raise CrossedError("at must be a dict of columns and their values, none missing, such as {'age': [20, 40]}.")
+    if not isinstance(weights, str) or weights not in WEIGHTS:
+        raise CrossedError(f"weights must be one of {list(WEIGHTS)}, not {weights!r}.")
+    recipe = design.recipe
+    parts = [recipe.parts[position] for position in random]
+    variables = [*recipe.fixed.variables, *recipe.formula.offsets]
+    variables += [name for part in parts if part.coding for name in part.coding.variables]
+    groups = recipe.columns_read(name for part in parts for name in part.grouping.variables)
+    columns = list(dict.fromkeys([*recipe.columns_read(variables), *groups]))
+    if unknown := [name for name in [*shown, *at] if name not in columns]:
+        choices = [*columns, *recipe.columns_read(name for part in recipe.parts for name in part.grouping.variables)]
+        raise CrossedError(
+            f"{unknown[0]!r} is not a column in the fixed part of the model, nor a random factor named with all of "
+            f"its columns. Choose from {list(dict.fromkeys(choices))}."
+        )
+    factors = [name for name in variables if name in recipe.levels]
+    # A numeric column can name groups too, as in ave(x, school).
+    grouping = {*groups, *(column for name in variables for column in recipe.variables[name].factor_columns)}
+    if slope_in is not None:
+        labelled = {*grouping, *recipe.columns_read(factors)}
+        numeric = [name for name in recipe.columns_read(variables) if fitted_column(design, name).dtype.kind in "fiu"]
+        if slope_in not in (covariates := [name for name in numeric if name not in labelled]):
+            raise CrossedError(f"{slope_in!r} is not a covariate that has a slope. Choose from {covariates}.")
+    observed = {name: _axis(design, name, factors, name in grouping) for name in columns}
+    # A fixed factor that is nested in another leaves X short of full rank.
+    nests = _nests(recipe, observed, [*recipe.columns_read(factors), *groups] if recipe.dropped else groups)
+    axes = {name: _restricted(axis, at[name]) if name in at else axis for name, axis in observed.items()}
+    for name in {*nests, *(parent for parents in nests.values() for parent in parents)}:
+        if len(unseen := axes[name].values.difference(observed[name].values)):
+            raise DataError(f"{name!r} has no level {unseen.tolist()[0]!r} in the fitted rows.")
+    parents = [parent for name in shown for parent in nests.get(name, ())]
+    return Grid(design, axes, nests, list(dict.fromkeys([*shown, *parents])), weights)
+
+
+def _axis(design: Design, name: str, factors: Sequence[str], is_group: bool) -> Axis:
+    """A factor's levels, or a covariate's mean. As in R's emmeans, a covariate with two values counts as a factor."""
+    values = fitted_column(design, name)
+    if values.ndim > 1:
+        raise CrossedError(f"{name!r} is a matrix, which has no place on a grid. Give its columns names of their own.")
+    missing = np.asarray(pd.isna(values))
+    present = values[~missing]
+    readers = [factor for factor in factors if name in design.recipe.columns_read([factor])]
+    is_covariate = (
+        values.dtype.kind in "fiumM"
+        and not is_group
+        and len(pd.unique(present)) > 2
+        and not any(_makes_levels_of(design, factor, name) for factor in readers)
+    )
+    if is_covariate:
+        labels = Labels(np.zeros(len(present), dtype=int), pd.Index([pd.Series(present).mean()]))
+    else:
+        labels = as_labels(present).without_unused()
+    codes = np.full(len(values), -1)
+    codes[~missing] = labels.codes
+    # As in f.fillna("none"), rows without a value join another's level or make one of their own.
+    for factor in readers if missing.any() else ():
+        levels = _level_codes(design, factor)
+        code_of_level = np.full(levels.max() + 1, -1)
+        code_of_level[levels[~missing]] = labels.codes
+        codes[missing] = code_of_level[levels[missing]]
+        if (codes < 0).any():
+            codes[missing] = len(labels.levels)
+            return Axis(labels.levels.astype(object).append(pd.Index([None], dtype=object)), codes)
+    return Axis(labels.levels, None if is_covariate else codes)
+
+
+def _level_codes(design: Design, factor: str) -> Indices:
+    return as_labels(design.values[factor]).codes
+
+
+def _makes_levels_of(design: Design, factor: str, name: str) -> bool:
+    """Whether a factor takes a numeric column's values for levels, as `C(dose)` does and `I(dose > 2)` does not."""
+    values = pd.Series(fitted_column(design, name))
+    if _determines(_level_codes(design, factor), pd.factorize(values, use_na_sentinel=False)[0]):
+        return True
+    row = {column: fitted_column(design, column)[:1] for column in design.recipe.columns_read([factor])}
+    try:
+        design.recipe.values([factor], Table(pd.DataFrame({**row, name: [values.mean()]})))
+    except DataError:  # The mean is not in any level.
+        return True
+    return False
+
+
+def _determines(inner: Indices, outer: Indices) -> bool:
+    """Whether each code of `inner` occurs with only one code of `outer`."""
+    chosen = np.zeros(inner.max() + 2, dtype=int)
+    chosen[inner] = outer
+    return bool((chosen[inner] == outer).all())
+
+
+def _nests(recipe: Recipe, axes: Mapping[str, Axis], candidates: Sequence[str]) -> dict[str, list[str]]:
+    """The factors that each of the `candidates` is nested in. Of two that match, the later is nested in the earlier.
+
+    Either each of its levels occurs in one of the other's, or it is fitted as in `a / b` and some cells are empty.
+    """
+    codes = {name: axis.codes for name, axis in axes.items() if axis.codes is not None and len(axis) > 1}
+    terms = [recipe.columns_read(term) for term in recipe.formula.fixed]
+    terms_with = {name: {place for place, columns in enumerate(terms) if name in columns} for name in codes}
+    nests: dict[str, list[str]] = {}
+    for outer, inner in permutations(codes, 2):
+        if inner not in candidates or inner in nests.get(outer, ()):
+            continue
+        is_nested = _determines(codes[inner], codes[outer])
+        if not is_nested and terms_with[inner] and terms_with[inner] < terms_with[outer]:
+            filled = len(np.unique(codes[inner] * len(axes[outer]) + codes[outer]))
+            is_nested = filled < len(axes[inner]) * len(axes[outer])
+        if is_nested:
+            nests.setdefault(inner, []).append(outer)
+    return nests
+
+
+def _restricted(axis: Axis, wanted: Any) -> Axis:
+    values = pd.Index(wanted if np.ndim(wanted) else [wanted]).unique()
+    if axis.codes is None:
+        return Axis(values)
+    places = values.astype(object).get_indexer(axis.values.astype(object))
+    if np.isin(np.arange(len(values)), places).all():
+        return Axis(values, np.append(places, -1)[axis.codes])
+    return Axis(values)  # Values that no row has cannot be weighted by their rows.

@@ -1,0 +1,177 @@
+"""The marginal means of a fit as linear functions of its estimates."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.linalg import block_diag
+
+from ..design.recipe import Recipe
+from ..design.tables.labels import examples
+from ..fit.fitted import Fitted, Sensitivity
+from ..support.arrays import Floats, Indices, Mask
+from ..support.errors import CrossedError, IdentifiabilityWarning, warn
+from ..support.limits import require_memory
+from ..support.record import record
+from .back_transform import BackTransform
+from .contrasts import Contrasts, contrasts_of
+from .reference_grid import Grid
+from .term_hypotheses import left_null_space
+
+# A sum that is less than this share of its terms' sizes is what rounding left of zero.
+CANCELLED = 1e-13
+
+
+@record
+class MeanFunctions:
+    """Each mean is its one of `rows` times the estimates, plus its `offset`.
+
+    The rows' columns are all of X's, dropped ones too, and then any further estimates that `contrasts` was extended
+    by: the mean threshold of an ordinal model, or each mean's random effects.
+    """
+
+    recipe: Recipe
+    contrasts: Contrasts
+    rows: Floats
+    offset: Floats
+    notes: tuple[str, ...] = ()
+
+    def table(self, index: pd.Index, alpha: float) -> pd.DataFrame:
+        return self.contrasts.table(self.fitted_rows(), index, alpha, self.offset)
+
+    def take(self, places: Indices) -> "MeanFunctions":
+        return replace(self, rows=self.rows[places], offset=self.offset[places])
+
+    def tangent_to(self, scale: BackTransform) -> "MeanFunctions":
+        """The delta method: each back-transformed mean is replaced by its tangent."""
+        linear = np.where(self.estimable, self.contrasts.estimates(self._kept(self.rows)), np.nan)
+        slopes = scale.slope(linear + self.offset)
+        offset = scale.inverse(linear + self.offset) - slopes * linear
+        return replace(self, rows=slopes[:, None] * self.rows, offset=offset)
+
+    def combined(self, weights: sparse.csr_array) -> "MeanFunctions":
+        rows = weights @ self.rows
+        rows[abs(rows) < CANCELLED * (abs(weights) @ abs(self.rows))] = 0
+        return replace(self, rows=rows, offset=weights @ self.offset)
+
+    @property
+    def estimable(self) -> Mask:
+        return self.recipe.estimable(self.rows[:, : len(self.recipe.fixed.names)]) & ~np.isnan(self.rows).any(axis=1)
+
+    def fitted_rows(self) -> Floats:
+        """The rows as `contrasts` takes them: NaN, with a warning, where the data do not determine a value."""
+        estimable = self.estimable
+        if not estimable.all():
+            dropped = self.recipe.dropped
+            cause = f"{examples(dropped)}, which the fit dropped" if dropped else "a cell that has no rows"
+            warn(
+                f"{(~estimable).sum():,} of {len(estimable):,} values are not estimable, and are NaN: they depend on "
+                f"{cause}.",
+                IdentifiabilityWarning,
+            )
+        return np.where(estimable[:, None], self._kept(self.rows), np.nan)
+
+    def estimable_part(self) -> tuple[Floats, Floats]:
+        """The rows, as `contrasts` takes them, and the offsets of the combinations that the data determine."""
+        known = ~np.isnan(self.rows).any(axis=1)
+        fixed = self.rows[known, : len(self.recipe.fixed.names)]
+        null_space = self.recipe.null_space
+        sizes = (abs(fixed) @ abs(null_space)).max(axis=0, initial=0) + 1e-5 * abs(fixed).max(initial=1e-100)
+        combinations = left_null_space(fixed @ null_space / sizes) if null_space.size else np.eye(len(fixed))
+        part = replace(self, rows=self.rows[known], offset=self.offset[known]).combined(
+            sparse.csr_array(combinations * (abs(combinations) > 1e-12))
+        )
+        return self._kept(part.rows), part.offset
+
+    def _kept(self, rows: Floats) -> Floats:
+        return np.hstack([rows[:, self.recipe.kept], rows[:, len(self.recipe.fixed.names) :]])
+
+
+def random_terms_of(recipe: Recipe, named: Sequence[str]) -> list[int]:
+    """The positions of the terms whose grouping columns are all named, and are not all fixed factors too."""
+    fixed: set[str] = set()
+    for name in recipe.fixed.variables:
+        variable = recipe.variables[name]
+        # The school in ave(x, school) has no fixed effects.
+        fixed |= set(variable.expression.columns) - set(() if name in recipe.levels else variable.factor_columns)
+    groups = (set(recipe.columns_read(part.grouping.variables)) for part in recipe.parts)
+    return [position for position, columns in enumerate(groups) if columns <= set(named) and not columns <= fixed]
+
+
+def _thresholds_of(fit: Fitted) -> tuple[Floats, Mask]:
+    """The coefficients that follow β in the fit's joint covariance, and which are an ordinal model's thresholds."""
+    others = [found for found in fit.parameters if found.kind == "coefficient" and found.part != "mean"]
+    are_thresholds = np.array([found.part == "thresholds" for found in others], dtype=bool)
+    return np.array([found.estimate for found in others]), are_thresholds
+
+
+def mean_functions(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str | None, ddf: str) -> MeanFunctions:
+    """With `slope_in`, of the slopes in that covariate, in which offsets and thresholds play no part."""
+    contrasts = contrasts_of(fit, "asymptotic" if random else ddf)
+    rows = grid.columns(fit.recipe.fixed, slope_in)
+    count = len(rows)
+    width = len(contrasts.coefficients)
+    functions = MeanFunctions(fit.recipe, contrasts, rows, np.zeros(count) if slope_in else grid.offsets())
+    notes = []
+    if {"zero_inflation", "hurdle"} & set(fit.recipe.submodels):
+        notes.append("These are of the count model alone, without the model for zeros.")
+    if fit.recipe.has_thresholds and not slope_in:
+        values, are_thresholds = _thresholds_of(fit)
+        notes.append("The latent scale has its zero at the mean of the thresholds.")
+        # Without an intercept, the latent scale's origin is put at the mean threshold.
+        selection = block_diag(np.eye(width), are_thresholds / are_thresholds.sum())
+        covariance = selection @ fit.joint_covariance @ selection.T
+        functions = _extended(functions, -np.ones((count, 1)), values[are_thresholds].mean(keepdims=True), covariance)
+    if random:
+        require_memory(8.0 * count**2, f"That is for the covariances of {count:,} means. Choose some with at=.")
+        effects, unseen = _effect_rows(fit, grid, random, slope_in)
+        # An error in β is partly made up by the effects, which are estimated from what β leaves.
+        known = functions.contrasts.unadjusted
+        response = np.pad(effects @ fit.posterior.fixed_response, ((0, 0), (0, len(known) - width)))
+        errors = np.vstack([np.eye(len(known)), -response])
+        covariance = errors @ known @ errors.T
+        (conditional,) = fit.posterior.covariance_blocks(effects, [count])
+        covariance[-count:, -count:] += conditional + unseen
+        functions = _extended(functions, np.eye(count), effects @ fit.posterior.modes, covariance)
+        groups = dict.fromkeys(fit.recipe.parts[position].grouping.name for position in random)
+        notes.append(f"With the predicted effects (BLUPs) of {', '.join(groups)}, taking the variances as known.")
+    return replace(functions, notes=tuple(notes))
+
+
+def _extended(functions: MeanFunctions, columns: Floats, estimates: Floats, covariance: Floats) -> MeanFunctions:
+    """With further `estimates`, of which each mean takes its row of `columns`. `covariance` is that of them all."""
+    old = functions.contrasts
+    sensitivity = Sensitivity(np.empty((0, *covariance.shape)), covariance)
+    contrasts = replace(
+        old,
+        coefficients=np.concatenate([old.coefficients, estimates]),
+        transform=block_diag(old.transform, np.eye(len(estimates))),
+        unadjusted=covariance,
+        sensitivity=sensitivity,
+    )
+    return replace(functions, contrasts=contrasts, rows=np.hstack([functions.rows, columns]))
+
+
+def _effect_rows(
+    fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str | None
+) -> tuple[sparse.csr_array, Floats]:
+    """Z for the means, and the covariance (means × means) of the effects of combinations that no row has."""
+    cells = grid.cells()
+    table = grid.table(cells)
+    terms = {}
+    unseen = np.zeros((len(table), len(table)))
+    for position in random:
+        part = fit.recipe.parts[position]
+        if part.coding is None:
+            raise CrossedError(f"{part} is tied to the fitted rows, and has no means.")
+        codes = fit.recipe.level_codes(part.grouping, table).reshape(len(table), -1)
+        columns = grid.columns(part.coding, slope_in)[:, part.kept]
+        terms[position] = codes, columns
+        if (codes < 0).any():
+            groups = [cells[name] for name in fit.recipe.columns_read(part.grouping.variables)]
+            same_level = np.all([group[:, None] == group for group in groups], axis=0)
+            loadings = (codes[:, :1] < 0) * columns @ fit.estimates.roots[position]
+            unseen += same_level * (loadings @ loadings.T)
+    return fit.posterior.design_rows(terms, len(table)), unseen

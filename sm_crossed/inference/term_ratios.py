@@ -1,0 +1,32 @@
+"""A likelihood-ratio test of every fixed term, also of those in an interaction, as R's afex gives."""
+
+import numpy as np
+import pandas as pd
+
+from ..fit.fitted import Fitted
+from ..formula import term_name
+from ..support.arrays import Floats
+from ..support.display import noted
+from .comparison import criterion, ratio_table
+from .term_hypotheses import term_hypotheses
+from .term_tests import notes_on_zeros
+
+
+def likelihood_ratios(fit: Fitted) -> pd.DataFrame:
+    """Each smaller model holds a type 3 hypothesis true, which is what dropping sum-coded columns does."""
+    full = fit.by_ml
+    hypotheses = term_hypotheses(fit.design, 3)
+    smaller = [criterion(_constrained(full, rows)) for rows in hypotheses.values()]
+    index = pd.Index([*map(term_name, hypotheses)], name="term")
+    table = ratio_table(smaller, [criterion(full)] * len(index), index, fit.estimates.rows)
+    return noted(
+        table, ["Likelihood ratios by ML, a row for the model without each term.", *notes_on_zeros(fit.recipe)]
+    )
+
+
+def _constrained(fit: Fitted, rows: Floats) -> Fitted:
+    """The fit under Lβ = 0. The free directions are found among orthonormal columns, where no digits cancel."""
+    basis = fit.design.basis
+    free = np.linalg.qr((rows @ basis.transform).T, mode="complete")[0][:, len(rows) :]  # p × (p - df)
+    columns = basis.columns @ free / fit.design.roots_or_one[:, None]
+    return fit.refit(fit.design.with_columns(columns, [f"column {number}" for number in range(free.shape[1])]))

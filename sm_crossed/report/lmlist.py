@@ -1,0 +1,110 @@
+"""One least-squares regression for each group."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from ..design.assembly import Design
+from ..design.build import build_design
+from ..design.parts import grouping_of
+from ..design.source import caller_names, source_of
+from ..formula import term_name
+from ..formula.parser import parse_grouped
+from ..inference.contrasts import check_alpha, critical_t, two_sided_p
+from ..inference.regressions import by_group
+from ..support.arrays import Indices
+from ..support.display import Displayed
+from ..support.errors import FormulaError, IdentifiabilityWarning, warn
+from ..support.record import record
+from .panels import plot_panels
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+@record
+class LmList(Displayed):
+    """`params` and `bse` have a row a group, with NaN for what a group's rows cannot estimate.
+
+    Each group's standard errors use its own residual variance, `scale`.
+    """
+
+    params: pd.DataFrame
+    bse: pd.DataFrame
+    scale: pd.Series
+    design: Design
+    codes: Indices
+
+    def t_test(self, alpha: float = 0.05) -> pd.DataFrame:
+        """For each coefficient, a one-sample t test of its mean across the groups.
+
+        Parameters
+        ----------
+        alpha : float
+            0.05 gives 95% intervals.
+
+        Examples
+        --------
+        >>> smc.lmlist("logrt ~ so | subject", data).t_test()
+        """
+        check_alpha(alpha)
+        estimate = self.params.mean()
+        se = self.params.sem()
+        df = self.params.count() - 1
+        t = estimate / se
+        half = critical_t(df, alpha) * se
+        columns = {"estimate": estimate, "se": se, "df": df, "t": t, "p": two_sided_p(t, df)}
+        return pd.DataFrame({**columns, "lower": estimate - half, "upper": estimate + half})
+
+    def plot(self, x: str | None = None, *, levels: Any = None, ax: "Axes | None" = None) -> "Figure":
+        """A panel a group, with its rows, its own line and the pooled one.
+
+        Parameters
+        ----------
+        x, levels, ax
+            As for a fit's `plot_groups`.
+
+        Examples
+        --------
+        >>> smc.lmlist("logrt ~ so | subject", data).plot()
+        """
+        lines = {"own regression": self.design.response}
+        return plot_panels(self.design, self.codes, self.params.index, lines, x, levels, ax)
+
+    def sections(self) -> list[str | pd.DataFrame]:
+        return [f"{self.design.recipe.formula}, for each {self.params.index.name}", self.params]
+
+
+def lmlist(formula: str, data: Any, *, subset: Any = None, weights: Any = None, eval_env: Any = 0) -> LmList:
+    """Fit `y ~ x | group`: the regression of y on x within each group.
+
+    Parameters
+    ----------
+    formula : str
+        The regression, a bar, and the grouping factor.
+    data, subset, weights, eval_env
+        As for `mixedlm`.
+
+    Examples
+    --------
+    >>> smc.lmlist("logrt ~ so | subject", smc.datasets.reading_times()).params
+    """
+    plain, group = parse_grouped(formula)
+    source = source_of(str(plain), data, caller_names(eval_env), {"weights": weights}, subset=subset)
+    design = build_design(replace(source, patsy_meanings=False), beside=group)
+    if not design.fixed.shape[1]:
+        raise FormulaError("The regression has no columns.")
+    grouping, column = grouping_of(design.rows, group, term_name(group))
+    codes = column[:, 0]
+    labels = grouping.labels.rename(grouping.name)
+    estimates, errors, scale, _ = by_group(design.fixed, design.net_response, codes, design.weights)
+    if lost := np.isnan(estimates).any(axis=1).sum():
+        warn(
+            f"{lost:,} of {len(labels):,} groups have too few distinct rows for some coefficients, which are NaN.",
+            IdentifiabilityWarning,
+        )
+    params, bse = (pd.DataFrame(values, labels, design.recipe.names) for values in (estimates, errors))
+    return LmList(params, bse, pd.Series(scale, labels, name="scale"), design, codes)

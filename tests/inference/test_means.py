@@ -1,0 +1,289 @@
+"""Marginal means, trends and their follow-up tests: against emmeans and afex, or against another way to write them."""
+
+import json
+import warnings
+from functools import cache
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import sm_crossed as smc
+from sm_crossed.inference.letters import compact_letters
+from tests.data import FIXTURES, load
+from tests.helpers import fit
+
+STORED = json.loads((FIXTURES / "means.json").read_text())
+FORMULAS = {
+    "factorial": "y ~ a * b * arm + time * x + (1 | subject) + (1 | item)",
+    "curved": "y ~ a * poly(x, 2) + b * x + (1 | subject)",
+    "nested": "y ~ arm / site + a * arm + (1 | subject)",
+    "empty": "y ~ a * b + (1 | subject)",
+    "weighted": "y ~ a * b + (1 | subject)",
+    "logged": "log(y + 5) ~ a + (1 | subject)",
+    "covariate": "y ~ a * b + a * x + (1 | subject) + (1 | item)",
+}
+
+
+def extended(name="unbalanced"):
+    """With the columns that means.R adds."""
+    data = load(name)
+    sites = (data.item.str[1:].astype(int) + 1) % np.where(data.arm == "control", 2, 3)
+    return data.assign(
+        site=data.arm + sites.astype(str),
+        high=1 * (data.y > 12),
+        count=(data.y * data.w).round(),
+        grade=np.digitize(data.y, [10.5, 12, 14]),
+    )
+
+
+@cache
+def model(name):
+    data = extended("unbalanced-empty-cell" if name == "empty" else "unbalanced")
+    with warnings.catch_warnings(action="ignore", category=smc.IdentifiabilityWarning):
+        return fit(FORMULAS[name], data, weights="w" if name == "weighted" else None)
+
+
+def by_b():
+    return model("factorial").emmeans("a", by="b")
+
+
+def times():
+    return model("factorial").emmeans("time")
+
+
+CALLS = {
+    "proportional": lambda: model("factorial").emmeans("a", weights="proportional").table,
+    "outer": lambda: model("factorial").emmeans("a", weights="outer").table,
+    "cells": lambda: model("factorial").emmeans("a", "b", weights="cells").table,
+    "some_levels": lambda: (
+        model("factorial").emmeans("b", at={"a": ["p", "r"], "x": [0, 3]}, weights="proportional").table
+    ),
+    "prior_weights": lambda: model("weighted").emmeans("a", weights="proportional").table,
+    "overall": lambda: model("factorial").emmeans().table,
+    "reverse": lambda: times().pairs(reverse=True),
+    "across_holm": lambda: by_b().pairs("holm", across_by=True),
+    "across_tukey": lambda: by_b().pairs(across_by=True),
+    "poly": lambda: times().contrast("poly"),
+    "consec": lambda: by_b().contrast("consec", "sidak"),
+    "control": lambda: by_b().contrast("control", "bonferroni", control="q"),
+    "interaction": lambda: model("factorial").emmeans(["a", "b"], "arm").contrast("interaction"),
+    "products": lambda: model("curved").emmeans(["a", "x"], at={"x": [1, 2, 3]}).contrast(["consec", "poly"]),
+    "greater": lambda: by_b().contrast("consec", "bonferroni", alternative="greater", null=0.2),
+    "less": lambda: by_b().contrast("consec", alternative="less"),
+    "mvt_control": lambda: times().contrast("control", "mvt"),
+    "mvt_across": lambda: by_b().pairs("mvt", across_by=True),
+    "mvt_greater": lambda: times().contrast("control", "mvt", alternative="greater"),
+    "joint": lambda: model("factorial").emmeans(["a", "b"], "arm").joint_tests(),
+    "joint_empty": lambda: model("empty").emmeans(["a", "b"]).joint_tests(),
+    "slopes": lambda: model("factorial").emtrends("x", "time").table,
+    "slope_pairs": lambda: model("factorial").emtrends("x", "time").pairs(),
+    "curve_slopes": lambda: model("curved").emtrends("x", "a", "x", {"x": [0, 4]}).table,
+    "nested_parent": lambda: model("nested").emmeans("arm").table,
+    "nested_other": lambda: model("nested").emmeans("a").table,
+    "nested_child": lambda: model("nested").emmeans("site").table,
+    "nested_pairs": lambda: model("nested").emmeans("site", "arm").pairs(),
+    "nested_proportional": lambda: model("nested").emmeans("arm", weights="proportional").table,
+    "shifted_log": lambda: model("logged").emmeans("a").back_transform().table,
+    "lrt": lambda: model("covariate").anova(3, test="lrt"),
+}
+
+
+def assert_as_stored(ours, name, rtol, atol):
+    theirs = pd.DataFrame(STORED[name]).replace("NA", "nan").astype(float)
+    assert_allclose(ours[theirs.columns], theirs, rtol=rtol, atol=atol)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_agreement_with_r(name):
+    # Both integrate the multivariate t by sampling, and R's joint tests are rounded to three decimals.
+    atol = {"mvt": 4e-3, "joint": 6e-4}.get(name.partition("_")[0], 2e-5)
+    assert_as_stored(CALLS[name](), name, 2e-4, atol)
+
+
+def test_mvt_for_all_pairs_of_a_balanced_design_is_tukeys_method():
+    """Their correlation matrix is singular."""
+    means = fit("angle ~ factor(temp) + (1 | recipe:replicate)", load("lme4:cake")).emmeans(
+        "temp", at={"temp": [175, 185, 195, 205]}
+    )
+    found = means.pairs("mvt")
+    assert_allclose(found[["p", "lower"]], means.pairs()[["p", "lower"]], atol=2e-3, rtol=5e-3)
+    assert found.equals(means.pairs("mvt"))
+
+
+@pytest.mark.parametrize(
+    ("values", "cubic"), [([0, 1, 2, 3], [-1, 3, -3, 1]), ([0, 1, 2, 3, 4, 5], [-5, 7, 4, -4, -7, 5])]
+)
+def test_polynomials_have_the_textbooks_weights(data, values, cubic):
+    means = fit("y ~ poly(x, 3) + (1 | item)", data).emmeans("x", at={"x": values})
+    assert means.contrast("poly").estimate["cubic"] == pytest.approx(means.table.estimate @ cubic)
+
+
+def test_joint_tests_of_all_factors_are_the_type_3_tests(data):
+    found = fit("y ~ a * b + arm + (a | subject)", data)
+    joint = found.emmeans(["a", "b", "arm"]).joint_tests()
+    assert list(joint.index) == ["a", "b", "arm", "a:b"]
+    assert_allclose(joint, found.anova(), rtol=1e-6)
+
+
+def test_joint_tests_of_slopes_leave_out_what_the_model_fixes_at_zero(data):
+    found = fit("y ~ a * x + b + (1 | subject)", data)
+    assert_allclose(found.emtrends("x", ["a", "b"]).joint_tests(), found.anova().loc[["a:x"]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("term", ["x", "I(x + 1e6)", "log(x + 10)", "center(x, by = item)"])
+def test_a_slope_is_the_derivative(data, term):
+    found = fit(f"y ~ {term} + (1 | subject)", data)
+    derivative = 1 / (data.x.mean() + 10) if "log" in term else 1
+    assert found.emtrends("x").table.estimate.item() == pytest.approx(derivative * found.fe_params.iloc[1], rel=1e-5)
+
+
+def test_letters_show_which_pairs_differ():
+    means = fit("angle ~ recipe + factor(temp) + (1 | recipe:replicate)", load("lme4:cake")).emmeans("temp", "recipe")
+    for recipe, table in means.letters().groupby("recipe"):
+        shared = [bool(set(first) & set(second)) for first, second in combinations(table.letters, 2)]
+        assert shared == list(means.pairs().p.xs(recipe, level="recipe") >= 0.05)
+        assert 0 < sum(shared) < len(shared)
+    assert compact_letters(np.array([3, 1, np.nan, 2]), np.array([1, 0, 0, 0, 0, 0], bool)) == ["b", "a", "", "ab"]
+
+
+def test_a_random_factors_means_and_their_differences_solve_the_mixed_model_equations(data):
+    found = fit("y ~ arm + b + x + (1 | subject) + (1 | item)", data)
+    dummies = [pd.get_dummies(data[name], dtype=float) for name in ("subject", "item")]
+    columns = np.hstack([found.model.exog, *dummies])
+    penalties = np.r_[
+        np.zeros(4), np.repeat(found.scale / found.varcorr().set_index("group").vcov[["subject", "item"]], [20, 12])
+    ]
+    inverse = np.linalg.inv(columns.T @ columns + np.diag(penalties))
+    means = found.emmeans("subject")
+    arms = data.groupby("subject").arm.first()
+    assert sorted(means.index) == list(arms.items())
+    subjects = means.index.get_level_values("subject")
+    rows = np.zeros((20, 36))
+    rows[:, :4] = [[1, arms[subject] != "control", 0.5, data.x.mean()] for subject in subjects]
+    rows[np.arange(20), 4 + arms.index.get_indexer(subjects)] = 1
+    for table, weights in ((means.table, rows), (means.contrast("consec"), np.diff(rows, axis=0))):
+        assert_allclose(table.estimate, weights @ inverse @ columns.T @ data.y, atol=1e-8)
+        assert_allclose(table.se**2, found.scale * np.vecdot(weights @ inverse, weights), rtol=1e-7)
+
+
+def test_a_random_factors_slopes_are_its_coefficients(data):
+    found = fit("y ~ x + (x | subject)", data)
+    assert_allclose(found.emtrends("x", "subject").table.estimate, found.coef().x, rtol=1e-8)
+
+
+def test_a_combination_without_rows_has_the_variance_of_its_effect():
+    data = load("nlme:Machines").query("Worker != 1 or Machine != 'B'")
+    found = fit("score ~ Machine + (1 | Worker) + (1 | Worker:Machine)", data)
+    table = found.emmeans("Machine", "Worker").table
+    predicted = found.get_prediction(table.index.to_frame(), random=True, new_levels="zero")
+    assert_allclose(table.estimate, predicted.predicted_mean)
+    assert_allclose(table.se**2, predicted.se_obs**2 - found.scale)
+
+
+@pytest.mark.parametrize("random", ["diag(0 + factor(k) | subject)", "(1 | subject) + (1 | k)"])
+def test_a_covariate_is_at_its_mean_whatever_the_random_part_makes_of_it(data, random):
+    data["k"] = data.x.abs().round().clip(upper=3) ** 2
+    found = fit(f"y ~ b * k + {random}", data)
+    assert_allclose(found.emmeans("b").table.estimate, found.predict({"b": ["no", "yes"], "k": [data.k.mean()] * 2}))
+
+
+@pytest.mark.parametrize("weights", ["equal", "proportional"])
+@pytest.mark.parametrize(
+    "term", ["gaps.fillna('q')", "some_gaps.fillna('q')", "ifelse(is.na(gaps), 'q', gaps)", "C(codes.fillna(1))"]
+)
+def test_a_level_made_of_missing_values(data, term, weights):
+    data["gaps"] = data.a.mask(data.a == "q")
+    data["some_gaps"] = data.a.mask((data.a == "q") & (data.x > 2))
+    data["codes"] = data.gaps.map({"p": 0, "r": 5})
+    ours, plain = (fit(f"y ~ b * {a} + (1 | item)", data).emmeans("b", weights=weights).table for a in (term, "a"))
+    assert_allclose(ours, plain, rtol=1e-5)
+
+
+def test_interaction_of_a_numeric_column(data):
+    data["dose"] = data.a.map({"p": 0, "q": 1, "r": 5})
+    joined = fit("y ~ interaction(b, dose) + (1 | item)", data)
+    assert_allclose(joined.emmeans("b").table, fit("y ~ b * a + (1 | item)", data).emmeans("b").table, rtol=1e-5)
+    partial = joined.update(data=data.query("dose != 5 or b != 'yes'"))
+    with pytest.warns(smc.IdentifiabilityWarning, match="1 of 3"):
+        assert partial.emmeans("dose").table.estimate.isna().tolist() == [False, False, True]
+
+
+def test_nested_levels_whose_labels_repeat():
+    data = extended()
+    data["number"] = "n" + data.site.str[-1]
+    with pytest.warns(smc.IdentifiabilityWarning):
+        found = fit("y ~ arm / number + a * arm + (1 | subject)", data)
+    assert_allclose(found.emmeans("arm").table, model("nested").emmeans("arm").table, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("response", "inverse"),
+    [
+        ("log(y + 5)", lambda v: np.exp(v) - 5),
+        ("log(y / 1000, 3)", lambda v: 1000 * 3**v),
+        ("1000 / y", lambda v: 1000 / v),
+        ("-1 / y", lambda v: -1 / v),
+        ("sqrt(y) * 2", lambda v: v**2 / 4),
+    ],
+)
+def test_back_transform_inverts_the_response_as_written(data, response, inverse):
+    means = fit(f"{response} ~ a + (1 | item)", data).emmeans("a")
+    linear = means.table
+    table = means.back_transform().table
+    assert_allclose(table.estimate, inverse(linear.estimate))
+    assert_allclose(table[["lower", "upper"]], np.sort(inverse(linear[["lower", "upper"]])))
+    step = 1e-4 * linear.se
+    assert_allclose(table.se, abs(inverse(linear.estimate + step) - inverse(linear.estimate - step)) / 2e-4, rtol=1e-6)
+    with pytest.raises(smc.CrossedError, match="as it is written"):
+        means.back_transform("log")
+
+
+@pytest.mark.parametrize("response", ["log10(y)", "-log(y / 1000)", "scale(log(y))"])
+def test_ratios_do_not_depend_on_how_the_logarithm_is_written(data, response):
+    ours, plain = (fit(f"{y} ~ a + (1 | item)", data).emmeans("a") for y in (response, "log(y)"))
+    options = {"null": 1.1, "alternative": "less", "ratios": True}
+    assert_allclose(ours.contrast("consec", **options), plain.contrast("consec", **options), rtol=1e-5)
+    assert_allclose(plain.contrast("consec", **options).t, plain.contrast("consec", null=np.log(1.1)).t)
+
+
+def test_tables_say_what_was_done(data):
+    pairs = by_b().pairs("holm", across_by=True).round(2)
+    for text in (repr(pairs), pairs._repr_html_()):
+        assert "Averaged over arm, time, with equal weights." in text
+        assert f"At x = {data.x.mean():.6g}." in text
+        assert "adjusted for 6 tests by Holm" in text
+    assert "Tested at x = 0, since they interact with it: time." in repr(model("factorial").anova())
+    assert "site is nested in arm" in repr(model("nested").emmeans("arm"))
+    coded = fit("y ~ dose + (1 | item)", data.assign(dose=data.a.map({"p": 1, "q": 2, "r": 3})))
+    assert "write C(dose)" in repr(coded.emmeans("dose"))
+    assert "mathjax_ignore" in by_b()._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: model("factorial").emmeans("a", weights="flat"), "weights must be"),
+        (lambda: model("factorial").emmeans("base"), "not a column"),
+        (lambda: model("factorial").emmeans("a", "a"), "outside of by"),
+        (lambda: model("factorial").emmeans("a", at={"b": "maybe"}), "maybe"),
+        (lambda: model("nested").emmeans("arm", at={"site": "nowhere"}), "nowhere"),
+        (lambda: model("factorial").emmeans("x").pairs(), "nothing to compare"),
+        (lambda: model("factorial").emtrends("a"), r"Choose from \['x'\]"),
+        (lambda: model("logged").emmeans("a").pairs(ratios=True), "Ratios are for"),
+        (lambda: model("factorial").emtrends("x").back_transform(), "slope"),
+        (lambda: model("factorial").anova(2, test="lrt"), "type 3"),
+        (lambda: by_b().contrast("interaction"), "two or more crossed"),
+        (lambda: by_b().contrast("helmert"), "takes one of"),
+        (lambda: by_b().contrast("control", control="z"), "control must be"),
+        (lambda: by_b().contrast({"c": {"p": 1, "z": -1}}), "one weight for each"),
+        (lambda: by_b().contrast("consec", "tukey"), "mvt"),
+        (lambda: by_b().contrast("consec", alternative="bigger"), "alternative"),
+        (lambda: fit("(y - 12)^2 ~ a + (1 | item)", extended()).emmeans("a").back_transform(), "No inverse"),
+    ],
+)
+def test_refusals(call, message):
+    with pytest.raises(smc.CrossedError, match=message):
+        call()
