@@ -65,7 +65,7 @@ class Rows:
             labels = labels.without_unused()
         if labels.levels.dtype.kind == "f":
             check_finite(repr(name), labels.levels.to_numpy(float)[labels.codes])
-            check_exact(repr(name), labels.levels)
+            check_exact(repr(name), labels.levels, self.table.whole_limit(name))
         check_spelling(name, labels)
         if labels.categorical and self.scope.patsy_meanings:  # statsmodels sorts its groups by value.
             return as_labels(labels.levels.to_numpy()[labels.codes])

@@ -408,3 +408,10 @@ def test_a_missing_value_code_among_labels(data, column):
     data.loc[:9, column] = "."
     with pytest.warns(smc.DataWarning, match="has the label '.', which is taken as a level"):
         smc.mixedlm(FORMULA, data)
+
+
+def test_single_precision_ids_merge_sooner(data):
+    ids = pd.factorize(data.item)[0].astype("float32")
+    assert_same_fit(fit(FORMULA, data.assign(item=ids)), fit(FORMULA, data))
+    with pytest.raises(smc.DataError, match="cannot keep such long ids apart"):
+        smc.mixedlm(FORMULA, data.assign(item=ids + 10**8))

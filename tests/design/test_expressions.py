@@ -306,6 +306,8 @@ def test_a_callers_matrix_is_data(data):
     found = fit("y ~ scores + (1 | item)", data, eval_env={"scores": scores}, subset=data.w > 0.5)
     assert_same_fit(found, fit("y ~ x + base + (1 | item)", data.drop(3).query("w > 0.5")))
     assert_allclose(found.predict({"scores": np.eye(2)}), found.fe_params.iloc[0] + found.fe_params.iloc[1:])
+    with pytest.raises(smc.DataError, match="3 columns in the new rows, and 2 in the fit"):
+        found.predict({"scores": np.eye(3)})
     found.remove_data()
     saved = pickle.dumps(found)
     assert not any(value.tobytes() in saved for value in scores[4:, 0])
@@ -343,3 +345,17 @@ def test_a_response_is_inverted_as_written(text):
 def test_a_response_that_cannot_be_inverted(text):
     term = Term(text, r_data(), log=np.cos)
     assert inverse_of(term.variable, term.scope) is None
+
+
+@pytest.mark.parametrize("text", ["poly(x, 2)", "cr(x, 3, constraints='center')", "I(a > 'p')", "a.str.count('p')"])
+@pytest.mark.parametrize("random", [{"formula": " + (1 | item)"}, {"formula": "", "groups": "item"}])
+def test_a_new_row_with_nothing_in_it(data, text, random):
+    found = fit(f"y ~ {text}{random['formula']}", data, groups=random.get("groups"))
+    assert found.predict({"x": None, "a": None}).isna().tolist() == [True]
+
+
+def test_whole_numbers_stay_exact_and_never_overflow():
+    data = {"t": [4 * 10**18 + 1, 4 * 10**18 + 2]}
+    assert Term("t %% 10 + (t - 4000000000000000000)", data).values.tolist() == [2, 4]
+    assert_allclose(Term("t + t + t", data).values, 1.2e19)
+    assert Term("t %/% 0", data).values.tolist() == [np.inf, np.inf]

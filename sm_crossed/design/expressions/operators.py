@@ -27,9 +27,13 @@ def arithmetic(function: Callable[[Any, Any], Any], left: Any, right: Any) -> An
         return left + right
     if kinds & {"time", "other"}:
         return function(left, right)
-    if kinds == {"whole"} and function in _EXACT and not (numbers(right) == 0).any():
-        return function(left, right)
-    return function(*_conformed(numbers(left), numbers(right)))
+    result = function(*_conformed(numbers(left), numbers(right)))
+    if kinds == {"whole"} and function in _EXACT:
+        may_overflow = (np.abs(result) >= 2**62).any() or any(getattr(x, "dtype", None) == np.uint64 for x in operands)
+        is_division = function in (operator.mod, operator.floordiv)
+        if not ((numbers(right) == 0).any() if is_division else may_overflow):
+            return function(left, right)
+    return result
 
 
 def _among_constants(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:

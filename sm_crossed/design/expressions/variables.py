@@ -3,6 +3,7 @@
 import ast
 import re
 from dataclasses import field
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from ...support.errors import CrossedError, DataError, DataWarning, FormulaError
 from ...support.record import record
 from ..tables.checks import check_not_numbers_as_text
 from ..tables.columns import as_series, is_vector, plain
-from ..tables.labels import Labels, as_labels
+from ..tables.labels import Labels, as_labels, is_text
 from ..tables.table import Table
 from ..tables.values import is_missing, is_numeric
 from .evaluation import Evaluation
@@ -30,12 +31,14 @@ __all__ = ["Scope", "Variable", "learn", "sees_missing", "unknown_name"]
 class Variable:
     """`state` has what parts of the expression learned from the fitted rows, as plain data: a mean, or knots.
 
-    A variable is `row_wise` if, given that, a row's value depends on no other row.
+    A variable is `row_wise` if, given that, a row's value depends on no other row. `row_shape` is () for
+    one column, and (columns,) for a matrix.
     """
 
     expression: Expression
     state: dict[int, Any] = field(default_factory=dict)
     row_wise: bool = True
+    row_shape: tuple[int, ...] | None = None
 
     @property
     def name(self) -> str:
@@ -59,8 +62,15 @@ class Variable:
         for column in self.expression.columns:
             if column not in table:
                 raise unknown_name(column, table)
-        if self.expression.is_column:
-            return table[self.expression.columns[0]]
+        values = table[self.expression.columns[0]] if self.expression.is_column else self._repeated(table, scope)
+        if self.row_shape is not None and prod(_row_shape(values)) != prod(self.row_shape):
+            raise DataError(
+                f"{self.name} has {prod(_row_shape(values))} columns in the new rows, "
+                f"and {prod(self.row_shape)} in the fit."
+            )
+        return values
+
+    def _repeated(self, table: Table, scope: Scope) -> Any:
         if self.row_wise:
             values, evaluation = _evaluate(self, table, scope, None, learning=False)
             # The fitted rows may have had no case, such as a gap or an outlier, that shows the dependence.
@@ -74,19 +84,23 @@ class Variable:
 
 def learn(expression: Expression, table: Table, scope: Scope, allowed: Mask | None) -> tuple[Variable, Any]:
     """Evaluate a variable on the rows to be fitted, or on those of them that are `allowed`."""
-    variable = Variable(expression)
     if expression.is_column:
-        return variable, table[expression.columns[0]]
+        values = table[expression.columns[0]]
+        return Variable(expression, row_shape=_row_shape(values)), values
+    variable = Variable(expression)
     values, evaluation = _evaluate(variable, table, scope, allowed, learning=True)
-    if evaluation.is_opaque and not _is_row_wise(variable, table, scope, values):
-        return Variable(expression, variable.state, row_wise=False), values
-    if evaluation.invented:
+    row_wise = not evaluation.is_opaque or _is_row_wise(variable, table, scope, values)
+    if row_wise and evaluation.invented:
         warn(
             f"{variable.name} gives a value to {evaluation.invented:,} rows where its input is missing, so they are "
             "fitted. If that is meant, store it as a column. If not, have the function return NaN there.",
             DataWarning,
         )
-    return variable, values
+    return Variable(expression, variable.state, row_wise, _row_shape(values)), values
+
+
+def _row_shape(values: Any) -> tuple[int, ...]:
+    return () if isinstance(values, Labels) else values.shape[1:]
 
 
 def sees_missing(expression: Expression) -> bool:
@@ -121,7 +135,7 @@ def _evaluate(
         if not (evaluation.ran_python and is_missing(values).all()):
             return values, evaluation
     except FormulaError:
-        if sees_missing(expression) or not complete.any():
+        if sees_missing(expression) or (learning and not complete.any()):
             raise
     values, evaluation = attempt(complete)
     if learning and variable.state and len(expression.columns) > 1:  # It would learn from too few of a column's rows.
@@ -141,7 +155,7 @@ def _evaluate_on(
     columns = {name: table[name] if count == len(table) else table[name][rows] for name in expression.columns}
     evaluation = Evaluation(expression, columns, count, table, scope, variable.state, learning)
     if not count:
-        return np.full(len(table), np.nan), evaluation
+        return np.full((len(table), *(variable.row_shape or ())), np.nan), evaluation
     try:
         with np.errstate(all="ignore"):
             values = _as_column(evaluation.operand(expression.tree.root), count)
@@ -174,8 +188,8 @@ def _explained(error: Exception, variable: Variable, table: Table) -> CrossedErr
         return unknown_name(expression.text, table)
     if isinstance(error, NameError) and re.fullmatch(r"_n\d+", str(error.name)):
         return unknown_name(expression.names[int(str(error.name)[2:])][0], table)
-    for column in set(expression.columns) - variable.factor_columns:
-        if not is_numeric(table[column]):
+    for column in expression.columns:
+        if column not in variable.factor_columns and is_text(table[column]):
             check_not_numbers_as_text(column, as_labels(table[column]))
     return FormulaError(f"{variable.name} cannot be evaluated: {str(error).removesuffix('.')}.")
 

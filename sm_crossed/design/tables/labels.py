@@ -106,12 +106,12 @@ def examples(values: Sequence[Any], most: int = 4) -> str:
     return f"{shown} and {len(values) - most:,} more" if len(values) > most else shown
 
 
-def check_exact(subject: str, levels: pd.Index) -> None:
-    """Long ids that were read as floats may have merged already."""
+def check_exact(subject: str, levels: pd.Index, limit: int = FLOAT_WHOLE_LIMIT) -> None:
+    """Long ids that were read as floats may have merged already. From `limit` on, neighbours share a float."""
     if levels.dtype.kind != "f":
         return
     sizes = np.abs(levels.to_numpy(float))
-    long = sizes[np.isfinite(sizes) & (sizes >= FLOAT_WHOLE_LIMIT)]
+    long = sizes[np.isfinite(sizes) & (sizes >= limit)]
     if len(long):
         raise DataError(
             f"{subject} has labels such as {long[0]:.0f} stored as floats, which cannot keep such long ids apart. "

@@ -12,10 +12,12 @@ import pandas as pd
 from ...support.arrays import Indices, Mask
 from ...support.errors import DataError
 from ...support.record import record
-from .columns import as_series, is_vector, plain
+from .columns import FLOAT_WHOLE_LIMIT, as_series, is_vector, plain
 from .values import is_missing
 
 __all__ = ["Table", "is_renumbered", "plain", "read_table"]
+# Single precision, which is Stata's default, as NumPy, pandas and Arrow name it.
+_SINGLE = ("float32", "Float32", "float[pyarrow]")
 
 
 @record
@@ -77,6 +79,12 @@ class Table:
 
     def missing(self, name: str) -> Mask:
         return is_missing(self[name])
+
+    def whole_limit(self, name: str) -> int:
+        """From where on neighbouring whole numbers shared a float, as the caller stored this column."""
+        stored = self.foreign.get(name, self.frame.get(name))
+        is_single = is_vector(stored) and not _is_matrix(stored) and str(as_series(stored).dtype) in _SINGLE
+        return 2**24 if is_single else FLOAT_WHOLE_LIMIT
 
     def to_frame(self) -> pd.DataFrame:
         """All the columns that can be read, matrices apart, for tools that want pandas."""
