@@ -86,7 +86,7 @@ def _private_copy(value: Any) -> Any:
         return value
     try:
         return copy.deepcopy(value)
-    except (TypeError, copy.Error):  # It holds a file, a lock or the like.
+    except Exception:  # It holds a file, a lock or the like.
         return value
 
 
