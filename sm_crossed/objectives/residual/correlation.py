@@ -114,13 +114,6 @@ class Root(ABC):
     def changes(self, vectors: Floats, directions: Values) -> Floats:
         """L⁻¹ Cₛ L⁻ᵀ times vectors (rows × directions × columns), where Cₛ is C's change along a direction."""
 
-    def shortfall(self, directions: Values) -> Floats | float:
-        """With no random terms, about how far the average information exceeds the Hessian along `directions`.
-
-        It reads what the latest call of `gradient` found.
-        """
-        return 0.0
-
 
 class Correlation(ABC):
     """A residual structure on some `occasions`. Each is a frozen record, so `replace` puts it on others."""

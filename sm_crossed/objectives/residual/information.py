@@ -7,8 +7,6 @@ from ..gaussian.information import NO_INFORMATION, Sensitivity, inverse_root
 from .likelihood import Directions, ResidualLikelihood
 from .objective import Expansion
 
-NUMBERS_PER_CHUNK = 3e5
-
 
 def independent_changes(at: ResidualLikelihood) -> Directions:
     """Uncorrelated changes in the estimates, each of one standard error, from the observed information.
@@ -25,17 +23,7 @@ def independent_changes(at: ResidualLikelihood) -> Directions:
 def sensitivities(at: ResidualLikelihood, changes: Directions) -> tuple[Sensitivity, Sensitivity]:
     """Satterthwaite's, and Kenward and Roger's (1997) without the second derivatives of V."""
     unscaled = at.fixed_covariance
-    width = len(unscaled)
-    residuals = at.residuals[:, :-1]
-    first = np.empty((len(changes.rest), width, width))  # X′V⁻¹VₛV⁻¹X
-    second = np.zeros((width, width))  # The sum of X′V⁻¹VₛV⁻¹VₛV⁻¹X.
-    step = int(NUMBERS_PER_CHUNK // (residuals.size + 1)) + 1
-    for start in range(0, len(first), step):
-        chunk = changes.take(slice(start, start + step))
-        moved = at.residual_changes(residuals, chunk) + at.random_changes(chunk)
-        for index, one in enumerate(moved.swapaxes(0, 1), start):
-            squares, first[index] = at.inverse_products(one)
-            second += squares
+    first, second = at.fixed_products(changes)
     covariance = at.problem.unit * unscaled
     slopes = covariance @ first @ unscaled
     bias = second - (first @ unscaled @ first).sum(axis=0)

@@ -15,6 +15,7 @@ from ...support.blocks import invert
 from .problem import ResidualProblem
 
 EPSILON = np.finfo(float).eps
+NUMBERS_PER_CHUNK = 3e5
 
 
 class Directions(NamedTuple):
@@ -77,17 +78,17 @@ class ResidualLikelihood(ABC):
     def inverse_products(self, vectors: Floats) -> tuple[Floats, Floats]:
         """U′V⁻¹U and X′V⁻¹U, from a whitened U."""
 
-    @abstractmethod
-    def random_hessian(self) -> Floats | float:
-        """The exact Hessian along the directions of the random terms' charts."""
+    def known_hessian(self, directions: Directions) -> Floats:
+        """The exact Hessian along as many of the first directions as have it in closed form."""
+        return np.empty((0, 0))
 
     @abstractmethod
     def average_information(self, directions: Directions) -> Floats:
         """The mean of the observed and expected Hessians, along the directions of all the parameters in turn."""
 
-    @abstractmethod
     def shortfall(self, directions: Directions) -> Floats | float:
         """A cheap estimate of how far that exceeds the Hessian."""
+        return 0.0
 
     @cached_property
     def gradient(self) -> Directions:
@@ -100,6 +101,20 @@ class ResidualLikelihood(ABC):
         values, diagonal = self.root.gradient(vectors, leverages)
         dispersion = 2 * (problem.rows.occasions.counts - diagonal) @ problem.rows.dispersion
         return Directions(*problem.joined(random, values, dispersion))
+
+    def fixed_products(self, directions: Directions) -> tuple[Floats, Floats]:
+        """X′V⁻¹VₛV⁻¹X for each direction, and the sum over them of X′V⁻¹VₛV⁻¹VₛV⁻¹X."""
+        residuals = self.residuals[:, :-1]
+        first = np.empty((len(directions.rest), *self.fixed_covariance.shape))
+        second = np.zeros(self.fixed_covariance.shape)
+        step = int(NUMBERS_PER_CHUNK // (residuals.size + 1)) + 1
+        for start in range(0, len(first), step):
+            chunk = directions.take(slice(start, start + step))
+            moved = self.residual_changes(residuals, chunk) + self.random_changes(chunk)
+            for index, one in enumerate(moved.swapaxes(0, 1), start):
+                squares, first[index] = self.inverse_products(one)
+                second += squares
+        return first, second
 
     def log_variance_changes(self, directions: Directions) -> Floats:
         """Those of R's diagonal (directions × rows)."""
@@ -162,9 +177,6 @@ class MarginalLikelihood(ResidualLikelihood):
     def random_changes(self, directions: Directions) -> float:
         return 0.0
 
-    def random_hessian(self) -> float:
-        return 0.0
-
     def inverse_products(self, vectors: Floats) -> tuple[Floats, Floats]:
         return vectors.T @ vectors, self.whitened[:, :-1].T @ vectors
 
@@ -172,6 +184,3 @@ class MarginalLikelihood(ResidualLikelihood):
         changes = self.residual_changes(self.residuals[:, -1:], directions)[..., 0]
         squares, with_fixed = self.inverse_products(changes)
         return (squares - with_fixed.T @ self.fixed_covariance @ with_fixed) / self.problem.unit
-
-    def shortfall(self, directions: Directions) -> Floats | float:
-        return self.root.shortfall(self.problem.values(*directions))

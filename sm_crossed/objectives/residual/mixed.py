@@ -90,7 +90,7 @@ class MixedLikelihood(ResidualLikelihood):
         squares, with_fixed, _ = self._solve(vectors)
         return squares, with_fixed
 
-    def random_hessian(self) -> Floats:
+    def known_hessian(self, directions: Directions) -> Floats:
         return self.plain.joint_hessian(exact=True)[0, :-1, :-1]
 
     @cached_property

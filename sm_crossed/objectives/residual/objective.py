@@ -10,6 +10,7 @@ from ...support.arrays import Floats, Indices
 from .likelihood import Directions, MarginalLikelihood, ResidualLikelihood
 from .mixed import MixedLikelihood
 from .problem import ResidualProblem
+from .tabled import TabledLikelihood, can_be_tabled
 
 # A long step in the log of an SD, and in a serial correlation's parameter.
 LONG_STEP = 0.7
@@ -18,7 +19,9 @@ DIFFERENCE = 1e-4
 
 
 def likelihood_at(problem: ResidualProblem, reml: bool, state: Floats) -> ResidualLikelihood:
-    kind = MixedLikelihood if problem.random else MarginalLikelihood
+    if problem.random:
+        return MixedLikelihood(problem, reml, state)
+    kind = TabledLikelihood if can_be_tabled(problem) else MarginalLikelihood
     return kind(problem, reml, state)
 
 
@@ -50,11 +53,12 @@ class Expansion:
 
     @cached_property
     def _exact_hessian(self) -> Floats:
-        """The residual parameters' columns are central differences of the exact gradient."""
+        """Columns with no closed form are central differences of the exact gradient."""
         at = self.at
-        count = at.problem.random_space.theta_count
+        known = at.known_hessian(self.directions)
+        count = len(known)
         hessian = np.empty((len(self.step_scale),) * 2)
-        hessian[:count, :count] = at.random_hessian()
+        hessian[:count, :count] = known
         for index in range(count, len(hessian)):
             step = np.zeros(len(hessian))
             step[index] = DIFFERENCE * self.step_scale[index]

@@ -13,9 +13,6 @@ from ...support.arrays import Floats, Indices, Mask
 from ...support.record import record
 from .correlation import Correlation, Occasions, Root, Values
 
-# With more visits than this, a table of all pairs of a matrix's entries costs more than the steps that it saves.
-MOST_TABLED_VISITS = 24
-
 
 @record
 class VisitMatrices(Correlation):
@@ -95,8 +92,12 @@ class VisitMatrices(Correlation):
         seen = 1.0 * self.seen
         return np.array([seen[members].T @ seen[members] for members in self.members])
 
+    def group_sums(self, values: Floats) -> Floats:
+        """From an array for each pattern to one for each group."""
+        return np.array([values[self.patterns.groups == group].sum(axis=0) for group in range(self.groups)])
+
     def root(self, values: Values) -> Root:
-        return _VisitRoot(self, values.matrices)
+        return VisitRoot(self, values.matrices)
 
     def start(self, residuals: Floats, least: float) -> Values:
         grid = self.on_grid(residuals[:, None])[..., 0]
@@ -129,57 +130,59 @@ class _Patterns:
     order: Indices
     starts: Indices
 
+    def sums(self, values: Floats) -> Floats:
+        """From an array for each subject to one for each pattern."""
+        return np.add.reduceat(values.take(self.order, axis=0), self.starts)
+
 
 def _together(seen: Mask) -> Mask:
     return seen[:, :, None] & seen[:, None]
 
 
-class _VisitRoot(Root):
+class VisitRoot(Root):
     """Each pattern's matrices are visits × visits, with zeros in the rows and columns of the visits that it lacks."""
 
     def __init__(self, layout: VisitMatrices, matrices: Floats) -> None:
-        self._layout = layout
+        self.layout = layout
         patterns = layout.patterns
         covariances = np.where(patterns.seen_together, matrices[patterns.groups], layout.structure.identity)
         self._roots = np.linalg.cholesky(covariances)
         inverse_roots = np.linalg.inv(self._roots) * patterns.seen_together
-        self._precisions = inverse_roots.mT @ inverse_roots
-        self._whiteners = self._by_subject(inverse_roots)
+        self.precisions = inverse_roots.mT @ inverse_roots
+        self._whiteners = self.by_subject(inverse_roots)
         self.log_determinant = 2 * patterns.counts @ np.log(self._roots.diagonal(0, 1, 2)).sum(axis=1)
-        self.inflation = (self._precisions.diagonal(0, 1, 2) * covariances.diagonal(0, 1, 2)).max()
+        self.inflation = (self.precisions.diagonal(0, 1, 2) * covariances.diagonal(0, 1, 2)).max()
 
-    def _by_subject(self, matrices: Floats) -> Floats:
-        return matrices if len(matrices) == 1 else matrices.take(self._layout.patterns.of_subject, axis=0)
+    def by_subject(self, matrices: Floats) -> Floats:
+        return matrices if len(matrices) == 1 else matrices.take(self.layout.patterns.of_subject, axis=0)
 
     def _apply(self, matrices: Floats, vectors: Floats, transposed: bool) -> Floats:
-        return self._layout.off_grid((matrices.mT if transposed else matrices) @ self._layout.on_grid(vectors))
+        return self.layout.off_grid((matrices.mT if transposed else matrices) @ self.layout.on_grid(vectors))
 
     def solve(self, vectors: Floats, transposed: bool = False) -> Floats:
         return self._apply(self._whiteners, vectors, transposed)
 
     def times(self, vectors: Floats, transposed: bool = False) -> Floats:
-        return self._apply(self._by_subject(self._roots), vectors, transposed)
+        return self._apply(self.by_subject(self._roots), vectors, transposed)
 
     def precision(self) -> Floats:
-        return self._precisions[self._layout.patterns.of_subject][self._layout.seen_together]
+        return self.precisions[self.layout.patterns.of_subject][self.layout.seen_together]
 
     def gradient(self, vectors: Floats, extra: Floats | None) -> tuple[Values, Floats]:
-        layout = self._layout
+        layout = self.layout
         patterns = layout.patterns
         grid = layout.on_grid(vectors)
         moments = grid @ grid.mT  # subjects × visits × visits
         if extra is not None:
             moments[layout.seen_together] += extra
             moments = (moments + moments.mT) / 2
-        diagonal = np.vecdot(self._by_subject(self._precisions), moments)
-        sums = np.add.reduceat(moments[patterns.order], patterns.starts)
-        precisions = self._precisions
-        self._gradients = patterns.counts[:, None, None] * precisions - precisions @ sums @ precisions
-        by_group = np.array([self._gradients[patterns.groups == group].sum(axis=0) for group in range(layout.groups)])
+        diagonal = np.vecdot(self.by_subject(self.precisions), moments)
+        observed = self.precisions @ patterns.sums(moments) @ self.precisions
+        by_group = layout.group_sums(patterns.counts[:, None, None] * self.precisions - observed)
         return Values(by_group, np.empty(0)), diagonal.ravel()[layout.cells]
 
     def changes(self, vectors: Floats, directions: Values) -> Floats:
-        layout = self._layout
+        layout = self.layout
         count = len(directions.matrices)
         size = layout.structure.size
         scores = self._whiteners.mT @ layout.on_grid(vectors)
@@ -189,17 +192,3 @@ class _VisitRoot(Root):
             moved[members] = stacked @ scores[members]
         whitened = layout.off_grid(self._whiteners @ moved.reshape(len(scores), size, -1))
         return whitened.reshape(len(vectors), count, vectors.shape[1])
-
-    def shortfall(self, directions: Values) -> Floats | float:
-        """Σ tr(Q Eₛ G Eₜ) over the patterns, each with its precision Q and its part G of the gradient."""
-        size = self._layout.structure.size
-        if size > MOST_TABLED_VISITS:
-            return 0.0
-        total = np.zeros((len(directions.matrices),) * 2)
-        for group in range(self._layout.groups):
-            own = self._layout.patterns.groups == group
-            table = self._precisions[own].reshape(-1, size**2).T @ self._gradients[own].reshape(-1, size**2)
-            table = table.reshape(size, size, size, size).swapaxes(1, 2).reshape(size**2, size**2)
-            flat = directions.matrices[:, group].reshape(-1, size**2)
-            total += flat @ table @ flat.T
-        return total
