@@ -4,7 +4,7 @@ An *entry* is a node of the first stage and one later effect that it meets. It h
 effects. B′MB and B K both run over the pairs of each node's entries.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
 from math import prod
@@ -14,14 +14,14 @@ import numpy as np
 from scipy import sparse
 
 from ..support.arrays import Floats, Indices
-from ..support.blocks import product
+from ..support.blocks import mirror, product
+from ..support.limits import require_memory
 from .stage import Stage, edges_of, panel_columns
 
 # In floating-point operations, or the time that so many take.
 COST_OF_PAIR = 150
 COST_OF_DENSE_ELEMENT = 150
 LEAST_SAVING = 3e7
-PAIRS_PER_CHUNK = 1e5
 
 
 class Places(NamedTuple):
@@ -50,7 +50,7 @@ def is_better_sparse(stages: Sequence[Stage], own: Indices, other: Indices) -> b
     if dense_cost < LEAST_SAVING:
         return False
     met = np.diff(_met(stages, own, other).indptr).astype(float)
-    return COST_OF_PAIR * (1 + first.size) / 2 * (met @ met) + LEAST_SAVING < dense_cost
+    return COST_OF_PAIR * first.size * (met @ met) / 2 + LEAST_SAVING < dense_cost
 
 
 def _met(stages: Sequence[Stage], own: Indices, other: Indices) -> sparse.csr_array:
@@ -61,59 +61,45 @@ def _met(stages: Sequence[Stage], own: Indices, other: Indices) -> sparse.csr_ar
     return sparse.csr_array((np.ones(own.size, dtype=bool), places), shape)
 
 
-class _Chunk(NamedTuple):
-    """Some `nodes` with about equally many `entries` (nodes × most), padded with a last entry of zero."""
-
-    nodes: Indices
-    entries: Indices
-
-
 class SparseBorder:
-    """Where B's entries are."""
+    """Where B's entries are, in the order of their nodes, and where their pairs are in the later stages' panels."""
 
     def __init__(self, stages: Sequence[Stage], own: Indices, other: Indices) -> None:
         self.first = stages[0]
         self.later = stages[1:]
         met = _met(stages, own, other)
-        counts = np.diff(met.indptr).astype(int)
         self.pointers = met.indptr
         self.effect = met.indices  # Of each entry, among the later stages' effects.
-        self.node = np.repeat(np.arange(len(counts)), counts)
+        self.node = np.repeat(np.arange(self.first.nodes), np.diff(met.indptr))
         self.entries = len(self.effect)
         self.effects = met.shape[1]
-        self.work = COST_OF_PAIR * float(counts @ counts)
         edges = edges_of(self.later)
         self.shapes = [(s.nodes, s.size, edges[-1] - edge) for s, edge in zip(self.later, edges, strict=False)]
         self.starts = np.cumsum([0, *(stage.nodes * stage.size for stage in self.later)])
 
-        order = np.argsort(counts, kind="stable")
-        cuts = np.flatnonzero(np.diff(np.cumsum(counts[order] ** 2) // PAIRS_PER_CHUNK)) + 1
-        self._chunks = []
-        for nodes in np.split(order, cuts):
-            slots = np.arange(counts[nodes[-1]])
-            self._chunks.append(
-                _Chunk(nodes, np.where(slots < counts[nodes, None], met.indptr[nodes, None] + slots, -1))
-            )
+        # An entry pairs with itself and with its node's later ones. In the order of their effects,
+        # the entries fill one row of a panel after another, which keeps that row in the cache.
+        self.by_effect = np.argsort(self.effect, kind="stable")
+        counts = met.indptr[1:][self.node[self.by_effect]] - self.by_effect
+        pairs = int(counts.sum())
+        require_memory(3.0 * pairs, "Its two largest grouping factors cross too densely.")
+        self.work = COST_OF_PAIR * float(pairs)
+        index_type = sparse.get_index_dtype(maxval=max(pairs, sum(map(prod, self.shapes))))
+        self.pair_pointers = np.append(0, np.cumsum(counts)).astype(index_type)
+        self.partners = np.repeat((self.by_effect - self.pair_pointers[:-1]).astype(index_type), counts)
+        self.partners += np.arange(pairs, dtype=index_type)
         places = places_in_panels(self.later, first_has_border=True)
-        # The padding takes the last effect, whose stage every node meets.
-        padded = np.append(self.effect, self.effects - 1)
-        self._row_start = places.row_start[padded]
-        self._column = places.column[padded]
+        self.targets = np.repeat(places.row_start[self.effect[self.by_effect]].astype(index_type), counts)
+        self.targets += places.column[self.effect].astype(index_type)[self.partners]
 
     def positions(self, own: Indices, other: Indices) -> Indices:
         """Where these pairs of effects are among the values (entries × size)."""
         size = self.first.size
-        keys = own.astype(int) // size * self.effects + other - self.first.nodes * size
-        return np.searchsorted(self.node * self.effects + self.effect, keys) * size + own % size
-
-    def pairs(self) -> Iterator[tuple[Indices, Indices, Indices]]:
-        """Each chunk's nodes and entries, and where each pair of those is in the later stages' panels."""
-        for nodes, entries in self._chunks:
-            columns = self._column[entries]
-            positions = self._row_start[entries][:, :, None] + columns[:, None]  # nodes × most × most
-            if self.later[1:]:
-                positions = np.where(columns[:, :, None] <= columns[:, None], positions, positions.mT)
-            yield nodes, entries, positions
+        numbers = sparse.csr_array(
+            (np.arange(self.entries), self.effect, self.pointers), (self.first.nodes, self.effects)
+        )
+        entries = numbers[own.ravel() // size, other.ravel() - self.first.nodes * size]
+        return entries.reshape(own.shape) * size + own % size
 
     def coupling(self, values: Floats) -> "SparseBorderCoupling":
         """B with these `values` (1 × entries × size × 1)."""
@@ -125,44 +111,42 @@ class SparseBorderCoupling:
 
     def __init__(self, border: SparseBorder, values: Floats) -> None:
         self._border = border
-        self._values = np.vstack([values, np.zeros(values.shape[1])])  # (entries + 1) × size
-        self._with_inverse = np.empty(self._values.shape)
+        self._values = values  # entries × size
 
     def downdates(self, middle: Floats) -> list[Floats]:
         border = self._border
         batch = middle.shape[:-3]
         edges = np.cumsum([0, *map(prod, border.shapes)])
-        sums = np.zeros((*batch, edges[-1]))
-        for nodes, entries, positions in border.pairs():
-            values = self._values[entries]  # nodes × most × size
-            for index in np.ndindex(batch):
-                terms = product(product(values, middle[index][nodes]), values.mT)
-                np.add.at(sums[index], positions.ravel(), terms.ravel())
+        weighted = product(middle.take(border.node, axis=-3), self._values[..., None])[..., 0]
+        weighted = weighted.reshape(-1, *self._values.shape)[:, border.by_effect]
+        sums = 0
+        for column, values in enumerate(np.ascontiguousarray(self._values.T)):
+            parts = values[border.partners], border.targets, border.pair_pointers
+            sums = sums + sparse.csc_array(parts, (edges[-1], border.entries)) @ weighted[..., column].T
         panels = [
-            sums[..., start:stop].reshape(*batch, *shape)
+            np.ascontiguousarray(sums.T[:, start:stop]).reshape(*batch, *shape)  # type: ignore[attr-defined]
             for (start, stop), shape in zip(pairwise(edges), border.shapes, strict=True)
         ]
-        if border.later[1:]:  # Both orders of a pair went to the upper triangle.
-            for panel in panels:
-                own = panel[..., : panel.shape[-2]]
-                own += own.mT.copy()
-                panel /= 2
+        for panel in panels:
+            mirror(panel[..., : panel.shape[-2]])
         return panels
 
     def quadratic(self, inverse: Sequence[Floats]) -> Floats:
-        first = self._border.first
+        border = self._border
+        values = self._values
         flat = np.concatenate([panel.ravel() for panel in inverse]) if inverse[1:] else inverse[0].ravel()
-        result = np.empty((1, first.nodes, first.size, first.size))
-        for nodes, entries, positions in self._border.pairs():
-            values = self._values[entries]
-            with_inverse = flat.take(positions) @ values
-            self._with_inverse[entries] = with_inverse
-            result[0, nodes] = values.mT @ with_inverse
-        return result
+        of_pairs = flat[border.targets]
+        of_pairs[border.pair_pointers[:-1]] /= 2  # An entry with itself is in both triangles.
+        upper = sparse.csr_array((of_pairs, border.partners, border.pair_pointers), (border.entries,) * 2)
+        self._with_inverse = upper.T @ values[border.by_effect]  # B K, at the entries
+        self._with_inverse[border.by_effect] += upper @ values
+        terms = (values[:, :, None] * self._with_inverse[:, None]).reshape(border.entries, -1)
+        sums = [np.bincount(border.node, column, border.first.nodes) for column in terms.T]
+        return np.column_stack(sums).reshape(1, border.first.nodes, border.first.size, border.first.size)
 
     def border_of_inverse(self, posterior: Floats) -> Floats:
         """M B K at the entries, for the K that `quadratic` was given."""
-        return product(posterior[:, self._border.node], self._with_inverse[:-1, :, None])
+        return product(posterior[:, self._border.node], self._with_inverse[..., None])
 
     def times(self, vectors: Sequence[Floats]) -> Floats:
         first = self._border.first
@@ -185,4 +169,4 @@ class SparseBorderCoupling:
     def _matrix(self) -> sparse.csr_array:
         border = self._border
         shape = border.first.nodes * border.first.size, border.effects
-        return sparse.bsr_array((self._values[:-1, :, None], border.effect, border.pointers), shape).tocsr()
+        return sparse.bsr_array((self._values[..., None], border.effect, border.pointers), shape).tocsr()

@@ -10,6 +10,7 @@ from ..objectives.laplace.deviance import Laplace
 from ..objectives.laplace.information import Information, information_at
 from ..objectives.laplace.objective import LaplaceDeviance
 from ..objectives.laplace.problem import Problem
+from ..objectives.laplace.tails import WithLongTailSteps
 from ..optimise.trust_region import MOST_STEPS, Minimum, minimise
 from ..support.arrays import Floats
 from ..support.errors import CrossedError
@@ -62,7 +63,9 @@ def find_optimum(prepared: Prepared, options: Options, start: Floats | None = No
     work = problem.maps.work + 1e3 * problem.pattern.rows
     with quietly(problem), progress("Fitting", "steps", None, work > NOTICEABLE, work > SLOW) as advance:
         objective = objective_for(problem, 1 if options.nagq == "auto" else options.nagq, prepared.first_guess)
-        found = minimise(objective, prepared.start if start is None else start, advance, options.most_steps)
+        found = minimise(
+            WithLongTailSteps(objective, 1), prepared.start if start is None else start, advance, options.most_steps
+        )
         return _optimum(objective, 1, found)
 
 
@@ -76,8 +79,9 @@ def optimum_at_state(
 
 
 def _optimum(objective: LaplaceDeviance, points: int, found: Minimum) -> Optimum:
-    at = objective.at(found.states, ONLY).at
-    local = objective.local(found.states, ONLY, exact=True)
+    hessian = objective.at(found.states, ONLY)
+    at = hessian.at
+    local = objective.local(found.states, ONLY, exact=hessian.is_worth_correcting)
     return Optimum(
         state=objective.space.snap(found.states),
         deviance=float(local.value[0]),

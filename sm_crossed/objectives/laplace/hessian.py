@@ -18,6 +18,8 @@ from .deviance import Laplace
 
 # In units of `step_scale`. The differences are then good to about six digits.
 DIFFERENCE = 1e-6
+# Under this `Problem.overlap`, `rough` gives standard errors to three or four digits.
+SMALL_OVERLAP = 0.05
 
 
 class Hessian:
@@ -56,6 +58,28 @@ class Hessian:
         """Exact for one grouping factor. It leaves out the log determinant's curvature between levels."""
         total = self._apart_from_determinant() + self._within_levels
         return (total + total.mT) / 2
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether no two levels share a row, so that `rough` lacks nothing."""
+        slots = self.at.problem.pattern.plan.slots
+        return len(slots) == 1 and slots[0][1].count == 1
+
+    @property
+    def is_worth_correcting(self) -> bool:
+        """For standard errors: where it matters, or costs little."""
+        is_cheap = self.weights.shape[-1] <= self.at.problem.batch_size
+        return self.is_exact or is_cheap or self.at.problem.overlap > SMALL_OVERLAP
+
+    def exact_in_theta(self) -> Floats:
+        """`rough`, with exact rows and columns for θ. Between nested factors that halves the number of steps."""
+        theta = self.theta
+        scale = self.step_scale
+        steps = np.eye(scale.shape[1])[theta] * scale[:, None]
+        lacking = np.zeros(self.rough.shape)
+        lacking[:, theta] = self.correction(steps) / scale[:, theta, None]
+        lacking[:, theta, theta] /= 2
+        return self.rough + lacking + lacking.mT
 
     def _apart_from_determinant(self) -> Floats:
         """Only its symmetric part counts."""
@@ -132,7 +156,7 @@ class Hessian:
 
     def exact(self) -> Floats:
         """The differences run along `rough`'s own axes, so that their errors do not swamp a nearly flat direction."""
-        if len(self.at.problem.pattern.plan.slots) == 1 and self.at.problem.pattern.plan.stages[0].slots[0].count == 1:
+        if self.is_exact:
             return self.rough
         step_scale = self.step_scale
         scales = step_scale[:, None] * step_scale[..., None]

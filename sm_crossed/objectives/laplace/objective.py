@@ -9,6 +9,12 @@ from .deviance import Laplace
 from .hessian import Hessian
 from .problem import Problem
 
+# A step's effect on η is foreseen up to this multiple of `Problem.bend`.
+FORESEEN = 1.0
+# From this `Problem.overlap`, a factorisation for each of a few θ repays itself in fewer steps.
+LARGE_OVERLAP = 0.25
+FEW_PARAMETERS = 6
+
 
 class LaplaceDeviance:
     """For one response, or for a batch of `responses` (members × rows) in place of the problem's own.
@@ -23,6 +29,8 @@ class LaplaceDeviance:
         # About six digits of the worst determined variance.
         self.tolerance = 1e-11 * problem.pattern.levels.min()
         self._first_guess = guess
+        is_affordable = self.space.theta_count <= max(problem.batch_size, FEW_PARAMETERS)
+        self._corrects_theta = is_affordable and problem.overlap > LARGE_OVERLAP
         self._guesses: tuple[Floats, Indices, Floats] | None = None
         self._latest: Hessian | None = None
         self._latest_members = np.empty(0, dtype=int)
@@ -38,7 +46,9 @@ class LaplaceDeviance:
             parts = [self.local(states[i : i + size], members[i : i + size], exact) for i in starts]
             return Local(*map(np.concatenate, zip(*parts, strict=True)))
         hessian = self.at(states, members, is_rough=True)
-        return hessian.local(hessian.exact() if exact else hessian.rough)
+        if exact:
+            return hessian.local(hessian.exact())
+        return hessian.local(hessian.exact_in_theta() if self._corrects_theta else hessian.rough)
 
     def at(self, states: Floats, members: Indices, is_rough: bool = False) -> Hessian:
         """The deviance and its derivatives. The latest are kept."""
@@ -81,6 +91,3 @@ class LaplaceDeviance:
         is_same = members[:, None] == known_members
         distances = np.where(is_same, abs(states[:, None] - known_states).sum(axis=-1), np.inf)
         return np.where(is_same.any(axis=1, keepdims=True), linear[distances.argmin(axis=1)], self._first_guess)
-
-
-FORESEEN = 1.0

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 from functools import cached_property
+from itertools import combinations
 
 import numpy as np
+from scipy import sparse
 from scipy.linalg import lapack
 
 from ...algebra.factorisation import Factorisation
@@ -90,6 +92,22 @@ class Problem(Regression):
     @cached_property
     def reuses_factorisations(self) -> bool:
         return self.maps.work > max(WORK_FOR_REUSE * self.pattern.rows, LEAST_WORK_FOR_REUSE)
+
+    @cached_property
+    def overlap(self) -> float:
+        """The largest mean squared canonical correlation of two grouping factors: 1 if one is nested in the other."""
+        pattern = self.pattern
+        effects = pattern.random.indices.reshape(pattern.rows, -1)
+        places = pattern.by_level(pattern.by_stage(np.arange(pattern.effects).reshape(1, -1, 1)))
+        # One effect of each row stands for its level.
+        factors = [effects[:, np.isin(effects[0], own).argmax()] for own in places]
+        overlaps = [0.0]
+        for first, second in combinations(factors, 2):
+            table = sparse.csr_array((np.ones(pattern.rows), (first, second))).tocoo()
+            totals = [np.bincount(first), np.bincount(second)]
+            squares = table.data**2 / (totals[0][table.row] * totals[1][table.col])
+            overlaps.append(squares.sum() / min(map(np.count_nonzero, totals)))
+        return max(overlaps)
 
     def rest_scale(self, covariance: Floats) -> Floats:
         """A long step in each unbounded parameter (batch × unbounded): for β, about a row's SD with its effects."""
