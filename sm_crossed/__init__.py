@@ -1,12 +1,14 @@
 """Crossed random effects for statsmodels, with lme4's formulas and lme4's answers."""
 
 from . import datasets
+from .design.contrasts import hypotheses
 from .inference.lmlist import lmlist
 from .model.generalised import CrossedGLM
 from .model.linear import CrossedLM, from_statsmodels
 from .results.common import anova
 from .results.generalised import CrossedGLMResults
 from .results.linear import CrossedLMResults
+from .results.table import table
 from .support.errors import (
     ConvergenceWarning,
     CrossedError,
@@ -37,10 +39,12 @@ __all__ = [
     "anova",
     "datasets",
     "from_statsmodels",
+    "hypotheses",
     "lmlist",
     "load",
     "mixedglm",
     "mixedlm",
+    "table",
 ]
 
 mixedlm = CrossedLM.from_formula

@@ -37,7 +37,7 @@ class ModelArrays:
 
     @property
     def given_formula(self) -> str:
-        return self.design.source.formula if self.design else str(self.recipe.formula)
+        return self.design.source.formula if self.design else self.recipe.text or str(self.recipe.formula)
 
     @cached_property
     def formula(self) -> str:

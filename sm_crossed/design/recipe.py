@@ -217,6 +217,13 @@ class Recipe:
     def groupings(self) -> dict[str, Grouping]:
         return {part.grouping.name: part.grouping for part in self.parts}
 
+    @property
+    def factors(self) -> dict[str, Grouping]:
+        """The grouping factors, then the ids of a residual structure if they are not among those."""
+        if self.residual is None or self.residual.ids.name in self.groupings:
+            return self.groupings
+        return {**self.groupings, self.residual.ids.name: self.residual.ids}
+
     def grouping(self, name: str) -> Grouping:
         for grouping in self.groupings.values():
             if isinstance(name, str) and sorted(name.split(":")) == sorted(grouping.name.split(":")):

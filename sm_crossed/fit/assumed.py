@@ -13,7 +13,7 @@ from ..support.arrays import Floats
 from ..support.errors import CrossedError
 from .population import Population
 from .response import ResponseModel
-from .solve import pattern_of, structure_of
+from .solve import pattern_of
 
 
 def assumed_population(design: Design, fixed: Any, sd: Any, cor: Any, response_model: ResponseModel) -> Population:
@@ -63,9 +63,9 @@ def _by_factor(recipe: Recipe, given: Any, argument: str) -> dict[str, Any]:
 
 
 def _sd_names(part: RandomPart) -> list[list[str]]:
-    """For each column, the names that its SD goes by: its own label first, then its term's."""
+    """For each column, the names that its SD goes by: its variance's, its own and its term's."""
     terms = [term_name(owner) for owner in part.owners] or list(part.names)
-    return [[name, term] for name, term in zip(part.names, terms, strict=True)]
+    return [list(names) for names in zip(part.variance_names, part.names, terms, strict=True)]
 
 
 def _check_factor(name: str, parts: Sequence[RandomPart], sds: Any, correlations: Any) -> None:
@@ -76,7 +76,7 @@ def _check_factor(name: str, parts: Sequence[RandomPart], sds: Any, correlations
     known = {spelling for part in parts for spellings in _sd_names(part) for spelling in spellings}
     if isinstance(sds, Mapping | pd.Series) and (unknown := [key for key in dict(sds) if key not in known]):
         raise CrossedError(f"{unknown[0]!r} does not vary by {name}. Choose from {columns}.")
-    correlated = [part for part in parts if len(structure_of(part).correlation_entries)]
+    correlated = [part for part in parts if len(part.covariance_structure.correlation_entries)]
     if correlations and not correlated:
         raise CrossedError(f"The model has no correlation by {name}, so cor cannot give one.")
     for pair in correlations if isinstance(correlations, Mapping) else ():
@@ -94,7 +94,7 @@ def _pair_in(part: RandomPart, pair: Any) -> tuple[int, int] | None:
 
 def _root(part: RandomPart, sds: Any, correlations: Any) -> Floats:
     """A factor of the term's covariance. One number stands for all of its SDs, or for all of its correlations."""
-    structure = structure_of(part)
+    structure = part.covariance_structure
     group = part.grouping.name
     variances = np.empty(structure.size)
     for column, spellings in enumerate(_sd_names(part)):

@@ -239,8 +239,10 @@ class Fitted(ABC):
         return any(eigenvalues.min() < tolerance**2 for eigenvalues in self.estimates.eigenvalues)
 
     def is_unbounded(self, parameter: Parameter) -> bool:
-        """Whether the likelihood rises without end along a fixed effect."""
-        return parameter.part == "mean" and parameter.place[0] in self.estimates.unbounded
+        """Whether the likelihood rises without end along a coefficient."""
+        if parameter.part == "mean":
+            return parameter.place[0] in self.estimates.unbounded
+        return bool(np.isnan(parameter.error))
 
     @cached_property
     def modes(self) -> list[Floats]:

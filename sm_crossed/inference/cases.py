@@ -155,7 +155,7 @@ def _vector(table: Table | None, given: Any, argument: str, default: float) -> F
 
 def estimable_rows(recipe: Recipe, rows: Floats) -> Floats:
     """Combinations of all the fixed columns as ones of the kept columns, or NaN where the data leave them open."""
-    if not recipe.null_space.size:
+    if len(recipe.kept) == rows.shape[1]:
         return rows
     estimable = recipe.estimable(rows)
     if not estimable.all():

@@ -7,7 +7,7 @@ import pandas as pd
 
 from ..fit.fitted import Fitted
 from ..support.arrays import Floats, Indices
-from ..support.errors import IdentifiabilityWarning, warn
+from ..support.errors import CrossedError, IdentifiabilityWarning, warn
 from .refitting import in_parallel
 
 
@@ -44,8 +44,12 @@ def row_influence(fit: Fitted) -> pd.DataFrame:
     """With the variances held at their estimates, as in lme4."""
     leverage = fit.leverages
     pearson = fit.pearson_residuals
+    try:
+        deviance = fit.deviance_residuals
+    except CrossedError:  # Not every family has a deviance.
+        deviance = pearson
     with np.errstate(divide="ignore", invalid="ignore"):
         odds = leverage / (1 - leverage)
-        studentised = np.sign(pearson) * np.sqrt(fit.deviance_residuals**2 + odds * pearson**2)
+        studentised = np.sign(pearson) * np.sqrt(deviance**2 + odds * pearson**2)
         distances = pearson**2 * odds / (1 - leverage) / len(fit.fixed_effects)
     return pd.DataFrame({"leverage": leverage, "student_resid": studentised, "cooks_d": distances}, fit.design.index)

@@ -16,6 +16,8 @@ from .profile_search import EndSearch
 
 # A bound is tried this far inside, where the constraint is still smooth.
 MARGIN = 1e-5
+# A profile that is still low so many standard errors away has no end.
+FARTHEST = 25
 # A search for the finite end of a coefficient without a bound gives up after so many halvings of its bracket.
 MOST_HALVINGS = 40
 
@@ -95,8 +97,12 @@ def _correlation_ends(profile: Profile, members: Sequence[Parameter], root: floa
 
 def _coefficient_ends(profile: Profile, members: Sequence[Parameter], root: float) -> Floats:
     sides = _sides(members)
-    search = EndSearch(profile.point, _column(members, "estimate"), sides * _column(members, "error"), sides * np.inf)
-    return search.find(root, profile.may_have_branches)
+    centres = _column(members, "estimate")
+    units = sides * _column(members, "error")
+    # Far out, a dispersion or a zero part leaves a simpler model, and the profile is level.
+    bounds = centres + units * (np.inf if members[0].part == "mean" else FARTHEST)
+    ends = EndSearch(profile.point, centres, units, bounds).find(root, profile.may_have_branches)
+    return np.where(ends == bounds, sides * np.inf, ends)
 
 
 def _one_sided_ends(profile: Profile, members: Sequence[Parameter], root: float) -> Floats:

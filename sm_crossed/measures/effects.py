@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..covariance import STRUCTURES
 from ..design.recipe import Grouping, RandomPart, Recipe
 from ..fit.fitted import Fitted
 from ..support.arrays import Floats, Mask
@@ -22,14 +21,20 @@ def correlations(covariance: Floats) -> Floats:
         return np.clip(covariance / np.outer(sds, sds), -1, 1)
 
 
+def distinct_variances(part: RandomPart) -> dict[int, str]:
+    """The name of each variance, by its first column. A factor's contrasts share one under `||`."""
+    return {part.variance_names.index(name): name for name in part.variance_names}
+
+
 def _variance_rows(recipe: Recipe, covariances: Sequence[Floats]) -> list[tuple[Any, ...]]:
     rows: list[tuple[Any, ...]] = []
     for part, covariance in zip(recipe.parts, covariances, strict=True):
         group = part.grouping.name
         names = part.names
-        for name, variance in zip(names, covariance.diagonal(), strict=True):
+        for column, name in distinct_variances(part).items():
+            variance = covariance[column, column]
             rows.append((group, name, None, variance, np.sqrt(variance)))
-        if STRUCTURES[part.structure].is_correlated:
+        if part.covariance_structure.is_correlated:
             matrix = correlations(covariance)
             for first, second in combinations(range(len(names)), 2):
                 rows.append((group, names[first], names[second], covariance[first, second], matrix[first, second]))

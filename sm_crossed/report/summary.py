@@ -11,15 +11,14 @@ from statsmodels.iolib import summary2
 
 from ..design.source import SUPPLIED
 from ..fit.fitted import Fitted
-from ..fit.solve import structure_of
 from ..inference.coefficients import coefficient_parts, part_table
 from ..inference.contrasts import fixed_covariance
-from ..measures.effects import correlations
+from ..measures.effects import correlations, distinct_variances
 from ..measures.singularity import singular_note
 from ..support.arrays import Floats
 from ..support.display import paragraph, without_mathjax
 from ..support.errors import CrossedError
-from .layout import Grid, latex_text
+from .grid import Grid, latex_text
 
 MOST_CORRELATED = 12
 _METHODS = {
@@ -134,9 +133,6 @@ def _p_value(p: float) -> str:
 def _overview(fit: Fitted, response: str, formula: str | None) -> pd.DataFrame:
     estimates = fit.estimates
     recipe = fit.recipe
-    groups = dict(recipe.groupings)
-    if recipe.residual:
-        groups.setdefault(recipe.residual.ids.name, recipe.residual.ids)
     error = f" ± {estimates.deviance_error:.2g} (sampling SE)" if estimates.deviance_error else ""
     rows = {
         "Formula": " ".join((formula or "").split()),
@@ -145,7 +141,7 @@ def _overview(fit: Fitted, response: str, formula: str | None) -> pd.DataFrame:
         "Weights": (recipe.weights or "").replace(SUPPLIED["weights"], "given"),
         "Offset": (recipe.offset or "").replace(SUPPLIED["offset"], "given"),
         "Observations": str(estimates.rows),
-        "Groups": "; ".join(f"{name}, {len(grouping)}" for name, grouping in groups.items()),
+        "Groups": "; ".join(f"{name}, {len(grouping)}" for name, grouping in recipe.factors.items()),
         "REML criterion" if estimates.reml else "Deviance": f"{estimates.deviance:.1f}{error}",
         "Log-likelihood": f"{-estimates.deviance / 2:.2f}",
         "AIC, BIC": ", ".join(f"{value:.1f}" for value in fit.criteria),
@@ -176,9 +172,9 @@ def _random(fit: Fitted, renamed: Mapping[tuple[int, Any], str]) -> pd.DataFrame
     variances = []
     correlation_cells = []
     for position, (part, covariance) in enumerate(zip(fit.recipe.parts, fit.covariances, strict=True)):
-        structure = structure_of(part)
+        structure = part.covariance_structure
         matrix = correlations(covariance)
-        for row, name in enumerate(part.names):
+        for row, name in distinct_variances(part).items():
             cells = [f"{matrix[row, column]:.2f}" for column in structure.shown_correlations(row)]
             if structure.shares_correlations and row == 1:
                 cells.append(f"({structure.name})")

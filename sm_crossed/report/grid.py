@@ -1,0 +1,106 @@
+"""A grid of text cells as plain text, HTML, LaTeX or Markdown. Whatever came from the user's data stays text."""
+
+import re
+from html import escape
+
+from ..support.record import record
+
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "|": r"\textbar{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "`": r"\textasciigrave{}",
+}
+
+
+@record
+class Grid:
+    """The first `labels` columns are aligned left, and the rest right. The first `headers` rows are headings.
+
+    Each heading in the very first row stands over `span` columns. The rows at `sections` head those below them.
+    """
+
+    caption: str
+    rows: list[list[str]]
+    labels: int
+    headers: int
+    sections: tuple[int, ...] = ()
+    span: int = 1
+
+    def _spans(self, number: int) -> list[tuple[int, str, int]]:
+        """A row's cells, each with its first column and its number of columns."""
+        row = self.rows[number]
+        span = 1 if number else self.span
+        columns = [*range(self.labels), *range(self.labels, len(row), span)]
+        return [(column, row[column], 1 if column < self.labels else span) for column in columns]
+
+    def as_text(self) -> str:
+        widths = [0] * len(self.rows[0])
+        for number in reversed(range(len(self.rows))):
+            for column, cell, span in self._spans(number):
+                room = sum(widths[column : column + span]) + 2 * (span - 1)
+                widths[column] += max(len(cell) - room, 0)
+        lines = [f"{self.caption}:"] if self.caption else []
+        for number in range(len(self.rows)):
+            cells = []
+            for column, cell, span in self._spans(number):
+                width = sum(widths[column : column + span]) + 2 * (span - 1)
+                align = "<" if column < self.labels else "^" if span > 1 else ">"
+                cells.append(f"{cell:{align}{width}}")
+            if number in self.sections[1:]:
+                lines.append("")
+            lines.append("  ".join(cells).rstrip())
+        return "\n".join(lines)
+
+    def as_html(self) -> str:
+        lines = [f'<table class="simpletable"><caption style="text-align: left">{escape(self.caption)}</caption>']
+        for number in range(len(self.rows)):
+            tag = "th" if number < self.headers or number in self.sections else "td"
+            cells = []
+            for column, cell, span in self._spans(number):
+                align = "left" if column < self.labels else "center" if span > 1 else "right"
+                wide = f' colspan="{span}"' if span > 1 else ""
+                cells.append(f'<{tag}{wide} style="text-align: {align}">{escape(cell)}</{tag}>')
+            lines.append(f"<tr>{''.join(cells)}</tr>")
+        return "\n".join([*lines, "</table>"])
+
+    def as_latex(self, columns: str | None = None) -> str:
+        columns = columns or "l" * self.labels + "r" * (len(self.rows[0]) - self.labels)
+        lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline"]
+        for number in range(len(self.rows)):
+            cells = []
+            for column, cell, span in self._spans(number):
+                text = latex_text(cell)
+                if self.sections and column >= self.labels and number >= self.headers:
+                    text = re.sub(r"(?<!e)-", "$-$", text)
+                if number in self.sections and text:
+                    text = rf"\textit{{{text}}}"
+                cells.append(rf"\multicolumn{{{span}}}{{c}}{{{text}}}" if span > 1 else text)
+            if number in self.sections or 0 < number == self.headers:
+                lines.append(r"\hline")
+            lines.append(" & ".join(cells) + r" \\")
+        return "\n".join([*lines, r"\hline", r"\end{tabular}"])
+
+    def as_markdown(self) -> str:
+        """Markdown has one row of headings, so the others are set in italics below it."""
+        lines = []
+        for number, row in enumerate(self.rows):
+            mark = "**" if number in self.sections else "*" if 0 < number < self.headers else ""
+            lines.append([f"{mark}{markdown_text(cell)}{mark}" if cell else "" for cell in row])
+        lines.insert(1, [":--" if column < self.labels else "--:" for column in range(len(self.rows[0]))])
+        return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def markdown_text(text: str) -> str:
+    escaped = re.sub(r"([\\`*_\[\]|$~^@#])", r"\\\1", " ".join(text.split()))
+    return escape(escaped, quote=False)
+
+
+def latex_text(text: str) -> str:
+    return " ".join(text.split()).translate(str.maketrans(_LATEX))
