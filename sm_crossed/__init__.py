@@ -2,9 +2,9 @@
 
 from . import datasets
 from .design.contrasts import hypotheses
-from .inference.lmlist import lmlist
 from .model.generalised import CrossedGLM
 from .model.linear import CrossedLM, from_statsmodels
+from .report.lmlist import lmlist
 from .results.common import anova
 from .results.generalised import CrossedGLMResults
 from .results.linear import CrossedLMResults

@@ -1,8 +1,9 @@
 """A fitted model of any kind, as the functions that test, measure and report it see it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
@@ -33,6 +34,13 @@ class Criterion(NamedTuple):
     parameters: int
     deviance: float
     error: float = 0.0
+
+
+class Robust(NamedTuple):
+    """Cluster-robust errors. With no `cluster`, the clusters are the levels of the factor that holds all others."""
+
+    cluster: str | None
+    sensitivity: Sensitivity
 
 
 @record
@@ -129,7 +137,7 @@ class Fitted(ABC):
     # ---- What a kind of model may replace
 
     has_rows = True
-    cluster: str | None = None
+    robust: Robust | None = None
 
     @property
     def details(self) -> dict[str, str]:
@@ -140,11 +148,6 @@ class Fitted(ABC):
     def tables(self) -> dict[str, pd.DataFrame]:
         """More tables of text for the summary, by caption, such as a residual structure's parameters."""
         return {}
-
-    @property
-    def tests(self) -> str | None:
-        """How the summary describes the tests of the fixed effects, if the method for the df does not say it all."""
-        return None
 
     @property
     def residual_row(self) -> float | None:
@@ -199,6 +202,12 @@ class Fitted(ABC):
     def comparable_with(self, others: Sequence["Fitted"]) -> "Fitted":
         """This model by the criterion on which it and the `others` can all be compared."""
         return self.by_ml
+
+    def residual_cov(self, level: Hashable = None) -> pd.DataFrame:
+        """The labelled covariance of one subject's residuals."""
+        if self.residual_row is None or level is not None:
+            raise CrossedError("This model has no residual structure. Fit one with smc.mixedlm(..., residual=).")
+        return pd.DataFrame(self.residual_row, ["Residual"], ["Residual"])
 
     def carried_residuals(self, table: Table) -> tuple[sparse.csr_array, Floats] | None:
         """Where residuals are correlated: the weights (new rows × fitted rows) that predict the residuals of new
@@ -287,13 +296,20 @@ class Fitted(ABC):
             fixed = fixed - effects @ self.posterior.fixed_response
         return precisions * (variances + np.vecdot(fixed @ self.estimates.covariance, fixed))
 
-    def with_cluster(self, cluster: str | None) -> Self:
-        """The same fit, whose tests use errors that are robust to clustering by a column."""
-        if cluster == self.cluster:
-            return self
+    def with_robust_errors(self, robust: Robust) -> Self:
+        """The same fit, whose tests of β do not rely on the model's covariance."""
         fit = copy(self)
-        fit.cluster = cluster
+        fit.robust = robust
         return fit
+
+    def test_sensitivity(self, ddf: str) -> Sensitivity:
+        """What tests of β use: the model's own `sensitivity`, unless the fit has robust errors."""
+        if self.robust is None:
+            return self.sensitivity(ddf)
+        if ddf == "kenward-roger":
+            raise CrossedError("Kenward-Roger's method corrects the model's own errors. With CR2, use 'satterthwaite'.")
+        sensitivity = self.robust.sensitivity
+        return replace(sensitivity, degrees=None) if ddf == "asymptotic" else sensitivity
 
     @property
     def population(self) -> Population:

@@ -8,10 +8,13 @@ from ..optimise.trust_region import MOST_STEPS
 from ..support.errors import CrossedError
 from . import generalised_response
 from .assumed import number
-from .fitted import Fitted
+from .fitted import Fitted, Robust
 from .generalised import fit_generalised
 from .linear import fit_linear
+from .residual import fit_residual
+from .residual_parameters import assumed_residuals
 from .response import IndependentNormal, ResponseModel
+from .robust import robust_sensitivity
 
 DDF_METHODS = ("satterthwaite", "kenward-roger", "asymptotic")
 
@@ -21,7 +24,20 @@ def fit_design(
 ) -> Fitted:
     if design.recipe.family:
         return fit_generalised(design, nagq, most_steps, solver)
-    return fit_linear(design, reml, solver, most_steps)
+    if design.source.is_plain_linear:
+        return fit_linear(design, reml, solver, most_steps)
+    if solver not in ("auto", "exact"):
+        raise CrossedError(f"With residual= or dispersion=, solver must be 'auto' or 'exact', not {solver!r}.")
+    return fit_residual(design, reml, most_steps)
+
+
+def with_cr2(fit: Fitted, cluster: str | None) -> Fitted:
+    return fit.with_robust_errors(Robust(cluster, robust_sensitivity(fit, cluster, "satterthwaite")))
+
+
+def with_errors_of(fit: Fitted, original: Fitted) -> Fitted:
+    """A refit, with the kind of errors that the `original` has."""
+    return with_cr2(fit, original.robust.cluster) if original.robust else fit
 
 
 def ddf_for(recipe: Recipe, ddf: str | None) -> str:
@@ -44,6 +60,8 @@ def assumed_response(design: Design, values: Mapping[str, float]) -> ResponseMod
     values = {name: number(value, name) for name, value in values.items()}
     if design.recipe.family:
         return generalised_response.assumed_response(design, values)
+    if not design.source.is_plain_linear:
+        return assumed_residuals(design, values)
     if set(values) != {"sigma"}:
         raise CrossedError(f"This model needs sigma and no other values, but was given {list(values)}.")
     return IndependentNormal(number(values["sigma"], "sigma", 0) ** 2)

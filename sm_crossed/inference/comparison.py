@@ -13,7 +13,7 @@ from ..design.recipe import RandomPart
 from ..fit.fitted import Criterion, Fitted, information_criteria, relied_on
 from ..formula import INTERCEPT, term_name
 from ..support.errors import CrossedError, CrossedWarning, warn
-from .term_tests import columns_by_term
+from .term_hypotheses import term_columns
 
 
 def criterion(fit: Fitted) -> Criterion:
@@ -78,8 +78,10 @@ def compare(fits: dict[str, Fitted]) -> pd.DataFrame:
 
 
 def drop_fixed_terms(fit: Fitted) -> pd.DataFrame:
+    if fit.robust:
+        raise CrossedError("Likelihood ratios rely on the model's covariance, which CR2 does not. Use anova().")
     full = fit.by_ml
-    columns = columns_by_term(fit)
+    columns = term_columns(fit.recipe)
     droppable = [term for term in columns if term and not any(set(other) > set(term) for other in columns)]
     # The rest is coded anew: without an intercept, another factor may have to take over the column for the mean.
     term_lists = ([term for term in fit.recipe.formula.fixed if term != dropped] for dropped in droppable)

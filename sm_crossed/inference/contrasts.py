@@ -166,7 +166,7 @@ def contrasts_of(fit: Fitted, ddf: str) -> Contrasts:
     method = method_named(ddf)
     found = fit.estimates
     return Contrasts(
-        method, found.coefficients, found.transform, found.covariance, fit.sensitivity(method), found.unbounded
+        method, found.coefficients, found.transform, found.covariance, fit.test_sensitivity(method), found.unbounded
     )
 
 

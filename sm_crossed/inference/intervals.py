@@ -10,12 +10,17 @@ from ..fit.fitted import Fitted
 from ..fit.parameters import Parameter
 from ..support.errors import CrossedError
 from .bootstrap import Bootstrap
-from .contrasts import check_alpha
+from .contrasts import check_alpha, coefficient_table
 from .profile import profile_intervals
 
 
 def intervals(
-    fit: Fitted, method: str, alpha: float, names: str | Sequence[str] | None, resample: Callable[[], Bootstrap]
+    fit: Fitted,
+    method: str,
+    ddf: str,
+    alpha: float,
+    names: str | Sequence[str] | None,
+    resample: Callable[[], Bootstrap],
 ) -> pd.DataFrame:
     check_alpha(alpha)
     known = [parameter.name for parameter in fit.parameters]
@@ -32,6 +37,8 @@ def intervals(
             table = wald_table(fit, coefficients, alpha)[["lower", "upper"]]
         case _:
             raise CrossedError(f"method must be 'profile', 'bootstrap' or 'wald', not {method!r}.")
+    if fit.robust and not str(method).lower().startswith("boot"):
+        table.update(coefficient_table(fit, ddf, alpha))
     return table if table.index.tolist() == wanted else table.reindex(wanted)
 
 

@@ -13,6 +13,7 @@ from scipy import stats
 from ..design.assembly import Design
 from ..design.recipe import Recipe
 from ..fit.fitted import Fitted
+from ..fit.kinds import with_errors_of
 from ..fit.population import Population, Seeds
 from ..formula import term_name
 from ..support.arrays import Floats, Indices
@@ -21,7 +22,7 @@ from ..support.record import record
 from .contrasts import check_alpha, contrasts_of
 from .refitting import in_parallel, report_failures
 from .resizing import resized
-from .term_tests import term_hypotheses
+from .term_hypotheses import term_hypotheses
 
 # The first simulated response that can be fitted starts all the refits. So many are tried.
 MOST_PILOTS = 20
@@ -56,7 +57,7 @@ class Study:
         check_alpha(self.alpha)
         population = self.population.on(resized(self.population.design, levels)) if levels else self.population
         pilot = self._pilot(population, seeds)
-        pilot.sensitivity(self.ddf)  # A method that does not apply is refused before the work.
+        pilot.test_sensitivity(self.ddf)  # A method that does not apply is refused before the work.
         work = partial(_p_values, population, pilot, self._hypothesis(population.design), self.ddf)
         p = np.array(in_parallel(work, seeds, pilot.batch_size, n_jobs, "Power"))
         failed = int(np.isnan(p).sum())
@@ -117,5 +118,6 @@ def _p_values(population: Population, pilot: Fitted, rows: Floats, ddf: str, see
     refits = pilot.refit_responses(population.draw(seeds))
     p = np.full(len(seeds), np.nan)
     for member in np.flatnonzero(~np.isnan(refits.deviances)).tolist():
-        p[member] = contrasts_of(refits.fit(member), ddf).f_test(rows).p
+        fit = with_errors_of(refits.fit(member), pilot)
+        p[member] = contrasts_of(fit, ddf).f_test(rows, keep_basis=True).p
     return p

@@ -16,7 +16,7 @@ from ..design.build import build_design
 from ..design.source import Source
 from ..fit.assumed import assumed_population
 from ..fit.fitted import Fitted
-from ..fit.kinds import assumed_response
+from ..fit.kinds import assumed_response, with_cr2
 from ..measures.singularity import singular_note
 from ..results.assumed import AssumedModel
 from ..support.errors import ConvergenceWarning, CrossedError, FormulaError, SingularFitWarning, issue, warn
@@ -57,6 +57,8 @@ class CommonModel(LikelihoodModel):
 
     def _results(self, fit: Fitted, options: Mapping[str, Any], full_output: bool = False) -> Any:
         self.reml = fit.estimates.reml
+        if options.get("cov_type") == "CR2" and not fit.robust:
+            fit = with_cr2(fit, options["cluster"])
         if fit.other_coefficients:
             self.data = FrameData(self._arrays, [parameter.name for parameter in fit.other_coefficients])
         return MixedLMResultsWrapper(self._results_class(self, fit, options, full_output))

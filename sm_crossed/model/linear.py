@@ -16,6 +16,7 @@ from ..design.build import build_design
 from ..design.source import Source, caller_names, source_of
 from ..fit.kinds import ddf_for, fit_design
 from ..fit.linear import check_kenward_roger
+from ..fit.robust import clusters_of
 from ..results.linear import CrossedLMResults
 from ..support.arrays import Floats
 from ..support.errors import CrossedError
@@ -142,6 +143,8 @@ class CrossedLM(StockModel):
         *,
         ddf: str = "satterthwaite",
         solver: str = "auto",
+        cov_type: str = "nonrobust",
+        cluster: str | None = None,
         **fit_kwargs: Any,
     ) -> CrossedLMResults:
         """Fit by REML or ML.
@@ -154,6 +157,10 @@ class CrossedLM(StockModel):
             The degrees of freedom for all tests of the fixed effects.
         solver : {"auto", "exact", "iterative"}
             "auto" chooses by estimated cost. The iterative solver is for huge crossed factors; see `llf_error`.
+        cov_type : {"nonrobust", "CR2"}
+            "CR2" gives cluster-robust errors with Satterthwaite's df, to every test and interval of the fixed effects.
+        cluster : str, optional
+            The column whose levels are independent. By default, the factor that holds all the others.
         free : MixedLMParams, optional
             As in statsmodels, but only to ask for a diagonal `cov_re`.
         full_output : bool
@@ -180,13 +187,23 @@ class CrossedLM(StockModel):
             )
         if not isinstance(reml, bool | np.bool_ | int):
             raise CrossedError(f"reml must be True or False, not {reml!r}.")
-        if ddf == "kenward-roger":
+        options = {"reml": bool(reml), "ddf": ddf, "solver": solver, "free": free}
+        if str(cov_type).upper() == "CR2":
+            if ddf == "kenward-roger":
+                raise CrossedError("Kenward-Roger's method corrects the model's own errors. With CR2, leave out ddf.")
+            clusters_of(self._design_to_fit(), cluster)
+            options |= {"cov_type": "CR2", "cluster": cluster}
+        elif cov_type != "nonrobust" or cluster is not None:
+            raise CrossedError(f"cov_type must be 'nonrobust', or 'CR2' with any cluster, not {cov_type!r}.")
+        if ddf == "kenward-roger" and self._rows.source.is_plain_linear:
             check_kenward_roger(self._recipe, reml)
         starts_correlated = check_start(self._layout, self.k_fe, start_params)
         design = with_free_pattern(self._design_to_fit(), self._layout, free, starts_correlated)
         fit = fit_design(design, bool(reml), solver, most_steps)
         warn_about(fit, "maxiter" in fit_kwargs)
-        return self._results(fit, {"reml": bool(reml), "ddf": ddf, "solver": solver, "free": free}, full_output)
+        if ddf == "kenward-roger" and not design.source.is_plain_linear:
+            fit.sensitivity(ddf)  # A structure that it does not apply to is refused now, not at the summary.
+        return self._results(fit, options, full_output)
 
     def to_statsmodels(self) -> MixedLM:
         """The same model as a stock `MixedLM`. Refuses, naming the term, where stock cannot express it.

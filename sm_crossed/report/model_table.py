@@ -1,6 +1,7 @@
 """Models side by side, for a paper."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,22 +13,26 @@ from ..measures.explained import nakagawa
 from ..support.display import paragraph, without_mathjax
 from ..support.record import record
 from .grid import Grid, latex_text, markdown_text
+from .summary import tests_of
 
 COLUMNS = ["estimate", "se", "lower", "upper", "p"]
 SECTIONS = ("Fixed effects", "Dispersion", "Zero inflation", "Hurdle", "Thresholds", "Random effects", "Fit")
 # So many significant digits are shown at least, however small the data's units.
 SIGNIFICANT = 2
-_METHODS = {"satterthwaite": "Satterthwaite's df", "kenward-roger": "Kenward-Roger's df", "asymptotic": "z tests"}
 
 
 @record
 class Row:
-    """One model's part of a row. `values` follow `COLUMNS`, and may stop after the estimate."""
+    """One model's part of a row. `values` follow `COLUMNS`, and may stop after the estimate.
+
+    A row that `is_last` follows those of its section that later models bring.
+    """
 
     section: str
     label: str
     values: Sequence[float]
     decimals: int | None = None
+    is_last: bool = False
 
 
 class ModelTable:
@@ -44,9 +49,8 @@ class ModelTable:
         self._notes = notes
         self._alpha = alpha
         self._digits = digits
-        keys = dict.fromkeys(key for rows in self._models.values() for key in rows)
-        # Each section has its rows in the order in which the models bring them, but the criteria of fit come last.
-        self._keys = sorted(keys, key=lambda key: (SECTIONS.index(key[0]), key[1].startswith(("AIC", "BIC", "R²"))))
+        rows = {key: row for own in self._models.values() for key, row in own.items()}
+        self._keys = sorted(rows, key=lambda key: (SECTIONS.index(key[0]), rows[key].is_last))
 
     @property
     def frame(self) -> pd.DataFrame:
@@ -150,7 +154,7 @@ def rows_of(fit: Fitted, ddf: str, alpha: float, exponentiate: bool, labels: Map
         ]
     for group, first, second, variance, correlation in variance_table(fit).itertuples(index=False):
         if pd.isna(first):
-            rows.append(Row("Random effects", "Residual variance", [variance]))
+            rows.append(Row("Random effects", "Residual variance", [variance], is_last=True))
         elif pd.isna(second):
             rows.append(Row("Random effects", f"Variance: {shown(first)} | {shown(group)}", [variance]))
         else:
@@ -160,13 +164,13 @@ def rows_of(fit: Fitted, ddf: str, alpha: float, exponentiate: bool, labels: Map
         residual = [
             p for p in fit.parameters if p.part == "residual" and (p.name != "sigma" or fit.residual_row is None)
         ]
-        rows += [Row("Random effects", parameter.name, [parameter.estimate]) for parameter in residual]
+        rows += [Row("Random effects", parameter.name, [parameter.estimate], is_last=True) for parameter in residual]
     rows.append(Row("Fit", "Observations", [fit.estimates.rows], 0))
     rows += [Row("Fit", f"Levels: {shown(name)}", [len(grouping)], 0) for name, grouping in fit.recipe.factors.items()]
-    rows += [Row("Fit", name, [value], 1) for name, value in zip(("AIC", "BIC"), fit.criteria, strict=True)]
+    rows += [Row("Fit", name, [value], 1, True) for name, value in zip(("AIC", "BIC"), fit.criteria, strict=True)]
     if fit.has_rows:
-        rows += [Row("Fit", f"R² {name}", [value], 3) for name, value in nakagawa(fit).items()]
-    return [Row(row.section, shown(row.label), row.values, row.decimals) for row in rows]
+        rows += [Row("Fit", f"R² {name}", [value], 3, True) for name, value in nakagawa(fit).items()]
+    return [replace(row, label=shown(row.label)) for row in rows]
 
 
 def note_on(name: str, fit: Fitted, ddf: str, exponentiate: bool) -> str:
@@ -175,7 +179,7 @@ def note_on(name: str, fit: Fitted, ddf: str, exponentiate: bool) -> str:
         facts.append(f"{fit.recipe.family} with the {fit.link.name} link")
     if exponentiate:
         facts.append(f"fixed effects as {fit.link.ratio or 'ratio'}s")
-    facts.append(fit.tests or _METHODS[ddf])
+    facts.append(tests_of(fit, ddf))
     if fit.is_singular():
         facts.append("singular")
     if not fit.estimates.converged:

@@ -102,7 +102,7 @@ def summarise(
     quantiles = [f"{quantile:.3f}" for quantile in fit.residual_quantiles]
     tables = {
         "": _overview(fit, response or fit.recipe.response_name, formula),
-        f"Fixed effects, with {fit.tests or _METHODS[ddf]}": _coefficients(fit, "mean", ddf, alpha).set_axis(names),
+        f"Fixed effects, with {tests_of(fit, ddf)}": _coefficients(fit, "mean", ddf, alpha).set_axis(names),
         "Random effects": _random(fit, renamed),
         "Quantile residuals" if fit.recipe.family else "Scaled residuals": pd.DataFrame(
             [quantiles], columns=["Min", "1Q", "Median", "3Q", "Max"]
@@ -116,6 +116,13 @@ def summarise(
     elif len(names) > 1:
         tables["Correlation of fixed effects"] = _correlations(correlations(fixed_covariance(fit, ddf)), names)
     return Summary(title or fit.title, tables, notes)
+
+
+def tests_of(fit: Fitted, ddf: str) -> str:
+    if fit.robust is None:
+        return _METHODS[ddf]
+    by = f" by {fit.robust.cluster}" if fit.robust.cluster else ""
+    return f"cluster-robust (CR2) errors{by} and {_METHODS[ddf]}"
 
 
 def aligned(values: Floats, guides: Floats) -> list[str]:

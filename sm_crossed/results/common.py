@@ -1,6 +1,6 @@
 """The methods that the results of every kind of model have. Each delegates to a function of a `Fitted`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, Self
@@ -12,6 +12,7 @@ from ..adapter.private import results_inside
 from ..design.assembly import Design
 from ..design.source import caller_names
 from ..fit.fitted import SINGULAR_TOLERANCE, Fitted
+from ..fit.kinds import with_errors_of
 from ..fit.population import Population
 from ..inference import comparison
 from ..inference.bootstrap import Bootstrap, bootstrap, bootstrap_p
@@ -36,7 +37,7 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMeth
         return self._fit.population
 
     def _fit_design(self, design: Design) -> Fitted:
-        return self._fit.refit(design)
+        return with_errors_of(self._fit.refit(design), self._fit)
 
     @property
     def _sibling(self) -> Callable[[Fitted], Any]:
@@ -122,6 +123,20 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMeth
         >>> errors.loc["A", "A"] + errors.loc["B", "B"] - 2 * errors.loc["A", "B"]  # of the difference A - B
         """
         return effects.prediction_error_covariance(self._fit, self._grouping(group))
+
+    def residual_cov(self, level: Hashable = None) -> pd.DataFrame:
+        """The covariance of one subject's residuals, labelled by visit.
+
+        Parameters
+        ----------
+        level : optional
+            A level of the structure's `by`, or an id, for that subject's own visits.
+
+        Examples
+        --------
+        >>> fit.residual_cov("placebo")
+        """
+        return self._fit.residual_cov(level)
 
     def coef(self, group: str | None = None) -> pd.DataFrame:
         """The fixed effects plus one factor's random effects, a row a level.
@@ -291,7 +306,7 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMeth
         ----------
         method : {"profile", "bootstrap", "wald"}
             Profiles are of the ML deviance, as in lme4. Wald intervals use normal quantiles, and are NaN for SDs and
-            correlations.
+            correlations. With robust errors, both give the fixed effects their robust t intervals.
         alpha : float
             0.05 gives 95% intervals.
         parameters : str or list, optional
@@ -308,7 +323,9 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMeth
         --------
         >>> fit.confint(parameters=["sigma", "so"])
         """
-        return intervals(self._fit, method, alpha, parameters, lambda: self.parametric_bootstrap(n, seed, n_jobs))
+        return intervals(
+            self._fit, method, self.ddf, alpha, parameters, lambda: self.parametric_bootstrap(n, seed, n_jobs)
+        )
 
     def parametric_bootstrap(
         self, n: int = 1000, seed: Seed = None, n_jobs: int | None = 1, *, statistic: Callable[[Any], Any] | None = None
@@ -355,9 +372,10 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMeth
         """
         if group is False:
             return row_influence(self._fit)
-        residual = self._fit.recipe.residual
-        is_id = residual is not None and (group == residual.ids.name or not (group or self._fit.recipe.parts))
-        grouping = residual.ids if residual and is_id else self._grouping(None if group is True else group)
+        factors = self._fit.recipe.factors
+        if group in (None, True) and len(factors) == 1:
+            group = next(iter(factors))
+        grouping = factors[group] if group in factors else self._grouping(None if group is True else group)
         codes = self._fit.design.codes_of(grouping)
         return level_influence(self._fit, codes, grouping.labels.rename(grouping.name), n_jobs)
 

@@ -44,6 +44,7 @@ class InheritedMembers(ResultsBase, LikelihoodModelResults):
         self.nobs = estimates.rows
         self.reml = estimates.reml
         self.method = "REML" if estimates.reml else "ML"
+        self.cov_type = "CR2" if fit.robust else "nonrobust"
         self.converged = estimates.converged
         self.k_fe = model.k_fe
         self.df_resid = self.nobs - self.k_fe

@@ -1,5 +1,0 @@
-"""Moved to report/lmlist.py."""
-
-from ..report.lmlist import lmlist
-
-__all__ = ["lmlist"]
