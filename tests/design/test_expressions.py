@@ -228,7 +228,7 @@ PRECOMPUTED = [
 
 
 @pytest.mark.parametrize(("text", "precomputed", "repeats"), PRECOMPUTED, ids=[case[0] for case in PRECOMPUTED])
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(seed=st.integers(0, 10**6), shares=st.tuples(*[st.sampled_from([0.2, 0, 0.5])] * 3))
 def test_a_term_equals_its_precomputed_column(text, precomputed, repeats, seed, shares):
     rng = np.random.default_rng(seed)

@@ -61,10 +61,6 @@ class Expression:
         return self.source == "_c0"
 
     @property
-    def for_patsy(self) -> str:
-        return self.text.replace("(", " (")
-
-    @property
     def tree(self) -> "Tree":
         return _parsed(self.source, self.text)
 
