@@ -6,6 +6,7 @@ from scipy import sparse
 from ..support.arrays import Floats
 from ..support.record import record
 from .coupling import Coupling, Link, links_between
+from .iterative.products import SparseProducts, split_gram
 from .pattern import Pattern
 from .plan import Plan
 from .sparse_coupling import first_coupling
@@ -17,15 +18,19 @@ class CrossProducts:
     """A panel for each stage (batch × nodes × size × columns), and its `links` to the later stages.
 
     The first stage's panel holds its diagonal blocks alone, and `coupling` has the rest.
+    For an iterative plan every panel does, the batch is of one, and `sparse` has the rest.
     """
 
     panels: list[Floats]
     coupling: Coupling | None
     links: list[list[Link]]
+    sparse: SparseProducts | None = None
 
 
 def cross_products(pattern: Pattern, weights: Floats | None = None) -> CrossProducts:
     """Under one weight for each row, which may be negative."""
+    if pattern.summation:
+        return _for_iterating(*pattern.summation.products(weights))
     random = pattern.random
     stages = pattern.plan.stages
     values = random.data.reshape(pattern.rows, -1)  # rows × entries
@@ -41,21 +46,35 @@ def cross_products(pattern: Pattern, weights: Floats | None = None) -> CrossProd
 
 def from_gram(plan: Plan, gram: sparse.csc_array) -> CrossProducts:
     """From any symmetric matrix (effects × effects) that is zero wherever the plan needs it to be."""
-    stages, starts = plan.stages, plan.starts
+    if plan.iterative:
+        return _for_iterating(*split_gram(plan, sparse.csr_array(gram)))
+    stages = plan.stages
+    starts = plan.starts
     edges = edges_of(stages)
-    in_panel, panels, coupling = panel_columns(stages), [], None
+    in_panel = panel_columns(stages)
+    panels = []
+    coupling = None
     for index, stage in enumerate(stages):
+        # By symmetry, the stage's columns of `gram` are also its rows.
         pointers = gram.indptr[starts[index] : starts[index + 1] + 1]
-        columns, values = gram.indices[pointers[0] : pointers[-1]], gram.data[pointers[0] : pointers[-1]]
-        inside = columns >= starts[index] if index else columns < starts[1]
-        kept = np.flatnonzero(inside)
+        columns = gram.indices[pointers[0] : pointers[-1]]
+        values = gram.data[pointers[0] : pointers[-1]]
+        is_kept = columns >= starts[index] if index else columns < starts[1]
+        kept = np.flatnonzero(is_kept)
         kept_pointers = np.searchsorted(kept, pointers - pointers[0])
-        panel = np.zeros((stage.nodes * stage.size, edges[-1] - edges[index] if index else stage.size))
+        width = edges[-1] - edges[index] if index else stage.size
+        panel = np.zeros((stage.nodes * stage.size, width))
         rows = np.repeat(np.arange(len(panel)), np.diff(kept_pointers))
         panel[rows, in_panel[columns[kept]] - edges[index]] = values[kept]
-        panels.append(panel.reshape(1, stage.nodes, stage.size, -1))
-        if index == 0 and stages[1:]:
-            parts = values[~inside], columns[~inside] - int(starts[1]), pointers - kept_pointers.astype(pointers.dtype)
-            coupling = first_coupling(stages, panels[0], sparse.csr_array(parts, (len(panel), starts[-1] - starts[1])))
-    links = [links_between(stage.ancestors, stages[i + 1 :]) if i else [] for i, stage in enumerate(stages)]
-    return CrossProducts(panels, coupling, links)
+        panels.append(panel.reshape(1, stage.nodes, stage.size, width))
+        if index == 0 and len(stages) > 1:
+            border_pointers = pointers - kept_pointers.astype(pointers.dtype)
+            entries = (values[~is_kept], columns[~is_kept] - int(starts[1]), border_pointers)
+            border = sparse.csr_array(entries, (len(panel), starts[-1] - starts[1]))
+            coupling = first_coupling(stages, panels[0], border)
+    links = [links_between(stage.ancestors, stages[index + 1 :]) for index, stage in enumerate(stages[1:], 1)]
+    return CrossProducts(panels, coupling, [[], *links])
+
+
+def _for_iterating(blocks: list[Floats], rest: SparseProducts) -> CrossProducts:
+    return CrossProducts([stack[None] for stack in blocks], None, [], rest)

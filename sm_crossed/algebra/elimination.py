@@ -7,16 +7,14 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
+from ..support import costs
 from ..support.arrays import Floats
 from ..support.blocks import product, stacked, summed_product
 from .coupling import Coupling, DenseCoupling, block_rows
 from .cross_products import CrossProducts
 from .curvature import trace_products
-from .leverages import leverages
 from .pattern import Pattern
 from .pivot import Pivot, eliminate
-
-NUMBERS_PER_CHUNK = 2e6
 
 
 class Elimination:
@@ -125,11 +123,19 @@ class Elimination:
         return trace_products(self._pattern, self.pivots, *self.inverse, directions)
 
     def leverages(self) -> Floats:
-        found = leverages(self._pattern, self.pivots[0], self.inverse[0])
-        return self.conditional_products(self._pattern.random)[None] if found is None else found
+        return self.conditional_products(self._pattern.random)[None]
+
+    def sampling_loss(self, directions: Floats, information: Floats) -> Floats:
+        return np.zeros(len(directions))
+
+    def noise(self, directions: Floats, information: Floats) -> Floats:
+        return np.zeros(len(directions))
+
+    def refined(self, directions: Floats, information: Floats) -> None:
+        return None
 
     def conditional_products(self, rows: sparse.csr_array, others: sparse.csr_array | None = None) -> Floats:
-        size = int(NUMBERS_PER_CHUNK // sum(pivot.stage.size for pivot in self.pivots)) + 1
+        size = int(costs.NUMBERS_PER_CHUNK // sum(pivot.stage.size for pivot in self.pivots)) + 1
         totals = np.zeros(rows.shape[0])
         # Rows of one level of the largest factor share most of their work, if they are in one chunk.
         order = np.argsort(np.minimum.reduceat(rows.indices, rows.indptr[:-1]), kind="stable")

@@ -12,6 +12,7 @@ from scipy import sparse
 from ..support.arrays import Floats
 from .cross_products import CrossProducts
 from .elimination import Elimination
+from .iterative.batch import Iterative
 from .pattern import Pattern
 
 
@@ -43,7 +44,7 @@ class Factorisation(Protocol):
         """tr(V⁻¹VₛV⁻¹Vₜ), for `directions` ∂Σ/∂θ (batch × parameters × Σ's shape)."""
 
     def leverages(self) -> Floats:
-        """zᵢ′Kzᵢ for each row of Z (batch × rows). Single ones may be noisy, but their weighted sums are unbiased."""
+        """zᵢ′Kzᵢ for each row of Z (1 × rows). Single ones may be noisy, but their weighted sums are unbiased."""
 
     def conditional_products(self, rows: sparse.csr_array, others: sparse.csr_array | None = None) -> Floats:
         """The diagonal of rows · K · others′, for a batch of one. `others` are the `rows` unless given."""
@@ -51,7 +52,20 @@ class Factorisation(Protocol):
     def conditional_blocks(self, rows: sparse.csr_array, sizes: Sequence[int]) -> Iterator[Floats]:
         """The diagonal blocks of rows · K · rows′, for runs of rows of these `sizes`, and a batch of one."""
 
+    # Of the next three, `information` is a Hessian of the deviance along `directions` (batch × θ × θ).
+
+    def sampling_loss(self, directions: Floats, information: Floats) -> Floats:
+        """The expected squared distance, in standard errors, by which sampled traces move the optimum."""
+
+    def noise(self, directions: Floats, information: Floats) -> Floats:
+        """How far a change in the sampled log determinant may be from the one that its gradient implies."""
+
+    def refined(self, directions: Floats, information: Floats) -> Pattern | None:
+        """At an optimum: a pattern with which to seek it more precisely, if that is needed and affordable."""
+
 
 def factorise(pattern: Pattern, products: CrossProducts, axes: Floats, sds: Floats) -> Factorisation:
     """For a batch of Σ = axes · diag(sds²) · axes′, by the method that the plan names. No SD may be quite zero."""
+    if products.sparse:
+        return Iterative(pattern, products.panels[0][0], products.sparse, axes, sds)
     return Elimination(pattern, products, axes, sds)

@@ -1,18 +1,28 @@
 """Z in the order of elimination, with columns scaled so that the optimiser meets no large or tiny numbers."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
-from ..covariance import Structure, Unstructured, spectrum
+from ..covariance import Structure, spectrum
+from ..support import costs
 from ..support.arrays import Floats, Indices
 from ..support.basis import Basis, orthonormalise
 from ..support.blocks import level_sum, stacked
+from ..support.errors import CrossedError
 from ..support.record import record
+from .iterative.effort import Effort
+from .iterative.products import Summation
 from .plan import Factor, Plan, plan_elimination
+from .relation import Relation
+from .routes import PRODUCTS, STEPS, choose_plan
 from .stage import PerLevel
+
+# A step that gains less deviance than this moves no estimate by 0.5% of its standard error.
+SAMPLED_TOLERANCE = 2e-5
 
 
 @record
@@ -21,6 +31,7 @@ class RandomEffects:
 
     A term of size 1 may instead give each row several levels, with one value for each.
     Terms with the same `factor` name have the same codes. `basis` is that of `values`, if known already.
+    The levels are independent unless they have a `relation`.
     """
 
     factor: str
@@ -29,6 +40,7 @@ class RandomEffects:
     values: Floats
     structure: Structure
     basis: Basis | None = None
+    relation: Relation | None = None
 
 
 @record
@@ -46,15 +58,21 @@ class ScaledTerm:
     places: Indices
     noise: float
     gram: Floats
+    relation: Relation | None = None
 
 
 @record
 class Pattern:
-    """`random` is Z (rows × effects), with no weights in it. Each row has the same number of entries."""
+    """`random` is Z (rows × effects), with no weights in it. Each row has the same number of entries.
+
+    `summation` and `effort` matter only for an iterative plan.
+    """
 
     plan: Plan
     terms: tuple[ScaledTerm, ...]
     random: sparse.csr_array
+    summation: Summation | None = None
+    effort: Effort = Effort()
 
     @property
     def rows(self) -> int:
@@ -93,14 +111,42 @@ class Pattern:
         return levels
 
     @cached_property
+    def relations(self) -> list[Relation | None]:
+        """For each stage, the covariance among its levels, if they are related."""
+        by_column = {term.columns.start: term.relation for term in self.terms}
+        return [by_column[stage.slots[0].columns.start] for stage in self.plan.stages]
+
+    @property
+    def tolerance(self) -> float:
+        """A gain in deviance that is not worth another step."""
+        fronts = self.effort.fronts
+        is_cheaply_exact = self.effort.exact_traces and fronts and fronts.seconds < costs.AFFORDABLE_SECONDS / 3
+        if self.plan.iterative and self.plan.solver != "exact" and not is_cheaply_exact:
+            return SAMPLED_TOLERANCE
+        return 1e-11 * self.levels.min()  # About six digits of the worst determined variance.
+
+    @property
+    def expected_seconds(self) -> float:
+        """A rough time for a linear fit, good enough to decide whether to show progress."""
+        if self.plan.iterative:
+            return PRODUCTS * (costs.SPARSE_ENTRY * self.random.nnz + costs.ITERATION_EFFECT * self.effects)
+        panels = zip(self.plan.stages, self.plan.panel_sizes, strict=True)
+        return (
+            STEPS * costs.FLOP * sum(numbers * (stage.size + 5 * costs.ELEMENT_OVERHEAD) for stage, numbers in panels)
+        )
+
+    @cached_property
     def parameter_count(self) -> int:
         return self.terms[-1].parameters.stop
 
     @cached_property
     def parameters_by_stage(self) -> list[Indices]:
-        stages = self.plan.stages
-        own = [[term.parameters for term in self.terms if term.columns.start in stage.columns] for stage in stages]
-        return [np.concatenate([np.arange(part.start, part.stop) for part in parts]) for parts in own]
+        """The numbers of each stage's parameters."""
+        found = []
+        for stage in self.plan.stages:
+            own = [term.parameters for term in self.terms if term.columns.start in stage.columns]
+            found.append(np.concatenate([np.arange(part.start, part.stop) for part in own]))
+        return found
 
     @cached_property
     def parameter_order(self) -> Indices:
@@ -109,7 +155,8 @@ class Pattern:
 
     def by_stage(self, vectors: Floats) -> list[Floats]:
         """Views of (batch × effects × columns), as each stage's stack of blocks."""
-        starts, (batch, _, columns) = self.plan.starts, vectors.shape
+        starts = self.plan.starts
+        batch, _, columns = vectors.shape
         return [
             vectors[:, starts[index] : starts[index + 1]].reshape(batch, stage.nodes, stage.size, columns)
             for index, stage in enumerate(self.plan.stages)
@@ -119,9 +166,17 @@ class Pattern:
         """Vectors by stage as one array (batch × effects × columns)."""
         return np.concatenate([stacked(part) for part in parts], axis=1)
 
+    def related(self, parts: Sequence[Floats]) -> Sequence[Floats]:
+        """Vectors by stage, with each related factor's part multiplied by the covariance A among its levels."""
+        if not any(self.relations):
+            return parts
+        pairs = zip(parts, self.relations, strict=True)
+        return [_across_levels(relation.times, part) if relation else part for part, relation in pairs]
+
     def along(self, matrix: Floats, parts: Sequence[Floats]) -> list[Floats]:
-        """Vectors by stage, with each level's part multiplied by its factor's block of a `matrix` shaped like Σ."""
-        return [PerLevel(stage, matrix).times(part) for stage, part in zip(self.plan.stages, parts, strict=True)]
+        """Vectors by stage, times the covariance that the effects would have if Σ were `matrix`."""
+        pairs = zip(self.plan.stages, self.related(parts), strict=True)
+        return [PerLevel(stage, matrix).times(part) for stage, part in pairs]
 
     def by_level(self, parts: Sequence[Floats]) -> list[Floats]:
         """Vectors by stage, as an array for each of `Plan.slots` (batch × levels × width × columns)."""
@@ -149,25 +204,46 @@ class Pattern:
         for term in self.terms:
             axes, sds = spectrum(covariance[0, term.columns, term.columns])
             # The symmetric root does not depend on the signs that LAPACK gives the axes.
-            effects[:, term.places] = normal[:, term.places] @ (axes * sds @ axes.T)
+            own = normal[:, term.places] @ (axes * sds @ axes.T)  # draws × levels × size
+            effects[:, term.places] = _across_levels(term.relation.correlate, own) if term.relation else own
         return effects
+
+
+def _across_levels(apply: Callable[[Floats], Floats], array: Floats) -> Floats:
+    """Apply a function of levels × columns to an array whose second axis has the levels."""
+    moved = array.swapaxes(0, 1)
+    return apply(moved.reshape(len(moved), -1)).reshape(moved.shape).swapaxes(0, 1)
 
 
 def factors_of(terms: Sequence[RandomEffects]) -> tuple[list[Factor], list[list[int]]]:
     """The distinct factors, and which terms each one has."""
-    members: dict[str | int, list[int]] = {}
+    members: dict[object, list[int]] = {}
     for index, term in enumerate(terms):
-        members.setdefault(term.factor if term.codes.shape[1] == 1 else index, []).append(index)
-    factors, start = [], 0
+        has_one_level_a_row = term.codes.shape[1] == 1
+        members.setdefault((term.factor, term.relation) if has_one_level_a_row else index, []).append(index)
+    factors = []
+    start = 0
     for indices in members.values():
+        first = terms[indices[0]]
         stop = start + sum(terms[index].structure.size for index in indices)
-        factors.append(Factor(terms[indices[0]].codes, terms[indices[0]].levels, slice(start, stop)))
+        factors.append(Factor(first.codes, first.levels, slice(start, stop), first.relation is not None))
         start = stop
     return factors, list(members.values())
 
 
-def plan_for(terms: Sequence[RandomEffects]) -> Plan:
-    return plan_elimination(factors_of(terms)[0])
+def plan_for(terms: Sequence[RandomEffects], solver: str = "auto", linked: Indices | None = None) -> Plan:
+    """With `linked` sets of rows (sets × members), the plan is a staged one in which a set counts as one row."""
+    factors, _ = factors_of(terms)
+    if linked is None:
+        return choose_plan(factors, solver)
+    if any(factor.is_related for factor in factors):
+        raise CrossedError("A model cannot have both related levels and correlated residuals.")
+    by_set = []
+    for factor in factors:
+        codes = factor.codes[linked].reshape(len(linked), -1)
+        is_one_level_a_set = (codes == codes[:, :1]).all()
+        by_set.append(replace(factor, codes=codes[:, :1] if is_one_level_a_set else codes))
+    return replace(plan_elimination(by_set), solver=solver)
 
 
 def build_pattern(plan: Plan, effects: Sequence[RandomEffects], root_weights: Floats | None = None) -> Pattern:
@@ -177,35 +253,44 @@ def build_pattern(plan: Plan, effects: Sequence[RandomEffects], root_weights: Fl
     parameter_starts = np.cumsum([0, *(term.structure.parameter_count for term in effects)]).tolist()
     row_width = sum(term.values.shape[1] for term in effects)
     index_type = sparse.get_index_dtype(maxval=max(rows * row_width, plan.starts[-1]))
-    values, indices = np.empty((rows, row_width)), np.empty((rows, row_width), dtype=index_type)
-    terms, filled = {}, 0
+    values = np.empty((rows, row_width))
+    indices = np.empty((rows, row_width), dtype=index_type)
+    terms = {}
+    filled = 0
     for factor, first_places, own in zip(factors, plan.places, members, strict=True):
         column = factor.columns.start
         for index in own:
-            term, size = effects[index], effects[index].structure.size
-            places = (first_places[:, None] + (column - factor.columns.start) + np.arange(size)).astype(index_type)
-            part = slice(filled, filled + term.values.shape[1])
-            transform, gram, values[:, part] = _condition(term, root_weights)
-            indices[:, part] = places.take(term.codes, axis=0).reshape(rows, -1)
-            parameters = slice(*parameter_starts[index : index + 2])
+            term = effects[index]
+            columns = slice(column, column + term.structure.size)
+            within_level = np.arange(columns.start, columns.stop) - factor.columns.start
+            places = (first_places[:, None] + within_level).astype(index_type)  # levels × size
+            entries = slice(filled, filled + term.values.shape[1])
+            transform, gram, values[:, entries] = _condition(term, root_weights)
+            indices[:, entries] = places.take(term.codes, axis=0).reshape(rows, -1)
+            parameters = slice(parameter_starts[index], parameter_starts[index + 1])
+            noise = term.levels / rows
             terms[index] = ScaledTerm(
-                term.structure, slice(column, column + size), parameters, transform, places, term.levels / rows, gram
+                term.structure, columns, parameters, transform, places, noise, gram, term.relation
             )
-            column, filled = column + size, part.stop
+            column = columns.stop
+            filled = entries.stop
     pointers = np.arange(0, values.size + 1, row_width, dtype=index_type)
     random = sparse.csr_array((values.ravel(), indices.ravel(), pointers), shape=(rows, plan.starts[-1]))
-    return Pattern(plan, tuple(terms[index] for index in range(len(effects))), random)
+    in_order = tuple(terms[index] for index in range(len(effects)))
+    return Pattern(plan, in_order, random, Summation(plan, random) if plan.iterative else None)
 
 
 def _condition(term: RandomEffects, root_weights: Floats | None) -> tuple[Floats, Floats, Floats]:
     """The transform, Z′WZ/n and the columns, whitened as far as leaves the model the same."""
     rows = len(term.values)
     structure = term.structure
-    if isinstance(structure, Unstructured):
+    if structure.is_free and structure.size > 1:
         basis = term.basis or orthonormalise(term.values, root_weights)
         columns = basis.columns if root_weights is None else basis.columns / root_weights[:, None]
         return basis.transform * np.sqrt(rows), np.eye(structure.size), columns * np.sqrt(rows)
     weighted = term.values if root_weights is None else term.values * root_weights[:, None]
     gram = (weighted.T @ weighted if structure.size > 1 else np.full((1, 1), np.vdot(weighted, weighted))) / rows
-    scales = (structure.variances(gram) @ structure.variance_of_column) ** -0.5
+    mean_squares = structure.variances(gram) @ structure.variance_of_column
+    # A point in time that no row has keeps its column.
+    scales = np.where(mean_squares > 0, mean_squares, 1) ** -0.5
     return np.diag(scales), gram * np.outer(scales, scales), term.values * scales

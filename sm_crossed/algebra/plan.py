@@ -1,23 +1,19 @@
-"""Choose the order of elimination from how the grouping factors cross and nest."""
+"""The order of the effects and their stages, chosen from how the grouping factors cross and nest."""
 
 from collections.abc import Sequence
 from dataclasses import field, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from ..design.nesting import enclosing
+from ..support import costs
 from ..support.arrays import Indices, Mask
 from ..support.record import record
 from .stage import Slots, Stage
-
-# Costs are in floating-point operations, or the time that so many take.
-STAGE_OVERHEAD = 6e6
-NODE_OVERHEAD = 2e3
-ELEMENT_COST = 1e3
-# Inverting the islands apart repays its copying from this share of the effects.
-LEAST_ON_ISLANDS = 0.08
 
 
 @record
@@ -27,6 +23,7 @@ class Factor:
     codes: Indices
     levels: int
     columns: slice
+    is_related: bool = False
 
     @property
     def width(self) -> int:
@@ -36,20 +33,35 @@ class Factor:
     def effects(self) -> int:
         return self.levels * self.width
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether its levels meet each other in no row, and are independent."""
+        return self.codes.shape[1] == 1 and not self.is_related
+
 
 @record
 class Plan:
-    """The stages, and for each factor the place of each level's first effect among all the stages' effects."""
+    """The stages, and for each factor the place of each level's first effect among all the stages' effects.
+
+    `solver` is what the caller asked for. An `iterative` plan has a stage for each factor and a node for each level.
+    Its first stage is `eliminated` exactly, unless that number is 0.
+    """
 
     stages: tuple[Stage, ...]
     places: tuple[Indices, ...]
+    solver: str = "auto"
+    iterative: bool = False
+    eliminated: int = 1
 
     @cached_property
     def panel_sizes(self) -> list[float]:
         """How many numbers each stage's panel holds. The first stage's border is apart from it."""
-        widths = np.cumsum([stage.size for stage in self.stages[::-1]])[::-1].astype(float)
-        widths[0] = self.stages[0].size
-        return [width * stage.nodes * stage.size for stage, width in zip(self.stages, widths.tolist(), strict=True)]
+        sizes = []
+        for index, stage in enumerate(self.stages):
+            has_border = index > 0 and not self.iterative
+            width = sum(later.size for later in self.stages[index:]) if has_border else stage.size
+            sizes.append(float(stage.nodes) * stage.size * width)
+        return sizes
 
     @cached_property
     def slots(self) -> list[tuple[int, Slots]]:
@@ -58,14 +70,26 @@ class Plan:
 
     @cached_property
     def starts(self) -> Indices:
+        """Where each stage's effects start, and then their number."""
         return np.cumsum([0, *(stage.nodes * stage.size for stage in self.stages)])
+
+    @property
+    def later_stages(self) -> tuple[Stage, ...]:
+        return self.stages[self.eliminated :]
+
+    @cached_property
+    def later_spans(self) -> list[slice]:
+        """Each later stage's part of the later effects."""
+        edges = self.starts[self.eliminated :] - self.starts[self.eliminated]
+        return [slice(start, stop) for start, stop in pairwise(edges.tolist())]
 
 
 @record
 class _Clusters:
     """Sets of rows, and for each factor whose levels stay within one set, the set of each level.
 
-    A single set may have `islands`: levels that nothing connects to its largest part.
+    Factors are named by their positions. A single set may have `islands`: levels that nothing connects to its
+    largest part.
     """
 
     of_row: Indices
@@ -78,31 +102,30 @@ def plan_elimination(factors: Sequence[Factor]) -> Plan:
     """The largest factor goes first. Each later stage takes the factors that split into independent clusters."""
     remaining = dict(enumerate(factors))
     chosen: list[_Clusters] = []
-    of_row = np.arange(len(factors[0].codes))
-    if plain := [index for index, factor in remaining.items() if factor.codes.shape[1] == 1]:
+    rows = len(factors[0].codes)
+    plain = [index for index, factor in remaining.items() if factor.is_plain]
+    if plain:
         first = max(plain, key=lambda index: factors[index].effects)
         largest = remaining.pop(first)
-        of_row = largest.codes[:, 0]
-        chosen.append(_Clusters(of_row, largest.levels, {first: np.arange(largest.levels)}))
+        chosen.append(_Clusters(largest.codes[:, 0], largest.levels, {first: np.arange(largest.levels)}))
     if remaining:
         of_level = {index: np.zeros(factor.levels, dtype=int) for index, factor in remaining.items()}
-        chosen += _dissect(of_row, _Clusters(np.zeros(len(of_row), dtype=np.int8), 1, of_level), 0, factors)
+        whole = _Clusters(np.zeros(rows, dtype=np.int8), 1, of_level)
+        chosen += _dissect(chosen[0].of_row if chosen else np.arange(rows), whole, 0, factors)
     return _lay_out(chosen, factors)
 
 
-def enclosing(inner: Indices, count: int, outer: Indices) -> Indices | None:
-    """The one `outer` code of each `inner` code, or None if some have several."""
-    parents = np.zeros(count, dtype=outer.dtype)
-    parents[inner] = outer
-    # The first rows settle most crossed factors.
-    nested = all((parents[inner[rows]] == outer[rows]).all() for rows in (slice(1000), slice(1000, None)))
-    return parents if nested else None
+def largest_cluster(first: Factor, other: Factor, rows: int) -> int:
+    """The most effects of `other` that the first `rows` connect through the levels of `first`."""
+    _, labels = _components(first.codes[:rows, 0], first.levels, other.codes[:rows], other.levels)
+    return int(np.bincount(labels[first.levels :]).max()) * other.width
 
 
 def _dissect(of_row: Indices, whole: _Clusters, border: float, factors: Sequence[Factor]) -> list[_Clusters]:
     """Stages for the factors of `whole`, after those whose clusters are `of_row`, and before `border` other effects."""
-    best, least = [whole], _cost([whole], border, factors)
-    if least < 2 * STAGE_OVERHEAD or (len(whole.of_level) == 1 and whole.count > 1):
+    best = [whole]
+    least = _cost(best, border, factors)
+    if least < 2 * costs.STAGE_OVERHEAD or (len(whole.of_level) == 1 and whole.count > 1):
         return best
     own = {index: factors[index] for index in whole.of_level}
     islands: dict[int, Mask] = {}
@@ -110,42 +133,52 @@ def _dissect(of_row: Indices, whole: _Clusters, border: float, factors: Sequence
         inner = _clusters_through(of_row, factor, own)
         rest = {index: parents for index, parents in whole.of_level.items() if index not in inner.of_level}
         split = [inner, replace(whole, of_level=rest)] if rest else [inner]
-        if inner.count > whole.count and (cost := _cost(split, border, factors)) < least:
-            best, least = split, cost
+        cost = _cost(split, border, factors) if inner.count > whole.count else np.inf
+        if cost < least:
+            best = split
+            least = cost
         elif whole.count == 1 and not rest:  # Independent clusters, but too unequal for a stage.
             islands = _islands(inner, factors)
     if best[0] is whole:
         return [replace(whole, islands=islands)]
-    inner, *outer = best
-    stages = _dissect(of_row, inner, border + sum(_size(clusters, factors) for clusters in outer), factors)
-    return stages + (_dissect(inner.of_row, outer[0], border, factors) if outer else [])
+    if len(best) == 1:
+        return _dissect(of_row, best[0], border, factors)
+    inner, outer = best
+    earlier = _dissect(of_row, inner, border + _size(outer, factors), factors)
+    return earlier + _dissect(inner.of_row, outer, border, factors)
 
 
 def _islands(clusters: _Clusters, factors: Sequence[Factor]) -> dict[int, Mask]:
-    counts = (
-        np.bincount(of, minlength=clusters.count) * factors[index].width for index, of in clusters.of_level.items()
-    )
-    sizes = np.sum(list(counts), axis=0)
-    if sizes.max() > (1 - LEAST_ON_ISLANDS) * sizes.sum():
+    sizes = np.zeros(clusters.count)  # In effects.
+    for index, parents in clusters.of_level.items():
+        sizes += np.bincount(parents, minlength=clusters.count) * factors[index].width
+    if sizes.max() > (1 - costs.LEAST_ON_ISLANDS) * sizes.sum():
         return {}
     return {index: parents != sizes.argmax() for index, parents in clusters.of_level.items()}
 
 
+def _components(of_row: Indices, count: int, codes: Indices, levels: int) -> tuple[int, Indices]:
+    """How many components the rows join `count` clusters and a factor's `levels` into, and that of each."""
+    ends = (np.repeat(of_row, codes.shape[1]), count + codes.ravel().astype(int))
+    graph = sparse.coo_array((np.ones(codes.size), ends), shape=(count + levels, count + levels))
+    return connected_components(graph, directed=False)
+
+
 def _clusters_through(of_row: Indices, joining: Factor, remaining: dict[int, Factor]) -> _Clusters:
     """The clusters that result when a factor's levels join the present ones."""
-    codes, earlier = joining.codes, of_row.max() + 1
-    if codes.shape[1] == 1 and enclosing(of_row, earlier, codes[:, 0]) is not None:
-        count, joined = joining.levels, codes[:, 0]
+    earlier = int(of_row.max()) + 1
+    if joining.is_plain and enclosing(of_row, earlier, joining.codes[:, 0]) is not None:
+        count = joining.levels
+        joined = joining.codes[:, 0]
     else:
-        ends = np.repeat(of_row, codes.shape[1]), earlier + codes.ravel()
-        graph = sparse.coo_array((np.ones(codes.size), ends), shape=(earlier + joining.levels,) * 2)
-        count, labels = connected_components(graph, directed=False)
+        count, labels = _components(of_row, earlier, joining.codes, joining.levels)
         joined = labels[of_row]
-    of_level = {index: enclosing(f.codes, f.levels, joined[:, None]) for index, f in remaining.items()}
+    of_level = {index: enclosing(factor.codes, factor.levels, joined[:, None]) for index, factor in remaining.items()}
     return _Clusters(joined, count, {index: parents for index, parents in of_level.items() if parents is not None})
 
 
 def _size(clusters: _Clusters, factors: Sequence[Factor]) -> float:
+    """The effects in each block of the stage that these clusters would make."""
     return float(sum(np.bincount(parents).max() * factors[index].width for index, parents in clusters.of_level.items()))
 
 
@@ -153,31 +186,43 @@ def _cost(stages: list[_Clusters], border: float, factors: Sequence[Factor]) -> 
     total = 0.0
     for clusters in stages[::-1]:
         size = _size(clusters, factors)
-        each = NODE_OVERHEAD + size**3 + size * (size + border) * (ELEMENT_COST + 4 * border)
-        total, border = total + STAGE_OVERHEAD + clusters.count * each, border + size
+        each = costs.NODE_OVERHEAD + size**3 + size * (size + border) * (costs.ELEMENT_OVERHEAD + 4 * border)
+        total += costs.STAGE_OVERHEAD + clusters.count * each
+        border += size
     return total
 
 
 def _lay_out(chosen: list[_Clusters], factors: Sequence[Factor]) -> Plan:
-    stages, places, start = [], {}, 0
+    stages = []
+    places = {}
+    start = 0
     for position, clusters in enumerate(chosen):
-        slots, size = [], 0
+        slots = []
+        size = 0
         for index, parents in clusters.of_level.items():
-            factor, islands = factors[index], clusters.islands.get(index, np.zeros(0, dtype=bool))
+            factor = factors[index]
+            islands = clusters.islands.get(index, np.zeros(0, dtype=bool))
+            # Levels on islands come last.
             ranks = np.argsort(np.argsort(islands, kind="stable")) if len(islands) else _rank_within(parents)
             count = int(ranks.max()) + 1
             rows = slice(size, size + count * factor.width)
             slots.append(Slots(rows, count, factor.columns, factor.width, int(np.count_nonzero(islands))))
-            places[index], size = size + ranks * factor.width, rows.stop
+            places[index] = size + ranks * factor.width
+            size = rows.stop
         for index, parents in clusters.of_level.items():
             places[index] += start + parents.astype(int) * size
-        ancestors = [np.zeros(clusters.count, dtype=int) for _ in chosen[position + 1 :]]
-        for of_node, later in zip(ancestors, chosen[position + 1 :], strict=True):
-            if later.count > 1:
-                of_node[clusters.of_row] = later.of_row
-        stages.append(Stage(clusters.count, size, tuple(slots), tuple(ancestors)))
+        ancestors = tuple(_ancestors(clusters, later) for later in chosen[position + 1 :])
+        stages.append(Stage(clusters.count, size, tuple(slots), ancestors))
         start += clusters.count * size
     return Plan(tuple(stages), tuple(places[index] for index in range(len(factors))))
+
+
+def _ancestors(clusters: _Clusters, later: _Clusters) -> Indices:
+    """The one later cluster that each of these lies in."""
+    ancestors = np.zeros(clusters.count, dtype=int)
+    if later.count > 1:
+        ancestors[clusters.of_row] = later.of_row
+    return ancestors
 
 
 def _rank_within(groups: Indices) -> Indices:

@@ -96,7 +96,8 @@ class LinearFit(Fitted):
     @cached_property
     def posterior(self) -> Posterior:
         at = self.likelihood
-        return Posterior(self.problem.pattern, at.factorisation, at.scale[0], at.modes[0, :, -1], at.modes[0, :, :-1])
+        modes = at.modes[0]
+        return Posterior(at.pattern, at.factorisation, at.scale[0], modes[:, -1], modes[:, :-1])
 
     @cached_property
     def fixed_part(self) -> Floats:
@@ -165,7 +166,9 @@ class LinearFit(Fitted):
     def refit(self, design: Design, reml: bool | None = None) -> "LinearFit":
         reml = self.estimates.reml if reml is None else reml
         same_effects = design.parts is self.design.parts
-        problem = self.problem.with_fixed(design.basis) if same_effects else prepare(design)
+        problem = (
+            self.problem.with_fixed(design.basis) if same_effects else prepare(design, self.problem.pattern.plan.solver)
+        )
         start = None
         if self.has_terms_of(design):
             start = pattern_covariance(problem.pattern, self.estimates.roots, self.likelihood.scale[0])

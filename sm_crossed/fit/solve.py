@@ -1,39 +1,41 @@
 """Hand a design to the engine, and turn what can go wrong there into messages about the model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 import numpy as np
 
+from ..algebra.cross_products import cross_products
+from ..algebra.iterative.effort import Effort
+from ..algebra.iterative.refinement import affordable_fronts
 from ..algebra.pattern import Pattern, RandomEffects, build_pattern, factors_of, plan_for
 from ..algebra.plan import Plan
-from ..covariance import Structure, structure_named
+from ..algebra.routes import SOLVERS
+from ..covariance import Structure
 from ..design.build import Design
 from ..design.recipe import RandomPart
 from ..objectives.gaussian.information import unidentified
 from ..objectives.gaussian.likelihood import Likelihood
-from ..objectives.gaussian.optimum import Optima, find_optima
-from ..objectives.gaussian.problem import Problem, build_problem
-from ..optimise.trust_region import MOST_STEPS
-from ..support import limits
-from ..support.arrays import Floats
-from ..support.errors import CrossedError, DataError
+from ..objectives.gaussian.optimum import Deviance, Optima, find_optima
+from ..objectives.gaussian.problem import Problem, Responses, build_problem
+from ..optimise.trust_region import MOST_STEPS, minimise
+from ..support import costs, limits
+from ..support.arrays import Floats, Indices
+from ..support.errors import CrossedError, DataError, LimitError
 from ..support.progress import progress
 from ..support.threads import limited_threads
 
-SOLVERS = ("auto", "exact", "iterative")
-# Blocks this large are worth BLAS's threads.
-THREADED_BLOCK = 300
-# So many copies of each panel are alive at the peak of a step.
-PANEL_COPIES = 7
-# With panels of so many numbers a fit may take seconds, and with so many each step does.
-NOTICEABLE, SLOW = 1e6, 1.5e7
 # Shares of a sum of squares that are only rounding error. Without convergence, a larger one is the likely cause.
-LEAST_LEFT_BY_FIXED, LEAST_LEFT_BY_RANDOM, LEAST_LEFT_UNCONVERGED = 1e-26, 1e-15, 1e-11
+LEAST_LEFT_BY_FIXED = 1e-26
+LEAST_LEFT_BY_RANDOM = 1e-15
+LEAST_LEFT_UNCONVERGED = 1e-11
+# A sparse Cholesky factor that is expected to take longer than this is not worth planning to its end.
+LONGEST_EXACT_SECONDS = 3600
 
 
 def structure_of(part: RandomPart) -> Structure:
-    return structure_named(part.structure, len(part.names), part.homogeneous)
+    return part.covariance_structure
 
 
 def effects_of(design: Design) -> list[RandomEffects]:
@@ -43,59 +45,111 @@ def effects_of(design: Design) -> list[RandomEffects]:
     ]
 
 
-def is_threaded(plan: Plan) -> bool:
-    return max(stage.size for stage in plan.stages) >= THREADED_BLOCK
-
-
 def threads_for(plan: Plan) -> AbstractContextManager[None]:
-    return limited_threads(is_threaded(plan))
+    return limited_threads(plan.iterative or max(stage.size for stage in plan.stages) >= costs.THREADED_BLOCK)
+
+
+def fitting_progress(seconds: float, label: str = "Fitting") -> AbstractContextManager[Callable[..., object]]:
+    """A count of steps, for work that is expected to take about that long."""
+    return progress(label, "steps", None, seconds > costs.NOTICEABLE_SECONDS, seconds > costs.SLOW_SECONDS)
 
 
 def prepare(design: Design, solver: str = "auto") -> Problem:
     """A linear model's cross-products, laid out for one of `SOLVERS`."""
-    pattern = pattern_of(design, solver, design.root_weights)
-    with threads_for(pattern.plan):
-        return build_problem(pattern, design.basis, design.root_weights)
+    with fitting_progress(costs.PREPARED_ROW * len(design), "Preparing") as advance:
+        pattern = pattern_of(design, solver, design.root_weights)
+        advance()
+        with threads_for(pattern.plan):
+            return build_problem(pattern, design.basis, design.root_weights)
 
 
-def pattern_of(design: Design, solver: str = "auto", root_weights: Floats | None = None) -> Pattern:
-    """Z for any kind of model, laid out for one of `SOLVERS`. Refuses a model that is past a limit."""
-    if solver not in SOLVERS:
+def pattern_of(
+    design: Design, solver: str = "auto", root_weights: Floats | None = None, linked: Indices | None = None
+) -> Pattern:
+    """Z for any kind of model, laid out for one of `SOLVERS`. Refuses a model that is past a limit.
+
+    `linked` (sets × members) has the numbers of rows whose residuals are correlated. They need a staged plan.
+    """
+    if not isinstance(solver, str) or solver not in SOLVERS:
         raise CrossedError(f"solver must be 'auto', 'exact' or 'iterative', not {solver!r}.")
     effects = effects_of(design)
     count = sum(term.structure.parameter_count for term in effects)
     limits.require_at_most(count, limits.COVARIANCE_PARAMETERS, "The random part", "variances and covariances")
-    plan = plan_for(effects)
-    vectors = float(plan.starts[-1]) * (5 * design.fixed.shape[1] + 4 * count)
-    limits.require_memory(
-        PANEL_COPIES * sum(plan.panel_sizes) + vectors, _largest_cause(plan, effects, design.recipe.parts)
-    )
+    plan = plan_for(effects, solver, linked)
+    _require_memory(plan, effects, design)
     with threads_for(plan):
-        return build_pattern(plan, effects, root_weights)
+        pattern = build_pattern(plan, effects, root_weights)
+    return _with_cholesky(pattern, design.recipe.parts) if plan.iterative and solver == "exact" else pattern
 
 
-def _largest_cause(plan: Plan, effects: Sequence[RandomEffects], parts: Sequence[RandomPart]) -> str:
-    stage = plan.stages[int(np.argmax(plan.panel_sizes))]
-    columns = max(stage.slots, key=lambda slots: slots.rows.stop - slots.rows.start).columns
-    part = next(parts[own[0]] for factor, own in zip(*factors_of(effects), strict=True) if factor.columns == columns)
-    return f"The cause is {part}, whose {len(part.grouping):,} levels cross with those of another large factor."
+def _require_memory(plan: Plan, effects: Sequence[RandomEffects], design: Design) -> None:
+    """Refuse a fit whose peak would not fit, and name the largest of its needs."""
+    parts = design.recipe.parts
+    counts = [term.structure.parameter_count for term in effects]
+    widest = parts[int(np.argmax(counts))]
+    entries = sum(term.values.shape[1] for term in effects)
+    columns = design.fixed.shape[1]
+    largest = int(np.argmax(plan.panel_sizes))
+    slots = max(plan.stages[largest].slots, key=lambda slots: slots.count * slots.width)
+    factors, members = factors_of(effects)
+    crossed = next(
+        parts[own[0]] for factor, own in zip(factors, members, strict=True) if factor.columns == slots.columns
+    )
+
+    # Each need, in numbers, by its cause.
+    for_rows = f"The cause is its {len(design):,} rows, each with {entries} random and {columns} fixed columns."
+    for_width = (
+        f"The cause is {widest}, whose {len(widest.names)} columns have {max(counts):,} variances and covariances."
+    )
+    for_levels = f"The cause is {crossed}, whose {len(crossed.grouping):,} levels cross with those of another factor."
+    needs = {
+        for_rows: len(design) * (1.5 * entries + 2) + 5.0 * plan.starts[-1] * columns,
+        # The exact Hessian has two copies of the first stage's blocks for each parameter.
+        for_width: sum(counts) * (4.0 * plan.starts[-1] + 2 * plan.panel_sizes[0] * (not plan.iterative)),
+        for_levels: costs.PANEL_COPIES * sum(plan.panel_sizes),
+    }
+    if plan.iterative:
+        needs[for_rows] += len(design) * (entries**2 + 2.0) + costs.ITERATIVE_VECTORS * plan.starts[-1]
+    limits.require_memory(sum(needs.values()), max(needs, key=needs.__getitem__))
+
+
+def _with_cholesky(pattern: Pattern, parts: Sequence[RandomPart]) -> Pattern:
+    """An exact fit of a model that is too large for stages, or that has related levels."""
+    products = cross_products(pattern).sparse
+    assert products is not None
+    fronts = affordable_fronts(pattern, products, LONGEST_EXACT_SECONDS)
+    if fronts is None:
+        by_size = sorted(parts, key=lambda part: -len(part.grouping) * len(part.names))
+        cause = next((part for part in by_size if part.grouping is not by_size[0].grouping), by_size[0])
+        size = 8e-9 * costs.PANEL_COPIES * float(products.later.shape[0]) ** 2
+        raise LimitError(
+            f"An exact fit of this model needs about {size:,.1f} GB of memory, more than is free. The cause is "
+            f"{cause}, whose {len(cause.grouping):,} levels are too closely connected. Use solver='auto'."
+        )
+    return replace(pattern, effort=Effort(fronts=fronts, exact_traces=True, is_refined=True))
 
 
 def optimise(
     design: Design, problem: Problem, reml: bool, most_steps: int = MOST_STEPS, start: Floats | None = None
 ) -> Optima:
-    name, size = design.recipe.response_name, sum(problem.pattern.plan.panel_sizes)
-    with (
-        threads_for(problem.pattern.plan),
-        progress("Fitting", "steps", None, size > NOTICEABLE, size > SLOW) as advance,
-    ):
+    name = design.recipe.response_name
+    with threads_for(problem.pattern.plan), fitting_progress(problem.pattern.expected_seconds) as advance:
         responses = problem.responses(design.net_response[None])
         left = responses.gram[0, -1, -1]
         if left <= LEAST_LEFT_BY_FIXED * (responses.fitted_part**2).sum():
             raise DataError(
                 f"The fixed effects fit {name} exactly, leaving no variance. Is the response among the predictors?"
             )
-        optima = find_optima(problem, responses, reml, start, advance, most_steps)
+        if start is not None and problem.pattern.effort.is_refined:
+            optima = _polish(problem, responses, reml, start, advance, most_steps)
+        else:
+            optima = find_optima(problem, responses, reml, start, advance, most_steps)
+        while finer := optima.likelihood.refined():
+            start = optima.likelihood.covariance
+            steps = optima.steps
+            del optima  # Frees its factorisation before the next is made.
+            optima = _polish(finer, responses, reml, start, advance, max(most_steps - steps, 0))
+            optima = replace(optima, steps=steps + optima.steps)
     least = LEAST_LEFT_BY_RANDOM if optima.converged[0] else LEAST_LEFT_UNCONVERGED
     if not optima.likelihood.residual_sum[0] > least * left:
         raise DataError(
@@ -105,19 +159,34 @@ def optimise(
     return optima
 
 
+def _polish(
+    problem: Problem, responses: Responses, reml: bool, start: Floats, on_step: Callable[[], object], most_steps: int
+) -> Optima:
+    """Newton's method alone, from a Σ near the optimum, since each evaluation is now costly."""
+    objective = Deviance(problem, responses, reml)
+    objective.tolerance = problem.pattern.tolerance
+    space = problem.space
+    found = minimise(objective, space.states(start), on_step, most_steps)
+    snapped = space.covariance(space.snap(found.states))
+    likelihood = objective.likelihood(found.states, np.arange(1)).nudged_to(snapped)
+    return Optima(likelihood, found.certified, found.gain, found.steps)
+
+
 def identifiability_note(likelihood: Likelihood, parts: Sequence[RandomPart]) -> str | None:
     hidden = unidentified(likelihood)
     names = [
         f"{name} by {part.grouping.name}"
-        for part, term in zip(parts, likelihood.problem.pattern.terms, strict=True)
+        for part, term in zip(parts, likelihood.pattern.terms, strict=True)
         for name, unknown in zip(part.names, hidden[term.columns], strict=True)
         if unknown
     ]
     if not names:
         return None
-    names += ["the residual"] * int(hidden[-1])
+    if hidden[-1]:
+        names.append("the residual")
+    variances = "variances" if len(names) > 1 else "variance"
     return (
-        f"The data cannot identify the variance{'s' * (len(names) > 1)} of {', '.join(names)}: other values fit "
+        f"The data cannot identify the {variances} of {', '.join(names)}: other values fit "
         "equally well. Look for a factor that is both fixed and random, one factor under two names, an effect "
         "that is in two terms, or a slope that is constant within groups."
     )

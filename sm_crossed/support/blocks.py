@@ -114,7 +114,7 @@ def eigen(matrices: Floats) -> tuple[Floats, Floats]:
         return matrices[..., 0], np.ones(matrices.shape)
     if matrices.ndim != 3 or len(matrices) > 1:
         return np.linalg.eigh(matrices if np.isfinite(matrices.sum()) else np.nan_to_num(matrices, posinf=0, neginf=0))
-    values, axes, _ = lapack.dsyevd(matrices[0])
+    values, axes, _ = lapack.dsyevd(matrices[0], lower=True)  # As `eigh` does, which keeps the axes' signs.
     return values[None], axes[None]
 
 

@@ -1,5 +1,8 @@
 """The stated limits on a model's size. Each is checked before the work that it guards."""
 
+from collections.abc import Iterator
+from pathlib import Path
+
 import numpy as np
 
 from .errors import LimitError
@@ -12,6 +15,14 @@ FIXED_COLUMNS = 5_000
 RANDOM_COLUMNS = 200
 COVARIANCE_PARAMETERS = 2_000
 
+# Fewer bytes than this are always assumed to be free.
+LITTLE_MEMORY = 5e7
+# For each version of Linux's control groups: its folder, and its names for the limit, the use, and idle cache.
+_CONTROL_GROUPS = {
+    "": ("", "memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
 
 def require_at_most(count: float, limit: int, subject: str, unit: str, advice: str = "") -> None:
     if count > limit:
@@ -20,14 +31,47 @@ def require_at_most(count: float, limit: int, subject: str, unit: str, advice: s
 
 def require_memory(numbers: float, cause: str) -> None:
     """Refuse work that needs so many floating-point numbers at once, unless they fit."""
+    if not fits_in_memory(numbers):
+        raise LimitError(f"This model needs about {8 * numbers / 1e9:,.1f} GB of memory, more than is free. {cause}")
+
+
+def fits_in_memory(numbers: float) -> bool:
+    """Whether the machine, the container and the process all have room for so many floating-point numbers."""
     size = 8 * numbers
-    if size < 5e7:
-        return
+    if size < LITTLE_MEMORY:
+        return True
     import psutil  # Slow to import, and small models never get here.
 
+    if size > min([psutil.virtual_memory().available, *room_in_containers()]):
+        return False
     try:
-        if size > psutil.virtual_memory().available:
-            raise MemoryError
         np.empty(int(numbers))  # Reserves addresses without touching them, which meets any limit on the process.
     except MemoryError:
-        raise LimitError(f"This model needs about {size / 1e9:,.1f} GB of memory, more than is free. {cause}") from None
+        return False
+    return True
+
+
+def room_in_containers(root: Path = Path("/")) -> Iterator[int]:
+    """The bytes left under each limit of the process's control groups, which psutil does not see."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        version = "memory" if "memory" in controllers.split(",") else controllers
+        if version not in _CONTROL_GROUPS:
+            continue
+        top, limit_name, use_name, idle_name = _CONTROL_GROUPS[version]
+        own = Path(group.lstrip("/"))
+        # An enclosing group's limit counts too, and a container sees its own group as the top one.
+        for folder in (root / "sys/fs/cgroup" / top / part for part in (own, *own.parents)):
+            limit = _read(folder / limit_name).strip()
+            use = _read(folder / use_name).strip()
+            if limit.isdigit() and use.isdigit():
+                words = _read(folder / "memory.stat").split()
+                idle = dict(zip(words[::2], words[1::2], strict=False)).get(idle_name, 0)
+                yield int(limit) - int(use) + int(idle)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -6,19 +6,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from sm_crossed.algebra import coupling, plan, scattered_coupling, sparse_coupling, stage
+from sm_crossed.algebra import coupling, scattered_coupling, sparse_coupling, stage
 from sm_crossed.algebra.pattern import RandomEffects, build_pattern, plan_for
 from sm_crossed.covariance import structure_named
 from sm_crossed.objectives.gaussian.likelihood import Likelihood
 from sm_crossed.objectives.gaussian.optimum import Deviance
 from sm_crossed.objectives.gaussian.problem import build_problem
-from sm_crossed.support import blocks
+from sm_crossed.support import blocks, costs
 from sm_crossed.support.basis import orthonormalise
 from tests import dense
 
 ROWS = 90
 # Small designs take the routes of large ones when the thresholds are lowered.
-SPLIT = {(plan, "STAGE_OVERHEAD"): 0, (plan, "NODE_OVERHEAD"): 0}
+SPLIT = {(costs, "STAGE_OVERHEAD"): 0, (costs, "NODE_OVERHEAD"): 0}
 NOT_SCATTERED = {(sparse_coupling, "COST_OF_SCATTERED_NODE"): np.inf}
 TABLES = {(sparse_coupling, "COST_OF_TABLES"): 0, (sparse_coupling, "COST_OF_ELEMENT"): 1e4}
 NO_ROOM = {(sparse_coupling, "ENTRIES_ALWAYS_ALLOWED"): 0, (sparse_coupling, "ENTRIES_PER_CROSS_PRODUCT"): 1}
@@ -27,7 +27,7 @@ ROUTES = {
     "plain": {},
     "split": SPLIT,
     "split, BLAS an ancestor": {**SPLIT, (coupling, "WORK_FOR_BLAS"): 0, (stage, "SMALL_BLOCK"): 0},
-    "islands": {(plan, "STAGE_OVERHEAD"): 0, (plan, "NODE_OVERHEAD"): 1e9},
+    "islands": {(costs, "STAGE_OVERHEAD"): 0, (costs, "NODE_OVERHEAD"): 1e9},
     "tiny blocks": {**SPLIT, (blocks, "MANY"): 1},
     "large blocks": {(blocks, "LARGE"): 2, (stage, "SMALL_BLOCK"): 0},
     "heavy products": {(blocks, "HEAVY"): 1, (coupling, "HEAVY"): 0, (blocks, "STRIP"): 3, (blocks, "LARGE"): 3},

@@ -1,17 +1,18 @@
-"""The deviance and its derivatives at a batch of covariance matrices."""
+"""The deviance and its derivatives at a batch of covariance matrices. docs/method.md has the symbols."""
 
 from collections.abc import Sequence
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from ...algebra.curvature import level_traces
-from ...algebra.factorisation import Factorisation, factorise
-from ...algebra.stage import Slots
+from ...algebra.factorisation import factorise
 from ...covariance import spectrum
+from ...optimise.space import Charts
 from ...support.arrays import Floats
-from ...support.blocks import invert, product, stacked, summed_product
+from ...support.blocks import invert, product, stacked
 from .problem import Problem, Responses
 
 EPSILON = np.finfo(float).eps
@@ -22,8 +23,8 @@ CANCELLATION = 1e-4
 class Likelihood:
     """The criterion with β profiled out, at each Σ of a batch. σ² is profiled out too unless `scale` gives it.
 
-    `held` is a pair (C, c) that constrains β to Cβ = c. Derivatives are in the parameters θ of the terms' charts
-    around Σ. Every attribute has a leading batch axis.
+    `held` is a pair (C, c) that constrains β to Cβ = c. Derivatives are in the parameters θ of the `charts` around Σ.
+    Every attribute has a leading batch axis.
     """
 
     def __init__(
@@ -35,49 +36,64 @@ class Likelihood:
         scale: Floats | None = None,
         held: tuple[Floats, Floats] | None = None,
     ) -> None:
-        self.problem, self.responses, self.reml, self.covariance = problem, responses, reml, covariance
+        self.problem = problem
+        self.pattern = problem.pattern
+        self.responses = responses
+        self.reml = reml
+        self.covariance = covariance
         self.degrees = problem.rows - reml * problem.fixed.shape[1]
-        self.charts = [s.structure.chart(covariance[:, s.columns, s.columns], s.noise) for s in problem.pattern.terms]
-        axes, self.sds = np.zeros(covariance.shape), np.empty(covariance.shape[:-1])
-        for term, chart in zip(problem.pattern.terms, self.charts, strict=True):
-            axes[:, term.columns, term.columns], self.sds[:, term.columns] = chart.axes, chart.sds
-        self.factorisation = factorise(problem.pattern, problem.cross, axes, self.sds)
-        self._solved, explained = self.factorisation.solve(responses.with_effects)
-        gram = responses.gram - explained
+        self.charts = Charts(problem.space, covariance)
+        self.factorisation = factorise(self.pattern, problem.cross, self.charts.axes, self.charts.sds)
+
+        # Z′V⁻¹[X, y − Xβ] by stage, once β has been taken out of the last column.
+        self.scores, explained = self.factorisation.solve(responses.with_effects)
+        gram = responses.gram - explained  # [X y]′V⁻¹[X y]
         inverse, fixed_log_determinant = invert(gram[:, None, :-1, :-1].copy())
-        self.fixed_covariance = inverse[:, 0]
-        self.fixed_change = (self.fixed_covariance @ gram[:, :-1, -1:])[..., 0]
-        self.residual_sum = gram[:, -1, -1] - np.vecdot(self.fixed_change, gram[:, -1, :-1])
+        self.fixed_covariance = inverse[:, 0]  # Φ
+        self.fixed_change = np.zeros((len(gram), problem.fixed.shape[1]))  # β less its least-squares estimate.
+        self._move_fixed((self.fixed_covariance @ gram[:, :-1, -1:])[..., 0])
+        self.residual_sum = gram[:, -1, -1] - np.vecdot(self.fixed_change, gram[:, -1, :-1])  # r²
         if (self.residual_sum < CANCELLATION * responses.gram[:, -1, -1]).any():
             self.residual_sum = self._residual_sum_from_rows()
+
         self._free_covariance = self.fixed_covariance
-        self.multiplier = np.zeros(self.fixed_change.shape)
+        self.multiplier = np.zeros(self.fixed_change.shape)  # Half the slope of r² in the held values.
         if held:
             self._hold(*held)
         self.scale = self.residual_sum / self.degrees if scale is None else scale
         determinants = self.factorisation.log_determinant + problem.weights_log_determinant
         if reml:
-            determinants += fixed_log_determinant + problem.fixed_log_determinant
+            determinants = determinants + fixed_log_determinant + problem.fixed_log_determinant
         self.deviance = determinants + self.degrees * np.log(2 * np.pi * self.scale) + self.residual_sum / self.scale
 
+    def _move_fixed(self, change: Floats) -> None:
+        self.fixed_change = self.fixed_change + change
+        for part in self.scores:
+            part[..., -1] -= (stacked(part)[..., :-1] @ change[..., None]).reshape(part.shape[:-1])
+
     def _hold(self, constraints: Floats, values: Floats) -> None:
-        spread = self.fixed_covariance @ constraints.mT
-        precision = np.linalg.inv(constraints @ spread)
+        with_held = self.fixed_covariance @ constraints.mT
+        precision = np.linalg.inv(constraints @ with_held)
         excess = values[..., None] - constraints @ self.fixed_effects[..., None]
-        self.multiplier = (precision @ excess)[..., 0]  # Half the slope of r² in the held values.
-        self.fixed_change = self.fixed_change + (spread @ precision @ excess)[..., 0]
+        self.multiplier = (precision @ excess)[..., 0]
+        self._move_fixed((with_held @ precision @ excess)[..., 0])
         self.residual_sum = self.residual_sum + (excess.mT @ precision @ excess)[:, 0, 0]
-        self._free_covariance = self.fixed_covariance - spread @ precision @ spread.mT
-        vars(self).pop("scores", None), vars(self).pop("modes", None)
+        self._free_covariance = self.fixed_covariance - with_held @ precision @ with_held.mT
 
-    @property
-    def elimination(self) -> Factorisation:
-        return self.factorisation
-
-    @property
-    def deviance_error(self) -> Floats:
-        """The standard error that sampling leaves in the deviance: zero on the exact route."""
-        return self.factorisation.log_determinant_error
+    def _residual_sum_from_rows(self) -> Floats:
+        """The penalised sum of squares at the estimates, less what one more solve would still take off it."""
+        problem = self.problem
+        modes = self.modes[..., -1]
+        scores = self.pattern.joined(self.scores)[..., -1]
+        fitted = self.fixed_change @ problem.fixed.T + problem.weighted((self.pattern.random @ modes.T).T)
+        residuals = self.responses.values - fitted
+        columns = np.empty((*scores.shape, problem.fixed.shape[1] + 1))
+        columns[..., :-1] = problem.fixed_with_effects
+        columns[..., -1] = problem.effect_sums(residuals) - scores
+        explained = self.factorisation.solve(self.pattern.by_stage(columns))[1][:, -1]
+        slopes = residuals @ problem.fixed - explained[:, :-1]
+        remaining = explained[:, -1] + np.einsum("bi,bij,bj->b", slopes, self.fixed_covariance, slopes)
+        return np.vecdot(residuals, residuals) + np.vecdot(scores, modes) - remaining
 
     @property
     def fixed_effects(self) -> Floats:
@@ -85,165 +101,161 @@ class Likelihood:
         return self.responses.fitted_part + self.fixed_change
 
     @property
+    def modes(self) -> Floats:
+        """The conditional modes of the effects, in the last column; in the others, their response to X."""
+        return self.pattern.joined(self.pattern.along(self.covariance, self.scores))
+
+    def nudged_to(self, covariance: Floats) -> "Likelihood":
+        """The same factorisation for a Σ too near to this one to need its own."""
+        nudged = copy(self)
+        nudged.covariance = covariance
+        return nudged
+
+    # What cannot be trusted.
+
+    @property
+    def deviance_error(self) -> Floats:
+        """The standard error that sampling leaves in the deviance: zero on the exact route."""
+        return self.factorisation.log_determinant_error
+
+    @property
+    def sampling_loss(self) -> Floats:
+        """The squared distance that sampling leaves between the estimates and the exact ones, in standard errors."""
+        return self.factorisation.sampling_loss(self.charts.directions, _profiled(self.average_information()))
+
+    @property
     def rounding(self) -> Floats:
-        """How far rounding may have moved the deviance.
+        """How far rounding, or sampling, may have moved the deviance from where its derivatives say it should be.
 
         Each row adds an error, magnified where r² is a small difference and where a large Σ cancels cross-products.
         """
-        cancellation = np.minimum(self.responses.gram[:, -1, -1] / self.residual_sum, 1 / CANCELLATION)
-        return (
-            8 * EPSILON * self.problem.rows * (cancellation + (self.sds**2 / self.problem.pattern.levels**0.5).max(-1))
-        )
+        in_residuals = np.minimum(self.responses.gram[:, -1, -1] / self.residual_sum, 1 / CANCELLATION)
+        in_products = (self.charts.sds**2 / self.pattern.levels**0.5).max(-1)
+        rounding = 8 * EPSILON * self.problem.rows * (in_residuals + in_products)
+        if not self.pattern.plan.iterative:
+            return rounding
+        return rounding + self.factorisation.noise(self.charts.directions, _profiled(self.average_information()))
+
+    def refined(self) -> Problem | None:
+        """At an optimum: the problem with less sampling error, if that is needed and affordable."""
+        if not self.pattern.plan.iterative:
+            return None
+        pattern = self.factorisation.refined(self.charts.directions, _profiled(self.average_information()))
+        return replace(self.problem, pattern=pattern) if pattern else None
+
+    # First derivatives.
 
     @cached_property
-    def scores(self) -> list[Floats]:
-        """Z′V⁻¹[X, y − Xβ], by stage."""
-        scores = [part.copy() for part in self._solved]
-        for part in scores:
-            part[..., -1] -= (stacked(part)[..., :-1] @ self.fixed_change[..., None]).reshape(part.shape[:-1])
-        return scores
-
-    def along(self, directions: Floats, vectors: Sequence[Floats]) -> list[Floats]:
-        """By stage, `vectors` with each level's part multiplied by its factor's block of `directions`."""
-        return self.problem.pattern.along(directions, vectors)
+    def _related_scores(self) -> Sequence[Floats]:
+        return self.pattern.related(self.scores)
 
     @cached_property
-    def modes(self) -> Floats:
-        """The conditional modes of the effects, for the last column; for the others, their response to X."""
-        return np.concatenate([stacked(part) for part in self.along(self.covariance, self.scores)], axis=1)
-
-    def _residual_sum_from_rows(self) -> Floats:
-        """The penalised sum of squares at the estimates, less what one more solve would still take off it."""
-        problem, modes = self.problem, self.modes[..., -1]
-        scores = np.concatenate([stacked(part)[..., -1] for part in self.scores], axis=1)
-        residuals = (
-            self.responses.values
-            - self.fixed_change @ problem.fixed.T
-            - problem.weighted((problem.pattern.random @ modes.T).T)
-        )
-        columns = np.empty((*scores.shape, problem.fixed.shape[1] + 1))
-        columns[..., :-1], columns[..., -1] = problem.fixed_with_effects, problem.effect_sums(residuals) - scores
-        explained = self.factorisation.solve(problem.pattern.by_stage(columns))[1][:, -1]
-        slopes = residuals @ problem.fixed - explained[:, :-1]
-        remaining = explained[:, -1] + np.einsum("bi,bij,bj->b", slopes, self.fixed_covariance, slopes)
-        return np.vecdot(residuals, residuals) + np.vecdot(scores, modes) - remaining
-
-    @cached_property
-    def _levels(self) -> list[tuple[Slots, Floats, Floats]]:
-        """For each factor, its levels' blocks Zⱼ′P̃Zⱼ, and their parts of the gradient in Σ."""
-        found, scale = [], self.scale[:, None, None, None]
-        pattern = self.problem.pattern
-        factors = zip(
-            pattern.plan.slots, pattern.by_level(self.scores), self.factorisation.level_precisions(), strict=True
-        )
-        for (_, slots), own, precision in factors:
-            if self.reml:
-                fixed = own[..., :-1]
-                precision = precision - product((stacked(fixed) @ self.fixed_covariance).reshape(fixed.shape), fixed.mT)
-            last = own[..., -1:]
-            found.append((slots, precision, precision - product(last, last.mT / scale)))
+    def _level_precisions(self) -> list[Floats]:
+        """For each factor, its levels' blocks Zⱼ′P̃Zⱼ, where P̃ is the REML projection, or V⁻¹ under ML."""
+        precisions = self.factorisation.level_precisions()
+        if not self.reml:
+            return precisions
+        found = []
+        for precision, (own, related) in zip(precisions, self._level_scores, strict=True):
+            fixed = own[..., :-1]
+            weighted = (stacked(fixed) @ self.fixed_covariance).reshape(fixed.shape)
+            found.append(precision - product(weighted, related[..., :-1].mT))
         return found
+
+    @cached_property
+    def _level_scores(self) -> list[tuple[Floats, Floats]]:
+        """For each factor, the scores and the related scores (batch × levels × width × columns)."""
+        return list(zip(self.pattern.by_level(self.scores), self.pattern.by_level(self._related_scores), strict=True))
+
+    @cached_property
+    def _level_gradients(self) -> list[Floats]:
+        """For each factor, its levels' parts of the gradient in Σ."""
+        scale = self.scale[:, None, None, None]
+        return [
+            precision - product(own[..., -1:], related[..., -1:].mT / scale)
+            for precision, (own, related) in zip(self._level_precisions, self._level_scores, strict=True)
+        ]
 
     @cached_property
     def traces(self) -> Floats:
         """The gradient in Σ of the log determinants."""
-        return self.problem.pattern.level_sums([precision for _, precision, _ in self._levels])
+        return self.pattern.level_sums(self._level_precisions)
 
     @cached_property
     def covariance_gradient(self) -> Floats:
         """G, the gradient of the deviance in Σ."""
-        return self.problem.pattern.level_sums([gradient for _, _, gradient in self._levels])
+        return self.pattern.level_sums(self._level_gradients)
 
-    @cached_property
-    def directions(self) -> Floats:
-        """∂Σ/∂θ."""
-        directions = np.zeros((len(self.covariance), self.problem.pattern.parameter_count, *self.covariance.shape[1:]))
-        for term, chart in zip(self.problem.pattern.terms, self.charts, strict=True):
-            directions[:, term.parameters, term.columns, term.columns] = chart.directions
-        return directions
-
-    @cached_property
-    def step_scale(self) -> Floats:
-        return np.concatenate([chart.step_scale for chart in self.charts], axis=1)
-
-    def slopes(self, gradient: Floats) -> Floats:
-        """The gradient in θ of a function with this gradient in Σ."""
-        batch, count = self.directions.shape[:2]
-        return np.vecdot(self.directions.reshape(batch, count, -1), gradient.reshape(batch, 1, -1))
-
-    def chart_curvature(self, gradient: Floats) -> Floats:
-        """The part of that function's Hessian in θ that is due to the charts."""
-        count = self.problem.pattern.parameter_count
-        curvature = np.zeros((len(gradient), count, count))
-        for term, chart in zip(self.problem.pattern.terms, self.charts, strict=True):
-            curvature[:, term.parameters, term.parameters] = chart.curvature(gradient[:, term.columns, term.columns])
-        return curvature
+    # Second derivatives. `directions` are matrices Eₛ = ∂Σ/∂θₛ (batch × parameters × Σ's shape).
 
     def _moved(self, directions: Floats, scores: Sequence[Floats]) -> tuple[list[Floats], Floats]:
-        """From one column a of scores, the vectors wₛ = Eₛa by stage, and wₛ′Z′V⁻¹Zwₜ.
+        """From one column a of related scores, the vectors wₛ = Eₛa by stage, and wₛ′Z′V⁻¹Zwₜ.
 
         The vectors' columns are in the stages' order, and each stage stops at its own last one.
         """
-        vectors, known = [], 0
-        for stage, part, own in zip(
-            self.problem.pattern.plan.stages, scores, self.problem.pattern.parameters_by_stage, strict=True
-        ):
-            vector = np.zeros((*part.shape[:-1], known + len(own)))
+        vectors = []
+        earlier = 0
+        for stage, part, own in zip(self.pattern.plan.stages, scores, self.pattern.parameters_by_stage, strict=True):
+            vector = np.zeros((*part.shape[:-1], earlier + len(own)))
             for slots in stage.slots:
-                small, levels = directions[:, own, slots.columns, slots.columns], slots.split(part)[..., 0]
-                moved = stacked(levels) @ small.transpose(0, 3, 2, 1).reshape(len(small), small.shape[-1], -1)
-                slots.split(vector)[..., known:] = moved.reshape(*levels.shape, len(own))
+                blocks = directions[:, own, slots.columns, slots.columns]
+                levels = slots.split(part)[..., 0]  # batch × nodes × levels × width
+                moved = stacked(levels) @ blocks.transpose(0, 3, 2, 1).reshape(len(blocks), slots.width, -1)
+                slots.split(vector)[..., earlier:] = moved.reshape(*levels.shape, len(own))
             vectors.append(vector)
-            known += len(own)
-        order = self.problem.pattern.parameter_order
+            earlier += len(own)
+        order = self.pattern.parameter_order
         return vectors, self.factorisation.quadratic_form(vectors)[:, order[:, None], order]
 
     def residual_products(self, directions: Floats) -> tuple[Floats, Floats]:
         """With a = Z′Py and wₛ = Eₛa: wₛ′Z′PZwₜ, and wₛ′ times `scores`. wₛ′a is minus the gradient of r²."""
-        vectors, quadratic = self._moved(directions, [part[..., -1:] for part in self.scores])
+        vectors, quadratic = self._moved(directions, [part[..., -1:] for part in self._related_scores])
         products = np.zeros((*directions.shape[:2], self.scores[0].shape[-1]))
         for vector, part in zip(vectors, self.scores, strict=True):
-            products[:, : vector.shape[-1]] += summed_product(vector, part)
-        products = products[:, self.problem.pattern.parameter_order]
+            products[:, : vector.shape[-1]] += product(stacked(vector).mT, stacked(part))
+        products = products[:, self.pattern.parameter_order]
         with_fixed = products[..., :-1]
         return quadratic - with_fixed @ self._free_covariance @ with_fixed.mT, products
 
     def trace_products(self, directions: Floats) -> Floats:
-        """tr(P̃VₛP̃Vₜ), where P̃ is the REML projection, or V⁻¹ under ML."""
+        """tr(P̃VₛP̃Vₜ)."""
         total = self.factorisation.trace_products(directions)
         if self.reml and self.fixed_covariance.size:
             axes, sds = spectrum(np.nan_to_num(self.fixed_covariance))
             root = axes * sds[:, None]
             first = root.mT[:, None] @ self.fixed_products(directions) @ root[:, None]
             total += np.einsum("bsij,btij->bst", first, first)
-            whitened = [(stacked(s)[..., :-1] @ root).reshape(s[..., :-1].shape) for s in self.scores]
+            fixed_scores = [part[..., :-1] for part in self._related_scores]
+            whitened = [(stacked(part) @ root).reshape(part.shape) for part in fixed_scores]
             for column in range(root.shape[-1]):
                 total -= 2 * self._moved(directions, [part[..., column, None] for part in whitened])[1]
         return total
 
     def fixed_products(self, directions: Floats) -> Floats:
         """X′V⁻¹VₛV⁻¹X for each parameter s, so that ∂Φ/∂θₛ is Φ times it times Φ."""
-        width = self.fixed_covariance.shape[-1]
-        total = np.zeros((*directions.shape[:2], width, width))
-        for stage, part in zip(self.problem.pattern.plan.stages, self.scores, strict=True):
-            for slots in stage.slots:
-                scores, small = slots.split(part)[..., :-1], directions[:, :, slots.columns, slots.columns]
-                wide = scores.reshape(len(part), stage.nodes * slots.count, small.shape[-1] * width)
-                squares = (wide.mT @ wide).reshape(len(part), *scores.shape[-2:], *scores.shape[-2:])
-                paired = squares.swapaxes(2, 3).reshape(len(part), small.shape[-1] ** 2, width**2)
-                total += (small.reshape(*small.shape[:2], -1) @ paired).reshape(total.shape)
-        return total
+        batch, count = directions.shape[:2]
+        fixed = self.fixed_covariance.shape[-1]
+        total = np.zeros((batch, count, fixed**2))
+        for (_, slots), (own, related) in zip(self.pattern.plan.slots, self._level_scores, strict=True):
+            shape = (*own.shape[:2], slots.width * fixed)
+            squares = own[..., :-1].reshape(shape).mT @ related[..., :-1].reshape(shape)
+            by_pair = squares.reshape(batch, slots.width, fixed, slots.width, fixed).swapaxes(2, 3)
+            blocks = directions[:, :, slots.columns, slots.columns].reshape(batch, count, slots.width**2)
+            total += blocks @ by_pair.reshape(batch, slots.width**2, fixed**2)
+        return total.reshape(batch, count, fixed, fixed)
 
     @cached_property
     def _chart_products(self) -> tuple[Floats, Floats]:
-        return self.residual_products(self.directions)
+        return self.residual_products(self.charts.directions)
 
     def average_information(self, directions: Floats | None = None) -> Floats:
         """The mean of the observed and expected Hessians in (θ, log σ²), which needs no traces."""
         quadratic, products = self._chart_products if directions is None else self.residual_products(directions)
-        information = np.empty((len(products), products.shape[1] + 1, products.shape[1] + 1))
-        information[:, :-1, :-1], information[:, -1, -1] = quadratic, self.residual_sum
+        batch, count, _ = products.shape
+        information = np.empty((batch, count + 1, count + 1))
+        information[:, :-1, :-1] = quadratic
         information[:, -1, :-1] = information[:, :-1, -1] = products[..., -1]
+        information[:, -1, -1] = self.residual_sum
         return information / self.scale[:, None, None]
 
     def joint_hessian(self, exact: bool) -> Floats:
@@ -251,24 +263,31 @@ class Likelihood:
 
         If not `exact`, it differs from the average information only by what each level adds on its own.
         """
-        hessian, directions = self.average_information(), self.directions
-        own = hessian[:, :-1, :-1]
+        hessian = self.average_information()
+        directions = self.charts.directions
+        in_theta = hessian[:, :-1, :-1]
         if exact:
-            own += own - self.trace_products(directions)
+            in_theta += in_theta - self.trace_products(directions)
             return hessian
-        for slots, precision, gradient in self._levels:
-            own -= level_traces(directions[..., slots.columns, slots.columns], precision, gradient)
+        factors = zip(self.pattern.plan.slots, self._level_precisions, self._level_gradients, strict=True)
+        for (stage, slots), precisions, gradients in factors:
+            if not self.pattern.relations[stage]:  # A related level adds nothing on its own.
+                in_theta -= level_traces(directions[..., slots.columns, slots.columns], precisions, gradients)
         return hessian
 
     def derivatives(self, exact: bool) -> tuple[Floats, Floats]:
         """The gradient and Hessian in θ of the deviance with σ² profiled out."""
-        gradient, joint = self.covariance_gradient, self.joint_hessian(exact)
-        profiled = joint[:, :-1, :-1] - joint[:, :-1, -1:] * joint[:, -1:, :-1] / joint[:, -1:, -1:]
-        return self.slopes(gradient), profiled + self.chart_curvature(gradient)
+        gradient = self.covariance_gradient
+        return self.charts.slopes(gradient), _profiled(self.joint_hessian(exact)) + self.charts.curvature(gradient)
 
-    def nudged_to(self, covariance: Floats) -> "Likelihood":
-        """The same factorisation for a Σ too near to this one to need its own."""
-        nudged = copy(self)
-        nudged.covariance = covariance
-        vars(nudged).pop("modes", None)
-        return nudged
+    sds = property(lambda self: self.charts.sds)
+    directions = property(lambda self: self.charts.directions)
+    step_scale = property(lambda self: self.charts.step_scale)
+    slopes = property(lambda self: self.charts.slopes)
+    chart_curvature = property(lambda self: self.charts.curvature)
+    along = property(lambda self: self.pattern.along)
+
+
+def _profiled(hessian: Floats) -> Floats:
+    """A Hessian in (θ, log σ²), with σ² profiled out."""
+    return hessian[:, :-1, :-1] - hessian[:, :-1, -1:] * hessian[:, -1:, :-1] / hessian[:, -1:, -1:]

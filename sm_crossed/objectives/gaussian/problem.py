@@ -7,9 +7,13 @@ import numpy as np
 
 from ...algebra.cross_products import CrossProducts, cross_products
 from ...algebra.pattern import Pattern
+from ...optimise.space import Space
+from ...support import costs
 from ...support.arrays import Floats, Indices
 from ...support.basis import Basis
 from ...support.record import record
+
+LARGEST_BATCH = 250
 
 
 @record
@@ -22,7 +26,7 @@ class Responses:
     gram: Floats
 
     def take(self, members: Indices) -> "Responses":
-        if len(self.values) in (1, len(members)):
+        if len(self.values) == 1 or np.array_equal(members, np.arange(len(self.values))):
             return self
         with_effects = [part[members] for part in self.with_effects]
         return Responses(self.values[members], self.fitted_part[members], with_effects, self.gram[members])
@@ -40,6 +44,10 @@ class Problem:
     @property
     def rows(self) -> int:
         return self.pattern.rows
+
+    @cached_property
+    def space(self) -> Space:
+        return Space.of(self.pattern.terms)
 
     @property
     def fixed(self) -> Floats:
@@ -62,14 +70,11 @@ class Problem:
     @cached_property
     def squared_sizes(self) -> Floats:
         """For each column of Σ, the sum over its levels of their squared diagonal cross-products."""
-        pairs = zip(self.pattern.plan.stages, self.cross.panels, strict=True)
-        return np.sum(
-            [
-                np.bincount(s.columns, (panel[0].diagonal(0, -2, -1) ** 2).sum(0), self.pattern.width)
-                for s, panel in pairs
-            ],
-            axis=0,
-        )
+        total = np.zeros(self.pattern.width)
+        for stage, panel in zip(self.pattern.plan.stages, self.cross.panels, strict=True):
+            squares = panel[0].diagonal(0, -2, -1) ** 2  # nodes × size
+            total += np.bincount(stage.columns, squares.sum(0), self.pattern.width)
+        return total
 
     @cached_property
     def effective_levels(self) -> Floats:
@@ -82,8 +87,11 @@ class Problem:
     @cached_property
     def batch_size(self) -> int:
         """How many fits to run side by side: enough to share Python's overhead, and few enough to stay in the cache."""
-        vectors = self.pattern.plan.starts[-1] * (self.fixed.shape[1] + self.pattern.parameter_count)
-        return int(min(max(1e6 // (sum(self.pattern.plan.panel_sizes) + vectors + self.rows), 1), 250))
+        if self.pattern.plan.iterative:
+            return 1
+        vectors = self.pattern.effects * (self.fixed.shape[1] + self.pattern.parameter_count)
+        numbers = sum(self.pattern.plan.panel_sizes) + vectors + self.rows
+        return int(min(max(costs.NUMBERS_PER_BATCH // numbers, 1), LARGEST_BATCH))
 
     @cached_property
     def weights_log_determinant(self) -> float:

@@ -1,0 +1,79 @@
+"""The iterative `Factorisation`. Its models are too large to share a pass, so a batch is a list of solvers."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from ...support.arrays import Floats
+from ..pattern import Pattern
+from .products import SparseProducts
+from .refinement import refined
+from .solver import Solver
+
+# What the solves' tolerances leave in a sampled log determinant, as it varies with Σ.
+SOLVE_NOISE = 2e-4
+
+
+class Iterative:
+    """`Factorisation` describes the methods."""
+
+    def __init__(self, pattern: Pattern, first: Floats, products: SparseProducts, axes: Floats, sds: Floats) -> None:
+        self._pattern = pattern
+        self.solvers = [Solver(pattern, first, products, *member) for member in zip(axes, sds, strict=True)]
+
+    @cached_property
+    def log_determinant(self) -> Floats:
+        return np.array([solver.log_determinant for solver in self.solvers])
+
+    @cached_property
+    def log_determinant_error(self) -> Floats:
+        return np.array([solver.log_determinant_error for solver in self.solvers])
+
+    def _members(self, arrays: Floats) -> Iterator[tuple[Solver, Floats]]:
+        """Each solver with its array. Either side may have one member for the whole batch."""
+        for index in range(max(len(self.solvers), len(arrays))):
+            yield self.solvers[index % len(self.solvers)], arrays[index % len(arrays)]
+
+    def solve(self, with_effects: Sequence[Floats]) -> tuple[list[Floats], Floats]:
+        found = [solver.solve(vectors) for solver, vectors in self._members(self._pattern.joined(with_effects))]
+        scores, explained = map(np.array, zip(*found, strict=True))
+        return self._pattern.by_stage(scores), explained
+
+    def modes(self, with_effects: Floats) -> Floats:
+        return np.array([solver.modes(vectors) for solver, vectors in self._members(with_effects)])
+
+    def quadratic_form(self, vectors: Sequence[Floats]) -> Floats:
+        whole = np.zeros((len(vectors[0]), self._pattern.effects, vectors[-1].shape[-1]))
+        for part, given in zip(self._pattern.by_stage(whole), vectors, strict=True):
+            part[..., : given.shape[-1]] = given
+        return np.array([solver.quadratic_form(own) for solver, own in self._members(whole)])
+
+    def level_precisions(self) -> list[Floats]:
+        found = [solver.level_precisions() for solver in self.solvers]
+        return [np.array(blocks) for blocks in zip(*found, strict=True)]
+
+    def trace_products(self, directions: Floats) -> Floats:
+        return np.array([solver.trace_products(own) for solver, own in self._members(directions)])
+
+    def leverages(self) -> Floats:
+        return np.array([solver.leverages() for solver in self.solvers])
+
+    def conditional_products(self, rows: sparse.csr_array, others: sparse.csr_array | None = None) -> Floats:
+        return self.solvers[0].conditional_products(rows, others)
+
+    def conditional_blocks(self, rows: sparse.csr_array, sizes: Sequence[int]) -> Iterator[Floats]:
+        return self.solvers[0].conditional_blocks(rows, sizes)
+
+    def sampling_loss(self, directions: Floats, information: Floats) -> Floats:
+        members = zip(self.solvers, directions, information, strict=True)
+        return np.array([solver.sampling_loss(own, matrix) for solver, own, matrix in members])
+
+    def noise(self, directions: Floats, information: Floats) -> Floats:
+        # A step of δ standard errors gains δ², and a gradient that is e of them off misjudges that by 2eδ.
+        floor = 0 if self._pattern.effort.exact_traces else SOLVE_NOISE
+        return floor + 2 * self.sampling_loss(directions, information)
+
+    def refined(self, directions: Floats, information: Floats) -> Pattern | None:
+        return refined(self.solvers[0], self.sampling_loss(directions, information)[0])

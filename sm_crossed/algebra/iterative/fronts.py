@@ -1,0 +1,203 @@
+"""Plan a sparse Cholesky factorisation: an order with little fill, and the dense fronts that carry it out."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import spilu
+
+from ...support import costs
+from ...support.arrays import Floats, Indices
+from ...support.record import record
+from ...support.threads import interruptibly
+
+# Where the effects that are left meet this share of each other, they are treated as one dense block.
+DENSE_SHARE = 0.5
+# An effect with so many times the mean number of neighbours goes last, since it would slow the ordering.
+HUB_MULTIPLE = 30
+
+
+@record
+class Fronts:
+    """Effects are renumbered by `rank`. A front eliminates a run of them, from one of `starts` to the next.
+
+    Its `members` are that run and then its border, the later effects that the run meets. What it leaves on the border
+    goes to its parent, which comes later, or is −1. A front's panel is its run's rows, for its members' columns.
+    """
+
+    rank: Indices
+    starts: Indices
+    members: list[Indices]
+    parents: list[int]
+
+    @cached_property
+    def sizes(self) -> Indices:
+        return np.array([len(members) for members in self.members])
+
+    @cached_property
+    def offsets(self) -> Indices:
+        """Where each panel starts in one flat array, and then that array's length."""
+        return np.concatenate([[0], np.cumsum(np.diff(self.starts) * self.sizes)])
+
+    @cached_property
+    def in_parent(self) -> list[Indices]:
+        """Where each front's border is among its parent's members."""
+        fronts = zip(self.members, np.diff(self.starts), self.parents, strict=True)
+        return [np.searchsorted(self.members[parent], members[own:]) for members, own, parent in fronts]
+
+    @cached_property
+    def seconds(self) -> float:
+        """The expected time of the factorisation. The inverse takes about twice as long."""
+        own = np.diff(self.starts).astype(float)
+        return float(_seconds(own, self.sizes - own).sum())
+
+    @property
+    def numbers(self) -> float:
+        """The most numbers that the factor, the inverse and their fronts hold at once."""
+        return 2.0 * self.offsets[-1] + 3.0 * float(self.sizes.max()) ** 2
+
+    @cached_property
+    def _keys(self) -> Indices:
+        return np.concatenate(self.members) + np.repeat(np.arange(len(self.members)) * len(self.rank), self.sizes)
+
+    @cached_property
+    def _front_of(self) -> Indices:
+        return np.repeat(np.arange(len(self.members)), np.diff(self.starts))
+
+    def locate(self, rows: Indices, columns: Indices) -> Indices:
+        """The places in the panels of some entries of a symmetric matrix, or −1 for those that the factor lacks."""
+        earlier = np.minimum(self.rank[rows], self.rank[columns])
+        later = np.maximum(self.rank[rows], self.rank[columns])
+        front = self._front_of[earlier]
+        wanted = front * len(self.rank) + later
+        found = np.minimum(np.searchsorted(self._keys, wanted), len(self._keys) - 1)
+        column = found - (np.cumsum(self.sizes) - self.sizes)[front]
+        places = self.offsets[front] + (earlier - self.starts[front]) * self.sizes[front] + column
+        return np.where(self._keys[found] == wanted, places, -1)
+
+    def panel(self, values: Floats, front: int) -> Floats:
+        """A view of one front's panel in the flat array."""
+        return values[self.offsets[front] : self.offsets[front + 1]].reshape(-1, self.sizes[front])
+
+
+@dataclass
+class _Front:
+    """A front in the making. It is numbered as in the order of least degree."""
+
+    own: list[int]
+    border: set[int]
+    children: list["_Front"]
+
+
+def _seconds(own: Floats | float, border: Floats | float) -> Floats:
+    flops = own * (own**2 + 4 * own * border + border**2)
+    return costs.FRONT + costs.FLOP * flops + costs.FRONT_ENTRY * (own + border) ** 2  # type: ignore[return-value]
+
+
+def plan_fronts(graph: sparse.csr_array, most_seconds: float) -> Fronts | None:
+    """For symmetric matrices whose entries are among those of `graph`. None if they would take too long."""
+    size = graph.shape[0]
+    order = np.arange(size)
+    roots = [_Front(order.tolist(), set(), [])]
+    if graph.nnz < costs.SPARSE_SHARE * size**2:
+        order = _least_degree_order(graph)
+        roots = _grow_fronts(sparse.triu(graph[order][:, order], 1, format="csr"), most_seconds)
+    if not roots:
+        return None
+    fronts = _number(roots, order)
+    return fronts if fronts.seconds <= most_seconds else None
+
+
+def _least_degree_order(graph: sparse.csr_array) -> Indices:
+    """SciPy offers SuperLU's ordering only with a factorisation, so it is given one in which all fill is dropped."""
+    degrees = np.diff(graph.indptr)
+    is_hub = degrees > HUB_MULTIPLE * degrees.mean()
+    others = np.flatnonzero(~is_hub)
+    matrix = sparse.csc_array(graph[others][:, others])
+    matrix.data[:] = 1e-9
+    matrix = sparse.csc_array(matrix + sparse.eye_array(len(others)))
+    settings = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
+    rank = interruptibly(lambda: spilu(matrix, drop_tol=0.5, fill_factor=1, **settings).perm_c)
+    hubs = np.flatnonzero(is_hub)
+    return np.concatenate([others[np.argsort(rank)], hubs[np.argsort(degrees[hubs], kind="stable")]])
+
+
+def _grow_fronts(upper: sparse.csr_array, most_seconds: float) -> list[_Front]:
+    """Eliminate the effects on paper, one by one. Returns the roots of the tree, or none if it grows too costly."""
+    size = upper.shape[0]
+    pointers = upper.indptr.tolist()
+    waiting: dict[int, list[_Front]] = {}  # Fronts, by the first effect of their border.
+    roots = []
+    flops = 0.0
+    for effect in range(size):
+        children = waiting.pop(effect, [])
+        border = set(upper.indices[pointers[effect] : pointers[effect + 1]].tolist())
+        border.update(*(child.border for child in children))
+        border.discard(effect)
+        if len(border) > DENSE_SHARE * (size - effect):
+            children += [front for fronts in waiting.values() for front in fronts]
+            return [*roots, _Front(list(range(effect, size)), set(), children)]
+        flops += len(border) ** 2
+        if costs.FLOP * (flops + len(border) ** 3 / 3) > most_seconds:
+            return []
+        front = _Front([effect], border, [])
+        for child in sorted(children, key=lambda child: -len(child.border)):
+            _adopt(front, child)
+        if border:
+            waiting.setdefault(min(border), []).append(front)
+        else:
+            roots.append(front)
+    return roots
+
+
+def _adopt(parent: _Front, child: _Front) -> None:
+    """Merge the child into its parent, if the zeros that this adds cost less than a front does."""
+    border = len(parent.border)
+    apart = _seconds(len(parent.own), border) + _seconds(len(child.own), len(child.border))
+    if _seconds(len(parent.own) + len(child.own), border) <= apart:
+        parent.own += child.own
+        parent.children += child.children
+    else:
+        parent.children.append(child)
+
+
+def _number(roots: list[_Front], order: Indices) -> Fronts:
+    """List the fronts so that each comes just after its descendants, which keeps few in memory at once."""
+    listed: list[_Front] = []
+    stack = _pooled(roots)
+    while stack:
+        listed.append(stack.pop())
+        stack += listed[-1].children
+    listed.reverse()
+    position = np.argsort(np.concatenate([front.own for front in listed]))
+    starts = [0]
+    members = []
+    parents: list[int] = []
+    last_piece = {}
+    for front in listed:
+        for child in front.children:
+            parents[last_piece[id(child)]] = len(members)
+        stop = starts[-1] + len(front.own)
+        border = np.sort(position[np.fromiter(front.border, int, len(front.border))])
+        # A large front is cut into a chain of pieces, so that no call to LAPACK keeps Ctrl-C waiting.
+        piece = max(int(costs.LONGEST_CALL / costs.FLOP / (len(front.own) + len(border)) ** 2 / 2), costs.LEAST_PIECE)
+        for start in range(starts[-1], stop, piece):
+            members.append(np.concatenate([np.arange(start, stop), border]))
+            starts.append(min(start + piece, stop))
+            parents.append(len(members))
+        parents[-1] = -1
+        last_piece[id(front)] = len(members) - 1
+    return Fronts(position[np.argsort(order)], np.array(starts), members, parents)
+
+
+def _pooled(roots: list[_Front]) -> list[_Front]:
+    """A disconnected design has many tiny roots, which are cheaper together."""
+    pools = [_Front([], set(), [])]
+    for root in roots:
+        own = len(pools[-1].own)
+        if _seconds(own + len(root.own), 0) > _seconds(own, 0) + _seconds(len(root.own), 0):
+            pools.append(_Front([], set(), []))
+        pools[-1].own += root.own
+        pools[-1].children += root.children
+    return pools

@@ -1,0 +1,227 @@
+"""V = W⁻¹ + ZΣZ′ for one Σ: the first stage is eliminated exactly, and the remainder stays sparse."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+from scipy import sparse
+
+from ...support import costs
+from ...support.arrays import Floats
+from ..pattern import Pattern
+from . import conditional
+from .cholesky import Cholesky
+from .gradients import ConjugateGradients
+from .probes import Probes
+from .products import SparseProducts, block_diagonal
+from .remainder import Remainder
+from .traces import SampledPrecisions, exact_precisions
+
+# Of a solve's residual. Quadratic forms have twice as many digits.
+TOLERANCE = 1e-7
+# Sets of probes: the least that show their own error, and the most that a fit or a conditional variance takes.
+LEAST_SETS = 8
+MOST_SETS = 32
+LEAST_CONDITIONAL_PROBES = 96
+MOST_CONDITIONAL_PROBES = 2048
+# A factor's probes times its levels, for the Hessian's traces. Their relative error is at most √(2 / this).
+HESSIAN_SAMPLE = 40_000
+
+
+class Solver:
+    """The methods of a `Factorisation`, without the batch axis. Vectors are effects × columns."""
+
+    def __init__(self, pattern: Pattern, first: Floats, products: SparseProducts, axes: Floats, sds: Floats) -> None:
+        self.pattern = pattern
+        self.effort = pattern.effort
+        self.remainder = Remainder(pattern, first, products, axes, sds)
+        self._first_effects = products.border.shape[0]
+
+    @cached_property
+    def gradients(self) -> ConjugateGradients:
+        return ConjugateGradients(self.remainder, self.effort.slow)
+
+    @cached_property
+    def cholesky(self) -> Cholesky | None:
+        return Cholesky(self.effort.fronts, self.remainder.matrix) if self.effort.fronts else None
+
+    @cached_property
+    def probes(self) -> Probes:
+        sets = LEAST_SETS
+        if self.effort.colours is None:
+            affordable = costs.PROBING_PRODUCT / self.remainder.seconds_per_product
+            sets = int(np.clip(affordable // LEAST_SETS * LEAST_SETS, LEAST_SETS, MOST_SETS))
+        return Probes(self.gradients, sets, self.effort.colours)
+
+    @cached_property
+    def sampled(self) -> SampledPrecisions:
+        return SampledPrecisions(self.remainder, self.probes, self.pattern.width)
+
+    @property
+    def seconds_per_probe(self) -> float:
+        """Expected, from the iterations that the fit's own probes took."""
+        return (self.probes.iterations + 3) * self.remainder.seconds_per_product
+
+    @property
+    def log_determinant(self) -> float:
+        return self.remainder.known_log_determinant + (self.cholesky or self.probes).log_determinant
+
+    @property
+    def log_determinant_error(self) -> float:
+        return 0.0 if self.effort.fronts else self.probes.log_determinant_error
+
+    def _solve_remainder(self, vectors: Floats) -> Floats:
+        if self.effort.exact_traces and self.cholesky:
+            return self.cholesky.solve(vectors)
+        # A relation's large eigenvalues magnify what error is left in the scores.
+        return self.gradients.solve(vectors, TOLERANCE / 100 if any(self.remainder.relations) else TOLERANCE)
+
+    def _forward(self, with_effects: Floats) -> tuple[Floats, Floats]:
+        """The first stage's modes if the later effects were zero, and the later part net of the first stage."""
+        first_modes = self.remainder.posterior @ with_effects[: self._first_effects]
+        return first_modes, with_effects[self._first_effects :] - self.remainder.border.T @ first_modes
+
+    def modes(self, with_effects: Floats) -> Floats:
+        first_modes, net = self._forward(with_effects)
+        modes = self.remainder.effects(self._solve_remainder(self.remainder.transposed_scaling @ net))
+        modes[: self._first_effects] += first_modes
+        return modes
+
+    def solve(self, with_effects: Floats) -> tuple[Floats, Floats]:
+        """The scores and the explained part. The solve's own residual corrects both."""
+        remainder = self.remainder
+        first = with_effects[: self._first_effects]
+        first_modes, net = self._forward(with_effects)
+        scaled = remainder.transposed_scaling @ net
+        solution = self._solve_remainder(scaled)
+        later_modes = remainder.scaling @ solution
+        through_border = remainder.border @ later_modes
+        unexplained = net - remainder.products.later @ later_modes
+        unexplained += remainder.border.T @ (remainder.posterior @ through_border)
+        residual = remainder.transposed_scaling @ unexplained - remainder.prior @ solution
+        first_scores = block_diagonal([remainder.first_shrinkage]) @ (first - through_border)
+        later_scores = unexplained - remainder.own @ (remainder.scaling @ residual)
+        explained = first.T @ first_modes + scaled.T @ solution + solution.T @ residual
+        return np.concatenate([first_scores, later_scores]), (explained + explained.T) / 2
+
+    def _gram_times(self, vectors: Floats) -> Floats:
+        """Z′WZ times `vectors`."""
+        remainder = self.remainder
+        first, later = np.split(vectors, [self._first_effects])
+        first_part = block_diagonal([remainder.first_cross]) @ first + remainder.border @ later
+        return np.concatenate([first_part, remainder.border.T @ first + remainder.products.later @ later])
+
+    def quadratic_form(self, vectors: Floats) -> Floats:
+        with_effects = self._gram_times(vectors)
+        return vectors.T @ with_effects - self.solve(with_effects)[1]
+
+    def level_precisions(self) -> list[Floats]:
+        if self.effort.exact_traces and self.cholesky:
+            return exact_precisions(self.remainder, self.cholesky)
+        return self.sampled.blocks
+
+    def sampling_loss(self, directions: Floats, information: Floats) -> float:
+        if self.effort.exact_traces:
+            return 0.0
+        slopes = np.einsum("cij,sij->cs", self.sampled.deviations, directions)  # sets × parameters
+        units = np.sqrt(abs(information.diagonal())) + 1e-100
+        if not np.isfinite(slopes.sum() + information.sum()):
+            return np.nan
+        inverse = np.linalg.pinv(information / np.outer(units, units), rcond=1e-10, hermitian=True)
+        squares = np.einsum("cs,st,ct->", slopes / units, inverse, slopes / units)
+        return abs(squares) / 2 / len(slopes) / (len(slopes) - 1)
+
+    def trace_products(self, directions: Floats) -> Floats:
+        """With Q = Z′V⁻¹Z, the trace of Q Eₛ Q Eₜ is sampled over the levels of the smaller of their two factors."""
+        stages = self.pattern.plan.stages
+        total = np.zeros((len(directions), len(directions)))
+        for index in sorted(range(len(stages)), key=lambda index: -stages[index].nodes):
+            own = self.pattern.parameters_by_stage[index]
+            own_directions = directions[own][:, stages[index].own_columns, stages[index].own_columns]
+            traces = sum(self._probed_traces(index, probes, directions) for probes in self._level_probes(index))
+            total[own] = np.einsum("sab,tab->st", own_directions, traces)
+            total[:, own] = total[own].T
+        return (total + total.T) / 2
+
+    def _level_probes(self, index: int) -> Iterator[Floats]:
+        """Chunks of probes (levels × probes) whose outer products sum to about I, and to just that for few levels."""
+        stage = self.pattern.plan.stages[index]
+        count = min(max(HESSIAN_SAMPLE // stage.nodes, LEAST_SETS), stage.nodes)
+        random = np.random.default_rng(index)
+        signs = random.choice([-1.0, 1.0], (stage.nodes, 1))
+        colours = random.permutation(stage.nodes)[:, None] % count
+        step = max(int(5 * costs.NUMBERS_PER_CHUNK // (self.pattern.effects * stage.size)), 1)
+        for start in range(0, count, step):
+            yield signs * (colours == np.arange(start, min(start + step, count)))
+
+    def _probed_traces(self, index: int, probes: Floats, directions: Floats) -> Floats:
+        """Σ (Az ⊗ eₐ)′ Q (A ⊗ Eₜ) Q (z ⊗ e_b) over the probes z of one stage (parameters × width × width)."""
+        pattern = self.pattern
+        width = pattern.plan.stages[index].size
+        relation = pattern.relations[index]
+
+        def scores_of(by_level: Floats) -> list[Floats]:
+            vectors = np.zeros((pattern.effects, by_level.shape[1] * width))
+            vectors[pattern.plan.starts[index] : pattern.plan.starts[index + 1]] = np.kron(by_level, np.eye(width))
+            return pattern.by_stage(self.solve(self._gram_times(vectors))[0][None])
+
+        right = scores_of(probes)
+        left = pattern.related(scores_of(relation.times(probes)) if relation else right)
+        traces = np.zeros((len(directions), width, width))
+        for stage, one, other in zip(pattern.plan.stages, left, right, strict=True):
+            shape = (stage.nodes, stage.size, -1, width)  # The third axis has the probes.
+            pairs = np.tensordot(one.reshape(shape), other.reshape(shape), ((0, 2), (0, 2)))
+            traces += np.einsum("tij,iajb->tab", directions[:, stage.own_columns, stage.own_columns], pairs)
+        return traces
+
+    def _first_products(self, rows: sparse.csr_array, others: sparse.csr_array) -> Floats:
+        first = slice(self._first_effects)
+        return (rows[:, first] @ self.remainder.posterior).multiply(others[:, first]).sum(axis=1)
+
+    def leverages(self) -> Floats:
+        rows = self.pattern.random
+        if self.effort.exact_traces:
+            return self.conditional_products(rows, None)
+        return self._first_products(rows, rows) + conditional.by_sampling(self.remainder, self.probes, rows, rows)
+
+    def conditional_products(self, rows: sparse.csr_array, others: sparse.csr_array | None) -> Floats:
+        """Exact where that is affordable: from the Cholesky factor's pattern, or by a solve for each row."""
+        paired = rows if others is None else others
+        later = np.full(rows.shape[0], np.nan)
+        if self.cholesky and rows.shape[0] > LEAST_CONDITIONAL_PROBES:
+            later = conditional.by_lookup(self.remainder, self.cholesky, rows, paired)
+        missing = np.flatnonzero(np.isnan(later))
+        if len(missing):
+            chosen = rows[missing]
+            later[missing] = self._off_pattern(chosen, chosen if others is None else others[missing])
+        return self._first_products(rows, paired) + (np.maximum(later, 0) if others is None else later)
+
+    def _off_pattern(self, rows: sparse.csr_array, others: sparse.csr_array) -> Floats:
+        if self.cholesky:
+            seconds = rows.shape[0] * 4 * costs.SOLVE_FLOP * self.cholesky.fronts.offsets[-1]
+            if seconds <= max(costs.UNNOTICED_SECONDS, 6 * self.cholesky.fronts.seconds):
+                return conditional.by_solves(self.remainder, self.cholesky.solve, rows, others)
+        # A precise solve takes about twice a probe's iterations.
+        if 2 * rows.shape[0] <= self._conditional_probe_count:
+            return conditional.by_solves(self.remainder, self._solve_remainder, rows, others)
+        return conditional.by_sampling(self.remainder, self._conditional_probes, rows, others)
+
+    @cached_property
+    def _conditional_probe_count(self) -> int:
+        affordable = costs.UNNOTICED_SECONDS / self.seconds_per_probe
+        return int(np.clip(affordable, LEAST_CONDITIONAL_PROBES, MOST_CONDITIONAL_PROBES))
+
+    @cached_property
+    def _conditional_probes(self) -> Probes:
+        if self.probes.count >= self._conditional_probe_count:
+            return self.probes
+        return Probes(self.gradients, self._conditional_probe_count)
+
+    def conditional_blocks(self, rows: sparse.csr_array, sizes: Sequence[int]) -> Iterator[Floats]:
+        step = max(int(5 * costs.NUMBERS_PER_CHUNK // self.pattern.effects), 8)
+        for start, stop in pairwise(np.cumsum([0, *sizes])):
+            own = rows[start:stop]
+            parts = [own @ self.modes(own[first : first + step].T.toarray()) for first in range(0, stop - start, step)]
+            block = np.hstack(parts) if parts else np.empty((0, 0))
+            yield (block + block.T) / 2

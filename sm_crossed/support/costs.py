@@ -1,0 +1,88 @@
+"""Every threshold that chooses between two ways of getting the same answer.
+
+None of them changes an exact result. They were fitted by timing both ways, on one core of a 2020s x86 server with
+OpenBLAS, for the cases in benchmarks/fits.py and benchmarks/scale.py; `python -m benchmarks.solvers` sets the
+predicted times beside measured ones. Being off by a factor of two costs little, since the ways then take about as long.
+"""
+
+# ---- Stacks of small matrices, in rows of a block and numbers of blocks (support/blocks.py).
+# BLAS pays a fixed price for each matrix. For many tiny ones, arithmetic along the stack is far quicker.
+TINY_BLOCK = 3
+MANY_BLOCKS = 300
+# From this size on, a block is worth its own call to LAPACK.
+LARGE_BLOCK = 40
+# Up to this size, a block-diagonal matrix is quicker to apply as a dense one.
+SMALL_BLOCK = 48
+# Blocks this large are worth BLAS's threads, as are products of so many multiplications.
+THREADED_BLOCK = 300
+HEAVY_PRODUCT = 3e6
+# With this many multiplications for each ancestor, one BLAS call an ancestor beats working node by node.
+ANCESTOR_PRODUCT = 30_000
+# Up to this many effects a level, a table of all pairs of their entries is small.
+NARROW_FACTOR = 6
+
+# ---- Sizes of work arrays, in numbers.
+NUMBERS_IN_CACHE = 5e4
+NUMBERS_PER_BATCH = 1e6
+NUMBERS_PER_CHUNK = 2e6
+GATHERED_PAIRS_PER_CHUNK = 2e5
+TABLE_ENTRIES_PER_CHUNK = 3e6
+# So many copies of each panel are alive at the peak of a step.
+PANEL_COPIES = 7
+# And in the iterative solver, so many numbers for each effect.
+ITERATIVE_VECTORS = 150
+
+# ---- The order of elimination, in floating-point operations or the time that so many take (algebra/plan.py).
+STAGE_OVERHEAD = 6e6
+NODE_OVERHEAD = 2e3
+ELEMENT_OVERHEAD = 1e3
+# Inverting the islands apart repays its copying from this share of the effects.
+LEAST_ON_ISLANDS = 0.08
+
+# ---- The form of the first stage's border, in nanoseconds over a typical fit (algebra/first_coupling.py).
+TABLES = 2e6  # Having any table at all.
+TABLE_PAIR = 6
+TABLE_ENTRY = 45
+BORDER_FLOP = 0.17
+BORDER_ELEMENT = 40
+SCATTERED_NODE = 5e3
+SCATTERED_GATHERING = 40
+SCATTERED_PRODUCT = 20
+# A table may always have this many entries, or so many for each cross-product.
+TABLE_ENTRIES_ALLOWED = 2.5e7
+TABLE_ENTRIES_PER_CROSS_PRODUCT = 12
+
+# ---- The iterative solver's operations, in seconds (algebra/iterative/, algebra/routes.py).
+FLOP = 1.2e-11  # In a large dense product.
+PREPARED_ROW = 2e-7  # Laying out one row, and summing its cross-products.
+SOLVE_FLOP = 4e-11  # In a solve with a Cholesky factor.
+SPARSE_ENTRY = 4e-10  # One entry of a sparse matrix times one column.
+ITERATION_EFFECT = 8e-9  # The rest of an iteration, for one effect and column.
+SPARSE_PAIR = 4e-9  # One multiplication in a product of two sparse matrices.
+ASSEMBLED_ENTRY = 1e-7  # Scaling one entry of the remainder, and placing it in its front.
+LOOKUP = 5e-8  # Finding one entry of the inverse.
+FRONT = 1e-4  # Python's share of one front.
+FRONT_ENTRY = 3e-9
+# The remainder is formed if that takes no more than so many multiplications for each entry of the border.
+EXPLICIT_PAIRS_PER_ENTRY = 8
+# A matrix with more than this share of its entries is factorised as a dense one.
+SPARSE_SHARE = 0.15
+LEAST_PIECE = 256  # Effects, in a piece of a large front.
+
+# ---- How long things may take, in expected seconds. These are choices, not measurements.
+# A staged fit that is expected to take less than this is never replaced by an iterative one.
+STAGED_SECONDS = 1.2
+# An exact answer that takes no longer than this is preferred to a sampled one, however good.
+AFFORDABLE_SECONDS = 0.3
+UNNOTICED_SECONDS = 1.0
+# What one evaluation may take where sampling would otherwise leave too large an error: this, or so many probings.
+PATIENT_SECONDS = 20
+PATIENT_PROBINGS = 8
+MOST_PROBE_NUMBERS = 1e8
+# A fit takes as many probes as one product with them allows.
+PROBING_PRODUCT = 0.015
+# Ctrl-C waits for one call into compiled code.
+LONGEST_CALL = 0.5
+# A fit that is expected to take this long may show progress, and one this long shows it from the start.
+NOTICEABLE_SECONDS = 0.2
+SLOW_SECONDS = 2.0
