@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..algebra.plan import enclosing
 from ..design.components import column_names
+from ..design.nesting import enclosing
 from ..design.recipe import RandomPart
 from ..design.tables.labels import Labels
 from ..design.tables.values import as_predictor

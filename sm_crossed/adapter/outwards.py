@@ -5,9 +5,9 @@ import pandas as pd
 from scipy import sparse
 from statsmodels.regression.mixed_linear_model import MixedLM, VCSpec
 
-from ..algebra.plan import enclosing
 from ..design.build import Design
 from ..design.components import coded_by_group
+from ..design.nesting import enclosing
 from ..design.tables.labels import Labels
 from ..formula import parse_terms, quote
 from ..support.arrays import Floats, Indices

@@ -55,7 +55,7 @@ def _stacked(fit: Fitted, first: Table, second: Table, offset: str | None) -> pd
     """The columns that the model reads, with the given rows above those to predict."""
     recipe = fit.recipe
     used = [*recipe.columns_read(recipe.variables), recipe.weights, offset or recipe.offset]
-    names = [name for name in dict.fromkeys(used) if name in first]
+    names = [name for name in dict.fromkeys(used) if name and name in first]
     frames = [pd.DataFrame({name: table[name] for name in names if name in table}) for table in (first, second)]
     return pd.concat(frames, ignore_index=True)
 

@@ -1,0 +1,82 @@
+"""Power before any data exist."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import sm_crossed as smc
+
+SD = {"subject": {"Intercept": 1, "x": 0.7}}
+
+
+@pytest.fixture
+def plan():
+    return pd.DataFrame({"subject": np.arange(20).repeat(8), "x": np.tile([-0.5, 0.5], 80)})
+
+
+def exact_power(subjects):
+    """With balanced rows, the test is a one-sample t test of the subjects' own slopes."""
+    shift = 0.5 / np.sqrt((0.7**2 + 4 / 8) / subjects)
+    critical = stats.t.ppf(0.975, subjects - 1)
+    return stats.nct.sf(critical, subjects - 1, shift) + stats.nct.cdf(-critical, subjects - 1, shift)
+
+
+def test_a_power_curve_follows_the_noncentral_t(plan):
+    assumed = smc.mixedlm("y ~ x + (x | subject)", plan).assume({"x": 0.5}, SD, {"subject": 0.3}, sigma=1)
+    curve = assumed.power("x", 400, levels={"subject": [20, 45]}, seed=1)
+    for subjects, row in curve.iterrows():
+        assert stats.binomtest(round(row.power * row.n), int(row.n), exact_power(subjects)).pvalue > 0.005
+    assert "type 3" in curve.attrs["test"]
+    assert list(curve.plot().axes[0].lines[0].get_ydata()) == list(curve.power)
+
+
+def test_simulations_have_the_assumed_moments(plan):
+    model = smc.mixedlm("y ~ x + (x | subject)", plan, offset=np.full(160, 3.0))
+    draws = model.assume({"x": 0.5}, SD, {"subject": {("x", "Intercept"): -0.6}}, sigma=2).simulate(1500, seed=0)
+    pairs = draws.to_numpy().reshape(20, 8, -1)[:, :2].transpose(1, 0, 2).reshape(2, -1)
+    z = np.array([[1, -0.5], [1, 0.5]])
+    assert pairs.mean(axis=1) == pytest.approx([2.75, 3.25], abs=0.05)
+    assert np.cov(pairs) == pytest.approx(z @ [[1, -0.42], [-0.42, 0.49]] @ z.T + 4 * np.eye(2), abs=0.15)
+
+
+def test_counts_with_an_assumed_dispersion(plan):
+    model = smc.mixedglm("y ~ x + (1 | subject)", plan, "negativebinomial")
+    others = {"dispersion: Intercept": np.log(2)}
+    draws = model.assume({"Intercept": np.log(3)}, {"subject": 0}, others=others).simulate(500, seed=0).to_numpy()
+    assert (draws.mean(), draws.var()) == pytest.approx((3, 3 + 9 / 2), rel=0.04)
+
+
+def test_a_model_without_its_response_cannot_be_fitted(plan):
+    with pytest.raises(smc.FormulaError, match="no column 'y'"):
+        smc.mixedlm("y ~ x + (1 | subject)", plan).fit()
+    with pytest.raises(smc.FormulaError, match="no column 'z'"):
+        smc.mixedlm("x ~ z + (1 | subject)", plan)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"fixed": {"z": 1}, "sd": SD}, "'z' is not a fixed effect"),
+        ({"sd": {"subject": {"Intercept": 1}}}, "sd needs 'x' by subject"),
+        ({"sd": {"subject": {"Intercept": 1, "x": 1, "z": 1}}}, "'z' does not vary"),
+        ({}, "sd needs the factor 'subject'"),
+        ({"sd": {"item": 1}}, "not a grouping factor"),
+        ({"sd": {"subject": -1}}, "must be a number from 0"),
+        ({"sd": SD, "cor": {"subject": 1.5}}, "from -1 to 1"),
+        ({"sd": SD, "cor": {"subject": {("x", "z"): 0.5}}}, "not a pair"),
+        ({"sd": SD, "sigma": "1"}, "sigma must be a number"),
+    ],
+)
+def test_assumptions_are_checked(plan, arguments, message):
+    with pytest.raises(smc.CrossedError, match=message):
+        smc.mixedlm("y ~ x + (x | subject)", plan).assume(**arguments)
+
+
+def test_a_term_has_the_test_of_anova_and_a_label_its_own():
+    """A pure crossover has no main effect, but large simple effects."""
+    cells = pd.DataFrame({"subject": np.arange(12).repeat(4), "a": list("ppqq") * 12, "b": list("uvuv") * 12})
+    effects = {"a[T.q]": -2, "b[T.v]": -2, "a[T.q]:b[T.v]": 4}
+    assumed = smc.mixedlm("y ~ a * b + (1 | subject)", cells).assume(effects, {"subject": 1})
+    assert assumed.power("a", 100, seed=0).power < 0.15
+    assert assumed.power("a[T.q]", 100, seed=0).power > 0.95
