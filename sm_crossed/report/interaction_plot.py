@@ -1,7 +1,7 @@
 """Marginal means with their intervals: one column along the axis, a line for others, and panels for the rest."""
 
 from math import ceil
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ from ..inference.marginal_means import MarginalMeans, Names, names_in
 from ..inference.reference_grid import fitted_column
 from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError
-from .figures import BLUE, colours_for, finish, literal, new_axes, points, shortened, wrapped
+from .figures import colours_for, finish, literal, new_axes, points, shortened, wrapped
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -23,58 +23,76 @@ MOST_POINTS = 6
 MOST_JOINED = 12
 
 
+class Layout(NamedTuple):
+    """Where the means go along the axis: the `ticks` of the `levels`, and each mean's position beside its tick.
+
+    `gap` is the least distance between ticks, and `lane` that between two lines' means at one tick.
+    """
+
+    levels: pd.Index
+    ticks: Floats
+    positions: Floats
+    gap: float
+    lane: float
+    is_curve: bool
+    is_joined: bool
+
+
 def plot_means(means: MarginalMeans, x: str | None, trace: Names, panel: Names, data: str | None, ax: Any) -> "Figure":
     table = means.table
     labels = table.index.to_frame(index=False)
     x, trace, panel = _roles(list(labels), x, trace, panel, one_panel=ax is not None)
-    steps, levels = pd.factorize(labels[x], use_na_sentinel=False)
     traces, trace_names = _combinations(labels, trace)
     panels, panel_names = _combinations(labels, panel)
     if len(panel_names) > MOST_PANELS:
         raise CrossedError(f"That would be {len(panel_names):,} panels. Choose some levels of {panel} with at=.")
-    is_number = levels.dtype.kind in "fiu" and x not in means.fit.recipe.groupings
-    is_curve = is_number and len(levels) > MOST_POINTS
-    ticks = levels.to_numpy(float) if is_number else np.arange(len(levels), dtype=float)
-    gap = np.diff(np.sort(ticks)).min() if len(ticks) > 1 else 1.0
-    # Each line's means are moved aside a little, so that their intervals do not hide each other.
-    lane = 0.0 if is_curve else gap * min(0.16, 0.6 / len(trace_names))
-    positions = ticks[steps] + lane * (traces - (len(trace_names) - 1) / 2)
+    layout = _layout(labels[x], traces, is_random=x in means.fit.recipe.groupings)
     raw = None if data is None else _raw_means(means, labels, data)
+    quantity = means.response_name if means.slope_in is None else f"Slope of {means.response_name}"
 
     columns = _panels_in_a_row(labels, panel, len(panel_names))
-    width = 3.2 if is_curve else min(1.6 + 0.45 * len(levels), 9)
-    figure, grid = new_axes(len(panel_names), columns, width, 2.8, ax, share=True, beside=1.3 * bool(trace))
-    colours = colours_for(len(trace_names)) if trace else [BLUE]
+    width = 3.2 if layout.is_curve else min(1.6 + 0.45 * len(layout.levels), 8)
+    figure, grid = new_axes(len(panel_names), columns, width, 2.8, ax, share=True, beside=1.3 if trace else 0)
+    colours = colours_for(len(trace_names))
     handles = {}
     for number, axes in enumerate(grid):
         for line in np.unique(traces[panels == number]):
             rows = np.flatnonzero((panels == number) & (traces == line))
-            rows = rows[np.argsort(positions[rows])]
             if raw is not None:
-                _draw_raw(axes, raw[raw.index.isin(rows)], positions, lane or 0.1 * gap, colours[line])
-            style = {"color": colours[line], "label": " " + trace_names[line]}
-            marker = None if is_curve else MARKERS[line % len(MARKERS)]
-            handles[line] = _draw_means(axes, positions[rows], table.iloc[rows], marker, style)
-        if not is_curve:
-            _label_ticks(axes, ticks, levels, gap)
+                _draw_raw(axes, layout, raw[raw.index.isin(rows)], colours[line])
+            handles[line] = _draw_means(axes, layout, table, rows, colours[line], MARKERS[line % len(MARKERS)])
+        _label_ticks(axes, layout)
         is_lowest = number + columns >= len(grid)
-        quantity = means.response_name if means.slope_in is None else f"Slope of {means.response_name}"
         finish(axes, x if is_lowest else "", "" if number % columns else quantity)
         axes.set_title(_panel_title(labels[panel][panels == number]), fontsize="medium")
         axes.tick_params(labelbottom=is_lowest)
 
-    heading = literal(f"{means.title} with {100 * (1 - means.alpha):g}% intervals")
-    heading += literal(f"\nDots: the raw means of each {data}") if data else ""
-    if panel:
-        figure.suptitle(heading, fontsize="medium")
-    else:
-        grid[0].set_title(heading, fontsize="medium")
+    heading = f"{means.title} with {100 * (1 - means.alpha):g}% intervals"
+    heading += "" if data is None else f"\nDots: the raw means of each {data}"
+    set_heading = figure.suptitle if panel else grid[0].set_title
+    set_heading(literal(heading), fontsize="medium")
     if trace:
-        owner, place = (figure, "outside right center") if ax is None else (ax, "best")
-        in_order = [handles[line] for line in sorted(handles)]
-        title = literal(", ".join(trace))
-        owner.legend(handles=in_order, loc=place, title=title, frameon=False, ncols=ceil(len(handles) / 12))
+        entries = [handles[line] for line in range(len(trace_names))], trace_names
+        look: dict[str, Any] = {"title": literal(", ".join(trace)), "frameon": False, "ncols": ceil(len(handles) / 12)}
+        if ax is None:
+            figure.legend(*entries, loc="outside right center", **look)
+        else:
+            ax.legend(*entries, loc="center left", bbox_to_anchor=(1, 0.5), **look)
     return figure
+
+
+def _layout(along: pd.Series, traces: Indices, is_random: bool) -> Layout:
+    steps, levels = pd.factorize(along, use_na_sentinel=False)
+    is_number = levels.dtype.kind in "fiu" and not is_random
+    is_curve = is_number and len(levels) > MOST_POINTS
+    ticks = levels.to_numpy(float) if is_number else np.arange(len(levels), dtype=float)
+    gap = np.diff(np.sort(ticks)).min() if len(ticks) > 1 else 1.0
+    # Lines that share a tick are moved aside a little, so that their intervals do not hide each other.
+    share_ticks = len(set(zip(steps, traces, strict=True))) > len(levels)
+    lane = gap * min(0.16, 0.6 / (traces.max() + 1))
+    shifts = lane * (traces - traces.max() / 2) if share_ticks and not is_curve else 0.0
+    is_joined = is_curve or (len(levels) <= MOST_JOINED and not is_random)
+    return Layout(levels, ticks, ticks[steps] + shifts, gap, lane, is_curve, is_joined)
 
 
 def _roles(
@@ -115,29 +133,34 @@ def _panel_title(labels: pd.DataFrame) -> str:
     return "\n".join(f"{literal(name)}: {shortened(labels[name].iloc[0])}" for name in labels)
 
 
-def _draw_means(axes: Any, positions: Floats, table: pd.DataFrame, marker: str | None, style: dict[str, Any]) -> Any:
-    """Without a marker, a curve in a band."""
-    if marker is None:
-        axes.fill_between(positions, table.lower, table.upper, color=style["color"], alpha=0.2, linewidth=0)
+def _draw_means(axes: Any, layout: Layout, table: pd.DataFrame, rows: Indices, colour: Any, marker: str) -> Any:
+    """One line, from some `rows` of the table."""
+    rows = rows[np.argsort(layout.positions[rows])]
+    positions = layout.positions[rows]
+    estimate, lower, upper = table[["estimate", "lower", "upper"]].to_numpy()[rows].T
+    if layout.is_curve:
+        axes.fill_between(positions, lower, upper, color=colour, alpha=0.2, linewidth=0)
     else:
-        axes.vlines(positions, table.lower, table.upper, color=style["color"], linewidth=1.5, zorder=3)
-    joined = marker is None or len(positions) <= MOST_JOINED
-    return axes.plot(positions, table.estimate, marker=marker, linestyle="-" if joined else "", zorder=3, **style)[0]
+        axes.vlines(positions, lower, upper, color=colour, linewidth=1.5, zorder=3)
+    style = {"marker": "" if layout.is_curve else marker, "linestyle": "-" if layout.is_joined else ""}
+    return axes.plot(positions, estimate, color=colour, zorder=3, **style)[0]
 
 
-def _draw_raw(axes: Any, raw: pd.Series, positions: Floats, lane: float, colour: Any) -> None:
+def _draw_raw(axes: Any, layout: Layout, raw: pd.Series, colour: Any) -> None:
     # Multiples of the golden ratio scatter the dots evenly, and alike on every call.
-    jitter = 0.7 * lane * (np.arange(len(raw)) * 0.618034 % 1 - 0.5)
-    points(axes, positions[raw.index] + jitter, raw.to_numpy(), colour, alpha=0.3, markersize=3, zorder=2)
+    jitter = 0.7 * layout.lane * (np.arange(len(raw)) * 0.618034 % 1 - 0.5)
+    points(axes, layout.positions[raw.index] + jitter, raw.to_numpy(), colour, alpha=0.35, markersize=3, zorder=2)
 
 
-def _label_ticks(axes: Any, ticks: Floats, levels: pd.Index, gap: float) -> None:
-    many = len(levels) > 8
-    names = [shortened(level, 30) if many else wrapped(level, 12) for level in levels]
-    step = ceil(len(levels) / 60)
-    rotation = 90 if many and max(map(len, names)) > 3 else 0
-    axes.set_xticks(ticks[::step], names[::step], rotation=rotation, fontsize=8 if len(levels) > 20 else None)
-    axes.set_xlim(ticks.min() - 0.5 * gap, ticks.max() + 0.5 * gap)
+def _label_ticks(axes: Any, layout: Layout) -> None:
+    if layout.is_curve:
+        return
+    count = len(layout.levels)
+    names = [shortened(level, 30) if count > 8 else wrapped(level, 12) for level in layout.levels]
+    step = ceil(count / 60)
+    rotation = 90 if count > 8 and count * max(map(len, names)) > 60 else 0
+    axes.set_xticks(layout.ticks[::step], names[::step], rotation=rotation, fontsize=8 if count > 20 else "medium")
+    axes.set_xlim(layout.ticks.min() - layout.gap / 2, layout.ticks.max() + layout.gap / 2)
 
 
 def _raw_means(means: MarginalMeans, labels: pd.DataFrame, unit: str) -> pd.Series:

@@ -56,7 +56,9 @@ def plot_panels(
     curves = _functions_of(design, x, positions) if ticks is None else None
     columns = min(len(chosen), ceil(np.sqrt(1.15 * len(chosen))))
     figure, panels = _small_panels(len(chosen), columns) if ax is None else new_axes(len(chosen), 1, 0, 0, ax)
-    limits = {"xlim": _padded(positions, 0.15), "ylim": _padded(response[np.isin(codes, chosen)], 0.06)}
+    shown = np.isin(codes, chosen)
+    heights = np.append(response[shown], link.inverse(fitted[shown]))
+    limits = {"xlim": _padded(positions, 0.15), "ylim": _padded(heights, 0.06)}
     for number, (code, axes) in enumerate(zip(chosen, panels, strict=True)):
         own = np.flatnonzero((codes == code) & ~np.isnan(positions))
         axes.set(**limits)

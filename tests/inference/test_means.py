@@ -287,3 +287,39 @@ def test_tables_say_what_was_done(data):
 def test_refusals(call, message):
     with pytest.raises(smc.CrossedError, match=message):
         call()
+
+
+@cache
+def generalised(family):
+    formula = {
+        "binomial": "high ~ a * b + x + (1 | subject)",
+        "poisson": "count ~ a + offset(log(w)) + x + (1 | item)",
+        "ordinal": "grade ~ a * b + x + (1 | subject)",
+    }[family]
+    with warnings.catch_warnings(action="ignore", category=smc.SingularFitWarning):
+        return smc.mixedglm(formula, extended(), family=family).fit(nagq=1)
+
+
+GENERALISED_CALLS = {
+    "logits": lambda: generalised("binomial").emmeans("a").table,
+    "probabilities": lambda: generalised("binomial").emmeans("a").back_transform().table,
+    "odds_ratios": lambda: generalised("binomial").emmeans("a").pairs(ratios=True),
+    "risk_differences": lambda: generalised("binomial").emmeans("a").back_transform().pairs(),
+    "binary_lrt": lambda: generalised("binomial").anova(3, test="lrt"),
+    "rates": lambda: generalised("poisson").emmeans("a").back_transform().table,
+    "latent": lambda: generalised("ordinal").emmeans("a", "b").table,
+    "latent_joint": lambda: generalised("ordinal").anova().drop("x"),
+}
+
+
+@pytest.mark.parametrize("name", GENERALISED_CALLS)
+def test_generalised_models_agree_with_r(name):
+    assert_as_stored(GENERALISED_CALLS[name](), name, 5e-4, 6e-4 if "joint" in name else 1e-4)
+
+
+def test_an_ordinal_models_terms_are_adjusted_for_its_thresholds():
+    found = generalised("ordinal")
+    assert found.anova(3, test="lrt").chisq["a:b"] == pytest.approx(found.drop1().chisq["a:b"], abs=1e-4)
+    assert found.anova(1).F["a:b"] == pytest.approx(found.anova(3).F["a:b"])
+    with pytest.raises(smc.CrossedError, match="which='prob'"):
+        found.emmeans("a").back_transform()

@@ -169,3 +169,18 @@ def test_chi_squared_is_z_squared_under_kenward_roger(data):
     found = smc.mixedlm("y ~ x + (1 | subject) + (1 | item)", data).fit(ddf="kenward-roger")
     z = found.fe_params["x"] / found.bse_fe["x"]
     assert found.wald_test("x = 0", use_f=False).statistic == pytest.approx(z**2, rel=1e-10)
+
+
+@pytest.mark.parametrize("terms", ["a + b", "a * b + x", "b + time + a:x"])
+def test_type_2_is_the_same_without_an_intercept(data, terms):
+    without, usual = (fit(f"y ~ {start} + {terms} + (1 | item)", data).anova(2) for start in (0, 1))
+    assert_allclose(without[["num_df", "F"]], usual[["num_df", "F"]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("terms", ["a", "x + b + a"])
+def test_one_hypothesis_has_one_df(data, terms):
+    found = fit(f"y ~ {terms} + diag(a | subject)", data)
+    for kind in (1, 2):
+        assert_allclose(found.anova(kind).loc["a"], found.anova(3).loc["a"], rtol=1e-9)
+    bases = ["a[T.q] = 0, a[T.r] = 0", "a[T.q] = a[T.r], 100 * a[T.r] = 0", "a[T.q] = a[T.r], a[T.r] = 0, a[T.q] = 0"]
+    assert np.ptp([found.f_test(basis).df_denom for basis in bases]) < 1e-8
