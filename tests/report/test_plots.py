@@ -37,7 +37,9 @@ def test_four_factors_take_an_axis_lines_and_a_grid_of_panels(data):
 
 def test_raw_means_are_on_the_scale_shown(data):
     dots = fit("log(y) ~ b + (1 | item)", data).emmeans("b").back_transform().plot(data="subject").axes[0].lines[0]
-    assert_allclose(dots.get_ydata(), np.exp(np.log(data.y).groupby([data.b, data.subject]).mean()))
+    geometric = np.exp(np.log(data.y).groupby([data.b, data.subject]).mean())
+    for place, level in enumerate(["no", "yes"]):
+        assert_allclose(np.sort(dots.get_ydata()[dots.get_xdata().round() == place]), np.sort(geometric[level]))
 
 
 def test_one_panel_plots_draw_on_the_users_axes(growth, data):
