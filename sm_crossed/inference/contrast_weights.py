@@ -1,8 +1,9 @@
 """The weights of contrasts among one family of means: by a name such as "poly", or as the user gives them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from itertools import combinations, pairwise, product
-from math import gcd
+from math import gcd, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,17 +56,18 @@ def _named(levels: pd.Index, name: str, sign: str, reverse: bool = False, contro
         pairs = [(other, place) for other in range(count) if other != place]
     else:
         raise CrossedError(f"contrast() takes one of {list(NAMES)}, or weights such as {{'a - b': [1, -1]}}.")
-    labels = [" ".join(map(_label, levels.names, row)) for row in levels.to_frame().to_numpy(object)]
-    firsts, seconds = np.array(pairs, dtype=int).reshape(-1, 2).T
-    unit = sparse.eye_array(count, format="csr")
-    return Weights([f"{labels[i]} {sign} {labels[j]}" for i, j in pairs], unit[firsts] - unit[seconds])
+    rows = levels.tolist() if isinstance(levels, pd.MultiIndex) else zip(levels.tolist())
+    labels = [" ".join(map(_label, levels.names, row)) for row in rows]
+    entries = np.tile([1.0, -1.0], len(pairs)), np.ravel(pairs).astype(int), 2 * np.arange(len(pairs) + 1)
+    names = [f"{labels[first]} {sign} {labels[second]}" for first, second in pairs]
+    return Weights(names, sparse.csr_array(entries, (len(pairs), count)))
 
 
 def _label(column: Any, level: Any) -> str:
     if pd.isna(level):
         return "missing"
     if isinstance(level, float):
-        return f"{column}={level:.{6 if abs(level) < 1e5 else 15}g}"
+        return f"{column}={level:g}" if abs(level) < 1e5 else f"{column}={level:.15g}"
     return f"{column}={level}" if isinstance(level, int) and not isinstance(level, bool) else str(level)
 
 
@@ -85,15 +87,15 @@ def _polynomials(count: int) -> Weights:
 def _factor_levels(levels: pd.Index) -> list[pd.Index] | None:
     """Each factor's own levels, if the means are a full crossing of them."""
     factors = [levels.get_level_values(place).unique() for place in range(levels.nlevels)]
-    return factors if np.prod([*map(len, factors)]) == len(levels) else None
+    return factors if prod(map(len, factors)) == len(levels) else None
 
 
-def _crossed(matrices: Sequence[Any]) -> sparse.csr_array:
+def _crossed(matrices: Sequence[Floats]) -> sparse.csr_array:
     """Products of a row of each factor's matrix. The first factor changes fastest, in both directions."""
-    result = sparse.csr_array([[1.0]])
-    for matrix in matrices:
-        result = sparse.kron(sparse.csr_array(matrix), result, format="csr")
-    return result
+    require_memory(
+        4.0 * prod(matrix.size for matrix in matrices), "That is for these contrasts: choose fewer with at=."
+    )
+    return sparse.csr_array(reduce(np.kron, matrices[::-1]))
 
 
 def _interaction(levels: pd.Index, names: Sequence[str], sign: str) -> Weights:
@@ -106,7 +108,7 @@ def _interaction(levels: pd.Index, names: Sequence[str], sign: str) -> Weights:
     parts = [_named(factor, name, sign) for factor, name in zip(factors, names, strict=True)]
     labels = product(*(part.names for part in parts[::-1]))
     joined = [" × ".join(f"({label})" for label in row[::-1]) for row in labels]
-    return Weights(joined, _crossed([part.matrix for part in parts]))
+    return Weights(joined, _crossed([part.matrix.toarray() for part in parts]))
 
 
 def joint_weights(levels: pd.Index) -> Iterator[tuple[str, sparse.csr_array]]:

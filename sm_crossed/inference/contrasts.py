@@ -66,8 +66,8 @@ class Contrasts:
 
     def orthonormal_degrees(self, rows: Floats) -> Floats:
         """Satterthwaite's df: twice the squared variance of each row, over the variance of its estimate."""
-        if (degrees := getattr(self.sensitivity, "degrees", None)) is not None:
-            return degrees(rows)
+        if self.sensitivity.degrees is not None:
+            return self.sensitivity.degrees(rows)
         variances = np.vecdot(rows @ self.unadjusted, rows)
         uncertainty = np.zeros(len(rows))
         for slope in self.sensitivity.slopes:

@@ -259,39 +259,34 @@ class MarginalMeans(Displayed):
             matrices.append(matrix)
         index = self._labelled("contrast", labels)
         families = np.array([0 if across_by else place for _, place in labels])
-        functions = self.functions.tangent_to(self.scale) if self.scale and not ratios else self.functions
+        functions, notes = self._on_scale_of_contrasts(ratios)
         functions = functions.combined(sparse.block_diag(matrices, format="csr"))
-        notes = list(self.notes)
-        if ratios:
-            scale = self._ratio_scale()
-            notes.append(
-                f"Each estimate is a{'n' * scale.ratio.startswith('o')} {scale.ratio}, tested on the log scale."
-            )  # type: ignore[union-attr]
-            if null is not None and not null > 0:
-                raise CrossedError(f"With ratios=True, null is a ratio, and must be positive, not {null!r}.")
-            # Its contrasts are those of natural logarithms.
-            functions = functions.combined(scale.log_base * sparse.eye_array(len(index), format="csr"))
-        elif not self.scale and self.fit.link.name != "identity":
-            notes.append(f"Estimates are of {self.response_name}.")
-        centre = 0.0 if null is None else np.log(null) if ratios else null
+        centre = 0.0
+        if null is not None:
+            if np.ndim(null) or (ratios and null <= 0):
+                raise CrossedError(f"null must be one number, and with ratios=True a positive one, not {null!r}.")
+            centre = np.log(null) if ratios else null
+            notes.append(f"The null value is {null:g}.")
         rows = functions.fitted_rows()
-        table = functions.contrasts.table(rows, index, self.alpha, functions.offset)
 
         def covariance(tested: Indices) -> Floats:
             return functions.contrasts.covariance(rows[tested])
 
+        table = functions.contrasts.table(rows, index, self.alpha, functions.offset)
         table, remarks = adjusted_table(table, families, method, alternative, centre, self.alpha, covariance)
-        if null is not None:
-            remarks.append(f"The null value is {null:g}.")
-        return noted(exponential(1.0).applied_to(table) if ratios else table, [*notes, *remarks])
+        return noted(exponential(1.0).applied_to(table) if ratios else table, [*self.notes, *notes, *remarks])
 
-    def _ratio_scale(self) -> BackTransform:
-        scale = self.scale or self.back_transform().scale
-        if scale is None or scale.ratio is None:
-            raise CrossedError(
-                f"Ratios are for logarithms and log odds, which the scale of {self.response_name} is not."
-            )
-        return scale
+    def _on_scale_of_contrasts(self, ratios: bool) -> tuple[MeanFunctions, list[str]]:
+        """The functions whose differences are wanted, and what to say of them."""
+        if ratios:
+            scale = self.scale or self.back_transform().scale
+            if scale is None or scale.ratio is None:
+                raise CrossedError(f"Ratios are for logarithms and log odds, not for {self.response_name}.")
+            natural_logs = self.functions.combined(scale.log_base * sparse.eye_array(len(self.index), format="csr"))
+            return natural_logs, [f"Estimates are {scale.ratio}s, tested on the log scale."]
+        if self.scale:
+            return self.functions.tangent_to(self.scale), [f"Estimates are of {self.scale.name}, by the delta method."]
+        return self.functions, [] if self.fit.link.name == "identity" else [f"Estimates are of {self.response_name}."]
 
 
 def names_in(names: Names) -> list[str]:

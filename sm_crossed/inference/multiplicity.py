@@ -5,9 +5,8 @@ from functools import lru_cache, partial
 
 import numpy as np
 import pandas as pd
-from scipy import optimize, special, stats
+from scipy import special, stats
 from scipy.interpolate import CubicSpline
-from scipy.optimize.elementwise import find_root
 from statsmodels.stats.multitest import multipletests
 
 from ..support.arrays import Floats, Indices
@@ -26,8 +25,6 @@ METHODS = {
 # The side that speaks against the hypothesis, by SciPy's names and by statsmodels'.
 SIDES = {"two-sided": 0, "greater": 1, "larger": 1, "less": -1, "smaller": -1}
 LARGEST_MVT_FAMILY = 100
-# Enough for an error of about 0.001 in p.
-MVT_POINTS = 20_000
 
 
 def adjustment_named(method: str | None) -> str:
@@ -119,14 +116,32 @@ def tukey_p(t: Floats, count: int, df: Floats) -> Floats:
 
 
 def _tukey_critical(count: int, df: Floats, alpha: float) -> Floats:
-    """It lies between the critical values for one test and for Bonferroni's method."""
+    distinct, places = np.unique(df.round(6), return_inverse=True)
 
-    def excess(t: Floats, df: Floats) -> Floats:
-        return np.log(tukey_p(t, count, df) / alpha)
+    def family_level(each: Floats) -> Floats:
+        return tukey_p(-special.stdtrit(distinct, each / 2), count, distinct)
 
-    distinct, places = np.unique(df, return_inverse=True)
-    bracket = critical_t(distinct, alpha), critical_t(distinct, alpha / count**2)
-    return find_root(excess, bracket, args=(distinct,), tolerances={"xrtol": 1e-8}).x[places]
+    each = _level_of_each(family_level, np.full(len(distinct), alpha / count), alpha, 1e-8)
+    return -special.stdtrit(distinct, each / 2)[places]
+
+
+def _level_of_each(family_level: Callable[[Floats], Floats], start: Floats, alpha: float, tolerance: float) -> Floats:
+    """The levels at which single tests give a family the level `alpha`.
+
+    On logarithmic scales the one is nearly a line of slope 1 in the other, so a few secant steps find them.
+    """
+    each = np.log(start)
+    excess = np.log(family_level(start) / alpha)
+    slope = np.ones(len(start))
+    for _ in range(20):
+        step = -excess / slope
+        each = np.minimum(each + step, np.log(alpha))
+        if (abs(step) < tolerance).all():
+            break
+        earlier = excess
+        excess = np.log(family_level(np.exp(each)) / alpha)
+        slope = np.divide(excess - earlier, step, out=slope, where=step != 0).clip(0.1, 1.1)
+    return np.exp(each)
 
 
 def _multivariate_t(t: Floats, df: Floats, tails: int, alpha: float, covariance: Floats) -> tuple[Floats, Floats]:
@@ -137,25 +152,23 @@ def _multivariate_t(t: Floats, df: Floats, tails: int, alpha: float, covariance:
     sds = np.sqrt(covariance.diagonal())
     # SciPy's integral is wrong for a singular matrix, as that of all pairs is, and right for one that is nearly so.
     correlations = covariance / np.outer(sds, sds) + 1e-7 * np.eye(count)
+    # For an error of about 0.001 in p. The integrand of a nearly singular matrix has steps, and needs more points.
+    points = 500 * count if np.linalg.eigvalsh(correlations)[0] > 0.05 else 20_000
 
     def exceedance(limit: float, degrees: float) -> float:
         upper = np.full(count, limit)
         lower = -upper if tails == 2 else None
-        options = {"allow_singular": True, "maxpts": MVT_POINTS, "lower_limit": lower, "random_state": 0}
+        options = {"allow_singular": True, "maxpts": points, "lower_limit": lower, "random_state": 0}
         return 1 - float(stats.multivariate_t.cdf(upper, shape=correlations, df=degrees, **options))
-
-    def level_of_each(degrees: float) -> float:
-        """The log of the level at which single tests give the family its `alpha`."""
-
-        def excess(log_level: float) -> float:
-            chance = exceedance(-special.stdtrit(degrees, np.exp(log_level) / tails), degrees)
-            return np.log(np.clip(chance, np.exp(log_level), count * np.exp(log_level)) / alpha)
-
-        return optimize.brentq(excess, np.log(alpha / count) - 0.01, np.log(alpha) + 0.01, xtol=2e-3)
 
     finite = np.minimum(df, 1e7)
     p = np.array([exceedance(limit, degrees) for limit, degrees in zip(t, finite, strict=True)])
-    # That level changes slowly, and about linearly in 1/df.
+    # The level of each test changes slowly with the df, and about linearly in their inverse.
     nodes = np.linspace(1 / finite.max(), 1 / finite.min(), 1 + min(int(50 * np.ptp(1 / finite)), 4))
-    levels = np.exp(np.interp(1 / finite, nodes, [level_of_each(1 / node) for node in nodes]))
-    return p, -special.stdtrit(df, levels / tails)
+
+    def family_level(each: Floats) -> Floats:
+        limits = -special.stdtrit(1 / nodes, each / tails)
+        return np.clip([*map(exceedance, limits, 1 / nodes)], each, count * each)
+
+    levels = _level_of_each(family_level, np.full(len(nodes), alpha / count), alpha, 5e-3)
+    return p, -special.stdtrit(df, np.interp(1 / finite, nodes, levels) / tails)

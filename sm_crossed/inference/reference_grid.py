@@ -1,6 +1,7 @@
 """The grid of predictor values that marginal means average over, and the weight of each of its cells."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from math import prod
 from typing import Any
@@ -25,6 +26,8 @@ WEIGHTS = {
 }
 # A number with at most so many whole values may be a factor's codes.
 MOST_CODES = 20
+# Up to so many cells times columns, coding a whole grid at once is quickest.
+SMALL_GRID = 100_000
 # For each of some columns, the place of each cell among its axis's values.
 Cells = dict[str, Indices]
 
@@ -116,13 +119,15 @@ class Grid:
     def columns(self, coding: Coding, slope_in: str | None = None) -> Floats:
         """The averages (means × columns) of a coding's columns, or of their slopes in a covariate.
 
-        Each term is averaged over its own columns alone, since the whole grid can be far too large.
+        The whole grid can be far too large, and each term is then averaged over its own columns alone.
         """
+        if prod(map(len, self.axes.values())) * len(coding.names) <= SMALL_GRID:
+            return self.average(coding.variables, partial(self._coded, coding, slope_in))
         parts = [np.empty((_count(self.cells()), 0))]
         for term, found in groupby(coding.blocks, lambda block: block.term):
             blocks = tuple(found)
             own = Coding(blocks, ("",) * sum(block.width for block in blocks))
-            parts.append(self.average(term, lambda table, own=own: self._coded(own, table, slope_in)))  # type: ignore[misc]
+            parts.append(self.average(term, partial(self._coded, own, slope_in)))
         return np.hstack(parts)
 
     def offsets(self) -> Floats:
@@ -137,7 +142,7 @@ class Grid:
         name = self.design.recipe.offset
         return float(np.asarray(fitted_column(self.design, name), dtype=float).mean()) if name else 0.0
 
-    def _coded(self, coding: Coding, table: Table, slope_in: str | None) -> Floats:
+    def _coded(self, coding: Coding, slope_in: str | None, table: Table) -> Floats:
         recipe = self.design.recipe
         if slope_in is None:
             return recipe.columns(coding, table)
@@ -156,10 +161,13 @@ class Grid:
         try:
             return evaluate(self.table(cells))
         except DataError:
-            columns = [name for name in self.design.recipe.columns_read(variables) if self._is_counted(name)]
-            if len(columns) < 2 or not all(np.isin(cells[name], self.axes[name].codes).all() for name in columns):  # type: ignore[arg-type]
+            recipe = self.design.recipe
+            seen = np.ones(_count(cells), dtype=bool)
+            for columns in (recipe.columns_read([name]) for name in variables if name in recipe.levels):
+                if len(columns) > 1 and all(map(self._is_counted, columns)):
+                    seen &= self._counts(cells, columns) > 0
+            if seen.all():
                 raise
-        seen = self._counts(cells, columns) > 0
         found = evaluate(self.table(_some_of(cells, seen)))
         values = np.full((len(seen), found.shape[1]), np.nan)
         values[seen] = found

@@ -5,18 +5,14 @@ import pandas as pd
 
 from ..design.recipe import Recipe
 from ..fit.fitted import Fitted
-from ..formula import Term, term_name, variable_name
-from ..support.arrays import Floats, Indices
+from ..formula import term_name, variable_name
+from ..support.arrays import Floats
 from ..support.display import noted
 from ..support.errors import CrossedError
 from .contrasts import FTest, contrasts_of
 from .term_hypotheses import term_columns, term_hypotheses
 
 TYPES = {"1": 1, "2": 2, "3": 3, "I": 1, "II": 2, "III": 3}
-
-
-def columns_by_term(fit: Fitted) -> dict[Term, Indices]:
-    return term_columns(fit.recipe)
 
 
 def type_named(kind: int | str) -> int:
@@ -35,6 +31,8 @@ def term_table(fit: Fitted, kind: int, ddf: str) -> pd.DataFrame:
                 hypotheses[term] = rows
     tests = [contrasts.f_test(rows, keep_basis=True) for rows in hypotheses.values()]
     table = pd.DataFrame(tests, pd.Index([*map(term_name, hypotheses)], name="term"), FTest._fields)
+    if fit.recipe.family is not None:
+        table.insert(3, "chisq", table.num_df * table.F)
     return noted(table, notes_on_zeros(fit.recipe) if kind > 1 else [])
 
 
@@ -59,5 +57,5 @@ def notes_on_zeros(recipe: Recipe) -> list[str]:
         ]
         if affected:
             name = variable_name(covariate)
-            notes.append(f"Tested at {name} = 0, since they interact with it: {', '.join(affected)}.")
+            notes.append(f"Tested at {name} = 0, for being in an interaction with it: {', '.join(affected)}.")
     return notes

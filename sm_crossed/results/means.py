@@ -59,7 +59,7 @@ class MeansMethods(ResultsBase):
         type : {3, 2, 1}
             Each term given all others, given those that do not contain it, or given those before it.
         ddf : str, optional
-            The method for the df, by default the fit's. Where `den_df` is infinite, `num_df` × F is a χ².
+            The method for the df, by default the fit's. A generalised model has Wald's `chisq`, `num_df` × F.
         test : {"F", "lrt"}
             "lrt" refits by ML without each term of type 3, and gives the columns of `drop1`.
 

@@ -103,6 +103,21 @@ def test_agreement_with_r(name):
     assert_as_stored(CALLS[name](), name, 2e-4, atol)
 
 
+@pytest.mark.parametrize("name", ["proportional", "outer", "cells", "curve_slopes", "nested_other"])
+def test_a_large_grid_is_averaged_term_by_term(name, monkeypatch):
+    monkeypatch.setattr("sm_crossed.inference.reference_grid.SMALL_GRID", 0)
+    assert_as_stored(CALLS[name](), name, 2e-4, 2e-5)
+
+
+def test_the_grid_of_many_factors_is_never_built(data):
+    """It would have 4³⁰ cells."""
+    codes = np.random.default_rng(0).choice(list("abcd"), (30, len(data)))
+    factors = {f"f{number}": column for number, column in enumerate(codes)}
+    found = fit(f"y ~ b + {' + '.join(factors)} + (1 | item)", data.assign(**factors))
+    expected = found.fe_params["Intercept"] + found.fe_params.filter(like="f").sum() / 4
+    assert found.emmeans("b").table.estimate["no"] == pytest.approx(expected)
+
+
 def test_mvt_for_all_pairs_of_a_balanced_design_is_tukeys_method():
     """Their correlation matrix is singular."""
     means = fit("angle ~ factor(temp) + (1 | recipe:replicate)", load("lme4:cake")).emmeans(
@@ -255,7 +270,7 @@ def test_tables_say_what_was_done(data):
         assert "Averaged over arm, time, with equal weights." in text
         assert f"At x = {data.x.mean():.6g}." in text
         assert "adjusted for 6 tests by Holm" in text
-    assert "Tested at x = 0, since they interact with it: time." in repr(model("factorial").anova())
+    assert "Tested at x = 0, for being in an interaction with it: time." in repr(model("factorial").anova())
     assert "site is nested in arm" in repr(model("nested").emmeans("arm"))
     coded = fit("y ~ dose + (1 | item)", data.assign(dose=data.a.map({"p": 1, "q": 2, "r": 3})))
     assert "write C(dose)" in repr(coded.emmeans("dose"))
@@ -320,6 +335,7 @@ def test_generalised_models_agree_with_r(name):
 def test_an_ordinal_models_terms_are_adjusted_for_its_thresholds():
     found = generalised("ordinal")
     assert found.anova(3, test="lrt").chisq["a:b"] == pytest.approx(found.drop1().chisq["a:b"], abs=1e-4)
+    assert found.anova().chisq["x"] == pytest.approx(found.coef_table().t["x"] ** 2)
     assert found.anova(1).F["a:b"] == pytest.approx(found.anova(3).F["a:b"])
     with pytest.raises(smc.CrossedError, match="which='prob'"):
         found.emmeans("a").back_transform()
