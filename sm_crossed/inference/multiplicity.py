@@ -25,6 +25,8 @@ METHODS = {
 # The side that speaks against the hypothesis, by SciPy's names and by statsmodels'.
 SIDES = {"two-sided": 0, "greater": 1, "larger": 1, "less": -1, "smaller": -1}
 LARGEST_MVT_FAMILY = 100
+# Two normals are this far apart with a chance of 1e-17.
+WIDEST_RANGE = 12
 
 
 def adjustment_named(method: str | None) -> str:
@@ -99,20 +101,25 @@ def _adjusted(
 
 @lru_cache(maxsize=32)
 def _log_range_tail(count: int) -> CubicSpline:
-    """log P(range of `count` normals > w), for as far as SciPy has digits for it."""
-    ranges = np.linspace(0, 10, 161)
-    return CubicSpline(ranges, np.log(stats.studentized_range.sf(ranges, count, np.inf)))
+    """log P(range of `count` normals > w): the largest is z, and not all of the others are within w of it."""
+    ranges = np.linspace(0, WIDEST_RANGE, 161)
+    largest = np.linspace(-7, 14, 141)
+    below = special.ndtr(largest)
+    density = special.softmax((count - 1) * np.log(below) - largest**2 / 2)
+    with np.errstate(divide="ignore"):
+        log_within = np.log1p(-special.ndtr(largest - ranges[:, None]) / below)  # ranges × nodes
+    return CubicSpline(ranges, np.log(-np.expm1((count - 1) * log_within) @ density))
 
 
 def tukey_p(t: Floats, count: int, df: Floats) -> Floats:
-    """SciPy takes a double integral for each value, so its table for a known SD is averaged over the estimate of it."""
+    """SciPy's double integral is slow. Here, a table for a known SD is averaged over its estimate."""
     shape = np.minimum(df, 1e7)[:, None] / 2
     lowest = np.log(special.gammaincinv(shape, 1e-13) / shape)
     highest = np.log(special.gammainccinv(shape, 1e-13) / shape)
     log_variances = lowest + (highest - lowest) * np.linspace(0, 1, 400)  # tests × nodes
     weights = special.softmax(shape * (log_variances - np.exp(log_variances)), axis=1)
     ranges = np.sqrt(2) * t[:, None] * np.exp(log_variances / 2)
-    return np.vecdot(weights, np.exp(_log_range_tail(count)(ranges.clip(max=10))) * (ranges < 10))
+    return np.vecdot(weights, np.exp(_log_range_tail(count)(ranges.clip(max=WIDEST_RANGE))) * (ranges < WIDEST_RANGE))
 
 
 def _tukey_critical(count: int, df: Floats, alpha: float) -> Floats:
