@@ -17,6 +17,7 @@ _MINUS = r"[-−‐‑‒–—]"
 _LOCAL_NUMBER = re.compile(rf"'?(\+|[$€£¥]?{_MINUS})?\s?{_AMOUNT}|{_AMOUNT}{_MINUS}|[$€£¥]?\({_AMOUNT}\)")
 # With a unit, a footnote or a detection limit. A few such labels may well be a factor.
 _MARKED_NUMBER = re.compile(rf"[^\w\s]{{0,3}}\s?{_DIGITS}\s?(?P<unit>[^\d_]{{0,8}})")
+_DIGIT = re.compile(r"\d")
 _FRACTION = re.compile(r"\d[.,]\d")
 _NO_VALUE = re.compile(r"\W*|n[./]?a\.?|nan|null|missing|#.*[!?]|#n/[av]", re.IGNORECASE)
 # What other programs write for a missing value. A dash or "none" is too often a real level.
@@ -35,6 +36,8 @@ def _texts(labels: Labels) -> list[str]:
 
 def check_not_numbers_as_text(name: str, labels: Labels) -> None:
     texts = _texts(labels)
+    if not any(map(_DIGIT.search, texts)):
+        return
     offenders = [text for text in texts if not _NUMBER.fullmatch(text.strip())]
     others = [text for text in offenders if not _LOCAL_NUMBER.fullmatch(text.strip())]
     words = [text for text in others if not _NO_VALUE.fullmatch(text.strip())]
