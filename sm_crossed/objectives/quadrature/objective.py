@@ -1,0 +1,141 @@
+"""The deviance by quadrature, as the optimiser sees it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...families import Outcomes
+from ...optimise.space import Charts
+from ...optimise.trust_region import Local
+from ...support.arrays import Floats, Indices
+from ...support.limits import require_memory
+from ..laplace.modes import Modes, find_modes
+from ..laplace.objective import LaplaceDeviance
+from ..laplace.problem import Problem
+from .clusters import Panel, levels_of, panels_of
+from .integrals import Integrals, Point, Rule, hermite_rule, through_cholesky
+
+# With fewer points, Louis's identity is too rough even to choose steps.
+POINTS_FOR_LOUIS = 5
+# In units of `step_scale`. Central differences are then good to about eight digits.
+DIFFERENCE = 1e-4
+# Rows times nodes, over the members that are evaluated side by side.
+BATCH_NUMBERS = 200_000
+
+
+class Sums(NamedTuple):
+    """The deviance, its gradients in Σ and in the unbounded parameters, and a Hessian as if Σ were linear in θ."""
+
+    value: Floats
+    covariance_gradient: Floats
+    rest_gradient: Floats
+    hessian: Floats
+
+
+class QuadratureDeviance(LaplaceDeviance):
+    """With so many `points` in each dimension. The modes, and where to start looking for them, are Laplace's."""
+
+    def __init__(self, problem: Problem, guess: Floats, responses: Floats | None = None, *, points: int) -> None:
+        super().__init__(problem, guess, responses)
+        levels = levels_of(problem.pattern, slice(0, problem.pattern.width))
+        assert levels is not None
+        self.points = points
+        nodes = points**levels.width
+        self.panels = panels_of(problem, levels, nodes, may_merge=responses is None)
+        largest = nodes * max(panel.rows.size for panel in self.panels)
+        require_memory(30.0 * largest, f"nagq={points} gives {nodes:,} nodes for each level.")
+        self.rule = hermite_rule(points, levels.width)
+        self._batch_size = min(max(BATCH_NUMBERS // largest, 1), problem.batch_size)
+
+    def local(self, states: Floats, members: Indices, exact: bool) -> Local:
+        size = self._batch_size
+        if len(states) > size:
+            starts = range(0, len(states), size)
+            parts = [self.local(states[i : i + size], members[i : i + size], exact) for i in starts]
+            return Local(*map(np.concatenate, zip(*parts, strict=True)))
+        at = self.at(states, members).at
+        by_differences = exact or self.points < POINTS_FOR_LOUIS
+        sums = self._sums(at.rows, states, at.charts, at.modes, not by_differences)
+        rest_scale = self.problem.rest_scale(at.charts.covariance)
+        if by_differences:
+            sums = sums._replace(hessian=self._differences(states, members, at.charts, at.linear, rest_scale))
+        return at.charts.local(*sums, rest_scale, at.rounding)
+
+    def _sums(self, rows: Outcomes, states: Floats, charts: Charts, modes: Modes, with_hessian: bool) -> Sums:
+        problem = self.problem
+        responses = None if self.responses is None else rows.values
+        columns = slice(0, problem.pattern.width)
+        sums = integrate(problem, self.panels, self.rule, columns, states, charts, modes, responses, with_hessian)
+        value = sums.value - 2 * problem.constant
+        return sums._replace(value=np.where(modes.found & np.isfinite(value), value, np.inf))
+
+    def _differences(
+        self, states: Floats, members: Indices, charts: Charts, linear: Floats, rest_scale: Floats
+    ) -> Floats:
+        """The Hessian, from the exact gradients on both sides of each parameter."""
+        space = self.space
+        lengths = DIFFERENCE * np.concatenate([charts.step_scale, rest_scale], axis=1)
+        batch, count = lengths.shape
+        steps = np.concatenate([np.eye(count), -np.eye(count)]) * lengths[:, None]
+        source = np.arange(batch).repeat(2 * count)
+        moved = space.move(states[source], steps.reshape(-1, count))
+        found = []
+        for start in range(0, len(moved), self._batch_size):
+            part = slice(start, start + self._batch_size)
+            rows = self.rows(members[source[part]])
+            there = Charts(space, space.covariance(moved[part]))
+            modes = find_modes(self.problem, rows, there, space.rest(moved[part]), linear[source[part]])
+            sums = self._sums(rows, moved[part], there, modes, with_hessian=False)
+            in_theta = np.einsum("btij,bij->bt", charts.directions[source[part]], sums.covariance_gradient)
+            found.append(np.concatenate([in_theta, sums.rest_gradient], axis=1))
+        gradients = np.concatenate(found).reshape(batch, 2, count, count)
+        hessian = (gradients[:, 0] - gradients[:, 1]) / (2 * lengths[..., None])
+        return (hessian + hessian.mT) / 2
+
+
+def integrate(
+    problem: Problem,
+    panels: Sequence[Panel],
+    rule: Rule,
+    columns: slice,
+    states: Floats,
+    charts: Charts,
+    modes: Modes,
+    responses: Floats | None = None,
+    with_hessian: bool = False,
+) -> Sums:
+    """Over the effects in some `columns` of Σ, with any others held at their modes."""
+    # The nodes follow Σ's Cholesky root, which is smooth where its principal axes are not.
+    axes = charts.axes[:, columns, columns]
+    sds = charts.sds[:, columns]
+    rotation, triangle = np.linalg.qr((axes * sds[:, None]).mT)
+    root = triangle.mT
+    own = problem.own(problem.space.rest(states))
+    at = Point(root, own, modes.linear + modes.remainder, modes.scores[..., 0])
+    if with_hessian:
+        # Any root serves for Louis's identity. The symmetric one's changes solve a Lyapunov equation.
+        on_axes = axes.mT[:, None] @ charts.directions[:, :, columns, columns] @ axes[:, None]
+        root_changes = axes[:, None] @ (on_axes / (sds[:, :, None] + sds[:, None])[:, None]) @ rotation[:, None]
+
+    count = problem.space.theta_count
+    value = np.zeros(len(states))
+    in_root = np.zeros(root.shape)
+    in_rest = np.zeros((len(states), problem.space.unbounded))
+    hessian = np.zeros((len(states), count + in_rest.shape[1], count + in_rest.shape[1]))
+    for panel in panels:
+        outcomes = panel.outcomes if responses is None else panel.outcomes.with_values(responses[:, panel.rows.ravel()])
+        integrals = Integrals(problem, panel, outcomes, rule, at, 2 if with_hessian else 1)
+        value += integrals.deviance
+        in_root += integrals.gradient[0]
+        in_rest += integrals.gradient[1]
+        if with_hessian:
+            hessian += integrals.hessian(root_changes)
+
+    inverse = rotation.mT @ (axes / sds[:, None]).mT
+    in_block = inverse.mT @ through_cholesky(root.mT @ in_root) @ inverse
+    if with_hessian:
+        hessian[:, :count, :count] -= 2 * np.einsum("bsij,btij->bst", in_block[:, None] @ root_changes, root_changes)
+    in_covariance = np.zeros(charts.covariance.shape)
+    in_covariance[:, columns, columns] = in_block
+    return Sums(value, in_covariance, in_rest, hessian)
