@@ -3,6 +3,8 @@
 Nothing is refitted to find out. A better rule's gradient at the optimum gives the Newton step that it would take.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ...optimise.trust_region import Local
@@ -13,19 +15,32 @@ from .clusters import Levels, Panel, levels_of, panels_of, quadrature_applies
 from .integrals import hermite_rule
 from .objective import integrate
 
-# Shifts of an estimate, in standard errors: worth leaving Laplace's fit for, worth more points, and worth a warning.
+# Shifts of an estimate, in standard errors: worth leaving Laplace's fit for, and worth more points.
 WORTH_QUADRATURE = 0.1
 WORTH_MORE_POINTS = 0.01
-WORTH_A_WARNING = 1.0
+# A warning takes this shift, and this relative change in the factor's variance: with enough data any bias is many SEs.
+WORTH_A_WARNING = 0.5
+NOTABLE_CHANGE = 0.1
 # The numbers of points to try in turn, by the number of effects.
-POINTS = {1: (5, 11, 25, 51, 101, 201), 2: (5, 9, 15, 25, 41), 3: (5, 7, 11, 15)}
-# A first look takes this many points, on a sample of the levels with about this many rows times nodes.
+POINTS = {1: (11, 25, 51, 101, 201), 2: (9, 15, 25, 41), 3: (7, 11, 15)}
+# A first look takes this many points, on a sample of levels with at most this many rows. It is good to about a quarter.
 FIRST_POINTS = {1: 5, 2: 5, 3: 4}
-SAMPLE_NUMBERS = 200_000
+SAMPLE_ROWS = {1: 20_000, 2: 10_000, 3: 5_000}
+FIRST_ERROR = 0.25
 # No more rows times nodes than this, which take a few seconds a step, unless the caller asks for them.
 MOST_NUMBERS = 1e8
-# A bound on the size of the terms that Laplace's approximation leaves out, below which they move nothing.
-NEGLIGIBLE_TERMS = 0.02
+# A shift is at most about this multiple of `_omitted_terms`.
+SHIFT_FOR_TERMS = 5
+
+
+class Shift(NamedTuple):
+    """The `largest` change in a coefficient, variance or covariance, in its own SEs, and the change in Σ."""
+
+    largest: float
+    covariance: Floats
+
+
+NO_SHIFT = Shift(0.0, np.empty((0, 0)))
 
 
 def better_points(at: Laplace, local: Local, to_data: Floats, points: int) -> int:
@@ -37,37 +52,40 @@ def better_points(at: Laplace, local: Local, to_data: Floats, points: int) -> in
     width = problem.pattern.width
     if not quadrature_applies(problem.pattern) or _meets_invalid_means(at):
         return points
+    more = next((count for count in POINTS[width] if count > points), None)
+    if more is None or more**width * problem.pattern.rows > MOST_NUMBERS:
+        return points
     levels = levels_of(problem.pattern, slice(0, width))
     assert levels is not None
-    if points == 1 and _first_look(at, local, to_data, levels) < WORTH_QUADRATURE / 2:
-        return 1
-    # Laplace's fit is judged by the second rule, since the first has just had its say.
-    for more in POINTS[width][1:] if points == 1 else POINTS[width]:
-        if more > points and more**width * problem.pattern.rows <= MOST_NUMBERS:
-            panels = panels_of(problem, levels, more**width)
-            change = _gradient(at, levels, panels, more) - local.gradient[0]
-            shift = _largest_shift(at, local, to_data, change)
-            return more if shift > (WORTH_QUADRATURE if points == 1 else WORTH_MORE_POINTS) else points
-    return points
+    worth = WORTH_QUADRATURE if points == 1 else WORTH_MORE_POINTS
+    if points == 1:
+        rough = _first_look(at, local, to_data, levels, worth).largest
+        if abs(rough - worth) > FIRST_ERROR * rough:
+            return more if rough > worth else points
+    change = _gradient(at, levels, panels_of(problem, levels, more**width), more) - local.gradient[0]
+    return more if _shift(at, local, to_data, change).largest > worth else points
 
 
 def biased_terms(at: Laplace, local: Local, to_data: Floats) -> dict[int, float]:
-    """The terms, by position, whose effects Laplace's approximation integrates badly, with the shift in SEs.
+    """A term, by position, of each factor that Laplace's approximation integrates badly, with the shift in SEs.
 
     Each factor is integrated on its own, with the others' effects at their modes, so the shift is a rough one.
     """
-    pattern = at.problem.pattern
-    found = {}
     if _meets_invalid_means(at):
         return {}
+    pattern = at.problem.pattern
+    found = {}
     for _, slots in pattern.plan.slots:
-        own = {n: term for n, term in enumerate(pattern.terms) if slots.columns.start <= term.columns.start < slots.columns.stop}
+        position = [term.columns.start for term in pattern.terms].index(slots.columns.start)
         # A factor with too many effects is judged by its first term, which as a rule has the intercept.
-        position = min(own)
-        levels = levels_of(pattern, slots.columns) or levels_of(pattern, own[position].columns)
-        shift = 0.0 if levels is None else _first_look(at, local, to_data, levels, WORTH_A_WARNING)
-        if shift > WORTH_A_WARNING:
-            found[position] = shift
+        levels = levels_of(pattern, slots.columns) or levels_of(pattern, pattern.terms[position].columns)
+        if levels is None:
+            continue
+        shift = _first_look(at, local, to_data, levels, WORTH_A_WARNING)
+        if shift.largest > WORTH_A_WARNING:
+            change = shift.covariance.diagonal()[levels.columns].sum()
+            if abs(change) > NOTABLE_CHANGE * at.charts.covariance[0].diagonal()[levels.columns].sum():
+                found[position] = shift.largest
     return found
 
 
@@ -80,18 +98,18 @@ def _meets_invalid_means(at: Laplace) -> bool:
     return bool((at.linear - reach <= lower).any() or (at.linear + reach >= upper).any())
 
 
-def _first_look(at: Laplace, local: Local, to_data: Floats, levels: Levels, worth: float = WORTH_QUADRATURE) -> float:
-    """The largest shift, roughly and cheaply. It is 0 where it is plainly less than `worth`."""
-    if _omitted_terms(at, levels) < NEGLIGIBLE_TERMS * worth / WORTH_QUADRATURE:
-        return 0.0
+def _first_look(at: Laplace, local: Local, to_data: Floats, levels: Levels, worth: float) -> Shift:
+    """The shift from Laplace's optimum, roughly and cheaply. It is 0 where it is plainly less than `worth`."""
+    if SHIFT_FOR_TERMS * _omitted_terms(at, levels) < worth:
+        return NO_SHIFT
     points = FIRST_POINTS[levels.width]
     nodes = points**levels.width
-    panels = panels_of(at.problem, levels, nodes, may_merge=False, most_rows=SAMPLE_NUMBERS / nodes**0.5 / 4)
+    panels = panels_of(at.problem, levels, nodes, may_merge=False, most_rows=SAMPLE_ROWS[levels.width])
     if quadrature_applies(at.problem.pattern) and all((panel.counts == 1).all() for panel in panels):
         by_laplace = local.gradient[0]
     else:
         by_laplace = _gradient(at, levels, panels, 1)
-    return _largest_shift(at, local, to_data, _gradient(at, levels, panels, points) - by_laplace)
+    return _shift(at, local, to_data, _gradient(at, levels, panels, points) - by_laplace)
 
 
 def _omitted_terms(at: Laplace, levels: Levels) -> float:
@@ -114,12 +132,12 @@ def _gradient(at: Laplace, levels: Levels, panels: list[Panel], points: int) -> 
     return np.concatenate([at.charts.slopes(sums.covariance_gradient)[0], sums.rest_gradient[0]])
 
 
-def _largest_shift(at: Laplace, local: Local, to_data: Floats, change: Floats) -> float:
-    """That of any coefficient, variance or covariance, in its own SEs, if the deviance's gradient changed so."""
+def _shift(at: Laplace, local: Local, to_data: Floats, change: Floats) -> Shift:
+    """What Newton's step would do if the deviance's gradient changed so."""
     scale = local.step_scale[0]
     information = local.hessian * scale * scale[:, None] / 2
     if not np.isfinite(information.sum() + change.sum()):
-        return 0.0
+        return NO_SHIFT
     (curvatures,), (axes,) = eigen(information)
     root = scale[:, None] * axes / np.sqrt(np.maximum(abs(curvatures), 1e-6))  # The covariance is root · root′.
     count = at.problem.space.theta_count
@@ -129,5 +147,6 @@ def _largest_shift(at: Laplace, local: Local, to_data: Floats, change: Floats) -
         reported.append(entries.reshape(count, -1).T @ root[:count])
     roots = np.vstack(reported)
     errors = np.linalg.norm(roots, axis=1)
-    shifts = abs(roots @ (root.T @ change)) / 2
-    return float((shifts[errors > 0] / errors[errors > 0]).max(initial=0))
+    step = -root.T @ change / 2  # In independent standard errors.
+    shifts = abs(roots @ step)[errors > 0] / errors[errors > 0]
+    return Shift(float(shifts.max(initial=0)), np.tensordot(root[:count] @ step, at.charts.directions[0], 1))

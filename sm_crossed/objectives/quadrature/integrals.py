@@ -62,7 +62,9 @@ class Integrals:
         self.panel = panel
         self.rule = rule
         self.shape = (len(at.root), *panel.rows.shape)
-        self.own_columns = [each.reshape(-1, *panel.rows.shape, problem.own_count) for each in problem.own_columns(outcomes)]
+        self.own_columns = [
+            each.reshape(-1, *panel.rows.shape, problem.own_count) for each in problem.own_columns(outcomes)
+        ]
         self.loadings = panel.random @ at.root[:, None]  # v
         self.modes = at.scores[:, panel.places] @ at.root  # û
 

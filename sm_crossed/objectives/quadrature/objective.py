@@ -9,7 +9,9 @@ from ...families import Outcomes
 from ...optimise.space import Charts
 from ...optimise.trust_region import Local
 from ...support.arrays import Floats, Indices
+from ...support.blocks import eigen
 from ...support.limits import require_memory
+from ..laplace.deviance import Laplace
 from ..laplace.modes import Modes, find_modes
 from ..laplace.objective import LaplaceDeviance
 from ..laplace.problem import Problem
@@ -18,6 +20,8 @@ from .integrals import Integrals, Point, Rule, hermite_rule, through_cholesky
 
 # With fewer points, Louis's identity is too rough even to choose steps.
 POINTS_FOR_LOUIS = 5
+# It gives the standard errors too, if it is off by no more than this share. They are then off by half as much.
+LOUIS_ERROR = 5e-4
 # In units of `step_scale`. Central differences are then good to about eight digits.
 DIFFERENCE = 1e-4
 # Rows times nodes, over the members that are evaluated side by side.
@@ -55,12 +59,25 @@ class QuadratureDeviance(LaplaceDeviance):
             parts = [self.local(states[i : i + size], members[i : i + size], exact) for i in starts]
             return Local(*map(np.concatenate, zip(*parts, strict=True)))
         at = self.at(states, members).at
-        by_differences = exact or self.points < POINTS_FOR_LOUIS
-        sums = self._sums(at.rows, states, at.charts, at.modes, not by_differences)
+        sums = self._sums(at.rows, states, at.charts, at.modes, with_hessian=True)
         rest_scale = self.problem.rest_scale(at.charts.covariance)
-        if by_differences:
-            sums = sums._replace(hessian=self._differences(states, members, at.charts, at.linear, rest_scale))
-        return at.charts.local(*sums, rest_scale, at.rounding)
+        local = at.charts.local(*sums, rest_scale, at.rounding)
+        if self.points < POINTS_FOR_LOUIS or (exact and not self._is_right(at, members, sums.hessian, local)):
+            scale = local.step_scale
+            hessian = self._times_hessian(at, members, np.eye(scale.shape[1]) * scale[:, None]) / scale[..., None]
+            return at.charts.local(*sums._replace(hessian=(hessian + hessian.mT) / 2), rest_scale, at.rounding)
+        return local
+
+    def _is_right(self, at: Laplace, members: Indices, hessian: Floats, local: Local) -> bool:
+        """Whether Louis's Hessian agrees with a difference along one step, of about an SE on each of its axes."""
+        if not np.isfinite(local.hessian).all():
+            return False
+        scale = local.step_scale
+        curvatures, axes = eigen(local.hessian * scale[:, None] * scale[..., None])
+        root = scale[..., None] * axes / np.sqrt(np.maximum(abs(curvatures), 1))[:, None]
+        step = root.sum(axis=-1)[:, None]
+        errors = (self._times_hessian(at, members, step) - step @ hessian) @ root
+        return bool(abs(errors).max() < LOUIS_ERROR)
 
     def _sums(self, rows: Outcomes, states: Floats, charts: Charts, modes: Modes, with_hessian: bool) -> Sums:
         problem = self.problem
@@ -70,28 +87,24 @@ class QuadratureDeviance(LaplaceDeviance):
         value = sums.value - 2 * problem.constant
         return sums._replace(value=np.where(modes.found & np.isfinite(value), value, np.inf))
 
-    def _differences(
-        self, states: Floats, members: Indices, charts: Charts, linear: Floats, rest_scale: Floats
-    ) -> Floats:
-        """The Hessian, from the exact gradients on both sides of each parameter."""
+    def _times_hessian(self, at: Laplace, members: Indices, steps: Floats) -> Floats:
+        """`steps` (batch × steps × parameters) times the Hessian, from the exact gradients on both sides."""
         space = self.space
-        lengths = DIFFERENCE * np.concatenate([charts.step_scale, rest_scale], axis=1)
-        batch, count = lengths.shape
-        steps = np.concatenate([np.eye(count), -np.eye(count)]) * lengths[:, None]
+        batch, count, parameters = steps.shape
         source = np.arange(batch).repeat(2 * count)
-        moved = space.move(states[source], steps.reshape(-1, count))
+        both_ways = DIFFERENCE * np.concatenate([steps, -steps], axis=1)
+        moved = space.move(at.states[source], both_ways.reshape(-1, parameters))
         found = []
         for start in range(0, len(moved), self._batch_size):
             part = slice(start, start + self._batch_size)
             rows = self.rows(members[source[part]])
             there = Charts(space, space.covariance(moved[part]))
-            modes = find_modes(self.problem, rows, there, space.rest(moved[part]), linear[source[part]])
+            modes = find_modes(self.problem, rows, there, space.rest(moved[part]), at.linear[source[part]])
             sums = self._sums(rows, moved[part], there, modes, with_hessian=False)
-            in_theta = np.einsum("btij,bij->bt", charts.directions[source[part]], sums.covariance_gradient)
+            in_theta = np.einsum("btij,bij->bt", at.charts.directions[source[part]], sums.covariance_gradient)
             found.append(np.concatenate([in_theta, sums.rest_gradient], axis=1))
-        gradients = np.concatenate(found).reshape(batch, 2, count, count)
-        hessian = (gradients[:, 0] - gradients[:, 1]) / (2 * lengths[..., None])
-        return (hessian + hessian.mT) / 2
+        gradients = np.concatenate(found).reshape(batch, 2, count, parameters)
+        return (gradients[:, 0] - gradients[:, 1]) / (2 * DIFFERENCE)
 
 
 def integrate(
