@@ -85,7 +85,7 @@ def test_quadrature_is_the_integral(family, term, root):
 
 MODELS = [
     ("hit ~ x + (1 | g)", "binomial", {"link": "cloglog"}),
-    ("hit ~ 0 + (x | g)", "binomial", {}),
+    ("hit ~ 1 + (x | g)", "binomial", {}),
     ("rating ~ x + (x | g)", "ordinal", {"link": "probit", "weights": "w"}),
     ("count ~ x + (x || g)", "negativebinomial", {"zero_inflation": "~ z", "dispersion": "~ z"}),
     ("amount ~ x + offset(z / 9) + (x + z | g)", "gamma", {}),

@@ -1,7 +1,8 @@
 """Adaptive Gauss-Hermite quadrature, for generalised models with one grouping factor."""
 
-from .accuracy import better_points, biased_terms
+from .accuracy import biased_terms
 from .clusters import quadrature_applies
 from .objective import QuadratureDeviance
+from .refinement import check_quadrature, refine
 
-__all__ = ["QuadratureDeviance", "better_points", "biased_terms", "quadrature_applies"]
+__all__ = ["QuadratureDeviance", "biased_terms", "check_quadrature", "quadrature_applies", "refine"]

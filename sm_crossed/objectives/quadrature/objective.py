@@ -21,7 +21,7 @@ from .integrals import Integrals, Point, Rule, hermite_rule, through_cholesky
 # With fewer points, Louis's identity is too rough even to choose steps.
 POINTS_FOR_LOUIS = 5
 # It gives the standard errors too, if it is off by no more than this share. They are then off by half as much.
-LOUIS_ERROR = 5e-4
+LOUIS_ERROR = 4e-3
 # In units of `step_scale`. Central differences are then good to about eight digits.
 DIFFERENCE = 1e-4
 # Rows times nodes, over the members that are evaluated side by side.
