@@ -13,10 +13,11 @@ from ..formula import INTERCEPT
 from ..objectives.gaussian.information import Sensitivity
 from ..objectives.laplace.information import expected_changes
 from ..objectives.laplace.starts import fit_regression, restart
+from ..objectives.laplace.tails import WithLongTailSteps
 from ..optimise.held import Held, HeldLinear, held_entry
 from ..optimise.profile import ConstrainedProfile
 from ..optimise.search import may_have_branches
-from ..optimise.trust_region import MOST_STEPS, minimise
+from ..optimise.trust_region import MOST_STEPS, Minimum, minimise
 from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, Note
 from .estimates import Estimates, pattern_covariance, roots_and_eigenvalues
@@ -226,12 +227,16 @@ class GeneralisedFit(Fitted):
         with quietly(problem):
             objective = objective_for(problem, self.nagq, self.optimum.at.linear, values)
             start = restart(problem, self.optimum.state, prepared.start)
-            found = minimise(objective, start.repeat(len(values), axis=0))
+            found = minimise(WithLongTailSteps(objective, len(values)), start.repeat(len(values), axis=0))
         states = problem.space.snap(found.states)
         random = [parameter for parameter in self.parameters if parameter.part == "random"]
         fixed, own = np.split(prepared.in_data_units(states), [len(self.fixed_effects)], axis=1)
         table = np.hstack([random_values(random, prepared.pattern, problem.space.covariance(states)), own, fixed])
         deviances = np.where(found.certified & is_usable, found.value, np.nan)
+        if (is_failed := is_usable & ~found.certified).any():  # A fit on its own has more remedies.
+            alone = super().refit_responses(responses[is_failed])
+            deviances[is_failed] = alone.deviances
+            table[is_failed] = alone.values
         return Refits(deviances, table, lambda member: self.refit(self.design.with_response(responses[member])))
 
     def without_random(self) -> Criterion:
@@ -272,6 +277,7 @@ class GeneralisedFit(Fitted):
             "nagq": self.nagq,
             "options": list(self.options),
             "certificate": [estimates.converged, estimates.gain, estimates.steps],
+            "edge": self.optimum.at.modes.linear if self.optimum.is_on_edge else None,
         }
 
 
@@ -288,7 +294,9 @@ def restore_generalised(design: Design, state: Mapping[str, Any]) -> Generalised
     options = Options(*state["options"])
     prepared = prepare(design, options.solver)
     known = prepared.state_of(state["roots"], np.concatenate([state["fixed"], state["own"]]))
-    return fit_at(prepared, optimum_at_state(prepared, known, state["nagq"], *state["certificate"]), options)
+    converged, gain, steps = state["certificate"]
+    found = Minimum(known, np.full(1, np.nan), np.array([gain]), np.array([converged]), steps)
+    return fit_at(prepared, optimum_at_state(prepared, found, state["nagq"], state["edge"]), options)
 
 
 def fit_at(prepared: Prepared, optimum: Optimum, options: Options) -> GeneralisedFit:

@@ -4,8 +4,9 @@ import numpy as np
 
 from ..design.tables.labels import examples
 from ..objectives.laplace.information import expected_changes
+from ..objectives.laplace.optimum import NEAR_EDGE
 from ..support.arrays import Mask
-from ..support.errors import IdentifiabilityWarning, Note
+from ..support.errors import CrossedWarning, IdentifiabilityWarning, Note
 from .generalised_optimum import Optimum, Options
 from .generalised_problem import Prepared
 from .generalised_response import own_names
@@ -22,7 +23,29 @@ def unbounded_parameters(prepared: Prepared, optimum: Optimum) -> Mask:
 
 
 def notes_on(prepared: Prepared, optimum: Optimum, options: Options) -> list[Note]:
-    return [*_on_unbounded(prepared, optimum), *_on_hidden_variances(prepared, optimum)]
+    return [
+        *_on_edge(prepared, optimum),
+        *_on_unbounded(prepared, optimum),
+        *_on_constant_levels(prepared),
+        *_on_hidden_variances(prepared, optimum),
+    ]
+
+
+def _on_edge(prepared: Prepared, optimum: Optimum) -> list[Note]:
+    if not optimum.is_on_edge:
+        return []
+    family = prepared.problem.family
+    distances = abs(prepared.problem.edge_distances(optimum.at.linear[0]))
+    with np.errstate(divide="ignore"):
+        mean = float(family.link.inverse(np.array([bound for bound in family.eta_bounds if np.isfinite(bound)]))[0])
+    is_there = distances < NEAR_EDGE * prepared.problem.bend
+    count = np.count_nonzero(is_there if prepared.merged_row is None else is_there[prepared.merged_row])
+    text = (
+        f"The optimum lies on the edge of valid means: under the {family.link.name} link, {count:,} "
+        f"row{'s have' if count > 1 else ' has'} a fitted mean of {mean:g}. Standard errors and tests do not hold "
+        f"there. The {family.links[0].name} link has no such edge."
+    )
+    return [Note(text, CrossedWarning)]
 
 
 def _on_unbounded(prepared: Prepared, optimum: Optimum) -> list[Note]:
@@ -51,6 +74,26 @@ def _on_unbounded(prepared: Prepared, optimum: Optimum) -> list[Note]:
             "no Wald test. Use likelihood ratios, or confint(method='profile') for a one-sided interval."
         )
         notes.append(Note(text, IdentifiabilityWarning))
+    return notes
+
+
+def _on_constant_levels(prepared: Prepared) -> list[Note]:
+    """Laplace's approximation has an optimum even where the likelihood has none."""
+    can_rise, can_fall = prepared.problem.family.separable(prepared.rows)
+    if not (can_rise | can_fall).all():
+        return []
+    notes = []
+    design = prepared.design
+    for part, rows in zip(design.recipe.parts, design.parts, strict=True):
+        codes = rows.codes[:, 0]
+        is_mixed = (np.bincount(codes, ~can_rise) > 0) & (np.bincount(codes, ~can_fall) > 0)
+        if "Intercept" in part.names and not is_mixed.any():
+            text = (
+                f"{design.recipe.response_name} never varies within a level of {part.grouping.name}, so the data put "
+                "no bound on that factor's variance, and no estimate can be trusted. If the response was recorded "
+                "once for each level, keep one row for each."
+            )
+            notes.append(Note(text, IdentifiabilityWarning))
     return notes
 
 

@@ -9,17 +9,16 @@ import numpy as np
 from ..objectives.laplace.deviance import Laplace
 from ..objectives.laplace.information import Information, information_at
 from ..objectives.laplace.objective import LaplaceDeviance
+from ..objectives.laplace.optimum import ONLY, is_clear_of_edge, least_deviance
 from ..objectives.laplace.problem import Problem
-from ..objectives.laplace.tails import WithLongTailSteps
-from ..optimise.trust_region import MOST_STEPS, Minimum, minimise
+from ..optimise.trust_region import MOST_STEPS, Minimum
 from ..support.arrays import Floats
-from ..support.errors import CrossedError
+from ..support.errors import CrossedError, DataError
 from ..support.progress import progress
 from ..support.record import record
 from .generalised_problem import Prepared
 from .solve import threads_for
 
-ONLY = np.zeros(1, dtype=int)
 # With so many operations in a step a fit may take seconds, and with so many each step does.
 NOTICEABLE = 1e9
 SLOW = 5e10
@@ -43,6 +42,7 @@ class Optimum:
     converged: bool
     gain: float
     steps: int
+    is_on_edge: bool
 
 
 @contextmanager
@@ -59,26 +59,43 @@ def objective_for(problem: Problem, points: int, guess: Floats, responses: Float
 
 
 def find_optimum(prepared: Prepared, options: Options, start: Floats | None = None) -> Optimum:
+    """`start` (1 × state) is tried before the problem's own."""
     problem = prepared.problem
+    _check_points(prepared, options.nagq)
     work = problem.maps.work + 1e3 * problem.pattern.rows
     with quietly(problem), progress("Fitting", "steps", None, work > NOTICEABLE, work > SLOW) as advance:
-        objective = objective_for(problem, 1 if options.nagq == "auto" else options.nagq, prepared.first_guess)
-        found = minimise(
-            WithLongTailSteps(objective, 1), prepared.start if start is None else start, advance, options.most_steps
-        )
-        return _optimum(objective, 1, found)
+        for first in (prepared.start,) if start is None else (start, prepared.start):
+            objective, found = least_deviance(problem, first, prepared.first_guess, advance, options.most_steps)
+            if found.certified[0]:
+                break
+        if not np.isfinite(found.value[0]):
+            raise DataError(
+                f"The random effects have no modes that give valid means under the {problem.family.link.name} link, "
+                "even with very small variances. Use the family's usual link."
+            )
+        is_on_edge = False
+        if objective.problem.barrier:
+            at = objective.at(found.states, ONLY).at
+            is_on_edge = not is_clear_of_edge(at)
+            objective = LaplaceDeviance(problem, at.modes.linear)
+        return _optimum(objective, 1, found, is_on_edge)
 
 
-def optimum_at_state(
-    prepared: Prepared, state: Floats, points: int, converged: bool, gain: float, steps: int
-) -> Optimum:
-    """At an optimum that is already known."""
+def _check_points(prepared: Prepared, nagq: object) -> None:
+    if isinstance(nagq, str) and nagq == "auto":
+        return
+    if isinstance(nagq, bool) or not isinstance(nagq, int | np.integer) or nagq < 1:
+        raise CrossedError(f"nagq must be 'auto', 1 for Laplace's approximation, or a number of points, not {nagq!r}.")
+
+
+def optimum_at_state(prepared: Prepared, found: Minimum, points: int, edge_guess: Floats | None = None) -> Optimum:
+    """At an optimum that is already known. On an edge of valid means, its modes are found only from a near guess."""
     with quietly(prepared.problem):
-        objective = objective_for(prepared.problem, points, prepared.first_guess)
-        return _optimum(objective, points, Minimum(state, np.empty(1), np.array([gain]), np.array([converged]), steps))
+        guess = prepared.first_guess if edge_guess is None else edge_guess
+        return _optimum(objective_for(prepared.problem, points, guess), points, found, edge_guess is not None)
 
 
-def _optimum(objective: LaplaceDeviance, points: int, found: Minimum) -> Optimum:
+def _optimum(objective: LaplaceDeviance, points: int, found: Minimum, is_on_edge: bool) -> Optimum:
     hessian = objective.at(found.states, ONLY)
     at = hessian.at
     local = objective.local(found.states, ONLY, exact=hessian.is_worth_correcting)
@@ -91,4 +108,5 @@ def _optimum(objective: LaplaceDeviance, points: int, found: Minimum) -> Optimum
         converged=bool(found.certified[0]),
         gain=float(found.gain[0]),
         steps=found.steps,
+        is_on_edge=is_on_edge,
     )

@@ -34,6 +34,14 @@ class Laplace:
         # The slope of the log determinant in each row's η.
         self.determinant_slopes = -self.leverages * self.derivatives[3]
 
+    def barrier(self, times: int) -> Floats:
+        """Each row's barrier against the edge of valid means, or its first or second derivative in η."""
+        problem = self.problem
+        distances = problem.edge_distances(self.linear)
+        if times:
+            return problem.barrier / (-distances) ** times
+        return -problem.barrier * np.log(abs(distances) / problem.bend)
+
     @cached_property
     def value(self) -> Floats:
         modes = self.modes
@@ -44,7 +52,10 @@ class Laplace:
             + self.factorisation.log_determinant
             + np.vecdot(slopes, modes.remainder)
         )
-        return np.where(modes.found & np.isfinite(value), value, np.inf)
+        if self.problem.barrier:
+            value += self.barrier(0).sum(axis=1)
+        is_sound = modes.found & np.isfinite(value) & self.problem.is_valid(self.linear).all(axis=1)
+        return np.where(is_sound, value, np.inf)
 
     @cached_property
     def rounding(self) -> Floats:
@@ -63,7 +74,8 @@ class Laplace:
     def adjoint(self) -> tuple[Floats, Floats]:
         """c (batch × effects × 1) and δ (batch × rows), which carry the log determinant's slopes through the modes."""
         problem = self.problem
-        sums = problem.effect_sums(self.determinant_slopes[..., None])
+        slopes = self.determinant_slopes + self.barrier(1) if problem.barrier else self.determinant_slopes
+        sums = problem.effect_sums(slopes[..., None])
         scores, effects = problem.solve(self.factorisation, self.charts, sums)
         return scores, problem.random_part(effects)[..., 0]
 
@@ -73,8 +85,9 @@ class Laplace:
         With h and δ held fixed, these are all that the deviance's derivatives need of the rows.
         """
         derivatives = self.derivatives
-        keys = [(times + more, *others) if others else times + more for more in range(3)]
-        return self.adjoint[1] * derivatives[keys[1]] - self.leverages * derivatives[keys[2]] - 2 * derivatives[keys[0]]
+        density, score, curvature = (derivatives[times + more, *others] for more in range(3))
+        terms = self.adjoint[1] * score - self.leverages * curvature - 2 * density
+        return terms + self.barrier(times) if self.problem.barrier and not others else terms
 
     @cached_property
     def level_precisions(self) -> list[Floats]:

@@ -71,7 +71,7 @@ def find_modes(
         step = _newton_step(problem, charts, factorisation, derivatives[1] + weights * gap, scores, gap)
         sizes = abs(step.linear).max(axis=1) / problem.bend
         alive &= np.isfinite(sizes)
-        if is_rough and count == 0:
+        if is_rough and count == 0 and not problem.barrier:
             tolerance = np.clip(0.1 * sizes, TIGHT, LOOSE)
         is_open = alive & (sizes > tolerance)
         if count == MOST_UPDATES - 1 or (is_fresh and not is_open.any()):

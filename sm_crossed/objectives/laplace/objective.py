@@ -59,9 +59,9 @@ class LaplaceDeviance:
         at = Laplace(self.problem, self.rows(members), states, guess, is_rough)
         found = np.isfinite(at.value)
         if found.all():
-            self._guesses = states, members, at.linear
+            self._guesses = states, members, at.modes.linear
         elif found.any():
-            self._guesses = states[found], members[found], at.linear[found]
+            self._guesses = states[found], members[found], at.modes.linear[found]
         self._latest = Hessian(at)
         self._latest_members = members
         return self._latest
@@ -72,7 +72,9 @@ class LaplaceDeviance:
             change = (self._latest.linear @ steps[..., None])[..., 0]
             # Only a short step's effect on η can be foreseen.
             is_short = abs(change).max(axis=1, keepdims=True) < FORESEEN * self.problem.bend
-            self._guesses = moved, members, self._latest.at.linear + np.where(is_short, change, 0)
+            at = self._latest.at
+            foreseen = at.linear + np.where(is_short, change, 0)
+            self._guesses = moved, members, np.where(self.problem.is_valid(foreseen), foreseen, at.modes.linear)
         return moved
 
     def _is_latest(self, states: Floats, members: Indices) -> bool:

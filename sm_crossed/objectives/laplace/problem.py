@@ -13,7 +13,7 @@ from ...algebra.pattern import Pattern
 from ...algebra.reweighting import Reweighting, times_batch
 from ...families import Family, Outcomes
 from ...optimise.space import Charts, Space
-from ...support.arrays import Floats
+from ...support.arrays import Floats, Mask
 from ...support.record import record
 
 # A factorisation that takes this many operations for each row is worth reusing at the price of more updates.
@@ -57,6 +57,15 @@ class Regression:
         """The family's own parameters (batch × k), as it reads them."""
         return rest[:, self.fixed.shape[1] :] @ self.own_transform.T
 
+    def is_valid(self, linear: Floats) -> Mask:
+        lower, upper = self.family.eta_bounds
+        return (lower < linear) & (linear < upper)
+
+    def edge_distances(self, linear: Floats) -> Floats:
+        """From the nearest η without a valid mean: negative if that is above, and infinite if there is none."""
+        lower, upper = self.family.eta_bounds
+        return linear - (lower if np.isfinite(lower) else upper)
+
     def own_columns(self, rows: Outcomes) -> list[Floats]:
         """The derivatives (… × rows × k) of each of the family's other predictors in the last part of `rest`."""
         if not self.own_count:
@@ -67,10 +76,14 @@ class Regression:
 
 @record
 class Problem(Regression):
-    """Z is scaled so that a typical row has a weight of 1, as in a linear model. `unit` is that row's SD in η."""
+    """Z is scaled so that a typical row has a weight of 1, as in a linear model. `unit` is that row's SD in η.
+
+    With a `barrier`, the deviance gains that multiple of −Σ log(each row's distance from the edge of valid means).
+    """
 
     maps: Reweighting
     unit: float
+    barrier: float = 0.0
 
     @property
     def pattern(self) -> Pattern:

@@ -51,16 +51,21 @@ class RegressionDeviance:
 
 
 def fit_regression(regression: Regression, tolerance: float = ROUGH_TOLERANCE) -> Minimum:
-    return minimise(RegressionDeviance(regression, tolerance), _valid_rest(regression), most_steps=100)
+    objective = RegressionDeviance(regression, tolerance)
+    start = valid_rest(regression)
+    if start.size:
+        return minimise(objective, start, most_steps=100)
+    value = objective.local(start, np.zeros(1, dtype=int), exact=True).value
+    return Minimum(start, value, np.zeros(1), np.ones(1, dtype=bool), 0)
 
 
-def _valid_rest(regression: Regression) -> Floats:
+def valid_rest(regression: Regression) -> Floats:
     """Least squares on the link scale, drawn towards a constant η until every mean is valid."""
     family = regression.family
     rows = regression.rows
     fixed = regression.fixed
     near = family.start_eta(rows)
-    lower, upper = family.eta_bounds
+    lower, _ = family.eta_bounds
     # With an offset, only a constant beyond the data's may be valid.
     safe = near.mean() - (np.min(regression.offset) if np.isfinite(lower) else np.max(regression.offset))
     targets = np.column_stack([near - regression.offset, np.full(len(near), safe)])
@@ -68,7 +73,7 @@ def _valid_rest(regression: Regression) -> Floats:
     for share in (1, 0.7, 0.3, 0):
         coefficients = share * fitted + (1 - share) * constant
         linear = fixed @ coefficients + regression.offset
-        if lower < linear.min() and linear.max() < upper:
+        if regression.is_valid(linear).all():
             own = np.linalg.solve(regression.own_transform, family.start(rows, linear))
             return np.concatenate([coefficients, own])[None]
     raise DataError(

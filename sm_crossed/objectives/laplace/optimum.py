@@ -1,0 +1,80 @@
+"""Search for the least deviance: from a start that has modes, past second modes, and along an edge of valid means."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from ...optimise.levels import Levels
+from ...optimise.search import best_minimum
+from ...optimise.trust_region import Minimum, minimise
+from ...support.arrays import Floats
+from .deviance import Laplace
+from .objective import LaplaceDeviance
+from .problem import Problem
+from .starts import valid_rest
+from .tails import WithLongTailSteps
+
+ONLY = np.zeros(1, dtype=int)
+MOST_SHRINKINGS = 8
+# A search that fails with some η this near the edge, as a share of `Problem.bend`, has met it.
+NEAR_EDGE = 1e-3
+# The last leaves the deviance within about so much of its least, for each row on the edge.
+BARRIERS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
+
+
+def least_deviance(
+    problem: Problem, start: Floats, guess: Floats, on_step: Callable[[], object], most_steps: int
+) -> tuple[LaplaceDeviance, Minimum]:
+    """The minimum, and its objective, whose problem has a barrier if the minimum lies on an edge."""
+    objective = LaplaceDeviance(problem, guess)
+    found = _descend(objective, start, on_step, most_steps)
+    at = objective.at(found.states, ONLY).at
+    is_stuck = not found.certified[0] and found.steps < most_steps
+    if is_stuck and np.isfinite(problem.family.eta_bounds).any() and not is_clear_of_edge(at):
+        return _along_edge(problem, on_step, most_steps, found.steps)
+    if found.steps >= most_steps or not np.isfinite(at.value[0]):
+        return objective, found
+    levels = _levels(at)
+    del at
+    return objective, best_minimum(objective, found, levels, problem.batch_size, on_step, most_steps)
+
+
+def is_clear_of_edge(at: Laplace) -> bool:
+    return bool(abs(at.problem.edge_distances(at.linear)).min() > NEAR_EDGE * at.problem.bend)
+
+
+def _descend(objective: LaplaceDeviance, start: Floats, on_step: Callable[[], object], most_steps: int) -> Minimum:
+    """Large variances can leave the effects with no valid mode, and small enough ones cannot."""
+    for _ in range(MOST_SHRINKINGS):
+        if np.isfinite(objective.at(start, ONLY, is_rough=True).at.value[0]):
+            break
+        start = objective.space.by_block(start, lambda _, block: block / 10)
+    return minimise(WithLongTailSteps(objective, 1), start, on_step, most_steps)
+
+
+def _along_edge(
+    problem: Problem, on_step: Callable[[], object], most_steps: int, steps: int
+) -> tuple[LaplaceDeviance, Minimum]:
+    """Newton's steps stop where they first meet the edge. Under a barrier that is lowered by degrees, they follow it."""
+    space = problem.space
+    rest = valid_rest(problem)
+    states = space.inside(space.states(np.zeros((1, space.width, space.width)), rest), 0.1)
+    guess = problem.fixed_part(rest)
+    for barrier in BARRIERS:
+        objective = LaplaceDeviance(replace(problem, barrier=barrier), guess)
+        found = _descend(objective, states, on_step, most_steps)
+        states = found.states
+        guess = objective.at(states, ONLY).at.modes.linear
+        steps += found.steps
+    return objective, replace(found, steps=steps)
+
+
+def _levels(at: Laplace) -> Levels:
+    """Those of the linear model that has these modes' weights."""
+    problem = at.problem
+    weights = abs(at.weights)
+    weighted = weights[..., None] * problem.fixed
+    values, axes = np.linalg.eigh(problem.fixed.T @ weighted[0])
+    fixed = problem.effect_sums(weighted)[0] @ (axes / np.sqrt(abs(values) + 1e-10 * values.max(initial=0)))
+    return Levels(problem.pattern, problem.maps.cross_products(weights), at.modes.scores[..., 0], fixed)
