@@ -16,7 +16,7 @@ from ..support.arrays import Floats, Indices
 from ..support.blocks import product
 from ..support.limits import require_memory
 from .coupling import DenseCoupling, links_between
-from .cross_products import CrossProducts
+from .cross_products import CrossProducts, cross_products
 from .elimination import Elimination
 from .factorisation import Factorisation
 from .pattern import Pattern
@@ -44,7 +44,6 @@ class Reweighting:
         first, second = np.nonzero(stage_of[:, None] <= stage_of)
         left, right = pairs or (slice(None), slice(None))
         require_memory(4.0 * len(first) * len(values[left]), "Its random terms have too many columns for its rows.")
-        self.products_per_row = len(first)
         own = effects[left].take(first, axis=1)  # rows × pairs of entries
         other = effects[right].take(second, axis=1)
         places = places_in_panels(stages)
@@ -81,6 +80,13 @@ class Reweighting:
         return self._edges[-1]
 
     @property
+    def has_separate_levels(self) -> bool:
+        """Whether no two levels share a row or a covariance."""
+        slots = self.pattern.plan.slots
+        is_one_level_a_row = self.pattern.random.nnz == self.pattern.rows * slots[0][1].width
+        return len(slots) == 1 and slots[0][1].count == 1 and is_one_level_a_row and not any(self.pattern.relations)
+
+    @property
     def takes_batches(self) -> bool:
         """If not, every batch must be of one."""
         return self._sparse is None
@@ -109,8 +115,7 @@ class Reweighting:
 
     def leverages(self, factorisation: Factorisation) -> Floats:
         """zᵢ′Kzᵢ (batch × rows), from a factorisation of this map's cross-products."""
-        if not isinstance(factorisation, Elimination):
-            return factorisation.leverages()
+        assert isinstance(factorisation, Elimination)
         posterior = factorisation.pivots[0].posterior
         later, (quadratic, *_) = factorisation.inverse
         if quadratic is None:
@@ -140,7 +145,7 @@ class Reweighting:
     def _to_levels(self) -> list[sparse.sparray]:
         pattern = self.pattern
         plan = pattern.plan
-        if len(plan.slots) == 1 and plan.slots[0][1].count == 1:
+        if self.has_separate_levels and not plan.iterative:
             return [self._from_rows]
         values = pattern.random.data.reshape(pattern.rows, -1)
         effects = pattern.random.indices.reshape(values.shape)
@@ -157,6 +162,26 @@ class Reweighting:
             products = values[:, first] * values[:, second]
             matrices.append(_with_equal_rows(products, positions, by_level.size * width).T)
         return matrices
+
+
+class IterativeReweighting(Reweighting):
+    """The iterative solver keeps its own map, and estimates its own leverages."""
+
+    takes_batches = False
+    work = 0.0
+
+    def __init__(self, pattern: Pattern) -> None:
+        self.pattern = pattern
+
+    def cross_products(self, weights: Floats) -> CrossProducts:
+        return cross_products(self.pattern, weights[0])
+
+    def leverages(self, factorisation: Factorisation) -> Floats:
+        return factorisation.leverages()
+
+
+def reweighting_of(pattern: Pattern) -> Reweighting:
+    return IterativeReweighting(pattern) if pattern.plan.iterative else Reweighting(pattern)
 
 
 class _DenseBorder(DenseCoupling):

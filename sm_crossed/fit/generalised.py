@@ -249,7 +249,7 @@ class GeneralisedFit(Fitted):
 
     def profile(self, parameters: Sequence[Parameter], highest_start: float) -> Profile:
         prepared = self.prepared
-        problem = prepared.problem
+        problem = self.optimum.at.problem
         objective = objective_for(problem, self.nagq, self.optimum.at.linear)
         held = [self._held(parameter) for parameter in parameters]
         profile = ConstrainedProfile(objective, self.optimum.state, self.estimates.deviance, held, highest_start)

@@ -14,14 +14,13 @@ from ..objectives.laplace.problem import Problem
 from ..optimise.trust_region import MOST_STEPS, Minimum
 from ..support.arrays import Floats
 from ..support.errors import CrossedError, DataError
-from ..support.progress import progress
 from ..support.record import record
 from .generalised_problem import Prepared
-from .solve import threads_for
+from .solve import fitting_progress, threads_for
 
-# With so many operations in a step a fit may take seconds, and with so many each step does.
-NOTICEABLE = 1e9
-SLOW = 5e10
+# A fit takes about as long as so many linear ones, and so much for each row.
+LINEAR_FITS = 3
+SECONDS_PER_ROW = 3e-6
 
 
 class Options(NamedTuple):
@@ -62,8 +61,8 @@ def find_optimum(prepared: Prepared, options: Options, start: Floats | None = No
     """`start` (1 × state) is tried before the problem's own."""
     problem = prepared.problem
     _check_points(prepared, options.nagq)
-    work = problem.maps.work + 1e3 * problem.pattern.rows
-    with quietly(problem), progress("Fitting", "steps", None, work > NOTICEABLE, work > SLOW) as advance:
+    seconds = LINEAR_FITS * problem.pattern.expected_seconds + SECONDS_PER_ROW * problem.pattern.rows
+    with quietly(problem), fitting_progress(seconds) as advance:
         for first in (prepared.start,) if start is None else (start, prepared.start):
             objective, found = least_deviance(problem, first, prepared.first_guess, advance, options.most_steps)
             if found.certified[0]:

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from ..algebra.pattern import Pattern
-from ..algebra.reweighting import Reweighting
+from ..algebra.reweighting import reweighting_of
 from ..design.build import Design
 from ..design.recipe import Recipe
 from ..families import Family, Outcomes, choose_family
@@ -104,7 +104,7 @@ def prepare(design: Design, solver: str = "auto", may_merge: bool = True) -> Pre
         unit = float(np.sqrt(len(design) / weights.sum()))
         pattern = in_units(pattern, unit)
         merged = pattern if pooled is None else replace(pattern, random=pattern.random[kept])
-        problem = with_effects(regression, Reweighting(merged), unit)
+        problem = with_effects(regression, reweighting_of(merged), unit)
         start = rough_start(problem, rest, scores, weights)
     return Prepared(design, rows, pattern, problem, pooled and pooled.index, start)
 

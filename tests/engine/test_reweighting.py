@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from sm_crossed.algebra import plan, reweighting
+from sm_crossed.algebra import reweighting
 from sm_crossed.algebra.factorisation import factorise
 from sm_crossed.algebra.pattern import RandomEffects, build_pattern, plan_for
 from sm_crossed.covariance import spectrum, structure_named
+from sm_crossed.support import costs
 
 ROWS = 240
 
@@ -36,7 +37,7 @@ def terms_of(layout, random):
 @pytest.mark.parametrize("is_sparse", [False, True])
 @pytest.mark.parametrize("layout", ["one", "crossed", "nested and crossed", "members"])
 def test_the_maps_agree_with_dense_algebra(layout, is_sparse, monkeypatch):
-    monkeypatch.setattr(plan, "STAGE_OVERHEAD", 0)
+    monkeypatch.setattr(costs, "STAGE_OVERHEAD", 0)
     monkeypatch.setattr(reweighting, "is_better_sparse", lambda *_: is_sparse)
     random = np.random.default_rng(1)
     terms = terms_of(layout, random)

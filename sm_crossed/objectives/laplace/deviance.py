@@ -7,7 +7,6 @@ import numpy as np
 from ...families import Outcomes
 from ...optimise.space import Charts
 from ...support.arrays import Floats
-from ...support.blocks import product
 from .modes import find_modes
 from .problem import Problem
 
@@ -68,7 +67,7 @@ class Laplace:
         remainder = abs(self.modes.remainder)
         neglected = np.vecdot(bending * remainder**2, abs(self.leverages) / bend + remainder)
         sizes += abs(derivatives[0]).sum(axis=1)
-        return 16 * EPSILON * sizes + neglected + self.factorisation.log_determinant_error
+        return 16 * EPSILON * sizes + neglected
 
     @cached_property
     def adjoint(self) -> tuple[Floats, Floats]:
@@ -98,9 +97,10 @@ class Laplace:
         """G, the gradient in Σ."""
         pattern = self.problem.pattern
         scores = self.modes.scores
-        by_level = pattern.by_level(pattern.by_stage(np.concatenate([self.adjoint[0] - scores, scores], axis=-1)))
-        pairs = zip(self.level_precisions, by_level, strict=True)
-        return pattern.level_sums([precision + product(own[..., :1], own[..., 1:].mT) for precision, own in pairs])
+        lefts = pattern.by_level(pattern.by_stage(self.adjoint[0] - scores))
+        rights = pattern.by_level(pattern.related(pattern.by_stage(scores)))
+        levels = zip(self.level_precisions, lefts, rights, strict=True)
+        return pattern.level_sums([precision + left * right.mT for precision, left, right in levels])
 
     @cached_property
     def own_columns(self) -> list[Floats]:

@@ -4,17 +4,20 @@ One solve gives every parameter's effect on the modes, from which all is exact b
 curvature in Σ and the weights. That is taken level by level, and corrected by differences where it matters.
 """
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from ...algebra.curvature import level_traces
 from ...algebra.factorisation import factorise
+from ...algebra.reweighting import reweighting_of
 from ...optimise.space import Charts
 from ...optimise.trust_region import Local
 from ...support.arrays import Floats
 from ...support.blocks import eigen, product, stacked
 from .deviance import Laplace
+from .problem import Problem
 
 # In units of `step_scale`. The differences are then good to about six digits.
 DIFFERENCE = 1e-6
@@ -60,16 +63,16 @@ class Hessian:
         return (total + total.mT) / 2
 
     @property
-    def is_exact(self) -> bool:
-        """Whether no two levels share a row, so that `rough` lacks nothing."""
-        slots = self.at.problem.pattern.plan.slots
-        return len(slots) == 1 and slots[0][1].count == 1
-
-    @property
     def is_worth_correcting(self) -> bool:
         """For standard errors: where it matters, or costs little."""
-        is_cheap = self.weights.shape[-1] <= self.at.problem.batch_size
-        return self.is_exact or is_cheap or self.at.problem.overlap > SMALL_OVERLAP
+        problem = self.at.problem
+        return self.weights.shape[-1] <= problem.batch_size or self._is_final or problem.overlap > SMALL_OVERLAP
+
+    @property
+    def _is_final(self) -> bool:
+        """Whether `rough` lacks nothing, or nothing that differences of sampled traces could find."""
+        problem = self.at.problem
+        return problem.maps.has_separate_levels or problem.pattern.plan.iterative
 
     def exact_in_theta(self) -> Floats:
         """`rough`, with exact rows and columns for θ. Between nested factors that halves the number of steps."""
@@ -152,11 +155,18 @@ class Hessian:
         """The optimiser's quadratic model, with one of this object's matrices."""
         at = self.at
         rest_scale = self.step_scale[:, self.theta.stop :]
-        return at.charts.local(at.value, at.covariance_gradient, at.rest_gradient, hessian, rest_scale, at.rounding)
+        rounding = at.rounding + at.factorisation.noise(at.charts.directions, hessian[:, self.theta, self.theta])
+        return at.charts.local(at.value, at.covariance_gradient, at.rest_gradient, hessian, rest_scale, rounding)
+
+    def refined(self) -> Problem | None:
+        """At an optimum: the problem with more precise traces, if it samples them and they are too coarse."""
+        at = self.at
+        pattern = at.factorisation.refined(at.charts.directions, self.rough[:, self.theta, self.theta])
+        return pattern and replace(at.problem, maps=reweighting_of(pattern))
 
     def exact(self) -> Floats:
         """The differences run along `rough`'s own axes, so that their errors do not swamp a nearly flat direction."""
-        if self.is_exact:
+        if self._is_final:
             return self.rough
         step_scale = self.step_scale
         scales = step_scale[:, None] * step_scale[..., None]

@@ -35,6 +35,9 @@ def least_deviance(
         return _along_edge(problem, on_step, most_steps, found.steps)
     if found.steps >= most_steps or not np.isfinite(at.value[0]):
         return objective, found
+    if problem.pattern.plan.iterative:
+        del at
+        return _refine(objective, found, on_step, most_steps)
     levels = _levels(at)
     del at
     return objective, best_minimum(objective, found, levels, problem.batch_size, on_step, most_steps)
@@ -53,10 +56,20 @@ def _descend(objective: LaplaceDeviance, start: Floats, on_step: Callable[[], ob
     return minimise(WithLongTailSteps(objective, 1), start, on_step, most_steps)
 
 
+def _refine(
+    objective: LaplaceDeviance, found: Minimum, on_step: Callable[[], object], most_steps: int
+) -> tuple[LaplaceDeviance, Minimum]:
+    while finer := objective.at(found.states, ONLY).refined():
+        objective = LaplaceDeviance(finer, objective.at(found.states, ONLY).at.modes.linear)
+        closer = minimise(objective, found.states, on_step, max(most_steps - found.steps, 0))
+        found = replace(closer, steps=found.steps + closer.steps)
+    return objective, found
+
+
 def _along_edge(
     problem: Problem, on_step: Callable[[], object], most_steps: int, steps: int
 ) -> tuple[LaplaceDeviance, Minimum]:
-    """Newton's steps stop where they first meet the edge. Under a barrier that is lowered by degrees, they follow it."""
+    """Newton's steps stop where they first meet the edge. Under a barrier that is slowly lowered, they follow it."""
     space = problem.space
     rest = valid_rest(problem)
     states = space.inside(space.states(np.zeros((1, space.width, space.width)), rest), 0.1)
