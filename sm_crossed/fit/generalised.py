@@ -14,6 +14,7 @@ from ..objectives.gaussian.information import Sensitivity
 from ..objectives.laplace.information import expected_changes
 from ..objectives.laplace.starts import fit_regression, restart
 from ..objectives.laplace.tails import WithLongTailSteps
+from ..objectives.quadrature import check_quadrature
 from ..optimise.held import Held, HeldLinear, held_entry
 from ..optimise.profile import ConstrainedProfile
 from ..optimise.search import may_have_branches
@@ -245,7 +246,19 @@ class GeneralisedFit(Fitted):
             return Criterion(problem.space.unbounded, float(fit_regression(problem, 1e-10).value[0]))
 
     def comparable_with(self, others: Sequence[Fitted]) -> Fitted:
-        return self
+        """By the most quadrature points that any of them used, if all can use those, and otherwise by Laplace's."""
+        fits = [fit for fit in (self, *others) if isinstance(fit, GeneralisedFit)]
+        points = max(fit.nagq for fit in fits)
+        if any(fit.nagq != points and not fit._can_use(points) for fit in fits):
+            points = 1
+        return self if points == self.nagq else self._refit(self.design, points)
+
+    def _can_use(self, points: int) -> bool:
+        try:
+            check_quadrature(self.prepared.pattern, points)
+        except CrossedError:
+            return False
+        return not self.optimum.is_on_edge
 
     def profile(self, parameters: Sequence[Parameter], highest_start: float) -> Profile:
         prepared = self.prepared

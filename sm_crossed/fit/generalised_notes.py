@@ -5,6 +5,7 @@ import numpy as np
 from ..design.tables.labels import examples
 from ..objectives.laplace.information import expected_changes
 from ..objectives.laplace.optimum import NEAR_EDGE
+from ..objectives.quadrature import biased_terms
 from ..support.arrays import Mask
 from ..support.errors import CrossedWarning, IdentifiabilityWarning, Note
 from .generalised_optimum import Optimum, Options
@@ -28,6 +29,7 @@ def notes_on(prepared: Prepared, optimum: Optimum, options: Options) -> list[Not
         *_on_unbounded(prepared, optimum),
         *_on_constant_levels(prepared),
         *_on_hidden_variances(prepared, optimum),
+        *(_on_bias(prepared, optimum) if options.nagq == "auto" else ()),
     ]
 
 
@@ -115,3 +117,19 @@ def _on_hidden_variances(prepared: Prepared, optimum: Optimum) -> list[Note]:
         "constant within groups."
     )
     return [Note(text, IdentifiabilityWarning)]
+
+
+def _on_bias(prepared: Prepared, optimum: Optimum) -> list[Note]:
+    if optimum.points > 1 or optimum.is_on_edge or not optimum.converged:
+        return []
+    notes = []
+    for position, shift in biased_terms(optimum.at, optimum.local, prepared.to_data).items():
+        name = prepared.design.recipe.parts[position].grouping.name
+        text = (
+            f"The levels of {name} have too little data each for Laplace's approximation, which may bias its "
+            f"variance, and the coefficients with it, by about {shift:.1f} standard errors. Quadrature would correct "
+            f"this, but needs a single grouping factor. Compare a fit with only {name}, or check the bias by "
+            "simulation with bootstrap(). nagq=1 accepts the approximation."
+        )
+        notes.append(Note(text, CrossedWarning))
+    return notes

@@ -11,7 +11,8 @@ from ..objectives.laplace.information import Information, information_at
 from ..objectives.laplace.objective import LaplaceDeviance
 from ..objectives.laplace.optimum import ONLY, is_clear_of_edge, least_deviance
 from ..objectives.laplace.problem import Problem
-from ..optimise.trust_region import MOST_STEPS, Minimum
+from ..objectives.quadrature import QuadratureDeviance, check_quadrature, refine
+from ..optimise.trust_region import MOST_STEPS, Local, Minimum
 from ..support.arrays import Floats
 from ..support.errors import CrossedError, DataError
 from ..support.record import record
@@ -37,6 +38,7 @@ class Optimum:
     deviance: float
     points: int
     at: Laplace
+    local: Local
     information: Information
     converged: bool
     gain: float
@@ -53,7 +55,7 @@ def quietly(problem: Problem) -> Iterator[None]:
 
 def objective_for(problem: Problem, points: int, guess: Floats, responses: Floats | None = None) -> LaplaceDeviance:
     if points > 1:
-        raise CrossedError("nagq must be 1.")
+        return QuadratureDeviance(problem, guess, responses, points=points)
     return LaplaceDeviance(problem, guess, responses)
 
 
@@ -77,6 +79,16 @@ def find_optimum(prepared: Prepared, options: Options, start: Floats | None = No
             at = objective.at(found.states, ONLY).at
             is_on_edge = not is_clear_of_edge(at)
             objective = LaplaceDeviance(problem, at.modes.linear)
+        if not is_on_edge:
+            objective, points, found = refine(
+                objective, found, options.nagq, prepared.to_data, advance, options.most_steps
+            )
+            return _optimum(objective, points, found, is_on_edge)
+        if options.nagq not in ("auto", 1):
+            raise DataError(
+                f"Under the {problem.family.link.name} link the optimum lies on the edge of valid means, where "
+                "quadrature does not apply. Use nagq=1, or the family's usual link."
+            )
         return _optimum(objective, 1, found, is_on_edge)
 
 
@@ -85,6 +97,7 @@ def _check_points(prepared: Prepared, nagq: object) -> None:
         return
     if isinstance(nagq, bool) or not isinstance(nagq, int | np.integer) or nagq < 1:
         raise CrossedError(f"nagq must be 'auto', 1 for Laplace's approximation, or a number of points, not {nagq!r}.")
+    check_quadrature(prepared.pattern, int(nagq))
 
 
 def optimum_at_state(prepared: Prepared, found: Minimum, points: int, edge_guess: Floats | None = None) -> Optimum:
@@ -97,12 +110,13 @@ def optimum_at_state(prepared: Prepared, found: Minimum, points: int, edge_guess
 def _optimum(objective: LaplaceDeviance, points: int, found: Minimum, is_on_edge: bool) -> Optimum:
     hessian = objective.at(found.states, ONLY)
     at = hessian.at
-    local = objective.local(found.states, ONLY, exact=hessian.is_worth_correcting)
+    local = objective.local(found.states, ONLY, exact=points > 1 or hessian.is_worth_correcting)
     return Optimum(
         state=objective.space.snap(found.states),
         deviance=float(local.value[0]),
         points=points,
         at=at,
+        local=local,
         information=information_at(at, local),
         converged=bool(found.certified[0]),
         gain=float(found.gain[0]),

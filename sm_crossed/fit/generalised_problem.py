@@ -83,13 +83,13 @@ def family_of(recipe: Recipe) -> Family:
     return choose_family(recipe.family, recipe.link, **formulas, alpha=recipe.fixed_dispersion)
 
 
-def prepare(design: Design, solver: str = "auto", may_merge: bool = True) -> Prepared:
+def prepare(design: Design, solver: str = "auto") -> Prepared:
     family, rows = family_of(design.recipe).observe(design)
     _check_row_effects(design, family, rows)
     pattern = pattern_of(design, solver)
     parameters = pattern.parameter_count + design.fixed.shape[1] + len(family.parameters(rows))
     with threads_for(pattern.plan), np.errstate(all="ignore"):
-        codes = _equal_rows(design) if may_merge else None
+        codes = None if pattern.plan.iterative else _equal_rows(design)
         pooled = None if codes is None else family.pool(rows, codes)
         kept = slice(None) if pooled is None else pooled.first
         fixed = design.basis.columns[kept] * np.sqrt(len(design))

@@ -9,6 +9,7 @@ from scipy import sparse
 from scipy.linalg import lapack
 
 from ...algebra.factorisation import Factorisation
+from ...algebra.iterative.products import Summation
 from ...algebra.pattern import Pattern
 from ...algebra.reweighting import Reweighting, times_batch
 from ...families import Family, Outcomes
@@ -159,7 +160,9 @@ def with_effects(regression: Regression, maps: Reweighting, unit: float) -> Prob
 def in_units(pattern: Pattern, unit: float) -> Pattern:
     """The pattern whose effects are this one's over `unit`."""
     terms = tuple(replace(term, transform=term.transform * unit) for term in pattern.terms)
-    return replace(pattern, terms=terms, random=pattern.random * unit)
+    random = pattern.random * unit
+    summation = pattern.summation and Summation(pattern.plan, random)
+    return replace(pattern, terms=terms, random=random, summation=summation)
 
 
 def _own_transform(family: Family, rows: Outcomes) -> Floats:
