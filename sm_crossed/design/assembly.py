@@ -115,6 +115,19 @@ class Design:
             raise CrossedError(f"The variance component {grouping.name!r} has arbitrary columns, and so no groups.")
         return codes[:, 0]
 
+    def in_fixed_columns(self, position: int) -> Floats:
+        """Each of a random term's columns as a combination of the fixed ones (columns, fixed), or zeros if it is none.
+
+        This carries effects on centred columns over to the coefficients that they change.
+        """
+        columns = self.parts[position].values * self.roots_or_one[:, None]
+        if self.recipe.has_thresholds:
+            columns = columns - columns.mean(axis=0)
+        projections = self.basis.columns.T @ columns
+        left = np.linalg.norm(columns - self.basis.columns @ projections, axis=0)
+        is_spanned = left <= 1e-9 * np.linalg.norm(columns, axis=0)
+        return (self.basis.transform @ projections * is_spanned).T
+
     def with_fixed(self, terms: Sequence[Term]) -> "Design":
         """With these fixed terms, coded anew. Their variables must be among the model's."""
         terms = fixed_terms(terms, self.recipe.has_thresholds)

@@ -10,7 +10,7 @@ import pandas as pd
 import patsy
 
 from ..covariance import Structure, structure_named
-from ..formula import Formula, RandomTerm, ResidualTerm, Term, variable_name
+from ..formula import Formula, RandomTerm, ResidualTerm, Term, variable_name, variables_of
 from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, DataError
 from ..support.record import record
@@ -75,6 +75,14 @@ class RandomPart:
     def owners(self) -> list[Term]:
         """The term that each kept column belongs to."""
         return self.coding.owners(self.kept) if self.coding else []
+
+    @property
+    def is_recoded(self) -> bool:
+        """Whether `||` or `simplify()` may have centred its columns, so that names do not match the fixed effects'."""
+        if self.term is None:
+            return False
+        names = variables_of(self.term.terms)
+        return self.term.double_bar or any(name.startswith(("center(", "contrasts(")) for name in names)
 
     @cached_property
     def effects(self) -> list[Effect]:
