@@ -127,3 +127,28 @@ def test_a_dropped_column_stays_out_of_the_suggestion(data):
     with pytest.warns(smc.IdentifiabilityWarning, match="twice"):
         found = fit("y ~ x + (x + twice | subject)", data)
     assert found.singularity(tol=0.5).suggestion == "y ~ x + (1 + center(x) || subject)"
+
+
+@pytest.mark.parametrize("slopes", ["a * b + x", "0 + a + b", "a / b", "a * x", "1 + a:x + b"])
+def test_simplify_does_not_depend_on_reference_levels_or_origins(data, slopes):
+    formula = f"y ~ a * b + x + (1 | item) + ({slopes} | subject)"
+    cell = data.groupby(["a", "b"]).ngroup() % 3 - 1
+    data["y"] += np.sin(data.groupby("subject").ngroup()) * cell * np.where(data.b == "yes", 1, -1)
+    other = data.assign(
+        a=pd.Categorical(data.a, ["r", "p", "q"]), b=pd.Categorical(data.b, ["yes", "no"]), x=data.x + 50
+    )
+    first, second = (fit(formula, rows).simplify() for rows in (data, other))
+    assert len(first.steps) > 1
+    assert first.formula == second.formula
+    assert_allclose(first.steps.deviance, second.steps.deviance, atol=1e-4)
+    assert_same_fit(fit(first.formula, data), first.fit)
+    drops = first.steps[first.steps.change.str.match("drop (?!the correlations)")]
+    assert_allclose(drops.chisq, 0, atol=1e-4)
+
+
+def test_balanced_codes_are_centred_between_their_two_values():
+    reading = smc.datasets.reading_times()[3:]
+    formula = "logrt ~ so + (1 | subject) + (so | item)"
+    assert fit(formula, reading).singularity(tol=0.1).suggestion.endswith("(1 + so || item)")
+    zero_one = reading.assign(so=(reading.so + 1) / 2)
+    assert fit(formula, zero_one).singularity(tol=0.1).suggestion.endswith("(1 + I(so - 0.5) || item)")
