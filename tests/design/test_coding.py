@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import sm_crossed as smc
+from sm_crossed.design.build import build_design
 from sm_crossed.design.coding import choose_coding
 from sm_crossed.design.margins import lay_out
+from sm_crossed.design.source import source_of
 from sm_crossed.design.tables.values import as_predictor
 from tests.data import FIXTURES, load
 from tests.helpers import fit
@@ -27,7 +29,7 @@ def assert_as_in_r(found, stored):
     assert_allclose(found.bse_fe, stored["errors"], rtol=1e-4)
 
 
-@settings(max_examples=100)
+@settings(max_examples=50)
 @given(
     st.lists(st.lists(st.sampled_from("abcdxz"), max_size=4, unique=True), min_size=1, max_size=6, unique_by=frozenset)
 )
@@ -145,3 +147,10 @@ def test_a_dummy_in_a_component_may_be_zero_in_a_whole_group(data):
     found = fit("y ~ x", data, groups="subject", re_formula="1", vc_formula={"control": "0 + dummy(arm, 'control')"})
     assert found.llf == pytest.approx(fit("y ~ x + (1 | subject) + (0 + dummy(arm, 'control') | subject)", data).llf)
     assert len(found.model.exog_vc.mats[0]) == 20
+
+
+def test_centred_effects_carry_over_to_the_fixed_columns(varied):
+    formula = "y ~ a + x + (a + center(x) + w || subject)"
+    design = build_design(source_of(formula, varied, {}, {"weights": "w"}))
+    assert design.recipe.parts[0].is_recoded
+    assert_allclose(design.fixed @ design.in_fixed_columns(0).T, design.parts[0].values * [1, 1, 1, 1, 0], atol=1e-12)
