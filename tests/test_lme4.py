@@ -125,10 +125,7 @@ def test_f_tests(name):
         if name == "nested-fixed" and kind != "1":
             # lmerTest does not see that the a:b of a/b contains a, and so tests a at the first level of b alone.
             assert theirs["F value"]["a"] == pytest.approx(fit.wald_test_terms().table.statistic["a"], rel=1e-2)
-            crossed = fit.update(". ~ . + b")
-            theirs.loc["a"] = (
-                crossed.anova(1 if kind == "2" else 3, "kenward-roger" if kind[1:] else None).loc["a"].to_numpy()
-            )
+            theirs.loc["a"] = json.loads((FIXTURES / "contrasts.json").read_text())["nested"][kind]
         assert_allclose(ours, theirs, rtol=1e-3, atol=1e-7, err_msg=f"type {kind}")
 
 

@@ -1,8 +1,8 @@
 """statsmodels' variance components: columns that are coded within each group, and share one variance."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -11,10 +11,11 @@ from scipy import sparse
 from ..formula import INTERCEPT, RandomTerm, Term, variable_name
 from ..support.arrays import Floats, Indices
 from ..support.errors import DataError
-from .coding import Block, choose_coding
+from .coding import choose_coding
 from .expressions.reading import Expression
 from .expressions.scope import Scope
 from .expressions.variables import Variable, learn
+from .margins import Layout, lay_out
 from .recipe import Grouping, RandomPart
 from .source import Component
 from .tables.labels import Labels, combine
@@ -40,52 +41,58 @@ def has_plain_contrasts(terms: Sequence[Term], values: Mapping[str, Values]) -> 
 
 def column_names(variables: Term, levels: Mapping[str, pd.Index], suffixes: Mapping[str, str], count: int) -> pd.Index:
     """patsy's names for `count` columns, from each factor's level in each; `suffixes` go with the other variables."""
-    parts = [
-        f"{variable_name(name)}[{suffixes.get(name, '')}"
-        + np.array([*map(str, levels[name].tolist())], dtype=object)
-        + "]"
-        if name in levels
-        else np.full(count, variable_name(name) + suffixes.get(name, ""), dtype=object)
-        for name in variables
-    ]
+    parts = []
+    for name in variables:
+        suffix = suffixes.get(name, "")
+        if name in levels:
+            texts = np.array([str(level) for level in levels[name].tolist()], dtype=object)
+            parts.append(f"{variable_name(name)}[{suffix}" + texts + "]")
+        else:
+            parts.append(np.full(count, variable_name(name) + suffix, dtype=object))
     return pd.Index(reduce(lambda left, right: left + ":" + right, parts or [np.full(count, "Intercept")]))
 
 
 def treatment_coded(terms: Sequence[Term], values: Mapping[str, Values], groups: Labels) -> Component:
     """Any component with default contrasts, for all groups at once."""
-    two_levels = {name: Labels(v.codes, pd.RangeIndex(2)) if isinstance(v, Labels) else v for name, v in values.items()}
-    blocks = choose_coding(terms, two_levels).blocks
-    pieces = [piece for block in blocks for piece in _block_columns(block, values, groups)]
-    matrices, owners, names = zip(*pieces, strict=True)
+    factors = {name for name, found in values.items() if isinstance(found, Labels)}
+    pieces = [piece for layout in lay_out(terms, factors) for piece in _block_columns(layout, values, groups)]
+    first, *others = pieces
     return Component(
-        sparse.hstack(matrices, format="csr"), owners[0].append(list(owners[1:])), names[0].append(list(names[1:]))
+        sparse.hstack([piece.matrix for piece in pieces], format="csr"),
+        first.groups.append([piece.groups for piece in others]),
+        first.names.append([piece.names for piece in others]),
     )
 
 
-def _block_columns(
-    block: Block, values: Mapping[str, Values], groups: Labels
-) -> list[tuple[sparse.csr_array, pd.Index, pd.Index]]:
-    factors = {name: v for name in block.variables if isinstance(v := values[name], Labels)}
-    reduced = [
-        name for name, width in zip(block.variables, block.widths, strict=True) if name in factors and width == 1
-    ]
-    coded = np.ones(len(groups.codes), dtype=bool)
-    for name in reduced:
-        coded &= factors[name].codes != _reference_codes(factors[name], groups)
-    rows = np.flatnonzero(coded)
+def _block_columns(layout: Layout, values: Mapping[str, Values], groups: Labels) -> Iterator[Component]:
+    """For each product of the numeric variables' columns, a column for each cell of the group and the factors."""
+    factors = {}
+    numeric = {}
+    for name in layout.variables:
+        found = values[name]
+        if isinstance(found, Labels):
+            factors[name] = found
+        else:
+            numeric[name] = found
+    by_contrasts = [name for name in factors if name not in layout.in_full]
+    is_coded = np.ones(len(groups.codes), dtype=bool)
+    for name in by_contrasts:
+        is_coded &= factors[name].codes != _reference_codes(factors[name], groups)
+    rows = np.flatnonzero(is_coded)
     codes, cells = combine([groups[rows], *(labels[rows] for labels in factors.values())])
     levels = {name: factors[name].levels[cell] for name, cell in zip(factors, cells.T[1:], strict=True)}
-    numeric = {name: v for name in block.variables if not isinstance(v := values[name], Labels)}
-    pieces = []
-    for columns in replace(block, widths=tuple(v.shape[1] for v in numeric.values())).combinations():
-        entries, suffixes = np.ones(len(rows)), dict.fromkeys(reduced, "T.")
-        for (name, matrix), column in zip(numeric.items(), columns, strict=True):
-            entries, suffixes[name] = entries * matrix[rows, column], f"[{column}]" * (matrix.shape[1] > 1)
-        block_matrix = sparse.csr_array((entries, (rows, codes)), shape=(len(coded), len(cells)))
-        pieces.append(
-            (block_matrix, groups.levels[cells[:, 0]], column_names(block.variables, levels, suffixes, len(cells)))
-        )
-    return pieces
+
+    # The first variable's columns vary fastest.
+    last_first = list(numeric)[::-1]
+    for columns in product(*(range(numeric[name].shape[1]) for name in last_first)):
+        entries = np.ones(len(rows))
+        suffixes = dict.fromkeys(by_contrasts, "T.")
+        for name, column in zip(last_first, columns, strict=True):
+            entries *= numeric[name][rows, column]
+            suffixes[name] = f"[{column}]" if numeric[name].shape[1] > 1 else ""
+        matrix = sparse.csr_array((entries, (rows, codes)), shape=(len(is_coded), len(cells)))
+        names = column_names(layout.variables, levels, suffixes, len(cells))
+        yield Component(matrix, groups.levels[cells[:, 0]], names)
 
 
 def _reference_codes(labels: Labels, groups: Labels) -> Indices | int:

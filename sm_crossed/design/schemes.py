@@ -58,7 +58,7 @@ def helmert(levels: Sequence[str]) -> Columns:
     places = np.arange(1, len(levels))
     rows = np.arange(len(levels))[:, None]
     matrix = np.where(rows == places, places, 0.0) - (rows < places)
-    labels = [f"({levels[place]} - {_mean_of(levels, place)}) / {place + 1}" for place in places]
+    labels = [f"({levels[place]} - {_mean_of(levels, place)}) / {place + 1}" for place in places.tolist()]
     return bracketed(matrix, labels)
 
 

@@ -29,7 +29,7 @@ def effects_of(coding: Coding) -> list[Effect]:
         for parts in block.combinations():
             own = dict(zip(block.variables, parts, strict=True))
             distinct = [(name, part) for name, part in own.items() if name not in block.exchangeable]
-            key = (block.term, *distinct) if block.exchangeable else (block.term, column)
+            key: tuple[object, ...] = (block.term, *distinct) if block.exchangeable else (block.term, column)
             shared.setdefault(key, []).append(column)
             names[key] = _shared_name(block, own)
             column += 1

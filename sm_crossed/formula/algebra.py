@@ -46,7 +46,8 @@ def add(parts: list[Sum]) -> Sum:
 
 
 def subtract(left: Sum, right: Sum) -> Sum:
-    removed, random = set(map(frozenset, right.terms)), left.random
+    removed = set(map(frozenset, right.terms))
+    random = left.random
     for term in right.random:
         random = _remove_random(random, term)
     return Sum(
@@ -59,17 +60,14 @@ def subtract(left: Sum, right: Sum) -> Sum:
 
 def _remove_random(present: tuple[RandomTerm, ...], removed: RandomTerm) -> tuple[RandomTerm, ...]:
     for index, term in enumerate(present):
-        rest = term.without(removed.terms[0])
         if term.identity == removed.identity:
             return present[:index] + present[index + 1 :]
         # (1 + x || g) is short for (1 | g) + (0 + x | g), so either part can go.
-        if (
-            term.structure == "diag"
-            and set(term.group) == set(removed.group)
-            and not removed.terms[1:]
-            and rest != term
-        ):
-            return present[:index] + (rest,) * bool(rest.terms) + present[index + 1 :]
+        is_part = term.structure == "diag" and set(term.group) == set(removed.group) and len(removed.terms) == 1
+        rest = term.without(removed.terms[0])
+        if is_part and rest != term:
+            remaining = (rest,) if rest.terms else ()
+            return present[:index] + remaining + present[index + 1 :]
     raise FormulaError(f"Cannot remove {removed}: the random terms are {', '.join(map(str, present)) or 'none'}.")
 
 
@@ -100,7 +98,8 @@ def _merged(terms: Sum) -> Sum:
 
 
 def power(base: Sum, exponent: int) -> Sum:
-    result, highest = base, base.terms
+    result = base
+    highest = base.terms
     for _ in range(1, min(exponent, len(base.terms))):
         highest = _products(base.terms, highest)
         result = add([result, Sum(highest)])

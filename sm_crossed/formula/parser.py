@@ -40,7 +40,8 @@ def parse_grouped(text: str) -> tuple[Formula, Term]:
     parser = _Parser(text, None)
     bars = parser.find(("|",), 0, len(parser.tokens))
     groups = parser.sum(bars[0] + 1, len(parser.tokens)).terms if len(bars) == 1 else ()
-    if len(groups) != 1 or (formula := parse(text[: parser.tokens[bars[0]].start])).random:
+    formula = parse(text[: parser.tokens[bars[0]].start]) if len(groups) == 1 else None
+    if formula is None or formula.random:
         raise FormulaError(f"Write one grouping factor after one bar, as in 'y ~ x | subject', not {text!r}.")
     return formula, groups[0]
 
@@ -76,7 +77,8 @@ class _Parser:
     def __init__(self, text: str, previous: Formula | None) -> None:
         if not isinstance(text, str):
             raise FormulaError(f"A formula must be a string such as 'y ~ x + (1 | g)', not a {type(text).__name__}.")
-        self.text, self.previous = text, previous
+        self.text = text
+        self.previous = previous
         self.tokens = tokenise(text)
         self.closing = closing_brackets(text, self.tokens)
 
@@ -116,10 +118,16 @@ class _Parser:
         for first, last in zip([start, *(sign + 1 for sign in signs)], [*signs, stop], strict=True):
             if first < last or last == stop:
                 part = self.product(first, last, 0)
-                parts = [self.difference(algebra.add(parts), part, first)] if negative else [*parts, part]
-                seen = {term.identity for term in parts[0].random} if negative else self.once(part, seen, first)
+                if negative:
+                    parts = [self.difference(algebra.add(parts), part, first)]
+                    seen = {term.identity for term in parts[0].random}
+                else:
+                    self.note_random_terms(part, seen, first)
+                    parts.append(part)
                 negative = False
-            negative ^= last < stop and self.tokens[last].text == "-"
+            # Signs in a row multiply, as in a - -b.
+            if last < stop and self.tokens[last].text == "-":
+                negative = not negative
         return algebra.add(parts)
 
     def difference(self, left: Sum, right: Sum, index: int) -> Sum:
@@ -130,12 +138,11 @@ class _Parser:
             raise self.fault(index, f"The model has no such term to remove. Its formula is {self.previous}.")
         return result
 
-    def once(self, part: Sum, seen: set[tuple[object, ...]], index: int) -> set[tuple[object, ...]]:
+    def note_random_terms(self, part: Sum, seen: set[tuple[object, ...]], index: int) -> None:
         for term in part.random:
             if term.identity in seen:
                 raise self.fault(index, f"The random term {term} appears twice. Remove one of them.")
             seen.add(term.identity)
-        return seen
 
     def product(self, start: int, stop: int, level: int) -> Sum:
         if level == len(_PRODUCTS) or self.closing.get(start, start) == stop - 1:
@@ -144,10 +151,11 @@ class _Parser:
         limits.require_at_most(len(places), limits.FORMULA_NESTING, "A term", "operators in a row")
         result = self.product(start, places[0] if places else stop, level + 1)
         for place, end in zip(places, [*places[1:], stop], strict=False):
-            right, symbol = self.product(place + 1, end, level + 1), self.tokens[place].text
-            for side, first, last in ((result, start, place), (right, place + 1, end)):
-                self.check_multipliable(side, first, last, place)
-            result = _PRODUCTS[level][symbol](result, right)
+            right = self.product(place + 1, end, level + 1)
+            self.check_multipliable(result, start, place, place)
+            self.check_multipliable(right, place + 1, end, place)
+            operator = _PRODUCTS[level][self.tokens[place].text]
+            result = operator(result, right)
         return result
 
     def check_multipliable(self, side: Sum, start: int, stop: int, place: int) -> None:
@@ -160,7 +168,8 @@ class _Parser:
         places = self.find(("^", "**"), start, stop)
         if not places:
             return self.atom(start, stop)
-        base, exponent = self.atom(start, places[0]), self.tokens[stop - 1].text
+        base = self.atom(start, places[0])
+        exponent = self.tokens[stop - 1].text
         if places != [stop - 2] or not exponent.isdecimal() or not 0 < float(exponent) < 1000:
             message = "Between terms, ^ takes a whole number: (a + b)^2. For arithmetic, write I(x^0.5)."
             raise self.fault(places[0], message)
@@ -184,9 +193,8 @@ class _Parser:
             if not self.previous:
                 raise self.fault(start, "A dot is only understood in update(). Name the columns here.")
             old = self.previous
-            return Sum(
-                tuple(filter(None, old.fixed)), None if INTERCEPT in old.fixed else False, old.random, old.offsets
-            )
+            terms = tuple(term for term in old.fixed if term != INTERCEPT)
+            return Sum(terms, None if INTERCEPT in old.fixed else False, old.random, old.offsets)
         self.check_variable(start, stop)
         if self.closing.get(start + 1) == stop - 1 and self.tokens[start + 1].text == "(":
             if first.text == "offset":
@@ -290,7 +298,8 @@ class _Parser:
         double = self.tokens[bar].text == "||"
         if double and structure not in (None, "diag"):
             raise self.fault(bar, f"Inside {structure}(), use a single bar.")
-        effects, groups = self.sum(start, bar), self.sum(bar + 1, stop)
+        effects = self.sum(start, bar)
+        groups = self.sum(bar + 1, stop)
         if not effects.is_plain or not effects.all_terms:
             raise self.fault(start, "Before the bar, give the effects that vary: 1, 1 + x or 0 + x.")
         if not groups.is_plain or not groups.terms or groups.intercept is not None:

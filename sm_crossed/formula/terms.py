@@ -111,7 +111,8 @@ class Formula:
 
     def __str__(self) -> str:
         summands = terms_text(self.fixed)
-        summands = summands[1:] if summands[0] == "1" and summands[1:] else summands
+        if summands[0] == "1" and len(summands) > 1:
+            summands = summands[1:]
         return f"{self.response} ~ {' + '.join([*summands, *self.offsets, *map(str, self.random)])}"
 
 

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import sm_crossed as smc
 from sm_crossed.design.assembly import assemble
 from sm_crossed.design.build import build_design, build_quietly
+from sm_crossed.design.comparable import check_comparable
 from sm_crossed.design.source import source_of
 from sm_crossed.design.tables.table import read_table
 
@@ -165,3 +166,17 @@ def test_repeated_rows_can_have_new_levels(trial):
 def test_notes_are_left_to_the_caller(trial):
     design = build_quietly(source_of("y ~ x + I(2 * x) + (1 | id)", trial, {}, {}))
     assert [note.category for note in design.notes] == [smc.IdentifiabilityWarning]
+
+
+def test_generalised_fits_are_comparable_only_with_the_same_trials(trial):
+    def design(response, weights=None):
+        return design_of(f"{response} ~ x + (1 | id)", trial.assign(n=5, twice=10), weights, family="binomial")
+
+    check_comparable(design("cbind(k, 5 - k)"), design("I(k / 5)", "n"))
+    with pytest.raises(smc.DataError, match="different weights"):
+        check_comparable(design("I(k / 5)", "n"), design("I(k / 5)", "twice"))
+
+
+def test_new_rows_give_their_response_in_the_fits_codes(trial):
+    recipe = design_of("arm ~ x + (1 | id)", trial, family="binomial").recipe
+    assert_array_equal(recipe.response_on(read_table({"arm": ["placebo", None]}))[0], [1, np.nan])

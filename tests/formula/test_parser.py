@@ -28,6 +28,7 @@ from tests.data import load
         ("-1000/rt ~ `a b` + `x` + log(resp.1)", "-1000 / rt ~ `a b` + x + log(resp.1)"),
         ("y ~ (x>1) + I(a | b)", "y ~ (x > 1) + I(a | b)"),
         ("y ~ diag(x | g) + us(x | h)", "y ~ 1 + diag(1 + x | g) + (1 + x | h)"),
+        ("y ~ toep(0 + t | g, hom=F) + toep(t | h, hom=T)", "y ~ 1 + toep(0 + t | g) + toep(1 + t | h, hom = TRUE)"),
         ("y ~ ar1(0 + t | g, hom=TRUE) + cs(t | h, hom = T)", "y ~ 1 + ar1(0 + t | g) + cs(1 + t | h, hom = TRUE)"),
     ],
 )
