@@ -1,9 +1,10 @@
-"""Run the code in the README and the docs. As a script, rewrite their printed output and their figures."""
+"""Run the code in the README and the docs. As a script, rewrite the output and figures of all or some pages."""
 
 import contextlib
 import io
 import re
 import runpy
+import sys
 import warnings
 from pathlib import Path
 
@@ -59,7 +60,7 @@ def test_the_reference_has_every_public_name():
 
 
 if __name__ == "__main__":
-    for page in ROOT.glob("docs/tutorial-*.md"):
+    for page in map(Path, sys.argv[1:]) if sys.argv[1:] else ROOT.glob("docs/*.md"):
         text, changes = page.read_text("utf-8"), []
         for block, printed in run(page):
             if block["figure"]:
