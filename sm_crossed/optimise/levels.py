@@ -20,7 +20,9 @@ import numpy as np
 
 from ..algebra.cross_products import CrossProducts
 from ..algebra.pattern import Pattern
+from ..covariance import spectrum
 from ..support.arrays import Floats, Indices
+from ..support.blocks import diagonal
 from ..support.record import record
 from .space import Charts
 
@@ -45,6 +47,7 @@ class Levels:
     `scores` (batch × effects) is Z′W times the conditional residuals, so that the modes are Σ times it.
     `fixed` (effects × columns) is Z′WX, for an X that is orthonormal under W.
     If σ² is estimated and Σ is relative to it, σ² is `residual_sum` (batch) over `degrees`.
+    `gradient` is the deviance's in Σ, with the entries between any two columns of one factor.
     """
 
     pattern: Pattern
@@ -53,15 +56,47 @@ class Levels:
     fixed: Floats
     residual_sum: Floats | None = None
     degrees: float = 1.0
+    gradient: Floats | None = None
 
     @cached_property
     def grams(self) -> list[Floats]:
         return level_grams(self.pattern, self.products)
 
+    @cached_property
+    def _scores_by_level(self) -> list[Floats]:
+        """For each of `Plan.slots` (batch × levels × width)."""
+        return [own[..., 0] for own in self.pattern.by_level(self.pattern.by_stage(self.scores[..., None]))]
+
+    def independence(self, factor: int) -> float:
+        """The least eigenvalue of a factor's scaled Z′Z: 1 for orthogonal columns, and 0 for collinear ones."""
+        gram = self.grams[factor][0].sum(axis=0)
+        used = gram.diagonal() > 0
+        lengths = np.sqrt(gram.diagonal()[used])
+        return max(np.linalg.eigvalsh(gram[used][:, used] / np.outer(lengths, lengths))[0], 1e-10)
+
+    def misfit(self, factor: int) -> Floats:
+        """For each member, the deviance that a level would lose if the factor's covariance could be any matrix.
+
+        It is infinite without a `gradient`.
+        """
+        scores = self._scores_by_level[factor]
+        if self.gradient is None:
+            return np.full(len(scores), np.inf)
+        observed = scores.mT @ scores
+        if self.residual_sum is not None:
+            observed *= self.degrees / self.residual_sum[:, None, None]
+        columns = self.pattern.plan.slots[factor][1].columns
+        axes, sds = spectrum(self.gradient[:, columns, columns] + observed, 1e-300)  # Of the expected squares.
+        is_informed = sds > 1e-7 * sds[:, :1]
+        whitening = axes * (is_informed / sds)[:, None]
+        whitened = whitening.mT @ observed @ whitening
+        diagonal(whitened)[...] += ~is_informed
+        ratios = spectrum(whitened, 1e-300)[1] ** 2
+        return (ratios - np.log(ratios) - 1).sum(axis=-1)
+
     def other_variances(self, charts: Charts) -> Iterator[tuple[Indices, Indices, Floats]]:
         """Variances that may lie near other modes, each with its member and its principal axis of Σ."""
         pattern = self.pattern
-        scores = pattern.by_level(pattern.by_stage(self.scores[..., None]))
         fixed = pattern.by_level(pattern.by_stage(self.fixed[None]))
         for index, (_, slots) in enumerate(pattern.plan.slots):
             axes = charts.axes[:, slots.columns, slots.columns].mT  # batch × axes × width
@@ -73,7 +108,7 @@ class Levels:
             is_used = sizes > largest * _SIZES[-1]
             if not (is_used & (ALIKE * sizes < largest)).any():
                 continue
-            own_scores = axes @ scores[index][..., 0].mT
+            own_scores = axes @ self._scores_by_level[index].mT
             modes = variances * own_scores
             sums = own_scores + sizes * modes
             # With no variance on this axis, the fixed effects would take up part of its modes.

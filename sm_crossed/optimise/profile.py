@@ -23,15 +23,17 @@ class Profile(ABC):
     """`count` profiles through one `optimum` (1 × state), at which the objective has its least `value`.
 
     Each member starts from its last point that rose by less than `highest_start`.
+    `capacity` is how many states are worth evaluating side by side.
     """
 
     tolerance = 1e-7
 
-    def __init__(self, space: Space, optimum: Floats, value: float, count: int, highest_start: float) -> None:
+    def __init__(self, space: Space, optimum: Floats, value: float, count: int, highest_start: float, capacity: int = 1) -> None:
         self.space = space
         self.optimum = optimum
         self.value = value
         self.highest_start = highest_start
+        self.capacity = capacity
         self.states = np.repeat(optimum, count, axis=0)
 
     @abstractmethod
@@ -47,19 +49,24 @@ class Profile(ABC):
 
         The rise is infinite where no minimum was found.
         """
-        values, slopes, states = _Search(self, members, targets).run(self.states[members])
-        for start in scattered_starts(self.space, self.optimum, OTHER_STARTS) if thorough else ():
-            starts = np.tile(start, (len(members), 1))
-            other_values, other_slopes, other_states = _Search(self, members, targets).run(starts)
-            better = other_values < values
-            values[better] = other_values[better]
-            slopes[better] = other_slopes[better]
-            states[better] = other_states[better]
-        rises = values - self.value
+        count = len(members)
+        starts = [self.states[members]]
+        if thorough:
+            starts += [np.tile(start, (count, 1)) for start in scattered_starts(self.space, self.optimum, OTHER_STARTS)]
+        together = max(self.capacity // count, 1)
+        runs = []
+        for first in range(0, len(starts), together):
+            some = starts[first : first + together]
+            search = _Search(self, np.tile(members, len(some)), np.tile(targets, len(some)))
+            runs.append(search.run(np.concatenate(some)))
+        values, slopes, states = (np.concatenate(parts) for parts in zip(*runs, strict=True))
+        best = values.reshape(-1, count).argmin(axis=0) * count + np.arange(count)
+        states = states[best]
+        rises = values[best] - self.value
         # A point far out may lie on another branch, which a search from there would never leave.
         kept = rises < self.highest_start
         self.states[members[kept]] = states[kept]
-        return rises, slopes
+        return rises, slopes[best]
 
 
 class _Search:
@@ -106,8 +113,9 @@ class ConstrainedProfile(Profile):
         value: float,
         held: Sequence[Held],
         highest_start: float = np.inf,
+        capacity: int = 1,
     ) -> None:
-        super().__init__(objective.space, optimum, value, len(held), highest_start)
+        super().__init__(objective.space, optimum, value, len(held), highest_start, capacity)
         self.objective = objective
         self.held = held
         self.functionals = np.array([one.functionals for one in held])  # members × 3 × width × width

@@ -1,6 +1,6 @@
 """Look for better optima than those that have been found: when there is reason to, and from where."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -14,8 +14,11 @@ from .trust_region import CERTIFIED_GAIN, MOST_STEPS, Local, Minimum, minimise
 FEW_LEVELS = 10
 # A model that can run so many starts side by side is small: they cost it little more than one.
 MOST_STARTS = 32
-# The least eigenvalue of the scaled Z′Z/n, for columns that are not nearly collinear.
-COLLINEAR = 0.01
+# The least eigenvalue of a factor's scaled Z′Z, for columns that count as orthogonal.
+ORTHOGONAL = 0.5
+# The deviance is convex wherever Σ is under twice the levels' own covariance (Zwiernik, Uhler and
+# Richards 2017). A level with less misfit than at that edge leaves no room for a better mode.
+MOST_MISFIT = 0.5 - np.log(0.5) - 1
 # A start keeps this share of each variance's sampling noise.
 CLEARANCE = 1e-4
 # Other starts are followed only until it is clear which is best.
@@ -77,10 +80,14 @@ def other_starts(space: Space, optima: Floats, levels: Levels | None, capacity: 
     is_small = capacity >= MOST_STARTS
     doubted = np.zeros((len(optima), len(space.blocks)), dtype=bool)
     for index, block in enumerate(space.blocks):
-        doubted[:, index] = _is_confined(block, block.of(covariance))
+        doubted[:, index] = _hides_correlations(block, block.of(covariance))
+    independence = np.ones(len(space.blocks))
     starts = [optima[:0]]
     owners = [np.arange(0)]
     if levels is not None:
+        for factor, own in _restricted_factors(space, levels):
+            independence[own] = levels.independence(factor)
+            doubted[:, own] |= _is_confined(space, levels, factor, own)[:, None]
         charts = Charts(space, covariance)
         for members, columns, variances in levels.other_variances(charts):
             if len(members):
@@ -92,7 +99,7 @@ def other_starts(space: Space, optima: Floats, levels: Levels | None, capacity: 
     members = np.flatnonzero(doubted.any(axis=1))
     if len(members):
         count = min(4 + 4 * space.width, MOST_STARTS, max(capacity, 2))
-        starts.append(_scattered_in(space, optima[members], doubted[members], count))
+        starts.append(_scattered_in(space, optima[members], doubted[members], independence, count))
         owners.append(members.repeat(count))
     return np.concatenate(starts), np.concatenate(owners)
 
@@ -118,29 +125,38 @@ def _has_few_unequal_levels(levels: Levels, is_small: bool) -> Mask:
     return is_few & [evenness[term.columns].min() < 0.5 for term in pattern.terms]
 
 
-def _is_confined(block: Block, covariance: Floats) -> Mask | bool:
-    """Whether a structure may be trapping each search: by nearly collinear columns, or a zero that hides a ρ."""
-    structure = block.structure
-    if structure.is_free or structure.size == 1:
-        return False
-    if _least_eigenvalue(block) < COLLINEAR:
-        return True
-    return structure.shares_correlations and spectrum(covariance)[1][:, -1] ** 2 < 1e-6 * block.noise
+def _hides_correlations(block: Block, covariance: Floats) -> Mask | bool:
+    """Whether each Σ is on a boundary at which a shared correlation could change unseen."""
+    return block.structure.shares_correlations and spectrum(covariance)[1][:, -1] ** 2 < 1e-6 * block.noise
 
 
-def _least_eigenvalue(block: Block) -> float:
-    """Of Z′Z/n, for the columns that some row uses."""
-    _, sds = spectrum(block.gram[None], 1e-10)
-    return sds[0, np.count_nonzero(block.gram.diagonal()) - 1] ** 2
+def _restricted_factors(space: Space, levels: Levels) -> Iterator[tuple[int, list[int]]]:
+    """The factors whose covariance cannot be just any matrix, each with the positions of its blocks."""
+    for factor, (_, slots) in enumerate(levels.pattern.plan.slots):
+        columns = range(slots.columns.start, slots.columns.stop)
+        own = [position for position, block in enumerate(space.blocks) if block.columns.start in columns]
+        if len(own) > 1 or not space.blocks[own[0]].structure.is_saturated:
+            yield factor, own
 
 
-def _scattered_in(space: Space, optima: Floats, doubted: Mask, count: int) -> Floats:
+def _is_confined(space: Space, levels: Levels, factor: int, own: list[int]) -> Mask:
+    """Whether a factor's structure fits each member badly enough to offer more than one compromise.
+
+    Uncorrelated effects of orthogonal columns cannot stand in for each other, and so offer only one.
+    """
+    shares_correlations = any(space.blocks[position].structure.shares_correlations for position in own)
+    if not shares_correlations and levels.independence(factor) > ORTHOGONAL:
+        return np.zeros(len(levels.scores), dtype=bool)
+    return levels.misfit(factor) > MOST_MISFIT
+
+
+def _scattered_in(space: Space, optima: Floats, doubted: Mask, independence: Floats, count: int) -> Floats:
     """`count` starts for each of the `optima`, which differ from it in its `doubted` blocks."""
     scattered = space.covariance(scattered_starts(space, optima[:1], count))
     covariance = np.repeat(space.covariance(optima)[:, None], count, axis=1)  # optima × count × width × width
     for index, block in enumerate(space.blocks):
         # Nearly collinear columns need large variances that nearly cancel.
-        stretch = _least_eigenvalue(block) ** -(np.arange(count) % 3 / 2)
+        stretch = independence[index] ** -(np.arange(count) % 3 / 2)
         block.of(covariance)[doubted[:, index]] = stretch[:, None, None] * block.of(scattered)
     return space.states(np.concatenate(covariance), space.rest(optima).repeat(count, axis=0))
 

@@ -29,7 +29,7 @@ class Block:
 
     T is `transform`. `columns` and `parameters` are the block's parts of Σ and of a step.
     It describes `levels` independent vectors, each entry of which is observed with a sampling
-    variance of about `noise`. `gram` is Z′Z/n for its columns.
+    variance of about `noise`.
     """
 
     structure: Structure
@@ -38,7 +38,6 @@ class Block:
     transform: Floats
     noise: float
     levels: int
-    gram: Floats
 
     def of(self, matrix: Floats) -> Floats:
         """A view of this block, in an array whose last two axes are Σ's."""
@@ -57,7 +56,7 @@ class Space:
         """The space whose Σ is that of a pattern's terms."""
         blocks = (
             Block(
-                term.structure, term.columns, term.parameters, term.transform, term.noise, len(term.places), term.gram
+                term.structure, term.columns, term.parameters, term.transform, term.noise, len(term.places)
             )
             for term in terms
         )
@@ -68,7 +67,7 @@ class Space:
         columns = slice(self.width, self.width + structure.size)
         parameters = slice(self.theta_count, self.theta_count + structure.parameter_count)
         transform = structure.identity if transform is None else transform
-        block = Block(structure, columns, parameters, transform, noise, levels, structure.identity)
+        block = Block(structure, columns, parameters, transform, noise, levels)
         return replace(self, blocks=(*self.blocks, block))
 
     @cached_property

@@ -87,7 +87,7 @@ def find_optima(
 def _levels(at: Likelihood) -> Levels:
     problem = at.problem
     scores = problem.pattern.joined([part[..., -1:] for part in at.scores])[..., 0]
-    return Levels(problem.pattern, problem.cross, scores, problem.fixed_with_effects, at.residual_sum, at.degrees)
+    return Levels(problem.pattern, problem.cross, scores, problem.fixed_with_effects, at.residual_sum, at.degrees, at.covariance_gradient)
 
 
 def _approach(objective: Deviance, states: Floats, members: Indices, on_step: Callable[[], object]) -> Floats:

@@ -20,7 +20,8 @@ class FixedProfile(Profile):
 
     def __init__(self, at: Likelihood, constraints: Floats, highest_start: float) -> None:
         space = Space.of(at.problem.pattern.terms)
-        super().__init__(space, space.states(at.covariance), at.deviance[0], len(constraints), highest_start)
+        optimum = space.states(at.covariance)
+        super().__init__(space, optimum, at.deviance[0], len(constraints), highest_start, at.problem.batch_size)
         self.at = at
         self.constraints = constraints
 
@@ -55,7 +56,7 @@ class JointDeviance:
 
     def profile(self, held: Sequence[Held], highest_start: float = np.inf) -> ConstrainedProfile:
         optimum = self.space.states(self.at.covariance, np.log(self.at.scale)[:, None])
-        return ConstrainedProfile(self, optimum, self.at.deviance[0], held, highest_start)
+        return ConstrainedProfile(self, optimum, self.at.deviance[0], held, highest_start, self.at.problem.batch_size)
 
 
 def covariance_profile(
