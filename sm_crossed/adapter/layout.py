@@ -8,7 +8,6 @@ from scipy.linalg import block_diag
 
 from ..covariance import Structure
 from ..design.recipe import RandomPart
-from ..fit.solve import structure_of
 from ..support.arrays import Floats
 from ..support.errors import CrossedError
 from ..support.record import record
@@ -54,7 +53,7 @@ class Layout:
 
     @cached_property
     def structures(self) -> list[Structure]:
-        return [structure_of(part) for part in self.parts]
+        return [part.covariance_structure for part in self.parts]
 
     def _names(self, part: RandomPart) -> tuple[str, list[str]]:
         """A prefix for the term's labels, and its columns' names."""

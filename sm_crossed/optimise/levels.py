@@ -77,16 +77,17 @@ class Levels:
     def misfit(self, factor: int) -> Floats:
         """For each member, the deviance that a level would lose if the factor's covariance could be any matrix.
 
-        It is infinite without a `gradient`.
+        It is infinite where it is not known: without a `gradient`, or for related levels.
         """
         scores = self._scores_by_level[factor]
-        if self.gradient is None:
+        stage, slots = self.pattern.plan.slots[factor]
+        if self.gradient is None or self.pattern.relations[stage] is not None:
             return np.full(len(scores), np.inf)
         observed = scores.mT @ scores
         if self.residual_sum is not None:
             observed *= self.degrees / self.residual_sum[:, None, None]
-        columns = self.pattern.plan.slots[factor][1].columns
-        axes, sds = spectrum(self.gradient[:, columns, columns] + observed, 1e-300)  # Of the expected squares.
+        expected = self.gradient[:, slots.columns, slots.columns] + observed
+        axes, sds = spectrum(expected, 1e-300)
         is_informed = sds > 1e-7 * sds[:, :1]
         whitening = axes * (is_informed / sds)[:, None]
         whitened = whitening.mT @ observed @ whitening
@@ -98,7 +99,9 @@ class Levels:
         """Variances that may lie near other modes, each with its member and its principal axis of Σ."""
         pattern = self.pattern
         fixed = pattern.by_level(pattern.by_stage(self.fixed[None]))
-        for index, (_, slots) in enumerate(pattern.plan.slots):
+        for index, (stage, slots) in enumerate(pattern.plan.slots):
+            if pattern.relations[stage] is not None:
+                continue  # Related levels have no curve of their own.
             axes = charts.axes[:, slots.columns, slots.columns].mT  # batch × axes × width
             variances = charts.sds[:, slots.columns, None] ** 2  # batch × axes × 1
             squares = (axes[..., None] * axes[:, :, None]).reshape(len(axes), slots.width, -1)

@@ -28,7 +28,9 @@ class Profile(ABC):
 
     tolerance = 1e-7
 
-    def __init__(self, space: Space, optimum: Floats, value: float, count: int, highest_start: float, capacity: int = 1) -> None:
+    def __init__(
+        self, space: Space, optimum: Floats, value: float, count: int, highest_start: float, capacity: int = 1
+    ) -> None:
         self.space = space
         self.optimum = optimum
         self.value = value

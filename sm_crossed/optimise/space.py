@@ -55,9 +55,7 @@ class Space:
     def of(cls, terms: Iterable[ScaledTerm], unbounded: int = 0) -> "Space":
         """The space whose Σ is that of a pattern's terms."""
         blocks = (
-            Block(
-                term.structure, term.columns, term.parameters, term.transform, term.noise, len(term.places)
-            )
+            Block(term.structure, term.columns, term.parameters, term.transform, term.noise, len(term.places))
             for term in terms
         )
         return cls(tuple(blocks), unbounded)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...optimise.space import Charts, Space
+from ...optimise.space import Charts
 from ...support.arrays import Floats, Mask
 from ...support.blocks import eigen
 from ...support.record import record
@@ -29,18 +29,17 @@ class Uncertainty:
 
 def open_directions(likelihood: Likelihood) -> Floats:
     """∂Σ/∂θ a little inside the boundary, in units of `step_scale`. They span a linear structure."""
-    pattern = likelihood.problem.pattern
-    charts = Charts(Space.of(pattern.terms), pattern.inside(likelihood.covariance))
+    charts = Charts(likelihood.problem.space, likelihood.pattern.inside(likelihood.covariance))
     return charts.directions * charts.step_scale[..., None, None]
 
 
 def observed_uncertainty(likelihood: Likelihood) -> Uncertainty:
     """From the exact Hessian. A variance estimated at zero counts as known, as it does in lmerTest."""
     hessian = likelihood.joint_hessian(exact=True)[0]
-    hessian[:-1, :-1] += likelihood.chart_curvature(likelihood.covariance_gradient)[0]
-    step_scale = np.append(likelihood.step_scale, 1)
+    hessian[:-1, :-1] += likelihood.charts.curvature(likelihood.covariance_gradient)[0]
+    step_scale = np.append(likelihood.charts.step_scale, 1)
     information = hessian * np.outer(step_scale, step_scale) / 2
-    return Uncertainty(likelihood.directions, step_scale[:, None] * inverse_root(information))
+    return Uncertainty(likelihood.charts.directions, step_scale[:, None] * inverse_root(information))
 
 
 def expected_uncertainty(likelihood: Likelihood) -> Uncertainty:
@@ -77,10 +76,10 @@ def unidentified(likelihood: Likelihood) -> Mask:
 
 def _is_plainly_identified(likelihood: Likelihood) -> bool:
     """By the average information, which is nearly free, and can only be regular if the expected information is."""
-    lengths = np.sqrt((likelihood.directions[0] ** 2).sum((1, 2))) + 1e-100
+    lengths = np.sqrt((likelihood.charts.directions[0] ** 2).sum((1, 2))) + 1e-100
     # A direction that shrinks towards a boundary is stretched again, to the size of the sampling noise.
     noise = min(term.noise for term in likelihood.problem.pattern.terms)
-    step_scale = np.append(np.maximum(likelihood.step_scale, noise / lengths), 1)
+    step_scale = np.append(np.maximum(likelihood.charts.step_scale, noise / lengths), 1)
     information = likelihood.average_information()[0] * np.outer(step_scale, step_scale)
     values, _ = eigen(information[None])
     return values[0, 0] > _threshold(information)
@@ -138,6 +137,8 @@ def adjusted_sensitivity(likelihood: Likelihood, uncertainty: Uncertainty) -> Se
     independent = np.tensordot(uncertainty.root[:-1].T, uncertainty.directions[0], 1)
     first = likelihood.fixed_products(independent[None])[0]
     scores = [part[..., :-1] for part in likelihood.scores]
-    second = sum(likelihood.factorisation.quadratic_form(likelihood.along(one[None], scores))[0] for one in independent)
+    second = sum(
+        likelihood.factorisation.quadratic_form(likelihood.pattern.along(one[None], scores))[0] for one in independent
+    )
     bias = second - (first @ unscaled @ first).sum(axis=0)
     return Sensitivity(plain.slopes, plain.covariance + 2 * plain.covariance @ bias @ unscaled)

@@ -6,7 +6,6 @@ import numpy as np
 
 from ...optimise.levels import Levels
 from ...optimise.search import best_minimum
-from ...optimise.space import Space
 from ...optimise.trust_region import MOST_ROUNDING, MOST_STEPS, Local, minimise
 from ...support.arrays import Floats, Indices, Mask
 from ...support.record import record
@@ -34,9 +33,8 @@ class Deviance:
         self.problem = problem
         self.responses = responses
         self.reml = reml
-        self.space = Space.of(problem.pattern.terms)
-        # About six digits of the worst determined variance.
-        self.tolerance = 1e-11 * problem.pattern.levels.min()
+        self.space = problem.space
+        self.tolerance = problem.pattern.tolerance
         self._latest: dict[bytes, Likelihood] = {}
 
     def likelihood(self, states: Floats, members: Indices) -> Likelihood:
@@ -44,17 +42,12 @@ class Deviance:
         if key not in self._latest:
             self._latest.clear()  # A factorisation may fill much of the memory: never hold two.
             covariance = self.space.covariance(states.reshape(len(states), -1)).copy()
-            responses = self.responses
-            if len(members) == len(responses.values) > 1 and (members != np.arange(len(members))).any():
-                # `take` leaves a batch as it is for as many members as it has.
-                responses = responses.take(np.append(members, 0))
-                members = np.arange(len(members))
-            self._latest[key] = Likelihood(self.problem, responses.take(members), self.reml, covariance)
+            self._latest[key] = Likelihood(self.problem, self.responses.take(members), self.reml, covariance)
         return self._latest[key]
 
     def local(self, states: Floats, members: Indices, exact: bool) -> Local:
         at = self.likelihood(states, members)
-        return Local(at.deviance, *at.derivatives(exact), at.step_scale, at.rounding)
+        return Local(at.deviance, *at.derivatives(exact), at.charts.step_scale, at.rounding)
 
     def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
         return self.space.move(states.reshape(len(states), -1), steps)
@@ -87,7 +80,15 @@ def find_optima(
 def _levels(at: Likelihood) -> Levels:
     problem = at.problem
     scores = problem.pattern.joined([part[..., -1:] for part in at.scores])[..., 0]
-    return Levels(problem.pattern, problem.cross, scores, problem.fixed_with_effects, at.residual_sum, at.degrees, at.covariance_gradient)
+    return Levels(
+        problem.pattern,
+        problem.cross,
+        scores,
+        problem.fixed_with_effects,
+        at.residual_sum,
+        at.degrees,
+        at.covariance_gradient,
+    )
 
 
 def _approach(objective: Deviance, states: Floats, members: Indices, on_step: Callable[[], object]) -> Floats:

@@ -19,7 +19,7 @@ class FixedProfile(Profile):
     """Each member holds one combination of β, a row of `constraints`. The rest of β has a closed form."""
 
     def __init__(self, at: Likelihood, constraints: Floats, highest_start: float) -> None:
-        space = Space.of(at.problem.pattern.terms)
+        space = at.problem.space
         optimum = space.states(at.covariance)
         super().__init__(space, optimum, at.deviance[0], len(constraints), highest_start, at.problem.batch_size)
         self.at = at
@@ -28,7 +28,7 @@ class FixedProfile(Profile):
     def constrained(self, states: Floats, members: Indices, targets: Floats, exact: bool) -> tuple[Local, Floats]:
         held = (self.constraints[members, None], targets[:, None])
         at = Likelihood(self.at.problem, self.at.responses, self.at.reml, self.space.covariance(states), held=held)
-        local = Local(at.deviance, *at.derivatives(exact), at.step_scale, at.rounding)
+        local = Local(at.deviance, *at.derivatives(exact), at.charts.step_scale, at.rounding)
         return local, 2 * at.multiplier[:, 0] / at.scale
 
 
@@ -44,12 +44,8 @@ class JointDeviance:
     def local(self, states: Floats, members: Indices, exact: bool) -> Local:
         scale = np.exp(self.space.rest(states)[:, 0])
         at = Likelihood(self.at.problem, self.at.responses, self.at.reml, self.space.covariance(states), scale)
-        gradient = np.column_stack([at.slopes(at.covariance_gradient), at.degrees - at.residual_sum / scale])
-        hessian = at.joint_hessian(exact)
-        hessian[:, :-1, :-1] += at.chart_curvature(at.covariance_gradient)
-        return Local(
-            at.deviance, gradient, hessian, np.column_stack([at.step_scale, np.ones(len(states))]), at.rounding
-        )
+        in_scale = (at.degrees - at.residual_sum / scale)[:, None]
+        return at.charts.local(at.deviance, at.covariance_gradient, in_scale, at.joint_hessian(exact), 1, at.rounding)
 
     def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
         return self.space.move(states, steps)

@@ -6,7 +6,6 @@ from ...algebra.pattern import ScaledTerm
 from ...covariance import spectrum
 from ...optimise import search
 from ...optimise.levels import effective_counts, level_grams
-from ...optimise.space import Space
 from ...support.arrays import Floats
 from ...support.blocks import diagonal, eigen
 from .likelihood import Likelihood
@@ -39,13 +38,15 @@ def may_have_branches(problem: Problem) -> bool:
         return False
     pattern = problem.pattern
     counts = effective_counts(pattern, level_grams(pattern, problem.cross))
-    return search.may_have_branches(Space.of(pattern.terms), counts)
+    return search.may_have_branches(problem.space, counts)
 
 
 def is_worth_another_leap(at: Likelihood, last_gain: float) -> bool:
     """After a long leap that met no boundary, or if some effects vary more than twice as much as Σ predicts."""
     terms = at.problem.pattern.terms
-    if last_gain > LONG_LEAP and all((at.sds[:, t.columns] ** 2 > 1.01 * CLEARANCE * t.noise).all() for t in terms):
+    if last_gain > LONG_LEAP and all(
+        (at.charts.sds[:, t.columns] ** 2 > 1.01 * CLEARANCE * t.noise).all() for t in terms
+    ):
         return True
     # The gradient is the expected squared scores, `traces`, less the observed ones.
     room = (at.covariance_gradient + at.traces).diagonal(0, 1, 2)
@@ -59,12 +60,12 @@ def leap(at: Likelihood) -> Floats:
     """
     information = at.average_information()  # In θ, then log σ².
     diagonal(information)[...] *= 1 + 1e-10
-    diagonal(information)[:, :-1] += 1e-6 / at.step_scale**2
+    diagonal(information)[:, :-1] += 1e-6 / at.charts.step_scale**2
     gradient = np.zeros(information.shape[:-1])
-    gradient[:, :-1] = at.slopes(at.covariance_gradient)
+    gradient[:, :-1] = at.charts.slopes(at.covariance_gradient)
     step = np.linalg.solve(information, -gradient[..., None])[..., 0]
     row_precision = np.maximum(1 - step[:, -1:], 0.1)
-    change = np.einsum("bs,bsij->bij", step[:, :-1] / row_precision, at.directions)
+    change = np.einsum("bs,bsij->bij", step[:, :-1] / row_precision, at.charts.directions)
 
     def landing(term: ScaledTerm, block: Floats) -> Floats:
         # A level mean has the covariance block + noise. Each relative change s in it becomes 1 / (1 − s).
