@@ -13,7 +13,7 @@ is over 1. While R only falls, there is one mode. So the sign of a second is tha
 near 1. Levels of like size are pooled, so the whole curve costs one pass over the levels.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -37,7 +37,9 @@ _SHRINKAGE = 1 / (1 + np.outer(_SIZES, _VARIANCES))  # classes × variances
 NEAR = 2.0
 LEAST_RISE = 1.01
 # A start lies this factor past the end of a rise, since the true barrier may lie a little further.
-BEYOND = 8.0
+BEYOND = 3.0
+# Where R is smaller than this, the variance is too large to matter.
+LEAST_EXCESS = 0.2
 
 
 @record
@@ -67,6 +69,10 @@ class Levels:
         """For each of `Plan.slots` (batch × levels × width)."""
         return [own[..., 0] for own in self.pattern.by_level(self.pattern.by_stage(self.scores[..., None]))]
 
+    def columns(self, factor: int) -> slice:
+        """A factor's part of Σ. Factors are numbered as in `Plan.slots`."""
+        return self.pattern.plan.slots[factor][1].columns
+
     def independence(self, factor: int) -> float:
         """The least eigenvalue of a factor's scaled Z′Z: 1 for orthogonal columns, and 0 for collinear ones."""
         gram = self.grams[factor][0].sum(axis=0)
@@ -95,34 +101,91 @@ class Levels:
         ratios = spectrum(whitened, 1e-300)[1] ** 2
         return (ratios - np.log(ratios) - 1).sum(axis=-1)
 
-    def other_variances(self, charts: Charts) -> Iterator[tuple[Indices, Indices, Floats]]:
-        """Variances that may lie near other modes, each with its member and its principal axis of Σ."""
-        pattern = self.pattern
-        fixed = pattern.by_level(pattern.by_stage(self.fixed[None]))
-        for index, (stage, slots) in enumerate(pattern.plan.slots):
-            if pattern.relations[stage] is not None:
-                continue  # Related levels have no curve of their own.
-            axes = charts.axes[:, slots.columns, slots.columns].mT  # batch × axes × width
-            variances = charts.sds[:, slots.columns, None] ** 2  # batch × axes × 1
-            squares = (axes[..., None] * axes[:, :, None]).reshape(len(axes), slots.width, -1)
-            grams = self.grams[index]
-            sizes = squares @ grams.reshape(*grams.shape[:2], -1).mT  # batch × axes × levels
-            largest = sizes.max(axis=-1, keepdims=True)
-            is_used = sizes > largest * _SIZES[-1]
-            if not (is_used & (ALIKE * sizes < largest)).any():
-                continue
-            own_scores = axes @ self._scores_by_level[index].mT
-            modes = variances * own_scores
-            sums = own_scores + sizes * modes
-            # With no variance on this axis, the fixed effects would take up part of its modes.
-            taken, taken_sums = _fixed_share(modes, axes, fixed[index][0])
-            total = None
-            if self.residual_sum is not None:
-                total = self.residual_sum[:, None] + np.vecdot(modes, sums) - np.vecdot(taken, taken)
-            sizes = np.where(is_used, sizes, np.inf)
-            excess = _excess(sizes, largest, (sums - taken_sums) ** 2 / sizes, total, self.degrees)
-            members, axis, others = _beyond_rises(excess, _VARIANCES / largest, variances)
-            yield members, slots.columns.start + axis, others
+    def curves(self, factor: int, charts: Charts) -> "Curves | None":
+        """None if the factor's levels are all alike in size, or are related and so have no curves of their own."""
+        stage, slots = self.pattern.plan.slots[factor]
+        if self.pattern.relations[stage] is not None:
+            return None
+        axes = charts.axes[:, slots.columns, slots.columns].mT  # batch × axes × width
+        variances = charts.sds[:, slots.columns, None] ** 2  # batch × axes × 1
+        squares = (axes[..., None] * axes[:, :, None]).reshape(len(axes), slots.width, -1)
+        grams = self.grams[factor]
+        sizes = squares @ grams.reshape(*grams.shape[:2], -1).mT  # batch × axes × levels
+        largest = sizes.max(axis=-1, keepdims=True)
+        is_used = sizes > largest * _SIZES[-1]
+        if not (is_used & (ALIKE * sizes < largest)).any():
+            return None
+        scores = axes @ self._scores_by_level[factor].mT
+        modes = variances * scores
+        sums = scores + sizes * modes
+        # With no variance on this axis, the fixed effects would take up part of its modes.
+        fixed = slots.by_level(self.pattern.by_stage(self.fixed[None])[stage])[0]
+        taken, taken_sums = _fixed_share(modes, axes, fixed)
+        sizes = np.where(is_used, sizes, largest)
+        classes = np.log2(largest / sizes).astype(int)
+        counts = _pooled(is_used, classes)
+        between = _pooled(is_used * (sums - taken_sums) ** 2 / sizes, classes)
+        scale = np.ones(1)
+        if self.residual_sum is not None:
+            total = self.residual_sum[:, None] + np.vecdot(modes, sums) - np.vecdot(taken, taken)
+            within = np.maximum(total - between.sum(axis=-1), 0)
+            scale = (within[..., None] + between @ _SHRINKAGE) / self.degrees
+        return Curves(counts, between, scale, largest, variances)
+
+
+@record
+class Curves:
+    """R, for each member and each principal axis of one factor, on a grid of variances.
+
+    `counts` and `between` (batch × axes × classes) are the number of levels and their Σ sⱼ²/nⱼ.
+    `scale` is σ² at each variance. `largest` and `present` (batch × axes × 1) are the largest size,
+    and the variance at the optimum.
+    """
+
+    counts: Floats
+    between: Floats
+    scale: Floats
+    largest: Floats
+    present: Floats
+
+    @cached_property
+    def _spread(self) -> Floats:
+        return (self.between * _SIZES) @ _SHRINKAGE**2
+
+    @cached_property
+    def excess(self) -> Floats:
+        """R (batch × axes × variances)."""
+        return self._spread / self.scale / ((self.counts * _SIZES) @ _SHRINKAGE)
+
+    def other_variances(self) -> tuple[Indices, Indices, Floats]:
+        """A variance past each rise of R, on the side away from the present one, with its member and axis."""
+        excess = self.excess
+        least = np.minimum.accumulate(excess, axis=-1)
+        is_rising = (excess > LEAST_RISE * least) & (excess > 1 / NEAR) & (least < NEAR)
+        is_rising[..., 1:] &= excess[..., 1:] > excess[..., :-1]
+        turn = is_rising[..., :-1].astype(int) - is_rising[..., 1:]  # 1 at a rise's top, and -1 at its foot.
+        beyond = _VARIANCES[:-1] / self.largest * BEYOND**turn
+        members, axes, points = np.nonzero(turn * (beyond - self.present) > 0)
+        return members, axes, beyond[members, axes, points]
+
+    def disagreement(self) -> Floats:
+        """For each member, the largest ratio between two sizes' spreads, each over what Σ predicts for it.
+
+        As v grows, R's weights pass from the larger levels to the smaller.
+        """
+        expected = self.counts * (1 + _SIZES * self.largest * self.present)
+        ratios = self._spread / ((expected * _SIZES) @ _SHRINKAGE**2)
+        is_plausible = self.excess > LEAST_EXCESS
+        highest = ratios.max(axis=-1, where=is_plausible, initial=0)
+        lowest = ratios.min(axis=-1, where=is_plausible, initial=np.inf)
+        return (highest / lowest).max(axis=-1)
+
+
+def _pooled(values: Floats, classes: Indices) -> Floats:
+    """Sums over the levels in each class: from batch × axes × levels, to batch × axes × classes."""
+    batch, axes, _ = values.shape
+    keys = np.arange(batch * axes).reshape(batch, axes, 1) * CLASSES + classes.clip(0, CLASSES - 1)
+    return np.bincount(keys.ravel(), values.ravel(), batch * axes * CLASSES).reshape(batch, axes, CLASSES)
 
 
 def level_grams(pattern: Pattern, products: CrossProducts) -> list[Floats]:
@@ -148,17 +211,6 @@ def effective_counts(pattern: Pattern, grams: Sequence[Floats]) -> Floats:
     return counts
 
 
-def _beyond_rises(excess: Floats, grid: Floats, present: Floats) -> tuple[Indices, Indices, Floats]:
-    """A variance past each rise of R, on the side away from the `present` one, with its member and axis."""
-    least = np.minimum.accumulate(excess, axis=-1)
-    is_rising = (excess > LEAST_RISE * least) & (excess > 1 / NEAR) & (least < NEAR)
-    is_rising &= np.diff(excess, prepend=np.inf) > 0
-    change = np.diff(is_rising.astype(int), prepend=0)
-    beyond = grid * BEYOND**-change
-    members, axes, points = np.nonzero(change * (present - beyond) > 0)
-    return members, axes, beyond[members, axes, points]
-
-
 def _fixed_share(modes: Floats, axes: Floats, fixed: Floats) -> tuple[Floats, Floats]:
     """The regression on X of each axis's part of the response: its coefficients, and its sums by level.
 
@@ -169,23 +221,3 @@ def _fixed_share(modes: Floats, axes: Floats, fixed: Floats) -> tuple[Floats, Fl
     coefficients = (axes[:, :, None] @ by_column)[:, :, 0]  # batch × axes × columns
     spread = (axes[..., None] * coefficients[:, :, None]).reshape(*axes.shape[:2], -1)
     return coefficients, spread @ flat.T
-
-
-def _excess(sizes: Floats, largest: Floats, between: Floats, total: Floats | None, degrees: float) -> Floats:
-    """R at each variance of the grid (batch × axes × variances).
-
-    `between` is each level's sⱼ²/nⱼ, and `total` the sum of squares with no variance, if σ² is estimated.
-    """
-    curves = np.arange(largest.size).reshape(largest.shape)
-    classes = np.log2(largest / sizes, out=np.zeros(sizes.shape), where=sizes < np.inf).astype(int)
-    keys = (curves * CLASSES + classes.clip(0, CLASSES - 1)).ravel()
-
-    def pooled(values: Floats) -> Floats:
-        return np.bincount(keys, values.ravel(), curves.size * CLASSES).reshape(*sizes.shape[:2], CLASSES)
-
-    squares = pooled(between)
-    excess = (squares * _SIZES) @ _SHRINKAGE**2 / ((pooled(sizes < np.inf) * _SIZES) @ _SHRINKAGE)
-    if total is None:
-        return excess
-    within = np.maximum(total - squares.sum(axis=-1), 0)
-    return excess * degrees / (within[..., None] + squares @ _SHRINKAGE)

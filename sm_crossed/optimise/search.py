@@ -1,6 +1,7 @@
 """Look for better optima than those that have been found: when there is reason to, and from where."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from .trust_region import CERTIFIED_GAIN, MOST_STEPS, Local, Minimum, minimise
 FEW_LEVELS = 10
 # A model that can run so many starts side by side is small: they cost it little more than one.
 MOST_STARTS = 32
+LEAST_STARTS = 3
+# Small and large levels whose spreads differ by more than this ratio may favour different covariances.
+MOST_DISAGREEMENT = 4
 # The least eigenvalue of a factor's scaled Z′Z, for columns that count as orthogonal.
 ORTHOGONAL = 0.5
 # The deviance is convex wherever Σ is under twice the levels' own covariance (Zwiernik, Uhler and
@@ -24,6 +28,8 @@ CLEARANCE = 1e-4
 # Other starts are followed only until it is clear which is best.
 ROUGH_TOLERANCE = 1e-5
 ROUGH_STEPS = 60
+# A longer first step may pass over the mode that a start was meant to find.
+FIRST_RADIUS = 0.3
 
 
 def best_minimum(
@@ -46,7 +52,7 @@ def best_minimum(
     for first in range(0, len(starts), capacity):
         batch = slice(first, first + capacity)
         rough = _Members(objective, owners[batch], max(objective.tolerance, ROUGH_TOLERANCE))
-        ends = minimise(rough, starts[batch], on_step, min(most_steps, ROUGH_STEPS))
+        ends = minimise(rough, starts[batch], on_step, min(most_steps, ROUGH_STEPS), FIRST_RADIUS)
         for owner, value, state in zip(owners[batch], ends.value, ends.states, strict=True):
             if value < values[owner]:
                 values[owner] = value
@@ -76,41 +82,95 @@ class _Members:
 
 def other_starts(space: Space, optima: Floats, levels: Levels | None, capacity: int) -> tuple[Floats, Indices]:
     """Starts for each of the `optima` that there is reason to doubt, and the member that each belongs to."""
-    covariance = space.covariance(optima)
-    is_small = capacity >= MOST_STARTS
-    doubted = np.zeros((len(optima), len(space.blocks)), dtype=bool)
-    for index, block in enumerate(space.blocks):
-        doubted[:, index] = _hides_correlations(block, block.of(covariance))
-    independence = np.ones(len(space.blocks))
-    starts = [optima[:0]]
-    owners = [np.arange(0)]
+    doubts = _Doubts(space, optima)
     if levels is not None:
-        for factor, own in _restricted_factors(space, levels):
-            independence[own] = levels.independence(factor)
-            doubted[:, own] |= _is_confined(space, levels, factor, own)[:, None]
-        charts = Charts(space, covariance)
-        for members, columns, variances in levels.other_variances(charts):
-            if len(members):
-                starts.append(_with_variances(charts, optima, members, columns, variances))
-                owners.append(members)
-                doubted[members] |= is_small
+        for factor in range(len(levels.pattern.plan.slots)):
+            doubts.check_structure(levels, factor)
+            doubts.check_sizes(levels, factor)
+        # This doubt would fall on every member of a batch, and multiply its cost for very little.
         if len(optima) == 1:
-            doubted[:, : len(levels.pattern.terms)] |= _has_few_unequal_levels(levels, is_small)
-    members = np.flatnonzero(doubted.any(axis=1))
-    if len(members):
-        count = min(4 + 4 * space.width, MOST_STARTS, max(capacity, 2))
-        starts.append(_scattered_in(space, optima[members], doubted[members], independence, count))
-        owners.append(members.repeat(count))
-    return np.concatenate(starts), np.concatenate(owners)
+            doubts.blocks[:, : len(levels.pattern.terms)] |= _has_few_unequal_levels(levels, capacity >= MOST_STARTS)
+    doubts.scatter(min(4 + 4 * space.width, MOST_STARTS, max(capacity, LEAST_STARTS)))
+    return np.concatenate(doubts.starts), np.concatenate(doubts.owners)
 
 
-def _with_variances(charts: Charts, optima: Floats, members: Indices, columns: Indices, variances: Floats) -> Floats:
-    """Starts that each differ from a member's optimum in the variance along one principal axis."""
-    space = charts.space
-    axes = charts.axes[members, :, columns]  # starts × width
-    changes = variances - charts.sds[members, columns] ** 2
-    covariance = charts.covariance[members] + changes[:, None, None] * axes[:, :, None] * axes[:, None]
-    return space.inside(space.states(covariance, space.rest(optima[members])), CLEARANCE)
+class _Doubts:
+    """Which `blocks` (members × blocks) are in doubt, and the starts so far, with the members that own them."""
+
+    def __init__(self, space: Space, optima: Floats) -> None:
+        self.space = space
+        self.optima = optima
+        self.covariance = space.covariance(optima)
+        self.starts = [optima[:0]]
+        self.owners = [np.arange(0)]
+        self.independence = np.ones(len(space.blocks))
+        self.blocks = np.zeros((len(optima), len(space.blocks)), dtype=bool)
+        for position, block in enumerate(space.blocks):
+            self.blocks[:, position] = _hides_correlations(block, block.of(self.covariance))
+
+    @cached_property
+    def charts(self) -> Charts:
+        return Charts(self.space, self.covariance)
+
+    def _positions(self, columns: slice) -> list[int]:
+        """Of the blocks that lie in some columns of Σ."""
+        firsts = [block.columns.start for block in self.space.blocks]
+        return [position for position, first in enumerate(firsts) if columns.start <= first < columns.stop]
+
+    def check_structure(self, levels: Levels, factor: int) -> None:
+        """Doubt a factor whose structure fits badly enough to offer more than one compromise."""
+        own = self._positions(levels.columns(factor))
+        structures = [self.space.blocks[position].structure for position in own]
+        if len(own) == 1 and structures[0].is_saturated:
+            return
+        independence = levels.independence(factor)
+        self.independence[own] = independence
+        # Uncorrelated effects of orthogonal columns cannot stand in for each other.
+        if independence < ORTHOGONAL or any(structure.shares_correlations for structure in structures):
+            self.blocks[:, own] |= levels.misfit(factor)[:, None] > MOST_MISFIT
+
+    def check_sizes(self, levels: Levels, factor: int) -> None:
+        """Doubt a factor whose small and large levels disagree, and start where its curves point."""
+        columns = levels.columns(factor)
+        curves = levels.curves(factor, self.charts)
+        if curves is None:
+            return
+        members, axes, variances = curves.other_variances()
+        is_doubted = np.zeros(len(self.optima), dtype=bool)
+        if len(members):
+            is_doubted[members] = True
+            self._start_with_variances(members, columns.start + axes, variances)
+        if columns.stop - columns.start > 1:
+            # One axis can hide what another would show, by taking up the small levels' spread.
+            is_doubted |= curves.disagreement() > MOST_DISAGREEMENT
+        self.blocks[:, self._positions(columns)] |= is_doubted[:, None]
+
+    def _start_with_variances(self, members: Indices, columns: Indices, variances: Floats) -> None:
+        """Add starts that each differ from a member's optimum in the variance along one principal axis."""
+        axes = self.charts.axes[members, :, columns]  # starts × width
+        changes = variances - self.charts.sds[members, columns] ** 2
+        covariance = self.covariance[members] + changes[:, None, None] * axes[:, :, None] * axes[:, None]
+        states = self.space.states(covariance, self.space.rest(self.optima[members]))
+        self.starts.append(self.space.inside(states, CLEARANCE))
+        self.owners.append(members)
+
+    def scatter(self, count: int) -> None:
+        """Add `count` starts for each doubted member, which differ from its optimum in the doubted blocks."""
+        space = self.space
+        members = np.flatnonzero(self.blocks.any(axis=1))
+        if not len(members):
+            return
+        owners = members.repeat(count)
+        scattered = space.covariance(scattered_starts(space, self.optima[:1], count))
+        covariance = self.covariance[owners]
+        for position, block in enumerate(space.blocks):
+            # Nearly collinear columns need large variances that nearly cancel.
+            stretch = self.independence[position] ** -(np.arange(count) % 3 / 2)
+            others = np.tile(stretch[:, None, None] * block.of(scattered), (len(members), 1, 1))
+            is_doubted = self.blocks[owners, position]
+            block.of(covariance)[is_doubted] = others[is_doubted]
+        self.starts.append(space.states(covariance, space.rest(self.optima[owners])))
+        self.owners.append(owners)
 
 
 def _has_few_unequal_levels(levels: Levels, is_small: bool) -> Mask:
@@ -128,37 +188,6 @@ def _has_few_unequal_levels(levels: Levels, is_small: bool) -> Mask:
 def _hides_correlations(block: Block, covariance: Floats) -> Mask | bool:
     """Whether each Σ is on a boundary at which a shared correlation could change unseen."""
     return block.structure.shares_correlations and spectrum(covariance)[1][:, -1] ** 2 < 1e-6 * block.noise
-
-
-def _restricted_factors(space: Space, levels: Levels) -> Iterator[tuple[int, list[int]]]:
-    """The factors whose covariance cannot be just any matrix, each with the positions of its blocks."""
-    for factor, (_, slots) in enumerate(levels.pattern.plan.slots):
-        columns = range(slots.columns.start, slots.columns.stop)
-        own = [position for position, block in enumerate(space.blocks) if block.columns.start in columns]
-        if len(own) > 1 or not space.blocks[own[0]].structure.is_saturated:
-            yield factor, own
-
-
-def _is_confined(space: Space, levels: Levels, factor: int, own: list[int]) -> Mask:
-    """Whether a factor's structure fits each member badly enough to offer more than one compromise.
-
-    Uncorrelated effects of orthogonal columns cannot stand in for each other, and so offer only one.
-    """
-    shares_correlations = any(space.blocks[position].structure.shares_correlations for position in own)
-    if not shares_correlations and levels.independence(factor) > ORTHOGONAL:
-        return np.zeros(len(levels.scores), dtype=bool)
-    return levels.misfit(factor) > MOST_MISFIT
-
-
-def _scattered_in(space: Space, optima: Floats, doubted: Mask, independence: Floats, count: int) -> Floats:
-    """`count` starts for each of the `optima`, which differ from it in its `doubted` blocks."""
-    scattered = space.covariance(scattered_starts(space, optima[:1], count))
-    covariance = np.repeat(space.covariance(optima)[:, None], count, axis=1)  # optima × count × width × width
-    for index, block in enumerate(space.blocks):
-        # Nearly collinear columns need large variances that nearly cancel.
-        stretch = independence[index] ** -(np.arange(count) % 3 / 2)
-        block.of(covariance)[doubted[:, index]] = stretch[:, None, None] * block.of(scattered)
-    return space.states(np.concatenate(covariance), space.rest(optima).repeat(count, axis=0))
 
 
 def scattered_starts(space: Space, optimum: Floats, count: int) -> Floats:

@@ -66,14 +66,18 @@ class Minimum:
 
 
 def minimise(
-    objective: Objective, start: Floats, on_step: Callable[[], object] = lambda: None, most_steps: int = MOST_STEPS
+    objective: Objective,
+    start: Floats,
+    on_step: Callable[[], object] = lambda: None,
+    most_steps: int = MOST_STEPS,
+    radius: float = 1.0,
 ) -> Minimum:
     """From a state for each member. Members leave the batch as they finish."""
     batch = len(start)
     found = Minimum(start.copy(), np.empty(batch), np.empty(batch), np.empty(batch, dtype=bool), 0)
     count = 0
     with np.errstate(all="ignore"):
-        descent = _Descent(objective, start)
+        descent = _Descent(objective, start, radius)
         while True:
             steps, gain = _best_steps(descent.here, descent.radius)
             moving = descent.is_worth(gain) & (count < most_steps)
@@ -98,14 +102,14 @@ def minimise(
 class _Descent:
     """The members that are still moving: where they are, and how their last steps went."""
 
-    def __init__(self, objective: Objective, start: Floats) -> None:
+    def __init__(self, objective: Objective, start: Floats, radius: float) -> None:
         batch = len(start)
         self.objective = objective
         self.exact = False
         self.members = np.arange(batch)
         self.states = start
         self.here = self._model_at(start)
-        self.radius = np.ones(batch)
+        self.radius = np.full(batch, radius)
         self.last_gain = np.full(batch, np.inf)  # As promised.
         self.agreement = np.ones(batch)  # The share of that promise that was kept.
         self.length = np.ones(batch)
