@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 import sm_crossed as smc
 from sm_crossed.inference.letters import compact_letters
-from tests.data import FIXTURES, load
+from tests.data import FIXTURES, load, real
 from tests.helpers import fit
 
 STORED = json.loads((FIXTURES / "means.json").read_text())
@@ -339,3 +339,37 @@ def test_an_ordinal_models_terms_are_adjusted_for_its_thresholds():
     assert found.anova(1).F["a:b"] == pytest.approx(found.anova(3).F["a:b"])
     with pytest.raises(smc.CrossedError, match="which='prob'"):
         found.emmeans("a").back_transform()
+
+
+def test_a_separated_level_has_no_wald_test():
+    data = extended()
+    data.loc[data.a == "r", "high"] = 0
+    with pytest.warns(smc.CrossedWarning):
+        found = smc.mixedglm("high ~ a + b + (1 | subject)", data, family="binomial").fit()
+    assert found.anova().p.isna().tolist() == [True, False]
+    assert found.emmeans("a").pairs().p.isna().tolist() == [False, True, True]
+
+
+def test_a_residual_structure_has_the_means_of_the_equal_mixed_model():
+    data = load("nlme:Orthodont").drop([3, 10, 50])
+    mixed = fit("distance ~ Sex * C(age) + (1 | Subject)", data)
+    marginal = fit("distance ~ Sex * C(age)", data, residual="cs(age | Subject, hom = TRUE)")
+    for call in (lambda found: found.emmeans("age", "Sex").contrast("poly"), lambda found: found.anova(test="lrt")):
+        assert_allclose(call(marginal), call(mixed), rtol=1e-3)
+
+
+def test_afexs_mixed_model_vignette():
+    """The values that it prints for its final model."""
+    data = real("fhch2010", "the R package afex")
+    formula = "log(rt) ~ task * stimulus * density * frequency + (stimulus + frequency || id) + (task | item)"
+    found = fit(formula, data, subset=data.correct == 1, contrasts="sum")
+    terms = ["task", "task:frequency", "task:stimulus:density:frequency"]
+    assert_allclose(
+        found.anova().loc[terms, ["den_df", "F"]], [[43.51, 13.68], [74.09, 82.77], [578.77, 11.72]], atol=0.01
+    )
+    assert_allclose(found.anova(test="lrt").chisq[terms], [12.44, 53.81, 11.71], atol=0.01)
+    options = {"by": ["stimulus", "task"], "ddf": "asymptotic"}
+    pairs = found.emmeans("frequency", **options).pairs("holm", reverse=True, across_by=True)
+    assert_allclose(pairs.t, [6.619, 3.807, -13.823, 3.941], atol=1e-3)
+    joint = found.emmeans(["density", "frequency"], **options).joint_tests()
+    assert_allclose(joint.F["density:frequency"], [14.806, 1.669, 3.656, 0.196], atol=2e-3)
