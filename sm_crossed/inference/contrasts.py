@@ -106,7 +106,7 @@ class Contrasts:
         relative = np.linalg.solve(independent @ self.unadjusted @ independent.T, covariance)
         if not np.isfinite(relative).all() or np.linalg.eigvals(relative).real.min() < 1e-10:
             return FTest(rank, np.nan, np.nan, np.nan)
-        statistic = excess @ np.linalg.solve(covariance, excess) / rank
+        statistic = float(excess @ np.linalg.solve(covariance, excess)) / rank
         if self.method == "asymptotic":
             return FTest(rank, np.inf, statistic, special.chdtrc(rank, rank * statistic))
         if self.method == "kenward-roger" and rank > 1:
@@ -118,7 +118,9 @@ class Contrasts:
         return FTest(rank, degrees, statistic, special.fdtrc(rank, degrees, statistic))
 
     def _involve_unbounded(self, rows: Floats) -> Mask:
-        return np.any(rows[..., list(self.unbounded)], axis=-1)
+        """By more than rounding."""
+        floor = 1e-12 * abs(rows).max(axis=-1, keepdims=True, initial=0)
+        return (abs(rows[..., list(self.unbounded)]) > floor).any(axis=-1)
 
     def _echelon_form(self, rows: Floats) -> Floats:
         """Of independent rows. Each column is measured in its coefficient's error, so that units do not matter."""

@@ -109,6 +109,8 @@ def _thresholds_of(fit: Fitted) -> tuple[Floats, Mask]:
 
 def mean_functions(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str | None, ddf: str) -> MeanFunctions:
     """With `slope_in`, of the slopes in that covariate, in which offsets and thresholds play no part."""
+    if random and fit.robust:
+        raise CrossedError("A random factor's means have no robust errors. Fit the model without cov_type='CR2'.")
     contrasts = contrasts_of(fit, "asymptotic" if random else ddf)
     rows = grid.columns(fit.recipe.fixed, slope_in)
     count = len(rows)

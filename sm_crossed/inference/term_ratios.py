@@ -7,6 +7,7 @@ from ..fit.fitted import Fitted
 from ..formula import term_name
 from ..support.arrays import Floats
 from ..support.display import noted
+from ..support.errors import CrossedError
 from .comparison import criterion, ratio_table
 from .term_hypotheses import term_hypotheses
 from .term_tests import notes_on_zeros
@@ -14,6 +15,8 @@ from .term_tests import notes_on_zeros
 
 def likelihood_ratios(fit: Fitted) -> pd.DataFrame:
     """Each smaller model holds a type 3 hypothesis true, which is what dropping sum-coded columns does."""
+    if fit.robust:
+        raise CrossedError("Likelihood ratios rely on the model's covariance, which CR2 does not. Use test='F'.")
     full = fit.by_ml
     hypotheses = term_hypotheses(fit.design, 3)
     smaller = [criterion(_constrained(full, rows)) for rows in hypotheses.values()]

@@ -358,6 +358,14 @@ def test_a_residual_structure_has_the_means_of_the_equal_mixed_model():
         assert_allclose(call(marginal), call(mixed), rtol=1e-3)
 
 
+def test_robust_errors_reach_the_follow_ups_or_are_refused(data):
+    found = smc.mixedlm("y ~ b + (1 | subject)", data).fit(cov_type="CR2", cluster="subject")
+    assert_allclose(found.emmeans("b").pairs(reverse=True), found.coef_table()[1:])
+    for call in (lambda: found.emmeans("subject"), lambda: found.anova(test="lrt")):
+        with pytest.raises(smc.CrossedError, match="CR2"):
+            call()
+
+
 def test_afexs_mixed_model_vignette():
     """The values that it prints for its final model."""
     data = real("fhch2010", "the R package afex")
