@@ -23,6 +23,7 @@ NARROW_FACTOR = 6
 
 # ---- Sizes of work arrays, in numbers.
 NUMBERS_IN_CACHE = 5e4
+NUMBERS_PER_RUN = 2e5  # Of the vectors that conjugate gradients work on at once.
 NUMBERS_PER_BATCH = 1e6
 NUMBERS_PER_CHUNK = 2e6
 GATHERED_PAIRS_PER_CHUNK = 2e5
@@ -53,10 +54,10 @@ TABLE_ENTRIES_ALLOWED = 2.5e7
 TABLE_ENTRIES_PER_CROSS_PRODUCT = 12
 
 # ---- The iterative solver's operations, in seconds (algebra/iterative/, algebra/routes.py).
-FLOP = 1.2e-11  # In a large dense product.
+FLOP = 2e-11  # In a large dense product.
 PREPARED_ROW = 2e-7  # Laying out one row, and summing its cross-products.
-SOLVE_FLOP = 4e-11  # In a solve with a Cholesky factor.
-SPARSE_ENTRY = 4e-10  # One entry of a sparse matrix times one column.
+SOLVE_FLOP = 5e-11  # In a solve with a Cholesky factor.
+SPARSE_ENTRY = 8e-10  # One entry of a sparse matrix times one column.
 ITERATION_EFFECT = 8e-9  # The rest of an iteration, for one effect and column.
 SPARSE_PAIR = 4e-9  # One multiplication in a product of two sparse matrices.
 ASSEMBLED_ENTRY = 1e-7  # Scaling one entry of the remainder, and placing it in its front.
@@ -79,8 +80,6 @@ UNNOTICED_SECONDS = 1.0
 PATIENT_SECONDS = 20
 PATIENT_PROBINGS = 8
 MOST_PROBE_NUMBERS = 1e8
-# A fit takes as many probes as one product with them allows.
-PROBING_PRODUCT = 0.015
 # Ctrl-C waits for one call into compiled code.
 LONGEST_CALL = 0.5
 # A fit that is expected to take this long may show progress, and one this long shows it from the start.

@@ -8,14 +8,14 @@ from scipy.linalg import blas, lapack
 
 from ...support import costs
 from ...support.arrays import Floats, Indices
-from ...support.blocks import multiply
+from ...support.blocks import mirror, multiply
 from .fronts import Fronts
 
 
 class Cholesky:
     """Of a symmetric matrix. If that is not positive definite, the log determinant and all results are NaN.
 
-    A front [[D, B], [B′, C]] leaves C − B′D⁻¹B to its parent, and keeps [D⁻¹, D⁻¹B] as its panel.
+    A front [[D, B], [B′, C]] with D = U′U leaves C − B′D⁻¹B to its parent, and keeps [U, U⁻ᵀB] as its panel.
     """
 
     def __init__(self, fronts: Fronts, matrix: sparse.csr_array) -> None:
@@ -46,17 +46,17 @@ class Cholesky:
         else:
             panel += inherited[:own]
             corner = inherited[own:, own:]
-        factor, failed = lapack.dpotrf(panel[:, :own])
+        # LAPACK reads by columns, so it is given transposes, and its lower triangles are our upper ones.
+        lower, failed = lapack.dpotrf(panel[:, :own].T, lower=True, overwrite_a=True)
         if failed:
-            factor = np.full(factor.shape, np.nan)
-        self.log_determinant += 2 * np.log(factor.diagonal()).sum()
-        inverse_factor = lapack.dtrtri(factor, overwrite_c=True)[0]
-        panel[:, :own] = multiply(inverse_factor, inverse_factor.T)
+            lower = np.full(lower.shape, np.nan)
+        self.log_determinant += 2 * np.log(lower.diagonal()).sum()
+        panel[:, :own] = lower.T
         if size == own:
             return corner
-        half = multiply(inverse_factor.T, panel[:, own:])
-        panel[:, own:] = multiply(inverse_factor, half)
-        return blas.dsyrk(-1.0, half.T, 1.0, corner.T, lower=True, overwrite_c=True).T
+        half = blas.dtrsm(1.0, lower, panel[:, own:].T, side=1, lower=True, trans_a=True)
+        panel[:, own:] = half.T
+        return blas.dsyrk(-1.0, half, 1.0, corner.T, lower=True, overwrite_c=True).T
 
     def solve(self, vectors: Floats) -> Floats:
         """The inverse times `vectors` (effects × columns)."""
@@ -70,12 +70,17 @@ class Cholesky:
 
     @cached_property
     def _steps(self) -> list[tuple[slice, Indices, Floats, Floats]]:
-        """Each front's run, its border, D⁻¹ and D⁻¹B."""
+        """Each front's run, its border, D⁻¹ and D⁻¹B. A log determinant does not need them."""
         steps = []
         for index, members in enumerate(self.fronts.members):
             panel = self.fronts.panel(self._panels, index)
             own = len(panel)
-            steps.append((slice(members[0], members[0] + own), members[own:], panel[:, :own], panel[:, own:]))
+            lower = np.asfortranarray(panel[:, :own].T)
+            regression = panel[:, own:]
+            if len(members) > own:
+                regression = blas.dtrsm(1.0, lower, regression.T, side=1, lower=True).T
+            inverse = mirror(lapack.dpotri(lower, lower=True)[0].T)
+            steps.append((slice(members[0], members[0] + own), members[own:], inverse, regression))
         return steps
 
     @cached_property

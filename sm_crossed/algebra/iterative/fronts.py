@@ -13,7 +13,7 @@ from ...support.record import record
 from ...support.threads import interruptibly
 
 # Where the effects that are left meet this share of each other, they are treated as one dense block.
-DENSE_SHARE = 0.5
+DENSE_SHARE = 0.9
 # An effect with so many times the mean number of neighbours goes last, since it would slow the ordering.
 HUB_MULTIPLE = 30
 
@@ -55,7 +55,7 @@ class Fronts:
     @property
     def numbers(self) -> float:
         """The most numbers that the factor, the inverse and their fronts hold at once."""
-        return 2.0 * self.offsets[-1] + 3.0 * float(self.sizes.max()) ** 2
+        return 3.0 * self.offsets[-1] + 2.0 * float(self.sizes.max()) ** 2
 
     @cached_property
     def _keys(self) -> Indices:
@@ -81,7 +81,7 @@ class Fronts:
         return values[self.offsets[front] : self.offsets[front + 1]].reshape(-1, self.sizes[front])
 
 
-@dataclass
+@dataclass(slots=True)
 class _Front:
     """A front in the making. It is numbered as in the order of least degree."""
 
@@ -91,8 +91,8 @@ class _Front:
 
 
 def _seconds(own: Floats | float, border: Floats | float) -> Floats:
-    flops = own * (own**2 + 4 * own * border + border**2)
-    return costs.FRONT + costs.FLOP * flops + costs.FRONT_ENTRY * (own + border) ** 2  # type: ignore[return-value]
+    flops = own * (own * own / 3 + border * (own + border))
+    return costs.FRONT + costs.FLOP * flops + costs.FRONT_ENTRY * (own + border) * (own + border)  # type: ignore[return-value]
 
 
 def plan_fronts(graph: sparse.csr_array, most_seconds: float) -> Fronts | None:
@@ -131,35 +131,49 @@ def _grow_fronts(upper: sparse.csr_array, most_seconds: float) -> list[_Front]:
     roots = []
     flops = 0.0
     for effect in range(size):
-        children = waiting.pop(effect, [])
-        border = set(upper.indices[pointers[effect] : pointers[effect + 1]].tolist())
-        border.update(*(child.border for child in children))
-        border.discard(effect)
-        if len(border) > DENSE_SHARE * (size - effect):
-            children += [front for fronts in waiting.values() for front in fronts]
-            return [*roots, _Front(list(range(effect, size)), set(), children)]
-        flops += len(border) ** 2
-        if costs.FLOP * (flops + len(border) ** 3 / 3) > most_seconds:
+        neighbours = upper.indices[pointers[effect] : pointers[effect + 1]].tolist()
+        front = _front_of(effect, neighbours, waiting.pop(effect, []))
+        border = len(front.border)
+        if border > DENSE_SHARE * (size - effect):
+            children = front.children + [other for fronts in waiting.values() for other in fronts]
+            return [*roots, _Front(front.own + list(range(effect + 1, size)), set(), children)]
+        flops += border**2
+        if costs.FLOP * (flops + border**3 / 3) > most_seconds:
             return []
-        front = _Front([effect], border, [])
-        for child in sorted(children, key=lambda child: -len(child.border)):
-            _adopt(front, child)
-        if border:
-            waiting.setdefault(min(border), []).append(front)
-        else:
+        if not border:
             roots.append(front)
+        else:
+            parent = effect + 1 if effect + 1 in front.border else min(front.border)
+            waiting.setdefault(parent, []).append(front)
     return roots
 
 
-def _adopt(parent: _Front, child: _Front) -> None:
-    """Merge the child into its parent, if the zeros that this adds cost less than a front does."""
-    border = len(parent.border)
-    apart = _seconds(len(parent.own), border) + _seconds(len(child.own), len(child.border))
-    if _seconds(len(parent.own) + len(child.own), border) <= apart:
-        parent.own += child.own
-        parent.children += child.children
+def _front_of(effect: int, neighbours: list[int], children: list[_Front]) -> _Front:
+    """The effect's front. A child is merged into it if the zeros that this adds cost less than a front does."""
+    if not children:
+        return _Front([effect], set(neighbours), [])
+    largest, *others = sorted(children, key=lambda child: -len(child.border))
+    added = set(neighbours).union(*(child.border for child in others)) - largest.border
+    border = len(largest.border) - 1 + len(added)
+    if _is_worth_merging(largest, 1, border):
+        front = largest  # Its border, which may be long, is not copied.
+        front.own.append(effect)
     else:
-        parent.children.append(child)
+        front = _Front([effect], set(largest.border), [largest])
+    front.border.update(added)
+    front.border.discard(effect)
+    for child in others:
+        if _is_worth_merging(child, len(front.own), border):
+            front.own += child.own
+            front.children += child.children
+        else:
+            front.children.append(child)
+    return front
+
+
+def _is_worth_merging(child: _Front, own: int, border: int) -> bool:
+    apart = _seconds(own, border) + _seconds(len(child.own), len(child.border))
+    return bool(_seconds(own + len(child.own), border) <= apart)
 
 
 def _number(roots: list[_Front], order: Indices) -> Fronts:
@@ -181,7 +195,7 @@ def _number(roots: list[_Front], order: Indices) -> Fronts:
         stop = starts[-1] + len(front.own)
         border = np.sort(position[np.fromiter(front.border, int, len(front.border))])
         # A large front is cut into a chain of pieces, so that no call to LAPACK keeps Ctrl-C waiting.
-        piece = max(int(costs.LONGEST_CALL / costs.FLOP / (len(front.own) + len(border)) ** 2 / 2), costs.LEAST_PIECE)
+        piece = max(int(costs.LONGEST_CALL / costs.FLOP / (len(front.own) + len(border)) ** 2), costs.LEAST_PIECE)
         for start in range(starts[-1], stop, piece):
             members.append(np.concatenate([np.arange(start, stop), border]))
             starts.append(min(start + piece, stop))
@@ -195,8 +209,7 @@ def _pooled(roots: list[_Front]) -> list[_Front]:
     """A disconnected design has many tiny roots, which are cheaper together."""
     pools = [_Front([], set(), [])]
     for root in roots:
-        own = len(pools[-1].own)
-        if _seconds(own + len(root.own), 0) > _seconds(own, 0) + _seconds(len(root.own), 0):
+        if not _is_worth_merging(root, len(pools[-1].own), 0):
             pools.append(_Front([], set(), []))
         pools[-1].own += root.own
         pools[-1].children += root.children

@@ -9,6 +9,7 @@ from ...support.errors import LimitError
 from .remainder import Remainder
 
 MOST_ITERATIONS = 20_000
+LEAST_COLUMNS = 8
 
 
 class ConjugateGradients:
@@ -49,10 +50,8 @@ class ConjugateGradients:
 
     @property
     def columns_per_run(self) -> int:
-        """Enough to share the reading of the sparse matrices, and few enough for the cache and for Ctrl-C."""
-        by_time = costs.LONGEST_CALL / self.remainder.seconds_per_product
-        by_memory = costs.NUMBERS_PER_CHUNK / self.remainder.size
-        return int(max(min(by_time, by_memory), 8))
+        """Enough to share the reading of the sparse matrices, and few enough for the cache."""
+        return int(max(costs.NUMBERS_PER_RUN / self.remainder.size, LEAST_COLUMNS))
 
     def run(self, vectors: Floats, tolerance: float) -> tuple[Floats, Floats, Floats]:
         """T̃⁻¹ times `vectors`, and the method's coefficients α and β (iterations × columns).

@@ -9,7 +9,7 @@ from ...support.record import record
 from .gradients import ConjugateGradients, mean_logarithm
 
 # What may be left of a probe's squared length. The error in a log determinant is less than this.
-RESIDUAL_SQUARES = 1e-3
+RESIDUAL_SQUARES = 3e-4
 
 
 @record
@@ -52,7 +52,9 @@ class Probes:
             np.add.at(logarithms, self._set_of_probe[chunk], (means - linear) * np.count_nonzero(probes, axis=0))
         self.iterations = solver.iterations
         self.log_determinant = solver.known_log_determinant + solver.trace + logarithms.mean()
-        self.log_determinant_error = logarithms.std(ddof=1) / np.sqrt(sets)
+        # The SD of Student's t allows for the few sets that the error is estimated from.
+        sampling = np.sqrt(logarithms.var(ddof=3) / sets)
+        self.log_determinant_error = np.hypot(sampling, RESIDUAL_SQUARES)
 
     def _probes(self, chunk: slice) -> Floats:
         is_own_colour = self._colours[:, None] == self._colour_of_probe[chunk]

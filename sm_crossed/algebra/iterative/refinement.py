@@ -16,11 +16,13 @@ from .effort import Effort
 from .fronts import Fronts, plan_fronts
 from .products import SparseProducts, block_diagonal
 from .remainder import Remainder
-from .solver import LEAST_SETS, Solver
+from .solver import SETS, Solver
 
 # The aims: the estimates' squared sampling errors, in units of their standard errors, and the deviance's error.
-LOSS = 0.006**2
+LOSS = 0.007**2
 DEVIANCE_ERROR = 0.03
+# The most that one refinement multiplies the probes by.
+MODERATE = 12
 # The search for slow directions: its block's sizes, and how far from 1 an eigenvalue must be, as a ratio.
 SEARCH_BLOCKS = (48, 192)
 SLOW_RATIO = 1.5
@@ -37,26 +39,26 @@ def refined(solver: Solver, loss: float) -> Pattern | None:
     for_both = max(for_loss, (solver.log_determinant_error / DEVIANCE_ERROR) ** 2)
     probing = solver.probes.count * solver.seconds_per_probe
     most_seconds = max(costs.PATIENT_SECONDS, costs.PATIENT_PROBINGS * probing)
-    if not effort.is_refined:
+    # Moderately more probes are cheaper than a Cholesky factor's inverse, unless all is cheap.
+    is_moderate = effort.colours is None and 1 < for_loss < MODERATE and probing > costs.AFFORDABLE_SECONDS / 30
+    if not effort.is_refined and not is_moderate:
         needed = 0 if for_both <= 1 else min(2 * for_both * probing, most_seconds)
         found = _exact_effort(solver, max(costs.AFFORDABLE_SECONDS, probing, needed), for_loss > 1)
-        if found is None and for_both > 1:
-            found = Effort(slow=slow_directions(solver), is_refined=True)
-        if found is not None and (found.fronts or found.slow is not None):
+        if found is not None:
             return replace(solver.pattern, effort=found)
+        effort = replace(effort, slow=slow_directions(solver) if for_both > 1 else None, is_refined=True)
+        if effort.slow is not None:
+            return replace(solver.pattern, effort=effort)
     most_probes = min(most_seconds / solver.seconds_per_probe, costs.MOST_PROBE_NUMBERS / solver.remainder.size)
     # A deviance that is out of reach is not worth the wait: its error is reported.
-    multiple = for_both if for_both * solver.probes.count <= 4 * most_probes else for_loss
-    count = int(min(1.5 * multiple * solver.probes.count, most_probes) // LEAST_SETS)
-    if multiple <= 1 or count * LEAST_SETS < 1.4 * solver.probes.count:
+    is_in_reach = effort.is_refined and for_both * solver.probes.count <= 4 * most_probes
+    multiple = for_both if is_in_reach else for_loss
+    present = solver.probes.count // SETS
+    # Colours often do far better than their number promises, so they are added by stages.
+    count = int(min(np.ceil(1.3 * multiple * present), MODERATE * present, most_probes // SETS, solver.remainder.size))
+    if multiple <= 1 or count < 1.3 * present:
         return None
-    # Colours often do far better than their number promises, so the first attempt is modest.
-    if effort.colours is None:
-        count = min(count, solver.probes.count)
-    colours = colouring(solver.remainder, min(count, solver.remainder.size))
-    if effort.colours is not None and colours.max() <= effort.colours.max():
-        return None
-    return replace(solver.pattern, effort=replace(effort, colours=colours, is_refined=True))
+    return replace(solver.pattern, effort=replace(effort, colours=colouring(solver.remainder, count)))
 
 
 def _exact_effort(solver: Solver, most_seconds: float, needs_traces: bool) -> Effort | None:
@@ -66,7 +68,7 @@ def _exact_effort(solver: Solver, most_seconds: float, needs_traces: bool) -> Ef
         return None
     traces_seconds = 2 * fronts.seconds + costs.LOOKUP * products.pair_count
     affordable = 2 * most_seconds if needs_traces else costs.AFFORDABLE_SECONDS
-    return Effort(fronts=fronts, exact_traces=traces_seconds <= affordable, is_refined=True)
+    return replace(solver.effort, fronts=fronts, exact_traces=traces_seconds <= affordable, is_refined=True)
 
 
 def affordable_fronts(pattern: Pattern, products: SparseProducts, most_seconds: float) -> Fronts | None:
@@ -144,4 +146,6 @@ def colouring(remainder: Remainder, count: int) -> Indices:
             met = strengths @ met
         moving = np.flatnonzero(random.random(remainder.size) < 0.4)
         colours[moving] = (met[moving] + 1e-12 * random.random((len(moving), count), dtype=np.float32)).argmin(axis=1)
-    return colours
+    # No colour may fall out of use, or the next refinement would ask for the same number again.
+    unused = np.setdiff1d(np.arange(count), colours)
+    return colours if not len(unused) else random.permutation(remainder.size) % count

@@ -105,11 +105,13 @@ class Remainder:
         """T itself."""
         return sparse.csr_array(self.prior + self.transposed_scaling @ self.net_matrix @ self.scaling)
 
-    def net_times(self, effects: Floats) -> Floats:
-        """R times `effects`."""
+    def net_times(self, effects: Floats, through_border: Floats | None = None) -> Floats:
+        """R times `effects`. `through_border` is B times them, if that is at hand."""
         if self.is_explicit:
             return self.net_matrix @ effects
-        return self.products.later @ effects - self.border.T @ (self.posterior @ (self.border @ effects))
+        if through_border is None:
+            through_border = self.border @ effects
+        return self.products.later @ effects - self.border.T @ (self.posterior @ through_border)
 
     def times(self, vectors: Floats) -> Floats:
         """T times `vectors`."""

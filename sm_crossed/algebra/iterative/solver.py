@@ -20,9 +20,8 @@ from .traces import SampledPrecisions, exact_precisions
 
 # Of a solve's residual. Quadratic forms have twice as many digits.
 TOLERANCE = 1e-7
-# Sets of probes: the least that show their own error, and the most that a fit or a conditional variance takes.
-LEAST_SETS = 8
-MOST_SETS = 32
+# Independent sets of probes in a fit: enough to show their own error.
+SETS = 8
 LEAST_CONDITIONAL_PROBES = 96
 MOST_CONDITIONAL_PROBES = 2048
 # A factor's probes times its levels, for the Hessian's traces. Their relative error is at most √(2 / this).
@@ -48,11 +47,7 @@ class Solver:
 
     @cached_property
     def probes(self) -> Probes:
-        sets = LEAST_SETS
-        if self.effort.colours is None:
-            affordable = costs.PROBING_PRODUCT / self.remainder.seconds_per_product
-            sets = int(np.clip(affordable // LEAST_SETS * LEAST_SETS, LEAST_SETS, MOST_SETS))
-        return Probes(self.gradients, sets, self.effort.colours)
+        return Probes(self.gradients, SETS, self.effort.colours)
 
     @cached_property
     def sampled(self) -> SampledPrecisions:
@@ -97,8 +92,7 @@ class Solver:
         solution = self._solve_remainder(scaled)
         later_modes = remainder.scaling @ solution
         through_border = remainder.border @ later_modes
-        unexplained = net - remainder.products.later @ later_modes
-        unexplained += remainder.border.T @ (remainder.posterior @ through_border)
+        unexplained = net - remainder.net_times(later_modes, through_border)
         residual = remainder.transposed_scaling @ unexplained - remainder.prior @ solution
         first_scores = block_diagonal([remainder.first_shrinkage]) @ (first - through_border)
         later_scores = unexplained - remainder.own @ (remainder.scaling @ residual)
@@ -147,7 +141,7 @@ class Solver:
     def _level_probes(self, index: int) -> Iterator[Floats]:
         """Chunks of probes (levels × probes) whose outer products sum to about I, and to just that for few levels."""
         stage = self.pattern.plan.stages[index]
-        count = min(max(HESSIAN_SAMPLE // stage.nodes, LEAST_SETS), stage.nodes)
+        count = min(max(HESSIAN_SAMPLE // stage.nodes, SETS), stage.nodes)
         random = np.random.default_rng(index)
         signs = random.choice([-1.0, 1.0], (stage.nodes, 1))
         colours = random.permutation(stage.nodes)[:, None] % count

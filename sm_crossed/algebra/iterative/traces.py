@@ -74,7 +74,7 @@ class SampledPrecisions:
         columns = left.shape[1]
         effects = remainder.scaling @ np.hstack([left, right])
         through_border = remainder.border @ effects
-        net = remainder.products.later @ effects - remainder.border.T @ (remainder.posterior @ through_border)
+        net = remainder.net_times(effects, through_border)
         off_diagonal = net - remainder.own @ effects
         parts = [through_border] if plan.eliminated else []
         parts += [off_diagonal[span] for span in plan.later_spans]
