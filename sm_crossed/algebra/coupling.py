@@ -9,13 +9,11 @@ from typing import Protocol
 import numpy as np
 from scipy import sparse
 
+from ..support import costs
 from ..support.arrays import Floats, Indices
-from ..support.blocks import HEAVY, multiply, product, stacked, summed_product, times_half, weighted_square
+from ..support.blocks import multiply, product, stacked, summed_product, times_half, weighted_square
 from ..support.record import record
 from .stage import Stage, edges_of
-
-# With this many products for each ancestor, one BLAS call an ancestor beats working node by node.
-WORK_FOR_BLAS = 30_000
 
 
 class Coupling(Protocol):
@@ -39,14 +37,17 @@ class Link:
     """Carries products between a stage's nodes and their ancestors in one later stage."""
 
     def __init__(self, ancestors: Indices, later: Stage, start: int, border: int) -> None:
-        self.ancestors, self.later = ancestors, later
-        self.own, self.onward = slice(start, start + later.size), slice(start, border)
-        self._families: list[Indices] = []
+        self.ancestors = ancestors
+        self.later = later
+        # The later stage's columns of the border, and those with all that follow them.
+        self.own = slice(start, start + later.size)
+        self.onward = slice(start, border)
+        self._families: list[Indices] = []  # Each ancestor's nodes, if they are worth one product together.
         if later.nodes == 1:
             return
         nodes = len(ancestors)
         self._sum = sparse.csc_array((np.ones(nodes), ancestors, np.arange(nodes + 1)), shape=(later.nodes, nodes))
-        if nodes * later.size * (border - start) > WORK_FOR_BLAS * later.nodes:
+        if nodes * later.size * (border - start) > costs.ANCESTOR_PRODUCT * later.nodes:
             by_ancestor = self._sum.tocsr()
             self._families = np.split(by_ancestor.indices, by_ancestor.indptr[1:-1])
 
@@ -55,8 +56,11 @@ class Link:
         if self.later.nodes == 1:
             tall = multiply(stacked(left), values[..., 0, :, :])
             return tall.reshape(*tall.shape[:-2], *left.shape[-3:-1], tall.shape[-1])
-        if not self._families:
-            return product(left, values.take(self.ancestors, axis=-3))
+        if self._families:
+            return self._down_by_ancestor(left, values)
+        return product(left, values.take(self.ancestors, axis=-3))
+
+    def _down_by_ancestor(self, left: Floats, values: Floats) -> Floats:
         batch = np.broadcast_shapes(left.shape[:-3], values.shape[:-3])
         result = np.empty((*batch, *left.shape[-3:-1], values.shape[-1]))
         for ancestor, nodes in enumerate(self._families):
@@ -80,12 +84,15 @@ def links_between(ancestors: Sequence[Indices], later: Sequence[Stage]) -> list[
 
 @record
 class DenseCoupling:
+    """A `Coupling` whose `border` is batch × nodes × size × the later stages' sizes together."""
+
     border: Floats
     links: Sequence[Link]
 
     def _is_one_heavy_matrix(self, other: Floats) -> bool:
+        """If so, BLAS's symmetric products halve the work."""
         alone = len(self.links) == 1 and self.links[0].later.nodes == 1 and other.shape[:-3] == (1,)
-        return alone and self.border.size * self.border.shape[-1] > 10 * HEAVY
+        return alone and self.border.size * self.border.shape[-1] > 10 * costs.HEAVY_PRODUCT
 
     def downdates(self, middle: Floats) -> list[Floats]:
         if self._is_one_heavy_matrix(middle) and middle.shape[-1] == 1 and middle.min() >= 0:
@@ -115,14 +122,14 @@ class DenseCoupling:
 
     def quadratic(self, inverse: Sequence[Floats]) -> Floats:
         if self._is_one_heavy_matrix(inverse[0]):
-            half = product(
-                times_half(stacked(self.border)[0], inverse[0][0, 0]).reshape(self.border.shape), self.border.mT
-            )
+            border_half = times_half(stacked(self.border)[0], inverse[0][0, 0])
+            half = product(border_half.reshape(self.border.shape), self.border.mT)
             return half + half.mT
         return product(self.times_inverse(self.border, inverse), self.border.mT)
 
     def times(self, vectors: Sequence[Floats]) -> Floats:
-        first, *rest = (link.down(self.border[..., link.own], v) for link, v in zip(self.links, vectors, strict=True))
+        pairs = zip(self.links, vectors, strict=True)
+        first, *rest = (link.down(self.border[..., link.own], part) for link, part in pairs)
         return sum(rest, first)
 
     def transposed_times(self, vectors: Floats) -> list[Floats]:

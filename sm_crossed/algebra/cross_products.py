@@ -6,10 +6,10 @@ from scipy import sparse
 from ..support.arrays import Floats
 from ..support.record import record
 from .coupling import Coupling, Link, links_between
-from .iterative.products import SparseProducts, split_gram
+from .first_coupling import first_coupling
 from .pattern import Pattern
 from .plan import Plan
-from .sparse_coupling import first_coupling
+from .sparse_products import SparseProducts, split_gram
 from .stage import edges_of, panel_columns
 
 

@@ -8,15 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..support import costs
 from ..support.arrays import Floats
 from ..support.blocks import level_sum, product
 from .coupling import DenseCoupling
 from .pattern import Pattern
 from .pivot import Pivot
-from .stage import PerLevel
-
-# Up to this many effects a level, a table of all pairs of their entries is small.
-NARROW = 6
+from .stage import PerLevel, sum_levels
 
 
 def trace_products(
@@ -29,7 +27,7 @@ def trace_products(
     """`inverse` and `quadratics` are `Elimination.inverse`. `directions` is ∂Σ/∂θ (batch × parameters × Σ's shape)."""
     batch, count = directions.shape[:2]
     total = np.zeros((batch, count, count))
-    changes: list[Floats] = []
+    changes: list[Floats] = []  # In each later panel, along the earlier parameters.
     earlier = np.empty(0, dtype=int)
     for index, (pivot, own) in enumerate(zip(pivots, pattern.parameters_by_stage, strict=True)):
         own_directions = directions[:, own].swapaxes(0, 1)
@@ -51,9 +49,11 @@ def trace_products(
 
 def level_traces(directions: Floats, precisions: Floats, gradients: Floats) -> Floats:
     """Σⱼ tr(QⱼEₛGⱼEₜ) over one factor's levels, batch axis first. A wide factor's levels share their mean Q."""
-    (batch, count, width, _), levels = directions.shape, precisions.shape[1]
-    if width > NARROW:
-        left, right = directions @ level_sum(precisions)[:, None], level_sum(gradients)[:, None] @ directions
+    batch, count, width, _ = directions.shape
+    levels = precisions.shape[1]
+    if width > costs.NARROW_FACTOR:
+        left = directions @ level_sum(precisions)[:, None]
+        right = level_sum(gradients)[:, None] @ directions
         used = np.count_nonzero(precisions[0].trace(0, 1, 2)) or 1  # The other levels are padding.
         return left.reshape(batch, count, -1) @ right.reshape(batch, count, -1).mT / used
     pairs = precisions.reshape(batch, levels, -1).mT @ gradients.reshape(batch, levels, -1)
@@ -64,11 +64,13 @@ def level_traces(directions: Floats, precisions: Floats, gradients: Floats) -> F
 
 def _inner(left: Floats, right: Floats) -> Floats:
     """Σ leftₛ ∘ rightₜ over all of a batch member's entries."""
-    left, right = (array.reshape(*array.shape[:2], -1).swapaxes(0, 1) for array in (left, right))
+    left = left.reshape(*left.shape[:2], -1).swapaxes(0, 1)
+    right = right.reshape(*right.shape[:2], -1).swapaxes(0, 1)
     return left @ right.mT
 
 
 def _own_products(pivot: Pivot, directions: PerLevel, quadratic: Floats | None) -> Floats:
+    """The traces for pairs of this stage's own parameters, as if they changed no later panel."""
     precision = product(pivot.shrinkage, pivot.cross)
     left = directions.times(precision)
     if quadratic is None:
@@ -81,7 +83,8 @@ def _inherited_products(
     pivot: Pivot, change: Floats, inverse: Sequence[Floats], width: int
 ) -> tuple[Floats, Floats, list[Floats]]:
     """Along changes to this stage's panel: their own traces, the changes in its gradient, and in the later panels."""
-    size, coupling = pivot.stage.size, pivot.coupling
+    size = pivot.stage.size
+    coupling = pivot.coupling
     cross_change = change[..., :size]
     weighted = product(pivot.posterior, cross_change)
     among = _inner(weighted, weighted.mT)
@@ -91,13 +94,13 @@ def _inherited_products(
         regression = product(pivot.posterior, coupling.border)
         explained = product(cross_change, regression)
         net = change[..., size:] - explained
-        spread = coupling.times_inverse(net, inverse)
-        among += 2 * _inner(product(pivot.posterior, net), spread)
-        both = product(spread, coupling.border.mT)
+        net_inverse = coupling.times_inverse(net, inverse)
+        among += 2 * _inner(product(pivot.posterior, net), net_inverse)
+        both = product(net_inverse, coupling.border.mT)
         shrunk = shrunk - product(pivot.shrinkage, both + both.mT)
         half = net + explained / 2
         pairs = zip(coupling.cross(half, regression), coupling.cross(regression, half), strict=True)
         passed_on = [first + second for first, second in pairs]
-    gradients = np.zeros((*change.shape[:2], width, width))
-    pivot.stage.add_level_sums(gradients, shrunk, pivot.shrinkage)
+    by_level = [slots.level_products(shrunk, pivot.shrinkage) for slots in pivot.stage.slots]
+    gradients = sum_levels(pivot.stage.slots, by_level, width)
     return among, gradients, passed_on

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from ..support import costs
 from ..support.arrays import Floats
-from ..support.blocks import product, stacked, summed_product
+from ..support.blocks import product, summed_product
 from .coupling import Coupling, DenseCoupling, block_rows
 from .cross_products import CrossProducts
 from .curvature import trace_products
@@ -40,11 +40,11 @@ class Elimination:
                     panels[later] = np.subtract(panels[later], downdate, out=downdate)
 
     def solve(self, with_effects: Sequence[Floats]) -> tuple[list[Floats], Floats]:
-        net, explained = self.forward(with_effects)
-        return self.backward(net), explained
+        net, explained = self._forward(with_effects)
+        return self._backward(net), explained
 
     def modes(self, with_effects: Floats) -> Floats:
-        net, _ = self.forward(self._pattern.by_stage(with_effects))
+        net, _ = self._forward(self._pattern.by_stage(with_effects))
         effects: list[Floats] = []
         for pivot, part in zip(self.pivots[::-1], net[::-1], strict=True):
             if pivot.coupling:
@@ -52,9 +52,10 @@ class Elimination:
             effects.insert(0, product(pivot.posterior, part))
         return self._pattern.joined(effects)
 
-    def forward(self, with_effects: Sequence[Floats]) -> tuple[list[Floats], Floats]:
+    def _forward(self, with_effects: Sequence[Floats]) -> tuple[list[Floats], Floats]:
         """From Z′U, each stage's part net of the earlier stages, and U′U − U′V⁻¹U."""
-        net, explained = list(with_effects), np.zeros(())
+        net = list(with_effects)
+        explained = np.zeros(())
         for index, pivot in enumerate(self.pivots):
             effects = product(pivot.posterior, net[index])
             explained = explained + summed_product(net[index], effects)
@@ -63,8 +64,8 @@ class Elimination:
                     net[later] = net[later] - part
         return net, explained
 
-    def backward(self, net: Sequence[Floats]) -> list[Floats]:
-        """From what `forward` left, the scores Z′V⁻¹U. Σ times them gives the conditional modes."""
+    def _backward(self, net: Sequence[Floats]) -> list[Floats]:
+        """From what `_forward` left, the scores Z′V⁻¹U. Σ times them gives the conditional modes."""
         scores: list[Floats] = []
         effects: list[Floats] = []
         for pivot, part in zip(self.pivots[::-1], net[::-1], strict=True):
@@ -76,12 +77,12 @@ class Elimination:
         return scores
 
     def quadratic_form(self, vectors: Sequence[Floats]) -> Floats:
-        """W′Z′V⁻¹ZW. A stage may leave out W's last columns where they are zero in it and in all earlier ones."""
         width = vectors[-1].shape[-1]
         total = np.zeros((len(vectors[0]), width, width))
-        carried: dict[int, Floats] = {}
+        carried: dict[int, Floats] = {}  # For each later stage, B′ times the earlier stages' net vectors.
         for index, (pivot, own) in enumerate(zip(self.pivots, vectors, strict=True)):
-            net, columns = product(pivot.shrinkage.mT, own), own.shape[-1]
+            columns = own.shape[-1]
+            net = product(pivot.shrinkage.mT, own)
             if index:
                 earlier = carried.pop(index)
                 known = earlier.shape[-1]
@@ -102,13 +103,13 @@ class Elimination:
         panels: list[Floats] = []
         quadratics: list[Floats | None] = []
         for pivot in self.pivots[:0:-1]:
-            coupling, posterior = pivot.coupling, pivot.posterior
-            if isinstance(coupling, DenseCoupling):
-                panel, quadratic = coupling.inverse_panel(posterior, panels)
+            if isinstance(pivot.coupling, DenseCoupling):
+                panel, quadratic = pivot.coupling.inverse_panel(pivot.posterior, panels)
                 panels.insert(0, panel)
                 quadratics.insert(0, quadratic)
-            else:
-                panels, quadratics = [posterior], [None]
+            else:  # The last stage.
+                panels.append(pivot.posterior)
+                quadratics.append(None)
         first = self.pivots[0].coupling
         return panels, [first.quadratic(panels) if first else None, *quadratics]
 
@@ -141,14 +142,14 @@ class Elimination:
         order = np.argsort(np.minimum.reduceat(rows.indices, rows.indptr[:-1]), kind="stable")
         for start in range(0, len(totals), size):
             chunk = order[start : start + size]
-            found = list(self.conditional_factors(rows[chunk]))
-            paired = found if others is None else self.conditional_factors(others[chunk])
+            found = list(self._conditional_factors(rows[chunk]))
+            paired = found if others is None else self._conditional_factors(others[chunk])
             for (left, _), (_, right) in zip(found, paired, strict=True):
                 totals[chunk] += left.multiply(right).sum(axis=1)
         return totals
 
     def conditional_blocks(self, rows: sparse.csr_array, sizes: Sequence[int]) -> Iterator[Floats]:
-        factors = list(self.conditional_factors(rows))
+        factors = list(self._conditional_factors(rows))
         for start, stop in pairwise(np.cumsum([0, *sizes])):
             block = np.zeros((stop - start, stop - start))
             for left, right in factors:
@@ -156,7 +157,7 @@ class Elimination:
                 block += part if isinstance(part, np.ndarray) else part.toarray()
             yield block
 
-    def conditional_factors(
+    def _conditional_factors(
         self, rows: sparse.csr_array
     ) -> Iterator[tuple[sparse.csr_array, Floats | sparse.csr_array]]:
         """Pairs (A, B) whose A B′ sum to rows · K · rows′, for a batch of one."""
@@ -183,12 +184,13 @@ class Elimination:
 
     @cached_property
     def _as_matrices(self) -> list[tuple[Floats | sparse.csr_array, list[sparse.csr_array]]]:
-        return [
-            (
-                block_rows(p.posterior[0], np.arange(p.stage.nodes), p.stage.nodes),
-                p.coupling.matrices() if p.coupling else [],
-            )
-            if p.coupling or p.stage.nodes > 1
-            else (np.ascontiguousarray(stacked(p.posterior[0])), [])
-            for p in self.pivots
-        ]
+        """For each stage, M as one matrix, and B as a sparse matrix for each later stage."""
+        found = []
+        for pivot in self.pivots:
+            nodes = pivot.stage.nodes
+            if pivot.coupling or nodes > 1:
+                posterior = block_rows(pivot.posterior[0], np.arange(nodes), nodes)
+            else:
+                posterior = np.ascontiguousarray(pivot.posterior[0, 0])
+            found.append((posterior, pivot.coupling.matrices() if pivot.coupling else []))
+        return found

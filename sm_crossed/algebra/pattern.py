@@ -11,15 +11,15 @@ from ..covariance import Structure, spectrum
 from ..support import costs
 from ..support.arrays import Floats, Indices
 from ..support.basis import Basis, orthonormalise
-from ..support.blocks import level_sum, stacked
+from ..support.blocks import stacked
 from ..support.errors import CrossedError
 from ..support.record import record
-from .iterative.effort import Effort
-from .iterative.products import Summation
+from .effort import Effort
 from .plan import Factor, Plan, plan_elimination
 from .relation import Relation
 from .routes import PRODUCTS, STEPS, choose_plan
-from .stage import PerLevel
+from .sparse_products import Summation
+from .stage import PerLevel, sum_levels
 
 # A step that gains less deviance than this moves no estimate by 0.5% of its standard error.
 SAMPLED_TOLERANCE = 2e-5
@@ -184,9 +184,7 @@ class Pattern:
 
     def level_sums(self, blocks: Sequence[Floats]) -> Floats:
         """A matrix shaped like Σ, from blocks for each of `Plan.slots` (batch × levels × width × width)."""
-        total = np.zeros((len(blocks[0]), self.width, self.width))
-        for (_, slots), own in zip(self.plan.slots, blocks, strict=True):
-            total[:, slots.columns, slots.columns] = level_sum(own)
+        total = sum_levels((slots for _, slots in self.plan.slots), blocks, self.width)
         return (total + total.mT) / 2
 
     def effect_rows(self, position: int) -> sparse.csr_array:

@@ -1,16 +1,15 @@
 """One stage of the elimination: equal blocks of effects that do not interact with each other."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
 
+from ..support import costs
 from ..support.arrays import Floats, Indices
 from ..support.blocks import level_sum, product
 from ..support.record import record
-
-SMALL_BLOCK = 48
 
 
 @record
@@ -63,8 +62,9 @@ class Stage:
         """The runs of rows that are not on islands, and those that are, if there are any."""
         if not any(slots.islands for slots in self.slots):
             return []
-        bounds = [(s.rows.start, s.rows.stop - s.islands * s.width, s.rows.stop) for s in self.slots]
-        return [[slice(*edges[side : side + 2]) for edges in bounds] for side in (0, 1)]
+        mainland = [slice(slots.rows.start, slots.rows.stop - slots.islands * slots.width) for slots in self.slots]
+        islands = [slice(run.stop, slots.rows.stop) for run, slots in zip(mainland, self.slots, strict=True)]
+        return [mainland, islands]
 
     @cached_property
     def own_columns(self) -> slice:
@@ -75,13 +75,22 @@ class Stage:
     def entries(self) -> tuple[Indices, Floats]:
         """For each pair of a block's effects: their entry of that part, flattened, and 1 if they share a level."""
         levels = np.concatenate([slots.rows.start + np.arange(slots.count).repeat(slots.width) for slots in self.slots])
-        columns, own = self.columns - self.own_columns.start, self.own_columns
+        own = self.own_columns
+        columns = self.columns - own.start
         return columns[:, None] * (own.stop - own.start) + columns, 1.0 * (levels[:, None] == levels)
 
     def add_level_sums(self, total: Floats, left: Floats, right: Floats) -> None:
         """Add each factor's Σₗ leftₗ rightₗ′, over its levels' rows, to that factor's block of `total`."""
         for slots in self.slots:
             total[..., slots.columns, slots.columns] += level_sum(slots.level_products(left, right))
+
+
+def sum_levels(factors: Iterable[Slots], blocks: Sequence[Floats], width: int) -> Floats:
+    """A matrix shaped like Σ, in which each factor has the sum of its `blocks` (… × levels × its width × its width)."""
+    total = np.zeros((*blocks[0].shape[:-3], width, width))
+    for slots, own in zip(factors, blocks, strict=True):
+        total[..., slots.columns, slots.columns] = level_sum(own)
+    return total
 
 
 def edges_of(stages: Sequence[Stage]) -> list[int]:
@@ -99,22 +108,26 @@ class PerLevel:
     """The matrix that repeats each factor's block of `small` for every level in a stage's node."""
 
     def __init__(self, stage: Stage, small: Floats) -> None:
-        self._stage, self._small = stage, small
-        self._whole: Floats | None = None
-        first, own = stage.slots[0], small[..., None, stage.own_columns, stage.own_columns]
+        self._stage = stage
+        self._small = small
+        self._whole: Floats | None = None  # The matrix itself, where that is small.
+        first = stage.slots[0]
+        own = small[..., None, stage.own_columns, stage.own_columns]
         if len(stage.slots) == 1 and 1 in (first.count, first.width):  # One block, or one number.
             self._whole = own
-        elif stage.size <= SMALL_BLOCK:
+        elif stage.size <= costs.SMALL_BLOCK:
             places, same_level = stage.entries
             self._whole = own.reshape(*own.shape[:-2], -1).take(places, -1) * same_level
 
     def times(self, blocks: Floats, overwrite: bool = False) -> Floats:
+        """This matrix times `blocks`."""
         if self._whole is not None:
             return product(self._whole, blocks)
         result = self._room_for(blocks, overwrite)
         for slots in self._stage.slots:
             small = self._small[..., None, None, slots.columns, slots.columns]
-            (np.matmul if slots.width > 1 else np.multiply)(small, slots.split(blocks), out=slots.split(result))
+            multiply = np.matmul if slots.width > 1 else np.multiply
+            multiply(small, slots.split(blocks), out=slots.split(result))
         return result
 
     def transposed_after(self, blocks: Floats, overwrite: bool = False) -> Floats:
@@ -123,7 +136,8 @@ class PerLevel:
             return blocks * self._whole if self._whole.shape[-1] == 1 else product(blocks, self._whole.mT)
         result = self._room_for(blocks, overwrite)
         for slots in self._stage.slots:
-            own, small = blocks[..., slots.rows], self._small[..., None, slots.columns, slots.columns]
+            own = blocks[..., slots.rows]
+            small = self._small[..., None, slots.columns, slots.columns]
             if slots.width == 1:
                 np.multiply(own, small, out=result[..., slots.rows])
             else:

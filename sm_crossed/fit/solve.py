@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..algebra.cross_products import cross_products
-from ..algebra.iterative.effort import Effort
+from ..algebra.effort import Effort
 from ..algebra.iterative.refinement import affordable_fronts
 from ..algebra.pattern import Pattern, RandomEffects, build_pattern, factors_of, plan_for
 from ..algebra.plan import Plan

@@ -5,14 +5,16 @@ from collections.abc import Callable
 import numpy as np
 from scipy.linalg import lapack
 
+from . import costs
 from .arrays import Floats, Indices
-from .blocks import LARGE, multiply
+from .blocks import multiply
 from .record import record
 
 # A column is redundant when the earlier ones leave less than this share of its spread. It is lme4's threshold.
 REDUNDANT = 1e-7
 # What rounding leaves of a dependent column: these shares of its length before centring, and after.
-ROUNDING, ROUNDING_IN_QR = 1e-14, 1e-12
+ROUNDING = 1e-14
+ROUNDING_IN_QR = 1e-12
 # Above this share, a Cholesky factor of X′X has digits to spare, and costs far less than a QR decomposition.
 CLEARLY_INDEPENDENT = 1e-3
 
@@ -38,8 +40,10 @@ def orthonormalise(
     `centred_shares` gives the share of each column's length that is not due to its variables' distance from zero.
     """
     width = matrix.shape[1]
-    uncentre, centred = np.eye(width), matrix
-    if width > 1 and matrix[0, 0] != 0 and (matrix[:, 0] == matrix[0, 0]).all():
+    centred = matrix
+    uncentre = np.eye(width)  # matrix @ uncentre = centred
+    has_intercept = width > 1 and matrix[0, 0] != 0 and (matrix[:, 0] == matrix[0, 0]).all()
+    if has_intercept:
         means = matrix.mean(axis=0)
         means[0] = 0
         centred = matrix - means
@@ -49,7 +53,8 @@ def orthonormalise(
     gram = centred.T @ centred
     lengths = np.sqrt(gram.diagonal())
     triangle, failed = lapack.dpotrf(gram)
-    kept, null_space = np.arange(width), np.empty((width, 0))
+    kept = np.arange(width)
+    null_space = np.empty((width, 0))
     if failed or (triangle.diagonal() < CLEARLY_INDEPENDENT * lengths).any():
         full = np.asarray(np.linalg.qr(centred, mode="r"))
         sizes = np.linalg.norm(full @ np.linalg.inv(uncentre), axis=0)
@@ -60,18 +65,20 @@ def orthonormalise(
         null_space[kept] = -np.linalg.solve(triangle, rotation.T @ np.delete(full, kept, axis=1))
         centred = centred[:, kept]
     inverse = lapack.dtrtri(triangle)[0] if len(kept) else triangle
-    columns = multiply(centred, inverse) if width > LARGE else centred @ inverse
+    columns = multiply(centred, inverse) if width > costs.LARGE_BLOCK else centred @ inverse
     return Basis(kept, uncentre[np.ix_(kept, kept)] @ inverse, columns, uncentre @ null_space)
 
 
 def _independent_columns(matrix: Floats, thresholds: Floats) -> Indices:
+    """By Gram-Schmidt, those that the earlier ones leave more than their threshold of."""
     kept: list[int] = []
     found = np.empty(matrix.shape[::-1])
     for index, column in enumerate(matrix.T):
         span = found[: len(kept)]
         for _ in range(2):  # The second pass removes what rounding left of the first.
             column = column - (span @ column) @ span
-        if (length := np.linalg.norm(column)) > thresholds[index]:
+        length = np.linalg.norm(column)
+        if length > thresholds[index]:
             found[len(kept)] = column / length
             kept.append(index)
     return np.array(kept, dtype=int)

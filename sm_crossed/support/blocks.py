@@ -7,45 +7,49 @@ from functools import cache
 import numpy as np
 from scipy.linalg import blas, lapack
 
+from . import costs
 from .arrays import Floats
 
-# BLAS pays a fixed price for each matrix. For many tiny ones, arithmetic along the stack is far quicker.
-TINY, MANY = 3, 300
-LARGE = 40
-# From this many multiplications on, a product is worth the threads of SciPy's BLAS.
-HEAVY = 3e6
 STRIP = 96
 _BELOW = np.tri(STRIP, k=-1, dtype=bool)
 _COFACTOR_SIGNS = np.array([[1.0, -1.0], [-1.0, 1.0]])
 
 
 def product(left: Floats, right: Floats) -> Floats:
+    """left @ right, by whichever way is quickest for their shapes."""
     rows, inner = left.shape[-2:]
     if inner == 1:
         return left * right
     columns = right.shape[-1]
-    if rows == columns == 1 and left.size >= MANY * inner:
+    if rows == columns == 1 and left.size >= costs.MANY_BLOCKS * inner:
         return np.einsum("...ij,...jk->...ik", left, right)
-    if inner > TINY:
-        return left @ right if rows * inner * columns < HEAVY else multiply(left, right)
-    if left.size + right.size >= MANY * inner * (inner + columns) and rows <= TINY and columns <= 2 * TINY:
+    if inner > costs.TINY_BLOCK:
+        return left @ right if rows * inner * columns < costs.HEAVY_PRODUCT else multiply(left, right)
+    is_tiny = rows <= costs.TINY_BLOCK and columns <= 2 * costs.TINY_BLOCK
+    if is_tiny and left.size + right.size >= costs.MANY_BLOCKS * inner * (inner + columns):
         return np.einsum("...ij,...jk->...ik", _nodes_adjacent(left), _nodes_adjacent(right))
     return left @ right
 
 
 def multiply(left: Floats, right: Floats) -> Floats:
-    if left.shape[-2] * left.shape[-1] * right.shape[-1] < HEAVY:
+    """left @ right, on the threads of SciPy's BLAS if it is heavy."""
+    if left.shape[-2] * left.shape[-1] * right.shape[-1] < costs.HEAVY_PRODUCT:
         return left @ right
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    left, right = (np.broadcast_to(side, batch + side.shape[-2:]) for side in (left, right))
+    left = np.broadcast_to(left, batch + left.shape[-2:])
+    right = np.broadcast_to(right, batch + right.shape[-2:])
     result = np.empty((*batch, left.shape[-2], right.shape[-1]))
     for index in np.ndindex(batch):
-        # BLAS reads by columns, so it is given the transposed product, with each side as it lies in memory.
-        (a, flip_a), (b, flip_b) = (
-            (m.T, False) if m.flags.c_contiguous else (m, True) for m in (right[index], left[index])
-        )
-        blas.dgemm(1.0, a, b, c=result[index].T, trans_a=flip_a, trans_b=flip_b, overwrite_c=True)
+        # BLAS reads by columns, so it is asked for the transposed product, right′ left′.
+        first, flip_first = _transposed_for_blas(right[index])
+        second, flip_second = _transposed_for_blas(left[index])
+        blas.dgemm(1.0, first, second, c=result[index].T, trans_a=flip_first, trans_b=flip_second, overwrite_c=True)
     return result
+
+
+def _transposed_for_blas(matrix: Floats) -> tuple[Floats, bool]:
+    """An array that BLAS can read without a copy, and whether BLAS must still transpose it."""
+    return (matrix.T, False) if matrix.flags.c_contiguous else (matrix, True)
 
 
 def weighted_square(weights: Floats, tall: Floats) -> Floats:
@@ -63,7 +67,8 @@ def times_half(tall: Floats, symmetric: Floats) -> Floats:
 def mirror(blocks: Floats) -> Floats:
     """Copy each block's upper triangle to its lower one, in place. Strips keep a large transpose in the cache."""
     for start in range(0, blocks.shape[-1], STRIP):
-        strip, rest = slice(start, start + STRIP), slice(start + STRIP, None)
+        strip = slice(start, start + STRIP)
+        rest = slice(start + STRIP, None)
         corner = blocks[..., strip, strip]
         np.copyto(corner, corner.mT, where=_BELOW[: corner.shape[-1], : corner.shape[-1]])
         blocks[..., rest, strip] = blocks[..., strip, rest].mT
@@ -84,7 +89,7 @@ def summed_product(left: Floats, right: Floats) -> Floats:
 def level_sum(blocks: Floats) -> Floats:
     """The sum over the nodes. For many small blocks, a product with ones is several times quicker than `sum`."""
     shape = blocks.shape
-    if shape[-3] < MANY:
+    if shape[-3] < costs.MANY_BLOCKS:
         return blocks.sum(-3)
     return (np.ones(shape[-3]) @ blocks.reshape(*shape[:-2], -1)).reshape(shape[:-3] + shape[-2:])
 
@@ -96,7 +101,7 @@ def _small_identity(size: int) -> Floats:
 
 def add_identity(blocks: Floats) -> Floats:
     """In place."""
-    if blocks.shape[-1] < LARGE:
+    if blocks.shape[-1] < costs.LARGE_BLOCK:
         blocks += _small_identity(blocks.shape[-1])
     else:
         diagonal(blocks)[...] += 1
@@ -113,7 +118,9 @@ def eigen(matrices: Floats) -> tuple[Floats, Floats]:
     if matrices.shape[-1] == 1:
         return matrices[..., 0], np.ones(matrices.shape)
     if matrices.ndim != 3 or len(matrices) > 1:
-        return np.linalg.eigh(matrices if np.isfinite(matrices.sum()) else np.nan_to_num(matrices, posinf=0, neginf=0))
+        if not np.isfinite(matrices.sum()):  # One failed member must not stop the others.
+            matrices = np.nan_to_num(matrices, posinf=0, neginf=0)
+        return np.linalg.eigh(matrices)
     values, axes, _ = lapack.dsyevd(matrices[0], lower=True)  # As `eigh` does, which keeps the axes' signs.
     return values[None], axes[None]
 
@@ -131,42 +138,47 @@ def invert(blocks: Floats) -> tuple[Floats, Floats]:
     if size == 2:
         determinants = blocks[..., :1, :1] * blocks[..., 1:, 1:] - blocks[..., :1, 1:] ** 2
         return blocks[..., ::-1, ::-1] * _COFACTOR_SIGNS / determinants, np.log(determinants).sum((-3, -2, -1))
-    if size < LARGE and blocks.size == size**2:
+    if size < costs.LARGE_BLOCK and blocks.size == size**2:
         factor, inverse, failed = lapack.dposv(blocks.reshape(size, size), _small_identity(size))
         log_determinant = np.nan if failed else 2 * np.log(factor.diagonal()).sum()
         return inverse.reshape(blocks.shape), np.full(blocks.shape[:-3], log_determinant)
-    if 2 * size > LARGE:
+    if 2 * size > costs.LARGE_BLOCK:
         return _invert_each(np.ascontiguousarray(blocks))
-    if size <= TINY + 1 and blocks.size >= MANY * size**2:
+    if size <= costs.TINY_BLOCK + 1 and blocks.size >= costs.MANY_BLOCKS * size**2:
         return _sweep(_nodes_adjacent(blocks))
     signs, log_determinants = np.linalg.slogdet(blocks)
     if signs.min() <= 0:
-        blocks[signs <= 0], log_determinants[signs <= 0] = np.eye(size), np.nan
+        blocks[signs <= 0] = np.eye(size)
+        log_determinants[signs <= 0] = np.nan
     return np.linalg.inv(blocks), log_determinants.sum(-1)
 
 
 def invert_in_pieces(blocks: Floats, pieces: Sequence[Sequence[slice]]) -> tuple[Floats, Floats]:
     """`invert`, for blocks that are zero between some `pieces`, each of which is a list of runs of rows."""
-    if not pieces:
-        return invert(blocks)
+    return _invert_pieces(blocks, pieces) if pieces else invert(blocks)
+
+
+def _invert_pieces(blocks: Floats, pieces: Sequence[Sequence[slice]]) -> tuple[Floats, Floats]:
     total = np.zeros(blocks.shape[:-3])
     for runs in pieces:
         inverse, log_determinant = invert(np.block([[blocks[..., rows, columns] for columns in runs] for rows in runs]))
         edges = itertools.accumulate((run.stop - run.start for run in runs), initial=0)
-        places = list(zip(runs, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
-        for (rows, own_rows), (columns, own_columns) in itertools.product(places, repeat=2):
-            blocks[..., rows, columns] = inverse[..., own_rows, own_columns]
+        in_piece = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+        for row, column in np.ndindex(len(runs), len(runs)):
+            blocks[..., runs[row], runs[column]] = inverse[..., in_piece[row], in_piece[column]]
         total += log_determinant
     return blocks, total
 
 
 def _nodes_adjacent(blocks: Floats) -> Floats:
+    """The same blocks, laid out in memory so that arithmetic along the stack is contiguous."""
     if blocks.shape[-3] == 1 or blocks.strides[-3] == blocks.itemsize:
         return blocks
     return np.moveaxis(np.moveaxis(blocks, (-2, -1), (0, 1)).copy(), (0, 1), (-2, -1))
 
 
 def _sweep(blocks: Floats) -> tuple[Floats, Floats]:
+    """`invert` for many tiny blocks, by the sweep operator on all of them at once."""
     determinants = np.ones(blocks.shape[:-2])
     for index in range(blocks.shape[-1]):
         column = blocks[..., index].copy(order="K")
@@ -180,6 +192,7 @@ def _sweep(blocks: Floats) -> tuple[Floats, Floats]:
 
 
 def _invert_each(blocks: Floats) -> tuple[Floats, Floats]:
+    """`invert` for large blocks, by a Cholesky factor of each, in place."""
     pivots = np.empty(blocks.shape[:-1])
     for index in np.ndindex(blocks.shape[:-2]):
         factor, failed = lapack.dpotrf(blocks[index].T, lower=True, clean=False, overwrite_a=True)

@@ -11,6 +11,7 @@ SECONDS_BEFORE_SHOWING = 2.0
 def progress(
     label: str, unit: str, total: int | None = None, wanted: bool = True, at_once: bool = False
 ) -> Iterator[Callable[..., object]]:
+    """Gives a function to call after each `unit` of work. The bar shows after a delay, or `at_once`."""
     if not wanted:
         yield lambda count=1: None
         return

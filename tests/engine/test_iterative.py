@@ -7,8 +7,8 @@ import pytest
 from scipy import linalg, sparse
 
 from sm_crossed.algebra.cross_products import cross_products, from_gram
+from sm_crossed.algebra.effort import Effort
 from sm_crossed.algebra.factorisation import factorise
-from sm_crossed.algebra.iterative.effort import Effort
 from sm_crossed.algebra.iterative.refinement import affordable_fronts
 from sm_crossed.algebra.pattern import RandomEffects, build_pattern, plan_for
 from sm_crossed.algebra.relation import Relation

@@ -1,12 +1,13 @@
 """Every route through the elimination gives the dense likelihood, and derivatives that match finite differences."""
 
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from sm_crossed.algebra import coupling, scattered_coupling, sparse_coupling, stage
 from sm_crossed.algebra.pattern import RandomEffects, build_pattern, plan_for
 from sm_crossed.covariance import structure_named
 from sm_crossed.objectives.gaussian.likelihood import Likelihood
@@ -18,23 +19,33 @@ from tests import dense
 
 ROWS = 90
 # Small designs take the routes of large ones when the thresholds are lowered.
-SPLIT = {(costs, "STAGE_OVERHEAD"): 0, (costs, "NODE_OVERHEAD"): 0}
-NOT_SCATTERED = {(sparse_coupling, "COST_OF_SCATTERED_NODE"): np.inf}
-TABLES = {(sparse_coupling, "COST_OF_TABLES"): 0, (sparse_coupling, "COST_OF_ELEMENT"): 1e4}
-NO_ROOM = {(sparse_coupling, "ENTRIES_ALWAYS_ALLOWED"): 0, (sparse_coupling, "ENTRIES_PER_CROSS_PRODUCT"): 1}
-SCATTERED = {(sparse_coupling, "COST_OF_FLOP"): 1e5}
+SPLIT = {"STAGE_OVERHEAD": 0, "NODE_OVERHEAD": 0}
+NOT_SCATTERED = {"SCATTERED_NODE": np.inf}
+TABLES = {"TABLES": 0, "BORDER_ELEMENT": 1e4}
+NO_ROOM = {"TABLE_ENTRIES_ALLOWED": 0, "TABLE_ENTRIES_PER_CROSS_PRODUCT": 1}
+SCATTERED = {"BORDER_FLOP": 1e5}
+# Each route's thresholds, and functions that one evaluation calls only if it takes that route.
 ROUTES = {
-    "plain": {},
-    "split": SPLIT,
-    "split, BLAS an ancestor": {**SPLIT, (coupling, "WORK_FOR_BLAS"): 0, (stage, "SMALL_BLOCK"): 0},
-    "islands": {(costs, "STAGE_OVERHEAD"): 0, (costs, "NODE_OVERHEAD"): 1e9},
-    "tiny blocks": {**SPLIT, (blocks, "MANY"): 1},
-    "large blocks": {(blocks, "LARGE"): 2, (stage, "SMALL_BLOCK"): 0},
-    "heavy products": {(blocks, "HEAVY"): 1, (coupling, "HEAVY"): 0, (blocks, "STRIP"): 3, (blocks, "LARGE"): 3},
-    "tables": {**SPLIT, **TABLES, **NOT_SCATTERED, (sparse_coupling, "ENTRIES_PER_CHUNK"): 10},
-    "scattered": {**TABLES, **NO_ROOM, **SCATTERED, (sparse_coupling, "ENTRIES_PER_CROSS_PRODUCT"): 0},
-    "tables and scattered nodes": {**TABLES, **NO_ROOM, **SCATTERED, (scattered_coupling, "PAIRS_PER_CHUNK"): 30},
-    "tables and dense nodes": {**SPLIT, **TABLES, **NO_ROOM, **NOT_SCATTERED},
+    "plain": ({}, {"DenseCoupling.downdates"}),
+    "split": (SPLIT, {"DenseCoupling.inverse_panel"}),
+    "split, BLAS an ancestor": ({**SPLIT, "ANCESTOR_PRODUCT": 0, "SMALL_BLOCK": 0}, {"Link._down_by_ancestor"}),
+    "islands": ({"STAGE_OVERHEAD": 0, "NODE_OVERHEAD": 1e9}, {"_invert_pieces"}),
+    "tiny blocks": ({**SPLIT, "MANY_BLOCKS": 1}, {"_sweep", "_nodes_adjacent"}),
+    "large blocks": ({"LARGE_BLOCK": 2, "SMALL_BLOCK": 0}, {"_invert_each", "PerLevel._room_for"}),
+    "heavy products": (
+        {"HEAVY_PRODUCT": 1, "LARGE_BLOCK": 3},
+        {"_transposed_for_blas", "weighted_square", "times_half"},
+    ),
+    "tables": ({**SPLIT, **TABLES, **NOT_SCATTERED, "TABLE_ENTRIES_PER_CHUNK": 10}, {"Table.downdate"}),
+    "scattered": (
+        {**TABLES, **NO_ROOM, **SCATTERED, "TABLE_ENTRIES_PER_CROSS_PRODUCT": 0},
+        {"ScatteredCoupling.downdates"},
+    ),
+    "tables and scattered nodes": (
+        {**TABLES, **NO_ROOM, **SCATTERED, "GATHERED_PAIRS_PER_CHUNK": 30},
+        {"Table.downdate", "ScatteredCoupling.downdates"},
+    ),
+    "tables and dense nodes": ({**SPLIT, **TABLES, **NO_ROOM, **NOT_SCATTERED}, {"Table.downdate", "_dense"}),
 }
 LAYOUTS = {
     "one": ["pupil"],
@@ -47,7 +58,7 @@ LAYOUTS = {
     "interactions": ["room:day", "room:item", "room", "day"],
 }
 SHAPES = [("us", 1, False), ("us", 2, False), ("us", 3, False), ("diag", 2, False), ("diag", 2, True)]
-SHAPES += [(name, 3, homogeneous) for name in ("cs", "ar1") for homogeneous in (False, True)]
+SHAPES += [(name, 3, homogeneous) for name in ("cs", "ar1", "toep") for homogeneous in (False, True)]
 
 
 def simulate(seed, layout, weighted):
@@ -86,9 +97,26 @@ def dense_covariance(problem, terms, weights, covariance):
 @pytest.fixture(params=ROUTES, scope="module", autouse=True)
 def route(request):
     with pytest.MonkeyPatch.context() as patch:
-        for (module, name), value in ROUTES[request.param].items():
-            patch.setattr(module, name, value)
-        yield
+        for name, value in ROUTES[request.param][0].items():
+            patch.setattr(costs, name, value)
+        patch.setattr(blocks, "STRIP", 3)
+        yield request.param
+
+
+def functions_called(seed, layout):
+    called = set()
+    sys.setprofile(lambda frame, event, argument: called.add(frame.f_code.co_qualname))
+    try:
+        problem, _, _, _, y, covariance = simulate(seed, layout, True)
+        Likelihood(problem, problem.responses(y[:1]), False, covariance[:1]).derivatives(exact=False)
+    finally:
+        sys.setprofile(None)
+    return called
+
+
+def test_the_thresholds_lead_to_their_route(route):
+    marks = ROUTES[route][1]
+    assert any(marks <= functions_called(seed, layout) for seed in range(3) for layout in LAYOUTS)
 
 
 cases = given(st.integers(0, 10**6), st.sampled_from(list(LAYOUTS)), st.booleans(), st.booleans())
@@ -111,7 +139,7 @@ def test_the_cheaper_hessian_has_all_that_each_level_adds(seed, weighted):
     problem, _, _, _, y, covariance = simulate(seed, "one", weighted)
     at = Likelihood(problem, problem.responses(y), False, covariance)
     # Estimating β couples the levels, by a term that only the exact Hessian has twice.
-    with_fixed = at.residual_products(at.directions)[1][..., :-1]
+    with_fixed = at.residual_products(at.charts.directions)[1][..., :-1]
     coupled = with_fixed @ at.fixed_covariance @ with_fixed.mT / at.scale[:, None, None]
     difference = (at.joint_hessian(exact=False) - at.joint_hessian(exact=True))[:, :-1, :-1]
     np.testing.assert_allclose(difference, coupled, atol=1e-8)
@@ -122,6 +150,7 @@ def test_derivatives_equal_finite_differences(seed, layout, weighted, reml):
     problem, _, _, _, y, covariance = simulate(seed, layout, weighted)
     objective = Deviance(problem, problem.responses(y), reml)
     members = np.arange(2)
+    covariance = problem.space.states(covariance)
     local = objective.local(covariance, members, exact=True)
     step = np.random.default_rng(seed).normal(0, 2e-4, local.gradient.shape)
     up, down = (objective.likelihood(objective.move(covariance, s, members), members).deviance for s in (step, -step))

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from ...support.arrays import Floats
 from ..pattern import Pattern
-from .products import SparseProducts
+from ..sparse_products import SparseProducts
 from .refinement import refined
 from .solver import Solver
 
@@ -72,7 +72,7 @@ class Iterative:
 
     def noise(self, directions: Floats, information: Floats) -> Floats:
         # A step of δ standard errors gains δ², and a gradient that is e of them off misjudges that by 2eδ.
-        floor = 0 if self._pattern.effort.exact_traces else SOLVE_NOISE
+        floor = self._pattern.tolerance if self._pattern.effort.exact_traces else SOLVE_NOISE
         return floor + 2 * self.sampling_loss(directions, information)
 
     def refined(self, directions: Floats, information: Floats) -> Pattern | None:

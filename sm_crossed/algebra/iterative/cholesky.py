@@ -9,7 +9,7 @@ from scipy.linalg import blas, lapack
 from ...support import costs
 from ...support.arrays import Floats, Indices
 from ...support.blocks import mirror, multiply
-from .fronts import Fronts
+from ..fronts import Fronts
 
 
 class Cholesky:

@@ -11,10 +11,10 @@ from scipy import sparse
 from ...support import costs
 from ...support.arrays import Floats, Indices
 from ...support.limits import fits_in_memory
+from ..effort import Effort
+from ..fronts import Fronts, plan_fronts
 from ..pattern import Pattern
-from .effort import Effort
-from .fronts import Fronts, plan_fronts
-from .products import SparseProducts, block_diagonal
+from ..sparse_products import SparseProducts, block_diagonal
 from .remainder import Remainder
 from .solver import SETS, Solver
 

@@ -10,7 +10,7 @@ from ...support.arrays import Floats
 from ...support.blocks import add_identity, diagonal, product
 from ..pattern import Pattern
 from ..pivot import eliminate
-from .products import SparseProducts, block_diagonal
+from ..sparse_products import SparseProducts, block_diagonal
 
 
 class Remainder:

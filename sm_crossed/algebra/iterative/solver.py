@@ -10,11 +10,11 @@ from scipy import sparse
 from ...support import costs
 from ...support.arrays import Floats
 from ..pattern import Pattern
+from ..sparse_products import SparseProducts, block_diagonal
 from . import conditional
 from .cholesky import Cholesky
 from .gradients import ConjugateGradients
 from .probes import Probes
-from .products import SparseProducts, block_diagonal
 from .remainder import Remainder
 from .traces import SampledPrecisions, exact_precisions
 

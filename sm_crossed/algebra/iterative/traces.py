@@ -10,9 +10,9 @@ from scipy import sparse
 
 from ...support.arrays import Floats
 from ...support.blocks import product
+from ..sparse_products import block_diagonal
 from .cholesky import Cholesky
 from .probes import Probes
-from .products import block_diagonal
 from .remainder import Remainder
 
 

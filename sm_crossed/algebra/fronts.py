@@ -7,10 +7,10 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import spilu
 
-from ...support import costs
-from ...support.arrays import Floats, Indices
-from ...support.record import record
-from ...support.threads import interruptibly
+from ..support import costs
+from ..support.arrays import Floats, Indices
+from ..support.record import record
+from ..support.threads import interruptibly
 
 # Where the effects that are left meet this share of each other, they are treated as one dense block.
 DENSE_SHARE = 0.9

@@ -6,9 +6,9 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
-from ...support.arrays import Floats, Indices
-from ...support.record import record
-from ..plan import Plan
+from ..support.arrays import Floats, Indices
+from ..support.record import record
+from .plan import Plan
 
 
 @record

@@ -1,7 +1,7 @@
 """How precisely an iterative factorisation is to find its log determinant and traces."""
 
-from ...support.arrays import Floats, Indices
-from ...support.record import record
+from ..support.arrays import Floats, Indices
+from ..support.record import record
 from .fronts import Fronts
 
 
