@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from .fitted import Criterion, Fitted, Profile, Refits, without_rows
 from .parameters import Parameter, mean_parameters, random_parameters, random_values
 from .posterior import Posterior
 from .response import IndependentNormal
-from .solve import identifiability_note, optimise, prepare, structure_of, threads_for
+from .solve import identifiability_note, optimise, prepare, sampling_notes, threads_for
 
 
 class LinearFit(Fitted):
@@ -65,7 +66,14 @@ class LinearFit(Fitted):
 
     @property
     def notes(self) -> list[Note]:
-        return [Note(self.identifiability, IdentifiabilityWarning)] if self.identifiability else []
+        notes = [Note(self.identifiability, IdentifiabilityWarning)] if self.identifiability else []
+        return notes + (sampling_notes(self.likelihood.sampling_loss[0]) if self.has_rows else [])
+
+    def state(self) -> dict[str, Any]:
+        """Plain values in the data's units, from which `restore_linear` gives this fit again."""
+        estimates = self.estimates
+        solver = self.problem.pattern.plan.solver
+        return {"reml": estimates.reml, "scale": estimates.scale, "roots": estimates.roots, "solver": solver}
 
     @cached_property
     def identifiability(self) -> str | None:
@@ -86,7 +94,7 @@ class LinearFit(Fitted):
 
     @property
     def parameter_count(self) -> int:
-        random = sum(structure_of(part).parameter_count for part in self.recipe.parts)
+        random = sum(part.covariance_structure.parameter_count for part in self.recipe.parts)
         return len(self.estimates.coefficients) + random + 1
 
     @property
@@ -227,7 +235,7 @@ def check_kenward_roger(recipe: Recipe, reml: bool) -> None:
     if not reml:
         raise CrossedError("Kenward-Roger's method is defined for REML fits. Use reml=True, or ddf='satterthwaite'.")
     for part in recipe.parts:
-        if structure_of(part).linear_basis() is None:
+        if part.covariance_structure.linear_basis() is None:
             raise CrossedError(
                 f"Kenward-Roger's method needs a covariance that is linear in its parameters, and that of {part} "
                 "is not. Use ddf='satterthwaite'."
@@ -238,10 +246,18 @@ def fit_linear(design: Design, reml: bool, solver: str = "auto", most_steps: int
     return fit_at(design, optimise(design, prepare(design, solver), reml, most_steps))
 
 
+def restore_linear(design: Design, state: dict[str, Any]) -> LinearFit:
+    problem = prepare(design, state["solver"])
+    covariance = pattern_covariance(problem.pattern, state["roots"], state["scale"] / design.mean_weight)
+    return fit_at_covariance(design, problem, state["reml"], covariance)
+
+
 def fit_at_covariance(design: Design, problem: Problem, reml: bool, covariance: Floats) -> LinearFit:
     """The fit at an optimum that is already known."""
     with threads_for(problem.pattern.plan):
         at = Likelihood(problem, problem.responses(design.net_response[None]), reml, covariance)
+        while finer := at.refined():
+            at = Likelihood(finer, at.responses, reml, covariance)
     return fit_at(design, Optima(at, np.array([True]), np.zeros(1), 0))
 
 

@@ -22,7 +22,7 @@ from ..objectives.gaussian.problem import Problem, Responses, build_problem
 from ..optimise.trust_region import MOST_STEPS, minimise
 from ..support import costs, limits
 from ..support.arrays import Floats, Indices
-from ..support.errors import CrossedError, DataError, LimitError
+from ..support.errors import ConvergenceWarning, CrossedError, DataError, LimitError, Note
 from ..support.progress import progress
 from ..support.threads import limited_threads
 
@@ -30,6 +30,8 @@ from ..support.threads import limited_threads
 LEAST_LEFT_BY_FIXED = 1e-26
 LEAST_LEFT_BY_RANDOM = 1e-15
 LEAST_LEFT_UNCONVERGED = 1e-11
+# In standard errors.
+MOST_SAMPLING_ERROR = 0.02
 # A sparse Cholesky factor that is expected to take longer than this is not worth planning to its end.
 LONGEST_EXACT_SECONDS = 3600
 
@@ -40,7 +42,9 @@ def structure_of(part: RandomPart) -> Structure:
 
 def effects_of(design: Design) -> list[RandomEffects]:
     return [
-        RandomEffects(part.grouping.name, rows.codes, len(part.grouping), rows.values, structure_of(part), rows.basis)
+        RandomEffects(
+            part.grouping.name, rows.codes, len(part.grouping), rows.values, part.covariance_structure, rows.basis
+        )
         for part, rows in zip(design.recipe.parts, design.parts, strict=True)
     ]
 
@@ -170,6 +174,17 @@ def _polish(
     snapped = space.covariance(space.snap(found.states))
     likelihood = objective.likelihood(found.states, np.arange(1)).nudged_to(snapped)
     return Optima(likelihood, found.certified, found.gain, found.steps)
+
+
+def sampling_notes(loss: float) -> list[Note]:
+    """A warning, if all the probes that were affordable leave the estimates too far from the exact ones."""
+    if not loss > MOST_SAMPLING_ERROR**2:
+        return []
+    message = (
+        f"Sampling by the iterative solver leaves the variances about {loss**0.5:.1%} of a standard error from the "
+        "exact estimates. solver='exact' removes that, if there is time and memory for it."
+    )
+    return [Note(message, ConvergenceWarning)]
 
 
 def identifiability_note(likelihood: Likelihood, parts: Sequence[RandomPart]) -> str | None:

@@ -68,7 +68,7 @@ FRONT_ENTRY = 3e-9
 EXPLICIT_PAIRS_PER_ENTRY = 8
 # A matrix with more than this share of its entries is factorised as a dense one.
 SPARSE_SHARE = 0.15
-LEAST_PIECE = 256  # Effects, in a piece of a large front.
+LEAST_PIECE = 512  # Effects, in a piece of a large front.
 
 # ---- How long things may take, in expected seconds. These are choices, not measurements.
 # A staged fit that is expected to take less than this is never replaced by an iterative one.

@@ -121,6 +121,8 @@ class Likelihood:
     @property
     def sampling_loss(self) -> Floats:
         """The squared distance that sampling leaves between the estimates and the exact ones, in standard errors."""
+        if not self.pattern.plan.iterative:
+            return np.zeros(len(self.covariance))
         return self.factorisation.sampling_loss(self.charts.directions, _profiled(self.average_information()))
 
     @property
