@@ -18,11 +18,13 @@ from ..objectives.residual.correlation import Values
 from ..objectives.residual.likelihood import Directions, ResidualLikelihood
 from ..objectives.residual.mixed import MixedLikelihood
 from ..objectives.residual.objective import ResidualDeviance, likelihood_at
+from ..objectives.residual.optimum import find_optimum
 from ..objectives.residual.profiles import FixedProfile
 from ..optimise.profile import ConstrainedProfile
 from ..optimise.trust_region import MOST_STEPS
 from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, DataError, IdentifiabilityWarning, Note, SingularFitWarning
+from ..support.progress import progress
 from . import residual_rows
 from .estimates import Estimates, roots_and_eigenvalues
 from .fitted import Criterion, Fitted, Profile, Refits
@@ -30,11 +32,17 @@ from .parameters import Parameter, mean_parameters, random_parameters
 from .posterior import Posterior
 from .residual_model import DISPERSION, ResidualModel, conditions_of
 from .residual_parameters import held_for, residual_parameters, residual_table
-from .residual_solve import Setup, cold_start, find_optimum, set_up
+from .residual_solve import Setup, check_identified, cold_start, set_up
 from .solve import identifiability_note
 
-# A residual that the others, or the dispersion formula, leave less than this share of its variance is degenerate.
-LEAST_SHARE = 1e-7
+# R counts as singular if a subject's other residuals leave so little of one's variance.
+LEAST_SHARE = 2e-6
+# Only a variance under this share of the largest is suspected of being zero.
+TINY_VARIANCE = 1e-4
+# One degree of freedom gives about 2 in a log SD.
+LITTLE_INFORMATION = 0.01
+# With so many numbers in its rows a fit may take seconds, and with so many each step does.
+NOTICEABLE, SLOW = 2e6, 3e7
 
 
 class ResidualFit(Fitted):
@@ -115,11 +123,18 @@ class ResidualFit(Fitted):
             notes.append(Note(f"{self.degeneracy} Tests may be unreliable: try a simpler model.", SingularFitWarning))
         return notes
 
-    @property
+    @cached_property
+    def has_vanishing_variance(self) -> bool:
+        """The optimiser stops short of a zero, once the data have nothing more to say about its logarithm."""
+        variances = self._variances * self.design.roots_or_one**2
+        if variances.min() > TINY_VARIANCE * variances.max():
+            return False
+        return information.least_residual_information(self.likelihood) < LITTLE_INFORMATION
+
+    @cached_property
     def degeneracy(self) -> str | None:
         """How the residuals' covariance is singular, if it is."""
-        variances = self._variances * self.design.roots_or_one**2
-        if variances.min() < LEAST_SHARE**1.5 * variances.max():
+        if self.has_vanishing_variance:
             return "The residual variance of some rows is estimated as zero."
         if self._model.layout.structure:
             matrices = self._model.values.matrices
@@ -288,7 +303,8 @@ class ResidualFit(Fitted):
         model = self._model
         return {
             "reml": estimates.reml,
-            "scale": estimates.scale,
+            "scale": self.setup.unit,
+            "least_log_sd": self.setup.problem.least_log_sd,
             "roots": estimates.roots,
             "matrices": model.values.matrices,
             "serial": model.values.unbounded,
@@ -306,7 +322,7 @@ def fit_residual(design: Design, reml: bool, most_steps: int = MOST_STEPS) -> Re
 
 def residual_fit_at(design: Design, state: Mapping[str, Any]) -> ResidualFit:
     """The fit at an optimum that is already known."""
-    setup = set_up(design).with_unit(state["scale"] / design.mean_weight)
+    setup = set_up(design).with_unit(state["scale"] / design.mean_weight).with_floor(state["least_log_sd"])
     values = Values(state["matrices"], state["serial"])
     model = ResidualModel(design.recipe, setup.layout, values, state["log_sds"], setup.scales.kept, state["dispersion"])
     with setup.threads():
@@ -324,14 +340,27 @@ def _fit(design: Design, reml: bool, most_steps: int, earlier: ResidualFit | Non
         else:
             setup, start = cold_start(setup, reml)
         setup = setup.merged()
-        expansion, best = find_optimum(setup, reml, start, most_steps)
-    fit = ResidualFit(setup, expansion.at, bool(best.certified[0]), float(best.gain[0]), best.steps)
+        objective = ResidualDeviance(setup.problem, reml)
+        check_identified(setup, objective.expansion(start))
+        fit = _optimum(setup, objective, start, most_steps)
+        if not fit.estimates.converged and design.recipe.parts and fit.has_vanishing_variance:
+            # The gradient in such a variance is lost in rounding, so hold it while the rest converge.
+            setup = setup.with_floor(1 - np.log(fit.likelihood.inverse_sds.max()))
+            fit = _optimum(setup, ResidualDeviance(setup.problem, reml), fit.likelihood.state, most_steps)
     if not fit.estimates.converged and fit.degeneracy and not design.recipe.parts:
         raise DataError(
             f"The likelihood has no maximum. {fit.degeneracy} There are too few subjects for so many parameters, "
             "or the responses at some visits determine those at another. Use a simpler model for the residuals."
         )
     return fit
+
+
+def _optimum(setup: Setup, objective: ResidualDeviance, start: Floats, most_steps: int) -> ResidualFit:
+    size = setup.problem.rows.columns.size
+    with progress("Fitting", "steps", None, size > NOTICEABLE, size > SLOW) as advance:
+        best = find_optimum(objective, start, advance, most_steps)
+    at = objective.expansion(best.states[0]).at
+    return ResidualFit(setup, at, bool(best.certified[0]), float(best.gain[0]), best.steps)
 
 
 def _can_start(earlier: ResidualFit, setup: Setup) -> bool:

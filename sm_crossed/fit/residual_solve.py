@@ -5,34 +5,28 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..algebra.pattern import Pattern, build_pattern, factors_of
-from ..algebra.plan import plan_elimination
 from ..algebra.reweighting import Reweighting
 from ..design.build import Design
 from ..design.tables.labels import examples
 from ..objectives.gaussian.problem import build_problem
 from ..objectives.residual.correlation import Correlation, Values
 from ..objectives.residual.information import hidden_changes
-from ..objectives.residual.objective import Expansion, ResidualDeviance
+from ..objectives.residual.objective import Expansion
+from ..objectives.residual.optimum import start_from
 from ..objectives.residual.problem import RandomTerms, ResidualProblem
 from ..objectives.residual.rows import Rows
-from ..objectives.residual.starts import start_from
-from ..optimise.trust_region import Minimum, minimise
 from ..support.arrays import Floats, Indices
 from ..support.basis import orthonormalise
 from ..support.errors import DataError
-from ..support.progress import progress
 from ..support.record import record
 from ..support.threads import limited_threads
 from .estimates import pattern_covariance
 from .residual_layout import ResidualLayout, layout_of
 from .residual_model import DISPERSION, ResidualModel
-from .solve import LEAST_LEFT_BY_FIXED, effects_of, optimise, pattern_of, threads_for
+from .solve import LEAST_LEFT_BY_FIXED, optimise, pattern_of, threads_for
 
 # A start keeps this share of each variance's sampling noise, since Newton's method is slow to leave a zero.
 CLEARANCE = 0.01
-# With so many numbers in its rows a fit may take seconds, and with so many each step does.
-NOTICEABLE, SLOW = 2e6, 3e7
 
 
 @record
@@ -150,6 +144,9 @@ class Setup:
             return self
         return replace(self, problem=replace(problem, rows=rows, correlation=self.layout.correlation(rows.occasions)))
 
+    def with_floor(self, least_log_sd: float) -> "Setup":
+        return replace(self, problem=replace(self.problem, least_log_sd=least_log_sd))
+
     def with_unit(self, unit: float) -> "Setup":
         """`unit` is σ² for weights with a mean of 1. The log SDs are then relative to it, unless matrices are."""
         rows = self.problem.rows
@@ -174,7 +171,10 @@ def set_up(design: Design) -> Setup:
         )
     random = None
     if design.recipe.parts:
-        pattern = _pattern(design, correlation.linked)
+        linked = correlation.linked
+        pattern = pattern_of(
+            design, "exact", design.root_weights, np.arange(len(design))[:, None] if linked is None else linked
+        )
         random = RandomTerms(pattern, Reweighting(pattern, correlation.pairs), design.roots_or_one)
     offset = np.zeros(len(design))
     if DISPERSION in design.submodels and design.submodels[DISPERSION].offset is not None:
@@ -194,18 +194,6 @@ def set_up(design: Design) -> Setup:
     return Setup(design, layout, scales, correlation, problem)
 
 
-def _pattern(design: Design, linked: Indices | None) -> Pattern:
-    """Z, planned for the levels that each set of `linked` rows couples."""
-    if linked is None:
-        return pattern_of(design, "exact", design.root_weights)
-    effects = effects_of(design)
-    factors = []
-    for factor in factors_of(effects)[0]:
-        codes = factor.codes[linked].reshape(len(linked), -1)
-        factors.append(replace(factor, codes=codes[:, :1] if (codes == codes[:, :1]).all() else codes))
-    return build_pattern(plan_elimination(factors), effects, design.root_weights)
-
-
 def cold_start(setup: Setup, reml: bool) -> tuple[Setup, Floats]:
     """From the fit with independent residuals of one variance, which becomes σ²."""
     design = setup.design
@@ -223,17 +211,9 @@ def cold_start(setup: Setup, reml: bool) -> tuple[Setup, Floats]:
     return setup, setup.inside(start_from(setup.problem, covariance, residuals))
 
 
-def find_optimum(setup: Setup, reml: bool, start: Floats, most_steps: int) -> tuple[Expansion, Minimum]:
-    objective = ResidualDeviance(setup.problem, reml)
-    size = setup.problem.rows.columns.size
-    with progress("Fitting", "steps", None, size > NOTICEABLE, size > SLOW) as advance:
-        _check_identified(setup, hidden_changes(objective.expansion(start)))
-        best = minimise(objective, start[None], advance, most_steps)
-    return objective.expansion(best.states[0]), best
-
-
-def _check_identified(setup: Setup, hidden: Floats) -> None:
-    """`hidden` is the projection on the changes in the parameters that the likelihood cannot see."""
+def check_identified(setup: Setup, start: Expansion) -> None:
+    """Refuse a model in which some change that involves the residuals' parameters leaves the likelihood the same."""
+    hidden = hidden_changes(start)
     recipe = setup.design.recipe
     space = setup.problem.random_space
     is_hidden = abs(hidden[:, space.theta_count :]).max(axis=1, initial=0) > 1e-4

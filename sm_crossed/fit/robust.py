@@ -81,10 +81,8 @@ class ClusterDegrees:
         return np.where(own.sum(axis=0) > (1 - 1e-6) * np.vecdot(rows, rows), degrees, np.nan)
 
 
-def robust_sensitivity(fit: Fitted, cluster: str | None, ddf: str) -> Sensitivity:
+def robust_sensitivity(fit: Fitted, cluster: str | None, ddf: str = "") -> Sensitivity:
     """What tests of a linear model's `Estimates.coefficients` need, in place of `Fitted.sensitivity`."""
-    if ddf == "kenward-roger":
-        raise CrossedError("Kenward-Roger's method corrects the model's own errors. With CR2, use ddf='satterthwaite'.")
     design = fit.design
     clusters = clusters_of(design, cluster)
     root = np.linalg.cholesky(fit.estimates.covariance)
@@ -103,8 +101,7 @@ def robust_sensitivity(fit: Fitted, cluster: str | None, ddf: str) -> Sensitivit
         shares = np.where(is_alone, 0, shares.clip(0))
         corrections = np.where(is_alone, 0, (1 - shares) ** -0.5)
         scores = (axes @ (corrections[..., None] * (axes.mT @ products[..., -1:])))[..., 0] @ root.T
-    degrees = None if ddf == "asymptotic" else ClusterDegrees(root, axes, shares)
-    return Sensitivity(np.empty((0, *root.shape)), scores.T @ scores, degrees)
+    return Sensitivity(np.empty((0, *root.shape)), scores.T @ scores, ClusterDegrees(root, axes, shares))
 
 
 def _by_cluster(left: Floats, right: Floats, clusters: Indices) -> Floats:

@@ -30,10 +30,18 @@ def sensitivities(at: ResidualLikelihood, changes: Directions) -> tuple[Sensitiv
     return Sensitivity(slopes, covariance), Sensitivity(slopes, covariance + 2 * covariance @ bias @ unscaled)
 
 
+def _scaled_information(expansion: Expansion) -> Floats:
+    return expansion.average_information * np.outer(expansion.step_scale, expansion.step_scale)
+
+
 def hidden_changes(expansion: Expansion) -> Floats:
     """The projection (parameters × parameters) on the changes that leave V as it is, at a state inside the boundary."""
-    scale = expansion.step_scale
-    information = expansion.average_information * np.outer(scale, scale)
-    values, axes = np.linalg.eigh(information)
+    values, axes = np.linalg.eigh(_scaled_information(expansion))
     hidden = axes[:, values < NO_INFORMATION + 1e-13 * values[-1]]
     return hidden @ hidden.T
+
+
+def least_residual_information(at: ResidualLikelihood) -> float:
+    """The information in a long step of the residuals' parameters, along the direction that has least."""
+    own = slice(at.problem.random_space.theta_count, None)
+    return float(np.linalg.eigvalsh(_scaled_information(Expansion(at))[own, own])[0])

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...support.arrays import Floats
 from ...support.blocks import invert
+from .correlation import Values
 from .problem import ResidualProblem
 
 EPSILON = np.finfo(float).eps
@@ -44,9 +45,12 @@ class ResidualLikelihood(ABC):
         self.covariance = problem.space.covariance(state[None])[0]
         rest = problem.space.rest(state[None])[0]
         self.values = problem.values(self.covariance, rest)
-        self.dispersion = problem.dispersion(rest)
         rows = problem.rows
-        log_sds = rows.offset + rows.dispersion @ self.dispersion
+        log_sds = rows.offset + rows.dispersion @ problem.dispersion(rest)
+        self.log_sd_slopes = rows.dispersion  # rows × the parameters of S
+        if log_sds.min() < problem.least_log_sd:
+            self.log_sd_slopes = rows.dispersion * (log_sds > problem.least_log_sd)[:, None]
+            log_sds = log_sds.clip(min=problem.least_log_sd)
         self.inverse_sds = np.exp(-log_sds)[:, None]
         self.root = problem.correlation.root(self.values)
         self.standardised = rows.columns * self.inverse_sds
@@ -91,16 +95,22 @@ class ResidualLikelihood(ABC):
         return 0.0
 
     @cached_property
-    def gradient(self) -> Directions:
-        """That of the deviance, in the state's two parts."""
+    def _gradients(self) -> tuple[Floats, Values, Floats]:
+        """In the random terms' Σ, in C's values, and in the log of each row's SD."""
         problem = self.problem
         vectors = self.residuals[:, -1:] / problem.unit**0.5
         if self.reml:
             vectors = np.hstack([self.residuals[:, :-1] @ np.linalg.cholesky(self.fixed_covariance), vectors])
         random, leverages = self.random_gradient()
         values, diagonal = self.root.gradient(vectors, leverages)
-        dispersion = 2 * (problem.rows.occasions.counts - diagonal) @ problem.rows.dispersion
-        return Directions(*problem.joined(random, values, dispersion))
+        values = values._replace(matrices=values.matrices * problem.nugget)
+        return random, values, 2 * (problem.rows.occasions.counts - diagonal)
+
+    @cached_property
+    def gradient(self) -> Directions:
+        """That of the deviance, in the state's two parts."""
+        random, values, by_row = self._gradients
+        return Directions(*self.problem.joined(random, values, by_row @ self.log_sd_slopes))
 
     def fixed_products(self, directions: Directions) -> tuple[Floats, Floats]:
         """X′V⁻¹VₛV⁻¹X for each direction, and the sum over them of X′V⁻¹VₛV⁻¹VₛV⁻¹X."""
@@ -119,7 +129,7 @@ class ResidualLikelihood(ABC):
     def log_variance_changes(self, directions: Directions) -> Floats:
         """Those of R's diagonal (directions × rows)."""
         rows = self.problem.rows
-        changes = 2 * self.problem.dispersion(directions.rest) @ rows.dispersion.T
+        changes = 2 * self.problem.dispersion(directions.rest) @ self.log_sd_slopes.T
         if self.values.matrices.size:
             relative = self.problem.values(*directions).matrices.diagonal(0, 2, 3) / self.values.matrices.diagonal(
                 0, 1, 2
@@ -141,7 +151,7 @@ class ResidualLikelihood(ABC):
         scaling = np.flatnonzero(dispersion.any(axis=1))
         if len(scaling):
             # With D the change in log S, R changes by DR + RD.
-            rates = (problem.rows.dispersion @ dispersion[scaling].T)[:, :, None]  # rows × directions × 1
+            rates = (self.log_sd_slopes @ dispersion[scaling].T)[:, :, None]  # rows × directions × 1
             scores = root.solve(whitened, transposed=True)
             both = root.solve((rates * residuals[:, None]).reshape(len(rates), -1))
             both += root.times((rates * scores[:, None]).reshape(len(rates), -1), transposed=True)

@@ -10,7 +10,7 @@ from ...support.record import record
 from ..gaussian.likelihood import Likelihood
 from ..gaussian.problem import Problem, Responses
 from .correlation import Root
-from .likelihood import Directions, ResidualLikelihood
+from .likelihood import EPSILON, Directions, ResidualLikelihood
 from .problem import ResidualProblem
 
 
@@ -48,7 +48,8 @@ class MixedLikelihood(ResidualLikelihood):
         scales = problem.random.root_weights[:, None] * self.inverse_sds
         pairs = problem.correlation.pairs
         self._pair_scales = scales[:, 0] ** 2 if pairs is None else scales[pairs[0], 0] * scales[pairs[1], 0]
-        products = problem.random.reweighting.cross_products((self._pair_scales * self.root.precision())[None])
+        precision = self._pair_scales * self.root.precision()
+        products = problem.random.reweighting.cross_products(precision[None])
         empty = np.empty(0)
         basis = Basis(empty, empty, self.whitened[:, :-1], empty)
         log_determinants = (self.log_determinant, problem.fixed_log_determinant)
@@ -58,13 +59,15 @@ class MixedLikelihood(ResidualLikelihood):
         covariance = self.covariance[None, : pattern.width, : pattern.width]
         self.plain = Likelihood(self._whitened, responses, reml, covariance, np.array([problem.unit]))
         self.deviance = self.plain.deviance[0]
-        self.rounding = self.plain.rounding[0] * self.root.inflation
+        # The plain likelihood takes its weights to have a mean of 1. Larger ones cancel more in Z′V⁻¹Z.
+        self.rounding = self.plain.rounding[0] + 8 * EPSILON * abs(precision).sum() * covariance.max()
         self.fixed_covariance = self.plain.fixed_covariance[0]
         self.fixed_change = self.plain.fixed_change[0]
+        self._modes = self.plain.modes[0]
 
     @cached_property
     def residuals(self) -> Floats:
-        residuals = self.standardised - self._whitened.scales * (self._random.pattern.random @ self.plain.modes[0])
+        residuals = self.standardised - self._whitened.scales * (self._random.pattern.random @ self._modes)
         residuals[:, -1] -= self.standardised[:, :-1] @ self.fixed_change
         return residuals
 
@@ -83,7 +86,7 @@ class MixedLikelihood(ResidualLikelihood):
         """For a whitened U: U′V⁻¹U, X′V⁻¹U, and Z′V⁻¹U by stage."""
         with_effects = self._whitened.effect_sums(vectors.T).T
         scores, explained = self.plain.factorisation.solve(self._random.pattern.by_stage(with_effects[None]))
-        with_fixed = self.whitened[:, :-1].T @ vectors - self.plain.modes[0, :, :-1].T @ with_effects
+        with_fixed = self.whitened[:, :-1].T @ vectors - self._modes[:, :-1].T @ with_effects
         return vectors.T @ vectors - explained[0], with_fixed, scores
 
     def inverse_products(self, vectors: Floats) -> tuple[Floats, Floats]:
@@ -101,6 +104,14 @@ class MixedLikelihood(ResidualLikelihood):
         count = len(self._random_information)
         shortfall = np.zeros((len(directions.rest),) * 2)
         shortfall[:count, :count] = self._random_information - self.plain.joint_hessian(exact=False)[0, :-1, :-1]
+        if columns := self.log_sd_slopes.shape[1]:
+            # What each row adds on its own. Without it, steps are far too long where an SD tends to zero.
+            gradients = self._gradients[2]
+            residuals = self.residuals[:, -1:]
+            scores = self.root.solve(self.root.solve(residuals), transposed=True)
+            leverages = 1 - gradients / 2 - (residuals * scores)[:, 0] / self.problem.unit
+            dispersion = self.log_sd_slopes
+            shortfall[-columns:, -columns:] = -2 * (dispersion.T * (gradients * leverages)) @ dispersion
         return shortfall
 
     def average_information(self, directions: Directions) -> Floats:

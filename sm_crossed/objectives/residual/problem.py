@@ -18,6 +18,10 @@ from .rows import Rows
 
 # A residual is not seen through any noise, so its variance matters on a log scale down to about this share of σ².
 NOISE = 1e-8
+# Beside random terms, V can be at its best where a residual matrix is singular, and so cannot whiten. Its variances
+# are therefore this much larger than the state's. That stays within each structure, and moves no other optimum.
+NUGGET = 1e-6
+NOISE_BESIDE_RANDOM = 1e-3
 
 
 @record
@@ -35,6 +39,7 @@ class ResidualProblem:
 
     `size` is the number of the data's rows, and `fitted_part` (p,) the least-squares fit that was taken out of y.
     The log determinants are what the weights, and the orthonormalising of X, add to the deviance.
+    A row whose log SD would be under `least_log_sd` is held there.
 
     The parameters are the random terms', C's matrices, C's unbounded ones, and then those of S.
     """
@@ -47,6 +52,7 @@ class ResidualProblem:
     fitted_part: Floats
     weights_log_determinant: float
     fixed_log_determinant: float
+    least_log_sd: float = -np.inf
 
     @cached_property
     def random_space(self) -> Space:
@@ -57,19 +63,26 @@ class ResidualProblem:
         space = Space(self.random_space.blocks, self.correlation.unbounded + self.rows.dispersion.shape[1])
         occasions = self.rows.occasions
         subjects = round((occasions.counts / occasions.sizes[occasions.subjects]).sum())
+        noise = NOISE_BESIDE_RANDOM if self.random else NOISE
         for structure in self.correlation.structures:
-            space = space.with_block(structure, NOISE, subjects // len(self.correlation.structures))
+            space = space.with_block(structure, noise, subjects // len(self.correlation.structures))
         return space
 
     @property
     def residual_blocks(self) -> tuple[Block, ...]:
         return self.space.blocks[len(self.random_space.blocks) :]
 
+    @cached_property
+    def nugget(self) -> Floats | float:
+        """What multiplies each entry of a state's residual matrices, to give C's."""
+        structures = self.correlation.structures
+        return 1 + NUGGET * structures[0].identity if self.random and structures else 1.0
+
     def values(self, covariance: Floats, rest: Floats) -> Values:
         """C's part of a state, or of a gradient or some directions that have a state's two parts."""
         matrices = [block.of(covariance) for block in self.residual_blocks]
         stacked = np.stack(matrices, axis=-3) if matrices else np.empty((*rest.shape[:-1], *NO_MATRICES.shape))
-        return Values(stacked, rest[..., : self.correlation.unbounded])
+        return Values(stacked * self.nugget, rest[..., : self.correlation.unbounded])
 
     def dispersion(self, rest: Floats) -> Floats:
         """The parameters of S, from the unbounded ones."""
@@ -84,5 +97,5 @@ class ResidualProblem:
         return covariance, np.concatenate([values.unbounded, dispersion])
 
     def state(self, random: Floats, values: Values, dispersion: Floats) -> Floats:
-        covariance, rest = self.joined(random, values, dispersion)
+        covariance, rest = self.joined(random, values._replace(matrices=values.matrices / self.nugget), dispersion)
         return self.space.states(covariance[None], rest[None])[0]

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 from scipy.linalg import lapack
 
 from ...support.arrays import Floats, Indices
@@ -57,12 +58,9 @@ class Rows:
         )
 
     def _kinds(self) -> Indices:
-        """A code for each row, which is shared by rows of the same group, visit and dispersion."""
-        described = [self.occasions.groups, self.occasions.visits, self.offset, *self.dispersion.T]
-        fingerprints = np.zeros(len(self.offset))
-        for column, multiplier in zip(described, np.random.default_rng(0).uniform(1, 2, len(described)), strict=True):
-            fingerprints += multiplier * column
-        return np.unique(fingerprints, return_inverse=True)[1]
+        """A code for each row, which is shared by rows of the same group, time and dispersion."""
+        described = np.column_stack([self.occasions.groups, self.occasions.times, self.offset, self.dispersion])
+        return pd.factorize(pd.util.hash_pandas_object(pd.DataFrame(described), index=False))[0]
 
     def _stand_ins(self, subjects: Indices) -> tuple[Indices, Floats, Indices, Floats]:
         """For each made-up row: the row that it resembles, its columns, its subject, and how many it stands for."""

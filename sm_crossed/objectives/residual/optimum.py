@@ -1,8 +1,12 @@
 """Where to start: moments of the residuals of a fit that takes them to be independent."""
 
+from collections.abc import Callable
+
 import numpy as np
 
+from ...optimise.trust_region import Minimum, minimise
 from ...support.arrays import Floats
+from .objective import ResidualDeviance
 from .problem import ResidualProblem
 
 # The mean of log|z| for a standard normal z.
@@ -37,3 +41,7 @@ def _dispersion(columns: Floats, residuals: Floats, has_scale: bool) -> Floats:
         rise = 2 * abs(columns @ step).max() + 1e-12
         coefficients += step * np.log1p(rise) / rise
     return coefficients[:count]
+
+
+def find_optimum(objective: ResidualDeviance, start: Floats, on_step: Callable[[], object], most_steps: int) -> Minimum:
+    return minimise(objective, start[None], on_step, most_steps)
