@@ -265,7 +265,9 @@ class GeneralisedFit(Fitted):
         problem = self.optimum.at.problem
         objective = objective_for(problem, self.nagq, self.optimum.at.linear)
         held = [self._held(parameter) for parameter in parameters]
-        profile = ConstrainedProfile(objective, self.optimum.state, self.estimates.deviance, held, highest_start)
+        profile = ConstrainedProfile(
+            objective, self.optimum.state, self.estimates.deviance, held, highest_start, capacity=problem.batch_size
+        )
 
         def point(members: Indices, targets: Floats, thorough: bool) -> tuple[Floats, Floats]:
             profile.states[members] = restart(problem, profile.states[members], prepared.start, clearance=0)

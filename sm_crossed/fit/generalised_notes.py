@@ -1,5 +1,7 @@
 """What a user must be told of a generalised fit: unbounded estimates, limiting models and hidden variances."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ..design.tables.labels import examples
@@ -11,6 +13,7 @@ from ..support.errors import CrossedWarning, IdentifiabilityWarning, Note
 from .generalised_optimum import Optimum, Options
 from .generalised_problem import Prepared
 from .generalised_response import own_names
+from .solve import sampling_notes
 
 # A parameter has no part in a direction if its share is only what rounding and the last step leave.
 LEAST_SHARE = 1e-5
@@ -25,12 +28,20 @@ def unbounded_parameters(prepared: Prepared, optimum: Optimum) -> Mask:
 
 def notes_on(prepared: Prepared, optimum: Optimum, options: Options) -> list[Note]:
     return [
+        *_on_sampling(optimum),
         *_on_edge(prepared, optimum),
         *_on_unbounded(prepared, optimum),
         *_on_constant_levels(prepared),
         *_on_hidden_variances(prepared, optimum),
         *(_on_bias(prepared, optimum) if options.nagq == "auto" else ()),
     ]
+
+
+def _on_sampling(optimum: Optimum) -> Sequence[Note]:
+    at = optimum.at
+    theta = slice(at.problem.space.theta_count)
+    hessian = optimum.local.hessian[:, theta, theta]
+    return sampling_notes(at.factorisation.sampling_loss(at.charts.directions, hessian)[0])
 
 
 def _on_edge(prepared: Prepared, optimum: Optimum) -> list[Note]:

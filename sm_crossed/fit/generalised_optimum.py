@@ -104,7 +104,10 @@ def optimum_at_state(prepared: Prepared, found: Minimum, points: int, edge_guess
     """At an optimum that is already known. On an edge of valid means, its modes are found only from a near guess."""
     with quietly(prepared.problem):
         guess = prepared.first_guess if edge_guess is None else edge_guess
-        return _optimum(objective_for(prepared.problem, points, guess), points, found, edge_guess is not None)
+        objective = objective_for(prepared.problem, points, guess)
+        while finer := objective.at(found.states, ONLY).refined():
+            objective = objective_for(finer, points, guess)
+        return _optimum(objective, points, found, edge_guess is not None)
 
 
 def _optimum(objective: LaplaceDeviance, points: int, found: Minimum, is_on_edge: bool) -> Optimum:

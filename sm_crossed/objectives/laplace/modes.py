@@ -16,7 +16,7 @@ MOST_HALVINGS = 12
 # Steps are measured by the largest change in a row's η, in units of `Problem.bend`.
 # The last one is not taken but allowed for, which leaves an error of its square in the deviance.
 TIGHT = 1e-5
-LOOSE = 0.03
+LOOSE = 0.1
 # So short a step needs no line search.
 SAFE = 0.2
 # An old factorisation serves while each step is at most this share of the last.
@@ -72,7 +72,7 @@ def find_modes(
         sizes = abs(step.linear).max(axis=1) / problem.bend
         alive &= np.isfinite(sizes)
         if is_rough and count == 0 and not problem.barrier:
-            tolerance = np.clip(0.1 * sizes, TIGHT, LOOSE)
+            tolerance = np.clip(0.3 * sizes, TIGHT, LOOSE)
         is_open = alive & (sizes > tolerance)
         if count == MOST_UPDATES - 1 or (is_fresh and not is_open.any()):
             break

@@ -12,7 +12,7 @@ from ...support.arrays import Floats
 from .deviance import Laplace
 from .objective import LaplaceDeviance
 from .problem import Problem
-from .starts import valid_rest
+from .starts import WithHalleysFirstSteps, valid_rest
 from .tails import WithLongTailSteps
 
 ONLY = np.zeros(1, dtype=int)
@@ -53,7 +53,7 @@ def _descend(objective: LaplaceDeviance, start: Floats, on_step: Callable[[], ob
         if np.isfinite(objective.at(start, ONLY, is_rough=True).at.value[0]):
             break
         start = objective.space.by_block(start, lambda _, block: block / 10)
-    return minimise(WithLongTailSteps(objective, 1), start, on_step, most_steps)
+    return minimise(WithLongTailSteps(WithHalleysFirstSteps(objective), 1), start, on_step, most_steps)
 
 
 def _refine(
@@ -90,4 +90,10 @@ def _levels(at: Laplace) -> Levels:
     weighted = weights[..., None] * problem.fixed
     values, axes = np.linalg.eigh(problem.fixed.T @ weighted[0])
     fixed = problem.effect_sums(weighted)[0] @ (axes / np.sqrt(abs(values) + 1e-10 * values.max(initial=0)))
-    return Levels(problem.pattern, problem.maps.cross_products(weights), at.modes.scores[..., 0], fixed)
+    return Levels(
+        problem.pattern,
+        problem.maps.cross_products(weights),
+        at.modes.scores[..., 0],
+        fixed,
+        gradient=at.covariance_gradient,
+    )

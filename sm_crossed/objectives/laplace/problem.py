@@ -9,9 +9,9 @@ from scipy import sparse
 from scipy.linalg import lapack
 
 from ...algebra.factorisation import Factorisation
-from ...algebra.iterative.products import Summation
 from ...algebra.pattern import Pattern
 from ...algebra.reweighting import Reweighting, times_batch
+from ...algebra.sparse_products import Summation
 from ...families import Family, Outcomes
 from ...optimise.space import Charts, Space
 from ...support.arrays import Floats, Mask

@@ -5,14 +5,17 @@ import numpy as np
 from ...optimise.space import Space
 from ...optimise.trust_region import Local, Minimum, minimise
 from ...support.arrays import Floats, Indices
+from ...support.blocks import diagonal
 from ...support.errors import DataError
 from .deviance import EPSILON
+from .objective import LaplaceDeviance
 from .problem import Problem, Regression
 
 # A start need not be nearer than this to the regression's least deviance.
 ROUGH_TOLERANCE = 2.0
 # No other predictor starts farther than this from where the regression put it.
 FARTHEST = 5.0
+HALLEY_STEPS = 2
 
 
 class RegressionDeviance:
@@ -89,17 +92,18 @@ def row_weights(regression: Regression, rest: Floats) -> tuple[Floats, Floats]:
 
 
 def rough_start(problem: Problem, rest: Floats, scores: Floats, weights: Floats) -> Floats:
-    """The spread of each level's own estimate from the regression's residuals, as if no other factor were there."""
+    """How much more each factor's levels differ in the regression's residuals than chance explains."""
     pattern = problem.pattern
+    space = problem.space
     sums = pattern.by_level(pattern.by_stage(problem.effect_sums(scores[..., None])))
-    squares = pattern.level_sums([own * own.mT for own in sums])
-    information = pattern.level_sums([own[..., 0] ** 2 for own in problem.maps.level_blocks(weights[..., None])])
-    scales = information.diagonal(0, 1, 2) ** -0.5
-    spread = np.nan_to_num(squares * scales[:, None] * scales[..., None], posinf=0, neginf=0)
+    grams = [blocks[..., 0] for blocks in problem.maps.level_blocks(weights[..., None])]
+    excess = pattern.level_sums([own * own.mT - gram for own, gram in zip(sums, grams, strict=True)])
+    scales = (pattern.level_sums([gram**2 for gram in grams]).diagonal(0, 1, 2) + 1e-100) ** -0.5
+    spread = space.covariance(space.inside(space.states(excess * scales[:, None] * scales[..., None], rest), 0.2))
     # Beyond the link's bend, residuals grow faster than the effects that cause them.
-    relative = spread.diagonal(0, 1, 2) * (problem.unit / problem.bend) ** 2 + 1e-12
+    relative = spread.diagonal(0, 1, 2) * (problem.unit / problem.bend) ** 2
     damping = np.sqrt(np.log1p(relative) / relative)
-    return problem.space.inside(problem.space.states(spread * damping[:, None] * damping[..., None], rest), 0.05)
+    return space.inside(space.states(spread * damping[:, None] * damping[..., None], rest), 0.05)
 
 
 def restart(problem: Problem, optima: Floats, first: Floats, clearance: float = 0.05) -> Floats:
@@ -114,3 +118,31 @@ def restart(problem: Problem, optima: Floats, first: Floats, clearance: float = 
         changes = [abs(distances @ columns.T).max(axis=1) for columns in problem.own_columns(problem.rows)]
         own -= distances * (1 - FARTHEST / np.maximum(np.max(changes, axis=0), FARTHEST))[:, None]
     return starts
+
+
+class WithHalleysFirstSteps:
+    """The same objective. In an SD the deviance is steep below the optimum and flat above it, so that from far off
+    Newton's steps fall short or overshoot. Halley's method allows for that third derivative."""
+
+    def __init__(self, objective: LaplaceDeviance) -> None:
+        self.objective = objective
+        self.space = objective.space
+        self.tolerance = objective.tolerance
+        self.move = objective.move
+        self._steps_left = HALLEY_STEPS
+
+    def local(self, states: Floats, members: Indices, exact: bool) -> Local:
+        local = self.objective.local(states, members, exact)
+        if not self._steps_left:
+            return local
+        self._steps_left -= 1
+        space = self.space
+        theta = slice(space.theta_count)
+        with_noise = space.by_block(states, lambda block, own: own + block.noise * block.structure.identity)
+        charts = self.objective.at(states, members, is_rough=True).at.charts
+        growth = charts.slopes(np.linalg.inv(space.covariance(with_noise)))  # Of log(variance + noise).
+        # About SD / √(variance + noise): near zero, the deviance is quadratic in the SD as it is.
+        share = abs(growth) * charts.step_scale / 2
+        curvatures = diagonal(local.hessian)[:, theta]
+        curvatures += np.maximum(1.25 * local.gradient[:, theta] * growth * share, -0.3 * abs(curvatures))
+        return local
