@@ -78,7 +78,7 @@ class Levels:
         gram = self.grams[factor][0].sum(axis=0)
         used = gram.diagonal() > 0
         lengths = np.sqrt(gram.diagonal()[used])
-        return max(np.linalg.eigvalsh(gram[used][:, used] / np.outer(lengths, lengths))[0], 1e-10)
+        return np.linalg.eigvalsh(gram[used][:, used] / np.outer(lengths, lengths))[0]
 
     def misfit(self, factor: int) -> Floats:
         """For each member, the deviance that a level would lose if the factor's covariance could be any matrix.

@@ -20,6 +20,8 @@ LEAST_STARTS = 3
 MOST_DISAGREEMENT = 4
 # The least eigenvalue of a factor's scaled Z′Z, for columns that count as orthogonal.
 ORTHOGONAL = 0.5
+# And for columns that determine each other. Large variances gain nothing there, but rounding error.
+COLLINEAR = 1e-11
 # The deviance is convex wherever Σ is under twice the levels' own covariance (Zwiernik, Uhler and
 # Richards 2017). A level with less misfit than at that edge leaves no room for a better mode.
 MOST_MISFIT = 0.5 - np.log(0.5) - 1
@@ -124,7 +126,8 @@ class _Doubts:
         if len(own) == 1 and structures[0].is_saturated:
             return
         independence = levels.independence(factor)
-        self.independence[own] = independence
+        if independence > COLLINEAR:
+            self.independence[own] = independence
         # Uncorrelated effects of orthogonal columns cannot stand in for each other.
         if independence < ORTHOGONAL or any(structure.shares_correlations for structure in structures):
             self.blocks[:, own] |= levels.misfit(factor)[:, None] > MOST_MISFIT

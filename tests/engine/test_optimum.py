@@ -27,7 +27,8 @@ def test_a_tiny_residual_variance(ratio, spread_of_items):
 
 
 def test_timestamps_as_predictors(data):
-    moved, plain = (fit("y ~ b * x + (x | subject)", frame) for frame in (data.assign(x=data.x + 1e9), data))
+    moved = fit("y ~ b * x + (x | subject)", data.assign(x=data.x + 1e9))
+    plain = fit("y ~ b * x + (x | subject)", data)
     assert moved.llf == pytest.approx(plain.llf, abs=1e-4)
     assert_allclose(moved.coef_table()[2:], plain.coef_table()[2:], rtol=1e-3)
     assert_allclose(moved.get_prediction().se_mean, plain.get_prediction().se_mean, rtol=1e-4)
@@ -46,7 +47,8 @@ def test_a_variance_of_exactly_zero():
 
 def test_weights(data):
     formula = "y ~ x + (x | subject)"
-    plain, heavy = fit(formula, data, weights="w"), fit(formula, data, weights=data.w * 1e8)
+    plain = fit(formula, data, weights="w")
+    heavy = fit(formula, data, weights=data.w * 1e8)
     assert (heavy.llf, heavy.scale / 1e8) == pytest.approx((plain.llf, plain.scale))
     for method in ("coef_table", "ranef", "r2_snijders_bosker", "r2_nakagawa", "icc"):
         assert_allclose(
@@ -74,14 +76,46 @@ def test_the_better_of_two_modes_is_found(seed, groups):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_no_nearby_covariance_is_better(seed):
-    design, rng = random_design(seed), np.random.default_rng(seed)
+    design = random_design(seed)
+    rng = np.random.default_rng(seed)
     found = fit(design.formula, design.data, design.reml)
     assert found.converged
+
+    def loglike(covariance):
+        return found.model.loglike(MixedLMParams.from_components(cov_re=covariance))
+
+    covariance = found.cov_re_unscaled.to_numpy()
+    assert loglike(covariance) == pytest.approx(found.llf, abs=1e-6)
     allowed = found.model._layout.cov_re(found.model._layout.unpack(np.ones(found.k_re2))) != 0
     sizes = np.sqrt((found.model.exog_re**2).mean(axis=0))
-    for direction in rng.normal(0, 0.03, (10, found.k_re)) / sizes:
-        nearby = MixedLMParams.from_components(cov_re=found.cov_re_unscaled + allowed * np.outer(direction, direction))
-        assert found.model.loglike(nearby) < found.llf + 1e-7
+    for direction in rng.normal(0, 0.03, (6, found.k_re)):
+        added = allowed * np.outer(direction / sizes, direction / sizes)
+        assert loglike(covariance + added) < found.llf + 1e-7
+        assert loglike(covariance * np.outer(1 + direction, 1 + direction)) < found.llf + 1e-7
+
+
+@pytest.mark.parametrize(
+    ("random", "named"),
+    [
+        ("(0 + C(age) || Subject)", "C.age..14. by Subject, the residual"),
+        ("diag(0 + C(age) | Subject, hom = TRUE)", "C.age..14. by Subject, the residual"),
+        ("cs(0 + C(age) | Subject, hom = TRUE)", "C.age..14. by Subject, the residual"),
+        ("(1 | Subject) + (0 + C(age) || Subject)", "variances of C.age..8. by Subject, C"),
+    ],
+)
+def test_a_ridge_between_effects_and_the_residual_is_named_and_converges(random, named):
+    """With one row a visit, the residual variance can pass into each visit's own."""
+    with pytest.warns(smc.IdentifiabilityWarning, match=named) as caught:
+        found = smc.mixedlm(f"distance ~ age + {random}", load("nlme:Orthodont")).fit()
+    assert len(caught) == 1
+    assert found.converged
+
+
+def test_two_waves_cannot_tell_a_slope_from_the_residual():
+    waves = load("nlme:Orthodont").query("age in (8, 14)")
+    with pytest.warns(smc.IdentifiabilityWarning, match="age by Subject, the residual"):
+        found = smc.mixedlm("distance ~ age", waves, groups="Subject", re_formula="~age").fit()
+    assert found.converged
 
 
 def test_a_fit_that_is_cut_short_says_so(data):

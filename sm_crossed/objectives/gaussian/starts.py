@@ -7,7 +7,7 @@ from ...covariance import spectrum
 from ...optimise import search
 from ...optimise.levels import effective_counts, level_grams
 from ...support.arrays import Floats
-from ...support.blocks import diagonal, eigen
+from ...support.blocks import diagonal, eigen, product
 from .likelihood import Likelihood
 from .problem import Problem, Responses
 
@@ -22,10 +22,8 @@ LONG_LEAP = 1000
 def rough_start(problem: Problem, responses: Responses) -> Floats:
     """The spread of each factor's level means, as if no other factor were there. A start is safer too high."""
     pattern = problem.pattern
-    squares = np.zeros((len(responses.gram), pattern.width, pattern.width))
-    for stage, with_effects in zip(pattern.plan.stages, responses.with_effects, strict=True):
-        sums = with_effects[..., -1:]
-        stage.add_level_sums(squares, sums, sums)
+    sums = pattern.by_level([part[..., -1:] for part in responses.with_effects])
+    squares = pattern.level_sums([product(own, own.mT) for own in sums])
     variance = responses.gram[:, -1:, -1] / problem.rows  # batch × 1
     # A column of zeros has no sums either.
     scales = np.maximum(problem.squared_sizes * variance, 1e-300) ** -0.5  # batch × width
