@@ -2,6 +2,7 @@
 
 from . import datasets
 from .design.contrasts import hypotheses
+from .design.pedigree import pedigree
 from .model.generalised import CrossedGLM
 from .model.linear import CrossedLM, from_statsmodels
 from .report.lmlist import lmlist
@@ -44,6 +45,7 @@ __all__ = [
     "load",
     "mixedglm",
     "mixedlm",
+    "pedigree",
     "table",
 ]
 

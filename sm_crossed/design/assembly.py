@@ -86,6 +86,8 @@ class Design:
     def observations(self) -> Observations:
         """What `assemble` needs, beside the recipe, to give this design again."""
         pairs = list(zip(self.recipe.parts, self.parts, strict=True))
+        entries = {part.grouping.name: rows.values for part, rows in pairs if part.coding is None}
+        entries |= {part.grouping.name: rows.member_weights for part, rows in pairs if rows.member_weights is not None}
         return Observations(
             response=self.response,
             trials=self.trials,
@@ -93,23 +95,28 @@ class Design:
             weights=self.weights,
             values=self.values,
             codes={part.grouping.name: rows.codes for part, rows in pairs},
-            entries={part.grouping.name: rows.values for part, rows in pairs if part.coding is None},
+            entries=entries,
             submodel_offsets={name: rows.offset for name, rows in self.submodels.items()},
             residual=self.residual,
         )
 
     @property
     def level_codes(self) -> dict[str, Indices]:
-        """Each row's level (rows,) of each grouping factor, and of the residual structure's ids, by their names."""
-        codes = {name: self.codes_of(grouping) for name, grouping in self.recipe.groupings.items()}
-        if self.recipe.residual is not None and self.residual is not None:
-            codes.setdefault(self.recipe.residual.ids.name, self.residual.ids)
-        return codes
+        """Each row's level (rows,) of each grouping factor, and of the residual structure's ids, by their names.
+
+        It is for work that takes levels to be independent, and refuses those that are not.
+        """
+        for name, grouping in self.recipe.groupings.items():
+            if grouping.relatedness is not None:
+                raise CrossedError(f"This needs independent levels, but those of {name!r} have a known covariance.")
+        return {name: self.codes_of(grouping) for name, grouping in self.recipe.factors.items()}
 
     def codes_of(self, grouping: Grouping) -> Indices:
-        """Each row's level of a factor."""
-        if grouping.name not in self.recipe.groupings:
-            return self.level_codes[grouping.name]
+        """Each row's level of a factor, or of the residual structure's ids."""
+        if grouping.name not in self.recipe.groupings and self.residual is not None:
+            return self.residual.ids
+        if grouping.membership is not None:
+            raise CrossedError(f"This needs each row to have one level, but it has several of {grouping.name}.")
         codes = self.observations.codes[grouping.name]
         if codes.shape[1] > 1:
             raise CrossedError(f"The variance component {grouping.name!r} has arbitrary columns, and so no groups.")
@@ -120,9 +127,10 @@ class Design:
 
         This carries effects on centred columns over to the coefficients that they change.
         """
-        columns = self.parts[position].values * self.roots_or_one[:, None]
-        if self.recipe.has_thresholds:
-            columns = columns - columns.mean(axis=0)
+        rows = self.parts[position]
+        if self.recipe.has_thresholds or rows.codes.shape[1] > 1:  # No intercept takes the centres, or no one level.
+            return np.zeros((len(self.recipe.parts[position].names), self.fixed.shape[1]))
+        columns = rows.values * self.roots_or_one[:, None]
         projections = self.basis.columns.T @ columns
         left = np.linalg.norm(columns - self.basis.columns @ projections, axis=0)
         is_spanned = left <= 1e-9 * np.linalg.norm(columns, axis=0)
@@ -242,7 +250,11 @@ def _part_with_rows(part: RandomPart, observed: Observations, roots: Floats | No
     codes = observed.codes[part.grouping.name]
     if part.coding is None:
         return part, PartRows(codes, observed.entries[part.grouping.name])
-    return assemble_part(part, codes, observed.values, roots)
+    part, rows = assemble_part(part, codes, observed.values, roots)
+    if part.grouping.membership is None:
+        return part, rows
+    weights = observed.entries[part.grouping.name]
+    return part, PartRows(codes, rows.values * weights, member_weights=weights)
 
 
 def _note_dropped(before: Sequence[str], after: Sequence[str], place: str) -> None:

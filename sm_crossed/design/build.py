@@ -30,6 +30,8 @@ from .columns import whole_submodel, with_whole_fixed
 from .components import component_part
 from .contrasts import check_argument, with_contrast
 from .expressions.variables import learn
+from .groupings import membership_of
+from .memberships import required_variables
 from .observations import Observations
 from .parts import Request, check_levels, choose_part, component_requests, grouped_column, groupings_of
 from .recipe import RandomPart, Recipe
@@ -62,7 +64,9 @@ class _Formulas:
         """All but the response."""
         terms = [*self.main.fixed, self.main.offsets]
         for request in self.requests:
-            terms += [tuple(evaluated_variables(request.term.terms)), request.term.group]
+            membership = membership_of(request.term.group)
+            group = request.term.group if membership is None else tuple(required_variables(membership))
+            terms += [tuple(evaluated_variables(request.term.terms)), group]
         for listed in (*self.components.values(), *self.submodel_terms.values()):
             terms += listed
         terms += self.submodel_offsets.values()
@@ -97,6 +101,7 @@ def evaluate(source: Source, beside: Term | None = None) -> tuple[Source, Recipe
     formulas = _parse_all(source)
     if beside is None:
         _check_has_random_part(source, formulas)
+    is_new = source.is_new
     source, rows = _evaluate_variables(source, formulas, beside or ())
     response = read_response(source, formulas.main.response, rows)
     if source.simulated is not None:
@@ -107,6 +112,8 @@ def evaluate(source: Source, beside: Term | None = None) -> tuple[Source, Recipe
         wanted += component_requests(source, formulas.components, rows)
     values = _predictors(source, formulas, [item for item in wanted if isinstance(item, Request)], rows)
     parts, codes, entries = _random_parts(source, wanted, rows, values)
+    if is_new:
+        _check_covariances(source, parts)
     residual, residual_rows = read_residual(formulas.residual, rows) if formulas.residual else (None, None)
 
     recipe = Recipe(
@@ -211,16 +218,28 @@ def _evaluate_variables(source: Source, formulas: _Formulas, beside: Term) -> tu
         only = is_simulated if only is None else only & is_simulated
     weights = quote(source.weights) if source.weights else None
     rows = evaluate_rows(replace(source, simulated=None, only=only), texts, weights, patsy_meanings)
-    _add_grouped_columns(formulas.components, rows)
+    # These decide no row's place in the fit: the column inside a component's C(), and a member that has no weight.
+    for text in variables_of(term for terms in formulas.components.values() for term in terms):
+        _add_variable(grouped_column(text, rows), rows, source)
+    for request in formulas.requests:
+        membership = membership_of(request.term.group)
+        for text in () if membership is None else membership.members:
+            _add_variable(text, rows, source)
     return replace(source, outside=rows.scope.names), rows
 
 
-def _add_grouped_columns(components: Mapping[str, Sequence[Term]], rows: Rows) -> None:
-    for text in variables_of(term for terms in components.values() for term in terms):
-        column = grouped_column(text, rows)
-        if column not in rows.variables:
-            rows.variables[column], found = learn(rows.scope.read(column, rows.table, {}), rows.table, rows.scope, None)
-            rows.found[column] = found[rows.fitted]
+def _add_variable(text: str, rows: Rows, source: Source) -> None:
+    if text not in rows.variables:
+        expression = rows.scope.read(text, rows.table, source.outside)
+        rows.variables[text], found = learn(expression, rows.table, rows.scope, None)
+        rows.found[text] = found[rows.fitted]
+
+
+def _check_covariances(source: Source, parts: Sequence[RandomPart]) -> None:
+    names = list(dict.fromkeys(part.grouping.name for part in parts if part.term is not None))
+    for name in source.covariances:
+        if name not in names:
+            raise CrossedError(f"covariances names {name!r}, but the grouping factors of the random terms are {names}.")
 
 
 def _summed_offsets(texts: Sequence[str], rows: Rows) -> Floats | None:
@@ -271,13 +290,13 @@ def _random_parts(
     source: Source, wanted: Sequence[Request | tuple[str, Component]], rows: Rows, values: Mapping[str, Values]
 ) -> tuple[list[RandomPart], dict[str, Indices], dict[str, Floats]]:
     """The random terms, then the `codes` and `entries` of their `Observations`."""
-    groupings = groupings_of([item for item in wanted if isinstance(item, Request)], rows)
-    codes = {grouping.name: levels for grouping, levels in groupings.values()}
+    groupings = groupings_of([item for item in wanted if isinstance(item, Request)], rows, source)
+    codes = {found.grouping.name: found.codes for found in groupings.values()}
+    entries = {found.grouping.name: found.weights for found in groupings.values() if found.weights is not None}
     parts = []
-    entries = {}
     for item in wanted:
         if isinstance(item, Request):
-            grouping, _ = groupings[frozenset(item.term.group)]
+            grouping = groupings[frozenset(item.term.group)].grouping
             part = choose_part(item, grouping, values, rows)
             if part.origin == "re" and source.re_names:
                 part = replace(part, names=source.re_names)

@@ -21,7 +21,7 @@ class Observations:
     values: dict[str, Values]
     # By the name of each grouping factor, the rows' levels (rows, memberships).
     codes: dict[str, Indices]
-    # By the name of the factor of each variance component with arbitrary columns, its entries (rows, memberships).
+    # By the same names, the weights of multiple membership, or the entries of a component with arbitrary columns.
     entries: dict[str, Floats] = field(default_factory=dict)
     submodel_offsets: Mapping[str, Floats | None] = field(default_factory=dict)
     residual: ResidualRows | None = None

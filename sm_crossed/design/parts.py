@@ -6,19 +6,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..formula import INTERCEPT, STRUCTURE_RULES, RandomTerm, Term, quote, term_name
+from ..formula import INTERCEPT, STRUCTURE_RULES, RandomTerm, Term, quote
 from ..support import limits
 from ..support.arrays import Floats, Indices, Mask
 from ..support.basis import Basis, orthonormalise
-from ..support.errors import DataError, IdentifiabilityWarning, warn
+from ..support.errors import DataError, FormulaError, IdentifiabilityWarning, warn
 from ..support.record import record
 from . import components
 from .centring import centred_spellings
 from .coding import choose_coding
+from .groupings import GroupedRows, group_name, grouped_rows
+from .groupings import grouping_of as grouping_of
 from .recipe import Grouping, RandomPart
 from .rows import Rows
 from .source import Component, Source
-from .tables.labels import combine, examples
+from .tables.labels import examples
 from .tables.values import Values, as_predictor
 from .times import check_occasions, check_order, with_declared_times
 
@@ -27,12 +29,14 @@ from .times import check_occasions, check_order, with_declared_times
 class PartRows:
     """A random term on the fitted rows: each row's level and values, and their basis if they are correlated.
 
-    `codes` has one column, except in a variance component that gives a row several levels.
+    `codes` has one column, unless a row has several levels. `values` then has an entry for each of those, which with
+    multiple membership is the term's one column times the row's `member_weights`.
     """
 
     codes: Indices
     values: Floats
     basis: Basis | None = None
+    member_weights: Floats | None = None
 
 
 @record
@@ -75,25 +79,18 @@ def component_requests(
         yield name, replace(component, matrix=component.matrix[np.flatnonzero(rows.fitted)])
 
 
-def grouping_of(rows: Rows, group: Term, name: str) -> tuple[Grouping, Indices]:
-    """The factor that combines these variables, and each row's level as a column."""
-    parts = [rows.group(text) for text in group]
-    codes, cells = combine(parts)
-    return Grouping(name, group, tuple(part.levels for part in parts), cells), codes[:, None]
-
-
-def groupings_of(requests: Sequence[Request], rows: Rows) -> dict[frozenset[str], tuple[Grouping, Indices]]:
+def groupings_of(requests: Sequence[Request], rows: Rows, source: Source) -> dict[frozenset[str], GroupedRows]:
     """Each distinct factor and its rows' levels, by its set of variables."""
-    found: dict[frozenset[str], tuple[Grouping, Indices]] = {}
+    found: dict[frozenset[str], GroupedRows] = {}
     # A factor takes its name from its intercept's component.
     for request in sorted(requests, key=lambda request: INTERCEPT not in request.term.terms):
         group = request.term.group
         if frozenset(group) in found:
             continue
-        name = request.group_name or term_name(group)
-        while any(name == grouping.name for grouping, _ in found.values()):
+        name = request.group_name or group_name(group)
+        while any(name == other.grouping.name for other in found.values()):
             name += "_"
-        found[frozenset(group)] = grouping_of(rows, group, name)
+        found[frozenset(group)] = grouped_rows(rows, group, name, source.covariances)
     return found
 
 
@@ -108,6 +105,11 @@ def choose_part(request: Request, grouping: Grouping, values: Mapping[str, Value
         coding = with_declared_times(term, coding, values, rows)
     width = len(coding.names)
     limits.require_at_most(width, limits.RANDOM_COLUMNS, f"The random term {term}", "columns")
+    if grouping.membership is not None and width > 1:
+        raise FormulaError(
+            f"{term} has {width} columns, but a term with mm() can have only one. Give each effect a term of its "
+            f"own, as in (1 | {term.group[0]}) + (0 + x | {term.group[0]})."
+        )
     # Two variances and one correlation are any 2 × 2 covariance, which can be whitened.
     is_free = width == 2 and rule.patterned and not term.homogeneous
     structure = "us" if is_free else term.structure
@@ -176,8 +178,9 @@ def check_levels(part: RandomPart, rows: int, source: Source) -> None:
     if levels == 1 and not beside_components:
         level = part.grouping.labels.tolist()[0]
         raise DataError(f"The grouping factor {name!r} has one level, {level!r}, and so no variance.")
-    if source.family is not None:
-        return  # Only some families have a residual variance.
+    # Only some families have a residual variance, and levels that are related or shared can be told from it.
+    if source.family is not None or part.grouping.relatedness is not None or part.grouping.membership is not None:
+        return
     if levels == rows and INTERCEPT in part.term.terms:
         raise DataError(
             f"The grouping factor {name!r} has one row for each level, so its variance cannot be told from the "

@@ -7,21 +7,28 @@ import numpy as np
 import pandas as pd
 
 from ..covariance import Structure, structure_named
-from ..formula import RandomTerm, Term, variables_of
+from ..formula import Membership, RandomTerm, Term, variables_of
 from ..support.arrays import Indices
 from ..support.record import record
 from .coding import Coding
+from .relatedness import Relatedness
 from .variances import Effect, effects_of
 
 
 @record
 class Grouping:
-    """A grouping factor. Each row of `cells` is a level: its place in the `levels` of each of the `variables`."""
+    """A grouping factor. Each row of `cells` is a level: its place in the `levels` of each of the `variables`.
+
+    With multiple `membership`, all the variables have one set of levels. With `relatedness`, the levels are its own,
+    and some may have no rows.
+    """
 
     name: str
     variables: Term
     levels: tuple[pd.Index, ...]
     cells: Indices
+    membership: Membership | None = None
+    relatedness: Relatedness | None = None
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -71,7 +78,10 @@ class RandomPart:
         if self.term is None:
             return False
         names = variables_of(self.term.terms)
-        return self.term.double_bar or any(name.startswith(("center(", "contrasts(")) for name in names)
+        if any(name.startswith(("center(", "contrasts(")) for name in names):
+            return True
+        has_centred_factor = self.coding is not None and any(block.exchangeable for block in self.coding.blocks)
+        return has_centred_factor or (self.term.double_bar and any(name.startswith("I(") for name in names))
 
     @cached_property
     def effects(self) -> list[Effect]:

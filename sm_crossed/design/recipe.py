@@ -17,6 +17,7 @@ from .coding import Coding
 from .design_info import design_info
 from .expressions.scope import Scope
 from .expressions.variables import Variable
+from .memberships import read_members
 from .patsy_text import patsy_formula
 from .random_part import Grouping, RandomPart
 from .tables.labels import Labels, as_labels, check_same_type, examples
@@ -224,6 +225,8 @@ class Recipe:
 
     def level_codes(self, grouping: Grouping, table: Table) -> Indices:
         """Each new row's level: -1 where a value is missing, and -2 where the fit has not seen it."""
+        if grouping.membership is not None:
+            raise CrossedError(f"This needs each row to have one level, but it has several of {grouping.name}.")
         found = (self.variables[name].on_new_rows(table, self.scope) for name in grouping.variables)
         recoded = [as_labels(values).recoded(levels) for values, levels in zip(found, grouping.levels, strict=True)]
         for name, (_, unseen), levels in zip(grouping.variables, recoded, grouping.levels, strict=True):
@@ -231,6 +234,14 @@ class Recipe:
         codes = np.array([part for part, _ in recoded])
         places = pd.MultiIndex.from_arrays(grouping.cells.T).get_indexer(pd.MultiIndex.from_arrays(codes))
         return np.where((codes == -1).any(axis=0), -1, np.where(places < 0, -2, places))
+
+    def members(self, grouping: Grouping, table: Table) -> tuple[Indices, Floats]:
+        """With multiple membership: new rows' levels, coded as in `level_codes`, and weights (rows, members)."""
+        assert grouping.membership is not None
+        found = read_members(grouping.membership, lambda text: self.variables[text].on_new_rows(table, self.scope))
+        codes, unseen = Labels(found.codes, found.levels).recoded(grouping.labels)
+        check_same_type(grouping.name, unseen, grouping.labels)
+        return codes, found.weights
 
     def estimable(self, rows: Floats) -> Any:
         """Which combinations of all the fixed columns the data determine."""

@@ -6,7 +6,7 @@ import pandas as pd
 from ..formula import STRUCTURE_RULES, ResidualTerm, term_name, variable_name
 from ..support.arrays import Floats, Indices
 from ..support.errors import DataError
-from .parts import grouping_of
+from .groupings import grouping_of
 from .recipe import Residual, ResidualRows
 from .rows import Rows
 from .tables.checks import check_not_numbers_as_text, check_spelling

@@ -54,6 +54,8 @@ def with_present_levels(
 
 
 def _renumbered(grouping: Grouping, codes: Indices, new_codes: Indices | None) -> tuple[Grouping, Indices]:
+    if grouping.relatedness is not None:
+        return grouping, codes  # A level without rows still links its relatives.
     if new_codes is not None:
         codes = np.reshape(new_codes, codes.shape)
         count = int(codes.max()) + 1

@@ -16,6 +16,7 @@ from ..support.callers import outside_frames
 from ..support.errors import CrossedError, DataError
 from ..support.record import record
 from .expressions.scope import unknown_name
+from .relatedness import Relatedness, read_covariances
 from .tables.table import Table, read_table
 
 # The columns that hold arguments given as vectors.
@@ -42,6 +43,7 @@ class Source:
 
     `family`, `link` and `fixed_dispersion` are those of a generalised model. `submodels` has the formula of any
     "dispersion", "zero_inflation" or "hurdle". Unless it `has_response`, the table need not hold one.
+    `covariances` has the known covariance among a grouping factor's levels, by the factor's name.
     It `is_outdated` if its design was given levels or columns that the formula and the table do not describe.
     """
 
@@ -67,8 +69,14 @@ class Source:
     submodels: dict[str, str] = field(default_factory=dict)
     residual: str | None = None
     contrasts: str | Mapping[str, Any] | None = None
+    covariances: dict[str, Relatedness] = field(default_factory=dict)
     has_response: bool = True
     is_outdated: bool = False
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it is straight from the caller. One that was built before may have lost a factor that it names."""
+        return self.patsy_meanings is None
 
     @property
     def is_plain_linear(self) -> bool:
@@ -117,6 +125,7 @@ def source_of(
     submodels: Mapping[str, str | None] | None = None,
     residual: str | None = None,
     contrasts: str | Mapping[str, Any] | None = None,
+    covariances: Mapping[str, Any] | None = None,
     has_response: bool = True,
 ) -> Source:
     """`vectors` has the `groups`, `weights` and `offset` arguments: each None, a column's name, or a vector."""
@@ -147,6 +156,7 @@ def source_of(
         submodels={name: text for name, text in (submodels or {}).items() if text is not None},
         residual=residual,
         contrasts=deepcopy(contrasts),
+        covariances=read_covariances(covariances),
         has_response=has_response,
         **columns,
     )

@@ -1,5 +1,6 @@
 """Text to terms and back. Nothing here sees the data."""
 
+from .membership import Membership, read_membership
 from .parser import parse, parse_residual, parse_submodel, parse_terms
 from .structures import STRUCTURE_RULES
 from .terms import (
@@ -19,6 +20,7 @@ __all__ = [
     "INTERCEPT",
     "STRUCTURE_RULES",
     "Formula",
+    "Membership",
     "RandomTerm",
     "ResidualTerm",
     "Term",
@@ -28,6 +30,7 @@ __all__ = [
     "parse_terms",
     "quote",
     "read_contrasts",
+    "read_membership",
     "term_name",
     "variable_name",
     "variables_of",

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..design.recipe import RandomPart, Recipe
+from ..design.recipe import Grouping, RandomPart, Recipe
 from ..design.source import SUPPLIED
 from ..design.tables.labels import examples
 from ..design.tables.table import Table, plain, read_table
@@ -14,7 +14,7 @@ from ..design.tables.values import as_numbers
 from ..fit.fitted import Fitted
 from ..fit.response import Conditions
 from ..formula import quote
-from ..support.arrays import Floats, Indices
+from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import CrossedError, DataError, FormulaError, IdentifiabilityWarning, warn
 from ..support.record import record
 
@@ -35,33 +35,43 @@ class Cases:
     are_fitted: bool = False
 
     def columns(self, position: int) -> Floats:
+        """A random term's values (rows × columns), or its one column times each of a row's weights of membership."""
         if self.are_fitted:
             return self.fit.design.parts[position].values
         part, table = self._coded(position)
-        return self.fit.recipe.columns(part.coding, table)[:, part.kept]  # type: ignore[arg-type]
+        recipe = self.fit.recipe
+        columns = recipe.columns(part.coding, table)[:, part.kept]  # type: ignore[arg-type]
+        return columns if part.grouping.membership is None else columns * recipe.members(part.grouping, table)[1]
 
     def codes(self, position: int, new_levels: str | None) -> Indices:
         """Each row's levels (rows × memberships). A missing id is a new level if `new_levels` is given."""
         if self.are_fitted:
             return self.fit.design.parts[position].codes
         part, table = self._coded(position)
-        if quote(SUPPLIED["groups"]) in part.grouping.variables and SUPPLIED["groups"] not in table:
+        grouping = part.grouping
+        if quote(SUPPLIED["groups"]) in grouping.variables and SUPPLIED["groups"] not in table:
             raise DataError(
                 f"groups was given as a vector. Put the new rows' groups in a column named {SUPPLIED['groups']!r}."
             )
-        codes = self.fit.recipe.level_codes(part.grouping, table)
+        if grouping.membership is None:
+            codes = self.fit.recipe.level_codes(grouping, table)[:, None]
+        else:
+            codes, _ = self.fit.recipe.members(grouping, table)
         if new_levels is not None:
             codes = np.where(codes == MISSING, NEW, codes)
         if new_levels != "zero" and (codes == NEW).any():
-            names = self.fit.recipe.columns_read(part.grouping.variables)
-            unseen = dict.fromkeys(
-                ":".join(map(str, row)) for row in zip(*(table[c][codes == NEW] for c in names), strict=True)
-            )
-            raise DataError(
-                f"The fit has not seen {examples(list(unseen))} of {part.grouping.name!r}. "
-                "Pass new_levels='zero' to predict new levels from the population."
-            )
-        return codes[:, None]
+            raise self._unseen_error(grouping, table, (codes == NEW).any(axis=1))
+        return codes
+
+    def _unseen_error(self, grouping: Grouping, table: Table, is_new: Mask) -> DataError:
+        columns = [table[name][is_new] for name in self.fit.recipe.columns_read(grouping.variables)]
+        separator = ":" if grouping.membership is None else " or "
+        unseen = dict.fromkeys(separator.join(map(str, row)) for row in zip(*columns, strict=True))
+        relatives = "" if grouping.relatedness is None else " To predict from relatives, add them to its covariance."
+        return DataError(
+            f"The fit has not seen {examples(list(unseen))} of {grouping.name!r}. "
+            f"Pass new_levels='zero' to predict new levels from the population.{relatives}"
+        )
 
     def conditions(self, weights: Any = None) -> Conditions:
         """`weights` are by default the fit's own, or the new rows' column of the same name."""

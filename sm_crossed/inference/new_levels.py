@@ -29,6 +29,13 @@ def predictor_given(
     if data is None or not (offset is None or isinstance(offset, str)):
         raise CrossedError("given= needs the rows to predict as a table, with any offset as a column of both tables.")
     wanted = predictor_for(cases_of(fit, data, True, offset), True if random is None else random, "zero", which)
+    for position in wanted.included:
+        grouping = fit.recipe.parts[position].grouping
+        if grouping.relatedness is not None or grouping.membership is not None:
+            raise CrossedError(
+                f"given= is for independent new levels, one to a row, which those of {grouping.name} are not. "
+                "Add the rows with update(data=), or leave that factor out of random=."
+            )
     first = read_table(given)
     both = Table(_stacked(fit, first, read_table(data), offset))
     every = predictor_for(cases_of(fit, both.frame, True, offset), True if random is None else random, "zero", "linear")

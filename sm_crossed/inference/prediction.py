@@ -64,16 +64,26 @@ class Predictor:
         return np.sqrt(sum((self.effect_variance(position) for position in positions), np.zeros(len(self.linear))))
 
     def effect_variance(self, position: int) -> Floats:
-        """The variance that a new level of one term adds to each row. An intercept needs no data."""
-        fit = self.cases.fit
-        is_intercept = fit.recipe.parts[position].names == ("Intercept",) and not self.cases.are_fitted
-        columns = np.ones((1, 1)) if is_intercept else self.cases.columns(position)
-        parts = times_term(columns, fit.estimates.roots[position])
-        return np.vecdot(parts, parts)
+        """The variance that new levels of one term add to each row."""
+        return self._variances(position).sum(axis=1)
 
-    def is_unknown(self, position: int) -> Floats:
-        """For each row, whether the prediction lacks this term's effect."""
-        return self.included[position][0][:, 0] == NEW if position in self.included else np.ones(1, dtype=bool)
+    def unknown_variance(self, position: int) -> Floats:
+        """The part of that variance which is due to the effects that the prediction lacks."""
+        if position not in self.included:
+            return self.effect_variance(position)
+        codes, _ = self.included[position]
+        return np.vecdot(self._variances(position), codes == NEW) if (codes == NEW).any() else np.zeros(1)
+
+    def _variances(self, position: int) -> Floats:
+        """Rows by memberships. A plain intercept needs no data. A new related level has the mean variance of the old."""
+        fit = self.cases.fit
+        part = fit.recipe.parts[position]
+        is_intercept = part.names == ("Intercept",) and part.grouping.membership is None and not self.cases.are_fitted
+        columns = np.ones((1, 1)) if is_intercept else self.cases.columns(position)
+        squares = times_term(columns, fit.estimates.roots[position]) ** 2
+        if part.grouping.relatedness is not None:
+            squares = squares * part.grouping.relatedness.variances.mean()
+        return squares if len(part.names) == 1 else squares.sum(axis=1, keepdims=True)
 
     def values(self, model: ResponseModel | None = None, shift: Floats | float = 0.0) -> Floats:
         """The predictions; or what they would be under another `model`, with the linear predictor shifted."""

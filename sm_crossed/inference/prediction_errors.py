@@ -125,7 +125,7 @@ def _unexplained(predictor: Predictor, weights: Any) -> Floats:
         if predictor.carried:
             total = total * predictor.carried[1]
         for position in range(len(cases.fit.recipe.parts)):
-            total = total + predictor.is_unknown(position) * predictor.effect_variance(position)
+            total = total + predictor.unknown_variance(position)
     except CrossedError as error:
         if weights is not None:
             raise

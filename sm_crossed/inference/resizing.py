@@ -14,6 +14,11 @@ def resized(design: Design, levels: Mapping[str, int]) -> Design:
     """Each new level repeats the rows of an old one, and each factor nested in it gets new levels too."""
     if any(rows.codes.shape[1] > 1 for rows in design.parts):
         raise CrossedError("The levels cannot be changed in a model whose rows belong to several levels of a factor.")
+    if any(grouping.relatedness is not None for grouping in design.recipe.groupings.values()):
+        raise CrossedError(
+            "The levels cannot be changed in a model with a known covariance, which says nothing of new ones. "
+            "Build the larger design with its own covariance, and use model.assume()."
+        )
     for name, count in levels.items():
         if not isinstance(count, int | np.integer) or count < 2:
             raise CrossedError(f"The number of levels of {name!r} must be a whole number of at least 2, not {count!r}.")

@@ -90,11 +90,16 @@ def fixed_counterparts(fit: Fitted, names: Sequence[str]) -> Mask:
 
 def coefficients_by_level(fit: Fitted, grouping: Grouping) -> pd.DataFrame:
     """An effect with no fixed counterpart stands alone, before the others."""
-    values, extra = np.tile(fit.fixed_effects, (len(grouping), 1)), dict[str, Floats]()
+    values = np.tile(fit.fixed_effects, (len(grouping), 1))
+    extra: dict[str, Floats] = {}
     for position, part in parts_of(fit, grouping):
-        matches = fixed_counterparts(fit, part.names)
-        values += fit.modes[position] @ matches
-        for column in np.flatnonzero(~matches.any(axis=1)).tolist():
+        counterparts = fixed_counterparts(fit, part.names).astype(float)  # columns × fixed
+        is_unmatched = ~counterparts.any(axis=1)
+        if part.is_recoded and is_unmatched.any():
+            # An effect on a centred column changes several coefficients, the intercept among them.
+            counterparts[is_unmatched] = fit.design.in_fixed_columns(position)[is_unmatched]
+        values += fit.modes[position] @ counterparts
+        for column in np.flatnonzero(~counterparts.any(axis=1)).tolist():
             extra[part.names[column]] = extra.get(part.names[column], 0) + fit.modes[position][:, column]
     labels = grouping.labels.rename(grouping.name)
     return pd.DataFrame(np.column_stack([*extra.values(), values]), labels, [*extra, *fit.recipe.names])

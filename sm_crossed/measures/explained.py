@@ -35,23 +35,27 @@ def explained_at_level(scale: float, variance: float, null_scale: float, null_va
 
 
 def factor_variances(fit: Fitted) -> dict[str, Variances]:
-    """The mean of z′Gz over the rows, and over the levels' mean z."""
+    """The mean of z′Gz over the rows, and over the levels' mean z. Related levels have their own multiples of G."""
     found = dict.fromkeys(fit.recipe.groupings, Variances(0.0, 0.0))
     for part, rows, root in zip(fit.recipe.parts, fit.design.parts, fit.estimates.roots, strict=True):
-        count, earlier = len(rows.codes), found[part.grouping.name]
-        spread = times_term(rows.values, root)
-        mean = np.nan
+        count = len(rows.codes)
+        loadings = times_term(rows.values, root)  # rows × columns
+        if part.grouping.relatedness is not None:
+            loadings = loadings * np.sqrt(part.grouping.relatedness.variances)[rows.codes]
+        of_mean = np.nan
         if rows.codes.shape[1] == 1:
-            sums = sparse.csc_array((np.ones(count), rows.codes[:, 0], np.arange(count + 1))) @ spread
-            mean = np.mean(np.vecdot(sums, sums) / np.bincount(rows.codes[:, 0]) ** 2)
-        found[part.grouping.name] = Variances(earlier.row + np.vdot(spread, spread) / count, earlier.mean + mean)
+            sizes = np.bincount(rows.codes[:, 0])
+            sums = sparse.csc_array((np.ones(count), rows.codes[:, 0], np.arange(count + 1))) @ loadings
+            of_mean = np.mean(np.vecdot(sums, sums)[sizes > 0] / sizes[sizes > 0] ** 2)
+        earlier = found[part.grouping.name]
+        found[part.grouping.name] = Variances(earlier.row + np.vdot(loadings, loadings) / count, earlier.mean + of_mean)
     return found
 
 
 def _codes(fit: Fitted) -> dict[str, Indices]:
-    """Each row's level, for the factors that give a row one level."""
+    """Each row's level, among those that have rows, for the factors that give a row one level."""
     pairs = zip(fit.recipe.parts, fit.design.parts, strict=True)
-    return {part.grouping.name: rows.codes[:, 0] for part, rows in pairs if rows.codes.shape[1] == 1}
+    return {part.grouping.name: pd.factorize(rows.codes[:, 0])[0] for part, rows in pairs if rows.codes.shape[1] == 1}
 
 
 def null_model(fit: Fitted) -> Fitted:
@@ -77,16 +81,24 @@ def snijders_bosker(fit: Fitted, null: Fitted | None, grouping: Grouping | None,
     if null:
         _check_null(fit, null)
     null = relied_on(null or null_model(fit))
-    codes, variances, null_variances = _codes(fit), factor_variances(fit), factor_variances(null)
-    scale, null_scale = fit.residual_variance, null.residual_variance
+    codes = _codes(fit)
+    if not codes:
+        raise CrossedError(
+            "Snijders and Bosker's R² needs a factor of which each row has one level. Use r2_nakagawa()."
+        )
+    variances = factor_variances(fit)
+    null_variances = factor_variances(null)
+    scale = fit.residual_variance
+    null_scale = null.residual_variance
     totals = [sum(v.row for v in found.values()) for found in (variances, null_variances)]
     rows = {}
     for name in [grouping.name] if grouping else codes:
         if name not in codes:
-            raise CrossedError(f"The variance component {name!r} has arbitrary columns, and so no groups with means.")
+            raise CrossedError(f"A row has several levels of {name!r}, so there are no groups with means.")
         null_name = _matching(fit, name, null)
         size = harmonic_mean(np.bincount(codes[name])) if n is None else n
-        blur, null_blur = _mean_variance(fit, variances, name), _mean_variance(null, null_variances, null_name)
+        blur = _mean_variance(fit, variances, name)
+        null_blur = _mean_variance(null, null_variances, null_name)
         rows[name] = {
             "n": float(size),
             "level1": explained_at_level(scale, variances[name].row, null_scale, null_variances[null_name].row),
@@ -121,9 +133,11 @@ def _matching(fit: Fitted, name: str, null: Fitted) -> str:
 
 def _mean_variance(fit: Fitted, variances: dict[str, Variances], name: str) -> float:
     """A factor's own variance, plus what each factor nested in it adds to its group means."""
-    codes, total = _codes(fit), 0.0
+    codes = _codes(fit)
+    total = 0.0
     for other, inner in codes.items():
-        if (parents := enclosing(inner, inner.max() + 1, codes[name])) is not None:
+        parents = enclosing(inner, inner.max() + 1, codes[name])
+        if parents is not None:
             total += variances[other].mean / harmonic_mean(np.bincount(parents))
     return total
 

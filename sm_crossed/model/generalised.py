@@ -41,6 +41,7 @@ class CrossedGLM(CommonModel):
         zero_inflation: str | None = None,
         hurdle: str | None = None,
         contrasts: Any = None,
+        covariances: dict[str, Any] | None = None,
         eval_env: Any = None,
         **unknown: Any,
     ) -> "CrossedGLM":
@@ -61,7 +62,7 @@ class CrossedGLM(CommonModel):
             The trials of a binomial proportion. Otherwise they multiply the rows' log densities.
         offset : str or vector, optional
             Added to the linear predictor.
-        subset, missing, contrasts, eval_env
+        subset, missing, contrasts, covariances, eval_env
             As in `smc.mixedlm`.
         dispersion, zero_inflation, hurdle : str, optional
             One-sided formulas of fixed effects, as in glmmTMB.
@@ -85,6 +86,7 @@ class CrossedGLM(CommonModel):
             fixed_dispersion=alpha,
             submodels={"dispersion": dispersion, "zero_inflation": zero_inflation, "hurdle": hurdle},
             contrasts=contrasts,
+            covariances=covariances,
         )
         model = cls._from_source(source)
         chosen = family_of(model._recipe)

@@ -72,6 +72,7 @@ class CrossedLM(StockModel):
         contrasts: Any = None,
         residual: str | None = None,
         dispersion: str | None = None,
+        covariances: Mapping[str, Any] | None = None,
         eval_env: Any = None,
         use_sqrt: bool = True,
         like: "CrossedLM | None" = None,
@@ -103,6 +104,9 @@ class CrossedLM(StockModel):
             `toep`, `ar1` and `ou`. ``by = arm`` inside the brackets gives each arm its own parameters.
         dispersion
             A formula for the log of the residual SD, such as ``"~ sex"``.
+        covariances
+            For a grouping factor, a known covariance among its levels: a labelled square DataFrame, or the result of
+            `smc.pedigree`, as in ``{"animal": A}``.
         eval_env
             Where the formula finds names that are not columns: a dict, or a depth as in statsmodels.
 
@@ -125,6 +129,7 @@ class CrossedLM(StockModel):
             missing,
             contrasts=contrasts,
             residual=residual,
+            covariances=covariances,
             submodels={"dispersion": dispersion},
         )
         return cls._from_source(source, use_sqrt)

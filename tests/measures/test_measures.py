@@ -152,3 +152,10 @@ def test_balanced_codes_are_centred_between_their_two_values():
     assert fit(formula, reading).singularity(tol=0.1).suggestion.endswith("(1 + so || item)")
     zero_one = reading.assign(so=(reading.so + 1) / 2)
     assert fit(formula, zero_one).singularity(tol=0.1).suggestion.endswith("(1 + I(so - 0.5) || item)")
+
+
+def test_coef_gives_each_levels_own_line_when_the_effects_are_centred(data):
+    found = fit("y ~ a + x + (a + center(x) || subject)", data)
+    own = found.coef("subject")
+    assert list(own) == list(found.fe_params.index)
+    assert_allclose(np.vecdot(own.loc[data.subject].to_numpy(), found.model.exog), found.fittedvalues)

@@ -1,0 +1,177 @@
+"""The additive relationships among animals, from their parents.
+
+An animal's effect is the mean of its parents' plus a deviation of its own, so A = T D T′, where T⁻¹ = I - P has ½ at
+each parent in P, and D holds the deviations' variances (Henderson, 1976). A itself is never formed.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from ..support.arrays import Floats, Indices
+from ..support.errors import DataError
+from .memberships import in_common_levels
+from .relatedness import LEAST_EIGENVALUE, Relatedness
+from .tables.labels import examples
+from .tables.table import Table, read_table
+
+UNKNOWN = -1
+# What files write for an unknown parent. Each counts as that unless an animal has it as its id.
+_NO_PARENT = (0, "0", "", ".", "*", "NA")
+# So many columns of A are worked out together.
+COLUMNS_AT_ONCE = 64
+
+
+def pedigree(table: Any, *, id: str = "id", sire: str = "sire", dam: str = "dam") -> Relatedness:
+    """The additive genetic relationships among animals, with inbreeding, for the argument `covariances`.
+
+    Parameters
+    ----------
+    table : table
+        A row for each animal, in any order. An unknown parent is missing, or 0. A parent without a row is a founder.
+    id, sire, dam : str
+        The names of its columns. A table of just three columns may have other names, if the animal's comes first.
+
+    Returns
+    -------
+    Relatedness
+        A sparse form of the matrix, with `.inbreeding` and `.to_frame()`.
+
+    Examples
+    --------
+    >>> smc.mixedlm("weight ~ sex + (1 | animal)", data, covariances={"animal": smc.pedigree(parents)}).fit()
+    """
+    levels, parents = _read(read_table(table), (id, sire, dam))
+    generations = _generations(parents, levels)
+    order = np.argsort(generations, kind="stable")
+    # From here on, animals are numbered in that order, so that parents come before their offspring.
+    number = np.argsort(order)
+    parents = np.where(parents == UNKNOWN, UNKNOWN, number[parents])[order]
+    halves = _halves(parents)
+    variances, deviations = _variances(parents, halves, generations[order])
+    root = sparse.diags_array(deviations**-0.5) @ (sparse.eye_array(len(order)) - halves)
+    return Relatedness(levels, variances[number], sparse.csr_array(root), order)
+
+
+def _column_names(table: Table, wanted: tuple[str, str, str]) -> list[str]:
+    by_lower_case = {name.lower(): name for name in table.names}
+    found = [name if name in table else by_lower_case.get(name.lower()) for name in wanted]
+    others = [name for name in table.names if name not in found]
+    if len(table.names) == 3 and wanted == ("id", "sire", "dam"):
+        found = [name or others.pop(0) for name in found]
+    if None in found:
+        raise DataError(
+            f"The pedigree has no column {wanted[found.index(None)]!r}. Its columns are {examples(table.names, 8)}: "
+            "name the three with id=, sire= and dam=."
+        )
+    return found  # type: ignore[return-value]
+
+
+def _read(table: Table, wanted: tuple[str, str, str]) -> tuple[pd.Index, Indices]:
+    """The animals, and each one's parents among them (animals, 2)."""
+    names = _column_names(table, wanted)
+    if not len(table):
+        raise DataError("The pedigree has no rows.")
+    levels, codes = in_common_levels(names, [table[name] for name in names])
+    if (codes[:, 0] < 0).any():
+        raise DataError(f"The pedigree's {names[0]!r} is missing in {(codes[:, 0] < 0).sum():,} rows.")
+    is_animal = ~levels.astype(object).isin(_NO_PARENT)
+    is_animal[codes[:, 0]] = True
+    # The code -1 of a missing value takes the last of these.
+    codes = np.append(np.where(is_animal, np.cumsum(is_animal) - 1, UNKNOWN), UNKNOWN)[codes]
+    levels = levels[is_animal]
+    parents = np.full((len(levels), 2), UNKNOWN)
+    parents[codes[:, 0]] = codes[:, 1:]
+    differs = (parents[codes[:, 0]] != codes[:, 1:]).any(axis=1)
+    if differs.any():
+        repeated = levels[np.unique(codes[differs, 0])].tolist()
+        raise DataError(f"The pedigree has several rows, with different parents, for {examples(repeated)}.")
+    return levels, parents
+
+
+def _generations(parents: Indices, levels: pd.Index) -> Indices:
+    """0 for a founder, and otherwise one more than the later of its parents."""
+    generations = np.zeros(len(parents), dtype=int)
+    is_placed = np.zeros(len(parents) + 1, dtype=bool)
+    is_placed[UNKNOWN] = True
+    waiting = np.arange(len(parents))
+    while len(waiting):
+        is_ready = is_placed[parents[waiting]].all(axis=1)
+        if not is_ready.any():
+            raise _cycle_error(int(waiting[0]), parents, is_placed, levels)
+        is_placed[waiting[is_ready]] = True
+        waiting = waiting[~is_ready]
+        generations[waiting] += 1
+    return generations
+
+
+def _cycle_error(animal: int, parents: Indices, is_placed: Indices, levels: pd.Index) -> DataError:
+    """Each animal that could not be placed has a parent that could not, so following those must lead in a circle."""
+    steps: dict[int, int] = {}
+    while animal not in steps:
+        steps[animal] = len(steps)
+        animal = next(int(parent) for parent in parents[animal] if not is_placed[parent])
+    cycle = levels[[*list(steps)[steps[animal] :], animal]].tolist()
+    return DataError(
+        f"The pedigree has a cycle: {cycle[0]!r} is its own ancestor. From offspring to parent: {examples(cycle, 12)}."
+    )
+
+
+def _halves(parents: Indices) -> sparse.csr_array:
+    """P (animals, animals)."""
+    offspring, side = np.nonzero(parents != UNKNOWN)
+    entries = (np.full(len(offspring), 0.5), (offspring, parents[offspring, side]))
+    return sparse.csr_array(entries, shape=(len(parents), len(parents)))
+
+
+def _variances(parents: Indices, halves: sparse.csr_array, generations: Indices) -> tuple[Floats, Floats]:
+    """The diagonals of A and of D. An animal's inbreeding is half of its parents' relationship."""
+    variances = np.ones(len(parents))
+    deviations = np.ones(len(parents))
+    edges = np.searchsorted(generations, np.arange(1, generations[-1] + 2))
+    for start, stop in pairwise(edges):
+        own = parents[start:stop]
+        from_parents = np.where(own == UNKNOWN, 0, variances[own]).sum(axis=1)
+        deviations[start:stop] = np.maximum(1 - from_parents / 4, LEAST_EIGENVALUE)
+        mated = start + np.flatnonzero((own != UNKNOWN).all(axis=1))
+        if len(mated):
+            variances[mated] += _relationships(parents[mated], halves, deviations, generations) / 2
+    return variances, deviations
+
+
+def _relationships(pairs: Indices, halves: sparse.csr_array, deviations: Floats, generations: Indices) -> Floats:
+    """A's entry for each of the `pairs` (count, 2). Its columns are T D T′ times indicators (Colleau, 2002)."""
+    # Only the pairs' ancestors matter.
+    is_needed = np.zeros(len(deviations), dtype=bool)
+    newest = np.unique(pairs)
+    while len(newest):
+        is_needed[newest] = True
+        older = np.unique(halves[newest].indices)
+        newest = older[~is_needed[older]]
+    needed = np.flatnonzero(is_needed)
+    to_parents = halves[needed][:, needed]
+    to_offspring = to_parents.T.tocsr()
+    edges = np.searchsorted(generations[needed], np.arange(generations[needed[-1]] + 2))
+    spans = [slice(start, stop) for start, stop in pairwise(edges)]
+    upwards = [(span, to_offspring[span]) for span in spans[-2::-1]]
+    downwards = [(span, to_parents[span]) for span in spans[1:]]
+
+    # A column is needed for each parent on one side only: mostly the sires, who are fewer.
+    fewer, more = sorted(np.searchsorted(needed, pairs).T, key=lambda side: len(np.unique(side)))
+    animals, column_of_pair = np.unique(fewer, return_inverse=True)
+    found = np.empty(len(pairs))
+    for first in range(0, len(animals), COLUMNS_AT_ONCE):
+        chosen = animals[first : first + COLUMNS_AT_ONCE]
+        columns = np.zeros((len(needed), len(chosen)))
+        columns[chosen, np.arange(len(chosen))] = 1
+        for span, links in upwards:
+            columns[span] += links @ columns
+        columns *= deviations[needed, None]
+        for span, links in downwards:
+            columns[span] += links @ columns
+        own = np.flatnonzero(column_of_pair // COLUMNS_AT_ONCE == first // COLUMNS_AT_ONCE)
+        found[own] = columns[more[own], column_of_pair[own] - first]
+    return found
