@@ -4,12 +4,12 @@ import numpy as np
 import pandas as pd
 
 from ..support.arrays import Floats
-from ..support.errors import DataError
+from ..support.errors import DataError, DataWarning, warn
 from ..support.record import record
 from .rows import Rows
 from .source import Source
 from .tables.checks import check_not_numbers_as_text, check_spelling
-from .tables.labels import Labels, as_labels
+from .tables.labels import Labels, as_labels, examples
 from .tables.values import as_numbers
 
 
@@ -27,11 +27,25 @@ def read_response(source: Source, text: str, rows: Rows) -> Response:
     if not source.has_response:
         return Response(np.full(int(rows.fitted.sum()), np.nan))
     if source.family is not None:
+        if source.family == "ordinal":
+            _note_unused_levels(text, rows)
         return _in_any_form(text, rows)
     values = rows.numbers(text, "The response")
     if np.ptp(values) == 0:
         raise DataError(f"The response {text} is {values[0]:g} in every fitted row: there is nothing to explain.")
     return Response(values, "boolean" if rows.found[text].dtype.kind == "b" else "numbers")
+
+
+def _note_unused_levels(text: str, rows: Rows) -> None:
+    found = rows.found[text]
+    if not isinstance(found, Labels | pd.Categorical):
+        return
+    labels = as_labels(found)
+    unused = labels.levels[np.bincount(labels.codes, minlength=len(labels.levels)) == 0].tolist()
+    if unused:
+        which = "those levels were" if len(unused) > 1 else "that level was"
+        name = rows.variables[text].name
+        warn(f"No fitted row has {examples(unused)} as its {name}, so {which} dropped from the scale.", DataWarning)
 
 
 def _in_any_form(text: str, rows: Rows) -> Response:

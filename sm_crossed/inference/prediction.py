@@ -75,7 +75,7 @@ class Predictor:
         return np.vecdot(self._variances(position), codes == NEW) if (codes == NEW).any() else np.zeros(1)
 
     def _variances(self, position: int) -> Floats:
-        """Rows by memberships. A plain intercept needs no data. A new related level has the mean variance of the old."""
+        """Rows by memberships. A plain intercept needs no data. A related level has the levels' mean variance."""
         fit = self.cases.fit
         part = fit.recipe.parts[position]
         is_intercept = part.names == ("Intercept",) and part.grouping.membership is None and not self.cases.are_fitted

@@ -148,7 +148,7 @@ def test_levels_without_rows_get_effects_and_errors(herd):
     draws = found.simulate(2000, seed=0).to_numpy()
     assert_allclose(np.cov(draws[:8]), np.linalg.inv(inverse)[:8, :8], atol=0.15 * (variance + found.scale))
     for refused in (lambda: found.power("x", 5, levels={"animal": 80}), lambda: found.predict(data, given=data)):
-        with pytest.raises(smc.CrossedError, match="independent|known covariance"):
+        with pytest.raises(smc.CrossedError, match=r"independent|known covariance"):
             refused()
 
 
