@@ -11,6 +11,7 @@ from ..algebra.effort import Effort
 from ..algebra.iterative.refinement import affordable_fronts
 from ..algebra.pattern import Pattern, RandomEffects, build_pattern, factors_of, plan_for
 from ..algebra.plan import Plan
+from ..algebra.relation import Relation
 from ..algebra.routes import SOLVERS
 from ..covariance import Structure
 from ..design.build import Design
@@ -41,12 +42,15 @@ def structure_of(part: RandomPart) -> Structure:
 
 
 def effects_of(design: Design) -> list[RandomEffects]:
-    return [
-        RandomEffects(
-            part.grouping.name, rows.codes, len(part.grouping), rows.values, part.covariance_structure, rows.basis
-        )
-        for part, rows in zip(design.recipe.parts, design.parts, strict=True)
-    ]
+    known = {name: grouping.relatedness for name, grouping in design.recipe.groupings.items()}
+    relations = {name: Relation(found.root, found.order) for name, found in known.items() if found is not None}
+    effects = []
+    for part, rows in zip(design.recipe.parts, design.parts, strict=True):
+        name = part.grouping.name
+        levels = len(part.grouping)
+        structure = part.covariance_structure
+        effects.append(RandomEffects(name, rows.codes, levels, rows.values, structure, rows.basis, relations.get(name)))
+    return effects
 
 
 def threads_for(plan: Plan) -> AbstractContextManager[None]:
