@@ -16,6 +16,8 @@ FEW_LEVELS = 10
 # A model that can run so many starts side by side is small: they cost it little more than one.
 MOST_STARTS = 32
 LEAST_STARTS = 3
+# A batch is full already, so there each start costs a whole refit.
+MOST_STARTS_IN_BATCH = 8
 # Small and large levels whose spreads differ by more than this ratio may favour different covariances.
 MOST_DISAGREEMENT = 4
 # The least eigenvalue of a factor's scaled Z′Z, for columns that count as orthogonal.
@@ -92,7 +94,8 @@ def other_starts(space: Space, optima: Floats, levels: Levels | None, capacity: 
         # This doubt would fall on every member of a batch, and multiply its cost for very little.
         if len(optima) == 1:
             doubts.blocks[:, : len(levels.pattern.terms)] |= _has_few_unequal_levels(levels, capacity >= MOST_STARTS)
-    doubts.scatter(min(4 + 4 * space.width, MOST_STARTS, max(capacity, LEAST_STARTS)))
+    most = MOST_STARTS if len(optima) == 1 else MOST_STARTS_IN_BATCH
+    doubts.scatter(min(4 + 4 * space.width, most, max(capacity, LEAST_STARTS)))
     return np.concatenate(doubts.starts), np.concatenate(doubts.owners)
 
 

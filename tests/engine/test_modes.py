@@ -69,10 +69,10 @@ def test_each_refit_in_a_batch_finds_its_own_mode():
 
 
 @pytest.mark.parametrize("random", ["(x || g)", "(1 | g) + (0 + x | g)"])
-@pytest.mark.parametrize(("seed", "shift"), [(0, 3), (0, 12)])
-def test_uncorrelated_effects_of_an_uncentred_slope(random, seed, shift):
+@pytest.mark.parametrize("shift", [3, 12])
+def test_uncorrelated_effects_of_an_uncentred_slope(random, shift):
     """Either variance can explain the spread at the centre, or both can be large and nearly cancel."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     g = np.arange(20).repeat(5)
     time = np.tile(np.arange(5.0) - 2, 20)
     y = rng.normal(size=100) + 3 * rng.normal(size=20)[g] * time
@@ -88,8 +88,16 @@ def weak_occasions(seed):
     return pd.DataFrame({"g": g, "time": time, "y": y})
 
 
+def test_a_correlation_that_a_zero_variance_hides():
+    """The first start ends with no variance, although a small one with the right correlation fits better."""
+    data = weak_occasions(16)
+    random = 0.038 * np.equal.outer(data.g.to_numpy(), data.g.to_numpy())
+    bound = dense.deviance(data.y.to_numpy(), np.ones((96, 1)), np.eye(96) + random, True)
+    assert -2 * fit("y ~ cs(0 + C(time) | g, hom = TRUE)", data).llf <= bound
+
+
 @pytest.mark.parametrize("structure", ["cs", "ar1", "toep"])
-def test_a_correlation_that_a_zero_variance_hides(structure):
+def test_unequal_variances_with_a_shared_correlation(structure):
     data = weak_occasions(4)
     sds = np.array([0.48, 0.33, 0])
     random = dense.term_covariance(data.g.to_numpy(), np.eye(3)[data.time], np.outer(sds, sds))
