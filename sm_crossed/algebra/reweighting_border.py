@@ -22,6 +22,7 @@ from .stage import Stage, edges_of, panel_columns
 COST_OF_PAIR = 150
 COST_OF_DENSE_ELEMENT = 150
 LEAST_SAVING = 3e7
+PAIRS_PER_CHUNK = 2**15
 
 
 class Places(NamedTuple):
@@ -61,6 +62,15 @@ def _met(stages: Sequence[Stage], own: Indices, other: Indices) -> sparse.csr_ar
     return sparse.csr_array((np.ones(own.size, dtype=bool), places), shape)
 
 
+def _gather(values: np.ndarray, places: Indices) -> np.ndarray:
+    """`values[places]`, twice as fast: NumPy would first copy all the places to a wider type."""
+    result = np.empty(len(places), dtype=values.dtype)
+    for start in range(0, len(places), PAIRS_PER_CHUNK):
+        chunk = slice(start, start + PAIRS_PER_CHUNK)
+        values.take(places[chunk], out=result[chunk], mode="clip")
+    return result
+
+
 class SparseBorder:
     """Where B's entries are, in the order of their nodes, and where their pairs are in the later stages' panels."""
 
@@ -90,7 +100,7 @@ class SparseBorder:
         self.partners += np.arange(pairs, dtype=index_type)
         places = places_in_panels(self.later, first_has_border=True)
         self.targets = np.repeat(places.row_start[self.effect[self.by_effect]].astype(index_type), counts)
-        self.targets += places.column[self.effect].astype(index_type)[self.partners]
+        self.targets += _gather(places.column[self.effect].astype(index_type), self.partners)
 
     def positions(self, own: Indices, other: Indices) -> Indices:
         """Where these pairs of effects are among the values (entries × size)."""
@@ -121,7 +131,7 @@ class SparseBorderCoupling:
         weighted = weighted.reshape(-1, *self._values.shape)[:, border.by_effect]
         sums = 0
         for column, values in enumerate(np.ascontiguousarray(self._values.T)):
-            parts = values[border.partners], border.targets, border.pair_pointers
+            parts = _gather(values, border.partners), border.targets, border.pair_pointers
             sums = sums + sparse.csc_array(parts, (edges[-1], border.entries)) @ weighted[..., column].T
         panels = [
             np.ascontiguousarray(sums.T[:, start:stop]).reshape(*batch, *shape)  # type: ignore[attr-defined]
@@ -135,7 +145,7 @@ class SparseBorderCoupling:
         border = self._border
         values = self._values
         flat = np.concatenate([panel.ravel() for panel in inverse]) if inverse[1:] else inverse[0].ravel()
-        of_pairs = flat[border.targets]
+        of_pairs = _gather(flat, border.targets)
         of_pairs[border.pair_pointers[:-1]] /= 2  # An entry with itself is in both triangles.
         upper = sparse.csr_array((of_pairs, border.partners, border.pair_pointers), (border.entries,) * 2)
         self._with_inverse = upper.T @ values[border.by_effect]  # B K, at the entries

@@ -22,7 +22,7 @@ from .problem import Problem
 # In units of `step_scale`. The differences are then good to about six digits.
 DIFFERENCE = 1e-6
 # Under this `Problem.overlap`, `rough` gives standard errors to three or four digits.
-SMALL_OVERLAP = 0.05
+SMALL_OVERLAP = 0.1
 
 
 class Hessian:
