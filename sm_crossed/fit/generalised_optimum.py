@@ -66,7 +66,7 @@ def find_optimum(prepared: Prepared, options: Options, start: Floats | None = No
     seconds = LINEAR_FITS * problem.pattern.expected_seconds + SECONDS_PER_ROW * problem.pattern.rows
     with quietly(problem), fitting_progress(seconds) as advance:
         for first in (prepared.start,) if start is None else (start, prepared.start):
-            objective, found = least_deviance(problem, first, prepared.first_guess, advance, options.most_steps)
+            objective, found = least_deviance(problem, first, prepared.start, advance, options.most_steps)
             if found.certified[0]:
                 break
         if not np.isfinite(found.value[0]):

@@ -68,16 +68,19 @@ def _is_saturated(at: Laplace, direction: Floats) -> bool:
     width = problem.fixed.shape[1]
     linear = problem.fixed @ direction[:width]
     others = [columns @ direction[width:] for columns in at.own_columns]
+    slopes = derivatives[1][0] * linear
     curvatures = derivatives[2][0] * linear**2
     for index, change in enumerate(others):
+        slopes += derivatives[0, index][0] * change
         curvatures += 2 * derivatives[1, index][0] * linear * change
         for other, other_change in enumerate(others):
             curvatures += derivatives[0, index, other][0] * change * other_change
-    curvatures = abs(curvatures)
-    squares = np.max(np.square([linear / problem.bend, *others]), axis=0)
-    total = curvatures.sum() / squares.max()
-    weights = curvatures / np.maximum(squares, 1e-300)
-    return bool(total < 1e-18 or (total < SATURATED and weights @ curvatures < SATURATED * curvatures.sum()))
+    sizes = np.max(np.abs([linear / problem.bend, *others]), axis=0)  # Of each row's move.
+    # A row on the edge of valid means can have a slope and no curvature.
+    information = abs(curvatures) + abs(slopes) * sizes
+    total = information.sum() / sizes.max() ** 2
+    weights = information / np.maximum(sizes**2, 1e-300)
+    return bool(total < 1e-18 or (total < SATURATED and weights @ information < SATURATED * information.sum()))
 
 
 def expected_changes(at: Laplace) -> tuple[Floats, Mask]:

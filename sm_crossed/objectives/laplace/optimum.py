@@ -7,40 +7,54 @@ import numpy as np
 
 from ...optimise.levels import Levels
 from ...optimise.search import best_minimum
-from ...optimise.trust_region import Minimum, minimise
+from ...optimise.trust_region import CERTIFIED_GAIN, Minimum, minimise
 from ...support.arrays import Floats
 from .deviance import Laplace
 from .objective import LaplaceDeviance
 from .problem import Problem
-from .starts import WithHalleysFirstSteps, valid_rest
+from .starts import WithHalleysFirstSteps, corner_starts, valid_rest
 from .tails import WithLongTailSteps
 
 ONLY = np.zeros(1, dtype=int)
 MOST_SHRINKINGS = 8
-# A search that fails with some η this near the edge, as a share of `Problem.bend`, has met it.
+STEPS_BEFORE_EDGE = 25
+STEPS_FROM_CORNER = 60
+# An η this near the edge, as a share of `Problem.bend`, is on it.
 NEAR_EDGE = 1e-3
 # The last leaves the deviance within about so much of its least, for each row on the edge.
-BARRIERS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
+BARRIERS = (1e-1, 1e-3, 1e-5)
 
 
 def least_deviance(
-    problem: Problem, start: Floats, guess: Floats, on_step: Callable[[], object], most_steps: int
+    problem: Problem, start: Floats, cold_start: Floats, on_step: Callable[[], object], most_steps: int
 ) -> tuple[LaplaceDeviance, Minimum]:
-    """The minimum, and its objective, whose problem has a barrier if the minimum lies on an edge."""
-    objective = LaplaceDeviance(problem, guess)
-    found = _descend(objective, start, on_step, most_steps)
-    at = objective.at(found.states, ONLY).at
-    is_stuck = not found.certified[0] and found.steps < most_steps
-    if is_stuck and np.isfinite(problem.family.eta_bounds).any() and not is_clear_of_edge(at):
+    """The minimum, and its objective, whose problem has a barrier if the minimum lies on an edge.
+
+    `cold_start` is the start that the regression gave, and may be `start` itself.
+    """
+    objective = LaplaceDeviance(problem, problem.fixed_part(problem.space.rest(cold_start)))
+    has_edge = np.isfinite(problem.family.eta_bounds).any() and most_steps > STEPS_BEFORE_EDGE
+    found = _descend(objective, start, on_step, STEPS_BEFORE_EDGE if has_edge else most_steps)
+    if has_edge and not found.certified[0]:
         return _along_edge(problem, on_step, most_steps, found.steps)
-    if found.steps >= most_steps or not np.isfinite(at.value[0]):
+    if found.steps >= most_steps or not np.isfinite(found.value[0]):
         return objective, found
     if problem.pattern.plan.iterative:
-        del at
         return _refine(objective, found, on_step, most_steps)
-    levels = _levels(at)
-    del at
-    return objective, best_minimum(objective, found, levels, problem.batch_size, on_step, most_steps)
+    levels = _levels(objective.at(found.states, ONLY).at)
+    found = _better(problem, found, best_minimum(objective, found, levels, problem.batch_size, on_step, most_steps))
+    for corner in corner_starts(problem, found, cold_start):
+        other = _descend(objective, corner, on_step, min(most_steps, STEPS_FROM_CORNER))
+        found = _better(problem, found, replace(other, steps=found.steps + other.steps))
+    return objective, found
+
+
+def _better(problem: Problem, found: Minimum, other: Minimum) -> Minimum:
+    """Where weights can be negative, the effects' mode can lose its curvature, and Laplace's deviance then falls
+    without end although the likelihood does not rise. So there a true minimum beats any lower point."""
+    if found.certified[0] != other.certified[0] and not problem.family.is_log_concave:
+        return found if found.certified[0] else other
+    return other if other.value[0] < found.value[0] - CERTIFIED_GAIN else found
 
 
 def is_clear_of_edge(at: Laplace) -> bool:

@@ -16,6 +16,9 @@ ROUGH_TOLERANCE = 2.0
 # No other predictor starts farther than this from where the regression put it.
 FARTHEST = 5.0
 HALLEY_STEPS = 2
+# Only so small a model is searched from its corners, which lie this share of the way to a limit.
+LEAST_BATCH_FOR_CORNERS = 32
+TOWARDS_LIMIT = 0.1
 
 
 class RegressionDeviance:
@@ -117,6 +120,31 @@ def restart(problem: Problem, optima: Floats, first: Floats, clearance: float = 
         distances = own - first[:, -problem.own_count :]
         changes = [abs(distances @ columns.T).max(axis=1) for columns in problem.own_columns(problem.rows)]
         own -= distances * (1 - FARTHEST / np.maximum(np.max(changes, axis=0), FARTHEST))[:, None]
+    return starts
+
+
+def corner_starts(problem: Problem, found: Minimum, first: Floats) -> list[Floats]:
+    """Starts (1 × state) for a search that ended on a zero variance, at one of the family's limits, or in failure.
+
+    Overdispersion, extra zeros and random effects can each stand in for another, and in little data each way of
+    doing so can be a mode. One start has almost no random effects, and the others are each near one limit.
+    """
+    limits = problem.family.limits(problem.rows)
+    if not limits or problem.batch_size < LEAST_BATCH_FOR_CORNERS:
+        return []
+    space = problem.space
+    optimum = found.states
+    is_singular = (space.inside(optimum, 1e-6) - optimum).max() > 1e-7 * min(block.noise for block in space.blocks)
+    is_at_limit = (restart(problem, optimum, first, clearance=0) != optimum).any()
+    if found.certified[0] and not (is_singular or is_at_limit):
+        return []
+    starts = [space.inside(space.by_block(first, lambda _, block: 0 * block), 0.01)]
+    for limit in limits:
+        own = problem.own(space.rest(first))[0]
+        own[limit.indices] += (limit.values - own[limit.indices]) * TOWARDS_LIMIT
+        start = space.inside(first, 1)
+        start[0, -problem.own_count :] = np.linalg.solve(problem.own_transform, own)
+        starts.append(start)
     return starts
 
 
