@@ -205,3 +205,12 @@ def test_a_fit_is_restored_from_its_state(data):
 def test_nagq_is_checked(data, nagq):
     with pytest.raises(smc.CrossedError, match="nagq must be"):
         smc.mixedglm(CROSSED, data, "binomial").fit(nagq=nagq)
+
+
+def test_the_summary_labels_gammas_dispersion(data):
+    fit = laplace("amount ~ x + (1 | pupil)", data, "gamma")
+    shape = np.exp(fit.coef_table(part="dispersion").estimate.iloc[0])
+    rows = {line.split()[0]: line.split()[1:] for line in str(fit.summary()).splitlines() if line}
+    shown = [float(rows[name][0]) for name in ("shape", "dispersion", "sigma")]
+    assert_allclose(shown, [shape, 1 / shape, shape**-0.5], rtol=1e-3)
+    assert "Residual" not in rows

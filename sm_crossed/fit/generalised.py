@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ..design.build import Design
 from ..design.recipe import Recipe
@@ -87,6 +88,16 @@ class GeneralisedFit(Fitted):
     def details(self) -> dict[str, str]:
         method = "Laplace's approximation" if self.nagq == 1 else f"adaptive quadrature, {self.nagq} points"
         return {"Family": f"{self.family.name}, {self.link.name} link", "Integration": method}
+
+    @cached_property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """A constant dispersion, under each name that the family has for it."""
+        errors = [parameter.error for parameter in self.other_coefficients]
+        rows = {
+            one.name: [f"{one.value:.4g}", f"{abs(one.power) * one.value * errors[one.position]:.4g}"]
+            for one in self.family.reported(self.prepared.rows, self.response_model.own)
+        }
+        return {"Dispersion": pd.DataFrame(rows, ["Estimate", "Std. Error"]).T} if rows else {}
 
     @cached_property
     def notes(self) -> list[Note]:

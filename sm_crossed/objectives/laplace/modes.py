@@ -60,7 +60,7 @@ def find_modes(
     scores = effects = np.zeros((len(rest), problem.pattern.effects, 1))
     alive = np.ones(len(rest), dtype=bool)
     derivatives = family.derivatives(rows, linear, own, 2)
-    tolerance = np.full(len(rest), TIGHT)
+    tolerance = np.full(len(rest), TIGHT / 1000 if problem.barrier else TIGHT)
     last_size = np.inf
     is_complete = False
     is_fresh = True

@@ -17,12 +17,12 @@ from .tails import WithLongTailSteps
 
 ONLY = np.zeros(1, dtype=int)
 MOST_SHRINKINGS = 8
-STEPS_BEFORE_EDGE = 25
+STEPS_BEFORE_EDGE = 20
 STEPS_FROM_CORNER = 60
 # An η this near the edge, as a share of `Problem.bend`, is on it.
 NEAR_EDGE = 1e-3
 # The last leaves the deviance within about so much of its least, for each row on the edge.
-BARRIERS = (1e-1, 1e-3, 1e-5)
+BARRIERS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 
 
 def least_deviance(
@@ -88,10 +88,16 @@ def _along_edge(
     rest = valid_rest(problem)
     states = space.inside(space.states(np.zeros((1, space.width, space.width)), rest), 0.1)
     guess = problem.fixed_part(rest)
+    path = []
     for barrier in BARRIERS:
         objective = LaplaceDeviance(replace(problem, barrier=barrier), guess)
+        if len(path) > 1:
+            # The optimum is nearly linear in the barrier, whereas Newton's first step would cross the edge.
+            foreseen = space.inside(path[-1] + (path[-1] - path[-2]) / 10, 0)
+            states = foreseen if np.isfinite(objective.at(foreseen, ONLY).at.value[0]) else states
         found = _descend(objective, states, on_step, most_steps)
         states = found.states
+        path.append(states)
         guess = objective.at(states, ONLY).at.modes.linear
         steps += found.steps
     return objective, replace(found, steps=steps)
