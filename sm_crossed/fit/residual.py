@@ -1,6 +1,7 @@
 """A fitted linear model whose residuals are correlated, or have a model for their variance."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,42 +16,37 @@ from ..objectives.gaussian.information import Sensitivity
 from ..objectives.gaussian.likelihood import Likelihood
 from ..objectives.residual import information
 from ..objectives.residual.correlation import Values
-from ..objectives.residual.likelihood import Directions, ResidualLikelihood
+from ..objectives.residual.likelihood import Directions
 from ..objectives.residual.mixed import MixedLikelihood
 from ..objectives.residual.objective import ResidualDeviance, likelihood_at
-from ..objectives.residual.optimum import find_optimum
+from ..objectives.residual.optimum import Optimum, find_optimum
 from ..objectives.residual.profiles import FixedProfile
 from ..optimise.profile import ConstrainedProfile
 from ..optimise.trust_region import MOST_STEPS
 from ..support.arrays import Floats, Indices
-from ..support.errors import CrossedError, DataError, IdentifiabilityWarning, Note, SingularFitWarning
+from ..support.errors import CrossedError, IdentifiabilityWarning, Note, SingularFitWarning
 from ..support.progress import progress
 from . import residual_rows
 from .estimates import Estimates, roots_and_eigenvalues
 from .fitted import Criterion, Fitted, Profile, Refits
 from .parameters import Parameter, mean_parameters, random_parameters
 from .posterior import Posterior
+from .residual_checks import check_bounded, check_identified, degeneracy
 from .residual_model import DISPERSION, ResidualModel, conditions_of
-from .residual_parameters import held_for, residual_parameters, residual_table
-from .residual_solve import Setup, check_identified, cold_start, set_up
+from .residual_parameters import held_for, residual_parameters, residual_table, unit_of
+from .residual_solve import Setup, set_up, starting_point
 from .solve import identifiability_note
 
-# R counts as singular if a subject's other residuals leave so little of one's variance.
-LEAST_SHARE = 2e-6
-# Only a variance under this share of the largest is suspected of being zero.
-TINY_VARIANCE = 1e-4
-# One degree of freedom gives about 2 in a log SD.
-LITTLE_INFORMATION = 0.01
 # With so many numbers in its rows a fit may take seconds, and with so many each step does.
-NOTICEABLE, SLOW = 2e6, 3e7
+NOTICEABLE = 2e6
+SLOW = 3e7
 
 
 class ResidualFit(Fitted):
     """`Estimates.scale` is the mean residual variance of the rows, each taken at a weight of 1."""
 
-    def __init__(
-        self, setup: Setup, likelihood: ResidualLikelihood, converged: bool = True, gain: float = 0.0, steps: int = 0
-    ) -> None:
+    def __init__(self, setup: Setup, optimum: Optimum) -> None:
+        likelihood = optimum.likelihood
         design = setup.design
         problem = setup.problem
         self.setup = setup
@@ -78,9 +74,9 @@ class ResidualFit(Fitted):
             rows=len(design),
             missing=design.rows.missing,
             weightless=design.rows.weightless,
-            converged=converged,
-            gain=gain,
-            steps=steps,
+            converged=optimum.converged,
+            gain=optimum.gain,
+            steps=optimum.steps,
         )
 
     @property
@@ -119,30 +115,9 @@ class ResidualFit(Fitted):
             with self.setup.threads():
                 hidden = identifiability_note(self._plain, self.recipe.parts)
             notes += [Note(hidden, IdentifiabilityWarning)] if hidden else []
-        if self.degeneracy:
-            notes.append(Note(f"{self.degeneracy} Tests may be unreliable: try a simpler model.", SingularFitWarning))
+        if singular := degeneracy(self.recipe, self.likelihood):
+            notes.append(Note(f"{singular} Tests may be unreliable: try a simpler model.", SingularFitWarning))
         return notes
-
-    @cached_property
-    def has_vanishing_variance(self) -> bool:
-        """The optimiser stops short of a zero, once the data have nothing more to say about its logarithm."""
-        variances = self._variances * self.design.roots_or_one**2
-        if variances.min() > TINY_VARIANCE * variances.max():
-            return False
-        return information.least_residual_information(self.likelihood) < LITTLE_INFORMATION
-
-    @cached_property
-    def degeneracy(self) -> str | None:
-        """How the residuals' covariance is singular, if it is."""
-        if self.has_vanishing_variance:
-            return "The residual variance of some rows is estimated as zero."
-        if self._model.layout.structure:
-            matrices = self._model.values.matrices
-            sds = np.sqrt(matrices.diagonal(0, 1, 2))
-            share = np.linalg.eigvalsh(matrices / sds[:, :, None] / sds[:, None]).min()
-        else:
-            share = 1 / self.likelihood.root.inflation
-        return f"The covariance of {self.recipe.residual} is estimated as singular." if share < LEAST_SHARE else None
 
     @property
     def _plain(self) -> Likelihood:
@@ -219,7 +194,8 @@ class ResidualFit(Fitted):
     @cached_property
     def posterior(self) -> Posterior:
         at = self._plain
-        return Posterior(at.problem.pattern, at.factorisation, at.scale[0], at.modes[0, :, -1], at.modes[0, :, :-1])
+        modes = at.modes[0]
+        return Posterior(at.problem.pattern, at.factorisation, at.scale[0], modes[:, -1], modes[:, :-1])
 
     @cached_property
     def fixed_part(self) -> Floats:
@@ -261,14 +237,16 @@ class ResidualFit(Fitted):
     # ---- Other fits
 
     def refit(self, design: Design, reml: bool | None = None) -> "ResidualFit":
-        return _fit(design, self.estimates.reml if reml is None else reml, MOST_STEPS, self)
+        """It starts afresh: the moments of new residuals are as near the optimum as this fit, and never on a bound."""
+        return fit_residual(design, self.estimates.reml if reml is None else reml)
 
     def refit_responses(self, responses: Floats) -> Refits:
         deviances = np.full(len(responses), np.nan)
         values = np.full((len(responses), self.parameter_count), np.nan)
         fits = {}
         for member, response in enumerate(responses):
-            if isinstance(fit := self.try_refit(partial(self.design.with_response, response)), ResidualFit):
+            fit = self.try_refit(partial(self.design.with_response, response))
+            if isinstance(fit, ResidualFit):
                 fits[member] = fit
                 deviances[member] = fit.estimates.deviance
                 values[member] = [parameter.estimate for parameter in fit._parameters()]
@@ -286,7 +264,8 @@ class ResidualFit(Fitted):
             rows = self.estimates.transform[[parameter.place[0] for parameter in parameters]]
             profile = FixedProfile(at, rows, highest_start)
         else:
-            held, units[:] = zip(*(held_for(self.setup, parameter) for parameter in parameters), strict=True)
+            held = [held_for(self.setup, parameter) for parameter in parameters]
+            units = np.array([unit_of(self.setup, parameter) for parameter in parameters])
             objective = ResidualDeviance(at.problem, at.reml)
             profile = ConstrainedProfile(objective, at.state[None], at.deviance, held, highest_start)
 
@@ -317,59 +296,24 @@ class ResidualFit(Fitted):
 
 
 def fit_residual(design: Design, reml: bool, most_steps: int = MOST_STEPS) -> ResidualFit:
-    return _fit(design, reml, most_steps, None)
+    setup = set_up(design)
+    size = setup.problem.rows.columns.size
+    with setup.threads(), progress("Fitting", "steps", None, size > NOTICEABLE, size > SLOW) as advance:
+        setup, start = starting_point(setup, reml)
+        objective = ResidualDeviance(setup.problem, reml)
+        check_identified(setup, objective.expansion(start))
+        optimum = find_optimum(objective, start, advance, most_steps)
+        check_bounded(design.recipe, optimum)
+    return ResidualFit(replace(setup, problem=optimum.likelihood.problem), optimum)
 
 
 def residual_fit_at(design: Design, state: Mapping[str, Any]) -> ResidualFit:
     """The fit at an optimum that is already known."""
-    setup = set_up(design).with_unit(state["scale"] / design.mean_weight).with_floor(state["least_log_sd"])
+    setup = set_up(design).with_unit(state["scale"] / design.mean_weight)
+    setup = replace(setup, problem=replace(setup.problem, least_log_sd=state["least_log_sd"]))
     values = Values(state["matrices"], state["serial"])
     model = ResidualModel(design.recipe, setup.layout, values, state["log_sds"], setup.scales.kept, state["dispersion"])
     with setup.threads():
         setup = setup.merged()
         at = likelihood_at(setup.problem, state["reml"], setup.state(state["roots"], model))
-    return ResidualFit(setup, at, state["converged"], state["gain"], state["steps"])
-
-
-def _fit(design: Design, reml: bool, most_steps: int, earlier: ResidualFit | None) -> ResidualFit:
-    setup = set_up(design)
-    with setup.threads():
-        if earlier is not None and _can_start(earlier, setup):
-            setup = setup.with_unit(earlier.setup.problem.unit)
-            start = setup.inside(setup.state(earlier.estimates.roots, earlier.response_model))
-        else:
-            setup, start = cold_start(setup, reml)
-        setup = setup.merged()
-        objective = ResidualDeviance(setup.problem, reml)
-        check_identified(setup, objective.expansion(start))
-        fit = _optimum(setup, objective, start, most_steps)
-        if not fit.estimates.converged and design.recipe.parts and fit.has_vanishing_variance:
-            # The gradient in such a variance is lost in rounding, so hold it while the rest converge.
-            setup = setup.with_floor(1 - np.log(fit.likelihood.inverse_sds.max()))
-            fit = _optimum(setup, ResidualDeviance(setup.problem, reml), fit.likelihood.state, most_steps)
-    if not fit.estimates.converged and fit.degeneracy and not design.recipe.parts:
-        raise DataError(
-            f"The likelihood has no maximum. {fit.degeneracy} There are too few subjects for so many parameters, "
-            "or the responses at some visits determine those at another. Use a simpler model for the residuals."
-        )
-    return fit
-
-
-def _optimum(setup: Setup, objective: ResidualDeviance, start: Floats, most_steps: int) -> ResidualFit:
-    size = setup.problem.rows.columns.size
-    with progress("Fitting", "steps", None, size > NOTICEABLE, size > SLOW) as advance:
-        best = find_optimum(objective, start, advance, most_steps)
-    at = objective.expansion(best.states[0]).at
-    return ResidualFit(setup, at, bool(best.certified[0]), float(best.gain[0]), best.steps)
-
-
-def _can_start(earlier: ResidualFit, setup: Setup) -> bool:
-    """Whether an earlier fit has the same parameters, clear of a singular residual covariance."""
-    theirs = earlier.setup
-    same_residuals = (
-        theirs.layout.names == setup.layout.names
-        and theirs.layout.group_names == setup.layout.group_names
-        and theirs.layout.serial == setup.layout.serial
-        and np.array_equal(theirs.scales.kept, setup.scales.kept)
-    )
-    return same_residuals and earlier.has_terms_of(setup.design) and not earlier.degeneracy
+    return ResidualFit(setup, Optimum(at, state["converged"], state["gain"], state["steps"]))

@@ -89,27 +89,35 @@ def residual_table(model: ResidualModel) -> pd.DataFrame:
     return pd.DataFrame(lines, index, columns)
 
 
-def held_for(setup: Setup, parameter: Parameter) -> tuple[Held, float]:
-    """For any parameter but a fixed effect, with the unit that the held quantity is in."""
+def held_for(setup: Setup, parameter: Parameter) -> Held:
+    """For any parameter but a fixed effect."""
     problem = setup.problem
     space = problem.space
     layout = setup.layout
-    is_sd = parameter.kind == "sd"
 
     def weights(row: int) -> Floats:
         return np.append(np.zeros(problem.correlation.unbounded), setup.scales.transform[row])
 
     if parameter.part == "random":
-        return held_entry(space, *parameter.place), problem.unit**0.5 if is_sd else 1.0  # type: ignore[arg-type]
+        return held_entry(space, parameter.place[0], parameter.place[1], parameter.place[2])
     if parameter.part == "dispersion":
-        return HeldLinear(space, weights(setup.scales.leading + parameter.place[0])), 1.0
+        return HeldLinear(space, weights(setup.scales.leading + parameter.place[0]))
     group, *within = parameter.place
     if layout.serial is None:
         position = len(problem.random_space.blocks) + group
-        return held_entry(space, position, within[0], within[1], weights(0)), setup.unit**0.5 if is_sd else 1.0
+        return held_entry(space, position, within[0], within[1], weights(0))
     if within:
-        return HeldExponential(space, weights(group * layout.size + within[0])), 1.0
-    return HeldSerial(space, group, layout.serial), 1.0
+        return HeldExponential(space, weights(group * layout.size + within[0]))
+    return HeldSerial(space, group, layout.serial)
+
+
+def unit_of(setup: Setup, parameter: Parameter) -> float:
+    """What the held quantity is multiplied by, to give the parameter. Covariance matrices are relative to σ²."""
+    if parameter.kind != "sd":
+        return 1.0
+    if parameter.part == "random":
+        return setup.problem.unit**0.5
+    return setup.unit**0.5 if setup.layout.structure else 1.0
 
 
 def assumed_residuals(design: Design, values: Mapping[str, float]) -> ResidualModel:

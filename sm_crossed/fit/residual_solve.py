@@ -10,11 +10,9 @@ from ..design.build import Design
 from ..design.tables.labels import examples
 from ..objectives.gaussian.problem import build_problem
 from ..objectives.residual.correlation import Correlation, Values
-from ..objectives.residual.information import hidden_changes
-from ..objectives.residual.objective import Expansion
-from ..objectives.residual.optimum import start_from
 from ..objectives.residual.problem import RandomTerms, ResidualProblem
 from ..objectives.residual.rows import Rows
+from ..objectives.residual.starts import start_from
 from ..support.arrays import Floats, Indices
 from ..support.basis import orthonormalise
 from ..support.errors import DataError
@@ -130,22 +128,11 @@ class Setup:
             covariance = pattern_covariance(problem.random.pattern, roots, problem.unit)[0]
         return problem.state(covariance, values, dispersion)
 
-    def inside(self, state: Floats) -> Floats:
-        """With the random terms' covariances clear of the boundary."""
-        state = state.copy()
-        covariance = self.problem.space.covariance(state[None])
-        for block in self.problem.random_space.blocks:
-            block.of(covariance)[...] = block.structure.inside(block.of(covariance), CLEARANCE * block.noise)
-        return state
-
     def merged(self) -> "Setup":
         problem = self.problem
         if problem.random or (rows := problem.rows.merged()) is problem.rows:
             return self
         return replace(self, problem=replace(problem, rows=rows, correlation=self.layout.correlation(rows.occasions)))
-
-    def with_floor(self, least_log_sd: float) -> "Setup":
-        return replace(self, problem=replace(self.problem, least_log_sd=least_log_sd))
 
     def with_unit(self, unit: float) -> "Setup":
         """`unit` is σ² for weights with a mean of 1. The log SDs are then relative to it, unless matrices are."""
@@ -194,8 +181,8 @@ def set_up(design: Design) -> Setup:
     return Setup(design, layout, scales, correlation, problem)
 
 
-def cold_start(setup: Setup, reml: bool) -> tuple[Setup, Floats]:
-    """From the fit with independent residuals of one variance, which becomes σ²."""
+def starting_point(setup: Setup, reml: bool) -> tuple[Setup, Floats]:
+    """From the fit with independent residuals of one variance, which becomes σ². The rows are then merged."""
     design = setup.design
     columns = setup.problem.rows.columns
     residuals = columns[:, -1]
@@ -205,36 +192,8 @@ def cold_start(setup: Setup, reml: bool) -> tuple[Setup, Floats]:
         plain = optimise(design, build_problem(random.pattern, design.basis, design.root_weights), reml).likelihood
         effects = random.pattern.random @ plain.modes[0, :, -1]
         residuals = residuals - columns[:, :-1] @ plain.fixed_change[0] - random.root_weights * effects
-        covariance = plain.covariance[0]
+        inside = setup.problem.random_space.inside(plain.covariance.reshape(1, -1), CLEARANCE)
+        covariance = inside.reshape(plain.covariance[0].shape)
         unit = plain.scale[0]
     setup = setup.with_unit(float(unit))
-    return setup, setup.inside(start_from(setup.problem, covariance, residuals))
-
-
-def check_identified(setup: Setup, start: Expansion) -> None:
-    """Refuse a model in which some change that involves the residuals' parameters leaves the likelihood the same."""
-    hidden = hidden_changes(start)
-    recipe = setup.design.recipe
-    space = setup.problem.random_space
-    is_hidden = abs(hidden[:, space.theta_count :]).max(axis=1, initial=0) > 1e-4
-    if not is_hidden.any():
-        return
-    residuals = "the residual variance" if recipe.residual is None else str(recipe.residual)
-    for part, block in zip(recipe.parts, space.blocks, strict=True):
-        if is_hidden[block.parameters].any():
-            raise DataError(
-                f"The data cannot tell {part} from {residuals}, which absorbs it: many divisions of the variance "
-                "between them give the same covariances. Leave out the random term, or use a simpler structure "
-                "for the residuals, such as ar1()."
-            )
-    count = setup.scales.columns.shape[1]
-    if recipe.residual is None or (len(setup.scales.kept) and is_hidden[len(is_hidden) - count :].any()):
-        raise DataError(
-            "The data cannot identify the dispersion formula: the fixed effects fit some of its cells exactly. "
-            "Look for a level with a single row, or with a constant response."
-        )
-    raise DataError(
-        f"The data cannot identify {residuals}: the fixed effects leave too few {recipe.residual.ids.name} levels, at "
-        "some visit or in all, for its parameters. Look for a visit at which the response is constant, such as the "
-        "baseline of a change from baseline, or use a structure with fewer parameters."
-    )
+    return setup.merged(), start_from(setup.problem, covariance, residuals)

@@ -34,7 +34,6 @@ SETTINGS = [
     ("", "~ x", False),
     ("+ (1 | site) + (1 | rater)", "~ x", True),
     ("+ (x | rater)", None, False),
-    ("", None, True),
 ]
 CASES = [(residual, *setting) for residual in STRUCTURES for setting in SETTINGS if residual or setting[1]]
 

@@ -7,6 +7,13 @@ from ..gaussian.information import NO_INFORMATION, Sensitivity, inverse_root
 from .likelihood import Directions, ResidualLikelihood
 from .objective import Expansion
 
+# R counts as singular if a subject's other residuals leave so little of one's variance.
+LEAST_SHARE = 2e-6
+# Only a variance under this share of the largest is suspected of being zero.
+TINY_VARIANCE = 1e-4
+# In a long step of a log SD. One degree of freedom gives about 2.
+LITTLE_INFORMATION = 0.01
+
 
 def independent_changes(at: ResidualLikelihood) -> Directions:
     """Uncorrelated changes in the estimates, each of one standard error, from the observed information.
@@ -41,7 +48,23 @@ def hidden_changes(expansion: Expansion) -> Floats:
     return hidden @ hidden.T
 
 
-def least_residual_information(at: ResidualLikelihood) -> float:
-    """The information in a long step of the residuals' parameters, along the direction that has least."""
+def has_tiny_variance(at: ResidualLikelihood) -> bool:
+    variances = at.variances
+    return bool(variances.min() < TINY_VARIANCE * variances.max())
+
+
+def has_vanishing_variance(at: ResidualLikelihood) -> bool:
+    """The optimiser stops short of a zero, once the data have nothing more to say about its logarithm."""
+    if not has_tiny_variance(at):
+        return False
     own = slice(at.problem.random_space.theta_count, None)
-    return float(np.linalg.eigvalsh(_scaled_information(Expansion(at))[own, own])[0])
+    return bool(np.linalg.eigvalsh(_scaled_information(Expansion(at))[own, own])[0] < LITTLE_INFORMATION)
+
+
+def is_singular(at: ResidualLikelihood) -> bool:
+    """Whether some of a subject's residuals determine another."""
+    matrices = at.values.matrices
+    if not matrices.size:
+        return bool(at.root.inflation * LEAST_SHARE > 1)
+    sds = np.sqrt(matrices.diagonal(0, 1, 2))
+    return bool(np.linalg.eigvalsh(matrices / sds[:, :, None] / sds[:, None]).min() < LEAST_SHARE)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...optimise.levels import Levels
 from ...support.arrays import Floats
 from ...support.blocks import invert
 from .correlation import Values
@@ -66,6 +67,12 @@ class ResidualLikelihood(ABC):
         return self.problem.fitted_part + self.fixed_change
 
     @property
+    def variances(self) -> Floats:
+        """R's diagonal, apart from the weights."""
+        occasions = self.problem.rows.occasions
+        return self.problem.correlation.between(self.values, occasions, occasions) / self.inverse_sds[:, 0] ** 2
+
+    @property
     @abstractmethod
     def residuals(self) -> Floats:
         """What the random effects leave of the standardised [X, y − Xβ]. Whitened, that is V⁻¹ times them."""
@@ -81,6 +88,10 @@ class ResidualLikelihood(ABC):
     @abstractmethod
     def inverse_products(self, vectors: Floats) -> tuple[Floats, Floats]:
         """U′V⁻¹U and X′V⁻¹U, from a whitened U."""
+
+    def levels(self) -> Levels | None:
+        """What the search for other modes reads of the random terms."""
+        return None
 
     def known_hessian(self, directions: Directions) -> Floats:
         """The exact Hessian along as many of the first directions as have it in closed form."""

@@ -4,6 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ...optimise.levels import Levels
 from ...support.arrays import Floats
 from ...support.basis import Basis
 from ...support.record import record
@@ -92,6 +93,12 @@ class MixedLikelihood(ResidualLikelihood):
     def inverse_products(self, vectors: Floats) -> tuple[Floats, Floats]:
         squares, with_fixed, _ = self._solve(vectors)
         return squares, with_fixed
+
+    def levels(self) -> Levels:
+        whitened = self._whitened
+        scores = whitened.pattern.joined(self.plain.scores)[..., -1] / self.problem.unit**0.5
+        fixed = whitened.fixed_with_effects @ np.linalg.inv(np.linalg.cholesky(self.gram[:-1, :-1])).T
+        return Levels(whitened.pattern, whitened.cross, scores, fixed, gradient=self.plain.covariance_gradient)
 
     def known_hessian(self, directions: Directions) -> Floats:
         return self.plain.joint_hessian(exact=True)[0, :-1, :-1]

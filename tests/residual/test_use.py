@@ -1,0 +1,172 @@
+"""Predictions, simulation, robust errors and refusals, for models of the residuals."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import linalg, signal
+
+import sm_crossed as smc
+from sm_crossed.fit.residual import residual_fit_at
+from tests.dense import gls
+from tests.residual import dense
+
+FULL = dense.panel(kept=1)
+DATA = FULL[:120]
+LATER = FULL[120:]
+
+
+@pytest.fixture(scope="module", params=["us(week | id)", "ou(week | id, by = arm)", "ar1(week | id, hom = FALSE)"])
+def case(request):
+    """A fit, and V and R over the fitted rows and then the later ones."""
+    model = smc.mixedlm("y ~ x + week + (1 | rater)", DATA, residual=request.param, dispersion="~ x", weights="w")
+    fit = model.fit()
+    arguments = dense.reported(fit), request.param.split("(")[0]
+    rows = dense.Rows(FULL)
+    return fit, rows.covariance(*arguments), rows.residual_covariance(*arguments)
+
+
+def test_missed_visits_have_their_best_linear_predictions_and_errors(case):
+    fit, total, _ = case
+    fixed = dense.fixed_columns(FULL)
+    estimates, uncertainty, _ = gls(DATA.y.to_numpy(), fixed[:120], total[:120, :120])
+    slopes = np.linalg.solve(total[:120, :120], total[:120, 120:]).T
+    expected = fixed[120:] @ estimates + slopes @ (DATA.y - fixed[:120] @ estimates)
+    net = fixed[120:] - slopes @ fixed[:120]
+    variances = (total[120:, 120:] - slopes @ total[:120, 120:] + net @ uncertainty @ net.T).diagonal()
+    prediction = fit.get_prediction(LATER, random=True)
+    assert_allclose(prediction.predicted_mean, expected, atol=1e-8)
+    assert_allclose(prediction.se_obs, np.sqrt(variances), rtol=1e-7)
+    assert_allclose(fit.predict(DATA, random=True), fit.fittedvalues)
+
+
+def test_a_subject_s_covariance_and_whitened_residuals(case):
+    fit, _, residual = case
+    rows = DATA[DATA.id == DATA.id.mode()[0]].sort_values("week")
+    own = residual[np.ix_(rows.index, rows.index)]
+    table = fit.residual_cov(rows.id.iloc[0])
+    assert list(table.index) == list(rows.week)
+    assert_allclose(table, own)
+    whitened = np.linalg.solve(np.linalg.cholesky(own), fit.resid[rows.index])
+    assert_allclose(fit._fit.scaled_residuals[rows.index], whitened)
+
+
+def test_simulated_responses_have_the_fitted_covariance(case):
+    fit, total, _ = case
+    draws = np.asarray(fit.simulate(1500, seed=0)) - np.asarray(fit.predict())[:, None]
+    whitened = np.linalg.solve(np.linalg.cholesky(total[:120, :120]), draws)
+    # The largest of 7,260 sample covariances, each with an SD of 0.026 or 0.037.
+    assert abs(whitened @ whitened.T / 1500 - np.eye(120)).max() < 0.14
+
+
+def test_a_fit_and_a_population_are_rebuilt_from_its_parameters(case):
+    fit, _, _ = case
+    again = residual_fit_at(fit._fit.design, fit._fit.state())
+    assert_allclose(again.estimates.deviance, fit._fit.estimates.deviance, rtol=1e-12)
+    assert_allclose(again.linear_predictor, fit.fittedvalues)
+    values = dense.reported(fit)
+    sd = {"rater": values.pop("sd_Intercept|rater")}
+    assumed = fit.model.assume(fixed=fit.fe_params, sd=sd, others=values)
+    assert_allclose(assumed.simulate(2, seed=1), fit.simulate(2, seed=1))
+
+
+@pytest.mark.parametrize("residual", ["us(week | id)", "ou(week | id)", "ar1(week | id)"])
+def test_units_origins_and_order_change_nothing(residual):
+    arguments = {"residual": residual, "dispersion": "~ x", "weights": "w"}
+    fit = smc.mixedlm("y ~ x + (1 | rater)", DATA, **arguments).fit()
+    moved = DATA.assign(y=1e-6 * DATA.y + 1, x=DATA.x + 300, w=DATA.w * 1e8, week=7 * DATA.week + 10**9)[::-1]
+    other = smc.mixedlm("y ~ x + (1 | rater)", moved, **arguments).fit()
+    assert_allclose(other.coef_table().loc["x", ["t", "df"]], fit.coef_table().loc["x", ["t", "df"]], rtol=1e-4)
+
+
+def test_a_long_series_needs_no_square_matrix():
+    random = np.random.default_rng(0)
+    data = pd.DataFrame({"id": np.arange(2).repeat(50_000), "time": np.tile(np.arange(50_000), 2)})
+    data["y"] = signal.lfilter([1], [1, 0.6], random.normal(size=len(data)))
+    fit = smc.mixedlm("y ~ 1", data, residual="ar1(time | id)").fit(ddf="asymptotic")
+    assert_allclose(list(dense.reported(fit).values()), [1 / (1 - 0.6**2) ** 0.5, -0.6], atol=0.01)
+
+
+def test_a_variance_for_each_group_gives_welch_s_test():
+    groups = [DATA.y[DATA.arm == arm] for arm in ("drug", "placebo")]
+    shares = np.array([group.var() / len(group) for group in groups])
+    degrees = shares.sum() ** 2 / (shares**2 / [len(group) - 1 for group in groups]).sum()
+    fit = smc.mixedlm("y ~ arm", DATA, dispersion="~ arm").fit()
+    assert_allclose(fit.coef_table().iloc[1][["se", "df"]], [shares.sum() ** 0.5, degrees], rtol=1e-5)
+    assert_allclose(fit.residual_cov(), np.diag([group.var() for group in groups]), rtol=1e-5)
+
+
+def test_an_offset_in_the_dispersion_is_a_weight():
+    weighted = smc.mixedlm("y ~ x + (1 | id)", DATA, weights="w").fit()
+    fit = smc.mixedlm("y ~ x + (1 | id)", DATA, dispersion="~ offset(-log(w) / 2)").fit()
+    assert_allclose(fit.llf, weighted.llf, rtol=1e-10)
+    assert_allclose(fit.coef_table(), weighted.coef_table(), rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "random, residual, cluster",
+    [("(1 | id)", None, "id"), ("(1 | id)", None, "site"), ("(1 | site)", "ou(week | id)", None)],
+)
+def test_cr2_follows_bell_and_mccaffrey(random, residual, cluster):
+    model = smc.mixedlm(f"y ~ x + week + {random}", DATA, residual=residual, weights="w")
+    fit = model.fit(cov_type="CR2", cluster=cluster)
+    values = dense.reported(fit)
+    values["dispersion: Intercept"] = 0 if residual else np.log(values["sigma"])
+    root = np.linalg.cholesky(dense.Rows(DATA).covariance(values, residual and "ou"))
+    fixed = np.linalg.solve(root, dense.fixed_columns(DATA))
+    annihilator = np.eye(len(DATA)) - fixed @ np.linalg.pinv(fixed)
+    parts = []  # Each cluster's part of the error in β, as a linear function of the whitened response.
+    for rows in DATA.groupby(cluster or "site").indices.values():
+        correction = linalg.inv(linalg.sqrtm(annihilator[np.ix_(rows, rows)]))
+        parts.append(np.linalg.pinv(fixed)[:, rows] @ correction @ annihilator[rows])
+    errors = np.array(parts) @ np.linalg.solve(root, DATA.y)
+    grams = np.einsum("cpn,dpn->pcd", parts, parts)
+    assert_allclose(fit.cov_params().iloc[:3, :3], errors.T @ errors, rtol=1e-6)
+    assert_allclose(fit.coef_table().df, grams.trace(0, 1, 2) ** 2 / (grams**2).sum(axis=(1, 2)), rtol=1e-6)
+
+
+def test_cr2_gives_no_test_of_what_one_cluster_determines():
+    fit = smc.mixedlm("y ~ x + I(id == 's3') + (1 | id)", DATA).fit(cov_type="CR2")
+    assert list(fit.coef_table().p.isna()) == ["s3" in name for name in fit.fe_params.index]
+
+
+def test_cr2_refuses_crossed_clusters():
+    with pytest.raises(smc.DataError, match="levels of 'rater' cross those of 'id'"):
+        smc.mixedlm("y ~ x + (1 | id) + (1 | rater)", DATA).fit(cov_type="CR2", cluster="id")
+
+
+def test_a_residual_variance_of_zero_is_reached_and_named():
+    random = np.random.default_rng(1)
+    data = FULL.assign(effect=random.normal(size=36)[pd.factorize(FULL.id)[0]])
+    data["y"] = data.effect + (data.week > 0) * (2 * random.normal(size=len(data)) + 0.4 * data.effect)
+    with pytest.warns(smc.SingularFitWarning, match="residual variance of some rows is estimated as zero"):
+        fit = smc.mixedlm("y ~ 1 + (1 | id)", data, dispersion="~ I(week > 0)").fit()
+    assert fit.converged
+
+
+APART = FULL[FULL.week != np.where(FULL.arm == "drug", 0, 4)]
+CHANGES = FULL.assign(y=FULL.y.where(FULL.week > 0, 0))
+
+
+@pytest.mark.parametrize(
+    "terms, data, residual, dispersion, message",
+    [
+        ("x", APART, "us(week | id)", None, "no id has both '0' and '4'"),
+        ("x", APART, "us(week | id, by = arm)", None, "variance at '0' where arm is 'drug'"),
+        ("x", APART, "toep(week | id)", None, "no id has two visits that are 4 of its equal steps apart"),
+        ("x", FULL[(FULL.arm == "drug") | (FULL.week == 0)], "ou(week | id, by = arm)", None, "no id has two rows"),
+        ("(1 | id)", DATA, "us(week | id)", None, r"cannot tell \(1 \| id\) from us\(week \| id\), which absorbs it"),
+        ("(1 | rater) + (1 | id)", DATA, "cs(week | id, hom = TRUE)", None, r"cannot tell \(1 \| id\)"),
+        ("(0 + week | id)", DATA, "us(week | id)", None, r"cannot tell \(0 \+ week \| id\)"),
+        ("x", DATA, "us(week | id)", "~ week", "already has its own variances"),
+        ("x", DATA, "ar1(week | id, by = arm)", "~ x + arm", r"already has its own variances .*arm"),
+        ("factor(week)", CHANGES, "us(week | id)", None, "baseline of a change from baseline"),
+        ("x + factor(week)", CHANGES, "us(week | id)", None, "baseline of a change from baseline"),
+        ("I(x == max(x))", DATA, None, "~ I(x == max(x))", "a level with a single row"),
+        ("x", FULL[FULL.id.isin(["s1", "s2", "s3"])], "us(week | id)", None, "too few"),
+        ("x", DATA, "us(x | id)", None, r"use ar1\(\) or ou\(\)"),
+    ],
+)
+def test_an_impossible_model_is_refused_with_its_cause(terms, data, residual, dispersion, message):
+    with pytest.raises(smc.CrossedError, match=message):
+        smc.mixedlm(f"y ~ {terms}", data, residual=residual, dispersion=dispersion).fit()
