@@ -12,12 +12,11 @@ from ..support import costs
 from ..support.arrays import Floats, Indices
 from ..support.basis import Basis, orthonormalise
 from ..support.blocks import stacked
-from ..support.errors import CrossedError
 from ..support.record import record
 from .effort import Effort
 from .plan import Factor, Plan, plan_elimination
 from .relation import Relation
-from .routes import PRODUCTS, STEPS, choose_plan
+from .routes import PRODUCTS, STEPS, choose_plan, iterative_plan
 from .sparse_products import Summation
 from .stage import PerLevel, sum_levels
 
@@ -230,17 +229,17 @@ def factors_of(terms: Sequence[RandomEffects]) -> tuple[list[Factor], list[list[
 
 
 def plan_for(terms: Sequence[RandomEffects], solver: str = "auto", linked: Indices | None = None) -> Plan:
-    """With `linked` sets of rows (sets × members), the plan is a staged one in which a set counts as one row."""
+    """Each set of `linked` rows (sets × members) counts as one row, and then only related levels rule out stages."""
     factors, _ = factors_of(terms)
     if linked is None:
         return choose_plan(factors, solver)
-    if any(factor.is_related for factor in factors):
-        raise CrossedError("A model cannot have both related levels and correlated residuals.")
     by_set = []
     for factor in factors:
         codes = factor.codes[linked].reshape(len(linked), -1)
         is_one_level_a_set = (codes == codes[:, :1]).all()
         by_set.append(replace(factor, codes=codes[:, :1] if is_one_level_a_set else codes))
+    if any(factor.is_related for factor in factors):
+        return iterative_plan(by_set, solver)
     return replace(plan_elimination(by_set), solver=solver)
 
 

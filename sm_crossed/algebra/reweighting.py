@@ -16,7 +16,7 @@ from ..support.arrays import Floats, Indices
 from ..support.blocks import product
 from ..support.limits import require_memory
 from .coupling import DenseCoupling, links_between
-from .cross_products import CrossProducts, cross_products
+from .cross_products import CrossProducts, cross_products, from_gram
 from .elimination import Elimination
 from .factorisation import Factorisation
 from .pattern import Pattern
@@ -180,8 +180,25 @@ class IterativeReweighting(Reweighting):
         return factorisation.leverages()
 
 
-def reweighting_of(pattern: Pattern) -> Reweighting:
-    return IterativeReweighting(pattern) if pattern.plan.iterative else Reweighting(pattern)
+class PairedReweighting(IterativeReweighting):
+    """For pairs of rows, where the plan has a sparse Cholesky factor in place of stages."""
+
+    def __init__(self, pattern: Pattern, pairs: tuple[Indices, Indices]) -> None:
+        self.pattern = pattern
+        self._left = pattern.random[pairs[0]]
+        self._right = pattern.random[pairs[1]]
+
+    def cross_products(self, weights: Floats) -> CrossProducts:
+        return from_gram(self.pattern.plan, self._left.T @ (sparse.diags_array(weights[0]) @ self._right))
+
+    def leverages(self, factorisation: Factorisation) -> Floats:
+        return factorisation.conditional_products(self._left, self._right)[None]
+
+
+def reweighting_of(pattern: Pattern, pairs: tuple[Indices, Indices] | None = None) -> Reweighting:
+    if not pattern.plan.iterative:
+        return Reweighting(pattern, pairs)
+    return IterativeReweighting(pattern) if pairs is None else PairedReweighting(pattern, pairs)
 
 
 class _DenseBorder(DenseCoupling):

@@ -98,6 +98,8 @@ def _on_constant_levels(prepared: Prepared) -> list[Note]:
     notes = []
     design = prepared.design
     for part, rows in zip(design.recipe.parts, design.parts, strict=True):
+        if part.grouping.relatedness is not None or rows.codes.shape[1] > 1:
+            continue  # Relatives, or a row's other levels, tie each effect down.
         codes = rows.codes[:, 0]
         is_mixed = (np.bincount(codes, ~can_rise) > 0) & (np.bincount(codes, ~can_fall) > 0)
         if "Intercept" in part.names and not is_mixed.any():

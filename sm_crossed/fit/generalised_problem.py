@@ -120,7 +120,8 @@ def _equal_rows(design: Design) -> Indices | None:
 
 def _check_row_effects(design: Design, family: Family, rows: Outcomes) -> None:
     for part, own in zip(design.recipe.parts, design.parts, strict=True):
-        if own.codes.shape[1] == 1 and len(part.grouping) >= len(design) and not family.allows_row_effects(rows):
+        is_independent = own.codes.shape[1] == 1 and part.grouping.relatedness is None
+        if is_independent and len(part.grouping) >= len(design) and not family.allows_row_effects(rows):
             raise DataError(
                 f"{part.grouping.name} has a level for each row, so the effects of {part} cannot be told from the "
                 f"variation of a single {family.name} response. Drop that term. An intercept for each row models "

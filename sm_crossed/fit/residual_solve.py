@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..algebra.reweighting import Reweighting
+from ..algebra.reweighting import reweighting_of
 from ..design.build import Design
 from ..design.tables.labels import examples
 from ..objectives.gaussian.problem import build_problem
@@ -162,7 +162,7 @@ def set_up(design: Design) -> Setup:
         pattern = pattern_of(
             design, "exact", design.root_weights, np.arange(len(design))[:, None] if linked is None else linked
         )
-        random = RandomTerms(pattern, Reweighting(pattern, correlation.pairs), design.roots_or_one)
+        random = RandomTerms(pattern, reweighting_of(pattern, correlation.pairs), design.roots_or_one)
     offset = np.zeros(len(design))
     if DISPERSION in design.submodels and design.submodels[DISPERSION].offset is not None:
         offset += design.submodels[DISPERSION].offset

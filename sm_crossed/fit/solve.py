@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..algebra.cross_products import cross_products
+from ..algebra.cross_products import cross_products, from_gram
 from ..algebra.effort import Effort
 from ..algebra.iterative.refinement import affordable_fronts
 from ..algebra.pattern import Pattern, RandomEffects, build_pattern, factors_of, plan_for
@@ -76,7 +76,7 @@ def pattern_of(
 ) -> Pattern:
     """Z for any kind of model, laid out for one of `SOLVERS`. Refuses a model that is past a limit.
 
-    `linked` (sets × members) has the numbers of rows whose residuals are correlated. They need a staged plan.
+    `linked` (sets × members) has the numbers of rows whose residuals are correlated.
     """
     if not isinstance(solver, str) or solver not in SOLVERS:
         raise CrossedError(f"solver must be 'auto', 'exact' or 'iterative', not {solver!r}.")
@@ -87,7 +87,7 @@ def pattern_of(
     _require_memory(plan, effects, design)
     with threads_for(plan):
         pattern = build_pattern(plan, effects, root_weights)
-    return _with_cholesky(pattern, design.recipe.parts) if plan.iterative and solver == "exact" else pattern
+    return _with_cholesky(pattern, design.recipe.parts, linked) if plan.iterative and solver == "exact" else pattern
 
 
 def _require_memory(plan: Plan, effects: Sequence[RandomEffects], design: Design) -> None:
@@ -121,9 +121,13 @@ def _require_memory(plan: Plan, effects: Sequence[RandomEffects], design: Design
     limits.require_memory(sum(needs.values()), max(needs, key=needs.__getitem__))
 
 
-def _with_cholesky(pattern: Pattern, parts: Sequence[RandomPart]) -> Pattern:
+def _with_cholesky(pattern: Pattern, parts: Sequence[RandomPart], linked: Indices | None) -> Pattern:
     """An exact fit of a model that is too large for stages, or that has related levels."""
-    products = cross_products(pattern).sparse
+    if linked is None:
+        products = cross_products(pattern).sparse
+    else:
+        by_set = sum(abs(pattern.random[rows]) for rows in linked.T)  # sets × effects
+        products = from_gram(pattern.plan, by_set.T @ by_set).sparse
     assert products is not None
     fronts = affordable_fronts(pattern, products, LONGEST_EXACT_SECONDS)
     if fronts is None:

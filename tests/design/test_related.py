@@ -11,6 +11,8 @@ from tests import dense
 from tests.helpers import fit
 
 ANIMALS = 60
+# The covariance of the fixture `families`, through the engine's route for independent levels.
+AS_MEMBERS = "(1 | mm(subject, family, weights = c(1, 1), scale = FALSE))"
 
 
 def random_parents(rng, count):
@@ -152,14 +154,18 @@ def test_levels_without_rows_get_effects_and_errors(herd):
             refused()
 
 
-def test_a_matrix_of_families_equals_two_nested_terms_in_every_test(data):
-    """The same covariance, through the engine's ordinary route: its columns are a component with one variance."""
-    families = pd.get_dummies(pd.Series(range(20), sorted(set(data.subject))) // 4, dtype=float)
-    loadings = np.hstack([np.eye(20), families])
-    matrix = pd.DataFrame(loadings @ loadings.T, families.index, families.index)
-    data["family"] = "f" + (families.idxmax(axis=1)[data.subject].to_numpy().astype(str).astype(object))
+@pytest.fixture
+def families(data):
+    """With the covariance that an effect for each subject and one for each family of four give, if equally variable."""
+    family = pd.Series(np.arange(20) // 4, sorted(set(data.subject)))
+    matrix = np.eye(20) + (family.to_numpy()[:, None] == family.to_numpy())
+    return data.assign(family=data.subject.map(family).astype(str)), pd.DataFrame(matrix, family.index, family.index)
+
+
+def test_small_sample_inference_equals_that_for_independent_effects(families):
+    data, matrix = families
     ours = fit("y ~ arm + x + (1 | subject)", data, covariances={"subject": matrix})
-    right = fit("y ~ arm + x + (1 | mm(subject, family, weights = c(1, 1), scale = FALSE))", data)
+    right = fit(f"y ~ arm + x + {AS_MEMBERS}", data)
     for ddf in ("satterthwaite", "kenward-roger"):
         assert_allclose(ours.coef_table(ddf=ddf), right.coef_table(ddf=ddf), rtol=1e-3, atol=1e-7)
     assert_allclose(ours.confint(), right.confint(), rtol=1e-4)
@@ -243,3 +249,23 @@ def test_a_row_needs_each_member_that_has_weight(pupils):
 def test_faulty_memberships_are_refused(pupils, term, message):
     with pytest.raises(smc.CrossedError, match=message):
         smc.mixedlm(f"y ~ x + {term}", pupils[0])
+
+
+@pytest.mark.parametrize(
+    "build, response, options",
+    [
+        (smc.mixedglm, "I(y > 11)", {"family": "binomial"}),
+        (smc.mixedglm, "round(exp(y / 8))", {"family": "poisson"}),
+        (smc.mixedlm, "y", {"dispersion": "~ b"}),
+        (smc.mixedlm, "y", {"residual": "ar1(trial | item)"}),
+    ],
+)
+def test_every_kind_of_model_takes_a_covariance(families, build, response, options):
+    data, matrix = families
+    data = data.assign(y=data.y + 2 * np.sin(data.groupby("subject").ngroup()), trial=data.groupby("item").cumcount())
+    ours = build(f"{response} ~ arm + x + (1 | subject)", data, covariances={"subject": matrix}, **options).fit()
+    right = build(f"{response} ~ arm + x + {AS_MEMBERS}", data, **options).fit()
+    assert ours.llf == pytest.approx(right.llf, abs=1e-6)
+    assert_allclose(
+        ours.coef_table()[["estimate", "se", "df"]], right.coef_table()[["estimate", "se", "df"]], rtol=1e-3
+    )

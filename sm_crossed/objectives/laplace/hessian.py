@@ -66,13 +66,18 @@ class Hessian:
     def is_worth_correcting(self) -> bool:
         """For standard errors: where it matters, or costs little."""
         problem = self.at.problem
+        if any(problem.pattern.relations):
+            return True
         return self.weights.shape[-1] <= problem.batch_size or self._is_final or problem.overlap > SMALL_OVERLAP
 
     @property
     def _is_final(self) -> bool:
         """Whether `rough` lacks nothing, or nothing that differences of sampled traces could find."""
         problem = self.at.problem
-        return problem.maps.has_separate_levels or problem.pattern.plan.iterative
+        pattern = problem.pattern
+        # Related levels interact strongly, so differences are worth their cost wherever the traces are exact.
+        is_exactly_related = any(pattern.relations) and pattern.effort.exact_traces
+        return problem.maps.has_separate_levels or (pattern.plan.iterative and not is_exactly_related)
 
     def exact_in_theta(self) -> Floats:
         """`rough`, with exact rows and columns for θ. Between nested factors that halves the number of steps."""

@@ -56,9 +56,10 @@ class Panel:
 
 
 def levels_of(pattern: Pattern, columns: slice) -> Levels | None:
-    """For the columns of a factor or of a term. None if they are too many, or if a row has several levels."""
+    """For the columns of a factor or of a term. None if they are too many, or the levels are related or share rows."""
     width = columns.stop - columns.start
-    if width > MOST_EFFECTS:
+    is_related = any(term.relation and columns.start <= term.columns.start < columns.stop for term in pattern.terms)
+    if width > MOST_EFFECTS or is_related:
         return None
     is_own = np.zeros(pattern.effects, dtype=bool)
     for term in pattern.terms:
@@ -73,7 +74,7 @@ def levels_of(pattern: Pattern, columns: slice) -> Levels | None:
 def quadrature_applies(pattern: Pattern) -> bool:
     """Whether the likelihood is a product of integrals, one for each level, in at most three dimensions."""
     has_one_factor = len(pattern.plan.slots) == 1 and pattern.random.nnz == pattern.rows * pattern.width
-    return has_one_factor and pattern.width <= MOST_EFFECTS
+    return has_one_factor and not any(pattern.relations) and pattern.width <= MOST_EFFECTS
 
 
 def panels_of(

@@ -35,7 +35,7 @@ def check_quadrature(pattern: Pattern, points: int) -> None:
     if not quadrature_applies(pattern):
         raise CrossedError(
             f"nagq={points} asks for quadrature, which needs one grouping factor, with at most {MOST_EFFECTS} effects "
-            "and one level for each row. Use nagq=1, Laplace's approximation, or 'auto', which also checks its bias."
+            "and one independent level for each row. Use nagq=1, Laplace's approximation, or 'auto'."
         )
     most = min(MOST_POINTS, int(MOST_NODES ** (1 / pattern.width)))
     if points > most:

@@ -129,9 +129,10 @@ class MixedLikelihood(ResidualLikelihood):
         fitted = self.fixed_covariance @ with_fixed
         between = np.zeros((count, len(squares)))
         factors = zip(pattern.plan.slots, pattern.by_level(self.plain.scores), pattern.by_level(scores), strict=True)
-        for (_, slots), own, moved in factors:
+        related = pattern.by_level(pattern.related(self.plain.scores))
+        for ((_, slots), own, moved), with_relatives in zip(factors, related, strict=True):
             projected = moved[0] - own[0, ..., :-1] @ fitted  # Z′P Rₛ P y: levels × width × directions
-            products = own[0, ..., -1].T @ projected.reshape(len(projected), -1)
+            products = with_relatives[0, ..., -1].T @ projected.reshape(len(projected), -1)
             blocks = directions.covariance[:count, slots.columns, slots.columns]
             between += blocks.reshape(count, -1) @ products.reshape(-1, len(squares))
         information = np.empty((len(directions.rest),) * 2)
