@@ -150,6 +150,11 @@ class Fitted(ABC):
         return {}
 
     @property
+    def trials(self) -> Floats | None:
+        """Each row's number of trials (rows,), if the response has them."""
+        return None
+
+    @property
     def residual_row(self) -> float | None:
         """The variance in the row "Residual" of a table of variances, if all residuals have one."""
         return None

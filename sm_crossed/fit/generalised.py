@@ -187,6 +187,10 @@ class GeneralisedFit(Fitted):
         return self.family.quantile_residuals(*self._at_modes, generator)
 
     @property
+    def trials(self) -> Floats | None:
+        return self.prepared.rows.trials
+
+    @property
     def pearson_residuals(self) -> Floats:
         return self.family.pearson_residuals(*self._at_modes)
 

@@ -13,6 +13,8 @@ from .refitting import in_parallel
 
 def level_influence(fit: Fitted, codes: Indices, labels: pd.Index, n_jobs: int | None) -> pd.DataFrame:
     """From a refit without each level. `codes` (rows,) are places among the `labels`."""
+    present, codes = np.unique(codes, return_inverse=True)  # Related levels need not have rows.
+    labels = labels[present]
     levels = len(labels)
     width = len(fit.fixed_effects)
     found = in_parallel(partial(_without_each, fit, codes), range(levels), fit.batch_size, n_jobs, "Influence")

@@ -48,7 +48,8 @@ def factor_variances(fit: Fitted) -> dict[str, Variances]:
             sums = sparse.csc_array((np.ones(count), rows.codes[:, 0], np.arange(count + 1))) @ loadings
             of_mean = np.mean(np.vecdot(sums, sums)[sizes > 0] / sizes[sizes > 0] ** 2)
         earlier = found[part.grouping.name]
-        found[part.grouping.name] = Variances(earlier.row + np.vdot(loadings, loadings) / count, earlier.mean + of_mean)
+        of_row = np.average(np.vecdot(loadings, loadings), weights=fit.trials)
+        found[part.grouping.name] = Variances(earlier.row + of_row, earlier.mean + of_mean)
     return found
 
 
@@ -143,7 +144,9 @@ def _mean_variance(fit: Fitted, variances: dict[str, Variances], name: str) -> f
 
 
 def nakagawa(fit: Fitted) -> pd.Series:
-    fixed = np.var(fit.fixed_part - fit.design.offset_or_zero, ddof=1)
+    # A row counts as often as it has trials, so that it does not matter whether those are written out.
+    counts = None if fit.trials is None else np.rint(fit.trials).astype(int)
+    fixed = float(np.cov(fit.fixed_part - fit.design.offset_or_zero, fweights=counts))
     random = sum(variance.row for variance in factor_variances(fit).values())
     total = fixed + random + fit.residual_variance
     return pd.Series({"marginal": fixed / total, "conditional": (fixed + random) / total}, name="r2")

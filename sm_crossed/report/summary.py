@@ -133,8 +133,9 @@ def aligned(values: Floats, guides: Floats) -> list[str]:
 
 
 def _p_value(p: float) -> str:
-    """One that underflows is shown as the least that a number can hold, so that the column stays numeric."""
-    return f"{max(p, 1e-308):.1e}" if p < 1e-4 else f"{p:.4f}"
+    if p < 1e-300:
+        return "<1e-300"
+    return f"{p:.1e}" if p < 1e-4 else f"{p:.4f}"
 
 
 def _overview(fit: Fitted, response: str, formula: str | None) -> pd.DataFrame:
