@@ -76,9 +76,10 @@ class Levels:
     def independence(self, factor: int) -> float:
         """The least eigenvalue of a factor's scaled Z′Z: 1 for orthogonal columns, and 0 for collinear ones."""
         gram = self.grams[factor][0].sum(axis=0)
-        used = gram.diagonal() > 0
-        lengths = np.sqrt(gram.diagonal()[used])
-        return np.linalg.eigvalsh(gram[used][:, used] / np.outer(lengths, lengths))[0]
+        is_used = gram.diagonal() > 0
+        lengths = np.sqrt(np.where(is_used, gram.diagonal(), np.inf))
+        _, sds = spectrum(gram / np.outer(lengths, lengths) + np.diag(~is_used))
+        return sds[-1] ** 2
 
     def misfit(self, factor: int) -> Floats:
         """For each member, the deviance that a level would lose if the factor's covariance could be any matrix.
@@ -94,11 +95,12 @@ class Levels:
             observed *= self.degrees / self.residual_sum[:, None, None]
         expected = self.gradient[:, slots.columns, slots.columns] + observed
         axes, sds = spectrum(expected, 1e-300)
+        # Along an axis that the data say nothing about, the ratio counts as 1.
         is_informed = sds > 1e-7 * sds[:, :1]
         whitening = axes * (is_informed / sds)[:, None]
         whitened = whitening.mT @ observed @ whitening
         diagonal(whitened)[...] += ~is_informed
-        ratios = spectrum(whitened, 1e-300)[1] ** 2
+        ratios = spectrum(whitened, 1e-300)[1] ** 2  # Of observed to expected squares.
         return (ratios - np.log(ratios) - 1).sum(axis=-1)
 
     def curves(self, factor: int, charts: Charts) -> "Curves | None":
@@ -117,7 +119,7 @@ class Levels:
             return None
         scores = axes @ self._scores_by_level[factor].mT
         modes = variances * scores
-        sums = scores + sizes * modes
+        sums = scores + sizes * modes  # Of the residuals, with this axis's modes put back.
         # With no variance on this axis, the fixed effects would take up part of its modes.
         fixed = slots.by_level(self.pattern.by_stage(self.fixed[None])[stage])[0]
         taken, taken_sums = _fixed_share(modes, axes, fixed)
@@ -127,6 +129,7 @@ class Levels:
         between = _pooled(is_used * (sums - taken_sums) ** 2 / sizes, classes)
         scale = np.ones(1)
         if self.residual_sum is not None:
+            # The penalised sum of squares, if this axis had no variance.
             total = self.residual_sum[:, None] + np.vecdot(modes, sums) - np.vecdot(taken, taken)
             within = np.maximum(total - between.sum(axis=-1), 0)
             scale = (within[..., None] + between @ _SHRINKAGE) / self.degrees

@@ -49,7 +49,8 @@ def best_minimum(
     `levels` describes the random terms at the minima, if there are any. `capacity` is how many states
     are worth evaluating side by side. The objective is given `members` that repeat.
     """
-    starts, owners = other_starts(objective.space, found.states, levels, capacity)
+    with np.errstate(all="ignore"):  # A column of zeros has a curve of NaN, which raises no doubt.
+        starts, owners = other_starts(objective.space, found.states, levels, capacity)
     values = found.value - CERTIFIED_GAIN
     states = found.states.copy()
     is_improved = np.zeros(len(values), dtype=bool)
