@@ -10,9 +10,10 @@ from ...optimise.search import best_minimum
 from ...optimise.trust_region import CERTIFIED_GAIN, Minimum, minimise
 from ...support.arrays import Floats
 from .deviance import Laplace
+from .halley import WithHalleysFirstSteps
 from .objective import LaplaceDeviance
 from .problem import Problem
-from .starts import WithHalleysFirstSteps, corner_starts, valid_rest
+from .starts import corner_starts, valid_rest
 from .tails import WithLongTailSteps
 
 ONLY = np.zeros(1, dtype=int)

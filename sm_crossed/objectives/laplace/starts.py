@@ -5,17 +5,14 @@ import numpy as np
 from ...optimise.space import Space
 from ...optimise.trust_region import Local, Minimum, minimise
 from ...support.arrays import Floats, Indices
-from ...support.blocks import diagonal
 from ...support.errors import DataError
 from .deviance import EPSILON
-from .objective import LaplaceDeviance
 from .problem import Problem, Regression
 
 # A start need not be nearer than this to the regression's least deviance.
 ROUGH_TOLERANCE = 2.0
 # No other predictor starts farther than this from where the regression put it.
 FARTHEST = 5.0
-HALLEY_STEPS = 2
 # Only so small a model is searched from its corners, which lie this share of the way to a limit.
 LEAST_BATCH_FOR_CORNERS = 32
 TOWARDS_LIMIT = 0.1
@@ -146,31 +143,3 @@ def corner_starts(problem: Problem, found: Minimum, first: Floats) -> list[Float
         start[0, -problem.own_count :] = np.linalg.solve(problem.own_transform, own)
         starts.append(start)
     return starts
-
-
-class WithHalleysFirstSteps:
-    """The same objective. In an SD the deviance is steep below the optimum and flat above it, so that from far off
-    Newton's steps fall short or overshoot. Halley's method allows for that third derivative."""
-
-    def __init__(self, objective: LaplaceDeviance) -> None:
-        self.objective = objective
-        self.space = objective.space
-        self.tolerance = objective.tolerance
-        self.move = objective.move
-        self._steps_left = HALLEY_STEPS
-
-    def local(self, states: Floats, members: Indices, exact: bool) -> Local:
-        local = self.objective.local(states, members, exact)
-        if not self._steps_left:
-            return local
-        self._steps_left -= 1
-        space = self.space
-        theta = slice(space.theta_count)
-        with_noise = space.by_block(states, lambda block, own: own + block.noise * block.structure.identity)
-        charts = self.objective.at(states, members, is_rough=True).at.charts
-        growth = charts.slopes(np.linalg.inv(space.covariance(with_noise)))  # Of log(variance + noise).
-        # About SD / √(variance + noise): near zero, the deviance is quadratic in the SD as it is.
-        share = abs(growth) * charts.step_scale / 2
-        curvatures = diagonal(local.hessian)[:, theta]
-        curvatures += np.maximum(1.25 * local.gradient[:, theta] * growth * share, -0.3 * abs(curvatures))
-        return local
