@@ -12,12 +12,14 @@ import numpy as np
 
 from ..support.arrays import Floats
 
+Kind = Literal["sd", "correlation"]
+
 
 class Serial(ABC):
     """The reported parameter has a `name` and a `lowest` value. One of the `kind` "sd" has no highest."""
 
     name: ClassVar[str]
-    kind: ClassVar[Literal["sd", "correlation"]]
+    kind: ClassVar[Kind]
     lowest: ClassVar[float]
 
     @abstractmethod
@@ -52,7 +54,7 @@ class OrnsteinUhlenbeck(Serial):
     """exp(−rate × distance), with z the log of the rate."""
 
     name = "rate"
-    kind = "sd"
+    kind: ClassVar[Kind] = "sd"
     lowest = 0.0
 
     def correlation(self, z: Floats, distance: Floats) -> Floats:

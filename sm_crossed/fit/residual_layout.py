@@ -10,7 +10,7 @@ from ..design.build import Design
 from ..design.recipe import Residual
 from ..objectives.residual.correlation import Correlation, Independent, Occasions
 from ..objectives.residual.series import Series
-from ..objectives.residual.visits import VisitMatrices
+from ..objectives.residual.visits import Exchangeable, VisitMatrices
 from ..support import limits
 from ..support.arrays import Indices, Mask
 from ..support.errors import DataError
@@ -25,7 +25,7 @@ class ResidualLayout:
     """Residuals have a `structure` of matrices, a `serial` correlation, or neither.
 
     `columns` (visits,) has each visit's place in a matrix, or among a series' SDs. It is -1 for one with no rows.
-    A series with one SD has them all at 0.
+    Visits that are alike are all at 0.
     """
 
     residual: Residual | None = None
@@ -39,11 +39,13 @@ class ResidualLayout:
 
     @cached_property
     def group_names(self) -> list[str]:
-        by = self.residual and self.residual.by
+        by = self.residual.by if self.residual else None
         return [""] if by is None else [str(label) for label in by.labels]
 
     @cached_property
     def size(self) -> int:
+        if self.structure:
+            return self.structure.size
         return 0 if self.columns is None else int(self.columns.max()) + 1
 
     @cached_property
@@ -55,6 +57,11 @@ class ResidualLayout:
                 if column >= 0:
                     names[column] = f"{label:g}" if self.residual.is_numeric else str(label)
         return names
+
+    @property
+    def has_alike_visits(self) -> bool:
+        """Whether no parameter belongs to a visit or to a lag, so that any new time has its covariances."""
+        return self.columns is not None and not self.columns.any()
 
     @property
     def serial_sds(self) -> int:
@@ -73,11 +80,13 @@ class ResidualLayout:
             visits = self.residual.visits.get_indexer(theirs.visits)[visits]
             if theirs.by is not None and self.residual.by is not None:
                 groups = self.residual.by.labels.get_indexer(theirs.by.labels)[groups]
-        return Occasions(rows.ids, groups, self.columns[visits], self.residual.times[visits], np.ones(len(design)))
+        occasions = Occasions(rows.ids, groups, self.columns[visits], self.residual.times[visits], np.ones(len(design)))
+        return occasions.counted() if self.structure and self.has_alike_visits else occasions
 
     def correlation(self, occasions: Occasions) -> Correlation:
         if self.structure:
-            return VisitMatrices(occasions, self.structure, self.groups)
+            kind = Exchangeable if self.has_alike_visits else VisitMatrices
+            return kind(occasions, self.structure, self.groups)
         if self.serial:
             return Series(occasions, self.serial, self.groups)
         return Independent(occasions)
@@ -123,8 +132,14 @@ def _series(design: Design, residual: Residual, seen: Mask) -> tuple[ResidualLay
 
 
 def _matrices(design: Design, residual: Residual, seen: Mask) -> tuple[ResidualLayout, Correlation]:
-    columns = _steps(residual, seen) if STRUCTURES[residual.structure].is_ordered else _ranks(seen)
+    assert design.residual is not None
+    is_ordered = STRUCTURES[residual.structure].is_ordered
+    columns = _steps(residual, seen) if is_ordered else _ranks(seen)
     size = int(columns.max()) + 1
+    if residual.homogeneous and not is_ordered:
+        # Only the number of a subject's rows matters, however many visits there are in all.
+        columns = np.zeros_like(columns)
+        size = int(np.bincount(design.residual.ids).max())
     advice = f"{residual} has {size:,} visits. For long series, or for times that vary, use ar1() or ou()."
     limits.require_memory(GRID_COPIES * float(len(residual.ids)) * size**2, advice)
     owners = None
@@ -137,7 +152,8 @@ def _matrices(design: Design, residual: Residual, seen: Mask) -> tuple[ResidualL
     if structure.is_free:  # Even to count its parameters would take too much memory.
         _check_count(size * (size + 1) // 2, residual)
     _check_count(layout.groups * structure.parameter_count, residual)
-    correlation = VisitMatrices(layout.occasions_of(design), structure, layout.groups)
+    correlation = layout.correlation(layout.occasions_of(design))
+    assert isinstance(correlation, VisitMatrices)
     together = correlation.pair_counts() > 0
     _check_visits_seen(
         layout, together.diagonal(0, 1, 2) @ structure.variance_of_column.T @ structure.variance_of_column > 0
@@ -163,7 +179,7 @@ def _check_count(count: int, residual: Residual) -> None:
 
 
 def _within(layout: ResidualLayout, group: int | np.integer) -> str:
-    by = layout.residual and layout.residual.by
+    by = layout.residual.by if layout.residual else None
     return "" if by is None else f" where {by.name} is {layout.group_names[group]!r}"
 
 
@@ -187,7 +203,7 @@ def _check_pairs_seen(layout: ResidualLayout, structure: Structure, together: Ma
         if structure.is_ordered:
             lacking = f"two visits that are {correlation + 1} of its equal steps apart"
             advice = "Use ar1() or ou(), or count the visits as equally spaced, as in toep(factor(week) | id)."
-        elif len(pairs) > 1:
+        elif len(pairs) > 1 or layout.has_alike_visits:
             lacking = "two visits"
         raise DataError(
             f"{layout.residual} cannot estimate a correlation{_within(layout, group)}: "

@@ -91,15 +91,16 @@ class ResidualModel(ResponseModel):
         if residual.by is not None and (rows.by == UNSEEN).any():
             raise DataError(f"{residual} has no parameters for a new level of {residual.by.name!r}.")
         places = np.where(rows.visits >= 0, layout.columns[rows.visits.clip(0)], -1)
-        if layout.serial and residual.homogeneous and residual.is_numeric:
-            places[:] = 0  # Any time will do.
+        times = rows.times
+        if layout.has_alike_visits and (residual.is_numeric or layout.structure):
+            places[:] = 0
+            # A new label is another visit than any known one, and than any other row's.
+            times = np.where(np.isnan(times), -1.0 - np.arange(len(times)), times)
         if ((places < 0) & (rows.visits != MISSING)).any():
             known = examples(residual.visits[layout.columns >= 0].tolist(), 12)
             raise DataError(f"The new rows have a visit for which {residual} has no covariances. It has {known}.")
         is_known = (rows.by >= 0) & (rows.visits != MISSING)
-        occasions = Occasions(
-            rows.ids, rows.by.clip(0), places.clip(0), np.nan_to_num(rows.times), np.ones(len(places))
-        )
+        occasions = Occasions(rows.ids, rows.by.clip(0), places.clip(0), np.nan_to_num(times), np.ones(len(places)))
         return occasions, is_known
 
 

@@ -131,6 +131,7 @@ def assumed_residuals(design: Design, values: Mapping[str, float]) -> ResidualMo
         design.recipe, layout, blank, np.zeros(layout.groups * layout.serial_sds), kept, np.zeros(len(kept))
     )
     rows = residual_parameters(model)
+    values = _completed(rows, values)
     _check_values(rows, values)
 
     def given(part: str, kind: str | None = None) -> Floats:
@@ -149,9 +150,28 @@ def assumed_residuals(design: Design, values: Mapping[str, float]) -> ResidualMo
     return model
 
 
+def _completed(rows: list[Parameter], values: Mapping[str, float]) -> dict[str, float]:
+    """With "sigma", which is 1 by default, and "cor" for each SD and correlation that has no value of its own."""
+    sigma = values.get("sigma", 1.0)
+    if not sigma > 0:
+        raise CrossedError(f"sigma must be above 0, not {sigma!r}.")
+    names = [row.name for row in rows]
+    shared = {name: sigma for name in names if name.startswith(("sigma", "sd"))}
+    shared |= {name: np.log(sigma) for name in names if name == f"{DISPERSION}: Intercept"}
+    known = [*names, "sigma"] if shared else names
+    if "cor" in values and any(row.kind == "correlation" for row in rows):
+        shared |= {row.name: values["cor"] for row in rows if row.kind == "correlation"}
+        known = [*known, "cor"]
+    if unknown := [name for name in values if name not in known]:
+        raise CrossedError(f"{unknown[0]!r} is not a parameter of the residuals. Give {names} in others=.")
+    return shared | dict(values)
+
+
 def _check_values(rows: list[Parameter], values: Mapping[str, float]) -> None:
     if lacking := [row.name for row in rows if row.name not in values]:
-        raise CrossedError(f"The residuals of this model need values for {', '.join(map(repr, lacking))}.")
+        raise CrossedError(
+            f"The residuals of this model need values for {', '.join(map(repr, lacking))}. Give them in others=."
+        )
     for row in rows:
         value = values[row.name]
         if row.kind == "sd" and not value > 0:

@@ -46,7 +46,7 @@ def carried_residuals(
     slopes *= model.scales(new, _new_conditions(design, table))[chosen, None]
     slopes /= model.scales(fitted, conditions_of(design))[rows]
     places = chosen[np.nonzero(used)[0]], rows[used]
-    return sparse.csr_array((slopes[used], places), shape=(len(table), len(design))), shares
+    return sparse.csr_array((slopes[used], places), shape=(len(table), len(design))), shares.clip(0)
 
 
 def _new_conditions(design: Design, table: Table) -> Conditions:
@@ -118,8 +118,9 @@ def _independent(model: ResidualModel, design: Design, level: Hashable) -> pd.Da
                 return pd.DataFrame(np.diag(model.variances(occasions, conditions)[rows]), labels, labels)
         raise CrossedError(f"{level!r} is not a level of any of the model's grouping factors.")
     variances = pd.Series(model.variances(occasions, replace(conditions, weights=1.0)))
-    found = {name: design.values[name] for name in design.recipe.submodels[DISPERSION].coding.variables}
-    if design.submodels[DISPERSION].offset is not None or not all(isinstance(v, Labels) for v in found.values()):
+    values = {name: design.values[name] for name in design.recipe.submodels[DISPERSION].coding.variables}
+    found = {name: value for name, value in values.items() if isinstance(value, Labels)}
+    if design.submodels[DISPERSION].offset is not None or len(found) < len(values):
         raise CrossedError(
             "With this dispersion formula, each row has its own residual variance. "
             "See coef_table(part='dispersion'), or name a level of a grouping factor."

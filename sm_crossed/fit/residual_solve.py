@@ -164,8 +164,9 @@ def set_up(design: Design) -> Setup:
         )
         random = RandomTerms(pattern, reweighting_of(pattern, correlation.pairs), design.roots_or_one)
     offset = np.zeros(len(design))
-    if DISPERSION in design.submodels and design.submodels[DISPERSION].offset is not None:
-        offset += design.submodels[DISPERSION].offset
+    dispersion = design.submodels.get(DISPERSION)
+    if dispersion is not None and dispersion.offset is not None:
+        offset += dispersion.offset
     if not layout.structure:
         offset -= np.log(design.mean_weight) / 2
     problem = ResidualProblem(

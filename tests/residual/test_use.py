@@ -87,6 +87,16 @@ def test_a_long_series_needs_no_square_matrix():
     assert_allclose(list(dense.reported(fit).values()), [1 / (1 - 0.6**2) ** 0.5, -0.6], atol=0.01)
 
 
+def test_compound_symmetry_needs_no_common_visits():
+    data = dense.panel(800)
+    fit = smc.mixedlm("y ~ week", data[10:], residual="cs(x | id, hom = TRUE)").fit()
+    same = smc.mixedlm("y ~ week + (1 | id)", data[10:]).fit()
+    assert_allclose(fit.llf, same.llf, rtol=1e-11)
+    new = data[:10][data.id[:10].isin(data.id[10:])]
+    assert_allclose(*(one.get_prediction(new, random=True).se_obs for one in (fit, same)), rtol=1e-5)
+    assert_allclose(fit.predict(new, random=True), same.predict(new, random=True), rtol=1e-5)
+
+
 def test_a_variance_for_each_group_gives_welch_s_test():
     groups = [DATA.y[DATA.arm == arm] for arm in ("drug", "placebo")]
     shares = np.array([group.var() / len(group) for group in groups])
@@ -138,7 +148,9 @@ def test_cr2_refuses_crossed_clusters():
 def test_a_residual_variance_of_zero_is_reached_and_named():
     random = np.random.default_rng(1)
     data = FULL.assign(effect=random.normal(size=36)[pd.factorize(FULL.id)[0]])
-    data["y"] = data.effect + (data.week > 0) * (2 * random.normal(size=len(data)) + 0.4 * data.effect)
+    noise = pd.Series(random.normal(size=len(data))).where(data.week > 0)
+    # The first visit's covariance with the others exceeds its own variance.
+    data["y"] = data.effect + (2 * (noise - noise.groupby(data.id).transform("mean")) + 0.3 * data.effect).fillna(0)
     with pytest.warns(smc.SingularFitWarning, match="residual variance of some rows is estimated as zero"):
         fit = smc.mixedlm("y ~ 1 + (1 | id)", data, dispersion="~ I(week > 0)").fit()
     assert fit.converged

@@ -5,6 +5,7 @@ Nothing here has a batch axis, and vectors are rows × columns.
 """
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -40,6 +41,12 @@ class Occasions:
     def take(self, rows: Indices) -> "Occasions":
         """With arrays of the shape of `rows`."""
         return Occasions(self.subjects[rows], self.groups[rows], self.visits[rows], self.times[rows], self.counts[rows])
+
+    def counted(self) -> "Occasions":
+        """With each subject's visits numbered from zero, in the order of time."""
+        visits = np.empty(len(self), dtype=int)
+        visits[self.order] = np.arange(len(self)) - self.starts.repeat(self.sizes)
+        return replace(self, visits=visits)
 
     @cached_property
     def order(self) -> Indices:
