@@ -41,7 +41,7 @@ class Deviance:
         key = states.tobytes() + members.tobytes()
         if key not in self._latest:
             self._latest.clear()  # A factorisation may fill much of the memory: never hold two.
-            covariance = self.space.covariance(states.reshape(len(states), -1)).copy()
+            covariance = self.space.covariance(states).copy()
             self._latest[key] = Likelihood(self.problem, self.responses.take(members), self.reml, covariance)
         return self._latest[key]
 
@@ -50,7 +50,7 @@ class Deviance:
         return Local(at.deviance, *at.derivatives(exact), at.charts.step_scale, at.rounding)
 
     def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
-        return self.space.move(states.reshape(len(states), -1), steps)
+        return self.space.move(states, steps)
 
 
 def find_optima(
