@@ -1,12 +1,12 @@
 """What the models of every kind share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, NoReturn, Self
 
 from statsmodels.base.model import LikelihoodModel
-from statsmodels.regression.mixed_linear_model import MixedLMResultsWrapper
 
 from .. import saving
 from ..adapter.arrays import ModelArrays
@@ -19,7 +19,8 @@ from ..fit.fitted import Fitted
 from ..fit.kinds import assumed_response, with_cr2
 from ..measures.singularity import singular_note
 from ..results.assumed import AssumedModel
-from ..support.errors import ConvergenceWarning, CrossedError, FormulaError, SingularFitWarning, issue, warn
+from ..results.inherited import ResultsWrapper
+from ..support.errors import ConvergenceWarning, CrossedError, FormulaError, Note, SingularFitWarning, issue, warn
 
 
 class CommonModel(LikelihoodModel):
@@ -29,6 +30,16 @@ class CommonModel(LikelihoodModel):
     _missing_response: str | None = None
     use_sqrt = True
     reml = False
+    # For saving: its class's name in a file, the witnesses of a model without rows, and the warnings on opening it.
+    _saved_as: ClassVar[str]
+    _witnesses: Mapping[str, Any] = {}
+    _cautions: Sequence[Note] = ()
+
+    def __init_subclass__(cls) -> None:
+        """A class with results of its own is a kind of model. Its subclasses are saved as that kind."""
+        if "_results_class" in vars(cls) and cls.__module__.startswith("sm_crossed."):
+            cls._saved_as = cls.__name__
+            saving.MODELS[cls.__name__] = cls
 
     @classmethod
     def _of(cls, design: Design | ModelArrays, use_sqrt: bool = True) -> Self:
@@ -61,11 +72,11 @@ class CommonModel(LikelihoodModel):
             fit = with_cr2(fit, options["cluster"])
         if fit.other_coefficients:
             self.data = FrameData(self._arrays, [parameter.name for parameter in fit.other_coefficients])
-        return MixedLMResultsWrapper(self._results_class(self, fit, options, full_output))
+        return ResultsWrapper(self._results_class(self, fit, options, full_output))
 
     def _with_criterion(self, reml: bool) -> Self:
-        model = object.__new__(type(self))
-        model.__dict__ = {**vars(self), "reml": reml}
+        model = copy(self)
+        model.reml = reml
         return model
 
     def _design_to_fit(self) -> Design:
@@ -143,6 +154,18 @@ class CommonModel(LikelihoodModel):
 
     def information(self, params: Any) -> NoReturn:
         raise NotImplementedError("Use cov_params() of a fit.")
+
+    def __copy__(self) -> Self:
+        model = object.__new__(type(self))
+        model.__dict__ = dict(vars(self))
+        return model
+
+    def __deepcopy__(self, memo: Any = None) -> Self:
+        """The design never changes, and can be shared. What was cached from it is made again."""
+        model = type(self)._of(self._arrays, self.use_sqrt)
+        for name in ("reml", "_missing_response", "_witnesses", "_cautions"):
+            setattr(model, name, getattr(self, name))
+        return model
 
     def __reduce__(self) -> tuple[Any, ...]:
         return saving.restore_model, (saving.model_record(self),)

@@ -1,6 +1,7 @@
 """The members that all results inherit from statsmodels, each made to work on any fit or to name its replacement."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NoReturn
@@ -15,13 +16,14 @@ from statsmodels.stats.contrast import ContrastResults, MultiCompResult, WaldTes
 from .. import saving
 from ..adapter import effects, hypotheses
 from ..adapter.layout import Layout
-from ..adapter.private import prepare_results
+from ..adapter.private import prepare_results, results_inside
 from ..fit.fitted import Fitted
 from ..fit.kinds import ddf_for
 from ..inference.contrasts import Contrasts, contrasts_of, fixed_covariance
 from ..report.summary import Summary, summarise
+from ..saving import files
 from ..support.arrays import Floats
-from ..support.errors import CrossedError
+from ..support.errors import CrossedError, Note
 from .base import ResultsBase
 
 
@@ -29,6 +31,8 @@ class InheritedMembers(ResultsBase, LikelihoodModelResults):
     """`params` has the fixed effects, the random terms' covariance parameters, then any other coefficients."""
 
     llf: float = None  # type: ignore[assignment]
+    # What a fit that an earlier release saved warns of, each time that it is opened.
+    _cautions: Sequence[Note] = ()
 
     def __init__(self, model: Any, fit: Fitted, options: Mapping[str, Any], full_output: bool = False) -> None:
         prepare_results(self)
@@ -271,22 +275,81 @@ class InheritedMembers(ResultsBase, LikelihoodModelResults):
         return hypotheses.pairwise_tests(self, self._fit, term_name, method, alpha, factor_labels)
 
     def remove_data(self) -> None:
-        """Drop every row. The estimates, their tests, the summary and predictions for new rows still work."""
-        if self._fit.has_rows:
-            stripped = saving.restore_results(
-                saving.results_record(self, with_rows=False), self._fit.recipe.scope.names
-            )
-            self.__dict__ = stripped.__dict__
+        """Drop every row. The estimates, their tests, the summary and predictions for new rows still work.
 
-    def __deepcopy__(self, memo: Any = None) -> Any:
-        """The wrapper passes this call on, so the copy is wrapped. The fit never changes, and can be shared."""
+        Examples
+        --------
+        >>> fit.remove_data()
+        """
+        if self._fit.has_rows:
+            self.__dict__ = vars(saving.without_rows(self))
+
+    def save(self, fname: Any, remove_data: bool = False) -> None:
+        """Write the fit to a file that `smc.load` opens, in this release and in every later one.
+
+        Parameters
+        ----------
+        fname : path or open file
+            An existing file is replaced only once the new one is complete. A name that ends in .gz is compressed.
+        remove_data : bool
+            Leave out the rows. As in statsmodels, this fit then loses them too.
+
+        Examples
+        --------
+        >>> fit.save("fit.pickle")
+        """
+        saved = saving.without_rows(self) if remove_data and self._fit.has_rows else self
+        files.write(ResultsWrapper(saved), fname)
+        self.__dict__ = vars(saved)
+
+    @classmethod
+    def load(cls, fname: Any) -> Any:
+        """Open a saved fit of any kind. Loading can run code, so open only files that you trust.
+
+        Parameters
+        ----------
+        fname : path or open file
+
+        Examples
+        --------
+        >>> smc.load("fit.pickle").summary()
+        """
+        loaded = files.read(fname)
+        inner = results_inside(loaded)
+        return ResultsWrapper(inner) if isinstance(inner, InheritedMembers) else loaded
+
+    def __copy__(self) -> Any:
+        """The fit never changes, and can be shared."""
         twin = object.__new__(type(self))
         twin.__dict__ = {name: value for name, value in vars(self).items() if not name.startswith("random_effects")}
         prepare_results(twin)
-        return MixedLMResultsWrapper(twin)
+        return twin
+
+    def __deepcopy__(self, memo: Any = None) -> Any:
+        return copy(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return saving.restore_results, (saving.results_record(self, self._fit.has_rows),)
 
     def initialize(self, model: Any, params: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("Results never change once made. Use update() or model.fit() for new ones.")
+
+
+class ResultsWrapper(MixedLMResultsWrapper):
+    """statsmodels' wrapper, which labels the results' arrays. It leaves saving and copying to the results."""
+
+    def save(self, fname: Any, remove_data: bool = False) -> None:
+        results_inside(self).save(fname, remove_data)
+
+    save.__doc__ = InheritedMembers.save.__doc__
+    load = InheritedMembers.load
+
+    def __copy__(self) -> "ResultsWrapper":
+        return ResultsWrapper(copy(results_inside(self)))
+
+    def __deepcopy__(self, memo: Any = None) -> "ResultsWrapper":
+        return copy(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        results = results_inside(self)
+        return saving.restore_results, (saving.results_record(results, results._fit.has_rows, wrapped=True),)

@@ -3,118 +3,137 @@
 Saved files name `restore_results` and `restore_model` in this module, so those two names must stay.
 """
 
-import warnings
-from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from statsmodels.regression.mixed_linear_model import MixedLMParams
 
-from ..adapter.arguments import uncorrelated, without_correlations
 from ..adapter.arrays import ModelArrays
-from ..design.build import build_design
-from ..fit.estimates import pattern_covariance
-from ..fit.linear import LinearFit as Fit
-from ..fit.linear import fit_at_covariance
-from ..fit.solve import prepare
-from ..support.errors import CrossedError, CrossedWarning
-from . import records
+from ..adapter.private import results_inside
+from ..design.assembly import Design
+from ..fit.stored import StoredFit, stored_values
+from ..support.errors import CrossedError, LimitError, issue
+from .fits import FitWithRows, for_new_rows, with_used_columns
+from .plain import Reader, Writer
+from .witness import check_witnesses, witnesses_of
 
-if TYPE_CHECKING:
-    from ..model.linear import CrossedLM
-
-FORMAT = 1
+FORMAT = 2
 Record = dict[str, Any]
+# The classes of models enter themselves here, by the names that saved files know them by.
+MODELS: dict[str, Any] = {}
 
 
-def model_record(model: Any, with_rows: bool = True) -> Record:
-    record = {"format": FORMAT, "use_sqrt": model.use_sqrt, "reml": model.reml}
-    if with_rows and model._arrays.design is not None:
-        return {**record, "source": records.source_record(model._rows)}
-    return {**record, "recipe": records.recipe_record(model._recipe), "origin": model._origin, "rows": model.nobs}
+def model_record(model: Any) -> Record:
+    return _written(_model_contents(model, model._arrays.design))
 
 
-def restore_model(record: Record, names: Mapping[str, Any] | None = None) -> "CrossedLM":
-    from ..model.linear import CrossedLM
+def results_record(results: Any, with_rows: bool, wrapped: bool = False) -> Record:
+    """A record that is `wrapped` opens inside statsmodels' wrapper."""
+    return _written(_results_contents(results, with_rows) | {"wrapped": wrapped})
 
+
+def restore_model(record: Record) -> Any:
+    contents = _read(record)
+    issue(contents["model_cautions"])
+    return _model(contents)
+
+
+def restore_results(record: Record) -> Any:
+    contents = _read(record)
+    results = _results(contents)
+    issue([*contents["model_cautions"], *contents["cautions"]])
+    return results if contents["wrapped"] else results_inside(results)
+
+
+def without_rows(results: Any) -> Any:
+    """New results, as they would open if they were saved without their rows."""
+    return results_inside(_results(_results_contents(results, with_rows=False)))
+
+
+def _written(contents: Record) -> Record:
+    return {"format": FORMAT, **Writer()(contents)}
+
+
+def _read(record: Record) -> Record:
     if record["format"] > FORMAT:
         raise CrossedError(
             f"This file has format {record['format']}, from a later release. Upgrade sm_crossed to open it."
         )
-    if "source" in record:
-        with warnings.catch_warnings(action="ignore", category=CrossedWarning):  # They were given when it was fitted.
-            model = CrossedLM._of(build_design(records.read_source(record["source"])))
-    else:
-        model = CrossedLM._of(
-            ModelArrays(records.read_recipe(record["recipe"], names), None, record["origin"], record["rows"])
-        )
-    model.use_sqrt, model.reml = record["use_sqrt"], record["reml"]
+    if record["format"] == 1:
+        from .format1.migration import migrated  # Only such files need the earlier meanings.
+
+        return migrated(record)
+    contents: Record = Reader()(record)
+    check_witnesses(contents["recipe"], contents["witnesses"])
+    return contents
+
+
+def _model_contents(model: Any, design: Design | None, cluster: str | None = None) -> Record:
+    """Without a `design`, those of the model without its rows."""
+    recipe = model._recipe
+    witnesses = model._witnesses
+    if model._arrays.design is not None:
+        recipe = recipe if design else for_new_rows(recipe)
+        witnesses = witnesses_of(recipe, model._rows.rows.table, with_rows=design is not None)
+    return {
+        "model": model._saved_as,
+        "recipe": recipe,
+        "design": design and with_used_columns(design, cluster),
+        "origin": model._origin,
+        "rows": model.nobs,
+        "witnesses": witnesses,
+        "use_sqrt": model.use_sqrt,
+        "reml": model.reml,
+        "missing_response": model._missing_response,
+        "model_cautions": model._cautions,
+    }
+
+
+def _model(contents: Record) -> Any:
+    design = contents["design"]
+    arrays = ModelArrays(contents["recipe"], design, contents["origin"], contents["rows"])
+    model = MODELS[contents["model"]]._of(arrays, contents["use_sqrt"])
+    model.reml = contents["reml"]
+    model._missing_response = contents["missing_response"]
+    model._cautions = contents["model_cautions"]
+    if design is None:
+        model._witnesses = contents["witnesses"]
     return model
 
 
-def results_record(results: Any, with_rows: bool) -> Record:
-    fit, free = results._fit, results.freepat
-    record = model_record(results.model, with_rows)
-    record |= {
-        "reml": results.reml,
-        "ddf": results.ddf,
-        "hist": results.hist,
-        "estimates": records.estimates_record(fit.estimates),
-    }
-    record["free"] = free and {name: np.array(getattr(free, name)) for name in ("fe_params", "cov_re", "vcomp")}
-    record["uncorrelated"] = [part.structure for part in fit.recipe.parts] != [
-        part.structure for part in results.model._recipe.parts
-    ]
-    if not with_rows:
-        record["kept"] = records.kept_record(fit, results.ddf, results._parameter_covariance)
-    return record
+def _results_contents(results: Any, with_rows: bool) -> Record:
+    fit = results._fit
+    model = results.model
+    options = dict(results._options)
+    if free := options.get("free"):
+        options["free"] = {name: np.array(getattr(free, name)) for name in ("fe_params", "cov_re", "vcomp")}
+    cluster = options.get("cluster")
+    contents = _model_contents(model, model._rows if with_rows else None, cluster)
+    contents |= {"options": options, "hist": results.hist, "cautions": results._cautions}
+    if with_rows:
+        # `free` gives the fit other random terms than its model has.
+        design = contents["design"] if fit.design is model._rows else with_used_columns(fit.design, cluster)
+        return contents | {"fit": FitWithRows(design, fit.state(), fit.estimates, fit.fixed_effects)}
+    contents["parameter_covariance"] = None
+    with suppress(LimitError):  # A fit that is too large for these errors can still lose its rows.
+        if fit.has_rows or "_parameter_covariance" in vars(results):
+            contents["parameter_covariance"] = results._parameter_covariance
+    if not fit.has_rows:
+        return contents | {"fit": fit}
+    stored = stored_values(fit, results.ddf, replace(contents["recipe"], parts=fit.recipe.parts))
+    return contents | {"fit": StoredFit(stored), "recipe": replace(stored.recipe, parts=model._recipe.parts)}
 
 
-def restore_results(record: Record, names: Mapping[str, Any] | None = None) -> Any:
-    from ..results.linear import CrossedLMResults
-
-    model = restore_model(record, names)
-    fit = _fit_with_rows(model, record) if "source" in record else _fit_without_rows(model, record)
-    free = record["free"] and MixedLMParams.from_components(**record["free"])
-    results = CrossedLMResults(model, fit, {"reml": record["reml"], "ddf": record["ddf"], "free": free})
-    results.hist = record["hist"]
-    if "kept" in record:
-        results._parameter_covariance = record["kept"]["parameter_covariance"]
+def _results(contents: Record) -> Any:
+    options = dict(contents["options"])
+    if options.get("free"):
+        options["free"] = MixedLMParams.from_components(**options["free"])
+    results = _model(contents)._results(contents["fit"], options)
+    inner = results_inside(results)
+    inner.hist = contents["hist"]
+    inner._cautions = contents["cautions"]
+    if contents.get("parameter_covariance") is not None:
+        inner._parameter_covariance = contents["parameter_covariance"]
     return results
-
-
-def _fit_without_rows(model: "CrossedLM", record: Record) -> Fit:
-    recipe = model._recipe
-    if record["uncorrelated"]:
-        recipe = replace(recipe, parts=tuple(map(without_correlations, recipe.parts)))
-    return Fit(recipe, records.read_estimates(record["estimates"]), None, **records.read_kept(record["kept"]))
-
-
-def _fit_with_rows(model: "CrossedLM", record: Record) -> Fit:
-    """The saved covariances, evaluated on the saved rows. Nothing is optimised again."""
-    saved = record["estimates"]
-    design = uncorrelated(model._rows) if record["uncorrelated"] else model._rows
-    problem = prepare(design) if record["uncorrelated"] else model._problem
-    roots = [root * (design.mean_weight / saved["scale"]) ** 0.5 for root in saved["roots"]]
-    same = [len(root) for root in roots] == [term.structure.size for term in problem.pattern.terms]
-    if same:
-        fit = fit_at_covariance(design, problem, saved["reml"], pattern_covariance(problem.pattern, roots))
-        at = fit.likelihood
-        estimates = saved["transform"] @ saved["coefficients"]
-        errors = np.sqrt(np.vecdot(saved["transform"] @ saved["covariance"], saved["transform"]))
-        same = (
-            abs(at.deviance[0] - saved["deviance"]) < 1e-3 + 100 * at.rounding[0]
-            and estimates.shape == fit.fixed_effects.shape
-        )
-        same = same and (abs(fit.fixed_effects - estimates) <= 1e-3 * errors + 1e-9 * abs(estimates)).all()
-    if not same:
-        raise CrossedError(
-            "The saved rows no longer give the saved fit. One of the names that its formula uses must have changed "
-            f"its meaning since: {list(design.recipe.scope.names)}."
-        )
-    # The numbers stay those that were saved, to the last digit.
-    kept = {name: saved[name] for name in ("deviance", "scale", "roots", "converged", "gain", "steps")}
-    return Fit(
-        design.recipe, replace(fit.estimates, **kept, eigenvalues=saved["strengths"]), fit.live, fixed_effects=estimates
-    )

@@ -20,13 +20,24 @@ from ..tables.table import Table
 from .functions import FUNCTIONS, SUBSTITUTES, WITH_PATSY_MEANINGS
 from .reading import Expression, read_expression
 
+# Counts the sets of meanings that formulas have had. Those of 0.1.0 are 1.
+MEANINGS = 2
+
 
 @record
 class Scope:
-    """The caller's `names` that a model uses. With `patsy_meanings`, names mean what they do in statsmodels."""
+    """The caller's `names` that a model uses. With `patsy_meanings`, names mean what they do in statsmodels.
+
+    A saved model whose formula would now give other columns has earlier `meanings`.
+    """
 
     names: dict[str, Any]
     patsy_meanings: bool
+    meanings: int = MEANINGS
+
+    @property
+    def has_earlier_meanings(self) -> bool:
+        return self.meanings < MEANINGS
 
     def read(self, text: str, table: Table, outside: Mapping[str, Any]) -> Expression:
         """Bind a variable's names. What the caller has for each row becomes a column, and constants are copied."""

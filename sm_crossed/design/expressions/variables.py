@@ -17,11 +17,11 @@ from ..tables.checks import check_not_numbers_as_text
 from ..tables.columns import as_series, is_vector, plain
 from ..tables.labels import Labels, as_labels, is_text
 from ..tables.table import Table
-from ..tables.values import is_missing, is_numeric
+from ..tables.values import are_same, is_missing, is_numeric
 from .evaluation import Evaluation
 from .functions import FACTOR_ARGUMENTS, SEES_MISSING
 from .reading import Expression
-from .scope import Scope, unknown_name
+from .scope import MEANINGS, Scope, unknown_name
 from .vectors import CategoricalBox, numbers, taken, unboxed
 
 __all__ = ["Scope", "Variable", "learn", "sees_missing", "unknown_name"]
@@ -33,12 +33,18 @@ class Variable:
 
     A variable is `row_wise` if, given that, a row's value depends on no other row. `row_shape` is () for
     one column, and (columns,) for a matrix.
+
+    The rest serve saved fits. One with other `meanings` than today's has what their evaluator needs in `earlier`.
+    One that `has_changed` calls a function that no longer gives what it gave.
     """
 
     expression: Expression
     state: dict[int, Any] = field(default_factory=dict)
     row_wise: bool = True
     row_shape: tuple[int, ...] | None = None
+    meanings: int = MEANINGS
+    earlier: dict[str, Any] | None = None
+    has_changed: bool = False
 
     @property
     def name(self) -> str:
@@ -62,7 +68,9 @@ class Variable:
         for column in self.expression.columns:
             if column not in table:
                 raise unknown_name(column, table)
-        values = table[self.expression.columns[0]] if self.expression.is_column else self._repeated(table, scope)
+        if self.has_changed:
+            raise FormulaError(f"A function in {self.name} has changed since this fit was saved. Fit the model again.")
+        values = self._repeated(table, scope)
         if self.row_shape is not None and prod(_row_shape(values)) != prod(self.row_shape):
             raise DataError(
                 f"{self.name} has {prod(_row_shape(values))} columns in the new rows, "
@@ -70,13 +78,22 @@ class Variable:
             )
         return values
 
+    def among(self, table: Table, scope: Scope) -> Any:
+        """Its values on these rows, even if each depends on the others."""
+        return _evaluate(self, table, scope, None, learning=False)[0]
+
     def _repeated(self, table: Table, scope: Scope) -> Any:
+        if self.expression.is_column:
+            return table[self.expression.columns[0]]
         if self.row_wise:
             values, evaluation = _evaluate(self, table, scope, None, learning=False)
             # The fitted rows may have had no case, such as a gap or an outlier, that shows the dependence.
             if not evaluation.is_opaque or _is_row_wise(self, table, scope, values):
                 return values
-        raise FormulaError(
+        raise self._not_row_wise()
+
+    def _not_row_wise(self) -> FormulaError:
+        return FormulaError(
             f"{self.name} gives a row a value that depends on the other rows, so it cannot be repeated on new data. "
             "Store it as a column and fit that, or use scale(), center(), ave() or poly(), which remember."
         )
@@ -206,7 +223,7 @@ def _is_row_wise(variable: Variable, table: Table, scope: Scope, values: Any) ->
             again, _ = _evaluate(variable, alone, scope, None, learning=False)
         except CrossedError:
             return False
-        if not _are_same(values[row : row + 1], again):
+        if not are_same(values[row : row + 1], again):
             return False
     return True
 
@@ -226,15 +243,3 @@ def _telling_rows(columns: list[Any], present: Mask) -> list[int]:
                 ranks = known.codes if isinstance(known, Labels) else pd.factorize(known.astype(str), sort=True)[0]
             chosen.update(rows[~gaps][[ranks.argmin(), ranks.argmax()]])
     return sorted(chosen)
-
-
-def _are_same(first: Any, second: Any) -> bool:
-    if is_missing(second).any():
-        return False
-    if is_numeric(first) and is_numeric(second):
-        return first.shape == second.shape and np.allclose(numbers(first), numbers(second), rtol=1e-9, atol=1e-300)
-    return _as_list(first) == _as_list(second)
-
-
-def _as_list(values: Any) -> list[Any]:
-    return list(values.levels[values.codes] if isinstance(values, Labels) else values)

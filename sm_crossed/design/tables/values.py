@@ -28,6 +28,25 @@ def is_numeric(values: Any) -> bool:
     return values.dtype.kind in "fiub" or (values.dtype == object and pd.api.types.infer_dtype(values) == "integer")
 
 
+def are_same(first: Any, second: Any) -> bool:
+    """Whether two evaluations of a variable have the same gaps, and the same labels or, to rounding, numbers."""
+    if second is None or not np.array_equal(is_missing(first), is_missing(second)):
+        return False
+    present = ~is_missing(first)
+    first = first[present]
+    second = second[present]
+    if is_numeric(first) and is_numeric(second):
+        left = np.asarray(first, dtype=float)
+        right = np.asarray(second, dtype=float)
+        sizes = np.abs(left[np.isfinite(left)]).max(initial=1e-280)
+        return left.shape == right.shape and np.allclose(left, right, rtol=1e-9, atol=1e-14 * sizes)
+    return _as_list(first) == _as_list(second)
+
+
+def _as_list(values: Any) -> list[Any]:
+    return (values.levels[values.codes] if isinstance(values, Labels) else values).tolist()
+
+
 def check_finite(subject: str, values: Floats) -> None:
     infinite = np.isinf(values)
     if infinite.any():

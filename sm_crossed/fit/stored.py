@@ -1,0 +1,179 @@
+"""A fit of any kind without its rows: the values that its summary, tests and predictions need."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from dataclasses import field, replace
+from typing import Any, NoReturn
+
+import numpy as np
+import pandas as pd
+
+from ..design.recipe import Recipe
+from ..design.tables.table import Table
+from ..objectives.gaussian.information import Sensitivity
+from ..support.arrays import Floats
+from ..support.errors import CrossedError, Note
+from ..support.record import record
+from .estimates import Estimates
+from .fitted import Fitted, Robust, without_rows
+from .parameters import Parameter
+from .residual_model import ResidualModel
+from .response import ResponseModel
+
+# More times than this are a column of the caller's rows, not visits that subjects share.
+MOST_VISITS = 100
+
+
+@record
+class Stored:
+    """Each field is the member of `Fitted` that has its name.
+
+    `sensitivities` are by method for the df, and `residual_covs` by the argument of `residual_cov`.
+    """
+
+    recipe: Recipe
+    estimates: Estimates
+    title: str
+    fixed_effects: Floats
+    modes: list[Floats]
+    residual_quantiles: Floats
+    residual_row: float | None
+    response_model: ResponseModel
+    parameter_count: int
+    notes: Sequence[Note]
+    sensitivities: dict[str, Sensitivity]
+    joint_covariance: Floats
+    other_coefficients: list[Parameter] = field(default_factory=list)
+    parameters: Sequence[Parameter] | None = None
+    details: dict[str, str] = field(default_factory=dict)
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    residual_covs: dict[Hashable, pd.DataFrame] = field(default_factory=dict)
+    robust: Robust | None = None
+    nagq: int | None = None
+
+
+def _stored(name: str) -> Any:
+    return property(lambda fit: getattr(fit.stored, name))
+
+
+def _refuse(*arguments: Any, **options: Any) -> NoReturn:
+    raise without_rows()
+
+
+class StoredFit(Fitted):
+    has_rows = False
+
+    def __init__(self, stored: Stored) -> None:
+        self.stored = stored
+        self.recipe = stored.recipe
+        self.estimates = stored.estimates
+        self.robust = stored.robust
+        self.nagq = stored.nagq
+
+    title = _stored("title")
+    details = _stored("details")
+    tables = _stored("tables")
+    notes = _stored("notes")
+    fixed_effects = _stored("fixed_effects")
+    modes = _stored("modes")
+    residual_quantiles = _stored("residual_quantiles")
+    residual_row = _stored("residual_row")
+    response_model = _stored("response_model")
+    parameter_count = _stored("parameter_count")
+    joint_covariance = _stored("joint_covariance")
+    other_coefficients = _stored("other_coefficients")
+
+    design = posterior = scaled_residuals = residual_variance = covariance_changes = property(_refuse)  # type: ignore[assignment]
+    row_precisions = property(_refuse)
+    refit = without_random = profile = _refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        """What only one kind of fit has, such as a generalised one's quantile residuals, needs rows too."""
+        if name in ("quantile_residuals", "prepared", "optimum", "family", "likelihood", "problem"):
+            raise without_rows()
+        raise AttributeError(name)
+
+    @property
+    def parameters(self) -> Sequence[Parameter]:
+        return _refuse() if self.stored.parameters is None else self.stored.parameters
+
+    def sensitivity(self, ddf: str) -> Sensitivity:
+        if ddf == "asymptotic":
+            covariance = self.estimates.covariance
+            return Sensitivity(np.empty((0, *covariance.shape)), covariance)
+        return self.stored.sensitivities[ddf] if ddf in self.stored.sensitivities else _refuse()
+
+    def residual_cov(self, level: Hashable = None) -> pd.DataFrame:
+        if not isinstance(self.response_model, ResidualModel):
+            return super().residual_cov(level)
+        return self.stored.residual_covs[level].copy() if level in self.stored.residual_covs else _refuse()
+
+    def carried_residuals(self, table: Table) -> None:
+        """Only a subject that the fit has seen has residuals to carry."""
+        if self.recipe.residual and (self.recipe.residual_rows(table).ids >= 0).any():
+            raise without_rows()
+
+
+def stored_values(fit: Fitted, ddf: str, recipe: Recipe) -> Stored:
+    """`ddf` is the method that the fit's tests use. The `recipe` is its own, less what only fitted rows need."""
+    response_model = fit.response_model
+    residual_covs = {}
+    if isinstance(response_model, ResidualModel):
+        response_model = _without_times(replace(response_model, recipe=recipe))
+        recipe = response_model.recipe
+        residual_covs = _residual_covs(fit)
+    return Stored(
+        recipe=recipe,
+        estimates=fit.estimates,
+        title=fit.title,
+        fixed_effects=fit.fixed_effects,
+        modes=fit.modes,
+        residual_quantiles=fit.residual_quantiles,
+        residual_row=fit.residual_row,
+        response_model=response_model,
+        parameter_count=fit.parameter_count,
+        notes=fit.notes,
+        sensitivities={method: fit.sensitivity(method) for method in _methods(fit, ddf)},
+        joint_covariance=fit.joint_covariance,
+        other_coefficients=fit.other_coefficients,
+        parameters=fit.parameters,
+        details=fit.details,
+        tables=fit.tables,
+        residual_covs=residual_covs,
+        robust=fit.robust,
+        nagq=getattr(fit, "nagq", None),
+    )
+
+
+def _methods(fit: Fitted, ddf: str) -> list[str]:
+    """The fit's own method for the df, Satterthwaite's if that is part of it, and any that it has computed."""
+    if fit.robust:
+        return []
+    wanted = {ddf, "satterthwaite"} if ddf == "kenward-roger" else {ddf}
+    methods = ("satterthwaite", "kenward-roger")
+    return [method for method in methods if method in wanted or method.replace("-", "_") in vars(fit)]
+
+
+def _residual_covs(fit: Fitted) -> dict[Hashable, pd.DataFrame]:
+    """Those that are not of one subject's rows."""
+    residual = fit.recipe.residual
+    if residual and len(residual.visits) > MOST_VISITS:
+        return {}
+    tables = {}
+    for level in [None, *(residual.by.labels if residual and residual.by else ())]:
+        with suppress(CrossedError):
+            tables[level] = fit.residual_cov(level)
+    return tables
+
+
+def _without_times(model: ResidualModel) -> ResidualModel:
+    """A series with one variance predicts at any time, so it need not know the fitted ones."""
+    layout = model.layout
+    residual = layout.residual
+    if not (residual and layout.serial and residual.homogeneous and residual.is_numeric):
+        return model
+    if len(residual.visits) <= MOST_VISITS:
+        return model
+    residual = replace(residual, visits=pd.Index([0.0]), times=np.zeros(1))
+    layout = replace(layout, residual=residual, columns=np.zeros(1, dtype=int))
+    return replace(model, recipe=replace(model.recipe, residual=residual), layout=layout)

@@ -1,0 +1,207 @@
+"""The package's own records in format 2, field by field.
+
+A file from an earlier release lacks any field that was added since, so a new field needs a default that means what
+those files meant. To rename a field or a class, keep its saved name here. Any other change needs a new format.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+import patsy
+
+from ..covariance import Structure, structure_named
+from ..covariance.residual import Autoregression, OrnsteinUhlenbeck, PositiveAutoregression
+from ..design.assembly import Design, assemble
+from ..design.coding import Block, Coding
+from ..design.contrasts import factor_columns
+from ..design.expressions.reading import Expression
+from ..design.expressions.scope import MEANINGS, Scope
+from ..design.expressions.variables import Variable
+from ..design.observations import Observations
+from ..design.random_part import Grouping, RandomPart
+from ..design.recipe import Recipe, Residual, ResidualRows, Submodel
+from ..design.rows import Rows
+from ..design.source import Component, Source
+from ..design.tables.labels import Labels
+from ..design.tables.table import Table
+from ..families.ordinal import Ordinal
+from ..fit.estimates import Estimates
+from ..fit.fitted import Robust
+from ..fit.generalised_problem import family_of
+from ..fit.generalised_response import FamilyResponse
+from ..fit.parameters import Parameter
+from ..fit.residual_layout import ResidualLayout
+from ..fit.residual_model import ResidualModel
+from ..fit.response import IndependentNormal
+from ..fit.robust import ClusterDegrees
+from ..fit.stored import Stored, StoredFit
+from ..formula import Formula, RandomTerm, ResidualTerm
+from ..objectives.gaussian.information import Sensitivity
+from ..objectives.residual.correlation import Values
+from ..support import errors
+from ..support.errors import CrossedError, FormulaError, Note, collected_notes
+from ..support.record import record
+from ..support.threads import limited_threads
+from .fits import FitWithRows, restored_fit
+from .kind import Kind, Parts, by_fields
+from .names import with_references
+from .witness import Witness
+
+THREADED_ROWS = 20_000
+
+
+@record
+class SavedContrast:
+    """A factor's two codings as the fit had them, in patsy's protocol. One that could not be made is None."""
+
+    contrasts: patsy.ContrastMatrix | None
+    in_full: patsy.ContrastMatrix | None
+
+    def code_without_intercept(self, levels: Any) -> patsy.ContrastMatrix:
+        return self._given(self.contrasts)
+
+    def code_with_intercept(self, levels: Any) -> patsy.ContrastMatrix:
+        return self._given(self.in_full)
+
+    @staticmethod
+    def _given(coding: patsy.ContrastMatrix | None) -> patsy.ContrastMatrix:
+        if coding is None:
+            raise ValueError("they do not give the columns that this term needs")
+        return coding
+
+
+def _labels_parts(labels: Labels) -> Parts:
+    contrast = labels.contrast
+    if contrast is not None and not isinstance(contrast, SavedContrast):
+        contrast = SavedContrast(_coded(labels, in_full=False), _coded(labels, in_full=True))
+    return _LABELS.parts(labels) | {"contrast": contrast}
+
+
+def _coded(labels: Labels, in_full: bool) -> patsy.ContrastMatrix | None:
+    try:
+        matrix, suffixes = factor_columns("", labels, in_full)
+    except (FormulaError, AttributeError):
+        return None
+    return patsy.ContrastMatrix(matrix, suffixes)
+
+
+def _variable(**fields: Any) -> Variable:
+    if fields["meanings"] == MEANINGS:
+        return Variable(**fields)
+    from .format1.variables import EarlierVariable  # Few fits need it.
+
+    return EarlierVariable(**fields)
+
+
+def _design_parts(design: Design) -> Parts:
+    return {
+        "source": design.source,
+        "recipe": design.recipe,
+        "rows": design.rows,
+        "observations": design.observations,
+        "notes": design.notes,
+    }
+
+
+def _design(source: Source, recipe: Recipe, rows: Rows, observations: Observations, notes: tuple[Note, ...]) -> Design:
+    source = replace(source, outside=recipe.scope.names)
+    with limited_threads(large=len(rows.table) > THREADED_ROWS), collected_notes() as lost:
+        design = assemble(source, recipe, rows, observations)
+    if lost:
+        raise CrossedError(f"The saved rows do not give the saved columns. {lost[0].message}")
+    return replace(design, recipe=recipe, notes=notes)
+
+
+def _note_parts(note: Note) -> Parts:
+    return {"message": note.message, "category": note.category and note.category.__name__}
+
+
+def _family_parts(model: FamilyResponse) -> Parts:
+    """The recipe names the family. Only an ordinal one learns more from the rows."""
+    family = model.family
+    scale = None if family.levels is None else (family.levels, family.codes)  # type: ignore[attr-defined]
+    return {"own": model.own, "scale": scale}
+
+
+def _stored(recipe: Recipe, response_model: Any, **fields: Any) -> Stored:
+    if recipe.family:
+        family = family_of(recipe)
+        if response_model["scale"] is not None:
+            family = Ordinal(family.link, *response_model["scale"])
+        response_model = FamilyResponse(family, response_model["own"])
+    return Stored(recipe=recipe, response_model=response_model, **fields)
+
+
+_LABELS = by_fields(Labels, "codes levels declared categorical contrast")
+_SCOPE = by_fields(Scope, "names patsy_meanings meanings")
+PACKAGE_KINDS = [
+    # The formula.
+    by_fields(Formula, "response fixed random offsets"),
+    by_fields(RandomTerm, "terms group structure homogeneous double_bar"),
+    by_fields(ResidualTerm, "structure time group homogeneous by"),
+    # How to code new rows.
+    by_fields(Expression, "text source columns names callers_names"),
+    by_fields(Variable, "expression state row_wise row_shape meanings earlier has_changed", _variable),
+    by_fields(Witness, "inputs outputs"),
+    _SCOPE._replace(parts=lambda scope: _SCOPE.parts(scope) | {"names": with_references(scope.names)}),
+    by_fields(Block, "term variables contrasts widths exchangeable"),
+    by_fields(Coding, "blocks names"),
+    by_fields(Grouping, "name variables levels cells"),
+    by_fields(RandomPart, "grouping names structure homogeneous term coding kept origin component centred"),
+    by_fields(Submodel, "coding kept null_space offsets"),
+    by_fields(Residual, "term ids visits times is_numeric by"),
+    by_fields(
+        Recipe,
+        "formula scope variables levels fixed kept null_space weights offset parts family link fixed_dispersion "
+        "response_form response_levels submodels residual text",
+    ),
+    # The rows.
+    Kind(
+        "Table",
+        Table,
+        lambda table: {"index": table.index, "columns": table.columns},
+        lambda index, columns: Table(pd.DataFrame(index=index), columns),
+    ),
+    _LABELS._replace(parts=_labels_parts),
+    by_fields(SavedContrast, "contrasts in_full"),
+    by_fields(Component, "matrix groups names"),
+    by_fields(
+        Source,
+        "formula table outside groups re_formula vc_formula weights offset missing subset only simulated "
+        "patsy_meanings re_names components origin family link fixed_dispersion submodels residual contrasts "
+        "has_response is_outdated",
+    ),
+    by_fields(Rows, "table scope variables found fitted missing weightless _groups"),
+    by_fields(ResidualRows, "ids visits times by"),
+    by_fields(Observations, "response trials offset weights values codes entries submodel_offsets residual"),
+    Kind("Design", Design, _design_parts, _design),
+    Kind("Note", Note, _note_parts, lambda message, category: Note(message, category and getattr(errors, category))),
+    # The fit.
+    by_fields(
+        Estimates,
+        "reml deviance scale coefficients covariance transform roots eigenvalues rows missing weightless converged "
+        "gain steps deviance_error unbounded",
+    ),
+    by_fields(FitWithRows, "design state estimates fixed_effects", restored_fit),
+    by_fields(StoredFit, "stored"),
+    by_fields(Parameter, "name part kind estimate error place noise lowest pairs label"),
+    by_fields(Sensitivity, "slopes covariance degrees"),
+    by_fields(ClusterDegrees, "root axes shares"),
+    by_fields(Robust, "cluster sensitivity"),
+    by_fields(IndependentNormal, "scale"),
+    Kind("FamilyResponse", FamilyResponse, _family_parts, dict),
+    by_fields(ResidualModel, "recipe layout values log_sds kept coefficients"),
+    by_fields(ResidualLayout, "residual columns structure serial"),
+    by_fields(Values, "matrices unbounded", name="CorrelationValues"),
+    by_fields(Structure, "name size homogeneous groups", structure_named),
+    by_fields(Autoregression, "step"),
+    by_fields(PositiveAutoregression, ""),
+    by_fields(OrnsteinUhlenbeck, ""),
+    by_fields(
+        Stored,
+        "recipe estimates title fixed_effects modes residual_quantiles residual_row response_model parameter_count "
+        "notes sensitivities joint_covariance other_coefficients parameters details tables residual_covs robust nagq",
+        _stored,
+    ),
+]

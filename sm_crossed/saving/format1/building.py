@@ -1,0 +1,218 @@
+"""The design that 0.1.0 made of a source. Its data passed that release's checks, so none is made again."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...design import components
+from ...design.assembly import Design, assemble
+from ...design.centring import centred_spellings
+from ...design.coding import choose_coding
+from ...design.columns import with_whole_fixed
+from ...design.expressions.scope import Scope
+from ...design.observations import Observations
+from ...design.parts import Request, grouped_column, groupings_of
+from ...design.random_part import Grouping, RandomPart
+from ...design.recipe import Recipe
+from ...design.rows import Rows
+from ...design.source import Component, Source
+from ...design.tables.labels import Labels, as_labels, is_text
+from ...design.tables.values import Values, as_predictor, is_missing
+from ...formula import RandomTerm, Term, parse, parse_terms, quote, variables_of
+from ...support.arrays import Mask
+from .records import mark_factors
+from .variables import earlier_variable, learn
+
+Wanted = Request | tuple[str, Component]
+
+
+def earlier_design(source: Source) -> Design:
+    formula = parse(source.formula)
+    requests = [Request(term) for term in formula.random]
+    component_terms = {name: parse_terms(text) for name, text in source.vc_formula.items()}
+    if source.groups is not None:
+        default = "0" if source.vc_formula or source.components else "1"
+        terms = parse_terms(default if source.re_formula is None else source.re_formula)
+        if terms:
+            requests.append(Request(RandomTerm(terms, (quote(source.groups),)), "re", group_name=source.group_name))
+    listed = [(formula.response,), *formula.fixed, formula.offsets]
+    listed += [term for request in requests for term in (*request.term.terms, request.term.group)]
+    listed += [term for terms in component_terms.values() for term in terms]
+    listed += [(quote(name),) for name in (source.weights, source.offset, source.groups) if name]
+    rows = _rows(source, variables_of(listed))
+
+    wanted: list[Wanted] = [*requests, *_component_requests(source, component_terms, rows)]
+    requests = [item for item in wanted if isinstance(item, Request)]
+    coded = [*formula.fixed, *(term for request in requests for term in request.term.terms)]
+    values = {text: _predictor(text, rows) for text in variables_of(coded)}
+    parts, codes, entries = _parts(source, wanted, values, rows)
+    coding = choose_coding(formula.fixed, values)
+    levels = {text: found.levels for text, found in values.items() if isinstance(found, Labels)}
+    recipe = Recipe(
+        formula=formula,
+        scope=rows.scope,
+        variables=rows.variables,
+        levels=levels,
+        fixed=coding,
+        kept=np.arange(0),
+        null_space=np.empty((0, 0)),
+        weights=source.weights,
+        offset=source.offset,
+        parts=tuple(parts),
+        text=source.formula,
+    )
+    mark_factors(recipe)
+    offsets = [*formula.offsets, *([quote(source.offset)] if source.offset else [])]
+    observed = Observations(
+        response=rows.numbers(formula.response, "The response"),
+        trials=None,
+        offset=np.sum([rows.numbers(text, "An offset") for text in offsets], axis=0) if offsets else None,
+        weights=rows.numbers(quote(source.weights), "Weights") if source.weights else None,
+        values=values,
+        codes=codes,
+        entries=entries,
+    )
+    return assemble(source, with_whole_fixed(recipe, coding), rows, observed)
+
+
+def allowed_rows(rows_of: Source, variables: Mapping[str, Any]) -> Mask | None:
+    """In a call without bar terms, rows with a gap in any column were dropped before anything was evaluated."""
+    if not rows_of.patsy_meanings or any(variable.earlier["sees_missing"] for variable in variables.values()):
+        return None
+    columns = {name for variable in variables.values() for name in variable.expression.columns}
+    return ~np.any([rows_of.table.missing(name) for name in columns], axis=0)
+
+
+def _rows(source: Source, texts: list[str]) -> Rows:
+    """The first of the `texts` is the response."""
+    table = source.table
+    scope = Scope(dict(source.outside), bool(source.patsy_meanings), meanings=1)
+    variables: dict[str, Any] = {text: earlier_variable(text, table, scope) for text in texts}
+    allowed = allowed_rows(source, variables)
+    found = {}
+    for text in texts:
+        variables[text], found[text] = learn(variables[text], table, scope, allowed)
+    if source.simulated is not None:
+        found[texts[0]] = source.simulated
+    missing = np.any([is_missing(values) for values in found.values()], axis=0)
+    weightless = np.zeros(len(table), dtype=bool)
+    if source.weights:
+        weightless[~missing] = np.asarray(found[quote(source.weights)][~missing] == 0)
+    if source.only is not None:
+        missing |= ~source.only & ~weightless
+    fitted = ~(missing | weightless)
+    for text, values in found.items():
+        is_plain_text = not isinstance(values, Labels) and is_text(values)
+        found[text] = as_labels(values[fitted]) if is_plain_text else values[fitted]
+    return Rows(table, scope, variables, found, fitted, int(missing.sum()), int(weightless.sum()))
+
+
+def _predictor(text: str, rows: Rows) -> Values:
+    values = as_predictor(text, rows.found[text])
+    return values.without_unused() if isinstance(values, Labels) else values
+
+
+def _group(text: str, rows: Rows) -> Labels:
+    """It is entered in the rows' cache, where `Rows.group` then finds it without today's checks."""
+    if text not in rows._groups:
+        labels = as_labels(rows.found[text]).without_unused()
+        if labels.categorical and rows.scope.patsy_meanings:
+            labels = as_labels(labels.levels.to_numpy()[labels.codes])
+        rows._groups[text] = labels
+    return rows._groups[text]
+
+
+def _component_requests(source: Source, formulas: Mapping[str, Sequence[Term]], rows: Rows) -> Iterator[Wanted]:
+    if source.groups is None:
+        return
+    groups_text = quote(source.groups)
+    groups = _group(groups_text, rows)
+    outer = (groups_text,) if len(groups.levels) > 1 else ()
+    for name, terms in formulas.items():
+        values = {text: as_predictor(text, rows.found[text]) for text in variables_of(terms)}
+        variables: list[Any] = [rows.variables[text] for text in values]
+        by_group = any(variable.earlier["learned"] or not variable.row_wise for variable in variables)
+        term = components.as_random_term(terms, values, outer)
+        if (by_group and outer) or not components.has_plain_contrasts(terms, values):
+            yield name, _coded_by_group(name, terms, rows, groups)
+        elif term:
+            group = tuple(dict.fromkeys(_grouped_column(text, rows) for text in term.group))
+            yield Request(replace(term, group=group), "vc", name, source.group_name if group == outer else name)
+        else:
+            yield name, components.treatment_coded(terms, values, groups)
+    for name, component in source.components.items():
+        yield name, replace(component, matrix=component.matrix[np.flatnonzero(rows.fitted)])
+
+
+def _grouped_column(text: str, rows: Rows) -> str:
+    column = grouped_column(text, rows)
+    if column not in rows.variables:
+        rows.variables[column] = earlier_variable(column, rows.table, rows.scope)
+        rows.found[column] = rows.variables[column].among(rows.table, rows.scope)[rows.fitted]
+    return column
+
+
+def _coded_by_group(name: str, terms: Sequence[Term], rows: Rows, groups: Labels) -> Component:
+    variables: dict[str, Any] = {text: rows.variables[text] for text in variables_of(terms)}
+    table = rows.fitted_table()
+    blocks = []
+    names = []
+    for places in groups.rows_by_level():
+        own = table.take(places)
+        values = {text: as_predictor(text, learn(one, own, rows.scope, None)[1]) for text, one in variables.items()}
+        coding = choose_coding(terms, values)
+        blocks.append(coding.matrix(values, len(own)))
+        names.append(coding.names)
+    return components.from_blocks(name, blocks, names, groups)
+
+
+def _parts(
+    source: Source, wanted: Sequence[Wanted], values: Mapping[str, Values], rows: Rows
+) -> tuple[list[RandomPart], dict[str, Any], dict[str, Any]]:
+    """The random terms, then the `codes` and `entries` of their `Observations`."""
+    requests = [item for item in wanted if isinstance(item, Request)]
+    for text in variables_of(request.term.group for request in requests):
+        _group(text, rows)
+    groupings = groupings_of(requests, rows)
+    codes = {grouping.name: levels for grouping, levels in groupings.values()}
+    entries = {}
+    parts = []
+    for item in wanted:
+        if isinstance(item, Request):
+            part = _part(item, groupings[frozenset(item.term.group)][0], values, int(rows.fitted.sum()))
+            if part.origin == "re" and source.re_names:
+                part = replace(part, names=source.re_names)
+        else:
+            part, levels, numbers = components.component_part(*item, rows.group(quote(str(source.groups))))
+            while part.grouping.name in codes:
+                part = replace(part, grouping=replace(part.grouping, name=f"{part.grouping.name}_"))
+            codes[part.grouping.name] = levels
+            entries[part.grouping.name] = numbers
+        parts.append(part)
+    return parts, codes, entries
+
+
+def _part(request: Request, grouping: Grouping, values: Mapping[str, Values], rows: int) -> RandomPart:
+    """`||` kept a factor's literal columns, and ar1 had no place for a column of zeros."""
+    term = request.term
+    if any(isinstance(values[name], Labels) for name in variables_of(term.terms)):
+        term = replace(term, double_bar=False)
+    coding = choose_coding(term.terms, values)
+    width = len(coding.names)
+    is_free = width == 2 and term.structure in ("cs", "ar1") and not term.homogeneous
+    structure = "us" if is_free else term.structure
+    kept = np.flatnonzero(coding.matrix(values, rows).any(axis=0)) if structure == "ar1" else np.arange(width)
+    return RandomPart(
+        grouping=grouping,
+        names=tuple(coding.names[column] for column in kept),
+        structure=structure,
+        homogeneous=term.homogeneous,
+        term=term,
+        coding=coding,
+        kept=kept,
+        origin=request.origin,
+        component=request.component,
+        centred=centred_spellings(term.terms, values) if structure == "us" and width > 1 else {},
+    )

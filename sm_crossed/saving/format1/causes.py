@@ -1,0 +1,209 @@
+"""Which of 0.1.0's faults touched a fit. Each cause is a sentence for the warning."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ...design.assembly import Design
+from ...design.coding import Coding
+from ...design.expressions import variables as today
+from ...design.expressions.scope import Scope
+from ...design.recipe import Recipe
+from ...design.tables.labels import Labels, as_labels
+from ...design.tables.table import Table
+from ...design.tables.values import are_same, is_missing, is_numeric
+from ...fit.estimates import Estimates
+from ...formula import INTERCEPT, variable_name
+from ...support.arrays import Mask
+from ...support.errors import CrossedError, collected_notes
+from .building import allowed_rows
+from .columns import is_read_alike
+from .variables import EarlierVariable, learn, probed_rows
+
+SECONDS_IN_A_DAY = 86_400
+# The first pattern that a term's text has explains why its values have changed.
+_FAULTS = {
+    r"\bp(min|max)\(.*,.*,": "pmin and pmax ignored a third argument",
+    r"\b[pq]logis\(.*,": "plogis and qlogis ignored a second argument",
+    r"\bas\.(numeric|integer)\((factor|ordered)\(": "factor() kept levels that no row has",
+    r"\bas\.(numeric|integer)\(": "as.numeric counted dates in their storage unit, and levels in its own way",
+    r"(\bc\(.*\)|\d:\d+) *[-+*]|[-+*] *(c\(|\d+:\d)": "arithmetic on c() or a:b joined or repeated lists",
+    r"\bround\(": "round differed from R's at ties",
+}
+
+
+def _fault_in(variable: EarlierVariable, has_gaps: bool) -> str:
+    reasons = [reason for pattern, reason in _FAULTS.items() if re.search(pattern, variable.expression.text)]
+    if has_gaps:
+        reasons.append("it was evaluated only on the rows that had all of its columns")
+    return reasons[0] if reasons else "a function or operator in it has been corrected"
+
+
+def adopt_todays_variables(design: Design, todays: Design | None) -> list[str]:
+    """Give the design today's variable wherever that has the same values. Gives the causes where it has not."""
+    rows = design.rows
+    allowed = allowed_rows(design.source, rows.variables)
+    # A row that only today's meanings keep shows a difference too.
+    compared = rows.fitted if todays is None else rows.fitted | todays.rows.fitted
+    causes = []
+    for text, earlier in list(rows.variables.items()):
+        assert isinstance(earlier, EarlierVariable)
+        variable, cause = _compared(earlier, rows.table, rows.scope, allowed, compared)
+        causes += [cause] if cause else []
+        if variable and all(is_read_alike(rows.table[name]) for name in earlier.expression.columns):
+            rows.variables[text] = variable
+    return causes
+
+
+def _compared(
+    earlier: EarlierVariable, table: Table, scope: Scope, allowed: Mask | None, compared: Mask
+) -> tuple[today.Variable | None, str | None]:
+    """Today's variable if it can stand in for the earlier one, and the cause if their numbers differ."""
+    values = learn(earlier, table, scope, allowed)[1]
+    try:
+        expression = scope.read(earlier.expression.text, table, dict(scope.names))
+        variable, found = today.learn(expression, table, scope, allowed)
+    except CrossedError as error:
+        return None, f"{earlier.name} is now refused. {error}"
+    if not are_same(values[compared], found[compared]):
+        if _are_relabelled(values[compared], found[compared]):
+            return None, None
+        has_gaps = any(table.missing(name).any() for name in earlier.expression.columns)
+        return None, f"{earlier.name} now has other values: {_fault_in(earlier, has_gaps)}."
+    if earlier.row_wise and not expression.is_column and not _repeats(earlier, table, scope, values):
+        return None, f"{earlier.name} depends on the other rows, so its predictions for new rows are wrong."
+    if earlier.row_wise and not variable.row_wise:
+        return None, f"{earlier.name} depends on the other rows, so its predictions for new rows may be wrong."
+    return variable, None
+
+
+def _are_relabelled(first: Any, second: Any) -> bool:
+    """Whether two factors put the rows in the same levels, in the same order."""
+    if is_numeric(first) or is_numeric(second):
+        return False
+    return np.array_equal(as_labels(first).without_unused().codes, as_labels(second).without_unused().codes)
+
+
+def _repeats(earlier: EarlierVariable, table: Table, scope: Scope, values: Any) -> bool:
+    """Whether some single rows get the values that they had among the rest."""
+    for row in probed_rows(earlier, table, values)[0][:, None]:
+        try:
+            if not are_same(values[row], earlier.among(table.take(row), scope)):
+                return False
+        except CrossedError:
+            continue  # To refuse a row is not to mislead.
+    return True
+
+
+def coding_causes(recipe: Recipe, coding: Coding) -> Iterator[str]:
+    """Those that the saved matrices of contrasts show."""
+    for block in coding.blocks:
+        for text, matrix in zip(block.variables, block.contrasts, strict=True):
+            if matrix is None:
+                continue
+            name = variable_name(text)
+            is_from_r = "contr." in text
+            levels, columns = matrix.shape
+            if not is_from_r and (recipe.scope.patsy_meanings or not _has_matrix(text, recipe)):
+                continue
+            if columns < levels - 1:
+                yield f"{name} had too few contrasts, and was not completed as in R."
+            elif _is_in_full(text, block.term, coding, matrix) and not np.array_equal(matrix, np.eye(levels)):
+                yield f"{name} kept its contrasts where R codes a factor by indicators."
+
+
+def _has_matrix(text: str, recipe: Recipe) -> bool:
+    names = (recipe.scope.names.get(name) for name in recipe.variables[text].expression.callers_names)
+    is_named = any(isinstance(value, list | np.ndarray) and np.ndim(value) == 2 for value in names)
+    return is_named or bool(re.search(r", *(contrast *= *)?(np\.\w+\()?\[\[", text))
+
+
+def _is_in_full(text: str, term: tuple[str, ...], coding: Coding, matrix: np.ndarray) -> bool:
+    """A bare matrix kept its shape there, so that is told by the lack of the term without the factor."""
+    margin = set(term) - {text}
+    others = [set(block.term) for block in coding.blocks if text not in block.term]
+    return matrix.shape[0] == matrix.shape[1] or not any(other >= margin for other in others)
+
+
+def double_bar_causes(recipe: Recipe) -> Iterator[str]:
+    for part in recipe.parts:
+        if part.origin != "bar" or part.structure != "diag" or part.homogeneous or not part.term or not part.coding:
+            continue
+        uncoded = [text for text in part.coding.variables if text in recipe.levels and not re.match(r"C\(.*,", text)]
+        if uncoded and INTERCEPT in part.term.terms:
+            yield (
+                f"|| gave each dummy of {variable_name(uncoded[0])} its own variance by {part.grouping.name}, "
+                "so the tests depend on the reference level."
+            )
+
+
+def design_causes(design: Design, todays: Design) -> Iterator[str]:
+    """For variables whose values have not changed."""
+    recipe = design.recipe
+    if not _are_equal(design.fixed, todays.fixed):
+        yield from list(coding_causes(recipe, recipe.fixed)) or ["The fixed effects are now coded otherwise."]
+    triples = zip(recipe.parts, design.parts, todays.parts, strict=True)
+    for part, rows, todays_rows in triples:
+        if _are_equal(rows.values, todays_rows.values):
+            continue
+        found = [*double_bar_causes(replace(recipe, parts=(part,)))]
+        found += coding_causes(recipe, part.coding) if part.coding else []
+        if part.structure == "ar1" or (part.term and part.term.structure == "ar1"):
+            found = found or [f"{part} gave no place in time to a level that has no rows."]
+        yield from found or [f"The columns of {part} are now coded otherwise."]
+
+
+def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
+    return first.shape == second.shape and are_same(first, second)
+
+
+def causes_without_rows(recipe: Recipe, estimates: Estimates | None) -> Iterator[str]:
+    """What the recipe shows, and what made-up numbers show of each term."""
+    for coding in [recipe.fixed, *(part.coding for part in recipe.parts if part.coding)]:
+        yield from coding_causes(recipe, coding)
+    yield from double_bar_causes(recipe)
+    has_gaps = bool(estimates and estimates.missing) and not recipe.scope.patsy_meanings
+    for text, variable in recipe.variables.items():
+        if not isinstance(variable, EarlierVariable) or variable.expression.is_column:
+            continue
+        if _differs_on_made_up_rows(variable, recipe.scope, has_gaps=False):
+            yield f"{variable.name} now has other values: {_fault_in(variable, False)}."
+        elif has_gaps and _differs_on_made_up_rows(variable, recipe.scope, has_gaps=True):
+            yield f"{variable.name} may now have other values: {_fault_in(variable, True)}."
+        elif variable.converts_numbers and estimates and _sd_of(text, recipe, estimates) > SECONDS_IN_A_DAY:
+            yield f"{variable.name} may now have other values: as.numeric counted dates in their storage unit."
+    for grouping in recipe.groupings.values():
+        if any(levels.dtype.kind == "f" and not is_read_alike(levels) for levels in grouping.levels):
+            yield f"The ids of {grouping.name} were read as floats, which cannot keep such long ones apart."
+
+
+def _differs_on_made_up_rows(earlier: EarlierVariable, scope: Scope, has_gaps: bool) -> bool:
+    """On measurements and on small whole numbers. A term that needs other types of column shows nothing."""
+    generator = np.random.default_rng(0)
+    for draw in (generator.uniform, generator.integers):
+        columns = {name: draw(0, 9, 60) for name in earlier.expression.columns}
+        if has_gaps:
+            columns = {name: np.where(generator.random(60) < 0.15, np.nan, x) for name, x in columns.items()}
+        table = Table(pd.DataFrame(index=pd.RangeIndex(60)), columns)
+        try:
+            with collected_notes():
+                values = learn(earlier, table, scope, None)[1]
+                found = today.learn(earlier.expression, table, scope, None)[1]
+        except CrossedError:
+            continue
+        is_comparable = isinstance(values, Labels) == isinstance(found, Labels) and not is_missing(values).all()
+        if is_comparable and not (are_same(values, found) or _are_relabelled(values, found)):
+            return True
+    return False
+
+
+def _sd_of(text: str, recipe: Recipe, estimates: Estimates) -> float:
+    """That of a main effect's column about the earlier columns, from the basis. It is 0 if the model has none."""
+    if (text,) not in recipe.owners:
+        return 0.0
+    column = recipe.owners.index((text,))
+    return float(1 / abs(estimates.transform[column, column]) / np.sqrt(estimates.rows))

@@ -1,0 +1,95 @@
+"""Objects to plain data and back. Plain data are Python's built-in types and NumPy arrays of numbers or times.
+
+Any other object becomes a dict of its parts, with its kind under the key `KIND`. An object that is reached
+twice is written once, and is one object again when it is read.
+"""
+
+from datetime import date, time, timedelta
+from typing import Any
+
+import numpy as np
+
+from ..support.errors import CrossedError
+from .fields import PACKAGE_KINDS
+from .names import NAME_KINDS
+from .tables import TABLE_KINDS
+
+KIND = "(kind)"
+KINDS = {kind.name: kind for kind in [*PACKAGE_KINDS, *TABLE_KINDS, *NAME_KINDS]}
+_AS_THEY_ARE = {type(None), bool, int, float, complex, str, bytes, range, date, time, timedelta}
+_CONTAINERS = (list, tuple, set, frozenset)
+# Shorter arrays are not worth shrinking.
+LONG = 100
+
+
+class Writer:
+    def __init__(self) -> None:
+        # Each object is held too, so that no other takes over its id.
+        self._written: dict[int, tuple[Any, Any]] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if type(value) in _AS_THEY_ARE or isinstance(value, np.generic):
+            return value
+        if id(value) not in self._written:
+            self._written[id(value)] = (value, self._plain(value))
+        return self._written[id(value)][1]
+
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype != object:
+            return self._array(np.asarray(value))
+        if type(value) in _CONTAINERS:
+            items = [self(item) for item in value]
+            return type(value)(items) if isinstance(value, list | tuple) else {KIND: "set", "items": items}
+        if isinstance(value, dict):
+            if all(type(key) is str and key != KIND for key in value):
+                return {key: self(item) for key, item in value.items()}
+            return {KIND: "dict", "items": [(self(key), self(item)) for key, item in value.items()]}
+        for kind in KINDS.values():
+            if isinstance(value, kind.types):
+                return {KIND: kind.name} | {name: self(part) for name, part in kind.parts(value).items()}
+        if type(value).__module__.startswith("sm_crossed."):
+            raise TypeError(f"The format has no kind for a {type(value).__name__}.")
+        return value  # One of the caller's own labels, such as a Decimal, is left to pickle.
+
+    def _array(self, array: np.ndarray) -> Any:
+        if array.size < LONG:
+            return array
+        base = array.base
+        is_column = isinstance(base, np.ndarray) and array.shape == (*base.shape, 1) and base.dtype == array.dtype
+        if is_column and array.strides[:-1] == base.strides:  # type: ignore[union-attr]
+            return {KIND: "column", "values": self(base)}
+        if array.dtype == np.int64:
+            narrow = np.min_scalar_type(-max(int(array.max()) + 1, -int(array.min())))
+            return {KIND: "integers", "values": array.astype(narrow)}
+        return array
+
+
+_BUILT_IN = {
+    "set": lambda items: frozenset(items),
+    "dict": lambda items: dict(items),
+    "column": lambda values: values[..., None],
+    "integers": lambda values: values.astype(np.int64),
+}
+
+
+class Reader:
+    def __init__(self) -> None:
+        self._read: dict[int, Any] = {}
+
+    def __call__(self, saved: Any) -> Any:
+        if type(saved) in (list, tuple):
+            return type(saved)(map(self, saved))
+        if type(saved) is not dict:
+            return saved
+        if id(saved) not in self._read:
+            parts = {name: self(part) for name, part in saved.items() if name != KIND}
+            self._read[id(saved)] = _built(saved[KIND], parts) if KIND in saved else parts
+        return self._read[id(saved)]
+
+
+def _built(kind: str, parts: dict[str, Any]) -> Any:
+    if kind in _BUILT_IN:
+        return _BUILT_IN[kind](**parts)
+    if kind not in KINDS:
+        raise CrossedError(f"This file holds a {kind}, from a later release. Upgrade sm_crossed to open it.")
+    return KINDS[kind].build(**parts)
