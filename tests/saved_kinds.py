@@ -12,6 +12,8 @@ RICH = "log(y) ~ arm + C(phase, Sum) * scale(x) + bs(w, df=4) + I(when - mean(wh
 RICH += " + offset(x / 99) + (x | id) + (1 | item:phase)"
 PHASES = smc.hypotheses({"b - a": {"b": 1, "a": -1}, "c - b": {"c": 1, "b": -1}})
 DIAGONAL = MixedLMParams.from_components(np.ones(3), np.eye(2))
+IDS = [f"s{number:02}" for number in range(26)]
+KINSHIP = pd.DataFrame(0.5 ** abs(np.arange(26) - np.arange(26)[:, None]), IDS, IDS)
 
 
 def awkward_study():
@@ -45,6 +47,8 @@ MODELS = {
     "dispersion": lambda data: model_of("dispersion", data).fit(),
     "residual_by": lambda data: smc.mixedlm("y ~ arm + x", data, residual="cs(visit | id, by = arm)").fit(),
     "residual_in_time": lambda data: smc.mixedlm("y ~ arm + x + (1 | id)", data, residual="ou(when | id)").fit(),
+    "related": lambda data: smc.mixedlm("y ~ arm + x + (1 | id)", data, covariances={"id": KINSHIP}).fit(),
+    "members": lambda data: smc.mixedlm("y ~ arm + (1 | mm(visit, trials, weights = c(w, time)))", data).fit(),
     "binomial": lambda data: model_of("binomial", data).fit(),
     "inflated": lambda data: model_of("inflated", data).fit(nagq=3),
     "ordinal": lambda data: model_of("ordinal", data).fit(),

@@ -79,7 +79,7 @@ def test_a_fit_with_earlier_meanings_has_every_method(name):
     assert len(fit.ranova()) > 0
     assert len(fit.ranef()) > 0
     assert fit.simulate(2, seed=1).shape == (fit.nobs, 2)
-    assert fit.confint(["Intercept"]).notna().all(axis=None)
+    assert fit.get_prediction(random=True).summary_frame().notna().all(axis=None)
 
 
 def test_a_date_in_a_fit_of_format_1_warns_of_its_unit():

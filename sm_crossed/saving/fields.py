@@ -21,6 +21,7 @@ from ..design.expressions.variables import Variable
 from ..design.observations import Observations
 from ..design.random_part import Grouping, RandomPart
 from ..design.recipe import Recipe, Residual, ResidualRows, Submodel
+from ..design.relatedness import Relatedness
 from ..design.rows import Rows
 from ..design.source import Component, Source
 from ..design.tables.labels import Labels
@@ -37,6 +38,7 @@ from ..fit.response import IndependentNormal
 from ..fit.robust import ClusterDegrees
 from ..fit.stored import Stored, StoredFit
 from ..formula import Formula, RandomTerm, ResidualTerm
+from ..formula.membership import Membership
 from ..objectives.gaussian.information import Sensitivity
 from ..objectives.residual.correlation import Values
 from ..support import errors
@@ -147,7 +149,9 @@ PACKAGE_KINDS = [
     _SCOPE._replace(parts=lambda scope: _SCOPE.parts(scope) | {"names": with_references(scope.names)}),
     by_fields(Block, "term variables contrasts widths exchangeable"),
     by_fields(Coding, "blocks names"),
-    by_fields(Grouping, "name variables levels cells"),
+    by_fields(Membership, "members weights is_scaled"),
+    by_fields(Relatedness, "levels variances root order"),
+    by_fields(Grouping, "name variables levels cells membership relatedness"),
     by_fields(RandomPart, "grouping names structure homogeneous term coding kept origin component centred"),
     by_fields(Submodel, "coding kept null_space offsets"),
     by_fields(Residual, "term ids visits times is_numeric by"),
@@ -170,7 +174,7 @@ PACKAGE_KINDS = [
         Source,
         "formula table outside groups re_formula vc_formula weights offset missing subset only simulated "
         "patsy_meanings re_names components origin family link fixed_dispersion submodels residual contrasts "
-        "has_response is_outdated",
+        "covariances has_response is_outdated",
     ),
     by_fields(Rows, "table scope variables found fitted missing weightless _groups"),
     by_fields(ResidualRows, "ids visits times by"),

@@ -175,13 +175,13 @@ def _parts(
     requests = [item for item in wanted if isinstance(item, Request)]
     for text in variables_of(request.term.group for request in requests):
         _group(text, rows)
-    groupings = groupings_of(requests, rows)
-    codes = {grouping.name: levels for grouping, levels in groupings.values()}
+    groupings = groupings_of(requests, rows, source)
+    codes = {grouped.grouping.name: grouped.codes for grouped in groupings.values()}
     entries = {}
     parts = []
     for item in wanted:
         if isinstance(item, Request):
-            part = _part(item, groupings[frozenset(item.term.group)][0], values, int(rows.fitted.sum()))
+            part = _part(item, groupings[frozenset(item.term.group)].grouping, values, int(rows.fitted.sum()))
             if part.origin == "re" and source.re_names:
                 part = replace(part, names=source.re_names)
         else:

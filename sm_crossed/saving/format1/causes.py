@@ -31,7 +31,7 @@ _FAULTS = {
     r"\b[pq]logis\(.*,": "plogis and qlogis ignored a second argument",
     r"\bas\.(numeric|integer)\((factor|ordered)\(": "factor() kept levels that no row has",
     r"\bas\.(numeric|integer)\(": "as.numeric counted dates in their storage unit, and levels in its own way",
-    r"(\bc\(.*\)|\d:\d+) *[-+*]|[-+*] *(c\(|\d+:\d)": "arithmetic on c() or a:b joined or repeated lists",
+    r"(\bc\(.*\)|\d: ?\d+) *[-+*]|[-+*] *(c\(|\d+: ?\d)": "arithmetic on c() or a:b joined or repeated lists",
     r"\bround\(": "round differed from R's at ties",
 }
 

@@ -152,7 +152,8 @@ def _as_column(result: Any, rows: int) -> Any:
             if unlisted:
                 raise ValueError(f"its levels leave out {examples(unlisted)}")
             labels = Labels(codes, pd.Index(result.levels), categorical=True)
-        return replace(labels, declared=True, contrast=result.contrast)
+        contrast = result.contrast() if callable(result.contrast) else result.contrast
+        return replace(labels, declared=True, contrast=contrast)
     if np.shape(result)[:1] != (rows,) or np.ndim(result) > 2:
         raise ValueError("it does not give one value for each row")
     return np.asarray(result, dtype=float) if np.ndim(result) == 2 else plain(pd.Series(result, copy=False))
