@@ -19,7 +19,8 @@ _OPTIMISER_OPTIONS = {"gtol", "maxiter", "eps", "maxcor", "ftol", "tol", "disp",
 _ADVICE = {
     "reml": " Write .fit(reml=False) for ML.",
     "family": " For a generalised model, use smc.mixedglm.",
-    **dict.fromkeys(["weights", "offset"], " Give it to smc.mixedlm."),
+    "weights": " Give it to smc.mixedlm.",
+    "offset": " Give it to smc.mixedlm.",
 }
 
 
@@ -42,22 +43,18 @@ def check_start(layout: Layout, width: int, start: Any) -> bool:
     count = len(layout.entries)
     if np.ndim(start) != 1 or len(start) not in (count, width + count):
         raise CrossedError(f"start_params must have {count} or {width + count} values. For ML, write fit(reml=False).")
-    return any(
-        value and entry.row != entry.column
-        for entry, value in zip(layout.entries, np.asarray(start)[-count:], strict=True)
-    )
+    values = np.asarray(start)[-count:]
+    return any(value and entry.row != entry.column for entry, value in zip(layout.entries, values, strict=True))
 
 
 def with_free_pattern(design: Design, layout: Layout, free: MixedLMParams | None, starts_correlated: bool) -> Design:
+    """The design that stock's `free` asks for. A zero in it holds a parameter at its start."""
     if free is None:
         return design
-    pattern, size = np.asarray(free.cov_re) != 0, len(layout.re_names)
-    if (
-        np.all(free.fe_params)
-        and np.all(free.vcomp)
-        and pattern.shape == (size, size)
-        and not design.recipe.formula.random
-    ):
+    pattern = np.asarray(free.cov_re) != 0
+    size = len(layout.re_names)
+    holds_only_cov_re = np.all(free.fe_params) and np.all(free.vcomp)
+    if holds_only_cov_re and pattern.shape == (size, size) and not design.recipe.formula.random:
         if pattern[np.tril_indices(size)].all():
             return design
         if np.array_equal(np.tril(pattern), np.eye(size)) and not starts_correlated:
@@ -73,4 +70,5 @@ def without_correlations(part: RandomPart) -> RandomPart:
 
 
 def uncorrelated(design: Design) -> Design:
-    return design.with_parts(list(zip(map(without_correlations, design.recipe.parts), design.parts, strict=True)))
+    parts = map(without_correlations, design.recipe.parts)
+    return design.with_parts(list(zip(parts, design.parts, strict=True)))

@@ -28,17 +28,18 @@ def _series(keys: list[Any], values: Floats, names: list[str]) -> dict[Hashable,
 def _factors(fit: Fitted, layout: Layout) -> Iterator[tuple[list[Any], list[int], list[str]]]:
     """For each factor of a model without nested components: its keys, its terms, and their effects' names."""
     for name, grouping in fit.recipe.groupings.items():
-        positions, levels = [position for position, _ in parts_of(fit, grouping)], grouping.labels.tolist()
+        positions = [position for position, _ in parts_of(fit, grouping)]
+        levels = grouping.labels.tolist()
         names = [column for position in positions for column in fit.recipe.parts[position].names]
-        yield (
-            (levels, positions, layout.re_names)
-            if layout.is_stock
-            else ([(name, level) for level in levels], positions, names)
-        )
+        if layout.is_stock:
+            yield levels, positions, layout.re_names
+        else:
+            yield [(name, level) for level in levels], positions, names
 
 
 def random_effects(fit: Fitted, layout: Layout) -> dict[Hashable, pd.Series]:
     if layout.is_stock and layout.in_vcomp:
+        # The zero at the end is for the place -1: an effect that no row has.
         modes = np.append(np.concatenate([values.ravel() for values in fit.modes]), 0)
         return {key: pd.Series(modes[places], names) for key, places, names in _nested(fit, layout)}
     found: dict[Hashable, pd.Series] = {}
@@ -56,9 +57,11 @@ def random_effects_cov(fit: Fitted, layout: Layout) -> dict[Hashable, pd.DataFra
     for keys, positions, names in _factors(fit, layout):
         by_term = [(fit.posterior.effect_rows(position), fit.modes[position].shape[1]) for position in positions]
         columns = [rows[column::size] for rows, size in by_term for column in range(size)]
-        blocks, index = np.empty((len(keys), len(names), len(names))), pd.Index(names)
+        blocks = np.empty((len(keys), len(names), len(names)))
+        index = pd.Index(names)
         for i, j in zip(*np.tril_indices(len(names)), strict=True):
-            blocks[:, i, j] = blocks[:, j, i] = fit.posterior.covariances(columns[i], columns[j])
+            blocks[:, i, j] = fit.posterior.covariances(columns[i], columns[j])
+            blocks[:, j, i] = blocks[:, i, j]
         found |= {key: pd.DataFrame(block, index, index) for key, block in zip(keys, blocks, strict=True)}
     return found
 
@@ -69,14 +72,15 @@ def _nested_covariances(fit: Fitted, layout: Layout) -> dict[Hashable, pd.DataFr
         2.0 * sum(len(places) ** 2 for _, places, _ in groups), "Use ranef() for the standard deviations alone."
     )
     rows = sparse.vstack([fit.posterior.effect_rows(position) for position in range(len(fit.modes))], format="csr")
-    priors = dict(
-        zip((fit.recipe.parts[p].component for p in layout.in_vcomp), layout.vcomp(fit.covariances), strict=True)
-    )
+    components = [fit.recipe.parts[position].component for position in layout.in_vcomp]
+    priors = dict(zip(components, layout.vcomp(fit.covariances), strict=True))
     found = {}
     order = np.maximum(np.concatenate([places for _, places, _ in groups]), 0)
     blocks = fit.posterior.covariance_blocks(rows[order], [len(places) for _, places, _ in groups])
     for (key, places, names), block in zip(groups, blocks, strict=True):
-        block[places < 0] = block[:, places < 0] = 0
+        # An effect that no row has is independent of the rest, and keeps its component's variance.
+        block[places < 0] = 0
+        block[:, places < 0] = 0
         for unused in np.flatnonzero(places < 0):
             block[unused, unused] = next(v for name, v in priors.items() if names[unused].startswith(f"{name}["))
         found[key] = pd.DataFrame(block, names, names, copy=False)
@@ -85,29 +89,29 @@ def _nested_covariances(fit: Fitted, layout: Layout) -> dict[Hashable, pd.DataFr
 
 def _nested(fit: Fitted, layout: Layout) -> Iterator[tuple[Hashable, Indices, list[str]]]:
     """For each of stock's groups: its effects' places among all the modes, or -1 if no row has one, and their names."""
-    design, groups = fit.design, stock_groups(fit.design)
-    owners, labels = [], []
+    design = fit.design
+    groups = stock_groups(fit.design)
+    owners = []
+    labels = []
     for part, rows in zip(fit.recipe.parts, design.parts, strict=True):
-        of_level = (
-            part.grouping.cells[:, 0]
-            if part.term is None
-            else enclosing(rows.codes, len(part.grouping), groups.codes[:, None])
-        )
-        owners.append(np.repeat(of_level, len(part.names)))  # type: ignore[arg-type]
-        labels += (
-            layout.re_names * len(part.grouping)
-            if part.origin == "re"
-            else [f"{part.component}[{n}]" for n in _column_names(fit, part)]
-        )
+        if part.term is None:
+            group_of_level = part.grouping.cells[:, 0]
+        else:
+            group_of_level = np.asarray(enclosing(rows.codes, len(part.grouping), groups.codes[:, None]))
+        owners.append(np.repeat(group_of_level, len(part.names)))
+        if part.origin == "re":
+            labels += layout.re_names * len(part.grouping)
+        else:
+            labels += [f"{part.component}[{column}]" for column in _column_names(fit, part)]
     by_group = Labels(np.concatenate(owners), groups.levels).rows_by_level()
     stock = given_components(design, groups) if any(_may_have_gaps(fit, part) for part in fit.recipe.parts) else None
     for number, (key, places) in enumerate(zip(groups.levels.tolist(), by_group, strict=True)):
         names = [labels[place] for place in places]
         if stock:
             known = dict(zip(names, places, strict=True))
-            names = layout.re_names + [
-                f"{c}[{n}]" for c, own in zip(stock.names, stock.colnames, strict=True) for n in own[number]
-            ]
+            names = list(layout.re_names)
+            for component, columns in zip(stock.names, stock.colnames, strict=True):
+                names += [f"{component}[{column}]" for column in columns[number]]
             places = np.array([known.get(name, -1) for name in names], dtype=int)
         yield key, places, names
 
@@ -122,9 +126,10 @@ def _factors_in(fit: Fitted, part: RandomPart) -> dict[str, Labels]:
 
 
 def _column_names(fit: Fitted, part: RandomPart) -> pd.Index:
+    """Stock's name for each level of a variance component."""
     if part.term is None:
         return part.grouping.levels[1][part.grouping.cells[:, 1]]
-    rows = np.empty(len(part.grouping), dtype=int)
+    rows = np.empty(len(part.grouping), dtype=int)  # One row of each level.
     rows[fit.design.parts[fit.recipe.parts.index(part)].codes[:, 0]] = np.arange(len(fit.design))
     levels = {name: labels.levels[labels.codes[rows]] for name, labels in _factors_in(fit, part).items()}
     return column_names(_component_variables(fit, part), levels, {}, len(rows))

@@ -65,6 +65,7 @@ def plain_wald(excess: Floats, covariance: Floats, inverse: Floats | None, rank:
 def term_tests(
     results: Any, fit: Fitted, skip_single: bool, extra: Iterable[Any], combined: Sequence[str]
 ) -> WaldTestResults:
+    """A test of each term's coefficients, of those of all terms named with each of `combined`, and of `extra`."""
     owners = np.array([*map(term_name, fit.recipe.owners)], dtype=object)
     identity = np.eye(len(owners))
     constraints = [(name, identity[owners == name]) for name in dict.fromkeys(owners)]
@@ -73,31 +74,31 @@ def term_tests(
     rows = {}
     for name, constraint in [*constraints, *extra]:
         test = results.wald_test(constraint)
-        degrees = (
-            {"df_constraint": int(test.df_num), "df_denom": test.df_denom}
-            if results.use_t
-            else {"df_constraint": int(test.df_denom)}
-        )
+        if results.use_t:
+            degrees = {"df_constraint": int(test.df_num), "df_denom": test.df_denom}
+        else:  # Stock keeps the df of χ² in df_denom.
+            degrees = {"df_constraint": int(test.df_denom)}
         rows[name] = {"statistic": test.statistic, "pvalue": test.pvalue, **degrees}
-    return WaldTestResults(
-        None, "F" if results.use_t else "chi2", None, table=pd.DataFrame.from_dict(rows, orient="index")
-    )
+    table = pd.DataFrame.from_dict(rows, orient="index")
+    return WaldTestResults(None, "F" if results.use_t else "chi2", None, table=table)
 
 
 def pairwise_tests(
     results: Any, fit: Fitted, name: str, method: Any, alpha: float, labels: Sequence[str] | None
 ) -> MultiCompResult:
+    """Each difference of two levels of a factor, from the coefficients of its main effect."""
     recipe = fit.recipe
     starts = np.cumsum([0, *(block.width for block in recipe.fixed.blocks)])
     blocks = {
-        term_name(b.term): (b, start)
-        for b, start in zip(recipe.fixed.blocks, starts, strict=False)
-        if len(b.term) == 1 and b.term[0] in recipe.levels
+        term_name(block.term): (block, start)
+        for block, start in zip(recipe.fixed.blocks, starts[:-1], strict=True)
+        if len(block.term) == 1 and block.term[0] in recipe.levels
     }
     if name not in blocks:
         raise CrossedError(f"{name!r} is not a factor's main effect. Choose from {list(blocks)}, or use emmeans().")
     block, start = blocks[name]
-    coding, levels = block.contrasts[0], recipe.levels[block.term[0]].tolist()
+    coding = block.contrasts[0]
+    levels = recipe.levels[block.term[0]].tolist()
     assert coding is not None
     if labels is not None and len(labels) != len(levels):
         raise CrossedError(f"factor_labels should have length {len(levels)}.")

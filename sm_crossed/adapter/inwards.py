@@ -39,7 +39,8 @@ def _add_columns(table: Table, names: Sequence[str], values: Any, argument: str)
 
 def _fixed_formula(table: Table, endog: Any, exog: Any, response: str, names: list[str]) -> Formula:
     fixed = _add_columns(table, names, exog, "exog")
-    return Formula(_add_columns(table, [response], endog, "endog")[0][0], fixed)
+    (response_term,) = _add_columns(table, [response], endog, "endog")
+    return Formula(response_term[0], fixed)
 
 
 def _labels(endog: Any, exog: Any) -> tuple[str, list[str], pd.Index | None]:
@@ -53,16 +54,17 @@ def source_of_arrays(endog: Any, exog: Any, groups: Any, exog_re: Any, exog_vc: 
     response, names, index = _labels(endog, exog)
     table = Table(pd.DataFrame(index=pd.RangeIndex(len(endog)) if index is None else index))
     formula = _fixed_formula(table, endog, exog, response, names)
-    source = Source(
-        str(formula), table, {}, missing=missing, patsy_meanings=True, origin="arrays" if index is None else "frames"
-    )
+    origin = "arrays" if index is None else "frames"
+    source = Source(str(formula), table, {}, missing=missing, patsy_meanings=True, origin=origin)
     return _with_random_arrays(source, groups, exog_re, exog_vc)
 
 
 def _with_random_arrays(
     source: Source, groups: Any, exog_re: Any, exog_vc: Any, re_names: Sequence[str] = ()
 ) -> Source:
-    table, column = source.table, SUPPLIED["groups"]
+    """With stock's `groups`, `exog_re` and `exog_vc` as its random part."""
+    table = source.table
+    column = SUPPLIED["groups"]
     # Bare arrays have no index to align with, so statsmodels' reading by position holds.
     bare = source.origin == "arrays"
     table.add(column, np.asarray(groups) if bare else groups, "groups")
@@ -74,7 +76,8 @@ def _with_random_arrays(
         terms = _add_columns(table, re_names, np.asarray(exog_re) if bare else exog_re, "exog_re")
         re_formula = " + ".join(["0", *(name for (name,) in terms)])
     exog_vc = as_vcspec(exog_vc)
-    labels, components = as_labels(table[column]), {}
+    labels = as_labels(table[column])
+    components = {}
     for name, blocks, names in zip(exog_vc.names, exog_vc.mats, exog_vc.colnames, strict=True) if exog_vc else ():
         if (labels.codes < 0).any():
             raise DataError("groups has missing values, so the rows of exog_vc cannot be matched to it.")
@@ -88,10 +91,12 @@ def _with_random_arrays(
 def source_like(design: Design, endog: Any, exog: Any) -> Source:
     """Another response and fixed part for a design's fitted rows, with its random terms, weights and offset."""
     response, names, index = _labels(endog, exog)
-    source, table, rows = design.source, design.rows.fitted_table().copy(), np.flatnonzero(design.rows.fitted)
+    source = design.source
+    table = design.rows.fitted_table().copy()
+    rows = np.flatnonzero(design.rows.fitted)
     formula = _fixed_formula(table, np.asarray(endog), np.asarray(exog), response, names)
     formula = replace(formula, random=design.recipe.formula.random, offsets=design.recipe.formula.offsets)
-    components = {name: replace(c, matrix=c.matrix[rows]) for name, c in source.components.items()}
+    components = {name: replace(old, matrix=old.matrix[rows]) for name, old in source.components.items()}
     origin = "arrays" if index is None else "frames"
     return replace(
         source,
@@ -107,13 +112,14 @@ def source_like(design: Design, endog: Any, exog: Any) -> Source:
 
 def design_of_stock(model: MixedLM) -> Design:
     """A stock model keeps its random part only as arrays, but its formula lets the fit predict from new data."""
-    data, frame = model.data, getattr(model.data, "frame", None)
-    names = [
-        name.removesuffix(" Var") if model.k_re == 1 and not hasattr(model, "formula") else name
-        for name in data.exog_re_names
-    ]
+    data = model.data
+    frame = getattr(model.data, "frame", None)
+    names = list(data.exog_re_names)
+    if model.k_re == 1 and not hasattr(model, "formula"):
+        names = [name.removesuffix(" Var") for name in names]
     names = names or ["Group"] * model.k_re
-    arrays = model.groups, model.exog_re if model.k_re else None, model.exog_vc, names
+    exog_re = model.exog_re if model.k_re else None
+    arrays = (model.groups, exog_re, model.exog_vc, names)
     if isinstance(frame, pd.DataFrame) and len(frame) == model.nobs:
         source = Source(
             model.formula,

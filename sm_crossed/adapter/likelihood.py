@@ -27,9 +27,11 @@ class StockLikelihood:
     reml: bool
 
     def read(self, params: Any, use_sqrt: bool, has_fe: bool) -> tuple[Floats | None, list[Floats]]:
+        """The fixed effects, if they are given, and each random term's covariance."""
         if isinstance(params, MixedLMParams):
             return params.fe_params if has_fe else None, self.layout.split(params.cov_re, params.vcomp)
-        values, width = np.asarray(params, dtype=float), self.design.fixed.shape[1] * has_fe
+        values = np.asarray(params, dtype=float)
+        width = self.design.fixed.shape[1] * has_fe
         return values[:width] if has_fe else None, self.layout.unpack(values[width:], use_sqrt)
 
     def covariance(self, covariances: list[Floats]) -> Floats:
@@ -37,7 +39,8 @@ class StockLikelihood:
         return pattern_covariance(self.problem.pattern, roots_of(covariances), 1 / self.design.mean_weight)
 
     def at(self, fixed: Floats | None, covariances: list[Floats]) -> Likelihood:
-        transform, held = self.problem.fixed_transform, None
+        transform = self.problem.fixed_transform
+        held = None
         if fixed is not None:
             held = np.eye(len(transform))[None], solve_triangular(transform, np.asarray(fixed, dtype=float))[None]
         responses = self.problem.responses(self.design.net_response[None])
@@ -45,10 +48,9 @@ class StockLikelihood:
 
     def _directions(self) -> Floats:
         """The change in the engine's Σ for each packed parameter, in the engine's order."""
-        directions = np.zeros(
-            (1, self.problem.pattern.parameter_count, self.problem.pattern.width, self.problem.pattern.width)
-        )
-        for part, term in zip(self.design.recipe.parts, self.problem.pattern.terms, strict=True):
+        pattern = self.problem.pattern
+        directions = np.zeros((1, pattern.parameter_count, pattern.width, pattern.width))
+        for part, term in zip(self.design.recipe.parts, pattern.terms, strict=True):
             basis = term.structure.linear_basis()
             if basis is None or term.structure.shares_correlations:
                 raise NotImplementedError(
@@ -68,7 +70,8 @@ class StockLikelihood:
         score = np.einsum("sij,ij->s", self._directions()[0], at.covariance_gradient[0]) / -2
         if use_sqrt:
             score = score @ self._sqrt_jacobian(covariances)
-        return np.linalg.solve(self.problem.fixed_transform.T, self._fixed_score(at)) / at.scale[0], score
+        fixed_score = np.linalg.solve(self.problem.fixed_transform.T, self._fixed_score(at)) / at.scale[0]
+        return fixed_score, score
 
     def _sqrt_jacobian(self, covariances: list[Floats]) -> Floats:
         """The packed values are quadratic in the factors' entries, so a central difference is exact."""
@@ -81,9 +84,12 @@ class StockLikelihood:
 
     def hessian(self, fixed: Floats | None, covariances: list[Floats]) -> Floats:
         """In the fixed effects and the packed covariances themselves, not their roots."""
-        at, directions = self.at(fixed, covariances), self._directions()
+        at = self.at(fixed, covariances)
+        directions = self._directions()
         quadratic, products = (part[0] for part in at.residual_products(directions))
-        with_fixed, slopes = products[:, :-1], np.append(2 * self._fixed_score(at), products[:, -1])
+        with_fixed = products[:, :-1]  # covariance parameters × p
+        # The first and second derivatives of the residual sum of squares, whose logarithm is in the deviance.
+        slopes = np.append(2 * self._fixed_score(at), products[:, -1])
         squares = np.block([[np.linalg.inv(at.fixed_covariance[0]), with_fixed.T], [with_fixed, quadratic]])
         hessian = (2 * squares - np.outer(slopes, slopes) / at.residual_sum[0]) / at.scale[0]
         width = with_fixed.shape[1]

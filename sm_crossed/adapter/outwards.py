@@ -1,5 +1,7 @@
 """A design in stock's terms: one set of groups, one correlated term on them, and variance components within them."""
 
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 from scipy import sparse
@@ -8,6 +10,8 @@ from statsmodels.regression.mixed_linear_model import MixedLM, VCSpec
 from ..design.build import Design
 from ..design.components import coded_by_group
 from ..design.nesting import enclosing
+from ..design.parts import PartRows
+from ..design.recipe import RandomPart
 from ..design.tables.labels import Labels
 from ..formula import parse_terms, quote
 from ..support.arrays import Floats, Indices
@@ -22,10 +26,10 @@ def stock_groups(design: Design) -> Labels:
     if design.source.groups and not design.recipe.formula.random:
         return design.rows.group(quote(design.source.groups))
     for part, rows in zip(design.recipe.parts, design.parts, strict=True):
-        if rows.codes.shape[1] == 1 and all(
-            _group_of_level(other.codes, rows.codes[:, 0]) is not None for other in design.parts
-        ):
-            return Labels(rows.codes[:, 0], part.grouping.labels)
+        has_one_level_a_row = rows.codes.shape[1] == 1
+        codes = rows.codes[:, 0]
+        if has_one_level_a_row and all(_group_of_level(other.codes, codes) is not None for other in design.parts):
+            return Labels(codes, part.grouping.labels)
     return Labels(np.zeros(len(design), dtype=int), pd.RangeIndex(1))
 
 
@@ -40,19 +44,19 @@ def _by_group(
     counts = np.bincount(owners, minlength=len(groups.levels))
     require_memory(float(counts @ np.bincount(groups.codes)), "statsmodels holds each group's random effects densely.")
     order = np.argsort(owners, kind="stable")
-    ordered, edges, labels = (
-        matrix[:, order][np.concatenate(groups.rows_by_level())],
-        np.cumsum([0, *counts]),
-        names[order].tolist(),
-    )
-    starts = np.cumsum([0, *np.bincount(groups.codes)])
-    spans = list(zip(starts, starts[1:], edges, edges[1:], strict=False))
-    return [ordered[a:b, c:d].toarray() for a, b, c, d in spans], [labels[c:d] for *_, c, d in spans]
+    block_diagonal = matrix[:, order][np.concatenate(groups.rows_by_level())]
+    labels = names[order].tolist()
+    row_spans = [slice(*ends) for ends in pairwise(np.cumsum([0, *np.bincount(groups.codes)]))]
+    column_spans = [slice(*ends) for ends in pairwise(np.cumsum([0, *counts]))]
+    blocks = [block_diagonal[rows, columns].toarray() for rows, columns in zip(row_spans, column_spans, strict=True)]
+    return blocks, [labels[columns] for columns in column_spans]
 
 
 def given_components(design: Design, groups: Labels) -> VCSpec:
     """The components of `vc_formula` or `exog_vc`, with the columns and names that stock would have."""
-    source, rows, found = design.source, design.rows, {}
+    source = design.source
+    rows = design.rows
+    found = {}
     expressions = {text: variable.expression for text, variable in rows.variables.items()}
     for name, text in source.vc_formula.items():
         found[name] = coded_by_group(parse_terms(text), expressions, rows.fitted_table(), rows.scope, groups)
@@ -64,19 +68,11 @@ def given_components(design: Design, groups: Labels) -> VCSpec:
 
 
 def to_stock(design: Design, reml: bool) -> MixedLM:
-    recipe, groups = design.recipe, stock_groups(design)
+    recipe = design.recipe
+    groups = stock_groups(design)
     if design.weights is not None or design.offset is not None:
         raise CrossedError(f"statsmodels' MixedLM has no {'weights' if design.weights is not None else 'offset'}.")
-    on_groups = [
-        p for p, part in enumerate(recipe.parts) if part.origin != "vc" and len(part.grouping) == len(groups.levels)
-    ]
-    correlated = [p for p, part in enumerate(recipe.parts) if len(part.names) > 1 and part.structure != "diag"]
-    main = next((p for p in [*correlated, *on_groups] if p in on_groups and _fits_cov_re(design, p)), None)
-    if unfit := [recipe.parts[position] for position in correlated if position != main]:
-        raise CrossedError(
-            f"statsmodels' MixedLM cannot express {unfit[0]}: it allows one unstructured covariance, on a factor that "
-            "holds all the others. Its other terms must be uncorrelated, as with ||."
-        )
+    main = _main_term(design, groups)
     components = _bar_components(design, groups, main) if recipe.formula.random else given_components(design, groups)
     endog = pd.Series(design.response, design.index, name=recipe.response_name)
     exog_re = None if main is None else np.array(design.parts[main].values)
@@ -92,30 +88,51 @@ def to_stock(design: Design, reml: bool) -> MixedLM:
     return model
 
 
-def _fits_cov_re(design: Design, position: int) -> bool:
-    part = design.recipe.parts[position]
-    return part.structure == "us" or len(part.names) == 1
+def _main_term(design: Design, groups: Labels) -> int | None:
+    """The position of the term that becomes stock's `cov_re`. No other may have correlations."""
+    parts = design.recipe.parts
+
+    def suits(part: RandomPart) -> bool:
+        is_on_groups = part.origin != "vc" and len(part.grouping) == len(groups.levels)
+        return is_on_groups and (part.structure == "us" or len(part.names) == 1)
+
+    correlated = [position for position, part in enumerate(parts) if len(part.names) > 1 and part.structure != "diag"]
+    main = next((position for position in [*correlated, *range(len(parts))] if suits(parts[position])), None)
+    for position in correlated:
+        if position != main:
+            raise CrossedError(
+                f"statsmodels' MixedLM cannot express {parts[position]}: it allows one unstructured covariance, on a "
+                "factor that holds all the others. Its other terms must be uncorrelated, as with ||."
+            )
+    return main
 
 
 def _bar_components(design: Design, groups: Labels, main: int | None) -> VCSpec:
     """One component for each variance of the terms other than `main`, in formula order."""
-    names, columns, blocks = [], [], []
+    names = []
+    column_names = []
+    blocks = []
     for position, (part, rows) in enumerate(zip(design.recipe.parts, design.parts, strict=True)):
-        owners, levels = _group_of_level(rows.codes, groups.codes), part.grouping.labels.astype(str)
-        size = len(part.names)
-        for shared in [] if position == main else [range(size)] if part.homogeneous else [[c] for c in range(size)]:
-            values = [rows.values if size == 1 else rows.values[:, [column]] for column in shared]
-            pointers = np.arange(len(design) + 1) * rows.codes.shape[1]
-            matrices = [
-                sparse.csr_array((v.ravel(), rows.codes.ravel(), pointers), (len(design), len(levels))) for v in values
-            ]
+        if position == main:
+            continue
+        owners = np.asarray(_group_of_level(rows.codes, groups.codes))
+        levels = part.grouping.labels.astype(str)
+        columns = list(range(len(part.names)))
+        sharing_a_variance = [columns] if part.homogeneous else [[column] for column in columns]
+        for shared in sharing_a_variance:
+            matrix = sparse.hstack([_effect_matrix(rows, column, len(levels)) for column in shared], format="csr")
             labels = pd.Index([f"{level}: {part.names[column]}" for column in shared for level in levels])
-            block, column_names = _by_group(
-                sparse.hstack(matrices, format="csr"), np.tile(np.asarray(owners), len(shared)), labels, groups
-            )
-            names.append(
-                part.component or f"{part.grouping.name}: {' = '.join(part.names[column] for column in shared)}"
-            )
-            blocks.append(block)
-            columns.append(column_names)
-    return VCSpec(names, columns, blocks)
+            own_blocks, own_names = _by_group(matrix, np.tile(owners, len(shared)), labels, groups)
+            effects = " = ".join(part.names[column] for column in shared)
+            names.append(part.component or f"{part.grouping.name}: {effects}")
+            blocks.append(own_blocks)
+            column_names.append(own_names)
+    return VCSpec(names, column_names, blocks)
+
+
+def _effect_matrix(rows: PartRows, column: int, levels: int) -> sparse.csr_array:
+    """Z (rows × levels) for one of a term's columns. Where a row has several levels, it has a value for each."""
+    count, levels_a_row = rows.codes.shape
+    values = rows.values if levels_a_row > 1 else rows.values[:, column]
+    pointers = np.arange(count + 1) * levels_a_row
+    return sparse.csr_array((values.ravel(), rows.codes.ravel(), pointers), (count, levels))

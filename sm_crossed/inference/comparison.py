@@ -28,15 +28,24 @@ def ratio_table(
 
     Where a deviance was estimated by sampling, `chisq_error` bounds the standard error that this leaves.
     """
+    no_test = (np.nan, np.nan, np.nan)
     npar, deviance, error = np.array(models, dtype=float).reshape(-1, 3).T
-    known = [(np.nan,) * 3 if other is None else other for other in others]
+    known = [no_test if other is None else other for other in others]
     other_npar, other_deviance, other_error = np.array(known, dtype=float).reshape(-1, 3).T
     df = abs(npar - other_npar)
-    chisq = np.maximum(np.where(npar < other_npar, -1, 1) * (other_deviance - deviance), 0)
-    p = np.where(df > 0, special.chdtrc(np.maximum(df, 1), chisq), np.nan)
+    gain = np.where(npar < other_npar, deviance - other_deviance, other_deviance - deviance)
+    chisq = np.maximum(gain, 0)
     aic, bic = information_criteria(deviance, npar, rows)
-    columns = {"npar": npar.astype(int), "aic": aic, "bic": bic, "loglik": -deviance / 2, "deviance": deviance}
-    columns |= {"chisq": chisq, "df": df, "p": p}
+    columns = {
+        "npar": npar.astype(int),
+        "aic": aic,
+        "bic": bic,
+        "loglik": -deviance / 2,
+        "deviance": deviance,
+        "chisq": chisq,
+        "df": df,
+        "p": np.where(df > 0, special.chdtrc(np.maximum(df, 1), chisq), np.nan),
+    }
     if (error > 0).any() or (other_error > 0).any():
         columns["chisq_error"] = np.hypot(error, other_error)
     return pd.DataFrame(columns, index)
@@ -61,10 +70,13 @@ def _may_contain(larger: Fitted, smaller: Fitted) -> bool:
     inner = smaller.design
     if not np.array_equal(outer.response, inner.response):
         return True
-    return bool(((outer.basis.columns.T @ inner.basis.columns) ** 2).sum() > inner.fixed.shape[1] - 1e-4)
+    # The squared cosines of an orthonormal column with a basis that spans it sum to 1.
+    cosines = outer.basis.columns.T @ inner.basis.columns
+    return bool((cosines**2).sum() > inner.fixed.shape[1] - 1e-4)
 
 
 def compare(fits: dict[str, Fitted]) -> pd.DataFrame:
+    """Each fit against the one before it."""
     models = [criterion(fit) for fit in fits.values()]
     for (first, smaller), (second, larger) in pairwise(fits.items()):
         if larger.parameter_count > smaller.parameter_count and not _may_contain(larger, smaller):
@@ -72,9 +84,8 @@ def compare(fits: dict[str, Fitted]) -> pd.DataFrame:
                 f"{first} is not nested in {second}, so their test is not valid. Compare their AIC or BIC.",
                 CrossedWarning,
             )
-    return ratio_table(
-        models, [None, *models[:-1]], pd.Index(list(fits), name="model"), next(iter(fits.values())).estimates.rows
-    )
+    rows = next(iter(fits.values())).estimates.rows
+    return ratio_table(models, [None, *models[:-1]], pd.Index(list(fits), name="model"), rows)
 
 
 def drop_fixed_terms(fit: Fitted) -> pd.DataFrame:
@@ -83,11 +94,13 @@ def drop_fixed_terms(fit: Fitted) -> pd.DataFrame:
     full = fit.by_ml
     columns = term_columns(fit.recipe)
     droppable = [term for term in columns if term and not any(set(other) > set(term) for other in columns)]
-    # The rest is coded anew: without an intercept, another factor may have to take over the column for the mean.
-    term_lists = ([term for term in fit.recipe.formula.fixed if term != dropped] for dropped in droppable)
-    smaller = (full.refit(full.design.with_fixed(terms)) for terms in term_lists)
+    smaller = []
+    for dropped in droppable:
+        # The rest is coded anew: without an intercept, another factor may have to take over the column for the mean.
+        rest = [term for term in fit.recipe.formula.fixed if term != dropped]
+        smaller.append(criterion(full.refit(full.design.with_fixed(rest))))
     index = pd.Index([term_name(term) for term in droppable], name="term")
-    return ratio_table([*map(criterion, smaller)], [criterion(full)] * len(index), index, fit.estimates.rows)
+    return ratio_table(smaller, [criterion(full)] * len(index), index, fit.estimates.rows)
 
 
 def drop_random_terms(fit: Fitted) -> pd.DataFrame:
@@ -110,15 +123,17 @@ def _reductions(
         return
     owners = part.owners
     for term in dict.fromkeys(owners):
-        if part.structure == "diag" or not any(set(other) > set(term) for other in owners):
-            kept = np.array([owner != term for owner in owners])
-            label = f"{term_name(term)} in {part}"
-            if kept.any():
-                yield label, [with_columns(part, rows, kept)]
-            elif part.structure == "us" and (rows.values.sum(axis=1) == 1).all() and not _has_intercept(part, parts):
-                yield label, [intercept_of(part, rows)]
-            else:
-                yield label, []
+        if part.structure != "diag" and any(set(other) > set(term) for other in owners):
+            continue
+        kept = np.array([owner != term for owner in owners])
+        label = f"{term_name(term)} in {part}"
+        if kept.any():
+            yield label, [with_columns(part, rows, kept)]
+        elif part.structure == "us" and (rows.values.sum(axis=1) == 1).all() and not _has_intercept(part, parts):
+            # The dummies of (0 + f | g) hold an intercept, which stays when f goes.
+            yield label, [intercept_of(part, rows)]
+        else:
+            yield label, []
 
 
 def _has_intercept(part: RandomPart, parts: Sequence[RandomPart]) -> bool:

@@ -60,9 +60,8 @@ class PredictionMethods(ResultsBase):
         index = predictor.cases.index
         if which == "prob":
             return pd.DataFrame(values, index, self._fit.response_model.categories)
-        return (
-            values if index is None or (exog is None and self.model._origin == "arrays") else pd.Series(values, index)
-        )
+        is_unlabelled = index is None or (exog is None and self.model._origin == "arrays")
+        return values if is_unlabelled else pd.Series(values, index)
 
     def get_prediction(
         self,

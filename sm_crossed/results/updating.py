@@ -25,7 +25,8 @@ def updated_design(design: Design, formula: str | None, data: Any, subset: Any, 
     else:
         chosen = source.table.positions(subset)
     kept = np.isin(old, chosen)
-    only, simulated = (_among(values, kept) for values in (source.only, source.simulated))
+    only = _among(source.only, kept)
+    simulated = _among(source.simulated, kept)
     return build_design(replace(source, subset=old[kept], only=only, simulated=simulated))
 
 
