@@ -23,6 +23,9 @@ TABLES = {
     "Dunnett": lambda fit: fit.emmeans("dose").contrast("control", "mvt"),
     "joint_tests": lambda fit: fit.emmeans("dose", "group").joint_tests(),
     "letters": lambda fit: fit.emmeans("dose").letters(),
+    "smc.table": lambda fit: str(smc.table(fit)),
+    "row influence": lambda fit: fit.influence(group=False),
+    "icc of a mean": lambda fit: fit.icc(average={"item": 4}),
 }
 
 

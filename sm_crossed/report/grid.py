@@ -1,10 +1,13 @@
 """A grid of text cells as plain text, HTML, LaTeX or Markdown. Whatever came from the user's data stays text."""
 
 import re
+import textwrap
+from dataclasses import replace
 from html import escape
 
 from ..support.record import record
 
+INDENT = "    "
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -24,6 +27,7 @@ class Grid:
     """The first `labels` columns are aligned left, and the rest right. The first `headers` rows are headings.
 
     Each heading in the very first row stands over `span` columns. The rows at `sections` head those below them.
+    In text and LaTeX, a label in the first column that is longer than `widest` takes several lines.
     """
 
     caption: str
@@ -32,6 +36,7 @@ class Grid:
     headers: int
     sections: tuple[int, ...] = ()
     span: int = 1
+    widest: int | None = None
 
     def _spans(self, number: int) -> list[tuple[int, str, int]]:
         """A row's cells, each with its first column and its number of columns."""
@@ -40,7 +45,23 @@ class Grid:
         columns = [*range(self.labels), *range(self.labels, len(row), span)]
         return [(column, row[column], 1 if column < self.labels else span) for column in columns]
 
+    def _wrapped(self) -> "Grid":
+        """With a row for each line of a long label, of which the first has the numbers."""
+        if self.widest is None:
+            return self
+        rows: list[list[str]] = []
+        sections = []
+        for number, (label, *cells) in enumerate(self.rows):
+            if number in self.sections:
+                sections.append(len(rows))
+            first, *further = _lines_of(label, self.widest)
+            rows.append([first, *cells])
+            rows += [[INDENT + line, *[""] * len(cells)] for line in further]
+        return replace(self, rows=rows, sections=tuple(sections), widest=None)
+
     def as_text(self) -> str:
+        if self.widest:
+            return self._wrapped().as_text()
         widths = [0] * len(self.rows[0])
         for number in reversed(range(len(self.rows))):
             for column, cell, span in self._spans(number):
@@ -71,12 +92,16 @@ class Grid:
         return "\n".join([*lines, "</table>"])
 
     def as_latex(self, columns: str | None = None) -> str:
+        if self.widest:
+            return self._wrapped().as_latex(columns)
         columns = columns or "l" * self.labels + "r" * (len(self.rows[0]) - self.labels)
         lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline"]
         for number in range(len(self.rows)):
             cells = []
             for column, cell, span in self._spans(number):
                 text = latex_text(cell)
+                if self.sections and cell.startswith(INDENT):
+                    text = rf"\quad {text}"
                 if self.sections and column >= self.labels and number >= self.headers:
                     text = re.sub(r"(?<!e)-", "$-$", text)
                 if number in self.sections and text:
@@ -95,6 +120,16 @@ class Grid:
             lines.append([f"{mark}{markdown_text(cell)}{mark}" if cell else "" for cell in row])
         lines.insert(1, [":--" if column < self.labels else "--:" for column in range(len(self.rows[0]))])
         return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _lines_of(label: str, width: int) -> list[str]:
+    """Broken between the parts of an interaction if that will do, and otherwise between words."""
+    lines = [""]
+    for piece in re.split(r"(?<=:)(?! )|(?<=, )|(?= \| )", label):
+        if lines[-1] and len(lines[-1] + piece) > width:
+            lines.append("")
+        lines[-1] += piece
+    return [part for line in lines for part in textwrap.wrap(line.strip(), width)] or [""]
 
 
 def markdown_text(text: str) -> str:

@@ -1,6 +1,6 @@
 """Models side by side, for a paper."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,9 +16,20 @@ from .grid import Grid, latex_text, markdown_text
 from .summary import tests_of
 
 COLUMNS = ["estimate", "se", "lower", "upper", "p"]
-SECTIONS = ("Fixed effects", "Dispersion", "Zero inflation", "Hurdle", "Thresholds", "Random effects", "Fit")
+SECTIONS = (
+    "Fixed effects",
+    "Dispersion",
+    "Zero inflation",
+    "Hurdle",
+    "Thresholds",
+    "Random effects",
+    "Residual structure",
+    "Fit",
+)
+WIDEST_LABEL = 44
 # So many significant digits are shown at least, however small the data's units.
 SIGNIFICANT = 2
+CORRELATION_DECIMALS = 2
 
 
 @record
@@ -59,7 +70,7 @@ class ModelTable:
             for position, key in enumerate(self._keys):
                 if key in rows:
                     values[position, model, : len(rows[key].values)] = rows[key].values
-        own_labels = ("Fixed effects", "Random effects", "Fit", "Thresholds")
+        own_labels = ("Fixed effects", "Random effects", "Residual structure", "Fit", "Thresholds")
         index = [label if section in own_labels else f"{section}: {label}" for section, label in self._keys]
         columns = pd.MultiIndex.from_product([list(self._models), COLUMNS], names=["model", None])
         return pd.DataFrame(values.reshape(len(index), -1), index, columns)
@@ -74,7 +85,7 @@ class ModelTable:
                 rows.append([section, *[""] * 3 * len(self._models)])
             own = [model.get((section, label)) for model in self._models.values()]
             rows.append([label, *(cell for row in own for cell in self._cells(row))])
-        return Grid("", rows, labels=1, headers=2, sections=tuple(sections), span=3)
+        return Grid("", rows, labels=1, headers=2, sections=tuple(sections), span=3, widest=WIDEST_LABEL)
 
     def _cells(self, row: Row | None) -> list[str]:
         if row is None:
@@ -148,35 +159,74 @@ def rows_of(fit: Fitted, ddf: str, alpha: float, exponentiate: bool, labels: Map
     for part in ["mean", *coefficient_parts(fit)]:
         section = "Fixed effects" if part == "mean" else part.replace("_", " ").capitalize()
         table = part_table(fit, part, ddf, alpha, exponentiate and part == "mean")
-        rows += [
-            Row(section, shown(name), values)
-            for name, values in zip(table.index, table[COLUMNS].to_numpy(), strict=True)
-        ]
-    for group, first, second, variance, correlation in variance_table(fit).itertuples(index=False):
-        if pd.isna(first):
-            rows.append(Row("Random effects", "Residual variance", [variance], is_last=True))
-        elif pd.isna(second):
-            rows.append(Row("Random effects", f"Variance: {shown(first)} | {shown(group)}", [variance]))
-        else:
-            label = f"Correlation: {shown(first)}, {shown(second)} | {shown(group)}"
-            rows.append(Row("Random effects", label, [correlation], 2))
-    if fit.recipe.residual:
-        residual = [
-            p for p in fit.parameters if p.part == "residual" and (p.name != "sigma" or fit.residual_row is None)
-        ]
-        rows += [Row("Random effects", parameter.name, [parameter.estimate], is_last=True) for parameter in residual]
-    rows.append(Row("Fit", "Observations", [fit.estimates.rows], 0))
-    rows += [Row("Fit", f"Levels: {shown(name)}", [len(grouping)], 0) for name, grouping in fit.recipe.factors.items()]
-    rows += [Row("Fit", name, [value], 1, True) for name, value in zip(("AIC", "BIC"), fit.criteria, strict=True)]
-    if fit.has_rows:
-        rows += [Row("Fit", f"R² {name}", [value], 3, True) for name, value in nakagawa(fit).items()]
+        for name, values in zip(table.index, table[COLUMNS].to_numpy(), strict=True):
+            rows.append(Row(section, name, values))
+    rows += _random_rows(fit, shown)
+    rows += _residual_rows(fit, shown)
+    rows += _fit_rows(fit, shown)
     return [replace(row, label=shown(row.label)) for row in rows]
 
 
+def _random_rows(fit: Fitted, shown: Callable[[str], str]) -> Iterator[Row]:
+    for group, first, second, variance, correlation in variance_table(fit).itertuples(index=False):
+        if pd.isna(first):
+            yield Row("Random effects", "Residual variance", [variance], is_last=True)
+        elif pd.isna(second):
+            yield Row("Random effects", f"Variance: {shown(first)} | {shown(group)}", [variance])
+        else:
+            label = f"Correlation: {shown(first)}, {shown(second)} | {shown(group)}"
+            yield Row("Random effects", label, [correlation], CORRELATION_DECIMALS)
+
+
+def _residual_rows(fit: Fitted, shown: Callable[[str], str]) -> Iterator[Row]:
+    """A residual structure's variances, as the random terms have, and then its correlations or its rate."""
+    residual = fit.recipe.residual
+    if residual is None:
+        return
+    visits = [shown(str(visit)) for visit in residual.visits]
+    for parameter in fit.parameters:
+        if parameter.part != "residual" or (parameter.name == "sigma" and fit.residual_row is not None):
+            continue
+        group, *places = parameter.place
+        suffix = f" | {shown(residual.ids.name)}"
+        if residual.by is not None:
+            suffix += f", {shown(residual.by.name)} = {shown(str(residual.by.labels[group]))}"
+        if parameter.kind == "sd":
+            visit = "" if residual.homogeneous else f": {visits[places[0]]}"
+            yield Row("Residual structure", f"Residual variance{visit}{suffix}", [parameter.estimate**2])
+        elif parameter.kind == "correlation":
+            pair = sorted(places)
+            which = {
+                "us": ", ".join(visits[place] for place in pair),
+                "toep": f"lag {np.ptp(pair or [0])}",
+                "ar1": "lag 1",
+            }.get(residual.structure, "any two rows")
+            label = f"Residual correlation: {which}{suffix}"
+            yield Row("Residual structure", label, [parameter.estimate], CORRELATION_DECIMALS, is_last=True)
+        else:
+            yield Row("Residual structure", f"Correlation's rate of decay{suffix}", [parameter.estimate], is_last=True)
+
+
+def _fit_rows(fit: Fitted, shown: Callable[[str], str]) -> Iterator[Row]:
+    yield Row("Fit", "Observations", [fit.estimates.rows], decimals=0)
+    for name, grouping in fit.recipe.factors.items():
+        yield Row("Fit", f"Levels: {shown(name)}", [len(grouping)], decimals=0)
+    for name, value in zip(("AIC", "BIC"), fit.criteria, strict=True):
+        yield Row("Fit", name, [value], decimals=1, is_last=True)
+    if fit.has_rows:
+        for name, value in nakagawa(fit).items():
+            yield Row("Fit", f"R² {name}", [value], decimals=3, is_last=True)
+
+
 def note_on(name: str, fit: Fitted, ddf: str, exponentiate: bool) -> str:
-    facts = [f"{fit.recipe.response_name} by {'REML' if fit.estimates.reml else 'ML'}"]
-    if fit.recipe.family:
-        facts.append(f"{fit.recipe.family} with the {fit.link.name} link")
+    recipe = fit.recipe
+    facts = [f"{recipe.response_name} by {'REML' if fit.estimates.reml else 'ML'}"]
+    if recipe.family:
+        facts.append(f"{recipe.family} with the {fit.link.name} link")
+    if recipe.residual:
+        facts.append(f"residuals {recipe.residual}")
+    if "dispersion" in recipe.submodels and not recipe.family:
+        facts.append("dispersion as the log of the residual SD")
     if exponentiate:
         facts.append(f"fixed effects as {fit.link.ratio or 'ratio'}s")
     facts.append(tests_of(fit, ddf))
@@ -185,3 +235,13 @@ def note_on(name: str, fit: Fitted, ddf: str, exponentiate: bool) -> str:
     if not fit.estimates.converged:
         facts.append("did not converge")
     return f"{name}: {', '.join(facts)}."
+
+
+def notes_on_criteria(fits: Sequence[Fitted]) -> list[str]:
+    """Side by side, AIC and BIC invite a comparison that is not always valid."""
+    if len({(fit.recipe.response_name, fit.estimates.rows) for fit in fits}) > 1:
+        return ["AIC and BIC cannot be compared between models of different responses or rows."]
+    fixed_parts = {(fit.estimates.reml, frozenset(fit.recipe.names)) for fit in fits}
+    if len(fixed_parts) > 1 and any(fit.estimates.reml for fit in fits):
+        return ["AIC and BIC by REML can be compared only among REML fits with the same fixed effects."]
+    return []

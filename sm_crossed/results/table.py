@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..inference.contrasts import check_alpha
-from ..report.model_table import ModelTable, note_on, rows_of
+from ..report.model_table import ModelTable, note_on, notes_on_criteria, rows_of
 from ..support.errors import CrossedError
 from .common import fit_inside
 
@@ -64,4 +64,5 @@ def table(
         notes.append(note_on(name, fit, results.ddf, as_ratios))
         if len({(row.section, row.label) for row in models[name]}) < len(models[name]) and renamed:
             raise CrossedError(f"labels gives two rows of {name} the same name.")
+    notes += notes_on_criteria([fit_inside(results) for results in fits])
     return ModelTable(models, notes, alpha, digits)

@@ -61,3 +61,41 @@ def test_ratios_and_other_parts():
 def test_names_must_match_the_fits(pair):
     with pytest.raises(smc.CrossedError, match="as many different names"):
         smc.table(*pair, labels=["only one"])
+
+
+def test_long_labels_take_several_lines(pair):
+    label = "task[lexdec - mean]:stimulus[nonword - mean]:density[high - mean]:frequency[high - mean]"
+    table = smc.table(*pair, labels={"x": label})
+    body = str(table).split("Model 1:")[0]
+    assert max(map(len, body.splitlines())) < 120
+    assert all(body.count(piece) == 3 for piece in label.split(":"))
+    assert r"\quad density" in table.as_latex()
+    assert label in table.frame.index
+    assert label in table.as_html()
+
+
+@pytest.mark.parametrize(
+    ("structure", "variance", "correlation"),
+    [
+        ("us", "Residual variance: 3", "Residual correlation: 1, 3"),
+        ("toep", None, "Residual correlation: lag 2"),
+        ("cs", None, "Residual correlation: any two rows"),
+    ],
+)
+def test_a_residual_structure_is_spelt_out(structure, variance, correlation):
+    generator = np.random.default_rng(0)
+    ids = np.arange(40).repeat(3)
+    y = generator.normal(size=40)[ids] + generator.normal(size=120)
+    visits = {"y": y, "id": ids, "visit": np.tile([1, 2, 3], 40), "arm": np.where(ids % 2, "drug", "placebo")}
+    found = fit("y ~ arm", visits, residual=f"{structure}(visit | id, by = arm, hom = {variance is None})")
+    estimates = smc.table(found).frame["Model 1"].estimate
+    for arm in ("drug", "placebo"):
+        matrix = found.residual_cov(arm).to_numpy()
+        suffix = f" | id, arm = {arm}"
+        assert estimates[(variance or "Residual variance") + suffix] == pytest.approx(matrix[2, 2])
+        assert estimates[correlation + suffix] == pytest.approx(matrix[0, 2] / np.sqrt(matrix[0, 0] * matrix[2, 2]))
+
+
+def test_criteria_that_cannot_be_compared_have_a_note(pair):
+    assert "only among REML fits" in str(smc.table(*pair))
+    assert "AIC and BIC" not in str(smc.table(*(found.update(reml=False) for found in pair)))
