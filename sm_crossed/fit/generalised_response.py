@@ -71,9 +71,21 @@ def assumed_response(design: Design, values: Mapping[str, float]) -> FamilyRespo
     """From a value for each of the family's own parameters, under the name that `confint()` gives it."""
     family = family_of(design.recipe)
     if design.recipe.has_thresholds:
-        family, _ = family.observe(design)
+        family, _ = family.observe(_with_categories(design, len(values)))
     names = own_names(family.parameters(family.outcomes(design)))
     if set(values) != set(names):
-        needed = f"a value for each of {', '.join(map(repr, names))}" if names else "no further values"
+        needed = f"a value for each of {', '.join(map(repr, names))} in others=" if names else "no further values"
         raise CrossedError(f"This {family.name} model takes {needed}, and was given {sorted(values) or 'none'}.")
-    return FamilyResponse(family, np.array([number(values[name], name) for name in names]))
+    own = np.array([number(values[name], name) for name in names])
+    if design.recipe.has_thresholds and (np.diff(own) <= 0).any():
+        raise CrossedError(f"The thresholds {names} must rise, but are {own.tolist()}.")
+    return FamilyResponse(family, own)
+
+
+def _with_categories(design: Design, thresholds: int) -> Design:
+    """Where the data have no response, its categories are 1, 2, ...: one more than there are thresholds."""
+    if design.source.has_response:
+        return design
+    if not thresholds:
+        raise CrossedError("An ordinal model needs its thresholds, as in others={'1|2': -1, '2|3': 0.5}.")
+    return design.with_response(1 + np.arange(len(design)) % (thresholds + 1))

@@ -1,11 +1,15 @@
 """A model with assumed parameters, for planning a study."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from ..design.assembly import Design
+from ..fit.assumed import assumed_population
 from ..fit.fitted import Fitted
-from ..fit.kinds import ddf_for, fit_design
+from ..fit.kinds import assumed_response, ddf_for, fit_design
 from ..fit.population import Population
 from ..measures.effects import covariance_table
 from ..support.display import Displayed
@@ -40,3 +44,20 @@ class AssumedModel(SimulationMethods, Displayed):
         if recipe.parts:
             sections.append(covariance_table(recipe, [root @ root.T for root in population.roots]).fillna(""))
         return sections
+
+
+def assumed_model(design: Design, fixed: Any, sd: Any, cor: Any, sigma: float | None, others: Any) -> AssumedModel:
+    """From the arguments of `model.assume`."""
+    values = dict(others or {})
+    if sigma is not None:
+        values["sigma"] = sigma
+    elif design.source.is_plain_linear:
+        values.setdefault("sigma", 1.0)
+    # For ids without correlated effects of their own, `cor` can only mean the correlation of their residuals.
+    residual = design.recipe.residual
+    if residual and isinstance(cor, Mapping) and residual.ids.name in cor:
+        own = [part for part in design.recipe.parts if part.grouping.name == residual.ids.name]
+        if not any(len(part.covariance_structure.correlation_entries) for part in own):
+            cor = dict(cor)
+            values["cor"] = cor.pop(residual.ids.name)
+    return AssumedModel(assumed_population(design, fixed, sd, cor, assumed_response(design, values)), values)
