@@ -1,6 +1,8 @@
 """Which values each column takes on the reference grid, and which factors are nested in others."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
 from itertools import permutations
 from typing import Any
 
@@ -8,6 +10,9 @@ import numpy as np
 import pandas as pd
 
 from ..design.assembly import Design
+from ..design.expressions.centring import TYPICAL
+from ..design.expressions.variables import Variable
+from ..design.expressions.vectors import Memory
 from ..design.recipe import Recipe
 from ..design.tables.labels import Labels, as_labels
 from ..design.tables.table import Table
@@ -47,9 +52,17 @@ def reference_grid(
     if slope_in is not None:
         labelled = {*grouping, *recipe.columns_read(factors)}
         numeric = [name for name in recipe.columns_read(variables) if fitted_column(design, name).dtype.kind in "fiu"]
-        if slope_in not in (covariates := [name for name in numeric if name not in labelled]):
-            raise CrossedError(f"{slope_in!r} is not a covariate that has a slope. Choose from {covariates}.")
+        covariates = [name for name in numeric if name not in labelled]
+        if slope_in not in covariates:
+            advice = f"Choose from {covariates}" if covariates else "The fixed part has none"
+            raise CrossedError(f"{slope_in!r} is not a covariate that has a slope. {advice}.")
     observed = {name: _axis(design, name, factors, name in grouping) for name in columns}
+    # Groups that only give a covariate its centre or its mean are not averaged over: one typical group stands in.
+    in_own_right = {*shown, *at, *groups, *recipe.columns_read(factors)}
+    typical = sorted(_summarised_within(recipe, variables) - in_own_right)
+    if typical:
+        design = _with_typical_groups(design, variables, typical)
+        observed |= {name: Axis(observed[name].values[:1]) for name in typical}
     # A fixed factor that is nested in another leaves X short of full rank.
     nests = _nests(recipe, observed, [*recipe.columns_read(factors), *groups] if recipe.dropped else groups)
     axes = {name: _restricted(axis, at[name]) if name in at else axis for name, axis in observed.items()}
@@ -57,7 +70,33 @@ def reference_grid(
         if len(unseen := axes[name].values.difference(observed[name].values)):
             raise DataError(f"{name!r} has no level {unseen.tolist()[0]!r} in the fitted rows.")
     parents = [parent for name in shown for parent in nests.get(name, ())]
-    return Grid(design, axes, nests, list(dict.fromkeys([*shown, *parents])), weights)
+    return Grid(design, axes, nests, list(dict.fromkeys([*shown, *parents])), weights, typical)
+
+
+def _group_memories(variable: Variable) -> list[Memory]:
+    """What its calls of `ave(x, g)` and `center(x, by = g)` have learned."""
+    return [memory for call in variable.state.values() for memory in call.values() if "summaries" in memory]
+
+
+def _summarised_within(recipe: Recipe, names: Sequence[str]) -> set[str]:
+    """The columns within whose levels these variables take means or other summaries."""
+    variables = [recipe.variables[name] for name in names]
+    return {column for variable in variables if _group_memories(variable) for column in variable.factor_columns}
+
+
+def _with_typical_groups(design: Design, names: Sequence[str], groups: Sequence[str]) -> Design:
+    """Each summary within these groups is held at its mean over the fitted rows, as a column of it would be."""
+    recipe = design.recipe
+    variables = dict(recipe.variables)
+    for name in names:
+        if variables[name].factor_columns.isdisjoint(groups):
+            continue
+        variable = replace(variables[name], state=deepcopy(variables[name].state))
+        for memory in _group_memories(variable):
+            memory[TYPICAL] = None
+        variable.on_new_rows(design.rows.fitted_table(), recipe.scope)  # It learns the means from these rows.
+        variables[name] = variable
+    return replace(design, recipe=replace(recipe, variables=variables))
 
 
 def _axis(design: Design, name: str, factors: Sequence[str], is_group: bool) -> Axis:

@@ -21,6 +21,7 @@ from .grid_axes import reference_grid
 from .letters import compact_letters
 from .mean_functions import MeanFunctions, mean_functions, random_terms_of
 from .multiplicity import adjusted_table, adjustment_named
+from .term_tests import Tester
 
 Names = str | Sequence[str] | None
 
@@ -132,9 +133,7 @@ class MarginalMeans(Displayed):
         --------
         >>> fit.emmeans("dose", by="sex").pairs("holm", across_by=True)
         """
-        method = adjustment_named(adjust)
-        if method == "tukey" and across_by and len(list(self._families())) > 1:
-            method = "sidak"
+        method = self._for_pairs(adjustment_named(adjust), across_by)
         choose = partial(weights_for, request="pairwise", reverse=reverse)
         return self._contrasted(choose, method, across_by, "two-sided", None, ratios)
 
@@ -174,7 +173,9 @@ class MarginalMeans(Displayed):
         """
         method = adjustment_named(adjust)
         if method == "tukey":
-            raise CrossedError("Tukey's method is for pairs(). For other contrasts, use adjust='mvt'.")
+            if not isinstance(weights, str) or weights != "pairwise" or alternative != "two-sided":
+                raise CrossedError("Tukey's method is for two-sided pairs(). For other contrasts, use adjust='mvt'.")
+            method = self._for_pairs(method, across_by)
         choose = partial(weights_for, request=weights, control=control)
         return self._contrasted(choose, method, across_by, alternative, null, ratios)
 
@@ -190,15 +191,22 @@ class MarginalMeans(Displayed):
         tests = []
         labels = []
         notes = list(self.notes)
+        tester = Tester(self.fit, self.functions.contrasts)
         for places, levels in self._families():
             for term, weights in joint_weights(levels):
                 rows, offset = self.functions.take(places).combined(weights).estimable_part()
-                test = self.functions.contrasts.f_test(rows, -offset)
+                test = tester.f_test(rows, -offset)
                 if len(rows) < weights.shape[0]:
                     notes.append(f"Empty cells leave only a part of {term} to test, or none.")
                 if test.num_df:
                     tests.append(test)
                     labels.append((term, places[0]))
+        if not tests and len(self.index) > len(list(self._families())):
+            what = "slopes" if self.slope_in else "means"
+            raise CrossedError(
+                f"There is nothing to test: in this model the {what} cannot differ by {', '.join(self.factors)}, "
+                "or empty cells leave no difference estimable."
+            )
         return noted(pd.DataFrame(tests, self._labelled("term", labels), FTest._fields), dict.fromkeys(notes))
 
     def letters(self, adjust: str = "tukey") -> pd.DataFrame:
@@ -222,6 +230,10 @@ class MarginalMeans(Displayed):
             letters += compact_letters(table.estimate.to_numpy()[places], own)
         meaning = f"Means that share a letter were not shown to differ at the level {self.alpha:g}."
         return noted(table.assign(letters=letters), [*pairs.attrs["notes"], meaning])
+
+    def _for_pairs(self, method: str, across_by: bool) -> str:
+        is_several_sets = across_by and len(list(self._families())) > 1
+        return "sidak" if method == "tukey" and is_several_sets else method
 
     def _families(self) -> Iterator[tuple[Indices, pd.Index]]:
         """For each level of `by`: the places of its means, and their levels of `factors`."""

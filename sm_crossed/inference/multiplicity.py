@@ -22,6 +22,7 @@ METHODS = {
     "fdr": "the false discovery rate, with Bonferroni's intervals",
     "none": "",
 }
+OTHER_NAMES = {"dunnett": "mvt", "bh": "fdr", "fdr_bh": "fdr"}
 # The side that speaks against the hypothesis, by SciPy's names and by statsmodels'.
 SIDES = {"two-sided": 0, "greater": 1, "larger": 1, "less": -1, "smaller": -1}
 LARGEST_MVT_FAMILY = 100
@@ -30,9 +31,11 @@ WIDEST_RANGE = 12
 
 
 def adjustment_named(method: str | None) -> str:
-    if str(method).lower() not in METHODS:
+    name = str(method).lower()
+    name = OTHER_NAMES.get(name, name)
+    if name not in METHODS:
         raise CrossedError(f"adjust must be one of {list(METHODS)}, not {method!r}.")
-    return str(method).lower()
+    return name
 
 
 def adjusted_table(

@@ -45,13 +45,17 @@ class Axis:
 
 @record
 class Grid:
-    """There is a mean for each combination of the `shown` columns. `nests` has the parents of each nested factor."""
+    """There is a mean for each combination of the `shown` columns.
+
+    `nests` has the parents of each nested factor. The columns in `typical` only name the groups of `ave` or `center`.
+    """
 
     design: Design
     axes: dict[str, Axis]
     nests: dict[str, list[str]]
     shown: list[str]
     weights: str
+    typical: Sequence[str] = ()
 
     def cells(self, columns: Sequence[str] = ()) -> Cells:
         """The combinations of the shown columns and these that nesting allows. The first changes fastest."""
@@ -73,12 +77,14 @@ class Grid:
 
     def notes(self, slope_in: str | None) -> list[str]:
         """What was averaged over, and what was held fixed."""
-        hidden = {name: axis.values for name, axis in self.axes.items() if name not in self.shown}
+        hidden = {name: axis.values for name, axis in self.axes.items() if name not in [*self.shown, *self.typical]}
         notes = []
         if averaged := [name for name, values in hidden.items() if len(values) > 1]:
             notes.append(f"Averaged over {', '.join(averaged)}, with {WEIGHTS[self.weights]}.")
         if held := [f"{name} = {_spelled(values[0])}" for name, values in hidden.items() if len(values) == 1]:
             notes.append(f"At {', '.join(held)}.")
+        if self.typical:
+            notes.append(f"Means within {', '.join(self.typical)} are held at their average over the rows.")
         if self.design.recipe.offset and not slope_in:
             notes.append(f"The offset is at its mean, {self._given_offset():.4g}.")
         notes += [f"{name} is nested in {', '.join(parents)}." for name, parents in self.nests.items()]

@@ -1,15 +1,19 @@
 """The table of F tests of the fixed terms."""
 
+from functools import cached_property
+
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from ..design.recipe import Recipe
 from ..fit.fitted import Fitted
 from ..formula import term_name, variable_name
 from ..support.arrays import Floats
 from ..support.display import noted
-from ..support.errors import CrossedError
-from .contrasts import FTest, contrasts_of
+from ..support.errors import CrossedError, LimitError
+from ..support.record import record
+from .contrasts import Contrasts, FTest, contrasts_of
 from .term_hypotheses import term_columns, term_hypotheses
 
 TYPES = {"1": 1, "2": 2, "3": 3, "I": 1, "II": 2, "III": 3}
@@ -21,26 +25,52 @@ def type_named(kind: int | str) -> int:
     return TYPES[str(kind).upper()]
 
 
+@record
+class Tester:
+    """F tests in which a term's type 3 hypothesis has one df, however it is written."""
+
+    fit: Fitted
+    contrasts: Contrasts
+
+    @cached_property
+    def _type_three(self) -> list[Floats]:
+        try:
+            return list(term_hypotheses(self.fit.design, 3).values()) if self.fit.has_rows else []
+        except LimitError:  # There is then no table of type 3 to agree with.
+            return []
+
+    def f_test(self, rows: Floats, values: Floats | float = 0.0, *, keep_basis: bool = False) -> FTest:
+        """As `Contrasts.f_test`."""
+        test = self.contrasts.f_test(rows, values, keep_basis=keep_basis)
+        if self.contrasts.method != "satterthwaite" or test.num_df < 2 or np.isnan(test.F):
+            return test
+        transform = self.contrasts.transform
+        for known in self._type_three:
+            if len(known) == test.num_df and _spans(known @ transform, rows @ transform):
+                degrees = self.contrasts.f_test(known, keep_basis=True).den_df
+                return test._replace(den_df=degrees, p=special.fdtrc(test.num_df, degrees, test.F))
+        return test
+
+
 def term_table(fit: Fitted, kind: int, ddf: str) -> pd.DataFrame:
     contrasts = contrasts_of(fit, ddf)
     hypotheses = term_hypotheses(fit.design, kind)
-    if kind != 3 and contrasts.method == "satterthwaite" and any(len(rows) > 1 for rows in hypotheses.values()):
-        # A hypothesis that type 3 tests too takes its basis, and so its df.
-        for term, rows in term_hypotheses(fit.design, 3).items():
-            if _span_the_same(rows @ contrasts.transform, hypotheses[term] @ contrasts.transform):
-                hypotheses[term] = rows
-    tests = [contrasts.f_test(rows, keep_basis=True) for rows in hypotheses.values()]
+    if kind == 3:
+        tests = [contrasts.f_test(rows, keep_basis=True) for rows in hypotheses.values()]
+    else:
+        tester = Tester(fit, contrasts)
+        tests = [tester.f_test(rows, keep_basis=True) for rows in hypotheses.values()]
     table = pd.DataFrame(tests, pd.Index([*map(term_name, hypotheses)], name="term"), FTest._fields)
     if fit.recipe.family is not None:
         table.insert(3, "chisq", table.num_df * table.F)
     return noted(table, notes_on_zeros(fit.recipe) if kind > 1 else [])
 
 
-def _span_the_same(first: Floats, second: Floats) -> bool:
-    if len(first) != len(second):
-        return False
-    cosines = np.linalg.qr(first.T)[0].T @ np.linalg.qr(second.T)[0]
-    return bool((cosines**2).sum() > len(first) - 1e-12)
+def _spans(basis: Floats, rows: Floats) -> bool:
+    """Whether each of the `rows` is a combination of those in `basis`."""
+    orthonormal = np.linalg.qr(basis.T)[0]
+    outside = rows - rows @ orthonormal @ orthonormal.T
+    return bool((np.linalg.norm(outside, axis=1) <= 1e-6 * np.linalg.norm(rows, axis=1)).all())
 
 
 def notes_on_zeros(recipe: Recipe) -> list[str]:

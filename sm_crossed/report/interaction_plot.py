@@ -76,8 +76,10 @@ def plot_means(means: MarginalMeans, x: str | None, trace: Names, panel: Names, 
         look: dict[str, Any] = {"title": literal(", ".join(trace)), "frameon": False, "ncols": ceil(len(handles) / 12)}
         if ax is None:
             figure.legend(*entries, loc="outside right center", **look)
-        else:
+        elif figure.get_layout_engine():
             ax.legend(*entries, loc="center left", bbox_to_anchor=(1, 0.5), **look)
+        else:  # Nothing would make room beside the axes.
+            ax.legend(*entries, loc="best", **look)
     return figure
 
 
@@ -169,7 +171,9 @@ def _raw_means(means: MarginalMeans, labels: pd.DataFrame, unit: str) -> pd.Seri
     if not isinstance(unit, str) or unit not in design.rows.table:
         raise CrossedError(f"data must name a column, such as a grouping factor: {list(means.fit.recipe.groupings)}.")
     has_link = means.fit.link.name != "identity"
-    if means.slope_in or design.recipe.has_thresholds or (has_link and not means.scale):
+    if means.slope_in or design.recipe.has_thresholds:
+        raise CrossedError("Slopes and latent means have no raw values to show. Leave out data=.")
+    if has_link and not means.scale:
         raise CrossedError("Raw means go with means on the response's scale. For a link, call back_transform() first.")
     columns = [pd.Series(fitted_column(design, name)).astype(object) for name in labels]
     cells = pd.MultiIndex.from_frame(labels.astype(object)).get_indexer(pd.MultiIndex.from_arrays(columns))

@@ -381,3 +381,37 @@ def test_afexs_mixed_model_vignette():
     assert_allclose(pairs.t, [6.619, 3.807, -13.823, 3.941], atol=1e-3)
     joint = found.emmeans(["density", "frequency"], **options).joint_tests()
     assert_allclose(joint.F["density:frequency"], [14.806, 1.669, 3.656, 0.196], atol=2e-3)
+
+
+@pytest.mark.parametrize("groups", [["subject"], ["subject", "b"]])
+@pytest.mark.parametrize("weights", ["equal", "proportional"])
+def test_group_means_are_held_as_their_columns_would_be(data, groups, weights):
+    data["between"] = data.groupby(groups).x.transform("mean")
+    data["within"] = data.x - data.between
+    formula = "y ~ {between} * {within} + arm * {within} + I({within}^2) + b + (1 | subject)"
+    stored = fit(formula.format(between="between", within="within"), data)
+    names = ", ".join(groups)
+    written = fit(formula.format(between=f"ave(x, {names})", within=f"center(x, by = interaction({names}))"), data)
+    predictions = written.predict(data)
+    for ours, theirs in [
+        (written.emmeans("arm", "b", weights=weights), stored.emmeans("arm", "b", weights=weights)),
+        (written.emmeans("arm", at={"x": 2}), stored.emmeans("arm", at={"within": 2 - data.x.mean()})),
+        (written.emtrends("x", "arm"), stored.emtrends("within", "arm")),
+    ]:
+        assert_allclose(ours.table, theirs.table, rtol=1e-5, atol=1e-7)
+    assert written.predict(data).equals(predictions)
+
+
+def test_joint_tests_have_the_df_of_anova(data):
+    found = fit("y ~ a + diag(a | subject)", data, contrasts="sum")
+    assert_allclose(found.emmeans("a").joint_tests(), found.anova(), rtol=1e-9)
+
+
+def test_other_spellings_of_an_adjustment():
+    assert by_b().contrast("pairwise", "tukey").equals(by_b().pairs())
+    assert by_b().contrast("control", "dunnett").equals(by_b().contrast("control", "mvt"))
+
+
+def test_slopes_that_cannot_differ_have_no_joint_test():
+    with pytest.raises(smc.CrossedError, match="slopes cannot differ by b"):
+        model("covariate").emtrends("x", "b").joint_tests()

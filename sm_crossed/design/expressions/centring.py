@@ -13,6 +13,9 @@ from . import numeric
 from .factors import interaction
 from .vectors import Memory, flag, is_factor, kind_of, number, numbers
 
+# Marginal means put this key in a copy of the memory. Every group then gets the mean of the fitted rows' summaries.
+TYPICAL = "typical"
+
 
 def finite_numbers(x: Any) -> Floats:
     """One infinite value would spoil all the rows."""
@@ -89,4 +92,9 @@ def _group_summaries(memory: Memory, x: Any, groups: Sequence[Any], summary: Cal
     places = pd.Index(memory["groups"], dtype=object).get_indexer(pd.Index(names, dtype=object))
     fitted = np.append(memory["summaries"], np.nan)[places]
     summaries = np.where(np.isnan(fitted), own.to_numpy(float), fitted)
-    return np.append(summaries, np.nan)[cells.codes]
+    by_row = np.append(summaries, np.nan)[cells.codes]
+    if TYPICAL not in memory:
+        return by_row
+    if memory[TYPICAL] is None:
+        memory[TYPICAL] = np.nanmean(by_row)
+    return np.full(len(values), memory[TYPICAL])
