@@ -13,7 +13,8 @@ from ..support.arrays import Indices
 
 
 def updated_design(design: Design, formula: str | None, data: Any, subset: Any, outside: Mapping[str, Any]) -> Design:
-    if formula is None and data is None and subset is None:
+    # A fit saved under an earlier meaning of its formula is rebuilt even if nothing is changed.
+    if formula is None and data is None and subset is None and not design.recipe.scope.has_earlier_meanings:
         return design
     source = updated_source(design, formula, data, outside)
     if subset is None:
