@@ -9,6 +9,7 @@ from ..support.errors import DataError
 
 # A product such as 0.07 × 100 misses its whole number by a rounding error, in single precision at worst.
 ROUNDING = 2e-7
+SHOWN = 4
 
 
 def refuse(faulty: Mask, values: Floats, fault: str, advice: str = "") -> None:
@@ -16,9 +17,10 @@ def refuse(faulty: Mask, values: Floats, fault: str, advice: str = "") -> None:
     count = int(faulty.sum())
     if not count:
         return
-    shown = [int(value) if value.is_integer() else value for value in np.unique(values[faulty]).tolist()]
+    distinct = np.unique(values[faulty]).tolist()
+    shown = [int(value) if value.is_integer() else float(f"{value:.9g}") for value in distinct[:SHOWN]]
     rows = "1 row has" if count == 1 else f"{count:,} rows have"
-    raise DataError(f"{fault}, but {rows} {examples(shown)}. {advice}".strip())
+    raise DataError(f"{fault}, but {rows} {examples(shown + distinct[SHOWN:], SHOWN)}. {advice}".strip())
 
 
 def is_fractional(values: Floats) -> Mask:

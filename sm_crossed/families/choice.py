@@ -49,7 +49,7 @@ def choose_family(
     alpha = fixed_alpha if alpha is None else alpha
     chosen_link = _choose_link(FAMILIES[name], link_name)
     base = FAMILIES[name](chosen_link) if alpha is None else KnownNegativeBinomial(chosen_link, alpha)
-    if dispersion and not base.has_dispersion:
+    if dispersion and base.dispersion_name is None:
         raise CrossedError(
             f"The {name} family has no dispersion to model{'' if alpha is None else ' when alpha is given'}. "
             "For overdispersion, use family='betabinomial' for trials, or 'negativebinomial' for counts."

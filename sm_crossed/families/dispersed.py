@@ -16,9 +16,12 @@ class Dispersed(Family):
     `limit` is a direction of the predictor, and the simpler model that lies that way.
     """
 
-    has_dispersion = True
     powers: tuple[tuple[str, float], ...]
     limit: tuple[int, str] | None = None
+
+    @property
+    def dispersion_name(self) -> str:
+        return self.powers[0][0]
 
     def parameters(self, rows: Outcomes) -> tuple[OwnParameter, ...]:
         return tuple(OwnParameter(name, "dispersion") for name in rows.submodel("dispersion").names)

@@ -86,7 +86,6 @@ class Family(ABC):
     links: tuple[Link, ...]
     levels: Any = None
     has_intercept = True
-    has_dispersion = False
     is_discrete = True
 
     def __init__(self, link: Link) -> None:
@@ -138,6 +137,11 @@ class Family(ABC):
         return Pooled(Outcomes(merged.values, merged.trials, weights, merged.submodels), first, index, 0.0)
 
     # Its own parameters
+
+    @property
+    def dispersion_name(self) -> str | None:
+        """The quantity whose log a dispersion formula models, such as "shape". None if there is none to estimate."""
+        return None
 
     def parameters(self, rows: Outcomes) -> tuple[OwnParameter, ...]:
         return ()
@@ -241,7 +245,12 @@ class Family(ABC):
 
     # Residuals
 
+    def scale(self, rows: Outcomes, own: Floats) -> float:
+        """A GLM's scale: the factor of the variance that statsmodels and R leave out of Pearson residuals."""
+        return next((each.value for each in self.reported(rows, own) if each.name == "dispersion"), 1.0)
+
     def pearson_residuals(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        """Each over its whole SD, the `scale` included."""
         errors = self.observed(rows) - self.mean(rows, eta, own)
         with np.errstate(divide="ignore", invalid="ignore"):
             return np.where(errors == 0, 0.0, errors * np.sqrt(rows.weights_or_one / self.variance(rows, eta, own)))

@@ -83,7 +83,7 @@ class Jet:
         """A function of this jet, by Faà di Bruno's formula."""
         order, summands = _faa_di_bruno(tuple(self.terms), self.orders)
         outer = function(self.value, order)
-        terms = {(): outer[0]}
+        terms: dict[Key, Any] = {(): outer[0]}
         for key, count, blocks in summands:
             term = _product(count, *(self.terms[block] for block in blocks), outer[len(blocks)])
             terms[key] = terms[key] + term if key in terms else term

@@ -7,9 +7,8 @@ import numpy as np
 import pandas as pd
 
 from ..design.build import Design
-from ..design.tables.labels import examples
 from ..support.arrays import Floats, Mask
-from ..support.errors import CrossedError, DataError, DataWarning, warn
+from ..support.errors import CrossedError, DataError
 from .checks import is_fractional, refuse, require_numbers
 from .family import Family, OwnParameter
 from .jets import Jet, where
@@ -57,7 +56,6 @@ class Ordinal(Family):
                 f"The response {name} has {len(levels):,} distinct values, and the ordinal family takes at most "
                 f"{MOST_CATEGORIES}. Use a family for counts or amounts."
             )
-        _warn_of_unused(design, levels)
         family = Ordinal(self.link, levels, codes.tolist())
         return family, family.outcomes(design)
 
@@ -153,21 +151,3 @@ class Ordinal(Family):
     def link_variance(self, rows: Outcomes, own: Floats, null_eta: float, null_variance: float) -> float:
         assert self.link.latent_variance is not None
         return self.link.latent_variance
-
-
-def _warn_of_unused(design: Design, levels: list) -> None:
-    if design.recipe.response_levels is not None:
-        found = design.rows.found.get(design.recipe.formula.response)
-        expected = getattr(found, "levels", design.recipe.response_levels).tolist()
-    elif levels[-1] - levels[0] < 1.5 * len(levels):
-        # A scale of consecutive numbers with a gap, rather than one that counts in twos or tens.
-        expected = range(levels[0], levels[-1] + 1)
-    else:
-        return
-    unused = [level for level in expected if level not in levels]
-    if unused:
-        warn(
-            f"No fitted row has {examples(unused)} as its {design.recipe.response_name}, so "
-            f"{'those levels were' if len(unused) > 1 else 'that level was'} dropped from the scale.",
-            DataWarning,
-        )

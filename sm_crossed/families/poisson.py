@@ -26,7 +26,9 @@ class Counts(Family):
 
     def check(self, name: str, rows: Outcomes) -> None:
         require_counts(name, rows.values, self.name)
-        require_variation(name, rows.values)
+        # Equal counts above zero can be fitted, as with one event a row and an offset for its waiting time.
+        if not rows.values.any():
+            require_variation(name, rows.values)
 
     def separable(self, rows: Outcomes) -> tuple[Mask, Mask]:
         can_fall = (rows.values == 0) & (self.eta_bounds[0] == -np.inf)

@@ -27,7 +27,6 @@ class WithZeros(Family):
         self.part = part
         self.name = base.name
         self.is_discrete = base.is_discrete
-        self.has_dispersion = base.has_dispersion
 
     def __repr__(self) -> str:
         return f"<{self.name} family, {self.link.name} link, with {self.part}>"
@@ -74,6 +73,10 @@ class WithZeros(Family):
         first = own.shape[-1] - submodel.columns.shape[1]
         return own[..., :first], submodel.at(own[..., first:])
 
+    @property
+    def dispersion_name(self) -> str | None:
+        return self.base.dispersion_name
+
     def parameters(self, rows: Outcomes) -> tuple[OwnParameter, ...]:
         added = (OwnParameter(name, self.part) for name in rows.submodel(self.part).names)
         return (*self.base.parameters(rows), *added)
@@ -103,8 +106,12 @@ class WithZeros(Family):
         return bool(rows.values.all())
 
     def link_variance(self, rows: Outcomes, own: Floats, null_eta: float, null_variance: float) -> float:
-        """That of the base family, since η does not explain the extra zeros."""
-        return self.base.link_variance(rows, self._split(rows, own)[0], null_eta, null_variance)
+        """Under the log link the extra zeros add to it, as they do in R. Otherwise it is the base family's."""
+        if self.link.name != "log":
+            return self.base.link_variance(rows, self._split(rows, own)[0], null_eta, null_variance)
+        eta = np.array([null_eta + null_variance / 2])
+        variance = rows.weighted_mean(self.variance(rows, eta, own))
+        return float(np.log1p(variance / rows.weighted_mean(self.mean(rows, eta, own)) ** 2))
 
     def unit_deviance(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
         raise CrossedError(f"A model with {self.part}= has no deviance residuals. Use resid_quantile().")

@@ -13,7 +13,7 @@ from ...support.blocks import eigen
 from ..laplace.deviance import Laplace
 from .clusters import Levels, Panel, levels_of, panels_of, quadrature_applies
 from .integrals import hermite_rule
-from .objective import integrate
+from .objective import Sums, integrate
 
 # Shifts of an estimate, in standard errors: worth leaving Laplace's fit for, and worth more points.
 WORTH_QUADRATURE = 0.1
@@ -23,10 +23,12 @@ WORTH_A_WARNING = 0.5
 NOTABLE_CHANGE = 0.1
 # The numbers of points to try in turn, by the number of effects.
 POINTS = {1: (11, 25, 51, 101, 201), 2: (9, 15, 25, 41), 3: (7, 11, 15)}
-# A first look takes this many points, on a sample of levels with at most this many rows. It is good to about a quarter.
+# A first look takes this many points, on a sample of levels with at most this many rows.
 FIRST_POINTS = {1: 5, 2: 5, 3: 4}
 SAMPLE_ROWS = {1: 20_000, 2: 10_000, 3: 5_000}
-FIRST_ERROR = 0.25
+# Between these shifts a second look decides, with all the levels and with quadrature's own Hessian.
+IN_DOUBT = (0.05, 0.15)
+SECOND_POINTS = {1: 11, 2: 7, 3: 5}
 # No more rows times nodes than this, which take a few seconds a step, unless the caller asks for them.
 MOST_NUMBERS = 1e8
 # A shift is at most about this multiple of `_omitted_terms`.
@@ -57,13 +59,21 @@ def better_points(at: Laplace, local: Local, to_data: Floats, points: int) -> in
         return points
     levels = levels_of(problem.pattern, slice(0, width))
     assert levels is not None
-    worth = WORTH_QUADRATURE if points == 1 else WORTH_MORE_POINTS
-    if points == 1:
-        rough = _first_look(at, local, to_data, levels, worth).largest
-        if abs(rough - worth) > FIRST_ERROR * rough:
-            return more if rough > worth else points
-    change = _gradient(at, levels, panels_of(problem, levels, more**width), more) - local.gradient[0]
-    return more if _shift(at, local, to_data, change).largest > worth else points
+    if points > 1:
+        return more if _close_look(at, local, to_data, levels, more) > WORTH_MORE_POINTS else points
+    shift = _first_look(at, local, to_data, levels, WORTH_QUADRATURE).largest
+    if IN_DOUBT[0] < shift < IN_DOUBT[1]:
+        shift = _close_look(at, local, to_data, levels, SECOND_POINTS[width], with_hessian=True)
+    return more if shift > WORTH_QUADRATURE else 1
+
+
+def is_unsettled(at: Laplace, local: Local, to_data: Floats, points: int) -> bool:
+    """Whether the most points that "auto" takes were still too few, as they are for a variance with no bound."""
+    pattern = at.problem.pattern
+    levels = levels_of(pattern, slice(0, pattern.width))
+    if levels is None or points != POINTS[levels.width][-1]:
+        return False
+    return _close_look(at, local, to_data, levels, 4 * points // 3) > WORTH_QUADRATURE
 
 
 def biased_terms(at: Laplace, local: Local, to_data: Floats) -> dict[int, float]:
@@ -112,6 +122,16 @@ def _first_look(at: Laplace, local: Local, to_data: Floats, levels: Levels, wort
     return _shift(at, local, to_data, _gradient(at, levels, panels, points) - by_laplace)
 
 
+def _close_look(
+    at: Laplace, local: Local, to_data: Floats, levels: Levels, points: int, with_hessian: bool = False
+) -> float:
+    """The largest shift that so many points would make, from all the levels."""
+    panels = panels_of(at.problem, levels, points**levels.width)
+    sums = _sums(at, levels, panels, points, with_hessian)
+    better = at.charts.local(*sums, at.problem.rest_scale(at.charts.covariance), local.rounding)
+    return _shift(at, better if with_hessian else local, to_data, better.gradient[0] - local.gradient[0]).largest
+
+
 def _omitted_terms(at: Laplace, levels: Levels) -> float:
     """The root of the sum of squares, over levels, of a bound on the next terms of their log likelihoods.
 
@@ -125,10 +145,14 @@ def _omitted_terms(at: Laplace, levels: Levels) -> float:
     return float(np.linalg.norm(fourth / 8 + 5 * third**2 / 24))
 
 
+def _sums(at: Laplace, levels: Levels, panels: list[Panel], points: int, with_hessian: bool = False) -> Sums:
+    rule = hermite_rule(points, levels.width)
+    return integrate(at.problem, panels, rule, levels.columns, at.states, at.charts, at.modes, None, with_hessian)
+
+
 def _gradient(at: Laplace, levels: Levels, panels: list[Panel], points: int) -> Floats:
     """In θ and then the unbounded parameters."""
-    rule = hermite_rule(points, levels.width)
-    sums = integrate(at.problem, panels, rule, levels.columns, at.states, at.charts, at.modes)
+    sums = _sums(at, levels, panels, points)
     return np.concatenate([at.charts.slopes(sums.covariance_gradient)[0], sums.rest_gradient[0]])
 
 

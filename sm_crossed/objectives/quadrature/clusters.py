@@ -67,8 +67,8 @@ def levels_of(pattern: Pattern, columns: slice) -> Levels | None:
     entries = np.flatnonzero(is_own[pattern.random.indices])
     if len(entries) != pattern.rows * width:
         return None
-    entries = entries.reshape(pattern.rows, width)
-    return Levels(columns, pattern.random.indices[entries], pattern.random.data[entries])
+    by_row = entries.reshape(pattern.rows, width)
+    return Levels(columns, pattern.random.indices[by_row], pattern.random.data[by_row])
 
 
 def quadrature_applies(pattern: Pattern) -> bool:
@@ -126,7 +126,7 @@ def _row_codes(problem: Problem, levels: Levels) -> Indices | None:
     """Equal for rows that differ in nothing but their level."""
     rows = problem.rows
     columns = [rows.values, rows.trials, rows.weights, problem.offset, *rows.varying_columns()]
-    others = np.column_stack([column for column in columns if np.ndim(column)])
+    others = np.column_stack([column for column in columns if isinstance(column, np.ndarray)])
     return equal_row_codes([problem.fixed, levels.values, others])
 
 

@@ -191,7 +191,7 @@ def _inverse_root(matrices: Floats) -> Floats:
     """The upper triangular C with C′ · matrix · C = I, by Gram and Schmidt. NaN where a matrix is not definite."""
     result = np.zeros(matrices.shape)
     for column in range(matrices.shape[-1]):
-        overlaps = np.vecdot(result, matrices[..., column, None], axis=-2)
+        overlaps = np.vecdot(result.mT, matrices[..., None, column, :])
         vector = -np.vecdot(result, overlaps[..., None, :])
         vector[..., column] = 1
         square = matrices[..., column, column] - np.vecdot(overlaps, overlaps)
