@@ -214,3 +214,12 @@ def test_the_summary_labels_gammas_dispersion(data):
     shown = [float(rows[name][0]) for name in ("shape", "dispersion", "sigma")]
     assert_allclose(shown, [shape, 1 / shape, shape**-0.5], rtol=1e-3)
     assert "Residual" not in rows
+
+
+def test_a_refit_that_lacks_a_category_fails_quietly(data, monkeypatch):
+    for least_rows in (1000, 0):  # Side by side, and then one at a time.
+        monkeypatch.setattr(merging, "LEAST_ROWS", least_rows)
+        fit = laplace("rating ~ f + (1 | item)", data, "ordinal")._fit
+        ratings = data.rating.to_numpy(dtype=float)
+        refits = fit.refit_responses(np.array([ratings, np.where(ratings == 1, 2, ratings)]))
+        assert_allclose(refits.deviances, [fit.estimates.deviance, np.nan])

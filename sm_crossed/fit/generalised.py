@@ -1,6 +1,6 @@
 """A fitted generalised model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,7 @@ import pandas as pd
 
 from ..design.build import Design
 from ..design.recipe import Recipe
-from ..families import Family
+from ..families import Family, Outcomes
 from ..formula import INTERCEPT
 from ..objectives.gaussian.information import Sensitivity
 from ..objectives.laplace.information import expected_changes
@@ -21,13 +21,14 @@ from ..optimise.profile import ConstrainedProfile
 from ..optimise.search import may_have_branches
 from ..optimise.trust_region import MOST_STEPS, Minimum, minimise
 from ..support.arrays import Floats, Indices
-from ..support.errors import CrossedError, Note
-from .estimates import Estimates, pattern_covariance, roots_and_eigenvalues
+from ..support.errors import CrossedError, Note, collected_notes
+from .estimates import Estimates, pattern_covariance
 from .fitted import Criterion, Fitted, Profile, Refits, without_rows
-from .generalised_notes import notes_on, unbounded_parameters
+from .generalised_estimates import dispersion_tables, estimates_at, own_parameters
+from .generalised_notes import notes_on
 from .generalised_optimum import Optimum, Options, find_optimum, objective_for, optimum_at_state, quietly
 from .generalised_problem import Prepared, prepare
-from .generalised_response import FamilyResponse, own_names
+from .generalised_response import FamilyResponse
 from .parameters import Parameter, mean_parameters, random_parameters, random_values
 from .posterior import Posterior
 
@@ -91,13 +92,7 @@ class GeneralisedFit(Fitted):
 
     @cached_property
     def tables(self) -> dict[str, pd.DataFrame]:
-        """A constant dispersion, under each name that the family has for it."""
-        errors = [parameter.error for parameter in self.other_coefficients]
-        rows = {
-            one.name: [f"{one.value:.4g}", f"{abs(one.power) * one.value * errors[one.position]:.4g}"]
-            for one in self.family.reported(self.prepared.rows, self.response_model.own)
-        }
-        return {"Dispersion": pd.DataFrame(rows, ["Estimate", "Std. Error"]).T} if rows else {}
+        return dispersion_tables(self.prepared, self.other_coefficients)
 
     @cached_property
     def notes(self) -> list[Note]:
@@ -124,20 +119,9 @@ class GeneralisedFit(Fitted):
 
     @cached_property
     def parameters(self) -> list[Parameter]:
-        """An own parameter that is unbounded has NaN for its error."""
-        prepared = self.prepared
-        width = len(self.fixed_effects)
-        errors = np.sqrt(self.joint_covariance.diagonal())
-        errors[unbounded_parameters(prepared, self.optimum)] = np.nan
-        own = self.family.parameters(prepared.rows)
-        rows = [
-            Parameter(name, one.part, "coefficient", float(value), float(errors[place]), (place,), label=one.name)  # type: ignore[arg-type]
-            for place, (name, one, value) in enumerate(
-                zip(own_names(own), own, self.response_model.own, strict=True), start=width
-            )
-        ]
-        random = random_parameters(self.recipe.parts, prepared.pattern, self.covariances, 1.0)
-        return [*random, *rows, *mean_parameters(self.recipe.names, self.estimates)]
+        random = random_parameters(self.recipe.parts, self.prepared.pattern, self.covariances, 1.0)
+        own = own_parameters(self.prepared, self.optimum, self.joint_covariance)
+        return [*random, *own, *mean_parameters(self.recipe.names, self.estimates)]
 
     @cached_property
     def covariance_changes(self) -> list[Floats]:
@@ -171,7 +155,7 @@ class GeneralisedFit(Fitted):
         return Posterior(self.prepared.pattern, at.factorisation, 1.0, modes[0, :, 0], response[0])
 
     @property
-    def _at_modes(self) -> tuple[Any, Floats, Floats]:
+    def _at_modes(self) -> tuple[Outcomes, Floats, Floats]:
         """What each of a family's methods takes."""
         return self.prepared.rows, self.linear_predictor, self.response_model.own
 
@@ -223,7 +207,8 @@ class GeneralisedFit(Fitted):
         return self._refit(design, self.nagq)
 
     def _refit(self, design: Design, nagq: int) -> "GeneralisedFit":
-        prepared = prepare(design, self.options.solver)
+        with collected_notes():
+            prepared = prepare(design, self.options.solver)
         start = None
         if self.has_terms_of(design):
             space = prepared.problem.space
@@ -231,6 +216,11 @@ class GeneralisedFit(Fitted):
             start = space.inside(space.states(covariance, space.rest(prepared.start)), 0.05)
         options = self.options._replace(nagq=nagq, most_steps=MOST_STEPS)
         return fit_at(prepared, find_optimum(prepared, options, start), options)
+
+    def try_refit(self, make_design: Callable[[], Design]) -> Fitted | None:
+        """A response that lacks one of the ordinal categories has other thresholds, and so counts as a failure."""
+        fit = super().try_refit(make_design)
+        return fit if fit and len(fit.other_coefficients) == len(self.other_coefficients) else None
 
     def refit_responses(self, responses: Floats) -> Refits:
         prepared = self.prepared
@@ -249,7 +239,8 @@ class GeneralisedFit(Fitted):
         fixed, own = np.split(prepared.in_data_units(states), [len(self.fixed_effects)], axis=1)
         table = np.hstack([random_values(random, prepared.pattern, problem.space.covariance(states)), own, fixed])
         deviances = np.where(found.certified & is_usable, found.value, np.nan)
-        if (is_failed := is_usable & ~found.certified).any():  # A fit on its own has more remedies.
+        is_failed = is_usable & ~found.certified
+        if is_failed.any():  # A fit on its own has more remedies.
             alone = super().refit_responses(responses[is_failed])
             deviances[is_failed] = alone.deviances
             table[is_failed] = alone.values
@@ -294,7 +285,8 @@ class GeneralisedFit(Fitted):
     def _held(self, parameter: Parameter) -> Held:
         space = self.prepared.problem.space
         if parameter.part == "random":
-            return held_entry(space, *parameter.place)
+            position, row, column = parameter.place
+            return held_entry(space, position, row, column)
         return HeldLinear(space, self.prepared.to_data[parameter.place[0]])
 
     def state(self) -> dict[str, Any]:
@@ -330,26 +322,5 @@ def restore_generalised(design: Design, state: Mapping[str, Any]) -> Generalised
 
 
 def fit_at(prepared: Prepared, optimum: Optimum, options: Options) -> GeneralisedFit:
-    design = prepared.design
-    space = prepared.problem.space
-    width = design.fixed.shape[1]
-    roots, eigenvalues = roots_and_eigenvalues(prepared.pattern, space.covariance(optimum.state))
-    estimates = Estimates(
-        reml=False,
-        deviance=optimum.deviance,
-        scale=1.0,
-        coefficients=space.rest(optimum.state)[0, :width] * np.sqrt(len(design)),
-        covariance=optimum.information.covariance[:width, :width] * len(design),
-        transform=design.basis.transform,
-        roots=roots,
-        eigenvalues=eigenvalues,
-        rows=len(design),
-        missing=design.rows.missing,
-        weightless=design.rows.weightless,
-        converged=optimum.converged,
-        gain=optimum.gain,
-        steps=optimum.steps,
-        deviance_error=float(optimum.at.factorisation.log_determinant_error[0]),
-        unbounded=tuple(np.flatnonzero(unbounded_parameters(prepared, optimum)[:width]).tolist()),
-    )
-    return GeneralisedFit(design.recipe, estimates, options, optimum.points, (prepared, optimum))
+    estimates = estimates_at(prepared, optimum)
+    return GeneralisedFit(prepared.design.recipe, estimates, options, optimum.points, (prepared, optimum))

@@ -64,13 +64,15 @@ class Prepared:
         return self.problem.space.states(pattern_covariance(self.pattern, roots), rest[None])
 
     def response_values(self, responses: Floats) -> tuple[Floats, Mask]:
-        """A batch of responses (batch × rows) as the family holds them, and whether each can be fitted."""
+        """A batch of responses (batch × rows) as the family holds them, and whether each can be fitted by this model."""
         family = self.problem.family
         values = np.empty(responses.shape)
-        is_usable = np.isfinite(responses).all(axis=1)
+        is_usable: Mask = np.isfinite(responses.sum(axis=1))
         for member in np.flatnonzero(is_usable):
             rows = family.outcomes(replace(self.design, response=responses[member]))
             values[member] = rows.values
+            if family.levels is not None:
+                is_usable[member] = len(np.unique(rows.values)) == len(family.levels)
             try:
                 family.check(self.design.recipe.response_name, rows)
             except DataError:
@@ -106,7 +108,7 @@ def prepare(design: Design, solver: str = "auto") -> Prepared:
         merged = pattern if pooled is None else replace(pattern, random=pattern.random[kept])
         problem = with_effects(regression, reweighting_of(merged), unit)
         start = rough_start(problem, rest, scores, weights)
-    return Prepared(design, rows, pattern, problem, pooled and pooled.index, start)
+    return Prepared(design, rows, pattern, problem, None if pooled is None else pooled.index, start)
 
 
 def _equal_rows(design: Design) -> Indices | None:

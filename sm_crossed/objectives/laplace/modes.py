@@ -1,5 +1,6 @@
 """The conditional modes of the random effects, by Newton's method on the penalised deviance."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +18,14 @@ MOST_HALVINGS = 12
 # The last one is not taken but allowed for, which leaves an error of its square in the deviance.
 TIGHT = 1e-5
 LOOSE = 0.1
+NEAR_BARRIER = 1e-8
 # So short a step needs no line search.
 SAFE = 0.2
 # An old factorisation serves while each step is at most this share of the last.
 CONTRACTION = 0.4
+# The orders of the rows' derivatives that an update needs, and that the deviance's Hessian does.
+NEWTON_ORDERS = (2, 0)
+ALL_ORDERS = (4, 2)
 
 
 @record
@@ -41,9 +46,12 @@ class Modes:
 
 
 class _Step(NamedTuple):
+    """Changes in a, b and η, with each member's size (batch,)."""
+
     scores: Floats
     effects: Floats
     linear: Floats
+    sizes: Floats
 
 
 def find_modes(
@@ -53,83 +61,122 @@ def find_modes(
 
     With `is_rough`, modes that lie far from the guess are found less precisely: the parameters are still moving.
     """
-    family = problem.family
-    own = problem.own(rest)
-    linear = guess
-    gap = guess - problem.fixed_part(rest)  # What the effects do not yet give of η.
-    scores = effects = np.zeros((len(rest), problem.pattern.effects, 1))
-    alive = np.ones(len(rest), dtype=bool)
-    derivatives = family.derivatives(rows, linear, own, 2)
-    tolerance = np.full(len(rest), TIGHT / 1000 if problem.barrier else TIGHT)
+    search = _Search(problem, rows, charts, rest, guess)
+    step = search.newton_step()
+    tolerance: Floats | float = TIGHT
+    if problem.barrier:
+        tolerance = NEAR_BARRIER
+    elif is_rough:
+        tolerance = np.clip(0.3 * step.sizes, TIGHT, LOOSE)
     last_size = np.inf
-    is_complete = False
-    is_fresh = True
-    for count in range(MOST_UPDATES):
-        if is_fresh:
-            factorisation = None  # It may fill much of the memory: never hold two.
-            factorisation, weights, is_definite = _factorise(problem, charts, -derivatives[2])
-        step = _newton_step(problem, charts, factorisation, derivatives[1] + weights * gap, scores, gap)
-        sizes = abs(step.linear).max(axis=1) / problem.bend
-        alive &= np.isfinite(sizes)
-        if is_rough and count == 0 and not problem.barrier:
-            tolerance = np.clip(0.3 * sizes, TIGHT, LOOSE)
-        is_open = alive & (sizes > tolerance)
-        if count == MOST_UPDATES - 1 or (is_fresh and not is_open.any()):
+    for _ in range(MOST_UPDATES):
+        is_done = not (step.sizes > tolerance)[search.alive].any()
+        if is_done and search.is_fresh:
             break
-        size = sizes.max(initial=0, where=alive)
-        is_fresh = not (problem.reuses_factorisations and is_open.any() and size < CONTRACTION * last_size)
+        size = step.sizes.max(initial=0, where=search.alive)
+        may_reuse = problem.reuses_factorisations and not is_done and size < CONTRACTION * last_size
         last_size = size
-        is_complete = is_fresh and bool((sizes**2 < 3 * tolerance)[alive].all())
-        orders = (4, 2) if is_complete else (2, 0)
-        shares = np.ones((len(rest), 1))
+        # Newton's method squares the error, so it is known in advance which update will be the last.
+        is_last = not may_reuse and bool((step.sizes**2 < 3 * tolerance)[search.alive].all())
+        was_whole = search.take(step, ALL_ORDERS if is_last else NEWTON_ORDERS)
+        if not (may_reuse and was_whole):
+            search.factorise()
+        step = search.newton_step()
+    return search.modes(step, step.sizes <= tolerance)
+
+
+class _Search:
+    """Where a batch of searches stands. A member is no longer `alive` once its arithmetic or line search has failed.
+
+    `is_fresh` says whether the factorisation is for the present weights.
+    """
+
+    factorisation: Factorisation
+
+    def __init__(self, problem: Problem, rows: Outcomes, charts: Charts, rest: Floats, guess: Floats) -> None:
+        self.problem = problem
+        self.charts = charts
+        self.derivatives_at = partial(problem.family.derivatives, rows)
+        self.own = problem.own(rest)
+        self.linear = guess
+        self.gap = guess - problem.fixed_part(rest)  # What the effects do not yet give of η.
+        self.scores = np.zeros((len(rest), problem.pattern.effects, 1))
+        self.effects = np.zeros(self.scores.shape)
+        self.alive = np.ones(len(rest), dtype=bool)
+        self.orders = NEWTON_ORDERS
+        self.derivatives = self.derivatives_at(guess, self.own, *self.orders)
+        self.factorise()
+
+    def factorise(self) -> None:
+        """Where negative weights leave the curvature indefinite, their sizes give a step that still descends."""
+        self.is_fresh = True
+        self.is_definite: Mask | bool = True
+        self._factorise_with(-self.derivatives[2])
+        if self.problem.family.is_log_concave:
+            return
+        self.is_definite = is_definite = np.isfinite(self.factorisation.log_determinant)
+        if not is_definite.all():
+            self._factorise_with(np.where(is_definite[:, None], self.weights, abs(self.weights)))
+
+    def _factorise_with(self, weights: Floats) -> None:
+        self.weights = weights
+        if hasattr(self, "factorisation"):
+            del self.factorisation  # It may fill much of the memory: never hold two.
+        products = self.problem.maps.cross_products(weights)
+        self.factorisation = factorise(self.problem.pattern, products, self.charts.axes, self.charts.sds)
+
+    def newton_step(self) -> _Step:
+        problem = self.problem
+        working = self.derivatives[1] + self.weights * self.gap
+        imbalance = problem.effect_sums(working[..., None]) - self.scores
+        scores, effects = problem.solve(self.factorisation, self.charts, imbalance)
+        linear = problem.random_part(effects)[..., 0] - self.gap
+        sizes = abs(linear).max(axis=1) / problem.bend
+        self.alive &= np.isfinite(sizes)
+        return _Step(scores, effects, linear, sizes)
+
+    def take(self, step: _Step, orders: tuple[int, int]) -> bool:
+        """Go as far along a step as helps, and say whether that was the whole way."""
+        shares = np.ones((len(self.linear), 1))
         for _ in range(MOST_HALVINGS):
-            trial = family.derivatives(rows, linear + shares * step.linear, own, *orders)
-            is_bad = alive & _overshoots(derivatives, trial, step, shares[:, 0], sizes)
-            if not is_bad.any():
+            linear = self.linear + shares * step.linear
+            trial = self.derivatives_at(linear, self.own, *orders)
+            is_too_long = self.alive & _overshoots(self.derivatives, trial, step, shares[:, 0])
+            if not is_too_long.any():
                 break
-            shares[is_bad] /= 2
-            is_fresh = True
-        else:
-            alive &= ~is_bad
-        derivatives = trial
-        linear = linear + shares * step.linear
-        gap = gap * (1 - shares)
-        scores = scores + shares[..., None] * step.scores
-        effects = effects + shares[..., None] * step.effects
-    if not is_complete:
-        derivatives = family.derivatives(rows, linear, own, 4, 2)
-    found = alive & ~is_open & is_definite & is_fresh
-    is_tight = bool((sizes <= TIGHT)[alive].all())
-    scores = scores + step.scores
-    return Modes(linear, step.linear, scores, effects + step.effects, derivatives, factorisation, found, is_tight)
+            shares[is_too_long] /= 2
+        self.alive &= ~is_too_long
+        self.is_fresh = False
+        self.orders = orders
+        self.derivatives = trial
+        self.linear = linear
+        self.gap *= 1 - shares
+        self.scores += shares[..., None] * step.scores
+        self.effects += shares[..., None] * step.effects
+        return bool(shares.min() == 1)
+
+    def modes(self, last: _Step, is_near: Mask) -> Modes:
+        if self.orders != ALL_ORDERS:
+            self.derivatives = self.derivatives_at(self.linear, self.own, *ALL_ORDERS)
+        return Modes(
+            linear=self.linear,
+            remainder=last.linear,
+            scores=self.scores + last.scores,
+            effects=self.effects + last.effects,
+            derivatives=self.derivatives,
+            factorisation=self.factorisation,
+            found=self.alive & is_near & self.is_definite & self.is_fresh,
+            is_tight=bool((last.sizes <= TIGHT)[self.alive].all()),
+        )
 
 
-def _factorise(problem: Problem, charts: Charts, weights: Floats) -> tuple[Factorisation, Floats, Mask | bool]:
-    """Where negative weights leave the curvature indefinite, their sizes give a step that still descends."""
-    factorisation = factorise(problem.pattern, problem.maps.cross_products(weights), charts.axes, charts.sds)
-    if problem.family.is_log_concave:
-        return factorisation, weights, True
-    is_definite = np.isfinite(factorisation.log_determinant)
-    if not is_definite.all():
-        weights = np.where(is_definite[:, None], weights, abs(weights))
-        factorisation = factorise(problem.pattern, problem.maps.cross_products(weights), charts.axes, charts.sds)
-    return factorisation, weights, is_definite
-
-
-def _newton_step(
-    problem: Problem, charts: Charts, factorisation: Factorisation, working: Floats, scores: Floats, gap: Floats
-) -> _Step:
-    change, effects = problem.solve(factorisation, charts, problem.effect_sums(working[..., None]) - scores)
-    return _Step(change, effects, problem.random_part(effects)[..., 0] - gap)
-
-
-def _overshoots(here: Derivatives, trial: Derivatives, step: _Step, shares: Floats, sizes: Floats) -> Mask:
+def _overshoots(here: Derivatives, trial: Derivatives, step: _Step, shares: Floats) -> Mask:
     """Whether a share of the step leaves the valid means, or meets so much more curvature that it gains nothing."""
     change = (trial[0] - here[0]).sum(axis=1)
-    if sizes.max() < SAFE:
+    if step.sizes.max() < SAFE:
         return ~np.isfinite(change)
     shortfall = shares * np.vecdot(here[1], step.linear) - change
     from_rows = np.vecdot(abs(here[2]), step.linear**2)
     from_penalty = np.vecdot(step.scores[..., 0], step.effects[..., 0])
     allowed = shares * (0.9 * from_rows + (0.9 - shares / 2) * from_penalty)
-    return ~np.isfinite(change) | ((sizes >= SAFE) & (shortfall > allowed + 1e-9))
+    return ~np.isfinite(change) | ((step.sizes >= SAFE) & (shortfall > allowed + 1e-9))

@@ -89,7 +89,7 @@ def _along_edge(
     rest = valid_rest(problem)
     states = space.inside(space.states(np.zeros((1, space.width, space.width)), rest), 0.1)
     guess = problem.fixed_part(rest)
-    path = []
+    path: list[Floats] = []
     for barrier in BARRIERS:
         objective = LaplaceDeviance(replace(problem, barrier=barrier), guess)
         if len(path) > 1:

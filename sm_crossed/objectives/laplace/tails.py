@@ -40,7 +40,7 @@ class WithLongTailSteps:
         self._last_steps[members] = own
         if (np.vecdot(own - last, own - last) < 0.25 * np.vecdot(own, own)).any():
             curvatures, axes = eigen(self._hessians[members])
-            last_curvatures = np.vecdot(axes, self._last_hessians[members] @ axes, axis=1)
+            last_curvatures = np.vecdot(axes.mT, axes.mT @ self._last_hessians[members])
             now = (own[:, None] @ axes)[:, 0]
             before = (last[:, None] @ axes)[:, 0]
             is_tail = abs(now - before) < ALIKE * abs(now)

@@ -1,0 +1,62 @@
+"""A generalised model's optimum in the data's units, as the shared tables hold it."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+import pandas as pd
+
+from ..support.arrays import Floats
+from .estimates import Estimates, roots_and_eigenvalues
+from .generalised_notes import unbounded_parameters
+from .generalised_optimum import Optimum
+from .generalised_problem import Prepared
+from .generalised_response import own_names
+from .parameters import Parameter, Part
+
+
+def estimates_at(prepared: Prepared, optimum: Optimum) -> Estimates:
+    design = prepared.design
+    space = prepared.problem.space
+    width = design.fixed.shape[1]
+    roots, eigenvalues = roots_and_eigenvalues(prepared.pattern, space.covariance(optimum.state))
+    return Estimates(
+        reml=False,
+        deviance=optimum.deviance,
+        scale=1.0,
+        coefficients=space.rest(optimum.state)[0, :width] * np.sqrt(len(design)),
+        covariance=optimum.information.covariance[:width, :width] * len(design),
+        transform=design.basis.transform,
+        roots=roots,
+        eigenvalues=eigenvalues,
+        rows=len(design),
+        missing=design.rows.missing,
+        weightless=design.rows.weightless,
+        converged=optimum.converged,
+        gain=optimum.gain,
+        steps=optimum.steps,
+        deviance_error=float(optimum.at.factorisation.log_determinant_error[0]),
+        unbounded=tuple(np.flatnonzero(unbounded_parameters(prepared, optimum)[:width]).tolist()),
+    )
+
+
+def own_parameters(prepared: Prepared, optimum: Optimum, joint_covariance: Floats) -> list[Parameter]:
+    """The family's own, whose places follow β's. One that is unbounded has NaN for its error."""
+    values = prepared.in_data_units(optimum.state)[0].tolist()
+    errors = np.where(unbounded_parameters(prepared, optimum), np.nan, np.sqrt(joint_covariance.diagonal())).tolist()
+    own = prepared.problem.family.parameters(prepared.rows)
+    rows = []
+    for place, (name, one) in enumerate(zip(own_names(own), own, strict=True), start=len(values) - len(own)):
+        part = cast(Part, one.part)
+        rows.append(Parameter(name, part, "coefficient", values[place], errors[place], (place,), label=one.name))
+    return rows
+
+
+def dispersion_tables(prepared: Prepared, own: Sequence[Parameter]) -> dict[str, pd.DataFrame]:
+    """A constant dispersion, under each name that the family has for it."""
+    values = np.array([parameter.estimate for parameter in own])
+    rows = {}
+    for quantity in prepared.problem.family.reported(prepared.rows, values):
+        error = abs(quantity.power) * quantity.value * own[quantity.position].error
+        rows[quantity.name] = [f"{quantity.value:.4g}", f"{error:.4g}"]
+    return {"Dispersion": pd.DataFrame(rows, ["Estimate", "Std.Err."]).T} if rows else {}
