@@ -64,7 +64,7 @@ class Prepared:
         return self.problem.space.states(pattern_covariance(self.pattern, roots), rest[None])
 
     def response_values(self, responses: Floats) -> tuple[Floats, Mask]:
-        """A batch of responses (batch × rows) as the family holds them, and whether each can be fitted by this model."""
+        """A batch of responses (batch × rows) as the family holds them, and whether this model can fit each."""
         family = self.problem.family
         values = np.empty(responses.shape)
         is_usable: Mask = np.isfinite(responses.sum(axis=1))
