@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from ..design.build import Design
-from ..design.recipe import Recipe
 from ..families import Family, Outcomes
 from ..formula import INTERCEPT
 from ..objectives.gaussian.information import Sensitivity
@@ -22,8 +21,8 @@ from ..optimise.search import may_have_branches
 from ..optimise.trust_region import MOST_STEPS, Minimum, minimise
 from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, Note, collected_notes
-from .estimates import Estimates, pattern_covariance
-from .fitted import Criterion, Fitted, Profile, Refits, without_rows
+from .estimates import pattern_covariance
+from .fitted import Criterion, Fitted, Profile, Refits
 from .generalised_estimates import dispersion_tables, estimates_at, own_parameters
 from .generalised_notes import notes_on
 from .generalised_optimum import Optimum, Options, find_optimum, objective_for, optimum_at_state, quietly
@@ -37,41 +36,15 @@ CHEAP_BATCH = 32
 
 
 class GeneralisedFit(Fitted):
-    """Without its rows, it has only what was `kept` of its cached attributes.
+    """`nagq` is the number of quadrature points that was used, and `options` are as they were asked for."""
 
-    `nagq` is the number of quadrature points that was used, and `options` are as they were asked for.
-    """
-
-    def __init__(
-        self,
-        recipe: Recipe,
-        estimates: Estimates,
-        options: Options,
-        nagq: int,
-        live: tuple[Prepared, Optimum] | None,
-        **kept: object,
-    ) -> None:
-        self.recipe = recipe
-        self.estimates = estimates
+    def __init__(self, prepared: Prepared, optimum: Optimum, options: Options) -> None:
+        self.prepared = prepared
+        self.optimum = optimum
         self.options = options
-        self.nagq = nagq
-        self._live = live
-        self.has_rows = live is not None
-        vars(self).update(kept)
-
-    @property
-    def live(self) -> tuple[Prepared, Optimum]:
-        if self._live is None:
-            raise without_rows()
-        return self._live
-
-    @property
-    def prepared(self) -> Prepared:
-        return self.live[0]
-
-    @property
-    def optimum(self) -> Optimum:
-        return self.live[1]
+        self.recipe = prepared.design.recipe
+        self.estimates = estimates_at(prepared, optimum)
+        self.nagq = optimum.points
 
     @property
     def design(self) -> Design:
@@ -215,7 +188,7 @@ class GeneralisedFit(Fitted):
             covariance = pattern_covariance(prepared.pattern, self.estimates.roots)
             start = space.inside(space.states(covariance, space.rest(prepared.start)), 0.05)
         options = self.options._replace(nagq=nagq, most_steps=MOST_STEPS)
-        return fit_at(prepared, find_optimum(prepared, options, start), options)
+        return GeneralisedFit(prepared, find_optimum(prepared, options, start), options)
 
     def try_refit(self, make_design: Callable[[], Design]) -> Fitted | None:
         """A response that lacks one of the ordinal categories has other thresholds, and so counts as a failure."""
@@ -308,7 +281,7 @@ def fit_generalised(
 ) -> GeneralisedFit:
     options = Options(nagq, most_steps, solver)
     prepared = prepare(design, solver)
-    return fit_at(prepared, find_optimum(prepared, options), options)
+    return GeneralisedFit(prepared, find_optimum(prepared, options), options)
 
 
 def restore_generalised(design: Design, state: Mapping[str, Any]) -> GeneralisedFit:
@@ -318,9 +291,4 @@ def restore_generalised(design: Design, state: Mapping[str, Any]) -> Generalised
     known = prepared.state_of(state["roots"], np.concatenate([state["fixed"], state["own"]]))
     converged, gain, steps = state["certificate"]
     found = Minimum(known, np.full(1, np.nan), np.array([gain]), np.array([converged]), steps)
-    return fit_at(prepared, optimum_at_state(prepared, found, state["nagq"], state["edge"]), options)
-
-
-def fit_at(prepared: Prepared, optimum: Optimum, options: Options) -> GeneralisedFit:
-    estimates = estimates_at(prepared, optimum)
-    return GeneralisedFit(prepared.design.recipe, estimates, options, optimum.points, (prepared, optimum))
+    return GeneralisedFit(prepared, optimum_at_state(prepared, found, state["nagq"], state["edge"]), options)
