@@ -16,7 +16,7 @@ from ..support.arrays import Indices, Mask
 from ..support.errors import DataError
 from ..support.record import record
 
-# So many arrays of subjects × visits × visits are alive at the peak of a step.
+# So many arrays of visits × visits, for each subject and for each parameter, are alive at the peak of a step.
 GRID_COPIES = 6
 
 
@@ -50,12 +50,12 @@ class ResidualLayout:
 
     @cached_property
     def names(self) -> list[str]:
-        """The visit at each place. A gap in a matrix has no name."""
+        """The visit at each place. A gap in a matrix has no name, and nor have visits that are alike."""
         names = [""] * self.size
-        if self.residual is not None and self.columns is not None:
+        if self.residual is not None and self.columns is not None and not self.has_alike_visits:
             for label, column in zip(self.residual.visits, self.columns, strict=True):
                 if column >= 0:
-                    names[column] = f"{label:g}" if self.residual.is_numeric else str(label)
+                    names[column] = f"{label:.15g}" if self.residual.is_numeric else str(label)
         return names
 
     @property
@@ -133,15 +133,19 @@ def _series(design: Design, residual: Residual, seen: Mask) -> tuple[ResidualLay
 
 def _matrices(design: Design, residual: Residual, seen: Mask) -> tuple[ResidualLayout, Correlation]:
     assert design.residual is not None
-    is_ordered = STRUCTURES[residual.structure].is_ordered
-    columns = _steps(residual, seen) if is_ordered else _ranks(seen)
+    kind = STRUCTURES[residual.structure]
+    columns = _steps(residual, seen) if kind.is_ordered else _ranks(seen)
     size = int(columns.max()) + 1
-    if residual.homogeneous and not is_ordered:
+    if residual.homogeneous and not kind.is_ordered:
         # Only the number of a subject's rows matters, however many visits there are in all.
         columns = np.zeros_like(columns)
         size = int(np.bincount(design.residual.ids).max())
+    # Counted roughly, since a structure of a wrong size can be too large to build.
+    correlations = size * (size - 1) // 2 if kind.is_free else size - 1 if kind.is_ordered else 1
+    count = (len(residual.by) if residual.by else 1) * (correlations + (1 if residual.homogeneous else size))
+    _check_count(count, residual)
     advice = f"{residual} has {size:,} visits. For long series, or for times that vary, use ar1() or ou()."
-    limits.require_memory(GRID_COPIES * float(len(residual.ids)) * size**2, advice)
+    limits.require_memory(GRID_COPIES * float(len(residual.ids) + count) * size**2, advice)
     owners = None
     if size > seen.sum() and not residual.homogeneous:
         # A gap has no variance to estimate, so it shares that of the first visit.
@@ -149,15 +153,11 @@ def _matrices(design: Design, residual: Residual, seen: Mask) -> tuple[ResidualL
         owners = tuple(name or names[0] for name in names)
     structure = structure_named(residual.structure, size, residual.homogeneous, owners)
     layout = ResidualLayout(residual, columns, structure)
-    if structure.is_free:  # Even to count its parameters would take too much memory.
-        _check_count(size * (size + 1) // 2, residual)
-    _check_count(layout.groups * structure.parameter_count, residual)
     correlation = layout.correlation(layout.occasions_of(design))
     assert isinstance(correlation, VisitMatrices)
     together = correlation.pair_counts() > 0
-    _check_visits_seen(
-        layout, together.diagonal(0, 1, 2) @ structure.variance_of_column.T @ structure.variance_of_column > 0
-    )
+    share_a_variance = structure.variance_of_column.T @ structure.variance_of_column
+    _check_visits_seen(layout, together.diagonal(0, 1, 2) @ share_a_variance > 0)
     _check_pairs_seen(layout, structure, together)
     return layout, correlation
 
@@ -185,7 +185,8 @@ def _within(layout: ResidualLayout, group: int | np.integer) -> str:
 
 def _check_visits_seen(layout: ResidualLayout, informed: Mask) -> None:
     """`informed` (groups × places) is whether any row has that place's variance."""
-    for group, column in np.argwhere(~informed):
+    if not informed.all():
+        group, column = np.argwhere(~informed)[0]
         raise DataError(
             f"{layout.residual} cannot estimate the variance at {layout.names[column]!r}{_within(layout, group)}: "
             "no row has that visit. Leave the visit out, or leave out `by`."
@@ -196,7 +197,8 @@ def _check_pairs_seen(layout: ResidualLayout, structure: Structure, together: Ma
     assert layout.residual is not None
     entries = structure.correlation_entries
     informed = np.tensordot(1.0 * together, entries, ((1, 2), (1, 2))) > 0  # groups × correlations
-    for group, correlation in np.argwhere(~informed):
+    if not informed.all():
+        group, correlation = np.argwhere(~informed)[0]
         pairs = [(layout.names[column], layout.names[row]) for row, column in np.argwhere(entries[correlation])]
         lacking = f"both {pairs[0][0]!r} and {pairs[0][1]!r}"
         advice = "Leave out or merge a visit, or use ar1(), ou() or cs()."

@@ -16,6 +16,7 @@ from ..objectives.residual.starts import start_from
 from ..support.arrays import Floats, Indices
 from ..support.basis import orthonormalise
 from ..support.errors import DataError
+from ..support.limits import require_memory
 from ..support.record import record
 from ..support.threads import limited_threads
 from .estimates import pattern_covariance
@@ -55,6 +56,7 @@ def scales_of(design: Design, layout: ResidualLayout, correlation: Correlation) 
     if given is None and layout.structure:
         return Scales(np.empty((rows, 0)), np.empty((1, 0)), np.empty(0, dtype=int))
     codes = layout.variance_codes(correlation.occasions)
+    require_memory(4.0 * rows * (codes.max() + 1), f"{layout.residual} has a variance for each of many times.")
     # A constant and contrasts with the first variance, so that the other columns are centred.
     own = np.eye(codes.max() + 1)
     own[:, 0] = 1
@@ -158,10 +160,7 @@ def set_up(design: Design) -> Setup:
         )
     random = None
     if design.recipe.parts:
-        linked = correlation.linked
-        pattern = pattern_of(
-            design, "exact", design.root_weights, np.arange(len(design))[:, None] if linked is None else linked
-        )
+        pattern = pattern_of(design, "exact", design.root_weights, correlation.linked)
         random = RandomTerms(pattern, reweighting_of(pattern, correlation.pairs), design.roots_or_one)
     offset = np.zeros(len(design))
     dispersion = design.submodels.get(DISPERSION)

@@ -143,9 +143,9 @@ class Correlation(ABC):
         return None
 
     @property
-    def linked(self) -> Indices | None:
+    def linked(self) -> Indices:
         """Sets of rows (sets × members) such that each of the `pairs` is within a set."""
-        return None
+        return np.arange(len(self.occasions))[:, None]
 
     @abstractmethod
     def root(self, values: Values) -> Root: ...

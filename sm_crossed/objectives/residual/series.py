@@ -111,6 +111,8 @@ class _SeriesRoot(Root):
         return vectors.take(self._layout.ranks, axis=0)
 
     def _root_times(self, vectors: Floats, transposed: bool) -> Floats:
+        if not vectors.size:  # SciPy's wrapper crashes without a column.
+            return vectors
         return lapack.dtbtrs(self._bands, vectors, uplo="L", trans="T" if transposed else "N")[0]
 
     def solve(self, vectors: Floats, transposed: bool = False) -> Floats:
