@@ -140,6 +140,10 @@ class ResidualFit(Fitted):
         return [*random, *residual, *mean_parameters(self.recipe.names, self.estimates)]
 
     @property
+    def other_names(self) -> list[str]:
+        return [row.name for row in residual_parameters(self._model) if row.part == "dispersion"]
+
+    @property
     def parameter_count(self) -> int:
         space = self.setup.problem.space
         return len(self.estimates.coefficients) + space.theta_count + space.unbounded

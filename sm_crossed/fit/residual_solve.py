@@ -52,6 +52,8 @@ def scales_of(design: Design, layout: ResidualLayout, correlation: Correlation) 
     if layout.residual is None:
         assert given is not None
         kept = np.arange(given.columns.shape[1])
+        if not len(kept):
+            raise DataError("The dispersion formula has no coefficient to estimate. Keep its intercept.")
         return Scales(given.basis.columns * rows**0.5, given.basis.transform * rows**0.5, kept)
     if given is None and layout.structure:
         return Scales(np.empty((rows, 0)), np.empty((1, 0)), np.empty(0, dtype=int))

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import linalg, signal
+from scipy import linalg, signal, stats
 
 import sm_crossed as smc
 from sm_crossed.fit.residual import residual_fit_at
@@ -97,6 +97,13 @@ def test_compound_symmetry_needs_no_common_visits():
     assert_allclose(fit.predict(new, random=True), same.predict(new, random=True), rtol=1e-5)
 
 
+def test_a_model_needs_no_fixed_effect():
+    fit = smc.mixedlm("y ~ 0 + (1 | rater)", DATA, residual="ar1(week | id)", weights="w").fit()
+    total = dense.Rows(DATA).covariance(dense.reported(fit), "ar1")
+    assert_allclose(fit.llf, stats.multivariate_normal(cov=total).logpdf(DATA.y))
+    assert fit.coef_table().empty
+
+
 def test_a_variance_for_each_group_gives_welch_s_test():
     groups = [DATA.y[DATA.arm == arm] for arm in ("drug", "placebo")]
     shares = np.array([group.var() / len(group) for group in groups])
@@ -176,6 +183,7 @@ CHANGES = FULL.assign(y=FULL.y.where(FULL.week > 0, 0))
         ("x + factor(week)", CHANGES, "us(week | id)", None, "baseline of a change from baseline"),
         ("I(x == max(x))", DATA, None, "~ I(x == max(x))", "a level with a single row"),
         ("x", FULL[FULL.id.isin(["s1", "s2", "s3"])], "us(week | id)", None, "too few"),
+        ("x", DATA, None, "~ 0", "no coefficient"),
         ("x", DATA, "us(x | id)", None, r"use ar1\(\) or ou\(\)"),
     ],
 )
