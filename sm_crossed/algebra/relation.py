@@ -25,6 +25,8 @@ class Relation:
     def precision(self) -> sparse.csr_array:
         """A⁻¹ (levels × levels)."""
         by_level = self.root[:, np.argsort(self.order)]
+        if by_level.nnz > len(self.order) ** 2 / 10:  # From a dense A.
+            by_level = by_level.toarray()
         return sparse.csr_array(by_level.T @ by_level)
 
     @cached_property

@@ -87,7 +87,15 @@ def pattern_of(
     _require_memory(plan, effects, design)
     with threads_for(plan):
         pattern = build_pattern(plan, effects, root_weights)
-    return _with_cholesky(pattern, design.recipe.parts, linked) if plan.iterative and solver == "exact" else pattern
+    if plan.iterative and solver == "exact":
+        return _with_cholesky(pattern, design.recipe.parts, linked)
+    if solver == "auto" and any(pattern.relations):
+        # A covariance among levels is badly conditioned for iterating, so much time is worth spending on a factor.
+        products = cross_products(pattern).sparse
+        fronts = products and affordable_fronts(pattern, products, costs.PATIENT_SECONDS / 4)
+        if fronts:
+            return replace(pattern, effort=Effort(fronts=fronts, exact_traces=True, is_refined=True))
+    return pattern
 
 
 def _require_memory(plan: Plan, effects: Sequence[RandomEffects], design: Design) -> None:
