@@ -94,9 +94,9 @@ def _main_term(design: Design, groups: Labels) -> int | None:
 
     def suits(part: RandomPart) -> bool:
         is_on_groups = part.origin != "vc" and len(part.grouping) == len(groups.levels)
-        return is_on_groups and (part.structure == "us" or len(part.names) == 1)
+        return is_on_groups and (part.covariance_structure.is_free or len(part.names) == 1)
 
-    correlated = [position for position, part in enumerate(parts) if len(part.names) > 1 and part.structure != "diag"]
+    correlated = [position for position, part in enumerate(parts) if part.covariance_structure.is_correlated]
     main = next((position for position in [*correlated, *range(len(parts))] if suits(parts[position])), None)
     for position in correlated:
         if position != main:

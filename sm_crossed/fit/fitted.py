@@ -242,6 +242,11 @@ class Fitted(ABC):
         return [p for p in self.parameters if p.kind == "coefficient" and p.part != "mean"]
 
     @property
+    def other_names(self) -> list[str]:
+        """Their names alone, which a kind may know without their errors."""
+        return [parameter.name for parameter in self.other_coefficients]
+
+    @property
     def parameter_count(self) -> int:
         return len(self.parameters)
 

@@ -32,7 +32,7 @@ def fit_design(
 
 
 def with_cr2(fit: Fitted, cluster: str | None) -> Fitted:
-    return fit.with_robust_errors(Robust(cluster, robust_sensitivity(fit, cluster, "satterthwaite")))
+    return fit.with_robust_errors(Robust(cluster, robust_sensitivity(fit, cluster)))
 
 
 def with_errors_of(fit: Fitted, original: Fitted) -> Fitted:

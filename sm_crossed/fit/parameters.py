@@ -34,8 +34,8 @@ class Parameter:
         of its range that the columns' own correlation leaves.
     place
         Where its kind of model finds it. For a random term: the term's position, and a row and a column.
-    lowest
-        A correlation's lower bound.
+    lowest, highest
+        A correlation's lower bound; and where the profile of an SD, or of a rate, becomes level.
     pairs
         The pairs of SDs, by name, whose correlation it is. If one of each pair can be zero, it can be anything.
     """
@@ -50,6 +50,7 @@ class Parameter:
     lowest: float = -1.0
     pairs: tuple[tuple[str, str], ...] = ()
     label: str = ""
+    highest: float = np.inf
 
 
 def mean_parameters(names: Sequence[str], estimates: Estimates) -> list[Parameter]:

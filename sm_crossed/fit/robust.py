@@ -81,7 +81,7 @@ class ClusterDegrees:
         return np.where(own.sum(axis=0) > (1 - 1e-6) * np.vecdot(rows, rows), degrees, np.nan)
 
 
-def robust_sensitivity(fit: Fitted, cluster: str | None, _ddf: str = "") -> Sensitivity:
+def robust_sensitivity(fit: Fitted, cluster: str | None) -> Sensitivity:
     """What tests of a linear model's `Estimates.coefficients` need, in place of `Fitted.sensitivity`."""
     design = fit.design
     clusters = clusters_of(design, cluster)

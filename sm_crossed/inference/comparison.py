@@ -118,18 +118,19 @@ def _reductions(
     part: RandomPart, rows: PartRows, parts: Sequence[RandomPart]
 ) -> Iterator[tuple[str, list[tuple[RandomPart, PartRows]]]]:
     """Each way to take one effect out of a term. A correlated term keeps the effects that others build on."""
-    if part.coding is None or part.homogeneous or part.structure in ("cs", "ar1") or len(part.names) == 1:
+    structure = part.covariance_structure
+    if part.coding is None or part.homogeneous or structure.shares_correlations or len(part.names) == 1:
         yield part.component or str(part), []
         return
     owners = part.owners
     for term in dict.fromkeys(owners):
-        if part.structure != "diag" and any(set(other) > set(term) for other in owners):
+        if structure.is_correlated and any(set(other) > set(term) for other in owners):
             continue
         kept = np.array([owner != term for owner in owners])
         label = f"{term_name(term)} in {part}"
         if kept.any():
             yield label, [with_columns(part, rows, kept)]
-        elif part.structure == "us" and (rows.values.sum(axis=1) == 1).all() and not _has_intercept(part, parts):
+        elif structure.is_free and (rows.values.sum(axis=1) == 1).all() and not _has_intercept(part, parts):
             # The dummies of (0 + f | g) hold an intercept, which stays when f goes.
             yield label, [intercept_of(part, rows)]
         else:

@@ -79,10 +79,10 @@ def _sd_ends(profile: Profile, members: Sequence[Parameter], root: float) -> Flo
         return rise, slope * np.exp(x)
 
     with np.errstate(divide="ignore"):
-        bounds = np.where(sides > 0, np.inf, np.log(noise * (1 + MARGIN)))
+        bounds = np.log(np.where(sides > 0, _column(members, "highest"), noise * (1 + MARGIN)))
     search = EndSearch(point, np.log(_column(members, "estimate") + noise), sides * _column(members, "error"), bounds)
     ends = search.find(root, profile.may_have_branches)
-    return np.where((ends == bounds) & (sides < 0), 0, np.exp(ends) - noise)
+    return np.where(ends == bounds, np.where(sides < 0, 0, np.inf), np.exp(ends) - noise)
 
 
 def _correlation_ends(profile: Profile, members: Sequence[Parameter], root: float) -> Floats:

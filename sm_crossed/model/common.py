@@ -70,8 +70,8 @@ class CommonModel(LikelihoodModel):
         self.reml = fit.estimates.reml
         if options.get("cov_type") == "CR2" and not fit.robust:
             fit = with_cr2(fit, options["cluster"])
-        if fit.other_coefficients:
-            self.data = FrameData(self._arrays, [parameter.name for parameter in fit.other_coefficients])
+        if fit.other_names:
+            self.data = FrameData(self._arrays, fit.other_names)
         return ResultsWrapper(self._results_class(self, fit, options, full_output))
 
     def _with_criterion(self, reml: bool) -> Self:

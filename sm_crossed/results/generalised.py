@@ -28,8 +28,11 @@ class CrossedGLMResults(CommonMethods, InheritedMembers):
 
     @property
     def resid_pearson(self) -> pd.Series:
-        """Each row's residual over its SD, given the modes."""
-        return self._by_row(self._fit.pearson_residuals)
+        """Each row's residual over its SD, given the modes. As in a GLM, a constant dispersion is left out of that."""
+        fit = self._fit
+        return self._by_row(
+            fit.pearson_residuals * np.sqrt(fit.family.scale(fit.prepared.rows, fit.response_model.own))
+        )
 
     @property
     def resid_deviance(self) -> pd.Series:

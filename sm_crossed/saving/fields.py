@@ -189,7 +189,7 @@ PACKAGE_KINDS = [
     ),
     by_fields(FitWithRows, "design state estimates fixed_effects", restored_fit),
     by_fields(StoredFit, "stored"),
-    by_fields(Parameter, "name part kind estimate error place noise lowest pairs label"),
+    by_fields(Parameter, "name part kind estimate error place noise lowest pairs label highest"),
     by_fields(Sensitivity, "slopes covariance degrees"),
     by_fields(ClusterDegrees, "root axes shares"),
     by_fields(Robust, "cluster sensitivity"),
