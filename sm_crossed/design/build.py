@@ -6,14 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..formula import (
-    Formula,
-    RandomTerm,
-    ResidualTerm,
     Term,
-    parse,
-    parse_residual,
-    parse_submodel,
-    parse_terms,
     quote,
     term_name,
     variable_name,
@@ -21,8 +14,7 @@ from ..formula import (
 )
 from ..support import limits
 from ..support.arrays import Floats, Indices
-from ..support.errors import CrossedError, FormulaError, collected_notes, issue
-from ..support.record import record
+from ..support.errors import CrossedError, collected_notes, issue
 from ..support.threads import limited_threads
 from .assembly import Design, assemble, fixed_terms
 from .coding import choose_coding, column_counts, evaluated_variables
@@ -30,8 +22,8 @@ from .columns import whole_submodel, with_whole_fixed
 from .components import component_part
 from .contrasts import check_argument, with_contrast
 from .expressions.variables import learn
+from .formulas import Formulas, check_has_random_part, parse_all
 from .groupings import membership_of
-from .memberships import required_variables
 from .observations import Observations
 from .parts import Request, check_levels, choose_part, component_requests, grouped_column, groupings_of
 from .recipe import RandomPart, Recipe
@@ -46,33 +38,6 @@ from .times import time_factor, with_gaps
 __all__ = ["Design", "build_design", "build_quietly"]
 
 THREADED_ROWS = 20_000
-
-
-@record
-class _Formulas:
-    """All of a source's formulas, parsed. `requests` are the bar terms and the term of `re_formula`."""
-
-    main: Formula
-    requests: list[Request]
-    components: dict[str, tuple[Term, ...]]
-    submodel_terms: dict[str, tuple[Term, ...]]
-    submodel_offsets: dict[str, tuple[str, ...]]
-    residual: ResidualTerm | None
-
-    @property
-    def variables(self) -> list[str]:
-        """All but the response."""
-        terms = [*self.main.fixed, self.main.offsets]
-        for request in self.requests:
-            membership = membership_of(request.term.group)
-            group = request.term.group if membership is None else tuple(required_variables(membership))
-            terms += [tuple(evaluated_variables(request.term.terms)), group]
-        for listed in (*self.components.values(), *self.submodel_terms.values()):
-            terms += listed
-        terms += self.submodel_offsets.values()
-        if self.residual is not None:
-            terms.append(tuple(self.residual.variables))
-        return variables_of(terms)
 
 
 def build_design(source: Source, beside: Term | None = None) -> Design:
@@ -98,9 +63,9 @@ def evaluate(source: Source, beside: Term | None = None) -> tuple[Source, Recipe
     """The arguments of `assemble`: the source with its names bound, a recipe with all its columns, and the values."""
     if source.is_outdated:
         raise CrossedError("This model's rows or columns were made from another's, so it cannot be built again.")
-    formulas = _parse_all(source)
+    formulas = parse_all(source)
     if beside is None:
-        _check_has_random_part(source, formulas)
+        check_has_random_part(source, formulas)
     is_new = source.is_new
     source, rows = _evaluate_variables(source, formulas, beside or ())
     response = read_response(source, formulas.main.response, rows)
@@ -154,58 +119,11 @@ def evaluate(source: Source, beside: Term | None = None) -> tuple[Source, Recipe
     return source, with_whole_fixed(recipe, coding), rows, observed
 
 
-def _parse_all(source: Source) -> _Formulas:
-    main = parse(source.formula)
-    if source.groups is None and (source.re_formula is not None or source.vc_formula):
-        raise FormulaError("re_formula and vc_formula need groups=. Or write the terms with bars: (1 + x | g).")
-    components = {name: parse_terms(text) for name, text in source.vc_formula.items()}
-    for name, terms in components.items():
-        if not terms:
-            raise FormulaError(f"The variance component {name!r} has no columns.")
-    submodels = {name: parse_submodel(name, text) for name, text in source.submodels.items()}
-    return _Formulas(
-        main=main,
-        requests=[*map(Request, main.random), *_re_formula_request(source, main)],
-        components=components,
-        submodel_terms={name: terms for name, (terms, _) in submodels.items()},
-        submodel_offsets={name: offsets for name, (_, offsets) in submodels.items()},
-        residual=None if source.residual is None else parse_residual(source.residual),
-    )
-
-
-def _re_formula_request(source: Source, formula: Formula) -> list[Request]:
-    if source.groups is None:
-        return []
-    text = source.re_formula
-    if text is None:
-        text = "0" if source.vc_formula or source.components else "1"
-    # To patsy, an empty formula is an intercept.
-    terms = parse_terms("1" if text == "" else text)
-    if not terms:
-        return []
-    term = RandomTerm(terms, (quote(source.groups),))
-    if any(term.identity == other.identity for other in formula.random):
-        raise FormulaError(f"groups= adds the random term {term}, which the formula has already. Use one of the two.")
-    return [Request(term, "re", group_name=source.group_name)]
-
-
-def _check_has_random_part(source: Source, formulas: _Formulas) -> None:
-    if formulas.requests or formulas.components or source.components:
-        return
-    if source.family is None and not source.is_plain_linear:
-        return
-    plain_model = "ols" if source.family is None else "glm"
-    raise FormulaError(
-        f"{source.formula!r} has no random term. Add one, such as (1 | subject), or pass groups=. "
-        f"For a model without random effects, use statsmodels' {plain_model}."
-    )
-
-
 def _quoted(*columns: str | None) -> list[str]:
     return [quote(column) for column in columns if column]
 
 
-def _evaluate_variables(source: Source, formulas: _Formulas, beside: Term) -> tuple[Source, Rows]:
+def _evaluate_variables(source: Source, formulas: Formulas, beside: Term) -> tuple[Source, Rows]:
     patsy_meanings = source.patsy_meanings
     if patsy_meanings is None:
         patsy_meanings = source.is_plain_linear and not formulas.main.random
@@ -246,7 +164,7 @@ def _summed_offsets(texts: Sequence[str], rows: Rows) -> Floats | None:
     return np.sum([rows.numbers(text, "An offset") for text in texts], axis=0) if texts else None
 
 
-def _predictors(source: Source, formulas: _Formulas, requests: Sequence[Request], rows: Rows) -> dict[str, Values]:
+def _predictors(source: Source, formulas: Formulas, requests: Sequence[Request], rows: Rows) -> dict[str, Values]:
     """The values of every variable that is coded into columns, once it is known that those will fit in memory."""
     sized = [("The fixed part", formulas.main.fixed, limits.FIXED_COLUMNS)]
     sized += [("A random term", request.term.terms, limits.RANDOM_COLUMNS) for request in requests]

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from ..covariance import STRUCTURES, Structure
+
 
 class StructureRule(NamedTuple):
     # Whether it can be a random term, and whether it can be the residuals' structure.
@@ -17,13 +19,20 @@ class StructureRule(NamedTuple):
     whole_steps: bool = False
 
 
-STRUCTURE_RULES = {
-    "us": StructureRule(True, True, (False,)),
-    "diag": StructureRule(True, False, (False, True)),
-    "cs": StructureRule(True, True, (False, True), patterned=True),
-    "toep": StructureRule(True, True, (False, True), patterned=True, in_time=True, whole_steps=True),
-    "ar1": StructureRule(True, True, (True, False), patterned=True, in_time=True, whole_steps=True),
-    "ou": StructureRule(False, True, (True,), patterned=True, in_time=True),
-}
+def _rule(kind: type[Structure]) -> StructureRule:
+    default = kind.homogeneous_by_default
+    return StructureRule(
+        for_effects=True,
+        for_residuals=kind.is_correlated,
+        homogeneous=(False,) if kind.is_free else (default, not default),
+        patterned=kind.shares_correlations,
+        in_time=kind.is_ordered,
+        whole_steps=kind.is_ordered,
+    )
+
+
+STRUCTURE_RULES = {name: _rule(kind) for name, kind in STRUCTURES.items()}
+# Continuous time has no columns, and so no random term.
+STRUCTURE_RULES["ou"] = StructureRule(False, True, (True,), patterned=True, in_time=True)
 EFFECT_STRUCTURES = [name for name, rule in STRUCTURE_RULES.items() if rule.for_effects]
 RESIDUAL_STRUCTURES = [name for name, rule in STRUCTURE_RULES.items() if rule.for_residuals]
