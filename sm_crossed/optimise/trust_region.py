@@ -15,6 +15,8 @@ from ..support.blocks import eigen
 from ..support.record import record
 
 MOST_STEPS = 300
+# A descent that takes longer than this is crawling, on a cheaper Hessian that is far too stiff.
+MOST_CHEAP_STEPS = 30
 # A certificate allows this much deviance still to be gained, beyond what rounding hides,
 # within at least this radius.
 CERTIFIED_GAIN = 1e-6
@@ -93,7 +95,8 @@ def minimise(
                 descent.keep(moving)
                 steps = steps[moving]
                 gain = gain[moving]
-            descent.exact = descent.exact or (count > 3 and descent.is_slow(gain))
+            if count > MOST_CHEAP_STEPS or (count > 3 and descent.is_slow(gain)):
+                descent.exact = True
             descent.take(steps, gain)
             count += 1
             on_step()
