@@ -126,13 +126,13 @@ class Elimination:
     def leverages(self) -> Floats:
         return self.conditional_products(self._pattern.random)[None]
 
-    def sampling_loss(self, directions: Floats, information: Floats) -> Floats:
+    def sampling_loss(self, directions: Floats, information: Floats, weight_changes: Floats | None = None) -> Floats:
         return np.zeros(len(directions))
 
-    def noise(self, directions: Floats, information: Floats) -> Floats:
-        return np.zeros(len(directions))
+    def noise(self, loss: Floats) -> Floats:
+        return loss
 
-    def refined(self, directions: Floats, information: Floats) -> None:
+    def refined(self, loss: Floats) -> None:
         return None
 
     def conditional_products(self, rows: sparse.csr_array, others: sparse.csr_array | None = None) -> Floats:

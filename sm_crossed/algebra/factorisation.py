@@ -52,16 +52,18 @@ class Factorisation(Protocol):
     def conditional_blocks(self, rows: sparse.csr_array, sizes: Sequence[int]) -> Iterator[Floats]:
         """The diagonal blocks of rows · K · rows′, for runs of rows of these `sizes`, and a batch of one."""
 
-    # Of the next three, `information` is a Hessian of the deviance along `directions` (batch × θ × θ).
+    def sampling_loss(self, directions: Floats, information: Floats, weight_changes: Floats | None = None) -> Floats:
+        """The expected squared distance, in standard errors, by which sampling moves an objective's optimum.
 
-    def sampling_loss(self, directions: Floats, information: Floats) -> Floats:
-        """The expected squared distance, in standard errors, by which sampled traces move the optimum."""
+        `information` is its Hessian (batch × parameters × parameters), and `directions` ∂Σ/∂θ for the first of those
+        parameters. If they move the weights too, `weight_changes` are those derivatives (batch × rows × parameters).
+        """
 
-    def noise(self, directions: Floats, information: Floats) -> Floats:
-        """How far a change in the sampled log determinant may be from the one that its gradient implies."""
+    def noise(self, loss: Floats) -> Floats:
+        """With that `loss`: how far a change in the log determinant may be from the one that its gradient implies."""
 
-    def refined(self, directions: Floats, information: Floats) -> Pattern | None:
-        """At an optimum: a pattern with which to seek it more precisely, if that is needed and affordable."""
+    def refined(self, loss: Floats) -> Pattern | None:
+        """At an optimum with that `loss`: a pattern with which to seek it more precisely, if needed and affordable."""
 
 
 def factorise(pattern: Pattern, products: CrossProducts, axes: Floats, sds: Floats) -> Factorisation:

@@ -20,6 +20,8 @@ from .routes import PRODUCTS, STEPS, choose_plan, iterative_plan
 from .sparse_products import Summation
 from .stage import PerLevel, sum_levels
 
+# A related level is known about as well as if it had this many times its rows.
+RELATIVES = 8
 # A step that gains less deviance than this moves no estimate by 0.5% of its standard error.
 SAMPLED_TOLERANCE = 2e-5
 
@@ -265,7 +267,7 @@ def build_pattern(plan: Plan, effects: Sequence[RandomEffects], root_weights: Fl
             transform, gram, values[:, entries] = _condition(term, root_weights)
             indices[:, entries] = places.take(term.codes, axis=0).reshape(rows, -1)
             parameters = slice(parameter_starts[index], parameter_starts[index + 1])
-            noise = term.levels / rows
+            noise = term.levels / rows / (RELATIVES if term.relation else 1)
             terms[index] = ScaledTerm(
                 term.structure, columns, parameters, transform, places, noise, gram, term.relation
             )

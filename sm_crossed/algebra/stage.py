@@ -79,11 +79,6 @@ class Stage:
         columns = self.columns - own.start
         return columns[:, None] * (own.stop - own.start) + columns, 1.0 * (levels[:, None] == levels)
 
-    def add_level_sums(self, total: Floats, left: Floats, right: Floats) -> None:
-        """Add each factor's Σₗ leftₗ rightₗ′, over its levels' rows, to that factor's block of `total`."""
-        for slots in self.slots:
-            total[..., slots.columns, slots.columns] += level_sum(slots.level_products(left, right))
-
 
 def sum_levels(factors: Iterable[Slots], blocks: Sequence[Floats], width: int) -> Floats:
     """A matrix shaped like Σ, in which each factor has the sum of its `blocks` (… × levels × its width × its width)."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..design.tables.labels import examples
+from ..objectives.laplace.hessian import Hessian
 from ..objectives.laplace.information import expected_changes
 from ..objectives.laplace.optimum import NEAR_EDGE
 from ..objectives.quadrature import biased_terms
@@ -39,9 +40,7 @@ def notes_on(prepared: Prepared, optimum: Optimum, options: Options) -> list[Not
 
 def _on_sampling(optimum: Optimum) -> Sequence[Note]:
     at = optimum.at
-    theta = slice(at.problem.space.theta_count)
-    hessian = optimum.local.hessian[:, theta, theta]
-    return sampling_notes(at.factorisation.sampling_loss(at.charts.directions, hessian)[0])
+    return sampling_notes(Hessian(at).sampling_loss[0]) if at.problem.pattern.plan.iterative else []
 
 
 def _on_edge(prepared: Prepared, optimum: Optimum) -> list[Note]:

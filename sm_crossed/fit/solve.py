@@ -13,7 +13,6 @@ from ..algebra.pattern import Pattern, RandomEffects, build_pattern, factors_of,
 from ..algebra.plan import Plan
 from ..algebra.relation import Relation
 from ..algebra.routes import SOLVERS
-from ..covariance import Structure
 from ..design.build import Design
 from ..design.recipe import RandomPart
 from ..objectives.gaussian.information import unidentified
@@ -35,10 +34,6 @@ LEAST_LEFT_UNCONVERGED = 1e-11
 MOST_SAMPLING_ERROR = 0.02
 # A sparse Cholesky factor that is expected to take longer than this is not worth planning to its end.
 LONGEST_EXACT_SECONDS = 3600
-
-
-def structure_of(part: RandomPart) -> Structure:
-    return part.covariance_structure
 
 
 def effects_of(design: Design) -> list[RandomEffects]:

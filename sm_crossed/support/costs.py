@@ -76,9 +76,11 @@ STAGED_SECONDS = 1.2
 # An exact answer that takes no longer than this is preferred to a sampled one, however good.
 AFFORDABLE_SECONDS = 0.3
 UNNOTICED_SECONDS = 1.0
-# What one evaluation may take where sampling would otherwise leave too large an error: this, or so many probings.
+# What one evaluation may take where sampling would otherwise leave too large an error: this, or so many probes.
 PATIENT_SECONDS = 20
-PATIENT_PROBINGS = 8
+PATIENT_PROBES = 64
+# And what a Cholesky factor may take, where no affordable number of probes would give precise estimates.
+LAST_RESORT_SECONDS = 120
 MOST_PROBE_NUMBERS = 1e8
 # Ctrl-C waits for one call into compiled code.
 LONGEST_CALL = 0.5

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import sm_crossed as smc
+from benchmarks.random_designs import untidy_design
 from sm_crossed.support import costs
 
 pytestmark = pytest.mark.filterwarnings("ignore::sm_crossed.SingularFitWarning")
@@ -95,3 +96,10 @@ def test_auto_keeps_small_models_exact_and_leaves_stages_for_large_ones():
 def test_an_unknown_solver_is_refused():
     with pytest.raises(smc.CrossedError, match="solver must be"):
         smc.mixedlm(TWO, simulate(0, rows=1000)).fit(solver="cg")
+
+
+@pytest.mark.filterwarnings("ignore::sm_crossed.IdentifiabilityWarning")
+def test_large_variances_do_not_cost_the_residual_sum_its_digits():
+    """Cross-products alone leave this design's deviance uncertain by 0.05, and its fit unconverged."""
+    design = untidy_design(1271)
+    assert smc.mixedlm(design.formula, design.data).fit(reml=design.reml).converged

@@ -66,14 +66,30 @@ class Iterative:
     def conditional_blocks(self, rows: sparse.csr_array, sizes: Sequence[int]) -> Iterator[Floats]:
         return self.solvers[0].conditional_blocks(rows, sizes)
 
-    def sampling_loss(self, directions: Floats, information: Floats) -> Floats:
-        members = zip(self.solvers, directions, information, strict=True)
-        return np.array([solver.sampling_loss(own, matrix) for solver, own, matrix in members])
+    def sampling_loss(self, directions: Floats, information: Floats, weight_changes: Floats | None = None) -> Floats:
+        losses = np.zeros(len(self.solvers))
+        for index, solver in enumerate(self.solvers):
+            if not solver.effort.exact_traces:
+                changes = None if weight_changes is None else weight_changes[index]
+                losses[index] = _loss(solver.slope_deviations(directions[index], changes), information[index])
+        return losses
 
-    def noise(self, directions: Floats, information: Floats) -> Floats:
+    def noise(self, loss: Floats) -> Floats:
         # A step of δ standard errors gains δ², and a gradient that is e of them off misjudges that by 2eδ.
         floor = self._pattern.tolerance if self._pattern.effort.exact_traces else SOLVE_NOISE
-        return floor + 2 * self.sampling_loss(directions, information)
+        return floor + 2 * loss
 
-    def refined(self, directions: Floats, information: Floats) -> Pattern | None:
-        return refined(self.solvers[0], self.sampling_loss(directions, information)[0])
+    def refined(self, loss: Floats) -> Pattern | None:
+        return refined(self.solvers[0], loss[0])
+
+
+def _loss(deviations: Floats, information: Floats) -> float:
+    """g′H⁻¹g / 2 for the error g of a mean gradient, from each set's `deviations` (sets × parameters) about it."""
+    if not np.isfinite(deviations.sum() + information.sum()):
+        return np.nan
+    units = np.sqrt(abs(information.diagonal())) + 1e-100
+    curvatures, axes = np.linalg.eigh(information / np.outer(units, units))
+    is_determined = abs(curvatures) > 1e-10
+    squares = (deviations / units @ axes[:, is_determined]) ** 2 / abs(curvatures[is_determined])
+    sets = len(deviations)
+    return float(squares.sum()) / (2 * sets * (sets - 1))

@@ -110,11 +110,27 @@ class Cholesky:
                 whole[index][own:, own:] = corner
         return panels
 
+    def diagonal_blocks(self, left: sparse.csr_array, right: sparse.csr_array, width: int) -> Floats:
+        """Those of left · inverse · right′ (blocks × width × width)."""
+        blocks = np.empty((left.shape[0] // width, width, width))
+        for row, column in np.ndindex(width, width):
+            is_known = left is right and column < row
+            blocks[:, row, column] = (
+                blocks[:, column, row] if is_known else self.row_products(left[row::width], right[column::width])
+            )
+        return blocks
+
     def row_products(self, left: sparse.csr_array, right: sparse.csr_array) -> Floats:
         """The diagonal of left · inverse · right′. It is NaN for a row that needs an entry off the factor's pattern."""
         right_counts = np.diff(right.indptr)
         pair_counts = np.diff(left.indptr).astype(int) * right_counts
         totals = np.zeros(len(pair_counts))
+        size = len(self.fronts.rank)
+        if (
+            len(self.fronts.members) == 1
+            and costs.SPARSE_ENTRY * size * (left.nnz + len(totals)) < costs.LOOKUP * pair_counts.sum()
+        ):
+            return self._dense_row_products(left, right)
         edges = np.flatnonzero(np.diff(np.cumsum(pair_counts) // costs.NUMBERS_PER_CHUNK)) + 1
         for chunk in np.split(np.arange(len(totals)), edges):
             counts = pair_counts[chunk]
@@ -125,6 +141,20 @@ class Cholesky:
             in_right += right.indptr[row]
             entries = self._inverse[self.fronts.locate(left.indices[in_left], right.indices[in_right])]
             np.add.at(totals, row, left.data[in_left] * entries * right.data[in_right])
+        return totals
+
+    def _dense_row_products(self, left: sparse.csr_array, right: sparse.csr_array) -> Floats:
+        """Where one front holds the whole inverse, and rows meet much of it."""
+        rank = self.fronts.rank
+        inverse = self.fronts.panel(self._inverse, 0)
+        left = sparse.csr_array((left.data, rank[left.indices], left.indptr), left.shape)
+        step = int(costs.NUMBERS_PER_RUN // len(rank)) + 1
+        totals = np.empty(left.shape[0])
+        for start in range(0, len(totals), step):
+            chunk = slice(start, start + step)
+            entries = right[chunk].tocoo()
+            terms = (left[chunk] @ inverse)[entries.row, rank[entries.col]] * entries.data
+            totals[chunk] = np.bincount(entries.row, terms, entries.shape[0])
         return totals
 
 

@@ -26,7 +26,7 @@ class Probes:
     """Independent `sets` of probes. A set gives each effect a random sign, and has a probe for each colour.
 
     Each set's sum of left · right′ is an unbiased estimate of T⁻¹ − U E⁻¹U′. Only pairs of effects that share
-    a colour add noise to it.
+    a colour add noise to it, so with a colour for each effect it is exact.
     """
 
     def __init__(self, solver: ConjugateGradients, sets: int, colours: Indices | None = None, seed: int = 0) -> None:

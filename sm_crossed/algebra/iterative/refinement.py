@@ -9,24 +9,25 @@ import numpy as np
 from scipy import sparse
 
 from ...support import costs
-from ...support.arrays import Floats, Indices
+from ...support.arrays import Floats
 from ...support.limits import fits_in_memory
 from ..effort import Effort
 from ..fronts import Fronts, plan_fronts
 from ..pattern import Pattern
 from ..sparse_products import SparseProducts, block_diagonal
-from .remainder import Remainder
 from .solver import SETS, Solver
 
 # The aims: the estimates' squared sampling errors, in units of their standard errors, and the deviance's error.
 LOSS = 0.007**2
 DEVIANCE_ERROR = 0.03
-# The most that one refinement multiplies the probes by.
-MODERATE = 12
+# Errors are estimated roughly, so this many times the probes that seem needed are taken.
+MARGIN = 1.3
+FEW_PROBES = 100
+# With this many times too few probes, errors are three times the aims, which is the most that we promise.
+BEYOND_REACH = 9
 # The search for slow directions: its block's sizes, and how far from 1 an eigenvalue must be, as a ratio.
 SEARCH_BLOCKS = (48, 192)
 SLOW_RATIO = 1.5
-COLOURING_SWEEPS = 10
 
 
 def refined(solver: Solver, loss: float) -> Pattern | None:
@@ -34,31 +35,36 @@ def refined(solver: Solver, loss: float) -> Pattern | None:
     effort = solver.effort
     if effort.exact_traces or not np.isfinite(loss):
         return None
-    # How many times the present probes would meet the aims.
-    for_loss = loss / LOSS
-    for_both = max(for_loss, (solver.log_determinant_error / DEVIANCE_ERROR) ** 2)
-    probing = solver.probes.count * solver.seconds_per_probe
-    most_seconds = max(costs.PATIENT_SECONDS, costs.PATIENT_PROBINGS * probing)
-    # Moderately more probes are cheaper than a Cholesky factor's inverse, unless all is cheap.
-    is_moderate = effort.colours is None and 1 < for_loss < MODERATE and probing > costs.AFFORDABLE_SECONDS / 30
-    if not effort.is_refined and not is_moderate:
-        needed = 0 if for_both <= 1 else min(2 * for_both * probing, most_seconds)
-        found = _exact_effort(solver, max(costs.AFFORDABLE_SECONDS, probing, needed), for_loss > 1)
-        if found is not None:
-            return replace(solver.pattern, effort=found)
-        effort = replace(effort, slow=slow_directions(solver) if for_both > 1 else None, is_refined=True)
+    size = solver.remainder.size
+    probes = solver.probes.count
+    seconds = solver.seconds_per_probe
+    # The numbers of probes that would meet the aims, and the most that there is time and memory for.
+    for_estimates = probes * loss / LOSS
+    for_both = max(for_estimates, probes * (solver.log_determinant_error / DEVIANCE_ERROR) ** 2)
+    most = min(max(costs.PATIENT_SECONDS / seconds, costs.PATIENT_PROBES), costs.MOST_PROBE_NUMBERS / size)
+
+    # A few more probes are cheaper than a Cholesky factor's inverse, unless all is cheap.
+    needs_few_more = probes < for_estimates < FEW_PROBES and probes * seconds > costs.AFFORDABLE_SECONDS / 30
+    if not effort.is_refined and not needs_few_more:
+        budget = max(costs.AFFORDABLE_SECONDS, SETS * seconds)
+        if for_estimates > BEYOND_REACH * most:
+            budget = max(budget, costs.LAST_RESORT_SECONDS)
+        elif for_both > probes:
+            budget = max(budget, min(2 * for_both * seconds, max(costs.PATIENT_SECONDS, most * seconds)))
+        exact = _exact_effort(solver, budget, for_estimates > probes)
+        if exact:
+            return replace(solver.pattern, effort=exact)
+        effort = replace(effort, slow=slow_directions(solver) if for_both > probes else None, is_refined=True)
         if effort.slow is not None:
             return replace(solver.pattern, effort=effort)
-    most_probes = min(most_seconds / solver.seconds_per_probe, costs.MOST_PROBE_NUMBERS / solver.remainder.size)
+
     # A deviance that is out of reach is not worth the wait: its error is reported.
-    is_in_reach = effort.is_refined and for_both * solver.probes.count <= 4 * most_probes
-    multiple = for_both if is_in_reach else for_loss
-    present = solver.probes.count // SETS
-    # Colours often do far better than their number promises, so they are added by stages.
-    count = int(min(np.ceil(1.3 * multiple * present), MODERATE * present, most_probes // SETS, solver.remainder.size))
-    if multiple <= 1 or count < 1.3 * present:
+    wanted = for_both if effort.is_refined and for_both <= BEYOND_REACH * most else for_estimates
+    colours = int(min(np.ceil(MARGIN * wanted / SETS), most // SETS, size))
+    if wanted <= probes or colours * SETS < MARGIN * probes:
         return None
-    return replace(solver.pattern, effort=replace(effort, colours=colouring(solver.remainder, count)))
+    shuffled = np.random.default_rng(0).permutation(size)
+    return replace(solver.pattern, effort=replace(effort, colours=shuffled % colours))
 
 
 def _exact_effort(solver: Solver, most_seconds: float, needs_traces: bool) -> Effort | None:
@@ -128,24 +134,3 @@ def slow_directions(solver: Solver) -> Floats | None:
         if remainder.is_explicit:  # Levels that meet few others are slow in very many directions.
             return None
     return None
-
-
-def colouring(remainder: Remainder, count: int) -> Indices:
-    """A colour for each effect, such that near neighbours seldom share one. Random, where T is not at hand."""
-    random = np.random.default_rng(0)
-    colours = random.permutation(remainder.size) % count
-    if not remainder.is_explicit or count == remainder.size:
-        return colours
-    strengths = sparse.triu(remainder.matrix, 1, format="csr").power(2)
-    strengths = sparse.csr_array(strengths + strengths.T).astype(np.float32)
-    for _ in range(COLOURING_SWEEPS):
-        # How much of each colour an effect meets within three steps (effects × colours).
-        met = np.zeros((remainder.size, count), dtype=np.float32)
-        for _ in range(3):
-            met[np.arange(remainder.size), colours] += 1
-            met = strengths @ met
-        moving = np.flatnonzero(random.random(remainder.size) < 0.4)
-        colours[moving] = (met[moving] + 1e-12 * random.random((len(moving), count), dtype=np.float32)).argmin(axis=1)
-    # No colour may fall out of use, or the next refinement would ask for the same number again.
-    unused = np.setdiff1d(np.arange(count), colours)
-    return colours if not len(unused) else random.permutation(remainder.size) % count

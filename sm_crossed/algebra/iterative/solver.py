@@ -53,6 +53,13 @@ class Solver:
     def sampled(self) -> SampledPrecisions:
         return SampledPrecisions(self.remainder, self.probes, self.pattern.width)
 
+    @cached_property
+    def _border_blocks(self) -> Floats:
+        """H, the diagonal blocks of B K B′ (levels × width × width), from the Cholesky factor."""
+        assert self.cholesky
+        rows = self.remainder.border @ self.remainder.scaling
+        return self.cholesky.diagonal_blocks(rows, rows, self.remainder.first_cross.shape[-1])
+
     @property
     def seconds_per_probe(self) -> float:
         """Expected, from the iterations that the fit's own probes took."""
@@ -112,19 +119,19 @@ class Solver:
 
     def level_precisions(self) -> list[Floats]:
         if self.effort.exact_traces and self.cholesky:
-            return exact_precisions(self.remainder, self.cholesky)
+            return exact_precisions(self.remainder, self.cholesky, self._border_blocks)
         return self.sampled.blocks
 
-    def sampling_loss(self, directions: Floats, information: Floats) -> float:
-        if self.effort.exact_traces:
-            return 0.0
-        slopes = np.einsum("cij,sij->cs", self.sampled.deviations, directions)  # sets × parameters
-        units = np.sqrt(abs(information.diagonal())) + 1e-100
-        if not np.isfinite(slopes.sum() + information.sum()):
-            return np.nan
-        inverse = np.linalg.pinv(information / np.outer(units, units), rcond=1e-10, hermitian=True)
-        squares = np.einsum("cs,st,ct->", slopes / units, inverse, slopes / units)
-        return abs(squares) / 2 / len(slopes) / (len(slopes) - 1)
+    def slope_deviations(self, directions: Floats, weight_changes: Floats | None) -> Floats:
+        """Of each set's gradient of the log determinant from their mean (sets × parameters)."""
+        in_theta = np.einsum("cij,sij->cs", self.sampled.deviations, directions)
+        if weight_changes is None:
+            return in_theta
+        by_set = self._sampled_leverages[1]
+        chunks = conditional.chunks(len(weight_changes), SETS)
+        slopes = sum(by_set[:, chunk] @ weight_changes[chunk] for chunk in chunks)
+        slopes[:, : len(directions)] += in_theta
+        return slopes - slopes.mean(axis=0)
 
     def trace_products(self, directions: Floats) -> Floats:
         """With Q = Z′V⁻¹Z, the trace of Q Eₛ Q Eₜ is sampled over the levels of the smaller of their two factors."""
@@ -170,21 +177,31 @@ class Solver:
         return traces
 
     def _first_products(self, rows: sparse.csr_array, others: sparse.csr_array) -> Floats:
-        first = slice(self._first_effects)
-        return (rows[:, first] @ self.remainder.posterior).multiply(others[:, first]).sum(axis=1)
+        """The part of the diagonal of rows · K · others′ that M gives."""
+        padded = self.remainder.posterior.copy()
+        padded.resize(self.pattern.effects, self.pattern.effects)
+        return conditional.sparse_products(rows, padded, others)
 
     def leverages(self) -> Floats:
         rows = self.pattern.random
         if self.effort.exact_traces:
             return self.conditional_products(rows, None)
-        return self._first_products(rows, rows) + conditional.by_sampling(self.remainder, self.probes, rows, rows)
+        return self._sampled_leverages[0]
+
+    @cached_property
+    def _sampled_leverages(self) -> tuple[Floats, Floats]:
+        """The estimates, and each set's own sampled part of them (sets × rows), for which few digits will do."""
+        rows = self.pattern.random
+        by_set = np.zeros((SETS, rows.shape[0]), dtype=np.float32)
+        later = conditional.by_sampling(self.remainder, self.probes, rows, rows, by_set)
+        return self._first_products(rows, rows) + later, by_set
 
     def conditional_products(self, rows: sparse.csr_array, others: sparse.csr_array | None) -> Floats:
         """Exact where that is affordable: from the Cholesky factor's pattern, or by a solve for each row."""
         paired = rows if others is None else others
         later = np.full(rows.shape[0], np.nan)
         if self.cholesky and rows.shape[0] > LEAST_CONDITIONAL_PROBES:
-            later = conditional.by_lookup(self.remainder, self.cholesky, rows, paired)
+            later = conditional.by_lookup(self.remainder, self.cholesky, self._border_blocks, rows, paired)
         missing = np.flatnonzero(np.isnan(later))
         if len(missing):
             chosen = rows[missing]

@@ -6,7 +6,6 @@ For related levels, the block that is wanted is that of A Z′V⁻¹Z = Σ⁻¹ 
 """
 
 import numpy as np
-from scipy import sparse
 
 from ...support.arrays import Floats
 from ...support.blocks import product
@@ -16,27 +15,18 @@ from .probes import Probes
 from .remainder import Remainder
 
 
-def exact_precisions(remainder: Remainder, cholesky: Cholesky) -> list[Floats]:
-    """A stack of blocks (levels × width × width) for each stage."""
+def exact_precisions(remainder: Remainder, cholesky: Cholesky, border_blocks: Floats) -> list[Floats]:
+    """A stack of blocks (levels × width × width) for each stage. `border_blocks` are the first stage's H."""
     plan = remainder.plan
     found = []
     if plan.eliminated:
         shrinkage = remainder.first_shrinkage
-        rows = block_diagonal([shrinkage]) @ remainder.border @ remainder.scaling
-        found.append(product(shrinkage, remainder.first_cross) - _blocks(cholesky, rows, rows, shrinkage.shape[-1]))
+        found.append(product(shrinkage, remainder.first_cross - product(border_blocks, shrinkage.mT)))
     left = block_diagonal(remainder.score_blocks)
     right = remainder.net_matrix @ remainder.scaling
     for stage, span in zip(plan.later_stages, plan.later_spans, strict=True):
-        found.append(_blocks(cholesky, left[span], right[span], stage.size))
+        found.append(cholesky.diagonal_blocks(left[span], right[span], stage.size))
     return [(blocks + blocks.mT) / 2 for blocks in found]
-
-
-def _blocks(cholesky: Cholesky, left: sparse.csr_array, right: sparse.csr_array, width: int) -> Floats:
-    """The diagonal blocks of left · T⁻¹ · right′."""
-    blocks = np.empty((left.shape[0] // width, width, width))
-    for row, column in np.ndindex(width, width):
-        blocks[:, row, column] = cholesky.row_products(left[row::width], right[column::width])
-    return blocks
 
 
 class SampledPrecisions:

@@ -18,6 +18,8 @@ from .problem import Problem, Responses
 EPSILON = np.finfo(float).eps
 # Where the random effects explain all but this share of y′y, r² from cross-products has lost too many digits.
 CANCELLATION = 1e-4
+# Or all but this share, if that times the largest variance leaves the same doubt.
+SOME_CANCELLATION = 0.03
 
 
 class Likelihood:
@@ -53,7 +55,7 @@ class Likelihood:
         self.fixed_change = np.zeros((len(gram), problem.fixed.shape[1]))  # β less its least-squares estimate.
         self._move_fixed((self.fixed_covariance @ gram[:, :-1, -1:])[..., 0])
         self.residual_sum = gram[:, -1, -1] - np.vecdot(self.fixed_change, gram[:, -1, :-1])  # r²
-        if (self.residual_sum < CANCELLATION * responses.gram[:, -1, -1]).any():
+        if self._has_lost_digits():
             self.residual_sum = self._residual_sum_from_rows()
 
         self._free_covariance = self.fixed_covariance
@@ -79,6 +81,13 @@ class Likelihood:
         self._move_fixed((with_held @ precision @ excess)[..., 0])
         self.residual_sum = self.residual_sum + (excess.mT @ precision @ excess)[:, 0, 0]
         self._free_covariance = self.fixed_covariance - with_held @ precision @ with_held.mT
+
+    def _has_lost_digits(self) -> bool:
+        share = self.residual_sum / self.responses.gram[:, -1, -1]
+        if share.min() >= SOME_CANCELLATION:
+            return False
+        magnification = np.maximum(self.charts.sds.max(-1) ** 2 / 10, 1)
+        return bool((share < np.minimum(CANCELLATION * magnification, SOME_CANCELLATION)).any())
 
     def _residual_sum_from_rows(self) -> Floats:
         """The penalised sum of squares at the estimates, less what one more solve would still take off it."""
@@ -134,15 +143,11 @@ class Likelihood:
         in_residuals = np.minimum(self.responses.gram[:, -1, -1] / self.residual_sum, 1 / CANCELLATION)
         in_products = (self.charts.sds**2 / self.pattern.levels**0.5).max(-1)
         rounding = 8 * EPSILON * self.problem.rows * (in_residuals + in_products)
-        if not self.pattern.plan.iterative:
-            return rounding
-        return rounding + self.factorisation.noise(self.charts.directions, _profiled(self.average_information()))
+        return rounding + self.factorisation.noise(self.sampling_loss)
 
     def refined(self) -> Problem | None:
         """At an optimum: the problem with less sampling error, if that is needed and affordable."""
-        if not self.pattern.plan.iterative:
-            return None
-        pattern = self.factorisation.refined(self.charts.directions, _profiled(self.average_information()))
+        pattern = self.factorisation.refined(self.sampling_loss)
         return replace(self.problem, pattern=pattern) if pattern else None
 
     # First derivatives.
@@ -281,13 +286,6 @@ class Likelihood:
         """The gradient and Hessian in θ of the deviance with σ² profiled out."""
         gradient = self.covariance_gradient
         return self.charts.slopes(gradient), _profiled(self.joint_hessian(exact)) + self.charts.curvature(gradient)
-
-    sds = property(lambda self: self.charts.sds)
-    directions = property(lambda self: self.charts.directions)
-    step_scale = property(lambda self: self.charts.step_scale)
-    slopes = property(lambda self: self.charts.slopes)
-    chart_curvature = property(lambda self: self.charts.curvature)
-    along = property(lambda self: self.pattern.along)
 
 
 def _profiled(hessian: Floats) -> Floats:

@@ -77,14 +77,6 @@ class Problem:
         return total
 
     @cached_property
-    def effective_levels(self) -> Floats:
-        """Kish's count for each column of Σ: fewer than its levels if some of them dominate."""
-        sizes = np.empty(self.pattern.width)
-        for term in self.pattern.terms:
-            sizes[term.columns] = term.gram.diagonal()
-        return (self.rows * sizes) ** 2 / self.squared_sizes
-
-    @cached_property
     def batch_size(self) -> int:
         """How many fits to run side by side: enough to share Python's overhead, and few enough to stay in the cache."""
         if self.pattern.plan.iterative:

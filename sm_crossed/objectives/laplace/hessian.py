@@ -21,6 +21,8 @@ from .problem import Problem
 
 # In units of `step_scale`. The differences are then good to about six digits.
 DIFFERENCE = 1e-6
+# Sampled traces come from solves of limited precision, so these are good to about three.
+SAMPLED_DIFFERENCE = 2e-3
 # Under this `Problem.overlap`, `rough` gives standard errors to three or four digits.
 SMALL_OVERLAP = 0.1
 
@@ -72,12 +74,8 @@ class Hessian:
 
     @property
     def _is_final(self) -> bool:
-        """Whether `rough` lacks nothing, or nothing that differences of sampled traces could find."""
-        problem = self.at.problem
-        pattern = problem.pattern
-        # Related levels interact strongly, so differences are worth their cost wherever the traces are exact.
-        is_exactly_related = any(pattern.relations) and pattern.effort.exact_traces
-        return problem.maps.has_separate_levels or (pattern.plan.iterative and not is_exactly_related)
+        """Whether `rough` lacks nothing."""
+        return self.at.problem.maps.has_separate_levels
 
     def exact_in_theta(self) -> Floats:
         """`rough`, with exact rows and columns for θ. Between nested factors that halves the number of steps."""
@@ -134,10 +132,12 @@ class Hessian:
         batch, count, _ = steps.shape
         traces = problem.pattern.level_sums(at.level_precisions)
         directions = at.charts.directions.reshape(batch, self.theta.stop, -1)
+        is_sampled = problem.pattern.plan.iterative and not problem.pattern.effort.exact_traces
+        difference = SAMPLED_DIFFERENCE if is_sampled else DIFFERENCE
         slopes = np.empty(steps.shape)
         size = max(problem.batch_size // batch, 1)
         for start in range(0, count, size):
-            small = DIFFERENCE * steps[:, start : start + size]
+            small = difference * steps[:, start : start + size]
             states = problem.space.move(at.states.repeat(small.shape[1], axis=0), small.reshape(-1, small.shape[-1]))
             weights = at.weights[:, None] + small @ self.weights.mT  # batch × steps × rows
             charts = Charts(problem.space, problem.space.covariance(states))
@@ -148,7 +148,7 @@ class Hessian:
             part = (leverages - at.leverages[:, None]) @ self.weights
             change = moved_traces.reshape(*small.shape[:2], -1) - traces.reshape(batch, 1, -1)
             part[..., self.theta] += change @ directions.mT
-            slopes[:, start : start + size] = part / DIFFERENCE
+            slopes[:, start : start + size] = part / difference
         return slopes - steps @ self._within_levels
 
     @cached_property
@@ -156,17 +156,22 @@ class Hessian:
         charts = self.at.charts
         return np.concatenate([charts.step_scale, self.at.problem.rest_scale(charts.covariance)], axis=1)
 
+    @cached_property
+    def sampling_loss(self) -> Floats:
+        """The squared distance that sampled traces and leverages move the optimum, in standard errors."""
+        return self.at.factorisation.sampling_loss(self.at.charts.directions, self.rough, self.weights)
+
     def local(self, hessian: Floats) -> Local:
         """The optimiser's quadratic model, with one of this object's matrices."""
         at = self.at
         rest_scale = self.step_scale[:, self.theta.stop :]
-        rounding = at.rounding + at.factorisation.noise(at.charts.directions, hessian[:, self.theta, self.theta])
+        rounding = at.rounding + at.factorisation.noise(self.sampling_loss)
         return at.charts.local(at.value, at.covariance_gradient, at.rest_gradient, hessian, rest_scale, rounding)
 
     def refined(self) -> Problem | None:
         """At an optimum: the problem with more precise traces, if it samples them and they are too coarse."""
         at = self.at
-        pattern = at.factorisation.refined(at.charts.directions, self.rough[:, self.theta, self.theta])
+        pattern = at.factorisation.refined(self.sampling_loss)
         return pattern and replace(at.problem, maps=reweighting_of(pattern))
 
     def exact(self) -> Floats:

@@ -29,7 +29,7 @@ class LaplaceDeviance:
         self.tolerance = problem.pattern.tolerance
         self._first_guess = guess
         is_affordable = self.space.theta_count <= max(problem.batch_size, FEW_PARAMETERS)
-        self._corrects_theta = is_affordable and not problem.pattern.plan.iterative and problem.overlap > LARGE_OVERLAP
+        self._corrects_theta = is_affordable and problem.overlap > LARGE_OVERLAP
         self._guesses: tuple[Floats, Indices, Floats] | None = None
         self._latest: Hessian | None = None
         self._latest_members = np.empty(0, dtype=int)
