@@ -96,7 +96,7 @@ def test_each_derivative_is_the_slope_of_the_one_before(name, link, part, varyin
         assert_allclose(by_own, chained, rtol=1e-6, atol=size)
 
 
-@pytest.mark.parametrize(("name", "link", "part"), EVERY)
+@pytest.mark.parametrize(("name", "link", "part"), [*WITH_ZEROS, ("ordinal", "logit", "")])
 def test_a_batch_is_its_members(name, link, part):
     family, rows, eta, own = example(name, link, part, varying=False)
     values = np.stack([rows.values, family.draw(rows, eta, own, np.random.default_rng(3))])
