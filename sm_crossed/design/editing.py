@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..covariance import STRUCTURES
 from ..formula import INTERCEPT, Formula, RandomTerm, Term, parse, variables_of
 from ..support.errors import CrossedError
 from .assembly import Design
@@ -21,9 +22,9 @@ def as_written(part: RandomPart, recipe: Recipe) -> Written:
     """The term as it was fitted, without any effect whose columns the data left out."""
     if part.term is None:
         return part.component
-    if part.structure == "diag" and part.term.structure != "diag":  # `free` has removed its correlations.
-        return replace(part.term, structure="diag")
-    return replace(part.term, terms=_terms_with_columns(part, recipe))
+    term = replace(part.term, terms=_terms_with_columns(part, recipe))
+    # `free` may have removed correlations that were written.
+    return term if STRUCTURES[part.structure].is_correlated else replace(term, structure=part.structure)
 
 
 def _terms_with_columns(part: RandomPart, recipe: Recipe) -> tuple[Term, ...]:
@@ -36,7 +37,7 @@ def _terms_with_columns(part: RandomPart, recipe: Recipe) -> tuple[Term, ...]:
 def without_correlations(part: RandomPart, recipe: Recipe) -> RandomTerm:
     """A freely correlated term becomes one that does not depend on reference levels or origins."""
     assert part.term is not None
-    if part.structure != "us":
+    if not part.covariance_structure.is_free:
         return replace(part.term, structure="diag")
     terms = _terms_with_columns(part, recipe)
     if INTERCEPT not in terms:

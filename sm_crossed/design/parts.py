@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..covariance import STRUCTURES
 from ..formula import INTERCEPT, STRUCTURE_RULES, RandomTerm, Term, quote
 from ..support import limits
 from ..support.arrays import Floats, Indices, Mask
@@ -111,7 +112,7 @@ def choose_part(request: Request, grouping: Grouping, values: Mapping[str, Value
             f"own, as in (1 | {term.group[0]}) + (0 + x | {term.group[0]})."
         )
     # Two variances and one correlation are any 2 × 2 covariance, which can be whitened.
-    is_free = width == 2 and rule.patterned and not term.homogeneous
+    is_free = rule.patterned and width > 1 and STRUCTURES[term.structure](width, term.homogeneous).is_saturated
     structure = "us" if is_free else term.structure
     if rule.in_time and width > 2:
         for name in coding.variables:
@@ -126,7 +127,7 @@ def choose_part(request: Request, grouping: Grouping, values: Mapping[str, Value
         kept=np.arange(width),
         origin=request.origin,
         component=request.component,
-        centred=centred_spellings(term.terms, values) if structure == "us" and width > 1 else {},
+        centred=centred_spellings(term.terms, values) if STRUCTURES[structure].is_free and width > 1 else {},
     )
 
 
@@ -160,7 +161,7 @@ def usable_columns(
     coding = part.coding
     if coding is None:
         return np.arange(1), None
-    if part.structure == "us" and len(part.names) > 1:
+    if part.covariance_structure.is_free:
         basis = orthonormalise(columns, root_weights, lambda: coding.centred_shares(values)[part.kept])
         return basis.kept, basis
     if STRUCTURE_RULES[part.structure].in_time:
@@ -186,7 +187,7 @@ def check_levels(part: RandomPart, rows: int, source: Source) -> None:
             f"The grouping factor {name!r} has one row for each level, so its variance cannot be told from the "
             "residual's. Remove the term, or fit the data before they were averaged."
         )
-    correlated_effects = levels * len(part.names) if part.structure == "us" else levels
+    correlated_effects = levels * len(part.names) if part.covariance_structure.is_free else levels
     if part.origin == "bar" and correlated_effects >= rows:
         raise DataError(
             f"{part} has {levels * len(part.names):,} random effects for {rows:,} rows, so its variances cannot be "
