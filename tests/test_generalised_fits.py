@@ -223,3 +223,12 @@ def test_a_refit_that_lacks_a_category_fails_quietly(data, monkeypatch):
         ratings = data.rating.to_numpy(dtype=float)
         refits = fit.refit_responses(np.array([ratings, np.where(ratings == 1, 2, ratings)]))
         assert_allclose(refits.deviances, [fit.estimates.deviance, np.nan])
+
+
+def test_quadrature_that_never_settles_is_reported():
+    random = np.random.default_rng(0)
+    data = pd.DataFrame({"level": np.arange(60) // 5, "x": random.normal(size=60)})
+    data["y"] = data.x + 2 * random.normal(size=12)[data.level] > 0  # Separated within each level.
+    with pytest.warns(CrossedWarning) as caught:
+        smc.mixedglm("y ~ x + (1 | level)", data, "binomial").fit()
+    assert any("do not settle" in str(warning.message) for warning in caught)

@@ -8,7 +8,7 @@ from ..design.tables.labels import examples
 from ..objectives.laplace.hessian import Hessian
 from ..objectives.laplace.information import expected_changes
 from ..objectives.laplace.optimum import NEAR_EDGE
-from ..objectives.quadrature import biased_terms
+from ..objectives.quadrature import biased_terms, is_unsettled
 from ..support.arrays import Mask
 from ..support.errors import CrossedWarning, IdentifiabilityWarning, Note
 from .generalised_optimum import Optimum, Options
@@ -132,8 +132,10 @@ def _on_hidden_variances(prepared: Prepared, optimum: Optimum) -> list[Note]:
 
 
 def _on_bias(prepared: Prepared, optimum: Optimum) -> list[Note]:
-    if optimum.points > 1 or optimum.is_on_edge or not optimum.converged:
+    if optimum.is_on_edge or not optimum.converged:
         return []
+    if optimum.points > 1:
+        return _on_unsettled(prepared, optimum)
     notes = []
     for position, shift in biased_terms(optimum.at, optimum.local, prepared.to_data).items():
         name = prepared.design.recipe.parts[position].grouping.name
@@ -141,7 +143,18 @@ def _on_bias(prepared: Prepared, optimum: Optimum) -> list[Note]:
             f"The levels of {name} have too little data each for Laplace's approximation, which may bias its "
             f"variance, and the coefficients with it, by about {shift:.1f} standard errors. Quadrature would correct "
             f"this, but needs a single grouping factor. Compare a fit with only {name}, or check the bias by "
-            "simulation with bootstrap(). nagq=1 accepts the approximation."
+            "simulation with parametric_bootstrap(). nagq=1 accepts the approximation."
         )
         notes.append(Note(text, CrossedWarning))
     return notes
+
+
+def _on_unsettled(prepared: Prepared, optimum: Optimum) -> list[Note]:
+    if not is_unsettled(optimum.at, optimum.local, prepared.to_data, optimum.points):
+        return []
+    text = (
+        f"Even {optimum.points} quadrature points do not settle the estimates. The variance of "
+        f"{prepared.design.recipe.parts[0].grouping.name} may have no bound, as when nearly every level's responses "
+        "are all alike, so neither it nor the coefficients can be trusted."
+    )
+    return [Note(text, IdentifiabilityWarning)]

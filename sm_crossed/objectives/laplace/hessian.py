@@ -28,6 +28,8 @@ SMALL_OVERLAP = 0.1
 
 
 class Hessian:
+    """`theta`, `fixed` and `own` are the parts of the parameters. Every matrix is batch × parameters × parameters."""
+
     def __init__(self, at: Laplace) -> None:
         self.at = at
         problem = at.problem
@@ -172,7 +174,7 @@ class Hessian:
         """At an optimum: the problem with more precise traces, if it samples them and they are too coarse."""
         at = self.at
         pattern = at.factorisation.refined(self.sampling_loss)
-        return pattern and replace(at.problem, maps=reweighting_of(pattern))
+        return None if pattern is None else replace(at.problem, maps=reweighting_of(pattern))
 
     def exact(self) -> Floats:
         """The differences run along `rough`'s own axes, so that their errors do not swamp a nearly flat direction."""

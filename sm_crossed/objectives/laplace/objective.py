@@ -51,8 +51,8 @@ class LaplaceDeviance:
 
     def at(self, states: Floats, members: Indices, is_rough: bool = False) -> Hessian:
         """The deviance and its derivatives. The latest are kept."""
-        if self._is_latest(states, members) and (is_rough or self._latest.at.modes.is_tight):  # type: ignore[union-attr]
-            return self._latest  # type: ignore[return-value]
+        if self._latest and self._is_latest(states, members) and (is_rough or self._latest.at.modes.is_tight):
+            return self._latest
         guess = self._guess(states, members)
         self._latest = None  # A factorisation may fill much of the memory: never hold two.
         at = Laplace(self.problem, self.rows(members), states, guess, is_rough)
