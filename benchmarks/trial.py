@@ -43,6 +43,7 @@ def contrasts(data):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rscript", help="to time mmrm too")
+    parser.add_argument("--limit", type=float, default=240, help="the most seconds to wait for R")
     parser.add_argument("--subjects", type=int, default=5000)
     parser.add_argument("--visits", type=int, default=12)
     arguments = parser.parse_args()
@@ -59,7 +60,14 @@ def main():
         path = Path(folder) / "trial.csv"
         data.to_csv(path, index=False)
         command = [arguments.rscript, Path(__file__).with_suffix(".R"), path]
-        theirs = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        try:
+            output = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=arguments.limit).stdout
+        except subprocess.TimeoutExpired:
+            print(
+                f"mmrm: stopped after {arguments.limit:.0f} s, which is {arguments.limit / min(times):.0f} times as long"
+            )
+            return
+    theirs = json.loads(output)
     estimates, errors, degrees = np.array(theirs["contrasts"]).T
     print(f"mmrm: {theirs['seconds']:.1f} s, which is {theirs['seconds'] / min(times):.0f} times as long")
     print(f"Our deviance less mmrm's: {deviance - theirs['deviance']:+.1e}")
