@@ -63,9 +63,7 @@ def main():
         try:
             output = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=arguments.limit).stdout
         except subprocess.TimeoutExpired:
-            print(
-                f"mmrm: stopped after {arguments.limit:.0f} s, which is {arguments.limit / min(times):.0f} times as long"
-            )
+            print(f"mmrm: stopped after {arguments.limit:.0f} s, at {arguments.limit / min(times):.0f} times as long")
             return
     theirs = json.loads(output)
     estimates, errors, degrees = np.array(theirs["contrasts"]).T

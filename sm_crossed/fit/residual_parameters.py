@@ -18,6 +18,8 @@ from .residual_model import DISPERSION, ResidualModel
 from .residual_solve import Setup, scales_of
 
 MOST_IN_TRIANGLE = 16
+# Once a rate times the shortest distance is this large, no correlation is left, and the rate's profile is level.
+MOST_DECAY = 30
 
 
 def residual_parameters(model: ResidualModel, errors: Floats | None = None) -> list[Parameter]:
@@ -67,6 +69,8 @@ def _of_series(model: ResidualModel, group: int, name: str, subjects: int) -> li
     is_correlation = serial.kind == "correlation"
     error *= 1 - estimate**2 if is_correlation else 1
     own = Parameter(f"{serial.name}|{name}", "residual", serial.kind, estimate, error, (group,), float(is_correlation))
+    if not is_correlation:
+        own = replace(own, highest=MOST_DECAY / np.diff(layout.residual.times).min())
     return [*rows, replace(own, lowest=serial.lowest)]
 
 

@@ -8,7 +8,7 @@ from scipy import linalg, signal, stats
 
 import sm_crossed as smc
 from sm_crossed.fit.residual import residual_fit_at
-from tests.dense import gls
+from tests.dense import deviance, gls
 from tests.residual import dense
 
 FULL = dense.panel(kept=1)
@@ -102,6 +102,18 @@ def test_a_model_needs_no_fixed_effect():
     total = dense.Rows(DATA).covariance(dense.reported(fit), "ar1")
     assert_allclose(fit.llf, stats.multivariate_normal(cov=total).logpdf(DATA.y))
     assert fit.coef_table().empty
+
+
+@pytest.mark.parametrize("removed", [0, 0.7])
+def test_a_rate_has_no_upper_end_without_correlation(removed):
+    noise = pd.Series(np.random.default_rng(2).normal(size=len(DATA)))
+    data = DATA.assign(y=noise - removed * noise.groupby(DATA.id).transform("mean"), w=1.0)
+    fit = smc.mixedlm("y ~ x + week", data, residual="ou(week | id)").fit(reml=False)
+    lower, upper = fit.confint(parameters="rate|residual").iloc[0]
+    assert upper == np.inf
+    relative = dense.Rows(data).residual_covariance({"sigma": 1, "rate|residual": lower}, "ou")
+    rise = deviance(data.y, dense.fixed_columns(data), relative, reml=False) + 2 * fit.llf
+    assert_allclose(rise, stats.chi2.ppf(0.95, 1), atol=2e-3)
 
 
 def test_a_variance_for_each_group_gives_welch_s_test():
