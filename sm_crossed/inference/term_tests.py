@@ -8,7 +8,7 @@ from scipy import special
 
 from ..design.recipe import Recipe
 from ..fit.fitted import Fitted
-from ..formula import term_name, variable_name
+from ..formula import Term, term_name, variable_name
 from ..support.arrays import Floats
 from ..support.display import noted
 from ..support.errors import CrossedError, LimitError
@@ -55,6 +55,8 @@ class Tester:
 def term_table(fit: Fitted, kind: int, ddf: str) -> pd.DataFrame:
     contrasts = contrasts_of(fit, ddf)
     hypotheses = term_hypotheses(fit.design, kind)
+    if kind == 2 and fit.recipe.family is not None:
+        hypotheses = {term: _apart_from_relatives(term, hypotheses, contrasts) for term in hypotheses}
     if kind == 3:
         tests = [contrasts.f_test(rows, keep_basis=True) for rows in hypotheses.values()]
     else:
@@ -64,6 +66,20 @@ def term_table(fit: Fitted, kind: int, ddf: str) -> pd.DataFrame:
     if fit.recipe.family is not None:
         table.insert(3, "chisq", table.num_df * table.F)
     return noted(table, notes_on_zeros(fit.recipe) if kind > 1 else [])
+
+
+def _apart_from_relatives(term: Term, hypotheses: dict[Term, Floats], contrasts: Contrasts) -> Floats:
+    """A term's rows, made uncorrelated with those of the terms that contain it, as in car's tests of type 2.
+
+    The design alone cannot do this, since the rows of a generalised model differ in their precision.
+    """
+    relatives = [rows for other, rows in hypotheses.items() if set(other) > set(term)]
+    if not relatives:
+        return hypotheses[term]
+    given = np.vstack(relatives)
+    count = len(given)
+    covariance = contrasts.covariance(np.vstack([given, hypotheses[term]]))
+    return hypotheses[term] - np.linalg.solve(covariance[:count, :count], covariance[:count, count:]).T @ given
 
 
 def _spans(basis: Floats, rows: Floats) -> bool:

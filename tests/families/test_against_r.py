@@ -72,7 +72,7 @@ def test_marginal_means_and_their_ratios(name):
             assert_allclose(tables[scale][column], values, rtol=2e-3, atol=1e-4, err_msg=f"{scale}, {column}")
 
 
-@pytest.mark.parametrize("name", ["negativebinomial"])
+@having("wald")
 def test_walds_tests(name):
     assert_allclose(fitted(name).anova(2).chisq, CASES[name]["wald"], rtol=2e-3)
 
