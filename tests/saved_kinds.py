@@ -1,5 +1,7 @@
 """A fit of each kind, with each option that a saved record must hold."""
 
+from functools import cache
+
 import numpy as np
 import pandas as pd
 import patsy
@@ -16,6 +18,7 @@ IDS = [f"s{number:02}" for number in range(26)]
 KINSHIP = pd.DataFrame(0.5 ** abs(np.arange(26) - np.arange(26)[:, None]), IDS, IDS)
 
 
+@cache
 def awkward_study():
     data = study()
     data["phase"] = np.array(["a", "b", "c"])[data.visit % 3]

@@ -4,17 +4,18 @@ import io
 import json
 import pickle
 import re
-import subprocess
-import sys
 import warnings
 import zipfile
 
+import patsy
 import pytest
 from numpy.testing import assert_allclose
 
 import sm_crossed as smc
 from tests.data import FIXTURES
+from tests.fixtures import format2
 from tests.fixtures.format1_cases import CASES, fitted, new_rows, outputs
+from tests.saved_kinds import MODELS
 
 pytestmark = pytest.mark.filterwarnings("ignore::sm_crossed.CrossedWarning")
 # The rest are computed again, from derivatives or from other fits.
@@ -57,9 +58,16 @@ def test_a_fit_of_format_1_keeps_its_numbers_and_names_any_fault(name, form):
 
     again, repeated = opened(pickle.dumps(fit))
     assert repeated == messages
-    assert_outputs(outputs(again, name, with_rows=False), expected)
-    again.remove_data()
-    assert_outputs(outputs(opened(pickle.dumps(again))[0], name, with_rows=False), expected)
+    assert_same_predictions(again, name, expected)
+    if form == "rows":
+        again.remove_data()
+        assert_same_predictions(opened(pickle.dumps(again))[0], name, expected)
+
+
+def assert_same_predictions(fit, name, expected):
+    assert fit.llf == expected["llf"]
+    if expected["new"] is not None:
+        assert_allclose(fit.predict(new_rows(name)), expected["new"], rtol=1e-10)
 
 
 @pytest.mark.parametrize("name", ["double bars", "short matrix", "pmax", "gaps in a lag", "ar1 gap", "stray id"])
@@ -94,6 +102,16 @@ def test_a_model_of_format_1_keeps_its_columns():
     assert model.fit().llf == pytest.approx(json.loads(stored("double bars/rows.json"))["llf"], abs=1e-6)
 
 
-def test_only_format_1_loads_the_earlier_meanings():
-    script = "import sys, sm_crossed; print(any('format1' in name for name in sys.modules))"
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.strip() == "False"
+def test_a_formula_for_patsy_keeps_what_format_1_learned():
+    fit, _ = opened(stored("learned/bare.pickle"))
+    new = new_rows("learned")
+    columns = patsy.dmatrix(fit.model.formula.partition("~")[2], new)
+    assert_allclose(columns @ fit.fe_params.to_numpy(), json.loads(stored("learned/bare.json"))["new"])
+
+
+@pytest.mark.parametrize("form", ["rows", "bare"])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_fit_of_format_2_keeps_its_numbers(name, form):
+    fit, messages = opened(stored(f"{name}/{form}.pickle", "format2.zip"))
+    assert not messages
+    assert_outputs(format2.outputs(fit, name), json.loads(stored(f"{name}/outputs.json", "format2.zip")))

@@ -6,6 +6,7 @@ import pickle
 import pickletools
 import subprocess
 import sys
+from collections import defaultdict
 from decimal import Decimal
 from functools import cache
 
@@ -181,6 +182,18 @@ def test_the_callers_constants_are_saved():
     assert reopened(original).update(data=data[:200]).llf == pytest.approx(original.update(data=data[:200]).llf)
 
 
+def test_unusual_columns_and_constants_are_saved():
+    data = study().assign(tags=[["a"] * (number % 4) for number in range(270)])
+    names = {"scores": defaultdict(float, treated=1.0)}
+    arguments = {"eval_env": names, "contrasts": {"answer": "sum"}}
+    original = fit("y ~ arm.map(scores) + tags.apply(len) + (1 | id)", data, **arguments)
+    assert_series_equal(reopened(stripped(original)).predict(data), original.predict(data))
+    assert (
+        reopened(original).update(". ~ . + answer").model.exog_names
+        == original.update(". ~ . + answer").model.exog_names
+    )
+
+
 def test_the_callers_rows_leave_with_the_data():
     scores = np.random.default_rng(1).normal(size=(270, 2))
     data = study().assign(name=[f"patient {number}" + "x" * (number % 3) for number in range(270)])
@@ -220,7 +233,12 @@ def test_a_scripts_function_is_found_in_a_new_process(tmp_path):
     speed.__module__ = "__main__"
     original = smc.mixedlm("y ~ speed(time) + (1 | id)", study()).fit()
     original.save(tmp_path / "fit.pickle")
-    script = "import pandas\ndef speed(time): return 1000 / time\nprint(pandas.read_pickle('fit.pickle').llf)"
+    script = """
+import pandas, sys
+def speed(time): return 1000 / time
+print(pandas.read_pickle("fit.pickle").llf)
+assert not any("format1" in name for name in sys.modules)
+"""
     output = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert float(output.stdout) == original.llf
 

@@ -83,7 +83,7 @@ class StoredFit(Fitted):
     joint_covariance = _stored("joint_covariance")
     other_coefficients = _stored("other_coefficients")
 
-    design = posterior = scaled_residuals = residual_variance = covariance_changes = property(_refuse)  # type: ignore[assignment]
+    design = posterior = scaled_residuals = residual_variance = covariance_changes = property(_refuse)
     row_precisions = property(_refuse)
     refit = without_random = profile = _refuse
 

@@ -14,12 +14,11 @@ from ..adapter.private import ArrayData, FrameData
 from ..design.assembly import Design
 from ..design.build import build_design
 from ..design.source import Source
-from ..fit.assumed import assumed_population
 from ..fit.fitted import Fitted
-from ..fit.kinds import assumed_response, with_cr2
+from ..fit.kinds import with_cr2
 from ..measures.singularity import singular_note
-from ..results.assumed import AssumedModel
-from ..results.inherited import ResultsWrapper
+from ..results.assumed import AssumedModel, assumed_model
+from ..results.saved import ResultsWrapper
 from ..support.errors import ConvergenceWarning, CrossedError, FormulaError, Note, SingularFitWarning, issue, warn
 
 
@@ -145,12 +144,7 @@ class CommonModel(LikelihoodModel):
         >>> plan = model.assume({"x": 0.5}, sd={"subject": {"Intercept": 1, "x": 0.7}}, cor={"subject": 0.3})
         >>> plan.power("x", levels={"subject": [20, 40, 60]})
         """
-        design = self._rows
-        values = dict(others or {})
-        if sigma is not None or design.source.is_plain_linear:
-            values["sigma"] = values.get("sigma", 1.0) if sigma is None else sigma
-        population = assumed_population(design, fixed, sd, cor, assumed_response(design, values))
-        return AssumedModel(population, values)
+        return assumed_model(self._rows, fixed, sd, cor, sigma, others)
 
     def information(self, params: Any) -> NoReturn:
         raise NotImplementedError("Use cov_params() of a fit.")

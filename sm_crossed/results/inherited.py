@@ -1,7 +1,6 @@
 """The members that all results inherit from statsmodels, each made to work on any fit or to name its replacement."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NoReturn
@@ -10,29 +9,25 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import block_diag
 from statsmodels.base.model import LikelihoodModelResults
-from statsmodels.regression.mixed_linear_model import MixedLMResultsWrapper
 from statsmodels.stats.contrast import ContrastResults, MultiCompResult, WaldTestResults
 
-from .. import saving
 from ..adapter import effects, hypotheses
 from ..adapter.layout import Layout
-from ..adapter.private import prepare_results, results_inside
+from ..adapter.private import prepare_results
 from ..fit.fitted import Fitted
 from ..fit.kinds import ddf_for
 from ..inference.contrasts import Contrasts, contrasts_of, fixed_covariance
+from ..inference.term_tests import Tester
 from ..report.summary import Summary, summarise
-from ..saving import files
 from ..support.arrays import Floats
-from ..support.errors import CrossedError, Note
-from .base import ResultsBase
+from ..support.errors import CrossedError
+from .saved import SavingMembers
 
 
-class InheritedMembers(ResultsBase, LikelihoodModelResults):
+class InheritedMembers(SavingMembers, LikelihoodModelResults):
     """`params` has the fixed effects, the random terms' covariance parameters, then any other coefficients."""
 
     llf: float = None  # type: ignore[assignment]
-    # What a fit that an earlier release saved warns of, each time that it is opened.
-    _cautions: Sequence[Note] = ()
 
     def __init__(self, model: Any, fit: Fitted, options: Mapping[str, Any], full_output: bool = False) -> None:
         prepare_results(self)
@@ -235,7 +230,7 @@ class InheritedMembers(ResultsBase, LikelihoodModelResults):
         use_f = self.use_t if use_f is None else use_f
         if only_fixed and cov_p is None and invcov is None and df_constraints is None:
             contrasts = self._contrasts if use_f else replace(self._contrasts, method="asymptotic")
-            rank, degrees, statistic, _ = contrasts.f_test(rows[:, : self.k_fe], values)
+            rank, degrees, statistic, _ = Tester(self._fit, contrasts).f_test(rows[:, : self.k_fe], values)
             return hypotheses.wald_results(statistic, rank, degrees if use_f else None, scalar)
         covariance = np.asarray(self.cov_params() if cov_p is None else cov_p)
         covariance = rows[:, : len(covariance)] @ covariance @ rows[:, : len(covariance)].T
@@ -274,82 +269,5 @@ class InheritedMembers(ResultsBase, LikelihoodModelResults):
         """
         return hypotheses.pairwise_tests(self, self._fit, term_name, method, alpha, factor_labels)
 
-    def remove_data(self) -> None:
-        """Drop every row. The estimates, their tests, the summary and predictions for new rows still work.
-
-        Examples
-        --------
-        >>> fit.remove_data()
-        """
-        if self._fit.has_rows:
-            self.__dict__ = vars(saving.without_rows(self))
-
-    def save(self, fname: Any, remove_data: bool = False) -> None:
-        """Write the fit to a file that `smc.load` opens, in this release and in every later one.
-
-        Parameters
-        ----------
-        fname : path or open file
-            An existing file is replaced only once the new one is complete. A name that ends in .gz is compressed.
-        remove_data : bool
-            Leave out the rows. As in statsmodels, this fit then loses them too.
-
-        Examples
-        --------
-        >>> fit.save("fit.pickle")
-        """
-        saved = saving.without_rows(self) if remove_data and self._fit.has_rows else self
-        files.write(ResultsWrapper(saved), fname)
-        self.__dict__ = vars(saved)
-
-    @classmethod
-    def load(cls, fname: Any) -> Any:
-        """Open a saved fit of any kind. Loading can run code, so open only files that you trust.
-
-        Parameters
-        ----------
-        fname : path or open file
-
-        Examples
-        --------
-        >>> smc.load("fit.pickle").summary()
-        """
-        loaded = files.read(fname)
-        inner = results_inside(loaded)
-        return ResultsWrapper(inner) if isinstance(inner, InheritedMembers) else loaded
-
-    def __copy__(self) -> Any:
-        """The fit never changes, and can be shared."""
-        twin = object.__new__(type(self))
-        twin.__dict__ = {name: value for name, value in vars(self).items() if not name.startswith("random_effects")}
-        prepare_results(twin)
-        return twin
-
-    def __deepcopy__(self, memo: Any = None) -> Any:
-        return copy(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return saving.restore_results, (saving.results_record(self, self._fit.has_rows),)
-
     def initialize(self, model: Any, params: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("Results never change once made. Use update() or model.fit() for new ones.")
-
-
-class ResultsWrapper(MixedLMResultsWrapper):
-    """statsmodels' wrapper, which labels the results' arrays. It leaves saving and copying to the results."""
-
-    def save(self, fname: Any, remove_data: bool = False) -> None:
-        results_inside(self).save(fname, remove_data)
-
-    save.__doc__ = InheritedMembers.save.__doc__
-    load = InheritedMembers.load
-
-    def __copy__(self) -> "ResultsWrapper":
-        return ResultsWrapper(copy(results_inside(self)))
-
-    def __deepcopy__(self, memo: Any = None) -> "ResultsWrapper":
-        return copy(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        results = results_inside(self)
-        return saving.restore_results, (saving.results_record(results, results._fit.has_rows, wrapped=True),)

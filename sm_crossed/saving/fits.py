@@ -1,5 +1,6 @@
 """What is saved of a design and of a fit, with or without rows, and the fit that those give again."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -29,11 +30,11 @@ class FitWithRows(NamedTuple):
 
 
 def with_used_columns(design: Design, cluster: str | None = None) -> Design:
-    """With only the rows that any `subset` kept, and only the columns that the model and its errors read."""
+    """With only the rows that any `subset` kept, and only the columns that the call named."""
     rows = design.rows
     used = design.recipe.columns_read(design.recipe.variables)
-    if cluster is not None and cluster in rows.table:
-        used.append(cluster)
+    coded = design.source.contrasts if isinstance(design.source.contrasts, Mapping) else ()
+    used += [name for name in (cluster, *coded) if name is not None and name in rows.table]
     table = Table(pd.DataFrame(index=rows.table.index), {name: rows.table[name] for name in used})
     subset = None if design.source.subset is None else np.arange(len(table))
     # The recipe's scope has the caller's names, and the design's values have the contrasts.

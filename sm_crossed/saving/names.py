@@ -44,7 +44,8 @@ def is_constant(value: Any) -> bool:
     if isinstance(value, list | tuple | set | frozenset):
         return all(map(is_constant, value))
     if isinstance(value, dict):
-        return all(map(is_constant, value.items()))
+        has_own_default = isinstance(getattr(value, "default_factory", None), FunctionType)
+        return not has_own_default and all(map(is_constant, value.items()))
     return value is None or value is pd.NA or isinstance(value, _SCALARS + _TABLES) or type(value) in _PATSY_CONTRASTS
 
 
@@ -56,7 +57,9 @@ def reference_to(value: Any, name: str) -> Reference:
     if isinstance(value, ModuleType):
         return Reference(name, value.__name__, "")
     paths = [str(getattr(value, "__qualname__", None) or getattr(value, "__name__", name)), name]
-    module = pickle.whichmodule(value, paths[0]) if isinstance(value, np.ufunc) else getattr(value, "__module__", None)
+    module = getattr(value, "__module__", None)
+    if isinstance(value, np.ufunc):  # It may not know its module.
+        module = pickle.whichmodule(value, paths[0])  # type: ignore[attr-defined]
     for path in paths:
         # A bound method has its class's path, and a lambda has none of its own.
         if _at(sys.modules.get(module or ""), path) is value:

@@ -4,6 +4,8 @@ Any other object becomes a dict of its parts, with its kind under the key `KIND`
 twice is written once, and is one object again when it is read.
 """
 
+from collections import defaultdict
+from collections.abc import Callable
 from datetime import date, time, timedelta
 from typing import Any
 
@@ -35,6 +37,8 @@ class Writer:
         return self._written[id(value)][1]
 
     def _plain(self, value: Any) -> Any:
+        if isinstance(value, np.ma.MaskedArray | defaultdict):
+            return value  # As a plain array or dict, one of the caller's constants would mean something else.
         if isinstance(value, np.ndarray) and value.dtype != object:
             return self._array(np.asarray(value))
         if type(value) in _CONTAINERS:
@@ -64,7 +68,7 @@ class Writer:
         return array
 
 
-_BUILT_IN = {
+_BUILT_IN: dict[str, Callable[..., Any]] = {
     "set": lambda items: frozenset(items),
     "dict": lambda items: dict(items),
     "column": lambda values: values[..., None],

@@ -100,7 +100,8 @@ def _made_up(values: Any, turn: int) -> Any:
         return np.column_stack([_made_up(column, turn + place) for place, column in enumerate(values.T)])
     column = pd.Series(values).dropna()
     is_fractional = column.dtype.kind == "f" and (column % 1 != 0).any()
-    counts = pd.Series([]) if is_fractional else column.value_counts(sort=False)
+    are_labels = not is_fractional and all(map(pd.api.types.is_hashable, column if column.dtype == object else ()))
+    counts = column.value_counts(sort=False) if are_labels else pd.Series([])
     shared = counts.index[counts >= FEWEST_SHARING]
     if len(shared) and (counts > 0).sum() <= MOST_LABELS:
         chosen = shared[(places * len(shared)).astype(int)]

@@ -239,7 +239,9 @@ def _telling_rows(columns: list[Any], present: Mask) -> list[int]:
             known = column[rows[~gaps]]
             if is_numeric(known):
                 ranks = numbers(known).reshape(len(known), -1)[:, 0]
+            elif isinstance(known, Labels):
+                ranks = known.codes
             else:
-                ranks = known.codes if isinstance(known, Labels) else pd.factorize(known.astype(str), sort=True)[0]
+                ranks = pd.factorize(pd.Series(known).astype(str), sort=True)[0]
             chosen.update(rows[~gaps][[ranks.argmin(), ranks.argmax()]])
     return sorted(chosen)

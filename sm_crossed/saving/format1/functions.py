@@ -48,6 +48,8 @@ class _Poly(_Learning):
 
     def memorize_chunk(self, x: Any, degree: int = 1, raw: bool = False) -> None:
         self.centre = 0.0 if raw else float(np.mean(x))
+        self.degree = int(degree)
+        self.raw = raw
         self.state: dict[str, dict[int, float]] = {"alpha": {}, "norms2": {}}
         self.transform(x, degree, raw)
 

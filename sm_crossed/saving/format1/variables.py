@@ -21,6 +21,7 @@ from . import reading
 from .columns import column_of, plain
 from .functions import FUNCTIONS, PATSY_SCALE, CategoricalBox
 from .operators import OPERATORS, compiled
+from .state import todays_state
 
 PROBED_ROWS = 6
 # Their results for one row depend on no other row, or they remember what they learned.
@@ -61,20 +62,23 @@ class EarlierVariable(Variable):
 def earlier_variable(
     text: str, columns: Container[str], scope: Scope, learned: dict[int, Any] | None = None, row_wise: bool = True
 ) -> EarlierVariable:
-    """Its `expression` is today's reading, for the tools that only look at which columns and functions it names."""
+    """Its `expression` and `state` are in today's form, for the tools that read them and evaluate nothing."""
     earlier = reading.read(text, columns, scope.names)
     callers = tuple(name for name, _ in earlier["names"] if name in scope.names)
     expression = Expression(text, earlier["source"], earlier["columns"], earlier["names"], callers)
     today = read_expression(text, earlier["columns"], scope.names)
     if today.columns == expression.columns:
         expression = today
-    return EarlierVariable(expression, row_wise=row_wise, meanings=1, earlier=earlier | {"learned": learned or {}})
+    learned = learned or {}
+    state = todays_state(expression, learned)
+    return EarlierVariable(expression, state, row_wise, meanings=1, earlier=earlier | {"learned": learned})
 
 
 def learn(variable: EarlierVariable, table: Table, scope: Scope, allowed: Mask | None) -> tuple[EarlierVariable, Any]:
     """The variable with what it learns from these rows, and its values on them."""
     variable = replace(variable, earlier=variable.earlier | {"learned": {}})
     values = _evaluate(variable, table, scope, allowed, learning=True)
+    variable = replace(variable, state=todays_state(variable.expression, variable.earlier["learned"]))
     names = [name for name, _ in variable.earlier["names"]]
     if "." in variable.earlier["source"] or any(name not in _ROW_WISE or name in scope.names for name in names):
         probes = probed_rows(variable, table, values)

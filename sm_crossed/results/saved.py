@@ -1,0 +1,95 @@
+"""The members that save, open and copy results, and the wrapper that passes those calls on."""
+
+from collections.abc import Sequence
+from copy import copy
+from typing import Any
+
+from statsmodels.regression.mixed_linear_model import MixedLMResultsWrapper
+
+from .. import saving
+from ..adapter.private import prepare_results, results_inside
+from ..saving import files
+from ..support.errors import Note
+from .base import ResultsBase
+
+
+class SavingMembers(ResultsBase):
+    # What a fit that an earlier release saved warns of, each time that it is opened.
+    _cautions: Sequence[Note] = ()
+
+    def remove_data(self) -> None:
+        """Drop every row. The estimates, their tests, the summary and predictions for new rows still work.
+
+        Examples
+        --------
+        >>> fit.remove_data()
+        """
+        if self._fit.has_rows:
+            self.__dict__ = vars(saving.without_rows(self))
+
+    def save(self, fname: Any, remove_data: bool = False) -> None:
+        """Write the fit to a file that `smc.load` opens, in this release and in every later one.
+
+        Parameters
+        ----------
+        fname : path or open file
+            An existing file is replaced only once the new one is complete. A name that ends in .gz is compressed.
+        remove_data : bool
+            Leave out the rows. As in statsmodels, this fit then loses them too.
+
+        Examples
+        --------
+        >>> fit.save("fit.pickle")
+        """
+        saved = saving.without_rows(self) if remove_data and self._fit.has_rows else self
+        files.write(ResultsWrapper(saved), fname)
+        self.__dict__ = vars(saved)
+
+    @classmethod
+    def load(cls, fname: Any) -> Any:
+        """Open a saved fit of any kind. Loading can run code, so open only files that you trust.
+
+        Parameters
+        ----------
+        fname : path or open file
+
+        Examples
+        --------
+        >>> smc.load("fit.pickle").summary()
+        """
+        loaded = files.read(fname)
+        inner = results_inside(loaded)
+        return ResultsWrapper(inner) if isinstance(inner, SavingMembers) else loaded
+
+    def __copy__(self) -> Any:
+        """The fit never changes, and can be shared."""
+        twin = object.__new__(type(self))
+        twin.__dict__ = {name: value for name, value in vars(self).items() if not name.startswith("random_effects")}
+        prepare_results(twin)
+        return twin
+
+    def __deepcopy__(self, memo: Any = None) -> Any:
+        return copy(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return saving.restore_results, (saving.results_record(self, self._fit.has_rows),)
+
+
+class ResultsWrapper(MixedLMResultsWrapper):
+    """statsmodels' wrapper, which labels the results' arrays. It leaves saving and copying to the results."""
+
+    def save(self, fname: Any, remove_data: bool = False) -> None:
+        results_inside(self).save(fname, remove_data)
+
+    save.__doc__ = SavingMembers.save.__doc__
+    load = SavingMembers.load
+
+    def __copy__(self) -> "ResultsWrapper":
+        return ResultsWrapper(copy(results_inside(self)))
+
+    def __deepcopy__(self, memo: Any = None) -> "ResultsWrapper":
+        return copy(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        results = results_inside(self)
+        return saving.restore_results, (saving.results_record(results, results._fit.has_rows, wrapped=True),)
