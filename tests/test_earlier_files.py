@@ -7,6 +7,7 @@ import re
 import warnings
 import zipfile
 
+import numpy as np
 import patsy
 import pytest
 from numpy.testing import assert_allclose
@@ -105,7 +106,7 @@ def test_a_model_of_format_1_keeps_its_columns():
 def test_a_formula_for_patsy_keeps_what_format_1_learned():
     fit, _ = opened(stored("learned/bare.pickle"))
     new = new_rows("learned")
-    columns = patsy.dmatrix(fit.model.formula.partition("~")[2], new)
+    columns = patsy.dmatrix(fit.model.formula.partition("~")[2], new, patsy.EvalEnvironment([{"np": np}]))
     assert_allclose(columns @ fit.fe_params.to_numpy(), json.loads(stored("learned/bare.json"))["new"])
 
 

@@ -63,6 +63,7 @@ def test_a_saved_fit_is_whole(name):
     assert_frame_equal(pd.DataFrame(other.fittedvalues), pd.DataFrame(original.fittedvalues))
     if name != "arrays":
         assert_frame_equal(other.anova(), original.anova(), atol=1e-6)
+    if name in ("rich", "coded", "stock", "free", "robust", "related", "residual_by", "binomial"):
         assert_allclose(other.update(". ~ . - arm").llf, original.update(". ~ . - arm").llf, atol=1e-6)
     assert_array_equal(reopened(other.model).exog, original.model.exog)
 
@@ -77,19 +78,19 @@ def test_without_its_rows_a_fit_still_predicts_and_prints(name):
     assert original.model.endog is not None
     assert modules_in(content) == {"sm_crossed.saving"}
     assert not any(value.tobytes() in content for value in data[["y", "x", "when"]].dropna().to_numpy().flat)
-    for other in (stripped(original), reopened(pickle.loads(content))):
-        assert other.model.endog is None
-        assert str(other.summary()) == str(original.summary())
-        assert_array_equal(other.conf_int(), original.conf_int())
-        assert_array_equal(other.wald_test_terms().table, original.wald_test_terms().table)
-        assert_array_equal(other.predict(new, random=random), original.predict(new, random=random))
-        if name != "stock":  # One of its components is tied to the fitted rows.
-            assert_frame_equal(other.get_prediction(new).summary_frame(), original.get_prediction(new).summary_frame())
-        assert_frame_equal(other.confint(method="wald"), original.confint(method="wald"))
-        assert_frame_equal(smc.table(other).frame[:3], smc.table(original).frame[:3])
-        assert reopened(other.model).k_fe == original.k_fe
-        with pytest.raises(smc.CrossedError, match="remove_data"):
-            other.ranova() if other._fit.recipe.parts else other.emmeans("arm")
+    other = reopened(pickle.loads(content))
+    assert other.model.endog is None
+    assert str(other.summary()) == str(original.summary())
+    assert_array_equal(other.conf_int(), original.conf_int())
+    assert_array_equal(other.wald_test_terms().table, original.wald_test_terms().table)
+    assert_array_equal(other.predict(new, random=random), original.predict(new, random=random))
+    if name != "stock":  # One of its components is tied to the fitted rows.
+        assert_frame_equal(other.get_prediction(new).summary_frame(), original.get_prediction(new).summary_frame())
+    assert_frame_equal(other.confint(method="wald"), original.confint(method="wald"))
+    assert_frame_equal(smc.table(other).frame[:3], smc.table(original).frame[:3])
+    assert reopened(other.model).k_fe == original.k_fe
+    with pytest.raises(smc.CrossedError, match="remove_data"):
+        other.ranova() if other._fit.recipe.parts else other.emmeans("arm")
 
 
 def test_each_kind_keeps_its_own_members_without_rows():

@@ -29,6 +29,7 @@ class Stored:
     """Each field is the member of `Fitted` that has its name.
 
     `sensitivities` are by method for the df, and `residual_covs` by the argument of `residual_cov`.
+    `type_three` has the terms' hypotheses, which decide Satterthwaite's df for an F test.
     """
 
     recipe: Recipe
@@ -50,6 +51,7 @@ class Stored:
     residual_covs: dict[Hashable, pd.DataFrame] = field(default_factory=dict)
     robust: Robust | None = None
     nagq: int | None = None
+    type_three: list[Floats] = field(default_factory=list)
 
 
 def _stored(name: str) -> Any:
@@ -69,6 +71,7 @@ class StoredFit(Fitted):
         self.estimates = stored.estimates
         self.robust = stored.robust
         self.nagq = stored.nagq
+        self.type_three = stored.type_three
 
     title = _stored("title")
     details = _stored("details")

@@ -14,6 +14,7 @@ from ..adapter.arrays import ModelArrays
 from ..adapter.private import results_inside
 from ..design.assembly import Design
 from ..fit.stored import StoredFit, stored_values
+from ..inference.term_hypotheses import term_hypotheses
 from ..support.errors import CrossedError, LimitError, issue
 from .fits import FitWithRows, for_new_rows, with_used_columns
 from .plain import Reader, Writer
@@ -123,6 +124,9 @@ def _results_contents(results: Any, with_rows: bool) -> Record:
     if not fit.has_rows:
         return contents | {"fit": fit}
     stored = stored_values(fit, results.ddf, replace(contents["recipe"], parts=fit.recipe.parts))
+    if not fit.recipe.family and len(set(fit.recipe.owners)) < len(fit.recipe.owners):
+        with suppress(LimitError):
+            stored = replace(stored, type_three=list(term_hypotheses(fit.design, 3).values()))
     return contents | {"fit": StoredFit(stored), "recipe": replace(stored.recipe, parts=model._recipe.parts)}
 
 

@@ -205,7 +205,8 @@ PACKAGE_KINDS = [
     by_fields(
         Stored,
         "recipe estimates title fixed_effects modes residual_quantiles residual_row response_model parameter_count "
-        "notes sensitivities joint_covariance other_coefficients parameters details tables residual_covs robust nagq",
+        "notes sensitivities joint_covariance other_coefficients parameters details tables residual_covs robust nagq "
+        "type_three",
         _stored,
     ),
 ]
