@@ -40,22 +40,12 @@ def reference_grid(
     variables += [name for part in parts if part.coding for name in part.coding.variables]
     groups = recipe.columns_read(name for part in parts for name in part.grouping.variables)
     columns = list(dict.fromkeys([*recipe.columns_read(variables), *groups]))
-    if unknown := [name for name in [*shown, *at] if name not in columns]:
-        choices = [*columns, *recipe.columns_read(name for part in recipe.parts for name in part.grouping.variables)]
-        raise CrossedError(
-            f"{unknown[0]!r} is not a column in the fixed part of the model, nor a random factor named with all of "
-            f"its columns. Choose from {list(dict.fromkeys(choices))}."
-        )
+    _check_names(recipe, [*shown, *at], columns)
     factors = [name for name in variables if name in recipe.levels]
     # A numeric column can name groups too, as in ave(x, school).
     grouping = {*groups, *(column for name in variables for column in recipe.variables[name].factor_columns)}
     if slope_in is not None:
-        labelled = {*grouping, *recipe.columns_read(factors)}
-        numeric = [name for name in recipe.columns_read(variables) if fitted_column(design, name).dtype.kind in "fiu"]
-        covariates = [name for name in numeric if name not in labelled]
-        if slope_in not in covariates:
-            advice = f"Choose from {covariates}" if covariates else "The fixed part has none"
-            raise CrossedError(f"{slope_in!r} is not a covariate that has a slope. {advice}.")
+        _check_slope(design, slope_in, recipe.columns_read(variables), {*grouping, *recipe.columns_read(factors)})
     observed = {name: _axis(design, name, factors, name in grouping) for name in columns}
     # Groups that only give a covariate its centre or its mean are not averaged over: one typical group stands in.
     in_own_right = {*shown, *at, *groups, *recipe.columns_read(factors)}
@@ -66,11 +56,43 @@ def reference_grid(
     # A fixed factor that is nested in another leaves X short of full rank.
     nests = _nests(recipe, observed, [*recipe.columns_read(factors), *groups] if recipe.dropped else groups)
     axes = {name: _restricted(axis, at[name]) if name in at else axis for name, axis in observed.items()}
-    for name in {*nests, *(parent for parents in nests.values() for parent in parents)}:
-        if len(unseen := axes[name].values.difference(observed[name].values)):
+    in_nests = {*nests, *(parent for parents in nests.values() for parent in parents)}
+    for name in in_nests:
+        unseen = axes[name].values.difference(observed[name].values)
+        if len(unseen):
             raise DataError(f"{name!r} has no level {unseen.tolist()[0]!r} in the fitted rows.")
+    for part in parts:
+        # With a known covariance among the levels, those without rows have effects too.
+        name, *others = recipe.columns_read(part.grouping.variables)
+        if not others and name not in [*at, *in_nests] and len(part.grouping) > len(axes[name]):
+            axes[name] = Axis(part.grouping.labels)
     parents = [parent for name in shown for parent in nests.get(name, ())]
     return Grid(design, axes, nests, list(dict.fromkeys([*shown, *parents])), weights, typical)
+
+
+def _check_names(recipe: Recipe, names: Sequence[str], columns: Sequence[str]) -> None:
+    unknown = [name for name in names if name not in columns]
+    choices = list(columns)
+    for grouping in recipe.groupings.values():
+        own = recipe.columns_read(grouping.variables)
+        if grouping.membership is None:
+            choices += own
+        elif set(own).intersection(names) - set(recipe.columns_read(recipe.fixed.variables)):
+            raise CrossedError(f"{grouping.name} has several levels a row, and so no means. Use ranef().")
+    if unknown:
+        raise CrossedError(
+            f"{unknown[0]!r} is not a column in the fixed part of the model, nor a random factor named with all of "
+            f"its columns. Choose from {list(dict.fromkeys(choices))}."
+        )
+
+
+def _check_slope(design: Design, name: str, columns: Sequence[str], labelled: set[str]) -> None:
+    """A slope is in one of the `columns` that is numeric, and not `labelled` as a factor or a group."""
+    numeric = [column for column in columns if fitted_column(design, column).dtype.kind in "fiu"]
+    covariates = [column for column in numeric if column not in labelled]
+    if name not in covariates:
+        advice = f"Choose from {covariates}" if covariates else "The fixed part has none"
+        raise CrossedError(f"{name!r} is not a covariate that has a slope. {advice}.")
 
 
 def _group_memories(variable: Variable) -> list[Memory]:

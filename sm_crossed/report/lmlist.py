@@ -8,7 +8,7 @@ import pandas as pd
 
 from ..design.assembly import Design
 from ..design.build import build_design
-from ..design.parts import grouping_of
+from ..design.groupings import grouping_of
 from ..design.source import caller_names, source_of
 from ..formula import term_name
 from ..formula.parser import parse_grouped
@@ -101,7 +101,8 @@ def lmlist(formula: str, data: Any, *, subset: Any = None, weights: Any = None, 
     codes = column[:, 0]
     labels = grouping.labels.rename(grouping.name)
     estimates, errors, scale, _ = by_group(design.fixed, design.net_response, codes, design.weights)
-    if lost := np.isnan(estimates).any(axis=1).sum():
+    lost = np.isnan(estimates).any(axis=1).sum()
+    if lost:
         warn(
             f"{lost:,} of {len(labels):,} groups have too few distinct rows for some coefficients, which are NaN.",
             IdentifiabilityWarning,

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from ..design.tables.labels import level_text
 from ..fit.fitted import Fitted
 from ..inference.coefficients import coefficient_parts, part_table
 from ..measures.effects import variance_table
@@ -131,12 +132,14 @@ class ModelTable:
         --------
         >>> Path("models.tex").write_text(smc.table(null, full).as_latex("Reading times", "tab:models"))
         """
-        lines = [r"\begin{table}", r"\centering"]
+        lines = [r"\begin{table}", r"\centering", r"\small"]
         if caption:
             lines.append(rf"\caption{{{latex_text(caption)}}}")
         if label:
             lines.append(rf"\label{{{label}}}")
-        lines += [self._grid().as_latex(), rf"\par\smallskip{{\footnotesize {latex_text(' '.join(self._notes))}\par}}"]
+        # The box lets a wide table stand out equally into both margins.
+        lines += [r"\makebox[\linewidth]{%", self._grid().as_latex() + "}"]
+        lines.append(rf"\par\smallskip{{\footnotesize {latex_text(' '.join(self._notes))}\par}}")
         return "\n".join([*lines, r"\end{table}"]) + "\n"
 
     __repr__ = as_text
@@ -183,7 +186,7 @@ def _residual_rows(fit: Fitted, shown: Callable[[str], str]) -> Iterator[Row]:
     residual = fit.recipe.residual
     if residual is None:
         return
-    visits = [shown(str(visit)) for visit in residual.visits]
+    visits = [shown(level_text(visit)) for visit in residual.visits.tolist()]
     for parameter in fit.parameters:
         if parameter.part != "residual" or (parameter.name == "sigma" and fit.residual_row is not None):
             continue
@@ -191,20 +194,23 @@ def _residual_rows(fit: Fitted, shown: Callable[[str], str]) -> Iterator[Row]:
         suffix = f" | {shown(residual.ids.name)}"
         if residual.by is not None:
             suffix += f", {shown(residual.by.name)} = {shown(str(residual.by.labels[group]))}"
-        if parameter.kind == "sd":
+        if parameter.kind == "sd" and places:  # A rate is positive too, but belongs to no visit.
             visit = "" if residual.homogeneous else f": {visits[places[0]]}"
             yield Row("Residual structure", f"Residual variance{visit}{suffix}", [parameter.estimate**2])
         elif parameter.kind == "correlation":
-            pair = sorted(places)
-            which = {
-                "us": ", ".join(visits[place] for place in pair),
-                "toep": f"lag {np.ptp(pair or [0])}",
-                "ar1": "lag 1",
-            }.get(residual.structure, "any two rows")
-            label = f"Residual correlation: {which}{suffix}"
+            label = f"Residual correlation: {_correlated(residual.structure, visits, sorted(places))}{suffix}"
             yield Row("Residual structure", label, [parameter.estimate], CORRELATION_DECIMALS, is_last=True)
         else:
             yield Row("Residual structure", f"Correlation's rate of decay{suffix}", [parameter.estimate], is_last=True)
+
+
+def _correlated(structure: str, visits: Sequence[str], pair: Sequence[int]) -> str:
+    """Which residuals a correlation is between. `pair` has the places of two visits that have it, if any are named."""
+    if structure == "us":
+        return ", ".join(visits[place] for place in pair)
+    if structure == "cs":
+        return "any two rows"
+    return f"lag {pair[1] - pair[0] if pair else 1}"
 
 
 def _fit_rows(fit: Fitted, shown: Callable[[str], str]) -> Iterator[Row]:

@@ -415,3 +415,17 @@ def test_other_spellings_of_an_adjustment():
 def test_slopes_that_cannot_differ_have_no_joint_test():
     with pytest.raises(smc.CrossedError, match="slopes cannot differ by b"):
         model("covariate").emtrends("x", "b").joint_tests()
+
+
+def test_a_related_level_without_rows_has_a_mean(data):
+    ids = [*data.subject.unique(), "unmeasured"]
+    related = pd.DataFrame(0.5 ** abs(np.subtract.outer(*2 * [np.arange(len(ids))])), ids, ids)
+    found = fit("y ~ 1 + (1 | subject)", data, covariances={"subject": related})
+    expected = found.coef("subject").Intercept
+    assert_allclose(found.emmeans("subject").table.estimate[ids], expected[ids])
+
+
+def test_members_have_no_means(data):
+    found = fit("y ~ a + (1 | mm(subject, partner))", data.assign(partner=np.roll(data.subject, 40)))
+    with pytest.raises(smc.CrossedError, match="several levels a row"):
+        found.emmeans("subject")

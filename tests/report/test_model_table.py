@@ -99,3 +99,13 @@ def test_a_residual_structure_is_spelt_out(structure, variance, correlation):
 def test_criteria_that_cannot_be_compared_have_a_note(pair):
     assert "only among REML fits" in str(smc.table(*pair))
     assert "AIC and BIC" not in str(smc.table(*(found.update(reml=False) for found in pair)))
+
+
+def test_a_rate_of_decay_is_not_a_variance():
+    generator = np.random.default_rng(0)
+    y = generator.normal(size=(40, 3)).cumsum(axis=1).ravel()
+    visits = {"y": y, "id": np.arange(40).repeat(3), "day": np.tile([1, 2, 4], 40)}
+    found = fit("y ~ 1", visits, residual="ou(day | id)")
+    matrix = found.residual_cov().to_numpy()
+    rate = smc.table(found).frame["Model 1"].estimate["Correlation's rate of decay | id"]
+    assert rate == pytest.approx(-np.log(matrix[0, 1] / matrix[0, 0]))
