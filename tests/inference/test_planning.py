@@ -80,3 +80,20 @@ def test_a_term_has_the_test_of_anova_and_a_label_its_own():
     assumed = smc.mixedlm("y ~ a * b + (1 | subject)", cells).assume(effects, {"subject": 1})
     assert assumed.power("a", 100, seed=0).power < 0.15
     assert assumed.power("a[T.q]", 100, seed=0).power > 0.95
+
+
+def test_ordinal_categories_come_from_the_thresholds(plan):
+    model = smc.mixedglm("y ~ x + (1 | subject)", plan, "ordinal")
+    draws = model.assume(sd={"subject": 0}, others={"1|2": -1, "2|3": 0.5}).simulate(100, seed=0).to_numpy()
+    assert [(draws <= 1).mean(), (draws <= 2).mean()] == pytest.approx(stats.logistic.cdf([-1, 0.5]), abs=0.015)
+    with pytest.raises(smc.CrossedError, match="needs its thresholds"):
+        model.assume(sd={"subject": 1})
+    with pytest.raises(smc.CrossedError, match="must rise"):
+        model.assume(sd={"subject": 1}, others={"1|2": 1, "2|3": 0})
+
+
+def test_cor_and_sigma_describe_a_residual_structure(plan):
+    model = smc.mixedlm("y ~ x", plan.assign(visit=np.tile(np.arange(8), 20)), residual="ar1(visit | subject)")
+    draws = model.assume(cor={"subject": 0.6}, sigma=2).simulate(500, seed=0).to_numpy()
+    first_three = draws.reshape(20, 8, -1)[:, :3].transpose(1, 0, 2).reshape(3, -1)
+    assert np.cov(first_three)[0] == pytest.approx(4 * 0.6 ** np.arange(3), abs=0.2)

@@ -184,3 +184,11 @@ def test_one_hypothesis_has_one_df(data, terms):
         assert_allclose(found.anova(kind).loc["a"], found.anova(3).loc["a"], rtol=1e-9)
     bases = ["a[T.q] = 0, a[T.r] = 0", "a[T.q] = a[T.r], 100 * a[T.r] = 0", "a[T.q] = a[T.r], a[T.r] = 0, a[T.q] = 0"]
     assert np.ptp([found.f_test(basis).df_denom for basis in bases]) < 1e-8
+
+
+@pytest.mark.parametrize("terms", ["a", "a + x"])
+@pytest.mark.parametrize("contrasts", ["treatment", "helmert"])
+def test_f_test_of_a_term_has_the_df_of_anova(data, terms, contrasts):
+    found = fit(f"y ~ {terms} + diag(a | subject)", data, contrasts=contrasts)
+    test = found.f_test(np.eye(found.k_fe)[1:3])
+    assert_allclose([test.df_denom, test.fvalue, test.pvalue], found.anova().loc["a", ["den_df", "F", "p"]], rtol=1e-9)
