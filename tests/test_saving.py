@@ -307,6 +307,6 @@ def test_a_model_without_a_response_is_saved():
 
 
 def test_a_later_format_is_refused():
-    restore, (record,) = fitted("rich").__reduce__()
+    restore, (record,) = fitted("rich").__reduce_ex__(5)
     with pytest.raises(smc.CrossedError, match="later release"):
         restore({**record, "format": record["format"] + 1})

@@ -19,3 +19,7 @@ class Effort:
     exact_traces: bool = False
     # Whether a sparse Cholesky factorisation has been considered already.
     is_refined: bool = False
+
+    def is_exact_within(self, seconds: float) -> bool:
+        """Whether nothing is sampled, and a factorisation with its inverse is expected to take no longer than that."""
+        return self.exact_traces and self.fronts is not None and 3 * self.fronts.seconds <= seconds

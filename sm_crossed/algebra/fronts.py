@@ -67,6 +67,25 @@ class Fronts:
 
     def locate(self, rows: Indices, columns: Indices) -> Indices:
         """The places in the panels of some entries of a symmetric matrix, or −1 for those that the factor lacks."""
+        size = len(self.rank)
+        if size**2 > costs.MOST_TABULATED_PLACES:
+            return self._search(rows, columns)
+        return self._places.take(rows * size + columns)
+
+    @cached_property
+    def _places(self) -> Indices:
+        """What `locate` gives for every entry, row by row."""
+        effect_at = np.argsort(self.rank)
+        places = np.full((len(self.rank), len(self.rank)), -1, dtype=np.int32)
+        for front, members in enumerate(self.members):
+            own = effect_at[self.starts[front] : self.starts[front + 1], None]
+            panel = np.arange(self.offsets[front], self.offsets[front + 1]).reshape(len(own), -1)
+            # Of two entries that mirror each other, the upper one counts.
+            panel[:, : len(own)] = np.minimum(panel[:, : len(own)], panel[:, : len(own)].T)
+            places[own, effect_at[members]] = places[effect_at[members], own] = panel
+        return places.ravel()
+
+    def _search(self, rows: Indices, columns: Indices) -> Indices:
         earlier = np.minimum(self.rank[rows], self.rank[columns])
         later = np.maximum(self.rank[rows], self.rank[columns])
         front = self._front_of[earlier]
@@ -128,7 +147,7 @@ def _grow_fronts(upper: sparse.csr_array, most_seconds: float) -> list[_Front]:
     size = upper.shape[0]
     pointers = upper.indptr.tolist()
     waiting: dict[int, list[_Front]] = {}  # Fronts, by the first effect of their border.
-    roots = []
+    roots: list[_Front] = []
     flops = 0.0
     for effect in range(size):
         neighbours = upper.indices[pointers[effect] : pointers[effect + 1]].tolist()
@@ -186,9 +205,9 @@ def _number(roots: list[_Front], order: Indices) -> Fronts:
     listed.reverse()
     position = np.argsort(np.concatenate([front.own for front in listed]))
     starts = [0]
-    members = []
+    members: list[Indices] = []
     parents: list[int] = []
-    last_piece = {}
+    last_piece: dict[int, int] = {}
     for front in listed:
         for child in front.children:
             parents[last_piece[id(child)]] = len(members)

@@ -120,8 +120,7 @@ class Pattern:
     @property
     def tolerance(self) -> float:
         """A gain in deviance that is not worth another step."""
-        fronts = self.effort.fronts
-        is_cheaply_exact = self.effort.exact_traces and fronts and fronts.seconds < costs.AFFORDABLE_SECONDS / 3
+        is_cheaply_exact = self.effort.is_exact_within(costs.AFFORDABLE_SECONDS)
         if self.plan.iterative and self.plan.solver != "exact" and not is_cheaply_exact:
             return SAMPLED_TOLERANCE
         return 1e-11 * self.levels.min()  # About six digits of the worst determined variance.

@@ -37,6 +37,18 @@ def choose_plan(factors: Sequence[Factor], solver: str) -> Plan:
     return staged if fits_in_memory(later_numbers) else iterative
 
 
+def sparse_budget(plan: Plan, factors: Sequence[Factor]) -> float:
+    """The seconds within which a sparse Cholesky factor would beat a staged plan, or 0 if none is worth planning."""
+    if plan.iterative or len(plan.stages) == 1 or plan.stages[-1].size < costs.THREADED_BLOCK:
+        return 0
+    first = max(factors, key=lambda factor: factor.effects)
+    # Only where levels have few rows do they link few others.
+    if not first.is_plain or len(first.codes) > costs.EXPLICIT_PAIRS_PER_ENTRY * first.levels:
+        return 0
+    seconds = staged_seconds(plan, factors)
+    return costs.SPARSE_SHARE_OF_TIME * seconds / STEPS if seconds > costs.SPARSE_FROM_SECONDS else 0
+
+
 def iterative_plan(factors: Sequence[Factor], solver: str) -> Plan:
     """A stage for each factor, from the largest down. The first is eliminated if its levels do not interact."""
     order = sorted(range(len(factors)), key=lambda index: -factors[index].effects)

@@ -138,6 +138,8 @@ class Fitted(ABC):
 
     has_rows = True
     robust: Robust | None = None
+    # The terms' hypotheses of type 3, which only a fit without rows has to keep.
+    type_three: Sequence[Floats] = ()
 
     @property
     def details(self) -> dict[str, str]:
@@ -356,9 +358,6 @@ class Fitted(ABC):
         except DataError:
             return None
         return fit if fit.estimates.converged else None
-
-
-Fit = Fitted
 
 
 def relied_on(fit: Fitted) -> Fitted:

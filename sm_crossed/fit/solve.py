@@ -3,16 +3,15 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import NoReturn
 
 import numpy as np
 
-from ..algebra.cross_products import cross_products, from_gram
-from ..algebra.effort import Effort
-from ..algebra.iterative.refinement import affordable_fronts
-from ..algebra.pattern import Pattern, RandomEffects, build_pattern, factors_of, plan_for
+from ..algebra.iterative.refinement import with_cholesky
+from ..algebra.pattern import SAMPLED_TOLERANCE, Pattern, RandomEffects, build_pattern, factors_of, plan_for
 from ..algebra.plan import Plan
 from ..algebra.relation import Relation
-from ..algebra.routes import SOLVERS
+from ..algebra.routes import SOLVERS, iterative_plan, sparse_budget
 from ..design.build import Design
 from ..design.recipe import RandomPart
 from ..objectives.gaussian.information import unidentified
@@ -80,16 +79,16 @@ def pattern_of(
     limits.require_at_most(count, limits.COVARIANCE_PARAMETERS, "The random part", "variances and covariances")
     plan = plan_for(effects, solver, linked)
     _require_memory(plan, effects, design)
+    factors, _ = factors_of(effects)
     with threads_for(plan):
+        budget = sparse_budget(plan, factors) if linked is None and solver == "auto" else 0
+        if budget:
+            pattern = with_cholesky(build_pattern(iterative_plan(factors, solver), effects, root_weights), budget)
+            if pattern:
+                return pattern
         pattern = build_pattern(plan, effects, root_weights)
     if plan.iterative and solver == "exact":
-        return _with_cholesky(pattern, design.recipe.parts, linked)
-    if solver == "auto" and any(pattern.relations):
-        # A covariance among levels is badly conditioned for iterating, so much time is worth spending on a factor.
-        products = cross_products(pattern).sparse
-        fronts = products and affordable_fronts(pattern, products, costs.PATIENT_SECONDS / 4)
-        if fronts:
-            return replace(pattern, effort=Effort(fronts=fronts, exact_traces=True, is_refined=True))
+        return with_cholesky(pattern, LONGEST_EXACT_SECONDS) or _refuse_exact(pattern, design.recipe.parts)
     return pattern
 
 
@@ -124,24 +123,14 @@ def _require_memory(plan: Plan, effects: Sequence[RandomEffects], design: Design
     limits.require_memory(sum(needs.values()), max(needs, key=needs.__getitem__))
 
 
-def _with_cholesky(pattern: Pattern, parts: Sequence[RandomPart], linked: Indices | None) -> Pattern:
-    """An exact fit of a model that is too large for stages, or that has related levels."""
-    if linked is None:
-        products = cross_products(pattern).sparse
-    else:
-        by_set = sum(abs(pattern.random[rows]) for rows in linked.T)  # sets × effects
-        products = from_gram(pattern.plan, by_set.T @ by_set).sparse
-    assert products is not None
-    fronts = affordable_fronts(pattern, products, LONGEST_EXACT_SECONDS)
-    if fronts is None:
-        by_size = sorted(parts, key=lambda part: -len(part.grouping) * len(part.names))
-        cause = next((part for part in by_size if part.grouping is not by_size[0].grouping), by_size[0])
-        size = 8e-9 * costs.PANEL_COPIES * float(products.later.shape[0]) ** 2
-        raise LimitError(
-            f"An exact fit of this model needs about {size:,.1f} GB of memory, more than is free. The cause is "
-            f"{cause}, whose {len(cause.grouping):,} levels are too closely connected. Use solver='auto'."
-        )
-    return replace(pattern, effort=Effort(fronts=fronts, exact_traces=True, is_refined=True))
+def _refuse_exact(pattern: Pattern, parts: Sequence[RandomPart]) -> NoReturn:
+    by_size = sorted(parts, key=lambda part: -len(part.grouping) * len(part.names))
+    cause = next((part for part in by_size if part.grouping is not by_size[0].grouping), by_size[0])
+    size = 8e-9 * costs.PANEL_COPIES * float(pattern.plan.later_spans[-1].stop) ** 2
+    raise LimitError(
+        f"An exact fit of this model needs about {size:,.1f} GB of memory, more than is free. The cause is "
+        f"{cause}, whose {len(cause.grouping):,} levels are too closely connected. Use solver='auto'."
+    )
 
 
 def optimise(
@@ -155,7 +144,7 @@ def optimise(
             raise DataError(
                 f"The fixed effects fit {name} exactly, leaving no variance. Is the response among the predictors?"
             )
-        if start is not None and problem.pattern.effort.is_refined:
+        if start is not None and problem.pattern.tolerance == SAMPLED_TOLERANCE and problem.pattern.effort.is_refined:
             optima = _polish(problem, responses, reml, start, advance, most_steps)
         else:
             optima = find_optima(problem, responses, reml, start, advance, most_steps)
@@ -179,7 +168,6 @@ def _polish(
 ) -> Optima:
     """Newton's method alone, from a Σ near the optimum, since each evaluation is now costly."""
     objective = Deviance(problem, responses, reml)
-    objective.tolerance = problem.pattern.tolerance
     space = problem.space
     found = minimise(objective, space.states(start), on_step, most_steps)
     snapped = space.covariance(space.snap(found.states))

@@ -1,5 +1,6 @@
 """The table of F tests of the fixed terms."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -33,9 +34,11 @@ class Tester:
     contrasts: Contrasts
 
     @cached_property
-    def _type_three(self) -> list[Floats]:
+    def _type_three(self) -> Sequence[Floats]:
+        if not self.fit.has_rows:
+            return self.fit.type_three
         try:
-            return list(term_hypotheses(self.fit.design, 3).values()) if self.fit.has_rows else []
+            return list(term_hypotheses(self.fit.design, 3).values())
         except LimitError:  # There is then no table of type 3 to agree with.
             return []
 

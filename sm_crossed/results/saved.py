@@ -42,7 +42,7 @@ class SavingMembers(ResultsBase):
         >>> fit.save("fit.pickle")
         """
         saved = saving.without_rows(self) if remove_data and self._fit.has_rows else self
-        files.write(ResultsWrapper(saved), fname)
+        files.write(in_wrapper(saved), fname)
         self.__dict__ = vars(saved)
 
     @classmethod
@@ -59,7 +59,7 @@ class SavingMembers(ResultsBase):
         """
         loaded = files.read(fname)
         inner = results_inside(loaded)
-        return ResultsWrapper(inner) if isinstance(inner, SavingMembers) else loaded
+        return in_wrapper(inner) if isinstance(inner, SavingMembers) else loaded
 
     def __copy__(self) -> Any:
         """The fit never changes, and can be shared."""
@@ -72,24 +72,22 @@ class SavingMembers(ResultsBase):
         return copy(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return saving.restore_results, (saving.results_record(self, self._fit.has_rows),)
+        return self._reduced(wrapped=False)
+
+    def _reduced(self, wrapped: bool) -> tuple[Any, ...]:
+        return saving.restore_results, (saving.results_record(self, self._fit.has_rows, wrapped),)
 
 
-class ResultsWrapper(MixedLMResultsWrapper):
-    """statsmodels' wrapper, which labels the results' arrays. It leaves saving and copying to the results."""
+def in_wrapper(results: SavingMembers) -> MixedLMResultsWrapper:
+    """statsmodels' own wrapper, which labels the results' arrays, and by whose type other tools know a fit.
 
-    def save(self, fname: Any, remove_data: bool = False) -> None:
-        results_inside(self).save(fname, remove_data)
-
-    save.__doc__ = SavingMembers.save.__doc__
-    load = SavingMembers.load
-
-    def __copy__(self) -> "ResultsWrapper":
-        return ResultsWrapper(copy(results_inside(self)))
-
-    def __deepcopy__(self, memo: Any = None) -> "ResultsWrapper":
-        return copy(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        results = results_inside(self)
-        return saving.restore_results, (saving.results_record(results, results._fit.has_rows, wrapped=True),)
+    A subclass would not be known to them, so saving and copying are replaced on the instance.
+    """
+    wrapper = MixedLMResultsWrapper(results)
+    vars(wrapper).update(
+        save=results.save,
+        load=results.load,
+        __deepcopy__=lambda memo: in_wrapper(copy(results)),
+        __reduce_ex__=lambda protocol: results._reduced(wrapped=True),
+    )
+    return wrapper

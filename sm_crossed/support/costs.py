@@ -68,11 +68,16 @@ FRONT_ENTRY = 3e-9
 EXPLICIT_PAIRS_PER_ENTRY = 8
 # A matrix with more than this share of its entries is factorised as a dense one.
 SPARSE_SHARE = 0.15
+# Up to this many entries, a matrix has a table of their places in its Cholesky factor.
+MOST_TABULATED_PLACES = 1e7
 LEAST_PIECE = 512  # Effects, in a piece of a large front.
 
 # ---- How long things may take, in expected seconds. These are choices, not measurements.
 # A staged fit that is expected to take less than this is never replaced by an iterative one.
 STAGED_SECONDS = 1.2
+# From this time on, it is replaced by a sparse Cholesky factor, if that is expected to take this share of it.
+SPARSE_FROM_SECONDS = 0.35
+SPARSE_SHARE_OF_TIME = 0.4
 # An exact answer that takes no longer than this is preferred to a sampled one, however good.
 AFFORDABLE_SECONDS = 0.3
 UNNOTICED_SECONDS = 1.0

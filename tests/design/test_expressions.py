@@ -310,7 +310,7 @@ def test_a_callers_matrix_is_data(data):
         found.predict({"scores": np.eye(3)})
     found.remove_data()
     saved = pickle.dumps(found)
-    assert not any(value.tobytes() in saved for value in scores[4:, 0])
+    assert not any(value.tobytes() in saved for value in scores[4:, 0] if value != 1)  # Any hypothesis holds a 1.
 
 
 def test_a_summary_is_remembered_without_the_rows_behind_it():

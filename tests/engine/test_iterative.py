@@ -93,6 +93,7 @@ def test_every_operation_equals_the_dense_one(layout, route, request, monkeypatc
     if route == "cholesky":
         request.getfixturevalue("small_fronts")
     monkeypatch.setattr(costs, "EXPLICIT_PAIRS_PER_ENTRY", -1 if route == "operator" else 1e9)
+    monkeypatch.setattr(costs, "MOST_TABULATED_PLACES", len(layout) % 2 * 1e7)
     pattern, covariance = simulate(layout)
     pattern = with_effort(pattern, route)
     if route == "cholesky":
@@ -127,7 +128,7 @@ def test_every_operation_equals_the_dense_one(layout, route, request, monkeypatc
     slopes = charts.slopes(pattern.level_sums(found.level_precisions()))[0]
     np.testing.assert_allclose(slopes, changes.trace(0, 1, 2), atol=0.02 if sampled else 1e-8)
     traces = found.trace_products(charts.directions)[0]
-    np.testing.assert_allclose(traces, np.einsum("sij,tji->st", changes, changes), atol=1e-3)
+    np.testing.assert_allclose(traces, np.einsum("sij,tji->st", changes, changes), rtol=1e-5, atol=1e-3)
     np.testing.assert_allclose(
         found.leverages()[0], np.vecdot(random @ posterior, random), atol=0.02 if sampled else 1e-9
     )

@@ -6,14 +6,19 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+from ...covariance import spectrum
+from ...support import costs
 from ...support.arrays import Floats
 from ..pattern import Pattern
 from ..sparse_products import SparseProducts
+from .curvature import probed_trace_products
 from .refinement import refined
 from .solver import Solver
 
 # What the solves' tolerances leave in a sampled log determinant, as it varies with Σ.
 SOLVE_NOISE = 2e-4
+# Relative to Σ and its sampling noise.
+DIFFERENCE = 3e-7
 
 
 class Iterative:
@@ -21,6 +26,9 @@ class Iterative:
 
     def __init__(self, pattern: Pattern, first: Floats, products: SparseProducts, axes: Floats, sds: Floats) -> None:
         self._pattern = pattern
+        self._first = first
+        self._products = products
+        self._covariance = axes * sds[:, None] ** 2 @ axes.mT
         self.solvers = [Solver(pattern, first, products, *member) for member in zip(axes, sds, strict=True)]
 
     @cached_property
@@ -55,7 +63,30 @@ class Iterative:
         return [np.array(blocks) for blocks in zip(*found, strict=True)]
 
     def trace_products(self, directions: Floats) -> Floats:
-        return np.array([solver.trace_products(own) for solver, own in self._members(directions)])
+        if self._pattern.effort.is_exact_within(costs.UNNOTICED_SECONDS / (directions.shape[1] + 1)):
+            return np.array([self._differenced(*member) for member in zip(self._covariance, directions, strict=True)])
+        return np.array([probed_trace_products(solver, own) for solver, own in self._members(directions)])
+
+    def _differenced(self, covariance: Floats, directions: Floats) -> Floats:
+        """Minus the Hessian of the log determinant, to about five digits, from differences of its exact gradient."""
+        pattern = self._pattern
+        scale = covariance + pattern.by_term(covariance[None], lambda term, _: term.noise * term.structure.identity)[0]
+        sizes = np.linalg.norm(np.linalg.solve(scale, directions), axis=(1, 2))
+        steps = DIFFERENCE / np.maximum(sizes, 1e-100)
+        inside = covariance + 2 * DIFFERENCE * scale  # So that no step leaves the positive definite matrices.
+
+        def gradient(at: Floats) -> Floats:
+            axes = np.zeros(at.shape)
+            sds = np.empty(len(at))
+            for term in pattern.terms:
+                axes[term.columns, term.columns], sds[term.columns] = spectrum(at[term.columns, term.columns])
+            blocks = Solver(pattern, self._first, self._products, axes, sds).level_precisions()
+            return pattern.level_sums([own[None] for own in blocks])[0]
+
+        base = gradient(inside)
+        changes = [(base - gradient(inside + step * one)) / step for step, one in zip(steps, directions, strict=True)]
+        traces = np.einsum("sij,tij->st", np.array(changes), directions)
+        return (traces + traces.T) / 2
 
     def leverages(self) -> Floats:
         return np.array([solver.leverages() for solver in self.solvers])

@@ -110,38 +110,37 @@ class Cholesky:
                 whole[index][own:, own:] = corner
         return panels
 
-    def diagonal_blocks(self, left: sparse.csr_array, right: sparse.csr_array, width: int) -> Floats:
-        """Those of left · inverse · right′ (blocks × width × width)."""
-        blocks = np.empty((left.shape[0] // width, width, width))
-        for row, column in np.ndindex(width, width):
-            is_known = left is right and column < row
-            blocks[:, row, column] = (
-                blocks[:, column, row] if is_known else self.row_products(left[row::width], right[column::width])
-            )
-        return blocks
-
     def row_products(self, left: sparse.csr_array, right: sparse.csr_array) -> Floats:
-        """The diagonal of left · inverse · right′. It is NaN for a row that needs an entry off the factor's pattern."""
-        right_counts = np.diff(right.indptr)
-        pair_counts = np.diff(left.indptr).astype(int) * right_counts
-        totals = np.zeros(len(pair_counts))
-        size = len(self.fronts.rank)
-        if (
-            len(self.fronts.members) == 1
-            and costs.SPARSE_ENTRY * size * (left.nnz + len(totals)) < costs.LOOKUP * pair_counts.sum()
-        ):
-            return self._dense_row_products(left, right)
-        edges = np.flatnonzero(np.diff(np.cumsum(pair_counts) // costs.NUMBERS_PER_CHUNK)) + 1
-        for chunk in np.split(np.arange(len(totals)), edges):
+        """The diagonal of left · inverse · right′."""
+        return self.diagonal_blocks(left, right, 1)[:, 0, 0]
+
+    def diagonal_blocks(self, left: sparse.csr_array, right: sparse.csr_array, width: int) -> Floats:
+        """Those of left · inverse · right′ (blocks × width × width). NaN where the factor lacks an entry."""
+        blocks = np.zeros((left.shape[0] // width, width, width))
+        # Each column that a block's rows use, with their values in it.
+        left_blocks = left.tobsr((width, 1))
+        right_blocks = left_blocks if right is left else right.tobsr((width, 1))
+        right_counts = np.diff(right_blocks.indptr)
+        pair_counts = np.diff(left_blocks.indptr).astype(int) * right_counts
+        dense_seconds = costs.SPARSE_ENTRY * left.shape[1] * width * (left.nnz + left.shape[0])
+        if len(self.fronts.members) == 1 and dense_seconds < costs.LOOKUP * pair_counts.sum():
+            for row, column in np.ndindex(width, width):
+                blocks[:, row, column] = self._dense_row_products(left[row::width], right[column::width])
+            return blocks
+        edges = np.flatnonzero(np.diff(np.cumsum(pair_counts) // costs.NUMBERS_PER_RUN)) + 1
+        for chunk in np.split(np.arange(len(blocks)), edges):
             counts = pair_counts[chunk]
-            row = np.repeat(chunk, counts)
-            within = np.arange(len(row)) - np.repeat(np.cumsum(counts) - counts, counts)
-            in_left, in_right = np.divmod(within, right_counts[row])
-            in_left += left.indptr[row]
-            in_right += right.indptr[row]
-            entries = self._inverse[self.fronts.locate(left.indices[in_left], right.indices[in_right])]
-            np.add.at(totals, row, left.data[in_left] * entries * right.data[in_right])
-        return totals
+            block = np.repeat(chunk, counts)
+            within = np.arange(len(block)) - np.repeat(np.cumsum(counts) - counts, counts)
+            in_left, in_right = np.divmod(within, right_counts[block])
+            in_left += left_blocks.indptr[block]
+            in_right += right_blocks.indptr[block]
+            entries = self._inverse[self.fronts.locate(left_blocks.indices[in_left], right_blocks.indices[in_right])]
+            weighted = left_blocks.data.take(in_left, axis=0)[..., 0] * entries[:, None]
+            values = right_blocks.data.take(in_right, axis=0)[..., 0]
+            for row, column in np.ndindex(width, width):
+                np.add.at(blocks[:, row, column], block, weighted[:, row] * values[:, column])
+        return blocks
 
     def _dense_row_products(self, left: sparse.csr_array, right: sparse.csr_array) -> Floats:
         """Where one front holds the whole inverse, and rows meet much of it."""

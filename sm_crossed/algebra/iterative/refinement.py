@@ -11,6 +11,7 @@ from scipy import sparse
 from ...support import costs
 from ...support.arrays import Floats
 from ...support.limits import fits_in_memory
+from ..cross_products import cross_products
 from ..effort import Effort
 from ..fronts import Fronts, plan_fronts
 from ..pattern import Pattern
@@ -75,6 +76,14 @@ def _exact_effort(solver: Solver, most_seconds: float, needs_traces: bool) -> Ef
     traces_seconds = 2 * fronts.seconds + costs.LOOKUP * products.pair_count
     affordable = 2 * most_seconds if needs_traces else costs.AFFORDABLE_SECONDS
     return replace(solver.effort, fronts=fronts, exact_traces=traces_seconds <= affordable, is_refined=True)
+
+
+def with_cholesky(pattern: Pattern, most_seconds: float) -> Pattern | None:
+    """The pattern for an exact fit throughout, if its Cholesky factor takes no longer than that."""
+    products = cross_products(pattern).sparse
+    assert products is not None
+    fronts = affordable_fronts(pattern, products, most_seconds)
+    return replace(pattern, effort=Effort(fronts=fronts, exact_traces=True, is_refined=True)) if fronts else None
 
 
 def affordable_fronts(pattern: Pattern, products: SparseProducts, most_seconds: float) -> Fronts | None:

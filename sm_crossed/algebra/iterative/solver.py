@@ -24,8 +24,6 @@ TOLERANCE = 1e-7
 SETS = 8
 LEAST_CONDITIONAL_PROBES = 96
 MOST_CONDITIONAL_PROBES = 2048
-# A factor's probes times its levels, for the Hessian's traces. Their relative error is at most √(2 / this).
-HESSIAN_SAMPLE = 40_000
 
 
 class Solver:
@@ -106,7 +104,7 @@ class Solver:
         explained = first.T @ first_modes + scaled.T @ solution + solution.T @ residual
         return np.concatenate([first_scores, later_scores]), (explained + explained.T) / 2
 
-    def _gram_times(self, vectors: Floats) -> Floats:
+    def gram_times(self, vectors: Floats) -> Floats:
         """Z′WZ times `vectors`."""
         remainder = self.remainder
         first, later = np.split(vectors, [self._first_effects])
@@ -114,7 +112,7 @@ class Solver:
         return np.concatenate([first_part, remainder.border.T @ first + remainder.products.later @ later])
 
     def quadratic_form(self, vectors: Floats) -> Floats:
-        with_effects = self._gram_times(vectors)
+        with_effects = self.gram_times(vectors)
         return vectors.T @ with_effects - self.solve(with_effects)[1]
 
     def level_precisions(self) -> list[Floats]:
@@ -129,52 +127,9 @@ class Solver:
             return in_theta
         by_set = self._sampled_leverages[1]
         chunks = conditional.chunks(len(weight_changes), SETS)
-        slopes = sum(by_set[:, chunk] @ weight_changes[chunk] for chunk in chunks)
+        slopes = np.sum([by_set[:, chunk] @ weight_changes[chunk] for chunk in chunks], axis=0)
         slopes[:, : len(directions)] += in_theta
         return slopes - slopes.mean(axis=0)
-
-    def trace_products(self, directions: Floats) -> Floats:
-        """With Q = Z′V⁻¹Z, the trace of Q Eₛ Q Eₜ is sampled over the levels of the smaller of their two factors."""
-        stages = self.pattern.plan.stages
-        total = np.zeros((len(directions), len(directions)))
-        for index in sorted(range(len(stages)), key=lambda index: -stages[index].nodes):
-            own = self.pattern.parameters_by_stage[index]
-            own_directions = directions[own][:, stages[index].own_columns, stages[index].own_columns]
-            traces = sum(self._probed_traces(index, probes, directions) for probes in self._level_probes(index))
-            total[own] = np.einsum("sab,tab->st", own_directions, traces)
-            total[:, own] = total[own].T
-        return (total + total.T) / 2
-
-    def _level_probes(self, index: int) -> Iterator[Floats]:
-        """Chunks of probes (levels × probes) whose outer products sum to about I, and to just that for few levels."""
-        stage = self.pattern.plan.stages[index]
-        count = min(max(HESSIAN_SAMPLE // stage.nodes, SETS), stage.nodes)
-        random = np.random.default_rng(index)
-        signs = random.choice([-1.0, 1.0], (stage.nodes, 1))
-        colours = random.permutation(stage.nodes)[:, None] % count
-        step = max(int(5 * costs.NUMBERS_PER_CHUNK // (self.pattern.effects * stage.size)), 1)
-        for start in range(0, count, step):
-            yield signs * (colours == np.arange(start, min(start + step, count)))
-
-    def _probed_traces(self, index: int, probes: Floats, directions: Floats) -> Floats:
-        """Σ (Az ⊗ eₐ)′ Q (A ⊗ Eₜ) Q (z ⊗ e_b) over the probes z of one stage (parameters × width × width)."""
-        pattern = self.pattern
-        width = pattern.plan.stages[index].size
-        relation = pattern.relations[index]
-
-        def scores_of(by_level: Floats) -> list[Floats]:
-            vectors = np.zeros((pattern.effects, by_level.shape[1] * width))
-            vectors[pattern.plan.starts[index] : pattern.plan.starts[index + 1]] = np.kron(by_level, np.eye(width))
-            return pattern.by_stage(self.solve(self._gram_times(vectors))[0][None])
-
-        right = scores_of(probes)
-        left = pattern.related(scores_of(relation.times(probes)) if relation else right)
-        traces = np.zeros((len(directions), width, width))
-        for stage, one, other in zip(pattern.plan.stages, left, right, strict=True):
-            shape = (stage.nodes, stage.size, -1, width)  # The third axis has the probes.
-            pairs = np.tensordot(one.reshape(shape), other.reshape(shape), ((0, 2), (0, 2)))
-            traces += np.einsum("tij,iajb->tab", directions[:, stage.own_columns, stage.own_columns], pairs)
-        return traces
 
     def _first_products(self, rows: sparse.csr_array, others: sparse.csr_array) -> Floats:
         """The part of the diagonal of rows · K · others′ that M gives."""
