@@ -71,7 +71,7 @@ class Meetings:
         """Σ leftᵢ rightᵢ′ over each pair's rows, for values shaped rows × width."""
         height = left.shape[1]
         width = right.shape[1]
-        blocks = _sums_by(self.pair_of_row, len(self.columns), left, right)
+        blocks = sums_by(self.pair_of_row, len(self.columns), left, right)
         shape = (self.shape[0] * height, self.shape[1] * width)
         if height == width == 1:
             return sparse.csr_array((blocks.ravel(), self.columns, self.pointers), shape)
@@ -93,7 +93,7 @@ def _sorted(keys: Indices) -> tuple[Indices, Indices]:
     return keys, order
 
 
-def _sums_by(groups: Indices, count: int, left: Floats, right: Floats) -> Floats:
+def sums_by(groups: Indices, count: int, left: Floats, right: Floats) -> Floats:
     """Σ leftᵢ rightᵢ′ over each group's rows (count × left's width × right's width)."""
     sums = np.zeros((count, left.shape[1], right.shape[1]))
     for row, column in np.ndindex(sums.shape[1:]):
@@ -143,7 +143,7 @@ class Summation:
 
     def _own_blocks(self, stage: int, run: slice, weights: Floats | None) -> Floats:
         count = self._plan.stages[stage].nodes
-        return _sums_by(self._levels(stage, run), count, self._values(run, weights), self._values(run))
+        return sums_by(self._levels(stage, run), count, self._values(run, weights), self._values(run))
 
     def _between(self, row: int, column: int, weights: Floats | None) -> sparse.csr_array:
         """The part of Z′WZ between two stages."""

@@ -10,6 +10,7 @@ from ...support import costs
 from ...support.arrays import Floats, Indices
 from ...support.blocks import mirror, multiply
 from ..fronts import Fronts
+from ..sparse_products import sums_by
 
 
 class Cholesky:
@@ -120,27 +121,29 @@ class Cholesky:
         # Each column that a block's rows use, with their values in it.
         left_blocks = left.tobsr((width, 1))
         right_blocks = left_blocks if right is left else right.tobsr((width, 1))
-        right_counts = np.diff(right_blocks.indptr)
-        pair_counts = np.diff(left_blocks.indptr).astype(int) * right_counts
+        pair_counts = np.diff(left_blocks.indptr).astype(int) * np.diff(right_blocks.indptr)
         dense_seconds = costs.SPARSE_ENTRY * left.shape[1] * width * (left.nnz + left.shape[0])
         if len(self.fronts.members) == 1 and dense_seconds < costs.LOOKUP * pair_counts.sum():
             for row, column in np.ndindex(width, width):
                 blocks[:, row, column] = self._dense_row_products(left[row::width], right[column::width])
             return blocks
-        edges = np.flatnonzero(np.diff(np.cumsum(pair_counts) // costs.NUMBERS_PER_RUN)) + 1
-        for chunk in np.split(np.arange(len(blocks)), edges):
-            counts = pair_counts[chunk]
-            block = np.repeat(chunk, counts)
-            within = np.arange(len(block)) - np.repeat(np.cumsum(counts) - counts, counts)
-            in_left, in_right = np.divmod(within, right_counts[block])
-            in_left += left_blocks.indptr[block]
-            in_right += right_blocks.indptr[block]
-            entries = self._inverse[self.fronts.locate(left_blocks.indices[in_left], right_blocks.indices[in_right])]
-            weighted = left_blocks.data.take(in_left, axis=0)[..., 0] * entries[:, None]
-            values = right_blocks.data.take(in_right, axis=0)[..., 0]
-            for row, column in np.ndindex(width, width):
-                np.add.at(blocks[:, row, column], block, weighted[:, row] * values[:, column])
-        return blocks
+        block_of_entry = np.repeat(np.arange(len(blocks)), np.diff(left_blocks.indptr))
+        through = self._times_own_block(left_blocks.indices, block_of_entry, right_blocks)  # entries × width
+        return sums_by(block_of_entry, len(blocks), left_blocks.data[..., 0], through)
+
+    def _times_own_block(self, effects: Indices, owners: Indices, blocks: sparse.bsr_array) -> Floats:
+        """For each of the `effects`, its row of the inverse times the transpose of the block that owns it."""
+        counts = np.diff(blocks.indptr)[owners]
+        values = blocks.data[..., 0]  # entries × width
+        edges = np.flatnonzero(np.diff(np.cumsum(counts) // costs.NUMBERS_PER_RUN)) + 1
+        parts = []
+        for chunk in np.split(np.arange(len(effects)), edges):
+            own = counts[chunk]
+            pointers = np.append(0, np.cumsum(own))
+            partners = np.arange(pointers[-1]) + np.repeat(blocks.indptr[owners[chunk]] - pointers[:-1], own)
+            entries = self._inverse[self.fronts.locate(np.repeat(effects[chunk], own), blocks.indices[partners])]
+            parts.append(sparse.csr_array((entries, partners, pointers), (len(chunk), len(values))) @ values)
+        return np.concatenate(parts)
 
     def _dense_row_products(self, left: sparse.csr_array, right: sparse.csr_array) -> Floats:
         """Where one front holds the whole inverse, and rows meet much of it."""

@@ -89,11 +89,13 @@ def with_cholesky(pattern: Pattern, most_seconds: float) -> Pattern | None:
 def affordable_fronts(pattern: Pattern, products: SparseProducts, most_seconds: float) -> Fronts | None:
     """A plan for the remainder's Cholesky factor, unless it would take longer than that, or too much memory."""
     size = products.later.shape[0]
-    entries = min(products.pair_count + products.later.nnz, float(size) ** 2)
-    forming = 2 * costs.SPARSE_PAIR * products.pair_count + costs.ASSEMBLED_ENTRY * entries
-    if forming > most_seconds or not fits_in_memory(8 * entries):
+    most_entries = min(products.pair_count + products.later.nnz, float(size) ** 2)
+    most_seconds -= 2 * costs.SPARSE_PAIR * products.pair_count
+    if most_seconds < 0 or not fits_in_memory(8 * most_entries):
         return None
-    fronts = plan_fronts(_graph(pattern, products), most_seconds - forming)
+    graph = _graph(pattern, products)
+    most_seconds -= costs.ASSEMBLED_ENTRY * graph.nnz
+    fronts = plan_fronts(graph, most_seconds) if most_seconds > 0 else None
     return fronts if fronts and fits_in_memory(fronts.numbers) else None
 
 
