@@ -24,6 +24,8 @@ DEVIANCE_ERROR = 0.03
 # Errors are estimated roughly, so this many times the probes that seem needed are taken.
 MARGIN = 1.3
 FEW_PROBES = 100
+# For the same reason, once probes have been added, this many times the loss is near enough.
+SLACK = 1.5
 # With this many times too few probes, errors are three times the aims, which is the most that we promise.
 BEYOND_REACH = 9
 # The search for slow directions: its block's sizes, and how far from 1 an eigenvalue must be, as a ratio.
@@ -41,6 +43,8 @@ def refined(solver: Solver, loss: float) -> Pattern | None:
     seconds = solver.seconds_per_probe
     # The numbers of probes that would meet the aims, and the most that there is time and memory for.
     for_estimates = probes * loss / LOSS
+    if effort.colours is not None and loss < SLACK * LOSS:
+        for_estimates = min(for_estimates, probes)
     for_both = max(for_estimates, probes * (solver.log_determinant_error / DEVIANCE_ERROR) ** 2)
     most = min(max(costs.PATIENT_SECONDS / seconds, costs.PATIENT_PROBES), costs.MOST_PROBE_NUMBERS / size)
 

@@ -70,7 +70,11 @@ class SampledPrecisions:
         parts += [off_diagonal[span] for span in plan.later_spans]
         sides = []
         for shrinkage, part in zip(self._shrinkages, parts, strict=True):
-            both = product(shrinkage, part.reshape(*shrinkage.shape[:2], -1))
+            both = part.reshape(*shrinkage.shape[:2], -1)  # levels × width × (2 · columns)
+            if shrinkage.shape[-1] == 1:
+                both *= shrinkage  # In place, since this is the largest array of a step.
+            else:
+                both = product(shrinkage, both)
             sides.append((both[..., :columns], both[..., columns:]))
         for index, (span, to_scores) in enumerate(zip(plan.later_spans, remainder.score_blocks, strict=True)):
             if remainder.relations[index]:
