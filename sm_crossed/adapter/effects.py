@@ -1,6 +1,7 @@
 """`random_effects` and `random_effects_cov`: dicts with an item for each group, labelled as statsmodels labels them."""
 
 from collections.abc import Hashable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,11 @@ from ..design.tables.values import as_predictor
 from ..fit.fitted import Fitted
 from ..formula import parse_terms
 from ..measures.effects import parts_of
-from ..support.arrays import Floats, Indices
+from ..support.arrays import Indices
 from ..support.limits import require_memory
+from .labelled import LabelledDict
 from .layout import Layout
 from .outwards import given_components, stock_groups
-
-
-def _series(keys: list[Any], values: Floats, names: list[str]) -> dict[Hashable, pd.Series]:
-    return dict(zip(keys, (column for _, column in pd.DataFrame(values.T, names).items()), strict=True))
 
 
 def _factors(fit: Fitted, layout: Layout) -> Iterator[tuple[list[Any], list[int], list[str]]]:
@@ -42,18 +40,17 @@ def random_effects(fit: Fitted, layout: Layout) -> dict[Hashable, pd.Series]:
         # The zero at the end is for the place -1: an effect that no row has.
         modes = np.append(np.concatenate([values.ravel() for values in fit.modes]), 0)
         return {key: pd.Series(modes[places], names) for key, places, names in _nested(fit, layout)}
-    found: dict[Hashable, pd.Series] = {}
+    found = LabelledDict()
     for keys, positions, names in _factors(fit, layout):
-        found |= _series(keys, np.hstack([fit.modes[position] for position in positions]), names)
-    for series in found.values():
-        series.name = None
+        modes = np.hstack([fit.modes[position] for position in positions])  # levels × effects
+        found.add(keys, modes, partial(pd.Series, index=pd.Index(names), copy=False))
     return found
 
 
 def random_effects_cov(fit: Fitted, layout: Layout) -> dict[Hashable, pd.DataFrame]:
     if layout.is_stock and layout.in_vcomp:
         return _nested_covariances(fit, layout)
-    found: dict[Hashable, pd.DataFrame] = {}
+    found = LabelledDict()
     for keys, positions, names in _factors(fit, layout):
         by_term = [(fit.posterior.effect_rows(position), fit.modes[position].shape[1]) for position in positions]
         columns = [rows[column::size] for rows, size in by_term for column in range(size)]
@@ -62,7 +59,7 @@ def random_effects_cov(fit: Fitted, layout: Layout) -> dict[Hashable, pd.DataFra
         for i, j in zip(*np.tril_indices(len(names)), strict=True):
             blocks[:, i, j] = fit.posterior.covariances(columns[i], columns[j])
             blocks[:, j, i] = blocks[:, i, j]
-        found |= {key: pd.DataFrame(block, index, index) for key, block in zip(keys, blocks, strict=True)}
+        found.add(keys, blocks, partial(pd.DataFrame, index=index, columns=index, copy=False))
     return found
 
 

@@ -3,6 +3,7 @@
 from typing import Any, NoReturn
 
 import numpy as np
+import pandas as pd
 from statsmodels.regression.mixed_linear_model import MixedLMParams, MixedLMResults
 
 from ..fit.linear import LinearFit
@@ -40,6 +41,31 @@ class CrossedLMResults(CommonMethods, InheritedMembers, MixedLMResults):
     def hessv(self) -> Floats:
         likelihood = self.model._likelihood
         return likelihood.hessian(*likelihood.read(self.params_object, use_sqrt=False, has_fe=True))
+
+    @property
+    def resid_pearson(self) -> pd.Series:
+        """Each residual over its SD, as in nlme. Without `residual` or `dispersion`, σ is left out, as in lme4."""
+        sigma = np.sqrt(self.scale) if isinstance(self._fit, LinearFit) else 1.0
+        return pd.Series(sigma * self._fit.pearson_residuals, self._fit.design.index)
+
+    resid_deviance = resid_pearson
+
+    def resid_quantile(self, seed: Any = None) -> pd.Series:
+        """Residuals that are about standard normal under the model: whitened ones, where they are correlated.
+
+        Parameters
+        ----------
+        seed : optional
+            Not needed for a continuous response.
+
+        Examples
+        --------
+        >>> fit.resid_quantile().abs().nlargest(3)
+        """
+        return pd.Series(self._fit.scaled_residuals, self._fit.design.index, copy=True)
+
+    def overdispersion(self) -> NoReturn:
+        raise NotImplementedError("A linear model estimates its dispersion. Check it with plot_diagnostics().")
 
     def profile_re(
         self,

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -26,6 +27,7 @@ REFUSED = {
     "information",
     "bootstrap",
     "get_nlfun",
+    "overdispersion",
     "score_obsv",
     "covjac",
     "covjhj",
@@ -187,3 +189,37 @@ def test_mediation_gives_the_product_of_the_paths(data):
 def test_importing_changes_nothing_in_statsmodels():
     assert smf.mixedlm.__self__ is sm.MixedLM
     assert not hasattr(STOCK, "is_singular")
+
+
+def test_random_effects_serve_wherever_a_dict_of_series_does(data):
+    def fresh():
+        return smc.mixedlm("y ~ x", data, groups="subject").fit().random_effects
+
+    expected = pd.DataFrame(STOCK.random_effects)
+    readings = [
+        lambda effects: effects,
+        dict,
+        lambda effects: {**effects},
+        lambda effects: effects | {},
+        lambda effects: {} | effects,
+        lambda effects: effects.copy(),
+        lambda effects: pickle.loads(pickle.dumps(effects)),
+        lambda effects: pd.concat(effects, axis=1),
+        lambda effects: pd.DataFrame.from_dict(effects, orient="index").T,
+        lambda effects: {key: effects.pop(key) for key in list(effects)},
+    ]
+    for read in readings:
+        pd.testing.assert_frame_equal(pd.DataFrame(read(fresh())), expected, atol=1e-3)
+
+
+def test_a_linear_fit_s_residuals_follow_from_its_weights_and_covariance(data):
+    weighted = fit("y ~ x + (1 | subject)", data, weights="w")
+    assert_allclose(weighted.resid_pearson, weighted.resid * np.sqrt(data.w))
+    assert_allclose(weighted.resid_quantile(), weighted.resid * np.sqrt(data.w / weighted.scale))
+
+    data = data.assign(visit=data.groupby("subject").cumcount()).query("visit < 4")
+    serial = fit("y ~ x", data, residual="ar1(visit | subject)")
+    covariance = serial.residual_cov().to_numpy()
+    own = data.subject == data.subject.iloc[0]
+    assert_allclose(serial.resid_pearson, serial.resid / np.sqrt(covariance[0, 0]))
+    assert_allclose(np.linalg.cholesky(covariance) @ serial.resid_quantile()[own], serial.resid[own])
