@@ -1,15 +1,36 @@
 site_name: sm_crossed
 nav:
   - index.md
-  - tutorial-reading-times.md
-  - tutorial-explained-variance.md
-  - from-lme4.md
-  - from-statsmodels.md
-  - formulas-and-data.md
-  - inference.md
-  - measures.md
-  - saving.md
+  - Tutorials:
+      - tutorial-reading-times.md
+      - tutorial-explained-variance.md
+      - tutorial-factorial.md
+      - tutorial-schools.md
+      - tutorial-accuracy.md
+      - tutorial-counts.md
+      - tutorial-trial.md
+  - Coming from:
+      - from-lme4.md
+      - from-glmer.md
+      - from-nlme.md
+      - from-statsmodels.md
+  - Models:
+      - formulas-and-data.md
+      - contrasts.md
+      - generalised.md
+      - residuals.md
+      - related-levels.md
+      - large-models.md
+  - Results:
+      - inference.md
+      - marginal-means.md
+      - prediction.md
+      - simulation.md
+      - measures.md
+      - saving.md
   - reference.md
-  - method.md
-  - benchmarks.md
-  - development.md
+  - Inside:
+      - method.md
+      - method-generalised.md
+      - benchmarks.md
+      - development.md

@@ -5,6 +5,7 @@ import io
 import re
 import runpy
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -61,12 +62,14 @@ def test_the_reference_has_every_public_name():
 
 if __name__ == "__main__":
     for page in map(Path, sys.argv[1:]) if sys.argv[1:] else ROOT.glob("docs/*.md"):
+        page = page.resolve()
         text, changes = page.read_text("utf-8"), []
-        for block, printed in run(page):
-            if block["figure"]:
-                pyplot.gcf().savefig(page.parent / block["figure"], dpi=90)
-            if block["output"] is not None:
-                changes.append((*block.span("output"), printed))
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # Some pages write files.
+            for block, printed in run(page):
+                if block["figure"]:
+                    pyplot.gcf().savefig(page.parent / block["figure"], dpi=90)
+                if block["output"] is not None:
+                    changes.append((*block.span("output"), printed))
         for start, stop, printed in reversed(changes):
             text = text[:start] + printed + text[stop:]
         page.write_text(text, "utf-8")

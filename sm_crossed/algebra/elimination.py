@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -15,6 +16,13 @@ from .cross_products import CrossProducts
 from .curvature import trace_products
 from .pattern import Pattern
 from .pivot import Pivot, eliminate
+
+
+class SelectedInverse(NamedTuple):
+    """The parts of K = (Σ⁻¹ + Z′Z)⁻¹ that derivatives need."""
+
+    panels: list[Floats]  # Of K, for each stage after the first.
+    quadratics: list[Floats | None]  # For every stage, the diagonal blocks H of B K B′. The last has no B.
 
 
 class Elimination:
@@ -98,8 +106,8 @@ class Elimination:
         return total
 
     @cached_property
-    def inverse(self) -> tuple[list[Floats], list[Floats | None]]:
-        """The panels of K = (Σ⁻¹ + Z′Z)⁻¹ for each stage after the first, and each stage's blocks H of B K B′."""
+    def inverse(self) -> SelectedInverse:
+        """From the last stage back to the first."""
         panels: list[Floats] = []
         quadratics: list[Floats | None] = []
         for pivot in self.pivots[:0:-1]:
@@ -111,17 +119,17 @@ class Elimination:
                 panels.append(pivot.posterior)
                 quadratics.append(None)
         first = self.pivots[0].coupling
-        return panels, [first.quadratic(panels) if first else None, *quadratics]
+        return SelectedInverse(panels, [first.quadratic(panels) if first else None, *quadratics])
 
     def level_precisions(self) -> list[Floats]:
         precisions = []
-        for pivot, quadratic in zip(self.pivots, self.inverse[1], strict=True):
+        for pivot, quadratic in zip(self.pivots, self.inverse.quadratics, strict=True):
             net = pivot.cross if quadratic is None else pivot.cross - product(pivot.shrinkage, quadratic)
             precisions += [slots.level_products(pivot.shrinkage, net) for slots in pivot.stage.slots]
         return precisions
 
     def trace_products(self, directions: Floats) -> Floats:
-        return trace_products(self._pattern, self.pivots, *self.inverse, directions)
+        return trace_products(self._pattern, self.pivots, self.inverse.panels, self.inverse.quadratics, directions)
 
     def leverages(self) -> Floats:
         return self.conditional_products(self._pattern.random)[None]

@@ -32,9 +32,12 @@ def eliminate(stage: Stage, cross: Floats, coupling: Coupling | None, axes: Floa
         return Pivot(stage, cross, coupling, variance * shrinkage, shrinkage, log_determinant)
     root = PerLevel(stage, axes * sds[:, None])  # Λ
     transposed_root = PerLevel(stage, (axes * sds[:, None]).mT)
-    inner = transposed_root.transposed_after(transposed_root.times(cross), overwrite=True)
-    inner, log_determinant = invert_in_pieces(add_identity(inner), stage.pieces)
-    inner = root.transposed_after(inner, overwrite=True)  # (I + Λ′DΛ)⁻¹ Λ′
-    posterior = root.times(inner)
-    shrinkage = PerLevel(stage, axes / sds[:, None]).times(inner, overwrite=True)
+    inverse_root = PerLevel(stage, axes / sds[:, None])  # Λ⁻ᵀ
+    # A dense stage may fill much of the memory, so each step overwrites the last.
+    work = transposed_root.times(cross)  # Λ′D
+    work = transposed_root.transposed_after(work, overwrite=True)  # Λ′DΛ
+    work, log_determinant = invert_in_pieces(add_identity(work), stage.pieces)  # (I + Λ′DΛ)⁻¹
+    work = root.transposed_after(work, overwrite=True)  # (I + Λ′DΛ)⁻¹ Λ′
+    posterior = root.times(work)
+    shrinkage = inverse_root.times(work, overwrite=True)
     return Pivot(stage, cross, coupling, posterior, shrinkage, log_determinant)

@@ -117,7 +117,8 @@ class Reweighting:
         """zᵢ′Kzᵢ (batch × rows), from a factorisation of this map's cross-products."""
         assert isinstance(factorisation, Elimination)
         posterior = factorisation.pivots[0].posterior
-        later, (quadratic, *_) = factorisation.inverse
+        later = factorisation.inverse.panels
+        quadratic = factorisation.inverse.quadratics[0]
         if quadratic is None:
             return (self._to_rows @ posterior.reshape(len(posterior), -1).T).T
         entries = np.empty((len(posterior), self.size))

@@ -1,4 +1,4 @@
-"""Hand a design to the engine, and turn what can go wrong there into messages about the model."""
+"""Hand a design to the solver and the optimiser, and turn what can go wrong there into messages about the model."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager

@@ -114,7 +114,7 @@ class _Descent:
         self.here = self._model_at(start)
         self.radius = np.full(batch, radius)
         self.last_gain = np.full(batch, np.inf)  # As promised.
-        self.agreement = np.ones(batch)  # The share of that promise that was kept.
+        self.reduction_ratio = np.ones(batch)  # The actual gain over the promised one.
         self.length = np.ones(batch)
 
     def _model_at(self, states: Floats) -> Local:
@@ -159,13 +159,13 @@ class _Descent:
         self.here = Local._make(part[moving] for part in self.here)
         self.radius = self.radius[moving]
         self.last_gain = self.last_gain[moving]
-        self.agreement = self.agreement[moving]
+        self.reduction_ratio = self.reduction_ratio[moving]
         self.length = self.length[moving]
 
     def take(self, steps: Floats, gain: Floats) -> None:
         """Try the steps, keep those that help, and resize the regions by how well they kept their promise."""
         if self.length.min() < SHORT:
-            factors = _secant_factors(gain / self.last_gain, 1 - self.agreement, self.length)
+            factors = _secant_factors(gain / self.last_gain, 1 - self.reduction_ratio, self.length)
             steps = steps * factors[:, None]
             gain = gain * factors * (2 - factors)
         moved = self.objective.move(self.states, steps * self.here.step_scale, self.members)
@@ -173,10 +173,10 @@ class _Descent:
         slack = 10 * self.here.rounding
         self.last_gain = gain
         self.length = np.sqrt(np.vecdot(steps, steps))
-        self.agreement = (self.here.value - there.value + slack) / (gain + slack)
-        grown = np.where(self.agreement > 0.7, np.maximum(self.radius, 2 * self.length), self.radius)
-        self.radius = np.where(self.agreement > 0.25, grown, self.length / 3)
-        helped = self.agreement > 0
+        self.reduction_ratio = (self.here.value - there.value + slack) / (gain + slack)
+        grown = np.where(self.reduction_ratio > 0.7, np.maximum(self.radius, 2 * self.length), self.radius)
+        self.radius = np.where(self.reduction_ratio > 0.25, grown, self.length / 3)
+        helped = self.reduction_ratio > 0
         if not helped.all():
             moved = _either(helped, moved, self.states)
             there = _either_model(helped, there, self.here)

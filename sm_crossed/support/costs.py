@@ -1,8 +1,8 @@
 """Every threshold that chooses between two ways of getting the same answer.
 
 None of them changes an exact result. They were fitted by timing both ways, on one core of a 2020s x86 server with
-OpenBLAS, for the cases in benchmarks/fits.py and benchmarks/scale.py; `python -m benchmarks.solvers` sets the
-predicted times beside measured ones. Being off by a factor of two costs little, since the ways then take about as long.
+OpenBLAS, for the cases in benchmarks/fits.py and benchmarks/scale.py.
+Being off by a factor of two costs little, since the ways then take about as long.
 """
 
 # ---- Stacks of small matrices, in rows of a block and numbers of blocks (support/blocks.py).

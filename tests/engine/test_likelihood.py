@@ -183,4 +183,4 @@ def test_traces_and_conditional_covariance_equal_the_dense_ones_on_the_boundary(
     projected = random.T @ precision @ random
     for term in problem.pattern.terms:
         expected = projected[term.places[:, :, None], term.places[:, None]].sum(0)
-        np.testing.assert_allclose(likelihood.traces[0, term.columns, term.columns], expected, atol=1e-8)
+        np.testing.assert_allclose(likelihood.determinant_gradient[0, term.columns, term.columns], expected, atol=1e-8)

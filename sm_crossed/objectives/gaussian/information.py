@@ -44,9 +44,9 @@ def observed_uncertainty(likelihood: Likelihood) -> Uncertainty:
 
 def expected_uncertainty(likelihood: Likelihood) -> Uncertainty:
     directions = open_directions(likelihood)
-    with_scale = np.einsum("sij,ij->s", directions[0], likelihood.traces[0])[:, None]
+    with_scale = np.einsum("sij,ij->s", directions[0], likelihood.determinant_gradient[0])[:, None]
     among = likelihood.trace_products(directions)[0]
-    information = np.block([[among, with_scale], [with_scale.T, np.full((1, 1), likelihood.degrees)]]) / 2
+    information = np.block([[among, with_scale], [with_scale.T, np.full((1, 1), likelihood.residual_df)]]) / 2
     return Uncertainty(directions, inverse_root(information))
 
 

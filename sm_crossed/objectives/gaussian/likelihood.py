@@ -25,7 +25,7 @@ SOME_CANCELLATION = 0.03
 class Likelihood:
     """The criterion with β profiled out, at each Σ of a batch. σ² is profiled out too unless `scale` gives it.
 
-    `held` is a pair (C, c) that constrains β to Cβ = c. Derivatives are in the parameters θ of the `charts` around Σ.
+    `held` is a pair (C, c) for the constraint Cβ = c. Derivatives are in the parameters θ of the `charts` around Σ.
     Every attribute has a leading batch axis.
     """
 
@@ -43,11 +43,11 @@ class Likelihood:
         self.responses = responses
         self.reml = reml
         self.covariance = covariance
-        self.degrees = problem.rows - reml * problem.fixed.shape[1]
+        self.residual_df = problem.rows - reml * problem.fixed.shape[1]
         self.charts = Charts(problem.space, covariance)
         self.factorisation = factorise(self.pattern, problem.cross, self.charts.axes, self.charts.sds)
 
-        # Z′V⁻¹[X, y − Xβ] by stage, once β has been taken out of the last column.
+        # By stage (batch × nodes × size × (p + 1)): Z′V⁻¹X, then the scores a, once `_move_fixed` has taken β out.
         self.scores, explained = self.factorisation.solve(responses.with_effects)
         gram = responses.gram - explained  # [X y]′V⁻¹[X y]
         inverse, fixed_log_determinant = invert(gram[:, None, :-1, :-1].copy())
@@ -62,11 +62,13 @@ class Likelihood:
         self.multiplier = np.zeros(self.fixed_change.shape)  # Half the slope of r² in the held values.
         if held:
             self._hold(*held)
-        self.scale = self.residual_sum / self.degrees if scale is None else scale
+        self.scale = self.residual_sum / self.residual_df if scale is None else scale
         determinants = self.factorisation.log_determinant + problem.weights_log_determinant
         if reml:
             determinants = determinants + fixed_log_determinant + problem.fixed_log_determinant
-        self.deviance = determinants + self.degrees * np.log(2 * np.pi * self.scale) + self.residual_sum / self.scale
+        self.deviance = (
+            determinants + self.residual_df * np.log(2 * np.pi * self.scale) + self.residual_sum / self.scale
+        )
 
     def _move_fixed(self, change: Floats) -> None:
         self.fixed_change = self.fixed_change + change
@@ -184,7 +186,7 @@ class Likelihood:
         ]
 
     @cached_property
-    def traces(self) -> Floats:
+    def determinant_gradient(self) -> Floats:
         """The gradient in Σ of the log determinants."""
         return self.pattern.level_sums(self._level_precisions)
 
@@ -195,19 +197,21 @@ class Likelihood:
 
     # Second derivatives. `directions` are matrices Eₛ = ∂Σ/∂θₛ (batch × parameters × Σ's shape).
 
-    def _moved(self, directions: Floats, scores: Sequence[Floats]) -> tuple[list[Floats], Floats]:
+    def _along_directions(self, directions: Floats, scores: Sequence[Floats]) -> tuple[list[Floats], Floats]:
         """From one column a of related scores, the vectors wₛ = Eₛa by stage, and wₛ′Z′V⁻¹Zwₜ.
 
-        The vectors' columns are in the stages' order, and each stage stops at its own last one.
+        A stage's vectors are batch × nodes × size × parameters, where the parameters are in the stages' order and
+        stop at its own last one: it has only zeros for later ones. The products are batch × θ × θ.
         """
         vectors = []
         earlier = 0
         for stage, part, own in zip(self.pattern.plan.stages, scores, self.pattern.parameters_by_stage, strict=True):
             vector = np.zeros((*part.shape[:-1], earlier + len(own)))
             for slots in stage.slots:
-                blocks = directions[:, own, slots.columns, slots.columns]
+                blocks = directions[:, own, slots.columns, slots.columns]  # batch × own × width × width
+                side_by_side = blocks.transpose(0, 3, 2, 1).reshape(len(blocks), slots.width, -1)
                 levels = slots.split(part)[..., 0]  # batch × nodes × levels × width
-                moved = stacked(levels) @ blocks.transpose(0, 3, 2, 1).reshape(len(blocks), slots.width, -1)
+                moved = stacked(levels) @ side_by_side  # batch × all levels × (width · own)
                 slots.split(vector)[..., earlier:] = moved.reshape(*levels.shape, len(own))
             vectors.append(vector)
             earlier += len(own)
@@ -216,7 +220,7 @@ class Likelihood:
 
     def residual_products(self, directions: Floats) -> tuple[Floats, Floats]:
         """With a = Z′Py and wₛ = Eₛa: wₛ′Z′PZwₜ, and wₛ′ times `scores`. wₛ′a is minus the gradient of r²."""
-        vectors, quadratic = self._moved(directions, [part[..., -1:] for part in self._related_scores])
+        vectors, quadratic = self._along_directions(directions, [part[..., -1:] for part in self._related_scores])
         products = np.zeros((*directions.shape[:2], self.scores[0].shape[-1]))
         for vector, part in zip(vectors, self.scores, strict=True):
             products[:, : vector.shape[-1]] += product(stacked(vector).mT, stacked(part))
@@ -235,7 +239,7 @@ class Likelihood:
             fixed_scores = [part[..., :-1] for part in self._related_scores]
             whitened = [(stacked(part) @ root).reshape(part.shape) for part in fixed_scores]
             for column in range(root.shape[-1]):
-                total -= 2 * self._moved(directions, [part[..., column, None] for part in whitened])[1]
+                total -= 2 * self._along_directions(directions, [part[..., column, None] for part in whitened])[1]
         return total
 
     def fixed_products(self, directions: Floats) -> Floats:
@@ -274,7 +278,7 @@ class Likelihood:
         directions = self.charts.directions
         in_theta = hessian[:, :-1, :-1]
         if exact:
-            in_theta += in_theta - self.trace_products(directions)
+            in_theta[...] = 2 * in_theta - self.trace_products(directions)
             return hessian
         factors = zip(self.pattern.plan.slots, self._level_precisions, self._level_gradients, strict=True)
         for (stage, slots), precisions, gradients in factors:

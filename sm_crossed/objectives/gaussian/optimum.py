@@ -86,7 +86,7 @@ def _levels(at: Likelihood) -> Levels:
         scores,
         problem.fixed_with_effects,
         at.residual_sum,
-        at.degrees,
+        at.residual_df,
         at.covariance_gradient,
     )
 

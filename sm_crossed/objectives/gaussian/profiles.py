@@ -44,7 +44,7 @@ class JointDeviance:
     def local(self, states: Floats, members: Indices, exact: bool) -> Local:
         scale = np.exp(self.space.rest(states)[:, 0])
         at = Likelihood(self.at.problem, self.at.responses, self.at.reml, self.space.covariance(states), scale)
-        in_scale = (at.degrees - at.residual_sum / scale)[:, None]
+        in_scale = (at.residual_df - at.residual_sum / scale)[:, None]
         return at.charts.local(at.deviance, at.covariance_gradient, in_scale, at.joint_hessian(exact), 1, at.rounding)
 
     def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:

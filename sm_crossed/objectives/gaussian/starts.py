@@ -46,8 +46,8 @@ def is_worth_another_leap(at: Likelihood, last_gain: float) -> bool:
         (at.charts.sds[:, t.columns] ** 2 > 1.01 * CLEARANCE * t.noise).all() for t in terms
     ):
         return True
-    # The gradient is the expected squared scores, `traces`, less the observed ones.
-    room = (at.covariance_gradient + at.traces).diagonal(0, 1, 2)
+    # The gradient is the expected squared scores, which the determinants give, less the observed ones.
+    room = (at.covariance_gradient + at.determinant_gradient).diagonal(0, 1, 2)
     return bool((room.min(axis=1) < -1e-6).all())
 
 
@@ -70,9 +70,10 @@ def leap(at: Likelihood) -> Floats:
         noise = term.noise * term.structure.identity
         axes, sds = spectrum(block + noise)
         whitening = axes / sds[:, None]
-        shares, turns = eigen(whitening.mT @ change[:, term.columns, term.columns] @ whitening)
-        root = axes * sds[:, None] @ turns
-        total = root / np.clip(1 - shares, 1 / MOST_CHANGE, MOST_CHANGE)[:, None] @ root.mT
+        relative_changes, eigenvectors = eigen(whitening.mT @ change[:, term.columns, term.columns] @ whitening)
+        root = (axes * sds[:, None]) @ eigenvectors
+        inflation = 1 / np.clip(1 - relative_changes, 1 / MOST_CHANGE, MOST_CHANGE)
+        total = (root * inflation[:, None]) @ root.mT
         return term.structure.inside(total - noise, CLEARANCE * term.noise)
 
     return at.problem.pattern.by_term(at.covariance, landing)
