@@ -39,34 +39,44 @@ def orthonormalise(
 
     `centred_shares` gives the share of each column's length that is not due to its variables' distance from zero.
     """
-    width = matrix.shape[1]
+    rows, width = matrix.shape
     centred = matrix
-    uncentre = np.eye(width)  # matrix @ uncentre = centred
+    shifts = np.zeros(width)  # matrix = centred + matrix[:, :1] * shifts
     has_intercept = width > 1 and matrix[0, 0] != 0 and (matrix[:, 0] == matrix[0, 0]).all()
     if has_intercept:
         means = matrix.mean(axis=0)
         means[0] = 0
         centred = matrix - means
-        uncentre[0] -= means / matrix[0, 0]
+        shifts = means / matrix[0, 0]
     if root_weights is not None:
         centred = centred * root_weights[:, None]
-    gram = centred.T @ centred
-    lengths = np.sqrt(gram.diagonal())
-    triangle, failed = lapack.dpotrf(gram)
+    triangle = _clear_cholesky(centred) if width <= rows else None
     kept = np.arange(width)
     null_space = np.empty((width, 0))
-    if failed or (triangle.diagonal() < CLEARLY_INDEPENDENT * lengths).any():
+    if triangle is None:
         full = np.asarray(np.linalg.qr(centred, mode="r"))
-        sizes = np.linalg.norm(full @ np.linalg.inv(uncentre), axis=0)
+        lengths = np.linalg.norm(full, axis=0)
+        sizes = np.linalg.norm(full + full[:, :1] * shifts, axis=0)
         reference = np.minimum(lengths, sizes * centred_shares()) if centred_shares else lengths
         kept = _independent_columns(full, REDUNDANT * reference + ROUNDING * sizes + ROUNDING_IN_QR * lengths)
         rotation, triangle = np.linalg.qr(full[:, kept])
         null_space = np.delete(np.eye(width), kept, axis=1)
         null_space[kept] = -np.linalg.solve(triangle, rotation.T @ np.delete(full, kept, axis=1))
         centred = centred[:, kept]
-    inverse = lapack.dtrtri(triangle)[0] if len(kept) else triangle
-    columns = multiply(centred, inverse) if width > costs.LARGE_BLOCK else centred @ inverse
-    return Basis(kept, uncentre[np.ix_(kept, kept)] @ inverse, columns, uncentre @ null_space)
+    transform = lapack.dtrtri(triangle)[0] if len(kept) else triangle
+    columns = multiply(centred, transform) if width > costs.LARGE_BLOCK else centred @ transform
+    if has_intercept:
+        transform[0] -= shifts[kept] @ transform
+        null_space[0] -= shifts @ null_space
+    return Basis(kept, np.ascontiguousarray(transform), columns, null_space)
+
+
+def _clear_cholesky(matrix: Floats) -> Floats | None:
+    """The upper Cholesky factor of X′X, if the columns are clearly independent."""
+    gram = matrix.T @ matrix
+    triangle, failed = lapack.dpotrf(gram)
+    is_unclear = failed or (triangle.diagonal() < CLEARLY_INDEPENDENT * np.sqrt(gram.diagonal())).any()
+    return None if is_unclear else triangle
 
 
 def _independent_columns(matrix: Floats, thresholds: Floats) -> Indices:
@@ -81,4 +91,6 @@ def _independent_columns(matrix: Floats, thresholds: Floats) -> Indices:
         if length > thresholds[index]:
             found[len(kept)] = column / length
             kept.append(index)
+        if len(kept) == len(matrix):  # They span every column that is left.
+            break
     return np.array(kept, dtype=int)
