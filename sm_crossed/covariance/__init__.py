@@ -8,25 +8,21 @@ from functools import lru_cache
 from .autoregressive import Autoregressive
 from .compound_symmetric import CompoundSymmetric
 from .diagonal import Diagonal
-from .stationary import OneCorrelation
+from .kind import ContinuousTime, Kind
 from .structure import Parameter, Structure, spectrum
 from .toeplitz import Toeplitz
 from .unstructured import Unstructured
 
-__all__ = [
-    "STRUCTURES",
-    "Diagonal",
-    "OneCorrelation",
-    "Parameter",
-    "Structure",
-    "Unstructured",
-    "spectrum",
-    "structure_named",
-]
+__all__ = ["STRUCTURES", "Diagonal", "Parameter", "Structure", "Unstructured", "kinds", "spectrum", "structure_named"]
 
 STRUCTURES: dict[str, type[Structure]] = {
     kind.name: kind for kind in (Unstructured, Diagonal, CompoundSymmetric, Autoregressive, Toeplitz)
 }
+
+
+def kinds() -> dict[str, type[Kind]]:
+    """All that a formula can name: the structures, and continuous time."""
+    return {**STRUCTURES, ContinuousTime.name: ContinuousTime}
 
 
 @lru_cache(maxsize=64)

@@ -10,7 +10,7 @@ from .stationary import OneCorrelation
 
 class Autoregressive(OneCorrelation):
     name = "ar1"
-    homogeneous_by_default = True
+    homogeneous_choices = (True, False)
     is_ordered = True
 
     @cached_property

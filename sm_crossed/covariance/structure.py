@@ -10,13 +10,14 @@ Arrays have a leading batch axis, unless a method speaks of one Σ.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 
 from ..support.arrays import Floats, Mask
 from ..support.blocks import eigen
 from ..support.record import record
+from .kind import Kind
 
 # Too small to change the likelihood. Dividing by its root is exact, as each axis keeps its own scale.
 LEAST_VARIANCE = 1e-24
@@ -59,7 +60,7 @@ class Parameter:
 
 
 @record
-class Structure(ABC):
+class Structure(Kind, ABC):
     """A family of `size` × `size` covariance matrices.
 
     Each column has a variance of its own, unless the structure is `homogeneous`, with one for all.
@@ -69,18 +70,6 @@ class Structure(ABC):
     size: int
     homogeneous: bool = False
     groups: tuple[str, ...] | None = None
-
-    # What a formula calls it.
-    name: ClassVar[str]
-    # Whether a formula that does not give `hom` means one variance.
-    homogeneous_by_default: ClassVar[bool] = False
-    # Whether any Σ is allowed. Recoding the columns, as in whitening, then leaves the model the same.
-    is_free: ClassVar[bool] = False
-    is_correlated: ClassVar[bool] = True
-    # Whether pairs of columns are tied to common correlations, which a zero variance can hide.
-    shares_correlations: ClassVar[bool] = False
-    # Whether the columns are equally spaced times, so that their order matters.
-    is_ordered: ClassVar[bool] = False
 
     # Which parameters there are.
 

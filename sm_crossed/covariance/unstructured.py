@@ -17,6 +17,7 @@ class Unstructured(Structure):
     """
 
     name = "us"
+    homogeneous_choices = (False,)
     is_free = True
 
     @cached_property

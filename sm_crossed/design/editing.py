@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..covariance import STRUCTURES
+from ..covariance import STRUCTURES, Diagonal
 from ..formula import INTERCEPT, Formula, RandomTerm, Term, parse, variables_of
 from ..support.errors import CrossedError
 from .assembly import Design
@@ -38,12 +38,12 @@ def without_correlations(part: RandomPart, recipe: Recipe) -> RandomTerm:
     """A freely correlated term becomes one that does not depend on reference levels or origins."""
     assert part.term is not None
     if not part.covariance_structure.is_free:
-        return replace(part.term, structure="diag")
+        return replace(part.term, structure=Diagonal.name)
     terms = _terms_with_columns(part, recipe)
     if INTERCEPT not in terms:
         # Only beside an intercept does || centre a factor by itself.
         terms = tuple(_with_named_contrasts(layout, recipe) for layout in lay_out(terms, recipe.levels))
-    return RandomTerm(_renamed(terms, part.centred), part.term.group, "diag", double_bar=True)
+    return RandomTerm(_renamed(terms, part.centred), part.term.group, Diagonal.name, double_bar=True)
 
 
 def _with_named_contrasts(layout: Layout, recipe: Recipe) -> Term:
@@ -67,12 +67,12 @@ def with_effects(part: RandomPart, recipe: Recipe, effects: Sequence[Effect]) ->
         spelled = [effect.owner] if effect.owner in plain else spelled_out(part.coding, effect.columns, recipe.levels)
         has_bare_factor = any(name in recipe.levels for name in variables_of(spelled))
         if effect.owner not in plain and (has_bare_factor or len(spelled) > 1):
-            apart.append(RandomTerm(tuple(spelled), part.term.group, "diag", homogeneous=True))
+            apart.append(RandomTerm(tuple(spelled), part.term.group, Diagonal.name, homogeneous=True))
         else:
             together += spelled
     if not together:
         return apart
-    term = replace(part.term, terms=tuple(dict.fromkeys(together)), structure="diag")
+    term = replace(part.term, terms=tuple(dict.fromkeys(together)), structure=Diagonal.name)
     if len(effects) == 1 and len(effects[0].columns) == 1:
         term = RandomTerm(term.terms, term.group)
     return [term, *apart]

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..covariance import STRUCTURES
-from ..formula import INTERCEPT, STRUCTURE_RULES, RandomTerm, Term, quote
+from ..covariance import STRUCTURES, Unstructured
+from ..formula import INTERCEPT, RandomTerm, Term, quote
 from ..support import limits
 from ..support.arrays import Floats, Indices, Mask
 from ..support.basis import Basis, orthonormalise
@@ -17,7 +17,6 @@ from . import components
 from .centring import centred_spellings
 from .coding import choose_coding
 from .groupings import GroupedRows, group_name, grouped_rows
-from .groupings import grouping_of as grouping_of
 from .recipe import Grouping, RandomPart
 from .rows import Rows
 from .source import Component, Source
@@ -98,11 +97,11 @@ def groupings_of(requests: Sequence[Request], rows: Rows, source: Source) -> dic
 def choose_part(request: Request, grouping: Grouping, values: Mapping[str, Values], rows: Rows) -> RandomPart:
     """A random term with all of its columns."""
     term = request.term
-    rule = STRUCTURE_RULES[term.structure]
+    kind = STRUCTURES[term.structure]
     coding = choose_coding(term.terms, values, term.double_bar)
-    if rule.patterned:
+    if kind.shares_correlations:
         check_occasions(term, coding, values)
-    if rule.in_time:
+    if kind.is_ordered:
         coding = with_declared_times(term, coding, values, rows)
     width = len(coding.names)
     limits.require_at_most(width, limits.RANDOM_COLUMNS, f"The random term {term}", "columns")
@@ -112,9 +111,9 @@ def choose_part(request: Request, grouping: Grouping, values: Mapping[str, Value
             f"own, as in (1 | {term.group[0]}) + (0 + x | {term.group[0]})."
         )
     # Two variances and one correlation are any 2 × 2 covariance, which can be whitened.
-    is_free = rule.patterned and width > 1 and STRUCTURES[term.structure](width, term.homogeneous).is_saturated
-    structure = "us" if is_free else term.structure
-    if rule.in_time and width > 2:
+    is_free = kind.shares_correlations and width > 1 and kind(width, term.homogeneous).is_saturated
+    structure = Unstructured.name if is_free else term.structure
+    if kind.is_ordered and width > 2:
         for name in coding.variables:
             check_order(term.structure, name, values[name])
     return RandomPart(
@@ -164,7 +163,7 @@ def usable_columns(
     if part.covariance_structure.is_free:
         basis = orthonormalise(columns, root_weights, lambda: coding.centred_shares(values)[part.kept])
         return basis.kept, basis
-    if STRUCTURE_RULES[part.structure].in_time:
+    if STRUCTURES[part.structure].is_ordered:
         return np.arange(len(part.names)), None
     return np.flatnonzero(columns.any(axis=0)), None
 
@@ -215,7 +214,7 @@ def intercept_of(part: RandomPart, rows: PartRows) -> tuple[RandomPart, PartRows
     term = part.term and RandomTerm((INTERCEPT,), part.term.group)
     coding = part.coding and choose_coding((INTERCEPT,), {})
     intercept = RandomPart(
-        part.grouping, ("Intercept",), "us", False, term, coding, np.arange(1), part.origin, part.component
+        part.grouping, ("Intercept",), Unstructured.name, False, term, coding, np.arange(1), part.origin, part.component
     )
     return intercept, PartRows(rows.codes, np.ones((len(rows.codes), 1)))
 

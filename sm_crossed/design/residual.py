@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from ..formula import STRUCTURE_RULES, ResidualTerm, term_name, variable_name
+from ..covariance import kinds
+from ..formula import ResidualTerm, term_name, variable_name
 from ..support.arrays import Floats, Indices
 from ..support.errors import DataError
 from .groupings import grouping_of
@@ -43,7 +44,7 @@ def _visits(term: ResidualTerm, rows: Rows) -> tuple[Labels, Floats, bool]:
     check_not_numbers_as_text(name, values)
     check_spelling(name, values)
     visits = values.without_unused()
-    if STRUCTURE_RULES[term.structure].in_time:
+    if kinds()[term.structure].is_ordered:
         check_order(term.structure, name, values)
         visits = values
     return visits, np.arange(len(visits.levels), dtype=float), False
@@ -57,7 +58,8 @@ def check_residual(residual: Residual, rows: ResidualRows) -> None:
             "After the bar, name the factor whose levels are measured repeatedly."
         )
     _check_one_level_of_by(residual, rows)
-    if residual.is_numeric and STRUCTURE_RULES[residual.structure].whole_steps:
+    kind = kinds()[residual.structure]
+    if residual.is_numeric and kind.is_ordered and not kind.is_continuous:
         _check_whole_steps(residual, rows)
 
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from ..formula import INTERCEPT, STRUCTURE_RULES, RandomTerm
+from ..covariance import STRUCTURES
+from ..formula import INTERCEPT, RandomTerm
 from ..support import limits
 from ..support.errors import CrossedWarning, DataWarning, warn
 from .coding import Coding, choose_coding
@@ -18,7 +19,7 @@ from .tables.values import Values
 
 def time_factor(term: RandomTerm, values: Mapping[str, Values]) -> str | None:
     """The factor `f` of a term such as `ar1(0 + f | g)`."""
-    if not STRUCTURE_RULES[term.structure].in_time or len(term.terms) != 1 or len(term.terms[0]) != 1:
+    if not STRUCTURES[term.structure].is_ordered or len(term.terms) != 1 or len(term.terms[0]) != 1:
         return None
     name = term.terms[0][0]
     return name if isinstance(values.get(name), Labels) else None
@@ -52,7 +53,7 @@ def check_occasions(term: RandomTerm, coding: Coding, values: Mapping[str, Value
     has_factor = any(isinstance(values[name], Labels) for name in coding.variables)
     if len(coding.names) == 1:
         cause = "has one column, and so no correlation"
-    elif STRUCTURE_RULES[term.structure].in_time and has_factor and INTERCEPT in term.terms:
+    elif STRUCTURES[term.structure].is_ordered and has_factor and INTERCEPT in term.terms:
         cause = "takes the intercept and each contrast for a point in time"
     else:
         return

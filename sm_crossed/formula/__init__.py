@@ -2,7 +2,6 @@
 
 from .membership import Membership, read_membership
 from .parser import parse, parse_residual, parse_submodel, parse_terms
-from .structures import STRUCTURE_RULES
 from .terms import (
     INTERCEPT,
     Formula,
@@ -18,7 +17,6 @@ from .tokens import quote
 
 __all__ = [
     "INTERCEPT",
-    "STRUCTURE_RULES",
     "Formula",
     "Membership",
     "RandomTerm",

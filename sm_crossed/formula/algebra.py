@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from ..covariance import STRUCTURES
 from ..support import limits
 from ..support.errors import FormulaError
 from ..support.record import record
@@ -63,7 +64,8 @@ def _remove_random(present: tuple[RandomTerm, ...], removed: RandomTerm) -> tupl
         if term.identity == removed.identity:
             return present[:index] + present[index + 1 :]
         # (1 + x || g) is short for (1 | g) + (0 + x | g), so either part can go.
-        is_part = term.structure == "diag" and set(term.group) == set(removed.group) and len(removed.terms) == 1
+        is_uncorrelated = not STRUCTURES[term.structure].is_correlated
+        is_part = is_uncorrelated and set(term.group) == set(removed.group) and len(removed.terms) == 1
         rest = term.without(removed.terms[0])
         if is_part and rest != term:
             remaining = (rest,) if rest.terms else ()

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from itertools import pairwise
 
+from ..covariance import STRUCTURES, Diagonal, Unstructured, kinds
 from ..support import limits
 from ..support.errors import CrossedWarning, FormulaError, warn
 from . import algebra
 from .algebra import Sum
-from .structures import EFFECT_STRUCTURES, RESIDUAL_STRUCTURES, STRUCTURE_RULES
 from .terms import INTERCEPT, Formula, RandomTerm, ResidualTerm, Term
 from .tokens import Token, closing_brackets, fault, spell, tokenise
 
@@ -199,12 +199,10 @@ class _Parser:
         if self.closing.get(start + 1) == stop - 1 and self.tokens[start + 1].text == "(":
             if first.text == "offset":
                 return Sum(offsets=(spell(self.tokens[start:stop]),))
-            if first.text in STRUCTURE_RULES and self.find(_BARS, start + 2, stop - 1):
+            if first.text in kinds() and self.find(_BARS, start + 2, stop - 1):
                 return self.structured(start, stop)
             if self.find(_BARS, start + 2, stop - 1) and self.tokens[start + 2].text in ("0", "1"):
-                message = (
-                    f"Put a + before this random term, or use one of the structures {', '.join(EFFECT_STRUCTURES)}."
-                )
+                message = f"Put a + before this random term, or use one of the structures {', '.join(STRUCTURES)}."
                 raise self.fault(start + 1, message)
         return Sum(((spell(self.tokens[start:stop]),),))
 
@@ -238,7 +236,7 @@ class _Parser:
 
     def structured(self, start: int, stop: int) -> Sum:
         name = self.tokens[start].text
-        if name not in EFFECT_STRUCTURES:
+        if name not in STRUCTURES:
             raise self.fault(start, f"{name}() is a structure for the residuals. Pass it as residual='{name}(...)'.")
         end, options = self.options(start + 2, stop - 1, ("hom",))
         return self.random(start + 2, end, name, self.homogeneous(name, options))
@@ -246,8 +244,9 @@ class _Parser:
     def residual(self) -> ResidualTerm:
         stop = len(self.tokens)
         start = 1 if stop and self.tokens[0].text == "~" else 0
-        if self.closing.get(start + 1) != stop - 1 or self.tokens[start].text not in RESIDUAL_STRUCTURES:
-            names = ", ".join(RESIDUAL_STRUCTURES)
+        correlated = [name for name, kind in kinds().items() if kind.is_correlated]
+        if self.closing.get(start + 1) != stop - 1 or self.tokens[start].text not in correlated:
+            names = ", ".join(correlated)
             advice = "For unequal variances alone, use dispersion='~ visit'."
             raise self.fault(start, f"residual takes one of the structures {names}, as in us(visit | id). {advice}")
         name = self.tokens[start].text
@@ -281,7 +280,7 @@ class _Parser:
         return ends[0], options
 
     def homogeneous(self, structure: str, options: dict[str, tuple[int, int]]) -> bool:
-        allowed = STRUCTURE_RULES[structure].homogeneous
+        allowed = kinds()[structure].homogeneous_choices
         if "hom" not in options:
             return allowed[0]
         start, stop = options["hom"]
@@ -296,7 +295,7 @@ class _Parser:
         if others:
             raise self.fault(others[0], "A random term has one bar. For nesting, write (1 | school/class).")
         double = self.tokens[bar].text == "||"
-        if double and structure not in (None, "diag"):
+        if double and structure not in (None, Diagonal.name):
             raise self.fault(bar, f"Inside {structure}(), use a single bar.")
         effects = self.sum(start, bar)
         groups = self.sum(bar + 1, stop)
@@ -306,7 +305,7 @@ class _Parser:
             raise self.fault(bar + 1, "After the bar, give the grouping factor: g, a:b or a/b.")
         # lme4 names the inner factor of a/b "b:a".
         nested = any(token.text == "/" for token in self.tokens[bar:stop])
-        structure = structure or ("diag" if double else "us")
+        structure = structure or (Diagonal.name if double else Unstructured.name)
         named = (group[::-1] if nested else group for group in groups.terms)
         terms = (RandomTerm(effects.all_terms, group, structure, homogeneous, double) for group in named)
         return Sum(random=tuple(terms))

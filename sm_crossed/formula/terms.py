@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from .structures import STRUCTURE_RULES
+from ..covariance import Unstructured, kinds
 from .tokens import closing_brackets, tokenise, unquote
 
 Term = tuple[str, ...]
@@ -52,14 +52,14 @@ class RandomTerm:
 
     terms: tuple[Term, ...]
     group: Term
-    structure: str = "us"
+    structure: str = Unstructured.name
     homogeneous: bool = False
     double_bar: bool = False
 
     def __str__(self) -> str:
         effects = " + ".join(terms_text(self.terms))
         group = ":".join(self.group)
-        if self.structure == "us":
+        if self.structure == Unstructured.name:
             return f"({effects} | {group})"
         if self.double_bar and not self.homogeneous:
             return f"({effects} || {group})"
@@ -69,7 +69,7 @@ class RandomTerm:
     @property
     def identity(self) -> tuple[object, ...]:
         """Equal for terms that differ only in spelling."""
-        shape = ("us", False) if self.terms == (INTERCEPT,) else (self.structure, self.homogeneous)
+        shape = (Unstructured.name, False) if self.terms == (INTERCEPT,) else (self.structure, self.homogeneous)
         return frozenset(map(frozenset, self.terms)), frozenset(self.group), shape
 
     def without(self, term: Term) -> "RandomTerm":
@@ -98,7 +98,7 @@ class ResidualTerm:
 
 
 def _hom_text(structure: str, homogeneous: bool) -> str:
-    default = STRUCTURE_RULES[structure].homogeneous[0]
+    default = kinds()[structure].homogeneous_choices[0]
     return "" if homogeneous == default else f", hom = {str(homogeneous).upper()}"
 
 

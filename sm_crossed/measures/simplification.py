@@ -16,7 +16,6 @@ from ..design.editing import Written, as_written, correlated, formula_with, sour
 from ..design.recipe import RandomPart
 from ..design.variances import Effect
 from ..fit.fitted import Fitted
-from ..formula import STRUCTURE_RULES
 from ..inference.comparison import criterion, ratio_table
 from ..support.display import Displayed
 from ..support.record import record
@@ -118,7 +117,7 @@ def simplification_steps(fit: Fitted, tolerance: float, alpha: float) -> list[St
         steps.append(last)
     for part in fit.recipe.parts:
         # Times that have lost a column are no longer evenly spaced.
-        if part.covariance_structure.is_correlated and not STRUCTURE_RULES[part.structure].in_time:
+        if part.covariance_structure.is_correlated and not part.covariance_structure.is_ordered:
             steps += _restorations(fit, steps[-1], part, tolerance, alpha)
     return steps
 

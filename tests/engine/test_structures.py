@@ -1,11 +1,15 @@
 """What every covariance structure must do, and the Toeplitz structure from formula to intervals."""
 
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import linalg, optimize, stats
 
+import sm_crossed as smc
 from sm_crossed.covariance import STRUCTURES, structure_named
+from sm_crossed.covariance.stationary import OneCorrelation
 from tests import dense
 from tests.helpers import fit
 
@@ -85,4 +89,57 @@ def test_a_toeplitz_term_against_dense_likelihoods(homogeneous):
     assert_allclose(found.params[["toep lag1 Corr", "toep lag2 Corr"]], best.x[-2:], atol=1e-3)
     end = found.confint(parameters="cor_lag2|g").upper.item()
     held = optimize.minimize(deviance, best.x, bounds=[*bounds[:-1], (end, end)])
+    assert held.fun - best.fun == pytest.approx(stats.chi2.ppf(0.95, 1), abs=2e-3)
+
+
+class MovingAverage(OneCorrelation):
+    """Only neighbours are correlated."""
+
+    name = "ma1"
+    homogeneous_choices = (True, False)
+    is_ordered = True
+
+    @property
+    def lowest_correlation(self):
+        return -0.5
+
+    @property
+    def correlation_entries(self):
+        return np.eye(self.size, k=-1, dtype=bool)[None]
+
+    def correlations_at(self, angles):
+        return -np.cos(2 * angles) / 2
+
+    def angles_of(self, correlations):
+        return np.arccos(np.clip(-2 * correlations, -1, 1)) / 2
+
+    def by_lag(self, correlations):
+        return (np.arange(self.size) == 0) + (np.arange(self.size) == 1) * correlations
+
+
+@pytest.mark.parametrize("in_residuals", [False, True])
+def test_a_new_structure_takes_one_class(in_residuals, monkeypatch):
+    monkeypatch.setitem(STRUCTURES, "ma1", MovingAverage)
+    rng = np.random.default_rng(6)
+    g, time, _ = np.indices((30, 4, 1 if in_residuals else 2)).reshape(3, -1)
+    y = rng.multivariate_normal(np.zeros(4), 4 * linalg.toeplitz([1, 0.3, 0, 0]), 30)[g, time] + rng.normal(size=len(g))
+    data = {"y": y, "g": g, "time": time}
+    if in_residuals:
+        found = fit("y ~ time", data, False, residual="ma1(time | g)")
+    else:
+        found = fit("y ~ time + ma1(0 + C(time) | g)", data, False)
+
+    def deviance(values):
+        random = dense.term_covariance(g, np.eye(4)[time], values[0] * linalg.toeplitz([1, values[1], 0, 0]))
+        noise = 0 if in_residuals else np.eye(len(y))
+        return dense.deviance(y, np.column_stack([np.ones(len(y)), time]), random + noise, False)
+
+    best = optimize.minimize(deviance, [4, 0], bounds=[(0.5, 20), (-0.5, 0.5)])
+    again = pickle.loads(pickle.dumps(found))
+    assert -2 * again.llf == pytest.approx(best.fun, abs=1e-5)
+    assert f"{best.x[1]:.2f}" in str(smc.table(again))
+    assert "time" in str(again.summary())
+    intervals = again.confint()
+    lower = intervals.lower[intervals.index.str.startswith("cor|")].item()
+    held = optimize.minimize(deviance, best.x, bounds=[(0.5, 20), (lower, lower)])
     assert held.fun - best.fun == pytest.approx(stats.chi2.ppf(0.95, 1), abs=2e-3)
