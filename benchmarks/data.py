@@ -35,6 +35,33 @@ def nested(rows):
     return with_response(rng, factors, slopes=factors)
 
 
+def movers(workers, firms):
+    """Six rows for each worker g. One year in twelve a worker moves, nearly always to a nearby firm h."""
+    rng = np.random.default_rng(5)
+    steps = rng.integers(-20, 21, (workers, 6))
+    steps = np.where(rng.random(steps.shape) < 0.03, rng.integers(firms, size=steps.shape), steps)
+    steps *= rng.random(steps.shape) < 1 / 12
+    firm = (rng.integers(firms, size=(workers, 1)) + steps.cumsum(axis=1)) % firms
+    return with_response(rng, {"g": np.arange(workers).repeat(6), "h": firm.ravel()})
+
+
+def herd(animals, generations=10):
+    """A pedigree with one record an animal, and a heritability of a third. One animal in fifty is a sire."""
+    rng = np.random.default_rng(6)
+    size = animals // generations
+    previous = (np.arange(animals) // size - 1) * size
+    sire = previous + rng.integers(size // 50, size=animals)
+    dam = previous + rng.integers(size // 2, size, size=animals)
+    values = rng.normal(0, 0.5**0.5, animals)
+    for start in range(size, animals, size):
+        own = slice(start, start + size)
+        values[own] = (values[sire[own]] + values[dam[own]]) / 2 + values[own] * 0.5**0.5
+    data = pd.DataFrame({"id": np.arange(animals), "sire": sire, "dam": dam}).astype("Int64")
+    data.loc[: size - 1, ["sire", "dam"]] = pd.NA
+    x = rng.normal(size=animals)
+    return data.assign(x=x, y=0.2 * x + values + rng.normal(size=animals))
+
+
 def three_way(*levels):
     """Fully crossed, with two rows a cell and every two-way interaction."""
     g, h, k, _ = np.indices((*levels, 2)).reshape(4, -1)

@@ -1,4 +1,7 @@
-"""Time each feature on a fresh fit, beside its R counterpart: python -m benchmarks.features RSCRIPT [INPUT ...]"""
+"""Time each feature on a fresh fit, beside its R counterpart: python -m benchmarks.features RSCRIPT [INPUT ...]
+
+With - for RSCRIPT, R is left out.
+"""
 
 import io
 import pickle
@@ -7,15 +10,20 @@ import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import statsmodels.formula.api as smf
 from matplotlib import pyplot
 
 import sm_crossed as smc
 
 from .data import crossed, published
+from .trial import trial
 from .worker import best_time
 
 
@@ -24,13 +32,36 @@ def drawn(figure):
     pyplot.close(figure)
 
 
-def features(data, factor, group, replicates):
-    return {
+class Input(NamedTuple):
+    """`factor` is a fixed one and `group` a random one. `left_out` has features that R has no memory for."""
+
+    kind: str
+    load: Callable
+    formula: str
+    factor: str
+    group: str
+    replicates: int
+    left_out: tuple = ()
+
+
+MODELS = {
+    "linear": smc.mixedlm,
+    "binomial": partial(smc.mixedglm, family="binomial"),
+    "repeated": partial(smc.mixedlm, residual="us(visit | id)"),
+}
+NOT_APPLICABLE = {
+    "linear": (),
+    "binomial": ("Kenward-Roger", "r2_snijders_bosker"),
+    "repeated": ("ranef", "coef", "r2_snijders_bosker", "r2_nakagawa", "ranova", "plot_ranef"),
+}
+
+
+def features(case, data):
+    actions = {
         "summary": lambda fit: str(fit.summary()),
         "Kenward-Roger": lambda fit: fit.coef_table("kenward-roger"),
         "ranef": lambda fit: fit.ranef(),
-        "coef": lambda fit: fit.coef(group),
-        "fittedvalues": lambda fit: fit.fittedvalues,
+        "coef": lambda fit: fit.coef(case.group),
         "predict": lambda fit: fit.predict(data, random=True),
         "get_prediction": lambda fit: fit.get_prediction(data, random=True).summary_frame(),
         "r2_snijders_bosker": lambda fit: fit.r2_snijders_bosker(),
@@ -38,29 +69,51 @@ def features(data, factor, group, replicates):
         "anova": lambda fit: fit.anova(),
         "drop1": lambda fit: fit.drop1(),
         "ranova": lambda fit: fit.ranova(),
-        "emmeans": lambda fit: fit.emmeans(factor).pairs(),
+        "emmeans": lambda fit: fit.emmeans(case.factor).pairs(),
         "confint": lambda fit: fit.confint(),
         "simulate 100": lambda fit: fit.simulate(100, seed=1),
-        "bootstrap": lambda fit: fit.parametric_bootstrap(replicates, seed=1),
-        "influence": lambda fit: fit.influence(group),
+        "bootstrap": lambda fit: fit.parametric_bootstrap(case.replicates, seed=1),
+        "influence": lambda fit: fit.influence(case.group),
         "plot_ranef": lambda fit: drawn(fit.plot_ranef()),
         "plot_diagnostics": lambda fit: drawn(fit.plot_diagnostics()),
         "save and load": lambda fit: pickle.loads(pickle.dumps(fit)),
     }
+    return {label: action for label, action in actions.items() if label not in NOT_APPLICABLE[case.kind]}
 
 
-PATIENCE = 150
-# The data, the formula, a fixed factor, a grouping factor, the bootstrap's replicates, and what R has no memory for.
+def insteval():
+    return published("lme4", "InstEval").assign(age=lambda data: "a" + data.studage.astype(str))
+
+
+def answers(rows, *levels):
+    """Synthetic right and wrong answers, in three conditions."""
+    data = crossed(rows, *levels, skew=0.3)
+    return data.assign(y=1 * (data.y > -0.5), f=np.random.default_rng(7).choice(["a", "b", "c"], rows))
+
+
+def sited_trial(subjects, visits):
+    return trial(subjects, visits).assign(site=lambda data: pd.factorize(data.id)[0] // 2 % 10)
+
+
+PATIENCE = 20
+BOOK = "logrt ~ so + (so | subject) + (so || item)"
+RATINGS = "y ~ service + age + (1 | s) + (1 | d) + (1 | dept)"
+TRIAL = "change ~ baseline + arm * visit"
 INPUTS = {
-    "book-m4": (smc.datasets.reading_times, "logrt ~ so + (so | subject) + (so || item)", "so", "subject", 1000, []),
-    "insteval": (
-        lambda: published("lme4", "InstEval").assign(age=lambda d: "a" + d.studage.astype(str)),
-        "y ~ service + age + (1 | s) + (1 | d) + (1 | dept)",
-        "age",
-        "dept",
+    "book-m4": Input("linear", smc.datasets.reading_times, BOOK, "so", "subject", 100),
+    "insteval": Input("linear", insteval, RATINGS, "age", "dept", 10, ("Kenward-Roger", "get_prediction")),
+    "binary-small": Input("binomial", partial(answers, 1500, 40, 30), "y ~ x + f + (x | g) + (1 | h)", "f", "h", 100),
+    "binary-large": Input(
+        "binomial",
+        partial(answers, 50_000, 2000, 200, 12),
+        "y ~ x + f + (1 | g) + (1 | h) + (1 | k)",
+        "f",
+        "k",
         10,
-        ["Kenward-Roger", "get_prediction"],
+        ("get_prediction",),
     ),
+    "trial-small": Input("repeated", partial(sited_trial, 150, 4), TRIAL, "arm", "site", 100),
+    "trial-large": Input("repeated", partial(sited_trial, 1000, 8), TRIAL, "arm", "site", 10),
 }
 
 
@@ -75,27 +128,36 @@ def on_fresh_fits(action, refit):
 
 
 def compare_with_r(name, rscript):
-    load, formula, factor, group, replicates, too_large = INPUTS[name]
-    data = load()
+    """For each feature: our seconds, and how many times as long R takes."""
+    case = INPUTS[name]
+    data = case.load()
 
     def refit():
-        return smc.mixedlm(formula, data).fit()
+        return MODELS[case.kind](case.formula, data).fit()
 
     ours = {"fit": best_time(refit)[0]}
-    ours |= {label: on_fresh_fits(action, refit) for label, action in features(data, factor, group, replicates).items()}
-    wanted = [label for label in ours if label not in too_large]
-    with tempfile.NamedTemporaryFile(suffix=".csv") as file:
-        data.to_csv(file.name, index=False)
-        command = [rscript, "features.R", file.name, formula, factor, group, str(replicates), str(PATIENCE), *wanted]
-        output = subprocess.check_output(command, cwd=Path(__file__).parent, text=True)
-    theirs = dict(zip(wanted, map(float, output.split()), strict=True))
-    print(f"\n| {name} | Seconds | In fits | R, seconds | Against R |\n|---|--:|--:|--:|--:|")
+    ours |= {label: on_fresh_fits(action, refit) for label, action in features(case, data).items()}
+    wanted = [label for label in ours if label not in case.left_out and rscript != "-"]
+    theirs = {}
+    if wanted:
+        with tempfile.NamedTemporaryFile(suffix=".csv") as file:
+            data.to_csv(file.name, index=False)
+            task = [file.name, case.kind, case.formula, case.factor, case.group, str(case.replicates), str(PATIENCE)]
+            output = subprocess.check_output([rscript, "features.R", *task, *wanted], cwd=Path(__file__).parent)
+        theirs = dict(zip(wanted, map(float, output.split()), strict=True))
+    cells = {}
     for label, seconds in ours.items():
-        other = np.minimum(theirs.get(label, np.nan), PATIENCE)
-        over = "> " * bool(other == PATIENCE)
-        beside = " | " if np.isnan(other) else f"{over}{other:.3g} | {over}{rounded(other / seconds)}×"
-        shown = f"bootstrap {replicates:,}" if label == "bootstrap" else label
-        print(f"| {shown} | {rounded(seconds)} | {rounded(seconds / ours['fit'])} | {beside} |", flush=True)
+        other = theirs.get(label, np.nan)
+        ratio = f"> {rounded(PATIENCE / seconds)}" if np.isinf(other) else rounded(other / seconds)
+        cells[label] = rounded(seconds) if np.isnan(other) else f"{rounded(seconds)} ({ratio}×)"
+    return cells
+
+
+def print_features(names, rscript):
+    table = pd.DataFrame({name: compare_with_r(name, rscript) for name in names}).fillna("")
+    print(f"| Feature | {' | '.join(names)} |\n|---{'|--:' * len(names)}|")
+    for label, cells in table.iterrows():
+        print(f"| {label} | {' | '.join(cells)} |", flush=True)
 
 
 def rounded(value):
@@ -137,8 +199,9 @@ def time_the_import():
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     pyplot.switch_backend("agg")
-    for name in sys.argv[2:] or [*INPUTS, "stock", "import"]:
-        if name in INPUTS:
-            compare_with_r(name, sys.argv[1])
-        else:
-            {"stock": compare_with_stock, "import": time_the_import}[name]()
+    chosen = sys.argv[2:] or [*INPUTS, "stock", "import"]
+    print_features([name for name in chosen if name in INPUTS], sys.argv[1])
+    if "stock" in chosen:
+        compare_with_stock()
+    if "import" in chosen:
+        time_the_import()

@@ -3,7 +3,8 @@
 import numpy as np
 from scipy import sparse
 
-from ..support.arrays import Floats
+from ..support import costs
+from ..support.arrays import Floats, Indices
 from ..support.record import record
 from .coupling import Coupling, Link, links_between
 from .first_coupling import first_coupling
@@ -40,8 +41,23 @@ def cross_products(pattern: Pattern, weights: Floats | None = None) -> CrossProd
         # All of a row's values belong to one block.
         size = stages[0].size
         return CrossProducts([(pattern.transposed @ values).reshape(1, -1, size, size)], None, [[]])
-    weighted = sparse.csr_array((values.ravel(), random.indices, random.indptr), random.shape)
-    return from_gram(pattern.plan, pattern.transposed @ weighted)
+    unweighted = random.data.reshape(values.shape)
+    return from_gram(pattern.plan, _gram(unweighted, values, random.indices.reshape(values.shape), pattern.effects))
+
+
+def _gram(left: Floats, right: Floats, effects: Indices, count: int) -> sparse.csc_array:
+    """L′R, for two matrices with `count` columns whose values (rows × entries) are in the same `effects`.
+
+    A sparse product reads rows in no order, so many rows are halved until they fit in the cache.
+    """
+    rows, entries = effects.shape
+    if effects.size > max(costs.ENTRIES_PER_GRAM, 4 * count * entries):
+        top, bottom = slice(None, rows // 2), slice(rows // 2, None)
+        upper = _gram(left[top], right[top], effects[top], count)
+        return upper + _gram(left[bottom], right[bottom], effects[bottom], count)
+    pattern = (effects.ravel(), np.arange(0, effects.size + 1, entries, dtype=effects.dtype))
+    transposed = sparse.csc_array((left.ravel(), *pattern), (count, rows))
+    return transposed @ sparse.csr_array((right.ravel(), *pattern), (rows, count))
 
 
 def from_gram(plan: Plan, gram: sparse.csc_array) -> CrossProducts:

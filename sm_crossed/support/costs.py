@@ -26,6 +26,7 @@ NUMBERS_IN_CACHE = 5e4
 NUMBERS_PER_RUN = 2e5  # Of the vectors that conjugate gradients work on at once.
 NUMBERS_PER_BATCH = 1e6
 NUMBERS_PER_CHUNK = 2e6
+ENTRIES_PER_GRAM = 8e5  # Of Z, in one sparse product Z′Z.
 GATHERED_PAIRS_PER_CHUNK = 2e5
 TABLE_ENTRIES_PER_CHUNK = 3e6
 # So many copies of each panel are alive at the peak of a step.

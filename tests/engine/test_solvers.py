@@ -1,5 +1,7 @@
 """Both solvers, forced on random designs, give the same fit."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -103,3 +105,22 @@ def test_large_variances_do_not_cost_the_residual_sum_its_digits():
     """Cross-products alone leave this design's deviance uncertain by 0.05, and its fit unconverged."""
     design = untidy_design(1271)
     assert smc.mixedlm(design.formula, design.data).fit(reml=design.reml).converged
+
+
+def test_cross_products_of_halved_rows_equal_those_of_all(monkeypatch):
+    model = partial(smc.mixedlm, "y ~ x + (x | g) + (1 | h)", simulate(200, first=30, second=20), weights="w")
+    whole = model().fit()
+    monkeypatch.setattr(costs, "ENTRIES_PER_GRAM", 100)
+    assert model().fit().llf == pytest.approx(whole.llf, abs=1e-8)
+
+
+def test_auto_takes_a_sparse_factor_where_that_beats_stages(monkeypatch):
+    model = partial(smc.mixedlm, "y ~ x + z + (x | g) + (1 | h)", simulate(2, rows=5000, first=1500, second=700))
+    exact = model().fit(solver="exact")
+    monkeypatch.setattr(costs, "SPARSE_FROM_SECONDS", 0)
+    monkeypatch.setattr(costs, "SPARSE_SHARE_OF_TIME", 10)
+    found = model().fit()
+    assert_trustworthy(found, exact)
+    assert found.llf == pytest.approx(exact.llf, abs=1e-7)
+    for ddf in ("satterthwaite", "kenward-roger"):
+        pd.testing.assert_frame_equal(found.coef_table(ddf), exact.coef_table(ddf), rtol=1e-3)
