@@ -91,10 +91,6 @@ def answers(rows, *levels):
     return data.assign(y=1 * (data.y > -0.5), f=np.random.default_rng(7).choice(["a", "b", "c"], rows))
 
 
-def sited_trial(subjects, visits):
-    return trial(subjects, visits).assign(site=lambda data: pd.factorize(data.id)[0] // 2 % 10)
-
-
 PATIENCE = 20
 BOOK = "logrt ~ so + (so | subject) + (so || item)"
 RATINGS = "y ~ service + age + (1 | s) + (1 | d) + (1 | dept)"
@@ -112,8 +108,8 @@ INPUTS = {
         10,
         ("get_prediction",),
     ),
-    "trial-small": Input("repeated", partial(sited_trial, 150, 4), TRIAL, "arm", "site", 100),
-    "trial-large": Input("repeated", partial(sited_trial, 1000, 8), TRIAL, "arm", "site", 10),
+    "trial-small": Input("repeated", partial(trial, 150, 4), TRIAL, "arm", "id", 100),
+    "trial-large": Input("repeated", partial(trial, 1000, 8), TRIAL, "arm", "id", 10),
 }
 
 
