@@ -39,7 +39,8 @@ class Contrasts:
 
     The work is done on orthonormal columns, where no digits cancel: the data's β is `transform` @ `coefficients`.
     `unadjusted` is the covariance of `coefficients` before any correction for small samples. The data's columns
-    in `unbounded` have no finite estimate, so nothing that involves them has a Wald test.
+    in `unbounded` have no finite estimate, so nothing that involves them has a Wald test. With
+    `ignores_basis`, the df of an F test do not depend on how the fixed effects are coded or ordered.
     """
 
     method: str
@@ -48,6 +49,7 @@ class Contrasts:
     unadjusted: Floats
     sensitivity: Sensitivity
     unbounded: tuple[int, ...] = ()
+    ignores_basis: bool = False
 
     def estimates(self, rows: Floats) -> Floats:
         return rows @ self.transform @ self.coefficients
@@ -112,6 +114,8 @@ class Contrasts:
         if self.method == "kenward-roger" and rank > 1:
             degrees, factor = self._kenward_roger(independent)
             statistic *= factor
+        elif self.ignores_basis:
+            degrees = self._pooled_degrees(independent, rank)
         else:
             basis = rows if keep_basis or rank == 1 else self._echelon_form(whitening @ rows)
             degrees = self._pooled_degrees(basis @ self.transform, rank)
@@ -167,8 +171,12 @@ def _whitening(rows: Floats) -> Floats:
 def contrasts_of(fit: Fitted, ddf: str) -> Contrasts:
     method = method_named(ddf)
     found = fit.estimates
+    # A factor under `||` promises results that no order of levels changes, which lmerTest's basis would break.
+    codings = [part.coding for part in fit.recipe.parts if part.coding]
+    ignores_basis = any(block.exchangeable for coding in codings for block in coding.blocks)
+    sensitivity = fit.test_sensitivity(method)
     return Contrasts(
-        method, found.coefficients, found.transform, found.covariance, fit.test_sensitivity(method), found.unbounded
+        method, found.coefficients, found.transform, found.covariance, sensitivity, found.unbounded, ignores_basis
     )
 
 

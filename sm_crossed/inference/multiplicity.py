@@ -1,17 +1,17 @@
 """Adjust the p-values and intervals of a family of contrasts."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 import pandas as pd
-from scipy import special, stats
-from scipy.interpolate import CubicSpline
+from scipy import special
 from statsmodels.stats.multitest import multipletests
 
 from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, LimitError
 from .contrasts import critical_t
+from .largest_t import Tail, multivariate_t_tail, tukey_p
 
 METHODS = {
     "tukey": "Tukey's method",
@@ -26,8 +26,6 @@ OTHER_NAMES = {"dunnett": "mvt", "bh": "fdr", "fdr_bh": "fdr"}
 # The side that speaks against the hypothesis, by SciPy's names and by statsmodels'.
 SIDES = {"two-sided": 0, "greater": 1, "larger": 1, "less": -1, "smaller": -1}
 LARGEST_MVT_FAMILY = 100
-# Two normals are this far apart with a chance of 1e-17.
-WIDEST_RANGE = 12
 
 
 def adjustment_named(method: str | None) -> str:
@@ -49,12 +47,12 @@ def adjusted_table(
 ) -> tuple[pd.DataFrame, list[str]]:
     """A table of contrasts with its tests and intervals adjusted within each family, and sentences that say how.
 
-    `covariance` gives that of some rows. Rows that are not estimable do not count.
+    `table` is from `Contrasts.table`. `covariance` gives that of some rows. Rows that are not estimable do not count.
     """
     if alternative not in SIDES:
         raise CrossedError(f"alternative must be 'two-sided', 'greater' or 'less', not {alternative!r}.")
     side = SIDES[alternative]
-    estimate, se, df = table[["estimate", "se", "df"]].to_numpy().T
+    estimate, se, df = table.to_numpy().T[:3]
     with np.errstate(divide="ignore", invalid="ignore"):
         t = (estimate - null) / se
     evidence = side * t if side else abs(t)
@@ -75,7 +73,7 @@ def adjusted_table(
         notes = [f"p-values and intervals are adjusted for {counts} tests by {METHODS[method]}."]
     if side:
         notes.append(f"Tests are one-sided, for values {'over' if side > 0 else 'under'} the null.")
-    return table.assign(t=t, p=p, lower=lower, upper=upper), notes
+    return pd.DataFrame(np.column_stack([estimate, se, df, t, p, lower, upper]), table.index, table.columns), notes
 
 
 def _adjusted(
@@ -89,53 +87,42 @@ def _adjusted(
     single = tails * special.stdtr(df, -t)
     if method == "none" or count < 2:
         return single, critical_t(df, 2 * alpha / tails)
-    if method == "tukey":
-        means = round((1 + np.sqrt(1 + 8 * count)) / 2)  # So many have `count` pairs.
-        p = tukey_p(t, means, df)
-        critical = _tukey_critical(means, df, alpha)
-    elif method == "mvt":
-        p, critical = _multivariate_t(t, df, tails, alpha, covariance())
-    else:
+    if method not in ("tukey", "mvt"):
         each = 1 - (1 - alpha) ** (1 / count) if method == "sidak" else alpha / count
         return multipletests(single, method=method.replace("fdr", "fdr_bh"))[1], critical_t(df, 2 * each / tails)
+    if method == "mvt" and count > LARGEST_MVT_FAMILY:
+        raise LimitError(f"adjust='mvt' takes at most {LARGEST_MVT_FAMILY} tests, not {count:,}. Use 'holm'.")
+    tail = _tukey_tail(count) if method == "tukey" else multivariate_t_tail(covariance(), tails)
     # Far in the tail, the bounds for one test and from Bonferroni are sharper than the integral.
-    return p.clip(single, count * single), critical
+    return tail(t, df).clip(single, count * single), _critical_values(tail, df, tails, alpha)
 
 
-@lru_cache(maxsize=32)
-def _log_range_tail(count: int) -> CubicSpline:
-    """log P(range of `count` normals > w): the largest is z, and not all of the others are within w of it."""
-    ranges = np.linspace(0, WIDEST_RANGE, 161)
-    largest = np.linspace(-7, 14, 141)
-    below = special.ndtr(largest)
-    density = special.softmax((count - 1) * np.log(below) - largest**2 / 2)
-    with np.errstate(divide="ignore"):
-        log_within = np.log1p(-special.ndtr(largest - ranges[:, None]) / below)  # ranges × nodes
-    return CubicSpline(ranges, np.log(-np.expm1((count - 1) * log_within) @ density))
+def _tukey_tail(pairs: int) -> Tail:
+    means = round((1 + np.sqrt(1 + 8 * pairs)) / 2)
+    return lambda t, df: tukey_p(t, means, df)
 
 
-def tukey_p(t: Floats, count: int, df: Floats) -> Floats:
-    """SciPy's double integral is slow. Here, a table for a known SD is averaged over its estimate."""
-    shape = np.minimum(df, 1e7)[:, None] / 2
-    lowest = np.log(special.gammaincinv(shape, 1e-13) / shape)
-    highest = np.log(special.gammainccinv(shape, 1e-13) / shape)
-    log_variances = lowest + (highest - lowest) * np.linspace(0, 1, 400)  # tests × nodes
-    weights = special.softmax(shape * (log_variances - np.exp(log_variances)), axis=1)
-    ranges = np.sqrt(2) * t[:, None] * np.exp(log_variances / 2)
-    return np.vecdot(weights, np.exp(_log_range_tail(count)(ranges.clip(max=WIDEST_RANGE))) * (ranges < WIDEST_RANGE))
+def _critical_values(tail: Tail, df: Floats, tails: int, alpha: float) -> Floats:
+    """The t at which each test, on its own df, gives its family the level `alpha`.
 
-
-def _tukey_critical(count: int, df: Floats, alpha: float) -> Floats:
-    distinct, places = np.unique(df.round(6), return_inverse=True)
+    The level of a single test is smooth in the inverse of the df, so a few df are enough to interpolate it.
+    """
+    inverses = 1 / df
+    spread = np.ptp(inverses)
+    count = 1 if spread < 1e-7 else 3 + min(int(30 * spread), 12)
+    nodes = inverses.min() + spread * (1 + np.polynomial.chebyshev.chebpts1(count)) / 2
+    degrees = 1 / nodes.clip(min=1e-100)
 
     def family_level(each: Floats) -> Floats:
-        return tukey_p(-special.stdtrit(distinct, each / 2), count, distinct)
+        return tail(-special.stdtrit(degrees, each / tails), degrees)
 
-    each = _level_of_each(family_level, np.full(len(distinct), alpha / count), alpha, 1e-8)
-    return -special.stdtrit(distinct, each / 2)[places]
+    levels = _level_of_each(family_level, np.full(count, alpha / len(df) ** 0.9), alpha)
+    if count > 1:
+        levels = np.exp(np.polynomial.Chebyshev.fit(nodes, np.log(levels), count - 1)(inverses))
+    return -special.stdtrit(df, levels / tails)
 
 
-def _level_of_each(family_level: Callable[[Floats], Floats], start: Floats, alpha: float, tolerance: float) -> Floats:
+def _level_of_each(family_level: Callable[[Floats], Floats], start: Floats, alpha: float) -> Floats:
     """The levels at which single tests give a family the level `alpha`.
 
     On logarithmic scales the one is nearly a line of slope 1 in the other, so a few secant steps find them.
@@ -146,39 +133,9 @@ def _level_of_each(family_level: Callable[[Floats], Floats], start: Floats, alph
     for _ in range(20):
         step = -excess / slope
         each = np.minimum(each + step, np.log(alpha))
-        if (abs(step) < tolerance).all():
+        if (abs(step) < 1e-5).all():
             break
         earlier = excess
         excess = np.log(family_level(np.exp(each)) / alpha)
         slope = np.divide(excess - earlier, step, out=slope, where=step != 0).clip(0.1, 1.1)
     return np.exp(each)
-
-
-def _multivariate_t(t: Floats, df: Floats, tails: int, alpha: float, covariance: Floats) -> tuple[Floats, Floats]:
-    """Refer each statistic to the largest of the family's, on its own df."""
-    count = len(t)
-    if count > LARGEST_MVT_FAMILY:
-        raise LimitError(f"adjust='mvt' takes at most {LARGEST_MVT_FAMILY} tests, not {count:,}. Use 'holm'.")
-    sds = np.sqrt(covariance.diagonal())
-    # SciPy's integral is wrong for a singular matrix, as that of all pairs is, and right for one that is nearly so.
-    correlations = covariance / np.outer(sds, sds) + 1e-7 * np.eye(count)
-    # For an error of about 0.001 in p. The integrand of a nearly singular matrix has steps, and needs more points.
-    points = 500 * count if np.linalg.eigvalsh(correlations)[0] > 0.05 else 20_000
-
-    def exceedance(limit: float, degrees: float) -> float:
-        upper = np.full(count, limit)
-        lower = -upper if tails == 2 else None
-        options = {"allow_singular": True, "maxpts": points, "lower_limit": lower, "random_state": 0}
-        return 1 - float(stats.multivariate_t.cdf(upper, shape=correlations, df=degrees, **options))
-
-    finite = np.minimum(df, 1e7)
-    p = np.array([exceedance(limit, degrees) for limit, degrees in zip(t, finite, strict=True)])
-    # The level of each test changes slowly with the df, and about linearly in their inverse.
-    nodes = np.linspace(1 / finite.max(), 1 / finite.min(), 1 + min(int(50 * np.ptp(1 / finite)), 4))
-
-    def family_level(each: Floats) -> Floats:
-        limits = -special.stdtrit(1 / nodes, each / tails)
-        return np.clip([*map(exceedance, limits, 1 / nodes)], each, count * each)
-
-    levels = _level_of_each(family_level, np.full(len(nodes), alpha / count), alpha, 5e-3)
-    return p, -special.stdtrit(df, np.interp(1 / finite, nodes, levels) / tails)

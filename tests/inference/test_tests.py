@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import sm_crossed as smc
-from sm_crossed.inference.multiplicity import tukey_p
+from sm_crossed.inference.largest_t import multivariate_t_tail, tukey_p
 from tests import dense
 from tests.data import load
 from tests.helpers import fit
@@ -192,3 +192,24 @@ def test_f_test_of_a_term_has_the_df_of_anova(data, terms, contrasts):
     found = fit(f"y ~ {terms} + diag(a | subject)", data, contrasts=contrasts)
     test = found.f_test(np.eye(found.k_fe)[1:3])
     assert_allclose([test.df_denom, test.fvalue, test.pvalue], found.anova().loc["a", ["den_df", "F", "p"]], rtol=1e-9)
+
+
+@pytest.mark.parametrize("tails", [1, 2])
+@pytest.mark.parametrize("count", [2, 9, 20])
+def test_the_multivariate_t_equals_dunnetts_integral(count, tails):
+    """With correlations of ½, the tests are independent given the control's mean and the estimate of the SD."""
+    t = np.array([-0.5 if tails == 1 else 0.5, 1.5, 2.5, 3.5, 5])
+    control = np.linspace(-8, 8, 101)
+    limits = np.sqrt(2) * t[:, None, None] * np.sqrt(stats.chi2.isf((np.arange(2000)[:, None] + 0.5) / 2000, 60) / 60)
+    inside = stats.norm.cdf(limits - control) - (tails == 2) * stats.norm.cdf(-limits - control)
+    expected = 1 - np.average(inside**count, axis=2, weights=stats.norm.pdf(control)).mean(axis=1)
+    found = multivariate_t_tail(1 + np.eye(count), tails)(t, np.full(5, 60))
+    assert_allclose(found, expected, atol=2e-3)
+    assert_allclose(found, expected, rtol=0.03)
+
+
+def test_under_double_bars_no_df_depends_on_the_order_of_levels(data):
+    orders = (data.assign(a=pd.Categorical(data.a, np.roll(sorted(set(data.a)), shift))) for shift in (0, 1))
+    first, second = (fit("y ~ a * b + (a || subject)", rows) for rows in orders)
+    for kind in (1, 2, 3):
+        assert_allclose(first.anova(kind), second.anova(kind), rtol=1e-5)
