@@ -1,6 +1,6 @@
 """The weights of contrasts among one family of means: by a name such as "poly", or as the user gives them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import combinations, pairwise, product
 from math import gcd, prod
@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..support.arrays import Floats
+from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import CrossedError
 from ..support.limits import require_memory
 
-NAMES = ("pairwise", "consec", "control", "poly", "interaction")
+NAMES = ("pairwise", "consec", "control", "eff", "poly", "interaction")
 DEGREES = ("linear", "quadratic", "cubic", "quartic", "degree 5", "degree 6")
 
 
@@ -44,6 +44,11 @@ def _named(levels: pd.Index, name: str, sign: str, reverse: bool = False, contro
         if levels.nlevels > 1:
             raise CrossedError(f"'poly' is for one factor. Put the others of {list(levels.names)} in by=.")
         return _polynomials(count)
+    rows = levels.tolist() if isinstance(levels, pd.MultiIndex) else zip(levels.tolist())
+    labels = [" ".join(map(_label, levels.names, row)) for row in rows]
+    if name == "eff":
+        require_memory(4.0 * count**2, f"That is for the effects of {count:,} means. Choose some with at=.")
+        return Weights([f"{label} {sign} mean" for label in labels], sparse.csr_array(np.eye(count) - 1 / count))
     if name == "pairwise":
         require_memory(1000.0 * count**2, f"That is for all pairs of {count:,} means. Choose some with at=.")
         pairs = [(i, j) for i in range(count) for j in range(i)] if reverse else list(combinations(range(count), 2))
@@ -56,8 +61,6 @@ def _named(levels: pd.Index, name: str, sign: str, reverse: bool = False, contro
         pairs = [(other, place) for other in range(count) if other != place]
     else:
         raise CrossedError(f"contrast() takes one of {list(NAMES)}, or weights such as {{'a - b': [1, -1]}}.")
-    rows = levels.tolist() if isinstance(levels, pd.MultiIndex) else zip(levels.tolist())
-    labels = [" ".join(map(_label, levels.names, row)) for row in rows]
     entries = np.tile([1.0, -1.0], len(pairs)), np.ravel(pairs).astype(int), 2 * np.arange(len(pairs) + 1)
     names = [f"{labels[first]} {sign} {labels[second]}" for first, second in pairs]
     return Weights(names, sparse.csr_array(entries, (len(pairs), count)))
@@ -111,19 +114,44 @@ def _interaction(levels: pd.Index, names: Sequence[str], sign: str) -> Weights:
     return Weights(joined, _crossed([part.matrix.toarray() for part in parts]))
 
 
-def joint_weights(levels: pd.Index) -> Iterator[tuple[str, sparse.csr_array]]:
-    """Each main effect and interaction with its contrasts. Of nested factors, one term: that all means are equal."""
-    factors = _factor_levels(levels)
-    names = [":".join(levels.names)] if factors is None else list(levels.names)
-    sizes = [len(levels)] if factors is None else [*map(len, factors)]
-    varying = [place for place, size in enumerate(sizes) if size > 1]
+def joint_weights(levels: pd.Index, nests: Mapping[str, Sequence[str]]) -> Iterator[tuple[str, sparse.csr_array]]:
+    """Each main effect and interaction with its contrasts. A nested factor is compared within each of its parents."""
+    require_memory(4.0 * len(levels) ** 2, "That is for these tests: choose fewer means with at=.")
+    codes = {name: pd.factorize(levels.get_level_values(name), use_na_sentinel=False)[0] for name in levels.names}
+    varying = [name for name in codes if codes[name].any()]
+    parents = {name: set(nests.get(name, ())).intersection(varying) for name in varying}
+
+    def cells(names: Iterable[str]) -> Indices:
+        """For each mean, a number for its combination of these factors."""
+        return reduce(
+            lambda keys, name: keys * (codes[name].max() + 1) + codes[name], names, np.zeros(len(levels), int)
+        )
+
+    # Each mean's share in an average over one factor: one over the number of its levels in that mean's parents.
+    shares = {}
+    for name in varying:
+        within = cells(parents[name])
+        _, firsts = np.unique(cells([name, *parents[name]]), return_index=True)
+        shares[name] = 1 / np.bincount(within[firsts])[within]
+
     for degree in range(1, len(varying) + 1):
         for term in combinations(varying, degree):
-            parts = [
-                np.eye(size)[1:] - np.eye(1, size) if place in term else np.full((1, size), 1 / size)
-                for place, size in enumerate(sizes)
-            ]
-            yield ":".join(names[place] for place in term), _crossed(parts)
+            outer = set().union(*(parents[name] for name in term))
+            if outer <= set(term):
+                average = prod((shares[name] for name in varying if name not in term), start=np.ones(len(levels)))
+                compared = [codes[name] for name in term if name not in outer]
+                within = cells(outer)
+                rows = [average * _against_first(compared, within == cell) for cell in np.unique(within)]
+                yield ":".join(term), sparse.csr_array(np.vstack(rows))
+
+
+def _against_first(factors: Sequence[Indices], chosen: Mask) -> Floats:
+    """Among the `chosen` means, the products (contrasts × means) of each factor's levels less its first."""
+    rows = chosen[None].astype(float)
+    for codes in factors:
+        indicators = 1.0 * (np.unique(codes[chosen])[:, None] == codes)
+        rows = ((indicators[1:] - indicators[0])[:, None] * rows).reshape(-1, len(chosen))
+    return rows
 
 
 def _given(levels: pd.Index, request: Any) -> Weights:

@@ -30,7 +30,7 @@ Names = str | Sequence[str] | None
 class MarginalMeans(Displayed):
     """Means, or slopes in a covariate, for each combination of `factors` within each combination of `by`.
 
-    `notes` say what was averaged over, and every table shows them.
+    `nests` has the parents of each nested factor. `notes` say what was averaged over, and every table shows them.
     """
 
     fit: Fitted
@@ -38,6 +38,7 @@ class MarginalMeans(Displayed):
     index: pd.Index
     factors: list[str]
     by: list[str]
+    nests: Mapping[str, Sequence[str]]
     alpha: float
     notes: list[str]
     slope_in: str | None = None
@@ -56,6 +57,8 @@ class MarginalMeans(Displayed):
         slope_in: str | None = None,
     ) -> Self:
         check_alpha(alpha)
+        if not names_in(factors):  # With nothing to compare within the levels of `by`, they are what is compared.
+            factors, by = by, None
         by = names_in(by)
         named = [*(name for name in names_in(factors) if name not in by), *by]
         if len(set(named)) < len(named) or (by and named == by):
@@ -66,9 +69,8 @@ class MarginalMeans(Displayed):
         factors = [name for name in grid.shown if name not in by]
         grid = replace(grid, shown=[*factors, *by])
         functions = mean_functions(fit, grid, random, slope_in, ddf)
-        return cls(
-            fit, functions, grid.index(), factors, by, alpha, [*grid.notes(slope_in), *functions.notes], slope_in
-        )
+        notes = [*grid.notes(slope_in), *functions.notes]
+        return cls(fit, functions, grid.index(), factors, by, grid.nests, alpha, notes, slope_in)
 
     @property
     def table(self) -> pd.DataFrame:
@@ -153,9 +155,10 @@ class MarginalMeans(Displayed):
         Parameters
         ----------
         weights : str, list, dict or DataFrame
-            "poly", "consec" (each level less the one before), "control" (each less the first), "pairwise", or
-            "interaction" (differences of differences); a list of such names, one for each factor, for their products;
-            or weights, in order or by level: `{"b - a": [-1, 1, 0], "c - a": {"c": 1, "a": -1}}`.
+            "poly", "consec" (each level less the one before), "control" (each less the first), "eff" (each less
+            their mean), "pairwise", or "interaction" (differences of differences); a list of such names, one for each
+            factor, for their products; or weights, in order or by level:
+            `{"b - a": [-1, 1, 0], "c - a": {"c": 1, "a": -1}}`.
         adjust : {"none", "mvt", "holm", "bonferroni", "sidak", "fdr"}
             For "control", "mvt" is Dunnett's test.
         across_by, ratios : bool
@@ -193,7 +196,7 @@ class MarginalMeans(Displayed):
         notes = list(self.notes)
         tester = Tester(self.fit, self.functions.contrasts)
         for places, levels in self._families():
-            for term, weights in joint_weights(levels):
+            for term, weights in joint_weights(levels, self.nests):
                 rows, offset = self.functions.take(places).combined(weights).estimable_part()
                 test = tester.f_test(rows, -offset)
                 if len(rows) < weights.shape[0]:
@@ -248,7 +251,8 @@ class MarginalMeans(Displayed):
     def _labelled(self, name: str, rows: Sequence[tuple[Any, int]]) -> pd.Index:
         """An index from each row's label and the place of a mean in its family."""
         if not rows:
-            raise CrossedError(f"There is nothing to compare. Give {self.factors} several values with at=.")
+            advice = f"Give {self.factors} several values with at=" if self.factors else "Name a factor for the means"
+            raise CrossedError(f"There is nothing to compare. {advice}.")
         labels, places = zip(*rows, strict=True)
         index = pd.Index(labels, name=name)
         families = [self.index.get_level_values(column)[list(places)] for column in self.by]

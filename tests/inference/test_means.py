@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import sm_crossed as smc
 from sm_crossed.inference.letters import compact_letters
@@ -429,3 +430,25 @@ def test_members_have_no_means(data):
     found = fit("y ~ a + (1 | mm(subject, partner))", data.assign(partner=np.roll(data.subject, 40)))
     with pytest.raises(smc.CrossedError, match="several levels a row"):
         found.emmeans("subject")
+
+
+def test_tukeys_intervals_are_each_on_their_own_df():
+    table = model("factorial").emmeans(["a", "arm"]).pairs().sort_values("df").iloc[[0, 5, -1]]
+    assert table.df.max() > 5 * table.df.min()
+    critical = stats.studentized_range.isf(0.05, len(model("factorial").emmeans(["a", "arm"]).table), table.df)
+    assert_allclose((table.upper - table.estimate) / table.se, critical / np.sqrt(2), rtol=1e-5)
+
+
+def test_joint_tests_of_nested_factors_are_the_type_3_tests():
+    joint = model("nested").emmeans(["arm", "site", "a"]).joint_tests()
+    assert joint.index.tolist() == ["arm", "a", "arm:site", "arm:a"]
+    assert_allclose(joint, model("nested").anova(), rtol=1e-6)
+
+
+def test_effects_are_the_coefficients_of_sum_coding(data):
+    found = fit("y ~ a + b + (1 | subject)", data, contrasts="sum")
+    assert_allclose(found.emmeans("a").contrast("eff")[:-1], found.coef_table().filter(like="a[", axis=0))
+
+
+def test_by_alone_names_the_means():
+    assert model("covariate").emtrends("x", by="a").table.equals(model("covariate").emtrends("x", "a").table)
