@@ -8,8 +8,8 @@ import pandas as pd
 
 from ..design.assembly import Design
 from ..design.recipe import RandomPart, Recipe
-from ..formula import term_name
-from ..support.arrays import Floats
+from ..formula import Term, term_name
+from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError
 from .population import Population
 from .response import ResponseModel
@@ -19,7 +19,7 @@ from .solve import pattern_of
 def assumed_population(design: Design, fixed: Any, sd: Any, cor: Any, response_model: ResponseModel) -> Population:
     recipe = design.recipe
     sds = _by_factor(recipe, sd, "sd")
-    correlations = _by_factor(recipe, cor, "cor")
+    correlations = {name: _by_pair(value) for name, value in _by_factor(recipe, cor, "cor").items()}
     for name, grouping in recipe.groupings.items():
         parts = [part for part in recipe.parts if part.grouping is grouping]
         _check_factor(name, parts, sds.get(name), correlations.get(name))
@@ -48,14 +48,48 @@ def _column_named(names: Sequence[str], owners: Sequence[tuple[str, ...]]) -> di
     return alone | {name: column for column, name in enumerate(names)}
 
 
+def columns_named(recipe: Recipe, name: Any) -> Indices:
+    """The columns of a term, whose variables may come in any order, or the one with this label."""
+    for term in dict.fromkeys(recipe.owners):
+        if is_name_of(term, name):
+            return np.flatnonzero([owner == term for owner in recipe.owners])
+    if name in recipe.names:
+        return np.array([recipe.names.index(name)])
+    choices = dict.fromkeys([*map(term_name, recipe.owners), *recipe.names])
+    raise CrossedError(f"{name!r} is not a fixed effect or term. Choose from {list(choices)}.")
+
+
+def is_name_of(term: Term, name: Any) -> bool:
+    return bool(term) and sorted(term_name(term).split(":")) == sorted(str(name).split(":"))
+
+
+def with_effects(recipe: Recipe, fixed_effects: Floats, name: Any, effect: Any) -> Floats:
+    """With other values for one coefficient, or for a term's, in order or by label."""
+    columns = columns_named(recipe, name)
+    labels = [recipe.names[column] for column in columns]
+    is_labelled = isinstance(effect, Mapping) or (isinstance(effect, pd.Series) and effect.index.dtype.kind == "O")
+    values = np.ravel([effect.get(label, np.nan) for label in labels] if is_labelled else effect)
+    if len(values) != len(labels) or values.dtype.kind not in "fiu" or not np.isfinite(values).all():
+        raise CrossedError(f"The effect needs one number for each of {labels}, in that order or by name.")
+    changed = fixed_effects.copy()
+    changed[columns] = values
+    return changed
+
+
 def _fixed_effects(recipe: Recipe, given: Any) -> Floats:
-    columns = _column_named(recipe.names, recipe.owners)
     values = np.zeros(len(recipe.names))
-    for name, value in _as_dict(given, "fixed", "{'x': 0.5}").items():
-        if name not in columns:
-            raise CrossedError(f"{name!r} is not a fixed effect. Choose from {recipe.names}.")
-        values[columns[name]] = number(value, f"The effect of {name}")
+    for name, effect in _as_dict(given, "fixed", "{'x': 0.5}").items():
+        values = with_effects(recipe, values, name, effect)
     return values
+
+
+def _by_pair(correlations: Any) -> Any:
+    """A labelled matrix as a dict of its pairs."""
+    if isinstance(correlations, pd.DataFrame):
+        return {pair: value for pair, value in correlations.stack().items() if pair[0] != pair[1]}
+    if isinstance(correlations, Mapping) or np.isscalar(correlations):
+        return correlations
+    raise CrossedError("A factor's cor is one number, a dict such as {('Intercept', 'x'): 0.3}, or a labelled matrix.")
 
 
 def _by_factor(recipe: Recipe, given: Any, argument: str) -> dict[str, Any]:

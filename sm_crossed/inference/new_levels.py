@@ -55,7 +55,9 @@ def predictor_given(
         shift = effects @ _modes(every, effects, is_given, response[chosen], None if trials is None else trials[chosen])
     else:
         shift = _best_linear_shift(every, effects, is_given, response[chosen])
-    return replace(wanted, shift=shift[len(first) :])
+    # A new level's group means, as in ave(x, g), are those of all its rows, in both tables.
+    shift = (every.linear + shift)[len(first) :] - replace(wanted, wants_residuals=False).linear
+    return replace(wanted, shift=shift)
 
 
 def _stacked(fit: Fitted, first: Table, second: Table, offset: str | None) -> pd.DataFrame:

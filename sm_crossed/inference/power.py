@@ -11,12 +11,11 @@ import pandas as pd
 from scipy import stats
 
 from ..design.assembly import Design
-from ..design.recipe import Recipe
+from ..fit.assumed import columns_named, is_name_of, with_effects
 from ..fit.fitted import Fitted
 from ..fit.kinds import with_errors_of
 from ..fit.population import Population, Seeds
-from ..formula import term_name
-from ..support.arrays import Floats, Indices
+from ..support.arrays import Floats
 from ..support.errors import CrossedError, DataError
 from ..support.record import record
 from .contrasts import check_alpha, contrasts_of
@@ -40,25 +39,23 @@ class Study:
 
     @property
     def test(self) -> str:
-        is_term = self.name in _columns_by_name(self.population.design.recipe, only_terms=True)
+        is_term = any(is_name_of(term, self.name) for term in self.population.design.recipe.owners)
         return f"{self.name}: {'the type 3 test of the term' if is_term else 'the test of the coefficient'}"
 
     def with_effect(self, effect: Any) -> "Study":
         """With other values for the tested term's coefficients, in order or by name."""
-        recipe = self.population.design.recipe
-        columns = _tested_columns(recipe, self.name)
         if effect is None:
             return self
-        fixed_effects = self.population.fixed_effects.copy()
-        fixed_effects[columns] = _effects(effect, [recipe.names[column] for column in columns])
+        fixed_effects = with_effects(self.population.design.recipe, self.population.fixed_effects, self.name, effect)
         return replace(self, population=replace(self.population, fixed_effects=fixed_effects))
 
     def power(self, levels: Mapping[str, int], seeds: Seeds, n_jobs: int | None) -> pd.Series:
         check_alpha(self.alpha)
         population = self.population.on(resized(self.population.design, levels)) if levels else self.population
+        rows = self._hypothesis(population.design)
         pilot = self._pilot(population, seeds)
         pilot.test_sensitivity(self.ddf)  # A method that does not apply is refused before the work.
-        work = partial(_p_values, population, pilot, self._hypothesis(population.design), self.ddf)
+        work = partial(_p_values, population, pilot, rows, self.ddf)
         p = np.array(in_parallel(work, seeds, pilot.batch_size, n_jobs, "Power"))
         failed = int(np.isnan(p).sum())
         report_failures(failed, len(p))
@@ -87,31 +84,10 @@ class Study:
 
     def _hypothesis(self, design: Design) -> Floats:
         """Rows (df × p) that are zero under the null hypothesis."""
-        by_term = {term_name(term): rows for term, rows in term_hypotheses(design, 3).items() if term}
-        if self.name in by_term:
-            return by_term[self.name]
-        return np.eye(design.fixed.shape[1])[_tested_columns(design.recipe, self.name)]
-
-
-def _effects(effect: Any, names: list[str]) -> Floats:
-    is_labelled = isinstance(effect, Mapping) or (isinstance(effect, pd.Series) and effect.index.dtype.kind == "O")
-    values = np.ravel([effect.get(name, np.nan) for name in names] if is_labelled else effect)
-    if len(values) != len(names) or values.dtype.kind not in "fiu" or not np.isfinite(values).all():
-        raise CrossedError(f"effect needs one number for each of {names}, in that order or by name.")
-    return values
-
-
-def _columns_by_name(recipe: Recipe, only_terms: bool = False) -> dict[str, Indices]:
-    owners = np.array([term_name(term) for term in recipe.owners], dtype=object)
-    terms = {term_name(term): np.flatnonzero(owners == term_name(term)) for term in recipe.owners if term}
-    return terms if only_terms else {name: np.array([column]) for column, name in enumerate(recipe.names)} | terms
-
-
-def _tested_columns(recipe: Recipe, name: str) -> Indices:
-    choices = _columns_by_name(recipe)
-    if name not in choices:
-        raise CrossedError(f"{name!r} is not a fixed term or coefficient. Choose from {list(choices)}.")
-    return choices[name]
+        for term, rows in term_hypotheses(design, 3).items():
+            if is_name_of(term, self.name):
+                return rows
+        return np.eye(design.fixed.shape[1])[columns_named(design.recipe, self.name)]
 
 
 def _p_values(population: Population, pilot: Fitted, rows: Floats, ddf: str, seeds: Seeds) -> Floats:

@@ -20,13 +20,13 @@ def resized(design: Design, levels: Mapping[str, int]) -> Design:
             "Build the larger design with its own covariance, and use model.assume()."
         )
     for name, count in levels.items():
-        if not isinstance(count, int | np.integer) or count < 2:
+        if not isinstance(count, int | float | np.number) or count < 2 or count % 1 != 0:
             raise CrossedError(f"The number of levels of {name!r} must be a whole number of at least 2, not {count!r}.")
         codes = design.level_codes
         copied = name if name in codes else design.recipe.grouping(name).name
         columns = design.basis.columns / design.roots_or_one[:, None]
         try:
-            design = design.take(*_copy_levels(codes, copied, count, columns))
+            design = design.take(*_copy_levels(codes, copied, int(count), columns))
         except DataError:
             raise CrossedError("With so few levels, some of the model's effects cannot be estimated.") from None
     return design

@@ -158,12 +158,20 @@ def intraclass_correlations(fit: Fitted, average: Mapping[str, float] | float | 
     variances = pd.Series({name: variance.row for name, variance in factor_variances(fit).items()}, name="icc")
     counts = average if isinstance(average, Mapping) else {None: 1 if average is None else average}
     residual = fit.residual_variance
+    held = set(variances.index)
     for name, count in counts.items():
         if not isinstance(count, int | float | np.number) or not count >= 1:
             raise CrossedError(f"average needs counts of at least 1, as in {{'rater': 4}}, not {count!r}.")
         residual /= count
-        if name is not None:
-            variances[_changing_with(fit, name)] /= count
+        if name is not None and name != "Residual":
+            changing = _changing_with(fit, name)
+            variances[changing] /= count
+            held.difference_update(changing)
+    if not held:
+        raise CrossedError(
+            f"A mean over {' and '.join(map(str, counts))} belongs to no level of any factor, and so has no "
+            "reliability. For the mean of a level's own rows, give their number, as in average=4."
+        )
     return (variances / (variances.sum() + residual)).rename_axis("group")
 
 

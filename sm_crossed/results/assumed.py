@@ -1,18 +1,21 @@
 """A model with assumed parameters, for planning a study."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..design.assembly import Design
+from ..design.build import build_quietly
 from ..fit.assumed import assumed_population
 from ..fit.fitted import Fitted
 from ..fit.kinds import assumed_response, ddf_for, fit_design
 from ..fit.population import Population
 from ..measures.effects import covariance_table
 from ..support.display import Displayed
+from ..support.errors import CrossedError, FormulaError
 from .simulation import SimulationMethods
 
 
@@ -46,8 +49,27 @@ class AssumedModel(SimulationMethods, Displayed):
         return sections
 
 
+def _with_trials(design: Design) -> Design:
+    """Without its successes, `cbind(k, n - k)` still says how many trials a row has, which any k reveals."""
+    source = design.source
+    response = design.recipe.response_name
+    if source.has_response or not response.startswith("cbind("):
+        return design
+    successes = response.removeprefix("cbind(").partition(",")[0].strip("` ")
+    table = source.table.copy()
+    if successes not in table:
+        table.add(successes, np.zeros(len(table)), "The successes")
+    try:
+        return build_quietly(replace(source, table=table, has_response=True))
+    except FormulaError:
+        raise CrossedError(
+            f"The data do not say how many trials {response} has. Put them in a column n, and write cbind(k, n - k)."
+        ) from None
+
+
 def assumed_model(design: Design, fixed: Any, sd: Any, cor: Any, sigma: float | None, others: Any) -> AssumedModel:
     """From the arguments of `model.assume`."""
+    design = _with_trials(design)
     values = dict(others or {})
     if sigma is not None:
         values["sigma"] = sigma

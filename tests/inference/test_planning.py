@@ -97,3 +97,25 @@ def test_cor_and_sigma_describe_a_residual_structure(plan):
     draws = model.assume(cor={"subject": 0.6}, sigma=2).simulate(500, seed=0).to_numpy()
     first_three = draws.reshape(20, 8, -1)[:, :3].transpose(1, 0, 2).reshape(3, -1)
     assert np.cov(first_three)[0] == pytest.approx(4 * 0.6 ** np.arange(3), abs=0.2)
+
+
+def test_trials_are_read_from_cbind_without_its_successes(plan):
+    design = plan.assign(n=np.tile([10, 30], 80))
+    model = smc.mixedglm("cbind(k, n - k) ~ x + (1 | subject)", design, "binomial")
+    draws = model.assume(sd={"subject": 0}).simulate(50, seed=0)
+    assert draws.mean(axis=1).groupby(design.n).mean().tolist() == pytest.approx([5, 15], abs=0.15)
+    with pytest.raises(smc.CrossedError, match="how many trials"):
+        smc.mixedglm("cbind(hits, misses) ~ x + (1 | subject)", design, "binomial").assume(sd={"subject": 0})
+
+
+def test_other_ways_to_write_the_assumptions(plan):
+    model = smc.mixedlm("y ~ a * x + (x | subject)", plan.assign(a=np.array(list("pqr"))[plan.subject % 3]))
+    matrix = pd.DataFrame([[1, 0.3], [0.3, 1]], ["x", "Intercept"], ["x", "Intercept"])
+    short = model.assume({"x:a": [1, 2]}, SD, {"subject": matrix})
+    long = model.assume({"a[T.q]:x": 1, "a[T.r]:x": 2}, SD, {"subject": 0.3})
+    assert short.simulate(seed=0).equals(long.simulate(seed=0))
+    assert short.power("x:a", 10, seed=0, levels={"subject": 9.0}).equals(
+        long.power("a:x", 10, seed=0, levels={"subject": 9})
+    )
+    with pytest.raises(smc.CrossedError, match="labelled matrix"):
+        model.assume(sd=SD, cor={"subject": matrix.to_numpy()})

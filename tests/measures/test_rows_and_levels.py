@@ -77,3 +77,22 @@ def test_overdispersion_is_calibrated_and_finds_what_is_there():
         assert stats.binomtest(sum(table.p[row] < 0.05 for table in tables), 40, 0.05, "greater").pvalue > 0.01
     assert counts(0, extra=0.6).p.dispersion < 1e-4
     assert counts(0, zeros=0.3).p.zeros < 1e-3
+
+
+def test_replicates_divide_only_the_residual_variance(data):
+    found = fit("y ~ (1 | subject) + (1 | item)", data)
+    subject, item, residual = found.varcorr().vcov
+    expected = subject / (subject + item / 5 + residual / 15)
+    assert found.icc(average={"item": 5, "Residual": 3})["subject"] == pytest.approx(expected)
+    with pytest.raises(smc.CrossedError, match="average=4"):
+        fit("y ~ (1 | subject)", data).icc(average={"subject": 4})
+
+
+def test_a_new_levels_group_mean_is_that_of_both_tables(data):
+    data = data.assign(level=data.groupby("subject").x.transform("mean"))
+    is_new = data.subject == data.subject.iloc[0]
+    given = data[is_new].iloc[:-1]
+    wanted = data[is_new].iloc[-1:]
+    within = fit("y ~ center(x, by = subject) + ave(x, subject) + (center(x, by = subject) | subject)", data[~is_new])
+    by_hand = fit("y ~ I(x - level) + level + (I(x - level) | subject)", data[~is_new])
+    assert_allclose(within.predict(wanted, given=given), by_hand.predict(wanted, given=given), rtol=1e-6)
