@@ -21,6 +21,7 @@ from .grid_axes import reference_grid
 from .letters import compact_letters
 from .mean_functions import MeanFunctions, mean_functions, random_terms_of
 from .multiplicity import adjusted_table, adjustment_named
+from .reference_grid import Grid
 from .term_tests import Tester
 
 Names = str | Sequence[str] | None
@@ -30,15 +31,15 @@ Names = str | Sequence[str] | None
 class MarginalMeans(Displayed):
     """Means, or slopes in a covariate, for each combination of `factors` within each combination of `by`.
 
-    `nests` has the parents of each nested factor. `notes` say what was averaged over, and every table shows them.
+    `notes` say what was averaged over, and every table shows them.
     """
 
     fit: Fitted
+    grid: Grid
     functions: MeanFunctions
     index: pd.Index
     factors: list[str]
     by: list[str]
-    nests: Mapping[str, Sequence[str]]
     alpha: float
     notes: list[str]
     slope_in: str | None = None
@@ -70,7 +71,7 @@ class MarginalMeans(Displayed):
         grid = replace(grid, shown=[*factors, *by])
         functions = mean_functions(fit, grid, random, slope_in, ddf)
         notes = [*grid.notes(slope_in), *functions.notes]
-        return cls(fit, functions, grid.index(), factors, by, grid.nests, alpha, notes, slope_in)
+        return cls(fit, grid, functions, grid.index(), factors, by, alpha, notes, slope_in)
 
     @property
     def table(self) -> pd.DataFrame:
@@ -196,7 +197,7 @@ class MarginalMeans(Displayed):
         notes = list(self.notes)
         tester = Tester(self.fit, self.functions.contrasts)
         for places, levels in self._families():
-            for term, weights in joint_weights(levels, self.nests):
+            for term, weights in joint_weights(levels, self.grid.nests):
                 rows, offset = self.functions.take(places).combined(weights).estimable_part()
                 test = tester.f_test(rows, -offset)
                 if len(rows) < weights.shape[0]:

@@ -144,6 +144,11 @@ class Grid:
             return np.full(_count(self.cells()), given)
         return given + self.average(recipe.formula.offsets, lambda table: recipe.offsets(table)[:, None])[:, 0]
 
+    def rows_on_grid(self) -> Mask:
+        """The fitted rows whose level of every factor is among those that `at` keeps."""
+        kept = [axis.codes >= 0 for axis in self.axes.values() if axis.codes is not None]
+        return np.all([np.ones(len(self.design), dtype=bool), *kept], axis=0)
+
     def _given_offset(self) -> float:
         name = self.design.recipe.offset
         return float(np.asarray(fitted_column(self.design, name), dtype=float).mean()) if name else 0.0
@@ -207,7 +212,7 @@ class Grid:
         rows = {name: axis.codes for name, axis in self.axes.items() if axis.codes is not None}
         if not names:
             return np.ones(_count(cells))
-        on_grid = np.all([codes >= 0 for codes in rows.values()], axis=0)
+        on_grid = self.rows_on_grid()
         factors = [found for found in (self.design.weights, self.design.trials) if found is not None]
         weights = np.prod(factors, axis=0)[on_grid] if factors else None
         size = prod(len(self.axes[name]) for name in names)

@@ -20,6 +20,17 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "*": "{*}",
     "`": r"\textasciigrave{}",
 }
+# pdfLaTeX stops at these, and other engines' default fonts leave them out.
+_SYMBOLS = dict(
+    zip(
+        "≤≥≠≈−∞′αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ",
+        r"""\leq \geq \neq \approx - \infty ' \alpha \beta \gamma \delta \varepsilon \zeta \eta \theta \iota \kappa
+        \lambda \mu \nu \xi \pi \rho \sigma \tau \upsilon \varphi \chi \psi \omega \Gamma \Delta \Theta \Lambda \Xi \Pi
+        \Sigma \Phi \Psi \Omega""".split(),  # noqa: SIM905
+        strict=True,
+    )
+) | {subscript: f"_{digit}" for digit, subscript in enumerate("₀₁₂₃₄₅₆₇₈₉")}
+_LATEX |= {character: rf"\ensuremath{{{{}}{symbol}}}" for character, symbol in _SYMBOLS.items()}
 
 
 @record
@@ -137,5 +148,11 @@ def markdown_text(text: str) -> str:
     return escape(escaped, quote=False)
 
 
+def markdown_paragraph(text: str) -> str:
+    """At the start of a line, "1." or "-" would open a list."""
+    return re.sub(r"^(\(?\w*)([-+.)])(?= )", r"\1\\\2", markdown_text(text))
+
+
 def latex_text(text: str) -> str:
-    return " ".join(text.split()).translate(str.maketrans(_LATEX))
+    escaped = " ".join(text.split()).translate(str.maketrans(_LATEX))
+    return re.sub("-(?=-)", "-{}", escaped)  # Two hyphens would make a dash.

@@ -177,11 +177,21 @@ def _raw_means(means: MarginalMeans, labels: pd.DataFrame, unit: str) -> pd.Seri
         raise CrossedError("Raw means go with means on the response's scale. For a link, call back_transform() first.")
     columns = [pd.Series(fitted_column(design, name)).astype(object) for name in labels]
     cells = pd.MultiIndex.from_frame(labels.astype(object)).get_indexer(pd.MultiIndex.from_arrays(columns))
+    cells[~means.grid.rows_on_grid()] = -1
     if (cells < 0).all():
         raise CrossedError(f"No row has the values of {list(labels)} that the means are at, so there are no raw means.")
     weights = np.ones(len(design)) if design.weights is None else design.weights
     trials = 1.0 if design.trials is None else design.trials
-    rows = pd.DataFrame({"total": weights * design.response, "weight": weights * trials})
+    response = design.response
+    if design.recipe.has_offset:  # Each row is brought to the offset that its mean is at.
+        excess = design.offset_or_zero - means.grid.offsets()[cells]
+        if means.fit.link.name == "log":
+            trials = trials * np.exp(excess)
+        elif has_link:
+            raise CrossedError("With this link, raw means cannot allow for an offset. Leave out data=.")
+        else:
+            response = response - excess
+    rows = pd.DataFrame({"total": weights * response, "weight": weights * trials})
     sums = rows.groupby([cells, pd.factorize(fitted_column(design, unit))[0]]).sum().drop(-1, errors="ignore")
     raw = (sums.total / sums.weight).droplevel(1)
     return pd.Series(means.scale.inverse(raw.to_numpy()), raw.index) if means.scale and not has_link else raw

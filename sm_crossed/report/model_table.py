@@ -1,7 +1,9 @@
 """Models side by side, for a paper."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -13,7 +15,7 @@ from ..measures.effects import variance_table
 from ..measures.explained import nakagawa
 from ..support.display import paragraph, without_mathjax
 from ..support.record import record
-from .grid import Grid, latex_text, markdown_text
+from .grid import Grid, latex_text, markdown_paragraph
 from .summary import tests_of
 
 COLUMNS = ["estimate", "se", "lower", "upper", "p"]
@@ -116,7 +118,7 @@ class ModelTable:
 
     def as_markdown(self) -> str:
         """The table in GitHub's and Pandoc's Markdown."""
-        return "\n\n".join([self._grid().as_markdown(), *map(markdown_text, self._notes)]) + "\n"
+        return "\n\n".join([self._grid().as_markdown(), *map(markdown_paragraph, self._notes)]) + "\n"
 
     def as_latex(self, caption: str = "", label: str = "") -> str:
         """The table as a LaTeX float that needs no package.
@@ -153,21 +155,27 @@ def _number(value: float, decimals: int) -> str:
 
 
 def rows_of(fit: Fitted, ddf: str, alpha: float, exponentiate: bool, labels: Mapping[str, str]) -> list[Row]:
-    """`labels` replace the names of coefficients, effects and factors, and any whole row's."""
-
-    def shown(name: str) -> str:
-        return labels.get(name, name)
-
+    """`labels` replace the names of predictors, coefficients, effects and factors, and any whole row's."""
+    shown = partial(_renamed, labels)
     rows = []
     for part in ["mean", *coefficient_parts(fit)]:
         section = "Fixed effects" if part == "mean" else part.replace("_", " ").capitalize()
         table = part_table(fit, part, ddf, alpha, exponentiate and part == "mean")
         for name, values in zip(table.index, table[COLUMNS].to_numpy(), strict=True):
-            rows.append(Row(section, name, values))
-    rows += _random_rows(fit, shown)
-    rows += _residual_rows(fit, shown)
-    rows += _fit_rows(fit, shown)
-    return [replace(row, label=shown(row.label)) for row in rows]
+            rows.append(Row(section, shown(name), values))
+    others = [*_random_rows(fit, shown), *_residual_rows(fit, shown), *_fit_rows(fit, shown)]
+    return rows + [replace(row, label=labels.get(row.label, row.label)) for row in others]
+
+
+def _renamed(labels: Mapping[str, str], name: str) -> str:
+    """A name that has no label of its own takes those of its parts, as `dose[T.low]:age` does of `dose` and `age`."""
+    if name in labels:
+        return labels[name]
+    parts = []
+    for part in re.split(r":(?![^\[(]*[\])])", name):  # at each colon outside of brackets
+        predictor, bracket, level = part.partition("[")
+        parts.append(labels.get(part, labels.get(predictor, predictor) + bracket + level))
+    return ":".join(parts)
 
 
 def _random_rows(fit: Fitted, shown: Callable[[str], str]) -> Iterator[Row]:
@@ -231,8 +239,11 @@ def note_on(name: str, fit: Fitted, ddf: str, exponentiate: bool) -> str:
         facts.append(f"{recipe.family} with the {fit.link.name} link")
     if recipe.residual:
         facts.append(f"residuals {recipe.residual}")
-    if "dispersion" in recipe.submodels and not recipe.family:
-        facts.append("dispersion as the log of the residual SD")
+    parts = coefficient_parts(fit)
+    if "dispersion" in parts:
+        facts.append("dispersion on the log scale" if recipe.family else "dispersion as the log of the residual SD")
+    if "zero_inflation" in parts or "hurdle" in parts:
+        facts.append("zeros as log odds")
     if exponentiate:
         facts.append(f"fixed effects as {fit.link.ratio or 'ratio'}s")
     facts.append(tests_of(fit, ddf))

@@ -24,7 +24,7 @@ def table(
     *fits : results
         One or more fits, of any kinds.
     labels : list or dict, optional
-        A list names the models. A dict renames coefficients, grouping factors or whole rows.
+        A list names the models. A dict renames predictors, coefficients, grouping factors or whole rows.
     names : list, optional
         Names the models, where `labels` is a dict.
     alpha : float

@@ -109,3 +109,15 @@ def test_a_rate_of_decay_is_not_a_variance():
     matrix = found.residual_cov().to_numpy()
     rate = smc.table(found).frame["Model 1"].estimate["Correlation's rate of decay | id"]
     assert rate == pytest.approx(-np.log(matrix[0, 1] / matrix[0, 0]))
+
+
+def test_labels_of_predictors_reach_their_coefficients(data):
+    found = smc.mixedlm("y ~ b * x + (1 | subject)", data).fit()
+    index = smc.table(found, labels={"b": "Cue", "x": "Age", "Age": "no second step"}).frame.index
+    assert index[:4].tolist() == ["Intercept", "Cue[T.yes]", "Age", "Cue[T.yes]:Age"]
+
+
+def test_names_open_no_list_and_need_no_font(data):
+    table = smc.table(smc.mixedlm("y ~ x + (1 | subject)", data).fit(), labels=["1. α ≥ 2--3"])
+    assert "\n1\\. α" in table.as_markdown()
+    assert r"1. \ensuremath{{}\alpha} \ensuremath{{}\geq} 2-{}-3" in table.as_latex()

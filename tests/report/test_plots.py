@@ -69,3 +69,11 @@ def test_own_regressions_are_lmlists_beside_other_fixed_effects(growth):
 
 def test_groups_are_drawn_along_a_random_slope_that_is_a_factor(data):
     assert fit("y ~ x + b + (b | item)", data).plot_groups(levels=["i01"]).get_supxlabel().startswith("b ")
+
+
+def test_raw_means_are_of_the_rows_and_the_exposure_that_the_means_are_at(data):
+    data = data.assign(count=(data.y * data.w).round())
+    found = smc.mixedglm("count ~ a + b + offset(log(w)) + (1 | subject)", data, "poisson").fit(nagq=1)
+    figure = found.emmeans("a", at={"w": 1, "b": "no"}).back_transform().plot(data="subject")
+    sums = data[data.b == "no"].groupby(["a", "subject"])[["count", "w"]].sum()
+    assert sorted(figure.axes[0].lines[0].get_ydata()) == pytest.approx(sorted(sums["count"] / sums.w))
