@@ -210,13 +210,9 @@ class Family(ABC):
         """That of the response, on the scale of its mean."""
 
     def draw(self, rows: Outcomes, eta: Floats, own: Floats, generator: np.random.Generator) -> Floats:
-        """Values like `rows.values`. A row whose mean is not valid gets NaN."""
+        """Values like `rows.values`. Every mean must be valid."""
         distribution, arguments = self.law(rows, eta, own)
-        lower, upper = self.eta_bounds
-        valid, *arguments = np.broadcast_arrays((eta > lower) & (eta < upper), *arguments)  # type: ignore[assignment]
-        values = np.full(valid.shape, np.nan)
-        values[valid] = distribution.rvs(*(argument[valid] for argument in arguments), random_state=generator)
-        return values
+        return np.asarray(distribution.rvs(*arguments, size=eta.shape, random_state=generator), dtype=float)
 
     def cdf(self, rows: Outcomes, eta: Floats, own: Floats, values: Floats) -> Floats:
         """The probability of at most these values."""
@@ -275,6 +271,14 @@ class Family(ABC):
 
 
 def predictors_of(design: Design) -> dict[str, Predictor]:
+    for part, rows in design.submodels.items():
+        if not rows.columns.shape[1]:
+            advice = (
+                "For counts that are never zero, use hurdle='~ 1'."
+                if part == "hurdle"
+                else "Leave it out, or use '~ 1'."
+            )
+            raise CrossedError(f"The {part} formula has no coefficient to estimate. {advice}")
     return {
         part: Predictor.of(rows.columns, rows.offset, tuple(design.recipe.submodels[part].names))
         for part, rows in design.submodels.items()

@@ -10,6 +10,7 @@ from scipy.special import gammaln
 
 from ..support.arrays import Floats, Indices
 from ..support.record import record
+from .checks import is_fractional
 
 
 class Predictor(NamedTuple):
@@ -105,6 +106,13 @@ class Outcomes:
     @property
     def weights_or_one(self) -> Floats:
         return np.ones(len(self)) if self.weights is None else self.weights
+
+    @property
+    def frequencies(self) -> Floats | None:
+        """The weights, if they are whole and not all 1, so that they count rows which are alike."""
+        if self.weights is None or is_fractional(self.weights).any() or self.weights.max() < 1.5:
+            return None
+        return np.rint(self.weights)
 
     @cached_property
     def failures(self) -> Floats:

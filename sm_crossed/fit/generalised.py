@@ -22,7 +22,7 @@ from ..optimise.trust_region import MOST_STEPS, Minimum, minimise
 from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, Note, collected_notes
 from .estimates import pattern_covariance
-from .fitted import Criterion, Fitted, Profile, Refits
+from .fitted import SINGULAR_TOLERANCE, Criterion, Fitted, Profile, Refits
 from .generalised_estimates import dispersion_tables, estimates_at, own_parameters
 from .generalised_notes import notes_on
 from .generalised_optimum import Optimum, Options, find_optimum, objective_for, optimum_at_state, quietly
@@ -99,12 +99,16 @@ class GeneralisedFit(Fitted):
     @cached_property
     def covariance_changes(self) -> list[Floats]:
         at = self.optimum.at
-        if self.is_singular():  # Observed information would call a zero known.
+        blocks = at.problem.space.blocks
+        changes = np.tensordot(self.optimum.information.theta_root.T, at.charts.directions[0], 1)
+        if self.is_singular():
+            # Observed information would call a zero known, so a singular term has the expected, with errors of its own.
             with quietly(at.problem):
-                changes, _ = expected_changes(at)
-        else:
-            changes = np.tensordot(self.optimum.information.theta_root.T, at.charts.directions[0], 1)
-        return [block.transform @ block.of(changes) @ block.transform.T for block in at.problem.space.blocks]
+                expected, _ = expected_changes(at)
+            for block, eigenvalues in zip(blocks, self.estimates.eigenvalues, strict=True):
+                block.of(changes if eigenvalues.min() < SINGULAR_TOLERANCE**2 else expected)[...] = 0
+            changes = np.concatenate([changes, expected])
+        return [block.transform @ block.of(changes) @ block.transform.T for block in blocks]
 
     def sensitivity(self, ddf: str) -> Sensitivity:
         if ddf != "asymptotic":
@@ -145,7 +149,8 @@ class GeneralisedFit(Fitted):
 
     @property
     def trials(self) -> Floats | None:
-        return self.prepared.rows.trials
+        rows = self.prepared.rows
+        return rows.trials if rows.frequencies is None else rows.frequencies * rows.trials_or_one
 
     @property
     def pearson_residuals(self) -> Floats:

@@ -8,7 +8,7 @@ from ..design.tables.labels import examples
 from ..objectives.laplace.hessian import Hessian
 from ..objectives.laplace.information import expected_changes
 from ..objectives.laplace.optimum import NEAR_EDGE
-from ..objectives.quadrature import biased_terms, is_unsettled
+from ..objectives.quadrature import biased_terms, is_unsettled, quadrature_applies
 from ..support.arrays import Mask
 from ..support.errors import CrossedWarning, IdentifiabilityWarning, Note
 from .generalised_optimum import Optimum, Options
@@ -141,20 +141,28 @@ def _on_bias(prepared: Prepared, optimum: Optimum) -> list[Note]:
         name = prepared.design.recipe.parts[position].grouping.name
         text = (
             f"The levels of {name} have too little data each for Laplace's approximation, which may bias its "
-            f"variance, and the coefficients with it, by about {shift:.1f} standard errors. Quadrature would correct "
-            f"this, but needs a single grouping factor. Compare a fit with only {name}, or check the bias by "
-            "simulation with parametric_bootstrap(). nagq=1 accepts the approximation."
+            f"variance, and the coefficients with it, by {shift:.1f} standard errors or more. Quadrature would "
+            f"correct this, but {_why_no_quadrature(prepared, name)}, or check the bias by simulation with "
+            "parametric_bootstrap(). nagq=1 accepts the approximation."
         )
         notes.append(Note(text, CrossedWarning))
     return notes
+
+
+def _why_no_quadrature(prepared: Prepared, name: str) -> str:
+    if quadrature_applies(prepared.pattern):
+        return "is too slow here to be the default. Ask for it, as with nagq=7"
+    if len(prepared.design.recipe.groupings) == 1:
+        return "takes at most three effects. Compare a fit with fewer"
+    return f"needs a single grouping factor. Compare a fit with only {name}"
 
 
 def _on_unsettled(prepared: Prepared, optimum: Optimum) -> list[Note]:
     if not is_unsettled(optimum.at, optimum.local, prepared.to_data, optimum.points):
         return []
     text = (
-        f"Even {optimum.points} quadrature points do not settle the estimates. The variance of "
+        f"Even {optimum.points} quadrature points do not settle the estimates. Try a larger nagq. The variance of "
         f"{prepared.design.recipe.parts[0].grouping.name} may have no bound, as when nearly every level's responses "
-        "are all alike, so neither it nor the coefficients can be trusted."
+        "are all alike, and then neither it nor the coefficients can be trusted."
     )
     return [Note(text, IdentifiabilityWarning)]

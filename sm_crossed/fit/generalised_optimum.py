@@ -100,6 +100,17 @@ def _check_points(prepared: Prepared, nagq: object) -> None:
     check_quadrature(prepared.pattern, int(nagq))
 
 
+def deviance_at(prepared: Prepared, state: Floats, points: int) -> float:
+    """Infinite where the effects have no modes that give valid means."""
+    if isinstance(points, str):
+        raise CrossedError(f"Here nagq must be a number of points, such as a fit's nagq, not {points!r}.")
+    _check_points(prepared, points)
+    with quietly(prepared.problem):
+        objective = objective_for(prepared.problem, points, prepared.first_guess)
+        objective.at(state, ONLY)  # Finds the modes to full precision.
+        return float(objective.local(state, ONLY, exact=False).value[0])
+
+
 def optimum_at_state(prepared: Prepared, found: Minimum, points: int, edge_guess: Floats | None = None) -> Optimum:
     """At an optimum that is already known. On an edge of valid means, its modes are found only from a near guess."""
     with quietly(prepared.problem):

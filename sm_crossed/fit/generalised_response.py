@@ -8,12 +8,16 @@ import pandas as pd
 
 from ..design.build import Design
 from ..families import Family, Link, Outcomes, OwnParameter
-from ..support.arrays import Floats
+from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import CrossedError
+from ..support.limits import require_memory
 from ..support.record import record
 from .assumed import number
 from .generalised_problem import family_of
 from .response import Conditions, Generators, ResponseModel
+
+# About what a design holds for each row, beside its fixed columns.
+NUMBERS_PER_ROW = 30
 
 
 @record
@@ -37,6 +41,19 @@ class FamilyResponse(ResponseModel):
             family.draw(rows, one, self.own, generator) for one, generator in zip(linear, generators, strict=True)
         ]
         return family.as_response(design, np.array(values))
+
+    def is_valid(self, linear: Floats) -> Mask:
+        lower, upper = self.family.eta_bounds
+        return (lower < linear) & (linear < upper)
+
+    def repeated_rows(self, design: Design) -> Indices | None:
+        counts = self.family.outcomes(design).frequencies
+        if counts is None:
+            return None
+        total = counts.sum()
+        numbers = total * (NUMBERS_PER_ROW + 4 * design.fixed.shape[1])
+        require_memory(numbers, f"Its weights count {total:,.0f} rows, and a simulation draws each of them.")
+        return np.arange(len(design)).repeat(counts.astype(int))
 
     def mean(self, linear: Floats, conditions: Conditions) -> Floats:
         return self.family.mean(Outcomes.for_new_rows(linear.shape[-1], conditions.submodels), linear, self.own)  # type: ignore[arg-type]

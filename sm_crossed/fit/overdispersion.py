@@ -76,10 +76,11 @@ def _zeros(fit: GeneralisedFit, linear: Floats) -> tuple[float, float, float]:
     outcomes = fit.prepared.rows
     if fit.recipe.has_thresholds:
         return np.nan, np.nan, np.nan
-    observed = float((outcomes.values == 0).sum())
+    weights = outcomes.weights_or_one
+    observed = float(weights @ (outcomes.values == 0))
     chances = _WEIGHTS @ fit.family.zero_probability(outcomes, linear, fit.response_model.own)
-    expected = float(chances.sum())
+    expected = float(weights @ chances)
     if expected == 0:
         return observed, np.nan, np.nan
     excess = max(abs(observed - expected) - 0.5, 0)
-    return observed, expected, float(2 * special.ndtr(-excess / np.sqrt(chances @ (1 - chances))))
+    return observed, expected, float(2 * special.ndtr(-excess / np.sqrt((weights * chances) @ (1 - chances))))

@@ -12,7 +12,7 @@ from scipy import sparse
 from ..design.build import Design
 from ..design.recipe import ResidualRows
 from ..families.links import IDENTITY, Link
-from ..support.arrays import Floats, Indices
+from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import CrossedError
 from ..support.record import record
 
@@ -59,6 +59,14 @@ class ResponseModel(ABC):
 
         `design` is the fit's own, or one that `Design.take` made of it.
         """
+
+    def is_valid(self, linear: Floats) -> Mask:
+        """Whether each linear predictor gives a mean that a response can have."""
+        return np.ones(linear.shape, dtype=bool)
+
+    def repeated_rows(self, design: Design) -> Indices | None:
+        """Where weights count equal rows: the position of each row, as many times as it is counted."""
+        return None
 
     def mean(self, linear: Floats, conditions: Conditions) -> Floats:
         """The expected response, allowing for any zero inflation or hurdle."""

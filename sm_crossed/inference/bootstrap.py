@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..fit.fitted import Fitted
-from ..fit.population import Seeds
+from ..fit.population import Seeds, without_weights
 from ..support.arrays import Floats, Indices
 from ..support.display import Displayed
 from ..support.errors import CrossedError
@@ -46,6 +46,7 @@ class Bootstrap(Displayed):
 
 
 def bootstrap(fit: Fitted, seeds: Seeds, n_jobs: int | None, statistic: Callable[[Fitted], Any] | None) -> Bootstrap:
+    fit, _ = _written_out(fit)
     if statistic is None:
         estimate = pd.Series({parameter.name: parameter.estimate for parameter in fit.parameters})
     else:
@@ -57,9 +58,19 @@ def bootstrap(fit: Fitted, seeds: Seeds, n_jobs: int | None, statistic: Callable
     rows = [found[replicate] for replicate in converged]
     if statistic is None:
         draws = pd.DataFrame(np.reshape(rows, (len(rows), len(estimate))), converged, estimate.index)
+        # Draws from an infinite coefficient only show where the searches stop.
+        draws[[one.name for one in fit.parameters if one.kind == "coefficient" and fit.is_unbounded(one)]] = np.nan
     else:
         draws = pd.DataFrame(rows, converged, dtype=float)
     return Bootstrap(draws.rename_axis("replicate"), estimate.rename("estimate"), failed)
+
+
+def _written_out(fit: Fitted) -> tuple[Fitted, Indices]:
+    """The fit with a row for each one that its weights count, and the position that each of those had."""
+    rows = fit.response_model.repeated_rows(fit.design)
+    if rows is None:
+        return fit, np.arange(len(fit.design))
+    return fit.refit(without_weights(fit.design, rows)), rows
 
 
 def _replicates(fit: Fitted, statistic: Callable[[Fitted], Any] | None, seeds: Seeds) -> list[Any]:
@@ -89,6 +100,9 @@ def bootstrap_p(smaller: Fitted, larger: Fitted, seeds: Seeds, n_jobs: int | Non
     order = np.arange(len(smaller.design))
     if not np.allclose(smaller.design.response, larger.design.response, 1e-12, 0):
         order = smaller.design.index.get_indexer(larger.design.index)
+    smaller, _ = _written_out(smaller)
+    larger, rows = _written_out(larger)
+    order = order[rows].argsort().argsort()
     work = partial(_likelihood_ratios, smaller, larger, order)
     ratios = np.array(in_parallel(work, seeds, larger.batch_size, n_jobs, "Bootstrap"))
     failed = int(np.isnan(ratios).sum())

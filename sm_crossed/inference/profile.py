@@ -1,6 +1,7 @@
 """Intervals from the profile likelihood: each end is where the ML deviance has risen by a χ² quantile."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
@@ -20,6 +21,8 @@ MARGIN = 1e-5
 FARTHEST = 25
 # A search for the finite end of a coefficient without a bound gives up after so many halvings of its bracket.
 MOST_HALVINGS = 40
+# A deviance this far below the fit's is no error of rounding or sampling.
+NOTABLE_FALL = 0.1
 
 
 def profile_intervals(fit: Fitted, alpha: float, names: Sequence[str]) -> pd.DataFrame:
@@ -31,13 +34,15 @@ def profile_intervals(fit: Fitted, alpha: float, names: Sequence[str]) -> pd.Dat
     correlations = [parameter for parameter in wanted if parameter.kind == "correlation"]
     coefficients = [parameter for parameter in wanted if parameter.kind == "coefficient"]
     ends: dict[str, Floats] = {}
+    falls: dict[str, float] = {}
     with progress("Profiling", "parameters", len(sds) + len(correlations) + len(coefficients)) as advance:
 
         def run(search: Callable[[Profile, Sequence[Parameter], float], Floats], chosen: Sequence[Parameter]) -> None:
             for batch in _batches(chosen, max(fit.batch_size // 2, 1)):
                 # Each parameter has two members: a search downwards, and one upwards.
                 members = [parameter for parameter in batch for _ in range(2)]
-                found = search(fit.profile(members, (root + 0.1) ** 2), members, root)
+                profile = _noting_falls(fit.profile(members, (root + 0.1) ** 2), members, falls)
+                found = search(profile, members, root)
                 ends.update(zip((parameter.name for parameter in batch), found.reshape(-1, 2), strict=True))
                 advance(len(batch))
 
@@ -53,7 +58,28 @@ def profile_intervals(fit: Fitted, alpha: float, names: Sequence[str]) -> pd.Dat
     table = pd.DataFrame([ends[name] for name in shown], shown, ["lower", "upper"], dtype=float)
     if len(lost := table.index[table.isna().any(axis=1)]):
         warn(f"The profile of {', '.join(lost)} could not be followed to an end, which is NaN.", ConvergenceWarning)
+    if falls:
+        warn(
+            f"The profile of {max(falls, key=falls.__getitem__)} met a deviance {max(falls.values()):.3g} below the "
+            "fit's, so the fit is only a local optimum, and these intervals may be too wide or too narrow. This "
+            "happens where the data say little of some parameters, such as a zero part's. Try fewer of those.",
+            ConvergenceWarning,
+        )
     return table
+
+
+def _noting_falls(profile: Profile, members: Sequence[Parameter], falls: dict[str, float]) -> Profile:
+    """The same profile, which writes into `falls` how far below the fit's deviance each parameter has led."""
+
+    def point(chosen: Indices, targets: Floats, thorough: bool) -> tuple[Floats, Floats]:
+        rises, slopes = profile.point(chosen, targets, thorough)
+        for member, rise in zip(chosen, rises, strict=True):
+            if rise < -NOTABLE_FALL:
+                name = members[member].name
+                falls[name] = max(falls.get(name, 0), -rise)
+        return rises, slopes
+
+    return replace(profile, point=point)
 
 
 def _batches(parameters: Sequence[Parameter], size: int) -> list[list[Parameter]]:

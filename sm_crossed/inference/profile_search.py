@@ -69,7 +69,9 @@ class EndSearch:
             inside[active[is_short]] = here[is_short]
             outside[active[~is_short]] = here[~is_short]
 
-            newton = here + (root - zeta) * 2 * zeta / np.fmax(slope * self.units[active], 1e-9)
+            # Below the fit's own deviance there is no root to take, and the step is Newton's on the rise itself.
+            wanted = np.where(rise > 0, (root - zeta) * 2 * zeta, root**2 - rise)
+            newton = here + wanted / np.fmax(slope * self.units[active], 1e-9)
             newton = np.minimum(newton, np.minimum(4 * here, room[active]))
             is_bracketed = (inside[active] <= newton) & (newton < outside[active])
             arrived[active] = (abs(root - zeta) < CLOSE) | ((here >= room[active]) & is_short)

@@ -1,13 +1,16 @@
 """The generalised mixed model."""
 
+from functools import cached_property
 from typing import Any, NoReturn, cast
 
 import numpy as np
 
 from ..adapter.arguments import most_steps_of, refuse_unknown
+from ..adapter.likelihood import roots_of
 from ..design.source import caller_names, source_of
 from ..families import describe_family
-from ..fit.generalised_problem import family_of
+from ..fit.generalised_optimum import deviance_at
+from ..fit.generalised_problem import Prepared, family_of, prepare
 from ..fit.kinds import ddf_for, fit_design
 from ..results.generalised import CrossedGLMResults
 from ..support.errors import CrossedError
@@ -138,16 +141,41 @@ class CrossedGLM(CommonModel):
         warn_about(fit, "maxiter" in options)
         return cast(CrossedGLMResults, self._results(fit, {"nagq": nagq, "solver": solver}, full_output))
 
-    def loglike(self, params: Any) -> NoReturn:
-        """Refused: the likelihood is an integral, which only a fit sets up."""
-        raise NotImplementedError("Use the llf of a fit, and its confint() for the likelihood's profiles.")
+    def loglike(self, params: Any, nagq: int = 1) -> float:
+        """The marginal log-likelihood at any parameters.
+
+        Parameters
+        ----------
+        params : array_like
+            In the order and units of a fit's `params`.
+        nagq : int
+            The number of quadrature points a dimension. 1 is Laplace's approximation.
+
+        Examples
+        --------
+        >>> model.loglike(fit.params, fit.nagq)
+        """
+        prepared = self._prepared
+        values = np.asarray(params, dtype=float)
+        first = len(self._recipe.names)
+        last = first + len(self._layout.entries)
+        count = last + prepared.problem.own_count
+        if values.shape != (count,) or not np.isfinite(values).all():
+            raise CrossedError(f"params must be {count} finite numbers, in the order of a fit's params.")
+        roots = roots_of(self._layout.unpack(values[first:last]))
+        state = prepared.state_of(roots, np.concatenate([values[:first], values[last:]]))
+        return -deviance_at(prepared, state, nagq) / 2
+
+    @cached_property
+    def _prepared(self) -> Prepared:
+        return prepare(self._design_to_fit())
 
     def score(self, params: Any) -> NoReturn:
-        """Refused, as `loglike` is."""
-        raise NotImplementedError("Use cov_params() of a fit. Its converged says whether the score is zero.")
+        """Refused: the engine's derivatives are in parameters of its own."""
+        raise NotImplementedError("Use differences of loglike(). A fit's converged says whether the score is zero.")
 
     def hessian(self, params: Any) -> NoReturn:
-        """Refused, as `loglike` is."""
+        """Refused, as `score` is."""
         raise NotImplementedError("Use cov_params() of a fit.")
 
     def predict(self, params: Any, *args: Any, **kwargs: Any) -> NoReturn:

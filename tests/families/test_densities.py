@@ -196,11 +196,10 @@ def test_a_limit_is_the_simpler_family(name, link, part, simpler, varying):
     ("name", "link", "eta"),
     [("binomial", "log", 0.1), ("gamma", "identity", -1), ("gamma", "inverse", -1), ("poisson", "sqrt", -1)],
 )
-def test_an_invalid_mean_has_no_density_and_no_draw(name, link, eta):
+def test_an_invalid_mean_has_no_density(name, link, eta):
     family, rows, _, own = example(name, link)
     etas = np.full(len(rows), float(eta))
     assert (family.log_density(rows, etas, own) == -np.inf).all()
-    assert np.isnan(family.draw(rows, etas, own, np.random.default_rng(0))).all()
 
 
 def test_crossed_thresholds_have_no_density():

@@ -228,6 +228,15 @@ def test_matched_pairs_in_a_crossed_model_get_a_warning():
     assert found.nagq == 1
 
 
+def test_a_crossed_model_in_which_laplace_is_far_off_gets_a_warning():
+    children = load("geepack:muscatine")
+    with pytest.warns(smc.CrossedWarning, match="levels of id have too little data"):
+        found = fit("obese ~ gender + age + (1 | id) + (1 | occasion)", children, "binomial", "auto")
+    # The second variance is zero, which must not change the error of the first.
+    alone = fit("obese ~ gender + age + (1 | id)", children, "binomial")
+    assert_allclose(found.bse.iloc[3], alone.bse.iloc[3], rtol=1e-3)
+
+
 def test_the_default_keeps_laplaces_fit_where_it_is_close():
     formula = "cbind(incidence, size - incidence) ~ factor(period) + (1 | herd)"
     found = fit(formula, load("lme4:cbpp"), "binomial", "auto")
@@ -306,3 +315,30 @@ def test_an_ordinal_level_that_no_row_has_is_dropped_with_a_word(data):
     assert_allclose(found.llf, fit("rating ~ x + (1 | subject)", data, "ordinal").llf)
     assert set(found.simulate(3, seed=1).to_numpy().ravel()) == set(names)
     assert found.drop1().df["x"] == 1  # A refit does not warn again.
+
+
+@pytest.mark.parametrize("part", ["dispersion", "zero_inflation", "hurdle"])
+def test_a_formula_with_no_coefficient_is_refused(data, part):
+    with pytest.raises(smc.CrossedError, match=f"The {part} formula has no coefficient"):
+        fit("sparse ~ x + (1 | subject)", data, "negativebinomial", **{part: "~ 0"})
+
+
+def test_the_log_likelihood_at_other_parameters_is_the_integral(data):
+    model = smc.mixedglm("count ~ x + (1 | subject)", data, "negativebinomial")
+    effects = np.linspace(-6, 6, 2001)
+    mean = np.exp(1.2 + 0.3 * data.x.to_numpy()[:, None] + effects)  # rows × effects
+    logs = pd.DataFrame(stats.nbinom.logpmf(data[["count"]], 2, 2 / (2 + mean))).groupby(data.subject).sum()
+    expected = np.log(np.trapezoid(np.exp(logs) * stats.norm.pdf(effects, scale=0.7), effects)).sum()
+    assert_allclose(model.loglike([1.2, 0.3, 0.49, np.log(2)], nagq=25), expected, atol=1e-7, rtol=0)
+    found = fit("rating ~ x + (x | subject) + (1 | item)", data, "ordinal")
+    assert_allclose(found.model.loglike(found.params), found.llf, atol=1e-6, rtol=0)
+
+
+def test_the_default_warns_when_it_cannot_afford_enough_points(monkeypatch):
+    monkeypatch.setattr("sm_crossed.objectives.quadrature.accuracy.MOST_NUMBERS", 1)
+    model = smc.mixedglm("obese ~ gender + age + (1 | id)", load("geepack:muscatine"), "binomial")
+    with pytest.warns(smc.CrossedWarning, match="too slow here to be the default"):
+        rows = model.fit()._fit.prepared.problem.pattern.rows
+    monkeypatch.setattr("sm_crossed.objectives.quadrature.accuracy.MOST_NUMBERS", 11 * rows)
+    with pytest.warns(smc.IdentifiabilityWarning, match="Even 11 quadrature points"):
+        model.fit()

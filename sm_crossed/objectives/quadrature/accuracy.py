@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...algebra.pattern import Pattern
 from ...optimise.trust_region import Local
 from ...support.arrays import Floats
 from ...support.blocks import eigen
@@ -21,6 +22,8 @@ WORTH_MORE_POINTS = 0.01
 # A warning takes this shift, and this relative change in the factor's variance: with enough data any bias is many SEs.
 WORTH_A_WARNING = 0.5
 NOTABLE_CHANGE = 0.1
+# Where a typical level's `_omitted_terms` exceed this, one step with few points shows only a fraction of that change.
+FAR_OFF = 0.5
 # The numbers of points to try in turn, by the number of effects.
 POINTS = {1: (11, 25, 51, 101, 201), 2: (9, 15, 25, 41), 3: (7, 11, 15)}
 # A first look takes this many points, on a sample of levels with at most this many rows.
@@ -54,8 +57,8 @@ def better_points(at: Laplace, local: Local, to_data: Floats, points: int) -> in
     width = problem.pattern.width
     if not quadrature_applies(problem.pattern) or _meets_invalid_means(at):
         return points
-    more = next((count for count in POINTS[width] if count > points), None)
-    if more is None or more**width * problem.pattern.rows > MOST_NUMBERS:
+    more = _next_points(problem.pattern, points)
+    if more is None:
         return points
     levels = levels_of(problem.pattern, slice(0, width))
     assert levels is not None
@@ -67,11 +70,18 @@ def better_points(at: Laplace, local: Local, to_data: Floats, points: int) -> in
     return more if shift > WORTH_QUADRATURE else 1
 
 
+def _next_points(pattern: Pattern, points: int) -> int | None:
+    """None if "auto" goes no further."""
+    width = pattern.width
+    affordable = (count for count in POINTS[width] if count**width * pattern.rows <= MOST_NUMBERS)
+    return next((count for count in affordable if count > points), None)
+
+
 def is_unsettled(at: Laplace, local: Local, to_data: Floats, points: int) -> bool:
     """Whether the most points that "auto" takes were still too few, as they are for a variance with no bound."""
     pattern = at.problem.pattern
     levels = levels_of(pattern, slice(0, pattern.width))
-    if levels is None or points != POINTS[levels.width][-1]:
+    if levels is None or _next_points(pattern, points) is not None:
         return False
     return _close_look(at, local, to_data, levels, 4 * points // 3) > WORTH_QUADRATURE
 
@@ -94,7 +104,9 @@ def biased_terms(at: Laplace, local: Local, to_data: Floats) -> dict[int, float]
         shift = _first_look(at, local, to_data, levels, WORTH_A_WARNING)
         if shift.largest > WORTH_A_WARNING:
             change = shift.covariance.diagonal()[levels.columns].sum()
-            if abs(change) > NOTABLE_CHANGE * at.charts.covariance[0].diagonal()[levels.columns].sum():
+            variance = at.charts.covariance[0].diagonal()[levels.columns].sum()
+            is_far_off = _omitted_terms(at, levels) ** 2 > FAR_OFF**2 * len(np.unique(levels.places[:, 0]))
+            if is_far_off or abs(change) > NOTABLE_CHANGE * variance:
                 found[position] = shift.largest
     return found
 
