@@ -11,6 +11,7 @@ from ..design.comparable import check_comparable
 from ..design.parts import PartRows, intercept_of, with_columns
 from ..design.recipe import RandomPart
 from ..fit.fitted import Criterion, Fitted, information_criteria, relied_on
+from ..fit.generalised_problem import family_of
 from ..formula import INTERCEPT, term_name
 from ..support.errors import CrossedError, CrossedWarning, warn
 from .term_hypotheses import term_columns
@@ -51,12 +52,21 @@ def ratio_table(
     return pd.DataFrame(columns, index)
 
 
+def is_discrete(fit: Fitted) -> bool:
+    return fit.recipe.family is not None and family_of(fit.recipe).is_discrete
+
+
 def in_order_of_size(fits: Sequence[Fitted]) -> dict[str, Fitted]:
     """The ML fits from the smallest, named by their places among the arguments."""
     if len(fits) < 2:
         raise CrossedError("smc.anova compares two or more fits. For the F tests of one fit's terms, use fit.anova().")
     for fit in fits[1:]:
         check_comparable(fits[0].design, fit.design)
+    if len({*map(is_discrete, fits)}) > 1:
+        raise CrossedError(
+            "One fit gives the response a probability and another a density, so neither their likelihoods nor their "
+            "AIC can be compared. Compare their predictions for rows that they were not fitted to."
+        )
     ordered = sorted(range(len(fits)), key=lambda index: fits[index].parameter_count)
     return {f"fit{index}": fits[index].comparable_with(fits) for index in ordered}
 

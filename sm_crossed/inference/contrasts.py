@@ -7,12 +7,11 @@ import pandas as pd
 from scipy import special
 
 from ..fit.fitted import Fitted, Sensitivity
+from ..fit.kinds import ddf_for
 from ..support.arrays import Floats, Mask
 from ..support.errors import CrossedError
 from ..support.record import record
 from .term_hypotheses import pivot_columns
-
-METHODS = ("satterthwaite", "kenward-roger", "asymptotic")
 
 
 class FTest(NamedTuple):
@@ -20,12 +19,6 @@ class FTest(NamedTuple):
     den_df: float
     F: float
     p: float
-
-
-def method_named(ddf: str) -> str:
-    if str(ddf).lower() not in METHODS:
-        raise CrossedError(f"ddf must be one of {', '.join(map(repr, METHODS))}, not {ddf!r}.")
-    return ddf.lower()
 
 
 def check_alpha(alpha: float) -> None:
@@ -169,7 +162,7 @@ def _whitening(rows: Floats) -> Floats:
 
 
 def contrasts_of(fit: Fitted, ddf: str) -> Contrasts:
-    method = method_named(ddf)
+    method = ddf_for(fit.recipe, ddf)
     found = fit.estimates
     # A factor under `||` promises results that no order of levels changes, which lmerTest's basis would break.
     codings = [part.coding for part in fit.recipe.parts if part.coding]

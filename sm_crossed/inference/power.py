@@ -22,6 +22,7 @@ from .contrasts import check_alpha, contrasts_of
 from .refitting import in_parallel, report_failures
 from .resizing import resized
 from .term_hypotheses import term_hypotheses
+from .term_ratios import constrained
 
 # The first simulated response that can be fitted starts all the refits. So many are tried.
 MOST_PILOTS = 20
@@ -52,6 +53,7 @@ class Study:
     def power(self, levels: Mapping[str, int], seeds: Seeds, n_jobs: int | None) -> pd.Series:
         check_alpha(self.alpha)
         population = self.population.on(resized(self.population.design, levels)) if levels else self.population
+        population = population.written_out()
         rows = self._hypothesis(population.design)
         pilot = self._pilot(population, seeds)
         pilot.test_sensitivity(self.ddf)  # A method that does not apply is refused before the work.
@@ -59,9 +61,11 @@ class Study:
         p = np.array(in_parallel(work, seeds, pilot.batch_size, n_jobs, "Power"))
         failed = int(np.isnan(p).sum())
         report_failures(failed, len(p))
-        share = stats.binomtest(int((p < self.alpha).sum()), max(len(p) - failed, 1))
-        lower, upper = share.proportion_ci()
-        values = {"power": share.statistic, "lower": lower, "upper": upper, "n": len(p) - failed, "failed": failed}
+        values = {"power": np.nan, "lower": np.nan, "upper": np.nan, "n": len(p) - failed, "failed": failed}
+        if failed < len(p):
+            share = stats.binomtest(int((p < self.alpha).sum()), len(p) - failed)
+            values["power"] = share.statistic
+            values["lower"], values["upper"] = share.proportion_ci()
         return pd.Series(values, name=self.test)
 
     def curve(self, levels: Mapping[str, Any], seeds: Seeds, n_jobs: int | None) -> pd.DataFrame:
@@ -96,4 +100,14 @@ def _p_values(population: Population, pilot: Fitted, rows: Floats, ddf: str, see
     for member in np.flatnonzero(~np.isnan(refits.deviances)).tolist():
         fit = with_errors_of(refits.fit(member), pilot)
         p[member] = contrasts_of(fit, ddf).f_test(rows, keep_basis=True).p
+        if np.isnan(p[member]) and fit.estimates.unbounded:
+            p[member] = _likelihood_ratio_p(fit, rows)
     return p
+
+
+def _likelihood_ratio_p(fit: Fitted, rows: Floats) -> float:
+    """An effect that separates the responses has no Wald test. To leave such studies out would lose the clearest."""
+    smaller = fit.try_refit(partial(constrained, fit.design, rows))
+    if smaller is None:
+        return np.nan
+    return stats.chi2.sf(smaller.estimates.deviance - fit.estimates.deviance, len(rows))

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from ..design.assembly import Design
 from ..fit.fitted import Fitted
 from ..formula import term_name
 from ..support.arrays import Floats
@@ -19,7 +20,7 @@ def likelihood_ratios(fit: Fitted) -> pd.DataFrame:
         raise CrossedError("Likelihood ratios rely on the model's covariance, which CR2 does not. Use test='F'.")
     full = fit.by_ml
     hypotheses = term_hypotheses(fit.design, 3)
-    smaller = [criterion(_constrained(full, rows)) for rows in hypotheses.values()]
+    smaller = [criterion(full.refit(constrained(full.design, rows))) for rows in hypotheses.values()]
     index = pd.Index([*map(term_name, hypotheses)], name="term")
     table = ratio_table(smaller, [criterion(full)] * len(index), index, fit.estimates.rows)
     return noted(
@@ -27,9 +28,9 @@ def likelihood_ratios(fit: Fitted) -> pd.DataFrame:
     )
 
 
-def _constrained(fit: Fitted, rows: Floats) -> Fitted:
-    """The fit under Lβ = 0. The free directions are found among orthonormal columns, where no digits cancel."""
-    basis = fit.design.basis
+def constrained(design: Design, rows: Floats) -> Design:
+    """The design under Lβ = 0. The free directions are found among orthonormal columns, where no digits cancel."""
+    basis = design.basis
     free = np.linalg.qr((rows @ basis.transform).T, mode="complete")[0][:, len(rows) :]  # p × (p - df)
-    columns = basis.columns @ free / fit.design.roots_or_one[:, None]
-    return fit.refit(fit.design.with_columns(columns, [f"column {number}" for number in range(free.shape[1])]))
+    columns = basis.columns @ free / design.roots_or_one[:, None]
+    return design.with_columns(columns, [f"column {number}" for number in range(free.shape[1])])

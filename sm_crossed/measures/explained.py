@@ -10,6 +10,7 @@ from ..design.comparable import check_comparable
 from ..design.nesting import enclosing
 from ..design.parts import intercept_of, times_term
 from ..design.recipe import Grouping
+from ..design.tables.labels import examples
 from ..fit.fitted import Fitted, relied_on
 from ..formula import INTERCEPT, variable_name
 from ..support.arrays import Floats, Indices
@@ -144,6 +145,12 @@ def _mean_variance(fit: Fitted, variances: dict[str, Variances], name: str) -> f
 
 
 def nakagawa(fit: Fitted) -> pd.Series:
+    if fit.estimates.unbounded:
+        names = [fit.recipe.names[column] for column in fit.estimates.unbounded]
+        raise CrossedError(
+            f"With no finite estimate of {examples(names)}, the fixed part has no finite variance, and there is no R². "
+            "Merge or drop the levels whose responses are all alike."
+        )
     # A row counts as often as it has trials, so that it does not matter whether those are written out.
     counts = None if fit.trials is None else np.rint(fit.trials).astype(int)
     fixed = float(np.cov(fit.fixed_part - fit.design.offset_or_zero, fweights=counts))

@@ -8,9 +8,11 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from ..covariance import kinds
 from ..design.tables.labels import level_text
 from ..fit.fitted import Fitted
 from ..inference.coefficients import coefficient_parts, part_table
+from ..inference.comparison import is_discrete
 from ..measures.effects import variance_table
 from ..measures.explained import nakagawa
 from ..support.display import paragraph, without_mathjax
@@ -206,19 +208,11 @@ def _residual_rows(fit: Fitted, shown: Callable[[str], str]) -> Iterator[Row]:
             visit = "" if residual.homogeneous else f": {visits[places[0]]}"
             yield Row("Residual structure", f"Residual variance{visit}{suffix}", [parameter.estimate**2])
         elif parameter.kind == "correlation":
-            label = f"Residual correlation: {_correlated(residual.structure, visits, sorted(places))}{suffix}"
+            pair = kinds()[residual.structure].pair_name(visits, sorted(places))
+            label = f"Residual correlation: {pair}{suffix}"
             yield Row("Residual structure", label, [parameter.estimate], CORRELATION_DECIMALS, is_last=True)
         else:
             yield Row("Residual structure", f"Correlation's rate of decay{suffix}", [parameter.estimate], is_last=True)
-
-
-def _correlated(structure: str, visits: Sequence[str], pair: Sequence[int]) -> str:
-    """Which residuals a correlation is between. `pair` has the places of two visits that have it, if any are named."""
-    if structure == "us":
-        return ", ".join(visits[place] for place in pair)
-    if structure == "cs":
-        return "any two rows"
-    return f"lag {pair[1] - pair[0] if pair else 1}"
 
 
 def _fit_rows(fit: Fitted, shown: Callable[[str], str]) -> Iterator[Row]:
@@ -227,7 +221,7 @@ def _fit_rows(fit: Fitted, shown: Callable[[str], str]) -> Iterator[Row]:
         yield Row("Fit", f"Levels: {shown(name)}", [len(grouping)], decimals=0)
     for name, value in zip(("AIC", "BIC"), fit.criteria, strict=True):
         yield Row("Fit", name, [value], decimals=1, is_last=True)
-    if fit.has_rows:
+    if fit.has_rows and not fit.estimates.unbounded:
         for name, value in nakagawa(fit).items():
             yield Row("Fit", f"R² {name}", [value], decimals=3, is_last=True)
 
@@ -258,6 +252,8 @@ def notes_on_criteria(fits: Sequence[Fitted]) -> list[str]:
     """Side by side, AIC and BIC invite a comparison that is not always valid."""
     if len({(fit.recipe.response_name, fit.estimates.rows) for fit in fits}) > 1:
         return ["AIC and BIC cannot be compared between models of different responses or rows."]
+    if len({*map(is_discrete, fits)}) > 1:
+        return ["AIC and BIC cannot be compared between a discrete family and a continuous one."]
     fixed_parts = {(fit.estimates.reml, frozenset(fit.recipe.names)) for fit in fits}
     if len(fixed_parts) > 1 and any(fit.estimates.reml for fit in fits):
         return ["AIC and BIC by REML can be compared only among REML fits with the same fixed effects."]

@@ -119,3 +119,17 @@ def test_other_ways_to_write_the_assumptions(plan):
     )
     with pytest.raises(smc.CrossedError, match="labelled matrix"):
         model.assume(sd=SD, cor={"subject": matrix.to_numpy()})
+
+
+def test_a_study_that_separates_the_responses_is_tested_by_its_likelihood_ratio(plan):
+    """With no event in one arm and about 40 in the other, every study is significant."""
+    model = smc.mixedglm("y ~ arm + (1 | subject)", plan.assign(arm=1 * (plan.x > 0)), "binomial")
+    found = model.assume({"Intercept": -12, "arm": 12}, {"subject": 0.5}).power("arm", 5, seed=0)
+    assert (found.power, found.failed) == (1, 0)
+
+
+def test_power_counts_a_row_as_often_as_its_weight(plan):
+    """Under the null, one draw for 50 rows alike would reject in most studies."""
+    cells = plan.drop_duplicates().assign(count=50)
+    model = smc.mixedglm("y ~ x + (1 | subject)", cells, "poisson", weights="count")
+    assert model.assume({"Intercept": 1}, {"subject": 0.3}).power("x", 20, seed=0).power <= 0.2

@@ -213,3 +213,12 @@ def test_under_double_bars_no_df_depends_on_the_order_of_levels(data):
     first, second = (fit("y ~ a * b + (a || subject)", rows) for rows in orders)
     for kind in (1, 2, 3):
         assert_allclose(first.anova(kind), second.anova(kind), rtol=1e-5)
+
+
+def test_a_probability_is_not_compared_with_a_density(data):
+    data = data.assign(count=data.y.round() ** 2)
+    counts = smc.mixedglm("count ~ x + (1 | subject)", data, "poisson").fit(nagq=1)
+    normal = fit("count ~ x + (1 | subject)", data, reml=False)
+    with pytest.raises(smc.CrossedError, match="density"):
+        smc.anova(counts, normal)
+    assert "discrete family" in str(smc.table(counts, normal))

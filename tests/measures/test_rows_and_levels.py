@@ -96,3 +96,12 @@ def test_a_new_levels_group_mean_is_that_of_both_tables(data):
     within = fit("y ~ center(x, by = subject) + ave(x, subject) + (center(x, by = subject) | subject)", data[~is_new])
     by_hand = fit("y ~ I(x - level) + level + (I(x - level) | subject)", data[~is_new])
     assert_allclose(within.predict(wanted, given=given), by_hand.predict(wanted, given=given), rtol=1e-6)
+
+
+def test_a_fit_with_an_infinite_effect_has_no_r2(data):
+    data = data.assign(high=(data.y > 12) & (data.a != "p"))
+    with pytest.warns(smc.CrossedWarning):
+        found = smc.mixedglm("high ~ a + (1 | subject)", data, "binomial").fit(nagq=1)
+    with pytest.raises(smc.CrossedError, match="no finite estimate"):
+        found.r2_nakagawa()
+    assert "R² marginal" not in smc.table(found).frame.index
