@@ -107,6 +107,7 @@ class _Front:
     own: list[int]
     border: set[int]
     children: list["_Front"]
+    waste: float = 0.0  # The seconds that its zeros cost.
 
 
 def _seconds(own: Floats | float, border: Floats | float) -> Floats:
@@ -176,6 +177,7 @@ def _front_of(effect: int, neighbours: list[int], children: list[_Front]) -> _Fr
     border = len(largest.border) - 1 + len(added)
     if _is_worth_merging(largest, 1, border):
         front = largest  # Its border, which may be long, is not copied.
+        front.waste = _merged_waste(largest, 1, border)
         front.own.append(effect)
     else:
         front = _Front([effect], set(largest.border), [largest])
@@ -190,9 +192,14 @@ def _front_of(effect: int, neighbours: list[int], children: list[_Front]) -> _Fr
     return front
 
 
+def _merged_waste(child: _Front, own: int, border: int) -> float:
+    apart = _seconds(own, border) + _seconds(len(child.own), len(child.border)) - costs.FRONT
+    return max(child.waste + float(_seconds(own + len(child.own), border) - apart), 0.0)
+
+
 def _is_worth_merging(child: _Front, own: int, border: int) -> bool:
-    apart = _seconds(own, border) + _seconds(len(child.own), len(child.border))
-    return bool(_seconds(own + len(child.own), border) <= apart)
+    """Earlier zeros count too. Each link of a chain adds few, but the front would grow to thousands."""
+    return _merged_waste(child, own, border) <= costs.FRONT
 
 
 def _number(roots: list[_Front], order: Indices) -> Fronts:
