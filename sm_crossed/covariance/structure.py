@@ -54,10 +54,6 @@ class Parameter:
     bounds: tuple[float, float]
     entries: Mask
 
-    def is_open(self, vanishing: Mask) -> bool:
-        """Whether a correlation could be anything, if the `vanishing` columns have no variance."""
-        return bool((vanishing | vanishing[:, None])[self.entries].all())
-
 
 @record
 class Structure(Kind, ABC):

@@ -15,7 +15,7 @@ _TOKEN = re.compile(
       (?P<string>"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')
     | (?P<quoted>`(?:[^`\\]|\\.)+`)
     | (?P<number>(?:[0-9][0-9_]*\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?L?)
-    | (?P<name>{NAME})
+    | (?:(?:base|stats|splines|MASS|lme4)::)?(?P<name>{NAME})  # These packages' functions need no prefix.
     | (?P<symbol>%in%|%/%|%%|\*\*|//|\|\||&&|[<>=!]=|[-+*/:^~|&!<>=%@,()\[\]{{}}])
     | (?P<stray>\S)
     )""",

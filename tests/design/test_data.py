@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -415,3 +416,37 @@ def test_single_precision_ids_merge_sooner(data):
     assert_same_fit(fit(FORMULA, data.assign(item=ids)), fit(FORMULA, data))
     with pytest.raises(smc.DataError, match="cannot keep such long ids apart"):
         smc.mixedlm(FORMULA, data.assign(item=ids + 10**8))
+
+
+@pytest.mark.parametrize("term", ["(1 | step)", "factor(step) + (1 | subject)"])
+def test_levels_that_differ_only_by_rounding_error(data, term):
+    step = np.resize([0.3, 0.1 + 0.2, 0.5, 0.7], len(data))
+    with pytest.raises(smc.DataError, match=r"0\.3 and 0\.30000000000000004"):
+        fit(f"y ~ {term}", data.assign(step=step))
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        pa.record_batch,
+        lambda columns: pa.table(columns).to_reader(),
+        lambda columns: pa.table(columns | {"g": pa.array(columns["g"]).dictionary_encode(null_encoding="encode")}),
+        lambda columns: pa.table(columns | {"g": pc.run_end_encode(pa.array(columns["g"]))}),
+        lambda columns: {name: dict(enumerate(values)) for name, values in columns.items()},
+    ],
+)
+def test_rarer_tables_keep_gaps_and_long_ids(data, convert):
+    codes = pd.factorize(data.subject)[0]
+    columns = {"y": data.y.tolist(), "g": [None, *(10**17 + codes[1:]).tolist()]}
+    assert_same_fit(fit("y ~ 1 + (1 | g)", convert(columns)), fit("y ~ 1 + (1 | subject)", data[1:]))
+
+
+def test_an_id_in_bytes_is_not_a_new_level(data):
+    found = fit("y ~ 1 + (1 | g)", data.assign(g=[f"s{level}" for level in data.subject]))
+    with pytest.raises(smc.DataError, match="same type"):
+        found.predict({"g": [f"s{data.subject.iloc[0]}".encode()]}, new_levels="zero")
+
+
+def test_a_column_whose_name_is_not_text(data):
+    with pytest.raises(smc.FormulaError, match="not text"):
+        fit("y ~ `0` + (1 | subject)", data.rename(columns={"x": 0}))

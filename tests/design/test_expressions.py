@@ -359,3 +359,35 @@ def test_whole_numbers_stay_exact_and_never_overflow():
     assert Term("t %% 10 + (t - 4000000000000000000)", data).values.tolist() == [2, 4]
     assert_allclose(Term("t + t + t", data).values, 1.2e19)
     assert Term("t %/% 0", data).values.tolist() == [np.inf, np.inf]
+
+
+@pytest.mark.parametrize("text", ["date.astype('int64')", "pd.to_numeric(date)", "I(date - start).astype('int64')"])
+@pytest.mark.parametrize("unit", ["s", "ns"])
+def test_python_code_gets_new_times_in_the_fitted_unit(text, unit):
+    data = pd.DataFrame({"date": pd.date_range("2020-01-01", periods=12), "start": pd.Timestamp("2019-01-01")})
+    term = Term(text, data.astype("datetime64[ms]"))
+    new = read_table(data[:3].astype(f"datetime64[{unit}]"))
+    assert_allclose(term.variable.on_new_rows(new, term.scope), term.values[:3])
+
+
+def test_a_running_maximum_is_not_taken_for_row_wise():
+    assert not Term("k.cummax()", {"k": [1, 2, 1, 3, 1, 3]}).variable.row_wise
+
+
+@pytest.mark.parametrize(
+    "text, right",
+    [("dose > 0.2", "001"), ("0.1 == dose", "100"), ("dose %in% c(0.1, 0.3)", "101")],
+)
+def test_single_precision_compares_as_it_was_typed(text, right):
+    values = Term(f"I({text})", {"dose": np.array([0.1, 0.2, 0.3], np.float32)}).values
+    assert values.tolist() == [digit == "1" for digit in right]
+
+
+def test_a_threshold_just_under_a_value_stays_under_it():
+    assert Term("I(dose > 0.5 - 1e-9)", {"dose": [0.25, 0.5]}).values.tolist() == [False, True]
+
+
+def test_rs_packages_may_be_named(data):
+    named = fit("y ~ splines::ns(x, 2) + C(a, MASS::contr.sdif(3)[, 2:1]) + (1 | subject)", data)
+    codes = np.array([[-1, -2], [-1, 1], [2, 1]]) / 3
+    assert_same_fit(named, fit("y ~ ns(x, 2) + C(a, codes) + (1 | subject)", data, eval_env={"codes": codes}))

@@ -183,7 +183,9 @@ class Evaluation:
         return name if is_own else None
 
     def memory(self, node: ast.expr, purpose: str = "memory") -> Memory:
-        return self.state.setdefault(self.numbers[node], {}).setdefault(purpose, {}) if node in self.numbers else {}
+        if node not in self.numbers or not self.learning:
+            return self._learned(node).get(purpose, {})
+        return self.state.setdefault(self.numbers[node], {}).setdefault(purpose, {})
 
     def _call_own(self, node: ast.Call) -> Any:
         function = self.value(node.func)

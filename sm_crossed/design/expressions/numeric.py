@@ -178,7 +178,8 @@ def column(matrix: Any, index: int) -> Any:
 
 def r_columns(matrix: Any, positions: Any) -> Any:
     """R's `matrix[, positions]`."""
-    values = numbers(matrix).reshape(len(matrix), -1)
+    values = numbers(matrix)
+    values = values.reshape(len(values), -1)
     if kind_of(positions) != "whole" or np.min(positions) < 1 or np.max(positions) > values.shape[1]:
         raise ValueError(f"[, j] takes columns by their positions, from 1 to {values.shape[1]}")
     return values[:, np.asarray(positions) - 1]
@@ -201,10 +202,18 @@ def as_numeric(memory: Memory, x: Any, units: str | None = None) -> Any:
     if is_time:
         result = _seconds(values, by_the_clock=memory["units"] == "days") / SECONDS_IN[memory["units"]]
     elif kind_of(values) in ("text", "factor"):
-        result = numbers(pd.to_numeric(values.astype(object)))
+        result = _read_numbers(values)
     else:
         return numbers(x)
     return result if is_vector(x) else result[0]
+
+
+def _read_numbers(words: pd.Series) -> Floats:
+    try:
+        return numbers(pd.to_numeric(words.astype(object)))
+    except ValueError as error:
+        advice = "For a factor's positions, write as.numeric(factor(x)), and for dates, as.numeric(pd.to_datetime(x))"
+        raise ValueError(f"{error}. {advice}") from None
 
 
 def as_integer(memory: Memory, x: Any) -> Any:

@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ...support.arrays import Floats
 from ...support.errors import LimitError
 from .vectors import kind_of, number, numbers, series, texts, with_gaps
 
 LONGEST_RANGE = 1_000_000
+# A list with more numbers than this was not typed into a formula.
+MOST_TYPED = 100
 _NUMERIC = {"whole", "number", "flag"}
 # These keep integers exact. Products and powers could overflow.
 _EXACT = (operator.add, operator.sub, operator.mod, operator.floordiv)
@@ -60,6 +63,8 @@ def comparison(function: Callable[[Any, Any], Any], left: Any, right: Any) -> An
     kinds = {kind_of(left), kind_of(right)}
     if kinds <= _NUMERIC and kinds != {"whole"}:
         left, right = _conformed(numbers(left), numbers(right))
+        left = _as_typed(left, right) if right.ndim == 0 else left
+        right = _as_typed(right, left) if left.ndim == 0 else right
     elif function in (operator.eq, operator.ne) and kinds & {"text", "factor"} and "time" not in kinds:
         # In R, 2 equals "2", and TRUE equals "TRUE".
         left = _spelled(left)
@@ -73,6 +78,15 @@ def comparison(function: Callable[[Any, Any], Any], left: Any, right: Any) -> An
     return with_gaps(np.asarray(result, dtype=bool), missing)
 
 
+def _as_typed(values: Floats, constants: Floats) -> Floats:
+    """Stata and others store 0.2 in single precision, as 0.200000003. That must not count as above 0.2."""
+    for constant in constants[constants % 1 > 0]:
+        single = np.float32(constant)
+        if float(str(single)) == constant:
+            values = np.where(values == float(single), constant, values)
+    return values
+
+
 def _spelled(x: Any) -> Any:
     return texts(x) if np.ndim(x) or kind_of(x) == "factor" else texts(x)[0]
 
@@ -84,8 +98,8 @@ def is_in(values: Any, options: Any) -> Any:
     options = series(list(options) if isinstance(options, set | frozenset | dict) else options)
     if {kind_of(values), kind_of(options)} & {"text", "factor", "other"}:
         found = pd.Series(texts(values), dtype=object).isin(texts(options.dropna()))
-    elif kind_of(values) != kind_of(options):
-        found = pd.Series(numbers(values)).isin(numbers(options))
+    elif kind_of(values) != kind_of(options) or kind_of(values) == "number":
+        found = pd.Series(_as_typed(numbers(values), numbers(options)[:MOST_TYPED])).isin(numbers(options))
     else:
         found = values.isin(options.dropna())
     result = np.where(values.isna(), options.isna().any(), found.to_numpy(bool))

@@ -22,6 +22,7 @@ from .reading import RANGE, Expression
 from .scope import Scope
 from .vectors import Memory, kind_of, numbers, taken, with_gaps, wrapped
 
+TIME_UNIT = "time unit"
 _LIBRARIES = ("numpy", "pandas", "scipy", "patsy", "statsmodels", "sm_crossed")
 _ROW_WISE_METHODS = {"abs", "between", "clip", "fillna", "isna", "mask", "notna", "round", "where"}
 
@@ -41,7 +42,7 @@ class Walk(Protocol):
     def named(self, node: ast.Name) -> Any: ...
     def has_rows(self, node: ast.AST, value: Any) -> bool: ...
     def own_name(self, node: ast.expr) -> str | None: ...
-    def memory(self, node: ast.expr) -> Memory: ...
+    def memory(self, node: ast.expr, purpose: str = "memory") -> Memory: ...
     def with_fitted_levels(self, node: ast.expr, value: Any) -> Any: ...
 
 
@@ -113,6 +114,8 @@ class PythonCode:
         value = self.walk.with_fitted_levels(node, self.walk.value(node))
         if not self.walk.has_rows(node, value) or not hasattr(value, "copy"):
             return value
+        if isinstance(value, pd.Series) and value.dtype.kind in "Mm":
+            value = _in_fitted_unit(self.walk.memory(node, TIME_UNIT), self.walk.learning, value)
         if isinstance(value, pd.Series) and not self.sees_missing and value.hasnans and is_renumbered(value.index):
             if value.dtype.kind == "b":  # NumPy has no missing Boolean.
                 self.undecided.append(value.isna().to_numpy())
@@ -168,6 +171,15 @@ def arguments_of(node: ast.Call, evaluate: Callable[[ast.expr], Any]) -> tuple[l
     for option in node.keywords:
         options.update({option.arg: evaluate(option.value)} if option.arg else evaluate(option.value))
     return arguments, options
+
+
+def _in_fitted_unit(memory: Memory, learning: bool, times: pd.Series) -> pd.Series:
+    """Code such as `date.astype(int)` counts in the unit of storage, which new rows need not share."""
+    if learning:
+        memory["unit"] = times.dt.unit
+    if "unit" not in memory:
+        return times
+    return pd.Series(times.array.as_unit(memory["unit"], round_ok=False), times.index, name=times.name)
 
 
 def _is_callers_code(value: Any) -> bool:

@@ -106,6 +106,8 @@ def unknown_name(name: str, table: Table) -> FormulaError:
     nearest = difflib.get_close_matches(name.casefold(), names, n=1)
     if name in table.index.names:
         advice = "It is a level of the index: pass data.reset_index()."
+    elif name in table.names:
+        advice = "One that prints so has a name that is not text: pass data.rename(columns=str)."
     elif len(names) == 1 and name in table.names[0] and re.search(r"[;,\t| ]", table.names[0].strip()):
         advice = f"Its only column is {table.names[0]!r}: give read_csv the file's sep=."
     elif nearest:

@@ -20,6 +20,7 @@ from ..tables.table import Table
 from ..tables.values import are_same, is_missing, is_numeric
 from .evaluation import Evaluation
 from .functions import FACTOR_ARGUMENTS, SEES_MISSING
+from .python_code import TIME_UNIT
 from .reading import Expression
 from .scope import MEANINGS, Scope, unknown_name
 from .vectors import CategoricalBox, numbers, taken, unboxed
@@ -155,7 +156,8 @@ def _evaluate(
         if sees_missing(expression) or (learning and not complete.any()):
             raise
     values, evaluation = attempt(complete)
-    if learning and variable.state and len(expression.columns) > 1:  # It would learn from too few of a column's rows.
+    has_learned = any(purpose != TIME_UNIT for learned in variable.state.values() for purpose in learned)
+    if learning and has_learned and len(expression.columns) > 1:  # It would learn from too few of a column's rows.
         raise FormulaError(
             f"{variable.name} calls Python code that cannot cope with missing values. Use a function that skips "
             "them, such as median() or np.nanmedian(), or store the term as a column."
@@ -229,7 +231,10 @@ def _is_row_wise(variable: Variable, table: Table, scope: Scope, values: Any) ->
 
 
 def _telling_rows(columns: list[Any], present: Mask) -> list[int]:
-    """Among the rows that have a value: the last, and each column's lowest, highest and first missing."""
+    """Among the rows that have a value: the last, and each column's first missing, lowest and highest.
+
+    The first and the last of tied rows are both taken, since a running maximum leaves the first as it is.
+    """
     rows = np.flatnonzero(present)
     chosen = set(rows[-1:])
     for column in columns if len(rows) else ():
@@ -243,5 +248,7 @@ def _telling_rows(columns: list[Any], present: Mask) -> list[int]:
                 ranks = known.codes
             else:
                 ranks = pd.factorize(pd.Series(known).astype(str), sort=True)[0]
-            chosen.update(rows[~gaps][[ranks.argmin(), ranks.argmax()]])
+            for extreme in (ranks.min(), ranks.max()):
+                tied = rows[~gaps][ranks == extreme]
+                chosen.update([*tied[:1], *tied[-1:]])
     return sorted(chosen)

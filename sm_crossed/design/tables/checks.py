@@ -4,8 +4,10 @@ import re
 import unicodedata
 from collections import Counter
 
+import numpy as np
 import pandas as pd
 
+from ...support.arrays import Floats
 from ...support.errors import DataError, DataWarning, warn
 from .labels import Labels, examples
 
@@ -26,6 +28,9 @@ _INVISIBLE = re.compile("[\u200b\u2060\ufeff]")
 # More numbers than this among a column's labels make it a measurement, not a factor.
 MOST_NUMERIC_LABELS = 20
 MOST_FRACTIONAL_LABELS = 6
+# Levels that differ by less than this share are one number, computed in two ways.
+ROUNDING = 1e-14
+LONG_ID = 1e9
 
 
 def _texts(labels: Labels) -> list[str]:
@@ -60,6 +65,8 @@ def check_not_numbers_as_text(name: str, labels: Labels) -> None:
 
 def check_spelling(name: str, labels: Labels) -> None:
     """Labels that a reader would take for one must not silently become two levels."""
+    if labels.levels.dtype.kind == "f":
+        _check_not_rounding(name, labels.levels.to_numpy(float))
     texts = [_as_seen(text) for text in _texts(labels)]
     if "" in texts:
         raise DataError(
@@ -88,6 +95,18 @@ def check_spelling(name: str, labels: Labels) -> None:
         )
 
 
+def _check_not_rounding(name: str, levels: Floats) -> None:
+    """R takes 0.1 + 0.2 and 0.3 for one level. Long whole numbers are ids, which may well be neighbours."""
+    ordered = np.sort(levels[abs(levels) < LONG_ID])
+    twins = np.flatnonzero(np.diff(ordered) < ROUNDING * abs(ordered[1:]))
+    if len(twins):
+        first, second = ordered[twins[0] : twins[0] + 2].tolist()
+        raise DataError(
+            f"{name!r} has the levels {first!r} and {second!r}, which differ only by rounding error. "
+            "Round the column, as with .round(8)."
+        )
+
+
 def _as_seen(text: str) -> str:
     if not text.isascii():
         text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).replace("\xa0", " ")
@@ -99,4 +118,5 @@ def _first_clash(labels: Labels, keys: list[str]) -> str | None:
         return None
     second = int(pd.Index(keys).duplicated().argmax())
     first = keys.index(keys[second])
-    return f"{labels.levels[first]!r} and {labels.levels[second]!r}"
+    levels = labels.levels.tolist()
+    return f"{levels[first]!r} and {levels[second]!r}"

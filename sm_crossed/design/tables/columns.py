@@ -1,6 +1,7 @@
 """One conversion for a column from any library. It keeps missing values, the order of levels and long integers."""
 
 import contextlib
+from importlib import import_module
 from typing import Any
 
 import narwhals as nw
@@ -18,7 +19,7 @@ def as_series(values: Any) -> pd.Series:
     if isinstance(values, pd.Index | pd.api.extensions.ExtensionArray):
         return pd.Series(values)
     if _is_arrow(values):
-        return pd.Series(pd.arrays.ArrowExtensionArray(values))
+        return pd.Series(pd.arrays.ArrowExtensionArray(_decoded(values)))
     if nw.dependencies.is_polars_series(values):
         return _from_polars(nw.from_native(values, series_only=True))
     if isinstance(values, np.ma.MaskedArray):
@@ -43,6 +44,17 @@ def is_vector(values: Any) -> bool:
 def _is_arrow(values: Any) -> bool:
     arrow = nw.dependencies.get_pyarrow()
     return arrow is not None and isinstance(values, arrow.Array | arrow.ChunkedArray)
+
+
+def _decoded(values: Any) -> Any:
+    """pandas would turn run-length encoded integers into floats, and has no place for a null among the levels."""
+    arrow = nw.dependencies.get_pyarrow()
+    if arrow.types.is_run_end_encoded(values.type):
+        return import_module("pyarrow.compute").run_end_decode(values)
+    chunks = getattr(values, "chunks", [values])
+    if arrow.types.is_dictionary(values.type) and any(chunk.dictionary.null_count for chunk in chunks):
+        return values.cast(values.type.value_type).dictionary_encode()
+    return values
 
 
 def _from_polars(column: nw.Series[Any]) -> pd.Series:

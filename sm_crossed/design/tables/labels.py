@@ -134,4 +134,5 @@ def check_same_type(name: str, unseen: Sequence[Any], levels: pd.Index) -> None:
 
 def _loosely(level: Any) -> str:
     """Without the zeros that a number loses or gains on its way through a file."""
-    return level_text(level).removesuffix(".0").lstrip("0")
+    text = level.decode(errors="replace") if isinstance(level, bytes) else level_text(level)
+    return text.removesuffix(".0").lstrip("0")

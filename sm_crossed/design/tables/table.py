@@ -208,6 +208,9 @@ def read_table(data: Any) -> Table:
     if isinstance(data, list | tuple) and data and all(isinstance(row, Mapping) for row in data):
         names = dict.fromkeys(name for row in data for name in row)
         data = {name: [row.get(name) for row in data] for name in names}
+    arrow = nw.dependencies.get_pyarrow()
+    if arrow is not None and isinstance(data, arrow.RecordBatch | arrow.RecordBatchReader):
+        data = arrow.table(data)
     if isinstance(data, Mapping):
         return _from_mapping(data)
     try:
@@ -221,7 +224,10 @@ def read_table(data: Any) -> Table:
 
 
 def _from_mapping(data: Mapping[str, Any]) -> Table:
-    foreign = {name: pd.Series(values) if isinstance(values, Mapping) else values for name, values in data.items()}
+    # As objects, so that a None does not turn integers into floats.
+    foreign = dict(data) | {
+        name: pd.Series(cells, dtype=object) for name, cells in data.items() if isinstance(cells, Mapping)
+    }
     series = {name: values for name, values in foreign.items() if isinstance(values, pd.Series)}
     lengths = {name: len(values) for name, values in foreign.items() if is_vector(values)}
     index = next(iter(series.values())).index if series else None
