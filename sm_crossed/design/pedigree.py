@@ -4,6 +4,7 @@ An animal's effect is the mean of its parents' plus a deviation of its own, so A
 each parent in P, and D holds the deviations' variances (Henderson, 1976). A itself is never formed.
 """
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -15,12 +16,12 @@ from ..support.arrays import Floats, Indices
 from ..support.errors import DataError
 from .memberships import in_common_levels
 from .relatedness import LEAST_EIGENVALUE, Relatedness
-from .tables.labels import examples
+from .tables.labels import Labels, as_labels, examples, level_text
 from .tables.table import Table, read_table
 
 UNKNOWN = -1
 # What files write for an unknown parent. Each counts as that unless an animal has it as its id.
-_NO_PARENT = (0, "0", "", ".", "*", "NA")
+_NO_PARENT = {"0", "-1", "", ".", "*", "-", "?", "na", "nan", "none", "null", "unknown"}
 # So many columns of A are worked out together.
 COLUMNS_AT_ONCE = 64
 
@@ -31,7 +32,8 @@ def pedigree(table: Any, *, id: str = "id", sire: str = "sire", dam: str = "dam"
     Parameters
     ----------
     table : table
-        A row for each animal, in any order. An unknown parent is missing, or 0. A parent without a row is a founder.
+        A row for each animal, in any order. An unknown parent is missing, 0 or -1.
+        A parent without a row is a founder.
     id, sire, dam : str
         The names of its columns. A table of just three columns may have other names, if the animal's comes first.
 
@@ -75,14 +77,17 @@ def _read(table: Table, wanted: tuple[str, str, str]) -> tuple[pd.Index, Indices
     names = _column_names(table, wanted)
     if not len(table):
         raise DataError("The pedigree has no rows.")
-    levels, codes = in_common_levels(names, [table[name] for name in names])
+    animals = as_labels(table[names[0]])
+    levels, codes = in_common_levels(names, [animals, *(_known_parents(table[name], animals) for name in names[1:])])
     if (codes[:, 0] < 0).any():
         raise DataError(f"The pedigree's {names[0]!r} is missing in {(codes[:, 0] < 0).sum():,} rows.")
-    is_animal = ~levels.astype(object).isin(_NO_PARENT)
-    is_animal[codes[:, 0]] = True
-    # The code -1 of a missing value takes the last of these.
-    codes = np.append(np.where(is_animal, np.cumsum(is_animal) - 1, UNKNOWN), UNKNOWN)[codes]
-    levels = levels[is_animal]
+    is_selfed = (codes[:, 1] == codes[:, 2]) & (codes[:, 1] != UNKNOWN) & ~np.isin(codes[:, 1], codes[:, 0])
+    if is_selfed.any():
+        label = levels[codes[is_selfed, 1]].tolist()[0]
+        raise DataError(
+            f"In the pedigree, {label!r} has no row, and is both sire and dam of an animal. If it stands for an "
+            "unknown parent, replace it with a missing value. If it is a founder that was selfed, give it a row."
+        )
     parents = np.full((len(levels), 2), UNKNOWN)
     parents[codes[:, 0]] = codes[:, 1:]
     differs = (parents[codes[:, 0]] != codes[:, 1:]).any(axis=1)
@@ -90,6 +95,15 @@ def _read(table: Table, wanted: tuple[str, str, str]) -> tuple[pd.Index, Indices
         repeated = levels[np.unique(codes[differs, 0])].tolist()
         raise DataError(f"The pedigree has several rows, with different parents, for {examples(repeated)}.")
     return levels, parents
+
+
+def _known_parents(column: Any, animals: Labels) -> Labels:
+    """With each sign for an unknown parent made a missing value."""
+    parents = as_labels(column)
+    others = np.flatnonzero(~parents.levels.isin(animals.levels))
+    texts = [level_text(label).strip().lower() for label in parents.levels[others].tolist()]
+    unknown = [code for code, text in zip(others, texts, strict=True) if text in _NO_PARENT]
+    return replace(parents, codes=np.where(np.isin(parents.codes, unknown), UNKNOWN, parents.codes))
 
 
 def _generations(parents: Indices, levels: pd.Index) -> Indices:
