@@ -58,6 +58,11 @@ def _columns(fit: Fitted, grouping: Grouping) -> Floats:
     return np.hstack([fit.design.parts[position].values for position, _ in parts_of(fit, grouping)])
 
 
+def _levels_with_rows(fit: Fitted, grouping: Grouping) -> tuple[Indices, Indices]:
+    """Their codes, and each row's place among them. Related levels need not have rows."""
+    return np.unique(fit.design.codes_of(grouping), return_inverse=True)
+
+
 def _thinned(count: int) -> Indices:
     """Ranks to draw. Of very many, the middle ones overlap: all of both tails are kept, and some of the middle."""
     ranks = np.arange(count)
@@ -118,18 +123,22 @@ def _caterpillars(panels: Sequence[Any], fit: Fitted, grouping: Grouping, add_fi
 
 
 def plot_lines(fit: Fitted, grouping: Grouping, x: str | None, levels: Any, ax: Any) -> "Figure":
-    """By default along the factor's first random slope."""
+    """By default along the factor's first random slope, or else the time of the residual structure."""
     recipe = fit.recipe
     if recipe.has_thresholds:
         raise CrossedError("Ordered categories have no line to draw. Use plot_ranef(), or predict(which='prob').")
-    codes = fit.design.codes_of(grouping)
+    present, codes = _levels_with_rows(fit, grouping)
     slopes = [name for _, part in parts_of(fit, grouping) if part.coding for name in part.coding.variables]
-    lines = {"mixed model": fit.fixed_part + np.vecdot(_columns(fit, grouping), _effects(fit, grouping).modes[codes])}
+    slopes += [recipe.residual.term.time] if recipe.residual else []
+    lines = {"mixed model": fit.fixed_part}
+    if grouping.name in recipe.groupings:  # The ids of a residual structure need have no effects.
+        modes = _effects(fit, grouping).modes[present]
+        lines["mixed model"] = fit.fixed_part + np.vecdot(_columns(fit, grouping), modes[codes])
     if fit.link.name == "identity":
         lines["own regression"] = fit.design.response
     else:
         lines["fixed effects"] = fit.fixed_part
-    labels = grouping.labels.rename(grouping.name)
+    labels = grouping.labels[present].rename(grouping.name)
     return plot_panels(fit.design, codes, labels, lines, x, levels, ax, slopes, fit.link)
 
 
@@ -146,13 +155,13 @@ def plot_shrinkage(fit: Fitted, grouping: Grouping, ax: Any) -> "Figure":
     design = fit.design
     names, modes, fixed = _effects(fit, grouping)
     columns = _columns(fit, grouping)
-    codes = design.codes_of(grouping)
+    present, codes = _levels_with_rows(fit, grouping)
     own = by_group(columns, design.net_response, codes, design.weights).estimates
-    expected = np.tile(fixed, (len(grouping), 1))
+    expected = np.tile(fixed, (len(present), 1))
     others = design.fixed @ fit.fixed_effects - columns @ fixed
     if abs(others).max() > 1e-9 * abs(design.response).max():
         expected += by_group(columns, others, codes, design.weights).estimates
-    mixed = expected + modes
+    mixed = expected + modes[present]
     centres: list[float | None] = list(np.ma.masked_invalid(expected).mean(axis=0).filled(np.nan))
     if len(names) == 1:
         rank = np.argsort(np.argsort(mixed[:, 0]))

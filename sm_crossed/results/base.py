@@ -32,3 +32,14 @@ class ResultsBase:
         if others:
             raise CrossedError(f"Name one of the grouping factors: {list(self._fit.recipe.groupings)}.")
         return first
+
+    def _factor(self, group: str | None) -> Grouping:
+        """A grouping factor, or the ids of a residual structure."""
+        recipe = self._fit.recipe
+        if recipe.residual and (group == recipe.residual.ids.name or not recipe.parts):
+            if group not in (None, *recipe.factors):
+                raise CrossedError(
+                    f"{group!r} is not a grouping factor of this model. Choose from {list(recipe.factors)}."
+                )
+            return recipe.factors[recipe.residual.ids.name]
+        return self._grouping(group)

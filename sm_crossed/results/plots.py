@@ -55,7 +55,7 @@ class PlotMethods(ResultsBase):
         --------
         >>> fit.plot_groups("subject", levels=[1, 2, 3])
         """
-        return plots.plot_lines(self._fit, self._grouping(group), x, levels, ax)
+        return plots.plot_lines(self._fit, self._factor(group), x, levels, ax)
 
     def plot_shrinkage(self, group: str | None = None, *, ax: "Axes | None" = None) -> "Figure":
         """Each level's own regression coefficients, as `lmlist` gives them, joined to the mixed model's.
