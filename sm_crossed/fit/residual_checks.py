@@ -1,7 +1,13 @@
 """What can go wrong in estimating the residuals' parameters, as messages about the model."""
 
 from ..design.recipe import Recipe
-from ..objectives.residual.information import has_tiny_variance, has_vanishing_variance, hidden_changes, is_singular
+from ..objectives.residual.information import (
+    has_tiny_variance,
+    has_vanishing_variance,
+    hidden_changes,
+    is_singular,
+    is_unbounded,
+)
 from ..objectives.residual.likelihood import ResidualLikelihood
 from ..objectives.residual.objective import Expansion
 from ..objectives.residual.optimum import Optimum
@@ -47,10 +53,9 @@ def degeneracy(recipe: Recipe, at: ResidualLikelihood) -> str | None:
 
 def check_bounded(recipe: Recipe, optimum: Optimum) -> None:
     """With no random terms, a search that ends unfinished at a singular R was following the likelihood up for ever."""
-    if optimum.converged or recipe.parts:
-        return
     at = optimum.likelihood
-    if is_singular(at) or has_tiny_variance(at):
+    is_cut_short = not (optimum.converged or recipe.parts) and (is_singular(at) or has_tiny_variance(at))
+    if is_cut_short or is_unbounded(at):
         raise DataError(
             "The likelihood has no maximum: it rises for ever as the residuals' covariance becomes singular. Look for "
             "a visit or group whose response is constant, such as the baseline of a change from baseline, or that "

@@ -13,6 +13,8 @@ LEAST_SHARE = 2e-6
 TINY_VARIANCE = 1e-4
 # In a long step of a log SD. One degree of freedom gives about 2.
 LITTLE_INFORMATION = 0.01
+# Where V is regular, the slope is about the nugget itself.
+LEAST_NUGGET_SLOPE = 0.25
 
 
 def independent_changes(at: ResidualLikelihood) -> Directions:
@@ -59,6 +61,11 @@ def has_vanishing_variance(at: ResidualLikelihood) -> bool:
         return False
     own = slice(at.problem.random_space.theta_count, None)
     return bool(np.linalg.eigvalsh(_scaled_information(Expansion(at))[own, own])[0] < LITTLE_INFORMATION)
+
+
+def is_unbounded(at: ResidualLikelihood) -> bool:
+    """Beside random terms: whether V itself tends to be singular, and only the nugget or the floor holds it back."""
+    return at.problem.random is not None and at.nugget_slope > LEAST_NUGGET_SLOPE
 
 
 def is_singular(at: ResidualLikelihood) -> bool:

@@ -31,11 +31,12 @@ class Directions(NamedTuple):
 class ResidualLikelihood(ABC):
     """`fixed_covariance` is Φ = (X′V⁻¹X)⁻¹, and `fixed_change` how far β is from the least-squares fit.
 
-    `rounding` bounds the deviance's error.
+    `rounding` bounds the deviance's error, and `gradient_rounding` is what random terms add to the gradient's.
     """
 
     deviance: float
     rounding: float
+    gradient_rounding = 0.0
     fixed_covariance: Floats
     fixed_change: Floats
 
@@ -45,12 +46,13 @@ class ResidualLikelihood(ABC):
         self.state = state
         self.covariance = problem.space.covariance(state[None])[0]
         rest = problem.space.rest(state[None])[0]
-        self.values = problem.values(self.covariance, rest)
+        self.values = problem.values_at(state)
         rows = problem.rows
         log_sds = rows.offset + rows.dispersion @ problem.dispersion(rest)
         self.log_sd_slopes = rows.dispersion  # rows × the parameters of S
-        if log_sds.min() < problem.least_log_sd:
-            self.log_sd_slopes = rows.dispersion * (log_sds > problem.least_log_sd)[:, None]
+        self._is_held = log_sds < problem.least_log_sd
+        if self._is_held.any():
+            self.log_sd_slopes = rows.dispersion * ~self._is_held[:, None]
             log_sds = log_sds.clip(min=problem.least_log_sd)
         self.inverse_sds = np.exp(-log_sds)[:, None]
         self.root = problem.correlation.root(self.values)
@@ -122,6 +124,14 @@ class ResidualLikelihood(ABC):
         """That of the deviance, in the state's two parts."""
         random, values, by_row = self._gradients
         return Directions(*self.problem.joined(random, values, by_row @ self.log_sd_slopes))
+
+    @property
+    def nugget_slope(self) -> float:
+        """The deviance's slope in the log of what keeps R from being singular. Each singular axis of V adds 1."""
+        problem = self.problem
+        _, values, by_row = self._gradients
+        added = self.values.matrices * (problem.nugget - 1) + problem.floor
+        return float((values.matrices * added).sum() + by_row[self._is_held].sum() / 2)
 
     def fixed_products(self, directions: Directions) -> tuple[Floats, Floats]:
         """X′V⁻¹VₛV⁻¹X for each direction, and the sum over them of X′V⁻¹VₛV⁻¹VₛV⁻¹X."""

@@ -62,6 +62,7 @@ class MixedLikelihood(ResidualLikelihood):
         self.deviance = self.plain.deviance[0]
         # The plain likelihood takes its weights to have a mean of 1. Larger ones cancel more in Z′V⁻¹Z.
         self.rounding = self.plain.rounding[0] + 8 * EPSILON * abs(precision).sum() * covariance.max()
+        self.gradient_rounding = EPSILON * abs(precision).max() ** 2
         self.fixed_covariance = self.plain.fixed_covariance[0]
         self.fixed_change = self.plain.fixed_change[0]
         self._modes = self.plain.modes[0]

@@ -16,6 +16,8 @@ from .tabled import TabledLikelihood, can_be_tabled
 LONG_STEP = 0.7
 # The share of a long step over which gradients are differenced. It leaves about eight digits.
 DIFFERENCE = 1e-4
+# Where R is nearly singular beside random terms, the gradient has few digits, and a longer step keeps two or three.
+LONGEST_DIFFERENCE = 5e-3
 
 
 def likelihood_at(problem: ResidualProblem, reml: bool, state: Floats) -> ResidualLikelihood:
@@ -59,9 +61,10 @@ class Expansion:
         count = len(known)
         hessian = np.empty((len(self.step_scale),) * 2)
         hessian[:count, :count] = known
+        share = np.clip(0.1 * at.gradient_rounding ** (1 / 3), DIFFERENCE, LONGEST_DIFFERENCE)
         for index in range(count, len(hessian)):
             step = np.zeros(len(hessian))
-            step[index] = DIFFERENCE * self.step_scale[index]
+            step[index] = share * self.step_scale[index]
             hessian[:, index] = (self._slopes_after(step) - self._slopes_after(-step)) / (2 * step[index])
         hessian[count:, :count] = hessian[:count, count:].T
         return (hessian + hessian.T) / 2

@@ -6,12 +6,17 @@ from dataclasses import replace
 import numpy as np
 
 from ...optimise.search import best_minimum
-from ...optimise.trust_region import minimise
+from ...optimise.trust_region import Minimum, minimise
 from ...support.arrays import Floats
 from ...support.record import record
-from .information import has_vanishing_variance
+from .information import is_unbounded
 from .likelihood import ResidualLikelihood
 from .objective import ResidualDeviance
+
+# A search beside random terms that is unfinished after so many steps may be following a variance down to zero.
+STEPS_BEFORE_FLOOR = 60
+# As a share of σ².
+LEAST_VARIANCE = 1e-6
 
 
 @record
@@ -25,15 +30,33 @@ class Optimum:
 
 
 def find_optimum(objective: ResidualDeviance, start: Floats, on_step: Callable[[], object], most_steps: int) -> Optimum:
-    best = minimise(objective, start[None], on_step, most_steps)
-    at = objective.expansion(best.states[0]).at
-    if best.certified[0]:
-        best = best_minimum(objective, best, at.levels(), 1, on_step, most_steps)
-    elif objective.problem.random and best.steps < most_steps and has_vanishing_variance(at):
-        # Beside random terms, the gradient in such a variance is lost in rounding. Hold it while the rest converge.
-        least_log_sd = 1 - np.log(at.inverse_sds.max())
-        objective = ResidualDeviance(replace(objective.problem, least_log_sd=least_log_sd), objective.reml)
-        held = minimise(objective, best.states, on_step, most_steps - best.steps)
-        best = replace(held, steps=best.steps + held.steps)
-    at = objective.expansion(best.states[0]).at
-    return Optimum(at, bool(best.certified[0]), float(best.gain[0]), best.steps)
+    first_steps = min(most_steps, STEPS_BEFORE_FLOOR) if objective.problem.random else most_steps
+    found = minimise(objective, start[None], on_step, first_steps)
+    at = objective.expansion(found.states[0]).at
+    if objective.problem.random and not found.certified[0] and found.steps < most_steps:
+        objective, found = _finish(objective, found, on_step, most_steps - found.steps)
+        at = objective.expansion(found.states[0]).at
+    if found.certified[0] and not is_unbounded(at):
+        other = best_minimum(objective, found, at.levels(), 1, on_step, first_steps)
+        if objective.problem.random and not other.certified[0]:
+            objective, other = _finish(objective, other, on_step, most_steps)
+        if other is not found and other.certified[0]:
+            there = objective.expansion(other.states[0]).at
+            # In a small model, V can often be made singular somewhere. That is no rival to a true maximum.
+            if not is_unbounded(there):
+                found, at = other, there
+    return Optimum(at, bool(found.certified[0]), float(found.gain[0]), found.steps)
+
+
+def _finish(
+    objective: ResidualDeviance, found: Minimum, on_step: Callable[[], object], most_steps: int
+) -> tuple[ResidualDeviance, Minimum]:
+    """Go on with a search beside random terms, unless there is no maximum to find."""
+    at = objective.expansion(found.states[0]).at
+    if at.variances.min() < LEAST_VARIANCE:
+        # The gradient in such a variance is lost in rounding. Hold it while the rest converge.
+        objective = ResidualDeviance(replace(at.problem, least_log_sd=np.log(LEAST_VARIANCE) / 2), at.reml)
+    elif is_unbounded(at):
+        return objective, found
+    later = minimise(objective, found.states, on_step, most_steps)
+    return objective, replace(later, steps=found.steps + later.steps)

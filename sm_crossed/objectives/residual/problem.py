@@ -39,7 +39,7 @@ class ResidualProblem:
 
     `size` is the number of the data's rows, and `fitted_part` (p,) the least-squares fit that was taken out of y.
     The log determinants are what the weights, and the orthonormalising of X, add to the deviance.
-    A row whose log SD would be under `least_log_sd` is held there.
+    A row whose log SD would be under `least_log_sd` is held there, and C's matrices have its variance added.
 
     The parameters are the random terms', C's matrices, C's unbounded ones, and then those of S.
     """
@@ -79,10 +79,20 @@ class ResidualProblem:
         return 1 + NUGGET * structures[0].identity if self.random and structures else 1.0
 
     def values(self, covariance: Floats, rest: Floats) -> Values:
-        """C's part of a state, or of a gradient or some directions that have a state's two parts."""
+        """C's part of some directions, which have a state's two parts."""
         matrices = [block.of(covariance) for block in self.residual_blocks]
         stacked = np.stack(matrices, axis=-3) if matrices else np.empty((*rest.shape[:-1], *NO_MATRICES.shape))
         return Values(stacked * self.nugget, rest[..., : self.correlation.unbounded])
+
+    @cached_property
+    def floor(self) -> Floats | float:
+        """What is then added to them."""
+        structures = self.correlation.structures
+        return np.exp(2 * self.least_log_sd) * structures[0].identity if structures else 0.0
+
+    def values_at(self, state: Floats) -> Values:
+        values = self.values(self.space.covariance(state[None])[0], self.space.rest(state[None])[0])
+        return values._replace(matrices=values.matrices + self.floor)
 
     def dispersion(self, rest: Floats) -> Floats:
         """The parameters of S, from the unbounded ones."""
@@ -97,5 +107,6 @@ class ResidualProblem:
         return covariance, np.concatenate([values.unbounded, dispersion])
 
     def state(self, random: Floats, values: Values, dispersion: Floats) -> Floats:
-        covariance, rest = self.joined(random, values._replace(matrices=values.matrices / self.nugget), dispersion)
+        matrices = (values.matrices - self.floor) / self.nugget
+        covariance, rest = self.joined(random, values._replace(matrices=matrices), dispersion)
         return self.space.states(covariance[None], rest[None])[0]
