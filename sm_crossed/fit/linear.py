@@ -234,7 +234,8 @@ class LinearFit(Fitted):
 def check_kenward_roger(recipe: Recipe, reml: bool) -> None:
     if not reml:
         raise CrossedError("Kenward-Roger's method is defined for REML fits. Use reml=True, or ddf='satterthwaite'.")
-    for part in recipe.parts:
+    # Beside a model for the residuals, the method is in its linear form, which suits any structure.
+    for part in recipe.parts if recipe.residual is None and not recipe.submodels else ():
         if part.covariance_structure.linear_basis() is None:
             raise CrossedError(
                 f"Kenward-Roger's method needs a covariance that is linear in its parameters, and that of {part} "

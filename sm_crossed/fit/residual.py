@@ -24,11 +24,12 @@ from ..objectives.residual.profiles import FixedProfile
 from ..optimise.profile import ConstrainedProfile
 from ..optimise.trust_region import MOST_STEPS
 from ..support.arrays import Floats, Indices
-from ..support.errors import CrossedError, IdentifiabilityWarning, Note, SingularFitWarning
+from ..support.errors import IdentifiabilityWarning, Note, SingularFitWarning
 from ..support.progress import progress
 from . import residual_rows
 from .estimates import Estimates, roots_and_eigenvalues
 from .fitted import Criterion, Fitted, Profile, Refits
+from .linear import check_kenward_roger
 from .parameters import Parameter, mean_parameters, random_parameters
 from .posterior import Posterior
 from .residual_checks import check_bounded, check_identified, degeneracy
@@ -181,10 +182,8 @@ class ResidualFit(Fitted):
         if ddf == "asymptotic":
             covariance = self.estimates.covariance
             return Sensitivity(np.empty((0, *covariance.shape)), covariance)
-        if ddf == "kenward-roger" and not self.estimates.reml:
-            raise CrossedError(
-                "Kenward-Roger's method is defined for REML fits. Use reml=True, or ddf='satterthwaite'."
-            )
+        if ddf == "kenward-roger":
+            check_kenward_roger(self.recipe, self.estimates.reml)
         satterthwaite, kenward_roger = self._sensitivities
         return kenward_roger if ddf == "kenward-roger" else satterthwaite
 

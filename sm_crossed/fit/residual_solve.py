@@ -22,7 +22,7 @@ from ..support.threads import limited_threads
 from .estimates import pattern_covariance
 from .residual_layout import ResidualLayout, layout_of
 from .residual_model import DISPERSION, ResidualModel
-from .solve import LEAST_LEFT_BY_FIXED, optimise, pattern_of, threads_for
+from .solve import check_variance_left, linked_pattern_of, optimise, threads_for
 
 # A start keeps this share of each variance's sampling noise, since Newton's method is slow to leave a zero.
 CLEARANCE = 0.01
@@ -111,7 +111,7 @@ class Setup:
     def model(self, state: Floats) -> ResidualModel:
         problem = self.problem
         rest = problem.space.rest(state[None])[0]
-        values = problem.values(problem.space.covariance(state[None])[0], rest)
+        values = problem.values_at(state)
         leading, coefficients = np.split(self.scales.transform @ problem.dispersion(rest), [self.scales.leading])
         if self.layout.structure:
             values = Values(values.matrices * self.unit * np.exp(2 * leading), values.unbounded)
@@ -155,14 +155,10 @@ def set_up(design: Design) -> Setup:
         response = design.net_response * design.roots_or_one
         fitted_part = response @ fixed
         response = response - fixed @ fitted_part
-    if response @ response <= LEAST_LEFT_BY_FIXED * (fitted_part @ fitted_part):
-        raise DataError(
-            f"The fixed effects fit {design.recipe.response_name} exactly, leaving no variance. "
-            "Is the response among the predictors?"
-        )
+    check_variance_left(design.recipe.response_name, response @ response, fitted_part)
     random = None
     if design.recipe.parts:
-        pattern = pattern_of(design, "exact", design.root_weights, correlation.linked)
+        pattern = linked_pattern_of(design, correlation.linked)
         random = RandomTerms(pattern, reweighting_of(pattern, correlation.pairs), design.roots_or_one)
     offset = np.zeros(len(design))
     dispersion = design.submodels.get(DISPERSION)

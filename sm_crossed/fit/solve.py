@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 import numpy as np
+from scipy import sparse
 
 from ..algebra.iterative.refinement import with_cholesky
 from ..algebra.pattern import SAMPLED_TOLERANCE, Pattern, RandomEffects, build_pattern, factors_of, plan_for
@@ -33,6 +34,8 @@ LEAST_LEFT_UNCONVERGED = 1e-11
 MOST_SAMPLING_ERROR = 0.02
 # A sparse Cholesky factor that is expected to take longer than this is not worth planning to its end.
 LONGEST_EXACT_SECONDS = 3600
+# Dense stages that take longer than this may be beaten by one, for all its overhead.
+CHAIN_SECONDS = 0.01
 
 
 def effects_of(design: Design) -> list[RandomEffects]:
@@ -65,23 +68,16 @@ def prepare(design: Design, solver: str = "auto") -> Problem:
             return build_problem(pattern, design.basis, design.root_weights)
 
 
-def pattern_of(
-    design: Design, solver: str = "auto", root_weights: Floats | None = None, linked: Indices | None = None
-) -> Pattern:
-    """Z for any kind of model, laid out for one of `SOLVERS`. Refuses a model that is past a limit.
-
-    `linked` (sets × members) has the numbers of rows whose residuals are correlated.
-    """
+def pattern_of(design: Design, solver: str = "auto", root_weights: Floats | None = None) -> Pattern:
+    """Z for any kind of model, laid out for one of `SOLVERS`. Refuses a model that is past a limit."""
     if not isinstance(solver, str) or solver not in SOLVERS:
         raise CrossedError(f"solver must be 'auto', 'exact' or 'iterative', not {solver!r}.")
-    effects = effects_of(design)
-    count = sum(term.structure.parameter_count for term in effects)
-    limits.require_at_most(count, limits.COVARIANCE_PARAMETERS, "The random part", "variances and covariances")
-    plan = plan_for(effects, solver, linked)
+    effects = _checked_effects(design)
+    plan = plan_for(effects, solver)
     _require_memory(plan, effects, design)
     factors, _ = factors_of(effects)
     with threads_for(plan):
-        budget = sparse_budget(plan, factors) if linked is None and solver == "auto" else 0
+        budget = sparse_budget(plan, factors) if solver == "auto" else 0
         if budget:
             pattern = with_cholesky(build_pattern(iterative_plan(factors, solver), effects, root_weights), budget)
             if pattern:
@@ -90,6 +86,45 @@ def pattern_of(
     if plan.iterative and solver == "exact":
         return with_cholesky(pattern, LONGEST_EXACT_SECONDS) or _refuse_exact(pattern, design.recipe.parts)
     return pattern
+
+
+def linked_pattern_of(design: Design, linked: Indices) -> Pattern:
+    """Z for an exact fit, where the residuals of each set of `linked` rows (sets × members) are correlated."""
+    effects = _checked_effects(design)
+    plan = plan_for(effects, "exact", linked)
+    if plan.iterative:
+        _require_memory(plan, effects, design)
+        pattern = build_pattern(plan, effects, design.root_weights)
+        return _with_fronts(pattern, linked, LONGEST_EXACT_SECONDS) or _refuse_exact(pattern, design.recipe.parts)
+    factors, _ = factors_of(effects)
+    # Levels that follow each other in a series, such as days, are a chain. A stage would treat that as dense.
+    dense_seconds = costs.FLOP * sum(stage.nodes * float(stage.size) ** 3 for stage in plan.stages)
+    if dense_seconds > CHAIN_SECONDS:
+        whole = replace(iterative_plan(factors, "exact"), eliminated=0)
+        budget = min(costs.SPARSE_SHARE_OF_TIME * dense_seconds, LONGEST_EXACT_SECONDS)
+        if chained := _with_fronts(build_pattern(whole, effects, design.root_weights), linked, budget):
+            return chained
+    _require_memory(plan, effects, design)
+    with threads_for(plan):
+        return build_pattern(plan, effects, design.root_weights)
+
+
+def _with_fronts(pattern: Pattern, linked: Indices, most_seconds: float) -> Pattern | None:
+    """With a sparse Cholesky factor that is planned as if each set of `linked` rows were one row."""
+    if linked.shape[1] == 1:
+        return with_cholesky(pattern, most_seconds)
+    indices = pattern.random.indices.reshape(pattern.rows, -1)[linked].ravel()
+    pointers = np.arange(0, len(indices) + 1, len(indices) // len(linked))
+    by_set = sparse.csr_array((np.ones(len(indices)), indices, pointers), (len(linked), pattern.effects))
+    planned = with_cholesky(replace(pattern, random=by_set, summation=None), most_seconds)
+    return replace(pattern, effort=planned.effort) if planned else None
+
+
+def _checked_effects(design: Design) -> list[RandomEffects]:
+    effects = effects_of(design)
+    count = sum(term.structure.parameter_count for term in effects)
+    limits.require_at_most(count, limits.COVARIANCE_PARAMETERS, "The random part", "variances and covariances")
+    return effects
 
 
 def _require_memory(plan: Plan, effects: Sequence[RandomEffects], design: Design) -> None:
@@ -133,6 +168,14 @@ def _refuse_exact(pattern: Pattern, parts: Sequence[RandomPart]) -> NoReturn:
     )
 
 
+def check_variance_left(name: str, left: float, fitted_part: Floats) -> None:
+    """From the sum of squares that least squares leaves of the response, and its coefficients for the orthonormal X."""
+    if left <= LEAST_LEFT_BY_FIXED * (fitted_part**2).sum():
+        raise DataError(
+            f"The fixed effects fit {name} exactly, leaving no variance. Is the response among the predictors?"
+        )
+
+
 def optimise(
     design: Design, problem: Problem, reml: bool, most_steps: int = MOST_STEPS, start: Floats | None = None
 ) -> Optima:
@@ -140,10 +183,7 @@ def optimise(
     with threads_for(problem.pattern.plan), fitting_progress(problem.pattern.expected_seconds) as advance:
         responses = problem.responses(design.net_response[None])
         left = responses.gram[0, -1, -1]
-        if left <= LEAST_LEFT_BY_FIXED * (responses.fitted_part**2).sum():
-            raise DataError(
-                f"The fixed effects fit {name} exactly, leaving no variance. Is the response among the predictors?"
-            )
+        check_variance_left(name, left, responses.fitted_part)
         if start is not None and problem.pattern.tolerance == SAMPLED_TOLERANCE and problem.pattern.effort.is_refined:
             optima = _polish(problem, responses, reml, start, advance, most_steps)
         else:

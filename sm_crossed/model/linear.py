@@ -200,14 +200,12 @@ class CrossedLM(StockModel):
             options |= {"cov_type": "CR2", "cluster": cluster}
         elif cov_type != "nonrobust" or cluster is not None:
             raise CrossedError(f"cov_type must be 'nonrobust', or 'CR2' with any cluster, not {cov_type!r}.")
-        if ddf == "kenward-roger" and self._rows.source.is_plain_linear:
+        if ddf == "kenward-roger":
             check_kenward_roger(self._recipe, reml)
         starts_correlated = check_start(self._layout, self.k_fe, start_params)
         design = with_free_pattern(self._design_to_fit(), self._layout, free, starts_correlated)
         fit = fit_design(design, bool(reml), solver, most_steps)
         warn_about(fit, "maxiter" in fit_kwargs)
-        if ddf == "kenward-roger" and not design.source.is_plain_linear:
-            fit.sensitivity(ddf)  # A structure that it does not apply to is refused now, not at the summary.
         return self._results(fit, options, full_output)
 
     def to_statsmodels(self) -> MixedLM:

@@ -9,6 +9,7 @@ from scipy import optimize
 import sm_crossed as smc
 from tests import dense
 from tests.helpers import fit
+from tests.residual.dense import deviance, reported
 
 ANIMALS = 60
 # The covariance of the fixture `families`, through the engine's route for independent levels.
@@ -39,13 +40,19 @@ def table_of(parents, spelling=lambda number: f"a{number}", unknown=None):
 
 @pytest.mark.parametrize(
     "spelling, unknown",
-    [(lambda n: f"a{n}", None), (lambda n: f"a{n}", "0"), (lambda n: n + 1, 0), (lambda n: n - 5, np.nan)],
+    [
+        *((lambda n: f"a{n}", unknown) for unknown in (None, "0", 0, "Unknown")),
+        (lambda n: n + 1, 0),
+        (lambda n: n + 1, -1),
+        (lambda n: n - 5, np.nan),
+    ],
 )
 def test_a_pedigree_gives_the_tabular_matrix(spelling, unknown):
     parents = random_parents(np.random.default_rng(0), 200)
     table = table_of(parents, spelling, unknown)
-    # Founders need no row of their own.
-    found = smc.pedigree(table[1:].sample(frac=1, random_state=0).rename(columns={"id": "Animal", "dam": "DAM"}))
+    # Founders need no row of their own, unless they were selfed.
+    is_needed = (table.id != spelling(0)) | (parents == 0).all(axis=1).any()
+    found = smc.pedigree(table[is_needed].sample(frac=1, random_state=0).rename(columns={"id": "Animal", "dam": "DAM"}))
     assert len(found.levels) == 200
     assert_allclose(found.to_frame().loc[table.id, table.id], tabular(parents), atol=1e-12)
     assert_allclose(found.inbreeding[table.id], tabular(parents).diagonal() - 1, atol=1e-12)
@@ -56,6 +63,7 @@ def test_a_pedigree_gives_the_tabular_matrix(spelling, unknown):
     [
         ({"id": list("abcd"), "sire": list("bcdb"), "dam": [None] * 4}, "'b' is its own ancestor.*'b', 'c', 'd', 'b'"),
         ({"id": [1, 1], "sire": [2, 3], "dam": [0, 0]}, "different parents, for 1"),
+        ({"id": [1, 2], "sire": [-999, 1], "dam": [-999, -999]}, "-999 has no row, and is both sire and dam"),
         ({"id": [1, None], "sire": [2, 3], "dam": [0, 0]}, "missing in 1 rows"),
         ({"id": [1, 2], "sire": ["2", None], "dam": [0, 0]}, "all or none must be text"),
         ({"id": [1], "sire": [2]}, "no column 'dam'"),
@@ -269,3 +277,34 @@ def test_every_kind_of_model_takes_a_covariance(families, build, response, optio
     assert_allclose(
         ours.coef_table()[["estimate", "se", "df"]], right.coef_table()[["estimate", "se", "df"]], rtol=1e-3
     )
+
+
+def test_a_pedigree_beside_a_series_and_many_crossed_levels():
+    """The series links raters who share no row, so the sparse factor must have room for them."""
+    random = np.random.default_rng(0)
+    parents = np.vstack([np.full((60, 2), -1), random.integers(60, size=(190, 2))])
+    animal = np.arange(250).repeat(3)
+    time = np.tile(np.arange(3), 250)
+    rater = random.integers(300, size=750)
+    related = tabular(parents)[animal][:, animal]
+
+    def covariance(animal_sd, rater_sd, sigma, correlation):
+        series = (animal[:, None] == animal) * correlation ** abs(time[:, None] - time)
+        return animal_sd**2 * related + rater_sd**2 * (rater[:, None] == rater) + sigma**2 * series
+
+    y = np.linalg.cholesky(covariance(1, 1, 1, 0.5)) @ random.normal(size=750)
+    data = pd.DataFrame({"y": y, "animal": animal, "time": time, "rater": rater})
+    covariances = {"animal": smc.pedigree(table_of(parents, int, -1))}
+    formula = "y ~ 1 + (1 | animal) + (1 | rater)"
+    result = smc.mixedlm(formula, data, covariances=covariances, residual="ar1(time | animal)").fit()
+    assert len(result._fit.setup.problem.random.pattern.effort.fronts.members) > 1
+    total = covariance(*reported(result).values())
+    assert_allclose(-2 * result.llf, deviance(y, np.ones((750, 1)), total, True), rtol=0, atol=1e-7)
+
+
+def test_plots_leave_out_levels_without_rows():
+    data = pd.DataFrame({"g": np.array([1, 2, 4]).repeat(4), "x": np.tile(np.arange(4), 3)})
+    data["y"] = data.g + data.x + np.random.default_rng(0).normal(0, 0.3, 12)
+    result = smc.mixedlm("y ~ x + (1 | g)", data, covariances={"g": pd.DataFrame(np.eye(6) + 0.2)}).fit()
+    assert sum(bool(axes.lines) for axes in result.plot_groups().axes) == 3
+    assert result.plot_shrinkage().axes

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize, stats
+from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import sm_crossed as smc
 from sm_crossed.algebra import reweighting
@@ -174,3 +175,25 @@ def test_a_sparse_border_takes_pairs_of_rows(random, monkeypatch):
     model = Dense(fit, "ou(", reml=True)
     assert_allclose(-2 * fit.llf, model.deviance(model.optimum), rtol=0, atol=1e-7)
     assert abs(model.slopes(model.deviance, model.optimum)).max() < 1e-3
+
+
+def test_degrees_of_freedom_keep_their_digits_at_a_singular_residual_covariance():
+    """The correlation is on its lower bound, and counts as known."""
+    random = np.random.default_rng(6)
+    subject = np.arange(20).repeat(3)
+    visit = np.tile(np.arange(3), 20)
+    noise = random.normal(size=(20, 3))
+    y = 2 * random.normal(size=20)[subject] + ((noise - noise.mean(axis=1, keepdims=True)) * [2, 3, 4]).ravel()
+    data = {"y": y, "id": subject, "visit": visit}
+    fit = smc.mixedlm("y ~ visit + (1 | id)", data, residual="cs(visit | id)").fit()
+    *sds, correlation = dense.reported(fit).values()
+    assert_allclose(correlation, -0.5, atol=1e-5)
+    fixed = np.column_stack([np.ones(60), visit])
+
+    def covariance(sds):
+        return np.kron(np.eye(20), sds[0] ** 2 + np.outer(sds[1:], sds[1:]) * (1.5 * np.eye(3) - 0.5))
+
+    hessian = approx_hess(np.array(sds), lambda sds: dense.deviance(y, fixed, covariance(sds), True))
+    slopes = approx_fprime(np.array(sds), lambda sds: gls(y, fixed, covariance(sds))[1].diagonal(), centered=True)
+    degrees = fit.bse_fe**4 / np.vecdot(slopes @ np.linalg.inv(hessian), slopes)
+    assert_allclose(fit.coef_table().df, degrees, rtol=5e-3)

@@ -3,10 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 from scipy import linalg, signal, stats
 
 import sm_crossed as smc
+from sm_crossed.fit import solve
 from sm_crossed.fit.residual import residual_fit_at
 from tests.dense import deviance, gls
 from tests.residual import dense
@@ -87,6 +89,24 @@ def test_a_long_series_needs_no_square_matrix():
     assert_allclose(list(dense.reported(fit).values()), [1 / (1 - 0.6**2) ** 0.5, -0.6], atol=0.01)
 
 
+def test_a_chain_of_levels_along_a_series_needs_no_dense_block(monkeypatch):
+    random = np.random.default_rng(0)
+    data = pd.DataFrame({"id": 0, "time": np.arange(3000), "day": np.arange(3000) // 3})
+    data["y"] = signal.lfilter([1], [1, -0.5], random.normal(size=3000)) + random.normal(size=1000)[data.day]
+    model = smc.mixedlm("y ~ 1 + (1 | day)", data, residual="ar1(time | id)")
+    chained = model.fit()
+    monkeypatch.setattr(solve, "CHAIN_SECONDS", np.inf)
+    whole = model.fit()
+    assert [fit._fit.setup.problem.random.pattern.plan.iterative for fit in (chained, whole)] == [True, False]
+    assert_allclose(chained.llf, whole.llf, rtol=1e-11)
+    assert_allclose(chained.coef_table(), whole.coef_table(), rtol=1e-4)
+
+
+def test_subjects_are_plotted_along_their_visits():
+    fit = smc.mixedlm("y ~ x", DATA, residual="us(week | id)").fit()
+    assert fit.plot_groups(levels=["s1"], ax=Figure().subplots()).axes[0].get_xlabel() == "week"
+
+
 def test_compound_symmetry_needs_no_common_visits():
     data = dense.panel(800)
     fit = smc.mixedlm("y ~ week", data[10:], residual="cs(x | id, hom = TRUE)").fit()
@@ -164,6 +184,17 @@ def test_cr2_refuses_crossed_clusters():
         smc.mixedlm("y ~ x + (1 | id) + (1 | rater)", DATA).fit(cov_type="CR2", cluster="id")
 
 
+def test_a_visit_s_variance_of_zero_is_reached_and_saved():
+    random = np.random.default_rng(0)
+    random.normal(size=151)  # With the later draws, the first visit ends at zero.
+    y = random.normal(size=36)[pd.factorize(FULL.id)[0]] * FULL.x + (FULL.week > 0) * random.normal(size=144)
+    with pytest.warns(smc.SingularFitWarning, match="residual variance of some rows is estimated as zero"):
+        fit = smc.mixedlm("y ~ 1 + (0 + x | id)", FULL.assign(y=y), residual="toep(factor(week) | id)").fit()
+    assert fit.converged
+    again = residual_fit_at(fit._fit.design, fit._fit.state())
+    assert_allclose(again.estimates.deviance, -2 * fit.llf, atol=1e-6)
+
+
 def test_a_residual_variance_of_zero_is_reached_and_named():
     random = np.random.default_rng(1)
     data = FULL.assign(effect=random.normal(size=36)[pd.factorize(FULL.id)[0]])
@@ -195,6 +226,7 @@ CHANGES = FULL.assign(y=FULL.y.where(FULL.week > 0, 0))
         ("x + factor(week)", CHANGES, "us(week | id)", None, "baseline of a change from baseline"),
         ("I(x == max(x))", DATA, None, "~ I(x == max(x))", "a level with a single row"),
         ("x", FULL[FULL.id.isin(["s1", "s2", "s3"])], "us(week | id)", None, "too few"),
+        ("x + (1 | rater)", FULL[FULL.id.isin(["s1", "s2", "s3", "s4", "s5"])], "us(week | id)", None, "no maximum"),
         ("x", DATA, None, "~ 0", "no coefficient"),
         ("x", DATA, "us(x | id)", None, r"use ar1\(\) or ou\(\)"),
     ],
