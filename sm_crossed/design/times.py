@@ -1,7 +1,7 @@
 """Factors whose levels are points in time, where their order and the gaps between them are part of the model."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +15,8 @@ from .coding import Coding, choose_coding
 from .rows import Rows
 from .tables.labels import Labels, as_labels, examples
 from .tables.values import Values
+
+_BASELINE = re.compile(r"base|bl\b|screen|pre", re.IGNORECASE)
 
 
 def time_factor(term: RandomTerm, values: Mapping[str, Values]) -> str | None:
@@ -62,15 +64,33 @@ def check_occasions(term: RandomTerm, coding: Coding, values: Mapping[str, Value
 
 def check_order(structure: str, name: str, values: Values) -> None:
     """In a structure over time the order of the levels is the model, and text sorts "10" before "2"."""
-    if not isinstance(values, Labels) or values.categorical or values.levels.dtype.kind != "O":
+    if not isinstance(values, Labels) or values.levels.dtype.kind != "O":
         return
     texts = [str(level) for level in values.levels]
+    if values.categorical and texts != sorted(texts):
+        return
+    doubt = _misplaced_number(texts)
+    if not doubt and not values.categorical and not _sort_by_time(texts):
+        doubt = "is only alphabetical"
+    if doubt:
+        warn(
+            f"{structure} takes the levels of {name} in the order {examples(texts)}, which {doubt}. "
+            "Make the column a Categorical with the levels in order of time, or use numbers.",
+            DataWarning,
+        )
+
+
+def _misplaced_number(texts: Sequence[str]) -> str | None:
     padded = [re.sub(r"\d+", lambda digits: digits[0].zfill(20), text) for text in texts]
     for place in range(len(texts) - 1):
         if padded[place] > padded[place + 1]:
-            warn(
-                f"{structure} takes the levels of {name} in the order {examples(texts)}, which puts {texts[place]!r} "
-                f"before {texts[place + 1]!r}. For another, make the column a Categorical, or use numbers with C().",
-                DataWarning,
-            )
-            return
+            return f"puts {texts[place]!r} before {texts[place + 1]!r}"
+    return None
+
+
+def _sort_by_time(texts: Sequence[str]) -> bool:
+    """Whether they are single letters, or differ only in a number, as Week 1 and Week 2 or 1_pre and 2_post do."""
+    if len(texts) < 3 or all(len(text) == 1 for text in texts):
+        return True
+    later = texts[1:] if _BASELINE.match(texts[0]) else texts
+    return len({re.sub(r"\d+([_.):].*)?", "", text).removesuffix("s") for text in later}) == 1

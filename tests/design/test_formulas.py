@@ -260,3 +260,30 @@ def test_a_call_without_bars_has_patsys_columns(data, term):
     model = smc.mixedlm(f"y ~ {term}", data, groups="item")
     assert model.exog_names == expected.design_info.column_names
     assert_allclose(model.exog, expected, atol=1e-12)
+
+
+def visits_data(labels):
+    rng = np.random.default_rng(0)
+    g, visit, _ = np.indices((20, len(labels), 2)).reshape(3, -1)
+    y = rng.normal(size=(20, len(labels))).cumsum(axis=1)[g, visit] + rng.normal(size=len(g))
+    return {"y": y, "g": g, "visit": np.array(labels)[visit]}
+
+
+@pytest.mark.parametrize(
+    "labels, term, doubt",
+    [
+        (["pre", "mid", "post"], "visit", "only alphabetical"),
+        (["Day 7", "Week 2", "Month 1"], "visit", "only alphabetical"),
+        (["Week 1", "Week 2", "Follow-up"], "visit", "only alphabetical"),
+        (["t1", "t2", "t10"], "factor(visit)", "'t10' before 't2'"),
+    ],
+)
+def test_visits_whose_order_is_a_guess(labels, term, doubt):
+    with pytest.warns(smc.DataWarning, match=doubt):
+        fit(f"y ~ 1 + ar1(0 + {term} | g)", visits_data(labels))
+
+
+@pytest.mark.parametrize("labels", [["Baseline", "Week 1", "Week 2"], ["1_pre", "2_mid", "3_post"], ["A", "B", "C"]])
+def test_visits_that_sort_by_time(labels):
+    assert_same_fit(*(fit("y ~ 1 + ar1(0 + factor(visit) | g)", visits_data(own)) for own in (labels, [1, 2, 3])))
+    fit("y ~ 1 + ar1(0 + visit | g)", visits_data(labels))
