@@ -310,3 +310,12 @@ def test_a_later_format_is_refused():
     restore, (record,) = fitted("rich").__reduce_ex__(5)
     with pytest.raises(smc.CrossedError, match="later release"):
         restore({**record, "format": record["format"] + 1})
+
+
+@pytest.mark.parametrize("copier", [copy.copy, copy.deepcopy])
+def test_a_copy_keeps_a_function_that_no_module_has(data, copier):
+    original = fit("y ~ twice(x) + (1 | subject)", data, eval_env={"twice": lambda x: 2 * x})
+    twin = copier(original)
+    twin.remove_data()
+    assert type(twin) is type(original)
+    assert_allclose(twin.predict(data), original.predict())

@@ -1,5 +1,6 @@
 """The members that save, open and copy results, and the wrapper that passes those calls on."""
 
+import sys
 from collections.abc import Sequence
 from copy import copy
 from typing import Any
@@ -83,11 +84,17 @@ def in_wrapper(results: SavingMembers) -> MixedLMResultsWrapper:
 
     A subclass would not be known to them, so saving and copying are replaced on the instance.
     """
+
+    def reduced(protocol: int) -> tuple[Any, ...]:
+        # The copy module asks just as pickle does, but a copy must keep functions that no file could hold.
+        if sys._getframe(1).f_globals.get("__name__") == "copy":
+            return in_wrapper, (copy(results),)
+        return results._reduced(wrapped=True)
+
     wrapper = MixedLMResultsWrapper(results)
     vars(wrapper).update(
         save=results.save,
         load=results.load,
-        __deepcopy__=lambda memo: in_wrapper(copy(results)),
-        __reduce_ex__=lambda protocol: results._reduced(wrapped=True),
+        __reduce_ex__=reduced,
     )
     return wrapper

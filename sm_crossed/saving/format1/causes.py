@@ -170,7 +170,9 @@ def causes_without_rows(recipe: Recipe, estimates: Estimates | None) -> Iterator
     for text, variable in recipe.variables.items():
         if not isinstance(variable, EarlierVariable) or variable.expression.is_column:
             continue
-        if _differs_on_made_up_rows(variable, recipe.scope, has_gaps=False):
+        if re.search(r"\bcontr\.\w+\(['\"]", text):
+            yield f"{variable.name} is now refused: the level in its contrasts was ignored."
+        elif _differs_on_made_up_rows(variable, recipe.scope, has_gaps=False):
             yield f"{variable.name} now has other values: {_fault_in(variable, False)}."
         elif has_gaps and _differs_on_made_up_rows(variable, recipe.scope, has_gaps=True):
             yield f"{variable.name} may now have other values: {_fault_in(variable, True)}."
