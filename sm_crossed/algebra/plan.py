@@ -125,7 +125,7 @@ def _dissect(of_row: Indices, whole: _Clusters, border: float, factors: Sequence
     """Stages for the factors of `whole`, after those whose clusters are `of_row`, and before `border` other effects."""
     best = [whole]
     least = _cost(best, border, factors)
-    if least < 2 * costs.STAGE_OVERHEAD or (len(whole.of_level) == 1 and whole.count > 1):
+    if least < 1.5 * costs.STAGE_OVERHEAD or (len(whole.of_level) == 1 and whole.count > 1):
         return best
     own = {index: factors[index] for index in whole.of_level}
     islands: dict[int, Mask] = {}
@@ -187,7 +187,8 @@ def _cost(stages: list[_Clusters], border: float, factors: Sequence[Factor]) -> 
     for clusters in stages[::-1]:
         size = _size(clusters, factors)
         each = costs.NODE_OVERHEAD + size**3 + size * (size + border) * (costs.ELEMENT_OVERHEAD + 4 * border)
-        total += costs.STAGE_OVERHEAD + clusters.count * each
+        # A stage of single numbers needs no products or inverses of matrices.
+        total += costs.STAGE_OVERHEAD / (2 if size == 1 else 1) + clusters.count * each
         border += size
     return total
 
