@@ -133,6 +133,11 @@ class Summation:
         products = SparseProducts(plan, border, among_later)
         return [self._own_blocks(0, self._runs[0][0], weights), *products.later_blocks()], products
 
+    def first_stage(self) -> tuple[Indices, Floats]:
+        """Each row's level of a first stage that is eliminated, and its values (rows × width)."""
+        (run,) = self._runs[0]
+        return self._levels(0, run), self._values(run)
+
     def _levels(self, stage: int, run: slice) -> Indices:
         effects = self._random.indices.reshape(self._random.shape[0], -1)[:, run.start]
         return (effects - int(self._plan.starts[stage])) // self._plan.stages[stage].size

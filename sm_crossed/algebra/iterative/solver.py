@@ -149,7 +149,15 @@ class Solver:
         rows = self.pattern.random
         by_set = np.zeros((SETS, rows.shape[0]), dtype=np.float32)
         later = conditional.by_sampling(self.remainder, self.probes, rows, rows, by_set)
-        return self._first_products(rows, rows) + later, by_set
+        return self._first_leverages() + later, by_set
+
+    def _first_leverages(self) -> Floats | float:
+        """`_first_products` for Z's own rows, which each have one level of the first stage."""
+        if not self.pattern.plan.eliminated:
+            return 0.0
+        assert self.pattern.summation
+        levels, values = self.pattern.summation.first_stage()
+        return np.einsum("ri,rij,rj->r", values, self.remainder.first_posterior[levels], values)
 
     def conditional_products(self, rows: sparse.csr_array, others: sparse.csr_array | None) -> Floats:
         """Exact where that is affordable: from the Cholesky factor's pattern, or by a solve for each row."""
