@@ -10,7 +10,7 @@ from ..objectives.laplace.information import expected_changes
 from ..objectives.laplace.optimum import NEAR_EDGE
 from ..objectives.quadrature import biased_terms, is_unsettled, quadrature_applies
 from ..support.arrays import Mask
-from ..support.errors import CrossedWarning, IdentifiabilityWarning, Note
+from ..support.errors import ConvergenceWarning, CrossedWarning, IdentifiabilityWarning, Note
 from .generalised_optimum import Optimum, Options
 from .generalised_problem import Prepared
 from .generalised_response import own_names
@@ -18,6 +18,8 @@ from .solve import sampling_notes
 
 # A parameter has no part in a direction if its share is only what rounding and the last step leave.
 LEAST_SHARE = 1e-5
+# A row's leverage is at most 1, unless negative weights cancel the curvature of its effects.
+FLAT_MODE = 10
 
 
 def unbounded_parameters(prepared: Prepared, optimum: Optimum) -> Mask:
@@ -31,6 +33,7 @@ def notes_on(prepared: Prepared, optimum: Optimum, options: Options) -> list[Not
     return [
         *_on_sampling(optimum),
         *_on_edge(prepared, optimum),
+        *_on_flat_modes(optimum),
         *_on_unbounded(prepared, optimum),
         *_on_constant_levels(prepared),
         *_on_hidden_variances(prepared, optimum),
@@ -58,6 +61,18 @@ def _on_edge(prepared: Prepared, optimum: Optimum) -> list[Note]:
         f"there. The {family.links[0].name} link has no such edge."
     )
     return [Note(text, CrossedWarning)]
+
+
+def _on_flat_modes(optimum: Optimum) -> list[Note]:
+    at = optimum.at
+    if optimum.converged or at.problem.family.is_log_concave or not abs(at.leverages * at.weights).max() > FLAT_MODE:
+        return []
+    text = (
+        "Laplace's approximation breaks down here: some level's effects have a flat or a double mode, as when its "
+        "zeros could come from either process. Use fewer random effects, the family's usual link, or hurdle in "
+        "place of zero_inflation."
+    )
+    return [Note(text, ConvergenceWarning)]
 
 
 def _on_unbounded(prepared: Prepared, optimum: Optimum) -> list[Note]:
@@ -112,7 +127,7 @@ def _on_constant_levels(prepared: Prepared) -> list[Note]:
 
 
 def _on_hidden_variances(prepared: Prepared, optimum: Optimum) -> list[Note]:
-    if optimum.information.knows_theta:
+    if optimum.information.knows_theta or not optimum.converged:
         return []
     _, is_hidden = expected_changes(optimum.at)
     names = [

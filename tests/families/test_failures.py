@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import sm_crossed as smc
+from benchmarks.generalised_optima import random_case
 from tests.data import load
 
 from .test_against_r import STORED
@@ -342,3 +343,16 @@ def test_the_default_warns_when_it_cannot_afford_enough_points(monkeypatch):
     monkeypatch.setattr("sm_crossed.objectives.quadrature.accuracy.MOST_NUMBERS", 11 * rows)
     with pytest.warns(smc.IdentifiabilityWarning, match="Even 11 quadrature points"):
         model.fit()
+
+
+def test_a_nearly_level_deviance_is_followed_to_its_least():
+    """Rare events that a random slope almost separates. The deviance is glmmTMB's."""
+    with warnings.catch_warnings(action="ignore", category=smc.SingularFitWarning):
+        found = random_case(870).model().fit(nagq=1)
+    assert_allclose(-2 * found.llf, 4.975248, atol=1e-5)
+
+
+def test_a_flat_mode_is_named_as_the_cause_of_a_failure():
+    with pytest.warns(smc.CrossedWarning) as caught:
+        random_case(729).model().fit(nagq=1)
+    assert any("flat or a double mode" in str(each.message) for each in caught)

@@ -18,7 +18,7 @@ MOST_LOWERED = 0.3
 
 
 class WithHalleysFirstSteps:
-    """The same objective, for one search that no constraint holds."""
+    """The same objective, for searches that no constraint holds."""
 
     def __init__(self, objective: LaplaceDeviance) -> None:
         self.objective = objective

@@ -44,7 +44,8 @@ class LaplaceDeviance:
             starts = range(0, len(states), size)
             parts = [self.local(states[i : i + size], members[i : i + size], exact) for i in starts]
             return Local(*map(np.concatenate, zip(*parts, strict=True)))
-        hessian = self.at(states, members, is_rough=True)
+        # Where the deviance is nearly level, the error of rough modes is more than its slope.
+        hessian = self.at(states, members, is_rough=not exact)
         if exact:
             return hessian.local(hessian.exact())
         return hessian.local(hessian.exact_in_theta() if self._corrects_theta else hessian.rough)

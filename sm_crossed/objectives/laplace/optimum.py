@@ -6,20 +6,22 @@ from dataclasses import replace
 import numpy as np
 
 from ...optimise.levels import Levels
-from ...optimise.search import best_minimum
+from ...optimise.search import MOST_STARTS, best_minimum
 from ...optimise.trust_region import CERTIFIED_GAIN, Minimum, minimise
 from ...support.arrays import Floats
 from .deviance import Laplace
 from .halley import WithHalleysFirstSteps
 from .objective import LaplaceDeviance
 from .problem import Problem
-from .starts import corner_starts, valid_rest
+from .starts import corner_starts, is_near_zero, valid_rest
 from .tails import WithLongTailSteps
 
 ONLY = np.zeros(1, dtype=int)
 MOST_SHRINKINGS = 8
 STEPS_BEFORE_EDGE = 20
 STEPS_FROM_CORNER = 60
+# A multiple of a variance's sampling noise.
+CLEAR_OF_ZERO = 0.3
 # An η this near the edge, as a share of `Problem.bend`, is on it.
 NEAR_EDGE = 1e-3
 # The last leaves the deviance within about so much of its least, for each row on the edge.
@@ -43,10 +45,17 @@ def least_deviance(
     if problem.pattern.plan.iterative:
         return _refine(objective, found, on_step, most_steps)
     levels = _levels(objective.at(found.states, ONLY).at)
-    found = _better(problem, found, best_minimum(objective, found, levels, problem.batch_size, on_step, most_steps))
-    for corner in corner_starts(problem, found, cold_start):
-        other = _descend(objective, corner, on_step, min(most_steps, STEPS_FROM_CORNER))
-        found = _better(problem, found, replace(other, steps=found.steps + other.steps))
+    # Each start costs work on every row, so clear variances get only the search that a large linear model does.
+    is_clear = found.certified[0] and not is_near_zero(problem.space, found.states, CLEAR_OF_ZERO)
+    capacity = min(problem.batch_size, MOST_STARTS - 1) if is_clear else problem.batch_size
+    found = _better(problem, found, best_minimum(objective, found, levels, capacity, on_step, most_steps))
+    corners = corner_starts(problem, found, cold_start)
+    if corners:
+        others = _descend(objective, np.concatenate(corners), on_step, min(most_steps, STEPS_FROM_CORNER))
+        for member in range(len(corners)):
+            own = slice(member, member + 1)
+            ends = others.states[own], others.value[own], others.gain[own], others.certified[own]
+            found = _better(problem, found, Minimum(*ends, found.steps + others.steps))
     return objective, found
 
 
@@ -64,11 +73,13 @@ def is_clear_of_edge(at: Laplace) -> bool:
 
 def _descend(objective: LaplaceDeviance, start: Floats, on_step: Callable[[], object], most_steps: int) -> Minimum:
     """Large variances can leave the effects with no valid mode, and small enough ones cannot."""
+    members = np.arange(len(start))
     for _ in range(MOST_SHRINKINGS):
-        if np.isfinite(objective.at(start, ONLY, is_rough=True).at.value[0]):
+        has_modes = np.isfinite(objective.at(start, members, is_rough=True).at.value)
+        if has_modes.all():
             break
-        start = objective.space.by_block(start, lambda _, block: block / 10)
-    return minimise(WithLongTailSteps(WithHalleysFirstSteps(objective), 1), start, on_step, most_steps)
+        start = np.where(has_modes[:, None], start, objective.space.by_block(start, lambda _, block: block / 10))
+    return minimise(WithLongTailSteps(WithHalleysFirstSteps(objective), len(start)), start, on_step, most_steps)
 
 
 def _refine(

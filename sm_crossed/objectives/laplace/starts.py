@@ -120,6 +120,12 @@ def restart(problem: Problem, optima: Floats, first: Floats, clearance: float = 
     return starts
 
 
+def is_near_zero(space: Space, state: Floats, clearance: float) -> bool:
+    """Whether some variance is under this multiple of its sampling noise."""
+    least_noise = min(block.noise for block in space.blocks)
+    return bool((space.inside(state, clearance) - state).max() > clearance * least_noise / 10)
+
+
 def corner_starts(problem: Problem, found: Minimum, first: Floats) -> list[Floats]:
     """Starts (1 × state) for a search that ended on a zero variance, at one of the family's limits, or in failure.
 
@@ -131,7 +137,7 @@ def corner_starts(problem: Problem, found: Minimum, first: Floats) -> list[Float
         return []
     space = problem.space
     optimum = found.states
-    is_singular = (space.inside(optimum, 1e-6) - optimum).max() > 1e-7 * min(block.noise for block in space.blocks)
+    is_singular = is_near_zero(space, optimum, 1e-6)
     is_at_limit = (restart(problem, optimum, first, clearance=0) != optimum).any()
     if found.certified[0] and not (is_singular or is_at_limit):
         return []
