@@ -86,7 +86,7 @@ def in_wrapper(results: SavingMembers) -> MixedLMResultsWrapper:
     """
 
     def reduced(protocol: int) -> tuple[Any, ...]:
-        # The copy module asks just as pickle does, but a copy must keep functions that no file could hold.
+        # copy.copy asks just as pickle does, but a copy must keep functions that no file could hold.
         if sys._getframe(1).f_globals.get("__name__") == "copy":
             return in_wrapper, (copy(results),)
         return results._reduced(wrapped=True)
@@ -95,6 +95,7 @@ def in_wrapper(results: SavingMembers) -> MixedLMResultsWrapper:
     vars(wrapper).update(
         save=results.save,
         load=results.load,
+        __deepcopy__=lambda memo: in_wrapper(copy(results)),
         __reduce_ex__=reduced,
     )
     return wrapper
