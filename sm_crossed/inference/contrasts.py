@@ -78,11 +78,7 @@ class Contrasts:
         estimate = self.estimates(rows) + shift
         df = self.degrees(rows)
         se = np.where(np.isnan(df), np.nan, self.errors(rows))  # A robust error cannot come from one cluster.
-        with np.errstate(divide="ignore", invalid="ignore"):
-            t = estimate / se
-        half = critical_t(df, alpha) * se
-        columns = np.column_stack([estimate, se, df, t, two_sided_p(t, df), estimate - half, estimate + half])
-        return pd.DataFrame(columns, index, ["estimate", "se", "df", "t", "p", "lower", "upper"])
+        return t_table(estimate, se, df, index, alpha)
 
     def f_test(self, rows: Floats, values: Floats | float = 0.0, *, keep_basis: bool = False) -> FTest:
         """The test of Lβ = `values`. Rows that repeat others add nothing.
@@ -180,6 +176,14 @@ def fixed_covariance(fit: Fitted, ddf: str) -> Floats:
 
 def coefficient_table(fit: Fitted, ddf: str, alpha: float) -> pd.DataFrame:
     return contrasts_of(fit, ddf).table(np.eye(len(fit.fixed_effects)), fit.recipe.names, alpha)
+
+
+def t_table(estimate: Floats, se: Floats, df: Floats, index: pd.Index | list[str], alpha: float) -> pd.DataFrame:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        t = estimate / se
+    half = critical_t(df, alpha) * se
+    columns = np.column_stack([estimate, se, df, t, two_sided_p(t, df), estimate - half, estimate + half])
+    return pd.DataFrame(columns, index, ["estimate", "se", "df", "t", "p", "lower", "upper"])
 
 
 def two_sided_p(t: Floats, df: Floats) -> Floats:

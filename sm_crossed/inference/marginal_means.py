@@ -195,10 +195,11 @@ class MarginalMeans(Displayed):
         tests = []
         labels = []
         notes = list(self.notes)
-        tester = Tester(self.fit, self.functions.contrasts)
+        functions = self.functions.in_full
+        tester = Tester(self.fit, functions.contrasts)
         for places, levels in self._families():
             for term, weights in joint_weights(levels, self.grid.nests):
-                rows, offset = self.functions.take(places).combined(weights).estimable_part()
+                rows, offset = functions.take(places).combined(weights).estimable_part()
                 test = tester.f_test(rows, -offset)
                 if len(rows) < weights.shape[0]:
                     notes.append(f"Empty cells leave only a part of {term} to test, or none.")
@@ -295,15 +296,16 @@ class MarginalMeans(Displayed):
 
     def _on_scale_of_contrasts(self, ratios: bool) -> tuple[MeanFunctions, list[str]]:
         """The functions whose differences are wanted, and what to say of them."""
+        functions = self.functions.in_full
         if ratios:
             scale = self.scale or self.back_transform().scale
             if scale is None or scale.ratio is None:
                 raise CrossedError(f"Ratios are for logarithms and log odds, not for {self.response_name}.")
-            natural_logs = self.functions.combined(scale.log_base * sparse.eye_array(len(self.index), format="csr"))
+            natural_logs = functions.combined(scale.log_base * sparse.eye_array(len(self.index), format="csr"))
             return natural_logs, [f"Estimates are {scale.ratio}s, tested on the log scale."]
         if self.scale:
-            return self.functions.tangent_to(self.scale), [f"Estimates are of {self.scale.name}, by the delta method."]
-        return self.functions, [] if self.fit.link.name == "identity" else [f"Estimates are of {self.response_name}."]
+            return functions.tangent_to(self.scale), [f"Estimates are of {self.scale.name}, by the delta method."]
+        return functions, [] if self.fit.link.name == "identity" else [f"Estimates are of {self.response_name}."]
 
 
 def names_in(names: Names) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -11,12 +12,13 @@ from scipy.linalg import block_diag
 from ..design.recipe import Recipe
 from ..design.tables.labels import examples
 from ..fit.fitted import Fitted, Sensitivity
+from ..fit.posterior import Posterior
 from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import CrossedError, IdentifiabilityWarning, warn
 from ..support.limits import require_memory
 from ..support.record import record
 from .back_transform import BackTransform
-from .contrasts import Contrasts, contrasts_of
+from .contrasts import Contrasts, contrasts_of, t_table
 from .reference_grid import Grid
 from .term_hypotheses import left_null_space
 
@@ -25,11 +27,44 @@ CANCELLED = 1e-13
 
 
 @record
+class MeanEffects:
+    """The random effects in each mean: its one of `rows` (means × effects) times those that the `posterior` has.
+
+    `unseen` (means × normals) loads standard normals for the combinations that no fitted row has.
+    """
+
+    posterior: Posterior
+    rows: sparse.csr_array
+    unseen: sparse.csr_array
+
+    @property
+    def modes(self) -> Floats:
+        return self.rows @ self.posterior.modes
+
+    def response(self, width: int) -> Floats:
+        """How far they fall as each of `width` estimates rises (means × width), for the effects fit what β leaves."""
+        to_fixed = self.rows @ self.posterior.fixed_response
+        return np.pad(to_fixed, ((0, 0), (0, width - to_fixed.shape[1])))
+
+    def variances(self) -> Floats:
+        """Given β."""
+        return self.posterior.covariances(self.rows) + (self.unseen**2).sum(axis=1)
+
+    def covariance(self) -> Floats:
+        """Given β."""
+        count = self.rows.shape[0]
+        require_memory(8.0 * count**2, f"That is for the covariances of {count:,} means. Choose some with at=.")
+        (conditional,) = self.posterior.covariance_blocks(self.rows, [count])
+        return conditional + (self.unseen @ self.unseen.T).toarray()
+
+
+@record
 class MeanFunctions:
     """Each mean is its one of `rows` times the estimates, plus its `offset`.
 
     The rows' columns are all of X's, dropped ones too, and then any further estimates that `contrasts` was extended
-    by: the mean threshold of an ordinal model, or each mean's random effects.
+    by: the mean threshold of an ordinal model, or each mean's random effects. To spare a table of many means their
+    covariances, `effects` stay apart until `in_full` takes them in, which any combination of the means needs.
     """
 
     recipe: Recipe
@@ -37,9 +72,30 @@ class MeanFunctions:
     rows: Floats
     offset: Floats
     notes: tuple[str, ...] = ()
+    effects: MeanEffects | None = None
 
     def table(self, index: pd.Index, alpha: float) -> pd.DataFrame:
-        return self.contrasts.table(self.fitted_rows(), index, alpha, self.offset)
+        rows = self.fitted_rows()
+        contrasts = self.contrasts
+        if self.effects is None:
+            return contrasts.table(rows, index, alpha, self.offset)
+        net = rows @ contrasts.transform - self.effects.response(rows.shape[1])
+        variances = np.vecdot(net @ contrasts.unadjusted, net) + self.effects.variances()
+        se = np.where(np.isnan(contrasts.errors(rows)), np.nan, np.sqrt(variances))
+        estimate = contrasts.estimates(rows) + self.offset + self.effects.modes
+        return t_table(estimate, se, np.full(len(rows), np.inf), index, alpha)
+
+    @cached_property
+    def in_full(self) -> "MeanFunctions":
+        if self.effects is None:
+            return replace(self)
+        conditional = self.effects.covariance()
+        count = len(conditional)
+        known = self.contrasts.unadjusted
+        errors = np.vstack([np.eye(len(known)), -self.effects.response(len(known))])
+        covariance = errors @ known @ errors.T
+        covariance[-count:, -count:] += conditional
+        return _extended(replace(self, effects=None), np.eye(count), self.effects.modes, covariance)
 
     def take(self, places: Indices) -> "MeanFunctions":
         return replace(self, rows=self.rows[places], offset=self.offset[places])
@@ -127,16 +183,7 @@ def mean_functions(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str
         covariance = selection @ fit.joint_covariance @ selection.T
         functions = _extended(functions, -np.ones((count, 1)), values[are_thresholds].mean(keepdims=True), covariance)
     if random:
-        require_memory(8.0 * count**2, f"That is for the covariances of {count:,} means. Choose some with at=.")
-        effects, unseen = _effect_rows(fit, grid, random, slope_in)
-        # An error in β is partly made up by the effects, which are estimated from what β leaves.
-        known = functions.contrasts.unadjusted
-        response = np.pad(effects @ fit.posterior.fixed_response, ((0, 0), (0, len(known) - width)))
-        errors = np.vstack([np.eye(len(known)), -response])
-        covariance = errors @ known @ errors.T
-        (conditional,) = fit.posterior.covariance_blocks(effects, [count])
-        covariance[-count:, -count:] += conditional + unseen
-        functions = _extended(functions, np.eye(count), effects @ fit.posterior.modes, covariance)
+        functions = replace(functions, effects=_mean_effects(fit, grid, random, slope_in))
         groups = dict.fromkeys(fit.recipe.parts[position].grouping.name for position in random)
         notes.append(f"With the predicted effects (BLUPs) of {', '.join(groups)}, taking the variances as known.")
     return replace(functions, notes=tuple(notes))
@@ -156,14 +203,11 @@ def _extended(functions: MeanFunctions, columns: Floats, estimates: Floats, cova
     return replace(functions, contrasts=contrasts, rows=np.hstack([functions.rows, columns]))
 
 
-def _effect_rows(
-    fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str | None
-) -> tuple[sparse.csr_array, Floats]:
-    """Z for the means, and the covariance (means × means) of the effects of combinations that no row has."""
+def _mean_effects(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str | None) -> MeanEffects:
     cells = grid.cells()
     table = grid.table(cells)
     terms = {}
-    unseen = np.zeros((len(table), len(table)))
+    unseen = [sparse.csr_array((len(table), 0))]
     for position in random:
         part = fit.recipe.parts[position]
         if part.coding is None:
@@ -173,7 +217,9 @@ def _effect_rows(
         terms[position] = codes, columns
         if (codes < 0).any():
             groups = [cells[name] for name in fit.recipe.columns_read(part.grouping.variables)]
-            same_level = np.all([group[:, None] == group for group in groups], axis=0)
-            loadings = (codes[:, :1] < 0) * columns @ fit.estimates.roots[position]
-            unseen += same_level * (loadings @ loadings.T)
-    return fit.posterior.design_rows(terms, len(table)), unseen
+            levels = np.unique(groups, axis=1, return_inverse=True)[1].ravel()
+            is_of_level = sparse.csr_array((1.0 * (codes[:, 0] < 0), (np.arange(len(table)), levels)))
+            loadings = columns @ fit.estimates.roots[position]  # means × normals of a level
+            unseen += [sparse.diags_array(loading) @ is_of_level for loading in loadings.T]
+    rows = fit.posterior.design_rows(terms, len(table))
+    return MeanEffects(fit.posterior, rows, sparse.hstack(unseen, format="csr"))

@@ -189,14 +189,16 @@ class Grid:
         hidden = [name for name in cells if name not in self.shown and self._is_counted(name)]
         if self.weights == "cells":
             return self._counts(cells, [*hidden, *filter(self._is_counted, self.shown)])
+        # As in emmeans, nested factors make counts those within each of their parents.
+        all_parents = [parent for name in hidden for parent in self.nests.get(name, ())]
         if self.weights == "proportional":
-            parents = [parent for name in hidden for parent in self.nests.get(name, ())]
-            return self._counts(cells, [*hidden, *parents])
+            return self._counts(cells, [*hidden, *all_parents])
         weights = np.ones(_count(cells))
         for name in hidden:
             parents = self.nests.get(name, [])
             if self.weights == "outer":
-                weights *= self._counts(cells, [name, *parents]) / self._counts(cells, parents)
+                within = [*parents, *(parent for parent in all_parents if parent in self.shown)]
+                weights *= self._counts(cells, [name, *within]) / self._counts(cells, within)
             elif parents:
                 keys = self._keys(cells, parents)
                 _, firsts = np.unique(self._keys(cells, [name, *parents]), return_index=True)

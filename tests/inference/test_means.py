@@ -452,3 +452,19 @@ def test_effects_are_the_coefficients_of_sum_coding(data):
 
 def test_by_alone_names_the_means():
     assert model("covariate").emtrends("x", by="a").table.equals(model("covariate").emtrends("x", "a").table)
+
+
+def test_outer_weights_count_within_the_parent_of_a_nested_factor():
+    """The two are alike where the factors averaged over do not interact, as they are in emmeans."""
+    outer, proportional = (model("nested").emmeans("arm", weights=name).table for name in ("outer", "proportional"))
+    assert_allclose(outer, proportional)
+
+
+def test_a_table_of_random_means_needs_no_covariances_among_them(data, monkeypatch):
+    sparse_cells = data[(data.subject != "s04") | (data.b != "no")]
+    found = fit("y ~ b + x + (1 | subject) + (x | subject:b)", sparse_cells)
+    means = found.emmeans(["subject", "b"])
+    with monkeypatch.context() as patch:
+        patch.delattr("sm_crossed.fit.posterior.Posterior.covariance_blocks")
+        table = means.table
+    assert_allclose(table, means.contrast(np.eye(len(table)))[table.columns])
