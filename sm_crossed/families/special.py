@@ -17,8 +17,10 @@ LARGEST_EXPONENT = 700.0
 # Stirling's series Σ cₖ / x²ᵏ⁻¹, and the x from which it is exact to double precision.
 STIRLING_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 STIRLING_FROM = 10
-# On more values than this, SciPy's polygamma is slower than a recurrence.
-FEW_VALUES = 200
+# Row n has the coefficients of the series' nth derivative.
+_SERIES_SLOPES = np.array(
+    [[(-1) ** n * prod(range(2 * k + 1, 2 * k + 1 + n)) * c for k, c in enumerate(STIRLING_SERIES)] for n in range(5)]
+)
 
 
 def exp(x: Floats, order: int) -> list[Floats]:
@@ -109,51 +111,54 @@ def _log_cdf_slopes(slope: Floats, density: tuple[Any, Any, Any], order: int) ->
 
 def stirling_error(x: Floats, order: int) -> list[Floats]:
     """log Γ(x) less Stirling's formula. Densities that are written with it lose no digits at a large x."""
-    is_small = x < STIRLING_FROM
+    flat = x.ravel()
+    is_small = flat < STIRLING_FROM
     if is_small.all():
-        return _stirling_error_of_small(x, order)
-    result = [_stirling_series(x, n) for n in range(order + 1)]
-    if is_small.any():
-        for whole, part in zip(result, _stirling_error_of_small(x[is_small], order), strict=True):
-            whole[is_small] = part
-    return result
+        result = _stirling_error_of_small(flat, order)
+    else:
+        result = _stirling_series(flat, order)
+        if is_small.any():
+            result[:, is_small] = _stirling_error_of_small(flat[is_small], order)
+    return list(result.reshape(-1, *x.shape))
 
 
-def _stirling_error_of_small(x: Floats, order: int) -> list[Floats]:
-    return [log_gamma - _stirling_formula(x, n) for n, log_gamma in enumerate(_log_gamma(x, order))]
-
-
-def _log_gamma(x: Floats, order: int) -> list[Floats]:
-    result = [special.gammaln(x)]
+def _stirling_error_of_small(x: Floats, order: int) -> Floats:
+    """The derivatives (order + 1 × values) of log Γ, less those of (x − ½) log x − x + ½ log 2π."""
+    result = np.empty((order + 1, len(x)))
+    log_x = np.log(x)
+    result[0] = special.gammaln(x) - (x - 0.5) * log_x + x - LOG_ROOT_TWO_PI
     if order >= 1:
-        result.append(special.digamma(x))
-    if order < 2 or x.size <= FEW_VALUES:
-        return result + [(-1) ** n * factorial(n - 1) * special.zeta(n, x) for n in range(2, order + 1)]
-    # log Γ(x) = log Γ(x + m) − Σ log(x + j), over j < m.
-    shifted = x + STIRLING_FROM
-    steps = _log_slopes(np.add.outer(np.arange(STIRLING_FROM), x), order)  # each (m, *x.shape)
-    for n in range(2, order + 1):
-        result.append(_stirling_formula(shifted, n) + _stirling_series(shifted, n) - steps[n - 1].sum(axis=0))
+        result[1] = special.digamma(x) - log_x + 0.5 / x
+    if order >= 2:
+        # log Γ(x) = log Γ(x + m) − Σ log(x + j), over j < m. SciPy's polygamma is several times as slow.
+        shifted = x + STIRLING_FROM
+        inverses = 1 / np.add.outer(np.arange(STIRLING_FROM), x)  # m × values
+        powers = inverses
+        result[2:] = _stirling_series(shifted, order)[2:]
+        for n in range(2, order + 1):
+            powers = powers * inverses
+            formulas = _formula_slope(shifted, n) - _formula_slope(x, n)
+            result[n] += (-1) ** n * (factorial(n - 2) * formulas + factorial(n - 1) * powers.sum(axis=0))
     return result
 
 
-def _stirling_formula(x: Floats, n: int) -> Floats:
-    """The nth derivative of (x − ½) log x − x + ½ log 2π."""
-    if n == 0:
-        return (x - 0.5) * np.log(x) - x + LOG_ROOT_TWO_PI
-    if n == 1:
-        return np.log(x) - 0.5 / x
-    return (-1) ** n * factorial(n - 2) * (x + 0.5 * (n - 1)) / _whole_power(x, n)
+def _formula_slope(x: Floats, n: int) -> Floats:
+    """The nth derivative of Stirling's formula, from the second on, over (−1)ⁿ (n − 2)!."""
+    return (x + 0.5 * (n - 1)) / _whole_power(x, n)
 
 
-def _stirling_series(x: Floats, n: int) -> Floats:
-    """The series' nth derivative, by Horner's rule."""
-    inverse_square = 1 / (x * x)
-    total = 0.0
-    for k in reversed(range(len(STIRLING_SERIES))):
-        power = 2 * k + 1
-        total = total * inverse_square + (-1) ** n * prod(range(power, power + n)) * STIRLING_SERIES[k]
-    return total / _whole_power(x, n + 1)
+def _stirling_series(x: Floats, order: int) -> Floats:
+    """The series and its derivatives (order + 1 × values), which share their powers of 1/x."""
+    inverse = 1 / x
+    inverse_square = inverse * inverse
+    powers = np.empty((len(STIRLING_SERIES), len(x)))
+    powers[0] = inverse
+    for k in range(1, len(powers)):
+        np.multiply(powers[k - 1], inverse_square, out=powers[k])
+    result = _SERIES_SLOPES[: order + 1] @ powers
+    for n in range(1, order + 1):
+        result[n:] *= inverse
+    return result
 
 
 def _whole_power(x: Floats, n: int) -> Floats:

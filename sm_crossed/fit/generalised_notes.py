@@ -1,11 +1,8 @@
 """What a user must be told of a generalised fit: unbounded estimates, limiting models and hidden variances."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from ..design.tables.labels import examples
-from ..objectives.laplace.hessian import Hessian
 from ..objectives.laplace.information import expected_changes
 from ..objectives.laplace.optimum import NEAR_EDGE
 from ..objectives.quadrature import biased_terms, is_unsettled, quadrature_applies
@@ -31,7 +28,7 @@ def unbounded_parameters(prepared: Prepared, optimum: Optimum) -> Mask:
 
 def notes_on(prepared: Prepared, optimum: Optimum, options: Options) -> list[Note]:
     return [
-        *_on_sampling(optimum),
+        *sampling_notes(optimum.sampling_loss),
         *_on_edge(prepared, optimum),
         *_on_flat_modes(optimum),
         *_on_unbounded(prepared, optimum),
@@ -39,11 +36,6 @@ def notes_on(prepared: Prepared, optimum: Optimum, options: Options) -> list[Not
         *_on_hidden_variances(prepared, optimum),
         *(_on_bias(prepared, optimum) if options.nagq == "auto" else ()),
     ]
-
-
-def _on_sampling(optimum: Optimum) -> Sequence[Note]:
-    at = optimum.at
-    return sampling_notes(Hessian(at).sampling_loss[0]) if at.problem.pattern.plan.iterative else []
 
 
 def _on_edge(prepared: Prepared, optimum: Optimum) -> list[Note]:

@@ -44,6 +44,7 @@ class Optimum:
     gain: float
     steps: int
     is_on_edge: bool
+    sampling_loss: float
 
 
 @contextmanager
@@ -136,4 +137,5 @@ def _optimum(objective: LaplaceDeviance, points: int, found: Minimum, is_on_edge
         gain=float(found.gain[0]),
         steps=found.steps,
         is_on_edge=is_on_edge,
+        sampling_loss=float(hessian.sampling_loss[0]),
     )

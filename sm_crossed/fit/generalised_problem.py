@@ -21,6 +21,9 @@ from ..support.record import record
 from .estimates import pattern_covariance
 from .solve import pattern_of, threads_for
 
+# What a fit holds for each row at its peak, beside four numbers for each parameter.
+NUMBERS_PER_ROW = 32
+
 
 @record
 class Prepared:
@@ -95,7 +98,8 @@ def prepare(design: Design, solver: str = "auto") -> Prepared:
         pooled = None if codes is None else family.pool(rows, codes)
         kept = slice(None) if pooled is None else pooled.first
         fixed = design.basis.columns[kept] * np.sqrt(len(design))
-        require_memory(4.0 * len(fixed) * parameters, f"It has {parameters:,} parameters for {len(fixed):,} rows.")
+        numbers = len(fixed) * (NUMBERS_PER_ROW + 4.0 * parameters)
+        require_memory(numbers, f"It has {parameters:,} parameters for {len(fixed):,} rows.")
         offset = 0.0 if design.offset is None else design.offset[kept]
         if pooled is None:
             regression = regression_of(family, rows, fixed, offset)

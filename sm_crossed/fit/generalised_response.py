@@ -13,11 +13,8 @@ from ..support.errors import CrossedError
 from ..support.limits import require_memory
 from ..support.record import record
 from .assumed import number
-from .generalised_problem import family_of
+from .generalised_problem import NUMBERS_PER_ROW, family_of
 from .response import Conditions, Generators, ResponseModel
-
-# About what a design holds for each row, beside its fixed columns.
-NUMBERS_PER_ROW = 30
 
 
 @record
