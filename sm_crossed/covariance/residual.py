@@ -1,7 +1,7 @@
-"""Serial correlations, which fall geometrically with the distance between two times.
+"""Correlations that are a function of the distance between two times, with one unbounded parameter z.
 
-Each has one unbounded parameter z. Residuals with such a correlation are a Markov chain, so a series of any
-length needs only the correlation of each row with the one before it.
+Where it falls geometrically the residuals are a Markov chain, so a series of any length needs only the correlation
+of each row with the one before it.
 """
 
 from abc import ABC, abstractmethod
@@ -20,7 +20,10 @@ class Serial(ABC):
 
     name: ClassVar[str]
     kind: ClassVar[Kind]
-    lowest: ClassVar[float]
+
+    @property
+    def lowest(self) -> float:
+        return 0.0
 
     @abstractmethod
     def correlation(self, z: Floats, distance: Floats) -> Floats: ...
@@ -29,9 +32,9 @@ class Serial(ABC):
     def slope(self, z: Floats, distance: Floats) -> Floats:
         """The correlation's derivative in z, at distances above zero."""
 
-    @abstractmethod
     def candidates(self, distance: float) -> Floats:
         """Values of z from which to choose a start, if this `distance` is typical."""
+        return self.unbounded(START_CORRELATIONS)
 
     @abstractmethod
     def reported(self, z: Floats) -> Floats:
@@ -55,7 +58,6 @@ class OrnsteinUhlenbeck(Serial):
 
     name = "rate"
     kind: ClassVar[Kind] = "sd"
-    lowest = 0.0
 
     def correlation(self, z: Floats, distance: Floats) -> Floats:
         return np.exp(-np.exp(z) * distance)
@@ -104,7 +106,10 @@ class Autoregression(Serial):
     step: int = 1
     name = "cor"
     kind = "correlation"
-    lowest = -1.0
+
+    @property
+    def lowest(self) -> float:
+        return -1.0
 
     def correlation(self, z: Floats, distance: Floats) -> Floats:
         steps = distance / self.step
@@ -127,6 +132,40 @@ class Autoregression(Serial):
 
     def unbounded_slope(self, reported: Floats) -> Floats:
         return self.step * reported ** (self.step - 1) / (1 - reported ** (2 * self.step))
+
+
+@dataclass(frozen=True)
+class Exchangeable(Serial):
+    """The same ρ at every distance, among up to `size` rows.
+
+    The eigenvalue for their mean is `least` + sinh²z times that for their contrasts, so z = 0 is ρ's lower bound.
+    """
+
+    size: int
+    least: float
+    name = "cor"
+    kind = "correlation"
+
+    @property
+    def lowest(self) -> float:
+        return -1 / (self.size - 1)
+
+    def correlation(self, z: Floats, distance: Floats) -> Floats:
+        return np.where(distance == 0, 1, self.reported(z))
+
+    def slope(self, z: Floats, distance: Floats) -> Floats:
+        return np.sinh(2 * z) * (1 - self.reported(z)) ** 2 / self.size
+
+    def reported(self, z: Floats) -> Floats:
+        excess = self.least + np.sinh(z) ** 2 - 1
+        return excess / (excess + self.size)
+
+    def unbounded(self, reported: Floats) -> Floats:
+        ratio = 1 + self.size * reported / (1 - reported)
+        return np.arcsinh(np.sqrt(np.maximum(ratio - self.least, 1e-100)))
+
+    def unbounded_slope(self, reported: Floats) -> Floats:
+        return 1 / self.slope(self.unbounded(reported), np.ones(1))
 
 
 SERIAL = ("ar1", "ou")

@@ -5,12 +5,15 @@ from functools import cached_property
 import numpy as np
 
 from ..covariance import STRUCTURES, Structure, structure_named
-from ..covariance.residual import SERIAL, Serial, serial_named
+from ..covariance.compound_symmetric import CompoundSymmetric
+from ..covariance.residual import SERIAL, Exchangeable, Serial, serial_named
 from ..design.build import Design
 from ..design.recipe import Residual
+from ..objectives.residual.clusters import Clusters
 from ..objectives.residual.correlation import Correlation, Independent, Occasions
+from ..objectives.residual.problem import NUGGET
 from ..objectives.residual.series import Series
-from ..objectives.residual.visits import Exchangeable, VisitMatrices
+from ..objectives.residual.visits import VisitMatrices
 from ..support import limits
 from ..support.arrays import Indices, Mask
 from ..support.errors import DataError
@@ -64,6 +67,11 @@ class ResidualLayout:
         return self.columns is not None and not self.columns.any()
 
     @property
+    def is_exchangeable(self) -> bool:
+        """Whether visits only tell a subject's rows apart."""
+        return isinstance(self.serial, Exchangeable)
+
+    @property
     def serial_sds(self) -> int:
         """How many SDs each group's series has."""
         return self.size if self.serial else 0
@@ -80,15 +88,14 @@ class ResidualLayout:
             visits = self.residual.visits.get_indexer(theirs.visits)[visits]
             if theirs.by is not None and self.residual.by is not None:
                 groups = self.residual.by.labels.get_indexer(theirs.by.labels)[groups]
-        occasions = Occasions(rows.ids, groups, self.columns[visits], self.residual.times[visits], np.ones(len(design)))
-        return occasions.counted() if self.structure and self.has_alike_visits else occasions
+        return Occasions(rows.ids, groups, self.columns[visits], self.residual.times[visits], np.ones(len(design)))
 
     def correlation(self, occasions: Occasions) -> Correlation:
         if self.structure:
-            kind = Exchangeable if self.has_alike_visits else VisitMatrices
-            return kind(occasions, self.structure, self.groups)
+            return VisitMatrices(occasions, self.structure, self.groups)
         if self.serial:
-            return Series(occasions, self.serial, self.groups)
+            kind = Clusters if self.is_exchangeable else Series
+            return kind(occasions, self.serial, self.groups)
         return Independent(occasions)
 
     def variance_codes(self, occasions: Occasions) -> Indices:
@@ -105,9 +112,13 @@ def layout_of(design: Design) -> tuple[ResidualLayout, Correlation]:
     if residual is None or design.residual is None:
         return ResidualLayout(), Independent(Occasions.unrelated(len(design)))
     seen = np.bincount(design.residual.visits, minlength=len(residual.visits)) > 0
-    if residual.structure in SERIAL:
+    if residual.structure in SERIAL or _is_exchangeable(residual):
         return _series(design, residual, seen)
     return _matrices(design, residual, seen)
+
+
+def _is_exchangeable(residual: Residual) -> bool:
+    return residual.homogeneous and residual.structure == CompoundSymmetric.name
 
 
 def _ranks(seen: Mask) -> Indices:
@@ -118,7 +129,11 @@ def _series(design: Design, residual: Residual, seen: Mask) -> tuple[ResidualLay
     columns = np.zeros(len(seen), dtype=int) if residual.homogeneous else _ranks(seen)
     occasions = ResidualLayout(residual, columns).occasions_of(design)
     distances = occasions.distances
-    layout = ResidualLayout(residual, columns, serial=serial_named(residual.structure, distances[distances > 0]))
+    if _is_exchangeable(residual):
+        serial: Serial = Exchangeable(int(occasions.sizes.max()), NUGGET if design.recipe.parts else 0.0)
+    else:
+        serial = serial_named(residual.structure, distances[distances > 0])
+    layout = ResidualLayout(residual, columns, serial=serial)
     _check_count(layout.groups * (layout.size + 1), residual)
     counts = np.bincount(layout.variance_codes(occasions), minlength=layout.groups * layout.size)
     _check_visits_seen(layout, counts.reshape(layout.groups, layout.size) > 0)
@@ -136,10 +151,6 @@ def _matrices(design: Design, residual: Residual, seen: Mask) -> tuple[ResidualL
     kind = STRUCTURES[residual.structure]
     columns = _steps(residual, seen) if kind.is_ordered else _ranks(seen)
     size = int(columns.max()) + 1
-    if residual.homogeneous and not kind.is_ordered:
-        # Only the number of a subject's rows matters, however many visits there are in all.
-        columns = np.zeros_like(columns)
-        size = int(np.bincount(design.residual.ids).max())
     # Counted roughly, since a structure of a wrong size can be too large to build.
     correlations = size * (size - 1) // 2 if kind.is_free else size - 1 if kind.is_ordered else 1
     count = (len(residual.by) if residual.by else 1) * (correlations + (1 if residual.homogeneous else size))
@@ -205,7 +216,7 @@ def _check_pairs_seen(layout: ResidualLayout, structure: Structure, together: Ma
         if structure.is_ordered:
             lacking = f"two visits that are {correlation + 1} of its equal steps apart"
             advice = "Use ar1() or ou(), or count the visits as equally spaced, as in toep(factor(week) | id)."
-        elif len(pairs) > 1 or layout.has_alike_visits:
+        elif len(pairs) > 1:
             lacking = "two visits"
         raise DataError(
             f"{layout.residual} cannot estimate a correlation{_within(layout, group)}: "

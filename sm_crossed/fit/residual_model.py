@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-from scipy import sparse
 
 from ..design.build import Design
 from ..design.recipe import Recipe, ResidualRows
@@ -71,18 +70,6 @@ class ResidualModel(ResponseModel):
         occasions, is_known = self.new_occasions(conditions.residual)
         return np.where(is_known, self.variances(occasions, conditions), np.nan)
 
-    def residual_covariance(self, conditions: Conditions, rows: int) -> sparse.csr_array:
-        if self.layout.residual is None:
-            return sparse.diags_array(np.broadcast_to(self.normal_variance(conditions), rows), format="csr")
-        if conditions.residual is None:
-            raise DataError(f"The rows lack the columns of {self.layout.residual}.")
-        occasions, is_known = self.new_occasions(conditions.residual)
-        membership = sparse.csr_array((np.ones(rows), (np.arange(rows), occasions.subjects)))
-        left, right = (membership @ membership.T).nonzero()
-        scales = np.where(is_known, self.scales(occasions, conditions), np.nan)
-        entries = self.layout.correlation(occasions).between(self.values, occasions.take(left), occasions.take(right))
-        return sparse.csr_array((entries * scales[left] * scales[right], (left, right)), shape=(rows, rows))
-
     def new_occasions(self, rows: ResidualRows) -> tuple[Occasions, Mask]:
         """Those of new rows, and which rows have a visit and a group. A new or missing subject is negative."""
         layout = self.layout
@@ -92,7 +79,7 @@ class ResidualModel(ResponseModel):
             raise DataError(f"{residual} has no parameters for a new level of {residual.by.name!r}.")
         places = np.where(rows.visits >= 0, layout.columns[rows.visits.clip(0)], -1)
         times = rows.times
-        if layout.has_alike_visits and (residual.is_numeric or layout.structure):
+        if layout.has_alike_visits and (residual.is_numeric or layout.is_exchangeable):
             places[:] = 0
             # A new label is another visit than any known one, and than any other row's.
             times = np.where(np.isnan(times), -1.0 - np.arange(len(times)), times)

@@ -27,7 +27,40 @@ def carried_residuals(
     Nothing is carried to a new subject, or to a visit that was fitted: its prediction stays its fitted value.
     """
     new, is_known = model.new_occasions(design.recipe.residual_rows(table))
-    chosen = np.flatnonzero(is_known & (new.subjects >= 0))
+    slopes, shares = _regression(model, correlation, new, np.flatnonzero(is_known & (new.subjects >= 0)))
+    slopes.data *= model.scales(new, _new_conditions(design, table))[slopes.row]
+    slopes.data /= model.scales(correlation.occasions, conditions_of(design))[slopes.col]
+    return slopes.tocsr(), shares
+
+
+def given_residuals(
+    model: ResidualModel, conditions: Conditions, rows: Indices
+) -> tuple[sparse.csr_array, sparse.csr_array]:
+    """Among new rows: R⁻¹ of the `rows` whose responses are given, and the regression of all residuals on theirs."""
+    assert conditions.residual is not None
+    new, is_known = model.new_occasions(conditions.residual)
+    if not is_known[rows].all():
+        raise DataError(f"Some rows of given= lack a value that {model.layout.residual} needs.")
+    new = replace(new, subjects=pd.Index(np.unique(new.subjects[rows])).get_indexer(pd.Index(new.subjects)))
+    given = new.take(rows)
+    if np.count_nonzero(given.distances) + len(given.sizes) < len(rows):
+        raise DataError(f"{model.layout.residual} needs at most one row of given= for each id and visit.")
+    correlation = model.layout.correlation(given)
+    scales = np.broadcast_to(model.scales(new, conditions), len(new))
+    assert correlation.pairs is not None
+    left, right = correlation.pairs
+    entries = correlation.root(model.values).precision() / scales[rows[left]] / scales[rows[right]]
+    is_wanted = is_known & (new.subjects >= 0)
+    is_wanted[rows] = False
+    slopes, _ = _regression(model, correlation, new, np.flatnonzero(is_wanted))
+    slopes.data *= scales[slopes.row] / scales[rows[slopes.col]]
+    return sparse.csr_array((entries, (left, right)), (len(rows), len(rows))), slopes.tocsr()
+
+
+def _regression(
+    model: ResidualModel, correlation: Correlation, new: Occasions, chosen: Indices
+) -> tuple[sparse.coo_array, Floats]:
+    """That of the `chosen` new rows on the `correlation`'s own, apart from their scales, and the shares left."""
     rows = correlation.informative(new.take(chosen))  # chosen × most
     fitted = correlation.occasions
     if ((fitted.groups[rows] != new.groups[chosen, None]) & (rows >= 0)).any():
@@ -37,16 +70,12 @@ def carried_residuals(
     rows = rows[~is_fitted]
     used = rows >= 0
     values = model.values
-    among = correlation.between(values, fitted.take(rows[:, :, None]), fitted.take(rows[:, None]))
-    among = np.where(used[:, :, None] & used[:, None], among, np.eye(rows.shape[1]))
     with_new = correlation.between(values, new.take(chosen[:, None]), fitted.take(rows)) * used
-    slopes = np.linalg.solve(among, with_new[..., None])[..., 0]
-    shares = np.ones(len(table))
+    slopes = correlation.regression(values, rows, with_new)
+    shares = np.ones(len(new))
     shares[chosen] -= np.vecdot(slopes, with_new) / correlation.between(values, new.take(chosen), new.take(chosen))
-    slopes *= model.scales(new, _new_conditions(design, table))[chosen, None]
-    slopes /= model.scales(fitted, conditions_of(design))[rows]
     places = chosen[np.nonzero(used)[0]], rows[used]
-    return sparse.csr_array((slopes[used], places), shape=(len(table), len(design))), shares.clip(0)
+    return sparse.coo_array((slopes[used], places), shape=(len(new), len(fitted))), shares.clip(0)
 
 
 def _new_conditions(design: Design, table: Table) -> Conditions:

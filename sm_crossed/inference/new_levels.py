@@ -13,6 +13,8 @@ from ..design.recipe import Grouping
 from ..design.tables.labels import as_labels
 from ..design.tables.table import Table, read_table
 from ..fit.fitted import Fitted
+from ..fit.residual_model import ResidualModel
+from ..fit.residual_rows import given_residuals
 from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import CrossedError, DataError
 from .cases import NEW, Cases, cases_of
@@ -111,19 +113,29 @@ def _best_linear_shift(every: Predictor, effects: sparse.csr_array, is_given: Ma
     """For a normal response: the expected sum of each row's new effects, and of its residual if that is correlated."""
     cases = every.cases
     conditions = cases.conditions()
+    model = cases.fit.response_model
     structure = cases.fit.recipe.residual
-    if structure and conditions.residual:
+    rows = np.flatnonzero(is_given)
+    if structure and len(rows):
+        assert isinstance(model, ResidualModel)
+        if conditions.residual is None:
+            raise DataError(f"The rows lack the columns of {structure}.")
         ids = _unseen_codes(cases, structure.ids)
         # The rows of other ids are taken as unrelated to each other.
         ids = np.where(ids >= 0, ids, ids.max() + 1 + np.arange(len(ids)))
         conditions = replace(conditions, residual=replace(conditions.residual, ids=ids))
-    rows = np.flatnonzero(is_given)
-    residual = cases.fit.response_model.residual_covariance(conditions, len(is_given))[:, rows]
+        precision, carried = given_residuals(model, conditions, rows)
+    else:
+        variances = np.broadcast_to(np.asarray(model.normal_variance(conditions)), len(is_given))
+        precision = sparse.diags_array(1 / variances[rows], format="csr")
+        carried = sparse.csr_array((len(is_given), len(rows)))
     known = effects[rows]
-    # With a = V⁻¹r and u = Z′a, V = R + ZZ′ is never formed.
-    system = sparse.block_array([[residual[rows], known], [known.T, -sparse.eye_array(known.shape[1])]], format="csc")
-    solution = np.atleast_1d(spsolve(system, np.append(response - every.linear[rows], np.zeros(known.shape[1]))))
-    return residual @ solution[: len(rows)] + effects @ solution[len(rows) :]
+    residuals = response - every.linear[rows]
+    modes = np.zeros(known.shape[1])
+    if len(modes):
+        information = known.T @ precision @ known + sparse.eye_array(len(modes))
+        modes[:] = spsolve(information.tocsc(), known.T @ (precision @ residuals))
+    return effects @ modes + carried @ (residuals - known @ modes)
 
 
 def _modes(every: Predictor, effects: sparse.csr_array, is_given: Mask, response: Floats, trials: Any) -> Floats:

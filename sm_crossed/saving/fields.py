@@ -11,7 +11,7 @@ import pandas as pd
 import patsy
 
 from ..covariance import Structure, structure_named
-from ..covariance.residual import Autoregression, OrnsteinUhlenbeck, PositiveAutoregression
+from ..covariance.residual import Autoregression, Exchangeable, OrnsteinUhlenbeck, PositiveAutoregression
 from ..design.assembly import Design, assemble
 from ..design.coding import Block, Coding
 from ..design.contrasts import factor_columns
@@ -202,6 +202,7 @@ PACKAGE_KINDS = [
     by_fields(Autoregression, "step"),
     by_fields(PositiveAutoregression, ""),
     by_fields(OrnsteinUhlenbeck, ""),
+    by_fields(Exchangeable, "size least"),
     by_fields(
         Stored,
         "recipe estimates title fixed_effects modes residual_quantiles residual_row response_model parameter_count "

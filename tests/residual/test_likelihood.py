@@ -90,6 +90,7 @@ def test_the_fit_is_a_minimum_of_the_dense_deviance(residual, random, dispersion
     [
         ("ar1(week | id)", "+ (1 | site) + (1 | rater)", "~ x", True),
         ("cs(week | id)", "+ (1 | site) + (1 | rater)", "~ x", True),
+        ("cs(week | id, hom = TRUE, by = arm)", "+ (1 | site) + (1 | rater)", "~ x", True),
         ("toep(week | id, hom = TRUE)", "", "~ x", True),
     ],
 )
@@ -151,7 +152,13 @@ def test_a_profile_s_end_is_where_the_dense_deviance_has_risen(case, names):
 
 
 @pytest.mark.parametrize(
-    "residual, dispersion", [("us(week | id, by = arm)", None), ("ar1(week | id)", "~ arm"), (None, "~ factor(week)")]
+    "residual, dispersion",
+    [
+        ("us(week | id, by = arm)", None),
+        ("cs(week | id, hom = TRUE)", None),
+        ("ar1(week | id)", "~ arm"),
+        (None, "~ factor(week)"),
+    ],
 )
 def test_merging_subjects_changes_nothing(residual, dispersion, monkeypatch):
     model = smc.mixedlm(

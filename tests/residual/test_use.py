@@ -18,7 +18,15 @@ DATA = FULL[:120]
 LATER = FULL[120:]
 
 
-@pytest.fixture(scope="module", params=["us(week | id)", "ou(week | id, by = arm)", "ar1(week | id, hom = FALSE)"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        "us(week | id)",
+        "cs(week | id, hom = TRUE, by = arm)",
+        "ou(week | id, by = arm)",
+        "ar1(week | id, hom = FALSE)",
+    ],
+)
 def case(request):
     """A fit, and V and R over the fitted rows and then the later ones."""
     model = smc.mixedlm("y ~ x + week + (1 | rater)", DATA, residual=request.param, dispersion="~ x", weights="w")
@@ -40,6 +48,16 @@ def test_missed_visits_have_their_best_linear_predictions_and_errors(case):
     assert_allclose(prediction.predicted_mean, expected, atol=1e-8)
     assert_allclose(prediction.se_obs, np.sqrt(variances), rtol=1e-7)
     assert_allclose(fit.predict(DATA, random=True), fit.fittedvalues)
+
+
+def test_a_new_subject_is_predicted_from_its_given_rows(case):
+    fit, _, residual = case
+    first, later = (part.assign(id=part.id + " anew") for part in (DATA, LATER))
+    slopes = np.linalg.solve(residual[:120, :120], residual[:120, 120:])
+    expected = fit.predict(LATER, random=["rater"]) + fit.resid.to_numpy() @ slopes
+    assert_allclose(fit.predict(later, given=first), expected, atol=1e-8)
+    with pytest.raises(smc.DataError, match="at most one row of given="):
+        fit.predict(later, given=pd.concat([first, first[:1]]))
 
 
 def test_a_subject_s_covariance_and_whitened_residuals(case):
@@ -87,6 +105,17 @@ def test_a_long_series_needs_no_square_matrix():
     data["y"] = signal.lfilter([1], [1, 0.6], random.normal(size=len(data)))
     fit = smc.mixedlm("y ~ 1", data, residual="ar1(time | id)").fit(ddf="asymptotic")
     assert_allclose(list(dense.reported(fit).values()), [1 / (1 - 0.6**2) ** 0.5, -0.6], atol=0.01)
+
+
+def test_large_clusters_need_no_square_matrix():
+    """With equal clusters, the estimates are those of the analysis of variance."""
+    y = np.random.default_rng(0).normal(size=(4, 30_000)) + np.arange(4)[:, None]
+    data = {"y": y.ravel(), "id": np.arange(4).repeat(30_000), "row": np.arange(y.size)}
+    fit = smc.mixedlm("y ~ 1", data, residual="cs(row | id, hom = TRUE)").fit()
+    within = y.var(axis=1, ddof=1).mean()
+    between = y.mean(axis=1).var(ddof=1) - within / 30_000
+    assert_allclose(list(dense.reported(fit).values()), [(within + between) ** 0.5, between / (within + between)], 1e-5)
+    assert_allclose(fit.coef_table().df, 3, rtol=2e-3)
 
 
 def test_a_chain_of_levels_along_a_series_needs_no_dense_block(monkeypatch):

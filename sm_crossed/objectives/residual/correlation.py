@@ -5,7 +5,6 @@ Nothing here has a batch axis, and vectors are rows × columns.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -41,12 +40,6 @@ class Occasions:
     def take(self, rows: Indices) -> "Occasions":
         """With arrays of the shape of `rows`."""
         return Occasions(self.subjects[rows], self.groups[rows], self.visits[rows], self.times[rows], self.counts[rows])
-
-    def counted(self) -> "Occasions":
-        """With each subject's visits numbered from zero, in the order of time."""
-        visits = np.empty(len(self), dtype=int)
-        visits[self.order] = np.arange(len(self)) - self.starts.repeat(self.sizes)
-        return replace(self, visits=visits)
 
     @cached_property
     def order(self) -> Indices:
@@ -164,6 +157,13 @@ class Correlation(ABC):
 
         Spare places have -1.
         """
+
+    def regression(self, values: Values, rows: Indices, covariances: Floats) -> Floats:
+        """That of new residuals on their `informative` rows, with which they have these `covariances`."""
+        used = rows >= 0
+        among = self.between(values, self.occasions.take(rows[:, :, None]), self.occasions.take(rows[:, None]))
+        among = np.where(used[:, :, None] & used[:, None], among, np.eye(rows.shape[1]))
+        return np.linalg.solve(among, covariances[..., None])[..., 0]
 
 
 @record

@@ -32,10 +32,11 @@ class Optimum:
 def find_optimum(objective: ResidualDeviance, start: Floats, on_step: Callable[[], object], most_steps: int) -> Optimum:
     first_steps = min(most_steps, STEPS_BEFORE_FLOOR) if objective.problem.random else most_steps
     found = minimise(objective, start[None], on_step, first_steps)
+    # A variance may first fall under the floor in the second stretch.
+    for _ in range(2):
+        if objective.problem.random and not found.certified[0] and found.steps < most_steps:
+            objective, found = _finish(objective, found, on_step, most_steps - found.steps)
     at = objective.expansion(found.states[0]).at
-    if objective.problem.random and not found.certified[0] and found.steps < most_steps:
-        objective, found = _finish(objective, found, on_step, most_steps - found.steps)
-        at = objective.expansion(found.states[0]).at
     if found.certified[0] and not is_unbounded(at):
         other = best_minimum(objective, found, at.levels(), 1, on_step, first_steps)
         if objective.problem.random and not other.certified[0]:

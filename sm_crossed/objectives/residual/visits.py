@@ -120,14 +120,6 @@ class VisitMatrices(Correlation):
 
 
 @record
-class Exchangeable(VisitMatrices):
-    """For a structure with one variance and one correlation. Visits only count a subject's rows."""
-
-    def between(self, values: Values, left: Occasions, right: Occasions) -> Floats:
-        return values.matrices[left.groups, 0, np.where(left.times == right.times, 0, 1)]
-
-
-@record
 class _Patterns:
     """Sets of subjects with the same group and visits. In `order`, each pattern's subjects begin at its `starts`."""
 
