@@ -177,6 +177,12 @@ class Fitted(ABC):
         return self.estimates.covariance
 
     @property
+    def joint_changes(self) -> tuple[Floats, Sequence[Floats]]:
+        """In a generalised model, along independent errors of unit variance: the changes in what `joint_covariance`
+        is of (errors × coefficients), and in each random term's covariance (errors × size × size)."""
+        raise without_rows()
+
+    @property
     def pearson_residuals(self) -> Floats:
         """Each row's residual over its SD."""
         return self.scaled_residuals

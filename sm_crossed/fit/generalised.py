@@ -84,11 +84,27 @@ class GeneralisedFit(Fitted):
         return FamilyResponse(self.prepared.problem.family, own)
 
     @cached_property
-    def joint_covariance(self) -> Floats:
+    def _to_joint(self) -> Floats:
+        """Takes the engine's unbounded parameters to those of `joint_covariance`."""
         width = len(self.fixed_effects)
         transform = self.prepared.to_data.copy()
         transform[:width, :width] = np.sqrt(len(self.design)) * np.eye(width)
-        return transform @ self.optimum.information.covariance @ transform.T
+        return transform
+
+    @cached_property
+    def joint_covariance(self) -> Floats:
+        return self._to_joint @ self.optimum.information.covariance @ self._to_joint.T
+
+    @cached_property
+    def joint_changes(self) -> tuple[Floats, list[Floats]]:
+        information = self.optimum.information
+        changes = np.tensordot(information.theta_root.T, self.optimum.at.charts.directions[0], 1)
+        return (self._to_joint @ information.rest_root).T, self._by_term(changes)
+
+    def _by_term(self, changes: Floats) -> list[Floats]:
+        """Changes in the engine's Σ, as those in each term's covariance in the data's units."""
+        blocks = self.prepared.problem.space.blocks
+        return [block.transform @ block.of(changes) @ block.transform.T for block in blocks]
 
     @cached_property
     def parameters(self) -> list[Parameter]:
@@ -98,17 +114,17 @@ class GeneralisedFit(Fitted):
 
     @cached_property
     def covariance_changes(self) -> list[Floats]:
-        at = self.optimum.at
-        blocks = at.problem.space.blocks
-        changes = np.tensordot(self.optimum.information.theta_root.T, at.charts.directions[0], 1)
-        if self.is_singular():
-            # Observed information would call a zero known, so a singular term has the expected, with errors of its own.
-            with quietly(at.problem):
-                expected, _ = expected_changes(at)
-            for block, eigenvalues in zip(blocks, self.estimates.eigenvalues, strict=True):
-                block.of(changes if eigenvalues.min() < SINGULAR_TOLERANCE**2 else expected)[...] = 0
-            changes = np.concatenate([changes, expected])
-        return [block.transform @ block.of(changes) @ block.transform.T for block in blocks]
+        _, observed = self.joint_changes
+        if not self.is_singular():
+            return observed
+        # Observed information would call a zero known, so a singular term has the expected, with errors of its own.
+        with quietly(self.prepared.problem):
+            expected = self._by_term(expected_changes(self.optimum.at)[0])
+        is_singular = [eigenvalues.min() < SINGULAR_TOLERANCE**2 for eigenvalues in self.estimates.eigenvalues]
+        return [
+            np.concatenate([0 * first, second] if singular else [first, 0 * second])
+            for first, second, singular in zip(observed, expected, is_singular, strict=True)
+        ]
 
     def sensitivity(self, ddf: str) -> Sensitivity:
         if ddf != "asymptotic":

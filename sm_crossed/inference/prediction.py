@@ -58,35 +58,36 @@ class Predictor:
         return self.cases.conditions() if self.cases.fit.recipe.family else Conditions()
 
     @cached_property
-    def _effect_sds(self) -> Floats:
-        """The SD of each row's sum of effects."""
-        positions = range(len(self.cases.fit.recipe.parts))
-        return np.sqrt(sum((self.effect_variance(position) for position in positions), np.zeros(len(self.linear))))
+    def total_effect_variance(self) -> Floats:
+        """The variance of each row's sum of effects."""
+        return self.effect_variance_under(self.cases.fit.covariances).clip(0)
 
-    def effect_variance(self, position: int) -> Floats:
-        """The variance that new levels of one term add to each row."""
-        return self._variances(position).sum(axis=1)
+    def effect_variance_under(self, covariances: Sequence[Floats]) -> Floats:
+        """The same for other covariances of the terms. It is linear in them."""
+        by_term = (self._variances(position, own).sum(axis=1) for position, own in enumerate(covariances))
+        return sum(by_term, np.zeros(len(self.linear)))
 
     def unknown_variance(self, position: int) -> Floats:
-        """The part of that variance which is due to the effects that the prediction lacks."""
+        """The variance that one term adds to each row, through the effects that the prediction lacks."""
+        covariance = self.cases.fit.covariances[position]
         if position not in self.included:
-            return self.effect_variance(position)
-        codes, _ = self.included[position]
-        return np.vecdot(self._variances(position), codes == NEW) if (codes == NEW).any() else np.zeros(1)
+            return self._variances(position, covariance).sum(axis=1)
+        is_new = self.included[position][0] == NEW
+        return np.vecdot(self._variances(position, covariance), is_new) if is_new.any() else np.zeros(1)
 
-    def _variances(self, position: int) -> Floats:
+    def _variances(self, position: int, covariance: Floats) -> Floats:
         """Rows by memberships. A plain intercept needs no data. A related level has the levels' mean variance."""
-        fit = self.cases.fit
-        part = fit.recipe.parts[position]
+        part = self.cases.fit.recipe.parts[position]
         is_intercept = part.names == ("Intercept",) and part.grouping.membership is None and not self.cases.are_fitted
         columns = np.ones((1, 1)) if is_intercept else self.cases.columns(position)
-        squares = times_term(columns, fit.estimates.roots[position]) ** 2
+        squares = times_term(columns, covariance) * columns
         if part.grouping.relatedness is not None:
             squares = squares * part.grouping.relatedness.variances.mean()
         return squares if len(part.names) == 1 else squares.sum(axis=1, keepdims=True)
 
-    def values(self, model: ResponseModel | None = None, shift: Floats | float = 0.0) -> Floats:
-        """The predictions; or what they would be under another `model`, with the linear predictor shifted."""
+    def values(self, model: ResponseModel | None = None, shift: Floats | float = 0.0, spread: float = 1.0) -> Floats:
+        """The predictions; or what they would be under another `model`, with the linear predictor shifted, and with
+        the variance of the effects that are averaged over multiplied by `spread`."""
         model = model or self.cases.fit.response_model
         linear = self.linear + shift
         if self.which == "linear":
@@ -97,8 +98,9 @@ class Predictor:
 
         if not self.is_average or model.link.name == "identity":
             return at(linear)
+        sds = np.sqrt(spread * self.total_effect_variance)
         nodes = zip(_DEVIATIONS, _DENSITIES, strict=True)
-        return sum((density * at(linear + deviation * self._effect_sds) for deviation, density in nodes), np.zeros(()))
+        return sum((density * at(linear + deviation * sds) for deviation, density in nodes), np.zeros(()))
 
 
 def predictor_for(cases: Cases, random: Random, new_levels: str | None, which: str) -> Predictor:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..families.links import LOGIT, Link
 from ..support.arrays import Floats
 from ..support.display import Displayed
 from ..support.errors import CrossedError, IdentifiabilityWarning, warn
@@ -81,11 +82,6 @@ class Prediction(Displayed):
 
 
 def predict_with_errors(predictor: Predictor, ddf: str, weights: Any) -> Prediction:
-    if predictor.which == "prob":
-        raise CrossedError(
-            "Errors are given for which='mean' and 'linear'. For the categories' probabilities, use "
-            "parametric_bootstrap(statistic=lambda fit: fit.predict(new, which='prob'))."
-        )
     cases = predictor.cases
     contrasts = contrasts_of(cases.fit, ddf)
     fixed = cases.fixed @ contrasts.transform  # rows × p
@@ -93,6 +89,8 @@ def predict_with_errors(predictor: Predictor, ddf: str, weights: Any) -> Predict
     fixed, variance = _net_of_effects(predictor, fixed)
     variance = variance + np.vecdot(fixed @ contrasts.sensitivity.covariance, fixed)
     variance = np.where(np.isnan(predictor.linear), np.nan, variance)
+    if predictor.which == "prob":
+        return _of_categories(predictor, fixed, variance, degrees)
     if cases.fit.recipe.family and predictor.which == "mean":
         return _through_link(predictor, fixed, variance, degrees)
     mean = predictor.linear
@@ -137,27 +135,69 @@ def _unexplained(predictor: Predictor, weights: Any) -> Floats:
 
 
 def _through_link(predictor: Predictor, fixed: Floats, variance: Floats, degrees: Floats) -> Prediction:
-    """The delta method, from the linear predictor's `variance` and the errors of the response model's coefficients."""
     fit = predictor.cases.fit
     mean = predictor.values()
-    step = STEP * np.sqrt(variance) + 1e-300
-    slope = (predictor.values(shift=step) - predictor.values(shift=-step)) / (2 * step)
-
-    joint = fit.joint_covariance
-    width = fixed.shape[1]
-    own = joint[width:, width:]
-    slopes = np.zeros((len(mean), len(own)))
-    for index, error in enumerate(np.sqrt(own.diagonal())):
-        if error > 0:
-            change = STEP * error * np.eye(len(own))[index]
-            up, down = (predictor.values(fit.response_model.shifted(sign * change)) for sign in (1, -1))
-            slopes[:, index] = (up - down) / (2 * STEP * error)
-    own = np.nan_to_num(own)
-    mixed = np.vecdot(fixed @ np.nan_to_num(joint[:width, width:]), slopes)
-    se = np.sqrt(slope**2 * variance + 2 * slope * mixed + np.vecdot(slopes @ own, slopes))
+    se, slope = _delta_method(predictor, fixed, variance)
+    if fit.recipe.submodels.keys() & {"zero_inflation", "hurdle"}:
+        # With the zeros' probability held, the linear predictor alone cannot reach every possible mean.
+        return Prediction(mean, se, None, degrees, predictor.cases.index, _bound_on_link(fit.link, mean, se))
     # All of the error is carried to the linear predictor, where it is nearest to normal.
     with np.errstate(divide="ignore", invalid="ignore"):
         linear_se = np.where(slope == 0, np.sqrt(variance), se / abs(slope))
     return Prediction(
         mean, se, None, degrees, predictor.cases.index, lambda errors: predictor.values(shift=errors * linear_se)
     )
+
+
+def _of_categories(predictor: Predictor, fixed: Floats, variance: Floats, degrees: Floats) -> Prediction:
+    """A row for each case and category."""
+    chances = predictor.values()  # rows × categories
+    rows, count = chances.shape
+    se = _delta_method(predictor, fixed, variance)[0].T.ravel()
+    cases = predictor.cases
+    labels = pd.RangeIndex(rows) if cases.index is None else cases.index
+    categories = np.tile(np.asarray(cases.fit.response_model.categories), rows)
+    index = pd.DataFrame(index=labels.repeat(count)).set_index(pd.Index(categories, name="category"), append=True).index
+    mean = chances.ravel()
+    return Prediction(mean, se, None, degrees.repeat(count), index, _bound_on_link(LOGIT, mean, se))
+
+
+def _bound_on_link(link: Link, mean: Floats, se: Floats) -> Callable[[Floats], Floats]:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        linear = link(mean)
+        linear_se = np.where(np.isinf(linear), 0, se / abs(link.slope(linear)))
+    lowest = link.positive_from + np.finfo(float).tiny
+    return lambda errors: link.inverse(np.maximum(linear + errors * linear_se, lowest))
+
+
+def _delta_method(predictor: Predictor, fixed: Floats, variance: Floats) -> tuple[Floats, Floats]:
+    """The errors, from the linear predictor's `variance` and the other parameters', and the slopes in that predictor.
+
+    Both are (rows,), or categories × rows.
+    """
+    fit = predictor.cases.fit
+    step = STEP * np.sqrt(variance) + 1e-300
+    slope = (predictor.values(shift=step) - predictor.values(shift=-step)).T / (2 * step)
+
+    joint = fit.joint_covariance
+    width = fixed.shape[1]
+    own = joint[width:, width:]
+    slopes = np.zeros((*slope.shape, len(own)))
+    for index, error in enumerate(np.sqrt(own.diagonal())):
+        if error > 0:
+            change = STEP * error * np.eye(len(own))[index]
+            up, down = (predictor.values(fit.response_model.shifted(sign * change)) for sign in (1, -1))
+            slopes[..., index] = (up - down).T / (2 * change[index])
+    own = np.nan_to_num(own)
+    mixed = np.vecdot(fixed @ np.nan_to_num(joint[:width, width:]), slopes)
+    total = slope**2 * variance + 2 * slope * mixed + np.vecdot(slopes @ own, slopes)
+    if predictor.is_average and fit.link.name != "identity":
+        # The population's mean depends on the variances too, whose errors go with the coefficients'.
+        in_spread = (predictor.values(spread=1 + STEP) - predictor.values(spread=1 - STEP)).T / (2 * STEP)
+        in_variance = in_spread / np.maximum(predictor.total_effect_variance, 1e-100)
+        coefficients, covariances = fit.joint_changes
+        for change, *by_term in zip(coefficients, *covariances, strict=True):
+            through_coefficients = slope * (fixed @ change[:width]) + slopes @ change[width:]
+            through_variance = in_variance * predictor.effect_variance_under(by_term)
+            total += through_variance * (through_variance + 2 * through_coefficients)
+    return np.sqrt(total.clip(0)), slope

@@ -21,11 +21,13 @@ SATURATED = 1e-5
 class Information:
     """`covariance` is that of β and the own parameters, allowing for θ's uncertainty. θ's own is root · root′.
 
+    `rest_root` has the changes in β and the own parameters along the same independent errors as `theta_root`.
     The likelihood rises without end along some combination of the columns of `flat` (unbounded × directions).
     """
 
     covariance: Floats
     theta_root: Floats
+    rest_root: Floats
     flat: Floats
     knows_theta: bool
 
@@ -37,7 +39,8 @@ def information_at(at: Laplace, local: Local) -> Information:
     information = local.hessian[0] * scale * scale[:, None] / 2
     if not np.isfinite(information).all():
         size = len(scale) - count
-        return Information(np.full((size, size), np.nan), np.full((count, 1), np.nan), np.empty((size, 0)), True)
+        unknown = np.full((len(scale), size), np.nan)
+        return Information(unknown[count:], unknown[:count], unknown[count:], np.empty((size, 0)), True)
     theta_root = _inverse_root(information[:count, :count])
     through_theta = theta_root.T @ information[:count, count:]
     net = information[count:, count:] - through_theta.T @ through_theta
@@ -46,10 +49,11 @@ def information_at(at: Laplace, local: Local) -> Information:
     directions = scale[count:, None] * axes
     suspects = np.flatnonzero(curvatures < SUSPECT * at.problem.pattern.rows)
     flat = [index for index in suspects if _is_saturated(at, directions[:, index])]
-    carried = theta_root @ through_theta @ np.delete(root, flat, axis=1)
+    carried = -theta_root @ through_theta @ np.delete(root, flat, axis=1)
     root = scale[count:, None] * root
     whole_root = scale[:count, None] * np.hstack([theta_root, carried])
-    return Information(root @ root.T, whole_root, directions[:, flat], theta_root.shape[1] == count)
+    rest_root = np.hstack([np.zeros((len(root), theta_root.shape[1])), np.delete(root, flat, axis=1)])
+    return Information(root @ root.T, whole_root, rest_root, directions[:, flat], theta_root.shape[1] == count)
 
 
 def _inverse_root(information: Floats) -> Floats:
