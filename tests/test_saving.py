@@ -135,16 +135,18 @@ def test_the_fields_of_the_format_are_those_of_the_records():
 
 
 ZONED = pd.date_range("2020-10-24", periods=3, tz="Europe/Berlin", name="day")
+# pandas 2 would carry the frequency into other zones, where a day of 25 hours does not fit it.
+UNEVEN = pd.DatetimeIndex(ZONED, freq=None)
 
 
 @pytest.mark.parametrize(
     "index",
     [
         ZONED,
-        ZONED.tz_convert("dateutil/America/New_York"),
-        ZONED.tz_convert(datetime.timezone(datetime.timedelta(hours=5.5))),
+        UNEVEN.tz_convert("dateutil/America/New_York"),
+        UNEVEN.tz_convert(datetime.timezone(datetime.timedelta(hours=5.5))),
         ZONED.tz_localize(None).to_period("D"),
-        ZONED - ZONED[0],
+        UNEVEN - UNEVEN[0],
         pd.interval_range(0, 3),
         pd.CategoricalIndex(pd.cut([1, 5, np.nan], [0, 2, 6])),
         pd.Index([2**63 + 1, 2, 3], dtype="uint64"),
@@ -163,10 +165,11 @@ def test_pandas_objects_become_plain_data(index):
     frame = pd.DataFrame({"a": index.to_flat_index().array, 2: 0.5}, index)
     content = pickle.dumps(Writer()(frame))
     assert not modules_in(content)
-    is_renamed = "tzfile" in str(index.dtype)  # It comes back as the standard library's zone of that name.
     again = Reader()(pickle.loads(content))
-    assert again.index.tolist()[0] == index.tolist()[0]
-    if not is_renamed:
+    if "tzfile" in str(index.dtype):  # It comes back as pandas' own zone of that name.
+        assert str(again.index.tz) == "America/New_York"
+        assert_array_equal(again.index.values, index.values)
+    else:
         assert_frame_equal(again, frame)
 
 

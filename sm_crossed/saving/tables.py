@@ -47,7 +47,8 @@ def _times_parts(times: Any) -> Parts:
 
 
 def _zoned(times: Any, zone: tzinfo | None) -> Any:
-    return times if zone is None else times.tz_localize(UTC).tz_convert(zone)
+    """By the zone's name where it has one, since pandas 2 makes that pytz's, and finds ZoneInfo's unequal to it."""
+    return times if zone is None else times.tz_localize(UTC).tz_convert(getattr(zone, "key", zone))
 
 
 def _datetime_parts(time: datetime) -> Parts:
