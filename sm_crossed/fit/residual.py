@@ -229,10 +229,12 @@ class ResidualFit(Fitted):
     def residual_variance(self) -> float:
         return float(self._variances.mean())
 
-    def carried_residuals(self, table: Table) -> tuple[sparse.csr_array, Floats] | None:
+    def carried_residuals(
+        self, table: Table, weights: Floats | float | None = None
+    ) -> tuple[sparse.csr_array, Floats] | None:
         if self.recipe.residual is None:
             return None
-        return residual_rows.carried_residuals(self._model, self.design, self.setup.correlation, table)
+        return residual_rows.carried_residuals(self._model, self.design, self.setup.correlation, table, weights)
 
     def residual_cov(self, level: Hashable = None) -> pd.DataFrame:
         return residual_rows.residual_cov(self._model, self.design, self.setup.correlation, level)

@@ -20,7 +20,7 @@ from .response import Conditions
 
 
 def carried_residuals(
-    model: ResidualModel, design: Design, correlation: Correlation, table: Table
+    model: ResidualModel, design: Design, correlation: Correlation, table: Table, weights: Floats | float | None
 ) -> tuple[sparse.csr_array, Floats]:
     """The regression (new × fitted) of new rows' residuals on their subjects', and the shares of variance left.
 
@@ -28,7 +28,7 @@ def carried_residuals(
     """
     new, is_known = model.new_occasions(design.recipe.residual_rows(table))
     slopes, shares = _regression(model, correlation, new, np.flatnonzero(is_known & (new.subjects >= 0)))
-    slopes.data *= model.scales(new, _new_conditions(design, table))[slopes.row]
+    slopes.data *= model.scales(new, _new_conditions(design, table, weights))[slopes.row]
     slopes.data /= model.scales(correlation.occasions, conditions_of(design))[slopes.col]
     return slopes.tocsr(), shares
 
@@ -39,8 +39,6 @@ def given_residuals(
     """Among new rows: R⁻¹ of the `rows` whose responses are given, and the regression of all residuals on theirs."""
     assert conditions.residual is not None
     new, is_known = model.new_occasions(conditions.residual)
-    if not is_known[rows].all():
-        raise DataError(f"Some rows of given= lack a value that {model.layout.residual} needs.")
     new = replace(new, subjects=pd.Index(np.unique(new.subjects[rows])).get_indexer(pd.Index(new.subjects)))
     given = new.take(rows)
     if np.count_nonzero(given.distances) + len(given.sizes) < len(rows):
@@ -78,13 +76,13 @@ def _regression(
     return sparse.coo_array((slopes[used], places), shape=(len(new), len(fitted))), shares.clip(0)
 
 
-def _new_conditions(design: Design, table: Table) -> Conditions:
-    """Without a column of weights, a new row has the mean weight."""
+def _new_conditions(design: Design, table: Table, weights: Floats | float | None) -> Conditions:
+    """Without `weights` or a column of them, a new row has the mean weight."""
     recipe = design.recipe
     submodels = {name: recipe.submodel_columns(name, table) for name in recipe.submodels}
-    if recipe.weights is not None and recipe.weights in table:
-        return Conditions(submodels, np.asarray(table[recipe.weights], dtype=float))
-    return Conditions(submodels, design.mean_weight)
+    if weights is None and recipe.weights is not None and recipe.weights in table:
+        weights = np.asarray(table[recipe.weights], dtype=float)
+    return Conditions(submodels, design.mean_weight if weights is None else weights)
 
 
 def residual_cov(model: ResidualModel, design: Design, correlation: Correlation, level: Hashable) -> pd.DataFrame:

@@ -9,12 +9,21 @@ from scipy import special
 
 from ..design.comparable import check_comparable
 from ..design.parts import PartRows, intercept_of, with_columns
-from ..design.recipe import RandomPart
+from ..design.recipe import RandomPart, Recipe
 from ..fit.fitted import Criterion, Fitted, information_criteria, relied_on
 from ..fit.generalised_problem import family_of
 from ..formula import INTERCEPT, term_name
 from ..support.errors import CrossedError, CrossedWarning, warn
 from .term_hypotheses import term_columns
+
+# The other residual structures that each one includes.
+SPECIAL_CASES = {
+    "us": ("toep", "cs", "ar1", "ou"),
+    "cs": (),
+    "toep": ("cs", "ar1", "ou"),
+    "ar1": ("ou",),
+    "ou": ("ar1",),
+}
 
 
 def criterion(fit: Fitted) -> Criterion:
@@ -76,6 +85,8 @@ def _may_contain(larger: Fitted, smaller: Fitted) -> bool:
     slack = 1e-3 + 3 * (larger.estimates.deviance_error + smaller.estimates.deviance_error)
     if larger.estimates.deviance > smaller.estimates.deviance + slack:
         return False
+    if _have_rival_structures(larger.recipe, smaller.recipe):
+        return False
     outer = larger.design
     inner = smaller.design
     if not np.array_equal(outer.response, inner.response):
@@ -83,6 +94,15 @@ def _may_contain(larger: Fitted, smaller: Fitted) -> bool:
     # The squared cosines of an orthonormal column with a basis that spans it sum to 1.
     cosines = outer.basis.columns.T @ inner.basis.columns
     return bool((cosines**2).sum() > inner.fixed.shape[1] - 1e-4)
+
+
+def _have_rival_structures(larger: Recipe, smaller: Recipe) -> bool:
+    """Whether the smaller model's correlations are of a form that neither the larger's nor its random terms have."""
+    if larger.residual is None or smaller.residual is None or len(larger.parts) > len(smaller.parts):
+        return False
+    outer = larger.residual.structure
+    # Two visits have one correlation under any structure.
+    return len(larger.residual.visits) > 2 and smaller.residual.structure not in (outer, *SPECIAL_CASES[outer])
 
 
 def compare(fits: dict[str, Fitted]) -> pd.DataFrame:

@@ -13,7 +13,7 @@ from ..design.recipe import Grouping
 from ..design.tables.labels import as_labels
 from ..design.tables.table import Table, read_table
 from ..fit.fitted import Fitted
-from ..fit.residual_model import ResidualModel
+from ..fit.residual_model import MISSING, ResidualModel
 from ..fit.residual_rows import given_residuals
 from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import CrossedError, DataError
@@ -46,6 +46,8 @@ def predictor_given(
     response, trials = fit.recipe.response_on(first)
     is_given = np.zeros(len(both), dtype=bool)
     is_given[: len(first)] = ~np.isnan(response) & ~np.isnan(every.linear[: len(first)])
+    if fit.recipe.family is None:
+        is_given &= _has_variance(every.cases)
     effects = _new_effects(every)
     if not (effects[np.flatnonzero(is_given)].nnz or fit.recipe.residual):
         raise DataError("given= has no complete row of a new level. To add rows to known levels, use update(data=).")
@@ -69,6 +71,16 @@ def _stacked(fit: Fitted, first: Table, second: Table, offset: str | None) -> pd
     names = [name for name in dict.fromkeys(used) if name and name in first]
     frames = [pd.DataFrame({name: table[name] for name in names if name in table}) for table in (first, second)]
     return pd.concat(frames, ignore_index=True)
+
+
+def _has_variance(cases: Cases) -> Mask:
+    """As in a fit, a row counts only with a weight over zero, and with all that its residual's variance needs."""
+    conditions = cases.conditions()
+    with np.errstate(divide="ignore"):
+        is_finite = np.isfinite(np.asarray(cases.fit.response_model.normal_variance(conditions)))
+    if conditions.residual is None:
+        return np.asarray(is_finite)
+    return np.asarray(is_finite & (conditions.residual.visits != MISSING))
 
 
 def _unseen_codes(cases: Cases, grouping: Grouping) -> Indices:
@@ -123,7 +135,9 @@ def _best_linear_shift(every: Predictor, effects: sparse.csr_array, is_given: Ma
         ids = _unseen_codes(cases, structure.ids)
         # The rows of other ids are taken as unrelated to each other.
         ids = np.where(ids >= 0, ids, ids.max() + 1 + np.arange(len(ids)))
-        conditions = replace(conditions, residual=replace(conditions.residual, ids=ids))
+        # A row to predict that has no weight gets the given rows' mean.
+        weights = np.nan_to_num(conditions.weights, nan=np.mean(np.broadcast_to(conditions.weights, len(ids))[rows]))
+        conditions = replace(conditions, weights=weights, residual=replace(conditions.residual, ids=ids))
         precision, carried = given_residuals(model, conditions, rows)
     else:
         variances = np.broadcast_to(np.asarray(model.normal_variance(conditions)), len(is_given))

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from ..covariance import kinds
-from ..design.tables.labels import level_text
 from ..fit.fitted import Fitted
+from ..fit.residual_model import ResidualModel
 from ..inference.coefficients import coefficient_parts, part_table
 from ..inference.comparison import is_discrete
 from ..measures.effects import variance_table
@@ -196,7 +196,8 @@ def _residual_rows(fit: Fitted, shown: Callable[[str], str]) -> Iterator[Row]:
     residual = fit.recipe.residual
     if residual is None:
         return
-    visits = [shown(level_text(visit)) for visit in residual.visits.tolist()]
+    assert isinstance(fit.response_model, ResidualModel)
+    visits = [shown(name) for name in fit.response_model.layout.names]
     for parameter in fit.parameters:
         if parameter.part != "residual" or (parameter.name == "sigma" and fit.residual_row is not None):
             continue

@@ -263,3 +263,26 @@ CHANGES = FULL.assign(y=FULL.y.where(FULL.week > 0, 0))
 def test_an_impossible_model_is_refused_with_its_cause(terms, data, residual, dispersion, message):
     with pytest.raises(smc.CrossedError, match=message):
         smc.mixedlm(f"y ~ {terms}", data, residual=residual, dispersion=dispersion).fit()
+
+
+def test_given_rows_without_weight_or_visit_do_not_count():
+    fit = smc.mixedlm("y ~ x", DATA, residual="us(week | id)", weights="w").fit()
+    rows = FULL[FULL.id == "s1"].sort_values("week").assign(id="new")
+    flawed = rows[:3].assign(w=[0, 30, 30], week=[0, None, 2])
+    expected = fit.predict(rows[3:].assign(w=30), given=flawed[2:])
+    assert_allclose(fit.predict(rows[3:].drop(columns="w"), given=flawed), expected)
+
+
+def test_a_table_names_the_visits_on_both_sides_of_a_gap():
+    fit = smc.mixedlm("y ~ x", DATA, residual="toep(week | id)").fit()
+    variances = smc.table(fit).frame.iloc[:, 0][[f"Residual variance: {week} | id" for week in dense.WEEKS]]
+    assert_allclose(variances, np.diag(fit.residual_cov()))
+
+
+def test_structures_that_are_not_nested_have_no_valid_test():
+    texts = ["cs(week | id, hom = TRUE)", "ar1(week | id, hom = FALSE)", "toep(week | id)"]
+    exchangeable, series, banded = (smc.mixedlm("y ~ x + factor(rater)", FULL, residual=text).fit() for text in texts)
+    smc.anova(series, banded)
+    assert series.update(reml=False).llf > exchangeable.update(reml=False).llf
+    with pytest.warns(smc.CrossedWarning, match="not nested"):
+        smc.anova(exchangeable, series)
