@@ -168,7 +168,7 @@ def test_pandas_objects_become_plain_data(index):
     again = Reader()(pickle.loads(content))
     if "tzfile" in str(index.dtype):  # It comes back as pandas' own zone of that name.
         assert str(again.index.tz) == "America/New_York"
-        assert_array_equal(again.index.values, index.values)
+        assert_array_equal(again.index.tz_convert(None), index.tz_convert(None))
     else:
         assert_frame_equal(again, frame)
 

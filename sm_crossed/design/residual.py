@@ -13,7 +13,7 @@ from .rows import Rows
 from .tables.checks import check_not_numbers_as_text, check_spelling
 from .tables.labels import Labels, as_labels
 from .tables.values import as_predictor
-from .times import check_order
+from .times import check_order, with_gaps
 
 # Times that differ from whole steps by less than this are taken as whole.
 STEP_TOLERANCE = 1e-8
@@ -45,8 +45,8 @@ def _visits(term: ResidualTerm, rows: Rows) -> tuple[Labels, Floats, bool]:
     check_spelling(name, values)
     visits = values.without_unused()
     if kinds()[term.structure].is_ordered:
-        check_order(term.structure, name, values)
-        visits = values
+        visits = values if values.categorical else with_gaps(term.time, visits, rows)
+        check_order(term.structure, name, visits)
     return visits, np.arange(len(visits.levels), dtype=float), False
 
 

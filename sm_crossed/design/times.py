@@ -28,8 +28,13 @@ def time_factor(term: RandomTerm, values: Mapping[str, Values]) -> str | None:
 
 
 def with_gaps(name: str, labels: Labels, rows: Rows) -> Labels:
-    """The factor with all of its declared levels, from the first that has a row to the last."""
+    """The factor with all of its declared levels, from the first that has a row to the last.
+
+    Text declares the labels that its column has, even if only in rows that were dropped for a missing value.
+    """
     declared = as_labels(rows.found[name]).levels
+    if not labels.categorical and not rows.fitted.all():
+        declared = as_labels(rows.variables[name].among(rows.table, rows.scope)).levels
     places = declared.get_indexer(labels.levels)
     levels: pd.Index = declared[places.min() : places.max() + 1]
     return replace(labels, codes=(places - places.min())[labels.codes], levels=levels)

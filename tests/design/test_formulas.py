@@ -287,3 +287,14 @@ def test_visits_whose_order_is_a_guess(labels, term, doubt):
 def test_visits_that_sort_by_time(labels):
     assert_same_fit(*(fit("y ~ 1 + ar1(0 + factor(visit) | g)", visits_data(own)) for own in (labels, [1, 2, 3])))
     fit("y ~ 1 + ar1(0 + visit | g)", visits_data(labels))
+
+
+@pytest.mark.parametrize("in_residuals", [False, True])
+def test_a_text_visit_without_responses_keeps_its_place(in_residuals):
+    data = pd.DataFrame(visits_data(["V1", "V2", "V3", "V4"]))[:: 2 if in_residuals else 1]
+    data["y"] = data.y.mask(data.visit == "V2")
+    formula = "y ~ 1" if in_residuals else "y ~ 1 + ar1(0 + visit | g)"
+    arguments = {"residual": "ar1(visit | g)"} if in_residuals else {}
+    declared = fit(formula, data.astype({"visit": "category"}).dropna(), **arguments)
+    assert_same_fit(fit(formula, data, **arguments), declared)
+    assert abs(fit(formula, data.dropna(), **arguments).llf - declared.llf) > 0.01
