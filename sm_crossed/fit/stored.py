@@ -111,7 +111,7 @@ class StoredFit(Fitted):
             return super().residual_cov(level)
         return self.stored.residual_covs[level].copy() if level in self.stored.residual_covs else _refuse()
 
-    def carried_residuals(self, table: Table) -> None:
+    def carried_residuals(self, table: Table, weights: Floats | float | None = None) -> None:
         """Only a subject that the fit has seen has residuals to carry."""
         if self.recipe.residual and (self.recipe.residual_rows(table).ids >= 0).any():
             raise without_rows()
