@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
-from scipy.sparse.linalg import spsolve_triangular
+from scipy.linalg import solve_triangular
 
 from ..support import limits
 from ..support.arrays import Floats, Indices
@@ -46,8 +46,8 @@ class Relatedness(Displayed):
         >>> smc.pedigree(parents).to_frame().loc["calf", "sire"]
         """
         count = len(self.levels)
-        limits.require_memory(3.0 * count**2, f"That is for a dense matrix of {count:,} levels.")
-        factor = spsolve_triangular(self.root, np.eye(count))[np.argsort(self.order)]
+        limits.require_memory(4.0 * count**2, f"That is for a dense matrix of {count:,} levels.")
+        factor = solve_triangular(self.root.toarray(), np.eye(count), lower=True)[np.argsort(self.order)]
         return pd.DataFrame(factor @ factor.T, self.levels, self.levels)
 
     def sections(self) -> list[str | pd.DataFrame]:
