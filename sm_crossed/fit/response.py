@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from ..design.build import Design
 from ..design.recipe import ResidualRows
@@ -75,11 +74,6 @@ class ResponseModel(ABC):
     def normal_variance(self, conditions: Conditions) -> Floats | float | None:
         """The residual variance of each row, if the response is normal about its linear predictor."""
         return None
-
-    def residual_covariance(self, conditions: Conditions, rows: int) -> sparse.csr_array:
-        """That of so many rows, if the response is normal."""
-        variances = np.broadcast_to(np.asarray(self.normal_variance(conditions)), rows)
-        return sparse.diags_array(variances, format="csr")
 
     def log_density(
         self, design: Design, response: Floats, trials: Floats | None, conditions: Conditions

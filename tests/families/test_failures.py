@@ -356,3 +356,12 @@ def test_a_flat_mode_is_named_as_the_cause_of_a_failure():
     with pytest.warns(smc.CrossedWarning) as caught:
         random_case(729).model().fit(nagq=1)
     assert any("flat or a double mode" in str(each.message) for each in caught)
+
+
+def test_an_edge_that_many_levels_meet_is_followed_to_its_optimum():
+    generator = np.random.default_rng(0)
+    rows = pd.DataFrame({"g": np.arange(40).repeat(25), "x": generator.normal(size=1000)})
+    mean = np.exp(0.5 + 0.3 * rows.x + generator.normal(0, 0.6, 40)[rows.g])
+    rows["y"] = generator.poisson(mean * generator.gamma(2, 0.5, 1000))
+    with pytest.warns(smc.CrossedWarning, match="on the edge of valid means"):
+        assert fit("y ~ x + (1 | g)", rows, "poisson", link="identity").converged

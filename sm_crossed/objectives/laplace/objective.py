@@ -1,5 +1,7 @@
 """Laplace's deviance as the optimiser sees it."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ...families import Outcomes
@@ -14,6 +16,12 @@ FORESEEN = 1.0
 # From this `Problem.overlap`, a factorisation for each of a few θ repays itself in fewer steps.
 LARGE_OVERLAP = 0.25
 FEW_PARAMETERS = 6
+
+
+class _Point(NamedTuple):
+    value: float
+    state: Floats
+    linear: Floats
 
 
 class LaplaceDeviance:
@@ -31,6 +39,7 @@ class LaplaceDeviance:
         is_affordable = self.space.theta_count <= max(problem.batch_size, FEW_PARAMETERS)
         self._corrects_theta = is_affordable and problem.overlap > LARGE_OVERLAP
         self._guesses: tuple[Floats, Indices, Floats] | None = None
+        self._least = _Point(np.inf, np.full((1, 1), np.inf), guess)
         self._latest: Hessian | None = None
         self._latest_members = np.empty(0, dtype=int)
 
@@ -62,6 +71,8 @@ class LaplaceDeviance:
             self._guesses = states, members, at.modes.linear
         elif found.any():
             self._guesses = states[found], members[found], at.modes.linear[found]
+        if len(states) == 1 and at.value[0] < self._least.value:
+            self._least = _Point(at.value[0], states, at.modes.linear)
         self._latest = Hessian(at)
         self._latest_members = members
         return self._latest
@@ -90,6 +101,10 @@ class LaplaceDeviance:
         known_states, known_members, linear = self._guesses
         if known_states is states:
             return linear
+        # Beside an edge, the modes may not be found from those of a trial that went too far.
+        is_alone = self.responses is None and len(states) == 1
+        if is_alone and abs(states - self._least.state).sum() < abs(states - known_states).sum(axis=1).min():
+            return self._least.linear
         is_same = members[:, None] == known_members
         distances = np.where(is_same, abs(states[:, None] - known_states).sum(axis=-1), np.inf)
         return np.where(is_same.any(axis=1, keepdims=True), linear[distances.argmin(axis=1)], self._first_guess)
