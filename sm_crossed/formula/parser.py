@@ -247,7 +247,10 @@ class _Parser:
         correlated = [name for name, kind in kinds().items() if kind.is_correlated]
         if self.closing.get(start + 1) != stop - 1 or self.tokens[start].text not in correlated:
             names = ", ".join(correlated)
-            advice = "For unequal variances alone, use dispersion='~ visit'."
+            advice = (
+                "mmrm's csh, toeph and ar1h are those with hom = FALSE, and its sp_exp is ou. "
+                "For unequal variances alone, use dispersion='~ visit'."
+            )
             raise self.fault(start, f"residual takes one of the structures {names}, as in us(visit | id). {advice}")
         name = self.tokens[start].text
         end, options = self.options(start + 2, stop - 1, ("hom", "by"))
@@ -257,7 +260,8 @@ class _Parser:
         time = self.one_term(start + 2, bars[0], "Before the bar, name the one variable that holds the visit or time.")
         if len(time) > 1:
             raise self.fault(start + 2, "The time must be one variable. To combine two, write interaction(a, b).")
-        group = self.one_term(bars[0] + 1, end, "After the bar, give one grouping factor: id, or site:id.")
+        advice = f"For parameters of each arm's own, write {name}(visit | id, by = arm)."
+        group = self.one_term(bars[0] + 1, end, f"After the bar, give one grouping factor: id, or site:id. {advice}")
         by = self.one_term(*options["by"], "by takes one factor: arm, or arm:sex.") if "by" in options else ()
         return ResidualTerm(name, time[0], group, self.homogeneous(name, options), by)
 
