@@ -98,8 +98,8 @@ def linked_pattern_of(design: Design, linked: Indices) -> Pattern:
         return _with_fronts(pattern, linked, LONGEST_EXACT_SECONDS) or _refuse_exact(pattern, design.recipe.parts)
     factors, _ = factors_of(effects)
     # Levels that follow each other in a series, such as days, are a chain. A stage would treat that as dense.
-    dense_seconds = costs.FLOP * sum(stage.nodes * float(stage.size) ** 3 for stage in plan.stages)
-    if dense_seconds > CHAIN_SECONDS:
+    dense_seconds = _dense_seconds(plan)
+    if dense_seconds > CHAIN_SECONDS and dense_seconds > 2 * _dense_seconds(plan_for(effects, "exact")):
         whole = replace(iterative_plan(factors, "exact"), eliminated=0)
         budget = min(costs.SPARSE_SHARE_OF_TIME * dense_seconds, LONGEST_EXACT_SECONDS)
         if chained := _with_fronts(build_pattern(whole, effects, design.root_weights), linked, budget):
@@ -107,6 +107,10 @@ def linked_pattern_of(design: Design, linked: Indices) -> Pattern:
     _require_memory(plan, effects, design)
     with threads_for(plan):
         return build_pattern(plan, effects, design.root_weights)
+
+
+def _dense_seconds(plan: Plan) -> float:
+    return costs.FLOP * sum(stage.nodes * float(stage.size) ** 3 for stage in plan.stages)
 
 
 def _with_fronts(pattern: Pattern, linked: Indices, most_seconds: float) -> Pattern | None:
