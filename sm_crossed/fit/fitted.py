@@ -222,7 +222,9 @@ class Fitted(ABC):
             raise CrossedError("This model has no residual structure. Fit one with smc.mixedlm(..., residual=).")
         return pd.DataFrame(self.residual_row, ["Residual"], ["Residual"])
 
-    def carried_residuals(self, table: Table) -> tuple[sparse.csr_array, Floats] | None:
+    def carried_residuals(
+        self, table: Table, weights: Floats | float | None = None
+    ) -> tuple[sparse.csr_array, Floats] | None:
         """Where residuals are correlated: the weights (new rows × fitted rows) that predict the residuals of new
         rows from the fitted ones, and the share (new rows,) of each one's variance that is left."""
         return None

@@ -67,4 +67,6 @@ class Population:
 
 
 def without_weights(design: Design, rows: Indices) -> Design:
-    return replace(design.take(rows), weights=None)
+    taken = design.take(rows)
+    source = replace(taken.source, weights=None)
+    return replace(taken, weights=None, source=source, recipe=replace(taken.recipe, weights=None))

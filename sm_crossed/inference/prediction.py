@@ -33,12 +33,15 @@ class Predictor:
     which: str
     wants_residuals: bool
     shift: Floats | float = 0.0
+    weights: Floats | float | None = None  # Of the new rows, if the caller gave them.
 
     @cached_property
     def carried(self) -> tuple[sparse.csr_array, Floats] | None:
         """As in `Fitted.carried_residuals`. An id's residuals count among its random effects."""
         table = self.cases.table
-        return self.cases.fit.carried_residuals(table) if self.wants_residuals and table is not None else None
+        if not self.wants_residuals or table is None:
+            return None
+        return self.cases.fit.carried_residuals(table, self.weights)
 
     @cached_property
     def linear(self) -> Floats:

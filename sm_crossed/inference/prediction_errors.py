@@ -1,6 +1,7 @@
 """The standard errors and intervals of predictions."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,8 @@ class Prediction(Displayed):
 
 def predict_with_errors(predictor: Predictor, ddf: str, weights: Any) -> Prediction:
     cases = predictor.cases
+    if weights is not None and cases.fit.recipe.residual:
+        predictor = replace(predictor, weights=cases.conditions(weights).weights)
     contrasts = contrasts_of(cases.fit, ddf)
     fixed = cases.fixed @ contrasts.transform  # rows × p
     degrees = contrasts.orthonormal_degrees(fixed)

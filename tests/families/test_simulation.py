@@ -25,6 +25,11 @@ def test_a_table_of_frequencies_is_bootstrapped_as_its_rows():
     written = fit("Admit ~ Gender + (1 | Dept)", rows, "binomial")
     draws = counted.parametric_bootstrap(12, seed=1).draws
     assert_allclose(draws, written.parametric_bootstrap(12, seed=1).draws, atol=1e-4)
+    smaller = [
+        one.parametric_bootstrap(2, seed=1, statistic=lambda refit: refit.update(". ~ . - Gender").llf).draws
+        for one in (counted, written)
+    ]
+    assert_allclose(*smaller, atol=1e-3)
     assert_allclose(counted.r2_nakagawa(), written.r2_nakagawa(), rtol=1e-5)
     assert_allclose(counted.overdispersion().loc["zeros"], written.overdispersion().loc["zeros"], rtol=1e-5)
 
