@@ -286,3 +286,9 @@ def test_structures_that_are_not_nested_have_no_valid_test():
     assert series.update(reml=False).llf > exchangeable.update(reml=False).llf
     with pytest.warns(smc.CrossedWarning, match="not nested"):
         smc.anova(exchangeable, series)
+
+
+def test_weights_of_new_rows_may_be_an_argument():
+    by_name, by_value = (smc.mixedlm("y ~ x", DATA, residual="us(week | id)", weights=w).fit() for w in ("w", DATA.w))
+    found = by_value.get_prediction(LATER.drop(columns="w"), random=True, weights=LATER.w.to_numpy())
+    assert_allclose(found.summary_frame(), by_name.get_prediction(LATER, random=True).summary_frame())
