@@ -1,21 +1,18 @@
-"""Plan a sparse Cholesky factorisation: an order with little fill, and the dense fronts that carry it out."""
+"""Plan a sparse Cholesky factorisation: the dense fronts that carry it out."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import spilu
 
 from ..support import costs
 from ..support.arrays import Floats, Indices
 from ..support.record import record
-from ..support.threads import interruptibly
+from .ordering import sparing_order
 
 # Where the effects that are left meet this share of each other, they are treated as one dense block.
 DENSE_SHARE = 0.9
-# An effect with so many times the mean number of neighbours goes last, since it would slow the ordering.
-HUB_MULTIPLE = 30
 
 
 @record
@@ -102,7 +99,7 @@ class Fronts:
 
 @dataclass(slots=True)
 class _Front:
-    """A front in the making. It is numbered as in the order of least degree."""
+    """A front in the making. It is numbered as in `sparing_order`."""
 
     own: list[int]
     border: set[int]
@@ -121,26 +118,12 @@ def plan_fronts(graph: sparse.csr_array, most_seconds: float) -> Fronts | None:
     order = np.arange(size)
     roots = [_Front(order.tolist(), set(), [])]
     if graph.nnz < costs.SPARSE_SHARE * size**2:
-        order = _least_degree_order(graph)
+        order = sparing_order(graph)
         roots = _grow_fronts(sparse.triu(graph[order][:, order], 1, format="csr"), most_seconds)
     if not roots:
         return None
     fronts = _number(roots, order)
     return fronts if fronts.seconds <= most_seconds else None
-
-
-def _least_degree_order(graph: sparse.csr_array) -> Indices:
-    """SciPy offers SuperLU's ordering only with a factorisation, so it is given one in which all fill is dropped."""
-    degrees = np.diff(graph.indptr)
-    is_hub = degrees > HUB_MULTIPLE * degrees.mean()
-    others = np.flatnonzero(~is_hub)
-    matrix = sparse.csc_array(graph[others][:, others])
-    matrix.data[:] = 1e-9
-    matrix = sparse.csc_array(matrix + sparse.eye_array(len(others)))
-    settings = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
-    rank = interruptibly(lambda: spilu(matrix, drop_tol=0.5, fill_factor=1, **settings).perm_c)
-    hubs = np.flatnonzero(is_hub)
-    return np.concatenate([others[np.argsort(rank)], hubs[np.argsort(degrees[hubs], kind="stable")]])
 
 
 def _grow_fronts(upper: sparse.csr_array, most_seconds: float) -> list[_Front]:

@@ -71,6 +71,7 @@ EXPLICIT_PAIRS_PER_ENTRY = 8
 SPARSE_SHARE = 0.15
 # Up to this many entries, a matrix has a table of their places in its Cholesky factor.
 MOST_TABULATED_PLACES = 1e7
+MOST_FOR_SUPERLU = 3000  # Effects, in a graph that SuperLU orders within a second.
 LEAST_PIECE = 512  # Effects, in a piece of a large front.
 
 # ---- How long things may take, in expected seconds. These are choices, not measurements.

@@ -1,4 +1,4 @@
-"""Keep BLAS's threads from costing more than they save, and long calls from blocking Ctrl-C.
+"""Keep BLAS's threads from costing more than they save.
 
 Small problems run on one thread. In large ones the heavy products go to SciPy's BLAS. NumPy's wheel brings a second
 one, whose idle threads would spin on the cores that the first needs, so that one stays on one thread.
@@ -6,17 +6,14 @@ one, whose idle threads would spin on the cores that the first needs, so that on
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
-
-T = TypeVar("T")
 
 _lock = threading.Lock()
 _users: Counter[str] = Counter()
@@ -54,20 +51,3 @@ def limited_threads(large: bool = False) -> Iterator[None]:
                 _users[path] -= 1
                 if not _users[path]:
                     library.set_num_threads(_before[path])
-
-
-def interruptibly(call: Callable[[], T]) -> T:
-    """Wait for one long call into compiled code, which must release the GIL. After Ctrl-C it runs on unheeded."""
-    result: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(call())
-        except Exception as error:
-            result.set_exception(error)
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    while thread.is_alive():
-        thread.join(0.1)  # On Windows, a wait with no timeout does not hear Ctrl-C.
-    return result.result()
