@@ -175,14 +175,19 @@ def _front_of(effect: int, neighbours: list[int], children: list[_Front]) -> _Fr
     return front
 
 
+def _overhead(size: int) -> float:
+    """What a front costs beyond its arithmetic. A merge saves it only once, however many effects follow."""
+    return costs.FRONT + costs.FRONT_ENTRY * size * size
+
+
 def _merged_waste(child: _Front, own: int, border: int) -> float:
-    apart = _seconds(own, border) + _seconds(len(child.own), len(child.border)) - costs.FRONT
+    apart = _seconds(own, border) + _seconds(len(child.own), len(child.border)) - _overhead(own + border)
     return max(child.waste + float(_seconds(own + len(child.own), border) - apart), 0.0)
 
 
 def _is_worth_merging(child: _Front, own: int, border: int) -> bool:
     """Earlier zeros count too. Each link of a chain adds few, but the front would grow to thousands."""
-    return _merged_waste(child, own, border) <= costs.FRONT
+    return _merged_waste(child, own, border) <= _overhead(own + border)
 
 
 def _number(roots: list[_Front], order: Indices) -> Fronts:
