@@ -1,5 +1,6 @@
 """t and F tests of combinations of the fixed effects, under each method for the denominator degrees of freedom."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from ..support.arrays import Floats, Mask
 from ..support.errors import CrossedError
 from ..support.record import record
 from .term_hypotheses import pivot_columns
+
+BAND_ROWS = 256
 
 
 class FTest(NamedTuple):
@@ -45,28 +48,27 @@ class Contrasts:
     ignores_basis: bool = False
 
     def estimates(self, rows: Floats) -> Floats:
-        return rows @ self.transform @ self.coefficients
+        return self._orthonormal(rows) @ self.coefficients
 
     def covariance(self, rows: Floats) -> Floats:
         orthonormal = rows @ self.transform
         return orthonormal @ self.sensitivity.covariance @ orthonormal.T
 
     def errors(self, rows: Floats) -> Floats:
-        orthonormal = rows @ self.transform
-        variances = np.vecdot(orthonormal @ self.sensitivity.covariance, orthonormal)
+        variances = _quadratic_forms(self._orthonormal(rows), self.sensitivity.covariance)
         return np.where(self._involve_unbounded(rows), np.nan, np.sqrt(variances.clip(min=0)))
 
     def degrees(self, rows: Floats) -> Floats:
-        return self.orthonormal_degrees(rows @ self.transform)
+        return self.orthonormal_degrees(self._orthonormal(rows))
 
     def orthonormal_degrees(self, rows: Floats) -> Floats:
         """Satterthwaite's df: twice the squared variance of each row, over the variance of its estimate."""
         if self.sensitivity.degrees is not None:
             return self.sensitivity.degrees(rows)
-        variances = np.vecdot(rows @ self.unadjusted, rows)
+        variances = _quadratic_forms(rows, self.unadjusted)
         uncertainty = np.zeros(len(rows))
         for slope in self.sensitivity.slopes:
-            uncertainty += np.vecdot(rows @ slope, rows) ** 2
+            uncertainty += _quadratic_forms(rows, slope) ** 2
         with np.errstate(divide="ignore", invalid="ignore"):
             return np.where(uncertainty == 0, np.inf, 2 * variances**2 / uncertainty)
 
@@ -110,6 +112,11 @@ class Contrasts:
             degrees = self._pooled_degrees(basis @ self.transform, rank)
         return FTest(rank, degrees, statistic, special.fdtrc(rank, degrees, statistic))
 
+    def _orthonormal(self, rows: Floats) -> Floats:
+        if rows.ndim == 1 or len(rows) <= BAND_ROWS:
+            return rows @ self.transform
+        return np.concatenate([band @ self.transform[used] for band, used in _bands(rows)])
+
     def _involve_unbounded(self, rows: Floats) -> Mask:
         """By more than rounding."""
         floor = 1e-12 * abs(rows).max(axis=-1, keepdims=True, initial=0)
@@ -146,6 +153,22 @@ class Contrasts:
         rho = ((1 - a2 / rank) / (1 - c2 * b)) ** 2 * (1 + c1 * b) / (rank * (1 - c3 * b))
         degrees = 4 + (rank + 2) / (rank * rho - 1)
         return degrees, degrees * (1 - a2 / rank) / (degrees - 2)
+
+
+def _bands(rows: Floats) -> Iterator[tuple[Floats, slice]]:
+    """Some rows at a time, without the zeros at either side. The rows of a coefficient table are mostly those."""
+    for start in range(0, len(rows), BAND_ROWS):
+        band = rows[start : start + BAND_ROWS]
+        filled = np.flatnonzero(band.any(axis=0))
+        used = slice(filled[0], filled[-1] + 1) if len(filled) else slice(0)
+        yield band[:, used], used
+
+
+def _quadratic_forms(rows: Floats, matrix: Floats) -> Floats:
+    """The diagonal of rows @ matrix @ rows′."""
+    if rows.ndim == 1 or len(rows) <= BAND_ROWS:
+        return np.vecdot(rows @ matrix, rows)
+    return np.concatenate([np.vecdot(band @ matrix[used, used], band) for band, used in _bands(rows)])
 
 
 def _whitening(rows: Floats) -> Floats:

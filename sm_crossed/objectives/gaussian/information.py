@@ -125,7 +125,7 @@ class Sensitivity:
 def sensitivity(likelihood: Likelihood, uncertainty: Uncertainty) -> Sensitivity:
     unscaled = likelihood.fixed_covariance[0]
     scale = likelihood.scale[0]
-    in_theta = unscaled @ likelihood.fixed_products(uncertainty.directions)[0] @ unscaled
+    in_theta = likelihood.fixed_products(uncertainty.directions, likelihood.fixed_covariance)[0]
     slopes = np.concatenate([in_theta, unscaled[None]])  # (θ, log σ²) × columns × columns
     return Sensitivity(scale * np.tensordot(uncertainty.root.T, slopes, 1), scale * unscaled)
 

@@ -232,24 +232,29 @@ class Likelihood:
         """tr(P̃VₛP̃Vₜ)."""
         total = self.factorisation.trace_products(directions)
         if self.reml and self.fixed_covariance.size:
-            axes, sds = spectrum(np.nan_to_num(self.fixed_covariance))
-            root = axes * sds[:, None]
-            first = root.mT[:, None] @ self.fixed_products(directions) @ root[:, None]
+            root = _root(np.nan_to_num(self.fixed_covariance))
+            first = self.fixed_products(directions, root)
             total += np.einsum("bsij,btij->bst", first, first)
             fixed_scores = [part[..., :-1] for part in self._related_scores]
-            whitened = [(stacked(part) @ root).reshape(part.shape) for part in fixed_scores]
+            whitened = [_recoded(part, root) for part in fixed_scores]
             for column in range(root.shape[-1]):
                 total -= 2 * self._along_directions(directions, [part[..., column, None] for part in whitened])[1]
         return total
 
-    def fixed_products(self, directions: Floats) -> Floats:
-        """X′V⁻¹VₛV⁻¹X for each parameter s, so that ∂Φ/∂θₛ is Φ times it times Φ."""
+    def fixed_products(self, directions: Floats, recoding: Floats | None = None) -> Floats:
+        """X′V⁻¹VₛV⁻¹X for each parameter s, with X times `recoding` for X. With Φ as that, it is ∂Φ/∂θₛ."""
         batch, count = directions.shape[:2]
         fixed = self.fixed_covariance.shape[-1]
+        scores = [(own[..., :-1], related[..., :-1]) for own, related in self._level_scores]
+        if recoding is not None:
+            if sum(own.shape[1] * own.shape[2] for own, _ in scores) > fixed:
+                return recoding.mT[:, None] @ self.fixed_products(directions) @ recoding[:, None]
+            # There are fewer random effects than fixed ones, so it is quicker to recode their scores.
+            scores = [(_recoded(own, recoding), _recoded(related, recoding)) for own, related in scores]
         total = np.zeros((batch, count, fixed**2))
-        for (_, slots), (own, related) in zip(self.pattern.plan.slots, self._level_scores, strict=True):
+        for (_, slots), (own, related) in zip(self.pattern.plan.slots, scores, strict=True):
             shape = (*own.shape[:2], slots.width * fixed)
-            squares = own[..., :-1].reshape(shape).mT @ related[..., :-1].reshape(shape)
+            squares = own.reshape(shape).mT @ related.reshape(shape)
             by_pair = squares.reshape(batch, slots.width, fixed, slots.width, fixed).swapaxes(2, 3)
             blocks = directions[:, :, slots.columns, slots.columns].reshape(batch, count, slots.width**2)
             total += blocks @ by_pair.reshape(batch, slots.width**2, fixed**2)
@@ -295,3 +300,15 @@ class Likelihood:
 def _profiled(hessian: Floats) -> Floats:
     """A Hessian in (θ, log σ²), with σ² profiled out."""
     return hessian[:, :-1, :-1] - hessian[:, :-1, -1:] * hessian[:, -1:, :-1] / hessian[:, -1:, -1:]
+
+
+def _recoded(scores: Floats, recoding: Floats) -> Floats:
+    return (stacked(scores) @ recoding).reshape(scores.shape)
+
+
+def _root(covariance: Floats) -> Floats:
+    try:
+        return np.linalg.cholesky(covariance)
+    except np.linalg.LinAlgError:
+        axes, sds = spectrum(covariance)
+        return axes * sds[:, None]
