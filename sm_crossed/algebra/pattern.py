@@ -118,16 +118,23 @@ class Pattern:
         return [by_column[stage.slots[0].columns.start] for stage in self.plan.stages]
 
     @property
+    def is_rough(self) -> bool:
+        """Whether evaluations are sampled, or so costly that a search stops short of the last digits."""
+        is_cheaply_exact = self.effort.is_exact_within(costs.AFFORDABLE_SECONDS)
+        return self.plan.iterative and self.plan.solver != "exact" and not is_cheaply_exact
+
+    @property
     def tolerance(self) -> float:
         """A gain in deviance that is not worth another step."""
-        is_cheaply_exact = self.effort.is_exact_within(costs.AFFORDABLE_SECONDS)
-        if self.plan.iterative and self.plan.solver != "exact" and not is_cheaply_exact:
+        if self.is_rough:
             return SAMPLED_TOLERANCE
         return 1e-11 * self.levels.min()  # About six digits of the worst determined variance.
 
     @property
     def expected_seconds(self) -> float:
         """A rough time for a linear fit, good enough to decide whether to show progress."""
+        if self.effort.fronts:
+            return self.effort.fronts.seconds * (3 * STEPS if self.effort.exact_traces else 1)
         if self.plan.iterative:
             return PRODUCTS * (costs.SPARSE_ENTRY * self.random.nnz + costs.ITERATION_EFFECT * self.effects)
         panels = zip(self.plan.stages, self.plan.panel_sizes, strict=True)

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from ..algebra.iterative.refinement import with_cholesky
-from ..algebra.pattern import SAMPLED_TOLERANCE, Pattern, RandomEffects, build_pattern, factors_of, plan_for
+from ..algebra.pattern import Pattern, RandomEffects, build_pattern, factors_of, plan_for
 from ..algebra.plan import Plan
 from ..algebra.relation import Relation
 from ..algebra.routes import SOLVERS, iterative_plan, sparse_budget
@@ -188,7 +188,7 @@ def optimise(
         responses = problem.responses(design.net_response[None])
         left = responses.gram[0, -1, -1]
         check_variance_left(name, left, responses.fitted_part)
-        if start is not None and problem.pattern.tolerance == SAMPLED_TOLERANCE and problem.pattern.effort.is_refined:
+        if start is not None and problem.pattern.is_rough and problem.pattern.effort.is_refined:
             optima = _polish(problem, responses, reml, start, advance, most_steps)
         else:
             optima = find_optima(problem, responses, reml, start, advance, most_steps)
@@ -196,7 +196,8 @@ def optimise(
             start = optima.likelihood.covariance
             steps = optima.steps
             del optima  # Frees its factorisation before the next is made.
-            optima = _polish(finer, responses, reml, start, advance, max(most_steps - steps, 0))
+            with fitting_progress(finer.pattern.expected_seconds, "Refining") as advance:
+                optima = _polish(finer, responses, reml, start, advance, max(most_steps - steps, 0))
             optima = replace(optima, steps=steps + optima.steps)
     least = LEAST_LEFT_BY_RANDOM if optima.converged[0] else LEAST_LEFT_UNCONVERGED
     if not optima.likelihood.residual_sum[0] > least * left:
@@ -214,7 +215,7 @@ def _polish(
     objective = Deviance(problem, responses, reml)
     space = problem.space
     found = minimise(objective, space.states(start), on_step, most_steps)
-    snapped = space.covariance(space.snap(found.states))
+    snapped = space.covariance(space.snap(found.states, problem.pattern.is_rough))
     likelihood = objective.likelihood(found.states, np.arange(1)).nudged_to(snapped)
     return Optima(likelihood, found.certified, found.gain, found.steps)
 

@@ -21,6 +21,8 @@ from .trust_region import Local, Objective
 
 # A variance this small beside its sampling noise costs no likelihood to drop.
 NEGLIGIBLE = 1e-9
+# And one of about this share of its standard error costs less than a rough search can see.
+ROUGHLY_NEGLIGIBLE = 1e-3
 
 
 @record
@@ -112,9 +114,14 @@ class Space:
         """
         return self.by_block(states, lambda block, own: block.structure.inside(own, clearance * block.noise))
 
-    def snap(self, states: Floats) -> Floats:
-        """The states with each negligible variance set to zero."""
-        return self.by_block(states, lambda block, own: block.structure.snap(own, NEGLIGIBLE * block.noise))
+    def snap(self, states: Floats, is_rough: bool = False) -> Floats:
+        """The states with each negligible variance set to zero. A search that `is_rough` stops further from that."""
+
+        def snapped(block: Block, own: Floats) -> Floats:
+            share = ROUGHLY_NEGLIGIBLE / block.levels**0.5 if is_rough else NEGLIGIBLE
+            return block.structure.snap(own, share * block.noise)
+
+        return self.by_block(states, snapped)
 
 
 class SpaceObjective(Objective, Protocol):

@@ -124,3 +124,14 @@ def test_auto_takes_a_sparse_factor_where_that_beats_stages(monkeypatch):
     assert found.llf == pytest.approx(exact.llf, abs=1e-7)
     for ddf in ("satterthwaite", "kenward-roger"):
         pd.testing.assert_frame_equal(found.coef_table(ddf), exact.coef_table(ddf), rtol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_sampled_fit_finds_a_zero_variance(seed, sampling_only):
+    data = simulate(200)
+    noise = np.random.default_rng(seed).normal(size=len(data))
+    # With some of their means taken out, the levels of h vary less than chance would have them.
+    data["y"] = np.sin(data.g) + noise - 0.3 * pd.Series(noise).groupby(data.h).transform("mean")
+    with pytest.warns(smc.SingularFitWarning):
+        exact, found = (smc.mixedlm(TWO, data).fit(solver=name) for name in ("exact", "iterative"))
+    assert exact.varcorr().sdcor[1] == found.varcorr().sdcor[1] == 0

@@ -66,6 +66,8 @@ def refined(solver: Solver, loss: float) -> Pattern | None:
     # A deviance that is out of reach is not worth the wait: its error is reported.
     wanted = for_both if effort.is_refined and for_both <= BEYOND_REACH * most else for_estimates
     colours = int(min(np.ceil(MARGIN * wanted / SETS), most // SETS, size))
+    while not fits_in_memory(2.0 * colours * SETS * size):
+        colours //= 2
     if wanted <= probes or colours * SETS < MARGIN * probes:
         return None
     shuffled = np.random.default_rng(0).permutation(size)

@@ -73,7 +73,7 @@ def find_optima(
         found = minimise(objective, states, on_step, most_steps)
         levels = _levels(objective.likelihood(found.states, members))
         best = best_minimum(objective, found, levels, problem.batch_size, on_step, most_steps)
-    snapped = space.covariance(space.snap(best.states))
+    snapped = space.covariance(space.snap(best.states, problem.pattern.is_rough))
     return Optima(objective.likelihood(best.states, members).nudged_to(snapped), best.certified, best.gain, best.steps)
 
 
