@@ -111,6 +111,10 @@ class Problem(Regression):
     def overlap(self) -> float:
         """The largest mean squared canonical correlation of two grouping factors: 1 if one is nested in the other."""
         pattern = self.pattern
+        if not pattern.plan.iterative and any(
+            stage.nodes > 1 and stage.size == stage.slots[0].width for stage in pattern.plan.stages[1:]
+        ):
+            return 1.0  # A later stage has a block for each level only if the earlier factors are nested in it.
         effects = pattern.random.indices.reshape(pattern.rows, -1)
         places = pattern.by_level(pattern.by_stage(np.arange(pattern.effects).reshape(1, -1, 1)))
         # One effect of each row stands for its level.

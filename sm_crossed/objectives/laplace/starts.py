@@ -16,6 +16,7 @@ FARTHEST = 5.0
 # Only so small a model is searched from its corners, which lie this share of the way to a limit.
 LEAST_BATCH_FOR_CORNERS = 32
 TOWARDS_LIMIT = 0.1
+CORNER_TOLERANCE = 0.01
 
 
 class RegressionDeviance:
@@ -103,7 +104,25 @@ def rough_start(problem: Problem, rest: Floats, scores: Floats, weights: Floats)
     # Beyond the link's bend, residuals grow faster than the effects that cause them.
     relative = spread.diagonal(0, 1, 2) * (problem.unit / problem.bend) ** 2
     damping = np.sqrt(np.log1p(relative) / relative)
-    return space.inside(space.states(spread * damping[:, None] * damping[..., None], rest), 0.05)
+    spread *= damping[:, None] * damping[..., None]
+    # Nested factors have each been credited with the others' variance too.
+    spread /= 1 + problem.overlap * (len(pattern.plan.slots) - 1)
+    variance = float(spread[0].trace()) * problem.unit**2
+    return space.inside(space.states(spread, _within_levels(problem, rest, variance)), 0.05)
+
+
+def _within_levels(problem: Problem, rest: Floats, variance: float) -> Floats:
+    """The regression describes the population's mean. These give it when a row's effects have this `variance`."""
+    link = problem.family.link
+    fixed = problem.fixed
+    moved = rest.copy()
+    coefficients = moved[0, : fixed.shape[1]]
+    if link.latent_variance is not None:
+        scaled = coefficients if problem.family.has_intercept else moved
+        scaled *= np.sqrt(1 + variance / link.latent_variance)
+    elif link.name == "log" and np.isinf(problem.family.eta_bounds).all():
+        coefficients -= variance / 2 * np.linalg.solve(fixed.T @ fixed, fixed.sum(axis=0))
+    return moved
 
 
 def restart(problem: Problem, optima: Floats, first: Floats, clearance: float = 0.05) -> Floats:
@@ -141,7 +160,8 @@ def corner_starts(problem: Problem, found: Minimum, first: Floats) -> list[Float
     is_at_limit = (restart(problem, optimum, first, clearance=0) != optimum).any()
     if found.certified[0] and not (is_singular or is_at_limit):
         return []
-    starts = [space.inside(space.by_block(first, lambda _, block: 0 * block), 0.01)]
+    regression = space.states(np.zeros((1, space.width, space.width)), fit_regression(problem, CORNER_TOLERANCE).states)
+    starts = [restart(problem, regression, first, clearance=0.01)]
     for limit in limits:
         own = problem.own(space.rest(first))[0]
         own[limit.indices] += (limit.values - own[limit.indices]) * TOWARDS_LIMIT
