@@ -109,7 +109,7 @@ class GeneralisedFit(Fitted):
     @cached_property
     def parameters(self) -> list[Parameter]:
         random = random_parameters(self.recipe.parts, self.prepared.pattern, self.covariances, 1.0)
-        own = own_parameters(self.prepared, self.optimum, self.joint_covariance)
+        own = own_parameters(self.prepared, self.optimum, self.response_model.own, self.joint_covariance)
         return [*random, *own, *mean_parameters(self.recipe.names, self.estimates)]
 
     @cached_property

@@ -40,15 +40,15 @@ def estimates_at(prepared: Prepared, optimum: Optimum) -> Estimates:
     )
 
 
-def own_parameters(prepared: Prepared, optimum: Optimum, joint_covariance: Floats) -> list[Parameter]:
+def own_parameters(prepared: Prepared, optimum: Optimum, values: Floats, joint_covariance: Floats) -> list[Parameter]:
     """The family's own, whose places follow β's. One that is unbounded has NaN for its error."""
-    values = prepared.in_data_units(optimum.state)[0].tolist()
     errors = np.where(unbounded_parameters(prepared, optimum), np.nan, np.sqrt(joint_covariance.diagonal())).tolist()
     own = prepared.problem.family.parameters(prepared.rows)
     rows = []
-    for place, (name, one) in enumerate(zip(own_names(own), own, strict=True), start=len(values) - len(own)):
+    places = range(len(errors) - len(own), len(errors))
+    for place, name, one, value in zip(places, own_names(own), own, values.tolist(), strict=True):
         part = cast(Part, one.part)
-        rows.append(Parameter(name, part, "coefficient", values[place], errors[place], (place,), label=one.name))
+        rows.append(Parameter(name, part, "coefficient", value, errors[place], (place,), label=one.name))
     return rows
 
 
