@@ -177,9 +177,12 @@ class Fitted(ABC):
         return self.estimates.covariance
 
     @property
-    def joint_changes(self) -> tuple[Floats, Sequence[Floats]]:
-        """In a generalised model, along independent errors of unit variance: the changes in what `joint_covariance`
-        is of (errors × coefficients), and in each random term's covariance (errors × size × size)."""
+    def joint_changes(self) -> tuple[Floats, Sequence[tuple[Floats, Floats]]]:
+        """In a generalised model, the changes along independent errors of unit variance.
+
+        Those of the coefficients in `joint_covariance` are errors × coefficients. Each random term's covariance
+        changes by AB′, given as A (errors × size × size) and B.
+        """
         raise without_rows()
 
     @property

@@ -96,15 +96,15 @@ class GeneralisedFit(Fitted):
         return self._to_joint @ self.optimum.information.covariance @ self._to_joint.T
 
     @cached_property
-    def joint_changes(self) -> tuple[Floats, list[Floats]]:
+    def joint_changes(self) -> tuple[Floats, list[tuple[Floats, Floats]]]:
         information = self.optimum.information
         changes = np.tensordot(information.theta_root.T, self.optimum.at.charts.directions[0], 1)
         return (self._to_joint @ information.rest_root).T, self._by_term(changes)
 
-    def _by_term(self, changes: Floats) -> list[Floats]:
-        """Changes in the engine's Σ, as those in each term's covariance in the data's units."""
+    def _by_term(self, changes: Floats) -> list[tuple[Floats, Floats]]:
+        """Changes in the engine's Σ, as two factors of those in each term's covariance in the data's units."""
         blocks = self.prepared.problem.space.blocks
-        return [block.transform @ block.of(changes) @ block.transform.T for block in blocks]
+        return [(block.transform @ block.of(changes), block.transform) for block in blocks]
 
     @cached_property
     def parameters(self) -> list[Parameter]:
@@ -114,12 +114,13 @@ class GeneralisedFit(Fitted):
 
     @cached_property
     def covariance_changes(self) -> list[Floats]:
-        _, observed = self.joint_changes
+        observed = [left @ right.T for left, right in self.joint_changes[1]]
         if not self.is_singular():
             return observed
         # Observed information would call a zero known, so a singular term has the expected, with errors of its own.
         with quietly(self.prepared.problem):
-            expected = self._by_term(expected_changes(self.optimum.at)[0])
+            changes, _ = expected_changes(self.optimum.at)
+        expected = [left @ right.T for left, right in self._by_term(changes)]
         is_singular = [eigenvalues.min() < SINGULAR_TOLERANCE**2 for eigenvalues in self.estimates.eigenvalues]
         return [
             np.concatenate([0 * first, second] if singular else [first, 0 * second])
@@ -228,7 +229,7 @@ class GeneralisedFit(Fitted):
             objective = objective_for(problem, self.nagq, self.optimum.at.linear, values)
             start = restart(problem, self.optimum.state, prepared.start)
             found = minimise(WithLongTailSteps(objective, len(values)), start.repeat(len(values), axis=0))
-        states = problem.space.snap(found.states)
+        states = problem.space.snap(found.states, problem.pattern.is_rough)
         random = [parameter for parameter in self.parameters if parameter.part == "random"]
         fixed, own = np.split(prepared.in_data_units(states), [len(self.fixed_effects)], axis=1)
         table = np.hstack([random_values(random, prepared.pattern, problem.space.covariance(states)), own, fixed])

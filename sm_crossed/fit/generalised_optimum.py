@@ -127,7 +127,7 @@ def _optimum(objective: LaplaceDeviance, points: int, found: Minimum, is_on_edge
     at = hessian.at
     local = objective.local(found.states, ONLY, exact=points > 1 or hessian.is_worth_correcting)
     return Optimum(
-        state=objective.space.snap(found.states),
+        state=objective.space.snap(found.states, objective.problem.pattern.is_rough),
         deviance=float(local.value[0]),
         points=points,
         at=at,

@@ -63,27 +63,28 @@ class Predictor:
     @cached_property
     def total_effect_variance(self) -> Floats:
         """The variance of each row's sum of effects."""
-        return self.effect_variance_under(self.cases.fit.covariances).clip(0)
+        return self.effect_variance_under([(root, root) for root in self.cases.fit.estimates.roots])
 
-    def effect_variance_under(self, covariances: Sequence[Floats]) -> Floats:
-        """The same for other covariances of the terms. It is linear in them."""
-        by_term = (self._variances(position, own).sum(axis=1) for position, own in enumerate(covariances))
+    def effect_variance_under(self, factors: Sequence[tuple[Floats, Floats]]) -> Floats:
+        """The same for other covariances AB′ of the terms, or its change for such changes in them."""
+        by_term = (self._variances(position, *pair).sum(axis=1) for position, pair in enumerate(factors))
         return sum(by_term, np.zeros(len(self.linear)))
 
     def unknown_variance(self, position: int) -> Floats:
         """The variance that one term adds to each row, through the effects that the prediction lacks."""
-        covariance = self.cases.fit.covariances[position]
+        root = self.cases.fit.estimates.roots[position]
         if position not in self.included:
-            return self._variances(position, covariance).sum(axis=1)
+            return self._variances(position, root, root).sum(axis=1)
         is_new = self.included[position][0] == NEW
-        return np.vecdot(self._variances(position, covariance), is_new) if is_new.any() else np.zeros(1)
+        return np.vecdot(self._variances(position, root, root), is_new) if is_new.any() else np.zeros(1)
 
-    def _variances(self, position: int, covariance: Floats) -> Floats:
+    def _variances(self, position: int, left: Floats, right: Floats) -> Floats:
         """Rows by memberships. A plain intercept needs no data. A related level has the levels' mean variance."""
         part = self.cases.fit.recipe.parts[position]
         is_intercept = part.names == ("Intercept",) and part.grouping.membership is None and not self.cases.are_fitted
         columns = np.ones((1, 1)) if is_intercept else self.cases.columns(position)
-        squares = times_term(columns, covariance) * columns
+        # Through the whole covariance, the digits of a column far from zero would cancel.
+        squares = times_term(columns, left) * times_term(columns, right)
         if part.grouping.relatedness is not None:
             squares = squares * part.grouping.relatedness.variances.mean()
         return squares if len(part.names) == 1 else squares.sum(axis=1, keepdims=True)

@@ -198,8 +198,9 @@ def _delta_method(predictor: Predictor, fixed: Floats, variance: Floats) -> tupl
         # The population's mean depends on the variances too, whose errors go with the coefficients'.
         in_spread = (predictor.values(spread=1 + STEP) - predictor.values(spread=1 - STEP)).T / (2 * STEP)
         in_variance = in_spread / np.maximum(predictor.total_effect_variance, 1e-100)
-        coefficients, covariances = fit.joint_changes
-        for change, *by_term in zip(coefficients, *covariances, strict=True):
+        coefficients, factors = fit.joint_changes
+        for index, change in enumerate(coefficients):
+            by_term = [(left[index], right) for left, right in factors]
             through_coefficients = slope * (fixed @ change[:width]) + slopes @ change[width:]
             through_variance = in_variance * predictor.effect_variance_under(by_term)
             total += through_variance * (through_variance + 2 * through_coefficients)
