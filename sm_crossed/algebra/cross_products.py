@@ -52,7 +52,8 @@ def _gram(left: Floats, right: Floats, effects: Indices, count: int) -> sparse.c
     """
     rows, entries = effects.shape
     if effects.size > max(costs.ENTRIES_PER_GRAM, 4 * count * entries):
-        top, bottom = slice(None, rows // 2), slice(rows // 2, None)
+        top = slice(None, rows // 2)
+        bottom = slice(rows // 2, None)
         upper = _gram(left[top], right[top], effects[top], count)
         return upper + _gram(left[bottom], right[bottom], effects[bottom], count)
     pattern = (effects.ravel(), np.arange(0, effects.size + 1, entries, dtype=effects.dtype))

@@ -45,7 +45,8 @@ def covariance_table(recipe: Recipe, covariances: Sequence[Floats], residual: fl
     rows = _variance_rows(recipe, covariances)
     if residual is not None:
         rows.append(("Residual", None, None, residual, np.sqrt(residual)))
-    return pd.DataFrame(rows, columns=["group", "term1", "term2", "vcov", "sdcor"])
+    table = pd.DataFrame(rows, columns=["group", "term1", "term2", "vcov", "sdcor"])
+    return table.where(table.notna(), np.nan)  # Before version 3, pandas would keep None.
 
 
 def variance_table(fit: Fitted) -> pd.DataFrame:
