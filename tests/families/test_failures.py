@@ -365,3 +365,10 @@ def test_an_edge_that_many_levels_meet_is_followed_to_its_optimum():
     rows["y"] = generator.poisson(mean * generator.gamma(2, 0.5, 1000))
     with pytest.warns(smc.CrossedWarning, match="on the edge of valid means"):
         assert fit("y ~ x + (1 | g)", rows, "poisson", link="identity").converged
+
+
+def test_a_variance_that_runs_on_with_each_rule_is_no_failure_to_converge():
+    """One event in 24 rows."""
+    with pytest.warns(smc.IdentifiabilityWarning) as caught:
+        assert random_case(526).model().fit().converged
+    assert any("do not settle" in str(each.message) for each in caught)

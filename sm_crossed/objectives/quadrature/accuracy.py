@@ -78,11 +78,13 @@ def _next_points(pattern: Pattern, points: int) -> int | None:
 
 
 def is_unsettled(at: Laplace, local: Local, to_data: Floats, points: int) -> bool:
-    """Whether the most points that "auto" takes were still too few, as they are for a variance with no bound."""
+    """Whether the points at which "auto" stopped were still too few, as they are for a variance with no bound."""
     pattern = at.problem.pattern
     levels = levels_of(pattern, slice(0, pattern.width))
-    if levels is None or _next_points(pattern, points) is not None:
+    if levels is None:
         return False
+    if more := _next_points(pattern, points):  # Either they were not worth it, or their search failed.
+        return _close_look(at, local, to_data, levels, more) > 3 * WORTH_MORE_POINTS
     return _close_look(at, local, to_data, levels, 4 * points // 3) > WORTH_QUADRATURE
 
 

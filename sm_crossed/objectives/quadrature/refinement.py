@@ -63,7 +63,10 @@ def refine(
         points = better_points(at, local, to_data, best.points)
         if points == best.points:
             break
-        best = _go_on(best, points, on_step, most_steps)
+        finer = _go_on(best, points, on_step, most_steps)
+        if best.points > 1 and best.found.certified[0] and not finer.found.certified[0]:
+            break  # A variance with no bound runs further with each rule. The fit is reported as unsettled.
+        best = finer
     return best
 
 
