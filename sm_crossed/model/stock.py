@@ -92,13 +92,16 @@ class StockModel(CommonModel, MixedLM):
         return float(-self._likelihood.at(*self._read(params, profile_fe)).deviance[0] / 2)
 
     def score(self, params: Any, profile_fe: bool = True) -> Floats:
+        """The gradient of `loglike`. The parameters are as in statsmodels."""
         fixed, packed = self._likelihood.score(*self._read(params, profile_fe), self.use_sqrt)
         return packed if profile_fe else np.append(fixed, packed)
 
     def score_full(self, params: Any, calc_fe: bool) -> tuple[Floats, Floats, Floats]:
+        """The gradient in the fixed effects, in `cov_re` and in `vcomp`, as in statsmodels."""
         return self._scores(params, calc_fe, use_sqrt=False)
 
     def score_sqrt(self, params: Any, calc_fe: bool = True) -> tuple[Floats, Floats, Floats]:
+        """As `score_full`, in the square roots of the covariances."""
         return self._scores(params, calc_fe, use_sqrt=True)
 
     def _scores(self, params: Any, calc_fe: bool, use_sqrt: bool) -> tuple[Floats, Floats, Floats]:
@@ -118,6 +121,7 @@ class StockModel(CommonModel, MixedLM):
         return self._problem.fixed_transform @ at.fixed_effects[0], False
 
     def get_scale(self, fe_params: Any, cov_re: Any, vcomp: Any) -> float:
+        """The estimate of σ² at these fixed effects and relative covariances."""
         return float(
             self._likelihood.at(fe_params, self._layout.split(cov_re, vcomp)).scale[0] * self._rows.mean_weight
         )
