@@ -207,6 +207,15 @@ def test_nagq_is_checked(data, nagq):
         smc.mixedglm(CROSSED, data, "binomial").fit(nagq=nagq)
 
 
+def test_what_only_a_linear_model_has_is_refused_with_advice(data):
+    fit = laplace(CROSSED, data, "binomial")
+    for call in (fit.model.to_statsmodels, fit.profile_re, fit.bootstrap):
+        with pytest.raises(NotImplementedError, match=r"mixedglm|confint|parametric_bootstrap"):
+            call()
+    with pytest.raises(smc.FormulaError, match=r"such as \(1 \| subject\)\. For"):
+        smc.mixedglm("binary ~ x", data, "binomial")
+
+
 def test_the_summary_labels_gammas_dispersion(data):
     fit = laplace("amount ~ x + (1 | pupil)", data, "gamma")
     shape = np.exp(fit.coef_table(part="dispersion").estimate.iloc[0])

@@ -19,6 +19,7 @@ _OPTIMISER_OPTIONS = {"gtol", "maxiter", "eps", "maxcor", "ftol", "tol", "disp",
 _ADVICE = {
     "reml": " Write .fit(reml=False) for ML.",
     "family": " For a generalised model, use smc.mixedglm.",
+    "residual": " It is an argument of smc.mixedlm. In a generalised model, use a random term, such as ar1().",
     "weights": " Give it to smc.mixedlm.",
     "offset": " Give it to smc.mixedlm.",
 }

@@ -72,6 +72,9 @@ def to_stock(design: Design, reml: bool) -> MixedLM:
     groups = stock_groups(design)
     if design.weights is not None or design.offset is not None:
         raise CrossedError(f"statsmodels' MixedLM has no {'weights' if design.weights is not None else 'offset'}.")
+    for name, grouping in recipe.groupings.items():
+        if grouping.relatedness is not None:
+            raise CrossedError(f"statsmodels' MixedLM has no known covariance among levels, as {name!r} has here.")
     main = _main_term(design, groups)
     components = _bar_components(design, groups, main) if recipe.formula.random else given_components(design, groups)
     endog = pd.Series(design.response, design.index, name=recipe.response_name)

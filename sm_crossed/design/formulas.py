@@ -88,8 +88,8 @@ def check_has_random_part(source: Source, formulas: Formulas) -> None:
         return
     if source.family is None and not source.is_plain_linear:
         return
-    plain_model = "ols" if source.family is None else "glm"
+    other_way, plain_model = (", or pass groups=", "ols") if source.family is None else ("", "glm")
     raise FormulaError(
-        f"{source.formula!r} has no random term. Add one, such as (1 | subject), or pass groups=. "
+        f"{source.formula!r} has no random term. Add one, such as (1 | subject){other_way}. "
         f"For a model without random effects, use statsmodels' {plain_model}."
     )

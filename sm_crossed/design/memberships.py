@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,11 @@ class Members(NamedTuple):
 
 
 def _constant(text: str) -> float | None:
-    return float(text.removesuffix("L")) if text.removesuffix("L").replace(".", "", 1).isdigit() else None
+    """The value of a weight such as 2L, -1, 0.25 or 1/3, and None for a variable."""
+    try:
+        return float(Fraction(text.replace(" ", "").removesuffix("L")))
+    except (ValueError, ZeroDivisionError):
+        return None
 
 
 def weight_variables(membership: Membership) -> list[str]:

@@ -76,6 +76,11 @@ def in_order_of_size(fits: Sequence[Fitted]) -> dict[str, Fitted]:
             "One fit gives the response a probability and another a density, so neither their likelihoods nor their "
             "AIC can be compared. Compare their predictions for rows that they were not fitted to."
         )
+    if any(fit.robust for fit in fits) and len({fit.design.fixed.shape[1] for fit in fits}) > 1:
+        raise CrossedError(
+            "Likelihood ratios rely on the model's covariance, which CR2 does not. Test fixed effects with the larger "
+            "fit's anova() or f_test()."
+        )
     ordered = sorted(range(len(fits)), key=lambda index: fits[index].parameter_count)
     return {f"fit{index}": fits[index].comparable_with(fits) for index in ordered}
 

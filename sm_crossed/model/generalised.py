@@ -168,7 +168,8 @@ class CrossedGLM(CommonModel):
 
     @cached_property
     def _prepared(self) -> Prepared:
-        return prepare(self._design_to_fit())
+        # Outside a fit, nothing would refine a sampled likelihood, or state its error.
+        return prepare(self._design_to_fit(), "exact")
 
     def score(self, params: Any) -> NoReturn:
         """Refused: the engine's derivatives are in parameters of its own."""
@@ -177,6 +178,10 @@ class CrossedGLM(CommonModel):
     def hessian(self, params: Any) -> NoReturn:
         """Refused, as `score` is."""
         raise NotImplementedError("Use cov_params() of a fit.")
+
+    def to_statsmodels(self) -> NoReturn:
+        """Refused: only linear models have a counterpart there."""
+        raise NotImplementedError("statsmodels' MixedLM is for linear models. Keep this one, from smc.mixedglm.")
 
     def predict(self, params: Any, *args: Any, **kwargs: Any) -> NoReturn:
         """Refused: a fit predicts, and `assume` simulates."""

@@ -198,8 +198,10 @@ class CrossedLM(StockModel):
                 raise CrossedError("Kenward-Roger's method corrects the model's own errors. With CR2, leave out ddf.")
             clusters_of(self._design_to_fit(), cluster)
             options |= {"cov_type": "CR2", "cluster": cluster}
-        elif cov_type != "nonrobust" or cluster is not None:
-            raise CrossedError(f"cov_type must be 'nonrobust', or 'CR2' with any cluster, not {cov_type!r}.")
+        elif cov_type != "nonrobust":
+            raise CrossedError(f"cov_type must be 'nonrobust' or 'CR2', not {cov_type!r}.")
+        elif cluster is not None:
+            raise CrossedError("cluster is for cluster-robust errors. Add cov_type='CR2'.")
         if ddf == "kenward-roger":
             check_kenward_roger(self._recipe, reml)
         starts_correlated = check_start(self._layout, self.k_fe, start_params)

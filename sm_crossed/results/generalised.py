@@ -1,6 +1,6 @@
 """The results of a generalised model."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -67,6 +67,12 @@ class CrossedGLMResults(CommonMethods, InheritedMembers):
         >>> fit.overdispersion().loc["dispersion", ["ratio", "p"]]
         """
         return overdispersion(self._fit)
+
+    def profile_re(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("profile_re is for linear models. Use confint().")
+
+    def bootstrap(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("Resampling rows is wrong for grouped data. Use parametric_bootstrap().")
 
     def _by_row(self, values: Floats) -> Any:
         return pd.Series(values, self._fit.design.index)

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import optimize
+from scipy import optimize, stats
 
 import sm_crossed as smc
 from tests import dense
@@ -197,6 +197,20 @@ def test_a_faulty_matrix_is_refused(herd, change, message):
         smc.mixedlm("y ~ x + (1 | animal)", data, covariances={"animal": change(matrix)})
 
 
+def test_a_generalised_loglike_is_exact(herd):
+    data, _, matrix = herd
+    model = smc.mixedglm("y ~ x + (1 | animal)", data, "gaussian", covariances={"animal": matrix})
+    covariance = np.eye(len(data)) + 0.5 * among_rows(matrix, data)
+    expected = stats.multivariate_normal.logpdf(data.y, 1 + 2 * data.x, covariance)
+    assert model.loglike([1, 2, 0.5, 0]) == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_known_covariance_cannot_go_to_statsmodels(herd):
+    model = smc.mixedlm("y ~ x + (1 | animal)", herd[0], covariances={"animal": herd[2]})
+    with pytest.raises(smc.CrossedError, match="no known covariance"):
+        model.to_statsmodels()
+
+
 def test_a_covariance_must_name_a_factor(herd):
     with pytest.raises(smc.CrossedError, match=r"names 'animal', but .* \['pe'\]"):
         smc.mixedlm("y ~ x + (1 | pe)", herd[0], covariances={"animal": herd[2]})
@@ -236,6 +250,16 @@ def test_multiple_membership(pupils, weights):
     assert_allclose(predicted.se_obs**2 - predicted.se_mean**2, found.scale * (1 + ratio * np.array([0.25, 1])))
     with pytest.raises(smc.DataError, match="has not seen '3 or 99'"):
         found.predict(new, random=True)
+
+
+@pytest.mark.parametrize("written, weights", [("c(1, -1), scale = FALSE", (1, -1)), ("c(1/3, 2/3)", (1 / 3, 2 / 3))])
+def test_constant_weights_may_be_signed_or_fractions(pupils, written, weights):
+    data = pupils[0]
+    members = weights[0] * np.eye(13)[data["first"]] + weights[1] * np.eye(13)[data.second]
+    found = fit(f"y ~ x + (1 | mm(first, second, weights = {written}))", data)
+    ratio = found.cov_re.iloc[0, 0] / found.scale
+    assert_is_the_optimum(found, data, lambda sd: np.eye(150) + sd**2 * members @ members.T, [ratio**0.5])
+    assert_allclose(found.predict(data, random=True), found.predict(data) + members @ found.ranef().estimate)
 
 
 def test_a_row_needs_each_member_that_has_weight(pupils):

@@ -362,7 +362,8 @@ def test_a_residual_structure_has_the_means_of_the_equal_mixed_model():
 def test_robust_errors_reach_the_follow_ups_or_are_refused(data):
     found = smc.mixedlm("y ~ b + (1 | subject)", data).fit(cov_type="CR2", cluster="subject")
     assert_allclose(found.emmeans("b").pairs(reverse=True), found.coef_table()[1:])
-    for call in (lambda: found.emmeans("subject"), lambda: found.anova(test="lrt")):
+    smaller = found.update(". ~ . - b")
+    for call in (lambda: found.emmeans("subject"), lambda: found.anova(test="lrt"), lambda: smc.anova(smaller, found)):
         with pytest.raises(smc.CrossedError, match="CR2"):
             call()
 
