@@ -376,7 +376,15 @@ def test_a_running_maximum_is_not_taken_for_row_wise():
 
 @pytest.mark.parametrize(
     "text, right",
-    [("dose > 0.2", "001"), ("0.1 == dose", "100"), ("dose %in% c(0.1, 0.3)", "101")],
+    [
+        ("dose > 0.2", "001"),
+        ("0.1 == dose", "100"),
+        ("dose %in% c(0.1, 0.3)", "101"),
+        ("dose.between(0.2, right=0.3)", "011"),
+        ("dose.isin([0.1, 0.3])", "101"),
+        ("dose.isin(c(0.1, 0.2))", "110"),
+        ("dose.gt(0.2)", "001"),
+    ],
 )
 def test_single_precision_compares_as_it_was_typed(text, right):
     values = Term(f"I({text})", {"dose": np.array([0.1, 0.2, 0.3], np.float32)}).values

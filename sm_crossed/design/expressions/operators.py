@@ -63,8 +63,8 @@ def comparison(function: Callable[[Any, Any], Any], left: Any, right: Any) -> An
     kinds = {kind_of(left), kind_of(right)}
     if kinds <= _NUMERIC and kinds != {"whole"}:
         left, right = _conformed(numbers(left), numbers(right))
-        left = _as_typed(left, right) if right.ndim == 0 else left
-        right = _as_typed(right, left) if left.ndim == 0 else right
+        left = as_typed(left, right) if right.ndim == 0 else left
+        right = as_typed(right, left) if left.ndim == 0 else right
     elif function in (operator.eq, operator.ne) and kinds & {"text", "factor"} and "time" not in kinds:
         # In R, 2 equals "2", and TRUE equals "TRUE".
         left = _spelled(left)
@@ -78,7 +78,7 @@ def comparison(function: Callable[[Any, Any], Any], left: Any, right: Any) -> An
     return with_gaps(np.asarray(result, dtype=bool), missing)
 
 
-def _as_typed(values: Floats, constants: Floats) -> Floats:
+def as_typed(values: Floats, constants: Floats) -> Floats:
     """Stata and others store 0.2 in single precision, as 0.200000003. That must not count as above 0.2."""
     for constant in constants[constants % 1 > 0]:
         single = np.float32(constant)
@@ -99,7 +99,7 @@ def is_in(values: Any, options: Any) -> Any:
     if {kind_of(values), kind_of(options)} & {"text", "factor", "other"}:
         found = pd.Series(texts(values), dtype=object).isin(texts(options.dropna()))
     elif kind_of(values) != kind_of(options) or kind_of(values) == "number":
-        found = pd.Series(_as_typed(numbers(values), numbers(options)[:MOST_TYPED])).isin(numbers(options))
+        found = pd.Series(as_typed(numbers(values), numbers(options)[:MOST_TYPED])).isin(numbers(options))
     else:
         found = values.isin(options.dropna())
     result = np.where(values.isna(), options.isna().any(), found.to_numpy(bool))

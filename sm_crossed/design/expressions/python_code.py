@@ -6,7 +6,7 @@ Such code gives what it would give outside the formula, but that a missing value
 import ast
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,7 +17,7 @@ from ..tables.columns import as_series, plain
 from ..tables.table import Table, is_renumbered
 from .centring import finite_numbers
 from .functions import SEES_MISSING
-from .operators import sequence
+from .operators import MOST_TYPED, as_typed, sequence
 from .reading import RANGE, Expression
 from .scope import Scope
 from .vectors import Memory, kind_of, numbers, taken, with_gaps, wrapped
@@ -25,6 +25,7 @@ from .vectors import Memory, kind_of, numbers, taken, with_gaps, wrapped
 TIME_UNIT = "time unit"
 _LIBRARIES = ("numpy", "pandas", "scipy", "patsy", "statsmodels", "sm_crossed")
 _ROW_WISE_METHODS = {"abs", "between", "clip", "fillna", "isna", "mask", "notna", "round", "where"}
+_COMPARING_METHODS = {"between", "isin", "eq", "ne", "lt", "le", "gt", "ge"}
 
 
 class Walk(Protocol):
@@ -132,7 +133,7 @@ class PythonCode:
         if not _is_row_wise(function, options):
             self._may_mix_rows(node)
         self.is_callers |= any(map(_is_callers_code, [function, *arguments]))
-        return _call(function, arguments, options)
+        return _call(_comparing_as_typed(function, [*arguments, *options.values()]), arguments, options)
 
     def _subscripted(self, target: ast.expr, value: Any, key: Any) -> Any:
         """R counts from 1 and Python from 0, so a position in one of R's vectors could mean either."""
@@ -191,6 +192,18 @@ def _is_row_wise(function: Any, options: dict[str, Any]) -> bool:
     if isinstance(getattr(function, "__self__", None), pd.Series):
         return function.__name__ in _ROW_WISE_METHODS and set(options) <= {"lower", "upper", "other", "value"}
     return any(function is known for known in (np.where, np.clip, np.round, np.nan_to_num))
+
+
+def _comparing_as_typed(function: Any, arguments: list[Any]) -> Any:
+    """`dose.between(0.2, 0.3)` treats single precision as `dose <= 0.3` does."""
+    column = getattr(function, "__self__", None)
+    if not isinstance(column, pd.Series) or column.dtype != float or function.__name__ not in _COMPARING_METHODS:
+        return function
+    listed = [value if pd.api.types.is_list_like(value) else [value] for value in arguments]
+    short = [values for values in listed if isinstance(values, Collection) and len(values) <= MOST_TYPED]
+    constants = [value for values in short for value in values if isinstance(value, float)]
+    typed = pd.Series(as_typed(column.to_numpy(), np.array(constants)), column.index, name=column.name)
+    return getattr(typed, function.__name__)
 
 
 def in_row_order(values: pd.Series) -> pd.Series:
