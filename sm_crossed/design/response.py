@@ -6,7 +6,7 @@ import pandas as pd
 from ..support.arrays import Floats
 from ..support.errors import DataError, DataWarning, warn
 from ..support.record import record
-from .rows import Rows
+from .rows import FOR_PLANNING, Rows
 from .source import Source
 from .tables.checks import check_not_numbers_as_text, check_spelling
 from .tables.labels import Labels, as_labels, examples
@@ -32,7 +32,9 @@ def read_response(source: Source, text: str, rows: Rows) -> Response:
         return _in_any_form(text, rows)
     values = rows.numbers(text, "The response")
     if np.ptp(values) == 0:
-        raise DataError(f"The response {text} is {values[0]:g} in every fitted row: there is nothing to explain.")
+        raise DataError(
+            f"The response {text} is {values[0]:g} in every fitted row: there is nothing to explain. {FOR_PLANNING}"
+        )
     return Response(values, "boolean" if rows.found[text].dtype.kind == "b" else "numbers")
 
 

@@ -16,6 +16,8 @@ from .tables.labels import Labels, as_labels, check_exact, is_text
 from .tables.table import Table
 from .tables.values import Values, as_numbers, as_predictor, check_finite, is_missing
 
+FOR_PLANNING = "To plan a study with assume(), drop its column from the data."
+
 
 @record
 class Rows:
@@ -76,7 +78,10 @@ class Rows:
 
 
 def evaluate_rows(source: Source, texts: Iterable[str], weights: str | None, patsy_meanings: bool) -> Rows:
-    """`weights` is one of the variables' `texts`. A row is fitted if it has every variable, and a weight over zero."""
+    """A row is fitted if it has every variable, and a weight over zero.
+
+    The variables' `texts` start with any response, and `weights` is one of them.
+    """
     scope = Scope({}, patsy_meanings)
     expressions = {text: scope.read(text, source.table, source.outside) for text in dict.fromkeys(texts)}
     # Reading a column copies it, which must happen before any rows are taken.
@@ -98,6 +103,9 @@ def evaluate_rows(source: Source, texts: Iterable[str], weights: str | None, pat
     found |= {text: as_labels(found[text]) for text in coded}
 
     gaps = {variables[text].name: is_missing(values) for text, values in found.items()}
+    response = next(iter(gaps), None)
+    if source.has_response and response and gaps[response].all():
+        raise DataError(f"No rows are left: the response {response} is missing in all {len(table):,}. {FOR_PLANNING}")
     missing = _missing_rows({name: gap for name, gap in gaps.items() if gap.any()}, len(table), source.missing)
     weightless = _zero_weights(variables[weights].name, found[weights], missing) if weights else np.zeros_like(missing)
     if source.only is not None:

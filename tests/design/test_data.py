@@ -205,6 +205,8 @@ def test_collinear_columns_are_dropped_and_named(data):
         (FORMULA, lambda d: d.assign(y=2 * d.x + 1), "fixed effects fit y exactly"),
         (FORMULA, lambda d: d.assign(y=d.groupby("item").y.transform("mean") + d.x), "random effects fit y exactly"),
         (FORMULA, lambda d: d.assign(x=np.nan), "No rows are left.*'x' in 260"),
+        (FORMULA, lambda d: d.assign(y=np.nan), "response y is missing in all 260.*assume.*drop its column"),
+        (FORMULA, lambda d: d.assign(y=0.0), "nothing to explain.*assume.*drop its column"),
         (FORMULA, lambda d: d[:0], "no rows"),
         (FORMULA, lambda d: d.assign(a="p"), "only the level 'p'"),
         (FORMULA, lambda d: d.assign(x=pd.date_range("2020", periods=260)), "convert it to numbers"),
