@@ -37,7 +37,8 @@ class StockModel(CommonModel, MixedLM):
                 "statsmodels' parameters cannot describe a residual structure or a dispersion. Use the llf, "
                 "cov_params() and simulate() of a fit."
             )
-        return prepare(self._rows)
+        # Outside a fit, nothing would refine a sampled likelihood, or state its error.
+        return prepare(self._rows, "exact")
 
     @cached_property
     def exog_vc(self) -> VCSpec:

@@ -198,6 +198,14 @@ def test_a_faulty_matrix_is_refused(herd, change, message):
         smc.mixedlm("y ~ x + (1 | animal)", data, covariances={"animal": change(matrix)})
 
 
+def test_a_linear_loglike_is_exact(herd):
+    data, _, matrix = herd
+    model = smc.mixedlm("y ~ x + (1 | animal)", data, covariances={"animal": matrix})
+    covariance = np.eye(len(data)) + 0.7**2 * among_rows(matrix, data)
+    expected = dense.deviance(data.y.to_numpy(), model.exog, covariance, True)
+    assert -2 * model.loglike([0.7]) == pytest.approx(expected, abs=1e-6)
+
+
 def test_a_generalised_loglike_is_exact(herd):
     data, _, matrix = herd
     model = smc.mixedglm("y ~ x + (1 | animal)", data, "gaussian", covariances={"animal": matrix})
