@@ -10,6 +10,7 @@ import pandas as pd
 from ..design.build import Design
 from ..design.tables.labels import as_labels
 from ..objectives.gaussian.information import Sensitivity
+from ..support import costs
 from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, DataError
 from ..support.limits import require_memory
@@ -19,7 +20,8 @@ from .fitted import Fitted
 
 # A cluster that has all but this share of some direction's information is alone in determining it.
 ALONE = 1e-9
-NUMBERS_PER_CHUNK = 2e6
+# A contrast with this share of its variance from such directions has no robust error.
+ALONE_IN_PART = 1e-6
 
 
 def clusters_of(design: Design, cluster: str | None) -> Indices:
@@ -63,22 +65,45 @@ class ClusterDegrees:
     shares: Floats
 
     def __call__(self, rows: Floats) -> Floats:
-        step = int(NUMBERS_PER_CHUNK // (self.shares.size + len(self.root) ** 2)) + 1
+        step = int(costs.NUMBERS_PER_CHUNK // (self.shares.size + len(self.root) ** 2)) + 1
         parts = [self._degrees(rows[start : start + step] @ self.root) for start in range(0, len(rows), step)]
         return np.concatenate([np.empty(0), *parts])
 
-    def _degrees(self, rows: Floats) -> Floats:
-        """The estimated variance is a sum of squares of normal variables, one a cluster, with the covariance
-        diag(d) − UU′. A contrast that rests on one cluster alone has no estimate of its variance, and gets NaN.
+    def _parts(self, rows: Floats) -> tuple[Floats, Floats]:
+        """The estimated covariance is a sum of outer products of normal vectors, one a cluster. Those of clusters
+        i and j have the covariance Aᵢ′Aᵢ if i = j, and otherwise −Uᵢ′Uⱼ. A and U are clusters × p × rows.
         """
         shares = self.shares[..., None]
-        turned = self.axes.mT @ rows.T  # clusters × p × rows
-        own = (turned**2 * shares).sum(axis=1)  # The diagonal of that covariance: clusters × rows.
-        shared = (self.axes @ (turned * shares / np.sqrt(1 - shares))).transpose(2, 0, 1)  # U: rows × clusters × p
+        turned = self.axes.mT @ rows.T
+        return turned * np.sqrt(shares), self.axes @ (turned * shares / np.sqrt(1 - shares))
+
+    def _degrees(self, rows: Floats) -> Floats:
+        """A contrast that rests on one cluster alone has no estimate of its variance, and gets NaN."""
+        own, shared = self._parts(rows)
+        variances = (own**2).sum(axis=1)  # clusters × rows
+        shared = shared.transpose(2, 0, 1)  # rows × clusters × p
         between = ((shared.mT @ shared) ** 2).sum(axis=(1, 2)) - (np.vecdot(shared, shared) ** 2).sum(axis=1)
         with np.errstate(invalid="ignore"):
-            degrees = own.sum(axis=0) ** 2 / ((own**2).sum(axis=0) + between)
-        return np.where(own.sum(axis=0) > (1 - 1e-6) * np.vecdot(rows, rows), degrees, np.nan)
+            degrees = variances.sum(axis=0) ** 2 / ((variances**2).sum(axis=0) + between)
+        return np.where(variances.sum(axis=0) > (1 - ALONE_IN_PART) * np.vecdot(rows, rows), degrees, np.nan)
+
+    def joint(self, rows: Floats) -> float:
+        """Pustejovsky and Tipton's (2018) HTZ, which matches the total variance of the estimate's entries."""
+        count = len(rows)
+        own, shared = self._parts(np.linalg.qr((rows @ self.root).T)[0].T)
+        if (own**2).sum() < count - ALONE_IN_PART:
+            return np.nan
+        # Each pair of clusters, with the covariance P, adds tr(P²) + tr(P)².
+        total = _trace_terms(own.mT @ own) - _trace_terms(shared.mT @ shared)
+        for column in range(shared.shape[1]):
+            products = np.tensordot(shared[:, column], shared, (0, 0))  # rows × p × rows
+            total += np.einsum("sbt,tbs", products, products) + (products**2).sum()
+        return count * (count + 1) / total
+
+
+def _trace_terms(symmetric: Floats) -> float:
+    """The sum of tr(P²) + tr(P)² over a stack of matrices."""
+    return float((symmetric**2).sum() + (symmetric.trace(0, 1, 2) ** 2).sum())
 
 
 def robust_sensitivity(fit: Fitted, cluster: str | None) -> Sensitivity:

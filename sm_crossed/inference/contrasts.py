@@ -105,6 +105,11 @@ class Contrasts:
         if self.method == "kenward-roger" and rank > 1:
             degrees, factor = self._kenward_roger(independent)
             statistic *= factor
+        elif self.sensitivity.degrees is not None and rank > 1:
+            # As Hotelling's T². Pooling the rows' own df would reject 14% of true hypotheses of 5 df in 16 clusters.
+            wishart = self.sensitivity.degrees.joint(independent)
+            degrees = wishart - rank + 1 if wishart > rank - 1 else np.nan
+            statistic *= degrees / wishart
         elif self.ignores_basis:
             degrees = self._pooled_degrees(independent, rank)
         else:

@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import linalg
+from statsmodels.stats import multivariate
 
 import sm_crossed as smc
 from tests.data import FIXTURES, load
@@ -65,7 +67,39 @@ def test_tests_are_mmrm_s(case, tests):
     assert_allclose(table.se.iloc[R_ORDER], answer["se"], rtol=2e-5)
     assert_allclose(table.df.iloc[R_ORDER], answer["df"], rtol=1e-4)
     interaction = fit.f_test(np.eye(len(table))[table.index.str.contains(":")])
-    assert_allclose([float(interaction.fvalue), interaction.df_denom], [answer["F"], answer["den_df"]], rtol=1e-4)
+    if tests == "robust":  # mmrm has the Wald statistic without Hotelling's factor.
+        factor = interaction.df_denom / (interaction.df_denom + interaction.df_num - 1)
+        assert_allclose(float(interaction.fvalue), answer["F"] * factor, rtol=1e-4)
+    else:
+        assert_allclose([float(interaction.fvalue), interaction.df_denom], [answer["F"], answer["den_df"]], rtol=1e-4)
+
+
+def test_a_robust_f_test_of_complete_rows_is_hotelling_s():
+    wide = TRIAL.pivot(index="id", columns="visit", values="y").dropna()
+    fit = smc.mixedlm("y ~ visit + (1 | id)", TRIAL[TRIAL.id.isin(wide.index)]).fit(cov_type="CR2")
+    exact = multivariate.test_mvmean(np.diff(wide))
+    assert_allclose(fit.anova().iloc[0], [*exact.df, exact.statistic, exact.pvalue])
+
+
+def test_a_robust_f_test_has_the_df_of_its_definition():
+    """In whitened rows, the estimate is a quadratic form in independent normal numbers."""
+    fit = repeated("us", "robust")
+    rows = TRIAL.dropna()
+    covariance = fit.residual_cov()
+    blocks = [covariance.loc[own.visit, own.visit] for _, own in rows.groupby("id")]
+    fixed = np.linalg.solve(np.linalg.cholesky(linalg.block_diag(*blocks)), fit.model.exog)
+    hypothesis = np.eye(fixed.shape[1])[fit.fe_params.index.str.contains(":")]
+    weights = np.linalg.qr((hypothesis @ np.linalg.pinv(fixed)).T)[0].T
+    residuals = np.eye(len(fixed)) - fixed @ np.linalg.pinv(fixed)
+    scores = np.array(
+        [
+            weights[:, own] @ linalg.fractional_matrix_power(residuals[own][:, own], -0.5) @ residuals[own]
+            for own in rows.groupby("id").indices.values()
+        ]
+    )
+    pairs = np.einsum("isn,jtn->ijst", scores, scores)
+    variance = np.einsum("ijst,ijts", pairs, pairs) + np.einsum("ijss,ijtt", pairs, pairs)
+    assert fit.f_test(hypothesis).df_denom == pytest.approx(3 * 4 / variance - 2)
 
 
 @pytest.mark.parametrize("case", ["us", "us-by", "toeph", "ar1", "ar1h-by", "ou"])

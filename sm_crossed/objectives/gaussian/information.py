@@ -3,7 +3,7 @@
 The parameters are the terms' θ, then log σ².
 """
 
-from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
@@ -109,17 +109,27 @@ def _threshold(information: Floats) -> float:
     return NO_INFORMATION + 1e-13 * information.max()
 
 
+class OwnDegrees(Protocol):
+    """The degrees of freedom of a covariance that is not the model's."""
+
+    def __call__(self, rows: Floats) -> Floats:
+        """For each of some contrasts."""
+
+    def joint(self, rows: Floats) -> float:
+        """Those of the Wishart distribution that the covariance of some independent contrasts is nearest to."""
+
+
 @record
 class Sensitivity:
     """How the covariance of β moves with the covariance parameters, and the covariance that tests should use.
 
     Each of `slopes` is its derivative along one of a set of uncorrelated parameters of unit variance.
-    `degrees` gives the df of some contrasts (a row each), where they do not come from `slopes`.
+    `degrees` gives the df where they do not come from `slopes`.
     """
 
     slopes: Floats
     covariance: Floats
-    degrees: Callable[[Floats], Floats] | None = None
+    degrees: OwnDegrees | None = None
 
 
 def sensitivity(likelihood: Likelihood, uncertainty: Uncertainty) -> Sensitivity:
