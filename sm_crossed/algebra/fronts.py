@@ -118,7 +118,10 @@ def plan_fronts(graph: sparse.csr_array, most_seconds: float) -> Fronts | None:
     order = np.arange(size)
     roots = [_Front(order.tolist(), set(), [])]
     if graph.nnz < costs.SPARSE_SHARE * size**2:
-        order = sparing_order(graph)
+        sparing = sparing_order(graph, most_seconds)
+        if sparing is None:
+            return None
+        order = sparing
         roots = _grow_fronts(sparse.triu(graph[order][:, order], 1, format="csr"), most_seconds)
     if not roots:
         return None

@@ -15,21 +15,28 @@ from ..support.arrays import Indices, Mask
 HUB_MULTIPLE = 30
 # A round chooses among this share of the effects, that would add the least fill.
 LOWEST_SHARE = 0.1
+# A large graph that is not nearly dense takes at least so many rounds.
+FEWEST_ROUNDS = 20
 # A graph is nearly dense once a sample of its effects reach this share of the others in two steps.
 SAMPLED_EFFECTS = 16
 DENSE_REACH = 0.9
 
 
-def sparing_order(graph: sparse.csr_array) -> Indices:
-    """For a symmetric `graph` with a full diagonal."""
+def sparing_order(graph: sparse.csr_array, most_seconds: float = np.inf) -> Indices | None:
+    """For a symmetric `graph` with a full diagonal. None if the rounds alone would take too long."""
     degrees = np.diff(graph.indptr)
     is_hub = degrees > HUB_MULTIPLE * degrees.mean()
     hubs = np.flatnonzero(is_hub)
     left = np.flatnonzero(~is_hub)
+    most_entries = max(costs.LONGEST_CALL, most_seconds / FEWEST_ROUNDS) / costs.GRAPH_ENTRY
+    if graph.nnz - 2 * degrees[hubs].sum() > most_entries and not _is_nearly_dense(graph):
+        return None
     graph = sparse.csr_array(graph[left][:, left], dtype=bool)
     cliques = np.zeros(len(left), dtype=int)  # The size of the largest clique that each effect has been joined to.
     parts = []
     while len(left) > costs.MOST_FOR_SUPERLU and not _is_nearly_dense(graph):
+        if graph.nnz > most_entries:
+            return None
         is_chosen, supernodes = _next_round(graph, cliques)
         parts.append(left[is_chosen][np.argsort(supernodes, kind="stable")])
         one_of_each = np.flatnonzero(is_chosen)[np.unique(supernodes, return_index=True)[1]]

@@ -61,6 +61,7 @@ SOLVE_FLOP = 5e-11  # In a solve with a Cholesky factor.
 SPARSE_ENTRY = 8e-10  # One entry of a sparse matrix times one column.
 ITERATION_EFFECT = 8e-9  # The rest of an iteration, for one effect and column.
 SPARSE_PAIR = 4e-9  # One multiplication in a product of two sparse matrices.
+GRAPH_ENTRY = 2e-8  # One entry of a large graph, in forming it or in a round of its ordering.
 ASSEMBLED_ENTRY = 1e-7  # Scaling one entry of the remainder, and placing it in its front.
 LOOKUP = 5e-8  # Finding one entry of the inverse.
 FRONT = 1e-4  # Python's share of one front.

@@ -9,7 +9,8 @@ from scipy import linalg, sparse
 from sm_crossed.algebra.cross_products import cross_products, from_gram
 from sm_crossed.algebra.effort import Effort
 from sm_crossed.algebra.factorisation import factorise
-from sm_crossed.algebra.iterative.refinement import affordable_fronts
+from sm_crossed.algebra.iterative.refinement import _with_cliques, affordable_fronts
+from sm_crossed.algebra.ordering import sparing_order
 from sm_crossed.algebra.pattern import RandomEffects, build_pattern, plan_for
 from sm_crossed.algebra.relation import Relation
 from sm_crossed.covariance import structure_named
@@ -160,3 +161,19 @@ def test_the_deviance_is_the_dense_one_and_its_derivatives_match_finite_differen
     up, down = (objective.likelihood(objective.move(state, s, only), only).deviance for s in (step, -step))
     assert (up - down) / 2 == pytest.approx(np.vecdot(local.gradient, step), rel=1e-4)
     assert up + down - 2 * local.value == pytest.approx(step[0] @ local.hessian[0] @ step[0], rel=1e-4)
+
+
+def test_a_graph_whose_rounds_would_outlast_the_budget_is_not_ordered(monkeypatch):
+    monkeypatch.setattr(costs, "MOST_FOR_SUPERLU", 10)
+    monkeypatch.setattr(costs, "GRAPH_ENTRY", 1.0)
+    chain = sparse.csr_array(np.eye(200) + np.eye(200, k=1) + np.eye(200, k=-1))
+    assert sparing_order(chain, most_seconds=100) is None
+    assert sorted(sparing_order(chain)) == list(range(200))
+
+
+def test_cliques_joined_in_many_runs_give_the_whole_product(monkeypatch):
+    monkeypatch.setattr(costs, "LONGEST_CALL", 20 * costs.GRAPH_ENTRY)
+    cliques = np.random.default_rng(0).random((30, 50)) < 0.08
+    alone = np.eye(50, dtype=bool)
+    graph = _with_cliques(sparse.csr_array(alone), sparse.csr_array(cliques))
+    assert np.array_equal(graph.toarray(), alone | (cliques.T @ cliques))

@@ -4,6 +4,7 @@ Every decision rests on counts and on the constants in `costs`, never on a clock
 """
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 from scipy import sparse
@@ -106,9 +107,9 @@ def affordable_fronts(pattern: Pattern, products: SparseProducts, most_seconds: 
 
 
 def _graph(pattern: Pattern, products: SparseProducts) -> sparse.csr_array:
-    """Positive wherever T can be other than zero, whatever Σ is."""
+    """True wherever T can be other than zero, whatever Σ is."""
     plan = pattern.plan
-    levels = block_diagonal([np.ones((stage.nodes, stage.size, stage.size)) for stage in plan.later_stages])
+    levels = _ones(block_diagonal([np.ones((stage.nodes, stage.size, stage.size)) for stage in plan.later_stages]))
     graph = _ones(products.later) + sparse.block_diag(
         [
             sparse.kron(_ones(relation.precision), np.ones((stage.size, stage.size)))
@@ -118,18 +119,28 @@ def _graph(pattern: Pattern, products: SparseProducts) -> sparse.csr_array:
         ],
         format="csr",
     )
+    graph = levels @ _ones(sparse.csr_array(graph)) @ levels
     if plan.eliminated:
         border = _ones(products.border)
         by_level = sparse.csr_array(
             (border.data, border.indices, border.indptr[:: plan.stages[0].size]),
             (plan.stages[0].nodes, border.shape[1]),
         )
-        graph = graph + by_level.T @ by_level
-    return sparse.csr_array(levels @ graph @ levels if levels.nnz > levels.shape[0] else graph)
+        graph = _with_cliques(graph, by_level @ levels)
+    return graph
+
+
+def _with_cliques(graph: sparse.csr_array, cliques: sparse.csr_array) -> sparse.csr_array:
+    """Joins the effects in each row of `cliques`. It takes some effects at a time, so that Ctrl-C is heard."""
+    by_effect = cliques.T.tocsr()
+    seconds = np.cumsum(costs.GRAPH_ENTRY * (by_effect @ np.diff(cliques.indptr).astype(float)))
+    starts = np.unique(seconds // costs.LONGEST_CALL, return_index=True)[1]
+    runs = [slice(*ends) for ends in pairwise([*starts, len(seconds)])]
+    return sparse.vstack([graph[run] + by_effect[run] @ cliques for run in runs], format="csr")
 
 
 def _ones(matrix: sparse.csr_array) -> sparse.csr_array:
-    return sparse.csr_array((np.ones(matrix.nnz), matrix.indices, matrix.indptr), matrix.shape)
+    return sparse.csr_array((np.ones(matrix.nnz, dtype=bool), matrix.indices, matrix.indptr), matrix.shape)
 
 
 def slow_directions(solver: Solver) -> Floats | None:
