@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from statsmodels.regression.mixed_linear_model import MixedLMParams
 
-from ..design.build import Design
-from ..design.recipe import RandomPart
+from ..design.assembly import Design
+from ..design.random_part import RandomPart
 from ..optimise.trust_region import MOST_STEPS
 from ..support.errors import CrossedError
 from .layout import Layout

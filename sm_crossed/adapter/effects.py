@@ -10,7 +10,7 @@ from scipy import sparse
 
 from ..design.components import column_names
 from ..design.nesting import enclosing
-from ..design.recipe import RandomPart
+from ..design.random_part import RandomPart
 from ..design.tables.labels import Labels
 from ..design.tables.values import as_predictor
 from ..fit.fitted import Fitted

@@ -9,11 +9,13 @@ import numpy as np
 import pandas as pd
 from statsmodels.regression.mixed_linear_model import MixedLM
 
-from ..design.build import Design, build_design
+from ..design.assembly import Design
+from ..design.build import build_design
 from ..design.components import from_blocks
 from ..design.source import SUPPLIED, Source, caller_names
+from ..design.tables.columns import plain
 from ..design.tables.labels import as_labels
-from ..design.tables.table import Table, plain
+from ..design.tables.table import Table
 from ..formula import Formula, quote, variable_name
 from ..support.errors import CrossedError, DataError, DataWarning, warn
 from .private import as_vcspec, formula_names, names_and_index

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from ..covariance import Structure
-from ..design.recipe import RandomPart
+from ..design.random_part import RandomPart
 from ..support.arrays import Floats
 from ..support.errors import CrossedError
 from ..support.record import record

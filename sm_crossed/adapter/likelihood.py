@@ -7,7 +7,7 @@ from scipy.linalg import solve_triangular
 from statsmodels.regression.mixed_linear_model import MixedLMParams
 
 from ..covariance import spectrum
-from ..design.build import Design
+from ..design.assembly import Design
 from ..fit.estimates import pattern_covariance
 from ..objectives.gaussian.likelihood import Likelihood
 from ..objectives.gaussian.problem import Problem

@@ -7,11 +7,11 @@ import pandas as pd
 from scipy import sparse
 from statsmodels.regression.mixed_linear_model import MixedLM, VCSpec
 
-from ..design.build import Design
+from ..design.assembly import Design
 from ..design.components import coded_by_group
 from ..design.nesting import enclosing
 from ..design.parts import PartRows
-from ..design.recipe import RandomPart
+from ..design.random_part import RandomPart
 from ..design.tables.labels import Labels
 from ..formula import parse_terms, quote
 from ..support.arrays import Floats, Indices

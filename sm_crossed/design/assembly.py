@@ -16,7 +16,8 @@ from .coding import Block, Coding, choose_coding
 from .columns import SubmodelRows, fixed_columns, independent_columns, with_whole_fixed
 from .observations import Observations
 from .parts import PartRows, assemble_part
-from .recipe import Grouping, RandomPart, Recipe, ResidualRows
+from .random_part import Grouping, RandomPart
+from .recipe import Recipe, ResidualRows
 from .rows import Rows
 from .selection import selected_rows, with_present_levels
 from .source import Source

@@ -26,7 +26,8 @@ from .formulas import Formulas, check_has_random_part, parse_all
 from .groupings import membership_of
 from .observations import Observations
 from .parts import Request, check_levels, choose_part, component_requests, grouped_column, groupings_of
-from .recipe import RandomPart, Recipe
+from .random_part import RandomPart
+from .recipe import Recipe
 from .residual import read_residual
 from .response import read_response
 from .rows import Rows, evaluate_rows
@@ -34,8 +35,6 @@ from .source import Component, Source
 from .tables.labels import Labels
 from .tables.values import Values
 from .times import time_factor, with_gaps
-
-__all__ = ["Design", "build_design", "build_quietly"]
 
 THREADED_ROWS = 20_000
 

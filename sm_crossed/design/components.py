@@ -16,7 +16,7 @@ from .expressions.reading import Expression
 from .expressions.scope import Scope
 from .expressions.variables import Variable, learn
 from .margins import Layout, lay_out
-from .recipe import Grouping, RandomPart
+from .random_part import Grouping, RandomPart
 from .source import Component
 from .tables.labels import Labels, combine
 from .tables.table import Table

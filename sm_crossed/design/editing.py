@@ -10,7 +10,8 @@ from ..support.errors import CrossedError
 from .assembly import Design
 from .centring import has_free_origin
 from .margins import Layout, lay_out
-from .recipe import RandomPart, Recipe
+from .random_part import RandomPart
+from .recipe import Recipe
 from .source import Source
 from .variances import Effect, spelled_out
 

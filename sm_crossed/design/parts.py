@@ -17,7 +17,7 @@ from . import components
 from .centring import centred_spellings
 from .coding import choose_coding
 from .groupings import GroupedRows, group_name, grouped_rows
-from .recipe import Grouping, RandomPart
+from .random_part import Grouping, RandomPart
 from .rows import Rows
 from .source import Component, Source
 from .tables.labels import examples

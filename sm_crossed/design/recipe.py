@@ -24,8 +24,6 @@ from .tables.labels import Labels, as_labels, check_same_type, examples
 from .tables.table import Table, read_table
 from .tables.values import Values, as_numbers
 
-__all__ = ["Grouping", "RandomPart", "Recipe", "Residual", "ResidualRows", "Submodel"]
-
 
 @record
 class Submodel:

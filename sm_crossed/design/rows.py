@@ -9,7 +9,8 @@ import numpy as np
 from ..support.arrays import Floats, Mask
 from ..support.errors import DataError
 from ..support.record import record
-from .expressions.variables import Scope, Variable, learn, sees_missing
+from .expressions.scope import Scope
+from .expressions.variables import Variable, learn, sees_missing
 from .source import Source
 from .tables.checks import check_not_numbers_as_text, check_spelling
 from .tables.labels import Labels, as_labels, check_exact, is_text

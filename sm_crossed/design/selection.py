@@ -9,7 +9,8 @@ import pandas as pd
 from ..support.arrays import Indices
 from ..support.errors import DataError
 from .observations import Observations
-from .recipe import Grouping, Recipe
+from .random_part import Grouping
+from .recipe import Recipe
 from .rows import Rows
 from .source import Source
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special, stats
 
-from ..design.build import Design
+from ..design.assembly import Design
 from ..design.tables.labels import examples
 from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import DataError

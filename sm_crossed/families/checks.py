@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..design.build import Design
+from ..design.assembly import Design
 from ..design.tables.labels import examples
 from ..support.arrays import Floats, Mask
 from ..support.errors import DataError

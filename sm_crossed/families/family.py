@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from ..design.build import Design
+from ..design.assembly import Design
 from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import CrossedError
 from .checks import require_numbers, require_variation

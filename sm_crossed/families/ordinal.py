@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from ..design.build import Design
+from ..design.assembly import Design
 from ..support.arrays import Floats, Mask
 from ..support.errors import CrossedError, DataError
 from .checks import is_fractional, refuse, require_numbers

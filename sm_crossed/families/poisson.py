@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special, stats
 
-from ..design.build import Design
+from ..design.assembly import Design
 from ..support.arrays import Floats, Mask
 from .checks import require_counts, require_variation
 from .family import Family, Law

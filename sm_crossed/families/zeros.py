@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
-from ..design.build import Design
+from ..design.assembly import Design
 from ..support.arrays import Floats, Mask
 from ..support.errors import CrossedError, DataError
 from .family import FAR, Family, Limit, OwnParameter, Reported

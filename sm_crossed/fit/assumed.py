@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from ..design.assembly import Design
-from ..design.recipe import RandomPart, Recipe
+from ..design.random_part import RandomPart
+from ..design.recipe import Recipe
 from ..formula import Term, term_name
 from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..design.build import Design
+from ..design.assembly import Design
 from ..design.recipe import Recipe
 from ..design.tables.table import Table
 from ..families.links import Link

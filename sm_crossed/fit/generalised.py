@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..design.build import Design
+from ..design.assembly import Design
 from ..families import Family, Outcomes
 from ..formula import INTERCEPT
 from ..objectives.gaussian.information import Sensitivity

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..algebra.pattern import Pattern
 from ..algebra.reweighting import reweighting_of
-from ..design.build import Design
+from ..design.assembly import Design
 from ..design.recipe import Recipe
 from ..families import Family, Outcomes, choose_family
 from ..objectives.laplace.merging import equal_row_codes

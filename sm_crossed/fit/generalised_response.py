@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from ..design.build import Design
+from ..design.assembly import Design
 from ..families import Family, Link, Outcomes, OwnParameter
 from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import CrossedError

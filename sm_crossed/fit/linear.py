@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..design.build import Design
+from ..design.assembly import Design
 from ..design.recipe import Recipe
 from ..objectives.gaussian import information
 from ..objectives.gaussian.information import Sensitivity

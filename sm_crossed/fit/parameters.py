@@ -8,7 +8,7 @@ import numpy as np
 
 from ..algebra.pattern import Pattern
 from ..covariance import Structure
-from ..design.recipe import RandomPart
+from ..design.random_part import RandomPart
 from ..support.arrays import Floats
 from ..support.record import record
 from .estimates import Estimates

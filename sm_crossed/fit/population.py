@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..algebra.pattern import Pattern
-from ..design.build import Design
+from ..design.assembly import Design
 from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError
 from ..support.record import record

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import sparse
 from scipy.linalg import block_diag
 
-from ..design.build import Design
+from ..design.assembly import Design
 from ..design.tables.table import Table
 from ..objectives.gaussian.information import Sensitivity
 from ..objectives.gaussian.likelihood import Likelihood

@@ -7,7 +7,7 @@ import numpy as np
 from ..covariance import STRUCTURES, Structure, structure_named
 from ..covariance.compound_symmetric import CompoundSymmetric
 from ..covariance.residual import SERIAL, Exchangeable, Serial, serial_named
-from ..design.build import Design
+from ..design.assembly import Design
 from ..design.recipe import Residual
 from ..objectives.residual.clusters import Clusters
 from ..objectives.residual.correlation import Correlation, Independent, Occasions

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..design.build import Design
+from ..design.assembly import Design
 from ..design.recipe import Recipe, ResidualRows
 from ..design.tables.labels import examples
 from ..objectives.residual.correlation import Occasions, Values

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from ..design.build import Design
+from ..design.assembly import Design
 from ..objectives.residual.correlation import NO_MATRICES, Values
 from ..objectives.residual.profiles import HeldSerial
 from ..optimise.held import Held, HeldExponential, HeldLinear, held_entry

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..design.build import Design
+from ..design.assembly import Design
 from ..design.tables.labels import Labels, examples
 from ..design.tables.table import Table
 from ..formula import variable_name

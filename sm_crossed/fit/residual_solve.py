@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..algebra.reweighting import reweighting_of
-from ..design.build import Design
+from ..design.assembly import Design
 from ..design.tables.labels import examples
 from ..objectives.gaussian.problem import build_problem
 from ..objectives.residual.correlation import Correlation, Values

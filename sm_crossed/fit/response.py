@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..design.build import Design
+from ..design.assembly import Design
 from ..design.recipe import ResidualRows
 from ..families.links import IDENTITY, Link
 from ..support.arrays import Floats, Indices, Mask

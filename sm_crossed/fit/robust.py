@@ -7,7 +7,7 @@ enters only through its information G = X′V⁻¹X and its score s = X′V⁻¹
 import numpy as np
 import pandas as pd
 
-from ..design.build import Design
+from ..design.assembly import Design
 from ..design.tables.labels import as_labels
 from ..objectives.gaussian.information import Sensitivity
 from ..support import costs

@@ -13,8 +13,8 @@ from ..algebra.pattern import Pattern, RandomEffects, build_pattern, factors_of,
 from ..algebra.plan import Plan
 from ..algebra.relation import Relation
 from ..algebra.routes import SOLVERS, iterative_plan, sparse_budget
-from ..design.build import Design
-from ..design.recipe import RandomPart
+from ..design.assembly import Design
+from ..design.random_part import RandomPart
 from ..objectives.gaussian.information import unidentified
 from ..objectives.gaussian.likelihood import Likelihood
 from ..objectives.gaussian.optimum import Deviance, Optima, find_optima

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..design.recipe import Grouping, RandomPart, Recipe
+from ..design.random_part import Grouping, RandomPart
+from ..design.recipe import Recipe
 from ..design.source import SUPPLIED
+from ..design.tables.columns import plain
 from ..design.tables.labels import examples
-from ..design.tables.table import Table, plain, read_table
+from ..design.tables.table import Table, read_table
 from ..design.tables.values import as_numbers
 from ..fit.fitted import Fitted
 from ..fit.response import Conditions

@@ -9,7 +9,8 @@ from scipy import special
 
 from ..design.comparable import check_comparable
 from ..design.parts import PartRows, intercept_of, with_columns
-from ..design.recipe import RandomPart, Recipe
+from ..design.random_part import RandomPart
+from ..design.recipe import Recipe
 from ..fit.fitted import Criterion, Fitted, information_criteria, relied_on
 from ..fit.generalised_problem import family_of
 from ..formula import INTERCEPT, term_name

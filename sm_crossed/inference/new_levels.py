@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
 from ..design.parts import times_term
-from ..design.recipe import Grouping
+from ..design.random_part import Grouping
 from ..design.tables.labels import as_labels
 from ..design.tables.table import Table, read_table
 from ..fit.fitted import Fitted

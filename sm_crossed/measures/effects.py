@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..design.recipe import Grouping, RandomPart, Recipe
+from ..design.random_part import Grouping, RandomPart
+from ..design.recipe import Recipe
 from ..fit.fitted import Fitted
 from ..support.arrays import Floats, Mask
 from ..support.limits import require_memory

@@ -9,7 +9,7 @@ from scipy import sparse
 from ..design.comparable import check_comparable
 from ..design.nesting import enclosing
 from ..design.parts import intercept_of, times_term
-from ..design.recipe import Grouping
+from ..design.random_part import Grouping
 from ..design.tables.labels import examples
 from ..fit.fitted import Fitted, relied_on
 from ..formula import INTERCEPT, variable_name

@@ -13,7 +13,7 @@ from statsmodels.regression.linear_model import OLS, WLS
 
 from ..design.build import build_quietly
 from ..design.editing import Written, as_written, correlated, formula_with, source_with, with_effects
-from ..design.recipe import RandomPart
+from ..design.random_part import RandomPart
 from ..design.variances import Effect
 from ..fit.fitted import Fitted
 from ..inference.comparison import criterion, ratio_table

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.linalg import block_diag
 
 from ..design.editing import Written, as_written, formula_with, with_effects, without_correlations
-from ..design.recipe import RandomPart
+from ..design.random_part import RandomPart
 from ..design.tables.labels import examples
 from ..design.variances import Effect
 from ..fit.fitted import SINGULAR_TOLERANCE, Fitted

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..design.recipe import Grouping
+from ..design.random_part import Grouping
 from ..fit.fitted import Fitted
 from ..fit.kinds import ddf_for
 from ..support.errors import CrossedError

@@ -25,8 +25,6 @@ from .reading import Expression
 from .scope import MEANINGS, Scope, unknown_name
 from .vectors import CategoricalBox, numbers, taken, unboxed
 
-__all__ = ["Scope", "Variable", "learn", "sees_missing", "unknown_name"]
-
 
 @record
 class Variable:

@@ -15,7 +15,6 @@ from ...support.record import record
 from .columns import FLOAT_WHOLE_LIMIT, as_series, is_vector, plain
 from .values import is_missing
 
-__all__ = ["Table", "is_renumbered", "plain", "read_table"]
 # Single precision, which is Stata's default, as NumPy, pandas and Arrow name it.
 _SINGLE = ("float32", "Float32", "float[pyarrow]")
 
