@@ -1,7 +1,6 @@
-import os
-
 import pytest
 from hypothesis import HealthCheck, settings
+from matplotlib import pyplot
 
 from tests.data import load
 
@@ -9,10 +8,17 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-os.environ["MPLBACKEND"] = "agg"
+pyplot.switch_backend("agg")
 
 
 @pytest.fixture
 def data():
     """Synthetic, unbalanced and crossed: 260 rows of 20 subjects and 12 items."""
     return load("unbalanced")
+
+
+@pytest.fixture(autouse=True)
+def closed_figures():
+    """A figure that one test leaves open would count as the next one's."""
+    yield
+    pyplot.close("all")

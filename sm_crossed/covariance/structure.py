@@ -214,7 +214,7 @@ def spectrum(covariance: Floats, least: float = 0) -> tuple[Floats, Floats]:
     """
     if covariance.shape[-1] == 1:
         return np.ones(covariance.shape), np.sqrt(np.maximum(covariance[..., 0], least))
-    variances, axes = np.linalg.eigh(np.where(np.isfinite(covariance), covariance, 0))
+    variances, axes = eigen(np.where(np.isfinite(covariance), covariance, 0))
     return axes[..., ::-1], np.sqrt(np.maximum(variances[..., ::-1], least))
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-from matplotlib import pyplot
 from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
@@ -341,4 +340,3 @@ def test_plots_leave_out_levels_without_rows():
     result = smc.mixedlm("y ~ x + (1 | g)", data, covariances={"g": pd.DataFrame(np.eye(6) + 0.2)}).fit()
     assert sum(bool(axes.lines) for axes in result.plot_groups().axes) == 3
     assert result.plot_shrinkage().axes
-    pyplot.close("all")

@@ -10,12 +10,6 @@ from tests.data import load
 from tests.helpers import fit
 
 
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    pyplot.close("all")
-
-
 @pytest.fixture(scope="module")
 def growth():
     return fit("distance ~ Sex * age + (age | Subject)", load("nlme:Orthodont"))

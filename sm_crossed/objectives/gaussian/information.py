@@ -95,14 +95,10 @@ def _information_of_random_responses(likelihood: Likelihood, covariance: Floats,
     count = 2 + max(
         2 * term.structure.size // max(len(term.places) - problem.fixed.shape[1], 1) for term in pattern.terms
     )
-    random = np.random.default_rng(0)
-    found = []
-    for _ in range(count):
-        response = problem.random_part(covariance, random.standard_normal((1, pattern.rows + pattern.effects)))
-        at = Likelihood(problem, problem.responses(response), likelihood.reml, covariance)
-        found.append(at.average_information(directions)[0])
-        del at  # Frees its factorisation before the next is made.
-    return np.mean(found, axis=0)
+    normal = np.random.default_rng(0).standard_normal((count, pattern.rows + pattern.effects))
+    responses = problem.responses(problem.random_part(covariance, normal))
+    at = Likelihood(problem, responses, likelihood.reml, covariance)  # One factorisation serves them all.
+    return at.average_information(directions.repeat(count, axis=0)).mean(axis=0)
 
 
 def _threshold(information: Floats) -> float:
