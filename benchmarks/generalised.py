@@ -47,7 +47,9 @@ def large():
     print("| A million synthetic rows, 50,000 × 500 levels | Linear | Binary | Ratio | GB |\n|---|--:|--:|--:|--:|")
     for label, skew in (("Even levels", 0), ("Log-normal levels", 1)):
         data = crossed(10**6, 50_000, 500, skew=skew).assign(hit=lambda frame: frame.y > 0)
-        binary, memory = with_peak_memory(partial(laplace, "hit ~ x + (1 | g) + (1 | h)", data))
+        fit_binary = partial(laplace, "hit ~ x + (1 | g) + (1 | h)", data)
+        _, memory = with_peak_memory(fit_binary)
+        binary, _ = best_time(fit_binary)
         linear = best_time(lambda data=data: smc.mixedlm("y ~ x + (1 | g) + (1 | h)", data).fit().bse_fe)[0]
         print(f"| {label} | {linear:.2f} s | {binary:.2f} s | {binary / linear:.1f} | {memory:.2f} |", flush=True)
 

@@ -4,6 +4,7 @@ A later stage's panel is its diagonal blocks with their own borders beside them.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Protocol
 
 import numpy as np
@@ -11,7 +12,7 @@ from scipy import sparse
 
 from ..support import costs
 from ..support.arrays import Floats, Indices
-from ..support.blocks import multiply, product, stacked, summed_product, times_half, weighted_square
+from ..support.blocks import multiply, product, stacked, summed_product, symmetric_square, times_half
 from ..support.record import record
 from .stage import Stage, edges_of
 
@@ -95,8 +96,10 @@ class DenseCoupling:
         return alone and self.border.size * self.border.shape[-1] > 10 * costs.HEAVY_PRODUCT
 
     def downdates(self, middle: Floats) -> list[Floats]:
-        if self._is_one_heavy_matrix(middle) and middle.shape[-1] == 1 and middle.min() >= 0:
-            return [weighted_square(middle.ravel(), stacked(self.border)[0])[None, None]]
+        if self._is_one_heavy_matrix(middle):
+            with suppress(np.linalg.LinAlgError):  # A change in M, which is given for the Hessian, has no root.
+                half = product(np.linalg.cholesky(middle).mT, self.border)
+                return [symmetric_square(stacked(half)[0])[None, None]]
         return self.cross(product(middle, self.border), self.border)
 
     def cross(self, left: Floats, right: Floats) -> list[Floats]:

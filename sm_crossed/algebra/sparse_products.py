@@ -54,18 +54,21 @@ def diagonal_blocks(matrix: sparse.sparray, span: slice, width: int) -> Floats:
 class Meetings:
     """Which pairs of levels meet in the rows, for two factors. Sorting them once makes each reweighting cheap."""
 
-    def __init__(self, left: Indices, right: Indices, shape: tuple[int, int]) -> None:
-        """`left` and `right` are each row's levels, and `shape` has the numbers of levels."""
+    def __init__(self, pairs: Indices, shape: tuple[int, int]) -> None:
+        """`shape` has the numbers of levels. `pairs`, which is overwritten, has each row's flat place in it."""
         self.shape = shape
-        index_type = sparse.get_index_dtype(maxval=max(len(left), *shape))
-        keys, order = _sorted(left.astype(np.int64) * shape[1] + right)
+        index_type = sparse.get_index_dtype(maxval=max(len(pairs), *shape))
+        keys, order = _sorted(pairs)
         is_new = np.ones(len(keys), dtype=bool)
         np.not_equal(keys[1:], keys[:-1], out=is_new[1:])
+        self.pair_of_row = np.empty(len(keys), dtype=index_type)
+        self.pair_of_row[order] = np.cumsum(is_new, dtype=index_type)
+        self.pair_of_row -= 1
+        del order  # This is the peak of a huge fit's memory.
         keys = keys[is_new]
-        self.pair_of_row = np.empty(len(left), dtype=index_type)
-        self.pair_of_row[order] = np.cumsum(is_new, dtype=index_type) - 1
         self.pointers = np.searchsorted(keys, np.arange(shape[0] + 1) * shape[1]).astype(index_type)
-        self.columns = (keys % shape[1]).astype(index_type)
+        keys %= shape[1]
+        self.columns = keys.astype(index_type)
 
     def sums(self, left: Floats, right: Floats) -> sparse.csr_array:
         """Σ leftᵢ rightᵢ′ over each pair's rows, for values shaped rows × width."""
@@ -161,7 +164,9 @@ class Summation:
                     continue
                 key = (left.start, right.start)
                 if key not in self._meetings:
-                    self._meetings[key] = Meetings(self._levels(row, left), self._levels(column, right), shape)
+                    self._meetings[key] = Meetings(
+                        self._levels(row, left).astype(np.int64) * shape[1] + self._levels(column, right), shape
+                    )
                 parts.append(self._meetings[key].sums(self._values(left, weights), self._values(right)))
         return sum(parts[1:], parts[0])
 

@@ -10,7 +10,7 @@ from ..support.arrays import Floats
 from .tables.labels import Labels
 from .tables.values import Values
 
-# A mean under this share of the SD is only rounding error.
+# A mean under this share of the range is only rounding error.
 NEGLIGIBLE_MEAN = 1e-9
 # Two values code a balanced factor if the share of rows with each is this close to a half.
 BALANCE = 0.1
@@ -52,5 +52,5 @@ def _about_its_centre(name: str, numbers: Floats) -> str:
         if abs(middle) <= NEGLIGIBLE_MEAN * (highest - lowest):
             return name
         return f"I({name} {'-' if middle > 0 else '+'} {abs(middle):.15g})"
-    is_centred = (abs(numbers.mean(axis=0)) <= NEGLIGIBLE_MEAN * numbers.std(axis=0)).all()
+    is_centred = (abs(numbers.mean(axis=0)) <= NEGLIGIBLE_MEAN * (highest - lowest)).all()
     return name if is_centred else f"center({name})"

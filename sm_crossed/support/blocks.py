@@ -52,9 +52,9 @@ def _transposed_for_blas(matrix: Floats) -> tuple[Floats, bool]:
     return (matrix.T, False) if matrix.flags.c_contiguous else (matrix, True)
 
 
-def weighted_square(weights: Floats, tall: Floats) -> Floats:
-    """tall′ diag(weights) tall, for weights that are not negative, in half the operations of a product."""
-    return mirror(blas.dsyrk(1.0, (np.sqrt(weights)[:, None] * tall).T, lower=True).T)
+def symmetric_square(tall: Floats) -> Floats:
+    """tall′ tall, in half the operations of a product."""
+    return mirror(blas.dsyrk(1.0, tall.T, lower=True).T)
 
 
 def times_half(tall: Floats, symmetric: Floats) -> Floats:

@@ -34,7 +34,7 @@ ROUTES = {
     "large blocks": ({"LARGE_BLOCK": 2, "SMALL_BLOCK": 0}, {"_invert_each", "PerLevel._room_for"}),
     "heavy products": (
         {"HEAVY_PRODUCT": 1, "LARGE_BLOCK": 3},
-        {"_transposed_for_blas", "weighted_square", "times_half"},
+        {"_transposed_for_blas", "symmetric_square", "times_half"},
     ),
     "tables": ({**SPLIT, **TABLES, **NOT_SCATTERED, "TABLE_ENTRIES_PER_CHUNK": 10}, {"Table.downdate"}),
     "scattered": (
