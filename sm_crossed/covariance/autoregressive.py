@@ -12,6 +12,7 @@ class Autoregressive(OneCorrelation):
     name = "ar1"
     homogeneous_choices = (True, False)
     is_ordered = True
+    special_cases = ("ou",)
 
     @cached_property
     def correlation_entries(self) -> Mask:

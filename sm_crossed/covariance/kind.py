@@ -18,6 +18,13 @@ class Kind:
     is_ordered: ClassVar[bool] = False
     # Whether that distance may be any number. Such times are not columns, so only residuals can have them.
     is_continuous: ClassVar[bool] = False
+    # The other structures that are special cases of it.
+    special_cases: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def includes(cls, name: str) -> bool:
+        """Whether it can have any correlations that the structure with this `name` can."""
+        return cls.is_free or name in (cls.name, *cls.special_cases)
 
     @classmethod
     def pair_name(cls, visits: Sequence[str], pair: Sequence[int]) -> str:
@@ -35,3 +42,4 @@ class ContinuousTime(Kind):
     shares_correlations = True
     is_ordered = True
     is_continuous = True
+    special_cases = ("ar1",)

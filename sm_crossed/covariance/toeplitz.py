@@ -23,6 +23,7 @@ class Toeplitz(Stationary):
 
     name = "toep"
     is_ordered = True
+    special_cases = ("cs", "ar1", "ou")
 
     @cached_property
     def correlation_entries(self) -> Mask:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from ..covariance import kinds
 from ..design.comparable import check_comparable
 from ..design.parts import PartRows, intercept_of, with_columns
 from ..design.random_part import RandomPart
@@ -16,15 +17,6 @@ from ..fit.generalised_problem import family_of
 from ..formula import INTERCEPT, term_name
 from ..support.errors import CrossedError, CrossedWarning, warn
 from .term_hypotheses import term_columns
-
-# The other residual structures that each one includes.
-SPECIAL_CASES = {
-    "us": ("toep", "cs", "ar1", "ou"),
-    "cs": (),
-    "toep": ("cs", "ar1", "ou"),
-    "ar1": ("ou",),
-    "ou": ("ar1",),
-}
 
 
 def criterion(fit: Fitted) -> Criterion:
@@ -106,9 +98,9 @@ def _have_rival_structures(larger: Recipe, smaller: Recipe) -> bool:
     """Whether the smaller model's correlations are of a form that neither the larger's nor its random terms have."""
     if larger.residual is None or smaller.residual is None or len(larger.parts) > len(smaller.parts):
         return False
-    outer = larger.residual.structure
+    outer = kinds()[larger.residual.structure]
     # Two visits have one correlation under any structure.
-    return len(larger.residual.visits) > 2 and smaller.residual.structure not in (outer, *SPECIAL_CASES[outer])
+    return len(larger.residual.visits) > 2 and not outer.includes(smaller.residual.structure)
 
 
 def compare(fits: dict[str, Fitted]) -> pd.DataFrame:

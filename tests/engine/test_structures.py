@@ -139,6 +139,9 @@ def test_a_new_structure_takes_one_class(in_residuals, monkeypatch):
     assert -2 * again.llf == pytest.approx(best.fun, abs=1e-5)
     assert f"{best.x[1]:.2f}" in str(smc.table(again))
     assert "time" in str(again.summary())
+    if in_residuals:
+        larger = fit("y ~ time + I(time^2)", data, False, residual="ma1(time | g)")
+        assert smc.anova(again, larger).df.iloc[1] == 1
     intervals = again.confint()
     lower = intervals.lower[intervals.index.str.startswith("cor|")].item()
     held = optimize.minimize(deviance, best.x, bounds=[(0.5, 20), (lower, lower)])
