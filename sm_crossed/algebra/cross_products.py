@@ -10,7 +10,7 @@ from .coupling import Coupling, Link, links_between
 from .first_coupling import first_coupling
 from .pattern import Pattern
 from .plan import Plan
-from .sparse_products import SparseProducts, split_gram
+from .sparse_products import SparseProducts, split_gram, with_equal_rows
 from .stage import edges_of, panel_columns
 
 
@@ -56,9 +56,7 @@ def _gram(left: Floats, right: Floats, effects: Indices, count: int) -> sparse.c
         bottom = slice(rows // 2, None)
         upper = _gram(left[top], right[top], effects[top], count)
         return upper + _gram(left[bottom], right[bottom], effects[bottom], count)
-    pattern = (effects.ravel(), np.arange(0, effects.size + 1, entries, dtype=effects.dtype))
-    transposed = sparse.csc_array((left.ravel(), *pattern), (count, rows))
-    return transposed @ sparse.csr_array((right.ravel(), *pattern), (rows, count))
+    return with_equal_rows(left, effects, count).T @ with_equal_rows(right, effects, count)
 
 
 def from_gram(plan: Plan, gram: sparse.csc_array) -> CrossProducts:

@@ -107,9 +107,14 @@ class _Front:
     waste: float = 0.0  # The seconds that its zeros cost.
 
 
+def _overhead(size: Floats | float) -> Floats | float:
+    """The seconds that a front costs beyond its arithmetic. A merge saves them once, however many effects follow."""
+    return costs.FRONT + costs.FRONT_ENTRY * size * size
+
+
 def _seconds(own: Floats | float, border: Floats | float) -> Floats:
     flops = own * (own * own / 3 + border * (own + border))
-    return costs.FRONT + costs.FLOP * flops + costs.FRONT_ENTRY * (own + border) * (own + border)  # type: ignore[return-value]
+    return _overhead(own + border) + costs.FLOP * flops  # type: ignore[return-value]
 
 
 def plan_fronts(graph: sparse.csr_array, most_seconds: float) -> Fronts | None:
@@ -178,11 +183,6 @@ def _front_of(effect: int, neighbours: list[int], children: list[_Front]) -> _Fr
     return front
 
 
-def _overhead(size: int) -> float:
-    """What a front costs beyond its arithmetic. A merge saves it only once, however many effects follow."""
-    return costs.FRONT + costs.FRONT_ENTRY * size * size
-
-
 def _merged_waste(child: _Front, own: int, border: int) -> float:
     apart = _seconds(own, border) + _seconds(len(child.own), len(child.border)) - _overhead(own + border)
     return max(child.waste + float(_seconds(own + len(child.own), border) - apart), 0.0)
@@ -190,7 +190,7 @@ def _merged_waste(child: _Front, own: int, border: int) -> float:
 
 def _is_worth_merging(child: _Front, own: int, border: int) -> bool:
     """Earlier zeros count too. Each link of a chain adds few, but the front would grow to thousands."""
-    return _merged_waste(child, own, border) <= _overhead(own + border)
+    return bool(_merged_waste(child, own, border) <= _overhead(own + border))
 
 
 def _number(roots: list[_Front], order: Indices) -> Fronts:

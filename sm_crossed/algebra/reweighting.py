@@ -21,6 +21,7 @@ from .elimination import Elimination
 from .factorisation import Factorisation
 from .pattern import Pattern
 from .reweighting_border import Places, SparseBorder, is_better_sparse, places_in_panels
+from .sparse_products import with_equal_rows
 from .stage import edges_of
 
 
@@ -57,7 +58,7 @@ class Reweighting:
             positions[:, in_border] = self._lay_out_border(own[:, in_border], other[:, in_border], places)
         self._edges = list(accumulate(map(prod, self._shapes), initial=0))
         products = values[left].take(first, axis=1) * values[right].take(second, axis=1)
-        self._to_rows = _with_equal_rows(products, positions, self._edges[-1])
+        self._to_rows = with_equal_rows(products, positions, self._edges[-1])
         self._from_rows = self._to_rows.T
 
     def _lay_out_border(self, own: Indices, other: Indices, places: Places) -> Indices:
@@ -161,7 +162,7 @@ class Reweighting:
             second = entries if width == 1 else np.tile(entries, width)
             positions = rank[effects[:, first]] * width + rank[effects[:, second]] % width
             products = values[:, first] * values[:, second]
-            matrices.append(_with_equal_rows(products, positions, by_level.size * width).T)
+            matrices.append(with_equal_rows(products, positions, by_level.size * width).T)
         return matrices
 
 
@@ -212,13 +213,6 @@ class _DenseBorder(DenseCoupling):
     def border_of_inverse(self, posterior: Floats) -> Floats:
         """M B K, for the K that `quadratic` was given."""
         return product(posterior, self._with_inverse)
-
-
-def _with_equal_rows(values: Floats, columns: Indices, width: int) -> sparse.csr_array:
-    """The sparse matrix whose rows have these `values` in these `columns` (both rows × entries)."""
-    index_type = sparse.get_index_dtype(maxval=max(values.size, width))
-    pointers = np.arange(0, values.size + 1, values.shape[1], dtype=index_type)
-    return sparse.csr_array((values.ravel(), columns.astype(index_type).ravel(), pointers), (len(values), width))
 
 
 def times_batch(matrix: sparse.sparray, vectors: Floats) -> Floats:

@@ -179,6 +179,15 @@ def split_gram(plan: Plan, gram: sparse.csr_array) -> tuple[list[Floats], Sparse
     return own + products.later_blocks(), products
 
 
+def with_equal_rows(values: Floats, columns: Indices, width: int) -> sparse.csr_array:
+    """The sparse matrix whose rows have these `values` in these `columns` (both rows × entries)."""
+    index_type = sparse.get_index_dtype(maxval=max(values.size, width))
+    pointers = np.arange(0, values.size + 1, values.shape[1], dtype=index_type)
+    return sparse.csr_array(
+        (values.ravel(), columns.astype(index_type, copy=False).ravel(), pointers), (len(values), width)
+    )
+
+
 def block_diagonal(stacks: list[Floats]) -> sparse.csr_array:
     """The sparse matrix with these stacks of square blocks on its diagonal. Zeros inside a block are stored."""
     widths = np.concatenate([np.full(stack.shape[0] * stack.shape[1], stack.shape[1]) for stack in stacks])

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import NoReturn
 
 import numpy as np
-from scipy import sparse
 
 from ..algebra.iterative.refinement import with_cholesky
 from ..algebra.pattern import Pattern, RandomEffects, build_pattern, factors_of, plan_for
 from ..algebra.plan import Plan
 from ..algebra.relation import Relation
 from ..algebra.routes import SOLVERS, iterative_plan, sparse_budget
+from ..algebra.sparse_products import with_equal_rows
 from ..design.assembly import Design
 from ..design.random_part import RandomPart
 from ..objectives.gaussian.information import unidentified
@@ -117,9 +117,8 @@ def _with_fronts(pattern: Pattern, linked: Indices, most_seconds: float) -> Patt
     """With a sparse Cholesky factor that is planned as if each set of `linked` rows were one row."""
     if linked.shape[1] == 1:
         return with_cholesky(pattern, most_seconds)
-    indices = pattern.random.indices.reshape(pattern.rows, -1)[linked].ravel()
-    pointers = np.arange(0, len(indices) + 1, len(indices) // len(linked))
-    by_set = sparse.csr_array((np.ones(len(indices)), indices, pointers), (len(linked), pattern.effects))
+    effects = pattern.random.indices.reshape(pattern.rows, -1)[linked].reshape(len(linked), -1)  # sets × entries
+    by_set = with_equal_rows(np.ones(effects.shape), effects, pattern.effects)
     planned = with_cholesky(replace(pattern, random=by_set, summation=None), most_seconds)
     return replace(pattern, effort=planned.effort) if planned else None
 

@@ -71,8 +71,5 @@ class CrossedGLMResults(CommonMethods, InheritedMembers):
     def profile_re(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("profile_re is for linear models. Use confint().")
 
-    def bootstrap(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("Resampling rows is wrong for grouped data. Use parametric_bootstrap().")
-
     def _by_row(self, values: Floats) -> Any:
         return pd.Series(values, self._fit.design.index)

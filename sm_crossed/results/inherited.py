@@ -269,5 +269,8 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
         """
         return hypotheses.pairwise_tests(self, self._fit, term_name, method, alpha, factor_labels)
 
+    def bootstrap(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("Resampling rows is wrong for grouped data. Use parametric_bootstrap().")
+
     def initialize(self, model: Any, params: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("Results never change once made. Use update() or model.fit() for new ones.")

@@ -110,8 +110,5 @@ class CrossedLMResults(CommonMethods, InheritedMembers, MixedLMResults):
 
     score_obsv, covjac, covjhj, bsejac, bsejhj = map(_refused, ("score_obsv", "covjac", "covjhj", "bsejac", "bsejhj"))
 
-    def bootstrap(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("Resampling rows is wrong for grouped data. Use parametric_bootstrap().")
-
     def get_nlfun(self, fun: Any) -> NoReturn:
         raise NotImplementedError("Use parametric_bootstrap(n, statistic=fun) for a function of the parameters.")
