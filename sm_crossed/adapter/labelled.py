@@ -1,6 +1,6 @@
 """A dict of many small pandas objects, each made when it is first read. Making them all takes longer than a fit."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -33,10 +33,15 @@ class LabelledDict(dict[Hashable, Any]):
     get: Any = Mapping.get
     items: Any = Mapping.items
     values: Any = Mapping.values
+    setdefault: Any = MutableMapping.setdefault
 
     def pop(self, key: Hashable, *default: Any) -> Any:
         self.get(key)
         return super().pop(key, *default)
+
+    def popitem(self) -> tuple[Hashable, Any]:
+        self.get(next(reversed(self), None))
+        return super().popitem()
 
     def __repr__(self) -> str:
         return repr(dict(self))

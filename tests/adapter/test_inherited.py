@@ -207,6 +207,8 @@ def test_random_effects_serve_wherever_a_dict_of_series_does(data):
         lambda effects: pd.concat(effects, axis=1),
         lambda effects: pd.DataFrame.from_dict(effects, orient="index").T,
         lambda effects: {key: effects.pop(key) for key in list(effects)},
+        lambda effects: {key: effects.setdefault(key) for key in effects},
+        lambda effects: dict(reversed([effects.popitem() for _ in list(effects)])),
     ]
     for read in readings:
         pd.testing.assert_frame_equal(pd.DataFrame(read(fresh())), expected, atol=1e-3)
