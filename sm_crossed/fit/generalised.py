@@ -11,10 +11,10 @@ from ..design.assembly import Design
 from ..families import Family, Outcomes
 from ..formula import INTERCEPT
 from ..objectives.gaussian.information import Sensitivity
+from ..objectives.integrators import Integrator
 from ..objectives.laplace.information import expected_changes
 from ..objectives.laplace.starts import fit_regression, restart
 from ..objectives.laplace.tails import WithLongTailSteps
-from ..objectives.quadrature import check_quadrature
 from ..optimise.held import Held, HeldLinear, held_entry
 from ..optimise.profile import ConstrainedProfile
 from ..optimise.search import may_have_branches
@@ -25,7 +25,7 @@ from .estimates import pattern_covariance
 from .fitted import SINGULAR_TOLERANCE, Criterion, Fitted, Profile, Refits
 from .generalised_estimates import dispersion_tables, estimates_at, own_parameters
 from .generalised_notes import notes_on
-from .generalised_optimum import Optimum, Options, find_optimum, objective_for, optimum_at_state, quietly
+from .generalised_optimum import Optimum, Options, find_optimum, optimum_at_state, quietly
 from .generalised_problem import Prepared, prepare
 from .generalised_response import FamilyResponse
 from .parameters import Parameter, mean_parameters, random_parameters, random_values
@@ -44,7 +44,7 @@ class GeneralisedFit(Fitted):
         self.options = options
         self.recipe = prepared.design.recipe
         self.estimates = estimates_at(prepared, optimum)
-        self.nagq = optimum.points
+        self.nagq = optimum.integrator.nagq
 
     @property
     def design(self) -> Design:
@@ -60,8 +60,7 @@ class GeneralisedFit(Fitted):
 
     @property
     def details(self) -> dict[str, str]:
-        method = "Laplace's approximation" if self.nagq == 1 else f"adaptive quadrature, {self.nagq} points"
-        return {"Family": f"{self.family.name}, {self.link.name} link", "Integration": method}
+        return {"Family": f"{self.family.name}, {self.link.name} link", "Integration": str(self.optimum.integrator)}
 
     @cached_property
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -226,7 +225,7 @@ class GeneralisedFit(Fitted):
         # A response that cannot be fitted gives its place to the fit's own.
         values[~is_usable] = problem.rows.values
         with quietly(problem):
-            objective = objective_for(problem, self.nagq, self.optimum.at.linear, values)
+            objective = self.optimum.integrator.objective(problem, self.optimum.at.linear, values)
             start = restart(problem, self.optimum.state, prepared.start)
             found = minimise(WithLongTailSteps(objective, len(values)), start.repeat(len(values), axis=0))
         states = problem.space.snap(found.states, problem.pattern.is_rough)
@@ -249,22 +248,17 @@ class GeneralisedFit(Fitted):
     def comparable_with(self, others: Sequence[Fitted]) -> Fitted:
         """By the most quadrature points that any of them used, if all can use those, and otherwise by Laplace's."""
         fits = [fit for fit in (self, *others) if isinstance(fit, GeneralisedFit)]
-        points = max(fit.nagq for fit in fits)
-        if any(fit.nagq != points and not fit._can_use(points) for fit in fits):
-            points = 1
-        return self if points == self.nagq else self._refit(self.design, points)
+        finest = max(fits, key=lambda fit: fit.nagq).optimum.integrator
+        nagq = finest.nagq if all(fit._can_use(finest) for fit in fits) else 1
+        return self if nagq == self.nagq else self._refit(self.design, nagq)
 
-    def _can_use(self, points: int) -> bool:
-        try:
-            check_quadrature(self.prepared.pattern, points)
-        except CrossedError:
-            return False
-        return not self.optimum.is_on_edge
+    def _can_use(self, integrator: Integrator) -> bool:
+        return not (self.optimum.is_on_edge or integrator.obstacle(self.prepared.pattern))
 
     def profile(self, parameters: Sequence[Parameter], highest_start: float) -> Profile:
         prepared = self.prepared
         problem = self.optimum.at.problem
-        objective = objective_for(problem, self.nagq, self.optimum.at.linear)
+        objective = self.optimum.integrator.objective(problem, self.optimum.at.linear)
         held = [self._held(parameter) for parameter in parameters]
         profile = ConstrainedProfile(
             objective, self.optimum.state, self.estimates.deviance, held, highest_start, capacity=problem.batch_size

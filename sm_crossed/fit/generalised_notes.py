@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..design.tables.labels import examples
+from ..objectives.integrators import LAPLACE
 from ..objectives.laplace.information import expected_changes
 from ..objectives.laplace.optimum import NEAR_EDGE
 from ..objectives.quadrature import biased_terms, is_unsettled, quadrature_applies
@@ -141,7 +142,7 @@ def _on_hidden_variances(prepared: Prepared, optimum: Optimum) -> list[Note]:
 def _on_bias(prepared: Prepared, optimum: Optimum) -> list[Note]:
     if optimum.is_on_edge or not optimum.converged:
         return []
-    if optimum.points > 1:
+    if optimum.integrator != LAPLACE:
         return _on_unsettled(prepared, optimum)
     notes = []
     for position, shift in biased_terms(optimum.at, optimum.local, prepared.to_data).items():
@@ -165,11 +166,11 @@ def _why_no_quadrature(prepared: Prepared, name: str) -> str:
 
 
 def _on_unsettled(prepared: Prepared, optimum: Optimum) -> list[Note]:
-    if not is_unsettled(optimum.at, optimum.local, prepared.to_data, optimum.points):
+    if not is_unsettled(optimum.at, optimum.local, prepared.to_data, optimum.integrator.nagq):
         return []
     text = (
-        f"Even {optimum.points} quadrature points do not settle the estimates. Try a larger nagq. The variance of "
-        f"{prepared.design.recipe.parts[0].grouping.name} may have no bound, as when nearly every level's responses "
-        "are all alike, and then neither it nor the coefficients can be trusted."
+        f"Even {optimum.integrator.nagq} quadrature points do not settle the estimates. Try a larger nagq. The "
+        f"variance of {prepared.design.recipe.parts[0].grouping.name} may have no bound, as when nearly every level's "
+        "responses are all alike, and then neither it nor the coefficients can be trusted."
     )
     return [Note(text, IdentifiabilityWarning)]

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..objectives.integrators import LAPLACE, Integrated, Integrator, accurate_enough, integrator_for
 from ..objectives.laplace.deviance import Laplace
 from ..objectives.laplace.information import Information, information_at
 from ..objectives.laplace.objective import LaplaceDeviance
 from ..objectives.laplace.optimum import ONLY, is_clear_of_edge, least_deviance
 from ..objectives.laplace.problem import Problem
-from ..objectives.quadrature import QuadratureDeviance, check_quadrature, refine
 from ..optimise.trust_region import MOST_STEPS, Local, Minimum
 from ..support.arrays import Floats
 from ..support.errors import CrossedError, DataError
@@ -36,7 +36,7 @@ class Optimum:
 
     state: Floats
     deviance: float
-    points: int
+    integrator: Integrator
     at: Laplace
     local: Local
     information: Information
@@ -54,16 +54,11 @@ def quietly(problem: Problem) -> Iterator[None]:
         yield
 
 
-def objective_for(problem: Problem, points: int, guess: Floats, responses: Floats | None = None) -> LaplaceDeviance:
-    if points > 1:
-        return QuadratureDeviance(problem, guess, responses, points=points)
-    return LaplaceDeviance(problem, guess, responses)
-
-
 def find_optimum(prepared: Prepared, options: Options, start: Floats | None = None) -> Optimum:
     """`start` (1 × state) is tried before the problem's own."""
     problem = prepared.problem
-    _check_points(prepared, options.nagq)
+    is_automatic = isinstance(options.nagq, str) and options.nagq == "auto"
+    integrator = LAPLACE if is_automatic else integrator_for(options.nagq, prepared.pattern)
     seconds = LINEAR_FITS * problem.pattern.expected_seconds + SECONDS_PER_ROW * problem.pattern.rows
     with quietly(problem), fitting_progress(seconds) as advance:
         for first in (prepared.start,) if start is None else (start, prepared.start):
@@ -80,56 +75,47 @@ def find_optimum(prepared: Prepared, options: Options, start: Floats | None = No
             at = objective.at(found.states, ONLY).at
             is_on_edge = not is_clear_of_edge(at)
             objective = LaplaceDeviance(problem, at.modes.linear)
-        if not is_on_edge:
-            objective, points, found = refine(
-                objective, found, options.nagq, prepared.to_data, advance, options.most_steps
-            )
-            return _optimum(objective, points, found, is_on_edge)
-        if options.nagq not in ("auto", 1):
+        if is_on_edge and integrator != LAPLACE:
             raise DataError(
                 f"Under the {problem.family.link.name} link the optimum lies on the edge of valid means, where "
                 "quadrature does not apply. Use nagq=1, or the family's usual link."
             )
-        return _optimum(objective, 1, found, is_on_edge)
+        best = Integrated(LAPLACE, objective, found).continued(integrator, advance, options.most_steps)
+        if is_automatic and not is_on_edge:
+            best = accurate_enough(best, prepared.to_data, advance, options.most_steps)
+        return _optimum(*best, is_on_edge)
 
 
-def _check_points(prepared: Prepared, nagq: object) -> None:
-    if isinstance(nagq, str) and nagq == "auto":
-        return
-    if isinstance(nagq, bool) or not isinstance(nagq, int | np.integer) or nagq < 1:
-        raise CrossedError(f"nagq must be 'auto', 1 for Laplace's approximation, or a number of points, not {nagq!r}.")
-    check_quadrature(prepared.pattern, int(nagq))
-
-
-def deviance_at(prepared: Prepared, state: Floats, points: int) -> float:
+def deviance_at(prepared: Prepared, state: Floats, nagq: int) -> float:
     """Infinite where the effects have no modes that give valid means."""
-    if isinstance(points, str):
-        raise CrossedError(f"Here nagq must be a number of points, such as a fit's nagq, not {points!r}.")
-    _check_points(prepared, points)
+    if isinstance(nagq, str):
+        raise CrossedError(f"Here nagq must be a number of points, such as a fit's nagq, not {nagq!r}.")
+    integrator = integrator_for(nagq, prepared.pattern)
     with quietly(prepared.problem):
-        objective = objective_for(prepared.problem, points, prepared.first_guess)
+        objective = integrator.objective(prepared.problem, prepared.first_guess)
         objective.at(state, ONLY)  # Finds the modes to full precision.
         return float(objective.local(state, ONLY, exact=False).value[0])
 
 
-def optimum_at_state(prepared: Prepared, found: Minimum, points: int, edge_guess: Floats | None = None) -> Optimum:
+def optimum_at_state(prepared: Prepared, found: Minimum, nagq: int, edge_guess: Floats | None = None) -> Optimum:
     """At an optimum that is already known. On an edge of valid means, its modes are found only from a near guess."""
+    integrator = integrator_for(nagq, prepared.pattern)
     with quietly(prepared.problem):
         guess = prepared.first_guess if edge_guess is None else edge_guess
-        objective = objective_for(prepared.problem, points, guess)
+        objective = integrator.objective(prepared.problem, guess)
         while finer := objective.at(found.states, ONLY).refined():
-            objective = objective_for(finer, points, guess)
-        return _optimum(objective, points, found, edge_guess is not None)
+            objective = integrator.objective(finer, guess)
+        return _optimum(integrator, objective, found, edge_guess is not None)
 
 
-def _optimum(objective: LaplaceDeviance, points: int, found: Minimum, is_on_edge: bool) -> Optimum:
+def _optimum(integrator: Integrator, objective: LaplaceDeviance, found: Minimum, is_on_edge: bool) -> Optimum:
     hessian = objective.at(found.states, ONLY)
     at = hessian.at
-    local = objective.local(found.states, ONLY, exact=points > 1 or hessian.is_worth_correcting)
+    local = objective.local(found.states, ONLY, exact=integrator != LAPLACE or hessian.is_worth_correcting)
     return Optimum(
         state=objective.space.snap(found.states, objective.problem.pattern.is_rough),
         deviance=float(local.value[0]),
-        points=points,
+        integrator=integrator,
         at=at,
         local=local,
         information=information_at(at, local),

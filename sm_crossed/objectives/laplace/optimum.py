@@ -10,7 +10,6 @@ from ...optimise.search import MOST_STARTS, best_minimum
 from ...optimise.trust_region import CERTIFIED_GAIN, Minimum, minimise
 from ...support.arrays import Floats
 from .deviance import Laplace
-from .halley import WithHalleysFirstSteps
 from .objective import LaplaceDeviance
 from .problem import Problem
 from .starts import corner_starts, is_near_zero, valid_rest
@@ -79,7 +78,7 @@ def _descend(objective: LaplaceDeviance, start: Floats, on_step: Callable[[], ob
         if has_modes.all():
             break
         start = np.where(has_modes[:, None], start, objective.space.by_block(start, lambda _, block: block / 10))
-    return minimise(WithLongTailSteps(WithHalleysFirstSteps(objective), len(start)), start, on_step, most_steps)
+    return minimise(WithLongTailSteps(objective, len(start)), start, on_step, most_steps)
 
 
 def _refine(

@@ -1,8 +1,7 @@
 """Adaptive Gauss-Hermite quadrature, for generalised models with one grouping factor."""
 
-from .accuracy import biased_terms, is_unsettled
-from .clusters import quadrature_applies
+from .accuracy import better_points, biased_terms, is_unsettled
+from .clusters import MOST_EFFECTS, quadrature_applies
 from .objective import QuadratureDeviance
-from .refinement import check_quadrature, refine
 
-__all__ = ["QuadratureDeviance", "biased_terms", "check_quadrature", "is_unsettled", "quadrature_applies", "refine"]
+__all__ = ["MOST_EFFECTS", "QuadratureDeviance", "better_points", "biased_terms", "is_unsettled", "quadrature_applies"]
