@@ -132,6 +132,13 @@ class Recipe:
     def response_name(self) -> str:
         return variable_name(self.formula.response)
 
+    @property
+    def outcome_name(self) -> str:
+        """What the mean is of. Of a binary response's two labels, it names the one that is modelled."""
+        if self.response_levels is None or self.has_thresholds:
+            return self.response_name
+        return f"P({self.response_name} = {self.response_levels[-1]})"
+
     @cached_property
     def groupings(self) -> dict[str, Grouping]:
         return {part.grouping.name: part.grouping for part in self.parts}

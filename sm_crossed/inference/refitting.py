@@ -31,9 +31,12 @@ def in_parallel(
     import joblib  # Slow to import, and not needed for a fit.
 
     batches = (items[start : start + batch_size] for start in range(0, len(items), batch_size))
+    backend, _ = joblib.parallel.get_active_backend()
+    # The multiprocessing backend gives its results only once it has them all.
+    parallel = joblib.Parallel(n_jobs, return_as="generator" if backend.supports_return_generator else "list")
     results: list[Any] = []
     with progress(label, "fits", len(items)) as advance:
-        for found in joblib.Parallel(n_jobs, return_as="generator")(map(joblib.delayed(work), batches)):
+        for found in parallel(map(joblib.delayed(work), batches)):
             results.extend(found)
             advance(len(found))
     return results

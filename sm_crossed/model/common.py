@@ -18,7 +18,7 @@ from ..fit.fitted import Fitted
 from ..fit.kinds import with_cr2
 from ..measures.singularity import singular_note
 from ..results.assumed import AssumedModel, assumed_model
-from ..results.saved import in_wrapper
+from ..results.saved import CrossedResultsWrapper
 from ..support.errors import ConvergenceWarning, CrossedError, FormulaError, Note, SingularFitWarning, issue, warn
 
 
@@ -71,7 +71,7 @@ class CommonModel(LikelihoodModel):
             fit = with_cr2(fit, options["cluster"])
         if fit.other_names:
             self.data = FrameData(self._arrays, fit.other_names)
-        return in_wrapper(self._results_class(self, fit, options, full_output))
+        return CrossedResultsWrapper(self._results_class(self, fit, options, full_output))
 
     def _with_criterion(self, reml: bool) -> Self:
         model = copy(self)

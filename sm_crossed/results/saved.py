@@ -1,9 +1,8 @@
 """The members that save, open and copy results, and the wrapper that passes those calls on."""
 
-import sys
 from collections.abc import Sequence
 from copy import copy
-from typing import Any
+from typing import Any, Self
 
 from statsmodels.regression.mixed_linear_model import MixedLMResultsWrapper
 
@@ -14,7 +13,36 @@ from ..support.errors import Note
 from .base import ResultsBase
 
 
-class SavingMembers(ResultsBase):
+class CrossedResultsWrapper(MixedLMResultsWrapper):
+    """statsmodels' wrapper labels the results' arrays, and passes on all but these members."""
+
+    # marginaleffects and pystout know a statsmodels fit by its module's name alone. No saved file names this class.
+    __module__ = MixedLMResultsWrapper.__module__
+
+    save: Any = property(lambda self: results_inside(self).save)
+    load: Any = property(lambda self: results_inside(self).load)
+
+    def __repr__(self) -> str:
+        return self.summary().as_text()
+
+    def __copy__(self) -> Self:
+        return type(self)(copy(results_inside(self)))
+
+    def __deepcopy__(self, memo: Any = None) -> Self:
+        return copy(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return results_inside(self)._reduced(wrapped=True)
+
+
+class SeenThroughWrapper(type):
+    """A wrapper has every member of the results that it holds, so `isinstance` takes it for one of their class."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return super().__instancecheck__(results_inside(instance))
+
+
+class SavingMembers(ResultsBase, metaclass=SeenThroughWrapper):
     # What a fit that an earlier release saved warns of, each time that it is opened.
     _cautions: Sequence[Note] = ()
 
@@ -43,7 +71,7 @@ class SavingMembers(ResultsBase):
         >>> fit.save("fit.pickle")
         """
         saved = saving.without_rows(self) if remove_data and self._fit.has_rows else self
-        files.write(in_wrapper(saved), fname)
+        files.write(CrossedResultsWrapper(saved), fname)
         self.__dict__ = vars(saved)
 
     @classmethod
@@ -60,7 +88,7 @@ class SavingMembers(ResultsBase):
         """
         loaded = files.read(fname)
         inner = results_inside(loaded)
-        return in_wrapper(inner) if isinstance(inner, SavingMembers) else loaded
+        return CrossedResultsWrapper(inner) if isinstance(inner, SavingMembers) else loaded
 
     def __copy__(self) -> Any:
         """The fit never changes, and can be shared."""
@@ -77,25 +105,3 @@ class SavingMembers(ResultsBase):
 
     def _reduced(self, wrapped: bool) -> tuple[Any, ...]:
         return saving.restore_results, (saving.results_record(self, self._fit.has_rows, wrapped),)
-
-
-def in_wrapper(results: SavingMembers) -> MixedLMResultsWrapper:
-    """statsmodels' own wrapper, which labels the results' arrays, and by whose type other tools know a fit.
-
-    A subclass would not be known to them, so saving and copying are replaced on the instance.
-    """
-
-    def reduced(protocol: int) -> tuple[Any, ...]:
-        # copy.copy asks just as pickle does, but a copy must keep functions that no file could hold.
-        if sys._getframe(1).f_globals.get("__name__") == "copy":
-            return in_wrapper, (copy(results),)
-        return results._reduced(wrapped=True)
-
-    wrapper = MixedLMResultsWrapper(results)
-    vars(wrapper).update(
-        save=results.save,
-        load=results.load,
-        __deepcopy__=lambda memo: in_wrapper(copy(results)),
-        __reduce_ex__=reduced,
-    )
-    return wrapper

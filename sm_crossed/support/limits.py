@@ -17,10 +17,11 @@ COVARIANCE_PARAMETERS = 2_000
 
 # Fewer bytes than this are always assumed to be free.
 LITTLE_MEMORY = 5e7
-# For each version of Linux's control groups: its folder, and its names for the limit, the use, and idle cache.
+# For each version of Linux's control groups: its folder, its names for the limit and the use, and the prefix of its
+# statistics.
 _CONTROL_GROUPS = {
-    "": ("", "memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    "": ("", "memory.max", "memory.current", ""),
+    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
 
 
@@ -58,7 +59,7 @@ def room_in_containers(root: Path = Path("/")) -> Iterator[int]:
         version = "memory" if "memory" in controllers.split(",") else controllers
         if version not in _CONTROL_GROUPS:
             continue
-        top, limit_name, use_name, idle_name = _CONTROL_GROUPS[version]
+        top, limit_name, use_name, prefix = _CONTROL_GROUPS[version]
         own = Path(group.lstrip("/"))
         # An enclosing group's limit counts too, and a container sees its own group as the top one.
         for folder in (root / "sys/fs/cgroup" / top / part for part in (own, *own.parents)):
@@ -66,8 +67,10 @@ def room_in_containers(root: Path = Path("/")) -> Iterator[int]:
             use = _read(folder / use_name).strip()
             if limit.isdigit() and use.isdigit():
                 words = _read(folder / "memory.stat").split()
-                idle = dict(zip(words[::2], words[1::2], strict=False)).get(idle_name, 0)
-                yield int(limit) - int(use) + int(idle)
+                statistics = dict(zip(words[::2], words[1::2], strict=False))
+                # The kernel reclaims cached files before it refuses memory, whether or not they were read lately.
+                cache = sum(int(statistics.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
+                yield int(limit) - int(use) + cache
 
 
 def _read(path: Path) -> str:

@@ -5,19 +5,15 @@ one, whose idle threads would spin on the cores that the first needs, so that on
 """
 
 import threading
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 _lock = threading.Lock()
-_users: Counter[str] = Counter()
-_before: dict[str, int] = {}
 
 
 def is_numpys_own(library: str) -> bool:
@@ -28,26 +24,23 @@ def is_numpys_own(library: str) -> bool:
 
 
 @cache
-def _libraries(only_numpys: bool) -> list[Any]:
-    found = ThreadpoolController().select(user_api="blas").lib_controllers
-    return [library for library in found if not only_numpys or is_numpys_own(library.filepath)]
+def _libraries(only_numpys: bool) -> ThreadpoolController:
+    found = ThreadpoolController().select(user_api="blas")
+    paths = [library.filepath for library in found.lib_controllers]
+    return found.select(filepath=[path for path in paths if not only_numpys or is_numpys_own(path)])
 
 
 @contextmanager
 def limited_threads(large: bool = False) -> Iterator[None]:
-    """The limits are the whole process's, so the last of several overlapping users restores them."""
-    libraries = {library.filepath: library for library in _libraries(large)}
-    with _lock:
-        for path, library in libraries.items():
-            if not _users[path]:
-                _before[path] = library.get_num_threads()
-                library.set_num_threads(1)
-            _users[path] += 1
-    try:
-        yield
-    finally:
+    """Each limit is lifted by the thread that set it, since threadpoolctl may ignore any other.
+
+    Some libraries have one limit for the whole process. One that is at 1 already is therefore left alone: that may be
+    another fit's limit, which this one would otherwise put back for good.
+    """
+    with ExitStack() as limits:
         with _lock:
-            for path, library in libraries.items():
-                _users[path] -= 1
-                if not _users[path]:
-                    library.set_num_threads(_before[path])
+            libraries = _libraries(large)
+            threaded = [library.filepath for library in libraries.lib_controllers if library.num_threads != 1]
+            if threaded:
+                limits.enter_context(libraries.select(filepath=threaded).limit(limits=1))
+        yield

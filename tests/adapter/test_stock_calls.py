@@ -45,7 +45,7 @@ def stock_fit(model, **options):
 
 
 def assert_like_stock(ours, stock, ratio_mark=""):
-    assert type(ours) is MixedLMResultsWrapper
+    assert isinstance(ours, MixedLMResultsWrapper)
     assert isinstance(ours._results, MixedLMResults)
     assert isinstance(ours.model, MixedLM)
     assert ours.llf == pytest.approx(stock.llf, abs=1e-6)
