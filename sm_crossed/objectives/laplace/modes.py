@@ -21,8 +21,6 @@ LOOSE = 0.1
 NEAR_BARRIER = 1e-8
 # So short a step needs no line search.
 SAFE = 0.2
-# An old factorisation serves while each step is at most this share of the last.
-CONTRACTION = 0.4
 # The orders of the rows' derivatives that an update needs, and that the deviance's Hessian does.
 NEWTON_ORDERS = (2, 0)
 ALL_ORDERS = (4, 2)
@@ -68,28 +66,19 @@ def find_modes(
         tolerance = NEAR_BARRIER
     elif is_rough:
         tolerance = np.clip(0.3 * step.sizes, TIGHT, LOOSE)
-    last_size = np.inf
     for _ in range(MOST_UPDATES):
-        is_done = not (step.sizes > tolerance)[search.alive].any()
-        if is_done and search.is_fresh:
+        if not (step.sizes > tolerance)[search.alive].any():
             break
-        size = step.sizes.max(initial=0, where=search.alive)
-        may_reuse = problem.reuses_factorisations and not is_done and size < CONTRACTION * last_size
-        last_size = size
         # Newton's method squares the error, so it is known in advance which update will be the last.
-        is_last = not may_reuse and bool((step.sizes**2 < 3 * tolerance)[search.alive].all())
-        was_whole = search.take(step, ALL_ORDERS if is_last else NEWTON_ORDERS)
-        if not (may_reuse and was_whole):
-            search.factorise()
+        is_last = (step.sizes**2 < 3 * tolerance)[search.alive].all()
+        search.take(step, ALL_ORDERS if is_last else NEWTON_ORDERS)
+        search.factorise()
         step = search.newton_step()
     return search.modes(step, step.sizes <= tolerance)
 
 
 class _Search:
-    """Where a batch of searches stands. A member is no longer `alive` once its arithmetic or line search has failed.
-
-    `is_fresh` says whether the factorisation is for the present weights.
-    """
+    """Where a batch of searches stands. A member is no longer `alive` once its arithmetic or line search has failed."""
 
     factorisation: Factorisation
 
@@ -109,7 +98,6 @@ class _Search:
 
     def factorise(self) -> None:
         """Where negative weights leave the curvature indefinite, their sizes give a step that still descends."""
-        self.is_fresh = True
         self.is_definite: Mask | bool = True
         self._factorise_with(-self.derivatives[2])
         if self.problem.family.is_log_concave:
@@ -135,8 +123,8 @@ class _Search:
         self.alive &= np.isfinite(sizes)
         return _Step(scores, effects, linear, sizes)
 
-    def take(self, step: _Step, orders: tuple[int, int]) -> bool:
-        """Go as far along a step as helps, and say whether that was the whole way."""
+    def take(self, step: _Step, orders: tuple[int, int]) -> None:
+        """Go as far along a step as helps."""
         shares = np.ones((len(self.linear), 1))
         for _ in range(MOST_HALVINGS):
             linear = self.linear + shares * step.linear
@@ -146,14 +134,12 @@ class _Search:
                 break
             shares[is_too_long] /= 2
         self.alive &= ~is_too_long
-        self.is_fresh = False
         self.orders = orders
         self.derivatives = trial
         self.linear = linear
         self.gap *= 1 - shares
         self.scores += shares[..., None] * step.scores
         self.effects += shares[..., None] * step.effects
-        return bool(shares.min() == 1)
 
     def modes(self, last: _Step, is_near: Mask) -> Modes:
         if self.orders != ALL_ORDERS:
@@ -165,7 +151,7 @@ class _Search:
             effects=self.effects + last.effects,
             derivatives=self.derivatives,
             factorisation=self.factorisation,
-            found=self.alive & is_near & self.is_definite & self.is_fresh,
+            found=self.alive & is_near & self.is_definite,
             is_tight=bool((last.sizes <= TIGHT)[self.alive].all()),
         )
 
