@@ -11,7 +11,7 @@ from scipy import optimize
 import sm_crossed as smc
 from sm_crossed.algebra import reweighting
 from sm_crossed.fit.generalised import restore_generalised
-from sm_crossed.objectives.laplace import merging, problem
+from sm_crossed.objectives.laplace import merging
 from sm_crossed.support.errors import CrossedWarning, IdentifiabilityWarning, SingularFitWarning
 
 from .engine.test_laplace import synthetic
@@ -100,8 +100,7 @@ def test_rows_that_differ_only_beyond_a_fingerprints_digits_are_not_merged():
 def test_the_routes_for_large_models_give_the_same_fit(data, monkeypatch):
     dense = laplace(CROSSED, data, "binomial")
     assert_same_fit(laplace(CROSSED, data, "binomial", solver="iterative"), dense, digits=2)
-    monkeypatch.setattr(reweighting, "is_better_sparse", lambda *_: True)
-    monkeypatch.setattr(problem.Problem, "reuses_factorisations", True)
+    monkeypatch.setattr(reweighting, "crowded_nodes", lambda stages, _: np.zeros(stages[0].nodes, dtype=bool))
     sparse = laplace(CROSSED, data, "binomial")
     assert not sparse._fit.prepared.problem.maps.takes_batches
     assert_same_fit(sparse, dense)

@@ -6,25 +6,24 @@ from scipy import sparse
 from ..support import costs
 from ..support.arrays import Floats, Indices
 from ..support.record import record
-from .coupling import Coupling, Link, links_between
-from .first_coupling import first_coupling
+from .border import Border, BorderEntries, SparseBorder, dense_border
 from .pattern import Pattern
 from .plan import Plan
+from .routes import crowded_nodes
 from .sparse_products import SparseProducts, split_gram, with_equal_rows
-from .stage import edges_of, panel_columns
+from .stage import Panels
 
 
 @record
 class CrossProducts:
-    """A panel for each stage (batch × nodes × size × columns), and its `links` to the later stages.
+    """A panel for each stage (batch × nodes × size × columns).
 
-    The first stage's panel holds its diagonal blocks alone, and `coupling` has the rest.
+    The first stage's panel holds its diagonal blocks alone, and `border` has the rest.
     For an iterative plan every panel does, the batch is of one, and `sparse` has the rest.
     """
 
     panels: list[Floats]
-    coupling: Coupling | None
-    links: list[list[Link]]
+    border: Border | None = None
     sparse: SparseProducts | None = None
 
 
@@ -40,7 +39,7 @@ def cross_products(pattern: Pattern, weights: Floats | None = None) -> CrossProd
     if len(stages) == 1 and stages[0].size == stages[0].slots[0].width == values.shape[1]:
         # All of a row's values belong to one block.
         size = stages[0].size
-        return CrossProducts([(pattern.transposed @ values).reshape(1, -1, size, size)], None, [[]])
+        return CrossProducts([(pattern.transposed @ values).reshape(1, -1, size, size)])
     unweighted = random.data.reshape(values.shape)
     return from_gram(pattern.plan, _gram(unweighted, values, random.indices.reshape(values.shape), pattern.effects))
 
@@ -63,13 +62,11 @@ def from_gram(plan: Plan, gram: sparse.csc_array) -> CrossProducts:
     """From any symmetric matrix (effects × effects) that is zero wherever the plan needs it to be."""
     if plan.iterative:
         return _for_iterating(*split_gram(plan, sparse.csr_array(gram)))
-    stages = plan.stages
+    layout = Panels(plan.stages, first_is_square=True)
     starts = plan.starts
-    edges = edges_of(stages)
-    in_panel = panel_columns(stages)
     panels = []
-    coupling = None
-    for index, stage in enumerate(stages):
+    border = None
+    for index, (nodes, size, width) in enumerate(layout.shapes):
         # By symmetry, the stage's columns of `gram` are also its rows.
         pointers = gram.indptr[starts[index] : starts[index + 1] + 1]
         columns = gram.indices[pointers[0] : pointers[-1]]
@@ -77,19 +74,26 @@ def from_gram(plan: Plan, gram: sparse.csc_array) -> CrossProducts:
         is_kept = columns >= starts[index] if index else columns < starts[1]
         kept = np.flatnonzero(is_kept)
         kept_pointers = np.searchsorted(kept, pointers - pointers[0])
-        width = edges[-1] - edges[index] if index else stage.size
-        panel = np.zeros((stage.nodes * stage.size, width))
+        panel = np.zeros((nodes * size, width))
         rows = np.repeat(np.arange(len(panel)), np.diff(kept_pointers))
-        panel[rows, in_panel[columns[kept]] - edges[index]] = values[kept]
-        panels.append(panel.reshape(1, stage.nodes, stage.size, width))
-        if index == 0 and len(stages) > 1:
+        panel[rows, layout.column[columns[kept]] - layout.edges[index]] = values[kept]
+        panels.append(panel.reshape(1, nodes, size, width))
+        if index == 0 and len(plan.stages) > 1:
             border_pointers = pointers - kept_pointers.astype(pointers.dtype)
             entries = (values[~is_kept], columns[~is_kept] - int(starts[1]), border_pointers)
-            border = sparse.csr_array(entries, (len(panel), starts[-1] - starts[1]))
-            coupling = first_coupling(stages, panels[0], border)
-    links = [links_between(stage.ancestors, stages[index + 1 :]) for index, stage in enumerate(stages[1:], 1)]
-    return CrossProducts(panels, coupling, [[], *links])
+            border = _border(plan, sparse.csr_array(entries, (len(panel), starts[-1] - starts[1])))
+    return CrossProducts(panels, border)
+
+
+def _border(plan: Plan, matrix: sparse.csr_array) -> Border:
+    """B (the first stage's effects × the later ones), in the form that suits it."""
+    size = plan.stages[0].size
+    is_crowded = crowded_nodes(plan.stages, lambda: np.diff(matrix.indptr).reshape(-1, size).max(axis=1))
+    if is_crowded is None:
+        return dense_border(plan.stages, matrix)
+    by_node = matrix.T.tocsr().tobsr((1, size)).T  # Transposing sorts each node's later effects.
+    return SparseBorder(BorderEntries(plan.stages, by_node, is_crowded), by_node.data[..., 0])
 
 
 def _for_iterating(blocks: list[Floats], rest: SparseProducts) -> CrossProducts:
-    return CrossProducts([stack[None] for stack in blocks], None, [], rest)
+    return CrossProducts([stack[None] for stack in blocks], sparse=rest)

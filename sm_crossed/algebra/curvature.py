@@ -11,7 +11,7 @@ import numpy as np
 from ..support import costs
 from ..support.arrays import Floats
 from ..support.blocks import level_sum, product
-from .coupling import DenseCoupling
+from .border import DenseBorder
 from .pattern import Pattern
 from .pivot import Pivot
 from .stage import PerLevel, sum_levels
@@ -40,8 +40,8 @@ def trace_products(
             total[:, own[:, None], earlier] += mixed
             total[:, earlier[:, None], own] += mixed.mT
             changes = [change - part for change, part in zip(changes, passed_on, strict=True)]
-        if pivot.coupling:
-            fresh = pivot.coupling.downdates(-product(pivot.shrinkage.mT, per_level.times(pivot.shrinkage)))
+        if pivot.border:
+            fresh = pivot.border.downdates(-product(pivot.shrinkage.mT, per_level.times(pivot.shrinkage)))
             changes = [np.concatenate(pair) for pair in zip(changes, fresh, strict=True)] if index else fresh
         earlier = np.concatenate([earlier, own])
     return (total + total.mT) / 2
@@ -84,22 +84,22 @@ def _inherited_products(
 ) -> tuple[Floats, Floats, list[Floats]]:
     """Along changes to this stage's panel: their own traces, the changes in its gradient, and in the later panels."""
     size = pivot.stage.size
-    coupling = pivot.coupling
+    border = pivot.border
     cross_change = change[..., :size]
     weighted = product(pivot.posterior, cross_change)
     among = _inner(weighted, weighted.mT)
     shrunk = product(pivot.shrinkage, cross_change)
     passed_on = []
-    if isinstance(coupling, DenseCoupling):
-        regression = product(pivot.posterior, coupling.border)
+    if isinstance(border, DenseBorder):
+        regression = product(pivot.posterior, border.values)
         explained = product(cross_change, regression)
         net = change[..., size:] - explained
-        net_inverse = coupling.times_inverse(net, inverse)
+        net_inverse = border.times_inverse(net, inverse)
         among += 2 * _inner(product(pivot.posterior, net), net_inverse)
-        both = product(net_inverse, coupling.border.mT)
+        both = product(net_inverse, border.values.mT)
         shrunk = shrunk - product(pivot.shrinkage, both + both.mT)
         half = net + explained / 2
-        pairs = zip(coupling.cross(half, regression), coupling.cross(regression, half), strict=True)
+        pairs = zip(border.cross(half, regression), border.cross(regression, half), strict=True)
         passed_on = [first + second for first, second in pairs]
     by_level = [slots.level_products(shrunk, pivot.shrinkage) for slots in pivot.stage.slots]
     gradients = sum_levels(pivot.stage.slots, by_level, width)

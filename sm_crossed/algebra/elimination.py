@@ -11,11 +11,12 @@ from scipy import sparse
 from ..support import costs
 from ..support.arrays import Floats
 from ..support.blocks import product, summed_product
-from .coupling import Coupling, DenseCoupling, block_rows
+from .border import Border, DenseBorder
 from .cross_products import CrossProducts
 from .curvature import trace_products
 from .pattern import Pattern
 from .pivot import Pivot, eliminate
+from .sparse_products import block_rows
 
 
 class SelectedInverse(NamedTuple):
@@ -35,16 +36,16 @@ class Elimination:
         self.log_determinant_error = np.zeros(len(sds))
         panels = list(products.panels)
         for index, stage in enumerate(pattern.plan.stages):
-            coupling: Coupling | None = None
+            border: Border | None = None
             if index == 0:
-                coupling = products.coupling
-            elif products.links[index]:
-                coupling = DenseCoupling(panels[index][..., stage.size :], products.links[index])
-            pivot = eliminate(stage, panels[index][..., : stage.size], coupling, axes, sds)
+                border = products.border
+            elif pattern.plan.ancestries[index]:
+                border = DenseBorder(panels[index][..., stage.size :], pattern.plan.ancestries[index])
+            pivot = eliminate(stage, panels[index][..., : stage.size], border, axes, sds)
             self.pivots.append(pivot)
             self.log_determinant += pivot.log_determinant
-            if coupling:
-                for later, downdate in enumerate(coupling.downdates(pivot.posterior), index + 1):
+            if border:
+                for later, downdate in enumerate(border.downdates(pivot.posterior), index + 1):
                     panels[later] = np.subtract(panels[later], downdate, out=downdate)
 
     def solve(self, with_effects: Sequence[Floats]) -> tuple[list[Floats], Floats]:
@@ -55,8 +56,8 @@ class Elimination:
         net, _ = self._forward(self._pattern.by_stage(with_effects))
         effects: list[Floats] = []
         for pivot, part in zip(self.pivots[::-1], net[::-1], strict=True):
-            if pivot.coupling:
-                part = part - pivot.coupling.times(effects)
+            if pivot.border:
+                part = part - pivot.border.times(effects)
             effects.insert(0, product(pivot.posterior, part))
         return self._pattern.joined(effects)
 
@@ -67,8 +68,8 @@ class Elimination:
         for index, pivot in enumerate(self.pivots):
             effects = product(pivot.posterior, net[index])
             explained = explained + summed_product(net[index], effects)
-            if pivot.coupling:
-                for later, part in enumerate(pivot.coupling.transposed_times(effects), index + 1):
+            if pivot.border:
+                for later, part in enumerate(pivot.border.transposed_times(effects), index + 1):
                     net[later] = net[later] - part
         return net, explained
 
@@ -77,8 +78,8 @@ class Elimination:
         scores: list[Floats] = []
         effects: list[Floats] = []
         for pivot, part in zip(self.pivots[::-1], net[::-1], strict=True):
-            if pivot.coupling:
-                part = part - pivot.coupling.times(effects)
+            if pivot.border:
+                part = part - pivot.border.times(effects)
             scores.insert(0, product(pivot.shrinkage, part))
             if pivot is not self.pivots[0]:
                 effects.insert(0, product(pivot.posterior, part))
@@ -98,8 +99,8 @@ class Elimination:
                 total[:, :known, :columns] += summed_product(earlier, net)
                 total[:, :columns, :known] += summed_product(own, earlier)
             total[:, :columns, :columns] += summed_product(own, product(pivot.cross, net))
-            if pivot.coupling:
-                for later, part in enumerate(pivot.coupling.transposed_times(net), index + 1):
+            if pivot.border:
+                for later, part in enumerate(pivot.border.transposed_times(net), index + 1):
                     if later in carried:
                         part[..., : carried[later].shape[-1]] += carried[later]
                     carried[later] = part
@@ -111,14 +112,14 @@ class Elimination:
         panels: list[Floats] = []
         quadratics: list[Floats | None] = []
         for pivot in self.pivots[:0:-1]:
-            if isinstance(pivot.coupling, DenseCoupling):
-                panel, quadratic = pivot.coupling.inverse_panel(pivot.posterior, panels)
+            if isinstance(pivot.border, DenseBorder):
+                panel, quadratic = pivot.border.inverse_panel(pivot.posterior, panels)
                 panels.insert(0, panel)
                 quadratics.insert(0, quadratic)
             else:  # The last stage.
                 panels.append(pivot.posterior)
                 quadratics.append(None)
-        first = self.pivots[0].coupling
+        first = self.pivots[0].border
         return SelectedInverse(panels, [first.quadratic(panels) if first else None, *quadratics])
 
     def level_precisions(self) -> list[Floats]:
@@ -171,7 +172,7 @@ class Elimination:
         """Pairs (A, B) whose A B′ sum to rows · K · rows′, for a batch of one."""
         net = [rows[:, start:stop] for start, stop in pairwise(self._pattern.plan.starts)]
         direct = [net[-1]]
-        for index, (posterior, couplings) in enumerate(self._as_matrices):
+        for index, (posterior, borders) in enumerate(self._as_matrices):
             if index and isinstance(posterior, np.ndarray):
                 # A row meets many of a dense block's levels through one earlier level, which other rows share.
                 through = sparse.hstack(direct, format="csr")
@@ -181,14 +182,14 @@ class Elimination:
                 weighted = net[index] @ posterior
                 direct.append(weighted)
             yield net[index], weighted
-            for later, coupling in enumerate(couplings, index + 1):
-                net[later] = net[later] - weighted @ coupling
+            for later, border in enumerate(borders, index + 1):
+                net[later] = net[later] - weighted @ border
 
     @cached_property
     def _into_last(self) -> sparse.csr_array:
         """What the last stage's effects, and then each earlier stage's, add to a row's net part in the last stage."""
         own = sparse.eye_array(self.pivots[-1].stage.size, format="csr")
-        return sparse.vstack([own, *(-couplings[-1] for _, couplings in self._as_matrices[:-1])], format="csr")
+        return sparse.vstack([own, *(-borders[-1] for _, borders in self._as_matrices[:-1])], format="csr")
 
     @cached_property
     def _as_matrices(self) -> list[tuple[Floats | sparse.csr_array, list[sparse.csr_array]]]:
@@ -196,9 +197,9 @@ class Elimination:
         found = []
         for pivot in self.pivots:
             nodes = pivot.stage.nodes
-            if pivot.coupling or nodes > 1:
+            if pivot.border or nodes > 1:
                 posterior = block_rows(pivot.posterior[0], np.arange(nodes), nodes)
             else:
                 posterior = np.ascontiguousarray(pivot.posterior[0, 0])
-            found.append((posterior, pivot.coupling.matrices() if pivot.coupling else []))
+            found.append((posterior, pivot.border.matrices() if pivot.border else []))
         return found

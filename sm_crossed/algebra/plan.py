@@ -1,9 +1,10 @@
 """The order of the effects and their stages, chosen from how the grouping factors cross and nest."""
 
 from collections.abc import Sequence
-from dataclasses import field, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
+from math import prod
 
 import numpy as np
 from scipy import sparse
@@ -11,9 +12,9 @@ from scipy.sparse.csgraph import connected_components
 
 from ..design.nesting import enclosing
 from ..support import costs
-from ..support.arrays import Indices, Mask
+from ..support.arrays import Indices
 from ..support.record import record
-from .stage import Slots, Stage
+from .stage import Ancestry, Panels, Slots, Stage
 
 
 @record
@@ -56,17 +57,19 @@ class Plan:
     @cached_property
     def panel_sizes(self) -> list[float]:
         """How many numbers each stage's panel holds. The first stage's border is apart from it."""
-        sizes = []
-        for index, stage in enumerate(self.stages):
-            has_border = index > 0 and not self.iterative
-            width = sum(later.size for later in self.stages[index:]) if has_border else stage.size
-            sizes.append(float(stage.nodes) * stage.size * width)
-        return sizes
+        if self.iterative:
+            return [float(stage.nodes) * stage.size**2 for stage in self.stages]
+        return [float(prod(shape)) for shape in Panels(self.stages, first_is_square=True).shapes]
 
     @cached_property
     def slots(self) -> list[tuple[int, Slots]]:
         """Each factor's stage, and its rows in that stage's blocks, in the order of elimination."""
         return [(index, slots) for index, stage in enumerate(self.stages) for slots in stage.slots]
+
+    @cached_property
+    def ancestries(self) -> list[list[Ancestry]]:
+        """For each stage, its ancestry in each later one."""
+        return [Panels(self.stages[index:]).ancestries(stage.ancestors) for index, stage in enumerate(self.stages, 1)]
 
     @cached_property
     def starts(self) -> Indices:
@@ -88,14 +91,12 @@ class Plan:
 class _Clusters:
     """Sets of rows, and for each factor whose levels stay within one set, the set of each level.
 
-    Factors are named by their positions. A single set may have `islands`: levels that nothing connects to its
-    largest part.
+    Factors are named by their positions.
     """
 
     of_row: Indices
     count: int
     of_level: dict[int, Indices]
-    islands: dict[int, Mask] = field(default_factory=dict)
 
 
 def plan_elimination(factors: Sequence[Factor]) -> Plan:
@@ -128,7 +129,6 @@ def _dissect(of_row: Indices, whole: _Clusters, border: float, factors: Sequence
     if least < 1.5 * costs.STAGE_OVERHEAD or (len(whole.of_level) == 1 and whole.count > 1):
         return best
     own = {index: factors[index] for index in whole.of_level}
-    islands: dict[int, Mask] = {}
     for factor in own.values():
         inner = _clusters_through(of_row, factor, own)
         rest = {index: parents for index, parents in whole.of_level.items() if index not in inner.of_level}
@@ -137,24 +137,13 @@ def _dissect(of_row: Indices, whole: _Clusters, border: float, factors: Sequence
         if cost < least:
             best = split
             least = cost
-        elif whole.count == 1 and not rest:  # Independent clusters, but too unequal for a stage.
-            islands = _islands(inner, factors)
     if best[0] is whole:
-        return [replace(whole, islands=islands)]
+        return best
     if len(best) == 1:
         return _dissect(of_row, best[0], border, factors)
     inner, outer = best
     earlier = _dissect(of_row, inner, border + _size(outer, factors), factors)
     return earlier + _dissect(inner.of_row, outer, border, factors)
-
-
-def _islands(clusters: _Clusters, factors: Sequence[Factor]) -> dict[int, Mask]:
-    sizes = np.zeros(clusters.count)  # In effects.
-    for index, parents in clusters.of_level.items():
-        sizes += np.bincount(parents, minlength=clusters.count) * factors[index].width
-    if sizes.max() > (1 - costs.LEAST_ON_ISLANDS) * sizes.sum():
-        return {}
-    return {index: parents != sizes.argmax() for index, parents in clusters.of_level.items()}
 
 
 def _components(of_row: Indices, count: int, codes: Indices, levels: int) -> tuple[int, Indices]:
@@ -202,12 +191,10 @@ def _lay_out(chosen: list[_Clusters], factors: Sequence[Factor]) -> Plan:
         size = 0
         for index, parents in clusters.of_level.items():
             factor = factors[index]
-            islands = clusters.islands.get(index, np.zeros(0, dtype=bool))
-            # Levels on islands come last.
-            ranks = np.argsort(np.argsort(islands, kind="stable")) if len(islands) else _rank_within(parents)
+            ranks = _rank_within(parents)
             count = int(ranks.max()) + 1
             rows = slice(size, size + count * factor.width)
-            slots.append(Slots(rows, count, factor.columns, factor.width, int(np.count_nonzero(islands))))
+            slots.append(Slots(rows, count, factor.columns, factor.width))
             places[index] = size + ranks * factor.width
             size = rows.stop
         for index, parents in clusters.of_level.items():

@@ -4,9 +4,7 @@ Z′WZ is linear in the weights, so one sparse matrix, built once, takes them to
 matrix takes the same entries of K = (Σ⁻¹ + Z′WZ)⁻¹ to the leverages zᵢ′Kzᵢ.
 """
 
-from collections.abc import Sequence
-from functools import cached_property
-from itertools import accumulate
+from functools import cache, cached_property
 from math import prod
 
 import numpy as np
@@ -15,14 +13,14 @@ from scipy import sparse
 from ..support.arrays import Floats, Indices
 from ..support.blocks import product
 from ..support.limits import require_memory
-from .coupling import DenseCoupling, links_between
+from .border import TOO_DENSE, BorderEntries, DenseBorder, SparseBorder
 from .cross_products import CrossProducts, cross_products, from_gram
 from .elimination import Elimination
 from .factorisation import Factorisation
 from .pattern import Pattern
-from .reweighting_border import Places, SparseBorder, is_better_sparse, places_in_panels
-from .sparse_products import with_equal_rows
-from .stage import edges_of
+from .routes import crowded_nodes
+from .sparse_products import times_batch, with_equal_rows
+from .stage import Panels
 
 
 class Reweighting:
@@ -34,9 +32,7 @@ class Reweighting:
 
     def __init__(self, pattern: Pattern, pairs: tuple[Indices, Indices] | None = None) -> None:
         self.pattern = pattern
-        stages = pattern.plan.stages
-        edges = edges_of(stages)
-        self._links = [links_between(stage.ancestors, stages[index + 1 :]) for index, stage in enumerate(stages)]
+        self._panels = Panels(pattern.plan.stages, first_is_square=True)
         values = pattern.random.data.reshape(pattern.rows, -1)  # rows × entries
         effects = pattern.random.indices.reshape(values.shape)
 
@@ -47,38 +43,39 @@ class Reweighting:
         require_memory(4.0 * len(first) * len(values[left]), "Its random terms have too many columns for its rows.")
         own = effects[left].take(first, axis=1)  # rows × pairs of entries
         other = effects[right].take(second, axis=1)
-        places = places_in_panels(stages)
-        positions = places.row_start[own] + places.column[other]
+        positions = self._panels.row_start[own] + self._panels.column[other]
 
-        self._shapes = [(stage.nodes, stage.size, edges[-1] - edge) for stage, edge in zip(stages, edges, strict=False)]
-        self._shapes[0] = (stages[0].nodes, stages[0].size, stages[0].size)
-        self._sparse: SparseBorder | None = None
-        if stages[1:]:
+        self._entries: BorderEntries | None = None  # Those of the first stage's border, if it is sparse.
+        self._border_shape: tuple[int, ...] = (0,)
+        if len(pattern.plan.stages) > 1:  # The border's values come after all the panels.
             in_border = (stage_of[first] == 0) & (stage_of[second] > 0)
-            positions[:, in_border] = self._lay_out_border(own[:, in_border], other[:, in_border], places)
-        self._edges = list(accumulate(map(prod, self._shapes), initial=0))
+            within = self._lay_out_border(own[:, in_border], other[:, in_border] - int(pattern.plan.starts[1]))
+            positions[:, in_border] = self._panels.offsets[-1] + within
         products = values[left].take(first, axis=1) * values[right].take(second, axis=1)
-        self._to_rows = with_equal_rows(products, positions, self._edges[-1])
+        self._to_rows = with_equal_rows(products, positions, self.size)
         self._from_rows = self._to_rows.T
 
-    def _lay_out_border(self, own: Indices, other: Indices, places: Places) -> Indices:
-        """Put the first stage's border after all the panels, and give the positions of these pairs of effects."""
+    def _lay_out_border(self, own: Indices, other: Indices) -> Indices:
+        """Choose the border's form, and find where among its values the `own` effects meet the `other`, later ones."""
         stages = self.pattern.plan.stages
-        nodes, size, _ = self._shapes[0]
-        width = self._shapes[1][-1]
-        start = sum(map(prod, self._shapes))
-        if is_better_sparse(stages, own, other):
-            self._sparse = SparseBorder(stages, own, other)
-            self._shapes.append((self._sparse.entries, size, 1))
-            return start + self._sparse.positions(own, other)
-        require_memory(4.0 * nodes * size * width, "Its two largest grouping factors cross too densely.")
-        self._shapes.append((nodes, size, width))
-        return start + own.astype(int) * width + places.column[other] - size
+        first = stages[0]
+        later = Panels(stages[1:])
+        pairs = (own.ravel() // first.size, other.ravel())
+        shape = (first.nodes, len(later.column))
+        met = cache(lambda: sparse.csr_array((np.ones(own.size, dtype=bool), pairs), shape))
+        is_crowded = crowded_nodes(stages, lambda: np.diff(met().indptr))
+        if is_crowded is None:
+            self._border_shape = (first.nodes, first.size, later.width)
+            require_memory(4.0 * prod(self._border_shape), TOO_DENSE)
+            return own.astype(int) * later.width + later.column[other]
+        self._entries = BorderEntries(stages, met(), is_crowded)
+        self._border_shape = (self._entries.count, first.size)
+        return self._entries.numbers[pairs].reshape(own.shape) * first.size + own % first.size
 
     @property
     def size(self) -> int:
         """How many numbers Z′WZ takes."""
-        return self._edges[-1]
+        return self._panels.offsets[-1] + prod(self._border_shape)
 
     @property
     def has_separate_levels(self) -> bool:
@@ -90,47 +87,36 @@ class Reweighting:
     @property
     def takes_batches(self) -> bool:
         """If not, every batch must be of one."""
-        return self._sparse is None
+        return self._entries is None
 
-    @cached_property
-    def work(self) -> float:
-        """About how many floating-point operations a factorisation takes."""
-        dense = sum(2.0 * nodes * size * width**2 for nodes, size, width in self._shapes)
-        return dense + (self._sparse.work if self._sparse else 0)
-
-    def _parts(self, entries: Floats) -> list[Floats]:
-        """Views of (batch × size) as the panels, and then the first stage's border."""
-        return [
-            entries[:, start : start + prod(shape)].reshape(-1, *shape)
-            for start, shape in zip(self._edges, self._shapes, strict=False)
-        ]
+    def _split(self, flat: Floats) -> tuple[list[Floats], Floats]:
+        """Views of (batch × size) as the panels, and as the values of the first stage's border."""
+        return self._panels.split(flat), flat[:, self._panels.offsets[-1] :].reshape(len(flat), *self._border_shape)
 
     def cross_products(self, weights: Floats) -> CrossProducts:
         """For a batch of weights (batch × rows)."""
-        parts = self._parts(np.ascontiguousarray((self._from_rows @ weights.T).T))
-        if len(parts) == 1:
-            return CrossProducts(parts, None, self._links)
-        border = parts.pop()
-        coupling = self._sparse.coupling(border) if self._sparse else _DenseBorder(border, self._links[0])
-        return CrossProducts(parts, coupling, self._links)
+        panels, values = self._split(np.ascontiguousarray((self._from_rows @ weights.T).T))
+        if self._entries:
+            return CrossProducts(panels, SparseBorder(self._entries, values[0]))
+        return CrossProducts(panels, DenseBorder(values, self.pattern.plan.ancestries[0]) if panels[1:] else None)
 
     def leverages(self, factorisation: Factorisation) -> Floats:
         """zᵢ′Kzᵢ (batch × rows), from a factorisation of this map's cross-products."""
         assert isinstance(factorisation, Elimination)
-        posterior = factorisation.pivots[0].posterior
-        later = factorisation.inverse.panels
-        quadratic = factorisation.inverse.quadratics[0]
-        if quadratic is None:
+        first = factorisation.pivots[0]
+        posterior = first.posterior
+        later, (quadratic, *_) = factorisation.inverse
+        if first.border is None or quadratic is None:
             return (self._to_rows @ posterior.reshape(len(posterior), -1).T).T
-        entries = np.empty((len(posterior), self.size))
-        own, *panels, border = self._parts(entries)
+        flat = np.empty((len(posterior), self.size))  # K, laid out as Z′WZ is.
+        (own, *panels), border = self._split(flat)
         own[...] = posterior + product(posterior, product(quadratic, posterior))
         # An entry between two stages stands for its mirror image too.
-        border[...] = -2 * factorisation.pivots[0].coupling.border_of_inverse(posterior)  # type: ignore[union-attr]
+        border[...] = 2 * first.border.inverse_border(posterior, later)
         for panel, inverse in zip(panels, later, strict=True):
             panel[...] = inverse
             panel[..., panel.shape[-2] :] *= 2
-        return (self._to_rows @ entries.T).T
+        return (self._to_rows @ flat.T).T
 
     def level_blocks(self, weights: Floats) -> list[Floats]:
         """Each level's own block of Z′WZ, for several columns of weights (batch × rows × columns).
@@ -170,7 +156,6 @@ class IterativeReweighting(Reweighting):
     """The iterative solver keeps its own map, and estimates its own leverages."""
 
     takes_batches = False
-    work = 0.0
 
     def __init__(self, pattern: Pattern) -> None:
         self.pattern = pattern
@@ -201,24 +186,3 @@ def reweighting_of(pattern: Pattern, pairs: tuple[Indices, Indices] | None = Non
     if not pattern.plan.iterative:
         return Reweighting(pattern, pairs)
     return IterativeReweighting(pattern) if pairs is None else PairedReweighting(pattern, pairs)
-
-
-class _DenseBorder(DenseCoupling):
-    """Keeps B K, which the gradient in Σ and the leverages both need."""
-
-    def quadratic(self, inverse: Sequence[Floats]) -> Floats:
-        self._with_inverse = self.times_inverse(self.border, inverse)
-        return product(self._with_inverse, self.border.mT)
-
-    def border_of_inverse(self, posterior: Floats) -> Floats:
-        """M B K, for the K that `quadratic` was given."""
-        return product(posterior, self._with_inverse)
-
-
-def times_batch(matrix: sparse.sparray, vectors: Floats) -> Floats:
-    """A sparse matrix times each member of a batch (batch × rows × columns)."""
-    batch, rows, columns = vectors.shape
-    if batch == 1:
-        return (matrix @ vectors[0])[None]
-    wide = matrix @ vectors.swapaxes(0, 1).reshape(rows, batch * columns)
-    return np.ascontiguousarray(wide.reshape(-1, batch, columns).swapaxes(0, 1))

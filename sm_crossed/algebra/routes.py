@@ -1,14 +1,15 @@
 """Choose between elimination in stages and the iterative solver, by the time that each is expected to take."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ..support import costs
+from ..support.arrays import Indices, Mask
 from ..support.limits import fits_in_memory
 from .plan import Factor, Plan, largest_cluster, plan_elimination
-from .stage import Slots, Stage
+from .stage import Panels, Slots, Stage
 
 SOLVERS = ("auto", "exact", "iterative")
 # In a typical fit: factorisations, and products of the remainder with a column.
@@ -83,15 +84,15 @@ def staged_seconds(plan: Plan, factors: Sequence[Factor]) -> float:
         flops += stage.nodes * (size**3 + size * (size + border) * (costs.ELEMENT_OVERHEAD + 4 * border))
         border += size
     first = plan.stages[0]
-    dense = 3 * costs.BORDER_FLOP * first.size * border**2
-    if first.nodes * dense < 1e8:
+    dense = costs.PLANNED_DENSE_PAIR * first.size * border**2
+    if first.nodes * dense < costs.NEGLIGIBLE_BORDER:
         return STEPS * costs.FLOP * flops
     # Each level of the first factor has a dense border, or pairs up the later effects that it meets.
     largest = next(factor for factor in factors if factor.columns == first.slots[0].columns)
     entries = sum(factor.width * factor.codes.shape[1] for factor in factors if factor is not largest)
     met = np.minimum(np.bincount(largest.codes[:, 0]) * float(entries), border)
-    sparse = (costs.TABLE_PAIR + costs.TABLE_ENTRY / 2) * first.size * met**2
-    return STEPS * costs.FLOP * flops + 1e-9 * float(np.minimum(dense, sparse).sum())
+    sparse = costs.PLANNED_SPARSE_PAIR * first.size * met**2
+    return STEPS * costs.FLOP * flops + float(np.minimum(dense, sparse).sum())
 
 
 def iterative_seconds(factors: Sequence[Factor]) -> float:
@@ -102,3 +103,25 @@ def iterative_seconds(factors: Sequence[Factor]) -> float:
     parameters = sum(factor.width * (factor.width + 1) / 2 for factor in factors)
     products = PRODUCTS * (1 + parameters / 10)
     return products * (costs.SPARSE_ENTRY * entries / 2 + costs.ITERATION_EFFECT * later_effects)
+
+
+def crowded_nodes(stages: Sequence[Stage], count_met: Callable[[], Indices]) -> Mask | None:
+    """The nodes that a sparse border would keep dense, or None if the whole of the first stage's is better dense.
+
+    `count_met` gives the number of later effects that each node meets.
+    """
+    first = stages[0]
+    later = Panels(stages[1:])
+    # A later stage with several nodes has each one's product summed apart.
+    summed_apart = sum(size * columns for nodes, size, columns in later.shapes if nodes > 1)
+    as_dense = first.size * (costs.BORDER_FLOP * later.width**2 + costs.BORDER_ELEMENT * (later.width + summed_apart))
+    if first.nodes * as_dense < costs.SPARSE_BORDER:
+        return None
+    met = count_met().astype(float)
+    as_pairs = first.size * costs.BORDER_PAIR * met * (met + 1) / 2
+    is_crowded = as_pairs > as_dense
+    # The crowded nodes fill panels of their own, which they must repay.
+    if (as_pairs - as_dense)[is_crowded].sum() < costs.BORDER_ELEMENT * later.offsets[-1]:
+        is_crowded[:] = False
+    as_sparse = np.where(is_crowded, as_dense, as_pairs) + first.size * costs.BORDER_ENTRY * met
+    return is_crowded if costs.SPARSE_BORDER + as_sparse.sum() < first.nodes * as_dense else None

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from itertools import pairwise
+from math import prod
 
 import numpy as np
 from scipy import sparse
@@ -202,3 +203,19 @@ def block_diagonal(stacks: list[Floats]) -> sparse.csr_array:
     pointers = np.concatenate([[0], np.cumsum(widths)]).astype(index_type)
     values = np.concatenate([stack.ravel() for stack in stacks])
     return sparse.csr_array((values, np.concatenate(columns).astype(index_type), pointers), (start, start))
+
+
+def block_rows(blocks: Floats, places: Indices, width: int) -> sparse.csr_array:
+    """The sparse matrix, `width` blocks wide, with one block in each row of blocks."""
+    nodes, rows, columns = blocks.shape
+    return sparse.bsr_array((blocks, places, np.arange(nodes + 1)), shape=(nodes * rows, width * columns)).tocsr()
+
+
+def times_batch(matrix: sparse.sparray, vectors: Floats) -> Floats:
+    """A sparse matrix times each member of a batch (… × rows × columns)."""
+    *batch, rows, columns = vectors.shape
+    if batch == [1]:
+        return (matrix @ vectors[0])[None]
+    side_by_side = np.moveaxis(vectors, -2, 0).reshape(rows, prod(batch) * columns)
+    found = (matrix @ side_by_side).reshape(matrix.shape[0], *batch, columns)
+    return np.ascontiguousarray(np.moveaxis(found, 0, -2))

@@ -2,28 +2,26 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from math import prod
 
 import numpy as np
+from scipy import sparse
 
 from ..support import costs
 from ..support.arrays import Floats, Indices
-from ..support.blocks import level_sum, product
+from ..support.blocks import level_sum, multiply, product, stacked, summed_product
 from ..support.record import record
 
 
 @record
 class Slots:
-    """The `rows` of a block that hold `count` levels of one factor, and that factor's `columns` of Σ.
-
-    The last levels may be on `islands`, which do not interact with the rest of the block.
-    """
+    """The `rows` of a block that hold `count` levels of one factor, and that factor's `columns` of Σ."""
 
     rows: slice
     count: int
     columns: slice
     width: int
-    islands: int = 0
 
     def split(self, blocks: Floats) -> Floats:
         """A view of the factor's rows, with one axis for its levels and one for a level's effects."""
@@ -58,15 +56,6 @@ class Stage:
         return np.concatenate([s.columns.start + np.arange(s.count * s.width) % s.width for s in self.slots])
 
     @cached_property
-    def pieces(self) -> list[list[slice]]:
-        """The runs of rows that are not on islands, and those that are, if there are any."""
-        if not any(slots.islands for slots in self.slots):
-            return []
-        mainland = [slice(slots.rows.start, slots.rows.stop - slots.islands * slots.width) for slots in self.slots]
-        islands = [slice(run.stop, slots.rows.stop) for run, slots in zip(mainland, self.slots, strict=True)]
-        return [mainland, islands]
-
-    @cached_property
     def own_columns(self) -> slice:
         """The part of Σ that spans this stage's factors."""
         return slice(min(s.columns.start for s in self.slots), max(s.columns.stop for s in self.slots))
@@ -88,15 +77,47 @@ def sum_levels(factors: Iterable[Slots], blocks: Sequence[Floats], width: int) -
     return total
 
 
-def edges_of(stages: Sequence[Stage]) -> list[int]:
-    """Where each stage's columns start in a panel that spans them all, and then the panel's width."""
-    return list(accumulate((stage.size for stage in stages), initial=0))
+class Panels:
+    """Where the panels of some consecutive `stages` lie, when they are flattened and laid end to end.
 
+    A stage's panel has a row for each of its effects. Its columns are those of the effect's own node, and then those
+    of that node's ancestors. If `first_is_square`, the first panel stops at the node's own columns.
+    """
 
-def panel_columns(stages: Sequence[Stage]) -> Indices:
-    """The column that each of the stages' effects has in such a panel."""
-    pairs = zip(stages, edges_of(stages), strict=False)
-    return np.concatenate([np.arange(stage.nodes * stage.size) % stage.size + edge for stage, edge in pairs])
+    def __init__(self, stages: Sequence[Stage], first_is_square: bool = False) -> None:
+        self.stages = stages
+        # Where each stage's columns start in a panel that spans them all, and then that panel's width.
+        self.edges = list(accumulate((stage.size for stage in stages), initial=0))
+        self.width = self.edges[-1]
+        self.shapes = [(s.nodes, s.size, self.width - edge) for s, edge in zip(stages, self.edges, strict=False)]
+        if first_is_square:
+            self.shapes[0] = (stages[0].nodes, stages[0].size, stages[0].size)
+        # Where each panel starts, and then the length of them all.
+        self.offsets = list(accumulate(map(prod, self.shapes), initial=0))
+
+    @cached_property
+    def column(self) -> Indices:
+        """Each effect's column in a panel that spans all the stages."""
+        pairs = zip(self.stages, self.edges, strict=False)
+        return np.concatenate([np.arange(stage.nodes * stage.size) % stage.size + edge for stage, edge in pairs])
+
+    @cached_property
+    def row_start(self) -> Indices:
+        """Two effects meet at the earlier one's `row_start` plus the later one's `column`."""
+        panels = zip(self.shapes, self.offsets, self.edges, strict=False)
+        return np.concatenate(
+            [at - edge + width * np.arange(nodes * size) for (nodes, size, width), at, edge in panels]
+        )
+
+    def ancestries(self, ancestors: Sequence[Indices]) -> list["Ancestry"]:
+        """For the nodes of an earlier stage, whose `ancestors` in each of these stages are given."""
+        stages = zip(ancestors, self.stages, self.edges, strict=False)
+        return [Ancestry(own, stage, edge, self.width) for own, stage, edge in stages]
+
+    def split(self, flat: Floats) -> list[Floats]:
+        """Views of (… × numbers) as the panels (… × nodes × size × columns)."""
+        panels = zip(self.shapes, pairwise(self.offsets), strict=True)
+        return [flat[..., start:stop].reshape(*flat.shape[:-1], *shape) for shape, (start, stop) in panels]
 
 
 class PerLevel:
@@ -121,8 +142,8 @@ class PerLevel:
         result = self._room_for(blocks, overwrite)
         for slots in self._stage.slots:
             small = self._small[..., None, None, slots.columns, slots.columns]
-            multiply = np.matmul if slots.width > 1 else np.multiply
-            multiply(small, slots.split(blocks), out=slots.split(result))
+            times = np.matmul if slots.width > 1 else np.multiply
+            times(small, slots.split(blocks), out=slots.split(result))
         return result
 
     def transposed_after(self, blocks: Floats, overwrite: bool = False) -> Floats:
@@ -142,3 +163,47 @@ class PerLevel:
 
     def _room_for(self, blocks: Floats, overwrite: bool) -> Floats:
         return blocks if overwrite else np.empty(np.broadcast_shapes((*self._small.shape[:-2], 1, 1, 1), blocks.shape))
+
+
+class Ancestry:
+    """Carries products between a stage's nodes and their ancestors in one later stage."""
+
+    def __init__(self, ancestors: Indices, later: Stage, start: int, width: int) -> None:
+        self.ancestors = ancestors
+        self.later = later
+        # The later stage's columns of the border, and those with all that follow them.
+        self.own = slice(start, start + later.size)
+        self.onward = slice(start, width)
+        self._families: list[Indices] = []  # Each ancestor's nodes, if they are worth one product together.
+        if later.nodes == 1:
+            return
+        nodes = len(ancestors)
+        self._sum = sparse.csc_array((np.ones(nodes), ancestors, np.arange(nodes + 1)), shape=(later.nodes, nodes))
+        if nodes * later.size * (width - start) > costs.ANCESTOR_PRODUCT * later.nodes:
+            by_ancestor = self._sum.tocsr()
+            self._families = np.split(by_ancestor.indices, by_ancestor.indptr[1:-1])
+
+    def down(self, left: Floats, values: Floats) -> Floats:
+        """Each node's `left` times its ancestor's `values`."""
+        if self.later.nodes == 1:
+            tall = multiply(stacked(left), values[..., 0, :, :])
+            return tall.reshape(*tall.shape[:-2], *left.shape[-3:-1], tall.shape[-1])
+        if self._families:
+            return self._down_by_ancestor(left, values)
+        return product(left, values.take(self.ancestors, axis=-3))
+
+    def _down_by_ancestor(self, left: Floats, values: Floats) -> Floats:
+        batch = np.broadcast_shapes(left.shape[:-3], values.shape[:-3])
+        result = np.empty((*batch, *left.shape[-3:-1], values.shape[-1]))
+        for ancestor, nodes in enumerate(self._families):
+            result[..., nodes, :, :] = left[..., nodes, :, :] @ values[..., ancestor, None, :, :]
+        return result
+
+    def up(self, left: Floats, right: Floats) -> Floats:
+        """The sum of left′ right over each ancestor's nodes."""
+        if self.later.nodes == 1:
+            return summed_product(left, right)[..., None, :, :]
+        if self._families:
+            return np.stack([summed_product(left[..., n, :, :], right[..., n, :, :]) for n in self._families], axis=-3)
+        terms = product(left.mT, right).swapaxes(-3, 0)
+        return (self._sum @ terms.reshape(len(terms), -1)).reshape(-1, *terms.shape[1:]).swapaxes(-3, 0)

@@ -1,7 +1,5 @@
 """Algebra on stacks of matrices, shaped (..., nodes, rows, columns)."""
 
-import itertools
-from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -151,23 +149,6 @@ def invert(blocks: Floats) -> tuple[Floats, Floats]:
         blocks[signs <= 0] = np.eye(size)
         log_determinants[signs <= 0] = np.nan
     return np.linalg.inv(blocks), log_determinants.sum(-1)
-
-
-def invert_in_pieces(blocks: Floats, pieces: Sequence[Sequence[slice]]) -> tuple[Floats, Floats]:
-    """`invert`, for blocks that are zero between some `pieces`, each of which is a list of runs of rows."""
-    return _invert_pieces(blocks, pieces) if pieces else invert(blocks)
-
-
-def _invert_pieces(blocks: Floats, pieces: Sequence[Sequence[slice]]) -> tuple[Floats, Floats]:
-    total = np.zeros(blocks.shape[:-3])
-    for runs in pieces:
-        inverse, log_determinant = invert(np.block([[blocks[..., rows, columns] for columns in runs] for rows in runs]))
-        edges = itertools.accumulate((run.stop - run.start for run in runs), initial=0)
-        in_piece = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
-        for row, column in np.ndindex(len(runs), len(runs)):
-            blocks[..., runs[row], runs[column]] = inverse[..., in_piece[row], in_piece[column]]
-        total += log_determinant
-    return blocks, total
 
 
 def _nodes_adjacent(blocks: Floats) -> Floats:

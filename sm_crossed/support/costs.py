@@ -27,8 +27,7 @@ NUMBERS_PER_RUN = 2e5  # Of the vectors that conjugate gradients work on at once
 NUMBERS_PER_BATCH = 1e6
 NUMBERS_PER_CHUNK = 2e6
 ENTRIES_PER_GRAM = 8e5  # Of Z, in one sparse product Z′Z.
-GATHERED_PAIRS_PER_CHUNK = 2e5
-TABLE_ENTRIES_PER_CHUNK = 3e6
+PAIRS_PER_CHUNK = 2**15  # Of a sparse border, in one gathering.
 # So many copies of each panel are alive at the peak of a step.
 PANEL_COPIES = 7
 # And in the iterative solver, so many numbers for each effect.
@@ -38,21 +37,17 @@ ITERATIVE_VECTORS = 150
 STAGE_OVERHEAD = 6e6
 NODE_OVERHEAD = 2e3
 ELEMENT_OVERHEAD = 1e3
-# Inverting the islands apart repays its copying from this share of the effects.
-LEAST_ON_ISLANDS = 0.08
 
-# ---- The form of the first stage's border, in nanoseconds over a typical fit (algebra/first_coupling.py).
-TABLES = 2e6  # Having any table at all.
-TABLE_PAIR = 6
-TABLE_ENTRY = 45
-BORDER_FLOP = 0.17
-BORDER_ELEMENT = 40
-SCATTERED_NODE = 5e3
-SCATTERED_GATHERING = 40
-SCATTERED_PRODUCT = 20
-# A table may always have this many entries, or so many for each cross-product.
-TABLE_ENTRIES_ALLOWED = 2.5e7
-TABLE_ENTRIES_PER_CROSS_PRODUCT = 12
+# ---- The form of the first stage's border, in seconds for each step and each effect of a node (algebra/routes.py).
+BORDER_FLOP = 4e-11  # For each pair of a dense border's columns.
+BORDER_ELEMENT = 6e-9  # For each of its columns.
+BORDER_PAIR = 4e-9  # For each pair of a sparse border's entries.
+BORDER_ENTRY = 1.5e-8  # For each of its entries.
+SPARSE_BORDER = 5e-4  # For having one at all.
+# Before the border is known, a whole fit is charged so much for each pair of a node's columns, or of its rows' entries.
+PLANNED_DENSE_PAIR = 5.1e-10
+PLANNED_SPARSE_PAIR = 2.85e-8
+NEGLIGIBLE_BORDER = 0.1  # A fit whose dense border takes less than this is charged nothing for it.
 
 # ---- The iterative solver's operations, in seconds (algebra/iterative/, algebra/routes.py).
 FLOP = 2e-11  # In a large dense product.

@@ -20,32 +20,23 @@ from tests import dense
 ROWS = 90
 # Small designs take the routes of large ones when the thresholds are lowered.
 SPLIT = {"STAGE_OVERHEAD": 0, "NODE_OVERHEAD": 0}
-NOT_SCATTERED = {"SCATTERED_NODE": np.inf}
-TABLES = {"TABLES": 0, "BORDER_ELEMENT": 1e4}
-NO_ROOM = {"TABLE_ENTRIES_ALLOWED": 0, "TABLE_ENTRIES_PER_CROSS_PRODUCT": 1}
-SCATTERED = {"BORDER_FLOP": 1e5}
+SPARSE = {"SPARSE_BORDER": -np.inf, "BORDER_PAIR": 0, "PAIRS_PER_CHUNK": 7}
+# A node is crowded if it meets more than about half of the later effects.
+CROWDED = {**SPARSE, "BORDER_ELEMENT": 0, "BORDER_FLOP": 1, "BORDER_PAIR": 8}
 # Each route's thresholds, and functions that one evaluation calls only if it takes that route.
 ROUTES = {
-    "plain": ({}, {"DenseCoupling.downdates"}),
-    "split": (SPLIT, {"DenseCoupling.inverse_panel"}),
-    "split, BLAS an ancestor": ({**SPLIT, "ANCESTOR_PRODUCT": 0, "SMALL_BLOCK": 0}, {"Link._down_by_ancestor"}),
-    "islands": ({"STAGE_OVERHEAD": 0, "NODE_OVERHEAD": 1e9}, {"_invert_pieces"}),
+    "plain": ({}, {"DenseBorder.downdates"}),
+    "split": (SPLIT, {"DenseBorder.inverse_panel"}),
+    "split, BLAS an ancestor": ({**SPLIT, "ANCESTOR_PRODUCT": 0, "SMALL_BLOCK": 0}, {"Ancestry._down_by_ancestor"}),
     "tiny blocks": ({**SPLIT, "MANY_BLOCKS": 1}, {"_sweep", "_nodes_adjacent"}),
     "large blocks": ({"LARGE_BLOCK": 2, "SMALL_BLOCK": 0}, {"_invert_each", "PerLevel._room_for"}),
     "heavy products": (
         {"HEAVY_PRODUCT": 1, "LARGE_BLOCK": 3},
         {"_transposed_for_blas", "symmetric_square", "times_half"},
     ),
-    "tables": ({**SPLIT, **TABLES, **NOT_SCATTERED, "TABLE_ENTRIES_PER_CHUNK": 10}, {"Table.downdate"}),
-    "scattered": (
-        {**TABLES, **NO_ROOM, **SCATTERED, "TABLE_ENTRIES_PER_CROSS_PRODUCT": 0},
-        {"ScatteredCoupling.downdates"},
-    ),
-    "tables and scattered nodes": (
-        {**TABLES, **NO_ROOM, **SCATTERED, "GATHERED_PAIRS_PER_CHUNK": 30},
-        {"Table.downdate", "ScatteredCoupling.downdates"},
-    ),
-    "tables and dense nodes": ({**SPLIT, **TABLES, **NO_ROOM, **NOT_SCATTERED}, {"Table.downdate", "_dense"}),
+    "sparse": (SPARSE, {"SparseBorder.downdates"}),
+    "sparse and split": ({**SPLIT, **SPARSE}, {"SparseBorder.downdates", "DenseBorder.inverse_panel"}),
+    "sparse with crowded nodes": ({**SPLIT, **CROWDED}, {"SparseBorder.downdates", "dense_border"}),
 }
 LAYOUTS = {
     "one": ["pupil"],

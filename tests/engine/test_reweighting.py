@@ -10,6 +10,12 @@ from sm_crossed.covariance import spectrum, structure_named
 from sm_crossed.support import costs
 
 ROWS = 240
+# For each form of the border, its crowded nodes.
+FORMS = {
+    "dense": lambda nodes: None,
+    "sparse": lambda nodes: np.zeros(nodes, dtype=bool),
+    "sparse with crowded nodes": lambda nodes: np.arange(nodes) % 3 == 1,
+}
 
 
 def term(name, codes, size, random):
@@ -34,16 +40,16 @@ def terms_of(layout, random):
     }[layout]()
 
 
-@pytest.mark.parametrize("is_sparse", [False, True])
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("layout", ["one", "crossed", "nested and crossed", "members"])
-def test_the_maps_agree_with_dense_algebra(layout, is_sparse, monkeypatch):
+def test_the_maps_agree_with_dense_algebra(layout, form, monkeypatch):
     monkeypatch.setattr(costs, "STAGE_OVERHEAD", 0)
-    monkeypatch.setattr(reweighting, "is_better_sparse", lambda *_: is_sparse)
+    monkeypatch.setattr(reweighting, "crowded_nodes", lambda stages, _: FORMS[form](stages[0].nodes))
     random = np.random.default_rng(1)
     terms = terms_of(layout, random)
     pattern = build_pattern(plan_for(terms), terms)
     assert (len(pattern.plan.stages) > 2) == (layout == "nested and crossed")
-    batch = 1 if is_sparse else 2
+    batch = 2 if form == "dense" else 1
     weights = random.uniform(-0.1, 1, (batch, ROWS))
     roots = random.normal(size=(batch, pattern.width, pattern.width)) / 4
     covariance = pattern.by_term(roots @ roots.mT, lambda _, block: block)

@@ -10,16 +10,12 @@ from scipy.linalg import lapack
 
 from ...algebra.factorisation import Factorisation
 from ...algebra.pattern import Pattern
-from ...algebra.reweighting import Reweighting, times_batch
-from ...algebra.sparse_products import Summation
+from ...algebra.reweighting import Reweighting
+from ...algebra.sparse_products import Summation, times_batch
 from ...families import Family, Outcomes
 from ...optimise.space import Charts, Space
 from ...support.arrays import Floats, Mask
 from ...support.record import record
-
-# A factorisation that takes this many operations for each row is worth reusing at the price of more updates.
-WORK_FOR_REUSE = 1500
-LEAST_WORK_FOR_REUSE = 3e7
 
 
 @record
@@ -102,10 +98,6 @@ class Problem(Regression):
         parameters = self.space.theta_count + self.space.unbounded
         numbers = self.maps.size + (self.pattern.rows + self.pattern.effects) * (parameters + 4)
         return int(min(max(5e5 // numbers, 1), 250))
-
-    @cached_property
-    def reuses_factorisations(self) -> bool:
-        return self.maps.work > max(WORK_FOR_REUSE * self.pattern.rows, LEAST_WORK_FOR_REUSE)
 
     @cached_property
     def overlap(self) -> float:
