@@ -35,9 +35,12 @@ def most_steps_of(options: dict[str, Any]) -> int:
     return MOST_STEPS if options.get("maxiter") is None else int(options["maxiter"])
 
 
-def check_start(layout: Layout, width: int, start: Any) -> bool:
-    """Whether the start has covariances, which `free` would hold at those values."""
-    if start is None:
+def check_start(layout: Layout, width: int, start: Any, has_others: bool) -> bool:
+    """Whether the start has covariances, which `free` would hold at those values.
+
+    A model that `has_others` has parameters beyond stock's, which are counted only once it is fitted.
+    """
+    if start is None or (has_others and np.ndim(start) == 1):
         return False
     if isinstance(start, MixedLMParams):
         return bool(np.tril(start.cov_re, -1).any())

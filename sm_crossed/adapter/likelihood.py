@@ -1,6 +1,6 @@
 """The log likelihood and its derivatives at any parameters, in statsmodels' parameters and signs."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -117,3 +117,21 @@ def _cholesky(covariance: Floats) -> Floats:
     axes, sds = spectrum(covariance)
     upper = np.asarray(np.linalg.qr((axes * sds).T, mode="r"))
     return upper.T * np.where(upper.diagonal() < 0, -1, 1)
+
+
+def _refused(name: str) -> Any:
+    def refuse(self: Any) -> NoReturn:
+        raise NotImplementedError(
+            f"{name} treats rows as independent, which they are not. Use cov_params() or parametric_bootstrap()."
+        )
+
+    return property(refuse)
+
+
+class WithoutRowScores:
+    """The members of statsmodels' results that need a likelihood that is a sum over rows."""
+
+    score_obsv, covjac, covjhj, bsejac, bsejhj = map(_refused, ("score_obsv", "covjac", "covjhj", "bsejac", "bsejhj"))
+
+    def get_nlfun(self, fun: Any) -> NoReturn:
+        raise NotImplementedError("Use parametric_bootstrap(n, statistic=fun) for a function of the parameters.")

@@ -6,10 +6,27 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import patsy
 from statsmodels.base.data import ModelData, PandasData, handle_data
 from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMResultsWrapper, _convert_vc
 
+from ..design.recipe import Recipe
+from ..design.tables.table import read_table
+from ..support.arrays import Floats
 from .arrays import ModelArrays
+
+
+class CodingDesignInfo(patsy.DesignInfo):
+    """marginaleffects calls a `design_info` that can be called. Otherwise it codes new rows afresh from the formula's
+    text, without the fit's levels and knots."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.__dict__ = dict(vars(recipe.design_info))
+        self._recipe = recipe
+
+    def __call__(self, data: Any) -> tuple[None, Floats]:
+        """No response, and all the fixed columns, so that `predict` can tell which rows are estimable."""
+        return None, self._recipe.columns(self._recipe.fixed, read_table(data))
 
 
 class ArrayData(ModelData):
@@ -29,7 +46,8 @@ class ArrayData(ModelData):
     exog_re = property(lambda self: self._arrays.exog_re)
     k_constant = property(lambda self: self._arrays.k_constant)
     formula = property(lambda self: self._arrays.formula)
-    model_spec = design_info = property(lambda self: self._arrays.recipe.design_info)
+    model_spec = property(lambda self: self._arrays.recipe.design_info)
+    design_info = property(lambda self: CodingDesignInfo(self._arrays.recipe))
     row_labels = property(lambda self: self._arrays.rows.index)
     missing_row_idx = property(lambda self: np.flatnonzero(~self._arrays.rows.rows.fitted).tolist())
 

@@ -32,11 +32,14 @@ def in_parallel(
 
     batches = (items[start : start + batch_size] for start in range(0, len(items), batch_size))
     backend, _ = joblib.parallel.get_active_backend()
-    # The multiprocessing backend gives its results only once it has them all.
-    parallel = joblib.Parallel(n_jobs, return_as="generator" if backend.supports_return_generator else "list")
+    return_as = "generator"
+    if not backend.supports_return_generator:
+        # The multiprocessing backend gives its results all at once, and its plain pickle cannot send a fit's closures.
+        return_as = "list"
+        work = joblib.wrap_non_picklable_objects(work)
     results: list[Any] = []
     with progress(label, "fits", len(items)) as advance:
-        for found in parallel(map(joblib.delayed(work), batches)):
+        for found in joblib.Parallel(n_jobs, return_as=return_as)(map(joblib.delayed(work), batches)):
             results.extend(found)
             advance(len(found))
     return results

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, NoReturn, Self
 
+import numpy as np
 from statsmodels.base.model import LikelihoodModel
 
 from .. import saving
@@ -16,9 +17,11 @@ from ..design.build import build_design
 from ..design.source import Source
 from ..fit.fitted import Fitted
 from ..fit.kinds import with_cr2
+from ..inference.cases import bare_rows
 from ..measures.singularity import singular_note
 from ..results.assumed import AssumedModel, assumed_model
 from ..results.saved import CrossedResultsWrapper
+from ..support.arrays import Floats
 from ..support.errors import ConvergenceWarning, CrossedError, FormulaError, Note, SingularFitWarning, issue, warn
 
 
@@ -145,6 +148,17 @@ class CommonModel(LikelihoodModel):
         >>> plan.power("x", levels={"subject": [20, 40, 60]})
         """
         return assumed_model(self._rows, fixed, sd, cor, sigma, others)
+
+    def predict(self, params: Any, exog: Any = None) -> Floats:
+        """The fixed part. For the model's own rows, that includes any offset."""
+        fixed = np.asarray(getattr(params, "fe_params", params))[: self.k_fe]
+        if exog is None:
+            return self._rows.fixed @ fixed + self._rows.offset_or_zero
+        if self._recipe.has_offset:
+            raise CrossedError(
+                "The model has an offset, which a bare matrix does not give. Use the fit's predict() or emmeans()."
+            )
+        return bare_rows(self._recipe, exog) @ fixed
 
     def information(self, params: Any) -> NoReturn:
         raise NotImplementedError("Use cov_params() of a fit.")

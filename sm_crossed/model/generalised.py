@@ -13,6 +13,7 @@ from ..fit.generalised_optimum import deviance_at
 from ..fit.generalised_problem import Prepared, family_of, prepare
 from ..fit.kinds import ddf_for, fit_design
 from ..results.generalised import CrossedGLMResults
+from ..support.arrays import Floats
 from ..support.errors import CrossedError
 from .common import CommonModel, warn_about
 
@@ -120,7 +121,8 @@ class CrossedGLM(CommonModel):
         solver : {"auto", "exact", "iterative"}
             "auto" chooses by estimated cost. The iterative solver is for huge crossed factors; see `llf_error`.
         **options
-            `maxiter` caps the optimiser's steps, and `full_output` keeps its record in `hist`.
+            `maxiter` caps the optimiser's steps, and `full_output` keeps its record in `hist`. `start_params`
+            changes nothing.
 
         Returns
         -------
@@ -136,6 +138,7 @@ class CrossedGLM(CommonModel):
         ddf_for(self._recipe, options.pop("ddf", None))
         if "cov_type" in options or "cluster" in options:
             raise CrossedError("Cluster-robust errors are for linear models. Use parametric_bootstrap(), or a GEE.")
+        options.pop("start_params", None)  # statsmodels' MICE passes one, but the optimiser has its own.
         full_output = options.pop("full_output", False)
         fit = fit_design(self._design_to_fit(), solver=solver, most_steps=most_steps_of(options), nagq=nagq)
         warn_about(fit, "maxiter" in options)
@@ -183,6 +186,18 @@ class CrossedGLM(CommonModel):
         """Refused: only linear models have a counterpart there."""
         raise NotImplementedError("statsmodels' MixedLM is for linear models. Keep this one, from smc.mixedglm.")
 
-    def predict(self, params: Any, *args: Any, **kwargs: Any) -> NoReturn:
-        """Refused: a fit predicts, and `assume` simulates."""
-        raise NotImplementedError("Use the predict() of a fit, or assume(...).simulate() for other parameters.")
+    def predict(self, params: Any, exog: Any = None) -> Floats:
+        """The mean at random effects of zero, as a fit's `predict` gives it. `exog` has the fixed columns."""
+        recipe = self._recipe
+        if recipe.has_thresholds or recipe.submodels.keys() - {"dispersion"}:
+            raise NotImplementedError(
+                "With thresholds or a zero part, the fixed columns alone do not give the mean, so tools such as "
+                "marginaleffects cannot predict. Use the predict(), get_prediction() or emmeans() of a fit."
+            )
+        return family_of(recipe).link.inverse(super().predict(params, exog))
+
+    def _get_init_kwds(self) -> NoReturn:
+        raise NotImplementedError(
+            "A generalised model cannot be rebuilt from arrays, as statsmodels' Mediation would. Use a fit's update(), "
+            "or parametric_bootstrap(statistic=) for a function of its estimates."
+        )

@@ -14,10 +14,8 @@ from ..fit.population import Population
 from ..fit.response import IndependentNormal
 from ..fit.solve import prepare
 from ..formula import quote
-from ..inference.cases import bare_rows
 from ..objectives.gaussian.problem import Problem
 from ..support.arrays import Floats
-from ..support.errors import CrossedError
 from .common import CommonModel
 
 
@@ -126,15 +124,6 @@ class StockModel(CommonModel, MixedLM):
         return float(
             self._likelihood.at(fe_params, self._layout.split(cov_re, vcomp)).scale[0] * self._rows.mean_weight
         )
-
-    def predict(self, params: Any, exog: Any = None) -> Floats:
-        """The fixed part. For the model's own rows, that includes any offset."""
-        fixed = np.asarray(getattr(params, "fe_params", params))[: self.k_fe]
-        if exog is None:
-            return self._rows.fixed @ fixed + self._rows.offset_or_zero
-        if self._recipe.has_offset:
-            raise CrossedError("The model has an offset, which a bare matrix does not give. Use the fit's predict.")
-        return bare_rows(self._recipe, exog) @ fixed
 
     def get_distribution(self, params: Any, scale: float, exog: Any) -> Distribution:
         """An object whose `rvs` draws a response."""

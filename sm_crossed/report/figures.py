@@ -1,6 +1,7 @@
 """What the plots share: matplotlib, imported on use, and one look."""
 
 import textwrap
+from functools import partial
 from math import ceil
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +26,20 @@ def new_figure(width: float, height: float, layout: str | None = "constrained") 
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError("Plots need matplotlib: pip install matplotlib") from error
-    return pyplot.figure(figsize=(width, height), layout=layout)
+    return shown_once(pyplot.figure(figsize=(width, height), layout=layout))
+
+
+def shown_once(figure: Any) -> "Figure":
+    """A notebook shows the value of a cell's last line, and then each figure that is still open."""
+    figure._repr_mimebundle_ = partial(_close_if_inline, figure)  # IPython calls this whenever it shows the figure.
+    return figure
+
+
+def _close_if_inline(figure: "Figure", **formats: Any) -> None:
+    from matplotlib import pyplot
+
+    if "inline" in pyplot.get_backend():
+        pyplot.close(figure)
 
 
 def new_axes(
@@ -35,7 +49,7 @@ def new_axes(
     if ax is not None:
         if count > 1 or not hasattr(ax, "plot"):
             raise CrossedError(f"ax= takes one matplotlib Axes for a plot of one panel. This plot has {count}.")
-        return ax.figure.figure, [ax]  # The outer figure, if the axes are in a subfigure.
+        return shown_once(ax.figure.figure), [ax]  # The outer figure, if the axes are in a subfigure.
     rows = ceil(count / columns)
     scale = 1.3 if count == 1 else 1.0
     figure = new_figure(scale * width * columns + 0.5 + beside, scale * height * rows + 0.4)

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+import unicodedata
 from dataclasses import replace
 from html import escape
 
@@ -23,14 +24,28 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 # pdfLaTeX stops at these, and other engines' default fonts leave them out.
 _SYMBOLS = dict(
     zip(
-        "≤≥≠≈−∞′αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ",
-        r"""\leq \geq \neq \approx - \infty ' \alpha \beta \gamma \delta \varepsilon \zeta \eta \theta \iota \kappa
-        \lambda \mu \nu \xi \pi \rho \sigma \tau \upsilon \varphi \chi \psi \omega \Gamma \Delta \Theta \Lambda \Xi \Pi
-        \Sigma \Phi \Psi \Omega""".split(),  # noqa: SIM905
+        "±×÷·µ→≤≥≠≈−∞′αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ",
+        r"""\pm \times \div \cdot \mu \rightarrow \leq \geq \neq \approx - \infty ' \alpha \beta \gamma \delta
+        \varepsilon \zeta \eta \theta \iota \kappa \lambda \mu \nu \xi \pi \rho \sigma \tau \upsilon \varphi \chi \psi
+        \omega \Gamma \Delta \Theta \Lambda \Xi \Pi \Sigma \Phi \Psi \Omega""".split(),  # noqa: SIM905
         strict=True,
     )
 ) | {subscript: f"_{digit}" for digit, subscript in enumerate("₀₁₂₃₄₅₆₇₈₉")}
 _LATEX |= {character: rf"\ensuremath{{{{}}{symbol}}}" for character, symbol in _SYMBOLS.items()}
+_LATEX |= {raised: rf"\textsuperscript{{{sign}}}" for raised, sign in zip("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-", strict=True)}
+_COMMANDS = dict(
+    zip(
+        "ßæÆœŒøØłŁı°€£‰§…–—‘’“”",
+        """ss ae AE oe OE o O l L i textdegree texteuro pounds textperthousand S dots textendash textemdash
+        textquoteleft textquoteright textquotedblleft textquotedblright""".split(),  # noqa: SIM905
+        strict=True,
+    )
+)
+_LATEX |= {character: rf"\{command}{{}}" for character, command in _COMMANDS.items()}
+# Unicode's combining marks, and LaTeX's accents.
+_ACCENTS = dict(
+    zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0323\u0327", "`'^~=u.\"rHvdc", strict=True)
+)
 
 
 @record
@@ -144,15 +159,30 @@ def _lines_of(label: str, width: int) -> list[str]:
 
 
 def markdown_text(text: str) -> str:
-    escaped = re.sub(r"([\\`*_\[\]|$~^@#])", r"\\\1", " ".join(text.split()))
-    return escape(escaped, quote=False)
+    """R Markdown reads an escaped bracket as mathematics, so only one that would make a link is hidden, by its code."""
+    escaped = re.sub(r"([\\`*_|$~^@#])", r"\\\1", " ".join(text.split()))
+    return re.sub(r"\](?=[(\[{])", "&#93;", escape(escaped, quote=False))
 
 
 def markdown_paragraph(text: str) -> str:
-    """At the start of a line, "1." or "-" would open a list."""
-    return re.sub(r"^(\(?\w*)([-+.)])(?= )", r"\1\\\2", markdown_text(text))
+    """At the start of a line, "1." or "-" would open a list, and a bracket would define a link."""
+    escaped = re.sub(r"^\[", "&#91;", markdown_text(text))
+    return re.sub(r"^(\(?\w*)([-+.)])(?= )", r"\1\\\2", escaped)
 
 
 def latex_text(text: str) -> str:
-    escaped = " ".join(text.split()).translate(str.maketrans(_LATEX))
+    """In ASCII, so that it is the same in a file of any encoding."""
+    composed = unicodedata.normalize("NFC", " ".join(text.split()))
+    escaped = "".join(map(_latex_character, composed))
     return re.sub("-(?=-)", "-{}", escaped)  # Two hyphens would make a dash.
+
+
+def _latex_character(character: str) -> str:
+    if character in _LATEX or character.isascii():
+        return _LATEX.get(character, character)
+    letter, *marks = list(unicodedata.normalize("NFD", character))
+    if not (letter.isalpha() and letter.isascii() and _ACCENTS.keys() >= set(marks)):
+        return rf"\symbol{{{ord(character)}}}"  # Other scripts need XeLaTeX or LuaLaTeX, and a font that has them.
+    for mark in marks:
+        letter = rf"\{_ACCENTS[mark]}{{{letter}}}"
+    return letter

@@ -1,5 +1,6 @@
 """Marginal means with their intervals: one column along the axis, a line for others, and panels for the rest."""
 
+import textwrap
 from math import ceil
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,7 +11,7 @@ from ..inference.marginal_means import MarginalMeans, Names, names_in
 from ..inference.reference_grid import fitted_column
 from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError
-from .figures import colours_for, finish, literal, new_axes, points, shortened, wrapped
+from .figures import COLOURS, colours_for, finish, guides, literal, new_axes, points, shortened, wrapped
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -21,6 +22,8 @@ MOST_PANELS = 48
 MOST_POINTS = 6
 # More levels than this are a list, such as varieties, which a line would only clutter.
 MOST_JOINED = 12
+# So many characters of a note fit in an inch.
+NOTE_CHARACTERS = 15
 
 
 class Layout(NamedTuple):
@@ -41,7 +44,7 @@ class Layout(NamedTuple):
 def plot_means(means: MarginalMeans, x: str | None, trace: Names, panel: Names, data: str | None, ax: Any) -> "Figure":
     table = means.table
     labels = table.index.to_frame(index=False)
-    x, trace, panel = _roles(list(labels), x, trace, panel, one_panel=ax is not None)
+    x, trace, panel = _roles(_in_order(means, labels), x, trace, panel, one_panel=ax is not None)
     traces, trace_names = _combinations(labels, trace)
     panels, panel_names = _combinations(labels, panel)
     if len(panel_names) > MOST_PANELS:
@@ -61,6 +64,7 @@ def plot_means(means: MarginalMeans, x: str | None, trace: Names, panel: Names, 
             if raw is not None:
                 _draw_raw(axes, layout, raw[raw.index.isin(rows)], colours[line])
             handles[line] = _draw_means(axes, layout, table, rows, colours[line], MARKERS[line % len(MARKERS)])
+        guides(axes, y=0 if means.slope_in else None)
         _label_ticks(axes, layout)
         is_lowest = number + columns >= len(grid)
         finish(axes, x if is_lowest else "", "" if number % columns else quantity)
@@ -68,9 +72,12 @@ def plot_means(means: MarginalMeans, x: str | None, trace: Names, panel: Names, 
         axes.tick_params(labelbottom=is_lowest)
 
     heading = f"{means.title} with {100 * (1 - means.alpha):g}% intervals"
-    heading += "" if data is None else f"\nDots: the raw means of each {data}"
+    if data is not None:
+        has_zero_part = means.fit.recipe.submodels.keys() - {"dispersion"}
+        heading += f"\nDots: the raw means of each {data}{', zeros included' if has_zero_part else ''}"
     set_heading = figure.suptitle if panel else grid[0].set_title
     set_heading(literal(heading), fontsize="medium")
+    _write_notes(figure, ax, table.attrs["notes"])
     if trace:
         entries = [handles[line] for line in range(len(trace_names))], trace_names
         look: dict[str, Any] = {"title": literal(", ".join(trace)), "frameon": False, "ncols": ceil(len(handles) / 12)}
@@ -81,6 +88,39 @@ def plot_means(means: MarginalMeans, x: str | None, trace: Names, panel: Names, 
         else:  # Nothing would make room beside the axes.
             ax.legend(*entries, loc="best", **look)
     return figure
+
+
+def _in_order(means: MarginalMeans, labels: pd.DataFrame) -> list[str]:
+    """The columns in the order that they take roles. With one factor and one `by`, the more like a time comes first."""
+    if len(means.factors) != 1 or len(means.by) != 1 or labels[means.factors[0]].nunique() > len(COLOURS):
+        return list(labels)
+    design = means.fit.design
+    recipe = design.recipe
+    times = recipe.columns_read([recipe.residual.term.time]) if recipe.residual else []
+    units = next((design.codes_of(each) for each in recipe.factors.values() if each.membership is None), None)
+
+    def likeness(name: str) -> tuple[bool, bool, bool, int]:
+        count = labels[name].nunique()
+        is_number = labels[name].dtype.kind in "fiu" and count > 2
+        is_repeated = units is not None and pd.Series(fitted_column(design, name)).groupby(units).nunique().max() > 1
+        return name in times, is_number, is_repeated, count
+
+    return sorted(labels, key=likeness, reverse=True)
+
+
+def _write_notes(figure: "Figure", ax: Any, notes: list[str]) -> None:
+    """Under the figure, which grows to hold them, or under the user's own axes."""
+    if not notes:
+        return
+    inches = figure.get_figwidth() * (1 if ax is None else ax.get_position().width)
+    lines = textwrap.wrap(" ".join(notes), max(int(NOTE_CHARACTERS * inches), 30))
+    text = literal("\n".join(lines))
+    look: dict[str, Any] = {"fontsize": 8, "color": "0.3"}
+    if ax is None:
+        figure.set_figheight(figure.get_figheight() + 0.14 * len(lines))
+        figure.supxlabel(text, **look)
+    else:
+        ax.annotate(text, (0.5, 0), (0, -4), ax.xaxis.label, "offset points", ha="center", va="top", **look)
 
 
 def _layout(along: pd.Series, traces: Indices, is_random: bool) -> Layout:

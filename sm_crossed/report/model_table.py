@@ -1,6 +1,7 @@
 """Models side by side, for a paper."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,12 +14,12 @@ from ..fit.fitted import Fitted
 from ..fit.residual_model import ResidualModel
 from ..inference.coefficients import coefficient_parts, part_table
 from ..inference.comparison import is_discrete
-from ..measures.effects import variance_table
+from ..measures.effects import correlations
 from ..measures.explained import nakagawa
 from ..support.display import paragraph, without_mathjax
 from ..support.record import record
 from .grid import Grid, latex_text, markdown_paragraph
-from .summary import tests_of
+from .summary import tests_of, variance_names
 
 COLUMNS = ["estimate", "se", "lower", "upper", "p"]
 SECTIONS = (
@@ -31,6 +32,7 @@ SECTIONS = (
     "Residual structure",
     "Fit",
 )
+_SUBMODELS = ("Dispersion", "Zero inflation", "Hurdle")
 WIDEST_LABEL = 44
 # So many significant digits are shown at least, however small the data's units.
 SIGNIFICANT = 2
@@ -41,7 +43,7 @@ CORRELATION_DECIMALS = 2
 class Row:
     """One model's part of a row. `values` follow `COLUMNS`, and may stop after the estimate.
 
-    A row that `is_last` follows those of its section that later models bring.
+    A row that `is_last` follows those of its section that later models bring. One that `is_unbounded` has no numbers.
     """
 
     section: str
@@ -49,6 +51,7 @@ class Row:
     values: Sequence[float]
     decimals: int | None = None
     is_last: bool = False
+    is_unbounded: bool = False
 
 
 class ModelTable:
@@ -57,11 +60,12 @@ class ModelTable:
     Attributes
     ----------
     frame : DataFrame
-        The numbers, unrounded. Each model has the columns `estimate, se, lower, upper, p`.
+        The numbers, unrounded. Each model has five columns, named as "Model 1: estimate" is, for `estimate, se, lower,
+        upper, p`. An unbounded coefficient is NaN.
     """
 
     def __init__(self, models: Mapping[str, Sequence[Row]], notes: Sequence[str], alpha: float, digits: int) -> None:
-        self._models = {name: {(row.section, row.label): row for row in rows} for name, rows in models.items()}
+        self._models = {name: _by_place(rows) for name, rows in models.items()}
         self._notes = notes
         self._alpha = alpha
         self._digits = digits
@@ -75,10 +79,17 @@ class ModelTable:
             for position, key in enumerate(self._keys):
                 if key in rows:
                     values[position, model, : len(rows[key].values)] = rows[key].values
-        own_labels = ("Fixed effects", "Random effects", "Residual structure", "Fit", "Thresholds")
-        index = [label if section in own_labels else f"{section}: {label}" for section, label in self._keys]
-        columns = pd.MultiIndex.from_product([list(self._models), COLUMNS], names=["model", None])
-        return pd.DataFrame(values.reshape(len(index), -1), index, columns)
+        columns = [f"{name}: {column}" for name in self._models for column in COLUMNS]
+        return pd.DataFrame(values.reshape(len(self._keys), -1), pd.Index(self._index(), name="term"), columns)
+
+    def _index(self) -> list[str]:
+        """A coefficient is named with its section, if it is not the mean's or another row has its label."""
+        counts = Counter(label for section, label in self._keys if section not in _SUBMODELS)
+        index = []
+        for section, label in self._keys:
+            is_shared = section in ("Fixed effects", "Thresholds") and counts[label] > 1
+            index.append(f"{section}: {label}" if is_shared or section in _SUBMODELS else label)
+        return _distinct(index)
 
     def _grid(self) -> Grid:
         headings = ["Estimate", f"{100 * (1 - self._alpha):g}% CI", "p"]
@@ -95,6 +106,8 @@ class ModelTable:
     def _cells(self, row: Row | None) -> list[str]:
         if row is None:
             return ["", "", ""]
+        if row.is_unbounded:
+            return ["unbounded", "", ""]
         estimate = row.values[0]
         if len(row.values) == 1:
             return [_number(estimate, self._decimals(estimate) if row.decimals is None else row.decimals), "", ""]
@@ -150,23 +163,53 @@ class ModelTable:
     _repr_html_ = as_html
 
 
+def _distinct(labels: Sequence[str]) -> list[str]:
+    """A label that is taken gains a prime, as in `confint()`."""
+    found: dict[str, None] = {}
+    for label in labels:
+        while label in found:
+            label += "'"
+        found[label] = None
+    return list(found)
+
+
+def _by_place(rows: Sequence[Row]) -> dict[tuple[str, str], Row]:
+    places: dict[tuple[str, str], Row] = {}
+    for section in SECTIONS:
+        own = [row for row in rows if row.section == section]
+        places |= {(section, label): row for label, row in zip(_distinct([r.label for r in own]), own, strict=True)}
+    return places
+
+
 def _number(value: float, decimals: int) -> str:
     if np.isnan(value):
         return ""
     return f"{value:z.{decimals}f}" if decimals <= 7 else f"{value:.3g}"
 
 
-def rows_of(fit: Fitted, ddf: str, alpha: float, exponentiate: bool, labels: Mapping[str, str]) -> list[Row]:
-    """`labels` replace the names of predictors, coefficients, effects and factors, and any whole row's."""
+def rows_of(
+    fit: Fitted, criteria: Sequence[float], ddf: str, alpha: float, exponentiate: bool, labels: Mapping[str, str]
+) -> list[Row]:
+    """`criteria` are AIC and BIC. `labels` replace the names of predictors, coefficients, effects, factors and rows."""
     shown = partial(_renamed, labels)
     rows = []
     for part in ["mean", *coefficient_parts(fit)]:
         section = "Fixed effects" if part == "mean" else part.replace("_", " ").capitalize()
         table = part_table(fit, part, ddf, alpha, exponentiate and part == "mean")
         for name, values in zip(table.index, table[COLUMNS].to_numpy(), strict=True):
-            rows.append(Row(section, shown(name), values))
-    others = [*_random_rows(fit, shown), *_residual_rows(fit, shown), *_fit_rows(fit, shown)]
+            if np.isnan(table.se[name]) and _can_be_unbounded(fit, part):
+                rows.append(Row(section, shown(name), [np.nan], is_unbounded=True))
+            else:
+                rows.append(Row(section, shown(name), values))
+    others = [*_random_rows(fit, shown), *_residual_rows(fit, shown), *_fit_rows(fit, criteria, shown)]
     return rows + [replace(row, label=labels.get(row.label, row.label)) for row in others]
+
+
+def _can_be_unbounded(fit: Fitted, part: str) -> bool:
+    """A standard error is missing too where a fit merely stopped early, or where clusters are too few for CR2."""
+    if part == "mean":
+        return bool(fit.estimates.unbounded)
+    return fit.estimates.converged
 
 
 def _renamed(labels: Mapping[str, str], name: str) -> str:
@@ -181,14 +224,23 @@ def _renamed(labels: Mapping[str, str], name: str) -> str:
 
 
 def _random_rows(fit: Fitted, shown: Callable[[str], str]) -> Iterator[Row]:
-    for group, first, second, variance, correlation in variance_table(fit).itertuples(index=False):
-        if pd.isna(first):
-            yield Row("Random effects", "Residual variance", [variance], is_last=True)
-        elif pd.isna(second):
-            yield Row("Random effects", f"Variance: {shown(first)} | {shown(group)}", [variance])
-        else:
-            label = f"Correlation: {shown(first)}, {shown(second)} | {shown(group)}"
-            yield Row("Random effects", label, [correlation], CORRELATION_DECIMALS)
+    for part, covariance in zip(fit.recipe.parts, fit.covariances, strict=True):
+        suffix = f" | {shown(part.grouping.name)}"
+        for column, name in variance_names(part).items():
+            yield Row("Random effects", f"Variance: {shown(name)}{suffix}", [covariance[column, column]])
+        structure = part.covariance_structure
+        names = [shown(name) for name in part.names]
+        matrix = correlations(covariance)
+        for entry in structure.parameters(part.names, covariance):
+            if entry.kind == "correlation":
+                is_for_all = structure.shares_correlations and not structure.is_ordered
+                pair = (
+                    "any two effects" if is_for_all else structure.pair_name(names, sorted([entry.row, entry.column]))
+                )
+                value = matrix[entry.row, entry.column]
+                yield Row("Random effects", f"Correlation: {pair}{suffix}", [value], CORRELATION_DECIMALS)
+    if fit.residual_row is not None:
+        yield Row("Random effects", "Residual variance", [fit.residual_row], is_last=True)
 
 
 def _residual_rows(fit: Fitted, shown: Callable[[str], str]) -> Iterator[Row]:
@@ -216,20 +268,26 @@ def _residual_rows(fit: Fitted, shown: Callable[[str], str]) -> Iterator[Row]:
             yield Row("Residual structure", f"Correlation's rate of decay{suffix}", [parameter.estimate], is_last=True)
 
 
-def _fit_rows(fit: Fitted, shown: Callable[[str], str]) -> Iterator[Row]:
+def _fit_rows(fit: Fitted, criteria: Sequence[float], shown: Callable[[str], str]) -> Iterator[Row]:
     yield Row("Fit", "Observations", [fit.estimates.rows], decimals=0)
     for name, grouping in fit.recipe.factors.items():
         yield Row("Fit", f"Levels: {shown(name)}", [len(grouping)], decimals=0)
-    for name, value in zip(("AIC", "BIC"), fit.criteria, strict=True):
+    for name, value in zip(("AIC", "BIC"), criteria, strict=True):
         yield Row("Fit", name, [value], decimals=1, is_last=True)
     if fit.has_rows and not fit.estimates.unbounded:
         for name, value in nakagawa(fit).items():
             yield Row("Fit", f"R² {name}", [value], decimals=3, is_last=True)
 
 
+def has_ratios(fit: Fitted) -> bool:
+    """Whether the exponentials of the fixed effects are meant: under a link, or for a response's natural logarithm."""
+    is_logarithm = re.fullmatch(r"(np\.|numpy\.)?log(1p)?\([^,]*\)", fit.recipe.response_name)
+    return fit.link.name != "identity" or bool(is_logarithm)
+
+
 def note_on(name: str, fit: Fitted, ddf: str, exponentiate: bool) -> str:
     recipe = fit.recipe
-    facts = [f"{recipe.response_name} by {'REML' if fit.estimates.reml else 'ML'}"]
+    facts = [f"{recipe.outcome_name} by {'REML' if fit.estimates.reml else 'ML'}"]
     if recipe.family:
         facts.append(f"{recipe.family} with the {fit.link.name} link")
     if recipe.residual:
@@ -240,13 +298,43 @@ def note_on(name: str, fit: Fitted, ddf: str, exponentiate: bool) -> str:
     if "zero_inflation" in parts or "hurdle" in parts:
         facts.append("zeros as log odds")
     if exponentiate:
-        facts.append(f"fixed effects as {fit.link.ratio or 'ratio'}s")
+        facts.append(
+            f"fixed effects as {fit.link.ratio or 'ratio'}s" if has_ratios(fit) else "fixed effects exponentiated"
+        )
     facts.append(tests_of(fit, ddf))
     if fit.is_singular():
         facts.append("singular")
     if not fit.estimates.converged:
         facts.append("did not converge")
     return f"{name}: {', '.join(facts)}."
+
+
+def on_one_integration(fits: Sequence[Fitted]) -> list[Fitted]:
+    """The fits that give AIC and BIC. Approximations differ by more than models do, so rivals must share one."""
+    shared = []
+    for fit in fits:
+        rivals = [other for other in fits if other is not fit and _are_rivals(fit, other)]
+        shared.append(fit.comparable_with(rivals) if rivals else fit)
+    return shared
+
+
+def _are_rivals(*fits: Fitted) -> bool:
+    """Whether they are generalised fits of one response, and can be refitted."""
+    can_refit = all(fit.recipe.family and fit.has_rows for fit in fits)
+    return can_refit and len({(fit.recipe.response_name, fit.estimates.rows) for fit in fits}) == 1
+
+
+def notes_on_integration(fits: Mapping[str, Fitted]) -> list[str]:
+    """For the named fits that give AIC and BIC."""
+    methods = {name: fit.details["Integration"] for name, fit in fits.items() if "Integration" in fit.details}
+    notes = []
+    if len(methods) > 1:
+        for method in dict.fromkeys(methods.values()):
+            names = ", ".join(name for name in methods if methods[name] == method)
+            notes.append(f"AIC and BIC of {names} are by {method}.")
+    if len(notes) > 1:
+        notes.append("AIC and BIC cannot be compared between different integrations.")
+    return notes
 
 
 def notes_on_criteria(fits: Sequence[Fitted]) -> list[str]:

@@ -46,7 +46,7 @@ def plot_panels(
     x, positions, ticks = _predictor(design, x, slopes)
     chosen = _chosen(labels, levels)
     response = design.response if design.trials is None else design.response / design.trials
-    quantity = design.recipe.response_name
+    quantity = design.recipe.outcome_name
     if link.name == "identity":
         offset = design.offset_or_zero
         response = response - offset

@@ -49,7 +49,8 @@ class Effects(NamedTuple):
 def _effects(fit: Fitted, grouping: Grouping) -> Effects:
     parts = list(parts_of(fit, grouping))
     names = [name for _, part in parts for name in part.names]
-    modes = np.hstack([fit.modes[position] for position, _ in parts])
+    # A variance of zero can leave modes of rounding error, which a plot would magnify.
+    modes = np.hstack([fit.modes[place] * (fit.covariances[place].diagonal() > 0) for place, _ in parts])
     return Effects(names, modes, fixed_counterparts(fit, names) @ fit.fixed_effects)
 
 
@@ -243,10 +244,7 @@ def plot_diagnostics(fit: Fitted) -> "Figure":
     finish(spread, along, "√|scaled residual|", "Spread of the residuals")
     _normal_plot(normal, residuals)
     _finish_normal_plot(normal, "Scaled residual", "Normality of the residuals")
-    if fit.recipe.parts:
-        _effects_normal_plot(effects, fit)
-    else:
-        effects.remove()
+    _effects_normal_plot(effects, fit)
     return figure
 
 
@@ -259,8 +257,10 @@ def _effects_normal_plot(axes: Any, fit: Fitted) -> None:
             standardised = varying / np.sqrt((varying**2).mean(axis=0))
             # The space keeps matplotlib from hiding a name that starts with an underscore.
             _normal_plot(axes, standardised.ravel(), colour, label=literal(f" {grouping.name}"))
-    if axes.lines:
-        axes.legend(fontsize=8, loc="lower right", markerscale=1.5)
+    if not axes.lines:
+        axes.remove()
+        return
+    axes.legend(fontsize=8, loc="lower right", markerscale=1.5)
     _finish_normal_plot(axes, "Standardised effect", "Normality of the random effects")
 
 

@@ -1,10 +1,10 @@
 """A table of power by sample size, which draws itself."""
 
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from .figures import new_figure
+from .figures import new_figure, shown_once
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -39,4 +39,4 @@ class PowerCurve(pd.DataFrame):
         ax.grid(axis="y", alpha=0.3)
         if others:
             ax.legend(title=f"Levels of {', '.join(others)}").get_title().set_parse_math(False)
-        return cast("Figure", ax.figure)
+        return shown_once(ax.figure.figure)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from statsmodels.iolib import summary2
 
+from ..design.random_part import RandomPart
 from ..design.source import SUPPLIED
 from ..fit.fitted import Fitted
 from ..inference.coefficients import coefficient_parts, part_table
@@ -21,6 +22,7 @@ from ..support.errors import CrossedError
 from .grid import Grid, latex_text
 
 MOST_CORRELATED = 12
+WIDEST_HEADING = 12
 _METHODS = {
     "satterthwaite": "Satterthwaite's df",
     "kenward-roger": "Kenward-Roger's df and SEs",
@@ -145,6 +147,7 @@ def _overview(fit: Fitted, response: str, formula: str | None) -> pd.DataFrame:
     rows = {
         "Formula": " ".join((formula or "").split()),
         "Dependent variable": response if not formula or response != recipe.response_name else "",
+        "Modelled outcome": recipe.outcome_name if recipe.outcome_name != recipe.response_name else "",
         **fit.details,
         "Weights": (recipe.weights or "").replace(SUPPLIED["weights"], "given"),
         "Offset": (recipe.offset or "").replace(SUPPLIED["offset"], "given"),
@@ -175,6 +178,14 @@ def _coefficients(fit: Fitted, part: str, ddf: str, alpha: float) -> pd.DataFram
     return pd.DataFrame(columns, table.index.astype(object))
 
 
+def variance_names(part: RandomPart) -> dict[int, str]:
+    """As `distinct_variances`, but a term with one variance for all shows it once, unless each pair needs a name."""
+    structure = part.covariance_structure
+    if part.homogeneous and len(part.names) > 1 and (structure.shares_correlations or not structure.is_correlated):
+        return {0: f"{part.names[0]} to {part.names[-1]}"}
+    return distinct_variances(part)
+
+
 def _random(fit: Fitted, renamed: Mapping[tuple[int, Any], str]) -> pd.DataFrame:
     labels = []
     variances = []
@@ -182,9 +193,14 @@ def _random(fit: Fitted, renamed: Mapping[tuple[int, Any], str]) -> pd.DataFrame
     for position, (part, covariance) in enumerate(zip(fit.recipe.parts, fit.covariances, strict=True)):
         structure = part.covariance_structure
         matrix = correlations(covariance)
-        for row, name in distinct_variances(part).items():
-            cells = [f"{matrix[row, column]:.2f}" for column in structure.shown_correlations(row)]
-            if structure.shares_correlations and row == 1:
+        names = variance_names(part)
+        for row, name in names.items():
+            if len(names) > 1:
+                shown = [(row, column) for column in structure.shown_correlations(row)]
+            else:
+                shown = [(each.row, each.column) for each in structure.parameters(part.names) if each.kind != "sd"]
+            cells = [f"{matrix[place]:.2f}" for place in shown]
+            if structure.shares_correlations and cells and row <= 1:
                 cells.append(f"({structure.name})")
             labels.append(("" if row else part.grouping.name, renamed.get((position, row), name)))
             variances.append(covariance[row, row])
@@ -207,13 +223,15 @@ def _random(fit: Fitted, renamed: Mapping[tuple[int, Any], str]) -> pd.DataFrame
 
 
 def _correlations(matrix: Floats, names: Sequence[str]) -> pd.DataFrame:
-    """Those below the diagonal."""
+    """Those below the diagonal. Names that are too long to head a column are numbered."""
     cells = [
         [f"{matrix[row, column]:z.3f}" if column < row else "" for column in range(len(names) - 1)]
-        for row in range(1, len(names))
+        for row in range(len(names))
     ]
-    short = [name if len(name) < 13 else f"{name[:4]}..{name[-6:]}" for name in names[:-1]]
-    return pd.DataFrame(cells, names[1:], short)
+    if max(map(len, names[:-1])) <= WIDEST_HEADING:
+        return pd.DataFrame(cells[1:], names[1:], names[:-1])
+    numbers = [f"({number})" for number in range(1, len(names) + 1)]
+    return pd.DataFrame(cells, [f"{number} {name}" for number, name in zip(numbers, names, strict=True)], numbers[:-1])
 
 
 def notes_on(fit: Fitted) -> list[str]:

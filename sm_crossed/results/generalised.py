@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 import numpy as np
 import pandas as pd
 
+from ..adapter.likelihood import WithoutRowScores
 from ..fit.generalised import GeneralisedFit
 from ..fit.overdispersion import overdispersion
 from ..inference.refitting import Seed, seeds_for
@@ -13,7 +14,7 @@ from .common import CommonMethods
 from .inherited import InheritedMembers
 
 
-class CrossedGLMResults(CommonMethods, InheritedMembers):
+class CrossedGLMResults(CommonMethods, WithoutRowScores, InheritedMembers):
     """A fitted generalised mixed model. `model.fit()` returns it inside statsmodels' wrapper, which labels its arrays.
 
     Random effects and their SDs are on the scale of the link, and tests are z and χ².

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from statsmodels.regression.mixed_linear_model import MixedLMParams, MixedLMResults
 
+from ..adapter.likelihood import WithoutRowScores
 from ..fit.linear import LinearFit
 from ..support.arrays import Floats
 from ..support.errors import CrossedError
@@ -13,16 +14,7 @@ from .common import CommonMethods
 from .inherited import InheritedMembers
 
 
-def _refused(name: str) -> Any:
-    def refuse(self: Any) -> NoReturn:
-        raise NotImplementedError(
-            f"{name} treats rows as independent, which they are not. Use cov_params() or parametric_bootstrap()."
-        )
-
-    return property(refuse)
-
-
-class CrossedLMResults(CommonMethods, InheritedMembers, MixedLMResults):
+class CrossedLMResults(CommonMethods, WithoutRowScores, InheritedMembers, MixedLMResults):
     """A fitted linear mixed model. `model.fit()` returns it inside statsmodels' wrapper, which labels its arrays."""
 
     cov_pen = None
@@ -107,8 +99,3 @@ class CrossedLMResults(CommonMethods, InheritedMembers, MixedLMResults):
             )
         steps = np.append(np.linspace(-dist_low, 0, num_low + 1), np.linspace(0, dist_high, num_high + 1)[1:])
         return self._fit.profile_at_ratios(position, row, (variance + steps) / self.scale)
-
-    score_obsv, covjac, covjhj, bsejac, bsejhj = map(_refused, ("score_obsv", "covjac", "covjhj", "bsejac", "bsejhj"))
-
-    def get_nlfun(self, fun: Any) -> NoReturn:
-        raise NotImplementedError("Use parametric_bootstrap(n, statistic=fun) for a function of the parameters.")

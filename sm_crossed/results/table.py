@@ -3,8 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..fit.fitted import relied_on
 from ..inference.contrasts import check_alpha
-from ..report.model_table import ModelTable, note_on, notes_on_criteria, rows_of
+from ..report.model_table import (
+    ModelTable,
+    has_ratios,
+    note_on,
+    notes_on_criteria,
+    notes_on_integration,
+    on_one_integration,
+    rows_of,
+)
 from ..support.errors import CrossedError
 from .common import fit_inside
 
@@ -30,7 +39,8 @@ def table(
     alpha : float
         0.05 gives 95% intervals.
     exponentiate : bool
-        Show the fixed effects of generalised models as odds or rate ratios.
+        Show the fixed effects as odds or rate ratios, as `coef_table` does. Beside a model with a link or a `log(y)`
+        response, one with neither is left as it is.
     digits : int
         The least number of decimals. A small number gets more.
 
@@ -55,14 +65,19 @@ def table(
     names = [names] if isinstance(names, str) else [str(name) for name in names]
     if len(set(names)) != len(fits) or len(names) != len(fits):
         raise CrossedError(f"The {len(fits)} fits need as many different names, not {names}.")
+    inside = [fit_inside(results) for results in fits]
+    compared = dict(zip(names, on_one_integration(inside), strict=True))
     models = {}
     notes = []
-    for name, results in zip(names, fits, strict=True):
-        fit = fit_inside(results)
-        as_ratios = exponentiate and fit.recipe.family is not None
-        models[name] = rows_of(fit, results.ddf, alpha, as_ratios, renamed)
+    for name, fit, results in zip(names, inside, fits, strict=True):
+        if compared[name] is not fit:
+            relied_on(compared[name])
+        as_ratios = exponentiate and (has_ratios(fit) or not any(map(has_ratios, inside)))
+        models[name] = rows_of(fit, compared[name].criteria, results.ddf, alpha, as_ratios, renamed)
         notes.append(note_on(name, fit, results.ddf, as_ratios))
         if len({(row.section, row.label) for row in models[name]}) < len(models[name]) and renamed:
             raise CrossedError(f"labels gives two rows of {name} the same name.")
-    notes += notes_on_criteria([fit_inside(results) for results in fits])
+    if any(row.is_unbounded for rows in models.values() for row in rows):
+        notes.append("An unbounded coefficient has no finite estimate, as when a level has no events.")
+    notes += [*notes_on_integration(compared), *notes_on_criteria(inside)]
     return ModelTable(models, notes, alpha, digits)

@@ -129,7 +129,7 @@ def test_shares_of_variance_and_the_table(kind):
     fit = fit_of(kind)
     r2 = fit.r2_nakagawa()
     assert fit.icc().sum() == pytest.approx((r2.conditional - r2.marginal) / (1 - r2.marginal))
-    frame = smc.table(fit).frame["Model 1"]
+    frame = smc.table(fit).frame.rename(columns=lambda name: name.removeprefix("Model 1: "))
     assert_allclose(frame.loc[fit.fe_params.index, ["estimate", "p"]], fit.coef_table()[["estimate", "p"]])
     assert frame.estimate["Variance: Intercept | id"] == pytest.approx(fit.varcorr().vcov[0])
     errors = np.sqrt(np.diag(fit.ranef_cov("id")))

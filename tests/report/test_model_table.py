@@ -21,10 +21,12 @@ def pair(data):
 def test_the_frame_has_each_models_numbers_in_the_datas_units(pair):
     null, full = pair
     frame = smc.table(null, full, labels=["Null", "Full"]).frame
-    assert list(frame.loc["x", "Full"]) == list(full.coef_table().loc["x", ["estimate", "se", "lower", "upper", "p"]])
-    assert frame.loc["x", "Null"].isna().all()
-    estimates = frame.xs("estimate", axis=1, level=1)
-    assert estimates.loc["Variance: x | subject", "Full"] == pytest.approx(full.cov_re.iloc[1, 1])
+    assert list(frame.filter(like="Full: ").loc["x"]) == list(
+        full.coef_table().loc["x", ["estimate", "se", "lower", "upper", "p"]]
+    )
+    assert frame.filter(like="Null: ").loc["x"].isna().all()
+    estimates = frame[["Null: estimate", "Full: estimate"]]
+    assert estimates.loc["Variance: x | subject", "Full: estimate"] == pytest.approx(full.cov_re.iloc[1, 1])
     assert list(estimates.loc["Residual variance"]) == [null.scale, full.scale]
     assert list(estimates.loc["Levels: subject"]) == [20, 20]
     assert list(estimates.index).index("Residual variance") == list(estimates.index).index("Observations") - 1
@@ -52,10 +54,10 @@ def test_small_units_keep_their_digits(data):
 
 def test_ratios_and_other_parts():
     counts = fit_of("inflated")
-    frame = smc.table(counts, exponentiate=True).frame["Model 1"]
-    assert frame.estimate["x"] == pytest.approx(np.exp(counts.fe_params["x"]))
-    assert frame.estimate["Zero inflation: Intercept"] == counts.params["zero_inflation: Intercept"]
-    assert "Residual variance" not in frame.index
+    estimates = smc.table(counts, exponentiate=True).frame["Model 1: estimate"]
+    assert estimates["x"] == pytest.approx(np.exp(counts.fe_params["x"]))
+    assert estimates["Zero inflation: Intercept"] == counts.params["zero_inflation: Intercept"]
+    assert "Residual variance" not in estimates.index
 
 
 def test_names_must_match_the_fits(pair):
@@ -88,7 +90,7 @@ def test_a_residual_structure_is_spelt_out(structure, variance, correlation):
     y = generator.normal(size=40)[ids] + generator.normal(size=120)
     visits = {"y": y, "id": ids, "visit": np.tile([1, 2, 3], 40), "arm": np.where(ids % 2, "drug", "placebo")}
     found = fit("y ~ arm", visits, residual=f"{structure}(visit | id, by = arm, hom = {variance is None})")
-    estimates = smc.table(found).frame["Model 1"].estimate
+    estimates = smc.table(found).frame["Model 1: estimate"]
     for arm in ("drug", "placebo"):
         matrix = found.residual_cov(arm).to_numpy()
         suffix = f" | id, arm = {arm}"
@@ -107,7 +109,7 @@ def test_a_rate_of_decay_is_not_a_variance():
     visits = {"y": y, "id": np.arange(40).repeat(3), "day": np.tile([1, 2, 4], 40)}
     found = fit("y ~ 1", visits, residual="ou(day | id)")
     matrix = found.residual_cov().to_numpy()
-    rate = smc.table(found).frame["Model 1"].estimate["Correlation's rate of decay | id"]
+    rate = smc.table(found).frame["Model 1: estimate"]["Correlation's rate of decay | id"]
     assert rate == pytest.approx(-np.log(matrix[0, 1] / matrix[0, 0]))
 
 
