@@ -1,6 +1,6 @@
 import copy
-import dataclasses
 import datetime
+import inspect
 import io
 import pickle
 import pickletools
@@ -130,8 +130,8 @@ def test_without_rows_every_member_works_or_says_why(name):
 def test_the_fields_of_the_format_are_those_of_the_records():
     """A new field must be listed in saving/fields.py, with a default that means what earlier files meant."""
     for kind in PACKAGE_KINDS:
-        if kind.fields and dataclasses.is_dataclass(kind.types) and kind.name != "Structure":
-            assert sorted(kind.fields) == sorted(field.name for field in dataclasses.fields(kind.types)), kind.name
+        if kind.fields and kind.name != "Structure":
+            assert sorted(kind.fields) == sorted(inspect.signature(kind.types).parameters), kind.name
 
 
 ZONED = pd.date_range("2020-10-24", periods=3, tz="Europe/Berlin", name="day")

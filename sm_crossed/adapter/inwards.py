@@ -109,6 +109,7 @@ def source_like(design: Design, endog: Any, exog: Any) -> Source:
         simulated=None,
         components=components,
         origin=origin,
+        is_cut=source.is_cut or len(table) < len(source.table),
     )
 
 

@@ -13,6 +13,14 @@ import numpy as np
 from ..support.arrays import Floats
 
 Kind = Literal["sd", "correlation"]
+# Times are often rounded, as 0, 16.7, 33.3 are. A distance this close to a whole number of steps is that number.
+STEP_TOLERANCE = 0.02
+
+
+def in_whole_steps(steps: Floats) -> Floats:
+    """Those that are whole but for rounding are made so, and the others are left."""
+    whole = np.rint(steps)
+    return np.where(abs(steps - whole) <= STEP_TOLERANCE, whole, steps)
 
 
 class Serial(ABC):
@@ -100,7 +108,8 @@ class PositiveAutoregression(OrnsteinUhlenbeck):
 class Autoregression(Serial):
     """ρ to the power of the distance. All distances are multiples of an odd `step`, and tanh z is ρ to that power.
 
-    In ρ itself, the likelihood of weekly visits that are timed in days would be flat around zero.
+    That is 1 unless the rows have only every third level of a factor, say. In ρ itself, their likelihood would be
+    flat around zero.
     """
 
     step: int = 1
@@ -112,12 +121,13 @@ class Autoregression(Serial):
         return -1.0
 
     def correlation(self, z: Floats, distance: Floats) -> Floats:
-        steps = distance / self.step
+        steps = in_whole_steps(distance) / self.step
         # A new row may fall between the steps, where only the size of the correlation is defined.
         sign = np.where((z < 0) & (np.rint(steps) % 2 == 1), -1.0, 1.0)
         return sign * np.tanh(abs(z)) ** steps
 
     def slope(self, z: Floats, distance: Floats) -> Floats:
+        distance = in_whole_steps(distance)
         return distance / self.step * self.correlation(z, distance - self.step) / np.cosh(z) ** 2
 
     def candidates(self, distance: float) -> Floats:
@@ -176,7 +186,7 @@ def serial_named(name: str, distances: Floats) -> Serial:
     if name == "ou":
         return OrnsteinUhlenbeck()
     whole = np.rint(distances)
-    if len(distances) and whole.min() >= 1 and abs(distances - whole).max() < 1e-9:
+    if len(distances) and whole.min() >= 1 and abs(distances - whole).max() <= STEP_TOLERANCE:
         step = int(np.gcd.reduce(whole.astype(np.int64)))
         if step % 2:
             return Autoregression(step)

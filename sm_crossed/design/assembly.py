@@ -1,5 +1,6 @@
 """The design: a model's arrays on its fitted rows, assembled from a recipe and the variables' values."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import field, replace
 from functools import cached_property
@@ -26,6 +27,7 @@ from .tables.values import Values
 
 # The one variable of a fixed part that is given as bare columns.
 BARE_COLUMNS = "(columns)"
+_SPLINE = re.compile(r"\b(cc|cr|te|bs|ns)\(")
 
 
 @record
@@ -263,8 +265,14 @@ def _note_dropped(before: Sequence[str], after: Sequence[str], place: str) -> No
         return
     kept = set(after)
     dropped = [name for name in before if name not in kept]
+    advice = "Look for a duplicated predictor or an empty cell."
+    if all(map(_SPLINE.search, dropped)):
+        advice = (
+            "A spline's columns can add up to an intercept or a line that the model already has, and the fitted curve "
+            "is then the same. In cc(), cr() and te(), constraints='center' leaves out the intercept."
+        )
     warn(
         f"Dropped {examples(dropped, 8)} from {place}: the earlier columns determine "
-        f"{'them' if len(dropped) > 1 else 'it'}. Look for a duplicated predictor or an empty cell.",
+        f"{'them' if len(dropped) > 1 else 'it'}. {advice}",
         IdentifiabilityWarning,
     )

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..covariance.autoregressive import Autoregressive
 from ..formula import (
     Term,
     quote,
@@ -34,7 +35,7 @@ from .rows import Rows, evaluate_rows
 from .source import Component, Source
 from .tables.labels import Labels
 from .tables.values import Values
-from .times import time_factor, with_gaps
+from .times import check_not_mmrm_spelling, time_factor, with_gaps
 
 THREADED_ROWS = 20_000
 
@@ -171,10 +172,13 @@ def _predictors(source: Source, formulas: Formulas, requests: Sequence[Request],
     all_terms = [term for _, terms, _ in sized for term in terms]
     values = _with_contrasts({text: rows.predictor(text) for text in evaluated_variables(all_terms)}, source, rows)
     for request in requests:
+        check_not_mmrm_spelling(request.term, [text for text in values if isinstance(values[text], Labels)])
         name = time_factor(request.term, values)
         # A factor that is used as nothing but a time can be predicted at a level that has no rows.
         if name is not None and sum(name in evaluated_variables([term]) for term in all_terms) == 1:
-            values[name] = with_gaps(name, values[name], rows)  # type: ignore[arg-type]
+            # In any other structure, a later time would need parameters of its own.
+            forecasts = request.term.structure == Autoregressive.name and request.term.homogeneous
+            values[name] = with_gaps(name, values[name], rows, forecasts)  # type: ignore[arg-type]
     for subject, terms, limit in sized:
         counts = column_counts(terms, values)
         if not counts:

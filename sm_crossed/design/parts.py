@@ -200,7 +200,10 @@ def _advice_for_too_many(part: RandomPart) -> str:
     has_factor = any(contrast is not None for block in part.coding.blocks for contrast in block.contrasts)
     if len(variables) == 1 and has_factor:
         structure = f"us({variables[0]} | {':'.join(part.term.group)})"
-        return f"For repeated measures with one row a visit, remove the term and pass residual={structure!r}."
+        return (
+            f"For repeated measures with one row a visit, remove the term and pass residual={structure!r}. "
+            f"Random effects for 0 + {variables[0]} need several rows a visit."
+        )
     return "Remove a slope, or drop the correlations with ||."
 
 

@@ -16,7 +16,8 @@ from ..support.arrays import Floats, Indices
 from ..support.errors import DataError
 from .memberships import in_common_levels
 from .relatedness import LEAST_EIGENVALUE, Relatedness
-from .tables.labels import Labels, as_labels, examples, level_text
+from .tables.checks import as_seen
+from .tables.labels import Labels, as_labels, examples, level_text, loosely
 from .tables.table import Table, read_table
 
 UNKNOWN = -1
@@ -81,6 +82,7 @@ def _read(table: Table, wanted: tuple[str, str, str]) -> tuple[pd.Index, Indices
     levels, codes = in_common_levels(names, [animals, *(_known_parents(table[name], animals) for name in names[1:])])
     if (codes[:, 0] < 0).any():
         raise DataError(f"The pedigree's {names[0]!r} is missing in {(codes[:, 0] < 0).sum():,} rows.")
+    _check_not_mistyped(levels, codes)
     is_selfed = (codes[:, 1] == codes[:, 2]) & (codes[:, 1] != UNKNOWN) & ~np.isin(codes[:, 1], codes[:, 0])
     if is_selfed.any():
         label = levels[codes[is_selfed, 1]].tolist()[0]
@@ -95,6 +97,20 @@ def _read(table: Table, wanted: tuple[str, str, str]) -> tuple[pd.Index, Indices
         repeated = levels[np.unique(codes[differs, 0])].tolist()
         raise DataError(f"The pedigree has several rows, with different parents, for {examples(repeated)}.")
     return levels, parents
+
+
+def _check_not_mistyped(levels: pd.Index, codes: Indices) -> None:
+    """A parent without a row is a founder, so a slip in its id would cut it off from its relatives."""
+    used = np.unique(codes[codes != UNKNOWN])
+    ids = levels[used].tolist()
+    keys = pd.Index([loosely(as_seen(level_text(one))).casefold() for one in ids])
+    suspects = np.flatnonzero(keys.duplicated(keep=False) & ~np.isin(used, codes[:, 0]))
+    if len(suspects):
+        twins = [ids[place] for place in np.flatnonzero(keys == keys[suspects[0]])]
+        raise DataError(
+            f"The pedigree has the ids {examples(twins)}, which differ only by spaces, case, zeros or type, and the "
+            f"parent {ids[suspects[0]]!r} has no row. Correct it, or give it a row if it is another animal."
+        )
 
 
 def _known_parents(column: Any, animals: Labels) -> Labels:

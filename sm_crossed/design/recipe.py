@@ -15,14 +15,16 @@ from ..support.errors import CrossedError, DataError
 from ..support.record import record
 from .coding import Coding
 from .design_info import design_info
+from .expressions.numeric import as_numeric
 from .expressions.scope import Scope
 from .expressions.variables import Variable
 from .memberships import read_members
 from .patsy_text import patsy_formula
 from .random_part import Grouping, RandomPart
+from .tables.checks import ROUNDING
 from .tables.labels import Labels, as_labels, check_same_type, examples
 from .tables.table import Table, read_table
-from .tables.values import Values, as_numbers
+from .tables.values import Values, as_numbers, is_missing
 
 
 @record
@@ -43,8 +45,8 @@ class Submodel:
 class Residual:
     """Which residuals are correlated: those of each of the `ids`, with other parameters for each level of `by`.
 
-    `times` (visits,) has the place of each of the `visits`: its value if the variable `is_numeric`, or else its
-    position among the declared levels.
+    `times` (visits,) has the place of each of the `visits`: its value over `step` if the variable `is_numeric`, or else
+    its position among the declared levels. Dates and durations count as numbers, in `units` such as "days".
     """
 
     term: ResidualTerm
@@ -53,6 +55,8 @@ class Residual:
     times: Floats
     is_numeric: bool
     by: Grouping | None
+    step: float = 1.0
+    units: str | None = None
 
     @property
     def structure(self) -> str:
@@ -63,7 +67,27 @@ class Residual:
         return self.term.homogeneous
 
     def __str__(self) -> str:
-        return str(self.term)
+        if self.step != 1:
+            return f"{self.term} in steps of {self.step:.6g} {self.units or ''}".rstrip()
+        return f"{self.term} in {self.units}" if self.units else str(self.term)
+
+    def place(self, found: Any) -> tuple[Indices, Floats]:
+        """The visits and times (rows,) of new values of the time, as `Recipe.residual_rows` describes them."""
+        if not self.is_numeric:
+            visits, _ = as_labels(found).recoded(self.visits)
+            return visits, np.where(visits < 0, np.nan, self.times[np.maximum(visits, 0)])
+        name = variable_name(self.term.time)
+        if self.units:
+            if found.dtype.kind != self.visits.dtype.kind and not is_missing(found).all():
+                raise DataError(
+                    f"{name!r} must hold dates or durations as it did in the fit, such as {self.visits[0]}."
+                )
+            found = as_numeric({"levels": None, "units": self.units}, found)
+        times = as_numbers(name, found, "The time")[:, 0] / self.step
+        # 0.1 * 3 is the visit 0.3.
+        visits = pd.Index(self.times).get_indexer(times, "nearest", tolerance=ROUNDING * abs(self.times).max())
+        visits = np.where(np.isnan(times), -1, np.where(visits < 0, -2, visits))
+        return visits, np.where(visits < 0, times, self.times[np.maximum(visits, 0)])
 
 
 @record
@@ -74,6 +98,12 @@ class ResidualRows:
     visits: Indices
     times: Floats
     by: Indices
+
+    @property
+    def gaps(self) -> Floats:
+        """The distances between an id's neighbouring times, for all the ids."""
+        order = np.lexsort((self.times, self.ids))
+        return np.diff(self.times[order])[np.diff(self.ids[order]) == 0]
 
 
 @record
@@ -216,13 +246,7 @@ class Recipe:
         """
         residual = self.residual
         assert residual is not None
-        if residual.is_numeric:
-            times = self._numbers(residual.term.time, table, "The time")
-            visits, _ = as_labels(times).recoded(residual.visits)
-        else:
-            found = self.variables[residual.term.time].on_new_rows(table, self.scope)
-            visits, _ = as_labels(found).recoded(residual.visits)
-            times = np.where(visits < 0, np.nan, residual.times[np.maximum(visits, 0)])
+        visits, times = residual.place(self.variables[residual.term.time].on_new_rows(table, self.scope))
         has_ids = all(column in table for column in self.columns_read(residual.ids.variables))
         ids = self.level_codes(residual.ids, table) if has_ids else np.full(len(table), -2)
         by = np.zeros(len(table), dtype=int) if residual.by is None else self.level_codes(residual.by, table)

@@ -1,12 +1,17 @@
 """Each row's place in a residual structure, and the checks that the data suit it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
 from ..covariance import kinds
+from ..covariance.residual import STEP_TOLERANCE
 from ..formula import ResidualTerm, term_name, variable_name
 from ..support.arrays import Floats, Indices
-from ..support.errors import DataError
+from ..support.errors import DataError, DataWarning, warn
+from .expressions.numeric import as_numeric
+from .expressions.vectors import Memory
 from .groupings import grouping_of
 from .recipe import Residual, ResidualRows
 from .rows import Rows
@@ -15,52 +20,62 @@ from .tables.labels import Labels, as_labels
 from .tables.values import as_predictor
 from .times import check_order, with_gaps
 
-# Times that differ from whole steps by less than this are taken as whole.
-STEP_TOLERANCE = 1e-8
+# The shortest gap may be so many steps, as a visit after 28 days is where another comes after 29.
+MOST_STEPS_IN_A_GAP = 1000
+# Such a step divides every gap to within this share of itself, which single precision allows.
+EXACT = 1e-4
+# Gaps within this share of equal steps were probably meant as those, as months that are timed in days are.
+NEARLY_EQUAL = 0.1
 
 
 def read_residual(term: ResidualTerm, rows: Rows) -> tuple[Residual, ResidualRows]:
     ids, id_codes = grouping_of(rows, term.group, term_name(term.group))
-    visits, times, is_numeric = _visits(term, rows)
     by = None
     by_codes = np.zeros_like(id_codes)
     if term.by:
         by, by_codes = grouping_of(rows, term.by, term_name(term.by))
-    residual = Residual(term, ids, visits.levels, times, is_numeric, by)
+    visits, numbers, units = _visits(term, rows)
+    times = np.arange(len(visits.levels), dtype=float) if numbers is None else numbers
+    residual = Residual(term, ids, visits.levels, times, numbers is not None, by, units=units)
     places = ResidualRows(id_codes[:, 0], visits.codes, times[visits.codes], by_codes[:, 0])
     check_residual(residual, places)
-    return residual, places
+    step = _common_step(residual, places)
+    return replace(residual, times=times / step, step=step), replace(places, times=places.times / step)
 
 
-def _visits(term: ResidualTerm, rows: Rows) -> tuple[Labels, Floats, bool]:
-    """Each row's visit, each visit's time (visits,), and whether that is the variable's own value."""
+def _visits(term: ResidualTerm, rows: Rows) -> tuple[Labels, Floats | None, str | None]:
+    """Each row's visit, each visit's number (visits,) unless it is a level, and any units of dates or durations."""
     name = variable_name(term.time)
-    values = as_predictor(name, rows.found[term.time])
+    found = rows.found[term.time]
+    if not isinstance(found, Labels) and found.dtype.kind in "Mm":
+        visits = as_labels(found)
+        learned: Memory = {}
+        return visits, as_numeric(learned, visits.levels), learned["units"]
+    values = as_predictor(name, found)
     if not isinstance(values, Labels):
         if values.shape[1] > 1:
             raise DataError(f"The time in {term} must be one column, but {name} has {values.shape[1]}.")
-        visits = as_labels(rows.found[term.time])
-        return visits, visits.levels.to_numpy(float), True
+        visits = as_labels(found)
+        if not term.homogeneous:  # Each visit has a variance, so 0.1 * 3 and 0.3 must not pass for two.
+            check_spelling(name, visits)
+        return visits, visits.levels.to_numpy(float), None
     check_not_numbers_as_text(name, values)
     check_spelling(name, values)
     visits = values.without_unused()
     if kinds()[term.structure].is_ordered:
         visits = values if values.categorical else with_gaps(term.time, visits, rows)
         check_order(term.structure, name, visits)
-    return visits, np.arange(len(visits.levels), dtype=float), False
+    return visits, None, None
 
 
 def check_residual(residual: Residual, rows: ResidualRows) -> None:
     _check_one_row_a_visit(residual, rows)
-    if len(residual.ids) == len(rows.ids):
+    if len(residual.ids) == len(rows.ids) and np.ptp(rows.visits):
         raise DataError(
             f"Each level of {residual.ids.name!r} has one row, so {residual} has no residuals to correlate. "
             "After the bar, name the factor whose levels are measured repeatedly."
         )
     _check_one_level_of_by(residual, rows)
-    kind = kinds()[residual.structure]
-    if residual.is_numeric and kind.is_ordered and not kind.is_continuous:
-        _check_whole_steps(residual, rows)
 
 
 def _check_one_row_a_visit(residual: Residual, rows: ResidualRows) -> None:
@@ -92,17 +107,38 @@ def _check_one_level_of_by(residual: Residual, rows: ResidualRows) -> None:
         )
 
 
-def _check_whole_steps(residual: Residual, rows: ResidualRows) -> None:
-    first_time = np.full(len(residual.ids), np.inf)
-    np.minimum.at(first_time, rows.ids, rows.times)
-    steps = rows.times - first_time[rows.ids]
-    fractional = abs(steps - steps.round()) > STEP_TOLERANCE
-    if fractional.any():
-        time = residual.term.time
-        raise DataError(
-            f"{residual} needs times that are whole steps apart, but two of {time} differ by {steps[fractional][0]:g}. "
-            f"Use ou() for continuous time, or factor({time}) to count the visits as equally spaced."
-        )
+def _common_step(residual: Residual, rows: ResidualRows) -> float:
+    """The longest step that divides every gap between an id's times. It is 1 for a structure that counts no steps."""
+    kind = kinds()[residual.structure]
+    gaps = rows.gaps
+    if not (residual.is_numeric and kind.is_ordered and len(gaps)) or kind.is_continuous:
+        return 1.0
+    shortest = gaps[gaps < (1 + 2 * NEARLY_EQUAL) * gaps.min()].mean()
+    even = gaps.sum() / np.rint(gaps / shortest).sum()
+    unevenness = abs(gaps / even - np.rint(gaps / even)).max()
+    if unevenness <= STEP_TOLERANCE:
+        return _tidy(even)
+    time = residual.term.time
+    advice = f"Use ou() for continuous time, or factor({time}) to count the visits as equally spaced."
+    gaps = np.unique(gaps)
+    in_whole_numbers = gaps[0] / max(np.gcd.reduce(np.rint(gaps).astype(np.int64)), 1)
+    for parts in [*range(1, MOST_STEPS_IN_A_GAP + 1), max(round(in_whole_numbers), 1)]:
+        counts = np.rint(gaps / gaps[0] * parts)
+        step = gaps.sum() / counts.sum()
+        if abs(gaps / step - counts).max() <= EXACT:
+            if unevenness <= NEARLY_EQUAL:
+                cause = f"The times in {residual} are only nearly {even:.4g} apart, so they are counted in steps of"
+                warn(f"{cause} {step:.6g}. {advice}", DataWarning)
+            return _tidy(step)
+    raise DataError(
+        f"{residual} needs times that are whole steps apart, but the gaps in {time}, from {gaps[0]:g} to "
+        f"{gaps[-1]:g}, have no common step. {advice}"
+    )
+
+
+def _tidy(step: float) -> float:
+    """Without the rounding error of its sums."""
+    return float(f"{step:.12g}")
 
 
 def _label(labels: pd.Index, code: int | Indices) -> str:

@@ -27,9 +27,11 @@ def read_response(source: Source, text: str, rows: Rows) -> Response:
     if not source.has_response:
         return Response(np.full(int(rows.fitted.sum()), np.nan))
     if source.family is not None:
-        if source.family == "ordinal":
+        response = _in_any_form(text, rows)
+        if source.family == "ordinal" and response.levels is not None:
+            _check_chosen_order(text, rows, response.levels)
             _note_unused_levels(text, rows)
-        return _in_any_form(text, rows)
+        return response
     values = rows.numbers(text, "The response")
     if np.ptp(values) == 0:
         raise DataError(
@@ -38,11 +40,38 @@ def read_response(source: Source, text: str, rows: Rows) -> Response:
     return Response(values, "boolean" if rows.found[text].dtype.kind == "b" else "numbers")
 
 
+def has_chosen_order(text: str, rows: Rows) -> bool:
+    """Whether someone put a response's labels in order, and not the alphabet or the order of the rows."""
+    variable = rows.variables[text]
+    if variable.lists_levels:
+        return True
+    if any(map(rows.table.is_unordered_dictionary, variable.expression.columns)):
+        return False
+    # factor(rating) and its like take their order from the column.
+    origins = [rows.table[column] for column in variable.factor_columns] or [rows.found[text]]
+    return all(getattr(values, "ordered", False) or not is_alphabetical(as_labels(values).levels) for values in origins)
+
+
+def is_alphabetical(levels: pd.Index) -> bool:
+    """As Python sorts text, or as R does. SPSS leaves numbers among the words where only some codes have labels."""
+    words = [level for level in levels if isinstance(level, str)]
+    return bool(words) and words in (sorted(words), sorted(words, key=str.casefold))
+
+
+def _check_chosen_order(text: str, rows: Rows, levels: pd.Index) -> None:
+    if not has_chosen_order(text, rows):
+        variable = rows.variables[text]
+        column = next(iter(variable.expression.columns), variable.name)
+        raise DataError(
+            f"The response {variable.name} has no order but that of the alphabet or of its storage: "
+            f"{examples(levels.tolist(), 8)}. List its levels from lowest to highest, as in data[{column!r}] = "
+            f"pd.Categorical(data[{column!r}], categories=['low', 'middle', 'high'], ordered=True). In polars, cast it "
+            "to pl.Enum([...]); in the formula, write ordered(..., levels = c(...))."
+        )
+
+
 def _note_unused_levels(text: str, rows: Rows) -> None:
-    found = rows.found[text]
-    if not isinstance(found, Labels | pd.Categorical):
-        return
-    labels = as_labels(found)
+    labels = as_labels(rows.found[text])
     unused = labels.levels[np.bincount(labels.codes, minlength=len(labels.levels)) == 0].tolist()
     if unused:
         which = "those levels were" if len(unused) > 1 else "that level was"

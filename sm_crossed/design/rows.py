@@ -9,8 +9,9 @@ import numpy as np
 from ..support.arrays import Floats, Mask
 from ..support.errors import DataError
 from ..support.record import record
+from .expressions.reading import Expression
 from .expressions.scope import Scope
-from .expressions.variables import Variable, learn, sees_missing
+from .expressions.variables import Variable, learn, learn_from_all_rows, sees_missing
 from .source import Source
 from .tables.checks import check_not_numbers_as_text, check_spelling
 from .tables.labels import Labels, as_labels, check_exact, is_text
@@ -91,14 +92,8 @@ def evaluate_rows(source: Source, texts: Iterable[str], weights: str | None, pat
     if not len(table):
         raise DataError("The data has no rows." if source.subset is None else "subset selects no rows.")
 
-    # statsmodels drops incomplete rows before it evaluates anything, and R does so afterwards.
-    allowed = None
-    if patsy_meanings and columns and not any(map(sees_missing, expressions.values())):
-        allowed = ~np.any([table.missing(column) for column in columns], axis=0)
-    variables = {}
-    found = {}
-    for text, expression in expressions.items():
-        variables[text], found[text] = learn(expression, table, scope, allowed)
+    drops_early = patsy_meanings and any(table.missing(column).any() for column in columns)
+    variables, found = _learn_all(expressions, source, table, scope, drops_early or source.subset is not None)
     # Coding text finds its missing values too, and nothing later then needs to read it.
     coded = [text for text, values in found.items() if not isinstance(values, Labels) and is_text(values)]
     found |= {text: as_labels(found[text]) for text in coded}
@@ -116,6 +111,35 @@ def evaluate_rows(source: Source, texts: Iterable[str], weights: str | None, pat
         found = {text: values[fitted] for text, values in found.items()}
         found |= {text: found[text].without_unused() for text in coded}
     return Rows(table, scope, variables, found, fitted, int(missing.sum()), int(weightless.sum()))
+
+
+def _learn_all(
+    expressions: dict[str, Expression], source: Source, table: Table, scope: Scope, leaves_rows_out: bool
+) -> tuple[dict[str, Variable], dict[str, Any]]:
+    """Each variable, and its values on the `table`, which has the source's rows after any `subset`."""
+    # Code such as x.shift(1) must see the rows that are left out. It then stands for a column of the data.
+    whole = {}
+    for text, expression in expressions.items() if leaves_rows_out else ():
+        if learned := learn_from_all_rows(expression, source.table, scope):
+            whole[text] = learned if source.subset is None else (learned[0], learned[1][source.subset])
+    others = [expression for text, expression in expressions.items() if text not in whole]
+
+    # statsmodels drops incomplete rows before it evaluates anything, and R does so afterwards.
+    gaps = [is_missing(values) for _, values in whole.values()]
+    allowed = None
+    if scope.patsy_meanings and not any(map(sees_missing, others)):
+        gaps += [table.missing(column) for expression in others for column in expression.columns]
+        allowed = ~np.any(gaps, axis=0) if gaps else None
+    variables = {}
+    found = {}
+    for text, expression in expressions.items():
+        variables[text], found[text] = whole.get(text) or learn(expression, table, scope, allowed)
+        if variables[text].reads_other_rows and (source.is_cut or (leaves_rows_out and text not in whole)):
+            raise DataError(
+                f"{variables[text].name} depends on other rows, and cannot be evaluated on all of the original ones. "
+                "Store it as a column of the whole table, and build a new model."
+            )
+    return variables, found
 
 
 def _missing_rows(gaps: dict[str, Mask], rows: int, action: str) -> Mask:

@@ -30,7 +30,9 @@ def selected_rows(source: Source, rows: Rows, chosen: Indices) -> tuple[Source, 
         fitted = np.ones(len(table), dtype=bool)
         simulated = None if source.simulated is None else source.simulated[places]
         components = {name: replace(old, matrix=old.matrix[places]) for name, old in source.components.items()}
-        source = replace(source, table=table, subset=None, only=None, simulated=simulated, components=components)
+        source = replace(
+            source, table=table, subset=None, only=None, simulated=simulated, components=components, is_cut=True
+        )
     return source, Rows(table, rows.scope, rows.variables, found, fitted, rows.missing, rows.weightless)
 
 

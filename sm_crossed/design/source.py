@@ -36,8 +36,9 @@ class Component:
 class Source:
     """`groups`, `weights` and `offset` name columns of `table`, and `outside` has the caller's own names.
 
-    `subset` chooses rows before variables are evaluated, and `only` among those afterwards. A bootstrap
-    replicate has `simulated` values in place of its response.
+    `subset` chooses rows before variables are evaluated, apart from those that read other rows, and `only` among
+    those afterwards. A table that `is_cut` lacks some of the caller's rows, which such variables would need.
+    A bootstrap replicate has `simulated` values in place of its response.
     A model whose `origin` is "arrays" or "frames" has a generated formula.
     Its `re_names` label `exog_re`, and `components` hold its `exog_vc`.
 
@@ -72,6 +73,7 @@ class Source:
     covariances: dict[str, Relatedness] = field(default_factory=dict)
     has_response: bool = True
     is_outdated: bool = False
+    is_cut: bool = False
 
     @property
     def is_new(self) -> bool:
@@ -106,7 +108,7 @@ class Source:
         if self.subset is not None:
             chosen = pd.Series(np.isin(np.arange(len(self.table)), self.subset), self.table.index)
             subset = np.flatnonzero(table.aligned(chosen, "The subset argument of the old fit", by_label=True))
-        return replace(self, table=table, subset=subset, only=None)
+        return replace(self, table=table, subset=subset, only=None, is_cut=self.is_cut and subset is not None)
 
 
 def source_of(

@@ -1,22 +1,24 @@
 """Factors whose levels are points in time, where their order and the gaps between them are part of the model."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from ..covariance import STRUCTURES
-from ..formula import INTERCEPT, RandomTerm
+from ..formula import INTERCEPT, RandomTerm, variables_of
 from ..support import limits
-from ..support.errors import CrossedWarning, DataWarning, warn
+from ..support.errors import CrossedWarning, DataWarning, FormulaError, warn
 from .coding import Coding, choose_coding
 from .rows import Rows
 from .tables.labels import Labels, as_labels, examples
 from .tables.values import Values
 
 _BASELINE = re.compile(r"base|bl\b|screen|pre", re.IGNORECASE)
+# Each time that can be forecast costs a column, and a filtered Categorical may declare hundreds.
+MOST_AHEAD = 30
 
 
 def time_factor(term: RandomTerm, values: Mapping[str, Values]) -> str | None:
@@ -27,8 +29,8 @@ def time_factor(term: RandomTerm, values: Mapping[str, Values]) -> str | None:
     return name if isinstance(values.get(name), Labels) else None
 
 
-def with_gaps(name: str, labels: Labels, rows: Rows) -> Labels:
-    """The factor with all of its declared levels, from the first that has a row to the last.
+def with_gaps(name: str, labels: Labels, rows: Rows, forecasts: bool = False) -> Labels:
+    """The factor with all of its declared levels, from the first that has a row to the last, or for `forecasts` beyond.
 
     Text declares the labels that its column has, even if only in rows that were dropped for a missing value.
     """
@@ -36,7 +38,10 @@ def with_gaps(name: str, labels: Labels, rows: Rows) -> Labels:
     if not labels.categorical and not rows.fitted.all():
         declared = as_labels(rows.variables[name].among(rows.table, rows.scope)).levels
     places = declared.get_indexer(labels.levels)
-    levels: pd.Index = declared[places.min() : places.max() + 1]
+    stop = places.max() + 1
+    if forecasts:
+        stop = max(stop, min(stop + MOST_AHEAD, places.min() + limits.RANDOM_COLUMNS))
+    levels: pd.Index = declared[places.min() : stop]
     return replace(labels, codes=(places - places.min())[labels.codes], levels=levels)
 
 
@@ -54,6 +59,18 @@ def with_declared_times(term: RandomTerm, coding: Coding, values: Mapping[str, V
     wider = choose_coding(term.terms, {name: replace(declared, contrast=None)})
     indicators = np.eye(len(declared.levels))[declared.levels.get_indexer(labels.levels)]
     return replace(wider, blocks=(replace(wider.blocks[0], contrasts=(indicators,)),))
+
+
+def check_not_mmrm_spelling(term: RandomTerm, factors: Container[str]) -> None:
+    names = variables_of(term.terms)
+    has_one_factor = len(names) == 1 and names[0] in factors
+    if STRUCTURES[term.structure].shares_correlations and INTERCEPT in term.terms and has_one_factor:
+        inside = f"{names[0]} | {':'.join(term.group)}"
+        raise FormulaError(
+            f"{term.structure}({inside}) in a formula would correlate an intercept with the factor's contrasts. For "
+            f"mmrm's model of the residuals, remove the term and pass residual='{term.structure}({inside}, hom = "
+            f"TRUE)' to mixedlm. For a random effect at each level, write {term.structure}(0 + {inside})."
+        )
 
 
 def check_occasions(term: RandomTerm, coding: Coding, values: Mapping[str, Values]) -> None:

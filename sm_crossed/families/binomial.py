@@ -58,7 +58,8 @@ class Trials(Family):
         if not rows.values.any():
             raise DataError(f"The response {name} is 0 in every fitted row: with no successes, nothing can be fitted.")
         if not rows.failures.any():
-            raise DataError(f"The response {name} is 1 in every fitted row: with no failures, nothing can be fitted.")
+            fault = f"The response {name} is 1 in every fitted row: with no failures, nothing can be fitted."
+            raise DataError(f"{fault} {_advice_for_sum(name)}".strip())
 
     def observed(self, rows: Outcomes) -> Floats:
         if rows.trials is None:
@@ -140,8 +141,17 @@ def _weights_as_trials(design: Design) -> Floats | None:
     return np.rint(design.weights)
 
 
+def _advice_for_sum(name: str) -> str:
+    """statsmodels reads `hits + misses ~` as two columns, and R as their sum."""
+    hits, plus, misses = name.partition(" + ")
+    if not plus or hits.count("(") != hits.count(")"):
+        return ""
+    return f"As in R, + adds the columns. For successes and failures, write cbind({hits}, {misses})."
+
+
 def _check_proportions(name: str, values: Floats, weights: Floats | None) -> None:
     advice = f"For counts out of a total, write cbind({name}, total - {name}); for a code, name the success with ==."
+    advice = _advice_for_sum(name) or advice
     refuse((values < 0) | (values > 1), values, f"The response {name} must be 0 or 1, or a proportion", advice)
     is_between = (values > 0) & (values < 1)
     if weights is None:

@@ -38,11 +38,6 @@ class Ordinal(Family):
     def observe(self, design: Design) -> tuple[Family, Outcomes]:
         name = design.recipe.response_name
         labels = design.recipe.response_levels
-        if design.recipe.response_form == "text":
-            raise DataError(
-                f"The response {name} is text, which has no order. Make it a Categorical that lists its levels from "
-                "lowest to highest, as in pd.Categorical(values, categories=['low', 'middle', 'high'])."
-            )
         if labels is None:
             require_numbers(design, self.name)
             fault = f"The response {name} must be whole numbers or a Categorical for the ordinal family"

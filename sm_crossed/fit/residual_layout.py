@@ -1,14 +1,16 @@
 """Which parameters the residuals have, from the formulas and the visits that the data hold."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from ..covariance import STRUCTURES, Structure, structure_named
+from ..covariance import STRUCTURES, Structure, Unstructured, structure_named
 from ..covariance.compound_symmetric import CompoundSymmetric
-from ..covariance.residual import SERIAL, Exchangeable, Serial, serial_named
+from ..covariance.residual import SERIAL, STEP_TOLERANCE, Exchangeable, Serial, serial_named
 from ..design.assembly import Design
 from ..design.recipe import Residual
+from ..design.tables.labels import level_text
 from ..objectives.residual.clusters import Clusters
 from ..objectives.residual.correlation import Correlation, Independent, Occasions
 from ..objectives.residual.problem import NUGGET
@@ -58,7 +60,7 @@ class ResidualLayout:
         if self.residual is not None and self.columns is not None and not self.has_alike_visits:
             for label, column in zip(self.residual.visits, self.columns, strict=True):
                 if column >= 0:
-                    names[column] = f"{label:.15g}" if self.residual.is_numeric else str(label)
+                    names[column] = _visit_name(label, self.residual)
         return names
 
     @property
@@ -112,9 +114,15 @@ def layout_of(design: Design) -> tuple[ResidualLayout, Correlation]:
     if residual is None or design.residual is None:
         return ResidualLayout(), Independent(Occasions.unrelated(len(design)))
     seen = np.bincount(design.residual.visits, minlength=len(residual.visits)) > 0
-    if residual.structure in SERIAL or _is_exchangeable(residual):
+    if (residual.structure in SERIAL or _is_exchangeable(residual)) and seen.sum() > 1:
         return _series(design, residual, seen)
     return _matrices(design, residual, seen)
+
+
+def _visit_name(label: Any, residual: Residual) -> str:
+    if residual.units:
+        return level_text(label)
+    return f"{label:.15g}" if residual.is_numeric else str(label)
 
 
 def _is_exchangeable(residual: Residual) -> bool:
@@ -148,7 +156,8 @@ def _series(design: Design, residual: Residual, seen: Mask) -> tuple[ResidualLay
 
 def _matrices(design: Design, residual: Residual, seen: Mask) -> tuple[ResidualLayout, Correlation]:
     assert design.residual is not None
-    kind = STRUCTURES[residual.structure]
+    # One visit has a variance and no correlation, whatever the structure.
+    kind = STRUCTURES[residual.structure] if seen.sum() > 1 else Unstructured
     columns = _steps(residual, seen) if kind.is_ordered else _ranks(seen)
     size = int(columns.max()) + 1
     # Counted roughly, since a structure of a wrong size can be too large to build.
@@ -177,7 +186,7 @@ def _steps(residual: Residual, seen: Mask) -> Indices:
     """Each visit's place on an even grid from the first visit to the last."""
     elapsed = residual.times - residual.times[seen][0]
     steps = np.rint(elapsed).astype(int)
-    if abs(elapsed - steps)[seen].max() > 1e-8:
+    if abs(elapsed - steps)[seen].max() > STEP_TOLERANCE:
         raise DataError(f"{residual} needs times that are whole steps apart. Use ou() for continuous time.")
     if residual.is_numeric:
         steps //= np.gcd.reduce(steps[seen])

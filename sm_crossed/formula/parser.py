@@ -15,6 +15,14 @@ _BARS = ("|", "||")
 _COMPARISONS = ("<", ">", "<=", ">=", "==", "!=")
 _TRUTH = {"TRUE": True, "T": True, "True": True, "FALSE": False, "F": False, "False": False}
 _OPTION_FORMS = {"hom": "hom = TRUE or hom = FALSE", "by": "by = factor"}
+# mmrm's own structures, each with the nearest of ours and its option.
+_MMRM = {
+    "csh": ("cs", ""),
+    "toeph": ("toep", ""),
+    "ar1h": ("ar1", ", hom = FALSE"),
+    "sp_exp": ("ou", ""),
+    **dict.fromkeys(["ad", "adh", "sp_gau"], ("us", "")),
+}
 # From the loosest binding to the tightest, between + and ^.
 _PRODUCTS: tuple[dict[str, Callable[[Sum, Sum], Sum]], ...] = (
     {"*": algebra.cross, "/": algebra.nest},
@@ -199,7 +207,7 @@ class _Parser:
         if self.closing.get(start + 1) == stop - 1 and self.tokens[start + 1].text == "(":
             if first.text == "offset":
                 return Sum(offsets=(spell(self.tokens[start:stop]),))
-            if first.text in kinds() and self.find(_BARS, start + 2, stop - 1):
+            if first.text in (*kinds(), *_MMRM) and self.find(_BARS, start + 2, stop - 1):
                 return self.structured(start, stop)
             if self.find(_BARS, start + 2, stop - 1) and self.tokens[start + 2].text in ("0", "1"):
                 message = f"Put a + before this random term, or use one of the structures {', '.join(STRUCTURES)}."
@@ -237,7 +245,10 @@ class _Parser:
     def structured(self, start: int, stop: int) -> Sum:
         name = self.tokens[start].text
         if name not in STRUCTURES:
-            raise self.fault(start, f"{name}() is a structure for the residuals. Pass it as residual='{name}(...)'.")
+            ours, option = _MMRM.get(name, (name, ""))
+            argument = f"residual='{ours}({spell(self.tokens[start + 2 : stop - 1])}{option})'"
+            advice = f"It is not offered, but {argument} includes it" if ours == "us" else f"Pass it as {argument}"
+            raise self.fault(start, f"{name}() is a structure for the residuals. {advice}.")
         end, options = self.options(start + 2, stop - 1, ("hom",))
         return self.random(start + 2, end, name, self.homogeneous(name, options))
 
@@ -248,7 +259,7 @@ class _Parser:
         if self.closing.get(start + 1) != stop - 1 or self.tokens[start].text not in correlated:
             names = ", ".join(correlated)
             advice = (
-                "mmrm's csh, toeph and ar1h are those with hom = FALSE, and its sp_exp is ou. "
+                "mmrm's csh, toeph and ar1h are those with hom = FALSE, its sp_exp is ou, and us includes its ad. "
                 "For unequal variances alone, use dispersion='~ visit'."
             )
             raise self.fault(start, f"residual takes one of the structures {names}, as in us(visit | id). {advice}")

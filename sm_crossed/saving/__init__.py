@@ -16,11 +16,12 @@ from ..design.assembly import Design
 from ..fit.stored import StoredFit, stored_values
 from ..inference.term_hypotheses import term_hypotheses
 from ..support.errors import CrossedError, LimitError, issue
+from . import format2
 from .fits import FitWithRows, for_new_rows, with_used_columns
 from .plain import Reader, Writer
 from .witness import check_witnesses, witnesses_of
 
-FORMAT = 2
+FORMAT = 3
 Record = dict[str, Any]
 # The classes of models enter themselves here, by the names that saved files know them by.
 MODELS: dict[str, Any] = {}
@@ -66,8 +67,10 @@ def _read(record: Record) -> Record:
         from .format1.migration import migrated  # Only such files need the earlier meanings.
 
         return migrated(record)
-    contents: Record = Reader()(record)
+    contents: Record = Reader()(format2.with_todays_fields(record) if record["format"] == 2 else record)
     check_witnesses(contents["recipe"], contents["witnesses"])
+    if record["format"] == 2:
+        contents["model_cautions"] = (*contents["model_cautions"], *format2.cautions(contents))
     return contents
 
 

@@ -1,4 +1,4 @@
-"""The package's own records in format 2, field by field.
+"""The package's own records in formats 2 and 3, field by field.
 
 A file from an earlier release lacks any field that was added since, so a new field needs a default that means what
 those files meant. To rename a field or a class, keep its saved name here. Any other change needs a new format.
@@ -16,7 +16,7 @@ from ..design.assembly import Design, assemble
 from ..design.coding import Block, Coding
 from ..design.contrasts import factor_columns
 from ..design.expressions.reading import Expression
-from ..design.expressions.scope import MEANINGS, Scope
+from ..design.expressions.scope import Scope
 from ..design.expressions.variables import Variable
 from ..design.observations import Observations
 from ..design.random_part import Grouping, RandomPart
@@ -89,7 +89,7 @@ def _coded(labels: Labels, in_full: bool) -> patsy.ContrastMatrix | None:
 
 
 def _variable(**fields: Any) -> Variable:
-    if fields["meanings"] == MEANINGS:
+    if fields["meanings"] > 1:
         return Variable(**fields)
     from .format1.variables import EarlierVariable  # Few fits need it.
 
@@ -154,7 +154,7 @@ PACKAGE_KINDS = [
     by_fields(Grouping, "name variables levels cells membership relatedness"),
     by_fields(RandomPart, "grouping names structure homogeneous term coding kept origin component centred"),
     by_fields(Submodel, "coding kept null_space offsets"),
-    by_fields(Residual, "term ids visits times is_numeric by"),
+    by_fields(Residual, "term ids visits times is_numeric by step units"),
     by_fields(
         Recipe,
         "formula scope variables levels fixed kept null_space weights offset parts family link fixed_dispersion "
@@ -174,7 +174,7 @@ PACKAGE_KINDS = [
         Source,
         "formula table outside groups re_formula vc_formula weights offset missing subset only simulated "
         "patsy_meanings re_names components origin family link fixed_dispersion submodels residual contrasts "
-        "covariances has_response is_outdated",
+        "covariances has_response is_outdated is_cut",
     ),
     by_fields(Rows, "table scope variables found fitted missing weightless _groups"),
     by_fields(ResidualRows, "ids visits times by"),

@@ -30,18 +30,26 @@ class FitWithRows(NamedTuple):
 
 
 def with_used_columns(design: Design, cluster: str | None = None) -> Design:
-    """With only the rows that any `subset` kept, and only the columns that the call named."""
+    """With only the columns that the call named, and the rows that any `subset` kept unless a variable reads others."""
     rows = design.rows
     used = design.recipe.columns_read(design.recipe.variables)
     coded = design.source.contrasts if isinstance(design.source.contrasts, Mapping) else ()
     used += [name for name in (cluster, *coded) if name is not None and name in rows.table]
-    table = Table(pd.DataFrame(index=rows.table.index), {name: rows.table[name] for name in used})
-    subset = None if design.source.subset is None else np.arange(len(table))
+    table = _with_columns(rows.table, used)
     # The recipe's scope has the caller's names, and the design's values have the contrasts.
-    source = replace(design.source, table=table, subset=subset, outside={})
+    source = replace(design.source, table=table, outside={})
+    if source.subset is not None and any(variable.reads_other_rows for variable in rows.variables.values()):
+        source = replace(source, table=_with_columns(design.source.table, used))
+    elif source.subset is not None:
+        is_cut = source.is_cut or len(table) < len(design.source.table)
+        source = replace(source, subset=np.arange(len(table)), is_cut=is_cut)
     found = {text: _uncoded(values) for text, values in rows.found.items()}
     groups = {text: _uncoded(labels) for text, labels in rows._groups.items()}
     return replace(design, source=source, rows=replace(rows, table=table, found=found, _groups=groups))
+
+
+def _with_columns(table: Table, names: list[str]) -> Table:
+    return Table(pd.DataFrame(index=table.index), {name: table[name] for name in names})
 
 
 def _uncoded(values: Any) -> Any:

@@ -63,8 +63,13 @@ def reference_to(value: Any, name: str) -> Reference:
     for path in paths:
         # A bound method has its class's path, and a lambda has none of its own.
         if _at(sys.modules.get(module or ""), path) is value:
-            return Reference(name, module, path)
-    return Reference(name, module, None)
+            return Reference(name, _public(module), path)
+    return Reference(name, _public(module), None)
+
+
+def _public(module: str | None) -> str | None:
+    """Our own functions are found at the top of the package, since its modules may move."""
+    return "sm_crossed" if module and module.startswith("sm_crossed.") else module
 
 
 def _at(module: ModuleType | None, path: str) -> Any:
@@ -74,7 +79,7 @@ def _at(module: ModuleType | None, path: str) -> Any:
 def find(name: str, module: str | None, path: str | None) -> Any:
     """In its module, or else under its name in the code that is loading the fit."""
     try:
-        found = None if path is None else _at(importlib.import_module(module or "builtins"), path)
+        found = None if path is None else _at(importlib.import_module(_public(module) or "builtins"), path)
     except ImportError:
         found = None
     if found is not None:

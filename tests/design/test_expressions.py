@@ -262,7 +262,8 @@ def test_a_function_that_turns_gaps_into_values_is_named():
 
 def test_a_new_group_is_centred_on_its_own_rows():
     data = r_data()
-    found = Term("center(x, by = h)", data).on({"x": [1, 2, 6, 5], "h": ["u", "w", "w", None]})
+    with pytest.warns(smc.DataWarning, match="new group 'w'"):
+        found = Term("center(x, by = h)", data).on({"x": [1, 2, 6, 5], "h": ["u", "w", "w", None]})
     assert_allclose(found, [1 - data.x[data.h == "u"].mean(), -2, 2, np.nan])
 
 

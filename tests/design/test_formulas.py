@@ -197,7 +197,7 @@ def test_a_median_split_is_never_repeated_on_other_rows(data, seed):
 
 
 @pytest.mark.parametrize(
-    ("term", "message"), [("ar1(0 + x | subject)", "one column"), ("ar1(time | subject)", "intercept")]
+    ("term", "message"), [("ar1(0 + x | subject)", "one column"), ("ar1(time + x | subject)", "intercept")]
 )
 def test_ar1_without_an_effect_for_each_time(data, term, message):
     with pytest.warns(smc.CrossedWarning, match=message):

@@ -98,7 +98,7 @@ def test_visits_keep_their_distances(trial, text):
     [
         ("us(visit | arm)", "at most one row for each arm and visit"),
         ("us(visit | id, by = k)", "'k' must be constant within each id"),
-        ("ar1(I(week / 2) | id)", "whole steps apart"),
+        ("ar1(I(week + x / 9) | id)", "whole steps apart"),
         ("cs(visit | x)", "no residuals to correlate"),
         ("diag(visit | id)", "one of the structures"),
         ("ou(week | id, hom = FALSE)", "hom = TRUE in ou"),

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from ...support.arrays import Floats
-from ..tables.labels import as_labels, level_text
+from ...support.errors import DataWarning, warn
+from ..tables.labels import as_labels, examples, level_text
 from ..tables.values import check_finite
 from . import numeric
 from .factors import interaction
@@ -94,6 +95,12 @@ def _group_summaries(memory: Memory, x: Any, groups: Sequence[Any], summary: Cal
     summaries = np.where(np.isnan(fitted), own.to_numpy(float), fitted)
     by_row = np.append(summaries, np.nan)[cells.codes]
     if TYPICAL not in memory:
+        if new := [names[place] for place in np.flatnonzero(np.isnan(fitted) & own.notna())]:
+            warn(
+                f"ave() or center(by=) has no fitted value for the new group {examples(new)}, and takes one from the "
+                "rows at hand. Pass all of a new group's rows together: with fewer, its predictions change.",
+                DataWarning,
+            )
         return by_row
     if memory[TYPICAL] is None:
         memory[TYPICAL] = np.nanmean(by_row)

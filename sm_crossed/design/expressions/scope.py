@@ -20,8 +20,8 @@ from ..tables.table import Table
 from .functions import FUNCTIONS, SUBSTITUTES, WITH_PATSY_MEANINGS
 from .reading import Expression, read_expression
 
-# Counts the sets of meanings that formulas have had. Those of 0.1.0 are 1.
-MEANINGS = 2
+# Counts the sets of meanings that formulas have had. Those of 0.1.0 are 1, and those of saved format 2 are 2.
+MEANINGS = 3
 
 
 @record

@@ -11,7 +11,7 @@ import pandas as pd
 
 from ...formula import variable_name
 from ...support.arrays import Indices, Mask
-from ...support.errors import CrossedError, DataError, DataWarning, FormulaError, warn
+from ...support.errors import CrossedError, DataError, DataWarning, FormulaError, collected_notes, warn
 from ...support.record import record
 from ..tables.checks import check_not_numbers_as_text
 from ..tables.columns import as_series, is_vector, plain
@@ -19,11 +19,15 @@ from ..tables.labels import Labels, as_labels, is_text
 from ..tables.table import Table
 from ..tables.values import are_same, is_missing, is_numeric
 from .evaluation import Evaluation
-from .functions import FACTOR_ARGUMENTS, SEES_MISSING
+from .functions import FACTOR_ARGUMENTS, OWN_FUNCTIONS, SEES_MISSING
 from .python_code import TIME_UNIT
 from .reading import Expression
 from .scope import MEANINGS, Scope, unknown_name
 from .vectors import CategoricalBox, numbers, taken, unboxed
+
+# Which of a function's arguments lists the levels.
+_PLACE_OF_LEVELS = {"factor": 1, "ordered": 1, "C": 2, "Categorical": 1, "CategoricalDtype": 0, "set_categories": 0}
+_PLACE_OF_LEVELS |= {"reorder_categories": 0}
 
 
 @record
@@ -61,6 +65,27 @@ class Variable:
                     named = [option.value for option in node.keywords if option.arg == "by"]
                     found.update(map(expression.column_at, node.args[FACTOR_ARGUMENTS[name]] + named))
         return {column for column in found if column is not None}
+
+    @property
+    def lists_levels(self) -> bool:
+        """Whether it spells out a factor's levels, as `factor(x, levels = c("low", "high"))` does."""
+        for node in () if self.expression.is_column else ast.walk(self.expression.tree.root):
+            if isinstance(node, ast.Call):
+                name, _ = self.expression.name_at(node.func) or (getattr(node.func, "attr", ""), False)
+                is_named = any(option.arg in ("levels", "categories") for option in node.keywords)
+                if is_named or len(node.args) > _PLACE_OF_LEVELS.get(name, len(node.args)):
+                    return True
+        return False
+
+    @property
+    def reads_other_rows(self) -> bool:
+        """Whether Python code in it does, as `x.shift(1)` and `x - x.mean()` do. Our own functions do not count."""
+        if self.expression.is_column or self.earlier:
+            return not self.row_wise
+        summaries = [
+            node for node, number in self.expression.tree.numbers.items() if "summary" in self.state.get(number, {})
+        ]
+        return not self.row_wise or any(_has_python(self.expression, node) for node in summaries)
 
     def on_new_rows(self, table: Table, scope: Scope) -> Any:
         """The values that these rows would have had among the fitted ones."""
@@ -115,6 +140,27 @@ def learn(expression: Expression, table: Table, scope: Scope, allowed: Mask | No
     return Variable(expression, variable.state, row_wise, _row_shape(values)), values
 
 
+def learn_from_all_rows(expression: Expression, table: Table, scope: Scope) -> tuple[Variable, Any] | None:
+    """As `learn`, with no row left out, if the variable `reads_other_rows`. Otherwise None."""
+    if expression.is_column or not _has_python(expression, expression.tree.root):
+        return None
+    variable = Variable(expression)
+    try:
+        with collected_notes():
+            values, evaluation = _evaluate(variable, table, scope, None, learning=True, keeps_gaps=True)
+            row_wise = not evaluation.is_opaque or _is_row_wise(variable, table, scope, values)
+    except CrossedError:  # The rows at fault may be those that the model leaves out.
+        return None
+    variable = Variable(expression, variable.state, row_wise, _row_shape(values))
+    return (variable, values) if variable.reads_other_rows else None
+
+
+def _has_python(expression: Expression, node: ast.AST) -> bool:
+    called = [expression.name_at(below.func) for below in ast.walk(node) if isinstance(below, ast.Call)]
+    has_other_call = any(name and name[0] not in OWN_FUNCTIONS for name in called)
+    return has_other_call or any(isinstance(below, ast.Attribute) for below in ast.walk(node))
+
+
 def _row_shape(values: Any) -> tuple[int, ...]:
     return () if isinstance(values, Labels) else values.shape[1:]
 
@@ -128,9 +174,12 @@ def sees_missing(expression: Expression) -> bool:
 
 
 def _evaluate(
-    variable: Variable, table: Table, scope: Scope, allowed: Mask | None, learning: bool
+    variable: Variable, table: Table, scope: Scope, allowed: Mask | None, learning: bool, keeps_gaps: bool = False
 ) -> tuple[Any, Evaluation]:
-    """On all the rows, as R does. Python code that cannot cope with missing values gets the complete rows alone."""
+    """On all the rows, as R does. Python code that cannot cope with missing values gets the complete rows alone.
+
+    With statsmodels' meanings all code does, unless it `keeps_gaps`.
+    """
     expression = variable.expression
 
     def attempt(rows: Mask | None) -> tuple[Any, Evaluation]:
@@ -144,7 +193,7 @@ def _evaluate(
         complete &= ~table.missing(column)
     if complete.sum() == offered > 0:
         return attempt(allowed)
-    if scope.patsy_meanings and not sees_missing(expression):
+    if scope.patsy_meanings and not (keeps_gaps or sees_missing(expression)):
         return attempt(complete)
     try:
         values, evaluation = attempt(allowed)
@@ -178,7 +227,7 @@ def _evaluate_on(
             values = _as_column(evaluation.operand(expression.tree.root), count)
     except DataError as error:
         raise DataError(f"{variable.name} cannot be evaluated: {error}") from None
-    except CrossedError:
+    except (CrossedError, DataWarning):  # The caller may have made warnings errors.
         raise
     except Exception as error:
         raise _explained(error, variable, table) from error

@@ -67,7 +67,7 @@ def check_spelling(name: str, labels: Labels) -> None:
     """Labels that a reader would take for one must not silently become two levels."""
     if labels.levels.dtype.kind == "f":
         _check_not_rounding(name, labels.levels.to_numpy(float))
-    texts = [_as_seen(text) for text in _texts(labels)]
+    texts = [as_seen(text) for text in _texts(labels)]
     if "" in texts:
         raise DataError(
             f"{name!r} has blank labels, which would form a level of their own. "
@@ -107,7 +107,7 @@ def _check_not_rounding(name: str, levels: Floats) -> None:
         )
 
 
-def _as_seen(text: str) -> str:
+def as_seen(text: str) -> str:
     if not text.isascii():
         text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).replace("\xa0", " ")
     return text.strip()

@@ -61,7 +61,7 @@ def _from_polars(column: nw.Series[Any]) -> pd.Series:
     """Not by `to_pandas`, which needs pyarrow."""
     dtype = column.dtype
     if isinstance(dtype, nw.Enum):
-        return pd.Series(pd.Categorical(column.to_numpy(), categories=dtype.categories))
+        return pd.Series(pd.Categorical(column.to_numpy(), categories=dtype.categories, ordered=True))
     if isinstance(dtype, nw.Categorical):
         return pd.Series(pd.Categorical(column.to_numpy()))
     if isinstance(dtype, nw.Datetime) and dtype.time_zone:

@@ -125,14 +125,14 @@ def check_same_type(name: str, unseen: Sequence[Any], levels: pd.Index) -> None:
         return
     if levels.dtype.kind in "fiu" and all(isinstance(value, int | float) for value in unseen):
         return
-    known = {_loosely(level): level for level in levels.tolist()}
+    known = {loosely(level): level for level in levels.tolist()}
     for value in unseen:
-        twin = known.get(_loosely(value))
+        twin = known.get(loosely(value))
         if twin is not None and isinstance(twin, str) != isinstance(value, str):
             raise DataError(f"{name!r} has {value!r} where the fit has {twin!r}. Give it the same type.")
 
 
-def _loosely(level: Any) -> str:
+def loosely(level: Any) -> str:
     """Without the zeros that a number loses or gains on its way through a file."""
     text = level.decode(errors="replace") if isinstance(level, bytes) else level_text(level)
     return text.removesuffix(".0").lstrip("0")

@@ -81,9 +81,15 @@ class Table:
 
     def whole_limit(self, name: str) -> int:
         """From where on neighbouring whole numbers shared a float, as the caller stored this column."""
+        return 2**24 if str(self._stored_type(name)) in _SINGLE else FLOAT_WHOLE_LIMIT
+
+    def is_unordered_dictionary(self, name: str) -> bool:
+        """Whether the caller stored this column as an Arrow dictionary whose order means nothing."""
+        return getattr(getattr(self._stored_type(name), "pyarrow_dtype", None), "ordered", None) is False
+
+    def _stored_type(self, name: str) -> Any:
         stored = self.foreign.get(name, self.frame.get(name))
-        is_single = is_vector(stored) and not _is_matrix(stored) and str(as_series(stored).dtype) in _SINGLE
-        return 2**24 if is_single else FLOAT_WHOLE_LIMIT
+        return as_series(stored).dtype if is_vector(stored) and not _is_matrix(stored) else None
 
     def to_frame(self) -> pd.DataFrame:
         """All the columns that can be read, matrices apart, for tools that want pandas."""
