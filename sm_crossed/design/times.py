@@ -17,6 +17,7 @@ from .tables.labels import Labels, as_labels, examples
 from .tables.values import Values
 
 _BASELINE = re.compile(r"base|bl\b|screen|pre", re.IGNORECASE)
+_DATE = re.compile(r"(\d{1,4}([-/.])\d\d?\2\d{1,4}|\d\d?[-/.]\d{4})([ T]\d.*)?")
 # Each time that can be forecast costs a column, and a filtered Categorical may declare hundreds.
 MOST_AHEAD = 30
 
@@ -92,14 +93,25 @@ def check_order(structure: str, name: str, values: Values) -> None:
     if values.categorical and texts != sorted(texts):
         return
     doubt = _misplaced_number(texts)
+    advice = "Make the column a Categorical with the levels in order of time, or use numbers."
+    if all(map(_DATE.fullmatch, texts)) and not _are_dates_in_steps(texts, values.categorical):
+        doubt = "treats dates as equally spaced text"
+        advice = "Convert the column with pd.to_datetime, and give that the dates' format."
     if not doubt and not values.categorical and not _sort_by_time(texts):
         doubt = "is only alphabetical"
     if doubt:
         warn(
-            f"{structure} takes the levels of {name} in the order {examples(texts)}, which {doubt}. "
-            "Make the column a Categorical with the levels in order of time, or use numbers.",
+            f"{structure} takes the levels of {name} in the order {examples(texts)}, which {doubt}. {advice}",
             DataWarning,
         )
+
+
+def _are_dates_in_steps(texts: Sequence[str], is_factor: bool) -> bool:
+    """Only dates that start with the year sort by time. A factor is equally spaced on purpose, and text by accident."""
+    if not all(text[:4].isdecimal() for text in texts):
+        return False
+    gaps = np.diff(pd.to_datetime(list(texts), format="ISO8601", errors="coerce", utc=True))
+    return is_factor or len(set(gaps)) <= 1
 
 
 def _misplaced_number(texts: Sequence[str]) -> str | None:

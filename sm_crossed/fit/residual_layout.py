@@ -66,7 +66,7 @@ class ResidualLayout:
     @property
     def has_alike_visits(self) -> bool:
         """Whether no parameter belongs to a visit or to a lag, so that any new time has its covariances."""
-        return self.columns is not None and not self.columns.any()
+        return self.structure is None and self.columns is not None and not self.columns.any()
 
     @property
     def is_exchangeable(self) -> bool:

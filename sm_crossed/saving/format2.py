@@ -1,6 +1,7 @@
 """Format 2 is format 3 with fewer fields. Its fits keep their numbers, and warn where those came from a fault."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from ..design.assembly import Design
 from ..design.build import build_quietly
 from ..design.recipe import Recipe, ResidualRows
 from ..design.response import has_chosen_order, is_alphabetical
+from ..design.rows import Rows
 from ..design.tables.labels import examples
 from ..design.tables.values import are_same
 from ..design.times import check_not_mmrm_spelling
@@ -86,23 +88,15 @@ def _other_rows(recipe: Recipe, design: Design | None) -> Iterator[str]:
                 f"They came from a fault: {names[0]} depends on other rows, but did not see those that subset= left "
                 "out. The file lacks those rows, so build the model again from the whole table."
             )
-    elif recipe.scope.patsy_meanings and design.rows.missing and (name := _changed_variable(design)):
-        yield (
-            f"They came from a fault: {name} depends on other rows, but did not see the incomplete ones. "
-            "Fit the model again, as with update(), for the right numbers."
-        )
+    elif recipe.scope.patsy_meanings and design.rows.missing:
+        with suppress(CrossedError):  # A call that is now refused says so when it is made again.
+            for cause in unseen_row_causes(design.rows, build_quietly(design.source).rows):
+                yield f"They came from a fault. {cause} Fit the model again, as with update(), for the right ones."
 
 
-def _changed_variable(design: Design) -> str | None:
-    """One that reads other rows, and that today has other values, or leaves other rows to be fitted."""
-    if all(variable.expression.is_column for variable in design.recipe.variables.values()):
-        return None
-    try:
-        todays = build_quietly(design.source).rows
-    except CrossedError:
-        return next((one.name for one in design.recipe.variables.values() if one.reads_other_rows), None)
-    has_same_rows = np.array_equal(todays.fitted, design.rows.fitted)
-    for text, variable in todays.variables.items():
-        if variable.reads_other_rows and not (has_same_rows and are_same(design.rows.found[text], todays.found[text])):
-            return variable.name
-    return None
+def unseen_row_causes(saved: Rows, todays: Rows) -> Iterator[str]:
+    """For each variable that reads other rows, and that today has other values or leaves other rows to be fitted."""
+    has_same_rows = np.array_equal(todays.fitted, saved.fitted)
+    for text, variable in todays.variables.items() if saved.scope.patsy_meanings and saved.missing else ():
+        if variable.reads_other_rows and not (has_same_rows and are_same(saved.found[text], todays.found[text])):
+            yield f"{variable.name} depends on other rows, but did not see the incomplete ones."

@@ -77,6 +77,17 @@ def test_times_that_are_only_nearly_even_are_warned_of():
         fitted("ar1(t | id)", data, "clock")
 
 
+@pytest.mark.parametrize(("form", "power"), [("%d/%m/%Y", 1), ("%m-%d-%y", 1), ("%Y-%m-%d", 2)])
+def test_dates_left_as_text_are_warned_of(form, power):
+    data = series().assign(clock=lambda data: CLOCKS["7 days"](data.t**power).dt.strftime(form))
+    with pytest.warns(smc.DataWarning, match="pd.to_datetime"):
+        fitted("ar1(t | id)", data, "clock")
+
+
+def test_even_dates_that_start_with_the_year_may_stay_text():
+    assert_same_fit("ar1(t | id)", series().assign(clock=lambda data: CLOCKS["7 days"](data.t).astype(str)))
+
+
 def test_new_rows_must_have_dates_where_the_fit_had():
     data = series().assign(clock=lambda data: CLOCKS["7 days"](data.t))
     with pytest.raises(smc.DataError, match="must hold dates"):

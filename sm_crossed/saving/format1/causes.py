@@ -148,7 +148,9 @@ def design_causes(design: Design, todays: Design) -> Iterator[str]:
         yield from list(coding_causes(recipe, recipe.fixed)) or ["The fixed effects are now coded otherwise."]
     triples = zip(recipe.parts, design.parts, todays.parts, strict=True)
     for part, rows, todays_rows in triples:
-        if _are_equal(rows.values, todays_rows.values):
+        # Today's term may end in columns of zeros, for times that it can forecast.
+        within, ahead = np.hsplit(todays_rows.values, [rows.values.shape[1]])
+        if _are_equal(rows.values, within) and not ahead.any():
             continue
         found = [*double_bar_causes(replace(recipe, parts=(part,)))]
         found += coding_causes(recipe, part.coding) if part.coding else []

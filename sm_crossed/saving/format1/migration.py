@@ -25,6 +25,7 @@ from ...support.errors import (
     collected_notes,
 )
 from ..fits import for_new_rows, with_estimates
+from ..format2 import unseen_row_causes
 from .building import earlier_design
 from .causes import adopt_todays_variables, causes_without_rows, design_causes
 from .records import Record, read_estimates, read_recipe, read_source
@@ -96,6 +97,7 @@ def _design(source: Source) -> tuple[Design, list[str]]:
     causes = adopt_todays_variables(design, todays)
     if todays is None:
         return design, causes or [str(refusal)]
+    causes = causes or list(unseen_row_causes(design.rows, todays.rows))
     if not causes and np.array_equal(design.rows.fitted, todays.rows.fitted):
         causes = list(design_causes(design, todays))
     elif not causes:

@@ -67,6 +67,7 @@ def read_source(saved: Record) -> Source:
     return Source(
         table=Table(pd.DataFrame(index=index), columns),
         subset=np.arange(len(index)) if saved["is_subset"] else None,
+        is_cut=saved["is_subset"],
         outside=_names(saved["names"]),
         components=components,
         **{name: saved[name] for name in _SOURCE.split()},
