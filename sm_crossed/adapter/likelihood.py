@@ -10,7 +10,7 @@ from ..covariance import spectrum
 from ..design.assembly import Design
 from ..fit.estimates import pattern_covariance
 from ..objectives.gaussian.likelihood import Likelihood
-from ..objectives.gaussian.problem import Problem
+from ..objectives.gaussian.problem import LinearProblem
 from ..support.arrays import Floats
 from ..support.errors import CrossedError
 from ..support.record import record
@@ -22,7 +22,7 @@ class StockLikelihood:
     """Covariances are relative to σ², which is profiled out. With no `fixed` effects given, so are they."""
 
     design: Design
-    problem: Problem
+    problem: LinearProblem
     layout: Layout
     reml: bool
 

@@ -6,12 +6,11 @@ from scipy import sparse
 from ..support import costs
 from ..support.arrays import Floats, Indices
 from ..support.record import record
-from .border import Border, BorderEntries, SparseBorder, dense_border
 from .pattern import Pattern
-from .plan import Plan
+from .plan import Panels, Plan
 from .routes import crowded_nodes
 from .sparse_products import SparseProducts, split_gram, with_equal_rows
-from .stage import Panels
+from .staged.border import Border, BorderEntries, SparseBorder, dense_border
 
 
 @record

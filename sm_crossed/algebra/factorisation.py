@@ -11,9 +11,9 @@ from scipy import sparse
 
 from ..support.arrays import Floats
 from .cross_products import CrossProducts
-from .elimination import Elimination
-from .iterative.batch import Iterative
+from .iterative.solver import Iterative
 from .pattern import Pattern
+from .staged.elimination import Elimination
 
 
 class Factorisation(Protocol):
@@ -70,4 +70,4 @@ def factorise(pattern: Pattern, products: CrossProducts, axes: Floats, sds: Floa
     """For a batch of Σ = axes · diag(sds²) · axes′, by the method that the plan names. No SD may be quite zero."""
     if products.sparse:
         return Iterative(pattern, products.panels[0][0], products.sparse, axes, sds)
-    return Elimination(pattern, products, axes, sds)
+    return Elimination(pattern, products.panels, products.border, axes, sds)

@@ -1,7 +1,6 @@
 """Z in the order of elimination, with columns scaled so that the optimiser meets no large or tiny numbers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -13,12 +12,10 @@ from ..support.arrays import Floats, Indices
 from ..support.basis import Basis, orthonormalise
 from ..support.blocks import stacked
 from ..support.record import record
-from .effort import Effort
-from .plan import Factor, Plan, plan_elimination
+from .cholesky.fronts import Fronts
+from .plan import Factor, PerLevel, Plan, sum_levels
 from .relation import Relation
-from .routes import PRODUCTS, STEPS, choose_plan, iterative_plan
-from .sparse_products import Summation
-from .stage import PerLevel, sum_levels
+from .sparse_products import Summation, with_equal_rows
 
 # A related level is known about as well as if it had this many times its rows.
 RELATIVES = 8
@@ -63,6 +60,26 @@ class ScaledTerm:
 
 
 @record
+class Effort:
+    """A fit takes its first steps with the least effort, and `refinement` then decides what more the optimum needs.
+
+    `colours` part the later effects for the probes, and `slow` has directions to eliminate before probing.
+    With `fronts` the log determinant is exact, and with `exact_traces` too, nothing is sampled.
+    """
+
+    colours: Indices | None = None
+    slow: Floats | None = None
+    fronts: Fronts | None = None
+    exact_traces: bool = False
+    # Whether a sparse Cholesky factorisation has been considered already.
+    is_refined: bool = False
+
+    def is_exact_within(self, seconds: float) -> bool:
+        """Whether nothing is sampled, and a factorisation with its inverse is expected to take no longer than that."""
+        return self.exact_traces and self.fronts is not None and 3 * self.fronts.seconds <= seconds
+
+
+@record
 class Pattern:
     """`random` is Z (rows × effects), with no weights in it. Each row has the same number of entries.
 
@@ -92,17 +109,6 @@ class Pattern:
         """The size of Σ, which holds every term's covariance on its diagonal."""
         return max(term.columns.stop for term in self.terms)
 
-    def by_term(self, covariance: Floats, change: Callable[[ScaledTerm, Floats], Floats]) -> Floats:
-        """A new batch of Σ, from a function of each term and its block."""
-        result = np.zeros(covariance.shape)
-        for term in self.terms:
-            result[:, term.columns, term.columns] = change(term, covariance[:, term.columns, term.columns])
-        return result
-
-    def inside(self, covariance: Floats, clearance: float = 1) -> Floats:
-        """A Σ near this one that is clear of the boundary, by a multiple of the sampling noise."""
-        return self.by_term(covariance, lambda term, block: term.structure.inside(block, clearance * term.noise))
-
     @cached_property
     def levels(self) -> Floats:
         """The number of levels that each column of Σ has."""
@@ -116,6 +122,15 @@ class Pattern:
         """For each stage, the covariance among its levels, if they are related."""
         by_column = {term.columns.start: term.relation for term in self.terms}
         return [by_column[stage.slots[0].columns.start] for stage in self.plan.stages]
+
+    @cached_property
+    def later_prior(self) -> sparse.csr_array:
+        """For an iterative plan, the precision that the later effects would have if Σ were I."""
+        parts = [
+            sparse.kron(relation.precision if relation else sparse.eye_array(stage.nodes), sparse.eye_array(stage.size))
+            for stage, relation in zip(self.plan.later_stages, self.relations[self.plan.eliminated :], strict=True)
+        ]
+        return sparse.block_diag(parts, format="csr")
 
     @property
     def is_rough(self) -> bool:
@@ -134,13 +149,12 @@ class Pattern:
     def expected_seconds(self) -> float:
         """A rough time for a linear fit, good enough to decide whether to show progress."""
         if self.effort.fronts:
-            return self.effort.fronts.seconds * (3 * STEPS if self.effort.exact_traces else 1)
+            return self.effort.fronts.seconds * (3 * costs.STEPS if self.effort.exact_traces else 1)
         if self.plan.iterative:
-            return PRODUCTS * (costs.SPARSE_ENTRY * self.random.nnz + costs.ITERATION_EFFECT * self.effects)
+            return costs.PRODUCTS * (costs.SPARSE_ENTRY * self.random.nnz + costs.ITERATION_EFFECT * self.effects)
         panels = zip(self.plan.stages, self.plan.panel_sizes, strict=True)
-        return (
-            STEPS * costs.FLOP * sum(numbers * (stage.size + 5 * costs.ELEMENT_OVERHEAD) for stage, numbers in panels)
-        )
+        flops = sum(numbers * (stage.size + 5 * costs.ELEMENT_OVERHEAD) for stage, numbers in panels)
+        return costs.STEPS * costs.FLOP * flops
 
     @cached_property
     def parameter_count(self) -> int:
@@ -236,21 +250,6 @@ def factors_of(terms: Sequence[RandomEffects]) -> tuple[list[Factor], list[list[
     return factors, list(members.values())
 
 
-def plan_for(terms: Sequence[RandomEffects], solver: str = "auto", linked: Indices | None = None) -> Plan:
-    """Each set of `linked` rows (sets × members) counts as one row, and then only related levels rule out stages."""
-    factors, _ = factors_of(terms)
-    if linked is None:
-        return choose_plan(factors, solver)
-    by_set = []
-    for factor in factors:
-        codes = factor.codes[linked].reshape(len(linked), -1)
-        is_one_level_a_set = (codes == codes[:, :1]).all()
-        by_set.append(replace(factor, codes=codes[:, :1] if is_one_level_a_set else codes))
-    if any(factor.is_related for factor in factors):
-        return iterative_plan(by_set, solver)
-    return replace(plan_elimination(by_set), solver=solver)
-
-
 def build_pattern(plan: Plan, effects: Sequence[RandomEffects], root_weights: Floats | None = None) -> Pattern:
     """Columns are scaled to a unit mean square under `root_weights`, the square roots of weights that have mean 1."""
     rows = len(effects[0].codes)
@@ -279,8 +278,7 @@ def build_pattern(plan: Plan, effects: Sequence[RandomEffects], root_weights: Fl
             )
             column = columns.stop
             filled = entries.stop
-    pointers = np.arange(0, values.size + 1, row_width, dtype=index_type)
-    random = sparse.csr_array((values.ravel(), indices.ravel(), pointers), shape=(rows, plan.starts[-1]))
+    random = with_equal_rows(values, indices, plan.starts[-1])
     in_order = tuple(terms[index] for index in range(len(effects)))
     return Pattern(plan, in_order, random, Summation(plan, random) if plan.iterative else None)
 

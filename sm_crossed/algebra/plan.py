@@ -1,20 +1,17 @@
-"""The order of the effects and their stages, chosen from how the grouping factors cross and nest."""
+"""The order of the effects: how they fall into stages, nodes and levels, and how arrays are laid out by them."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from math import prod
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
-from ..design.nesting import enclosing
 from ..support import costs
-from ..support.arrays import Indices
+from ..support.arrays import Floats, Indices
+from ..support.blocks import level_sum, multiply, product, stacked, summed_product
 from ..support.record import record
-from .stage import Ancestry, Panels, Slots, Stage
 
 
 @record
@@ -38,6 +35,53 @@ class Factor:
     def is_plain(self) -> bool:
         """Whether its levels meet each other in no row, and are independent."""
         return self.codes.shape[1] == 1 and not self.is_related
+
+
+@record
+class Slots:
+    """The `rows` of a block that hold `count` levels of one factor, and that factor's `columns` of Σ."""
+
+    rows: slice
+    count: int
+    columns: slice
+    width: int
+
+    def split(self, blocks: Floats) -> Floats:
+        """A view of the factor's rows, with one axis for its levels and one for a level's effects."""
+        shape = blocks.shape
+        return blocks[..., self.rows, :].reshape((*shape[:-2], self.count, self.width, shape[-1]))
+
+    def by_level(self, blocks: Floats) -> Floats:
+        """The factor's rows as a stack with a block for each level."""
+        shape = blocks.shape
+        return blocks[..., self.rows, :].reshape((*shape[:-3], shape[-3] * self.count, self.width, shape[-1]))
+
+    def level_products(self, left: Floats, right: Floats) -> Floats:
+        """leftₗ rightₗ′ for each level's rows."""
+        return product(self.by_level(left), self.by_level(right).mT)
+
+
+@record
+class Stage:
+    """`nodes` blocks of `size` effects. A node meets one node of each later stage, which `ancestors` names.
+
+    A node with fewer levels than the largest is padded with effects that no row uses.
+    """
+
+    nodes: int
+    size: int
+    slots: tuple[Slots, ...]
+    ancestors: tuple[Indices, ...] = ()
+
+    @cached_property
+    def columns(self) -> Indices:
+        """The column of Σ that each of a block's effects belongs to."""
+        return np.concatenate([s.columns.start + np.arange(s.count * s.width) % s.width for s in self.slots])
+
+    @cached_property
+    def own_columns(self) -> slice:
+        """The part of Σ that spans this stage's factors."""
+        return slice(min(s.columns.start for s in self.slots), max(s.columns.stop for s in self.slots))
 
 
 @record
@@ -67,7 +111,7 @@ class Plan:
         return [(index, slots) for index, stage in enumerate(self.stages) for slots in stage.slots]
 
     @cached_property
-    def ancestries(self) -> list[list[Ancestry]]:
+    def ancestries(self) -> list[list["Ancestry"]]:
         """For each stage, its ancestry in each later one."""
         return [Panels(self.stages[index:]).ancestries(stage.ancestors) for index, stage in enumerate(self.stages, 1)]
 
@@ -75,6 +119,10 @@ class Plan:
     def starts(self) -> Indices:
         """Where each stage's effects start, and then their number."""
         return np.cumsum([0, *(stage.nodes * stage.size for stage in self.stages)])
+
+    @property
+    def is_worth_threads(self) -> bool:
+        return self.iterative or max(stage.size for stage in self.stages) >= costs.THREADED_BLOCK
 
     @property
     def later_stages(self) -> tuple[Stage, ...]:
@@ -87,134 +135,137 @@ class Plan:
         return [slice(start, stop) for start, stop in pairwise(edges.tolist())]
 
 
-@record
-class _Clusters:
-    """Sets of rows, and for each factor whose levels stay within one set, the set of each level.
-
-    Factors are named by their positions.
-    """
-
-    of_row: Indices
-    count: int
-    of_level: dict[int, Indices]
-
-
-def plan_elimination(factors: Sequence[Factor]) -> Plan:
-    """The largest factor goes first. Each later stage takes the factors that split into independent clusters."""
-    remaining = dict(enumerate(factors))
-    chosen: list[_Clusters] = []
-    rows = len(factors[0].codes)
-    plain = [index for index, factor in remaining.items() if factor.is_plain]
-    if plain:
-        first = max(plain, key=lambda index: factors[index].effects)
-        largest = remaining.pop(first)
-        chosen.append(_Clusters(largest.codes[:, 0], largest.levels, {first: np.arange(largest.levels)}))
-    if remaining:
-        of_level = {index: np.zeros(factor.levels, dtype=int) for index, factor in remaining.items()}
-        whole = _Clusters(np.zeros(rows, dtype=np.int8), 1, of_level)
-        chosen += _dissect(chosen[0].of_row if chosen else np.arange(rows), whole, 0, factors)
-    return _lay_out(chosen, factors)
-
-
-def largest_cluster(first: Factor, other: Factor, rows: int) -> int:
-    """The most effects of `other` that the first `rows` connect through the levels of `first`."""
-    _, labels = _components(first.codes[:rows, 0], first.levels, other.codes[:rows], other.levels)
-    return int(np.bincount(labels[first.levels :]).max()) * other.width
-
-
-def _dissect(of_row: Indices, whole: _Clusters, border: float, factors: Sequence[Factor]) -> list[_Clusters]:
-    """Stages for the factors of `whole`, after those whose clusters are `of_row`, and before `border` other effects."""
-    best = [whole]
-    least = _cost(best, border, factors)
-    if least < 1.5 * costs.STAGE_OVERHEAD or (len(whole.of_level) == 1 and whole.count > 1):
-        return best
-    own = {index: factors[index] for index in whole.of_level}
-    for factor in own.values():
-        inner = _clusters_through(of_row, factor, own)
-        rest = {index: parents for index, parents in whole.of_level.items() if index not in inner.of_level}
-        split = [inner, replace(whole, of_level=rest)] if rest else [inner]
-        cost = _cost(split, border, factors) if inner.count > whole.count else np.inf
-        if cost < least:
-            best = split
-            least = cost
-    if best[0] is whole:
-        return best
-    if len(best) == 1:
-        return _dissect(of_row, best[0], border, factors)
-    inner, outer = best
-    earlier = _dissect(of_row, inner, border + _size(outer, factors), factors)
-    return earlier + _dissect(inner.of_row, outer, border, factors)
-
-
-def _components(of_row: Indices, count: int, codes: Indices, levels: int) -> tuple[int, Indices]:
-    """How many components the rows join `count` clusters and a factor's `levels` into, and that of each."""
-    ends = (np.repeat(of_row, codes.shape[1]), count + codes.ravel().astype(int))
-    graph = sparse.coo_array((np.ones(codes.size), ends), shape=(count + levels, count + levels))
-    return connected_components(graph, directed=False)
-
-
-def _clusters_through(of_row: Indices, joining: Factor, remaining: dict[int, Factor]) -> _Clusters:
-    """The clusters that result when a factor's levels join the present ones."""
-    earlier = int(of_row.max()) + 1
-    if joining.is_plain and enclosing(of_row, earlier, joining.codes[:, 0]) is not None:
-        count = joining.levels
-        joined = joining.codes[:, 0]
-    else:
-        count, labels = _components(of_row, earlier, joining.codes, joining.levels)
-        joined = labels[of_row]
-    of_level = {index: enclosing(factor.codes, factor.levels, joined[:, None]) for index, factor in remaining.items()}
-    return _Clusters(joined, count, {index: parents for index, parents in of_level.items() if parents is not None})
-
-
-def _size(clusters: _Clusters, factors: Sequence[Factor]) -> float:
-    """The effects in each block of the stage that these clusters would make."""
-    return float(sum(np.bincount(parents).max() * factors[index].width for index, parents in clusters.of_level.items()))
-
-
-def _cost(stages: list[_Clusters], border: float, factors: Sequence[Factor]) -> float:
-    total = 0.0
-    for clusters in stages[::-1]:
-        size = _size(clusters, factors)
-        each = costs.NODE_OVERHEAD + size**3 + size * (size + border) * (costs.ELEMENT_OVERHEAD + 4 * border)
-        # A stage of single numbers needs no products or inverses of matrices.
-        total += costs.STAGE_OVERHEAD / (2 if size == 1 else 1) + clusters.count * each
-        border += size
+def sum_levels(factors: Iterable[Slots], blocks: Sequence[Floats], width: int) -> Floats:
+    """A matrix shaped like Σ, in which each factor has the sum of its `blocks` (… × levels × its width × its width)."""
+    total = np.zeros((*blocks[0].shape[:-3], width, width))
+    for slots, own in zip(factors, blocks, strict=True):
+        total[..., slots.columns, slots.columns] = level_sum(own)
     return total
 
 
-def _lay_out(chosen: list[_Clusters], factors: Sequence[Factor]) -> Plan:
-    stages = []
-    places = {}
-    start = 0
-    for position, clusters in enumerate(chosen):
-        slots = []
-        size = 0
-        for index, parents in clusters.of_level.items():
-            factor = factors[index]
-            ranks = _rank_within(parents)
-            count = int(ranks.max()) + 1
-            rows = slice(size, size + count * factor.width)
-            slots.append(Slots(rows, count, factor.columns, factor.width))
-            places[index] = size + ranks * factor.width
-            size = rows.stop
-        for index, parents in clusters.of_level.items():
-            places[index] += start + parents.astype(int) * size
-        ancestors = tuple(_ancestors(clusters, later) for later in chosen[position + 1 :])
-        stages.append(Stage(clusters.count, size, tuple(slots), ancestors))
-        start += clusters.count * size
-    return Plan(tuple(stages), tuple(places[index] for index in range(len(factors))))
+class Panels:
+    """Where the panels of some consecutive `stages` lie, when they are flattened and laid end to end.
+
+    A stage's panel has a row for each of its effects. Its columns are those of the effect's own node, and then those
+    of that node's ancestors. If `first_is_square`, the first panel stops at the node's own columns.
+    """
+
+    def __init__(self, stages: Sequence[Stage], first_is_square: bool = False) -> None:
+        self.stages = stages
+        # Where each stage's columns start in a panel that spans them all, and then that panel's width.
+        self.edges = list(accumulate((stage.size for stage in stages), initial=0))
+        self.width = self.edges[-1]
+        self.shapes = [(s.nodes, s.size, self.width - edge) for s, edge in zip(stages, self.edges, strict=False)]
+        if first_is_square:
+            self.shapes[0] = (stages[0].nodes, stages[0].size, stages[0].size)
+        # Where each panel starts, and then the length of them all.
+        self.offsets = list(accumulate(map(prod, self.shapes), initial=0))
+
+    @cached_property
+    def column(self) -> Indices:
+        """Each effect's column in a panel that spans all the stages."""
+        pairs = zip(self.stages, self.edges, strict=False)
+        return np.concatenate([np.arange(stage.nodes * stage.size) % stage.size + edge for stage, edge in pairs])
+
+    @cached_property
+    def row_start(self) -> Indices:
+        """Two effects meet at the earlier one's `row_start` plus the later one's `column`."""
+        panels = zip(self.shapes, self.offsets, self.edges, strict=False)
+        return np.concatenate(
+            [at - edge + width * np.arange(nodes * size) for (nodes, size, width), at, edge in panels]
+        )
+
+    def ancestries(self, ancestors: Sequence[Indices]) -> list["Ancestry"]:
+        """For the nodes of an earlier stage, whose `ancestors` in each of these stages are given."""
+        stages = zip(ancestors, self.stages, self.edges, strict=False)
+        return [Ancestry(own, stage, edge, self.width) for own, stage, edge in stages]
+
+    def split(self, flat: Floats) -> list[Floats]:
+        """Views of (… × numbers) as the panels (… × nodes × size × columns)."""
+        panels = zip(self.shapes, pairwise(self.offsets), strict=True)
+        return [flat[..., start:stop].reshape(*flat.shape[:-1], *shape) for shape, (start, stop) in panels]
 
 
-def _ancestors(clusters: _Clusters, later: _Clusters) -> Indices:
-    """The one later cluster that each of these lies in."""
-    ancestors = np.zeros(clusters.count, dtype=int)
-    if later.count > 1:
-        ancestors[clusters.of_row] = later.of_row
-    return ancestors
+class PerLevel:
+    """The matrix that repeats each factor's block of `small` for every level in a stage's node."""
+
+    def __init__(self, stage: Stage, small: Floats) -> None:
+        self._stage = stage
+        self._small = small
+        self._whole: Floats | None = None  # The matrix itself, where it is one block or one number.
+        first = stage.slots[0]
+        if len(stage.slots) == 1 and 1 in (first.count, first.width):
+            self._whole = small[..., None, stage.own_columns, stage.own_columns]
+
+    def times(self, blocks: Floats, overwrite: bool = False) -> Floats:
+        """This matrix times `blocks`."""
+        if self._whole is not None:
+            return product(self._whole, blocks)
+        result = self._room_for(blocks, overwrite)
+        for slots in self._stage.slots:
+            small = self._small[..., None, None, slots.columns, slots.columns]
+            times = np.matmul if slots.width > 1 else np.multiply
+            times(small, slots.split(blocks), out=slots.split(result))
+        return result
+
+    def transposed_after(self, blocks: Floats, overwrite: bool = False) -> Floats:
+        """`blocks` times this matrix's transpose."""
+        if self._whole is not None:
+            return blocks * self._whole if self._whole.shape[-1] == 1 else product(blocks, self._whole.mT)
+        result = self._room_for(blocks, overwrite)
+        for slots in self._stage.slots:
+            own = blocks[..., slots.rows]
+            small = self._small[..., None, slots.columns, slots.columns]
+            if slots.width == 1:
+                np.multiply(own, small, out=result[..., slots.rows])
+            else:
+                turned = own.reshape(*own.shape[:-2], -1, slots.width) @ small.mT
+                result[..., slots.rows] = turned.reshape(*result.shape[:-1], -1)
+        return result
+
+    def _room_for(self, blocks: Floats, overwrite: bool) -> Floats:
+        return blocks if overwrite else np.empty(np.broadcast_shapes((*self._small.shape[:-2], 1, 1, 1), blocks.shape))
 
 
-def _rank_within(groups: Indices) -> Indices:
-    counts = np.bincount(groups)
-    ranks = np.empty(len(groups), dtype=int)
-    ranks[np.argsort(groups, kind="stable")] = np.arange(len(groups)) - np.repeat(np.cumsum(counts) - counts, counts)
-    return ranks
+class Ancestry:
+    """Carries products between a stage's nodes and their ancestors in one later stage."""
+
+    def __init__(self, ancestors: Indices, later: Stage, start: int, width: int) -> None:
+        self.ancestors = ancestors
+        self.later = later
+        # The later stage's columns of the border, and those with all that follow them.
+        self.own = slice(start, start + later.size)
+        self.onward = slice(start, width)
+        self._families: list[Indices] = []  # Each ancestor's nodes, if they are worth one product together.
+        if later.nodes == 1:
+            return
+        nodes = len(ancestors)
+        self._sum = sparse.csc_array((np.ones(nodes), ancestors, np.arange(nodes + 1)), shape=(later.nodes, nodes))
+        if nodes * later.size * (width - start) > costs.ANCESTOR_PRODUCT * later.nodes:
+            by_ancestor = self._sum.tocsr()
+            self._families = np.split(by_ancestor.indices, by_ancestor.indptr[1:-1])
+
+    def down(self, left: Floats, values: Floats) -> Floats:
+        """Each node's `left` times its ancestor's `values`."""
+        if self.later.nodes == 1:
+            tall = multiply(stacked(left), values[..., 0, :, :])
+            return tall.reshape(*tall.shape[:-2], *left.shape[-3:-1], tall.shape[-1])
+        if self._families:
+            return self._down_by_ancestor(left, values)
+        return product(left, values.take(self.ancestors, axis=-3))
+
+    def _down_by_ancestor(self, left: Floats, values: Floats) -> Floats:
+        batch = np.broadcast_shapes(left.shape[:-3], values.shape[:-3])
+        result = np.empty((*batch, *left.shape[-3:-1], values.shape[-1]))
+        for ancestor, nodes in enumerate(self._families):
+            result[..., nodes, :, :] = left[..., nodes, :, :] @ values[..., ancestor, None, :, :]
+        return result
+
+    def up(self, left: Floats, right: Floats) -> Floats:
+        """The sum of left′ right over each ancestor's nodes."""
+        if self.later.nodes == 1:
+            return summed_product(left, right)[..., None, :, :]
+        if self._families:
+            return np.stack([summed_product(left[..., n, :, :], right[..., n, :, :]) for n in self._families], axis=-3)
+        terms = product(left.mT, right).swapaxes(-3, 0)
+        return (self._sum @ terms.reshape(len(terms), -1)).reshape(-1, *terms.shape[1:]).swapaxes(-3, 0)

@@ -13,14 +13,14 @@ from scipy import sparse
 from ..support.arrays import Floats, Indices
 from ..support.blocks import product
 from ..support.limits import require_memory
-from .border import TOO_DENSE, BorderEntries, DenseBorder, SparseBorder
 from .cross_products import CrossProducts, cross_products, from_gram
-from .elimination import Elimination
 from .factorisation import Factorisation
 from .pattern import Pattern
+from .plan import Panels
 from .routes import crowded_nodes
 from .sparse_products import times_batch, with_equal_rows
-from .stage import Panels
+from .staged.border import TOO_DENSE, BorderEntries, DenseBorder, SparseBorder
+from .staged.elimination import Elimination
 
 
 class Reweighting:

@@ -1,56 +1,91 @@
-"""Choose between elimination in stages and the iterative solver, by the time that each is expected to take."""
+"""Choose how a model is solved: by which solver, with or without a sparse Cholesky factor, and with which border.
+
+Each choice compares the times that the counts predict, at the prices in `costs`. None reads a clock.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy import sparse
 
 from ..support import costs
-from ..support.arrays import Indices, Mask
+from ..support.arrays import Floats, Indices, Mask
 from ..support.limits import fits_in_memory
-from .plan import Factor, Plan, largest_cluster, plan_elimination
-from .stage import Panels, Slots, Stage
+from ..support.threads import limited_threads
+from .cholesky.fronts import affordable_fronts
+from .pattern import Effort, Pattern, RandomEffects, build_pattern, factors_of
+from .plan import Factor, Panels, Plan, Slots, Stage
+from .sparse_products import split_gram, with_equal_rows
+from .staged.planning import block_flops, largest_cluster, plan_elimination
 
 SOLVERS = ("auto", "exact", "iterative")
-# In a typical fit: factorisations, and products of the remainder with a column.
-STEPS = 5
-PRODUCTS = 1500
-# The rows for each level that show whether a large design is connected.
-SAMPLED_ROWS = 4
 
 
-def choose_plan(factors: Sequence[Factor], solver: str) -> Plan:
-    """A plan for one of `SOLVERS`. An iterative plan for "exact" is to have a sparse Cholesky factor throughout."""
-    iterative = iterative_plan(factors, solver)
+def routed_pattern(
+    effects: Sequence[RandomEffects],
+    solver: str,
+    root_weights: Floats | None,
+    linked: Indices | None,
+    check: Callable[[Plan], None],
+) -> Pattern:
+    """Z, laid out for one of `SOLVERS`. `check` may refuse a plan before any memory is spent on it.
+
+    The residuals of each set of `linked` rows (sets × members) are correlated, and then the solver must be "exact".
+    An iterative plan for that solver has a sparse Cholesky factor, unless none is within reach.
+    """
+
+    def build(plan: Plan) -> Pattern:
+        check(plan)
+        with limited_threads(plan.is_worth_threads):
+            return build_pattern(plan, effects, root_weights)
+
+    factors, _ = factors_of(effects)
+    plan = choose_plan(factors, solver) if linked is None else _linked_plan(factors, linked)
+    if plan.iterative:
+        pattern = build(plan)
+        return _with_cholesky(pattern, linked, costs.LONGEST_EXACT_SECONDS) if solver == "exact" else pattern
+    budget = _crossed_budget(plan, factors) if linked is None else _chain_budget(plan, factors)
+    if budget:
+        rival = _iterative_plan(factors, solver)
+        # Linked rows join the levels of the largest factor too, so that it cannot be eliminated first.
+        pattern = _with_cholesky(build(rival if linked is None else replace(rival, eliminated=0)), linked, budget)
+        if pattern.effort.fronts:
+            return pattern
+    return build(plan)
+
+
+def choose_plan(factors: Sequence[Factor], solver: str = "auto") -> Plan:
+    """Stages, unless they would take much longer than iterating, or would not fit in memory."""
+    iterative = _iterative_plan(factors, solver)
     if any(factor.is_related for factor in factors):
         return iterative
     if not iterative.later_stages:  # One factor leaves nothing to iterate on.
         return replace(iterative, iterative=False)
     if solver == "iterative":
         return iterative
-    most_seconds = max(costs.STAGED_SECONDS, 2 * iterative_seconds(factors))
-    if solver == "auto" and _is_hopeless(factors, iterative, most_seconds):
+    most_seconds = max(costs.STAGED_SECONDS, costs.STAGED_PREFERENCE * _iterative_seconds(factors))
+    if solver == "auto" and iterative.eliminated and _is_hopeless(factors, most_seconds):
         return iterative
     staged = replace(plan_elimination(factors), solver=solver)
-    if solver == "auto" and staged_seconds(staged, factors) > most_seconds:
+    if solver == "auto" and _staged_seconds(staged, factors) > most_seconds:
         return iterative
-    later_numbers = costs.PANEL_COPIES * sum(staged.panel_sizes[1:])
-    return staged if fits_in_memory(later_numbers) else iterative
+    return staged if fits_in_memory(costs.PANEL_COPIES * sum(staged.panel_sizes[1:])) else iterative
 
 
-def sparse_budget(plan: Plan, factors: Sequence[Factor]) -> float:
-    """The seconds within which a sparse Cholesky factor would beat a staged plan, or 0 if none is worth planning."""
-    if plan.iterative or len(plan.stages) == 1 or plan.stages[-1].size < costs.THREADED_BLOCK:
-        return 0
-    first = max(factors, key=lambda factor: factor.effects)
-    # Only where levels have few rows do they link few others.
-    if not first.is_plain or len(first.codes) > costs.EXPLICIT_PAIRS_PER_ENTRY * first.levels:
-        return 0
-    seconds = staged_seconds(plan, factors)
-    return costs.SPARSE_SHARE_OF_TIME * seconds / STEPS if seconds > costs.SPARSE_FROM_SECONDS else 0
+def _linked_plan(factors: Sequence[Factor], linked: Indices) -> Plan:
+    """Each set of `linked` rows counts as one row. Only related levels rule out stages."""
+    by_set = []
+    for factor in factors:
+        codes = factor.codes[linked].reshape(len(linked), -1)
+        is_one_level_a_set = (codes == codes[:, :1]).all()
+        by_set.append(replace(factor, codes=codes[:, :1] if is_one_level_a_set else codes))
+    if any(factor.is_related for factor in factors):
+        return _iterative_plan(by_set, "exact")
+    return replace(plan_elimination(by_set), solver="exact")
 
 
-def iterative_plan(factors: Sequence[Factor], solver: str) -> Plan:
+def _iterative_plan(factors: Sequence[Factor], solver: str) -> Plan:
     """A stage for each factor, from the largest down. The first is eliminated if its levels do not interact."""
     order = sorted(range(len(factors)), key=lambda index: -factors[index].effects)
     stages = []
@@ -66,43 +101,78 @@ def iterative_plan(factors: Sequence[Factor], solver: str) -> Plan:
     return Plan(tuple(stages), in_order, solver, iterative=True, eliminated=int(factors[order[0]].is_plain))
 
 
-def _is_hopeless(factors: Sequence[Factor], iterative: Plan, most_seconds: float) -> bool:
+def _is_hopeless(factors: Sequence[Factor], most_seconds: float) -> bool:
     """Whether the first rows already connect too many effects for a dense block. Planning would read them all."""
-    most_effects = (most_seconds / STEPS / costs.FLOP) ** (1 / 3)
+    most_effects = (most_seconds / costs.STEPS / costs.FLOP) ** (1 / 3)
     first, *others = sorted(factors, key=lambda factor: -factor.effects)
-    rows = SAMPLED_ROWS * sum(factor.levels for factor in factors)
+    rows = costs.SAMPLED_ROWS * sum(factor.levels for factor in factors)
     large = [factor for factor in others if factor.effects > most_effects]
-    return bool(iterative.eliminated) and any(largest_cluster(first, factor, rows) > most_effects for factor in large)
+    return any(largest_cluster(first, factor, rows) > most_effects for factor in large)
 
 
-def staged_seconds(plan: Plan, factors: Sequence[Factor]) -> float:
+def _staged_seconds(plan: Plan, factors: Sequence[Factor]) -> float:
     """The expected time of the work on the later stages, which the iterative solver would save."""
     flops = 0.0
     border = 0.0
     for stage in plan.stages[:0:-1]:
-        size = float(stage.size)
-        flops += stage.nodes * (size**3 + size * (size + border) * (costs.ELEMENT_OVERHEAD + 4 * border))
-        border += size
+        flops += stage.nodes * block_flops(float(stage.size), border)
+        border += stage.size
     first = plan.stages[0]
     dense = costs.PLANNED_DENSE_PAIR * first.size * border**2
     if first.nodes * dense < costs.NEGLIGIBLE_BORDER:
-        return STEPS * costs.FLOP * flops
+        return costs.STEPS * costs.FLOP * flops
     # Each level of the first factor has a dense border, or pairs up the later effects that it meets.
     largest = next(factor for factor in factors if factor.columns == first.slots[0].columns)
     entries = sum(factor.width * factor.codes.shape[1] for factor in factors if factor is not largest)
     met = np.minimum(np.bincount(largest.codes[:, 0]) * float(entries), border)
-    sparse = costs.PLANNED_SPARSE_PAIR * first.size * met**2
-    return STEPS * costs.FLOP * flops + float(np.minimum(dense, sparse).sum())
+    paired = costs.PLANNED_SPARSE_PAIR * first.size * met**2
+    return costs.STEPS * costs.FLOP * flops + float(np.minimum(dense, paired).sum())
 
 
-def iterative_seconds(factors: Sequence[Factor]) -> float:
+def _iterative_seconds(factors: Sequence[Factor]) -> float:
     """The expected time of an iterative fit. Weakly connected designs take longer, but have smaller products."""
     widths = sorted((factor.width * factor.codes.shape[1] for factor in factors), reverse=True)
     entries = len(factors[0].codes) * (sum(widths) ** 2 - sum(width**2 for width in widths))
     later_effects = sum(factor.effects for factor in factors) - max(factor.effects for factor in factors)
     parameters = sum(factor.width * (factor.width + 1) / 2 for factor in factors)
-    products = PRODUCTS * (1 + parameters / 10)
+    products = costs.PRODUCTS * (1 + parameters / 10)
     return products * (costs.SPARSE_ENTRY * entries / 2 + costs.ITERATION_EFFECT * later_effects)
+
+
+def _crossed_budget(plan: Plan, factors: Sequence[Factor]) -> float:
+    """The seconds within which a sparse Cholesky factor would beat these stages, or 0 if none is worth planning."""
+    if plan.solver != "auto" or len(plan.stages) == 1 or plan.stages[-1].size < costs.THREADED_BLOCK:
+        return 0
+    first = max(factors, key=lambda factor: factor.effects)
+    # Only where levels have few rows do they link few others.
+    if not first.is_plain or len(first.codes) > costs.EXPLICIT_PAIRS_PER_ENTRY * first.levels:
+        return 0
+    seconds = _staged_seconds(plan, factors)
+    return costs.SPARSE_SHARE_OF_TIME * seconds / costs.STEPS if seconds > costs.SPARSE_FROM_SECONDS else 0
+
+
+def _chain_budget(plan: Plan, factors: Sequence[Factor]) -> float:
+    """The same for linked rows. Levels that follow each other in a series, such as days, make a stage dense."""
+
+    def dense_seconds(staged: Plan) -> float:
+        return costs.FLOP * sum(stage.nodes * float(stage.size) ** 3 for stage in staged.stages)
+
+    seconds = dense_seconds(plan)
+    is_chain = seconds > costs.CHAIN_SECONDS and seconds > 2 * dense_seconds(choose_plan(factors, "exact"))
+    return min(costs.SPARSE_SHARE_OF_TIME * seconds, costs.LONGEST_EXACT_SECONDS) if is_chain else 0
+
+
+def _with_cholesky(pattern: Pattern, linked: Indices | None, most_seconds: float) -> Pattern:
+    """The pattern with a sparse Cholesky factor for every step, or as it is if that would take longer than given."""
+    assert pattern.summation
+    if linked is None or linked.shape[1] == 1:
+        _, products = pattern.summation.products(None)
+    else:  # The factor is planned as if each set were one row.
+        effects = pattern.random.indices.reshape(pattern.rows, -1)[linked].reshape(len(linked), -1)  # sets × entries
+        by_set = with_equal_rows(np.ones(effects.shape), effects, pattern.effects)
+        _, products = split_gram(pattern.plan, sparse.csr_array(by_set.T @ by_set))
+    fronts = affordable_fronts(products, pattern.later_prior, most_seconds)
+    return replace(pattern, effort=Effort(fronts=fronts, exact_traces=True, is_refined=True)) if fronts else pattern
 
 
 def crowded_nodes(stages: Sequence[Stage], count_met: Callable[[], Indices]) -> Mask | None:

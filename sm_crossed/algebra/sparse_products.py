@@ -1,5 +1,6 @@
-"""Z′WZ as sparse matrices, for a plan that gives each factor a stage."""
+"""Z′WZ as sparse matrices, for a plan that gives each factor a stage; and the making of sparse matrices."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
 from math import prod
@@ -7,6 +8,7 @@ from math import prod
 import numpy as np
 from scipy import sparse
 
+from ..support import costs
 from ..support.arrays import Floats, Indices
 from ..support.record import record
 from .plan import Plan
@@ -59,7 +61,9 @@ class Meetings:
         """`shape` has the numbers of levels. `pairs`, which is overwritten, has each row's flat place in it."""
         self.shape = shape
         index_type = sparse.get_index_dtype(maxval=max(len(pairs), *shape))
-        keys, order = _sorted(pairs)
+        order = np.argsort(pairs)
+        keys = pairs
+        keys.sort()
         is_new = np.ones(len(keys), dtype=bool)
         np.not_equal(keys[1:], keys[:-1], out=is_new[1:])
         self.pair_of_row = np.empty(len(keys), dtype=index_type)
@@ -80,21 +84,6 @@ class Meetings:
         if height == width == 1:
             return sparse.csr_array((blocks.ravel(), self.columns, self.pointers), shape)
         return sparse.bsr_array((blocks, self.columns, self.pointers), shape).tocsr()
-
-
-def _sorted(keys: Indices) -> tuple[Indices, Indices]:
-    """The keys in order, which overwrites them, and where each came from."""
-    row_bits = len(keys).bit_length()
-    if int(keys.max()).bit_length() + row_bits > 63:
-        order = np.argsort(keys)
-        return keys[order], order
-    # Sorting numbers that end in their row is several times quicker than `argsort`.
-    keys <<= row_bits
-    keys += np.arange(len(keys))
-    keys.sort()
-    order = keys & ((1 << row_bits) - 1)
-    keys >>= row_bits
-    return keys, order
 
 
 def sums_by(groups: Indices, count: int, left: Floats, right: Floats) -> Floats:
@@ -136,11 +125,6 @@ class Summation:
         border = parts[0] if len(parts) == 1 else sparse.hstack(parts, format="csr")
         products = SparseProducts(plan, border, among_later)
         return [self._own_blocks(0, self._runs[0][0], weights), *products.later_blocks()], products
-
-    def first_stage(self) -> tuple[Indices, Floats]:
-        """Each row's level of a first stage that is eliminated, and its values (rows × width)."""
-        (run,) = self._runs[0]
-        return self._levels(0, run), self._values(run)
 
     def _levels(self, stage: int, run: slice) -> Indices:
         effects = self._random.indices.reshape(self._random.shape[0], -1)[:, run.start]
@@ -219,3 +203,9 @@ def times_batch(matrix: sparse.sparray, vectors: Floats) -> Floats:
     side_by_side = np.moveaxis(vectors, -2, 0).reshape(rows, prod(batch) * columns)
     found = (matrix @ side_by_side).reshape(matrix.shape[0], *batch, columns)
     return np.ascontiguousarray(np.moveaxis(found, 0, -2))
+
+
+def chunks(count: int, numbers_each: float, numbers: float = costs.NUMBERS_PER_CHUNK) -> Iterator[slice]:
+    """Runs of `count` items, each of which holds about so many `numbers`."""
+    step = int(numbers // numbers_each) + 1
+    return (slice(start, start + step) for start in range(0, count, step))

@@ -13,8 +13,8 @@ from ..objectives.gaussian import information
 from ..objectives.gaussian.information import Sensitivity
 from ..objectives.gaussian.likelihood import Likelihood
 from ..objectives.gaussian.optimum import Optima, find_optima
-from ..objectives.gaussian.problem import Problem
-from ..objectives.gaussian.profiles import FixedProfile, covariance_profile, ratio_profile
+from ..objectives.gaussian.problem import LinearProblem
+from ..objectives.gaussian.profiles import LinearFixedProfile, covariance_profile, ratio_profile
 from ..objectives.gaussian.starts import may_have_branches
 from ..optimise.trust_region import MOST_STEPS
 from ..support.arrays import Floats, Indices
@@ -53,7 +53,7 @@ class LinearFit(Fitted):
         return self.live[1]
 
     @property
-    def problem(self) -> Problem:
+    def problem(self) -> LinearProblem:
         return self.likelihood.problem
 
     @property
@@ -212,7 +212,7 @@ class LinearFit(Fitted):
         at = self.likelihood
         if parameters[0].kind == "coefficient":
             rows = self.estimates.transform[[parameter.place[0] for parameter in parameters]]
-            point = FixedProfile(at, rows, highest_start).point
+            point = LinearFixedProfile(at, rows, highest_start).point
         else:
             places = [parameter.place for parameter in parameters]
             point = covariance_profile(at, places, self.design.mean_weight, highest_start).point
@@ -253,7 +253,7 @@ def restore_linear(design: Design, state: dict[str, Any]) -> LinearFit:
     return fit_at_covariance(design, problem, state["reml"], covariance)
 
 
-def fit_at_covariance(design: Design, problem: Problem, reml: bool, covariance: Floats) -> LinearFit:
+def fit_at_covariance(design: Design, problem: LinearProblem, reml: bool, covariance: Floats) -> LinearFit:
     """The fit at an optimum that is already known."""
     with threads_for(problem.pattern.plan):
         at = Likelihood(problem, problem.responses(design.net_response[None]), reml, covariance)

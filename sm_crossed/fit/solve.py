@@ -7,18 +7,16 @@ from typing import NoReturn
 
 import numpy as np
 
-from ..algebra.iterative.refinement import with_cholesky
-from ..algebra.pattern import Pattern, RandomEffects, build_pattern, factors_of, plan_for
+from ..algebra.pattern import Pattern, RandomEffects, factors_of
 from ..algebra.plan import Plan
 from ..algebra.relation import Relation
-from ..algebra.routes import SOLVERS, iterative_plan, sparse_budget
-from ..algebra.sparse_products import with_equal_rows
+from ..algebra.routes import SOLVERS, routed_pattern
 from ..design.assembly import Design
 from ..design.random_part import RandomPart
 from ..objectives.gaussian.information import unidentified
 from ..objectives.gaussian.likelihood import Likelihood
 from ..objectives.gaussian.optimum import Deviance, Optima, find_optima
-from ..objectives.gaussian.problem import Problem, Responses, build_problem
+from ..objectives.gaussian.problem import LinearProblem, Responses, build_problem
 from ..optimise.trust_region import MOST_STEPS, minimise
 from ..support import costs, limits
 from ..support.arrays import Floats, Indices
@@ -32,10 +30,6 @@ LEAST_LEFT_BY_RANDOM = 1e-15
 LEAST_LEFT_UNCONVERGED = 1e-11
 # In standard errors.
 MOST_SAMPLING_ERROR = 0.02
-# A sparse Cholesky factor that is expected to take longer than this is not worth planning to its end.
-LONGEST_EXACT_SECONDS = 3600
-# Dense stages that take longer than this may be beaten by one, for all its overhead.
-CHAIN_SECONDS = 0.01
 
 
 def effects_of(design: Design) -> list[RandomEffects]:
@@ -51,7 +45,7 @@ def effects_of(design: Design) -> list[RandomEffects]:
 
 
 def threads_for(plan: Plan) -> AbstractContextManager[None]:
-    return limited_threads(plan.iterative or max(stage.size for stage in plan.stages) >= costs.THREADED_BLOCK)
+    return limited_threads(plan.is_worth_threads)
 
 
 def fitting_progress(seconds: float, label: str = "Fitting") -> AbstractContextManager[Callable[..., object]]:
@@ -59,7 +53,7 @@ def fitting_progress(seconds: float, label: str = "Fitting") -> AbstractContextM
     return progress(label, "steps", None, seconds > costs.NOTICEABLE_SECONDS, seconds > costs.SLOW_SECONDS)
 
 
-def prepare(design: Design, solver: str = "auto") -> Problem:
+def prepare(design: Design, solver: str = "auto") -> LinearProblem:
     """A linear model's cross-products, laid out for one of `SOLVERS`."""
     with fitting_progress(costs.PREPARED_ROW * len(design), "Preparing") as advance:
         pattern = pattern_of(design, solver, design.root_weights)
@@ -68,66 +62,24 @@ def prepare(design: Design, solver: str = "auto") -> Problem:
             return build_problem(pattern, design.basis, design.root_weights)
 
 
-def pattern_of(design: Design, solver: str = "auto", root_weights: Floats | None = None) -> Pattern:
-    """Z for any kind of model, laid out for one of `SOLVERS`. Refuses a model that is past a limit."""
+def pattern_of(
+    design: Design, solver: str = "auto", root_weights: Floats | None = None, linked: Indices | None = None
+) -> Pattern:
+    """Z for any kind of model, as `routed_pattern` lays it out. Refuses a model that is past a limit."""
     if not isinstance(solver, str) or solver not in SOLVERS:
         raise CrossedError(f"solver must be 'auto', 'exact' or 'iterative', not {solver!r}.")
-    effects = _checked_effects(design)
-    plan = plan_for(effects, solver)
-    _require_memory(plan, effects, design)
-    factors, _ = factors_of(effects)
-    with threads_for(plan):
-        budget = sparse_budget(plan, factors) if solver == "auto" else 0
-        if budget:
-            pattern = with_cholesky(build_pattern(iterative_plan(factors, solver), effects, root_weights), budget)
-            if pattern:
-                return pattern
-        pattern = build_pattern(plan, effects, root_weights)
-    if plan.iterative and solver == "exact":
-        return with_cholesky(pattern, LONGEST_EXACT_SECONDS) or _refuse_exact(pattern, design.recipe.parts)
+    effects = effects_of(design)
+    count = sum(term.structure.parameter_count for term in effects)
+    limits.require_at_most(count, limits.COVARIANCE_PARAMETERS, "The random part", "variances and covariances")
+    pattern = routed_pattern(effects, solver, root_weights, linked, lambda plan: _require_memory(plan, effects, design))
+    if solver == "exact" and pattern.plan.iterative and not pattern.effort.fronts:
+        _refuse_exact(pattern, design.recipe.parts)
     return pattern
 
 
 def linked_pattern_of(design: Design, linked: Indices) -> Pattern:
     """Z for an exact fit, where the residuals of each set of `linked` rows (sets × members) are correlated."""
-    effects = _checked_effects(design)
-    plan = plan_for(effects, "exact", linked)
-    if plan.iterative:
-        _require_memory(plan, effects, design)
-        pattern = build_pattern(plan, effects, design.root_weights)
-        return _with_fronts(pattern, linked, LONGEST_EXACT_SECONDS) or _refuse_exact(pattern, design.recipe.parts)
-    factors, _ = factors_of(effects)
-    # Levels that follow each other in a series, such as days, are a chain. A stage would treat that as dense.
-    dense_seconds = _dense_seconds(plan)
-    if dense_seconds > CHAIN_SECONDS and dense_seconds > 2 * _dense_seconds(plan_for(effects, "exact")):
-        whole = replace(iterative_plan(factors, "exact"), eliminated=0)
-        budget = min(costs.SPARSE_SHARE_OF_TIME * dense_seconds, LONGEST_EXACT_SECONDS)
-        if chained := _with_fronts(build_pattern(whole, effects, design.root_weights), linked, budget):
-            return chained
-    _require_memory(plan, effects, design)
-    with threads_for(plan):
-        return build_pattern(plan, effects, design.root_weights)
-
-
-def _dense_seconds(plan: Plan) -> float:
-    return costs.FLOP * sum(stage.nodes * float(stage.size) ** 3 for stage in plan.stages)
-
-
-def _with_fronts(pattern: Pattern, linked: Indices, most_seconds: float) -> Pattern | None:
-    """With a sparse Cholesky factor that is planned as if each set of `linked` rows were one row."""
-    if linked.shape[1] == 1:
-        return with_cholesky(pattern, most_seconds)
-    effects = pattern.random.indices.reshape(pattern.rows, -1)[linked].reshape(len(linked), -1)  # sets × entries
-    by_set = with_equal_rows(np.ones(effects.shape), effects, pattern.effects)
-    planned = with_cholesky(replace(pattern, random=by_set, summation=None), most_seconds)
-    return replace(pattern, effort=planned.effort) if planned else None
-
-
-def _checked_effects(design: Design) -> list[RandomEffects]:
-    effects = effects_of(design)
-    count = sum(term.structure.parameter_count for term in effects)
-    limits.require_at_most(count, limits.COVARIANCE_PARAMETERS, "The random part", "variances and covariances")
-    return effects
+    return pattern_of(design, "exact", design.root_weights, linked)
 
 
 def _require_memory(plan: Plan, effects: Sequence[RandomEffects], design: Design) -> None:
@@ -180,7 +132,7 @@ def check_variance_left(name: str, left: float, fitted_part: Floats) -> None:
 
 
 def optimise(
-    design: Design, problem: Problem, reml: bool, most_steps: int = MOST_STEPS, start: Floats | None = None
+    design: Design, problem: LinearProblem, reml: bool, most_steps: int = MOST_STEPS, start: Floats | None = None
 ) -> Optima:
     name = design.recipe.response_name
     with threads_for(problem.pattern.plan), fitting_progress(problem.pattern.expected_seconds) as advance:
@@ -208,7 +160,12 @@ def optimise(
 
 
 def _polish(
-    problem: Problem, responses: Responses, reml: bool, start: Floats, on_step: Callable[[], object], most_steps: int
+    problem: LinearProblem,
+    responses: Responses,
+    reml: bool,
+    start: Floats,
+    on_step: Callable[[], object],
+    most_steps: int,
 ) -> Optima:
     """Newton's method alone, from a Σ near the optimum, since each evaluation is now costly."""
     objective = Deviance(problem, responses, reml)

@@ -14,7 +14,7 @@ from ..fit.population import Population
 from ..fit.response import IndependentNormal
 from ..fit.solve import prepare
 from ..formula import quote
-from ..objectives.gaussian.problem import Problem
+from ..objectives.gaussian.problem import LinearProblem
 from ..support.arrays import Floats
 from .common import CommonModel
 
@@ -29,7 +29,7 @@ class StockModel(CommonModel, MixedLM):
     k_params = property(lambda self: self.k_fe + self.k_re2)
 
     @cached_property
-    def _problem(self) -> Problem:
+    def _problem(self) -> LinearProblem:
         if not self._rows.source.is_plain_linear:
             raise NotImplementedError(
                 "statsmodels' parameters cannot describe a residual structure or a dispersion. Use the llf, "

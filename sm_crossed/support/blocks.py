@@ -180,3 +180,18 @@ def _invert_each(blocks: Floats) -> tuple[Floats, Floats]:
         pivots[index] = np.nan if failed else factor.diagonal()
         lapack.dpotri(factor, lower=True, overwrite_c=True)
     return mirror(blocks), 2 * np.log(pivots).sum((-2, -1))
+
+
+def level_traces(directions: Floats, precisions: Floats, gradients: Floats) -> Floats:
+    """Σⱼ tr(QⱼEₛGⱼEₜ) over one factor's levels, batch axis first. A wide factor's levels share their mean Q."""
+    batch, count, width, _ = directions.shape
+    levels = precisions.shape[1]
+    if width > costs.NARROW_FACTOR:
+        left = directions @ level_sum(precisions)[:, None]
+        right = level_sum(gradients)[:, None] @ directions
+        used = np.count_nonzero(precisions[0].trace(0, 1, 2)) or 1  # The other levels are padding.
+        return left.reshape(batch, count, -1) @ right.reshape(batch, count, -1).mT / used
+    pairs = precisions.reshape(batch, levels, -1).mT @ gradients.reshape(batch, levels, -1)
+    pairs = pairs.reshape(batch, width, width, width, width).swapaxes(2, 3).reshape(pairs.shape)
+    flat = directions.reshape(batch, count, -1)
+    return flat @ pairs @ flat.mT

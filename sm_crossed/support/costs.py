@@ -11,8 +11,6 @@ TINY_BLOCK = 3
 MANY_BLOCKS = 300
 # From this size on, a block is worth its own call to LAPACK.
 LARGE_BLOCK = 40
-# Up to this size, a block-diagonal matrix is quicker to apply as a dense one.
-SMALL_BLOCK = 48
 # Blocks this large are worth BLAS's threads, as are products of so many multiplications.
 THREADED_BLOCK = 300
 HEAVY_PRODUCT = 3e6
@@ -24,7 +22,10 @@ NARROW_FACTOR = 6
 # ---- Sizes of work arrays, in numbers.
 NUMBERS_IN_CACHE = 5e4
 NUMBERS_PER_RUN = 2e5  # Of the vectors that conjugate gradients work on at once.
+LEAST_COLUMNS = 8  # In such a run, to share the reading of the sparse matrices.
+LEAST_SOLVES = 64  # In one chunk of exact conditional variances.
 NUMBERS_PER_BATCH = 1e6
+LARGEST_BATCH = 250  # Of linear fits that run side by side.
 NUMBERS_PER_CHUNK = 2e6
 ENTRIES_PER_GRAM = 8e5  # Of Z, in one sparse product Z′Z.
 PAIRS_PER_CHUNK = 2**15  # Of a sparse border, in one gathering.
@@ -33,7 +34,7 @@ PANEL_COPIES = 7
 # And in the iterative solver, so many numbers for each effect.
 ITERATIVE_VECTORS = 150
 
-# ---- The order of elimination, in floating-point operations or the time that so many take (algebra/plan.py).
+# ---- The stages, in floating-point operations or the time that so many take (algebra/staged/planning.py).
 STAGE_OVERHEAD = 6e6
 NODE_OVERHEAD = 2e3
 ELEMENT_OVERHEAD = 1e3
@@ -48,6 +49,12 @@ SPARSE_BORDER = 5e-4  # For having one at all.
 PLANNED_DENSE_PAIR = 5.1e-10
 PLANNED_SPARSE_PAIR = 2.85e-8
 NEGLIGIBLE_BORDER = 0.1  # A fit whose dense border takes less than this is charged nothing for it.
+
+# ---- A typical fit has so many factorisations, and an iterative one so many products of the remainder with a column.
+STEPS = 5
+PRODUCTS = 1500
+# So many rows for each level show whether a large design is too well connected for stages.
+SAMPLED_ROWS = 4
 
 # ---- The iterative solver's operations, in seconds (algebra/iterative/, algebra/routes.py).
 FLOP = 2e-11  # In a large dense product.
@@ -70,12 +77,31 @@ MOST_TABULATED_PLACES = 1e7
 MOST_FOR_SUPERLU = 3000  # Effects, in a graph that SuperLU orders within a second.
 LEAST_PIECE = 512  # Effects, in a piece of a large front.
 
+# ---- The order of a sparse Cholesky factor (algebra/cholesky/).
+# An effect with so many times the mean number of neighbours goes last, since it would slow the ordering.
+HUB_MULTIPLE = 30
+# A round chooses among this share of the effects, that would add the least fill.
+LOWEST_SHARE = 0.1
+# A large graph that is not nearly dense takes at least so many rounds.
+FEWEST_ROUNDS = 20
+# A graph is nearly dense once a sample of its effects reach this share of the others in two steps.
+SAMPLED_EFFECTS = 16
+DENSE_REACH = 0.9
+# Where the effects that are left meet this share of each other, they are treated as one dense block.
+DENSE_SHARE = 0.9
+
 # ---- How long things may take, in expected seconds. These are choices, not measurements.
 # A staged fit that is expected to take less than this is never replaced by an iterative one.
 STAGED_SECONDS = 1.2
+# Nor is one that takes under this multiple of the iterative one's time, which leaves out any refinement at its end.
+STAGED_PREFERENCE = 2.5
 # From this time on, it is replaced by a sparse Cholesky factor, if that is expected to take this share of it.
 SPARSE_FROM_SECONDS = 0.35
 SPARSE_SHARE_OF_TIME = 0.4
+# Under correlated residuals, dense stages that take longer than this at each step may be replaced likewise.
+CHAIN_SECONDS = 0.01
+# A sparse Cholesky factor that is expected to take longer than this is not worth planning to its end.
+LONGEST_EXACT_SECONDS = 3600
 # An exact answer that takes no longer than this is preferred to a sampled one, however good.
 AFFORDABLE_SECONDS = 0.3
 UNNOTICED_SECONDS = 1.0
@@ -85,6 +111,14 @@ PATIENT_PROBES = 64
 # And what a Cholesky factor may take, where no affordable number of probes would give precise estimates.
 LAST_RESORT_SECONDS = 120
 MOST_PROBE_NUMBERS = 1e8
+# Up to this many probes are tried before a Cholesky factor is.
+FEW_PROBES = 100
+# Sampled conditional variances have as many probes as go unnoticed, within these bounds.
+LEAST_CONDITIONAL_PROBES = 96
+MOST_CONDITIONAL_PROBES = 2048
+# The search for slow directions: its block's sizes, and how far from 1 an eigenvalue must be, as a ratio.
+SEARCH_BLOCKS = (48, 192)
+SLOW_RATIO = 1.5
 # Ctrl-C waits for one call into compiled code.
 LONGEST_CALL = 0.5
 # A fit that is expected to take this long may show progress, and one this long shows it from the start.

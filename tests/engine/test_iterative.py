@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 from scipy import linalg, sparse
 
+from sm_crossed.algebra.cholesky.fronts import affordable_fronts
+from sm_crossed.algebra.cholesky.ordering import _with_cliques, sparing_order
 from sm_crossed.algebra.cross_products import cross_products, from_gram
-from sm_crossed.algebra.effort import Effort
 from sm_crossed.algebra.factorisation import factorise
-from sm_crossed.algebra.iterative.refinement import _with_cliques, affordable_fronts
-from sm_crossed.algebra.ordering import sparing_order
-from sm_crossed.algebra.pattern import RandomEffects, build_pattern, plan_for
+from sm_crossed.algebra.pattern import Effort, RandomEffects
 from sm_crossed.algebra.relation import Relation
 from sm_crossed.covariance import structure_named
 from sm_crossed.objectives.gaussian.likelihood import Likelihood
@@ -21,6 +20,7 @@ from sm_crossed.optimise.space import Charts, Space
 from sm_crossed.support import costs
 from sm_crossed.support.basis import orthonormalise
 from tests import dense
+from tests.engine.patterns import by_term, pattern_of
 
 ROWS = 150
 # Each term's factor, structure and columns.
@@ -54,10 +54,10 @@ def simulate(layout):
         levels = 50 if name == "animal" else own.max() + 1
         relation = random_relation(rng, levels) if name == "animal" else None
         terms.append(RandomEffects(name, own, levels, values, structure_named(structure, size, False), None, relation))
-    pattern = build_pattern(plan_for(terms, "iterative"), terms)
+    pattern = pattern_of(terms, "iterative")
     assert pattern.plan.iterative
     half = rng.normal(0, 0.7, (1, pattern.width, pattern.width))
-    return pattern, pattern.by_term(half @ half.mT, lambda term, block: term.structure.nearest(block, 0.1))
+    return pattern, by_term(pattern, half @ half.mT, lambda term, block: term.structure.nearest(block, 0.1))
 
 
 def effects_covariance(pattern, covariance):
@@ -75,7 +75,9 @@ def with_effort(pattern, route):
     """Both routes are exact: with a colour for each effect, probes leave no error."""
     products = cross_products(pattern).sparse
     if route == "cholesky":
-        return replace(pattern, effort=Effort(fronts=affordable_fronts(pattern, products, 10), exact_traces=True))
+        return replace(
+            pattern, effort=Effort(fronts=affordable_fronts(products, pattern.later_prior, 10), exact_traces=True)
+        )
     size = products.later.shape[0]
     return replace(
         pattern, effort=Effort(colours=np.arange(size), slow=np.random.default_rng(0).normal(size=(size, 2)))

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from sm_crossed.algebra.pattern import RandomEffects, build_pattern, plan_for
+from sm_crossed.algebra.pattern import RandomEffects
 from sm_crossed.covariance import structure_named
 from sm_crossed.objectives.gaussian.likelihood import Likelihood
 from sm_crossed.objectives.gaussian.optimum import Deviance
@@ -16,6 +16,7 @@ from sm_crossed.objectives.gaussian.problem import build_problem
 from sm_crossed.support import blocks, costs
 from sm_crossed.support.basis import orthonormalise
 from tests import dense
+from tests.engine.patterns import by_term, pattern_of
 
 ROWS = 90
 # Small designs take the routes of large ones when the thresholds are lowered.
@@ -27,9 +28,9 @@ CROWDED = {**SPARSE, "BORDER_ELEMENT": 0, "BORDER_FLOP": 1, "BORDER_PAIR": 8}
 ROUTES = {
     "plain": ({}, {"DenseBorder.downdates"}),
     "split": (SPLIT, {"DenseBorder.inverse_panel"}),
-    "split, BLAS an ancestor": ({**SPLIT, "ANCESTOR_PRODUCT": 0, "SMALL_BLOCK": 0}, {"Ancestry._down_by_ancestor"}),
+    "split, BLAS an ancestor": ({**SPLIT, "ANCESTOR_PRODUCT": 0}, {"Ancestry._down_by_ancestor"}),
     "tiny blocks": ({**SPLIT, "MANY_BLOCKS": 1}, {"_sweep", "_nodes_adjacent"}),
-    "large blocks": ({"LARGE_BLOCK": 2, "SMALL_BLOCK": 0}, {"_invert_each", "PerLevel._room_for"}),
+    "large blocks": ({"LARGE_BLOCK": 2}, {"_invert_each", "PerLevel._room_for"}),
     "heavy products": (
         {"HEAVY_PRODUCT": 1, "LARGE_BLOCK": 3},
         {"_transposed_for_blas", "symmetric_square", "times_half"},
@@ -71,9 +72,9 @@ def simulate(seed, layout, weighted):
     weights = rng.uniform(0.5, 2, ROWS) if weighted else np.ones(ROWS)
     weights /= weights.mean()
     root = np.sqrt(weights) if weighted else None
-    problem = build_problem(build_pattern(plan_for(terms), terms, root), orthonormalise(fixed, root), root)
+    problem = build_problem(pattern_of(terms, root_weights=root), orthonormalise(fixed, root), root)
     half = rng.normal(0, 0.5, (2, problem.pattern.width, problem.pattern.width))
-    covariance = problem.pattern.by_term(half @ half.mT, lambda term, block: term.structure.nearest(block, 0.05))
+    covariance = by_term(problem.pattern, half @ half.mT, lambda term, block: term.structure.nearest(block, 0.05))
     return problem, terms, fixed, weights, rng.normal(size=(2, ROWS)) + pupil % 3, covariance
 
 
@@ -116,7 +117,7 @@ cases = given(st.integers(0, 10**6), st.sampled_from(list(LAYOUTS)), st.booleans
 @cases
 def test_deviance_and_fixed_effects_equal_the_dense_ones(seed, layout, weighted, reml):
     problem, terms, fixed, weights, y, covariance = simulate(seed, layout, weighted)
-    covariance[1] = problem.pattern.by_term(covariance, lambda term, block: term.structure.snap(block, 0.5))[1]
+    covariance[1] = by_term(problem.pattern, covariance, lambda term, block: term.structure.snap(block, 0.5))[1]
     likelihood = Likelihood(problem, problem.responses(y), reml, covariance)
     for member in range(2):
         total = dense_covariance(problem, terms, weights, covariance[member])
@@ -153,7 +154,7 @@ def test_derivatives_equal_finite_differences(seed, layout, weighted, reml):
 @cases
 def test_traces_and_conditional_covariance_equal_the_dense_ones_on_the_boundary(seed, layout, weighted, reml):
     problem, _, _, _, y, covariance = simulate(seed, layout, weighted)
-    covariance = problem.pattern.by_term(covariance[:1], lambda term, block: term.structure.snap(block, 0.5))
+    covariance = by_term(problem.pattern, covariance[:1], lambda term, block: term.structure.snap(block, 0.5))
     likelihood = Likelihood(problem, problem.responses(y[:1]), reml, covariance)
     random = problem.weighted(problem.pattern.random.toarray().T).T
     prior = np.zeros((random.shape[1],) * 2)

@@ -5,9 +5,10 @@ import pytest
 
 from sm_crossed.algebra import reweighting
 from sm_crossed.algebra.factorisation import factorise
-from sm_crossed.algebra.pattern import RandomEffects, build_pattern, plan_for
+from sm_crossed.algebra.pattern import RandomEffects
 from sm_crossed.covariance import spectrum, structure_named
 from sm_crossed.support import costs
+from tests.engine.patterns import by_term, pattern_of
 
 ROWS = 240
 # For each form of the border, its crowded nodes.
@@ -47,12 +48,12 @@ def test_the_maps_agree_with_dense_algebra(layout, form, monkeypatch):
     monkeypatch.setattr(reweighting, "crowded_nodes", lambda stages, _: FORMS[form](stages[0].nodes))
     random = np.random.default_rng(1)
     terms = terms_of(layout, random)
-    pattern = build_pattern(plan_for(terms), terms)
+    pattern = pattern_of(terms)
     assert (len(pattern.plan.stages) > 2) == (layout == "nested and crossed")
     batch = 2 if form == "dense" else 1
     weights = random.uniform(-0.1, 1, (batch, ROWS))
     roots = random.normal(size=(batch, pattern.width, pattern.width)) / 4
-    covariance = pattern.by_term(roots @ roots.mT, lambda _, block: block)
+    covariance = by_term(pattern, roots @ roots.mT, lambda _, block: block)
     axes, sds = np.zeros(covariance.shape), np.empty((batch, pattern.width))
     for own in pattern.terms:
         axes[:, own.columns, own.columns], sds[:, own.columns] = spectrum(covariance[:, own.columns, own.columns])

@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose
 from scipy import linalg, signal, stats
 
 import sm_crossed as smc
-from sm_crossed.fit import solve
 from sm_crossed.fit.residual import residual_fit_at
+from sm_crossed.support import costs
 from tests.dense import deviance, gls
 from tests.residual import dense
 
@@ -124,7 +124,7 @@ def test_a_chain_of_levels_along_a_series_needs_no_dense_block(monkeypatch):
     data["y"] = signal.lfilter([1], [1, -0.5], random.normal(size=3000)) + random.normal(size=1000)[data.day]
     model = smc.mixedlm("y ~ 1 + (1 | day)", data, residual="ar1(time | id)")
     chained = model.fit()
-    monkeypatch.setattr(solve, "CHAIN_SECONDS", np.inf)
+    monkeypatch.setattr(costs, "CHAIN_SECONDS", np.inf)
     whole = model.fit()
     assert [fit._fit.setup.problem.random.pattern.plan.iterative for fit in (chained, whole)] == [True, False]
     assert_allclose(chained.llf, whole.llf, rtol=1e-11)

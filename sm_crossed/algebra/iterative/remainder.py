@@ -9,8 +9,8 @@ from ...support import costs
 from ...support.arrays import Floats
 from ...support.blocks import add_identity, diagonal, product
 from ..pattern import Pattern
-from ..pivot import eliminate
 from ..sparse_products import SparseProducts, block_diagonal
+from ..staged.elimination import eliminate
 
 
 class Remainder:
@@ -66,8 +66,9 @@ class Remainder:
         self.scaling = block_diagonal(self.scaling_blocks)
         self.transposed_scaling = block_diagonal([blocks.mT for blocks in self.scaling_blocks])
         self.own = block_diagonal(self.own_blocks)
-        self.prior = self._scaled_prior()
-        self.is_explicit = is_worth_forming(products)
+        self.prior = self._scaled_prior(pattern)
+        # T is formed if levels of the first stage meet so few others that this is as cheap as applying it.
+        self.is_explicit = products.pair_count <= costs.EXPLICIT_PAIRS_PER_ENTRY * products.border.nnz
 
     def _net_blocks(self) -> list[Floats]:
         found = self.products.later_blocks()
@@ -84,16 +85,12 @@ class Remainder:
                     total[:, row, column] -= np.bincount(border.indices[pairs], lost[:, row, column], len(total))
         return found
 
-    def _scaled_prior(self) -> sparse.csr_array:
+    def _scaled_prior(self, pattern: Pattern) -> sparse.csr_array:
         """L⁻¹QL⁻ᵀ."""
         if not any(self.relations):
             return block_diagonal([product(blocks.mT, blocks) for blocks in self.whitening])
         whitening = block_diagonal(self.whitening)
-        parts = [
-            sparse.kron(relation.precision if relation else sparse.eye_array(stage.nodes), sparse.eye_array(stage.size))
-            for stage, relation in zip(self.plan.later_stages, self.relations, strict=True)
-        ]
-        return sparse.csr_array(whitening.T @ sparse.block_diag(parts, format="csr") @ whitening)
+        return sparse.csr_array(whitening.T @ pattern.later_prior @ whitening)
 
     @cached_property
     def net_matrix(self) -> sparse.csr_array:
@@ -147,11 +144,6 @@ class Remainder:
         """The expected time of one iteration of conjugate gradients, for one column."""
         entries = self.matrix.nnz if self.is_explicit else 2 * self.border.nnz + self.products.later.nnz
         return costs.SPARSE_ENTRY * entries + costs.ITERATION_EFFECT * self.size
-
-
-def is_worth_forming(products: SparseProducts) -> bool:
-    """Whether levels of the first stage meet so few others that T is as cheap to form as to apply."""
-    return products.pair_count <= costs.EXPLICIT_PAIRS_PER_ENTRY * products.border.nnz
 
 
 def _inverse_cholesky(blocks: Floats) -> Floats:

@@ -1,4 +1,4 @@
-"""V = W⁻¹ + ZΣZ′ for one Σ: the first stage is eliminated exactly, and the remainder stays sparse."""
+"""V = W⁻¹ + ZΣZ′ factorised iteratively: the first stage is eliminated exactly, and the remainder stays sparse."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -7,23 +7,25 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
+from ...covariance import spectrum
 from ...support import costs
 from ...support.arrays import Floats
+from ..cholesky.factor import Cholesky
 from ..pattern import Pattern
-from ..sparse_products import SparseProducts, block_diagonal
-from . import conditional
-from .cholesky import Cholesky
-from .gradients import ConjugateGradients
-from .probes import Probes
+from ..sparse_products import SparseProducts, block_diagonal, chunks
+from . import inverse
+from .probes import SETS, ConjugateGradients, Probes
+from .refinement import refined
 from .remainder import Remainder
-from .traces import SampledPrecisions, exact_precisions
 
 # Of a solve's residual. Quadratic forms have twice as many digits.
 TOLERANCE = 1e-7
-# Independent sets of probes in a fit: enough to show their own error.
-SETS = 8
-LEAST_CONDITIONAL_PROBES = 96
-MOST_CONDITIONAL_PROBES = 2048
+# What the solves' tolerances leave in a sampled log determinant, as it varies with Σ.
+SOLVE_NOISE = 2e-4
+# Relative to Σ and its sampling noise.
+DIFFERENCE = 3e-7
+# A factor's probes times its levels, for the Hessian's traces. Their relative error is at most √(2 / this).
+HESSIAN_SAMPLE = 40_000
 
 
 class Solver:
@@ -48,8 +50,8 @@ class Solver:
         return Probes(self.gradients, SETS, self.effort.colours)
 
     @cached_property
-    def sampled(self) -> SampledPrecisions:
-        return SampledPrecisions(self.remainder, self.probes, self.pattern.width)
+    def sampled(self) -> inverse.SampledPrecisions:
+        return inverse.SampledPrecisions(self.remainder, self.probes, self.pattern.width)
 
     @cached_property
     def _border_blocks(self) -> Floats:
@@ -57,11 +59,6 @@ class Solver:
         assert self.cholesky
         rows = self.remainder.border @ self.remainder.scaling
         return self.cholesky.diagonal_blocks(rows, rows, self.remainder.first_cross.shape[-1])
-
-    @property
-    def seconds_per_probe(self) -> float:
-        """Expected, from the iterations that the fit's own probes took."""
-        return (self.probes.iterations + 3) * self.remainder.seconds_per_product
 
     @property
     def log_determinant(self) -> float:
@@ -117,7 +114,7 @@ class Solver:
 
     def level_precisions(self) -> list[Floats]:
         if self.effort.exact_traces and self.cholesky:
-            return exact_precisions(self.remainder, self.cholesky, self._border_blocks)
+            return inverse.exact_precisions(self.remainder, self.cholesky, self._border_blocks)
         return self.sampled.blocks
 
     def slope_deviations(self, directions: Floats, weight_changes: Floats | None) -> Floats:
@@ -126,8 +123,9 @@ class Solver:
         if weight_changes is None:
             return in_theta
         by_set = self._sampled_leverages[1]
-        chunks = conditional.chunks(len(weight_changes), SETS)
-        slopes = np.sum([by_set[:, chunk] @ weight_changes[chunk] for chunk in chunks], axis=0)
+        slopes = np.sum(
+            [by_set[:, chunk] @ weight_changes[chunk] for chunk in chunks(len(weight_changes), SETS)], axis=0
+        )
         slopes[:, : len(directions)] += in_theta
         return slopes - slopes.mean(axis=0)
 
@@ -135,7 +133,7 @@ class Solver:
         """The part of the diagonal of rows · K · others′ that M gives."""
         padded = self.remainder.posterior.copy()
         padded.resize(self.pattern.effects, self.pattern.effects)
-        return conditional.sparse_products(rows, padded, others)
+        return inverse.row_products(rows, padded, others)
 
     def leverages(self) -> Floats:
         rows = self.pattern.random
@@ -148,23 +146,15 @@ class Solver:
         """The estimates, and each set's own sampled part of them (sets × rows), for which few digits will do."""
         rows = self.pattern.random
         by_set = np.zeros((SETS, rows.shape[0]), dtype=np.float32)
-        later = conditional.by_sampling(self.remainder, self.probes, rows, rows, by_set)
-        return self._first_leverages() + later, by_set
-
-    def _first_leverages(self) -> Floats | float:
-        """`_first_products` for Z's own rows, which each have one level of the first stage."""
-        if not self.pattern.plan.eliminated:
-            return 0.0
-        assert self.pattern.summation
-        levels, values = self.pattern.summation.first_stage()
-        return np.einsum("ri,rij,rj->r", values, self.remainder.first_posterior[levels], values)
+        later = inverse.by_sampling(self.remainder, self.probes, rows, rows, by_set)
+        return self._first_products(rows, rows) + later, by_set
 
     def conditional_products(self, rows: sparse.csr_array, others: sparse.csr_array | None) -> Floats:
         """Exact where that is affordable: from the Cholesky factor's pattern, or by a solve for each row."""
         paired = rows if others is None else others
         later = np.full(rows.shape[0], np.nan)
-        if self.cholesky and rows.shape[0] > LEAST_CONDITIONAL_PROBES:
-            later = conditional.by_lookup(self.remainder, self.cholesky, self._border_blocks, rows, paired)
+        if self.cholesky and rows.shape[0] > costs.LEAST_CONDITIONAL_PROBES:
+            later = inverse.by_lookup(self.remainder, self.cholesky, self._border_blocks, rows, paired)
         missing = np.flatnonzero(np.isnan(later))
         if len(missing):
             chosen = rows[missing]
@@ -175,16 +165,16 @@ class Solver:
         if self.cholesky:
             seconds = rows.shape[0] * 4 * costs.SOLVE_FLOP * self.cholesky.fronts.offsets[-1]
             if seconds <= max(costs.UNNOTICED_SECONDS, 6 * self.cholesky.fronts.seconds):
-                return conditional.by_solves(self.remainder, self.cholesky.solve, rows, others)
+                return inverse.by_solves(self.remainder, self.cholesky.solve, rows, others)
         # A precise solve takes about twice a probe's iterations.
         if 2 * rows.shape[0] <= self._conditional_probe_count:
-            return conditional.by_solves(self.remainder, self._solve_remainder, rows, others)
-        return conditional.by_sampling(self.remainder, self._conditional_probes, rows, others)
+            return inverse.by_solves(self.remainder, self._solve_remainder, rows, others)
+        return inverse.by_sampling(self.remainder, self._conditional_probes, rows, others)
 
     @cached_property
     def _conditional_probe_count(self) -> int:
-        affordable = costs.UNNOTICED_SECONDS / self.seconds_per_probe
-        return int(np.clip(affordable, LEAST_CONDITIONAL_PROBES, MOST_CONDITIONAL_PROBES))
+        affordable = costs.UNNOTICED_SECONDS / self.probes.seconds_each
+        return int(np.clip(affordable, costs.LEAST_CONDITIONAL_PROBES, costs.MOST_CONDITIONAL_PROBES))
 
     @cached_property
     def _conditional_probes(self) -> Probes:
@@ -199,3 +189,157 @@ class Solver:
             parts = [own @ self.modes(own[first : first + step].T.toarray()) for first in range(0, stop - start, step)]
             block = np.hstack(parts) if parts else np.empty((0, 0))
             yield (block + block.T) / 2
+
+
+class Iterative:
+    """The iterative `Factorisation`. Its models are too large to share a pass, so a batch is a list of solvers."""
+
+    def __init__(self, pattern: Pattern, first: Floats, products: SparseProducts, axes: Floats, sds: Floats) -> None:
+        self._pattern = pattern
+        self._first = first
+        self._products = products
+        self._covariance = axes * sds[:, None] ** 2 @ axes.mT
+        self.solvers = [Solver(pattern, first, products, *member) for member in zip(axes, sds, strict=True)]
+
+    @cached_property
+    def log_determinant(self) -> Floats:
+        return np.array([solver.log_determinant for solver in self.solvers])
+
+    @cached_property
+    def log_determinant_error(self) -> Floats:
+        return np.array([solver.log_determinant_error for solver in self.solvers])
+
+    def _members(self, arrays: Floats) -> Iterator[tuple[Solver, Floats]]:
+        """Each solver with its array. Either side may have one member for the whole batch."""
+        for index in range(max(len(self.solvers), len(arrays))):
+            yield self.solvers[index % len(self.solvers)], arrays[index % len(arrays)]
+
+    def solve(self, with_effects: Sequence[Floats]) -> tuple[list[Floats], Floats]:
+        found = [solver.solve(vectors) for solver, vectors in self._members(self._pattern.joined(with_effects))]
+        scores, explained = map(np.array, zip(*found, strict=True))
+        return self._pattern.by_stage(scores), explained
+
+    def modes(self, with_effects: Floats) -> Floats:
+        return np.array([solver.modes(vectors) for solver, vectors in self._members(with_effects)])
+
+    def quadratic_form(self, vectors: Sequence[Floats]) -> Floats:
+        whole = np.zeros((len(vectors[0]), self._pattern.effects, vectors[-1].shape[-1]))
+        for part, given in zip(self._pattern.by_stage(whole), vectors, strict=True):
+            part[..., : given.shape[-1]] = given
+        return np.array([solver.quadratic_form(own) for solver, own in self._members(whole)])
+
+    def level_precisions(self) -> list[Floats]:
+        found = [solver.level_precisions() for solver in self.solvers]
+        return [np.array(blocks) for blocks in zip(*found, strict=True)]
+
+    def trace_products(self, directions: Floats) -> Floats:
+        if self._pattern.effort.is_exact_within(costs.UNNOTICED_SECONDS / (directions.shape[1] + 1)):
+            return np.array([self._differenced(*member) for member in zip(self._covariance, directions, strict=True)])
+        return np.array([_probed_trace_products(solver, own) for solver, own in self._members(directions)])
+
+    def _differenced(self, covariance: Floats, directions: Floats) -> Floats:
+        """Minus the Hessian of the log determinant, to about five digits, from differences of its exact gradient."""
+        pattern = self._pattern
+        scale = covariance.copy()
+        for term in pattern.terms:
+            scale[term.columns, term.columns] += term.noise * term.structure.identity
+        sizes = np.linalg.norm(np.linalg.solve(scale, directions), axis=(1, 2))
+        steps = DIFFERENCE / np.maximum(sizes, 1e-100)
+        inside = covariance + 2 * DIFFERENCE * scale  # So that no step leaves the positive definite matrices.
+
+        def gradient(at: Floats) -> Floats:
+            axes = np.zeros(at.shape)
+            sds = np.empty(len(at))
+            for term in pattern.terms:
+                axes[term.columns, term.columns], sds[term.columns] = spectrum(at[term.columns, term.columns])
+            blocks = Solver(pattern, self._first, self._products, axes, sds).level_precisions()
+            return pattern.level_sums([own[None] for own in blocks])[0]
+
+        base = gradient(inside)
+        changes = [(base - gradient(inside + step * one)) / step for step, one in zip(steps, directions, strict=True)]
+        traces = np.einsum("sij,tij->st", np.array(changes), directions)
+        return (traces + traces.T) / 2
+
+    def leverages(self) -> Floats:
+        return np.array([solver.leverages() for solver in self.solvers])
+
+    def conditional_products(self, rows: sparse.csr_array, others: sparse.csr_array | None = None) -> Floats:
+        return self.solvers[0].conditional_products(rows, others)
+
+    def conditional_blocks(self, rows: sparse.csr_array, sizes: Sequence[int]) -> Iterator[Floats]:
+        return self.solvers[0].conditional_blocks(rows, sizes)
+
+    def sampling_loss(self, directions: Floats, information: Floats, weight_changes: Floats | None = None) -> Floats:
+        losses = np.zeros(len(self.solvers))
+        for index, solver in enumerate(self.solvers):
+            if not solver.effort.exact_traces:
+                changes = None if weight_changes is None else weight_changes[index]
+                losses[index] = _loss(solver.slope_deviations(directions[index], changes), information[index])
+        return losses
+
+    def noise(self, loss: Floats) -> Floats:
+        # A step of δ standard errors gains δ², and a gradient that is e of them off misjudges that by 2eδ.
+        floor = self._pattern.tolerance if self._pattern.effort.exact_traces else SOLVE_NOISE
+        return floor + 2 * loss
+
+    def refined(self, loss: Floats) -> Pattern | None:
+        is_final = self._pattern.effort.exact_traces or not np.isfinite(loss[0])
+        return None if is_final else refined(self._pattern, self.solvers[0].probes, loss[0])
+
+
+def _loss(deviations: Floats, information: Floats) -> float:
+    """g′H⁻¹g / 2 for the error g of a mean gradient, from each set's `deviations` (sets × parameters) about it."""
+    if not np.isfinite(deviations.sum() + information.sum()):
+        return np.nan
+    units = np.sqrt(abs(information.diagonal())) + 1e-100
+    curvatures, axes = np.linalg.eigh(information / np.outer(units, units))
+    is_determined = abs(curvatures) > 1e-10
+    squares = (deviations / units @ axes[:, is_determined]) ** 2 / abs(curvatures[is_determined])
+    sets = len(deviations)
+    return float(squares.sum()) / (2 * sets * (sets - 1))
+
+
+def _probed_trace_products(solver: Solver, directions: Floats) -> Floats:
+    """With Q = Z′V⁻¹Z, the trace of Q Eₛ Q Eₜ is sampled over the levels of the smaller of their two factors."""
+    stages = solver.pattern.plan.stages
+    total = np.zeros((len(directions), len(directions)))
+    for index in sorted(range(len(stages)), key=lambda index: -stages[index].nodes):
+        own = solver.pattern.parameters_by_stage[index]
+        own_directions = directions[own][:, stages[index].own_columns, stages[index].own_columns]
+        traces = sum(_probed_traces(solver, index, probes, directions) for probes in _level_probes(solver, index))
+        total[own] = np.einsum("sab,tab->st", own_directions, traces)
+        total[:, own] = total[own].T
+    return (total + total.T) / 2
+
+
+def _level_probes(solver: Solver, index: int) -> Iterator[Floats]:
+    """Chunks of probes (levels × probes) whose outer products sum to about I, and to just that for few levels."""
+    stage = solver.pattern.plan.stages[index]
+    count = min(max(HESSIAN_SAMPLE // stage.nodes, SETS), stage.nodes)
+    random = np.random.default_rng(index)
+    signs = random.choice([-1.0, 1.0], (stage.nodes, 1))
+    colours = random.permutation(stage.nodes)[:, None] % count
+    step = max(int(5 * costs.NUMBERS_PER_CHUNK // (solver.pattern.effects * stage.size)), 1)
+    for start in range(0, count, step):
+        yield signs * (colours == np.arange(start, min(start + step, count)))
+
+
+def _probed_traces(solver: Solver, index: int, probes: Floats, directions: Floats) -> Floats:
+    """Σ (Az ⊗ eₐ)′ Q (A ⊗ Eₜ) Q (z ⊗ e_b) over the probes z of one stage (parameters × width × width)."""
+    pattern = solver.pattern
+    width = pattern.plan.stages[index].size
+    relation = pattern.relations[index]
+
+    def scores_of(by_level: Floats) -> list[Floats]:
+        vectors = np.zeros((pattern.effects, by_level.shape[1] * width))
+        vectors[pattern.plan.starts[index] : pattern.plan.starts[index + 1]] = np.kron(by_level, np.eye(width))
+        return pattern.by_stage(solver.solve(solver.gram_times(vectors))[0][None])
+
+    right = scores_of(probes)
+    left = pattern.related(scores_of(relation.times(probes)) if relation else right)
+    traces = np.zeros((len(directions), width, width))
+    for stage, one, other in zip(pattern.plan.stages, left, right, strict=True):
+        shape = (stage.nodes, stage.size, -1, width)  # The third axis has the probes.
+        pairs = np.tensordot(one.reshape(shape), other.reshape(shape), ((0, 2), (0, 2)))
+        traces += np.einsum("tij,iajb->tab", directions[:, stage.own_columns, stage.own_columns], pairs)
+    return traces

@@ -29,7 +29,7 @@ class Uncertainty:
 
 def open_directions(likelihood: Likelihood) -> Floats:
     """∂Σ/∂θ a little inside the boundary, in units of `step_scale`. They span a linear structure."""
-    charts = Charts(likelihood.problem.space, likelihood.pattern.inside(likelihood.covariance))
+    charts = Charts(likelihood.problem.space, likelihood.problem.inside(likelihood.covariance))
     return charts.directions * charts.step_scale[..., None, None]
 
 
@@ -62,7 +62,7 @@ def unidentified(likelihood: Likelihood) -> Mask:
     pattern = likelihood.problem.pattern
     if _is_plainly_identified(likelihood):
         return np.zeros(pattern.width + 1, dtype=bool)
-    inside = pattern.inside(likelihood.covariance)
+    inside = likelihood.problem.inside(likelihood.covariance)
     directions = open_directions(likelihood)
     information = _information_of_random_responses(likelihood, inside, directions)
     values, axes = np.linalg.eigh(information)

@@ -7,13 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from ...algebra.curvature import level_traces
 from ...algebra.factorisation import factorise
 from ...covariance import spectrum
 from ...optimise.space import Charts
 from ...support.arrays import Floats
-from ...support.blocks import invert, product, stacked
-from .problem import Problem, Responses
+from ...support.blocks import invert, level_traces, product, stacked
+from .problem import LinearProblem, Responses
 
 EPSILON = np.finfo(float).eps
 # Where the random effects explain all but this share of y′y, r² from cross-products has lost too many digits.
@@ -31,7 +30,7 @@ class Likelihood:
 
     def __init__(
         self,
-        problem: Problem,
+        problem: LinearProblem,
         responses: Responses,
         reml: bool,
         covariance: Floats,
@@ -147,7 +146,7 @@ class Likelihood:
         rounding = 8 * EPSILON * self.problem.rows * (in_residuals + in_products)
         return rounding + self.factorisation.noise(self.sampling_loss)
 
-    def refined(self) -> Problem | None:
+    def refined(self) -> LinearProblem | None:
         """At an optimum: the problem with less sampling error, if that is needed and affordable."""
         pattern = self.factorisation.refined(self.sampling_loss)
         return replace(self.problem, pattern=pattern) if pattern else None

@@ -10,7 +10,7 @@ from ...optimise.trust_region import MOST_ROUNDING, MOST_STEPS, Local, minimise
 from ...support.arrays import Floats, Indices, Mask
 from ...support.record import record
 from .likelihood import Likelihood
-from .problem import Problem, Responses
+from .problem import LinearProblem, Responses
 from .starts import is_worth_another_leap, leap, rough_start
 
 MOST_LEAPS = 20
@@ -29,7 +29,7 @@ class Optima:
 class Deviance:
     """The deviance with β and σ² profiled out, as an objective. Each member is one of the `responses`."""
 
-    def __init__(self, problem: Problem, responses: Responses, reml: bool) -> None:
+    def __init__(self, problem: LinearProblem, responses: Responses, reml: bool) -> None:
         self.problem = problem
         self.responses = responses
         self.reml = reml
@@ -54,7 +54,7 @@ class Deviance:
 
 
 def find_optima(
-    problem: Problem,
+    problem: LinearProblem,
     responses: Responses,
     reml: bool,
     start: Floats | None = None,
@@ -100,7 +100,7 @@ def _approach(objective: Deviance, states: Floats, members: Indices, on_step: Ca
         if not is_first and not (is_worth_another_leap(at, gain) and at.rounding.max() <= MOST_ROUNDING):
             break
         deviance = at.deviance
-        landing = objective.space.states(leap(at))
+        landing = leap(at)
         del at  # Frees its factorisation before the next is made.
         on_step()
         gain = (deviance - objective.likelihood(landing, members).deviance).mean()

@@ -13,8 +13,6 @@ from ...support.arrays import Floats, Indices
 from ...support.basis import Basis
 from ...support.record import record
 
-LARGEST_BATCH = 250
-
 
 @record
 class Responses:
@@ -33,7 +31,7 @@ class Responses:
 
 
 @record
-class Problem:
+class LinearProblem:
     """`basis` is X, orthonormal under the weights, which have mean 1. The caller's β is `basis.transform` @ β."""
 
     pattern: Pattern
@@ -83,7 +81,7 @@ class Problem:
             return 1
         vectors = self.pattern.effects * (self.fixed.shape[1] + self.pattern.parameter_count)
         numbers = sum(self.pattern.plan.panel_sizes) + vectors + self.rows
-        return int(min(max(costs.NUMBERS_PER_BATCH // numbers, 1), LARGEST_BATCH))
+        return int(min(max(costs.NUMBERS_PER_BATCH // numbers, 1), costs.LARGEST_BATCH))
 
     @cached_property
     def weights_log_determinant(self) -> float:
@@ -92,6 +90,10 @@ class Problem:
     @cached_property
     def fixed_log_determinant(self) -> float:
         return -2 * np.log(abs(self.fixed_transform.diagonal())).sum()
+
+    def inside(self, covariance: Floats) -> Floats:
+        """A batch of Σ near these that is clear of the boundary."""
+        return self.space.covariance(self.space.inside(self.space.states(covariance)))
 
     def effect_sums(self, values: Floats) -> Floats:
         """Z′√W times a batch of weighted rows (batch × rows), as batch × effects."""
@@ -110,7 +112,7 @@ class Problem:
         """Values for the rows, in the response's own units."""
         return values if self.root_weights is None else values / self.root_weights
 
-    def with_fixed(self, basis: Basis) -> "Problem":
+    def with_fixed(self, basis: Basis) -> "LinearProblem":
         """The same random effects, beside another X."""
         return replace(self, basis=basis)
 
@@ -130,7 +132,7 @@ class Problem:
         return Responses(values, fitted_part, self.pattern.by_stage(with_effects), gram)
 
 
-def build_problem(pattern: Pattern, basis: Basis, root_weights: Floats | None) -> Problem:
+def build_problem(pattern: Pattern, basis: Basis, root_weights: Floats | None) -> LinearProblem:
     """`basis` is that of X under `root_weights`, the square roots of weights that have mean 1."""
     weights = None if root_weights is None else root_weights**2
-    return Problem(pattern, cross_products(pattern, weights), basis, root_weights)
+    return LinearProblem(pattern, cross_products(pattern, weights), basis, root_weights)

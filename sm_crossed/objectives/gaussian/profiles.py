@@ -15,7 +15,7 @@ from .likelihood import Likelihood
 HALF = np.array([0.5])
 
 
-class FixedProfile(Profile):
+class LinearFixedProfile(Profile):
     """Each member holds one combination of β, a row of `constraints`. The rest of β has a closed form."""
 
     def __init__(self, at: Likelihood, constraints: Floats, highest_start: float) -> None:

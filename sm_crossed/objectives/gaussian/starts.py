@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from ...algebra.pattern import ScaledTerm
 from ...covariance import spectrum
 from ...optimise import search
 from ...optimise.levels import effective_counts, level_grams
+from ...optimise.space import Block
 from ...support.arrays import Floats
 from ...support.blocks import diagonal, eigen, product
 from .likelihood import Likelihood
-from .problem import Problem, Responses
+from .problem import LinearProblem, Responses
 
 # A leap changes no variance by more than this factor.
 MOST_CHANGE = 10
@@ -19,7 +19,7 @@ CLEARANCE = 0.003
 LONG_LEAP = 1000
 
 
-def rough_start(problem: Problem, responses: Responses) -> Floats:
+def rough_start(problem: LinearProblem, responses: Responses) -> Floats:
     """The spread of each factor's level means, as if no other factor were there. A start is safer too high."""
     pattern = problem.pattern
     sums = pattern.by_level([part[..., -1:] for part in responses.with_effects])
@@ -27,10 +27,10 @@ def rough_start(problem: Problem, responses: Responses) -> Floats:
     variance = responses.gram[:, -1:, -1] / problem.rows  # batch × 1
     # A column of zeros has no sums either.
     scales = np.maximum(problem.squared_sizes * variance, 1e-300) ** -0.5  # batch × width
-    return pattern.inside(2 * squares * scales[:, None] * scales[..., None])
+    return problem.inside(2 * squares * scales[:, None] * scales[..., None])
 
 
-def may_have_branches(problem: Problem) -> bool:
+def may_have_branches(problem: LinearProblem) -> bool:
     """Whether a profile is worth searching from several starts, which only a small model can afford."""
     if problem.batch_size < search.MOST_STARTS:
         return False
@@ -52,7 +52,7 @@ def is_worth_another_leap(at: Likelihood, last_gain: float) -> bool:
 
 
 def leap(at: Likelihood) -> Floats:
-    """Σ after a step of average information, taken in the precisions of the level means and of the rows.
+    """The states after a step of average information, taken in the precisions of the level means and of the rows.
 
     In a balanced one-way design that lands on the optimum from anywhere.
     """
@@ -65,7 +65,7 @@ def leap(at: Likelihood) -> Floats:
     row_precision = np.maximum(1 - step[:, -1:], 0.1)
     change = np.einsum("bs,bsij->bij", step[:, :-1] / row_precision, at.charts.directions)
 
-    def landing(term: ScaledTerm, block: Floats) -> Floats:
+    def landing(term: Block, block: Floats) -> Floats:
         # A level mean has the covariance block + noise. Each relative change s in it becomes 1 / (1 − s).
         noise = term.noise * term.structure.identity
         axes, sds = spectrum(block + noise)
@@ -76,4 +76,5 @@ def leap(at: Likelihood) -> Floats:
         total = (root * inflation[:, None]) @ root.mT
         return term.structure.inside(total - noise, CLEARANCE * term.noise)
 
-    return at.problem.pattern.by_term(at.covariance, landing)
+    space = at.problem.space
+    return space.by_block(space.states(at.covariance), landing)

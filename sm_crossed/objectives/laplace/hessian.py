@@ -9,13 +9,12 @@ from functools import cached_property
 
 import numpy as np
 
-from ...algebra.curvature import level_traces
 from ...algebra.factorisation import factorise
 from ...algebra.reweighting import reweighting_of
 from ...optimise.space import Charts
 from ...optimise.trust_region import Local
 from ...support.arrays import Floats
-from ...support.blocks import eigen, product, stacked
+from ...support.blocks import eigen, level_traces, product, stacked
 from .deviance import Laplace
 from .problem import Problem
 

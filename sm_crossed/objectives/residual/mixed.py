@@ -9,14 +9,14 @@ from ...support.arrays import Floats
 from ...support.basis import Basis
 from ...support.record import record
 from ..gaussian.likelihood import Likelihood
-from ..gaussian.problem import Problem, Responses
+from ..gaussian.problem import LinearProblem, Responses
 from .correlation import Root
 from .likelihood import EPSILON, Directions, ResidualLikelihood
 from .problem import ResidualProblem
 
 
 @record
-class _Whitened(Problem):
+class _Whitened(LinearProblem):
     """Rows are weighted by L⁻¹ diag(`scales`), which is not diagonal. So X is not orthonormal here."""
 
     root: Root

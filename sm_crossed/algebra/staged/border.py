@@ -13,13 +13,13 @@ from typing import Protocol
 import numpy as np
 from scipy import sparse
 
-from ..support import costs
-from ..support.arrays import Floats, Indices, Mask
-from ..support.blocks import diagonal, mirror, product, stacked, symmetric_square, times_half
-from ..support.limits import require_memory
-from ..support.record import record
-from .sparse_products import block_rows, times_batch, with_equal_rows
-from .stage import Ancestry, Panels, Stage
+from ...support import costs
+from ...support.arrays import Floats, Indices, Mask
+from ...support.blocks import diagonal, mirror, product, stacked, symmetric_square, times_half
+from ...support.limits import require_memory
+from ...support.record import record
+from ..plan import Ancestry, Panels, Stage
+from ..sparse_products import block_rows, times_batch, with_equal_rows
 
 TOO_DENSE = "Its two largest grouping factors cross too densely."
 

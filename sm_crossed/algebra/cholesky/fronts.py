@@ -6,13 +6,12 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from ..support import costs
-from ..support.arrays import Floats, Indices
-from ..support.record import record
-from .ordering import sparing_order
-
-# Where the effects that are left meet this share of each other, they are treated as one dense block.
-DENSE_SHARE = 0.9
+from ...support import costs
+from ...support.arrays import Floats, Indices
+from ...support.limits import fits_in_memory
+from ...support.record import record
+from ..sparse_products import SparseProducts
+from .ordering import remainder_graph, sparing_order
 
 
 @record
@@ -117,7 +116,20 @@ def _seconds(own: Floats | float, border: Floats | float) -> Floats:
     return _overhead(own + border) + costs.FLOP * flops  # type: ignore[return-value]
 
 
-def plan_fronts(graph: sparse.csr_array, most_seconds: float) -> Fronts | None:
+def affordable_fronts(products: SparseProducts, prior: sparse.csr_array, most_seconds: float) -> Fronts | None:
+    """A plan for the remainder's Cholesky factor, unless it would take longer than that, or too much memory."""
+    size = products.later.shape[0]
+    most_entries = min(products.pair_count + products.later.nnz, float(size) ** 2)
+    most_seconds -= 2 * costs.SPARSE_PAIR * products.pair_count
+    if most_seconds < 0 or not fits_in_memory(8 * most_entries):
+        return None
+    graph = remainder_graph(products, prior)
+    most_seconds -= costs.ASSEMBLED_ENTRY * graph.nnz
+    fronts = _plan_fronts(graph, most_seconds) if most_seconds > 0 else None
+    return fronts if fronts and fits_in_memory(fronts.numbers) else None
+
+
+def _plan_fronts(graph: sparse.csr_array, most_seconds: float) -> Fronts | None:
     """For symmetric matrices whose entries are among those of `graph`. None if they would take too long."""
     size = graph.shape[0]
     order = np.arange(size)
@@ -145,7 +157,7 @@ def _grow_fronts(upper: sparse.csr_array, most_seconds: float) -> list[_Front]:
         neighbours = upper.indices[pointers[effect] : pointers[effect + 1]].tolist()
         front = _front_of(effect, neighbours, waiting.pop(effect, []))
         border = len(front.border)
-        if border > DENSE_SHARE * (size - effect):
+        if border > costs.DENSE_SHARE * (size - effect):
             children = front.children + [other for fronts in waiting.values() for other in fronts]
             return [*roots, _Front(front.own + list(range(effect + 1, size)), set(), children)]
         flops += border**2

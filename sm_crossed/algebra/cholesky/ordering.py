@@ -1,34 +1,55 @@
-"""An order of elimination that leaves little fill in a sparse Cholesky factor.
+"""The graph of which effects meet, and an order of elimination that leaves little fill in its Cholesky factor.
 
 SuperLU's order of least degree is quick on a small graph. On a large one that fills in, it can take minutes and
 ignores Ctrl-C. So a large graph is first reduced here, by many effects a round.
 """
 
+from itertools import pairwise
+
 import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import spilu
 
-from ..support import costs
-from ..support.arrays import Indices, Mask
+from ...support import costs
+from ...support.arrays import Indices, Mask
+from ..sparse_products import SparseProducts, block_diagonal
 
-# An effect with so many times the mean number of neighbours goes last, since it would slow the ordering.
-HUB_MULTIPLE = 30
-# A round chooses among this share of the effects, that would add the least fill.
-LOWEST_SHARE = 0.1
-# A large graph that is not nearly dense takes at least so many rounds.
-FEWEST_ROUNDS = 20
-# A graph is nearly dense once a sample of its effects reach this share of the others in two steps.
-SAMPLED_EFFECTS = 16
-DENSE_REACH = 0.9
+
+def remainder_graph(products: SparseProducts, prior: sparse.csr_array) -> sparse.csr_array:
+    """True wherever the remainder T can be other than zero, whatever Σ is. `prior` is `Pattern.later_prior`."""
+    plan = products.plan
+    levels = _ones(block_diagonal([np.ones((stage.nodes, stage.size, stage.size)) for stage in plan.later_stages]))
+    graph = levels @ (_ones(products.later) + _ones(prior)) @ levels
+    if plan.eliminated:
+        border = _ones(products.border)
+        by_level = sparse.csr_array(
+            (border.data, border.indices, border.indptr[:: plan.stages[0].size]),
+            (plan.stages[0].nodes, border.shape[1]),
+        )
+        graph = _with_cliques(graph, by_level @ levels)
+    return graph
+
+
+def _with_cliques(graph: sparse.csr_array, cliques: sparse.csr_array) -> sparse.csr_array:
+    """Joins the effects in each row of `cliques`. It takes some effects at a time, so that Ctrl-C is heard."""
+    by_effect = cliques.T.tocsr()
+    seconds = np.cumsum(costs.GRAPH_ENTRY * (by_effect @ np.diff(cliques.indptr).astype(float)))
+    starts = np.unique(seconds // costs.LONGEST_CALL, return_index=True)[1]
+    runs = [slice(*ends) for ends in pairwise([*starts, len(seconds)])]
+    return sparse.vstack([graph[run] + by_effect[run] @ cliques for run in runs], format="csr")
+
+
+def _ones(matrix: sparse.csr_array) -> sparse.csr_array:
+    return sparse.csr_array((np.ones(matrix.nnz, dtype=bool), matrix.indices, matrix.indptr), matrix.shape)
 
 
 def sparing_order(graph: sparse.csr_array, most_seconds: float = np.inf) -> Indices | None:
     """For a symmetric `graph` with a full diagonal. None if the rounds alone would take too long."""
     degrees = np.diff(graph.indptr)
-    is_hub = degrees > HUB_MULTIPLE * degrees.mean()
+    is_hub = degrees > costs.HUB_MULTIPLE * degrees.mean()
     hubs = np.flatnonzero(is_hub)
     left = np.flatnonzero(~is_hub)
-    most_entries = max(costs.LONGEST_CALL, most_seconds / FEWEST_ROUNDS) / costs.GRAPH_ENTRY
+    most_entries = max(costs.LONGEST_CALL, most_seconds / costs.FEWEST_ROUNDS) / costs.GRAPH_ENTRY
     if graph.nnz - 2 * degrees[hubs].sum() > most_entries and not _is_nearly_dense(graph):
         return None
     graph = sparse.csr_array(graph[left][:, left], dtype=bool)
@@ -61,7 +82,7 @@ def _next_round(graph: sparse.csr_array, cliques: Indices) -> tuple[Mask, Indice
     joined = (cliques - members).clip(0, outside)
     scores = np.sqrt((outside**2 - joined**2) / members).astype(np.int64)
     priority = scores * size + supernodes
-    is_open = scores <= np.quantile(scores, LOWEST_SHARE)
+    is_open = scores <= np.quantile(scores, costs.LOWEST_SHARE)
     is_chosen = np.zeros(size, dtype=bool)
     # Those that come first among their open neighbours are chosen, which closes the neighbours (Luby, 1986).
     while is_open.any():
@@ -79,9 +100,9 @@ def _is_nearly_dense(graph: sparse.csr_array) -> bool:
     size = graph.shape[0]
     degrees = np.diff(graph.indptr)
     is_low = degrees <= np.median(degrees)
-    sample = np.flatnonzero(is_low)[:: size // (2 * SAMPLED_EFFECTS) + 1]
+    sample = np.flatnonzero(is_low)[:: size // (2 * costs.SAMPLED_EFFECTS) + 1]
     reached = graph[sample].multiply(is_low).tocsr() @ graph
-    return bool(reached.count_nonzero() > DENSE_REACH * len(sample) * size)
+    return bool(reached.count_nonzero() > costs.DENSE_REACH * len(sample) * size)
 
 
 def _last_order(graph: sparse.csr_array) -> Indices:

@@ -1,4 +1,4 @@
-"""V = W⁻¹ + ZΣZ′ factorised exactly, stage by stage."""
+"""V = W⁻¹ + ZΣZ′ factorised exactly, stage by stage, and the derivatives of its log determinant."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -8,15 +8,49 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ..support import costs
-from ..support.arrays import Floats
-from ..support.blocks import product, summed_product
+from ...support.arrays import Floats
+from ...support.blocks import add_identity, invert, product, summed_product
+from ...support.record import record
+from ..pattern import Pattern
+from ..plan import PerLevel, Stage, sum_levels
+from ..sparse_products import block_rows, chunks
 from .border import Border, DenseBorder
-from .cross_products import CrossProducts
-from .curvature import trace_products
-from .pattern import Pattern
-from .pivot import Pivot, eliminate
-from .sparse_products import block_rows
+
+
+@record
+class Pivot:
+    """One eliminated stage. Its `cross` D and `border` B are net of the earlier stages.
+
+    `posterior` is M = (Σ⁻¹ + D)⁻¹ and `shrinkage` is N = (I + DΣ)⁻¹. All three are batch × nodes × size × size.
+    `log_determinant` is log|I + DΣ|, summed over the nodes.
+    """
+
+    stage: Stage
+    cross: Floats
+    border: Border | None
+    posterior: Floats
+    shrinkage: Floats
+    log_determinant: Floats
+
+
+def eliminate(stage: Stage, cross: Floats, border: Border | None, axes: Floats, sds: Floats) -> Pivot:
+    """With Σ = ΛΛ′ and Λ = axes · diag(sds), all follows from (I + Λ′DΛ)⁻¹, in which a zero SD costs no accuracy."""
+    own = stage.own_columns
+    if own.stop - own.start == 1:  # Λ is one number, so N is that inverse itself.
+        variance = sds[:, None, None, own] ** 2
+        shrinkage, log_determinant = invert(add_identity(variance * cross))
+        return Pivot(stage, cross, border, variance * shrinkage, shrinkage, log_determinant)
+    root = PerLevel(stage, axes * sds[:, None])  # Λ
+    transposed_root = PerLevel(stage, (axes * sds[:, None]).mT)
+    inverse_root = PerLevel(stage, axes / sds[:, None])  # Λ⁻ᵀ
+    # A dense stage may fill much of the memory, so each step overwrites the last.
+    work = transposed_root.times(cross)  # Λ′D
+    work = transposed_root.transposed_after(work, overwrite=True)  # Λ′DΛ
+    work, log_determinant = invert(add_identity(work))  # (I + Λ′DΛ)⁻¹
+    work = root.transposed_after(work, overwrite=True)  # (I + Λ′DΛ)⁻¹ Λ′
+    posterior = root.times(work)
+    shrinkage = inverse_root.times(work, overwrite=True)
+    return Pivot(stage, cross, border, posterior, shrinkage, log_determinant)
 
 
 class SelectedInverse(NamedTuple):
@@ -29,18 +63,18 @@ class SelectedInverse(NamedTuple):
 class Elimination:
     """The exact `Factorisation`, whose docstrings describe the public methods. docs/method.md has the symbols."""
 
-    def __init__(self, pattern: Pattern, products: CrossProducts, axes: Floats, sds: Floats) -> None:
+    def __init__(
+        self, pattern: Pattern, panels: Sequence[Floats], border: Border | None, axes: Floats, sds: Floats
+    ) -> None:
         self._pattern = pattern
         self.pivots: list[Pivot] = []
         self.log_determinant = np.zeros(len(sds))
         self.log_determinant_error = np.zeros(len(sds))
-        panels = list(products.panels)
+        panels = list(panels)
         for index, stage in enumerate(pattern.plan.stages):
-            border: Border | None = None
-            if index == 0:
-                border = products.border
-            elif pattern.plan.ancestries[index]:
-                border = DenseBorder(panels[index][..., stage.size :], pattern.plan.ancestries[index])
+            if index:
+                ancestries = pattern.plan.ancestries[index]
+                border = DenseBorder(panels[index][..., stage.size :], ancestries) if ancestries else None
             pivot = eliminate(stage, panels[index][..., : stage.size], border, axes, sds)
             self.pivots.append(pivot)
             self.log_determinant += pivot.log_determinant
@@ -50,16 +84,13 @@ class Elimination:
 
     def solve(self, with_effects: Sequence[Floats]) -> tuple[list[Floats], Floats]:
         net, explained = self._forward(with_effects)
-        return self._backward(net), explained
+        unexplained, _ = self._backward(net)
+        return [product(pivot.shrinkage, part) for pivot, part in zip(self.pivots, unexplained, strict=True)], explained
 
     def modes(self, with_effects: Floats) -> Floats:
         net, _ = self._forward(self._pattern.by_stage(with_effects))
-        effects: list[Floats] = []
-        for pivot, part in zip(self.pivots[::-1], net[::-1], strict=True):
-            if pivot.border:
-                part = part - pivot.border.times(effects)
-            effects.insert(0, product(pivot.posterior, part))
-        return self._pattern.joined(effects)
+        unexplained, later_modes = self._backward(net)
+        return self._pattern.joined([product(self.pivots[0].posterior, unexplained[0]), *later_modes])
 
     def _forward(self, with_effects: Sequence[Floats]) -> tuple[list[Floats], Floats]:
         """From Z′U, each stage's part net of the earlier stages, and U′U − U′V⁻¹U."""
@@ -73,17 +104,16 @@ class Elimination:
                     net[later] = net[later] - part
         return net, explained
 
-    def _backward(self, net: Sequence[Floats]) -> list[Floats]:
-        """From what `_forward` left, the scores Z′V⁻¹U. Σ times them gives the conditional modes."""
-        scores: list[Floats] = []
-        effects: list[Floats] = []
-        for pivot, part in zip(self.pivots[::-1], net[::-1], strict=True):
+    def _backward(self, net: Sequence[Floats]) -> tuple[list[Floats], list[Floats]]:
+        """From what `_forward` left: each stage's part net of all other stages, and the later stages' modes."""
+        unexplained = list(net)
+        modes: list[Floats] = []
+        for index, pivot in reversed(list(enumerate(self.pivots))):
             if pivot.border:
-                part = part - pivot.border.times(effects)
-            scores.insert(0, product(pivot.shrinkage, part))
-            if pivot is not self.pivots[0]:
-                effects.insert(0, product(pivot.posterior, part))
-        return scores
+                unexplained[index] = net[index] - pivot.border.times(modes)
+            if index:
+                modes.insert(0, product(pivot.posterior, unexplained[index]))
+        return unexplained, modes
 
     def quadratic_form(self, vectors: Sequence[Floats]) -> Floats:
         width = vectors[-1].shape[-1]
@@ -130,7 +160,34 @@ class Elimination:
         return precisions
 
     def trace_products(self, directions: Floats) -> Floats:
-        return trace_products(self._pattern, self.pivots, self.inverse.panels, self.inverse.quadratics, directions)
+        """These are minus the second derivatives of log|V|, and are found without forming Z′V⁻¹Z.
+
+        Each stage adds its own, and those along the changes that earlier stages' parameters make to its panel.
+        Such changes have a parameter axis before the batch axis.
+        """
+        inverse, quadratics = self.inverse
+        batch, count = directions.shape[:2]
+        total = np.zeros((batch, count, count))
+        changes: list[Floats] = []  # In each later panel, along the earlier parameters.
+        earlier = np.empty(0, dtype=int)
+        for index, (pivot, own) in enumerate(zip(self.pivots, self._pattern.parameters_by_stage, strict=True)):
+            own_directions = directions[:, own].swapaxes(0, 1)
+            per_level = PerLevel(pivot.stage, own_directions)
+            total[:, own[:, None], own] += _own_products(pivot, per_level, quadratics[index])
+            if index:
+                among, gradients, passed_on = _inherited_products(
+                    pivot, changes.pop(0), inverse[index:], self._pattern.width
+                )
+                total[:, earlier[:, None], earlier] += among
+                mixed = -np.einsum("sbij,tbij->bst", own_directions, gradients)
+                total[:, own[:, None], earlier] += mixed
+                total[:, earlier[:, None], own] += mixed.mT
+                changes = [change - part for change, part in zip(changes, passed_on, strict=True)]
+            if pivot.border:
+                fresh = pivot.border.downdates(-product(pivot.shrinkage.mT, per_level.times(pivot.shrinkage)))
+                changes = [np.concatenate(pair) for pair in zip(changes, fresh, strict=True)] if index else fresh
+            earlier = np.concatenate([earlier, own])
+        return (total + total.mT) / 2
 
     def leverages(self) -> Floats:
         return self.conditional_products(self._pattern.random)[None]
@@ -145,12 +202,11 @@ class Elimination:
         return None
 
     def conditional_products(self, rows: sparse.csr_array, others: sparse.csr_array | None = None) -> Floats:
-        size = int(costs.NUMBERS_PER_CHUNK // sum(pivot.stage.size for pivot in self.pivots)) + 1
         totals = np.zeros(rows.shape[0])
         # Rows of one level of the largest factor share most of their work, if they are in one chunk.
         order = np.argsort(np.minimum.reduceat(rows.indices, rows.indptr[:-1]), kind="stable")
-        for start in range(0, len(totals), size):
-            chunk = order[start : start + size]
+        for run in chunks(len(totals), sum(pivot.stage.size for pivot in self.pivots)):
+            chunk = order[run]
             found = list(self._conditional_factors(rows[chunk]))
             paired = found if others is None else self._conditional_factors(others[chunk])
             for (left, _), (_, right) in zip(found, paired, strict=True):
@@ -203,3 +259,47 @@ class Elimination:
                 posterior = np.ascontiguousarray(pivot.posterior[0, 0])
             found.append((posterior, pivot.border.matrices() if pivot.border else []))
         return found
+
+
+def _inner(left: Floats, right: Floats) -> Floats:
+    """Σ leftₛ ∘ rightₜ over all of a batch member's entries."""
+    left = left.reshape(*left.shape[:2], -1).swapaxes(0, 1)
+    right = right.reshape(*right.shape[:2], -1).swapaxes(0, 1)
+    return left @ right.mT
+
+
+def _own_products(pivot: Pivot, directions: PerLevel, quadratic: Floats | None) -> Floats:
+    """The traces for pairs of this stage's own parameters, as if they changed no later panel."""
+    precision = product(pivot.shrinkage, pivot.cross)
+    left = directions.times(precision)
+    if quadratic is None:
+        return _inner(left, left.mT)
+    net = precision - 2 * product(pivot.shrinkage, product(quadratic, pivot.shrinkage.mT))
+    return _inner(left, directions.transposed_after(net))
+
+
+def _inherited_products(
+    pivot: Pivot, change: Floats, inverse: Sequence[Floats], width: int
+) -> tuple[Floats, Floats, list[Floats]]:
+    """Along changes to this stage's panel: their own traces, the changes in its gradient, and in the later panels."""
+    size = pivot.stage.size
+    border = pivot.border
+    cross_change = change[..., :size]
+    weighted = product(pivot.posterior, cross_change)
+    among = _inner(weighted, weighted.mT)
+    shrunk = product(pivot.shrinkage, cross_change)
+    passed_on = []
+    if isinstance(border, DenseBorder):
+        regression = product(pivot.posterior, border.values)
+        explained = product(cross_change, regression)
+        net = change[..., size:] - explained
+        net_inverse = border.times_inverse(net, inverse)
+        among += 2 * _inner(product(pivot.posterior, net), net_inverse)
+        both = product(net_inverse, border.values.mT)
+        shrunk = shrunk - product(pivot.shrinkage, both + both.mT)
+        half = net + explained / 2
+        pairs = zip(border.cross(half, regression), border.cross(regression, half), strict=True)
+        passed_on = [first + second for first, second in pairs]
+    by_level = [slots.level_products(shrunk, pivot.shrinkage) for slots in pivot.stage.slots]
+    gradients = sum_levels(pivot.stage.slots, by_level, width)
+    return among, gradients, passed_on

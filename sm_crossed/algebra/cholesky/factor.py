@@ -9,8 +9,8 @@ from scipy.linalg import blas, lapack
 from ...support import costs
 from ...support.arrays import Floats, Indices
 from ...support.blocks import mirror, multiply
-from ..fronts import Fronts
-from ..sparse_products import sums_by
+from ..sparse_products import chunks, sums_by
+from .fronts import Fronts
 
 
 class Cholesky:
@@ -150,10 +150,8 @@ class Cholesky:
         rank = self.fronts.rank
         inverse = self.fronts.panel(self._inverse, 0)
         left = sparse.csr_array((left.data, rank[left.indices], left.indptr), left.shape)
-        step = int(costs.NUMBERS_PER_RUN // len(rank)) + 1
         totals = np.empty(left.shape[0])
-        for start in range(0, len(totals), step):
-            chunk = slice(start, start + step)
+        for chunk in chunks(len(totals), len(rank), costs.NUMBERS_PER_RUN):
             entries = right[chunk].tocoo()
             terms = (left[chunk] @ inverse)[entries.row, rank[entries.col]] * entries.data
             totals[chunk] = np.bincount(entries.row, terms, entries.shape[0])
@@ -162,17 +160,15 @@ class Cholesky:
 
 def _add_at(total: Floats, places: Indices, block: Floats) -> None:
     """Add a block's upper triangle, and some of the rest, to those rows and columns of `total`."""
-    step = int(costs.NUMBERS_IN_CACHE // len(places)) + 1
-    for start in range(0, len(places), step):
-        flat = places[start : start + step, None] * len(total) + places[start:]
-        np.add.at(total.reshape(-1), flat.ravel(), block[start : start + step, start:].ravel())
+    for rows in chunks(len(places), len(places), costs.NUMBERS_IN_CACHE):
+        flat = places[rows, None] * len(total) + places[rows.start :]
+        np.add.at(total.reshape(-1), flat.ravel(), block[rows, rows.start :].ravel())
 
 
 def _take_at(whole: Floats, places: Indices) -> Floats:
     if len(places) == len(whole):
         return whole
     block = np.empty((len(places), len(places)))
-    step = int(costs.NUMBERS_IN_CACHE // len(places)) + 1
-    for start in range(0, len(places), step):
-        block[start : start + step] = whole.take(places[start : start + step, None] * len(whole) + places)
+    for rows in chunks(len(places), len(places), costs.NUMBERS_IN_CACHE):
+        block[rows] = whole.take(places[rows, None] * len(whole) + places)
     return block

@@ -1,0 +1,1 @@
+"""Exact elimination in stages of dense blocks, which most models use. docs/method.md describes it."""
