@@ -224,13 +224,19 @@ def test_the_summary_labels_gammas_dispersion(data):
     assert "Residual" not in rows
 
 
-def test_a_refit_that_lacks_a_category_fails_quietly(data, monkeypatch):
+def test_a_refit_that_lacks_a_category_has_equal_thresholds(data, monkeypatch):
     for least_rows in (1000, 0):  # Side by side, and then one at a time.
         monkeypatch.setattr(merging, "LEAST_ROWS", least_rows)
         fit = laplace("rating ~ f + (1 | item)", data, "ordinal")._fit
         ratings = data.rating.to_numpy(dtype=float)
-        refits = fit.refit_responses(np.array([ratings, np.where(ratings == 1, 2, ratings)]))
-        assert_allclose(refits.deviances, [fit.estimates.deviance, np.nan])
+        merged = np.where(ratings == 1, 2, ratings)
+        refits = fit.refit_responses(np.array([ratings, merged]))
+        direct = laplace("rating ~ f + (1 | item)", data.assign(rating=merged), "ordinal")
+        assert_allclose(refits.deviances, [fit.estimates.deviance, -2 * direct.llf])
+        thresholds = [parameter.part == "thresholds" for parameter in fit.parameters]
+        assert_allclose(
+            refits.values[1, thresholds], direct.coef_table(part="thresholds").estimate.iloc[[0, 0, 1]], 1e-3
+        )
 
 
 def test_quadrature_that_never_settles_is_reported():

@@ -85,7 +85,7 @@ def test_without_its_rows_a_fit_still_predicts_and_prints(name):
     assert_array_equal(other.wald_test_terms().table, original.wald_test_terms().table)
     assert_array_equal(other.predict(new, random=random), original.predict(new, random=random))
     if name != "stock":  # One of its components is tied to the fitted rows.
-        assert_frame_equal(other.get_prediction(new).summary_frame(), original.get_prediction(new).summary_frame())
+        assert_frame_equal(*(one.get_prediction(new, weights=2).summary_frame() for one in (other, original)))
     assert_frame_equal(other.confint(method="wald"), original.confint(method="wald"))
     assert_frame_equal(smc.table(other).frame[:3], smc.table(original).frame[:3])
     assert reopened(other.model).k_fe == original.k_fe

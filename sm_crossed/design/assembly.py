@@ -80,6 +80,22 @@ class Design:
     def mean_weight(self) -> float:
         return 1.0 if self.weights is None else float(self.weights.mean())
 
+    @cached_property
+    def counts(self) -> Floats | None:
+        """How many equal rows each one stands for (rows,), where a generalised model's weights are frequencies.
+
+        Those are whole weights, unless they are the trials of proportions.
+        """
+        weights = self.weights
+        if weights is None or self.recipe.family is None or not np.allclose(weights, np.rint(weights), rtol=2e-7):
+            return None
+        could_be_trials = self.recipe.response_form == "numbers"
+        if could_be_trials and self.recipe.family == "betabinomial":
+            return None
+        if could_be_trials and self.recipe.family == "binomial" and not np.isin(self.response, (0, 1)).all():
+            return None
+        return np.rint(weights)
+
     @property
     def fixed_centre(self) -> Floats:
         """The columns' means (columns,) where thresholds take the intercept's place, and zeros otherwise."""

@@ -11,7 +11,8 @@ from .tables.table import is_renumbered
 _ADVICE = "Drop the incomplete rows first, so that both models are fitted to the same ones."
 
 
-def check_comparable(first: Design, second: Design) -> None:
+def check_comparable(first: Design, second: Design) -> Indices:
+    """Gives the place in `second` of each row of `first`."""
     if len(first) != len(second):
         raise DataError(f"The fits use different rows: {len(first):,} and {len(second):,} of them. {_ADVICE}")
     order = _matching_rows(first, second)
@@ -29,6 +30,7 @@ def check_comparable(first: Design, second: Design) -> None:
         their_weights = their_weights * our_weights.mean() / their_weights.mean()
     if not np.allclose(our_weights, their_weights[order], rtol=1e-9, atol=0):
         raise DataError("The fits have different weights or numbers of trials, so they cannot be compared.")
+    return order
 
 
 def _observed(design: Design) -> tuple[Floats, Floats]:

@@ -136,14 +136,7 @@ def source_of(
     if vc_formula is not None and not isinstance(vc_formula, Mapping):
         raise CrossedError("vc_formula must be a dict of formulas, such as {'item': '0 + C(item)'}.")
     table = read_table(data)
-    columns: dict[str, Any] = {}
-    for argument, values in vectors.items():
-        if isinstance(values, str) and values not in table:
-            raise unknown_name(values, table)
-        if values is not None:
-            columns[argument] = values if isinstance(values, str) else SUPPLIED[argument]
-            if not isinstance(values, str):
-                table.add(SUPPLIED[argument], values, argument)
+    columns = vector_columns(table, vectors)
     return Source(
         formula,
         table,
@@ -162,6 +155,19 @@ def source_of(
         has_response=has_response,
         **columns,
     )
+
+
+def vector_columns(table: Table, vectors: Mapping[str, Any]) -> dict[str, Any]:
+    """The column that holds each argument that is not None. One that is a vector is added to the table."""
+    columns: dict[str, Any] = {}
+    for argument, values in vectors.items():
+        if isinstance(values, str) and values not in table:
+            raise unknown_name(values, table)
+        if values is not None:
+            columns[argument] = values if isinstance(values, str) else SUPPLIED[argument]
+            if not isinstance(values, str):
+                table.add(SUPPLIED[argument], values, argument)
+    return columns
 
 
 def caller_names(eval_env: Any = 0) -> Mapping[str, Any]:

@@ -30,6 +30,8 @@ class Estimates:
         How many rows were fitted, dropped for a missing value, and dropped for a weight of zero.
     converged, gain, steps
         The optimiser's certificate, the deviance that it could still gain, and its number of steps.
+    counted
+        How many rows the fitted ones stand for, if their weights are frequencies.
     unbounded
         The fixed effects, by column, whose likelihood rises without end. They have no Wald test.
     """
@@ -50,6 +52,11 @@ class Estimates:
     steps: int
     deviance_error: float = 0.0
     unbounded: tuple[int, ...] = ()
+    counted: int | None = None
+
+    @property
+    def sample_size(self) -> int:
+        return self.counted or self.rows
 
 
 def roots_and_eigenvalues(

@@ -3,17 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from copy import copy
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from scipy.linalg import block_diag
 
 from ..design.assembly import Design
 from ..design.recipe import Recipe
-from ..design.tables.table import Table
 from ..families.links import Link
 from ..objectives.gaussian.information import Sensitivity
 from ..support.arrays import Floats, Indices
@@ -23,7 +22,8 @@ from .estimates import Estimates
 from .parameters import Parameter
 from .population import Population
 from .posterior import Posterior
-from .response import ResponseModel
+from .response import Conditions, ResponseModel
+from .uncertainty import Flat, Uncertainty, VarianceErrors
 
 SINGULAR_TOLERANCE = 1e-4
 
@@ -111,13 +111,12 @@ class Fitted(ABC):
 
     @property
     @abstractmethod
-    def covariance_changes(self) -> Sequence[Floats]:
-        """For each random term, the changes (errors × size × size) in its covariance over `Estimates.scale`, along a
-        common set of independent errors of unit variance. They give the standard errors in `params`."""
+    def variance_errors(self) -> VarianceErrors:
+        """The random terms' part of the joint covariance. It is asked for apart, since it can cost more than a fit."""
 
     @abstractmethod
     def sensitivity(self, ddf: str) -> Sensitivity:
-        """What tests of `Estimates.coefficients` need under a method for the df. Refuses one that does not apply."""
+        """What tests of β need under a small-sample method for the df. Refuses one that does not apply."""
 
     @abstractmethod
     def refit(self, design: Design, reml: bool | None = None) -> "Fitted":
@@ -177,13 +176,14 @@ class Fitted(ABC):
         return self.estimates.covariance
 
     @property
-    def joint_changes(self) -> tuple[Floats, Sequence[tuple[Floats, Floats]]]:
-        """In a generalised model, the changes along independent errors of unit variance.
+    def flat(self) -> Flat | None:
+        """The directions, among the coefficients of `joint_covariance`, in which the data put no bound on them."""
+        return None
 
-        Those of the coefficients in `joint_covariance` are errors × coefficients. Each random term's covariance
-        changes by AB′, given as A (errors × size × size) and B.
-        """
-        raise without_rows()
+    @property
+    def has_errors(self) -> bool:
+        """Whether the curvature at the estimates says how precise they are."""
+        return self.estimates.converged
 
     @property
     def pearson_residuals(self) -> Floats:
@@ -206,14 +206,22 @@ class Fitted(ABC):
     def refit_responses(self, responses: Floats) -> Refits:
         """For responses (batch × rows) in the form of `design.response`."""
         deviances = np.full(len(responses), np.nan)
-        values = np.full((len(responses), len(self.parameters)), np.nan)
+        values = np.full((len(responses), self.parameter_count), np.nan)
         fits = {}
         for member, response in enumerate(responses):
             if fit := self.try_refit(partial(self.design.with_response, response)):
                 fits[member] = fit
                 deviances[member] = fit.estimates.deviance
-                values[member] = [parameter.estimate for parameter in fit.parameters]
+                values[member] = self.values_in(fit)
         return Refits(deviances, values, fits.__getitem__)
+
+    def values_in(self, refit: "Fitted") -> Sequence[float]:
+        """A refit's estimates of this fit's `parameters`."""
+        return [parameter.estimate for parameter in refit.parameters]
+
+    def as_first_asked(self) -> "Fitted":
+        """A refit keeps the choices that its original made for itself. This is the fit that makes its own."""
+        return self
 
     def comparable_with(self, others: Sequence["Fitted"]) -> "Fitted":
         """This model by the criterion on which it and the `others` can all be compared."""
@@ -225,12 +233,10 @@ class Fitted(ABC):
             raise CrossedError("This model has no residual structure. Fit one with smc.mixedlm(..., residual=).")
         return pd.DataFrame(self.residual_row, ["Residual"], ["Residual"])
 
-    def carried_residuals(
-        self, table: Table, weights: Floats | float | None = None
-    ) -> tuple[sparse.csr_array, Floats] | None:
+    def carried_residuals(self, conditions: Conditions) -> tuple[sparse.csr_array, Floats]:
         """Where residuals are correlated: the weights (new rows × fitted rows) that predict the residuals of new
         rows from the fitted ones, and the share (new rows,) of each one's variance that is left."""
-        return None
+        raise without_rows()
 
     # ---- The same for all
 
@@ -265,16 +271,17 @@ class Fitted(ABC):
 
     @property
     def criteria(self) -> tuple[float, float]:
-        return information_criteria(self.estimates.deviance, self.parameter_count, self.estimates.rows)
+        return information_criteria(self.estimates.deviance, self.parameter_count, self.estimates.sample_size)
 
     def is_singular(self, tolerance: float = SINGULAR_TOLERANCE) -> bool:
         return any(eigenvalues.min() < tolerance**2 for eigenvalues in self.estimates.eigenvalues)
 
     def is_unbounded(self, parameter: Parameter) -> bool:
         """Whether the likelihood rises without end along a coefficient."""
-        if parameter.part == "mean":
-            return parameter.place[0] in self.estimates.unbounded
-        return bool(np.isnan(parameter.error))
+        if self.flat is None:
+            return False
+        uncertainty = self.uncertainty()
+        return bool(uncertainty.is_unbounded(uncertainty.transform[parameter.place[0]]))
 
     @cached_property
     def modes(self) -> list[Floats]:
@@ -305,7 +312,9 @@ class Fitted(ABC):
 
     @cached_property
     def residual_quantiles(self) -> Floats:
-        return np.quantile(self.scaled_residuals, [0, 0.25, 0.5, 0.75, 1])
+        counts = self.design.counts
+        method = "linear" if counts is None else "inverted_cdf"
+        return np.quantile(self.scaled_residuals, [0, 0.25, 0.5, 0.75, 1], method=method, weights=counts)  # type: ignore[call-overload]
 
     @cached_property
     def leverages(self) -> Floats:
@@ -325,14 +334,33 @@ class Fitted(ABC):
         fit.robust = robust
         return fit
 
-    def test_sensitivity(self, ddf: str) -> Sensitivity:
-        """What tests of β use: the model's own `sensitivity`, unless the fit has robust errors."""
-        if self.robust is None:
-            return self.sensitivity(ddf)
-        if ddf == "kenward-roger":
+    def uncertainty(self, ddf: str = "asymptotic") -> Uncertainty:
+        """That of all the coefficients, with robust errors if the fit has those, and with this method for the df."""
+        estimates = self.estimates
+        if self.robust and ddf == "kenward-roger":
             raise CrossedError("Kenward-Roger's method corrects the model's own errors. With CR2, use 'satterthwaite'.")
-        sensitivity = self.robust.sensitivity
-        return replace(sensitivity, degrees=None) if ddf == "asymptotic" else sensitivity
+        if self.robust:
+            sensitivity = self.robust.sensitivity
+        elif ddf == "asymptotic":
+            sensitivity = Sensitivity(np.empty((0, *estimates.covariance.shape)), estimates.covariance)
+        else:
+            sensitivity = self.sensitivity(ddf)
+        coefficients, transform = estimates.coefficients, estimates.transform
+        covariance, unadjusted = sensitivity.covariance, estimates.covariance
+        if others := [parameter.estimate for parameter in self.other_coefficients]:
+            width = len(coefficients)
+            coefficients = np.append(coefficients, others)
+            transform = block_diag(transform, np.eye(len(others)))
+            unadjusted = self.joint_covariance
+            covariance = unadjusted.copy()
+            covariance[:width, :width] = sensitivity.covariance
+        return Uncertainty(
+            ddf, coefficients, transform, covariance, unadjusted, sensitivity, self.flat, self.has_errors
+        )
+
+    def uncertainty_for_errors(self, ddf: str) -> Uncertainty:
+        """For errors without their df, which can cost more than the fit. Only Kenward and Roger's need that work."""
+        return self.uncertainty(ddf if ddf == "kenward-roger" else "asymptotic")
 
     @property
     def population(self) -> Population:

@@ -1,6 +1,6 @@
 """A fitted generalised model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 
 from ..design.assembly import Design
+from ..design.parts import times_term
 from ..families import Family, Outcomes
+from ..families.ordinal import Ordinal
 from ..formula import INTERCEPT
 from ..objectives.gaussian.information import Sensitivity
 from ..objectives.integrators import Integrator
@@ -24,12 +26,13 @@ from ..support.errors import CrossedError, Note, collected_notes
 from .estimates import pattern_covariance
 from .fitted import SINGULAR_TOLERANCE, Criterion, Fitted, Profile, Refits
 from .generalised_estimates import dispersion_tables, estimates_at, own_parameters
-from .generalised_notes import notes_on
+from .generalised_notes import flat_directions, notes_on
 from .generalised_optimum import Optimum, Options, find_optimum, optimum_at_state, quietly
 from .generalised_problem import Prepared, prepare
 from .generalised_response import FamilyResponse
 from .parameters import Parameter, mean_parameters, random_parameters, random_values
 from .posterior import Posterior
+from .uncertainty import Flat, VarianceErrors
 
 # A profile is searched from several starts only if this many evaluations can run side by side.
 CHEAP_BATCH = 32
@@ -95,10 +98,9 @@ class GeneralisedFit(Fitted):
         return self._to_joint @ self.optimum.information.covariance @ self._to_joint.T
 
     @cached_property
-    def joint_changes(self) -> tuple[Floats, list[tuple[Floats, Floats]]]:
-        information = self.optimum.information
-        changes = np.tensordot(information.theta_root.T, self.optimum.at.charts.directions[0], 1)
-        return (self._to_joint @ information.rest_root).T, self._by_term(changes)
+    def flat(self) -> Flat | None:
+        flat = flat_directions(self.prepared, self.optimum)
+        return flat and Flat(self._to_joint @ flat.directions, self._to_joint @ flat.axes)
 
     def _by_term(self, changes: Floats) -> list[tuple[Floats, Floats]]:
         """Changes in the engine's Σ, as two factors of those in each term's covariance in the data's units."""
@@ -112,25 +114,24 @@ class GeneralisedFit(Fitted):
         return [*random, *own, *mean_parameters(self.recipe.names, self.estimates)]
 
     @cached_property
-    def covariance_changes(self) -> list[Floats]:
-        observed = [left @ right.T for left, right in self.joint_changes[1]]
+    def variance_errors(self) -> VarianceErrors:
+        information = self.optimum.information
+        observed = self._by_term(np.tensordot(information.theta_root.T, self.optimum.at.charts.directions[0], 1))
+        coefficients = (self._to_joint @ information.rest_root).T
         if not self.is_singular():
-            return observed
+            return VarianceErrors(coefficients, observed)
         # Observed information would call a zero known, so a singular term has the expected, with errors of its own.
         with quietly(self.prepared.problem):
             changes, _ = expected_changes(self.optimum.at)
-        expected = [left @ right.T for left, right in self._by_term(changes)]
         is_singular = [eigenvalues.min() < SINGULAR_TOLERANCE**2 for eigenvalues in self.estimates.eigenvalues]
-        return [
-            np.concatenate([0 * first, second] if singular else [first, 0 * second])
-            for first, second, singular in zip(observed, expected, is_singular, strict=True)
+        factors = [
+            (np.concatenate([0 * first, second] if singular else [first, 0 * second]), right)
+            for (first, right), (second, _), singular in zip(observed, self._by_term(changes), is_singular, strict=True)
         ]
+        return VarianceErrors(np.pad(coefficients, ((0, len(changes)), (0, 0))), factors)
 
     def sensitivity(self, ddf: str) -> Sensitivity:
-        if ddf != "asymptotic":
-            raise CrossedError(f"ddf={ddf!r} is for linear models. A generalised model has z and χ² tests.")
-        covariance = self.estimates.covariance
-        return Sensitivity(np.empty((0, *covariance.shape)), covariance)
+        raise CrossedError(f"ddf={ddf!r} is for linear models. A generalised model has z and χ² tests.")
 
     # ---- Rows
 
@@ -190,8 +191,10 @@ class GeneralisedFit(Fitted):
             return variance
         null = self.refit(self.design.with_fixed((INTERCEPT,)))
         parts = zip(null.design.parts, null.estimates.roots, strict=True)
-        effects = sum(np.sum((part.values.reshape(-1, len(root)) @ root) ** 2) for part, root in parts)
-        return self.family.link_variance(rows, own, float(null.fixed_part.mean()), float(effects / len(rows)))
+        loadings = [times_term(part.values, root) for part, root in parts]
+        effects = sum(np.vecdot(loading, loading) for loading in loadings)  # The variance of each row's sum.
+        null_eta, null_variance = np.average([null.fixed_part, effects], axis=1, weights=self.design.counts)
+        return self.family.link_variance(rows, own, null_eta, null_variance)
 
     # ---- Other fits
 
@@ -209,12 +212,22 @@ class GeneralisedFit(Fitted):
             covariance = pattern_covariance(prepared.pattern, self.estimates.roots)
             start = space.inside(space.states(covariance, space.rest(prepared.start)), 0.05)
         options = self.options._replace(nagq=nagq, most_steps=MOST_STEPS)
-        return GeneralisedFit(prepared, find_optimum(prepared, options, start), options)
+        return GeneralisedFit(prepared, find_optimum(prepared, options, start), self.options)
 
-    def try_refit(self, make_design: Callable[[], Design]) -> Fitted | None:
-        """A response that lacks one of the ordinal categories has other thresholds, and so counts as a failure."""
-        fit = super().try_refit(make_design)
-        return fit if fit and len(fit.other_coefficients) == len(self.other_coefficients) else None
+    def values_in(self, refit: Fitted) -> Sequence[float]:
+        """Where a response lacks an ordinal category, that category's thresholds have met, or have gone to infinity."""
+        assert isinstance(refit, GeneralisedFit)
+        values = super().values_in(refit)
+        if not (isinstance(self.family, Ordinal) and isinstance(refit.family, Ordinal)):
+            return values
+        thresholds = np.concatenate([[-np.inf], refit.response_model.own, [np.inf]])
+        below = np.searchsorted(refit.family.codes, self.family.codes[:-1], side="right")
+        random = values[: len(values) - len(refit.joint_covariance)]
+        return [*random, *thresholds[below], *refit.fixed_effects]
+
+    def as_first_asked(self) -> "GeneralisedFit":
+        """With the integration that its own rows and terms call for."""
+        return fit_generalised(self.design, self.options.nagq, solver=self.options.solver)
 
     def refit_responses(self, responses: Floats) -> Refits:
         prepared = self.prepared
@@ -233,7 +246,7 @@ class GeneralisedFit(Fitted):
         fixed, own = np.split(prepared.in_data_units(states), [len(self.fixed_effects)], axis=1)
         table = np.hstack([random_values(random, prepared.pattern, problem.space.covariance(states)), own, fixed])
         deviances = np.where(found.certified & is_usable, found.value, np.nan)
-        is_failed = is_usable & ~found.certified
+        is_failed = np.isnan(deviances)
         if is_failed.any():  # A fit on its own has more remedies.
             alone = super().refit_responses(responses[is_failed])
             deviances[is_failed] = alone.deviances

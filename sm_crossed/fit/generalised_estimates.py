@@ -37,12 +37,15 @@ def estimates_at(prepared: Prepared, optimum: Optimum) -> Estimates:
         steps=optimum.steps,
         deviance_error=float(optimum.at.factorisation.log_determinant_error[0]),
         unbounded=tuple(np.flatnonzero(unbounded_parameters(prepared, optimum)[:width]).tolist()),
+        counted=None if design.counts is None else int(design.counts.sum()),
     )
 
 
 def own_parameters(prepared: Prepared, optimum: Optimum, values: Floats, joint_covariance: Floats) -> list[Parameter]:
     """The family's own, whose places follow β's. One that is unbounded has NaN for its error."""
-    errors = np.where(unbounded_parameters(prepared, optimum), np.nan, np.sqrt(joint_covariance.diagonal())).tolist()
+    errors = np.where(
+        unbounded_parameters(prepared, optimum), np.nan, np.sqrt(joint_covariance.diagonal().clip(0))
+    ).tolist()
     own = prepared.problem.family.parameters(prepared.rows)
     rows = []
     places = range(len(errors) - len(own), len(errors))

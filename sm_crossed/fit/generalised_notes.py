@@ -13,18 +13,24 @@ from .generalised_optimum import Optimum, Options
 from .generalised_problem import Prepared
 from .generalised_response import own_names
 from .solve import sampling_notes
+from .uncertainty import LEAST_SHARE, Flat
 
-# A parameter has no part in a direction if its share is only what rounding and the last step leave.
-LEAST_SHARE = 1e-5
 # A row's leverage is at most 1, unless negative weights cancel the curvature of its effects.
 FLAT_MODE = 10
 
 
+def flat_directions(prepared: Prepared, optimum: Optimum) -> Flat | None:
+    """Among the engine's own parameters."""
+    directions = optimum.information.flat
+    if not directions.size:
+        return None
+    return Flat(directions, np.diag(prepared.problem.rest_scale(optimum.at.charts.covariance)[0]))
+
+
 def unbounded_parameters(prepared: Prepared, optimum: Optimum) -> Mask:
     """For each of β and the family's own parameters, whether the likelihood rises without end as it grows or falls."""
-    scale = prepared.problem.rest_scale(optimum.at.charts.covariance)[0]
-    changes = np.linalg.norm(prepared.to_data @ optimum.information.flat, axis=1)
-    return changes > LEAST_SHARE * np.linalg.norm(prepared.to_data * scale, axis=1)
+    flat = flat_directions(prepared, optimum)
+    return flat.moves(prepared.to_data) if flat else np.zeros(len(prepared.to_data), dtype=bool)
 
 
 def notes_on(prepared: Prepared, optimum: Optimum, options: Options) -> list[Note]:

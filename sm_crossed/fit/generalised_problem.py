@@ -67,19 +67,18 @@ class Prepared:
         return self.problem.space.states(pattern_covariance(self.pattern, roots), rest[None])
 
     def response_values(self, responses: Floats) -> tuple[Floats, Mask]:
-        """A batch of responses (batch × rows) as the family holds them, and whether this model can fit each."""
+        """A batch of responses (batch × rows) as the family holds them, and whether each suits this problem."""
         family = self.problem.family
         values = np.empty(responses.shape)
         is_usable: Mask = np.isfinite(responses.sum(axis=1))
         for member in np.flatnonzero(is_usable):
-            rows = family.outcomes(replace(self.design, response=responses[member]))
-            values[member] = rows.values
-            if family.levels is not None:
-                is_usable[member] = len(np.unique(rows.values)) == len(family.levels)
             try:
-                family.check(self.design.recipe.response_name, rows)
+                seen, rows = family.observe(replace(self.design, response=responses[member]))
             except DataError:
                 is_usable[member] = False
+                continue
+            values[member] = rows.values
+            is_usable[member] = family.levels is None or family.levels.equals(seen.levels)
         return values, is_usable
 
 

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..design.assembly import Design
+from ..design.tables.labels import examples
 from ..families import Family, Link, Outcomes, OwnParameter
 from ..support.arrays import Floats, Indices, Mask
-from ..support.errors import CrossedError
+from ..support.errors import CrossedError, DataError
 from ..support.limits import require_memory
 from ..support.record import record
 from .assumed import number
@@ -62,8 +64,24 @@ class FamilyResponse(ResponseModel):
     def log_density(
         self, design: Design, response: Floats, trials: Floats | None, conditions: Conditions
     ) -> Callable[[Floats], tuple[Floats, Floats, Floats]]:
-        weights = None if design.weights is None else np.broadcast_to(conditions.weights, response.shape)
-        rows = self.family.outcomes(replace(design, response=response, trials=trials, weights=weights, submodels={}))
+        # Beneath the fitted rows, the new ones meet just the checks that those met.
+        def stacked(fitted: Floats | None, new: Floats | float | None) -> Any:
+            return None if fitted is None else np.append(fitted, np.broadcast_to(np.asarray(new), response.shape))
+
+        both = replace(
+            design,
+            response=stacked(design.response, response),
+            trials=stacked(design.trials, trials),
+            weights=stacked(design.weights, conditions.weights),
+            submodels={},
+        )
+        family, rows = self.family.observe(both)
+        if family.levels is not None and len(unseen := family.levels.difference(self.family.levels)):
+            raise DataError(
+                f"The new rows' {design.recipe.response_name} has {examples(unseen.tolist())}, but the fit knows only "
+                f"{examples(self.family.levels.tolist(), 8)}."
+            )
+        rows = rows.take(np.arange(len(design), len(both)))
         rows = replace(rows, submodels=Outcomes.for_new_rows(len(response), conditions.submodels).submodels)  # type: ignore[arg-type]
 
         def at(linear: Floats) -> tuple[Floats, Floats, Floats]:

@@ -26,6 +26,7 @@ from .parameters import Parameter, mean_parameters, random_parameters, random_va
 from .posterior import Posterior
 from .response import IndependentNormal
 from .solve import identifiability_note, optimise, prepare, sampling_notes, threads_for
+from .uncertainty import VarianceErrors
 
 
 class LinearFit(Fitted):
@@ -128,19 +129,15 @@ class LinearFit(Fitted):
         return weights / self.estimates.scale
 
     @cached_property
-    def covariance_changes(self) -> list[Floats]:
+    def variance_errors(self) -> VarianceErrors:
         # On the boundary, observed information would call a zero known.
-        uncertainty = self.expected if self.is_singular() else self.observed
-        changes = np.tensordot(uncertainty.root[:-1].T, uncertainty.directions[0], 1) / self.design.mean_weight
-        return [
-            term.transform @ changes[:, term.columns, term.columns] @ term.transform.T
-            for term in self.problem.pattern.terms
-        ]
+        found = self.expected if self.is_singular() else self.observed
+        changes = np.tensordot(found.root[:-1].T, found.directions[0], 1) / self.design.mean_weight
+        terms = self.problem.pattern.terms
+        factors = [(term.transform @ changes[:, term.columns, term.columns], term.transform) for term in terms]
+        return VarianceErrors(np.zeros((len(changes), len(self.fixed_effects))), factors)
 
     def sensitivity(self, ddf: str) -> Sensitivity:
-        if ddf == "asymptotic":
-            covariance = self.estimates.covariance
-            return Sensitivity(np.empty((0, *covariance.shape)), covariance)
         return self.kenward_roger if ddf == "kenward-roger" else self.satterthwaite
 
     @cached_property

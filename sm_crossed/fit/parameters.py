@@ -56,7 +56,7 @@ class Parameter:
 def mean_parameters(names: Sequence[str], estimates: Estimates) -> list[Parameter]:
     transform = estimates.transform
     values = transform @ estimates.coefficients
-    errors = np.sqrt(np.vecdot(transform @ estimates.covariance, transform))
+    errors = np.sqrt(np.vecdot(transform @ estimates.covariance, transform).clip(0))
     return [
         Parameter(name, "mean", "coefficient", float(values[column]), float(errors[column]), (column,), label=name)
         for column, name in enumerate(names)

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ from scipy import sparse
 from scipy.linalg import block_diag
 
 from ..design.assembly import Design
-from ..design.tables.table import Table
 from ..objectives.gaussian.information import Sensitivity
 from ..objectives.gaussian.likelihood import Likelihood
 from ..objectives.residual import information
@@ -28,7 +27,7 @@ from ..support.errors import IdentifiabilityWarning, Note, SingularFitWarning
 from ..support.progress import progress
 from . import residual_rows
 from .estimates import Estimates, roots_and_eigenvalues
-from .fitted import Criterion, Fitted, Profile, Refits
+from .fitted import Criterion, Fitted, Profile
 from .linear import check_kenward_roger
 from .parameters import Parameter, mean_parameters, random_parameters
 from .posterior import Posterior
@@ -36,7 +35,9 @@ from .residual_checks import check_bounded, check_identified, degeneracy
 from .residual_model import DISPERSION, ResidualModel, conditions_of
 from .residual_parameters import held_for, residual_parameters, residual_table, unit_of
 from .residual_solve import Setup, set_up, starting_point
+from .response import Conditions
 from .solve import identifiability_note
+from .uncertainty import VarianceErrors
 
 # With so many numbers in its rows a fit may take seconds, and with so many each step does.
 NOTICEABLE = 2e6
@@ -155,33 +156,31 @@ class ResidualFit(Fitted):
             return information.independent_changes(self.likelihood)
 
     @property
-    def _dispersion_covariance(self) -> Floats:
+    def _dispersion_changes(self) -> Floats:
+        """Those of the dispersion formula's coefficients (errors × coefficients)."""
         scales = self.setup.scales
-        if not len(scales.kept):
-            return np.empty((0, 0))
-        changes = self.setup.problem.dispersion(self._changes.rest) @ scales.transform[scales.leading :].T
-        return changes.T @ changes
+        return self.setup.problem.dispersion(self._changes.rest) @ scales.transform[scales.leading :].T
+
+    @property
+    def _dispersion_covariance(self) -> Floats:
+        return self._dispersion_changes.T @ self._dispersion_changes if self.other_names else np.empty((0, 0))
 
     @property
     def joint_covariance(self) -> Floats:
         return block_diag(self.estimates.covariance, self._dispersion_covariance)
 
     @cached_property
-    def covariance_changes(self) -> list[Floats]:
+    def variance_errors(self) -> VarianceErrors:
         problem = self.setup.problem
-        if not problem.random:
-            return []
         # The scale is a function of the estimates too.
         weighted = self._variances * self.design.roots_or_one**2
         in_logs = self.likelihood.log_variance_changes(self._changes) @ weighted / weighted.sum()
         changes = self._changes.covariance - in_logs[:, None, None] * self.likelihood.covariance
         changes *= problem.unit / self.estimates.scale
-        return [block.transform @ block.of(changes) @ block.transform.T for block in problem.random_space.blocks]
+        factors = [(block.transform @ block.of(changes), block.transform) for block in problem.random_space.blocks]
+        return VarianceErrors(np.pad(self._dispersion_changes, ((0, 0), (len(self.fixed_effects), 0))), factors)
 
     def sensitivity(self, ddf: str) -> Sensitivity:
-        if ddf == "asymptotic":
-            covariance = self.estimates.covariance
-            return Sensitivity(np.empty((0, *covariance.shape)), covariance)
         if ddf == "kenward-roger":
             check_kenward_roger(self.recipe, self.estimates.reml)
         satterthwaite, kenward_roger = self._sensitivities
@@ -229,12 +228,8 @@ class ResidualFit(Fitted):
     def residual_variance(self) -> float:
         return float(self._variances.mean())
 
-    def carried_residuals(
-        self, table: Table, weights: Floats | float | None = None
-    ) -> tuple[sparse.csr_array, Floats] | None:
-        if self.recipe.residual is None:
-            return None
-        return residual_rows.carried_residuals(self._model, self.design, self.setup.correlation, table, weights)
+    def carried_residuals(self, conditions: Conditions) -> tuple[sparse.csr_array, Floats]:
+        return residual_rows.carried_residuals(self._model, self.design, self.setup.correlation, conditions)
 
     def residual_cov(self, level: Hashable = None) -> pd.DataFrame:
         return residual_rows.residual_cov(self._model, self.design, self.setup.correlation, level)
@@ -245,17 +240,9 @@ class ResidualFit(Fitted):
         """It starts afresh: the moments of new residuals are as near the optimum as this fit, and never on a bound."""
         return fit_residual(design, self.estimates.reml if reml is None else reml)
 
-    def refit_responses(self, responses: Floats) -> Refits:
-        deviances = np.full(len(responses), np.nan)
-        values = np.full((len(responses), self.parameter_count), np.nan)
-        fits = {}
-        for member, response in enumerate(responses):
-            fit = self.try_refit(partial(self.design.with_response, response))
-            if isinstance(fit, ResidualFit):
-                fits[member] = fit
-                deviances[member] = fit.estimates.deviance
-                values[member] = [parameter.estimate for parameter in fit._parameters()]
-        return Refits(deviances, values, fits.__getitem__)
+    def values_in(self, refit: Fitted) -> list[float]:
+        assert isinstance(refit, ResidualFit)
+        return [parameter.estimate for parameter in refit._parameters()]
 
     def without_random(self) -> Criterion:
         fit = self.refit(self.design.with_parts([]))

@@ -96,4 +96,4 @@ def conditions_of(design: Design) -> Conditions:
     submodels = {
         name: (rows.columns, 0.0 if rows.offset is None else rows.offset) for name, rows in design.submodels.items()
     }
-    return Conditions(submodels, 1.0 if design.weights is None else design.weights)
+    return Conditions(submodels, 1.0 if design.weights is None else design.weights, design.residual)

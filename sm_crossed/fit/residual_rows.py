@@ -9,7 +9,6 @@ from scipy import sparse
 
 from ..design.assembly import Design
 from ..design.tables.labels import Labels, examples
-from ..design.tables.table import Table
 from ..formula import variable_name
 from ..objectives.residual.correlation import Correlation, Occasions
 from ..support.arrays import Floats, Indices
@@ -20,15 +19,16 @@ from .response import Conditions
 
 
 def carried_residuals(
-    model: ResidualModel, design: Design, correlation: Correlation, table: Table, weights: Floats | float | None
+    model: ResidualModel, design: Design, correlation: Correlation, conditions: Conditions
 ) -> tuple[sparse.csr_array, Floats]:
     """The regression (new × fitted) of new rows' residuals on their subjects', and the shares of variance left.
 
     Nothing is carried to a new subject, or to a visit that was fitted: its prediction stays its fitted value.
     """
-    new, is_known = model.new_occasions(design.recipe.residual_rows(table))
+    assert conditions.residual is not None
+    new, is_known = model.new_occasions(conditions.residual)
     slopes, shares = _regression(model, correlation, new, np.flatnonzero(is_known & (new.subjects >= 0)))
-    slopes.data *= model.scales(new, _new_conditions(design, table, weights))[slopes.row]
+    slopes.data *= model.scales(new, conditions)[slopes.row]
     slopes.data /= model.scales(correlation.occasions, conditions_of(design))[slopes.col]
     return slopes.tocsr(), shares
 
@@ -74,15 +74,6 @@ def _regression(
     shares[chosen] -= np.vecdot(slopes, with_new) / correlation.between(values, new.take(chosen), new.take(chosen))
     places = chosen[np.nonzero(used)[0]], rows[used]
     return sparse.coo_array((slopes[used], places), shape=(len(new), len(fitted))), shares.clip(0)
-
-
-def _new_conditions(design: Design, table: Table, weights: Floats | float | None) -> Conditions:
-    """Without `weights` or a column of them, a new row has the mean weight."""
-    recipe = design.recipe
-    submodels = {name: recipe.submodel_columns(name, table) for name in recipe.submodels}
-    if weights is None and recipe.weights is not None and recipe.weights in table:
-        weights = np.asarray(table[recipe.weights], dtype=float)
-    return Conditions(submodels, design.mean_weight if weights is None else weights)
 
 
 def residual_cov(model: ResidualModel, design: Design, correlation: Correlation, level: Hashable) -> pd.DataFrame:

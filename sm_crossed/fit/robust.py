@@ -24,15 +24,20 @@ ALONE = 1e-9
 ALONE_IN_PART = 1e-6
 
 
+def cluster_name(design: Design, cluster: str | None) -> str:
+    """By default, the factor that holds all the others."""
+    factors = design.level_codes
+    if cluster is None and not factors:
+        raise CrossedError("cov_type='CR2' needs cluster=, the name of the column whose levels are independent.")
+    return min(factors, key=lambda name: factors[name].max()) if cluster is None else cluster
+
+
 def clusters_of(design: Design, cluster: str | None) -> Indices:
-    """Each row's cluster: a level of a grouping factor, or of a column. By default, of the factor that holds all."""
+    """Each row's cluster: a level of a grouping factor, or of a column."""
     if design.recipe.family is not None:
         raise CrossedError("cov_type='CR2' is for linear models.")
     factors = design.level_codes
-    if cluster is None:
-        if not factors:
-            raise CrossedError("cov_type='CR2' needs cluster=, the name of the column whose levels are independent.")
-        cluster = min(factors, key=lambda name: factors[name].max())
+    cluster = cluster_name(design, cluster)
     if not isinstance(cluster, str) or (cluster not in factors and cluster not in design.rows.table):
         raise CrossedError(f"cluster must name a grouping factor, such as {list(factors)}, or a column of the data.")
     codes = factors[cluster] if cluster in factors else as_labels(design.rows.table[cluster]).codes[design.rows.fitted]

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from ..design.recipe import Recipe
-from ..design.tables.table import Table
 from ..objectives.gaussian.information import Sensitivity
 from ..support.arrays import Floats
 from ..support.errors import CrossedError, Note
@@ -19,6 +18,7 @@ from .fitted import Fitted, Robust, without_rows
 from .parameters import Parameter
 from .residual_model import ResidualModel
 from .response import ResponseModel
+from .uncertainty import Flat
 
 # More times than this are a column of the caller's rows, not visits that subjects share.
 MOST_VISITS = 100
@@ -52,6 +52,7 @@ class Stored:
     robust: Robust | None = None
     nagq: int | None = None
     type_three: list[Floats] = field(default_factory=list)
+    flat: Flat | None = None
 
 
 def _stored(name: str) -> Any:
@@ -85,8 +86,9 @@ class StoredFit(Fitted):
     parameter_count = _stored("parameter_count")
     joint_covariance = _stored("joint_covariance")
     other_coefficients = _stored("other_coefficients")
+    flat = _stored("flat")
 
-    design = posterior = scaled_residuals = residual_variance = covariance_changes = property(_refuse)
+    design = posterior = scaled_residuals = residual_variance = variance_errors = property(_refuse)
     row_precisions = property(_refuse)
     refit = without_random = profile = _refuse
 
@@ -101,20 +103,12 @@ class StoredFit(Fitted):
         return _refuse() if self.stored.parameters is None else self.stored.parameters
 
     def sensitivity(self, ddf: str) -> Sensitivity:
-        if ddf == "asymptotic":
-            covariance = self.estimates.covariance
-            return Sensitivity(np.empty((0, *covariance.shape)), covariance)
         return self.stored.sensitivities[ddf] if ddf in self.stored.sensitivities else _refuse()
 
     def residual_cov(self, level: Hashable = None) -> pd.DataFrame:
         if not isinstance(self.response_model, ResidualModel):
             return super().residual_cov(level)
         return self.stored.residual_covs[level].copy() if level in self.stored.residual_covs else _refuse()
-
-    def carried_residuals(self, table: Table, weights: Floats | float | None = None) -> None:
-        """Only a subject that the fit has seen has residuals to carry."""
-        if self.recipe.residual and (self.recipe.residual_rows(table).ids >= 0).any():
-            raise without_rows()
 
 
 def stored_values(fit: Fitted, ddf: str, recipe: Recipe) -> Stored:
@@ -145,6 +139,7 @@ def stored_values(fit: Fitted, ddf: str, recipe: Recipe) -> Stored:
         residual_covs=residual_covs,
         robust=fit.robust,
         nagq=getattr(fit, "nagq", None),
+        flat=fit.flat,
     )
 
 

@@ -65,7 +65,7 @@ def back_transform_of(fit: Fitted, named: str | None) -> BackTransform:
     if link.name != "identity":
         if named not in (None, link.name):
             raise CrossedError(f"The model has a {link.name} link, which back_transform() inverts by itself.")
-        return BackTransform(link.inverse, link.slope, link.ratio, name=response)
+        return BackTransform(link.inverse, link.slope, link.ratio, name=fit.recipe.outcome_name)
     variable = fit.recipe.variables[fit.recipe.formula.response]
     columns = variable.expression.columns
     if not variable.expression.is_column and len(columns) == 1:

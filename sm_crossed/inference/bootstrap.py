@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..fit.fitted import Fitted
+from ..fit.fitted import Fitted, relied_on
 from ..fit.population import Seeds, without_weights
 from ..support.arrays import Floats, Indices
 from ..support.display import Displayed
@@ -38,15 +38,19 @@ class Bootstrap(Displayed):
         >>> fit.parametric_bootstrap(1000, seed=1).conf_int(0.1)
         """
         check_alpha(alpha)
-        return self.draws.quantile([alpha / 2, 1 - alpha / 2]).T.set_axis(["lower", "upper"], axis=1)
+        levels = [alpha / 2, 1 - alpha / 2]
+        with np.errstate(invalid="ignore"):  # An end beside an infinite draw cannot be interpolated.
+            ends = self.draws.quantile(levels).fillna(self.draws.quantile(levels, interpolation="nearest"))
+        return ends.T.set_axis(["lower", "upper"], axis=1)
 
     def sections(self) -> list[str | pd.DataFrame]:
-        table = pd.DataFrame({"estimate": self.estimate, "se": self.draws.std()}).join(self.conf_int())
+        with np.errstate(invalid="ignore"):
+            table = pd.DataFrame({"estimate": self.estimate, "se": self.draws.std()}).join(self.conf_int())
         return [f"Parametric bootstrap: {len(self.draws):,} replicates, {self.failed:,} failed; 95% intervals", table]
 
 
 def bootstrap(fit: Fitted, seeds: Seeds, n_jobs: int | None, statistic: Callable[[Fitted], Any] | None) -> Bootstrap:
-    fit, _ = _written_out(fit)
+    fit, _ = _written_out(relied_on(fit))
     if statistic is None:
         estimate = pd.Series({parameter.name: parameter.estimate for parameter in fit.parameters})
     else:

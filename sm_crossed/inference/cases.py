@@ -1,6 +1,7 @@
 """The rows to predict, coded as the fit coded its own."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from ..design.tables.labels import examples
 from ..design.tables.table import Table, read_table
 from ..design.tables.values import as_numbers
 from ..fit.fitted import Fitted
+from ..fit.residual_model import conditions_of
 from ..fit.response import Conditions
 from ..formula import quote
 from ..support.arrays import Floats, Indices, Mask
@@ -27,7 +29,10 @@ NEW = -2
 
 @record
 class Cases:
-    """The rows to predict: new ones in `table`, the fitted ones, or a bare matrix."""
+    """The rows to predict: new ones in `table`, the fitted ones, or a bare matrix.
+
+    `weights` is None if the fit has weights, and these rows come with none.
+    """
 
     fit: Fitted
     fixed: Floats
@@ -35,6 +40,7 @@ class Cases:
     index: pd.Index | None
     table: Table | None = None
     are_fitted: bool = False
+    weights: Floats | float | None = None
 
     def columns(self, position: int) -> Floats:
         """A random term's values (rows × columns), or its one column times each of a row's weights of membership."""
@@ -75,32 +81,29 @@ class Cases:
             f"Pass new_levels='zero' to predict new levels from the population.{relatives}"
         )
 
-    def conditions(self, weights: Any = None) -> Conditions:
-        """`weights` are by default the fit's own, or the new rows' column of the same name."""
+    def conditions(self) -> Conditions:
+        """What the rows' means depend on, beside their linear predictor."""
         recipe = self.fit.recipe
         if self.are_fitted:
-            design = self.fit.design
-            submodels = {
-                name: (rows.columns, 0.0 if rows.offset is None else rows.offset)
-                for name, rows in design.submodels.items()
-            }
-            if weights is not None:
-                own = _vector(design.rows.fitted_table(), weights, "weights", 1.0)
-            else:
-                own = 1.0 if design.weights is None else design.weights
-            return Conditions(submodels, own, design.residual)
+            return conditions_of(self.fit.design)
         if self.table is None:
             if recipe.submodels or recipe.residual:
                 raise CrossedError("A bare matrix has only the mean's columns. Pass a table with all the predictors.")
-            return Conditions({}, _vector(None, weights, "weights", 1.0))
-        if weights is None and recipe.weights in self.table:
-            weights = recipe.weights
+            return Conditions()
         submodels = {name: recipe.submodel_columns(name, self.table) for name in recipe.submodels}
         residual = None
         if recipe.residual:
             with suppress(FormulaError):  # One variance for all needs none of the structure's columns.
                 residual = recipe.residual_rows(self.table)
-        return Conditions(submodels, _vector(self.table, weights, "weights", 1.0), residual)
+        return Conditions(submodels, residual=residual)
+
+    def weighted_conditions(self) -> Conditions:
+        """What their variances depend on too."""
+        if self.weights is None:
+            column = self.fit.recipe.weights
+            lacking = "none" if column == SUPPLIED["weights"] else f"no column {column!r}"
+            raise DataError(f"The fit has weights, and the new rows have {lacking}. Pass theirs as weights=.")
+        return replace(self.conditions(), weights=self.weights)
 
     def _coded(self, position: int) -> tuple[RandomPart, Table]:
         part = self.fit.recipe.parts[position]
@@ -110,14 +113,17 @@ class Cases:
         return part, self.table
 
 
-def cases_of(fit: Fitted, data: Any, transform: bool, offset: Any) -> Cases:
+def cases_of(fit: Fitted, data: Any, transform: bool, offset: Any, weights: Any = None) -> Cases:
+    """`offset` and `weights` are by default the fit's own, or the new rows' columns of the same names."""
     if data is None:
         design = fit.design
         if offset is not None:
             raise CrossedError("offset= is for new rows. Pass the data too.")
-        return Cases(fit, design.fixed, design.offset_or_zero, design.index, are_fitted=True)
+        table = None if weights is None else design.rows.fitted_table()
+        own = _weights(fit.recipe, table, design.weights if weights is None else weights)
+        return Cases(fit, design.fixed, design.offset_or_zero, design.index, are_fitted=True, weights=own)
     if not transform:
-        return _bare_cases(fit, data, offset)
+        return replace(_bare_cases(fit, data, offset), weights=_weights(fit.recipe, None, weights))
     if isinstance(data, pd.Series):
         used = fit.recipe.columns_read(fit.recipe.variables)
         data = data.to_frame() if data.name in used else data.to_frame().T.infer_objects()
@@ -132,7 +138,19 @@ def cases_of(fit: Fitted, data: Any, transform: bool, offset: Any) -> Cases:
         recipe.offsets(table) + given,
         table.index,
         table,
+        weights=_weights(recipe, table, weights),
     )
+
+
+def _weights(recipe: Recipe, table: Table | None, given: Any) -> Floats | float | None:
+    if given is None and recipe.weights is not None:
+        if table is None or recipe.weights not in table:
+            return None
+        given = recipe.weights
+    weights = _vector(table, given, "weights", 1.0)
+    if negative := np.count_nonzero(np.less(weights, 0)):
+        raise DataError(f"Weights cannot be negative, but {negative:,} of the new rows' are.")
+    return weights
 
 
 def bare_rows(recipe: Recipe, data: Any) -> Floats:

@@ -5,8 +5,7 @@ import pandas as pd
 
 from ..fit.fitted import Fitted
 from ..support.errors import CrossedError
-from .contrasts import coefficient_table
-from .intervals import wald_table
+from .contrasts import t_tests
 
 
 def coefficient_parts(fit: Fitted) -> list[str]:
@@ -16,13 +15,12 @@ def coefficient_parts(fit: Fitted) -> list[str]:
 
 
 def part_table(fit: Fitted, part: str, ddf: str, alpha: float, exponentiate: bool = False) -> pd.DataFrame:
-    if part == "mean":
-        table = coefficient_table(fit, ddf, alpha)
-    else:
-        own = [parameter for parameter in fit.other_coefficients if parameter.part == part]
-        if not own:
-            raise CrossedError(f"This model has no part {part!r}. Choose from {['mean', *coefficient_parts(fit)]}.")
-        table = wald_table(fit, own, alpha).set_axis([parameter.label or parameter.name for parameter in own])
+    parts = ["mean"] * len(fit.fixed_effects) + [parameter.part for parameter in fit.other_coefficients]
+    if part != "mean" and part not in parts:
+        raise CrossedError(f"This model has no part {part!r}. Choose from {['mean', *coefficient_parts(fit)]}.")
+    labels = [*fit.recipe.names, *(parameter.label or parameter.name for parameter in fit.other_coefficients)]
+    own = [place for place, owner in enumerate(parts) if owner == part]
+    table = t_tests(fit.uncertainty(ddf), np.eye(len(parts))[own], [labels[place] for place in own], alpha)
     if not exponentiate:
         return table
     if part in ("mean", "thresholds") and fit.recipe.family and not fit.link.ratio:

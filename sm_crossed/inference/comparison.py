@@ -7,15 +7,14 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from ..covariance import kinds
 from ..design.comparable import check_comparable
 from ..design.parts import PartRows, intercept_of, with_columns
 from ..design.random_part import RandomPart
-from ..design.recipe import Recipe
 from ..fit.fitted import Criterion, Fitted, information_criteria, relied_on
 from ..fit.generalised_problem import family_of
 from ..formula import INTERCEPT, term_name
 from ..support.errors import CrossedError, CrossedWarning, warn
+from .nesting import part_not_nested
 from .term_hypotheses import term_columns
 
 
@@ -78,41 +77,16 @@ def in_order_of_size(fits: Sequence[Fitted]) -> dict[str, Fitted]:
     return {f"fit{index}": fits[index].comparable_with(fits) for index in ordered}
 
 
-def _may_contain(larger: Fitted, smaller: Fitted) -> bool:
-    """A model fits at least as well as any nested in it, and its fixed part spans theirs."""
-    slack = 1e-3 + 3 * (larger.estimates.deviance_error + smaller.estimates.deviance_error)
-    if larger.estimates.deviance > smaller.estimates.deviance + slack:
-        return False
-    if _have_rival_structures(larger.recipe, smaller.recipe):
-        return False
-    outer = larger.design
-    inner = smaller.design
-    if not np.array_equal(outer.response, inner.response):
-        return True
-    # The squared cosines of an orthonormal column with a basis that spans it sum to 1.
-    cosines = outer.basis.columns.T @ inner.basis.columns
-    return bool((cosines**2).sum() > inner.fixed.shape[1] - 1e-4)
-
-
-def _have_rival_structures(larger: Recipe, smaller: Recipe) -> bool:
-    """Whether the smaller model's correlations are of a form that neither the larger's nor its random terms have."""
-    if larger.residual is None or smaller.residual is None or len(larger.parts) > len(smaller.parts):
-        return False
-    outer = kinds()[larger.residual.structure]
-    # Two visits have one correlation under any structure.
-    return len(larger.residual.visits) > 2 and not outer.includes(smaller.residual.structure)
-
-
 def compare(fits: dict[str, Fitted]) -> pd.DataFrame:
     """Each fit against the one before it."""
     models = [criterion(fit) for fit in fits.values()]
     for (first, smaller), (second, larger) in pairwise(fits.items()):
-        if larger.parameter_count > smaller.parameter_count and not _may_contain(larger, smaller):
+        if larger.parameter_count > smaller.parameter_count and (part := part_not_nested(smaller, larger)):
             warn(
-                f"{first} is not nested in {second}, so their test is not valid. Compare their AIC or BIC.",
+                f"{first} is not nested in {second}, as {part}, so their test is not valid. Compare their AIC or BIC.",
                 CrossedWarning,
             )
-    rows = next(iter(fits.values())).estimates.rows
+    rows = next(iter(fits.values())).estimates.sample_size
     return ratio_table(models, [None, *models[:-1]], pd.Index(list(fits), name="model"), rows)
 
 
@@ -128,7 +102,7 @@ def drop_fixed_terms(fit: Fitted) -> pd.DataFrame:
         rest = [term for term in fit.recipe.formula.fixed if term != dropped]
         smaller.append(criterion(full.refit(full.design.with_fixed(rest))))
     index = pd.Index([term_name(term) for term in droppable], name="term")
-    return ratio_table(smaller, [criterion(full)] * len(index), index, fit.estimates.rows)
+    return ratio_table(smaller, [criterion(full)] * len(index), index, fit.estimates.sample_size)
 
 
 def drop_random_terms(fit: Fitted) -> pd.DataFrame:
@@ -139,7 +113,7 @@ def drop_random_terms(fit: Fitted) -> pd.DataFrame:
             rest = [*parts[:index], *replacement, *parts[index + 1 :]]
             smaller[label] = criterion(fit.refit(fit.design.with_parts(rest))) if rest else fit.without_random()
     labels = pd.Index(list(smaller), name="term")
-    return ratio_table(list(smaller.values()), [criterion(fit)] * len(smaller), labels, fit.estimates.rows)
+    return ratio_table(list(smaller.values()), [criterion(fit)] * len(smaller), labels, fit.estimates.sample_size)
 
 
 def _reductions(

@@ -18,7 +18,7 @@ from ..design.tables.labels import Labels, as_labels
 from ..design.tables.table import Table
 from ..support.arrays import Indices
 from ..support.errors import CrossedError, DataError
-from .reference_grid import WEIGHTS, Axis, Grid, fitted_column
+from .reference_grid import WEIGHTS, Axis, Grid, fitted_column, fitted_mean
 
 
 def reference_grid(
@@ -136,7 +136,7 @@ def _axis(design: Design, name: str, factors: Sequence[str], is_group: bool) -> 
         and not any(_makes_levels_of(design, factor, name) for factor in readers)
     )
     if is_covariate:
-        labels = Labels(np.zeros(len(present), dtype=int), pd.Index([pd.Series(present).mean()]))
+        labels = Labels(np.zeros(len(present), dtype=int), pd.Index([fitted_mean(design, name)]))
     else:
         labels = as_labels(present).without_unused()
     codes = np.full(len(values), -1)

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from ..fit.fitted import Fitted
+from ..fit.fitted import Fitted, relied_on
 from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, IdentifiabilityWarning, warn
 from .refitting import in_parallel
@@ -13,6 +13,7 @@ from .refitting import in_parallel
 
 def level_influence(fit: Fitted, codes: Indices, labels: pd.Index, n_jobs: int | None) -> pd.DataFrame:
     """From a refit without each level. `codes` (rows,) are places among the `labels`."""
+    relied_on(fit)
     present, codes = np.unique(codes, return_inverse=True)  # Related levels need not have rows.
     labels = labels[present]
     levels = len(labels)
@@ -21,7 +22,9 @@ def level_influence(fit: Fitted, codes: Indices, labels: pd.Index, n_jobs: int |
     changes, errors = np.hsplit(np.array(found), 2)
     # lme4's form of Cook's distance has the factor (m − p)/m, which is no use with p levels or fewer.
     factor = (levels - width) / levels if levels > width else 1.0
-    distances = factor * np.vecdot(changes @ np.linalg.inv(fit.estimates.covariance), changes) / width
+    # Along a direction without a bound, a change only shows where the searches stopped.
+    precision = np.linalg.pinv(fit.estimates.covariance, rtol=1e-12 if fit.flat else 0, hermitian=True)
+    distances = factor * np.vecdot(changes @ precision, changes) / width
     if lost := np.isnan(distances).sum():
         warn(
             f"Without {lost:,} of the levels the model cannot be fitted, so their rows are NaN.", IdentifiabilityWarning
@@ -36,8 +39,7 @@ def _without_each(fit: Fitted, codes: Indices, levels: range) -> Floats:
     for result, level in zip(results, levels, strict=True):
         if refit := fit.try_refit(partial(fit.design.take, np.flatnonzero(codes != level))):
             change = np.linalg.solve(fit.estimates.transform, refit.fixed_effects - fit.fixed_effects)
-            transform = refit.estimates.transform
-            errors = np.sqrt(np.vecdot(transform @ refit.estimates.covariance, transform))
+            errors = refit.uncertainty().errors(np.eye(len(change)))
             result[:] = np.append(change, errors)
     return results
 

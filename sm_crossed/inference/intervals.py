@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import pandas as pd
-from scipy import special
 
 from ..fit.fitted import Fitted
-from ..fit.parameters import Parameter
 from ..support.errors import CrossedError
 from .bootstrap import Bootstrap
 from .contrasts import check_alpha, coefficient_table
@@ -27,28 +24,22 @@ def intervals(
     wanted = [names] if isinstance(names, str) else list(known if names is None else names)
     if unknown := [name for name in wanted if name not in known]:
         raise CrossedError(f"{unknown[0]!r} is not a parameter. Choose from {known}.")
+
+    def t_intervals(method: str) -> pd.DataFrame:
+        return coefficient_table(fit, method, alpha)[["lower", "upper"]]
+
     match str(method).lower():
         case "profile":
             table = profile_intervals(fit, alpha, wanted)
         case "bootstrap" | "boot":
             table = resample().conf_int(alpha)
         case "wald":
-            coefficients = [parameter for parameter in fit.parameters if parameter.kind == "coefficient"]
-            table = wald_table(fit, coefficients, alpha)[["lower", "upper"]]
+            # As in lme4, Satterthwaite's df play no part. A method that changes the errors gives its own intervals.
+            table = t_intervals(ddf if ddf == "kenward-roger" else "asymptotic")
         case _:
             raise CrossedError(f"method must be 'profile', 'bootstrap' or 'wald', not {method!r}.")
-    if fit.robust and not str(method).lower().startswith("boot"):
-        table.update(coefficient_table(fit, ddf, alpha))
+    if fit.robust:
+        # The likelihood and its draws rely on the model's covariance, which robust errors do not.
+        robust = t_intervals(ddf).iloc[: len(fit.fixed_effects)]
+        table = pd.concat([table.drop(robust.index, errors="ignore"), robust])
     return table if table.index.tolist() == wanted else table.reindex(wanted)
-
-
-def wald_table(fit: Fitted, coefficients: Sequence[Parameter], alpha: float) -> pd.DataFrame:
-    """z tests and normal intervals, in the columns of `coef_table`. A coefficient without a bound has none."""
-    check_alpha(alpha)
-    estimate = np.array([parameter.estimate for parameter in coefficients])
-    se = np.array([np.nan if fit.is_unbounded(parameter) else parameter.error for parameter in coefficients])
-    z = estimate / se
-    half = -special.ndtri(alpha / 2) * se
-    columns = {"estimate": estimate, "se": se, "df": np.inf, "t": z, "p": 2 * special.ndtr(-abs(z))}
-    columns |= {"lower": estimate - half, "upper": estimate + half}
-    return pd.DataFrame(columns, [parameter.name for parameter in coefficients])

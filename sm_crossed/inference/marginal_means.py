@@ -16,15 +16,18 @@ from ..support.errors import CrossedError
 from ..support.record import record
 from .back_transform import BackTransform, back_transform_of, exponential
 from .contrast_weights import Weights, joint_weights, weights_for
-from .contrasts import FTest, check_alpha
+from .contrasts import check_alpha, t_tests
+from .f_tests import FTest, Tester
 from .grid_axes import reference_grid
 from .letters import compact_letters
 from .mean_functions import MeanFunctions, mean_functions, random_terms_of
 from .multiplicity import adjusted_table, adjustment_named
 from .reference_grid import Grid
-from .term_tests import Tester
 
 Names = str | Sequence[str] | None
+TYPICAL_LEVEL = (
+    "These are for a typical level, whose other random effects are zero, and are not the population's means."
+)
 
 
 @record
@@ -84,7 +87,7 @@ class MarginalMeans(Displayed):
         """What the means are of, on the scale that they have."""
         if self.scale:
             return self.scale.name
-        name = self.fit.recipe.response_name
+        name = self.fit.recipe.outcome_name
         link = "latent" if self.fit.recipe.has_thresholds else self.fit.link.name
         return name if link == "identity" else f"{name} ({link} scale)"
 
@@ -114,7 +117,11 @@ class MarginalMeans(Displayed):
             raise CrossedError(
                 f"A slope has no back-transform. Take means at some values of {self.slope_in}, with at=."
             )
-        return replace(self, scale=back_transform_of(self.fit, transformation))
+        scale = back_transform_of(self.fit, transformation)
+        notes = self.notes
+        if self.fit.link.name != "identity" and self.scale is None:
+            notes = [*notes, TYPICAL_LEVEL]
+        return replace(self, scale=scale, notes=notes)
 
     def pairs(
         self, adjust: str = "tukey", *, reverse: bool = False, across_by: bool = False, ratios: bool = False
@@ -196,7 +203,7 @@ class MarginalMeans(Displayed):
         labels = []
         notes = list(self.notes)
         functions = self.functions.in_full
-        tester = Tester(self.fit, functions.contrasts)
+        tester = Tester(self.fit, functions.uncertainty)
         for places, levels in self._families():
             for term, weights in joint_weights(levels, self.grid.nests):
                 rows, offset = functions.take(places).combined(weights).estimable_part()
@@ -288,9 +295,9 @@ class MarginalMeans(Displayed):
         rows = functions.fitted_rows()
 
         def covariance(tested: Indices) -> Floats:
-            return functions.contrasts.covariance(rows[tested])
+            return functions.uncertainty.covariance_of(rows[tested])
 
-        table = functions.contrasts.table(rows, index, self.alpha, functions.offset)
+        table = t_tests(functions.uncertainty, rows, index, self.alpha, functions.offset)
         table, remarks = adjusted_table(table, families, method, alternative, centre, self.alpha, covariance)
         return noted(exponential(1.0).applied_to(table) if ratios else table, [*self.notes, *notes, *remarks])
 

@@ -7,18 +7,18 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from scipy.linalg import block_diag
 
 from ..design.recipe import Recipe
 from ..design.tables.labels import examples
-from ..fit.fitted import Fitted, Sensitivity
+from ..fit.fitted import Fitted
 from ..fit.posterior import Posterior
+from ..fit.uncertainty import Uncertainty
 from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import CrossedError, IdentifiabilityWarning, warn
 from ..support.limits import require_memory
 from ..support.record import record
 from .back_transform import BackTransform
-from .contrasts import Contrasts, contrasts_of, t_table
+from .contrasts import t_table, t_tests
 from .reference_grid import Grid
 from .term_hypotheses import left_null_space
 
@@ -62,13 +62,13 @@ class MeanEffects:
 class MeanFunctions:
     """Each mean is its one of `rows` times the estimates, plus its `offset`.
 
-    The rows' columns are all of X's, dropped ones too, and then any further estimates that `contrasts` was extended
-    by: the mean threshold of an ordinal model, or each mean's random effects. To spare a table of many means their
+    The rows' columns are all of X's, dropped ones too, and then any further estimates of `uncertainty`: the
+    other coefficients, and each mean's random effects. To spare a table of many means their
     covariances, `effects` stay apart until `in_full` takes them in, which any combination of the means needs.
     """
 
     recipe: Recipe
-    contrasts: Contrasts
+    uncertainty: Uncertainty
     rows: Floats
     offset: Floats
     notes: tuple[str, ...] = ()
@@ -76,33 +76,31 @@ class MeanFunctions:
 
     def table(self, index: pd.Index, alpha: float) -> pd.DataFrame:
         rows = self.fitted_rows()
-        contrasts = self.contrasts
+        uncertainty = self.uncertainty
         if self.effects is None:
-            return contrasts.table(rows, index, alpha, self.offset)
-        net = rows @ contrasts.transform - self.effects.response(rows.shape[1])
-        variances = np.vecdot(net @ contrasts.unadjusted, net) + self.effects.variances()
-        se = np.where(np.isnan(contrasts.errors(rows)), np.nan, np.sqrt(variances))
-        estimate = contrasts.estimates(rows) + self.offset + self.effects.modes
+            return t_tests(uncertainty, rows, index, alpha, self.offset)
+        gradients = uncertainty.gradients(rows)
+        variances = uncertainty.variances(gradients - self.effects.response(rows.shape[1])) + self.effects.variances()
+        se = np.where(uncertainty.has_error(gradients), np.sqrt(variances), np.nan)
+        estimate = uncertainty.estimates(rows) + self.offset + self.effects.modes
         return t_table(estimate, se, np.full(len(rows), np.inf), index, alpha)
 
     @cached_property
     def in_full(self) -> "MeanFunctions":
         if self.effects is None:
             return replace(self)
-        conditional = self.effects.covariance()
-        count = len(conditional)
-        known = self.contrasts.unadjusted
-        errors = np.vstack([np.eye(len(known)), -self.effects.response(len(known))])
-        covariance = errors @ known @ errors.T
-        covariance[-count:, -count:] += conditional
-        return _extended(replace(self, effects=None), np.eye(count), self.effects.modes, covariance)
+        response = self.effects.response(len(self.uncertainty.coefficients))
+        with_coefficients = -response @ self.uncertainty.covariance
+        among = self.effects.covariance() - with_coefficients @ response.T
+        uncertainty = self.uncertainty.extended(self.effects.modes, with_coefficients, among)
+        return replace(self, uncertainty=uncertainty, rows=np.hstack([self.rows, np.eye(len(among))]), effects=None)
 
     def take(self, places: Indices) -> "MeanFunctions":
         return replace(self, rows=self.rows[places], offset=self.offset[places])
 
     def tangent_to(self, scale: BackTransform) -> "MeanFunctions":
         """The delta method: each back-transformed mean is replaced by its tangent."""
-        linear = np.where(self.estimable, self.contrasts.estimates(self._kept(self.rows)), np.nan)
+        linear = np.where(self.estimable, self.uncertainty.estimates(self._kept(self.rows)), np.nan)
         slopes = scale.slope(linear + self.offset)
         offset = scale.inverse(linear + self.offset) - slopes * linear
         return replace(self, rows=slopes[:, None] * self.rows, offset=offset)
@@ -117,7 +115,7 @@ class MeanFunctions:
         return self.recipe.estimable(self.rows[:, : len(self.recipe.fixed.names)]) & ~np.isnan(self.rows).any(axis=1)
 
     def fitted_rows(self) -> Floats:
-        """The rows as `contrasts` takes them: NaN, with a warning, where the data do not determine a value."""
+        """The rows as `uncertainty` takes them: NaN, with a warning, where the data do not determine a value."""
         estimable = self.estimable
         if not estimable.all():
             dropped = self.recipe.dropped
@@ -130,7 +128,7 @@ class MeanFunctions:
         return np.where(estimable[:, None], self._kept(self.rows), np.nan)
 
     def estimable_part(self) -> tuple[Floats, Floats]:
-        """The rows, as `contrasts` takes them, and the offsets of the combinations that the data determine."""
+        """The rows, as `uncertainty` takes them, and the offsets of the combinations that the data determine."""
         known = ~np.isnan(self.rows).any(axis=1)
         fixed = self.rows[known, : len(self.recipe.fixed.names)]
         null_space = self.recipe.null_space
@@ -156,51 +154,29 @@ def random_terms_of(recipe: Recipe, named: Sequence[str]) -> list[int]:
     return [position for position, columns in enumerate(groups) if columns <= set(named) and not columns <= fixed]
 
 
-def _thresholds_of(fit: Fitted) -> tuple[Floats, Mask]:
-    """The coefficients that follow β in the fit's joint covariance, and which are an ordinal model's thresholds."""
-    others = [found for found in fit.parameters if found.kind == "coefficient" and found.part != "mean"]
-    are_thresholds = np.array([found.part == "thresholds" for found in others], dtype=bool)
-    return np.array([found.estimate for found in others]), are_thresholds
-
-
 def mean_functions(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str | None, ddf: str) -> MeanFunctions:
     """With `slope_in`, of the slopes in that covariate, in which offsets and thresholds play no part."""
     if random and fit.robust:
         raise CrossedError("A random factor's means have no robust errors. Fit the model without cov_type='CR2'.")
-    contrasts = contrasts_of(fit, "asymptotic" if random else ddf)
     rows = grid.columns(fit.recipe.fixed, slope_in)
-    count = len(rows)
-    width = len(contrasts.coefficients)
-    functions = MeanFunctions(fit.recipe, contrasts, rows, np.zeros(count) if slope_in else grid.offsets())
+    # Without an intercept, an ordinal model's latent scale has its origin put at the mean threshold.
+    has_origin = fit.recipe.has_thresholds and not slope_in
+    others = np.full((len(rows), len(fit.other_names)), -1 / len(fit.other_names) if has_origin else 0.0)
+    offsets = np.zeros(len(rows)) if slope_in else grid.offsets()
+    uncertainty = fit.uncertainty("asymptotic" if random else ddf)
+    functions = MeanFunctions(fit.recipe, uncertainty, np.hstack([rows, others]), offsets)
     notes = []
     if {"zero_inflation", "hurdle"} & set(fit.recipe.submodels):
         notes.append("These are of the count model alone, without the model for zeros.")
-    if fit.recipe.has_thresholds and not slope_in:
-        values, are_thresholds = _thresholds_of(fit)
+    if has_origin:
         notes.append("The latent scale has its zero at the mean of the thresholds.")
-        # Without an intercept, the latent scale's origin is put at the mean threshold.
-        selection = block_diag(np.eye(width), are_thresholds / are_thresholds.sum())
-        covariance = selection @ fit.joint_covariance @ selection.T
-        functions = _extended(functions, -np.ones((count, 1)), values[are_thresholds].mean(keepdims=True), covariance)
+    if fit.estimates.unbounded:
+        notes.append("An estimate without a standard error has no bound, and only shows where the search stopped.")
     if random:
         functions = replace(functions, effects=_mean_effects(fit, grid, random, slope_in))
         groups = dict.fromkeys(fit.recipe.parts[position].grouping.name for position in random)
         notes.append(f"With the predicted effects (BLUPs) of {', '.join(groups)}, taking the variances as known.")
     return replace(functions, notes=tuple(notes))
-
-
-def _extended(functions: MeanFunctions, columns: Floats, estimates: Floats, covariance: Floats) -> MeanFunctions:
-    """With further `estimates`, of which each mean takes its row of `columns`. `covariance` is that of them all."""
-    old = functions.contrasts
-    sensitivity = Sensitivity(np.empty((0, *covariance.shape)), covariance)
-    contrasts = replace(
-        old,
-        coefficients=np.concatenate([old.coefficients, estimates]),
-        transform=block_diag(old.transform, np.eye(len(estimates))),
-        unadjusted=covariance,
-        sensitivity=sensitivity,
-    )
-    return replace(functions, contrasts=contrasts, rows=np.hstack([functions.rows, columns]))
 
 
 def _mean_effects(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str | None) -> MeanEffects:

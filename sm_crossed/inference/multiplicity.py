@@ -47,7 +47,7 @@ def adjusted_table(
 ) -> tuple[pd.DataFrame, list[str]]:
     """A table of contrasts with its tests and intervals adjusted within each family, and sentences that say how.
 
-    `table` is from `Contrasts.table`. `covariance` gives that of some rows. Rows that are not estimable do not count.
+    `table` is from `t_tests`. `covariance` gives that of some rows. Rows that are not estimable do not count.
     """
     if alternative not in SIDES:
         raise CrossedError(f"alternative must be 'two-sided', 'greater' or 'less', not {alternative!r}.")

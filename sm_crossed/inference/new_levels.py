@@ -1,4 +1,4 @@
-"""Predictions for new levels from their first rows, with the fit's parameters held."""
+"""Predictions from rows that the fit has not seen, such as a new level's first, with the fit's parameters held."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,72 +10,148 @@ from scipy.sparse.linalg import spsolve
 
 from ..design.parts import times_term
 from ..design.random_part import Grouping
+from ..design.source import SUPPLIED
 from ..design.tables.labels import as_labels
-from ..design.tables.table import Table, read_table
 from ..fit.fitted import Fitted
 from ..fit.residual_model import MISSING, ResidualModel
 from ..fit.residual_rows import given_residuals
 from ..support.arrays import Floats, Indices, Mask
-from ..support.errors import CrossedError, DataError
+from ..support.errors import CrossedError, DataError, DataWarning, warn
 from .cases import NEW, Cases, cases_of
 from .prediction import Predictor, Random, predictor_for
 
 MOST_STEPS = 50
 TOLERANCE = 1e-10
+OFFSET = SUPPLIED["offset"]
+WEIGHTS = SUPPLIED["weights"]
 
 
 def predictor_given(
-    fit: Fitted, data: Any, given: Any, random: Random, new_levels: str | None, which: str, offset: Any
+    fit: Fitted, data: Any, given: Any, random: Random, new_levels: str | None, which: str, offset: Any, weights: Any
 ) -> Predictor:
-    """Levels that the fit has seen keep their own effects."""
-    if data is None or not (offset is None or isinstance(offset, str)):
-        raise CrossedError("given= needs the rows to predict as a table, with any offset as a column of both tables.")
-    wanted = predictor_for(cases_of(fit, data, True, offset), True if random is None else random, "zero", which)
+    """Levels that the fit has seen keep their effects, but for an id of a residual structure that has given rows."""
+    if data is None or not all(name is None or isinstance(name, str) for name in (offset, weights)):
+        raise CrossedError(
+            "given= needs the rows to predict as a table, with any offset and weights as columns of both tables."
+        )
+    random = True if random is None else random
+    wanted = predictor_for(cases_of(fit, data, True, offset, weights), random, "zero", which)
+    _check_independent(wanted)
+    first = cases_of(fit, given, True, offset, weights)
+    assert first.table is not None
+    response, trials = fit.recipe.response_on(first.table)
+    frames = [_columns_of(first, first.weighted_conditions().weights)]
+    reopened, earlier = _earlier_rows(first, ~np.isnan(response))
+    if len(earlier):
+        table = fit.design.rows.fitted_table().take(earlier)
+        cases = cases_of(fit, pd.DataFrame({name: table[name] for name in _names_read(fit)}), True, None)
+        frames.append(_columns_of(cases, cases.weighted_conditions().weights))
+        response = np.append(response, fit.design.response[earlier])
+    # A row to predict that has no weight gets the given rows' mean.
+    typical = frames[0][WEIGHTS].replace(0, np.nan).mean()
+    own_weights = np.nan_to_num(np.array(wanted.cases.weights, dtype=float), nan=typical)
+    both = pd.concat([*frames, _columns_of(wanted.cases, own_weights)], ignore_index=True)
+    every = predictor_for(cases_of(fit, both, True, OFFSET, WEIGHTS), random, "zero", "linear")
+    every = _with_reopened(replace(every, wants_residuals=False), reopened)
+
+    count = len(response)
+    is_given = np.zeros(len(both), dtype=bool)
+    is_given[:count] = ~np.isnan(response) & ~np.isnan(every.linear[:count])
+    is_given &= _has_variance(every.cases) if fit.recipe.family is None else _has_density(every.cases)
+    effects = _new_effects(every, reopened)
+    if not fit.recipe.residual:
+        _check_used(effects, is_given)
+    if new_levels == "raise":
+        _require_rows(effects, is_given)
+
+    chosen = is_given[:count]
+    if fit.recipe.family:
+        shift = effects @ _modes(every, effects, is_given, response[chosen], None if trials is None else trials[chosen])
+    else:
+        shift = _best_linear_shift(every, effects, is_given, response[chosen], reopened)
+    # A new level's group means, as in ave(x, g), are those of all its rows, in both tables.
+    linear = (every.linear + shift)[count:]
+    is_whole = np.isin(_ids_of(wanted.cases), reopened)  # Its fitted residuals are carried over already.
+    without_residuals = replace(wanted, wants_residuals=False).linear
+    return replace(wanted, shift=linear - np.where(is_whole, wanted.linear, without_residuals))
+
+
+def _check_independent(wanted: Predictor) -> None:
     for position in wanted.included:
-        grouping = fit.recipe.parts[position].grouping
+        grouping = wanted.cases.fit.recipe.parts[position].grouping
         if grouping.relatedness is not None or grouping.membership is not None:
             raise CrossedError(
                 f"given= is for independent new levels, one to a row, which those of {grouping.name} are not. "
                 "Add the rows with update(data=), or leave that factor out of random=."
             )
-    first = read_table(given)
-    both = Table(_stacked(fit, first, read_table(data), offset))
-    every = predictor_for(cases_of(fit, both.frame, True, offset), True if random is None else random, "zero", "linear")
-    every = replace(every, wants_residuals=False)
-
-    response, trials = fit.recipe.response_on(first)
-    is_given = np.zeros(len(both), dtype=bool)
-    is_given[: len(first)] = ~np.isnan(response) & ~np.isnan(every.linear[: len(first)])
-    if fit.recipe.family is None:
-        is_given &= _has_variance(every.cases)
-    effects = _new_effects(every)
-    if not (effects[np.flatnonzero(is_given)].nnz or fit.recipe.residual):
-        raise DataError("given= has no complete row of a new level. To add rows to known levels, use update(data=).")
-    if new_levels == "raise":
-        _require_rows(effects, is_given)
-
-    chosen = is_given[: len(first)]
-    if fit.recipe.family:
-        shift = effects @ _modes(every, effects, is_given, response[chosen], None if trials is None else trials[chosen])
-    else:
-        shift = _best_linear_shift(every, effects, is_given, response[chosen])
-    # A new level's group means, as in ave(x, g), are those of all its rows, in both tables.
-    shift = (every.linear + shift)[len(first) :] - replace(wanted, wants_residuals=False).linear
-    return replace(wanted, shift=shift)
 
 
-def _stacked(fit: Fitted, first: Table, second: Table, offset: str | None) -> pd.DataFrame:
-    """The columns that the model reads, with the given rows above those to predict."""
-    recipe = fit.recipe
-    used = [*recipe.columns_read(recipe.variables), recipe.weights, offset or recipe.offset]
-    names = [name for name in dict.fromkeys(used) if name and name in first]
-    frames = [pd.DataFrame({name: table[name] for name in names if name in table}) for table in (first, second)]
-    return pd.concat(frames, ignore_index=True)
+def _check_used(effects: sparse.csr_array, is_given: Mask) -> None:
+    is_unused = np.diff(effects.indptr)[is_given] == 0
+    advice = "To add rows to known levels, use update(data=)."
+    if is_unused.all():
+        raise DataError(f"given= has no complete row of a new level. {advice}")
+    if is_unused.any():
+        warn(f"{is_unused.sum():,} rows of given= have no new level, and are not used. {advice}", DataWarning)
+
+
+def _names_read(fit: Fitted) -> list[str]:
+    return fit.recipe.columns_read(fit.recipe.variables)
+
+
+def _columns_of(cases: Cases, weights: Floats | float) -> pd.DataFrame:
+    """Those that the model reads, with the `weights`, and with the part of the offset that no formula gives."""
+    table = cases.table
+    assert table is not None
+    columns = {name: table[name] for name in _names_read(cases.fit) if name in table}
+    columns |= {WEIGHTS: weights, OFFSET: cases.offset - cases.fit.recipe.offsets(table)}
+    return pd.DataFrame(columns, pd.RangeIndex(len(table)))
+
+
+def _ids_of(cases: Cases) -> Indices:
+    """Each row's code among a residual structure's ids, which is negative for one that the fit has not seen."""
+    residual = cases.conditions().residual if cases.fit.recipe.residual else None
+    return np.full(len(cases.fixed), NEW) if residual is None else residual.ids
+
+
+def _earlier_rows(given: Cases, has_response: Mask) -> tuple[Indices, Indices]:
+    """The known ids that have given rows, and their fitted rows at other visits. Those ids are predicted afresh."""
+    ids = _ids_of(given)
+    is_further = has_response & (ids >= 0)
+    if not is_further.any():
+        return np.empty(0, dtype=int), np.empty(0, dtype=int)
+    new, fitted = given.conditions().residual, given.fit.design.residual
+    assert new is not None and fitted is not None
+    is_replaced = pd.MultiIndex.from_arrays([fitted.ids, fitted.visits]).isin(
+        list(zip(ids[is_further], new.visits[is_further], strict=True))
+    )
+    return np.unique(ids[is_further]), np.flatnonzero(np.isin(fitted.ids, ids[is_further]) & ~is_replaced)
+
+
+def _with_reopened(every: Predictor, reopened: Indices) -> Predictor:
+    """Without the fitted effects of the `reopened` ids."""
+    included = dict(every.included)
+    for position, (codes, columns) in every.included.items():
+        is_reopened = _is_reopened(every.cases, every.cases.fit.recipe.parts[position].grouping, reopened)
+        included[position] = np.where(is_reopened[:, None], NEW, codes), columns
+    return replace(every, included=included)
+
+
+def _is_reopened(cases: Cases, grouping: Grouping, reopened: Indices) -> Mask:
+    residual = cases.fit.recipe.residual
+    return np.isin(_ids_of(cases), reopened) & (residual is not None and grouping.name == residual.ids.name)
+
+
+def _has_density(cases: Cases) -> Mask:
+    """As in a fit, a row counts only with a weight over zero, and with all that the other predictors need."""
+    conditions = cases.weighted_conditions()
+    totals = sum(columns.sum(axis=1) + offset for columns, offset in conditions.submodels.values())
+    return np.asarray(np.greater(conditions.weights, 0) & ~np.isnan(totals))
 
 
 def _has_variance(cases: Cases) -> Mask:
     """As in a fit, a row counts only with a weight over zero, and with all that its residual's variance needs."""
-    conditions = cases.conditions()
+    conditions = cases.weighted_conditions()
     with np.errstate(divide="ignore"):
         is_finite = np.isfinite(np.asarray(cases.fit.response_model.normal_variance(conditions)))
     if conditions.residual is None:
@@ -83,8 +159,8 @@ def _has_variance(cases: Cases) -> Mask:
     return np.asarray(is_finite & (conditions.residual.visits != MISSING))
 
 
-def _unseen_codes(cases: Cases, grouping: Grouping) -> Indices:
-    """A code for each level that the fit has not seen, and -1 for the other rows."""
+def _unseen_codes(cases: Cases, grouping: Grouping, reopened: Indices) -> Indices:
+    """A code for each level that the fit has not seen or that is `reopened`, and -1 for the other rows."""
     assert cases.table is not None
     recipe = cases.fit.recipe
     labels = pd.DataFrame(
@@ -93,19 +169,19 @@ def _unseen_codes(cases: Cases, grouping: Grouping) -> Indices:
             for name in grouping.variables
         }
     )
-    is_new = recipe.level_codes(grouping, cases.table) == NEW
+    is_new = (recipe.level_codes(grouping, cases.table) == NEW) | _is_reopened(cases, grouping, reopened)
     codes = np.full(len(labels), -1)
     codes[is_new] = labels[is_new].groupby(list(labels.columns)).ngroup()
     return codes
 
 
-def _new_effects(every: Predictor) -> sparse.csr_array:
+def _new_effects(every: Predictor, reopened: Indices) -> sparse.csr_array:
     """Z (rows × effects) for the new levels' effects, scaled so that those are standard normal."""
     fit = every.cases.fit
     count = len(every.linear)
     blocks = [sparse.csr_array((count, 0))]
     for position, (_, columns) in every.included.items():
-        codes = _unseen_codes(every.cases, fit.recipe.parts[position].grouping)
+        codes = _unseen_codes(every.cases, fit.recipe.parts[position].grouping, reopened)
         rows = np.flatnonzero(codes >= 0)
         values = np.nan_to_num(times_term(columns[rows], fit.estimates.roots[position]))
         size = values.shape[1]
@@ -121,10 +197,12 @@ def _require_rows(effects: sparse.csr_array, is_given: Mask) -> None:
         )
 
 
-def _best_linear_shift(every: Predictor, effects: sparse.csr_array, is_given: Mask, response: Floats) -> Floats:
+def _best_linear_shift(
+    every: Predictor, effects: sparse.csr_array, is_given: Mask, response: Floats, reopened: Indices
+) -> Floats:
     """For a normal response: the expected sum of each row's new effects, and of its residual if that is correlated."""
     cases = every.cases
-    conditions = cases.conditions()
+    conditions = cases.weighted_conditions()
     model = cases.fit.response_model
     structure = cases.fit.recipe.residual
     rows = np.flatnonzero(is_given)
@@ -132,12 +210,10 @@ def _best_linear_shift(every: Predictor, effects: sparse.csr_array, is_given: Ma
         assert isinstance(model, ResidualModel)
         if conditions.residual is None:
             raise DataError(f"The rows lack the columns of {structure}.")
-        ids = _unseen_codes(cases, structure.ids)
+        ids = _unseen_codes(cases, structure.ids, reopened)
         # The rows of other ids are taken as unrelated to each other.
         ids = np.where(ids >= 0, ids, ids.max() + 1 + np.arange(len(ids)))
-        # A row to predict that has no weight gets the given rows' mean.
-        weights = np.nan_to_num(conditions.weights, nan=np.mean(np.broadcast_to(conditions.weights, len(ids))[rows]))
-        conditions = replace(conditions, weights=weights, residual=replace(conditions.residual, ids=ids))
+        conditions = replace(conditions, residual=replace(conditions.residual, ids=ids))
         precision, carried = given_residuals(model, conditions, rows)
     else:
         variances = np.broadcast_to(np.asarray(model.normal_variance(conditions)), len(is_given))
@@ -157,7 +233,7 @@ def _modes(every: Predictor, effects: sparse.csr_array, is_given: Mask, response
     rows = np.flatnonzero(is_given)
     known = effects[rows]
     fit = every.cases.fit
-    density = fit.response_model.log_density(fit.design, response, trials, every.cases.conditions().take(rows))
+    density = fit.response_model.log_density(fit.design, response, trials, every.cases.weighted_conditions().take(rows))
 
     def at(modes: Floats) -> tuple[float, Floats, Floats]:
         values, scores, weights = density(every.linear[rows] + known @ modes)

@@ -18,7 +18,8 @@ from ..fit.population import Population, Seeds
 from ..support.arrays import Floats
 from ..support.errors import CrossedError, DataError
 from ..support.record import record
-from .contrasts import check_alpha, contrasts_of
+from .contrasts import check_alpha
+from .f_tests import Tester
 from .refitting import in_parallel, report_failures
 from .resizing import resized
 from .term_hypotheses import term_hypotheses
@@ -52,11 +53,12 @@ class Study:
 
     def power(self, levels: Mapping[str, int], seeds: Seeds, n_jobs: int | None) -> pd.Series:
         check_alpha(self.alpha)
-        population = self.population.on(resized(self.population.design, levels)) if levels else self.population
-        population = population.written_out()
+        population = self.population.written_out()
+        if levels:
+            population = population.on(resized(population.design, levels))
         rows = self._hypothesis(population.design)
         pilot = self._pilot(population, seeds)
-        pilot.test_sensitivity(self.ddf)  # A method that does not apply is refused before the work.
+        pilot.uncertainty(self.ddf)  # A method that does not apply is refused before the work.
         work = partial(_p_values, population, pilot, rows, self.ddf)
         p = np.array(in_parallel(work, seeds, pilot.batch_size, n_jobs, "Power"))
         failed = int(np.isnan(p).sum())
@@ -99,7 +101,7 @@ def _p_values(population: Population, pilot: Fitted, rows: Floats, ddf: str, see
     p = np.full(len(seeds), np.nan)
     for member in np.flatnonzero(~np.isnan(refits.deviances)).tolist():
         fit = with_errors_of(refits.fit(member), pilot)
-        p[member] = contrasts_of(fit, ddf).f_test(rows, keep_basis=True).p
+        p[member] = Tester(fit, fit.uncertainty(ddf)).test_as_written(rows, keep_basis=True).p
         if np.isnan(p[member]) and fit.estimates.unbounded:
             p[member] = _likelihood_ratio_p(fit, rows)
     return p

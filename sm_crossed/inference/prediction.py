@@ -33,15 +33,16 @@ class Predictor:
     which: str
     wants_residuals: bool
     shift: Floats | float = 0.0
-    weights: Floats | float | None = None  # Of the new rows, if the caller gave them.
 
     @cached_property
     def carried(self) -> tuple[sparse.csr_array, Floats] | None:
         """As in `Fitted.carried_residuals`. An id's residuals count among its random effects."""
-        table = self.cases.table
-        if not self.wants_residuals or table is None:
+        cases = self.cases
+        if not self.wants_residuals or cases.table is None or cases.fit.recipe.residual is None:
             return None
-        return self.cases.fit.carried_residuals(table, self.weights)
+        # The rows of new ids need no weights, since nothing is carried to them.
+        is_needed = (cases.fit.recipe.residual_rows(cases.table).ids >= 0).any()
+        return cases.fit.carried_residuals(cases.weighted_conditions()) if is_needed else None
 
     @cached_property
     def linear(self) -> Floats:

@@ -1,18 +1,18 @@
 """The standard errors and intervals of predictions."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..families.links import LOGIT, Link
+from ..fit.uncertainty import Uncertainty
 from ..support.arrays import Floats
 from ..support.display import Displayed
 from ..support.errors import CrossedError, IdentifiabilityWarning, warn
 from ..support.record import record
-from .contrasts import check_alpha, contrasts_of, critical_t
+from .contrasts import check_alpha, critical_t
 from .prediction import Predictor
 
 # Slopes are central differences over this share of a standard error.
@@ -82,54 +82,67 @@ class Prediction(Displayed):
         return [self.summary_frame()]
 
 
-def predict_with_errors(predictor: Predictor, ddf: str, weights: Any) -> Prediction:
+def predict_with_errors(predictor: Predictor, ddf: str) -> Prediction:
     cases = predictor.cases
-    if weights is not None and cases.fit.recipe.residual:
-        predictor = replace(predictor, weights=cases.conditions(weights).weights)
-    contrasts = contrasts_of(cases.fit, ddf)
-    fixed = cases.fixed @ contrasts.transform  # rows × p
-    degrees = contrasts.orthonormal_degrees(fixed)
-    fixed, variance = _net_of_effects(predictor, fixed)
-    variance = variance + np.vecdot(fixed @ contrasts.sensitivity.covariance, fixed)
-    variance = np.where(np.isnan(predictor.linear), np.nan, variance)
+    linear = _linear_errors(predictor, cases.fit.uncertainty(ddf))
+    degrees = linear.uncertainty.degrees(linear.gradients)
     if predictor.which == "prob":
-        return _of_categories(predictor, fixed, variance, degrees)
+        return _of_categories(predictor, linear, degrees)
     if cases.fit.recipe.family and predictor.which == "mean":
-        return _through_link(predictor, fixed, variance, degrees)
+        return _through_link(predictor, linear, degrees)
     mean = predictor.linear
-    se = np.sqrt(variance)
-    se_obs = None if cases.fit.recipe.family else np.sqrt(variance + _unexplained(predictor, weights))
+    se = np.where(linear.uncertainty.has_error(linear.gradients), np.sqrt(linear.variance), np.nan)
+    se_obs = None if cases.fit.recipe.family else np.sqrt(se**2 + _unexplained(predictor))
     return Prediction(mean, se, se_obs, degrees, cases.index, lambda errors: mean + errors * se)
 
 
-def _net_of_effects(predictor: Predictor, fixed: Floats) -> tuple[Floats, Floats]:
-    """How the linear predictor's error moves with β's (rows × p), and the variance that the effects add (rows,)."""
+@record
+class LinearErrors:
+    """The errors in some rows' linear predictors.
+
+    `gradients` (rows × k) are those of the fixed part. `net` is what is left of them once the predicted effects and
+    residuals have made up for an error in β. The effects add the variance `of_effects` (rows,), given β.
+    """
+
+    uncertainty: Uncertainty
+    gradients: Floats
+    net: Floats
+    of_effects: Floats
+
+    @property
+    def variance(self) -> Floats:
+        return self.uncertainty.variances(self.net) + self.of_effects
+
+
+def _linear_errors(predictor: Predictor, uncertainty: Uncertainty) -> LinearErrors:
     fit = predictor.cases.fit
+    gradients = uncertainty.gradients(predictor.cases.fixed)
+    net = gradients.copy()
+    in_fixed = uncertainty.in_fixed(net)  # A view.
+    of_effects = np.where(np.isnan(predictor.linear), np.nan, 0.0)
     carried = predictor.carried[0] if predictor.carried else None
     if carried is not None:
-        fixed = fixed - carried @ (fit.design.fixed @ fit.estimates.transform)
-    if not predictor.included:
-        return fixed, np.zeros(len(fixed))
-    posterior = fit.posterior
-    effects = posterior.design_rows(predictor.included, len(fixed))
-    if carried is not None:
-        effects = (effects - carried @ posterior.pattern.random).tocsr()
-    # An error in β is partly made up by the effects, which are estimated from what β leaves.
-    return fixed - effects @ posterior.fixed_response, posterior.covariances(effects)
+        in_fixed -= carried @ (fit.design.fixed @ fit.estimates.transform)
+    if predictor.included:
+        posterior = fit.posterior
+        effects = posterior.design_rows(predictor.included, len(net))
+        if carried is not None:
+            effects = (effects - carried @ posterior.pattern.random).tocsr()
+        in_fixed -= effects @ posterior.fixed_response
+        of_effects += posterior.covariances(effects)
+    return LinearErrors(uncertainty, gradients, net, of_effects)
 
 
-def _unexplained(predictor: Predictor, weights: Any) -> Floats:
+def _unexplained(predictor: Predictor) -> Floats:
     """The variance of a residual, and of each effect that the prediction lacks."""
     cases = predictor.cases
     try:
-        total: Any = cases.fit.response_model.normal_variance(cases.conditions(weights))
+        total: Any = cases.fit.response_model.normal_variance(cases.weighted_conditions())
         if predictor.carried:
             total = total * predictor.carried[1]
         for position in range(len(cases.fit.recipe.parts)):
             total = total + predictor.unknown_variance(position)
     except CrossedError as error:
-        if weights is not None:
-            raise
         warn(
             f"The intervals for new observations are NaN, since they need more columns. {error}", IdentifiabilityWarning
         )
@@ -137,26 +150,26 @@ def _unexplained(predictor: Predictor, weights: Any) -> Floats:
     return total
 
 
-def _through_link(predictor: Predictor, fixed: Floats, variance: Floats, degrees: Floats) -> Prediction:
+def _through_link(predictor: Predictor, linear: LinearErrors, degrees: Floats) -> Prediction:
     fit = predictor.cases.fit
     mean = predictor.values()
-    se, slope = _delta_method(predictor, fixed, variance)
+    se, slope = _delta_method(predictor, linear)
     if fit.recipe.submodels.keys() & {"zero_inflation", "hurdle"}:
         # With the zeros' probability held, the linear predictor alone cannot reach every possible mean.
         return Prediction(mean, se, None, degrees, predictor.cases.index, _bound_on_link(fit.link, mean, se))
     # All of the error is carried to the linear predictor, where it is nearest to normal.
     with np.errstate(divide="ignore", invalid="ignore"):
-        linear_se = np.where(slope == 0, np.sqrt(variance), se / abs(slope))
+        linear_se = np.where(slope == 0, np.sqrt(linear.variance) + se, se / abs(slope))
     return Prediction(
         mean, se, None, degrees, predictor.cases.index, lambda errors: predictor.values(shift=errors * linear_se)
     )
 
 
-def _of_categories(predictor: Predictor, fixed: Floats, variance: Floats, degrees: Floats) -> Prediction:
+def _of_categories(predictor: Predictor, linear: LinearErrors, degrees: Floats) -> Prediction:
     """A row for each case and category."""
     chances = predictor.values()  # rows × categories
     rows, count = chances.shape
-    se = _delta_method(predictor, fixed, variance)[0].T.ravel()
+    se = _delta_method(predictor, linear)[0].T.ravel()
     cases = predictor.cases
     labels = pd.RangeIndex(rows) if cases.index is None else cases.index
     categories = np.tile(np.asarray(cases.fit.response_model.categories), rows)
@@ -168,40 +181,44 @@ def _of_categories(predictor: Predictor, fixed: Floats, variance: Floats, degree
 def _bound_on_link(link: Link, mean: Floats, se: Floats) -> Callable[[Floats], Floats]:
     with np.errstate(divide="ignore", invalid="ignore"):
         linear = link(mean)
-        linear_se = np.where(np.isinf(linear), 0, se / abs(link.slope(linear)))
+        linear_se = np.where(np.isinf(linear), 0 * se, se / abs(link.slope(linear)))
     lowest = link.positive_from + np.finfo(float).tiny
     return lambda errors: link.inverse(np.maximum(linear + errors * linear_se, lowest))
 
 
-def _delta_method(predictor: Predictor, fixed: Floats, variance: Floats) -> tuple[Floats, Floats]:
-    """The errors, from the linear predictor's `variance` and the other parameters', and the slopes in that predictor.
-
-    Both are (rows,), or categories × rows.
-    """
+def _delta_method(predictor: Predictor, linear: LinearErrors) -> tuple[Floats, Floats]:
+    """The predictions' errors, and their slopes in the linear predictor. Both are (rows,), or categories × rows."""
     fit = predictor.cases.fit
-    step = STEP * np.sqrt(variance) + 1e-300
+    uncertainty = linear.uncertainty
+    step = STEP * np.sqrt(np.where(linear.variance > 0, linear.variance, 1))
     slope = (predictor.values(shift=step) - predictor.values(shift=-step)).T / (2 * step)
-
-    joint = fit.joint_covariance
-    width = fixed.shape[1]
-    own = joint[width:, width:]
-    slopes = np.zeros((*slope.shape, len(own)))
-    for index, error in enumerate(np.sqrt(own.diagonal())):
-        if error > 0:
-            change = STEP * error * np.eye(len(own))[index]
-            up, down = (predictor.values(fit.response_model.shifted(sign * change)) for sign in (1, -1))
-            slopes[..., index] = (up - down).T / (2 * change[index])
-    own = np.nan_to_num(own)
-    mixed = np.vecdot(fixed @ np.nan_to_num(joint[:width, width:]), slopes)
-    total = slope**2 * variance + 2 * slope * mixed + np.vecdot(slopes @ own, slopes)
+    in_others = _slopes_in_others(predictor, uncertainty, slope.shape)
+    net = slope[..., None] * linear.net + in_others  # (categories ×) rows × k
+    total = np.vecdot(net @ uncertainty.covariance, net) + slope**2 * linear.of_effects
     if predictor.is_average and fit.link.name != "identity":
         # The population's mean depends on the variances too, whose errors go with the coefficients'.
         in_spread = (predictor.values(spread=1 + STEP) - predictor.values(spread=1 - STEP)).T / (2 * STEP)
         in_variance = in_spread / np.maximum(predictor.total_effect_variance, 1e-100)
-        coefficients, factors = fit.joint_changes
-        for index, change in enumerate(coefficients):
-            by_term = [(left[index], right) for left, right in factors]
-            through_coefficients = slope * (fixed @ change[:width]) + slopes @ change[width:]
+        errors = fit.variance_errors
+        for index, change in enumerate(errors.coefficients):
+            by_term = [(left[index], right) for left, right in errors.factors]
             through_variance = in_variance * predictor.effect_variance_under(by_term)
-            total += through_variance * (through_variance + 2 * through_coefficients)
-    return np.sqrt(total.clip(0)), slope
+            total += through_variance * (through_variance + 2 * net @ change)
+    gradients = slope[..., None] * linear.gradients + in_others
+    has_error = uncertainty.has_error(gradients)
+    if uncertainty.flat:  # A mean that has run to the end of its range no longer shows a slope.
+        has_error &= gradients.any(axis=-1)
+    return np.where(has_error, np.sqrt(total.clip(0)), np.nan), slope
+
+
+def _slopes_in_others(predictor: Predictor, uncertainty: Uncertainty, shape: tuple[int, ...]) -> Floats:
+    """The predictions' slopes (*shape × k) in the coefficients that follow β, with zeros in β's places."""
+    model = predictor.cases.fit.response_model
+    width = predictor.cases.fixed.shape[1]
+    flat = uncertainty.flat
+    sizes = np.linalg.norm(flat.axes, axis=1) if flat else np.sqrt(uncertainty.covariance.diagonal())
+    slopes = np.zeros((*shape, len(sizes)))
+    for place, change in enumerate(np.diag(STEP * sizes[width:]), start=width):
+        up, down = (predictor.values(model.shifted(sign * change)) for sign in (1, -1))
+        slopes[..., place] = (up - down).T / (2 * STEP * sizes[place])
+    return slopes

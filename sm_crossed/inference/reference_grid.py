@@ -14,7 +14,7 @@ from ..design.assembly import Design
 from ..design.coding import Coding
 from ..design.tables.table import Table
 from ..support.arrays import Floats, Indices, Mask
-from ..support.errors import DataError
+from ..support.errors import CrossedError, DataError
 from ..support.limits import require_memory
 from ..support.record import record
 
@@ -151,7 +151,7 @@ class Grid:
 
     def _given_offset(self) -> float:
         name = self.design.recipe.offset
-        return float(np.asarray(fitted_column(self.design, name), dtype=float).mean()) if name else 0.0
+        return float(fitted_mean(self.design, name)) if name else 0.0
 
     def _coded(self, coding: Coding, slope_in: str | None, table: Table) -> Floats:
         recipe = self.design.recipe
@@ -163,9 +163,25 @@ class Grid:
         step = 1e-5 * np.nanstd(np.asarray(fitted_column(self.design, slope_in), dtype=float))
         # A skewed covariate's SD can dwarf the value itself, at which a logarithm bends.
         step = np.where(abs(centre) > step * 1e-4, np.minimum(step, 1e-4 * abs(centre)), step)
-        above, below = (Table(table.frame.assign(**{slope_in: centre + sign * step})) for sign in (1, -1))
-        run = above[slope_in] - below[slope_in]
-        return (recipe.columns(coding, above) - recipe.columns(coding, below)) / run[:, None]
+
+        def slopes(distance: Floats) -> tuple[Floats, Floats]:
+            """Over that distance below each cell's value, and above it. Each is cells × columns."""
+            moved = (Table(table.frame.assign(**{slope_in: centre + sign * distance})) for sign in (-1, 1))
+            below, above = ((recipe.columns(coding, one) - here) / (one[slope_in] - centre)[:, None] for one in moved)
+            return below, above
+
+        here = recipe.columns(coding, table)
+        below, above = slopes(step)
+        # On a smooth curve, the gap between the two sides shrinks with the distance.
+        gap = abs(above - below)
+        rounding = 1e-3 * (abs(above) + abs(below)) + 1e-13 * abs(here) / step[:, None]
+        is_broken = (gap > rounding) & (gap > abs(np.subtract(*slopes(10 * step))) / 2)
+        if is_broken.any():
+            raise CrossedError(
+                f"The model has a step or a corner at {slope_in} = {centre[is_broken.any(axis=1)][0]:.6g}, and so no "
+                "slope there. Take slopes on either side of it with at=, or compare means with emmeans()."
+            )
+        return (above + below) / 2
 
     def _evaluated(self, cells: Cells, variables: Sequence[str], evaluate: Callable[[Table], Floats]) -> Floats:
         """A factor such as `interaction(a, b)` has no level for an empty cell, whose values are then NaN."""
@@ -238,6 +254,15 @@ def _count(cells: Cells) -> int:
 
 def _some_of(cells: Cells, chosen: Mask) -> Cells:
     return {name: codes[chosen] for name, codes in cells.items()}
+
+
+def fitted_mean(design: Design, name: str) -> Any:
+    """That of a column of numbers or times, with each row as often as its weight counts it."""
+    values = pd.Series(fitted_column(design, name))
+    plain = values.mean()
+    if design.counts is None:
+        return plain
+    return plain + ((values - plain) * (design.counts / design.counts[values.notna()].sum())).sum()
 
 
 def fitted_column(design: Design, name: str) -> Any:

@@ -3,7 +3,7 @@
 Satterthwaite's df for several rows depend a little on their basis, so each L is in the basis that lmerTest uses.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
 
@@ -14,9 +14,11 @@ from ..design.assembly import Design
 from ..design.coding import Block, Coding
 from ..design.recipe import Recipe
 from ..design.tables.labels import Labels
+from ..fit.fitted import Fitted
 from ..formula import Term, term_name
 from ..support.arrays import Floats, Indices, Mask
 from ..support.basis import orthonormalise
+from ..support.errors import LimitError
 from ..support.limits import require_memory
 from ..support.record import record
 from ..support.threads import limited_threads
@@ -34,6 +36,16 @@ def term_hypotheses(design: Design, kind: int) -> Hypotheses:
     with limited_threads():
         rows = dict(rows_of(_with_intercept(design) if design.recipe.has_thresholds else design))
     return {term: rows[term][:, -design.fixed.shape[1] :] for term in terms}
+
+
+def type_three_of(fit: Fitted) -> Sequence[Floats]:
+    """The rows of each term's type 3 hypothesis, or none if there is not the memory for that table."""
+    if not fit.has_rows:
+        return fit.type_three
+    try:
+        return list(term_hypotheses(fit.design, 3).values())
+    except LimitError:
+        return []
 
 
 def _with_intercept(design: Design) -> Design:
@@ -117,8 +129,9 @@ def pivot_columns(matrix: Floats) -> Indices:
 
 
 def _triangle(design: Design) -> Floats:
-    """R (p × p) in X = QR, without weights. Its columns stand in for X's."""
-    transform = design.basis.transform if design.weights is None else orthonormalise(design.fixed).transform
+    """R (p × p) in X = QR, with no weights but those that count rows. Its columns stand in for X's."""
+    roots = None if design.counts is None else np.sqrt(design.counts)
+    transform = design.basis.transform if design.weights is None else orthonormalise(design.fixed, roots).transform
     return solve_triangular(transform, np.eye(len(transform)))
 
 

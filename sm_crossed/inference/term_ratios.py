@@ -22,7 +22,7 @@ def likelihood_ratios(fit: Fitted) -> pd.DataFrame:
     hypotheses = term_hypotheses(fit.design, 3)
     smaller = [criterion(full.refit(constrained(full.design, rows))) for rows in hypotheses.values()]
     index = pd.Index([*map(term_name, hypotheses)], name="term")
-    table = ratio_table(smaller, [criterion(full)] * len(index), index, fit.estimates.rows)
+    table = ratio_table(smaller, [criterion(full)] * len(index), index, fit.estimates.sample_size)
     return noted(
         table, ["Likelihood ratios by ML, a row for the model without each term.", *notes_on_zeros(fit.recipe)]
     )

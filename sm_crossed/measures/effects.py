@@ -110,11 +110,13 @@ def coefficients_by_level(fit: Fitted, grouping: Grouping) -> pd.DataFrame:
 def coefficient_errors(fit: Fitted, position: int) -> Floats:
     """The SD of the error in each level's fixed plus random effect. The two errors are negatively correlated."""
     modes = fit.modes[position]
-    fixed = fixed_counterparts(fit, fit.recipe.parts[position].names) @ fit.estimates.transform
+    rows = fixed_counterparts(fit, fit.recipe.parts[position].names)
+    fixed = rows @ fit.estimates.transform
     net = fixed - (fit.posterior.effect_rows(position) @ fit.posterior.fixed_response).reshape(
         *modes.shape, fixed.shape[1]
     )
-    return np.sqrt(conditional_variances(fit, position) + np.vecdot(net @ fit.estimates.covariance, net))
+    errors = np.sqrt(conditional_variances(fit, position) + np.vecdot(net @ fit.estimates.covariance, net))
+    return np.where(np.isnan(fit.uncertainty().errors(rows)), np.nan, errors)
 
 
 def prediction_error_covariance(fit: Fitted, grouping: Grouping) -> pd.DataFrame:

@@ -75,13 +75,13 @@ class Step:
 def simplify(fit: Fitted, tolerance: float, alpha: float, as_results: Callable[[Fitted], Any]) -> Simplification:
     steps = simplification_steps(fit, tolerance, alpha)
     table = step_table(fit, steps, tolerance)
-    if steps[-1].fit is not None:
-        return Simplification(as_results(steps[-1].fit), table, f"Final model: {table.formula.iloc[-1]}")
-    model = _plain_model(fit)
+    last = next(step.fit for step in reversed(steps) if step.fit)
+    model = None if steps[-1].fit else _plain_model(fit)
     if model is None:
-        assert steps[-2].fit is not None
-        note = "No random effect survives, so .fit is the last mixed model, whose variances are all zero."
-        return Simplification(as_results(steps[-2].fit), table, note)
+        note = f"Final model: {table.formula.iloc[-1]}"
+        if steps[-1].fit is None:
+            note = "No random effect survives, so .fit is the last mixed model, whose variances are all zero."
+        return Simplification(as_results(last if last is fit else last.as_first_asked()), table, note)
     has_net_response = fit.recipe.family is None and fit.design.offset is not None
     offset = ", of the response less the offset" if has_net_response else ""
     note = f"No random effect survives, so .fit is statsmodels' {type(model).__name__}{offset}."
@@ -89,7 +89,9 @@ def simplify(fit: Fitted, tolerance: float, alpha: float, as_results: Callable[[
 
 
 def _plain_model(fit: Fitted) -> OLS | WLS | GLM | None:
-    """The model without random effects, if statsmodels has it."""
+    """The model without random effects, if statsmodels has it, and has its kind of errors."""
+    if fit.robust:
+        return None
     design = fit.design
     recipe = fit.recipe
     exog = pd.DataFrame(design.fixed, design.index, recipe.names)
@@ -99,12 +101,12 @@ def _plain_model(fit: Fitted) -> OLS | WLS | GLM | None:
     if recipe.family not in _GLM_FAMILIES or recipe.submodels or recipe.fixed_dispersion is not None:
         return None
     endog = pd.Series(design.response, design.index, name=recipe.response_name)
-    weights = np.ones(len(design)) if design.weights is None else design.weights
+    weights = np.ones(len(design)) if design.weights is None or design.counts is not None else design.weights
     if design.trials is not None:
         endog = endog / np.maximum(design.trials, 1)
         weights = weights * design.trials
     family = _GLM_FAMILIES[recipe.family](_GLM_LINKS[fit.link.name]())
-    return GLM(endog, exog, family, offset=design.offset, var_weights=weights)
+    return GLM(endog, exog, family, offset=design.offset, var_weights=weights, freq_weights=design.counts)
 
 
 def simplification_steps(fit: Fitted, tolerance: float, alpha: float) -> list[Step]:
@@ -186,7 +188,9 @@ def _p_value(smaller: Step, larger: Step, tolerance: float) -> float:
 
 def step_table(original: Fitted, steps: Sequence[Step], tolerance: float) -> pd.DataFrame:
     models = [criterion(step.fit) if step.fit else original.without_random() for step in steps]
-    table = ratio_table(models, [None, *models[:-1]], pd.RangeIndex(len(steps), name="step"), original.estimates.rows)
+    table = ratio_table(
+        models, [None, *models[:-1]], pd.RangeIndex(len(steps), name="step"), original.estimates.sample_size
+    )
     table.insert(0, "change", [step.change for step in steps])
     table["singular"] = [bool(step.fit and step.fit.is_singular(tolerance)) for step in steps]
     table["formula"] = [str(formula_with(original.recipe, [item.term for item in step.terms])) for step in steps]

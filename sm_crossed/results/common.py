@@ -14,6 +14,7 @@ from ..design.source import caller_names
 from ..fit.fitted import SINGULAR_TOLERANCE, Fitted
 from ..fit.kinds import with_errors_of
 from ..fit.population import Population
+from ..fit.robust import cluster_name
 from ..inference import comparison
 from ..inference.bootstrap import Bootstrap, bootstrap, bootstrap_p
 from ..inference.coefficients import part_table
@@ -23,12 +24,12 @@ from ..inference.refitting import Seed, seeds_for
 from ..measures import effects, explained
 from ..measures.simplification import Simplification, simplify
 from ..measures.singularity import Singularity, singularity
-from ..support.errors import CrossedError
+from ..support.errors import CrossedError, CrossedWarning, warn
 from .means import MeansMethods
 from .plots import PlotMethods
 from .prediction import PredictionMethods
 from .simulation import SimulationMethods
-from .updating import updated_design
+from .updating import MODEL_ARGUMENTS, updated_design
 
 
 class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMethods):
@@ -39,10 +40,9 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMeth
     def _fit_design(self, design: Design) -> Fitted:
         return with_errors_of(self._fit.refit(design), self._fit)
 
-    @property
-    def _sibling(self) -> Callable[[Fitted], Any]:
+    def _sibling(self, **options: Any) -> Callable[[Fitted], Any]:
         """Makes results like these of another fit. It holds no rows, so a worker process can be sent it."""
-        return partial(type(self.model)._results_of, use_sqrt=self.model.use_sqrt, options=self._options)
+        return partial(type(self.model)._results_of, use_sqrt=self.model.use_sqrt, options={**self._options, **options})
 
     def coef_table(
         self, ddf: str | None = None, alpha: float = 0.05, *, part: str = "mean", exponentiate: bool = False
@@ -153,7 +153,13 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMeth
         return effects.coefficients_by_level(self._fit, self._grouping(group))
 
     def update(
-        self, formula: str | None = None, data: Any = None, reml: bool | None = None, *, subset: Any = None
+        self,
+        formula: str | None = None,
+        data: Any = None,
+        reml: bool | None = None,
+        *,
+        subset: Any = None,
+        **arguments: Any,
     ) -> Self:
         """A new fit, with some things changed.
 
@@ -167,17 +173,26 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMeth
             By default the fit's own criterion.
         subset : mask or index labels, optional
             The rows to keep. A mask may cover the data's rows, or the fitted ones, as `resid` does.
+        **arguments
+            Any other argument of the model or of its `fit`, such as `weights`, `hurdle`, `family` or `ddf`. None takes
+            one away. Those that are not named are kept.
 
         Examples
         --------
         >>> fit.update(". ~ . + x - (1 | item)")
         >>> fit.update(subset=fit.resid.abs() < 1)
+        >>> fit.update(residual="ar1(visit | id)")
         """
-        design = updated_design(self.model._rows, formula, data, subset, caller_names())
+        of_model = {name: value for name, value in arguments.items() if name in MODEL_ARGUMENTS}
+        design = updated_design(self.model._rows, formula, data, subset, of_model, caller_names())
         options = dict(self._options) if reml is None else {**self._options, "reml": reml}
-        if options.get("ddf") == "kenward-roger" and not options["reml"]:
+        if options.get("ddf") == "kenward-roger" and (not options["reml"] or arguments.get("cov_type") == "CR2"):
             options["ddf"] = "satterthwaite"
-        return type(self.model)._of(design, use_sqrt=self.model.use_sqrt).fit(**options)
+        if "cov_type" in arguments:
+            options.pop("cluster", None)
+        options |= {name: value for name, value in arguments.items() if name not in of_model}
+        given = {name: value for name, value in options.items() if value is not None}
+        return type(self.model)._of(design, use_sqrt=self.model.use_sqrt).fit(**given)
 
     def is_singular(self, tol: float = SINGULAR_TOLERANCE) -> bool:
         """lme4's test for a covariance on its boundary, made free of units, origin and column order.
@@ -221,7 +236,12 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMeth
         --------
         >>> fit.simplify().fit.summary()
         """
-        return simplify(self._fit, tol, alpha, self._sibling)
+        fit = self._fit
+        # The simpler model has the effects of `free` in its formula, and must not choose other clusters for itself.
+        options: dict[str, Any] = {"free": None} if self._options.get("free") else {}
+        if fit.robust:
+            options["cluster"] = cluster_name(fit.design, fit.robust.cluster)
+        return simplify(fit, tol, alpha, self._sibling(**options))
 
     def r2_snijders_bosker(self, null: Any = None, group: str | None = None, n: float | None = None) -> pd.DataFrame:
         """The reduction in prediction error at levels 1 and 2, for a linear model. Negative values are kept.
@@ -305,8 +325,9 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMeth
         Parameters
         ----------
         method : {"profile", "bootstrap", "wald"}
-            Profiles are of the ML deviance, as in lme4. Wald intervals use normal quantiles, and are NaN for SDs and
-            correlations. With robust errors, both give the fixed effects their robust t intervals.
+            Profiles are of the ML deviance, as in lme4. Wald intervals are NaN for SDs and correlations. They use
+            normal quantiles, or Kenward and Roger's errors and df if the fit has those. With robust errors, every
+            method gives the fixed effects their robust t intervals.
         alpha : float
             0.05 gives 95% intervals.
         parameters : str or list, optional
@@ -323,8 +344,9 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMeth
         --------
         >>> fit.confint(parameters=["sigma", "so"])
         """
+        fit = self._fit
         return intervals(
-            self._fit, method, self.ddf, alpha, parameters, lambda: self.parametric_bootstrap(n, seed, n_jobs)
+            fit, method, self.ddf, alpha, parameters, lambda: bootstrap(fit, seeds_for(n, seed), n_jobs, None)
         )
 
     def parametric_bootstrap(
@@ -347,8 +369,14 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMeth
         --------
         >>> fit.parametric_bootstrap(1000, seed=1, statistic=lambda refit: refit.icc()).conf_int()
         """
-        measured = None if statistic is None else partial(_measure, statistic, self._sibling)
-        return bootstrap(self._fit, seeds_for(n, seed), n_jobs, measured)
+        measured = None if statistic is None else partial(_measure, statistic, self._sibling())
+        found = bootstrap(self._fit, seeds_for(n, seed), n_jobs, measured)
+        if self._fit.robust:
+            warn(
+                "The bootstrap draws from the model's own covariance, so its spread is not robust as CR2's errors are.",
+                CrossedWarning,
+            )
+        return found
 
     def influence(self, group: str | bool | None = None, n_jobs: int | None = 1) -> pd.DataFrame:
         """How far each level of a factor, or each row, moves the fit.

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
-from scipy.linalg import block_diag
 from statsmodels.base.model import LikelihoodModelResults
 from statsmodels.stats.contrast import ContrastResults, MultiCompResult, WaldTestResults
 
@@ -16,8 +15,9 @@ from ..adapter.layout import Layout
 from ..adapter.private import prepare_results
 from ..fit.fitted import Fitted
 from ..fit.kinds import ddf_for
-from ..inference.contrasts import Contrasts, contrasts_of, fixed_covariance
-from ..inference.term_tests import Tester
+from ..fit.uncertainty import Uncertainty
+from ..inference.contrasts import fixed_covariance
+from ..inference.f_tests import Tester
 from ..report.summary import Summary, summarise
 from ..support.arrays import Floats
 from ..support.errors import CrossedError
@@ -83,24 +83,28 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
 
     @cached_property
     def _parameter_covariance(self) -> Floats:
-        """Of the packed covariance parameters."""
-        if not self._fit.recipe.parts:
-            return np.empty((0, 0))
-        root = self._layout.changes(self._relative_covariances, self._fit.covariance_changes)
-        return root @ root.T
+        """That of each packed covariance parameter with the coefficients of `Uncertainty`, and then with each other."""
+        fit = self._fit
+        if not fit.recipe.parts:
+            return np.empty((0, len(self.params)))
+        errors = fit.variance_errors
+        root = self._layout.changes(self._relative_covariances, errors.covariances)
+        return root @ np.hstack([errors.coefficients, root.T])
+
+    @property
+    def _joint_uncertainty(self) -> Uncertainty:
+        """That of all the `params`, with the covariance parameters last."""
+        uncertainty = self._fit.uncertainty_for_errors(self.ddf)
+        with_coefficients, among = np.hsplit(self._parameter_covariance, [len(uncertainty.coefficients)])
+        return uncertainty.extended(self._layout.pack(self._relative_covariances), with_coefficients, among)
+
+    def _variances_last(self, rows: Floats) -> Floats:
+        fixed, variances, others = np.hsplit(rows, [self.k_fe, self.k_fe + len(self._layout.entries)])
+        return np.hstack([fixed, others, variances])
 
     @property
     def cov_params_default(self) -> Floats:
-        fit = self._fit
-        count = len(fit.other_coefficients)
-        blocks = [fixed_covariance(fit, self.ddf), self._parameter_covariance]
-        if not count:
-            return block_diag(*blocks)
-        joint = fit.joint_covariance
-        covariance = block_diag(*blocks, joint[-count:, -count:])
-        covariance[: self.k_fe, -count:] = fit.estimates.transform @ joint[: self.k_fe, -count:]
-        covariance[-count:, : self.k_fe] = covariance[: self.k_fe, -count:].T
-        return covariance
+        return self._joint_uncertainty.covariance_of(self._variances_last(np.eye(len(self.params))))
 
     @property
     def normalized_cov_params(self) -> Floats:
@@ -110,17 +114,14 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
     def bse_re(self) -> Any:
         """The standard errors of the covariance parameters in `params`, times σ² for those that are ratios to it."""
         units = [1.0 if entry.row is None else self.scale for entry in self._layout.entries]
-        return np.sqrt(self._parameter_covariance.diagonal()) * units
-
-    @cached_property
-    def _contrasts(self) -> Contrasts:
-        return contrasts_of(self._fit, self.ddf)
+        return np.sqrt(self.cov_params_default.diagonal()[self.k_fe : self.k_fe + len(units)]) * units
 
     @property
     def df_resid_inference(self) -> Floats:
         """Each fixed effect's degrees of freedom. The other parameters have z tests."""
         others = len(self._layout.entries) + len(self._fit.other_coefficients)
-        return np.append(self._contrasts.degrees(np.eye(self.k_fe)), np.full(others, np.inf))
+        uncertainty = self._fit.uncertainty(self.ddf)
+        return np.append(uncertainty.degrees(uncertainty.transform[: self.k_fe]), np.full(others, np.inf))
 
     @cached_property
     def random_effects(self) -> dict[Hashable, pd.Series]:
@@ -169,10 +170,15 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
     def _repr_html_(self) -> str:
         return self.summary().as_html()
 
-    def _constraints(self, r_matrix: Any) -> tuple[Floats, Floats, bool]:
-        """R and q, and whether only fixed effects take part."""
-        rows, values = hypotheses.read_constraints(r_matrix, self.model.data.param_names, self.k_fe)
-        return rows, values, not rows[:, self.k_fe :].any()
+    def _constraints(self, r_matrix: Any) -> tuple[Floats, Floats]:
+        """R and q in Rθ = q, over all the `params`."""
+        return hypotheses.read_constraints(r_matrix, self.model.data.param_names, self.k_fe)
+
+    def _for_rows(self, rows: Floats, ddf: str) -> tuple[Uncertainty, Floats]:
+        """What tests some rows over the `params`, and the rows as it takes them. Only fixed effects have finite df."""
+        if rows[:, self.k_fe :].any():
+            return self._joint_uncertainty, self._variances_last(rows)
+        return self._fit.uncertainty(ddf), rows[:, : self.k_fe]
 
     def t_test(self, r_matrix: Any, use_t: bool | None = None) -> ContrastResults:
         """Test each of some linear hypotheses, under the fit's `ddf`.
@@ -188,17 +194,12 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
         --------
         >>> fit.t_test("x = 0, a = b")
         """
-        rows, values, only_fixed = self._constraints(r_matrix)
-        if not only_fixed:
-            return hypotheses.t_results(rows @ self.params, values, np.sqrt(self.cov_params(rows).diagonal()), None)
-        rows = rows[:, : self.k_fe]
-        use_t = self.use_t if use_t is None else use_t
-        contrasts = self._contrasts
-        if use_t and self.ddf == "asymptotic":
-            contrasts = contrasts_of(self._fit, ddf_for(self._fit.recipe, None))
-        return hypotheses.t_results(
-            contrasts.estimates(rows), values, contrasts.errors(rows), contrasts.degrees(rows) if use_t else None
-        )
+        rows, values = self._constraints(r_matrix)
+        use_t = (self.use_t if use_t is None else use_t) and not rows[:, self.k_fe :].any()
+        ddf = ddf_for(self._fit.recipe, None) if use_t and self.ddf == "asymptotic" else self.ddf
+        uncertainty, rows = self._for_rows(rows, ddf)
+        degrees = uncertainty.degrees(uncertainty.gradients(rows)) if use_t else None
+        return hypotheses.t_results(uncertainty.estimates(rows), values, uncertainty.errors(rows), degrees)
 
     def wald_test(
         self,
@@ -226,11 +227,12 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
         --------
         >>> fit.wald_test("a = 0, b = 0")
         """
-        rows, values, only_fixed = self._constraints(r_matrix)
+        rows, values = self._constraints(r_matrix)
         use_f = self.use_t if use_f is None else use_f
-        if only_fixed and cov_p is None and invcov is None and df_constraints is None:
-            contrasts = self._contrasts if use_f else replace(self._contrasts, method="asymptotic")
-            rank, degrees, statistic, _ = Tester(self._fit, contrasts).f_test(rows[:, : self.k_fe], values)
+        if cov_p is None and invcov is None and df_constraints is None:
+            uncertainty, rows = self._for_rows(rows, self.ddf)
+            tester = Tester(self._fit, uncertainty if use_f else replace(uncertainty, method="asymptotic"))
+            rank, degrees, statistic, _ = tester.f_test(rows, values)
             return hypotheses.wald_results(statistic, rank, degrees if use_f else None, scalar)
         covariance = np.asarray(self.cov_params() if cov_p is None else cov_p)
         covariance = rows[:, : len(covariance)] @ covariance @ rows[:, : len(covariance)].T

@@ -35,7 +35,8 @@ class MarginalMeans(marginal_means.MarginalMeans):
         Parameters
         ----------
         x : str, optional
-            The column along the axis. Columns that are not given a role take the free ones, in this order.
+            The column along the axis. Columns that are not given a role take the free ones, in this order. Of one
+            factor and one `by`, the one that is more like a time goes along the axis.
         trace, panel : str or list of str, optional
             Those with a line, and with a panel, for each of their levels.
         data : str, optional

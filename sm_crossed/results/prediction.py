@@ -8,6 +8,7 @@ from ..inference.cases import cases_of
 from ..inference.new_levels import predictor_given
 from ..inference.prediction import Predictor, Random, predictor_for
 from ..inference.prediction_errors import Prediction, predict_with_errors
+from ..support.errors import collected_notes, issue
 from .base import ResultsBase
 
 
@@ -21,6 +22,7 @@ class PredictionMethods(ResultsBase):
         random: Random = None,
         new_levels: str | None = None,
         offset: Any = None,
+        weights: Any = None,
         given: Any = None,
     ) -> Any:
         """Predict the response. By default, as in statsmodels, the random effects are zero.
@@ -40,8 +42,11 @@ class PredictionMethods(ResultsBase):
             What to do with an unseen level or a missing id. Giving it implies ``random=True``.
         offset : str or vector, optional
             The new rows' offset, if the model was given one as an argument.
+        weights : str or vector, optional
+            The new rows' weights, where `given` or correlated residuals need them. By default, the fit's own column.
         given : table, optional
             Rows of new levels, with their responses. Those levels' effects are predicted from them, with no refit.
+            With `residual=`, they may also be further visits of an id that the fit has seen.
 
         Returns
         -------
@@ -53,9 +58,11 @@ class PredictionMethods(ResultsBase):
         >>> fit.predict(later_visits, given=first_visits)
         """
         if given is None:
-            predictor = self._predictor(exog, transform, offset, random, new_levels, which)
+            predictor = self._predictor(exog, transform, offset, weights, random, new_levels, which)
         else:
-            predictor = predictor_given(self._fit, exog, given, random, new_levels, which, offset)
+            with collected_notes() as notes:  # The tables are read apart and together, and one warning will do.
+                predictor = predictor_given(self._fit, exog, given, random, new_levels, which, offset, weights)
+            issue(dict.fromkeys(notes))
         values = predictor.values()
         index = predictor.cases.index
         if which == "prob":
@@ -88,11 +95,11 @@ class PredictionMethods(ResultsBase):
         --------
         >>> fit.get_prediction(new, random=True).summary_frame()
         """
-        predictor = self._predictor(exog, transform, offset, random, new_levels, which)
-        return predict_with_errors(predictor, self.ddf, weights)
+        predictor = self._predictor(exog, transform, offset, weights, random, new_levels, which)
+        return predict_with_errors(predictor, self.ddf)
 
     def _predictor(
-        self, exog: Any, transform: bool, offset: Any, random: Random, new_levels: str | None, which: str
+        self, exog: Any, transform: bool, offset: Any, weights: Any, random: Random, new_levels: str | None, which: str
     ) -> Predictor:
-        cases = cases_of(self._fit, exog, transform and self.model._origin == "formula", offset)
+        cases = cases_of(self._fit, exog, transform and self.model._origin == "formula", offset, weights)
         return predictor_for(cases, random, new_levels, which)

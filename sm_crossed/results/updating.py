@@ -1,6 +1,7 @@
 """The design of an updated model."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +10,34 @@ import numpy as np
 from ..design.assembly import Design
 from ..design.build import build_design
 from ..design.editing import updated_source
+from ..design.relatedness import read_covariances
+from ..design.source import Source, vector_columns
+from ..families import describe_family
 from ..support.arrays import Indices
+from ..support.errors import CrossedError
+
+SUBMODELS = ("dispersion", "zero_inflation", "hurdle")
+ONLY_GENERALISED = ("family", "link", "zero_inflation", "hurdle")
+MODEL_ARGUMENTS = {"weights", "offset", "residual", "contrasts", "covariances", *SUBMODELS, *ONLY_GENERALISED}
 
 
-def updated_design(design: Design, formula: str | None, data: Any, subset: Any, outside: Mapping[str, Any]) -> Design:
+def updated_design(
+    design: Design,
+    formula: str | None,
+    data: Any,
+    subset: Any,
+    arguments: Mapping[str, Any],
+    outside: Mapping[str, Any],
+) -> Design:
+    is_same = formula is None and data is None and subset is None and not arguments
     # A fit saved under an earlier meaning of its formula is rebuilt even if nothing is changed.
-    if formula is None and data is None and subset is None and not design.recipe.scope.has_earlier_meanings:
+    if is_same and not design.recipe.scope.has_earlier_meanings:
         return design
-    source = updated_source(design, formula, data, outside)
+    # An old vector that is replaced need not suit the new data.
+    replaced: dict[str, Any] = {name: None for name in ("weights", "offset") if name in arguments}
+    source = updated_source(replace(design, source=replace(design.source, **replaced)), formula, data, outside)
+    if arguments:
+        source = _with_arguments(replace(source, outside={**outside, **source.outside}), arguments)
     if subset is None:
         return build_design(source)
     # The table's rows that the fit's own subset kept. `only` and `simulated` follow them.
@@ -29,6 +50,28 @@ def updated_design(design: Design, formula: str | None, data: Any, subset: Any, 
     only = _among(source.only, kept)
     simulated = _among(source.simulated, kept)
     return build_design(replace(source, subset=old[kept], only=only, simulated=simulated))
+
+
+def _with_arguments(source: Source, arguments: Mapping[str, Any]) -> Source:
+    for name in ("residual",) if source.family else ONLY_GENERALISED:
+        if name in arguments:
+            function = "smc.mixedlm" if source.family else "smc.mixedglm"
+            raise CrossedError(f"{name}= is an argument of {function}. Build a new model with that.")
+    table = source.table.copy()
+    changes = vector_columns(table, {name: arguments[name] for name in ("weights", "offset") if name in arguments})
+    formulas = source.submodels | {name: arguments[name] for name in SUBMODELS if name in arguments}
+    changes["submodels"] = {name: text for name, text in formulas.items() if text is not None}
+    changes |= {name: deepcopy(arguments[name]) for name in ("residual", "contrasts") if name in arguments}
+    if "covariances" in arguments:
+        changes["covariances"] = read_covariances(arguments["covariances"])
+    if "covariances" in arguments or "contrasts" in arguments:
+        changes["patsy_meanings"] = None  # The factors that they name are checked as in a first call.
+    if "family" in arguments:
+        family = describe_family(arguments["family"], arguments.get("link"))
+        changes["family"], changes["link"], changes["fixed_dispersion"] = family
+    elif "link" in arguments:
+        _, changes["link"], _ = describe_family(source.family, arguments["link"])
+    return replace(source, table=table, **changes)
 
 
 def _is_mask_of(subset: Any, rows: int) -> bool:

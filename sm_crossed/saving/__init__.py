@@ -14,7 +14,7 @@ from ..adapter.arrays import ModelArrays
 from ..adapter.private import results_inside
 from ..design.assembly import Design
 from ..fit.stored import StoredFit, stored_values
-from ..inference.term_hypotheses import term_hypotheses
+from ..inference.term_hypotheses import type_three_of
 from ..support.errors import CrossedError, LimitError, issue
 from . import format2
 from .fits import FitWithRows, for_new_rows, with_used_columns
@@ -128,8 +128,7 @@ def _results_contents(results: Any, with_rows: bool) -> Record:
         return contents | {"fit": fit}
     stored = stored_values(fit, results.ddf, replace(contents["recipe"], parts=fit.recipe.parts))
     if not fit.recipe.family and len(set(fit.recipe.owners)) < len(fit.recipe.owners):
-        with suppress(LimitError):
-            stored = replace(stored, type_three=list(term_hypotheses(fit.design, 3).values()))
+        stored = replace(stored, type_three=list(type_three_of(fit)))
     return contents | {"fit": StoredFit(stored), "recipe": replace(stored.recipe, parts=model._recipe.parts)}
 
 
@@ -142,5 +141,7 @@ def _results(contents: Record) -> Any:
     inner.hist = contents["hist"]
     inner._cautions = contents["cautions"]
     if contents.get("parameter_covariance") is not None:
-        inner._parameter_covariance = contents["parameter_covariance"]
+        # Earlier formats have no covariances between the variances and the coefficients.
+        saved = contents["parameter_covariance"]
+        inner._parameter_covariance = np.pad(saved, ((0, 0), (len(inner.params) - saved.shape[1], 0)))
     return results

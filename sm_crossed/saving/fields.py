@@ -7,8 +7,10 @@ those files meant. To rename a field or a class, keep its saved name here. Any o
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import patsy
+from scipy.linalg import block_diag
 
 from ..covariance import Structure, structure_named
 from ..covariance.residual import Autoregression, Exchangeable, OrnsteinUhlenbeck, PositiveAutoregression
@@ -37,6 +39,7 @@ from ..fit.residual_model import ResidualModel
 from ..fit.response import IndependentNormal
 from ..fit.robust import ClusterDegrees
 from ..fit.stored import Stored, StoredFit
+from ..fit.uncertainty import Flat
 from ..formula import Formula, RandomTerm, ResidualTerm
 from ..formula.membership import Membership
 from ..objectives.gaussian.information import Sensitivity
@@ -132,7 +135,19 @@ def _stored(recipe: Recipe, response_model: Any, **fields: Any) -> Stored:
         if response_model["scale"] is not None:
             family = Ordinal(family.link, *response_model["scale"])
         response_model = FamilyResponse(family, response_model["own"])
+    if "flat" not in fields:
+        fields["flat"] = _flat_along_coefficients(fields["estimates"], fields["other_coefficients"])
     return Stored(recipe=recipe, response_model=response_model, **fields)
+
+
+def _flat_along_coefficients(estimates: Estimates, others: list[Parameter]) -> Flat | None:
+    """Format 2 says only which coefficients are unbounded, so any function that involves one counts as unbounded."""
+    columns = [*estimates.unbounded, *(parameter.place[0] for parameter in others if np.isnan(parameter.error))]
+    if not columns:
+        return None
+    axes = block_diag(np.linalg.inv(estimates.transform), np.eye(len(others)))
+    axes /= np.linalg.norm(axes, axis=0)
+    return Flat(axes[:, columns], axes)
 
 
 _LABELS = by_fields(Labels, "codes levels declared categorical contrast")
@@ -185,13 +200,14 @@ PACKAGE_KINDS = [
     by_fields(
         Estimates,
         "reml deviance scale coefficients covariance transform roots eigenvalues rows missing weightless converged "
-        "gain steps deviance_error unbounded",
+        "gain steps deviance_error unbounded counted",
     ),
     by_fields(FitWithRows, "design state estimates fixed_effects", restored_fit),
     by_fields(StoredFit, "stored"),
     by_fields(Parameter, "name part kind estimate error place noise lowest pairs label highest"),
     by_fields(Sensitivity, "slopes covariance degrees"),
     by_fields(ClusterDegrees, "root axes shares"),
+    by_fields(Flat, "directions axes"),
     by_fields(Robust, "cluster sensitivity"),
     by_fields(IndependentNormal, "scale"),
     Kind("FamilyResponse", FamilyResponse, _family_parts, dict),
@@ -207,7 +223,7 @@ PACKAGE_KINDS = [
         Stored,
         "recipe estimates title fixed_effects modes residual_quantiles residual_row response_model parameter_count "
         "notes sensitivities joint_covariance other_coefficients parameters details tables residual_covs robust nagq "
-        "type_three",
+        "type_three flat",
         _stored,
     ),
 ]

@@ -271,7 +271,7 @@ def test_tables_say_what_was_done(data):
         assert "Averaged over arm, time, with equal weights." in text
         assert f"At x = {data.x.mean():.6g}." in text
         assert "adjusted for 6 tests by Holm" in text
-    assert "Tested at x = 0, for being in an interaction with it: time." in repr(model("factorial").anova())
+    assert "x interacts with time, so that term is tested where x is 0." in repr(model("factorial").anova())
     assert "site is nested in arm" in repr(model("nested").emmeans("arm"))
     coded = fit("y ~ dose + (1 | item)", data.assign(dose=data.a.map({"p": 1, "q": 2, "r": 3})))
     assert "write C(dose)" in repr(coded.emmeans("dose"))

@@ -57,7 +57,7 @@ def test_errors_come_from_the_mixed_model_equations(data):
     full = found.get_prediction(data, random=True, weights="w")
     assert_allclose(full.se_mean**2, expected)
     assert_allclose(full.se_obs**2, expected + found.scale / data.w)
-    population = found.get_prediction(data[["x"]])
+    population = found.get_prediction(data[["x"]], weights=1)
     assert_allclose(population.se_obs**2 - population.se_mean**2, found.scale + variances.sum())
     assert list(population.summary_frame())[:3] == ["mean", "mean_se", "mean_ci_lower"]
 

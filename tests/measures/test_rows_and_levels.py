@@ -95,7 +95,9 @@ def test_a_new_levels_group_mean_is_that_of_both_tables(data):
     wanted = data[is_new].iloc[-1:]
     within = fit("y ~ center(x, by = subject) + ave(x, subject) + (center(x, by = subject) | subject)", data[~is_new])
     by_hand = fit("y ~ I(x - level) + level + (I(x - level) | subject)", data[~is_new])
-    assert_allclose(within.predict(wanted, given=given), by_hand.predict(wanted, given=given), rtol=1e-6)
+    with pytest.warns(smc.DataWarning, match="rows at hand"):
+        found = within.predict(wanted, given=given)
+    assert_allclose(found, by_hand.predict(wanted, given=given), rtol=1e-6)
 
 
 def test_a_fit_with_an_infinite_effect_has_no_r2(data):

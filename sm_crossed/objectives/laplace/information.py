@@ -22,7 +22,8 @@ class Information:
     """`covariance` is that of β and the own parameters, allowing for θ's uncertainty. θ's own is root · root′.
 
     `rest_root` has the changes in β and the own parameters along the same independent errors as `theta_root`.
-    The likelihood rises without end along some combination of the columns of `flat` (unbounded × directions).
+    The likelihood rises without end along some combination of the columns of `flat` (unbounded × directions), along
+    which `covariance` has no part.
     """
 
     covariance: Floats
@@ -50,9 +51,9 @@ def information_at(at: Laplace, local: Local) -> Information:
     suspects = np.flatnonzero(curvatures < SUSPECT * at.problem.pattern.rows)
     flat = [index for index in suspects if _is_saturated(at, directions[:, index])]
     carried = -theta_root @ through_theta @ np.delete(root, flat, axis=1)
-    root = scale[count:, None] * root
+    root = scale[count:, None] * np.delete(root, flat, axis=1)
     whole_root = scale[:count, None] * np.hstack([theta_root, carried])
-    rest_root = np.hstack([np.zeros((len(root), theta_root.shape[1])), np.delete(root, flat, axis=1)])
+    rest_root = np.hstack([np.zeros((len(root), theta_root.shape[1])), root])
     return Information(root @ root.T, whole_root, rest_root, directions[:, flat], theta_root.shape[1] == count)
 
 

@@ -1,0 +1,139 @@
+"""F tests of several linear functions at once, under each method for the denominator degrees of freedom."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from ..fit.fitted import Fitted
+from ..fit.uncertainty import Uncertainty
+from ..support.arrays import Floats
+from ..support.record import record
+from .term_hypotheses import pivot_columns, type_three_of
+
+
+class FTest(NamedTuple):
+    num_df: int
+    den_df: float
+    F: float
+    p: float
+
+
+@record
+class Tester:
+    """Tests of hypotheses Lθ = q, whose rows L (tests × coefficients) are as `uncertainty` takes them."""
+
+    fit: Fitted
+    uncertainty: Uncertainty
+
+    def f_test(self, rows: Floats, values: Floats | float = 0.0, *, keep_basis: bool = False) -> FTest:
+        """As `test_as_written`, but a term's type 3 hypothesis has the same df however it is written."""
+        test = self.test_as_written(rows, values, keep_basis=keep_basis)
+        if self.uncertainty.method != "satterthwaite" or test.num_df < 2 or np.isnan(test.F):
+            return test
+        gradients = self.uncertainty.gradients
+        for known in self._type_three:
+            if len(known) == test.num_df and _spans(gradients(known), gradients(rows)):
+                degrees = self.test_as_written(known, keep_basis=True).den_df
+                return test._replace(den_df=degrees, p=special.fdtrc(test.num_df, degrees, test.F))
+        return test
+
+    def test_as_written(self, rows: Floats, values: Floats | float = 0.0, *, keep_basis: bool = False) -> FTest:
+        """Rows that repeat others add nothing.
+
+        Satterthwaite's df depend on the basis of the rows. They are therefore found for the reduced echelon form,
+        which is the same for every way to write a hypothesis, unless `keep_basis` vouches for the one given.
+        """
+        uncertainty = self.uncertainty
+        gradients = uncertainty.gradients(rows)
+        whitening = _whitening(gradients)
+        rank = len(whitening)
+        if not rank or not uncertainty.has_error(gradients).all():
+            return FTest(rank, np.nan, np.nan, np.nan)
+        excess = whitening @ (uncertainty.estimates(rows) - values)
+        independent = whitening @ gradients
+        covariance = independent @ uncertainty.covariance @ independent.T
+        # A robust covariance has a rank under the number of clusters.
+        relative = np.linalg.solve(independent @ uncertainty.unadjusted @ independent.T, covariance)
+        if not np.isfinite(relative).all() or np.linalg.eigvals(relative).real.min() < 1e-10:
+            return FTest(rank, np.nan, np.nan, np.nan)
+        statistic = float(excess @ np.linalg.solve(covariance, excess)) / rank
+        if uncertainty.method == "asymptotic":
+            return FTest(rank, np.inf, statistic, special.chdtrc(rank, rank * statistic))
+        if uncertainty.method == "kenward-roger" and rank > 1:
+            degrees, factor = self._kenward_roger(independent)
+            statistic *= factor
+        elif uncertainty.sensitivity.degrees is not None and rank > 1:
+            # As Hotelling's T². Pooling the rows' own df would reject 14% of true hypotheses of 5 df in 16 clusters.
+            wishart = uncertainty.sensitivity.degrees.joint(uncertainty.in_fixed(independent))
+            degrees = wishart - rank + 1 if wishart > rank - 1 else np.nan
+            statistic *= degrees / wishart
+        elif self._ignores_basis:
+            degrees = self._pooled_degrees(independent, rank)
+        else:
+            basis = rows if keep_basis or rank == 1 else self._echelon_form(whitening @ rows)
+            degrees = self._pooled_degrees(uncertainty.gradients(basis), rank)
+        return FTest(rank, degrees, statistic, special.fdtrc(rank, degrees, statistic))
+
+    @cached_property
+    def _type_three(self) -> Sequence[Floats]:
+        return type_three_of(self.fit)
+
+    @property
+    def _ignores_basis(self) -> bool:
+        """A factor under `||` promises results that no order of levels changes, which lmerTest's basis would break."""
+        codings = [part.coding for part in self.fit.recipe.parts if part.coding]
+        return any(block.exchangeable for coding in codings for block in coding.blocks)
+
+    def _echelon_form(self, rows: Floats) -> Floats:
+        """Of independent rows. Each column is measured in its coefficient's error, so that units do not matter."""
+        scaled = rows * np.linalg.norm(self.uncertainty.transform[: rows.shape[1]], axis=1)
+        pivots = pivot_columns(scaled / abs(scaled).max())[: len(rows)]
+        return np.linalg.solve(rows[:, pivots], rows) if len(pivots) == len(rows) else rows
+
+    def _pooled_degrees(self, gradients: Floats, rank: int) -> float:
+        """Fai and Cornelius (1996): match the mean of F to that of its independent squared t statistics."""
+        # The gradients' own scales can differ vastly, so their covariance is factored in an orthonormal basis.
+        basis, coordinates = np.linalg.qr(gradients.T)
+        variances, directions = np.linalg.eigh(basis.T @ self.uncertainty.covariance @ basis)
+        axes = np.linalg.svd(coordinates.T @ directions * np.sqrt(variances.clip(min=0)), full_matrices=False)[0]
+        degrees = self.uncertainty.degrees(axes[:, :rank].T @ gradients)
+        if np.allclose(degrees, degrees[0], rtol=0, atol=1e-8):
+            return float(degrees.mean())
+        return 2.0 if degrees.min() <= 2 else float(2 + rank / (1 / (degrees - 2)).sum())
+
+    def _kenward_roger(self, gradients: Floats) -> tuple[float, float]:
+        """The degrees of freedom and the factor for F, in the notation of Kenward and Roger (1997)."""
+        rank = len(gradients)
+        uncertainty = self.uncertainty
+        in_fixed = uncertainty.in_fixed(gradients)
+        slopes = in_fixed @ uncertainty.sensitivity.slopes @ in_fixed.T
+        changes = np.linalg.solve(gradients @ uncertainty.unadjusted @ gradients.T, slopes)
+        a1 = (np.einsum("sii->s", changes) ** 2).sum()
+        a2 = np.einsum("sij,sji->", changes, changes)
+        if abs(a1 - rank * a2) < 1e-9 * a1:  # The test is exact, and the general form can be 0/0.
+            return 2 * rank / a2, 1.0
+        b = (a1 + 6 * a2) / (2 * rank)
+        g = ((rank + 1) * a1 - (rank + 4) * a2) / ((rank + 2) * a2)
+        c1, c2, c3 = np.array([g, rank - g, rank + 2 - g]) / (3 * rank + 2 * (1 - g))
+        rho = ((1 - a2 / rank) / (1 - c2 * b)) ** 2 * (1 + c1 * b) / (rank * (1 - c3 * b))
+        degrees = 4 + (rank + 2) / (rank * rho - 1)
+        return degrees, degrees * (1 - a2 / rank) / (degrees - 2)
+
+
+def _whitening(rows: Floats) -> Floats:
+    """W (rank × rows), such that W @ `rows` is an orthonormal basis for them."""
+    lengths = np.linalg.norm(rows, axis=1)
+    lengths[lengths == 0] = 1
+    left, singular_values, _ = np.linalg.svd(rows / lengths[:, None], full_matrices=False)
+    rank = int((singular_values > 1e-10).sum())
+    return (left[:, :rank] / singular_values[:rank]).T / lengths
+
+
+def _spans(basis: Floats, rows: Floats) -> bool:
+    """Whether each of the `rows` is a combination of those in `basis`."""
+    orthonormal = np.linalg.qr(basis.T)[0]
+    outside = rows - rows @ orthonormal @ orthonormal.T
+    return bool((np.linalg.norm(outside, axis=1) <= 1e-6 * np.linalg.norm(rows, axis=1)).all())
