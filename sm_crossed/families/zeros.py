@@ -26,6 +26,7 @@ class WithZeros(Family):
         self.base = base
         self.part = part
         self.name = base.name
+        self.links = base.links
         self.is_discrete = base.is_discrete
 
     def __repr__(self) -> str:

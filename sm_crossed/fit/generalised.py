@@ -1,6 +1,7 @@
 """A fitted generalised model."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -301,6 +302,7 @@ class GeneralisedFit(Fitted):
             "nagq": self.nagq,
             "options": list(self.options),
             "certificate": [estimates.converged, estimates.gain, estimates.steps],
+            "runs_on": self.optimum.runs_on,
             "edge": self.optimum.at.modes.linear if self.optimum.is_on_edge else None,
         }
 
@@ -320,4 +322,5 @@ def restore_generalised(design: Design, state: Mapping[str, Any]) -> Generalised
     known = prepared.state_of(state["roots"], np.concatenate([state["fixed"], state["own"]]))
     converged, gain, steps = state["certificate"]
     found = Minimum(known, np.full(1, np.nan), np.array([gain]), np.array([converged]), steps)
-    return GeneralisedFit(prepared, optimum_at_state(prepared, found, state["nagq"], state["edge"]), options)
+    optimum = optimum_at_state(prepared, found, state["nagq"], state["edge"])
+    return GeneralisedFit(prepared, replace(optimum, runs_on=state.get("runs_on", False)), options)

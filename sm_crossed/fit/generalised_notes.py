@@ -8,8 +8,8 @@ from ..objectives.laplace.information import expected_changes
 from ..objectives.laplace.optimum import NEAR_EDGE
 from ..objectives.quadrature import biased_terms, is_unsettled, quadrature_applies
 from ..support.arrays import Mask
-from ..support.errors import ConvergenceWarning, CrossedWarning, IdentifiabilityWarning, Note
-from .generalised_optimum import Optimum, Options
+from ..support.errors import ConvergenceWarning, CrossedWarning, DataWarning, IdentifiabilityWarning, Note
+from .generalised_optimum import Optimum, Options, offset_advice
 from .generalised_problem import Prepared
 from .generalised_response import own_names
 from .solve import sampling_notes
@@ -17,6 +17,8 @@ from .uncertainty import LEAST_SHARE, Flat
 
 # A row's leverage is at most 1, unless negative weights cancel the curvature of its effects.
 FLAT_MODE = 10
+# The logs of real exposures lie closer together than this, which is a ratio of 7 × 10¹⁰.
+WIDEST_LOG_OFFSET = 25
 
 
 def flat_directions(prepared: Prepared, optimum: Optimum) -> Flat | None:
@@ -36,13 +38,23 @@ def unbounded_parameters(prepared: Prepared, optimum: Optimum) -> Mask:
 def notes_on(prepared: Prepared, optimum: Optimum, options: Options) -> list[Note]:
     return [
         *sampling_notes(optimum.sampling_loss),
+        *_on_offset(prepared),
         *_on_edge(prepared, optimum),
         *_on_flat_modes(optimum),
         *_on_unbounded(prepared, optimum),
         *_on_constant_levels(prepared),
         *_on_hidden_variances(prepared, optimum),
+        *_on_endless_variance(prepared, optimum),
         *(_on_bias(prepared, optimum) if options.nagq == "auto" else ()),
     ]
+
+
+def _on_offset(prepared: Prepared) -> list[Note]:
+    offset = prepared.design.offset
+    if offset is None or prepared.problem.family.link.name not in ("log", "cloglog"):
+        return []
+    is_exposure = offset.min() >= 0 and np.ptp(offset) > WIDEST_LOG_OFFSET
+    return [Note(offset_advice(offset), DataWarning)] if is_exposure else []
 
 
 def _on_edge(prepared: Prepared, optimum: Optimum) -> list[Note]:
@@ -50,8 +62,9 @@ def _on_edge(prepared: Prepared, optimum: Optimum) -> list[Note]:
         return []
     family = prepared.problem.family
     distances = abs(prepared.problem.edge_distances(optimum.at.linear[0]))
+    nearest = optimum.at.linear[0, distances.argmin()]
     with np.errstate(divide="ignore"):
-        mean = float(family.link.inverse(np.array([bound for bound in family.eta_bounds if np.isfinite(bound)]))[0])
+        mean = float(family.link.inverse(np.array(min(family.eta_bounds, key=lambda bound: abs(bound - nearest)))))
     is_there = distances < NEAR_EDGE * prepared.problem.bend
     count = np.count_nonzero(is_there if prepared.merged_row is None else is_there[prepared.merged_row])
     text = (
@@ -145,8 +158,19 @@ def _on_hidden_variances(prepared: Prepared, optimum: Optimum) -> list[Note]:
     return [Note(text, IdentifiabilityWarning)]
 
 
+def _on_endless_variance(prepared: Prepared, optimum: Optimum) -> list[Note]:
+    if not optimum.runs_on:
+        return []
+    text = (
+        f"The data put no bound on the variance of {prepared.design.recipe.parts[0].grouping.name}: its effects and "
+        "the predictors together separate the responses, and more quadrature points do not settle the estimates. "
+        f"Those shown are by {optimum.integrator}, and neither the variance nor the coefficients can be trusted."
+    )
+    return [Note(text, IdentifiabilityWarning)]
+
+
 def _on_bias(prepared: Prepared, optimum: Optimum) -> list[Note]:
-    if optimum.is_on_edge or not optimum.converged:
+    if optimum.is_on_edge or optimum.runs_on or not optimum.converged:
         return []
     if optimum.integrator != LAPLACE:
         return _on_unsettled(prepared, optimum)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +33,10 @@ class Options(NamedTuple):
 
 @record
 class Optimum:
-    """`state` (1 × state) has each negligible variance set to zero. `at` has the modes there."""
+    """`state` (1 × state) has each negligible variance set to zero. `at` has the modes there.
+
+    `runs_on` says that quadrature found no bound to a variance.
+    """
 
     state: Floats
     deviance: float
@@ -45,6 +49,7 @@ class Optimum:
     steps: int
     is_on_edge: bool
     sampling_loss: float
+    runs_on: bool = False
 
 
 @contextmanager
@@ -66,10 +71,7 @@ def find_optimum(prepared: Prepared, options: Options, start: Floats | None = No
             if found.certified[0]:
                 break
         if not np.isfinite(found.value[0]):
-            raise DataError(
-                f"The random effects have no modes that give valid means under the {problem.family.link.name} link, "
-                "even with very small variances. Use the family's usual link."
-            )
+            raise DataError(_no_modes(prepared))
         is_on_edge = False
         if objective.problem.barrier:
             at = objective.at(found.states, ONLY).at
@@ -80,10 +82,31 @@ def find_optimum(prepared: Prepared, options: Options, start: Floats | None = No
                 f"Under the {problem.family.link.name} link the optimum lies on the edge of valid means, where "
                 "quadrature does not apply. Use nagq=1, or the family's usual link."
             )
-        best = Integrated(LAPLACE, objective, found).continued(integrator, advance, options.most_steps)
+        laplace = Integrated(LAPLACE, objective, found, prepared.start)
+        best = laplace.continued(integrator, advance, options.most_steps)
         if is_automatic and not is_on_edge:
             best = accurate_enough(best, prepared.to_data, advance, options.most_steps)
-        return _optimum(*best, is_on_edge)
+        # Where quadrature stops on its way to infinity is a matter of rounding, whereas Laplace's optimum is not.
+        kept = laplace if is_automatic and best.runs_on else best
+        return replace(_optimum(kept.integrator, kept.objective, kept.found, is_on_edge), runs_on=best.runs_on)
+
+
+def _no_modes(prepared: Prepared) -> str:
+    family = prepared.problem.family
+    offset = prepared.design.offset
+    text = f"The random effects have no modes that give valid means under the {family.link.name} link, even with very "
+    if offset is not None and family.link.name == "log":
+        return f"{text}small variances. {offset_advice(offset)}"
+    if family.link.name == family.links[0].name:
+        return f"{text}small variances. Look for extreme values of the response, the predictors or an offset."
+    return f"{text}small variances. Use the family's usual link."
+
+
+def offset_advice(offset: Floats) -> str:
+    return (
+        f"The offset runs from {offset.min():.4g} to {offset.max():.4g}, and is added to the log of the mean. "
+        "If it is an exposure, give its log, as in offset(log(exposure))."
+    )
 
 
 def deviance_at(prepared: Prepared, state: Floats, nagq: int) -> float:

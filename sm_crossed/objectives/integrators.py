@@ -11,11 +11,12 @@ from ..algebra.pattern import Pattern
 from ..optimise.trust_region import Minimum, minimise
 from ..support.arrays import Floats
 from ..support.errors import CrossedError
+from .laplace.deviance import Laplace
 from .laplace.objective import LaplaceDeviance
 from .laplace.optimum import ONLY
 from .laplace.problem import Problem
 from .laplace.tails import WithLongTailSteps
-from .quadrature import MOST_EFFECTS, QuadratureDeviance, better_points, quadrature_applies
+from .quadrature import MOST_EFFECTS, QuadratureDeviance, better_points, quadrature_applies, runs_on
 
 # Beyond these, the outermost weights underflow, and the nodes alone fill the memory.
 MOST_POINTS = 301
@@ -88,20 +89,35 @@ def integrator_for(nagq: object, pattern: Pattern) -> Integrator:
 
 
 class Integrated(NamedTuple):
-    """The minimum that was `found` of an integrator's objective."""
+    """The minimum that was `found` of an integrator's objective. `cold_start` (1 × state) is the regression's."""
 
     integrator: Integrator
     objective: LaplaceDeviance
     found: Minimum
+    cold_start: Floats
+
+    @property
+    def at(self) -> Laplace:
+        return self.objective.at(self.found.states, ONLY).at
+
+    @property
+    def runs_on(self) -> bool:
+        """Whether quadrature has followed a variance that has no bound."""
+        return self.integrator != LAPLACE and runs_on(self.at)
 
     def continued(self, integrator: Integrator, on_step: Callable[[], object], most_steps: int) -> "Integrated":
         """Another integrator's minimum, searched for from this one."""
         if integrator == self.integrator:
             return self
-        at = self.objective.at(self.found.states, ONLY).at
-        objective = integrator.objective(at.problem, at.modes.linear)
-        found = minimise(WithLongTailSteps(objective, 1), self.found.states, on_step, most_steps)
-        return Integrated(integrator, objective, replace(found, steps=self.found.steps + found.steps))
+        problem = self.objective.problem
+        start = self.found.states
+        guess = self.at.modes.linear
+        if runs_on(self.at):  # From so far out, the search would not come back to a finite optimum.
+            start = self.cold_start
+            guess = problem.fixed_part(problem.space.rest(start))
+        objective = integrator.objective(problem, guess)
+        found = minimise(WithLongTailSteps(objective, 1), start, on_step, most_steps)
+        return Integrated(integrator, objective, replace(found, steps=self.found.steps + found.steps), self.cold_start)
 
 
 def accurate_enough(best: Integrated, to_data: Floats, on_step: Callable[[], object], most_steps: int) -> Integrated:
@@ -110,13 +126,12 @@ def accurate_enough(best: Integrated, to_data: Floats, on_step: Callable[[], obj
     `to_data` takes the unbounded parameters to those that are reported.
     """
     while quadrature_applies(best.objective.problem.pattern):
-        at = best.objective.at(best.found.states, ONLY).at
         local = best.objective.local(best.found.states, ONLY, exact=False)
-        points = better_points(at, local, to_data, best.integrator.nagq)
+        points = better_points(best.at, local, to_data, best.integrator.nagq)
         if points == best.integrator.nagq:
             break
         finer = best.continued(Quadrature(points), on_step, most_steps)
-        if best.integrator != LAPLACE and best.found.certified[0] and not finer.found.certified[0]:
-            break  # A variance with no bound runs further with each rule. The fit is reported as unsettled.
+        if best.integrator != LAPLACE and best.found.certified[0] and not (finer.found.certified[0] or finer.runs_on):
+            break  # The fit is reported as unsettled.
         best = finer
     return best

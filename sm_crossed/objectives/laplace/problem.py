@@ -61,7 +61,7 @@ class Regression:
     def edge_distances(self, linear: Floats) -> Floats:
         """From the nearest η without a valid mean: negative if that is above, and infinite if there is none."""
         lower, upper = self.family.eta_bounds
-        return linear - (lower if np.isfinite(lower) else upper)
+        return linear - np.where(linear - lower < upper - linear, lower, upper)
 
     def own_columns(self, rows: Outcomes) -> list[Floats]:
         """The derivatives (… × rows × k) of each of the family's other predictors in the last part of `rest`."""

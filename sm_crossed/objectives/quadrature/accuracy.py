@@ -36,6 +36,8 @@ SECOND_POINTS = {1: 11, 2: 7, 3: 5}
 MOST_NUMBERS = 1e8
 # A shift is at most about this multiple of `_omitted_terms`.
 SHIFT_FOR_TERMS = 5
+# To effects with an SD of so many times `Problem.bend`, a row's probability is a step, which no rule integrates.
+STEP_SD = 20
 
 
 class Shift(NamedTuple):
@@ -63,7 +65,8 @@ def better_points(at: Laplace, local: Local, to_data: Floats, points: int) -> in
     levels = levels_of(problem.pattern, slice(0, width))
     assert levels is not None
     if points > 1:
-        return more if _close_look(at, local, to_data, levels, more) > WORTH_MORE_POINTS else points
+        is_worth_it = runs_on(at) or _close_look(at, local, to_data, levels, more) > WORTH_MORE_POINTS
+        return more if is_worth_it else points
     shift = _first_look(at, local, to_data, levels, WORTH_QUADRATURE).largest
     if IN_DOUBT[0] < shift < IN_DOUBT[1]:
         shift = _close_look(at, local, to_data, levels, SECOND_POINTS[width], with_hessian=True)
@@ -77,8 +80,20 @@ def _next_points(pattern: Pattern, points: int) -> int | None:
     return next((count for count in affordable if count > points), None)
 
 
+def runs_on(at: Laplace) -> bool:
+    """Whether a variance has grown so large that the effects alone decide the responses of the rows that they reach.
+
+    The likelihood is then level, and each rule's own error makes minima in it, among which rounding chooses.
+    """
+    problem = at.problem
+    values = problem.pattern.random.data.reshape(problem.pattern.rows, -1)  # rows × effects, as quadrature applies
+    is_wide = np.vecdot(values @ at.charts.covariance[0], values) > (STEP_SD * problem.bend) ** 2
+    is_decided = at.derivatives[0][0] >= np.log(0.5) * problem.rows.weights_or_one
+    return bool(problem.family.is_discrete and is_wide.any() and is_decided[is_wide].all())
+
+
 def is_unsettled(at: Laplace, local: Local, to_data: Floats, points: int) -> bool:
-    """Whether the points at which "auto" stopped were still too few, as they are for a variance with no bound."""
+    """Whether the points at which "auto" stopped were still too few."""
     pattern = at.problem.pattern
     levels = levels_of(pattern, slice(0, pattern.width))
     if levels is None:
