@@ -43,7 +43,7 @@ class RandomEffects:
 
 @record
 class ScaledTerm:
-    """A term inside the engine, whose columns are the caller's times `transform`.
+    """A term inside the engine, whose columns are the caller's times `effect_transform`.
 
     `columns` and `parameters` are its parts of Σ and θ, `places` (levels × size) those of its effects, and `noise` is
     the typical sampling variance of one effect. `gram` is Z′Z/n for its columns.
@@ -57,6 +57,11 @@ class ScaledTerm:
     noise: float
     gram: Floats
     relation: Relation | None = None
+
+    @property
+    def effect_transform(self) -> Floats:
+        """Takes a level's effects to the data's units, as `transform` takes a root of Σ."""
+        return self.transform * self.relation.unit if self.relation else self.transform
 
 
 @record
@@ -212,7 +217,7 @@ class Pattern:
         """A term's effects in the data's units as combinations of the engine's, with a level's rows together."""
         term = self.terms[position]
         levels, size = term.places.shape
-        values = np.tile(term.transform.ravel(), levels)
+        values = np.tile(term.effect_transform.ravel(), levels)
         columns = np.repeat(term.places, size, axis=0).ravel()
         pointers = np.arange(levels * size + 1) * size
         return sparse.csr_array((values, columns, pointers), (levels * size, self.effects))
@@ -270,6 +275,7 @@ def build_pattern(plan: Plan, effects: Sequence[RandomEffects], root_weights: Fl
             places = (first_places[:, None] + within_level).astype(index_type)  # levels × size
             entries = slice(filled, filled + term.values.shape[1])
             transform, gram, values[:, entries] = _condition(term, root_weights)
+            transform = transform / term.relation.unit if term.relation else transform
             indices[:, entries] = places.take(term.codes, axis=0).reshape(rows, -1)
             parameters = slice(parameter_starts[index], parameter_starts[index + 1])
             noise = term.levels / rows / (RELATIVES if term.relation else 1)

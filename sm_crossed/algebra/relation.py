@@ -15,11 +15,18 @@ class Relation:
     """A, given by a lower triangular `root` R with R′R = A⁻¹, whose rows and columns are the levels in `order`.
 
     For a pedigree, parents come before their offspring, and a row of R is an animal's standardised
-    deviation from its parents' mean.
+    deviation from its parents' mean. The data's covariance is `unit`² × A.
     """
 
     root: sparse.csr_array
     order: Indices
+    unit: float = 1.0
+
+    @classmethod
+    def of(cls, root: sparse.csr_array, order: Indices, mean_variance: float) -> "Relation":
+        """With a mean variance of 1, as independent levels have, whatever units the data's covariance has."""
+        unit = mean_variance**0.5
+        return cls(root * unit, order, unit)
 
     @cached_property
     def precision(self) -> sparse.csr_array:

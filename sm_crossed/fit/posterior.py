@@ -29,7 +29,7 @@ class Posterior:
 
     def term_modes(self) -> list[Floats]:
         """Each term's modes (levels × columns), in the data's units."""
-        return [self.modes[term.places] @ term.transform.T for term in self.pattern.terms]
+        return [self.modes[term.places] @ term.effect_transform.T for term in self.pattern.terms]
 
     def effect_rows(self, position: int) -> sparse.csr_array:
         """A term's effects in the data's units, as combinations of the pattern's. A level's rows are together."""
@@ -42,7 +42,7 @@ class Posterior:
         for position, (codes, columns) in terms.items():
             term = self.pattern.terms[position]
             places.append(term.places[np.maximum(codes, 0)].reshape(count, codes.shape[1] * term.places.shape[1]))
-            values.append(np.nan_to_num(times_term(columns, term.transform)) * (codes >= 0))
+            values.append(np.nan_to_num(times_term(columns, term.effect_transform)) * (codes >= 0))
         indices = np.hstack(places)
         pointers = np.arange(count + 1) * indices.shape[1]
         return sparse.csr_array((np.hstack(values).ravel(), indices.ravel(), pointers), (count, self.pattern.effects))

@@ -33,8 +33,11 @@ MOST_SAMPLING_ERROR = 0.02
 
 
 def effects_of(design: Design) -> list[RandomEffects]:
-    known = {name: grouping.relatedness for name, grouping in design.recipe.groupings.items()}
-    relations = {name: Relation(found.root, found.order) for name, found in known.items() if found is not None}
+    relations = {
+        name: Relation.of(known.root, known.order, float(known.variances.mean()))
+        for name, grouping in design.recipe.groupings.items()
+        if (known := grouping.relatedness) is not None
+    }
     effects = []
     for part, rows in zip(design.recipe.parts, design.parts, strict=True):
         name = part.grouping.name
