@@ -1,8 +1,9 @@
 """Crossed random effects for statsmodels, with lme4's formulas and lme4's answers."""
 
-from . import datasets
+from . import datasets, families
 from .design.contrasts import hypotheses
 from .design.pedigree import pedigree
+from .families import Family
 from .model.generalised import CrossedGLM
 from .model.linear import CrossedLM, from_statsmodels
 from .report.lmlist import lmlist
@@ -33,12 +34,14 @@ __all__ = [
     "CrossedWarning",
     "DataError",
     "DataWarning",
+    "Family",
     "FormulaError",
     "IdentifiabilityWarning",
     "LimitError",
     "SingularFitWarning",
     "anova",
     "datasets",
+    "families",
     "from_statsmodels",
     "hypotheses",
     "lmlist",

@@ -95,6 +95,7 @@ def evaluate(source: Source, beside: Term | None = None) -> tuple[Source, Recipe
         family=source.family,
         link=source.link,
         fixed_dispersion=source.fixed_dispersion,
+        own_family=source.own_family,
         response_form=response.form,
         response_levels=response.levels,
         submodels={

@@ -133,6 +133,7 @@ class Recipe:
     submodels: dict[str, Submodel] = field(default_factory=dict)
     residual: Residual | None = None
     text: str = ""
+    own_family: Any = None
 
     @property
     def has_thresholds(self) -> bool:

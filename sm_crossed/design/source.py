@@ -42,7 +42,8 @@ class Source:
     A model whose `origin` is "arrays" or "frames" has a generated formula.
     Its `re_names` label `exog_re`, and `components` hold its `exog_vc`.
 
-    `family`, `link` and `fixed_dispersion` are those of a generalised model. `submodels` has the formula of any
+    `family`, `link` and `fixed_dispersion` are those of a generalised model, and `own_family` is the caller's object,
+    if the family is not the package's. `submodels` has the formula of any
     "dispersion", "zero_inflation" or "hurdle". Unless it `has_response`, the table need not hold one.
     `covariances` has the known covariance among a grouping factor's levels, by the factor's name.
     It `is_outdated` if its design was given levels or columns that the formula and the table do not describe.
@@ -74,6 +75,7 @@ class Source:
     has_response: bool = True
     is_outdated: bool = False
     is_cut: bool = False
+    own_family: Any = None
 
     @property
     def is_new(self) -> bool:
@@ -124,6 +126,7 @@ def source_of(
     family: str | None = None,
     link: str | None = None,
     fixed_dispersion: float | None = None,
+    own_family: Any = None,
     submodels: Mapping[str, str | None] | None = None,
     residual: str | None = None,
     contrasts: str | Mapping[str, Any] | None = None,
@@ -148,6 +151,7 @@ def source_of(
         family=family,
         link=link,
         fixed_dispersion=fixed_dispersion,
+        own_family=deepcopy(own_family),
         submodels={name: text for name, text in (submodels or {}).items() if text is not None},
         residual=residual,
         contrasts=deepcopy(contrasts),

@@ -20,6 +20,7 @@ class Beta(Dispersed):
     links = (LOGIT, PROBIT, CLOGLOG)
     powers = (("precision", 1.0),)
     is_discrete = False
+    eta_bounds = (-np.inf, np.inf)
 
     def check(self, name: str, rows: Outcomes) -> None:
         values = rows.values

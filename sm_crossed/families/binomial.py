@@ -20,6 +20,8 @@ from .special import softplus
 class Trials(Family):
     """What the binomial and the beta-binomial share: the forms of their response."""
 
+    is_discrete = True
+
     def observe(self, design: Design) -> tuple[Family, Outcomes]:
         name = design.recipe.response_name
         levels = design.recipe.response_levels

@@ -1,4 +1,4 @@
-"""From the caller's `family` and `link`, as names or statsmodels' objects, to a family."""
+"""From the caller's `family` and `link`, as names, statsmodels' objects or their own, to a family."""
 
 from typing import Any
 
@@ -47,8 +47,10 @@ def choose_family(
     """The flags say which formulas the model has. `alpha` fixes the negative binomial's, as its object does."""
     name, link_name, fixed_alpha = describe_family(family, link)
     alpha = fixed_alpha if alpha is None else alpha
-    chosen_link = _choose_link(FAMILIES[name], link_name)
-    base = FAMILIES[name](chosen_link) if alpha is None else KnownNegativeBinomial(chosen_link, alpha)
+    base = family
+    if not isinstance(family, Family):
+        chosen_link = _choose_link(FAMILIES[name], link_name)
+        base = FAMILIES[name](chosen_link) if alpha is None else KnownNegativeBinomial(chosen_link, alpha)
     if dispersion and base.dispersion_name is None:
         raise CrossedError(
             f"The {name} family has no dispersion to model{'' if alpha is None else ' when alpha is given'}. "
@@ -67,8 +69,11 @@ def choose_family(
 
 def describe_family(family: Any, link: Any = None) -> tuple[str, str, float | None]:
     """The names of the family and its link, and any fixed alpha: plain values that give the same family again."""
-    if isinstance(family, type) and issubclass(family, stock.Family):
+    if isinstance(family, type) and issubclass(family, stock.Family | Family):
         raise CrossedError(f"family is the class {family.__name__}. Call it, as in {family.__name__}().")
+    if isinstance(family, Family):
+        _check_own(family, link)
+        return family.name, family.link.name, None
     is_stock = isinstance(family, stock.Family)
     text = type(family).__name__ if is_stock else family
     if not isinstance(text, str) or _plain(text) not in FAMILIES:
@@ -84,6 +89,19 @@ def describe_family(family: Any, link: Any = None) -> tuple[str, str, float | No
     if alpha is not None and not 0 < alpha < np.inf:
         raise CrossedError(f"alpha must be positive, not {alpha!r}. To estimate it, use family='negativebinomial'.")
     return name, link_name, None if alpha is None else float(alpha)
+
+
+def _check_own(family: Family, link: Any) -> None:
+    kind = type(family).__name__
+    for attribute in ("name", "links", "link", "is_discrete"):
+        if not hasattr(family, attribute):
+            raise CrossedError(f"The family {kind} must state its {attribute}. See help(smc.Family).")
+    if _plain(family.name) in FAMILIES:
+        raise CrossedError(f"The family {kind} needs a name of its own: {family.name!r} is one of the package's.")
+    if not isinstance(family.link, Link):
+        raise CrossedError(f"The link of {kind} must be one from smc.families, such as LOGIT, not {family.link!r}.")
+    if link is not None and getattr(link, "name", link) != family.link.name:
+        raise CrossedError(f"The family object has the {family.link.name} link, and link= gives another.")
 
 
 def _choose_link(family: type[Family], link: Any) -> Link:

@@ -79,17 +79,41 @@ class Derivatives:
 class Family(ABC):
     """The distribution of a row's response, given η (..., rows) and the family's `own` parameters (..., k).
 
-    `links` are those that it takes, the default first. `levels` are an ordinal response's categories.
+    A subclass states its `name`, the `links` that it takes (the default first), whether it `is_discrete` (on the
+    whole numbers), and the `eta_bounds` of its valid means. It writes its log density in `jet`, and gives `start_eta`,
+    `variance` and, for simulation and residuals, `law`. `smc.families` has what it needs for those, and `Dispersed`,
+    the base of a family with a dispersion to estimate. `levels` are an ordinal response's categories.
+
+    Examples
+    --------
+    >>> class Exponential(smc.Family):
+    ...     name = "exponential"
+    ...     links = (smc.families.Log(),)
+    ...     is_discrete = False
+    ...     eta_bounds = (-np.inf, np.inf)
+    ...
+    ...     def jet(self, rows, eta, others):
+    ...         return -eta - (-eta).through(smc.families.exp) * rows.values
+    ...
+    ...     def start_eta(self, rows):
+    ...         return np.log(rows.values)
+    ...
+    ...     def variance(self, rows, eta, own):
+    ...         return np.exp(2 * eta)
+    ...
+    ...     def law(self, rows, eta, own):
+    ...         return smc.families.Law(scipy.stats.expon, (0, np.exp(eta)))
+    >>> smc.mixedglm("wait ~ x + (1 | site)", data, Exponential()).fit()
     """
 
     name: str
     links: tuple[Link, ...]
+    is_discrete: bool
     levels: Any = None
     has_intercept = True
-    is_discrete = True
 
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, link: Link | None = None) -> None:
+        self.link = link or self.links[0]
 
     def __repr__(self) -> str:
         return f"<{self.name} family, {self.link.name} link>"
@@ -176,9 +200,9 @@ class Family(ABC):
         return False
 
     @property
+    @abstractmethod
     def eta_bounds(self) -> tuple[float, float]:
-        """The open interval in which η gives a valid mean."""
-        return self.link.positive_from, np.inf
+        """The open interval in which η gives a valid mean. For positive means, it starts at `link.positive_from`."""
 
     @abstractmethod
     def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
@@ -198,8 +222,8 @@ class Family(ABC):
     # The distribution
 
     def law(self, rows: Outcomes, eta: Floats, own: Floats) -> Law:
-        """For a family that leaves `draw` and `cdf` to SciPy."""
-        raise NotImplementedError
+        """For a family that leaves `draw`, `cdf` and `kurtosis` to SciPy."""
+        raise CrossedError(f"This needs the distribution of the {self.name} family. Give its class a law() method.")
 
     def mean(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
         """The expected response: a proportion, where there are trials."""
@@ -208,6 +232,11 @@ class Family(ABC):
     @abstractmethod
     def variance(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
         """That of the response, on the scale of its mean."""
+
+    def kurtosis(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        """The mean fourth power of a Pearson residual."""
+        distribution, arguments = self.law(rows, eta, own)
+        return distribution.stats(*arguments, moments="k") + 3
 
     def draw(self, rows: Outcomes, eta: Floats, own: Floats, generator: np.random.Generator) -> Floats:
         """Values like `rows.values`. Every mean must be valid."""

@@ -21,6 +21,10 @@ class Positive(Dispersed):
     links: tuple[Link, ...] = (Log(), IDENTITY, INVERSE)
     is_discrete = False
 
+    @property
+    def eta_bounds(self) -> tuple[float, float]:
+        return self.link.positive_from, np.inf
+
     def check(self, name: str, rows: Outcomes) -> None:
         require_positive(name, rows.values, self.name)
         require_variation(name, rows.values)

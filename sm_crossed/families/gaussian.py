@@ -20,14 +20,11 @@ class Gaussian(Dispersed):
     links = (IDENTITY, Log(), INVERSE)
     powers = (("sigma", 1.0), ("dispersion", 2.0))
     is_discrete = False
+    eta_bounds = (-np.inf, np.inf)
 
     @property
     def is_log_concave(self) -> bool:
         return self.link is IDENTITY
-
-    @property
-    def eta_bounds(self) -> tuple[float, float]:
-        return -np.inf, np.inf
 
     def check(self, name: str, rows: Outcomes) -> None:
         super().check(name, rows)

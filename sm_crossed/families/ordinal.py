@@ -29,6 +29,8 @@ class Ordinal(Family):
     name = "ordinal"
     links = (LOGIT, PROBIT, CLOGLOG)
     has_intercept = False
+    is_discrete = True
+    eta_bounds = (-np.inf, np.inf)
 
     def __init__(self, link: Link, levels: Sequence[object] = (), codes: Sequence[float] = ()) -> None:
         super().__init__(link)

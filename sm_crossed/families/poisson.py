@@ -19,6 +19,11 @@ class Counts(Family):
     """What the Poisson and the negative binomials share."""
 
     links = (Log("rate ratio"), SQRT, IDENTITY)
+    is_discrete = True
+
+    @property
+    def eta_bounds(self) -> tuple[float, float]:
+        return self.link.positive_from, np.inf
 
     def observe(self, design: Design) -> tuple[Family, Outcomes]:
         family, rows = super().observe(design)

@@ -129,6 +129,16 @@ class WithZeros(Family):
         base_variance = self.base.variance(rows, eta, self._split(rows, own)[0])
         return share * (base_variance + (1 - share) * self.link.inverse(eta) ** 2)
 
+    def kurtosis(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        share = self._base_share(rows, eta, own)
+        distribution, arguments = self.base.law(rows, eta, self._split(rows, own)[0])
+        mean, variance, skew, excess = distribution.stats(*arguments, moments="mvsk")
+        # In the base's SDs, its mean lies `above` the whole distribution's, and zero `below`.
+        below = share * mean / np.sqrt(variance)
+        above = (1 - share) * mean / np.sqrt(variance)
+        fourth = share * (excess + 3 + 4 * skew * above + 6 * above**2 + above**4) + (1 - share) * below**4
+        return fourth / (share * (1 + above**2) + (1 - share) * below**2) ** 2
+
     def cdf(self, rows: Outcomes, eta: Floats, own: Floats, values: Floats) -> Floats:
         share = self._base_share(rows, eta, own)
         return share * self.base.cdf(rows, eta, self._split(rows, own)[0], values) + (1 - share) * (values >= 0)

@@ -84,7 +84,7 @@ class Prepared:
 
 def family_of(recipe: Recipe) -> Family:
     formulas = {part: part in recipe.submodels for part in ("zero_inflation", "hurdle", "dispersion")}
-    return choose_family(recipe.family, recipe.link, **formulas, alpha=recipe.fixed_dispersion)
+    return choose_family(recipe.own_family or recipe.family, recipe.link, **formulas, alpha=recipe.fixed_dispersion)
 
 
 def prepare(design: Design, solver: str = "auto") -> Prepared:

@@ -8,7 +8,7 @@ import numpy as np
 from ..adapter.arguments import most_steps_of, refuse_unknown
 from ..adapter.likelihood import roots_of
 from ..design.source import caller_names, source_of
-from ..families import describe_family
+from ..families import Family, describe_family
 from ..fit.generalised_optimum import deviance_at
 from ..fit.generalised_problem import Prepared, family_of, prepare
 from ..fit.kinds import ddf_for, fit_design
@@ -57,7 +57,7 @@ class CrossedGLM(CommonModel):
             Such as ``"correct ~ x + (x | subject) + (1 | item)"``. It is evaluated as Python code.
         data : table
             A pandas, polars or Arrow table, or a dict of columns. It is never changed.
-        family : str or statsmodels family
+        family : str, statsmodels family or smc.Family
             "binomial", "betabinomial", "poisson", "negativebinomial", "nbinom1", "gamma", "inversegaussian",
             "gaussian", "beta" or "ordinal". An object brings its own link, and any fixed `alpha`.
         link : str, optional
@@ -88,6 +88,7 @@ class CrossedGLM(CommonModel):
             family=name,
             link=link_name,
             fixed_dispersion=alpha,
+            own_family=family if isinstance(family, Family) else None,
             submodels={"dispersion": dispersion, "zero_inflation": zero_inflation, "hurdle": hurdle},
             contrasts=contrasts,
             covariances=covariances,

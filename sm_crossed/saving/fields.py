@@ -173,7 +173,7 @@ PACKAGE_KINDS = [
     by_fields(
         Recipe,
         "formula scope variables levels fixed kept null_space weights offset parts family link fixed_dispersion "
-        "response_form response_levels submodels residual text",
+        "response_form response_levels submodels residual text own_family",
     ),
     # The rows.
     Kind(
@@ -189,7 +189,7 @@ PACKAGE_KINDS = [
         Source,
         "formula table outside groups re_formula vc_formula weights offset missing subset only simulated "
         "patsy_meanings re_names components origin family link fixed_dispersion submodels residual contrasts "
-        "covariances has_response is_outdated is_cut",
+        "covariances has_response is_outdated is_cut own_family",
     ),
     by_fields(Rows, "table scope variables found fitted missing weightless _groups"),
     by_fields(ResidualRows, "ids visits times by"),
