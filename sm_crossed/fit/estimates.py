@@ -6,6 +6,8 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from ..algebra.pattern import Pattern
+from ..design.assembly import Design
+from ..design.parts import times_term
 from ..support.arrays import Floats
 from ..support.record import record
 
@@ -70,6 +72,15 @@ def roots_and_eigenvalues(
         roots.append(scale**0.5 * term.transform @ root)
         eigenvalues.append(term.structure.eigenvalues(root, term.gram))
     return tuple(roots), tuple(eigenvalues)
+
+
+def row_loadings(design: Design, roots: Sequence[Floats]) -> list[Floats]:
+    """For each term, a matrix (rows × columns) whose rows' sums of squares are the variances of their effects."""
+    found = []
+    for part, rows, root in zip(design.recipe.parts, design.parts, roots, strict=True):
+        known = part.grouping.relatedness
+        found.append(times_term(rows.values, root) * (1 if known is None else np.sqrt(known.variances)[rows.codes]))
+    return found
 
 
 def pattern_covariance(pattern: Pattern, roots: Sequence[Floats], scale: float = 1.0) -> Floats:

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from ..design.assembly import Design
-from ..design.parts import times_term
 from ..families import Family, Outcomes
 from ..families.ordinal import Ordinal
 from ..formula import INTERCEPT
@@ -24,7 +23,7 @@ from ..optimise.search import may_have_branches
 from ..optimise.trust_region import MOST_STEPS, Minimum, minimise
 from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, Note, collected_notes
-from .estimates import pattern_covariance
+from .estimates import pattern_covariance, row_loadings
 from .fitted import SINGULAR_TOLERANCE, Criterion, Fitted, Profile, Refits
 from .generalised_estimates import dispersion_tables, estimates_at, own_parameters
 from .generalised_notes import flat_directions, notes_on
@@ -191,10 +190,8 @@ class GeneralisedFit(Fitted):
         if np.isfinite(variance):
             return variance
         null = self.refit(self.design.with_fixed((INTERCEPT,)))
-        parts = zip(null.design.parts, null.estimates.roots, strict=True)
-        loadings = [times_term(part.values, root) for part, root in parts]
-        effects = sum(np.vecdot(loading, loading) for loading in loadings)  # The variance of each row's sum.
-        null_eta, null_variance = np.average([null.fixed_part, effects], axis=1, weights=self.design.counts)
+        effects = sum(np.vecdot(loadings, loadings) for loadings in row_loadings(null.design, null.estimates.roots))
+        null_eta, null_variance = np.average([null.fixed_part, effects], axis=1, weights=self.trials)
         return self.family.link_variance(rows, own, null_eta, null_variance)
 
     # ---- Other fits

@@ -1,13 +1,14 @@
 """What a user must be told of a generalised fit: unbounded estimates, limiting models and hidden variances."""
 
 import numpy as np
+from scipy import optimize
 
 from ..design.tables.labels import examples
 from ..objectives.integrators import LAPLACE
 from ..objectives.laplace.information import expected_changes
 from ..objectives.laplace.optimum import NEAR_EDGE
 from ..objectives.quadrature import biased_terms, is_unsettled, quadrature_applies
-from ..support.arrays import Mask
+from ..support.arrays import Floats, Mask
 from ..support.errors import ConvergenceWarning, CrossedWarning, DataWarning, IdentifiabilityWarning, Note
 from .generalised_optimum import Optimum, Options, offset_advice
 from .generalised_problem import Prepared
@@ -19,6 +20,8 @@ from .uncertainty import LEAST_SHARE, Flat
 FLAT_MODE = 10
 # The logs of real exposures lie closer together than this, which is a ratio of 7 × 10¹⁰.
 WIDEST_LOG_OFFSET = 25
+# Among more rows than this, a few that could be fitted exactly do not draw the search away from the others.
+MOST_ROWS_FOR_COLLAPSE = 500
 
 
 def flat_directions(prepared: Prepared, optimum: Optimum) -> Flat | None:
@@ -43,6 +46,7 @@ def notes_on(prepared: Prepared, optimum: Optimum, options: Options) -> list[Not
         *_on_flat_modes(optimum),
         *_on_unbounded(prepared, optimum),
         *_on_constant_levels(prepared),
+        *_on_collapsing_dispersion(prepared),
         *_on_hidden_variances(prepared, optimum),
         *_on_endless_variance(prepared, optimum),
         *(_on_bias(prepared, optimum) if options.nagq == "auto" else ()),
@@ -136,6 +140,45 @@ def _on_constant_levels(prepared: Prepared) -> list[Note]:
             )
             notes.append(Note(text, IdentifiabilityWarning))
     return notes
+
+
+def _on_collapsing_dispersion(prepared: Prepared) -> list[Note]:
+    family = prepared.problem.family
+    rows = prepared.rows
+    columns = rows.submodel("dispersion").columns
+    if family.is_discrete or len(columns) == 1 or rows.weights_or_one.sum() > MOST_ROWS_FOR_COLLAPSE:
+        return []
+    # A zero needs no fitting if it belongs to a zero part, or if the mean tends to it.
+    has_zero_part = len(rows.submodels) > 1
+    is_free = (rows.values == 0) & (has_zero_part or family.link.name != "identity")
+    total = (rows.weights_or_one * ~(is_free & has_zero_part)) @ columns
+    columns = columns[~is_free]
+    fixed = prepared.design.basis.columns[~is_free]
+    targets = (family.link(rows.values) - prepared.design.offset_or_zero)[~is_free]
+    distinct, cells = np.unique(columns, axis=0, return_inverse=True)
+    hat = distinct @ np.linalg.pinv(columns.T * rows.weights_or_one[~is_free] @ columns) @ distinct.T
+    # Start from each of the rows whose variances are freest, and take the others as closely as they follow it.
+    for cell in np.argsort(-hat.diagonal())[: 2 * len(total)]:
+        order = np.argsort(-hat[cell, cells])
+        others = columns[order[_exactly_fitted(fixed[order], targets[order]) :]]
+        # By Farkas's lemma, the variances can fall on the whole, though none of the others' does.
+        if not len(others) or optimize.nnls(others.T, total)[1] > 1e-8 * np.linalg.norm(total):
+            text = (
+                "The likelihood may have no maximum: the dispersion formula can take the variance to zero in a few "
+                "rows that the mean can fit exactly. The estimates are at best a local optimum, and others may be "
+                "higher. Simplify the dispersion formula, or merge its levels that have few rows other than zeros."
+            )
+            return [Note(text, IdentifiabilityWarning)]
+    return []
+
+
+def _exactly_fitted(columns: Floats, targets: Floats) -> int:
+    """How many of the first rows some coefficients fit exactly."""
+    for count in range(1, len(targets) + 1):
+        errors = columns[:count] @ np.linalg.lstsq(columns[:count], targets[:count])[0] - targets[:count]
+        if not abs(errors).max() <= 1e-9 * abs(targets[:count]).max():
+            return count - 1
+    return len(targets)
 
 
 def _on_hidden_variances(prepared: Prepared, optimum: Optimum) -> list[Note]:

@@ -8,9 +8,10 @@ from scipy import sparse
 
 from ..design.comparable import check_comparable
 from ..design.nesting import enclosing
-from ..design.parts import intercept_of, times_term
+from ..design.parts import intercept_of
 from ..design.random_part import Grouping
 from ..design.tables.labels import examples
+from ..fit.estimates import row_loadings
 from ..fit.fitted import Fitted, relied_on
 from ..formula import INTERCEPT, variable_name
 from ..support.arrays import Floats, Indices
@@ -38,11 +39,9 @@ def explained_at_level(scale: float, variance: float, null_scale: float, null_va
 def factor_variances(fit: Fitted) -> dict[str, Variances]:
     """The mean of z′Gz over the rows, and over the levels' mean z. Related levels have their own multiples of G."""
     found = dict.fromkeys(fit.recipe.groupings, Variances(0.0, 0.0))
-    for part, rows, root in zip(fit.recipe.parts, fit.design.parts, fit.estimates.roots, strict=True):
+    by_term = row_loadings(fit.design, fit.estimates.roots)
+    for part, rows, loadings in zip(fit.recipe.parts, fit.design.parts, by_term, strict=True):
         count = len(rows.codes)
-        loadings = times_term(rows.values, root)  # rows × columns
-        if part.grouping.relatedness is not None:
-            loadings = loadings * np.sqrt(part.grouping.relatedness.variances)[rows.codes]
         of_mean = np.nan
         if rows.codes.shape[1] == 1:
             sizes = np.bincount(rows.codes[:, 0])
@@ -144,6 +143,17 @@ def _mean_variance(fit: Fitted, variances: dict[str, Variances], name: str) -> f
     return total
 
 
+def _shared_and_residual(fit: Fitted) -> tuple[pd.Series, float]:
+    """The variance of each factor whose levels rows share, and the residual's, which includes effects for each row."""
+    variances = pd.Series({name: variance.row for name, variance in factor_variances(fit).items()}, dtype=float)
+    for_each_row = [
+        name
+        for name, codes in _codes(fit).items()
+        if fit.recipe.groupings[name].relatedness is None and np.bincount(codes, fit.design.counts).max() == 1
+    ]
+    return variances.drop(for_each_row), fit.residual_variance + variances[for_each_row].sum()
+
+
 def nakagawa(fit: Fitted) -> pd.Series:
     if fit.estimates.unbounded:
         names = [fit.recipe.names[column] for column in fit.estimates.unbounded]
@@ -154,24 +164,26 @@ def nakagawa(fit: Fitted) -> pd.Series:
     # A row counts as often as it has trials, so that it does not matter whether those are written out.
     counts = None if fit.trials is None else np.rint(fit.trials).astype(int)
     fixed = float(np.cov(fit.fixed_part - fit.design.offset_or_zero, fweights=counts))
-    random = sum(variance.row for variance in factor_variances(fit).values())
-    total = fixed + random + fit.residual_variance
+    shared, residual = _shared_and_residual(fit)
+    random = shared.sum()
+    total = fixed + random + residual
     return pd.Series({"marginal": fixed / total, "conditional": (fixed + random) / total}, name="r2")
 
 
 def intraclass_correlations(fit: Fitted, average: Mapping[str, float] | float | None = None) -> pd.Series:
     if not fit.recipe.parts:
         raise CrossedError("This model has no random terms. For its residuals' correlations, use residual_cov().")
-    variances = pd.Series({name: variance.row for name, variance in factor_variances(fit).items()}, name="icc")
+    variances, residual = _shared_and_residual(fit)
+    if variances.empty:
+        raise CrossedError("This model has only effects for each row, so no two rows are correlated.")
     counts = average if isinstance(average, Mapping) else {None: 1 if average is None else average}
-    residual = fit.residual_variance
     held = set(variances.index)
     for name, count in counts.items():
         if not isinstance(count, int | float | np.number) or not count >= 1:
             raise CrossedError(f"average needs counts of at least 1, as in {{'rater': 4}}, not {count!r}.")
         residual /= count
         if name is not None and name != "Residual":
-            changing = _changing_with(fit, name)
+            changing = variances.index.intersection(_changing_with(fit, name))
             variances[changing] /= count
             held.difference_update(changing)
     if not held:
@@ -179,7 +191,7 @@ def intraclass_correlations(fit: Fitted, average: Mapping[str, float] | float | 
             f"A mean over {' and '.join(map(str, counts))} belongs to no level of any factor, and so has no "
             "reliability. For the mean of a level's own rows, give their number, as in average=4."
         )
-    return (variances / (variances.sum() + residual)).rename_axis("group")
+    return (variances / (variances.sum() + residual)).rename("icc").rename_axis("group")
 
 
 def _changing_with(fit: Fitted, name: str) -> list[str]:
