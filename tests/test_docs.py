@@ -31,6 +31,7 @@ def run(page):
     for block in BLOCK.finditer(page.read_text("utf-8")):
         with contextlib.redirect_stdout(io.StringIO()) as printed, warnings.catch_warnings():
             warnings.simplefilter("ignore", smc.SingularFitWarning)
+            warnings.filterwarnings("ignore", ".* from the rows at hand", smc.DataWarning)  # For a new school.
             exec(block["code"], namespace)
         yield block, re.sub(r" +\n", "\n", printed.getvalue()).rstrip() + "\n"
         pyplot.close("all")

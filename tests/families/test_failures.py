@@ -93,7 +93,7 @@ def test_a_cell_that_separates_the_responses(data, nagq):
         ("spent", "gamma", {}, "spent must be positive.* rows have 0. .*hurdle"),
         ("x", "inversegaussian", {"hurdle": "~ 1"}, "x must be positive"),
         ("k / n", "beta", {}, "strictly between 0 and 1.* rows have 0, 1"),
-        ("a", "ordinal", {}, "a is text.*Categorical"),
+        ("a", "ordinal", {}, "a has no order.*Categorical"),
         ("share", "ordinal", {}, "share must be whole numbers"),
     ],
 )
