@@ -18,7 +18,7 @@ from joblib import Parallel, delayed
 import sm_crossed as smc
 from sm_crossed.objectives.gaussian.optimum import Deviance, find_optima
 from sm_crossed.optimise.trust_region import minimise
-from sm_crossed.support.threads import limited_threads
+from sm_crossed.support.limits import limited_threads
 
 from .random_designs import random_design, untidy_design
 

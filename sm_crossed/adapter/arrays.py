@@ -11,8 +11,7 @@ from ..design.patsy_text import patsy_formula
 from ..design.recipe import Recipe
 from ..fit.fitted import without_rows
 from ..formula import Formula
-from ..support.arrays import Floats
-from ..support.record import record
+from ..support.types import Floats, record
 from .layout import Layout
 
 

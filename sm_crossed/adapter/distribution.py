@@ -6,8 +6,7 @@ from statsmodels.tools.rng_qrng import check_random_state
 
 from ..fit.population import Population
 from ..inference.refitting import seeds_for
-from ..support.arrays import Floats
-from ..support.record import record
+from ..support.types import Floats, record
 
 
 @record

@@ -16,8 +16,8 @@ from ..design.tables.values import as_predictor
 from ..fit.fitted import Fitted
 from ..formula import parse_terms
 from ..measures.effects import parts_of
-from ..support.arrays import Indices
 from ..support.limits import require_memory
+from ..support.types import Indices
 from .labelled import LabelledDict
 from .layout import Layout
 from .outwards import given_components, stock_groups

@@ -10,8 +10,8 @@ from statsmodels.stats.contrast import ContrastResults, MultiCompResult, WaldTes
 
 from ..fit.fitted import Fitted
 from ..formula import term_name
-from ..support.arrays import Floats
 from ..support.errors import CrossedError
+from ..support.types import Floats
 
 
 def read_constraints(constraints: Any, names: list[str], width: int) -> tuple[Floats, Floats]:

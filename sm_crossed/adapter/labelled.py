@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..support.arrays import Floats
+from ..support.types import Floats
 
 
 class LabelledDict(dict[Hashable, Any]):

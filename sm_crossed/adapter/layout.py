@@ -8,9 +8,8 @@ from scipy.linalg import block_diag
 
 from ..covariance import Structure
 from ..design.random_part import RandomPart
-from ..support.arrays import Floats
 from ..support.errors import CrossedError
-from ..support.record import record
+from ..support.types import Floats, record
 
 
 @record

@@ -11,9 +11,8 @@ from ..design.assembly import Design
 from ..fit.estimates import pattern_covariance
 from ..objectives.gaussian.likelihood import Likelihood
 from ..objectives.gaussian.problem import LinearProblem
-from ..support.arrays import Floats
 from ..support.errors import CrossedError
-from ..support.record import record
+from ..support.types import Floats, record
 from .layout import Layout
 
 

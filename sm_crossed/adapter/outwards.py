@@ -14,9 +14,9 @@ from ..design.parts import PartRows
 from ..design.random_part import RandomPart
 from ..design.tables.labels import Labels
 from ..formula import parse_terms, quote
-from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError
 from ..support.limits import require_memory
+from ..support.types import Floats, Indices
 from .layout import Layout
 from .private import prepare_for_likelihood, relabel
 

@@ -12,7 +12,7 @@ from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMResultsWra
 
 from ..design.recipe import Recipe
 from ..design.tables.table import read_table
-from ..support.arrays import Floats
+from ..support.types import Floats
 from .arrays import ModelArrays
 
 

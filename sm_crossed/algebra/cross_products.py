@@ -4,8 +4,7 @@ import numpy as np
 from scipy import sparse
 
 from ..support import costs
-from ..support.arrays import Floats, Indices
-from ..support.record import record
+from ..support.types import Floats, Indices, record
 from .pattern import Pattern
 from .plan import Panels, Plan
 from .routes import crowded_nodes

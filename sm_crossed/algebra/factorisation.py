@@ -9,7 +9,7 @@ from typing import Protocol
 
 from scipy import sparse
 
-from ..support.arrays import Floats
+from ..support.types import Floats
 from .cross_products import CrossProducts
 from .iterative.solver import Iterative
 from .pattern import Pattern

@@ -8,10 +8,9 @@ from scipy import sparse
 
 from ..covariance import Structure, spectrum
 from ..support import costs
-from ..support.arrays import Floats, Indices
 from ..support.basis import Basis, orthonormalise
 from ..support.blocks import stacked
-from ..support.record import record
+from ..support.types import Floats, Indices, record
 from .cholesky.fronts import Fronts
 from .plan import Factor, PerLevel, Plan, sum_levels
 from .relation import Relation

@@ -9,9 +9,8 @@ import numpy as np
 from scipy import sparse
 
 from ..support import costs
-from ..support.arrays import Floats, Indices
 from ..support.blocks import level_sum, multiply, product, stacked, summed_product
-from ..support.record import record
+from ..support.types import Floats, Indices, record
 
 
 @record

@@ -6,8 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import SuperLU, splu
 
-from ..support.arrays import Floats, Indices
-from ..support.record import record
+from ..support.types import Floats, Indices, record
 
 
 @record

@@ -10,9 +10,9 @@ from math import prod
 import numpy as np
 from scipy import sparse
 
-from ..support.arrays import Floats, Indices
 from ..support.blocks import product
 from ..support.limits import require_memory
+from ..support.types import Floats, Indices
 from .cross_products import CrossProducts, cross_products, from_gram
 from .factorisation import Factorisation
 from .pattern import Pattern

@@ -10,9 +10,8 @@ import numpy as np
 from scipy import sparse
 
 from ..support import costs
-from ..support.arrays import Floats, Indices, Mask
-from ..support.limits import fits_in_memory
-from ..support.threads import limited_threads
+from ..support.limits import fits_in_memory, limited_threads
+from ..support.types import Floats, Indices, Mask
 from .cholesky.fronts import affordable_fronts
 from .pattern import Effort, Pattern, RandomEffects, build_pattern, factors_of
 from .plan import Factor, Panels, Plan, Slots, Stage

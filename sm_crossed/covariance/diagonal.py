@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..support.arrays import Floats, Mask
+from ..support.types import Floats, Mask
 from .structure import LEAST_VARIANCE, Chart, Structure
 
 

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ..support.arrays import Floats, Indices
 from ..support.blocks import diagonal
+from ..support.types import Floats, Indices
 from .structure import LEAST_VARIANCE, Chart, Parameter, Structure, spectrum, with_floor
 
 # A start keeps its correlations this share of the way to their bounds, at most.

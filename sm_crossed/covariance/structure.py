@@ -14,9 +14,8 @@ from typing import Literal
 
 import numpy as np
 
-from ..support.arrays import Floats, Mask
 from ..support.blocks import eigen
-from ..support.record import record
+from ..support.types import Floats, Mask, record
 from .kind import Kind
 
 # Too small to change the likelihood. Dividing by its root is exact, as each axis keeps its own scale.

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ..support.arrays import Floats, Indices, Mask
 from ..support.blocks import eigen
+from ..support.types import Floats, Indices, Mask
 from .structure import LEAST_VARIANCE, Chart, Parameter, Structure, spectrum, with_floor
 
 

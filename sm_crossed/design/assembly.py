@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 
 from ..formula import INTERCEPT, Term
-from ..support.arrays import Floats, Indices
 from ..support.basis import Basis
 from ..support.errors import CrossedError, DataError, IdentifiabilityWarning, Note, collected_notes, warn
-from ..support.record import record
+from ..support.types import Floats, Indices, record
 from .coding import Block, Coding, choose_coding
 from .columns import SubmodelRows, fixed_columns, independent_columns, with_whole_fixed
 from .observations import Observations

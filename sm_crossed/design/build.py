@@ -14,9 +14,9 @@ from ..formula import (
     variables_of,
 )
 from ..support import limits
-from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, collected_notes, issue
-from ..support.threads import limited_threads
+from ..support.limits import limited_threads
+from ..support.types import Floats, Indices
 from .assembly import Design, assemble, fixed_terms
 from .coding import choose_coding, column_counts, evaluated_variables
 from .columns import whole_submodel, with_whole_fixed

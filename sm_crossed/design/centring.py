@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping, Sequence
 import numpy as np
 
 from ..formula import Term, variables_of
-from ..support.arrays import Floats
+from ..support.types import Floats
 from .tables.labels import Labels
 from .tables.values import Values
 

@@ -8,9 +8,8 @@ from math import prod
 import numpy as np
 
 from ..formula import Term, read_contrasts, variable_name, variables_of
-from ..support.arrays import Floats, Indices
 from ..support.errors import FormulaError
-from ..support.record import record
+from ..support.types import Floats, Indices, record
 from . import schemes
 from .contrasts import factor_columns, level_names
 from .margins import Layout, lay_out

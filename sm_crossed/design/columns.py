@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from ..support import limits
-from ..support.arrays import Floats
 from ..support.basis import Basis, orthonormalise
-from ..support.record import record
+from ..support.types import Floats, record
 from .coding import Coding
 from .recipe import Recipe, Submodel
 from .tables.values import Values

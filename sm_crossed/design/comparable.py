@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from ..support.arrays import Floats, Indices
 from ..support.errors import DataError
+from ..support.types import Floats, Indices
 from .assembly import Design
 from .tables.table import is_renumbered
 

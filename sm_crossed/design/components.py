@@ -9,8 +9,8 @@ import pandas as pd
 from scipy import sparse
 
 from ..formula import INTERCEPT, RandomTerm, Term, variable_name
-from ..support.arrays import Floats, Indices
 from ..support.errors import DataError
+from ..support.types import Floats, Indices
 from .coding import choose_coding
 from .expressions.reading import Expression
 from .expressions.scope import Scope

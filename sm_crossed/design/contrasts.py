@@ -13,9 +13,8 @@ import pandas as pd
 import patsy
 from patsy.contrasts import code_contrast_matrix
 
-from ..support.arrays import Floats
 from ..support.errors import CrossedError, FormulaError
-from ..support.record import record
+from ..support.types import Floats, record
 from .r_contrasts import R_CONTRASTS, RContrast
 from .schemes import SCHEMES, Columns, bracketed, indicators
 from .tables.labels import Labels, examples, level_text

@@ -10,7 +10,7 @@ import pandas as pd
 import patsy
 
 from ..formula import variable_name
-from ..support.arrays import Indices
+from ..support.types import Indices
 from .coding import Coding
 
 

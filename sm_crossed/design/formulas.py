@@ -13,7 +13,7 @@ from ..formula import (
     variables_of,
 )
 from ..support.errors import FormulaError
-from ..support.record import record
+from ..support.types import record
 from .coding import evaluated_variables
 from .groupings import membership_of
 from .memberships import required_variables

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..formula import Membership, Term, read_membership, term_name
-from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, DataError, FormulaError
+from ..support.types import Floats, Indices
 from .memberships import read_members
 from .random_part import Grouping
 from .relatedness import Relatedness

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from ..formula import Membership, variable_name
-from ..support.arrays import Floats, Indices
 from ..support.errors import DataError
+from ..support.types import Floats, Indices
 from .tables.labels import as_labels, check_exact, is_text
 from .tables.values import as_numbers
 

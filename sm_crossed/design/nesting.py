@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..support.arrays import Indices
+from ..support.types import Indices
 
 
 def enclosing(inner: Indices, count: int, outer: Indices) -> Indices | None:

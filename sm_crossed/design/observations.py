@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import field
 
-from ..support.arrays import Floats, Indices
-from ..support.record import record
+from ..support.types import Floats, Indices, record
 from .recipe import ResidualRows
 from .tables.values import Values
 

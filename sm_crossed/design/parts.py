@@ -9,10 +9,9 @@ import numpy as np
 from ..covariance import STRUCTURES, Unstructured
 from ..formula import INTERCEPT, RandomTerm, Term, quote
 from ..support import limits
-from ..support.arrays import Floats, Indices, Mask
 from ..support.basis import Basis, orthonormalise
 from ..support.errors import DataError, FormulaError, IdentifiabilityWarning, warn
-from ..support.record import record
+from ..support.types import Floats, Indices, Mask, record
 from . import components
 from .centring import centred_spellings
 from .coding import choose_coding

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..support.arrays import Floats, Indices
 from ..support.errors import DataError
+from ..support.types import Floats, Indices
 from .memberships import in_common_levels
 from .relatedness import LEAST_EIGENVALUE, Relatedness
 from .tables.checks import as_seen

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import patsy
 
-from ..support.arrays import Floats
-from ..support.record import record
+from ..support.types import Floats, record
 from . import schemes
 from .schemes import Columns, bracketed
 

@@ -8,8 +8,7 @@ import pandas as pd
 
 from ..covariance import Structure, structure_named
 from ..formula import Membership, RandomTerm, Term, variables_of
-from ..support.arrays import Indices
-from ..support.record import record
+from ..support.types import Indices, record
 from .coding import Coding
 from .relatedness import Relatedness
 from .variances import Effect, effects_of

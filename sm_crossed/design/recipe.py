@@ -10,9 +10,8 @@ import pandas as pd
 import patsy
 
 from ..formula import Formula, ResidualTerm, Term, variable_name
-from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, DataError
-from ..support.record import record
+from ..support.types import Floats, Indices, record
 from .coding import Coding
 from .design_info import design_info
 from .expressions.numeric import as_numeric

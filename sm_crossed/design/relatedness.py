@@ -9,10 +9,9 @@ from scipy import linalg, sparse
 from scipy.linalg import solve_triangular
 
 from ..support import limits
-from ..support.arrays import Floats, Indices
 from ..support.display import Displayed
 from ..support.errors import CrossedError, DataError
-from ..support.record import record
+from ..support.types import Floats, Indices, record
 from .tables.labels import examples, level_text
 
 # Shares of the mean variance. A matrix that was saved with six digits is asymmetric or indefinite by less than

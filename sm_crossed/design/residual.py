@@ -8,8 +8,8 @@ import pandas as pd
 from ..covariance import kinds
 from ..covariance.residual import STEP_TOLERANCE
 from ..formula import ResidualTerm, term_name, variable_name
-from ..support.arrays import Floats, Indices
 from ..support.errors import DataError, DataWarning, warn
+from ..support.types import Floats, Indices
 from .expressions.numeric import as_numeric
 from .expressions.vectors import Memory
 from .groupings import grouping_of

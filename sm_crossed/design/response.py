@@ -3,9 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from ..support.arrays import Floats
 from ..support.errors import DataError, DataWarning, warn
-from ..support.record import record
+from ..support.types import Floats, record
 from .rows import FOR_PLANNING, Rows
 from .source import Source
 from .tables.checks import check_not_numbers_as_text, check_spelling

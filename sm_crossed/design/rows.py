@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..support.arrays import Floats, Mask
 from ..support.errors import DataError
-from ..support.record import record
+from ..support.types import Floats, Mask, record
 from .expressions.reading import Expression
 from .expressions.scope import Scope
 from .expressions.variables import Variable, learn, learn_from_all_rows, sees_missing

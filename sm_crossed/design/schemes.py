@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import patsy
 
-from ..support.arrays import Floats
+from ..support.types import Floats
 
 _DEGREES = ("linear", "quadratic", "cubic", "quartic")
 

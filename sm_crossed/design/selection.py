@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from ..support.arrays import Indices
 from ..support.errors import DataError
+from ..support.types import Indices
 from .observations import Observations
 from .random_part import Grouping
 from .recipe import Recipe

@@ -11,10 +11,8 @@ import pandas as pd
 import patsy
 from scipy import sparse
 
-from ..support.arrays import Floats, Indices, Mask
-from ..support.callers import outside_frames
-from ..support.errors import CrossedError, DataError
-from ..support.record import record
+from ..support.errors import CrossedError, DataError, outside_frames
+from ..support.types import Floats, Indices, Mask, record
 from .expressions.scope import unknown_name
 from .relatedness import Relatedness, read_covariances
 from .tables.table import Table, read_table

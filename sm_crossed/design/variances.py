@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ..formula import Term, variable_name
-from ..support.arrays import Floats
+from ..support.types import Floats
 from .coding import Block, Coding
 from .tables.labels import level_text
 

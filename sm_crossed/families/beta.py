@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import stats
 
-from ..support.arrays import Floats
+from ..support.types import Floats
 from .checks import refuse
 from .dispersed import Dispersed
 from .family import Law

@@ -7,8 +7,8 @@ from scipy import special, stats
 
 from ..design.assembly import Design
 from ..design.tables.labels import examples
-from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import DataError
+from ..support.types import Floats, Indices, Mask
 from .checks import is_fractional, refuse
 from .family import Family, Law, predictors_of
 from .jets import Jet

@@ -4,8 +4,8 @@ import numpy as np
 
 from ..design.assembly import Design
 from ..design.tables.labels import examples
-from ..support.arrays import Floats, Mask
 from ..support.errors import DataError
+from ..support.types import Floats, Mask
 
 # A product such as 0.07 × 100 misses its whole number by a rounding error, in single precision at worst.
 ROUNDING = 2e-7

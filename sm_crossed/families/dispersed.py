@@ -4,7 +4,7 @@ from abc import abstractmethod
 
 import numpy as np
 
-from ..support.arrays import Floats
+from ..support.types import Floats
 from .family import FAR, Family, Limit, OwnParameter, Reported
 from .outcomes import Outcomes
 

@@ -8,8 +8,8 @@ import numpy as np
 from scipy import special
 
 from ..design.assembly import Design
-from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import CrossedError
+from ..support.types import Floats, Indices, Mask
 from .checks import require_numbers, require_variation
 from .jets import Jet, Orders
 from .links import Link

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import stats
 
-from ..support.arrays import Floats
+from ..support.types import Floats
 from .checks import require_positive, require_variation
 from .dispersed import Dispersed
 from .family import Law

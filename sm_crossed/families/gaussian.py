@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import stats
 
-from ..support.arrays import Floats
 from ..support.errors import DataError
+from ..support.types import Floats
 from .dispersed import Dispersed
 from .family import Law
 from .jets import Jet

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from scipy import stats
 
-from ..support.arrays import Floats
+from ..support.types import Floats
 from .family import Law
 from .gamma import Positive
 from .jets import Jet

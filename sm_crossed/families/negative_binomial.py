@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special, stats
 
-from ..support.arrays import Floats
+from ..support.types import Floats
 from .dispersed import Dispersed
 from .family import Law
 from .jets import Jet

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from ..design.assembly import Design
-from ..support.arrays import Floats, Mask
 from ..support.errors import CrossedError, DataError
+from ..support.types import Floats, Mask
 from .checks import is_fractional, refuse, require_numbers
 from .family import Family, OwnParameter
 from .jets import Jet, where

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
-from ..support.arrays import Floats, Indices
-from ..support.record import record
+from ..support.types import Floats, Indices, record
 from .checks import is_fractional
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special, stats
 
 from ..design.assembly import Design
-from ..support.arrays import Floats, Mask
+from ..support.types import Floats, Mask
 from .checks import require_counts, require_variation
 from .family import Family, Law
 from .jets import Jet

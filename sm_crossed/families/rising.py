@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from ..support.arrays import Floats
+from ..support.types import Floats
 from .jets import Jet, expansion_of
 from .special import exp, log1p, softplus, stirling_error
 

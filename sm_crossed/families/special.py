@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from ..support.arrays import Floats
+from ..support.types import Floats
 
 LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
 # Beyond this, exp overflows or loses its digits.

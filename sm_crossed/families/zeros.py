@@ -7,8 +7,8 @@ import numpy as np
 from scipy import special
 
 from ..design.assembly import Design
-from ..support.arrays import Floats, Mask
 from ..support.errors import CrossedError, DataError
+from ..support.types import Floats, Mask
 from .family import FAR, Family, Limit, OwnParameter, Reported
 from .jets import Jet, where
 from .outcomes import Outcomes

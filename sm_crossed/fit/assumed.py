@@ -10,8 +10,8 @@ from ..design.assembly import Design
 from ..design.random_part import RandomPart
 from ..design.recipe import Recipe
 from ..formula import Term, term_name
-from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError
+from ..support.types import Floats, Indices
 from .population import Population
 from .response import ResponseModel
 from .solve import pattern_of

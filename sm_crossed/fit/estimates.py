@@ -8,8 +8,7 @@ from scipy.linalg import solve_triangular
 from ..algebra.pattern import Pattern
 from ..design.assembly import Design
 from ..design.parts import times_term
-from ..support.arrays import Floats
-from ..support.record import record
+from ..support.types import Floats, record
 
 
 @record

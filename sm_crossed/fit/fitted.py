@@ -15,9 +15,8 @@ from ..design.assembly import Design
 from ..design.recipe import Recipe
 from ..families.links import Link
 from ..objectives.gaussian.information import Sensitivity
-from ..support.arrays import Floats, Indices
 from ..support.errors import ConvergenceWarning, CrossedError, DataError, Note, warn
-from ..support.record import record
+from ..support.types import Floats, Indices, record
 from .estimates import Estimates
 from .parameters import Parameter
 from .population import Population

@@ -21,8 +21,8 @@ from ..optimise.held import Held, HeldLinear, held_entry
 from ..optimise.profile import ConstrainedProfile
 from ..optimise.search import may_have_branches
 from ..optimise.trust_region import MOST_STEPS, Minimum, minimise
-from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, Note, collected_notes
+from ..support.types import Floats, Indices
 from .estimates import pattern_covariance, row_loadings
 from .fitted import SINGULAR_TOLERANCE, Criterion, Fitted, Profile, Refits
 from .generalised_estimates import dispersion_tables, estimates_at, own_parameters

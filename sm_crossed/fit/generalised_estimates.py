@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 import pandas as pd
 
-from ..support.arrays import Floats
+from ..support.types import Floats
 from .estimates import Estimates, roots_and_eigenvalues
 from .generalised_notes import unbounded_parameters
 from .generalised_optimum import Optimum

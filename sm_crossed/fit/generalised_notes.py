@@ -8,8 +8,8 @@ from ..objectives.integrators import LAPLACE
 from ..objectives.laplace.information import expected_changes
 from ..objectives.laplace.optimum import NEAR_EDGE
 from ..objectives.quadrature import biased_terms, is_unsettled, quadrature_applies
-from ..support.arrays import Floats, Mask
 from ..support.errors import ConvergenceWarning, CrossedWarning, DataWarning, IdentifiabilityWarning, Note
+from ..support.types import Floats, Mask
 from .generalised_optimum import Optimum, Options, offset_advice
 from .generalised_problem import Prepared
 from .generalised_response import own_names

@@ -14,9 +14,8 @@ from ..objectives.laplace.objective import LaplaceDeviance
 from ..objectives.laplace.optimum import ONLY, is_clear_of_edge, least_deviance
 from ..objectives.laplace.problem import Problem
 from ..optimise.trust_region import MOST_STEPS, Local, Minimum
-from ..support.arrays import Floats
 from ..support.errors import CrossedError, DataError
-from ..support.record import record
+from ..support.types import Floats, record
 from .generalised_problem import Prepared
 from .solve import fitting_progress, threads_for
 

@@ -14,10 +14,9 @@ from ..families import Family, Outcomes, choose_family
 from ..objectives.laplace.merging import equal_row_codes
 from ..objectives.laplace.problem import Problem, in_units, regression_of, with_effects
 from ..objectives.laplace.starts import fit_regression, rough_start, row_weights
-from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import DataError
 from ..support.limits import require_memory
-from ..support.record import record
+from ..support.types import Floats, Indices, Mask, record
 from .estimates import pattern_covariance
 from .solve import pattern_of, threads_for
 

@@ -10,10 +10,9 @@ import pandas as pd
 from ..design.assembly import Design
 from ..design.tables.labels import examples
 from ..families import Family, Link, Outcomes, OwnParameter
-from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import CrossedError, DataError
 from ..support.limits import require_memory
-from ..support.record import record
+from ..support.types import Floats, Indices, Mask, record
 from .assumed import number
 from .generalised_problem import NUMBERS_PER_ROW, family_of
 from .response import Conditions, Generators, ResponseModel

@@ -17,9 +17,9 @@ from ..objectives.gaussian.problem import LinearProblem
 from ..objectives.gaussian.profiles import LinearFixedProfile, covariance_profile, ratio_profile
 from ..objectives.gaussian.starts import may_have_branches
 from ..optimise.trust_region import MOST_STEPS
-from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, IdentifiabilityWarning, Note
 from ..support.limits import require_memory
+from ..support.types import Floats, Indices
 from .estimates import Estimates, pattern_covariance, roots_and_eigenvalues
 from .fitted import Criterion, Fitted, Profile, Refits, without_rows
 from .parameters import Parameter, mean_parameters, random_parameters, random_values

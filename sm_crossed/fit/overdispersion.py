@@ -8,7 +8,7 @@ from scipy import special, stats
 
 from ..families import Outcomes
 from ..families.binomial import Binomial, Trials
-from ..support.arrays import Floats
+from ..support.types import Floats
 from .estimates import row_loadings
 from .generalised import GeneralisedFit
 

@@ -9,8 +9,7 @@ import numpy as np
 from ..algebra.pattern import Pattern
 from ..covariance import Structure
 from ..design.random_part import RandomPart
-from ..support.arrays import Floats
-from ..support.record import record
+from ..support.types import Floats, record
 from .estimates import Estimates
 
 Part = Literal["mean", "random", "residual", "dispersion", "zero_inflation", "hurdle", "thresholds"]

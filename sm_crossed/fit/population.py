@@ -7,9 +7,8 @@ import numpy as np
 
 from ..algebra.pattern import Pattern
 from ..design.assembly import Design
-from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError
-from ..support.record import record
+from ..support.types import Floats, Indices, record
 from .estimates import pattern_covariance
 from .response import Generators, ResponseModel
 from .solve import pattern_of

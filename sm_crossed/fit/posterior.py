@@ -8,8 +8,7 @@ from scipy import sparse
 from ..algebra.factorisation import Factorisation
 from ..algebra.pattern import Pattern
 from ..design.parts import times_term
-from ..support.arrays import Floats, Indices
-from ..support.record import record
+from ..support.types import Floats, Indices, record
 from .solve import threads_for
 
 

@@ -22,9 +22,9 @@ from ..objectives.residual.optimum import Optimum, find_optimum
 from ..objectives.residual.profiles import FixedProfile
 from ..optimise.profile import ConstrainedProfile
 from ..optimise.trust_region import MOST_STEPS
-from ..support.arrays import Floats, Indices
+from ..support.display import progress
 from ..support.errors import IdentifiabilityWarning, Note, SingularFitWarning
-from ..support.progress import progress
+from ..support.types import Floats, Indices
 from . import residual_rows
 from .estimates import Estimates, roots_and_eigenvalues
 from .fitted import Criterion, Fitted, Profile

@@ -17,9 +17,8 @@ from ..objectives.residual.problem import NUGGET
 from ..objectives.residual.series import Series
 from ..objectives.residual.visits import VisitMatrices
 from ..support import limits
-from ..support.arrays import Indices, Mask
 from ..support.errors import DataError
-from ..support.record import record
+from ..support.types import Indices, Mask, record
 
 # So many arrays of visits × visits, for each subject and for each parameter, are alive at the peak of a step.
 GRID_COPIES = 6

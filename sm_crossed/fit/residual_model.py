@@ -8,9 +8,8 @@ from ..design.assembly import Design
 from ..design.recipe import Recipe, ResidualRows
 from ..design.tables.labels import examples
 from ..objectives.residual.correlation import Occasions, Values
-from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import DataError
-from ..support.record import record
+from ..support.types import Floats, Indices, Mask, record
 from .residual_layout import ResidualLayout
 from .response import Conditions, Generators, ResponseModel
 

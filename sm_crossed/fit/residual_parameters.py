@@ -10,8 +10,8 @@ from ..design.assembly import Design
 from ..objectives.residual.correlation import NO_MATRICES, Values
 from ..objectives.residual.profiles import HeldSerial
 from ..optimise.held import Held, HeldExponential, HeldLinear, held_entry
-from ..support.arrays import Floats
 from ..support.errors import CrossedError
+from ..support.types import Floats
 from .parameters import Parameter, structure_parameters
 from .residual_layout import layout_of
 from .residual_model import DISPERSION, ResidualModel

@@ -11,9 +11,9 @@ from ..design.assembly import Design
 from ..design.tables.labels import Labels, examples
 from ..formula import variable_name
 from ..objectives.residual.correlation import Correlation, Occasions
-from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, DataError
 from ..support.limits import require_memory
+from ..support.types import Floats, Indices
 from .residual_model import DISPERSION, ResidualModel, conditions_of
 from .response import Conditions
 

@@ -13,12 +13,10 @@ from ..objectives.residual.correlation import Correlation, Values
 from ..objectives.residual.problem import RandomTerms, ResidualProblem
 from ..objectives.residual.rows import Rows
 from ..objectives.residual.starts import start_from
-from ..support.arrays import Floats, Indices
 from ..support.basis import orthonormalise
 from ..support.errors import DataError
-from ..support.limits import require_memory
-from ..support.record import record
-from ..support.threads import limited_threads
+from ..support.limits import limited_threads, require_memory
+from ..support.types import Floats, Indices, record
 from .estimates import pattern_covariance
 from .residual_layout import ResidualLayout, layout_of
 from .residual_model import DISPERSION, ResidualModel

@@ -11,9 +11,8 @@ import pandas as pd
 from ..design.assembly import Design
 from ..design.recipe import ResidualRows
 from ..families.links import IDENTITY, Link
-from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import CrossedError
-from ..support.record import record
+from ..support.types import Floats, Indices, Mask, record
 
 Generators = Sequence[np.random.Generator]
 

@@ -11,11 +11,9 @@ from ..design.assembly import Design
 from ..design.tables.labels import as_labels
 from ..objectives.gaussian.information import Sensitivity
 from ..support import costs
-from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, DataError
-from ..support.limits import require_memory
-from ..support.record import record
-from ..support.threads import limited_threads
+from ..support.limits import limited_threads, require_memory
+from ..support.types import Floats, Indices, record
 from .fitted import Fitted
 
 # A cluster that has all but this share of some direction's information is alone in determining it.

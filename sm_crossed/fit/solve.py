@@ -19,10 +19,10 @@ from ..objectives.gaussian.optimum import Deviance, Optima, find_optima
 from ..objectives.gaussian.problem import LinearProblem, Responses, build_problem
 from ..optimise.trust_region import MOST_STEPS, minimise
 from ..support import costs, limits
-from ..support.arrays import Floats, Indices
+from ..support.display import progress
 from ..support.errors import ConvergenceWarning, CrossedError, DataError, LimitError, Note
-from ..support.progress import progress
-from ..support.threads import limited_threads
+from ..support.limits import limited_threads
+from ..support.types import Floats, Indices
 
 # Shares of a sum of squares that are only rounding error. Without convergence, a larger one is the likely cause.
 LEAST_LEFT_BY_FIXED = 1e-26

@@ -10,9 +10,8 @@ import pandas as pd
 
 from ..design.recipe import Recipe
 from ..objectives.gaussian.information import Sensitivity
-from ..support.arrays import Floats
 from ..support.errors import CrossedError, Note
-from ..support.record import record
+from ..support.types import Floats, record
 from .estimates import Estimates
 from .fitted import Fitted, Robust, without_rows
 from .parameters import Parameter

@@ -7,8 +7,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from ..objectives.gaussian.information import Sensitivity
-from ..support.arrays import Floats, Mask
-from ..support.record import record
+from ..support.types import Floats, Mask, record
 
 # A function has no part in a direction if its share is only what rounding and the optimiser's last step leave.
 LEAST_SHARE = 1e-5

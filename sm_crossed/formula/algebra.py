@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..covariance import STRUCTURES
 from ..support import limits
 from ..support.errors import FormulaError
-from ..support.record import record
+from ..support.types import record
 from .terms import INTERCEPT, RandomTerm, Term
 
 

@@ -9,9 +9,8 @@ import pandas as pd
 from ..design.expressions.inverse import inverse_of
 from ..design.expressions.variables import Variable
 from ..fit.fitted import Fitted
-from ..support.arrays import Floats
 from ..support.errors import CrossedError
-from ..support.record import record
+from ..support.types import Floats, record
 from .reference_grid import fitted_column
 
 Function = Callable[[Floats], Floats]

@@ -9,10 +9,9 @@ import pandas as pd
 
 from ..fit.fitted import Fitted, relied_on
 from ..fit.population import Seeds, without_weights
-from ..support.arrays import Floats, Indices
 from ..support.display import Displayed
 from ..support.errors import CrossedError
-from ..support.record import record
+from ..support.types import Floats, Indices, record
 from .contrasts import check_alpha
 from .refitting import in_parallel, report_failures
 

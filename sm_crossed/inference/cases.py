@@ -18,9 +18,8 @@ from ..fit.fitted import Fitted
 from ..fit.residual_model import conditions_of
 from ..fit.response import Conditions
 from ..formula import quote
-from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import CrossedError, DataError, FormulaError, IdentifiabilityWarning, warn
-from ..support.record import record
+from ..support.types import Floats, Indices, Mask, record
 
 # The codes of a missing id, and of a level that the fit has not seen.
 MISSING = -1

@@ -6,8 +6,8 @@ from scipy import special
 
 from ..fit.fitted import Fitted
 from ..fit.uncertainty import Uncertainty
-from ..support.arrays import Floats
 from ..support.errors import CrossedError
+from ..support.types import Floats
 
 
 def check_alpha(alpha: float) -> None:

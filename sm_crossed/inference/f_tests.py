@@ -9,8 +9,7 @@ from scipy import special
 
 from ..fit.fitted import Fitted
 from ..fit.uncertainty import Uncertainty
-from ..support.arrays import Floats
-from ..support.record import record
+from ..support.types import Floats, record
 from .term_hypotheses import pivot_columns, type_three_of
 
 

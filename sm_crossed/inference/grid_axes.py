@@ -16,8 +16,8 @@ from ..design.expressions.vectors import Memory
 from ..design.recipe import Recipe
 from ..design.tables.labels import Labels, as_labels
 from ..design.tables.table import Table
-from ..support.arrays import Indices
 from ..support.errors import CrossedError, DataError
+from ..support.types import Indices
 from .reference_grid import WEIGHTS, Axis, Grid, fitted_column, fitted_mean
 
 

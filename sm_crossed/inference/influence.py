@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from ..fit.fitted import Fitted, relied_on
-from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, IdentifiabilityWarning, warn
+from ..support.types import Floats, Indices
 from .refitting import in_parallel
 
 

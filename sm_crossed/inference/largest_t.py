@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special, stats
 from scipy.interpolate import CubicSpline
 
-from ..support.arrays import Floats
+from ..support.types import Floats
 
 # A family's p-value, from each test's statistic and df.
 Tail = Callable[[Floats, Floats], Floats]

@@ -5,8 +5,8 @@ from string import ascii_letters
 
 import numpy as np
 
-from ..support.arrays import Floats, Mask
 from ..support.errors import LimitError
+from ..support.types import Floats, Mask
 
 
 def compact_letters(means: Floats, differ: Mask) -> list[str]:

@@ -10,10 +10,9 @@ import pandas as pd
 from scipy import sparse
 
 from ..fit.fitted import Fitted
-from ..support.arrays import Floats, Indices
 from ..support.display import Displayed, noted
 from ..support.errors import CrossedError
-from ..support.record import record
+from ..support.types import Floats, Indices, record
 from .back_transform import BackTransform, back_transform_of, exponential
 from .contrast_weights import Weights, joint_weights, weights_for
 from .contrasts import check_alpha, t_tests

@@ -13,10 +13,9 @@ from ..design.tables.labels import examples
 from ..fit.fitted import Fitted
 from ..fit.posterior import Posterior
 from ..fit.uncertainty import Uncertainty
-from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import CrossedError, IdentifiabilityWarning, warn
 from ..support.limits import require_memory
-from ..support.record import record
+from ..support.types import Floats, Indices, Mask, record
 from .back_transform import BackTransform
 from .contrasts import t_table, t_tests
 from .reference_grid import Grid

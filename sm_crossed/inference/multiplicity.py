@@ -8,8 +8,8 @@ import pandas as pd
 from scipy import special
 from statsmodels.stats.multitest import multipletests
 
-from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, LimitError
+from ..support.types import Floats, Indices
 from .contrasts import critical_t
 from .largest_t import Tail, multivariate_t_tail, tukey_p
 

@@ -13,7 +13,7 @@ from ..design.nesting import enclosing
 from ..design.parts import PartRows
 from ..design.random_part import RandomPart
 from ..fit.fitted import Fitted
-from ..support.arrays import Floats, Indices
+from ..support.types import Floats, Indices
 
 # The families that each one has as limits.
 LIMITS = {"negativebinomial": "poisson", "nbinom1": "poisson", "betabinomial": "binomial"}

@@ -15,8 +15,8 @@ from ..design.tables.labels import as_labels
 from ..fit.fitted import Fitted
 from ..fit.residual_model import MISSING, ResidualModel
 from ..fit.residual_rows import given_residuals
-from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import CrossedError, DataError, DataWarning, warn
+from ..support.types import Floats, Indices, Mask
 from .cases import NEW, Cases, cases_of
 from .prediction import Predictor, Random, predictor_for
 

@@ -15,9 +15,8 @@ from ..fit.assumed import columns_named, is_name_of, with_effects
 from ..fit.fitted import Fitted
 from ..fit.kinds import with_errors_of
 from ..fit.population import Population, Seeds
-from ..support.arrays import Floats
 from ..support.errors import CrossedError, DataError
-from ..support.record import record
+from ..support.types import Floats, record
 from .contrasts import check_alpha
 from .f_tests import Tester
 from .refitting import in_parallel, report_failures

@@ -8,9 +8,8 @@ from scipy import sparse
 
 from ..design.parts import times_term
 from ..fit.response import Conditions, ResponseModel
-from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError
-from ..support.record import record
+from ..support.types import Floats, Indices, record
 from .cases import NEW, Cases
 
 Random = bool | str | Sequence[str] | None

@@ -8,10 +8,9 @@ import pandas as pd
 
 from ..families.links import LOGIT, Link
 from ..fit.uncertainty import Uncertainty
-from ..support.arrays import Floats
 from ..support.display import Displayed
 from ..support.errors import CrossedError, IdentifiabilityWarning, warn
-from ..support.record import record
+from ..support.types import Floats, record
 from .contrasts import check_alpha, critical_t
 from .prediction import Predictor
 

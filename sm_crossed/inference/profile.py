@@ -10,9 +10,9 @@ from scipy import special
 
 from ..fit.fitted import Fitted, Profile, relied_on
 from ..fit.parameters import Parameter
-from ..support.arrays import Floats, Indices
+from ..support.display import progress
 from ..support.errors import ConvergenceWarning, warn
-from ..support.progress import progress
+from ..support.types import Floats, Indices
 from .profile_search import EndSearch
 
 # A bound is tried this far inside, where the constraint is still smooth.

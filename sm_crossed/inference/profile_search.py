@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..support.arrays import Floats, Indices, Mask
-from ..support.record import record
+from ..support.types import Floats, Indices, Mask, record
 
 MOST_ROUNDS = 25
 MOST_SEARCHES = 4

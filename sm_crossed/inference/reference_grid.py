@@ -13,10 +13,9 @@ from scipy import sparse
 from ..design.assembly import Design
 from ..design.coding import Coding
 from ..design.tables.table import Table
-from ..support.arrays import Floats, Indices, Mask
 from ..support.errors import CrossedError, DataError
 from ..support.limits import require_memory
-from ..support.record import record
+from ..support.types import Floats, Indices, Mask, record
 
 WEIGHTS = {
     "equal": "equal weights",

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..fit.population import Seeds
+from ..support.display import progress
 from ..support.errors import ConvergenceWarning, CrossedError, warn
-from ..support.progress import progress
 
 Seed = int | np.random.Generator | np.random.SeedSequence | None
 

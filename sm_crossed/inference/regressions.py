@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ..support.arrays import Floats, Indices, Mask
+from ..support.types import Floats, Indices, Mask
 
 # A column is redundant in a group when the earlier ones leave less than this share of its squared length.
 REDUNDANT_SQUARE = 1e-11

@@ -6,8 +6,8 @@ import numpy as np
 
 from ..design.assembly import Design
 from ..design.nesting import enclosing
-from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError, DataError
+from ..support.types import Floats, Indices
 
 
 def resized(design: Design, levels: Mapping[str, int]) -> Design:

@@ -16,12 +16,10 @@ from ..design.recipe import Recipe
 from ..design.tables.labels import Labels
 from ..fit.fitted import Fitted
 from ..formula import Term, term_name
-from ..support.arrays import Floats, Indices, Mask
 from ..support.basis import orthonormalise
 from ..support.errors import LimitError
-from ..support.limits import require_memory
-from ..support.record import record
-from ..support.threads import limited_threads
+from ..support.limits import limited_threads, require_memory
+from ..support.types import Floats, Indices, Mask, record
 
 Hypotheses = dict[Term, Floats]
 

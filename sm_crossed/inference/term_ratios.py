@@ -6,9 +6,9 @@ import pandas as pd
 from ..design.assembly import Design
 from ..fit.fitted import Fitted
 from ..formula import term_name
-from ..support.arrays import Floats
 from ..support.display import noted
 from ..support.errors import CrossedError
+from ..support.types import Floats
 from .comparison import criterion, ratio_table
 from .term_hypotheses import term_hypotheses
 from .term_tests import notes_on_zeros

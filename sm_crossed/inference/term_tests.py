@@ -7,9 +7,9 @@ from ..design.recipe import Recipe
 from ..fit.fitted import Fitted
 from ..fit.uncertainty import Uncertainty
 from ..formula import Term, term_name, variable_name
-from ..support.arrays import Floats
 from ..support.display import noted
 from ..support.errors import CrossedError
+from ..support.types import Floats
 from .f_tests import FTest, Tester
 from .term_hypotheses import term_columns, term_hypotheses
 

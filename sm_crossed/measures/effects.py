@@ -11,8 +11,8 @@ from scipy import sparse
 from ..design.random_part import Grouping, RandomPart
 from ..design.recipe import Recipe
 from ..fit.fitted import Fitted
-from ..support.arrays import Floats, Mask
 from ..support.limits import require_memory
+from ..support.types import Floats, Mask
 
 
 def correlations(covariance: Floats) -> Floats:

@@ -14,9 +14,8 @@ from ..design.tables.labels import examples
 from ..fit.estimates import row_loadings
 from ..fit.fitted import Fitted, relied_on
 from ..formula import INTERCEPT, variable_name
-from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError
-from ..support.record import record
+from ..support.types import Floats, Indices, record
 
 
 @record

@@ -18,7 +18,7 @@ from ..design.variances import Effect
 from ..fit.fitted import Fitted
 from ..inference.comparison import criterion, ratio_table
 from ..support.display import Displayed
-from ..support.record import record
+from ..support.types import record
 from .singularity import next_simpler
 
 # The families and links that statsmodels' GLM has too.

@@ -12,9 +12,8 @@ from ..design.random_part import RandomPart
 from ..design.tables.labels import examples
 from ..design.variances import Effect
 from ..fit.fitted import SINGULAR_TOLERANCE, Fitted
-from ..support.arrays import Floats, Mask
 from ..support.display import Displayed
-from ..support.record import record
+from ..support.types import Floats, Mask, record
 from .effects import correlations, parts_of
 
 

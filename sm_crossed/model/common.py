@@ -21,8 +21,8 @@ from ..inference.cases import bare_rows
 from ..measures.singularity import singular_note
 from ..results.assumed import AssumedModel, assumed_model
 from ..results.saved import CrossedResultsWrapper
-from ..support.arrays import Floats
 from ..support.errors import ConvergenceWarning, CrossedError, FormulaError, Note, SingularFitWarning, issue, warn
+from ..support.types import Floats
 
 
 class CommonModel(LikelihoodModel):

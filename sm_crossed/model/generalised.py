@@ -13,8 +13,8 @@ from ..fit.generalised_optimum import deviance_at
 from ..fit.generalised_problem import Prepared, family_of, prepare
 from ..fit.kinds import ddf_for, fit_design
 from ..results.generalised import CrossedGLMResults
-from ..support.arrays import Floats
 from ..support.errors import CrossedError
+from ..support.types import Floats
 from .common import CommonModel, warn_about
 
 

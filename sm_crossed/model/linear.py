@@ -18,8 +18,8 @@ from ..fit.kinds import ddf_for, fit_design
 from ..fit.linear import check_kenward_roger
 from ..fit.robust import clusters_of
 from ..results.linear import CrossedLMResults
-from ..support.arrays import Floats
 from ..support.errors import CrossedError
+from ..support.types import Floats
 from .common import warn_about
 from .stock import StockModel
 

@@ -15,7 +15,7 @@ from ..fit.response import IndependentNormal
 from ..fit.solve import prepare
 from ..formula import quote
 from ..objectives.gaussian.problem import LinearProblem
-from ..support.arrays import Floats
+from ..support.types import Floats
 from .common import CommonModel
 
 

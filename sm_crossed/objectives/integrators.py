@@ -9,8 +9,8 @@ import numpy as np
 
 from ..algebra.pattern import Pattern
 from ..optimise.trust_region import Minimum, minimise
-from ..support.arrays import Floats
 from ..support.errors import CrossedError
+from ..support.types import Floats
 from .laplace.deviance import Laplace
 from .laplace.objective import LaplaceDeviance
 from .laplace.optimum import ONLY

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from ..support.arrays import Floats
+from ..support.types import Floats
 from .space import Space
 
 

@@ -21,9 +21,8 @@ import numpy as np
 from ..algebra.cross_products import CrossProducts
 from ..algebra.pattern import Pattern
 from ..covariance import spectrum
-from ..support.arrays import Floats, Indices
 from ..support.blocks import diagonal
-from ..support.record import record
+from ..support.types import Floats, Indices, record
 from .space import Charts
 
 # Levels whose sizes are all within this ratio cannot disagree.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..support.arrays import Floats, Indices
+from ..support.types import Floats, Indices
 from .held import Held
 from .search import scattered_starts
 from .space import Charts, Space, SpaceObjective

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from ..covariance import spectrum
-from ..support.arrays import Floats, Indices, Mask
+from ..support.types import Floats, Indices, Mask
 from .levels import Levels, effective_counts
 from .space import Block, Charts, Space, SpaceObjective
 from .trust_region import CERTIFIED_GAIN, MOST_STEPS, Local, Minimum, minimise

@@ -15,8 +15,7 @@ import numpy as np
 
 from ..algebra.pattern import ScaledTerm
 from ..covariance import Structure
-from ..support.arrays import Floats
-from ..support.record import record
+from ..support.types import Floats, record
 from .trust_region import Local, Objective
 
 # A variance this small beside its sampling noise costs no likelihood to drop.

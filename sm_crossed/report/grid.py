@@ -6,7 +6,7 @@ import unicodedata
 from dataclasses import replace
 from html import escape
 
-from ..support.record import record
+from ..support.types import record
 
 INDENT = "    "
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {

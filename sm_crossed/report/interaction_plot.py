@@ -9,8 +9,8 @@ import pandas as pd
 
 from ..inference.marginal_means import MarginalMeans, Names, names_in
 from ..inference.reference_grid import fitted_column
-from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError
+from ..support.types import Floats, Indices
 from .figures import COLOURS, colours_for, finish, guides, literal, new_axes, points, shortened, wrapped
 
 if TYPE_CHECKING:

@@ -14,10 +14,9 @@ from ..formula import term_name
 from ..formula.parser import parse_grouped
 from ..inference.contrasts import check_alpha, critical_t, two_sided_p
 from ..inference.regressions import by_group
-from ..support.arrays import Indices
 from ..support.display import Displayed
 from ..support.errors import FormulaError, IdentifiabilityWarning, warn
-from ..support.record import record
+from ..support.types import Indices, record
 from .panels import plot_panels
 
 if TYPE_CHECKING:

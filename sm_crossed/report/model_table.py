@@ -17,7 +17,7 @@ from ..inference.comparison import is_discrete
 from ..measures.effects import correlations
 from ..measures.explained import nakagawa
 from ..support.display import paragraph, without_mathjax
-from ..support.record import record
+from ..support.types import record
 from .grid import Grid, latex_text, markdown_paragraph
 from .summary import tests_of, variance_names
 

@@ -11,9 +11,9 @@ from ..design.assembly import Design
 from ..design.tables.labels import as_labels
 from ..families.links import IDENTITY, Link
 from ..inference.reference_grid import fitted_column
-from ..support.arrays import Floats, Indices
 from ..support.basis import orthonormalise
 from ..support.errors import CrossedError
+from ..support.types import Floats, Indices
 from .figures import BLUE, GREY, ORANGE, finish, literal, new_axes, new_figure, points, shortened
 
 if TYPE_CHECKING:

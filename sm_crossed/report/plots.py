@@ -13,8 +13,8 @@ from ..design.random_part import Grouping
 from ..fit.fitted import Fitted
 from ..inference.regressions import by_group
 from ..measures.effects import coefficient_errors, conditional_variances, correlations, fixed_counterparts, parts_of
-from ..support.arrays import Floats, Indices
 from ..support.errors import CrossedError
+from ..support.types import Floats, Indices
 from .figures import (
     BLUE,
     GREY,

@@ -16,9 +16,9 @@ from ..inference.coefficients import coefficient_parts, part_table
 from ..inference.contrasts import fixed_covariance
 from ..measures.effects import correlations, distinct_variances
 from ..measures.singularity import singular_note
-from ..support.arrays import Floats
 from ..support.display import paragraph, without_mathjax
 from ..support.errors import CrossedError
+from ..support.types import Floats
 from .grid import Grid, latex_text
 
 MOST_CORRELATED = 12

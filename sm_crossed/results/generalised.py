@@ -9,7 +9,7 @@ from ..adapter.likelihood import WithoutRowScores
 from ..fit.generalised import GeneralisedFit
 from ..fit.overdispersion import overdispersion
 from ..inference.refitting import Seed, seeds_for
-from ..support.arrays import Floats
+from ..support.types import Floats
 from .common import CommonMethods
 from .inherited import InheritedMembers
 

@@ -19,8 +19,8 @@ from ..fit.uncertainty import Uncertainty
 from ..inference.contrasts import fixed_covariance
 from ..inference.f_tests import Tester
 from ..report.summary import Summary, summarise
-from ..support.arrays import Floats
 from ..support.errors import CrossedError
+from ..support.types import Floats
 from .saved import SavingMembers
 
 

@@ -8,8 +8,8 @@ from statsmodels.regression.mixed_linear_model import MixedLMParams, MixedLMResu
 
 from ..adapter.likelihood import WithoutRowScores
 from ..fit.linear import LinearFit
-from ..support.arrays import Floats
 from ..support.errors import CrossedError
+from ..support.types import Floats
 from .common import CommonMethods
 from .inherited import InheritedMembers
 

@@ -13,8 +13,8 @@ from ..design.editing import updated_source
 from ..design.relatedness import read_covariances
 from ..design.source import Source, vector_columns
 from ..families import describe_family
-from ..support.arrays import Indices
 from ..support.errors import CrossedError
+from ..support.types import Indices
 
 SUBMODELS = ("dispersion", "zero_inflation", "hurdle")
 ONLY_GENERALISED = ("family", "link", "zero_inflation", "hurdle")

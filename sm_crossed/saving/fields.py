@@ -46,8 +46,8 @@ from ..objectives.gaussian.information import Sensitivity
 from ..objectives.residual.correlation import Values
 from ..support import errors
 from ..support.errors import CrossedError, FormulaError, Note, collected_notes
-from ..support.record import record
-from ..support.threads import limited_threads
+from ..support.limits import limited_threads
+from ..support.types import record
 from .fits import FitWithRows, restored_fit
 from .kind import Kind, Parts, by_fields
 from .names import with_references

@@ -17,7 +17,7 @@ from ..fit.fitted import Fitted
 from ..fit.generalised import restore_generalised
 from ..fit.linear import restore_linear
 from ..fit.residual import residual_fit_at
-from ..support.arrays import Floats
+from ..support.types import Floats
 
 
 class FitWithRows(NamedTuple):

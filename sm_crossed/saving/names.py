@@ -14,8 +14,7 @@ import numpy as np
 import pandas as pd
 import patsy
 
-from ..support.callers import outside_frames
-from ..support.errors import FormulaError
+from ..support.errors import FormulaError, outside_frames
 from .kind import Kind, Parts, by_fields
 
 _PATSY_CONTRASTS = {

@@ -15,7 +15,7 @@ from ..design.tables.labels import as_labels
 from ..design.tables.table import Table
 from ..design.tables.values import are_same, is_numeric
 from ..support.errors import CrossedError, CrossedWarning, collected_notes, warn
-from ..support.record import record
+from ..support.types import record
 from .names import is_constant
 
 # Where in a column's range the made-up rows lie.

@@ -6,9 +6,8 @@ import numpy as np
 from scipy.linalg import lapack
 
 from . import costs
-from .arrays import Floats, Indices
 from .blocks import multiply
-from .record import record
+from .types import Floats, Indices, record
 
 # A column is redundant when the earlier ones leave less than this share of its spread. It is lme4's threshold.
 REDUNDANT = 1e-7

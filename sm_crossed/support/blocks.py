@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from . import costs
-from .arrays import Floats
+from .types import Floats
 
 STRIP = 96
 _BELOW = np.tri(STRIP, k=-1, dtype=bool)

@@ -1,7 +1,9 @@
-"""Show a result as text, or as HTML in a notebook. Whatever came from the user's data stays text."""
+"""What the user sees: results as text or HTML, where their own text stays text, and a bar for long work."""
 
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from html import escape
 
 import pandas as pd
@@ -59,3 +61,29 @@ def paragraph(text: str) -> str:
 def without_mathjax(html: str) -> str:
     """A notebook would typeset whatever lies between two dollar signs. The classes are MathJax 2's and 3's."""
     return f'<div class="tex2jax_ignore mathjax_ignore">\n{html}\n</div>'
+
+
+SECONDS_BEFORE_SHOWING = 2.0
+
+
+@contextmanager
+def progress(
+    label: str, unit: str, total: int | None = None, wanted: bool = True, at_once: bool = False
+) -> Iterator[Callable[..., object]]:
+    """Gives a function to call after each `unit` of work. The bar shows after a delay, or `at_once`."""
+    if not wanted:
+        yield lambda count=1: None
+        return
+    from tqdm import tqdm  # Slow to import, and most fits show no bar.
+
+    # A notebook's stream is not a terminal, but redraws a line as one does.
+    hidden = False if "ipykernel" in sys.modules else None
+    with tqdm(
+        desc=label,
+        total=total,
+        unit=f" {unit}",
+        delay=0 if at_once else SECONDS_BEFORE_SHOWING,
+        leave=False,
+        disable=hidden,
+    ) as bar:
+        yield bar.update

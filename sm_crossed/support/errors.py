@@ -1,14 +1,14 @@
 """The package's errors and warnings."""
 
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import FrameType
 from typing import NamedTuple
 
 from statsmodels.tools import sm_exceptions
-
-from .callers import outside_frames
 
 
 class CrossedError(ValueError):
@@ -82,3 +82,16 @@ def warn(message: str, category: type[Warning]) -> None:
         return
     depth, _ = next(outside_frames(), (1, None))
     warnings.warn(message, category, stacklevel=depth)
+
+
+_PASSED_OVER = ("sm_crossed", "statsmodels", "functools")
+
+
+def outside_frames() -> Iterator[tuple[int, FrameType]]:
+    """The caller's own frames on the stack, from the nearest, each with its depth as `warnings.warn` counts it."""
+    frame: FrameType | None = sys._getframe()
+    depth = 0
+    while frame:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _PASSED_OVER:
+            yield depth, frame
+        frame, depth = frame.f_back, depth + 1

@@ -20,7 +20,7 @@ from statsmodels.stats.mediation import Mediation
 
 import sm_crossed as smc
 from sm_crossed.support import limits
-from sm_crossed.support.threads import limited_threads
+from sm_crossed.support.limits import limited_threads
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import pytest
 
 import sm_crossed as smc
 from sm_crossed.support import limits
-from sm_crossed.support.threads import is_numpys_own
+from sm_crossed.support.limits import is_numpys_own
 
 
 @pytest.mark.parametrize(

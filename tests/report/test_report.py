@@ -79,7 +79,7 @@ def test_shrinkage_runs_from_the_separate_regressions_to_the_mixed_model():
 
 def test_long_work_shows_progress_in_a_notebook_but_not_in_a_log(data, capsys, monkeypatch):
     found = fit("y ~ x + (1 | item)", data)
-    monkeypatch.setattr("sm_crossed.support.progress.SECONDS_BEFORE_SHOWING", 0)
+    monkeypatch.setattr("sm_crossed.support.display.SECONDS_BEFORE_SHOWING", 0)
     found.parametric_bootstrap(5, seed=0)
     assert capsys.readouterr().err == ""
     monkeypatch.setitem(sys.modules, "ipykernel", sys)

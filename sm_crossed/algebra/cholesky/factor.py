@@ -7,8 +7,8 @@ from scipy import sparse
 from scipy.linalg import blas, lapack
 
 from ...support import costs
-from ...support.arrays import Floats, Indices
 from ...support.blocks import mirror, multiply
+from ...support.types import Floats, Indices
 from ..sparse_products import chunks, sums_by
 from .fronts import Fronts
 

@@ -7,9 +7,8 @@ import numpy as np
 from scipy import sparse
 
 from ...support import costs
-from ...support.arrays import Floats, Indices
 from ...support.limits import fits_in_memory
-from ...support.record import record
+from ...support.types import Floats, Indices, record
 from ..sparse_products import SparseProducts
 from .ordering import remainder_graph, sparing_order
 

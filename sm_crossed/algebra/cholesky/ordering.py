@@ -11,7 +11,7 @@ from scipy import sparse
 from scipy.sparse.linalg import spilu
 
 from ...support import costs
-from ...support.arrays import Indices, Mask
+from ...support.types import Indices, Mask
 from ..sparse_products import SparseProducts, block_diagonal
 
 

@@ -14,8 +14,8 @@ import numpy as np
 from scipy import sparse
 
 from ...support import costs
-from ...support.arrays import Floats
 from ...support.blocks import product
+from ...support.types import Floats
 from ..cholesky.factor import Cholesky
 from ..sparse_products import block_diagonal, chunks
 from .probes import Probes

@@ -6,9 +6,8 @@ import numpy as np
 from scipy.linalg import eigh_tridiagonal
 
 from ...support import costs
-from ...support.arrays import Floats, Indices
 from ...support.errors import LimitError
-from ...support.record import record
+from ...support.types import Floats, Indices, record
 from .remainder import Remainder
 
 MOST_ITERATIONS = 20_000

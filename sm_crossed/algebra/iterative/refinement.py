@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from ...support import costs
-from ...support.arrays import Floats
 from ...support.limits import fits_in_memory
+from ...support.types import Floats
 from ..cholesky.fronts import affordable_fronts
 from ..pattern import Effort, Pattern
 from ..sparse_products import SparseProducts

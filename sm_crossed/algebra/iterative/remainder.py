@@ -6,8 +6,8 @@ import numpy as np
 from scipy import sparse
 
 from ...support import costs
-from ...support.arrays import Floats
 from ...support.blocks import add_identity, diagonal, product
+from ...support.types import Floats
 from ..pattern import Pattern
 from ..sparse_products import SparseProducts, block_diagonal
 from ..staged.elimination import eliminate

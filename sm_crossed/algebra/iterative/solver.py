@@ -9,7 +9,7 @@ from scipy import sparse
 
 from ...covariance import spectrum
 from ...support import costs
-from ...support.arrays import Floats
+from ...support.types import Floats
 from ..cholesky.factor import Cholesky
 from ..pattern import Pattern
 from ..sparse_products import SparseProducts, block_diagonal, chunks

@@ -14,10 +14,9 @@ import numpy as np
 from scipy import sparse
 
 from ...support import costs
-from ...support.arrays import Floats, Indices, Mask
 from ...support.blocks import diagonal, mirror, product, stacked, symmetric_square, times_half
 from ...support.limits import require_memory
-from ...support.record import record
+from ...support.types import Floats, Indices, Mask, record
 from ..plan import Ancestry, Panels, Stage
 from ..sparse_products import block_rows, times_batch, with_equal_rows
 

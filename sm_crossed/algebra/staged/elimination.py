@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ...support.arrays import Floats
 from ...support.blocks import add_identity, invert, product, summed_product
-from ...support.record import record
+from ...support.types import Floats, record
 from ..pattern import Pattern
 from ..plan import PerLevel, Stage, sum_levels
 from ..sparse_products import block_rows, chunks

@@ -9,8 +9,7 @@ from scipy.sparse.csgraph import connected_components
 
 from ...design.nesting import enclosing
 from ...support import costs
-from ...support.arrays import Indices
-from ...support.record import record
+from ...support.types import Indices, record
 from ..plan import Factor, Plan, Slots, Stage
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...support.arrays import Floats
 from ...support.errors import DataWarning, warn
+from ...support.types import Floats
 from ..tables.labels import as_labels, examples, level_text
 from ..tables.values import check_finite
 from . import numeric

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...support import limits
-from ...support.arrays import Floats
+from ...support.types import Floats
 from .centring import finite_numbers
 from .vectors import Memory, flag, number, numbers, whole_number
 

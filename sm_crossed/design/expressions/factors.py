@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...support.arrays import Floats
+from ...support.types import Floats
 from ..tables.columns import is_vector
 from ..tables.labels import combine, level_text
 from . import vectors

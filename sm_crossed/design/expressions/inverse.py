@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from ...support.arrays import Floats
-from ...support.record import record
+from ...support.types import Floats, record
 from ..tables.table import Table
 from .evaluation import Evaluation
 from .scope import Scope

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from ...support.arrays import Floats
+from ...support.types import Floats
 from ..tables.columns import is_vector, plain
 from .vectors import (
     Memory,

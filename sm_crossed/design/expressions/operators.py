@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...support.arrays import Floats
 from ...support.errors import LimitError
+from ...support.types import Floats
 from .vectors import kind_of, number, numbers, series, texts, with_gaps
 
 LONGEST_RANGE = 1_000_000

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 import pandas as pd
 
-from ...support.arrays import Mask
+from ...support.types import Mask
 from ..tables.columns import as_series, plain
 from ..tables.table import Table, is_renumbered
 from .centring import finite_numbers

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...formula.tokens import Token, closing_brackets, tokenise, unquote
 from ...support.errors import FormulaError
-from ...support.record import record
+from ...support.types import record
 from .functions import FUNCTIONS
 
 # Python has no spelling for R's `2:4` and `m[, 1]`, so they become `_range(2, 4)` and `m[_all, 1]`.

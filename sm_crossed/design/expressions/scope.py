@@ -13,7 +13,7 @@ import pandas as pd
 
 from ...formula import quote
 from ...support.errors import FormulaError
-from ...support.record import record
+from ...support.types import record
 from ..tables.columns import is_vector
 from ..tables.labels import examples
 from ..tables.table import Table

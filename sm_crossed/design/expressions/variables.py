@@ -10,9 +10,8 @@ import numpy as np
 import pandas as pd
 
 from ...formula import variable_name
-from ...support.arrays import Indices, Mask
 from ...support.errors import CrossedError, DataError, DataWarning, FormulaError, collected_notes, warn
-from ...support.record import record
+from ...support.types import Indices, Mask, record
 from ..tables.checks import check_not_numbers_as_text
 from ..tables.columns import as_series, is_vector, plain
 from ..tables.labels import Labels, as_labels, is_text

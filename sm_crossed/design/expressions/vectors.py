@@ -12,8 +12,7 @@ import numpy as np
 import pandas as pd
 from patsy import builtins
 
-from ...support.arrays import Floats, Indices, Mask
-from ...support.record import record
+from ...support.types import Floats, Indices, Mask, record
 from ..tables.columns import FLOAT_WHOLE_LIMIT, as_series, is_vector, plain
 from ..tables.labels import Labels, as_labels, check_exact, examples, level_text
 from ..tables.values import is_numeric

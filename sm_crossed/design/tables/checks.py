@@ -7,8 +7,8 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 
-from ...support.arrays import Floats
 from ...support.errors import DataError, DataWarning, warn
+from ...support.types import Floats
 from .labels import Labels, examples
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...support.arrays import Indices
 from ...support.errors import DataError
-from ...support.record import record
+from ...support.types import Indices, record
 from .columns import FLOAT_WHOLE_LIMIT
 
 

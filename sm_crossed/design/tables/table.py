@@ -9,9 +9,8 @@ import narwhals as nw
 import numpy as np
 import pandas as pd
 
-from ...support.arrays import Indices, Mask
 from ...support.errors import DataError
-from ...support.record import record
+from ...support.types import Indices, Mask, record
 from .columns import FLOAT_WHOLE_LIMIT, as_series, is_vector, plain
 from .values import is_missing
 

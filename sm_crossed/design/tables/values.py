@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...support.arrays import Floats, Mask
 from ...support.errors import DataError
+from ...support.types import Floats, Mask
 from .checks import check_not_numbers_as_text
 from .labels import Labels, as_labels, examples
 

@@ -8,9 +8,8 @@ from typing import Protocol
 import numpy as np
 
 from ...optimise.space import Charts
-from ...support.arrays import Floats, Mask
 from ...support.blocks import eigen
-from ...support.record import record
+from ...support.types import Floats, Mask, record
 from .likelihood import Likelihood
 
 # With the parameters in units of their step_scale, less information than this is none.

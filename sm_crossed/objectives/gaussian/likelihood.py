@@ -10,8 +10,8 @@ import numpy as np
 from ...algebra.factorisation import factorise
 from ...covariance import spectrum
 from ...optimise.space import Charts
-from ...support.arrays import Floats
 from ...support.blocks import invert, level_traces, product, stacked
+from ...support.types import Floats
 from .problem import LinearProblem, Responses
 
 EPSILON = np.finfo(float).eps

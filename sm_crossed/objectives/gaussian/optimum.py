@@ -7,8 +7,7 @@ import numpy as np
 from ...optimise.levels import Levels
 from ...optimise.search import best_minimum
 from ...optimise.trust_region import MOST_ROUNDING, MOST_STEPS, Local, minimise
-from ...support.arrays import Floats, Indices, Mask
-from ...support.record import record
+from ...support.types import Floats, Indices, Mask, record
 from .likelihood import Likelihood
 from .problem import LinearProblem, Responses
 from .starts import is_worth_another_leap, leap, rough_start

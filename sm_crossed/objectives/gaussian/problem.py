@@ -9,9 +9,8 @@ from ...algebra.cross_products import CrossProducts, cross_products
 from ...algebra.pattern import Pattern
 from ...optimise.space import Space
 from ...support import costs
-from ...support.arrays import Floats, Indices
 from ...support.basis import Basis
-from ...support.record import record
+from ...support.types import Floats, Indices, record
 
 
 @record

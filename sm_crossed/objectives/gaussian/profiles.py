@@ -8,7 +8,7 @@ from ...optimise.held import Held, HeldExponential, HeldSD, held_entry
 from ...optimise.profile import ConstrainedProfile, Profile
 from ...optimise.space import Space
 from ...optimise.trust_region import Local
-from ...support.arrays import Floats, Indices
+from ...support.types import Floats, Indices
 from .likelihood import Likelihood
 
 # σ is exp(log σ² / 2).

@@ -6,8 +6,8 @@ from ...covariance import spectrum
 from ...optimise import search
 from ...optimise.levels import effective_counts, level_grams
 from ...optimise.space import Block
-from ...support.arrays import Floats
 from ...support.blocks import diagonal, eigen, product
+from ...support.types import Floats
 from .likelihood import Likelihood
 from .problem import LinearProblem, Responses
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...families import Outcomes
 from ...optimise.space import Charts
-from ...support.arrays import Floats
+from ...support.types import Floats
 from .modes import find_modes
 from .problem import Problem
 

@@ -13,8 +13,8 @@ from ...algebra.factorisation import factorise
 from ...algebra.reweighting import reweighting_of
 from ...optimise.space import Charts
 from ...optimise.trust_region import Local
-from ...support.arrays import Floats
 from ...support.blocks import eigen, level_traces, product, stacked
+from ...support.types import Floats
 from .deviance import Laplace
 from .problem import Problem
 

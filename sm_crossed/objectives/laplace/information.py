@@ -4,9 +4,8 @@ import numpy as np
 
 from ...optimise.space import Charts
 from ...optimise.trust_region import Local
-from ...support.arrays import Floats, Mask
 from ...support.blocks import eigen
-from ...support.record import record
+from ...support.types import Floats, Mask, record
 from .deviance import Laplace
 
 # With the parameters in units of their `step_scale`, less curvature than this is none.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ...support.arrays import Floats, Indices
+from ...support.types import Floats, Indices
 
 # Merging repays its own cost from this many rows, if it leaves at most this share of them.
 LEAST_ROWS = 1000

@@ -8,8 +8,7 @@ import numpy as np
 from ...algebra.factorisation import Factorisation, factorise
 from ...families import Derivatives, Outcomes
 from ...optimise.space import Charts
-from ...support.arrays import Floats, Mask
-from ...support.record import record
+from ...support.types import Floats, Mask, record
 from .problem import Problem
 
 MOST_UPDATES = 60

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...families import Outcomes
 from ...optimise.trust_region import Local
-from ...support.arrays import Floats, Indices
+from ...support.types import Floats, Indices
 from .deviance import Laplace
 from .hessian import Hessian
 from .problem import Problem

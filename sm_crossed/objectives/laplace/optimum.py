@@ -8,7 +8,7 @@ import numpy as np
 from ...optimise.levels import Levels
 from ...optimise.search import MOST_STARTS, best_minimum
 from ...optimise.trust_region import CERTIFIED_GAIN, Minimum, minimise
-from ...support.arrays import Floats
+from ...support.types import Floats
 from .deviance import Laplace
 from .objective import LaplaceDeviance
 from .problem import Problem

@@ -14,8 +14,7 @@ from ...algebra.reweighting import Reweighting
 from ...algebra.sparse_products import Summation, times_batch
 from ...families import Family, Outcomes
 from ...optimise.space import Charts, Space
-from ...support.arrays import Floats, Mask
-from ...support.record import record
+from ...support.types import Floats, Mask, record
 
 
 @record

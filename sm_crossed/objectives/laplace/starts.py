@@ -4,8 +4,8 @@ import numpy as np
 
 from ...optimise.space import Space
 from ...optimise.trust_region import Local, Minimum, minimise
-from ...support.arrays import Floats, Indices
 from ...support.errors import DataError
+from ...support.types import Floats, Indices
 from .deviance import EPSILON
 from .problem import Problem, Regression
 

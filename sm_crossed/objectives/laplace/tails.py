@@ -4,8 +4,8 @@ import numpy as np
 
 from ...optimise.space import SpaceObjective
 from ...optimise.trust_region import Local
-from ...support.arrays import Floats, Indices
 from ...support.blocks import eigen
+from ...support.types import Floats, Indices
 
 # Along a tail, a step is so many times Newton's.
 STRIDE = 5

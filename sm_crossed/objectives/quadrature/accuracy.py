@@ -9,8 +9,8 @@ import numpy as np
 
 from ...algebra.pattern import Pattern
 from ...optimise.trust_region import Local
-from ...support.arrays import Floats
 from ...support.blocks import eigen
+from ...support.types import Floats
 from ..laplace.deviance import Laplace
 from .clusters import Levels, Panel, levels_of, panels_of, quadrature_applies
 from .integrals import hermite_rule

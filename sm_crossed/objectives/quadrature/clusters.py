@@ -7,8 +7,7 @@ import numpy as np
 
 from ...algebra.pattern import Pattern
 from ...families import Outcomes
-from ...support.arrays import Floats, Indices
-from ...support.record import record
+from ...support.types import Floats, Indices, record
 from ..laplace.merging import equal_row_codes
 from ..laplace.problem import Problem
 

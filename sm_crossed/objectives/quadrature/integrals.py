@@ -12,7 +12,7 @@ import numpy as np
 from scipy import special
 
 from ...families import Outcomes
-from ...support.arrays import Floats
+from ...support.types import Floats
 from ..laplace.problem import Problem
 from .clusters import Panel
 

@@ -8,9 +8,9 @@ import numpy as np
 from ...families import Outcomes
 from ...optimise.space import Charts
 from ...optimise.trust_region import Local
-from ...support.arrays import Floats, Indices
 from ...support.blocks import eigen
 from ...support.limits import require_memory
+from ...support.types import Floats, Indices
 from ..laplace.deviance import Laplace
 from ..laplace.modes import Modes, find_modes
 from ..laplace.objective import LaplaceDeviance

@@ -7,9 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ...support.arrays import Floats, Indices
 from ...support.limits import require_memory
-from ...support.record import record
+from ...support.types import Floats, Indices, record
 from .correlation import NO_MATRICES, Occasions, Root, Values
 from .series import Series
 

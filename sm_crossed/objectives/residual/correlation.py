@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...covariance import Structure
-from ...support.arrays import Floats, Indices
-from ...support.record import record
+from ...support.types import Floats, Indices, record
 
 
 @record

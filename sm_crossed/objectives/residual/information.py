@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...support.arrays import Floats
+from ...support.types import Floats
 from ..gaussian.information import NO_INFORMATION, Sensitivity, inverse_root
 from .likelihood import Directions, ResidualLikelihood
 from .objective import Expansion

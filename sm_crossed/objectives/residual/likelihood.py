@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...optimise.levels import Levels
-from ...support.arrays import Floats
 from ...support.blocks import invert
+from ...support.types import Floats
 from .correlation import Values
 from .problem import ResidualProblem
 

@@ -5,9 +5,8 @@ from functools import cached_property
 import numpy as np
 
 from ...optimise.levels import Levels
-from ...support.arrays import Floats
 from ...support.basis import Basis
-from ...support.record import record
+from ...support.types import Floats, record
 from ..gaussian.likelihood import Likelihood
 from ..gaussian.problem import LinearProblem, Responses
 from .correlation import Root

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...optimise.space import Charts
 from ...optimise.trust_region import Local
-from ...support.arrays import Floats, Indices
+from ...support.types import Floats, Indices
 from .likelihood import Directions, MarginalLikelihood, ResidualLikelihood
 from .mixed import MixedLikelihood
 from .problem import ResidualProblem

@@ -7,8 +7,7 @@ import numpy as np
 
 from ...optimise.search import best_minimum
 from ...optimise.trust_region import Minimum, minimise
-from ...support.arrays import Floats
-from ...support.record import record
+from ...support.types import Floats, record
 from .information import is_unbounded
 from .likelihood import ResidualLikelihood
 from .objective import ResidualDeviance

@@ -11,8 +11,7 @@ import numpy as np
 from ...algebra.pattern import Pattern
 from ...algebra.reweighting import Reweighting
 from ...optimise.space import Block, Space
-from ...support.arrays import Floats
-from ...support.record import record
+from ...support.types import Floats, record
 from .correlation import NO_MATRICES, Correlation, Values
 from .rows import Rows
 

@@ -10,7 +10,7 @@ from ...optimise.held import HeldLinear
 from ...optimise.profile import Profile
 from ...optimise.space import Space
 from ...optimise.trust_region import Local
-from ...support.arrays import Floats, Indices
+from ...support.types import Floats, Indices
 from .likelihood import ResidualLikelihood
 from .objective import ResidualDeviance
 

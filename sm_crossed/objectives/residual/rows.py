@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import lapack
 
-from ...support.arrays import Floats, Indices
-from ...support.record import record
+from ...support.types import Floats, Indices, record
 from .correlation import Occasions
 
 # Merging repays its cost for a pattern with so many subjects beyond its visits, in a model with so many numbers.

@@ -9,8 +9,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from ...covariance.residual import Serial
-from ...support.arrays import Floats, Indices
-from ...support.record import record
+from ...support.types import Floats, Indices, record
 from .correlation import NO_MATRICES, Correlation, Occasions, Root, Values
 
 # A start is chosen on no more pairs of neighbours than this.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...support.arrays import Floats
+from ...support.types import Floats
 from .problem import ResidualProblem
 
 # The mean of log|z| for a standard normal z.

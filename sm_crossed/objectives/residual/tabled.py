@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ...support.arrays import Floats
+from ...support.types import Floats
 from .likelihood import Directions, MarginalLikelihood
 from .problem import ResidualProblem
 from .visits import VisitMatrices, VisitRoot

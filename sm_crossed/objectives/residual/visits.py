@@ -9,8 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from ...covariance import Structure
-from ...support.arrays import Floats, Indices, Mask
-from ...support.record import record
+from ...support.types import Floats, Indices, Mask, record
 from .correlation import Correlation, Occasions, Root, Values
 
 

@@ -21,7 +21,7 @@ from ...design.source import Component, Source
 from ...design.tables.labels import Labels, as_labels, is_text
 from ...design.tables.values import Values, as_predictor, is_missing
 from ...formula import RandomTerm, Term, parse, parse_terms, quote, variables_of
-from ...support.arrays import Mask
+from ...support.types import Mask
 from .records import mark_factors
 from .variables import earlier_variable, learn
 

@@ -18,8 +18,8 @@ from ...design.tables.table import Table
 from ...design.tables.values import are_same, is_missing, is_numeric
 from ...fit.estimates import Estimates
 from ...formula import INTERCEPT, variable_name
-from ...support.arrays import Mask
 from ...support.errors import CrossedError, collected_notes
+from ...support.types import Mask
 from .building import allowed_rows
 from .columns import is_read_alike
 from .variables import EarlierVariable, learn, probed_rows

@@ -10,7 +10,7 @@ from patsy import builtins
 from scipy import special
 
 from ...design.tables.labels import as_labels, combine
-from ...support.arrays import Floats
+from ...support.types import Floats
 from .columns import level_text, like
 
 

@@ -14,9 +14,8 @@ from ...design.expressions.variables import Variable
 from ...design.tables.labels import Labels, as_labels, examples
 from ...design.tables.table import Table
 from ...design.tables.values import is_missing
-from ...support.arrays import Indices, Mask
 from ...support.errors import CrossedError, DataWarning, FormulaError, warn
-from ...support.record import record
+from ...support.types import Indices, Mask, record
 from . import reading
 from .columns import column_of, plain
 from .functions import FUNCTIONS, PATSY_SCALE, CategoricalBox

@@ -1,7 +1,14 @@
-"""The decorator for the package's frozen records."""
+"""The array types that the package passes around, and the decorator for its frozen records."""
 
 from dataclasses import dataclass, field
-from typing import TypeVar, dataclass_transform
+from typing import Any, TypeVar, dataclass_transform
+
+from numpy.typing import NDArray
+
+Floats = NDArray[Any]
+Indices = NDArray[Any]
+Mask = NDArray[Any]
+
 
 T = TypeVar("T")
 

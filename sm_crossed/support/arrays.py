@@ -1,9 +1,0 @@
-"""Names for the array types that the package passes around."""
-
-from typing import Any
-
-from numpy.typing import NDArray
-
-Floats = NDArray[Any]
-Indices = NDArray[Any]
-Mask = NDArray[Any]
