@@ -4,11 +4,12 @@ import numpy as np
 from scipy import sparse
 
 from ..support import costs
+from ..support.blocks import with_equal_rows
 from ..support.types import Floats, Indices, record
 from .pattern import Pattern
 from .plan import Panels, Plan
 from .routes import crowded_nodes
-from .sparse_products import SparseProducts, split_gram, with_equal_rows
+from .sparse_products import SparseProducts, split_gram
 from .staged.border import Border, BorderEntries, SparseBorder, dense_border
 
 
@@ -28,7 +29,7 @@ class CrossProducts:
 def cross_products(pattern: Pattern, weights: Floats | None = None) -> CrossProducts:
     """Under one weight for each row, which may be negative."""
     if pattern.summation:
-        return _for_iterating(*pattern.summation.products(weights))
+        return _for_iterating(pattern.summation.products(weights))
     random = pattern.random
     stages = pattern.plan.stages
     values = random.data.reshape(pattern.rows, -1)  # rows × entries
@@ -59,7 +60,7 @@ def _gram(left: Floats, right: Floats, effects: Indices, count: int) -> sparse.c
 def from_gram(plan: Plan, gram: sparse.csc_array) -> CrossProducts:
     """From any symmetric matrix (effects × effects) that is zero wherever the plan needs it to be."""
     if plan.iterative:
-        return _for_iterating(*split_gram(plan, sparse.csr_array(gram)))
+        return _for_iterating(split_gram(plan, sparse.csr_array(gram)))
     layout = Panels(plan.stages, first_is_square=True)
     starts = plan.starts
     panels = []
@@ -93,5 +94,6 @@ def _border(plan: Plan, matrix: sparse.csr_array) -> Border:
     return SparseBorder(BorderEntries(plan.stages, by_node, is_crowded), by_node.data[..., 0])
 
 
-def _for_iterating(blocks: list[Floats], rest: SparseProducts) -> CrossProducts:
-    return CrossProducts([stack[None] for stack in blocks], sparse=rest)
+def _for_iterating(products: SparseProducts) -> CrossProducts:
+    blocks = [products.first] * products.plan.eliminated + products.later_blocks()
+    return CrossProducts([stack[None] for stack in blocks], sparse=products)

@@ -43,9 +43,6 @@ class Factorisation(Protocol):
     def trace_products(self, directions: Floats) -> Floats:
         """tr(V⁻¹VₛV⁻¹Vₜ), for `directions` ∂Σ/∂θ (batch × parameters × Σ's shape)."""
 
-    def leverages(self) -> Floats:
-        """zᵢ′Kzᵢ for each row of Z (1 × rows). Single ones may be noisy, but their weighted sums are unbiased."""
-
     def conditional_products(self, rows: sparse.csr_array, others: sparse.csr_array | None = None) -> Floats:
         """The diagonal of rows · K · others′, for a batch of one. `others` are the `rows` unless given."""
 
@@ -69,5 +66,5 @@ class Factorisation(Protocol):
 def factorise(pattern: Pattern, products: CrossProducts, axes: Floats, sds: Floats) -> Factorisation:
     """For a batch of Σ = axes · diag(sds²) · axes′, by the method that the plan names. No SD may be quite zero."""
     if products.sparse:
-        return Iterative(pattern, products.panels[0][0], products.sparse, axes, sds)
+        return Iterative(pattern, products.sparse, axes, sds)
     return Elimination(pattern, products.panels, products.border, axes, sds)

@@ -169,10 +169,9 @@ class Panels:
     @cached_property
     def row_start(self) -> Indices:
         """Two effects meet at the earlier one's `row_start` plus the later one's `column`."""
-        panels = zip(self.shapes, self.offsets, self.edges, strict=False)
-        return np.concatenate(
-            [at - edge + width * np.arange(nodes * size) for (nodes, size, width), at, edge in panels]
-        )
+        rows = [width * np.arange(nodes * size) for nodes, size, width in self.shapes]  # Within their panels.
+        panels = zip(rows, self.offsets, self.edges, strict=False)
+        return np.concatenate([offset + own - edge for own, offset, edge in panels])
 
     def ancestries(self, ancestors: Sequence[Indices]) -> list["Ancestry"]:
         """For the nodes of an earlier stage, whose `ancestors` in each of these stages are given."""
@@ -245,7 +244,7 @@ class Ancestry:
             self._families = np.split(by_ancestor.indices, by_ancestor.indptr[1:-1])
 
     def down(self, left: Floats, values: Floats) -> Floats:
-        """Each node's `left` times its ancestor's `values`."""
+        """Each node's `left` (… × nodes × size × later size) times its ancestor's block of `values`."""
         if self.later.nodes == 1:
             tall = multiply(stacked(left), values[..., 0, :, :])
             return tall.reshape(*tall.shape[:-2], *left.shape[-3:-1], tall.shape[-1])
@@ -261,7 +260,7 @@ class Ancestry:
         return result
 
     def up(self, left: Floats, right: Floats) -> Floats:
-        """The sum of left′ right over each ancestor's nodes."""
+        """The sum of left′ right over each ancestor's nodes (… × later nodes × left's columns × right's)."""
         if self.later.nodes == 1:
             return summed_product(left, right)[..., None, :, :]
         if self._families:

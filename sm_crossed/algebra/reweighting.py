@@ -10,15 +10,15 @@ from math import prod
 import numpy as np
 from scipy import sparse
 
-from ..support.blocks import product
+from ..support.blocks import product, times_batch, with_equal_rows
 from ..support.limits import require_memory
 from ..support.types import Floats, Indices
 from .cross_products import CrossProducts, cross_products, from_gram
 from .factorisation import Factorisation
+from .iterative.solver import Iterative
 from .pattern import Pattern
 from .plan import Panels
 from .routes import crowded_nodes
-from .sparse_products import times_batch, with_equal_rows
 from .staged.border import TOO_DENSE, BorderEntries, DenseBorder, SparseBorder
 from .staged.elimination import Elimination
 
@@ -153,36 +153,25 @@ class Reweighting:
 
 
 class IterativeReweighting(Reweighting):
-    """The iterative solver keeps its own map, and estimates its own leverages."""
+    """The iterative solver keeps its own map, and estimates its own leverages. `pairs` need a Cholesky factor."""
 
     takes_batches = False
 
-    def __init__(self, pattern: Pattern) -> None:
+    def __init__(self, pattern: Pattern, pairs: tuple[Indices, Indices] | None = None) -> None:
         self.pattern = pattern
+        self._sides = [pattern.random[rows] for rows in pairs or ()]  # Z's left and right rows.
 
     def cross_products(self, weights: Floats) -> CrossProducts:
-        return cross_products(self.pattern, weights[0])
+        if not self._sides:
+            return cross_products(self.pattern, weights[0])
+        left, right = self._sides
+        return from_gram(self.pattern.plan, left.T @ (sparse.diags_array(weights[0]) @ right))
 
     def leverages(self, factorisation: Factorisation) -> Floats:
-        return factorisation.leverages()
-
-
-class PairedReweighting(IterativeReweighting):
-    """For pairs of rows, where the plan has a sparse Cholesky factor in place of stages."""
-
-    def __init__(self, pattern: Pattern, pairs: tuple[Indices, Indices]) -> None:
-        self.pattern = pattern
-        self._left = pattern.random[pairs[0]]
-        self._right = pattern.random[pairs[1]]
-
-    def cross_products(self, weights: Floats) -> CrossProducts:
-        return from_gram(self.pattern.plan, self._left.T @ (sparse.diags_array(weights[0]) @ self._right))
-
-    def leverages(self, factorisation: Factorisation) -> Floats:
-        return factorisation.conditional_products(self._left, self._right)[None]
+        assert isinstance(factorisation, Iterative)
+        (solver,) = factorisation.solvers
+        return (solver.conditional_products(*self._sides) if self._sides else solver.leverages())[None]
 
 
 def reweighting_of(pattern: Pattern, pairs: tuple[Indices, Indices] | None = None) -> Reweighting:
-    if not pattern.plan.iterative:
-        return Reweighting(pattern, pairs)
-    return IterativeReweighting(pattern) if pairs is None else PairedReweighting(pattern, pairs)
+    return IterativeReweighting(pattern, pairs) if pattern.plan.iterative else Reweighting(pattern, pairs)

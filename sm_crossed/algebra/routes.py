@@ -10,12 +10,13 @@ import numpy as np
 from scipy import sparse
 
 from ..support import costs
+from ..support.blocks import with_equal_rows
 from ..support.limits import fits_in_memory, limited_threads
 from ..support.types import Floats, Indices, Mask
 from .cholesky.fronts import affordable_fronts
 from .pattern import Effort, Pattern, RandomEffects, build_pattern, factors_of
 from .plan import Factor, Panels, Plan, Slots, Stage
-from .sparse_products import split_gram, with_equal_rows
+from .sparse_products import split_gram
 from .staged.planning import block_flops, largest_cluster, plan_elimination
 
 SOLVERS = ("auto", "exact", "iterative")
@@ -165,11 +166,11 @@ def _with_cholesky(pattern: Pattern, linked: Indices | None, most_seconds: float
     """The pattern with a sparse Cholesky factor for every step, or as it is if that would take longer than given."""
     assert pattern.summation
     if linked is None or linked.shape[1] == 1:
-        _, products = pattern.summation.products(None)
+        products = pattern.summation.products(None)
     else:  # The factor is planned as if each set were one row.
         effects = pattern.random.indices.reshape(pattern.rows, -1)[linked].reshape(len(linked), -1)  # sets × entries
         by_set = with_equal_rows(np.ones(effects.shape), effects, pattern.effects)
-        _, products = split_gram(pattern.plan, sparse.csr_array(by_set.T @ by_set))
+        products = split_gram(pattern.plan, sparse.csr_array(by_set.T @ by_set))
     fronts = affordable_fronts(products, pattern.later_prior, most_seconds)
     return replace(pattern, effort=Effort(fronts=fronts, exact_traces=True, is_refined=True)) if fronts else pattern
 

@@ -7,9 +7,8 @@ from typing import NoReturn
 
 import numpy as np
 
-from ..algebra.pattern import Pattern, RandomEffects, factors_of
+from ..algebra.pattern import Pattern, RandomEffects, Relation, factors_of
 from ..algebra.plan import Plan
-from ..algebra.relation import Relation
 from ..algebra.routes import SOLVERS, routed_pattern
 from ..design.assembly import Design
 from ..design.random_part import RandomPart

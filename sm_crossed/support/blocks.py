@@ -1,12 +1,15 @@
 """Algebra on stacks of matrices, shaped (..., nodes, rows, columns)."""
 
+from collections.abc import Iterator
 from functools import cache
+from math import prod
 
 import numpy as np
+from scipy import sparse
 from scipy.linalg import blas, lapack
 
 from . import costs
-from .types import Floats
+from .types import Floats, Indices
 
 STRIP = 96
 _BELOW = np.tri(STRIP, k=-1, dtype=bool)
@@ -195,3 +198,68 @@ def level_traces(directions: Floats, precisions: Floats, gradients: Floats) -> F
     pairs = pairs.reshape(batch, width, width, width, width).swapaxes(2, 3).reshape(pairs.shape)
     flat = directions.reshape(batch, count, -1)
     return flat @ pairs @ flat.mT
+
+
+# Between stacks and sparse matrices.
+
+
+def with_equal_rows(values: Floats, columns: Indices, width: int) -> sparse.csr_array:
+    """The sparse matrix whose rows have these `values` in these `columns` (both rows × entries)."""
+    index_type = sparse.get_index_dtype(maxval=max(values.size, width))
+    pointers = np.arange(0, values.size + 1, values.shape[1], dtype=index_type)
+    return sparse.csr_array(
+        (values.ravel(), columns.astype(index_type, copy=False).ravel(), pointers), (len(values), width)
+    )
+
+
+def block_diagonal(stacks: list[Floats]) -> sparse.csr_array:
+    """The sparse matrix with these stacks of square blocks on its diagonal. Zeros inside a block are stored."""
+    widths = np.concatenate([np.full(stack.shape[0] * stack.shape[1], stack.shape[1]) for stack in stacks])
+    columns = []
+    start = 0
+    for stack in stacks:
+        levels, width, _ = stack.shape
+        effects = np.arange(start, start + levels * width).reshape(levels, 1, width)
+        columns.append(np.broadcast_to(effects, stack.shape).ravel())
+        start += levels * width
+    index_type = sparse.get_index_dtype(maxval=widths.sum())
+    pointers = np.concatenate([[0], np.cumsum(widths)]).astype(index_type)
+    values = np.concatenate([stack.ravel() for stack in stacks])
+    return sparse.csr_array((values, np.concatenate(columns).astype(index_type), pointers), (start, start))
+
+
+def block_rows(blocks: Floats, places: Indices, width: int) -> sparse.csr_array:
+    """The sparse matrix, `width` blocks wide, with one block in each row of blocks."""
+    nodes, rows, columns = blocks.shape
+    return sparse.bsr_array((blocks, places, np.arange(nodes + 1)), shape=(nodes * rows, width * columns)).tocsr()
+
+
+def times_batch(matrix: sparse.sparray, vectors: Floats) -> Floats:
+    """A sparse matrix times each member of a batch (… × rows × columns)."""
+    *batch, rows, columns = vectors.shape
+    if batch == [1]:
+        return (matrix @ vectors[0])[None]
+    side_by_side = np.moveaxis(vectors, -2, 0).reshape(rows, prod(batch) * columns)
+    found = (matrix @ side_by_side).reshape(matrix.shape[0], *batch, columns)
+    return np.ascontiguousarray(np.moveaxis(found, 0, -2))
+
+
+def chunks(count: int, numbers_each: float, numbers: float = costs.NUMBERS_PER_CHUNK) -> Iterator[slice]:
+    """Runs of `count` items, each of which holds about so many `numbers`."""
+    step = int(numbers // numbers_each) + 1
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def diagonal_blocks(matrix: sparse.sparray, span: slice, width: int) -> Floats:
+    """The blocks (levels × width × width) on a `span` of a sparse matrix's diagonal."""
+    effects = np.arange(span.start, span.stop).reshape(-1, width)
+    rows, columns = np.broadcast_arrays(effects[:, :, None], effects[:, None, :])
+    return matrix[rows.ravel(), columns.ravel()].reshape(rows.shape)
+
+
+def sums_by(groups: Indices, count: int, left: Floats, right: Floats) -> Floats:
+    """Σ leftᵢ rightᵢ′ over each group's rows (count × left's width × right's width)."""
+    sums = np.zeros((count, left.shape[1], right.shape[1]))
+    for row, column in np.ndindex(sums.shape[1:]):
+        np.add.at(sums[:, row, column], groups, left[:, row] * right[:, column])
+    return sums

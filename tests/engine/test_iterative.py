@@ -10,8 +10,7 @@ from sm_crossed.algebra.cholesky.fronts import affordable_fronts
 from sm_crossed.algebra.cholesky.ordering import _with_cliques, sparing_order
 from sm_crossed.algebra.cross_products import cross_products, from_gram
 from sm_crossed.algebra.factorisation import factorise
-from sm_crossed.algebra.pattern import Effort, RandomEffects
-from sm_crossed.algebra.relation import Relation
+from sm_crossed.algebra.pattern import Effort, RandomEffects, Relation
 from sm_crossed.covariance import structure_named
 from sm_crossed.objectives.gaussian.likelihood import Likelihood
 from sm_crossed.objectives.gaussian.optimum import Deviance
@@ -133,7 +132,7 @@ def test_every_operation_equals_the_dense_one(layout, route, request, monkeypatc
     traces = found.trace_products(charts.directions)[0]
     np.testing.assert_allclose(traces, np.einsum("sij,tji->st", changes, changes), rtol=1e-5, atol=1e-3)
     np.testing.assert_allclose(
-        found.leverages()[0], np.vecdot(random @ posterior, random), atol=0.02 if sampled else 1e-9
+        found.solvers[0].leverages(), np.vecdot(random @ posterior, random), atol=0.02 if sampled else 1e-9
     )
     rows = sparse.random_array((120, len(gram)), density=0.02, format="csr", rng=rng)
     expected = rows @ posterior @ rows.T

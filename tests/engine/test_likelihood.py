@@ -167,7 +167,8 @@ def test_traces_and_conditional_covariance_equal_the_dense_ones_on_the_boundary(
     (found,) = likelihood.factorisation.conditional_blocks(rows, [len(used)])
     np.testing.assert_allclose(found, posterior[np.ix_(used, used)], atol=1e-10)
     plain = problem.pattern.random.toarray()
-    np.testing.assert_allclose(likelihood.factorisation.leverages()[0], np.vecdot(plain @ posterior, plain), atol=1e-9)
+    leverages = likelihood.factorisation.conditional_products(problem.pattern.random)
+    np.testing.assert_allclose(leverages, np.vecdot(plain @ posterior, plain), atol=1e-9)
     np.testing.assert_allclose(likelihood.factorisation.modes(plain.T[None])[0], posterior @ plain.T, atol=1e-9)
     if reml:
         weighted_fixed = precision @ problem.fixed

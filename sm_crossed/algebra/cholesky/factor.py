@@ -7,9 +7,8 @@ from scipy import sparse
 from scipy.linalg import blas, lapack
 
 from ...support import costs
-from ...support.blocks import mirror, multiply
+from ...support.blocks import chunks, mirror, multiply, sums_by
 from ...support.types import Floats, Indices
-from ..sparse_products import chunks, sums_by
 from .fronts import Fronts
 
 

@@ -124,25 +124,17 @@ def affordable_fronts(products: SparseProducts, prior: sparse.csr_array, most_se
         return None
     graph = remainder_graph(products, prior)
     most_seconds -= costs.ASSEMBLED_ENTRY * graph.nnz
-    fronts = _plan_fronts(graph, most_seconds) if most_seconds > 0 else None
-    return fronts if fronts and fits_in_memory(fronts.numbers) else None
-
-
-def _plan_fronts(graph: sparse.csr_array, most_seconds: float) -> Fronts | None:
-    """For symmetric matrices whose entries are among those of `graph`. None if they would take too long."""
-    size = graph.shape[0]
-    order = np.arange(size)
-    roots = [_Front(order.tolist(), set(), [])]
+    if most_seconds <= 0:
+        return None
+    order: Indices | None = np.arange(size)
+    roots = [_Front(list(range(size)), set(), [])]
     if graph.nnz < costs.SPARSE_SHARE * size**2:
-        sparing = sparing_order(graph, most_seconds)
-        if sparing is None:
-            return None
-        order = sparing
-        roots = _grow_fronts(sparse.triu(graph[order][:, order], 1, format="csr"), most_seconds)
-    if not roots:
+        order = sparing_order(graph, most_seconds)
+        roots = [] if order is None else _grow_fronts(sparse.triu(graph[order][:, order], 1, "csr"), most_seconds)
+    if order is None or not roots:
         return None
     fronts = _number(roots, order)
-    return fronts if fronts.seconds <= most_seconds else None
+    return fronts if fronts.seconds <= most_seconds and fits_in_memory(fronts.numbers) else None
 
 
 def _grow_fronts(upper: sparse.csr_array, most_seconds: float) -> list[_Front]:

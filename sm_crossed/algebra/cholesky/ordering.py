@@ -11,8 +11,9 @@ from scipy import sparse
 from scipy.sparse.linalg import spilu
 
 from ...support import costs
+from ...support.blocks import block_diagonal
 from ...support.types import Indices, Mask
-from ..sparse_products import SparseProducts, block_diagonal
+from ..sparse_products import SparseProducts
 
 
 def remainder_graph(products: SparseProducts, prior: sparse.csr_array) -> sparse.csr_array:

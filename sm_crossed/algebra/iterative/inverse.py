@@ -14,10 +14,9 @@ import numpy as np
 from scipy import sparse
 
 from ...support import costs
-from ...support.blocks import product
+from ...support.blocks import block_diagonal, chunks, product
 from ...support.types import Floats
 from ..cholesky.factor import Cholesky
-from ..sparse_products import block_diagonal, chunks
 from .probes import Probes
 from .remainder import Remainder
 

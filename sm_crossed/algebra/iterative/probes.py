@@ -39,6 +39,7 @@ class ConjugateGradients:
         self.known_log_determinant = float(np.log(eigenvalues).sum())
         # The mean eigenvalue of T is 1.
         self.trace = remainder.size + len(eigenvalues) - float(np.vdot(self._image, self._image))
+        self.columns_per_run = int(max(costs.NUMBERS_PER_RUN / remainder.size, costs.LEAST_COLUMNS))
         self.iterations = 0  # In the latest run.
 
     def project(self, vectors: Floats) -> Floats:
@@ -52,11 +53,6 @@ class ConjugateGradients:
         step = self.columns_per_run
         parts = [self.run(net[:, start : start + step], tolerance)[0] for start in range(0, net.shape[1], step)]
         return self.root @ coarse + self.project(np.hstack(parts)) if parts else net
-
-    @property
-    def columns_per_run(self) -> int:
-        """Enough to share the reading of the sparse matrices, and few enough for the cache."""
-        return int(max(costs.NUMBERS_PER_RUN / self.remainder.size, costs.LEAST_COLUMNS))
 
     def run(self, vectors: Floats, tolerance: float) -> tuple[Floats, Floats, Floats]:
         """T̃⁻¹ times `vectors`, and the method's coefficients α and β (iterations × columns).

@@ -6,10 +6,10 @@ import numpy as np
 from scipy import sparse
 
 from ...support import costs
-from ...support.blocks import add_identity, diagonal, product
+from ...support.blocks import add_identity, block_diagonal, diagonal, product
 from ...support.types import Floats
 from ..pattern import Pattern
-from ..sparse_products import SparseProducts, block_diagonal
+from ..sparse_products import SparseProducts
 from ..staged.elimination import eliminate
 
 
@@ -21,18 +21,17 @@ class Remainder:
     effects' part of K is F T⁻¹ F′. Vectors are effects × columns, with no batch axis.
     """
 
-    def __init__(self, pattern: Pattern, first: Floats, products: SparseProducts, axes: Floats, sds: Floats) -> None:
-        """`first` has the first stage's diagonal blocks (levels × width × width)."""
+    def __init__(self, pattern: Pattern, products: SparseProducts, axes: Floats, sds: Floats) -> None:
         self.plan = pattern.plan
         self.products = products
         self.border = products.border
         self.size = products.later.shape[0]
         # The part of log|I + ΣZ′WZ| that is not log|T|.
         self.known_log_determinant = 0.0
-        self.first_cross = self.first_posterior = self.first_shrinkage = np.empty((0, 1, 1))
+        # D, M and N for the first stage (levels × width × width), which stay empty if it is not eliminated.
+        self.first_cross = self.first_posterior = self.first_shrinkage = products.first
         if self.plan.eliminated:
-            pivot = eliminate(self.plan.stages[0], first[None], None, axes[None], sds[None])
-            self.first_cross = first
+            pivot = eliminate(self.plan.stages[0], products.first[None], None, axes[None], sds[None])
             self.first_posterior = pivot.posterior[0]
             self.first_shrinkage = pivot.shrinkage[0]
             self.known_log_determinant += pivot.log_determinant[0]

@@ -9,10 +9,11 @@ from scipy import sparse
 
 from ...covariance import spectrum
 from ...support import costs
+from ...support.blocks import block_diagonal, chunks
 from ...support.types import Floats
 from ..cholesky.factor import Cholesky
 from ..pattern import Pattern
-from ..sparse_products import SparseProducts, block_diagonal, chunks
+from ..sparse_products import SparseProducts
 from . import inverse
 from .probes import SETS, ConjugateGradients, Probes
 from .refinement import refined
@@ -31,10 +32,10 @@ HESSIAN_SAMPLE = 40_000
 class Solver:
     """The methods of a `Factorisation`, without the batch axis. Vectors are effects × columns."""
 
-    def __init__(self, pattern: Pattern, first: Floats, products: SparseProducts, axes: Floats, sds: Floats) -> None:
+    def __init__(self, pattern: Pattern, products: SparseProducts, axes: Floats, sds: Floats) -> None:
         self.pattern = pattern
         self.effort = pattern.effort
-        self.remainder = Remainder(pattern, first, products, axes, sds)
+        self.remainder = Remainder(pattern, products, axes, sds)
         self._first_effects = products.border.shape[0]
 
     @cached_property
@@ -63,10 +64,6 @@ class Solver:
     @property
     def log_determinant(self) -> float:
         return self.remainder.known_log_determinant + (self.cholesky or self.probes).log_determinant
-
-    @property
-    def log_determinant_error(self) -> float:
-        return 0.0 if self.effort.fronts else self.probes.log_determinant_error
 
     def _solve_remainder(self, vectors: Floats) -> Floats:
         if self.effort.exact_traces and self.cholesky:
@@ -123,9 +120,8 @@ class Solver:
         if weight_changes is None:
             return in_theta
         by_set = self._sampled_leverages[1]
-        slopes = np.sum(
-            [by_set[:, chunk] @ weight_changes[chunk] for chunk in chunks(len(weight_changes), SETS)], axis=0
-        )
+        parts = [by_set[:, chunk] @ weight_changes[chunk] for chunk in chunks(len(weight_changes), SETS)]
+        slopes = np.sum(parts, axis=0)
         slopes[:, : len(directions)] += in_theta
         return slopes - slopes.mean(axis=0)
 
@@ -136,6 +132,7 @@ class Solver:
         return inverse.row_products(rows, padded, others)
 
     def leverages(self) -> Floats:
+        """zᵢ′Kzᵢ for each row of Z. Single ones may be noisy, but their weighted sums are unbiased."""
         rows = self.pattern.random
         if self.effort.exact_traces:
             return self.conditional_products(rows, None)
@@ -194,12 +191,11 @@ class Solver:
 class Iterative:
     """The iterative `Factorisation`. Its models are too large to share a pass, so a batch is a list of solvers."""
 
-    def __init__(self, pattern: Pattern, first: Floats, products: SparseProducts, axes: Floats, sds: Floats) -> None:
+    def __init__(self, pattern: Pattern, products: SparseProducts, axes: Floats, sds: Floats) -> None:
         self._pattern = pattern
-        self._first = first
         self._products = products
         self._covariance = axes * sds[:, None] ** 2 @ axes.mT
-        self.solvers = [Solver(pattern, first, products, *member) for member in zip(axes, sds, strict=True)]
+        self.solvers = [Solver(pattern, products, *member) for member in zip(axes, sds, strict=True)]
 
     @cached_property
     def log_determinant(self) -> Floats:
@@ -207,7 +203,9 @@ class Iterative:
 
     @cached_property
     def log_determinant_error(self) -> Floats:
-        return np.array([solver.log_determinant_error for solver in self.solvers])
+        if self._pattern.effort.fronts:
+            return np.zeros(len(self.solvers))
+        return np.array([solver.probes.log_determinant_error for solver in self.solvers])
 
     def _members(self, arrays: Floats) -> Iterator[tuple[Solver, Floats]]:
         """Each solver with its array. Either side may have one member for the whole batch."""
@@ -252,16 +250,13 @@ class Iterative:
             sds = np.empty(len(at))
             for term in pattern.terms:
                 axes[term.columns, term.columns], sds[term.columns] = spectrum(at[term.columns, term.columns])
-            blocks = Solver(pattern, self._first, self._products, axes, sds).level_precisions()
+            blocks = Solver(pattern, self._products, axes, sds).level_precisions()
             return pattern.level_sums([own[None] for own in blocks])[0]
 
         base = gradient(inside)
         changes = [(base - gradient(inside + step * one)) / step for step, one in zip(steps, directions, strict=True)]
         traces = np.einsum("sij,tij->st", np.array(changes), directions)
         return (traces + traces.T) / 2
-
-    def leverages(self) -> Floats:
-        return np.array([solver.leverages() for solver in self.solvers])
 
     def conditional_products(self, rows: sparse.csr_array, others: sparse.csr_array | None = None) -> Floats:
         return self.solvers[0].conditional_products(rows, others)

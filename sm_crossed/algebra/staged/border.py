@@ -14,11 +14,10 @@ import numpy as np
 from scipy import sparse
 
 from ...support import costs
-from ...support.blocks import diagonal, mirror, product, stacked, symmetric_square, times_half
+from ...support.blocks import block_rows, diagonal, mirror, product, stacked, symmetric_square, times_batch, times_half
 from ...support.limits import require_memory
 from ...support.types import Floats, Indices, Mask, record
 from ..plan import Ancestry, Panels, Stage
-from ..sparse_products import block_rows, times_batch, with_equal_rows
 
 TOO_DENSE = "Its two largest grouping factors cross too densely."
 
@@ -73,9 +72,8 @@ class DenseBorder:
             if index:
                 result[..., ancestry.onward] += ancestry.down(border[..., ancestry.own], panel)
             if ancestry is not self.ancestries[-1]:
-                result[..., ancestry.own] += ancestry.down(
-                    border[..., ancestry.own.stop :], panel[..., ancestry.later.size :].mT
-                )
+                mirrored = panel[..., ancestry.later.size :].mT
+                result[..., ancestry.own] += ancestry.down(border[..., ancestry.own.stop :], mirrored)
         return result
 
     def inverse_panel(self, posterior: Floats, inverse: Sequence[Floats]) -> tuple[Floats, Floats]:
@@ -104,10 +102,7 @@ class DenseBorder:
         return [ancestry.up(self.values[..., ancestry.own], vectors) for ancestry in self.ancestries]
 
     def matrices(self) -> list[sparse.csr_array]:
-        return [
-            block_rows(self.values[0, ..., ancestry.own], ancestry.ancestors, ancestry.later.nodes)
-            for ancestry in self.ancestries
-        ]
+        return [block_rows(self.values[0, ..., one.own], one.ancestors, one.later.nodes) for one in self.ancestries]
 
 
 def dense_border(stages: Sequence[Stage], rows: sparse.csr_array, nodes: Indices | slice = slice(None)) -> DenseBorder:
@@ -137,9 +132,8 @@ class BorderEntries:
         self.effect = met.indices  # For each entry.
         self.count = len(self.effect)
         # Each entry's number (nodes × later effects).
-        self.numbers = sparse.csr_array(
-            (np.arange(self.count), met.indices, met.indptr), (len(is_crowded), met.shape[1])
-        )
+        shape = (stages[0].nodes, met.shape[1])
+        self.numbers = sparse.csr_array((np.arange(self.count), met.indices, met.indptr), shape)
 
         # An entry leads the pairs with itself and with its node's later entries. Taken in the order of their effects,
         # the leaders fill one row of a panel after another, which keeps that row in the cache.
@@ -164,16 +158,13 @@ class SparseBorder:
         self._entries = entries
         self._values = values
         self._first = entries.stages[0]
-        size = self._first.size
-        effects = self._first.nodes * size
-        pointers = entries.numbers.indptr
-        blocks = sparse.bsr_array((values[..., None], entries.effect, pointers), (effects, entries.numbers.shape[1]))
-        self._matrix = blocks.tocsr()  # B
+        shape = (self._first.nodes * self._first.size, entries.numbers.shape[1])
+        self._matrix = sparse.bsr_array((values[..., None], entries.effect, entries.numbers.indptr), shape).tocsr()  # B
         self._later_starts = np.cumsum([stage.nodes * stage.size for stage in entries.later.stages[:-1]], dtype=int)
 
         # Each leader's values, under its node's effects (leaders × the first stage's effects).
-        own_effects = entries.node[entries.leaders, None] * size + np.arange(size)
-        self._leading = with_equal_rows(values.take(entries.leaders, axis=0), own_effects, effects)
+        leading = values.take(entries.leaders, axis=0)
+        self._leading = block_rows(leading[:, None], entries.node[entries.leaders], self._first.nodes)
         # For each effect of a node, the partners' values at their pairs' places (leaders × flattened panels).
         self._paired = []
         shape = (len(entries.leaders), entries.later.offsets[-1])

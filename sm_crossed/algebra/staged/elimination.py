@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ...support.blocks import add_identity, invert, product, summed_product
+from ...support.blocks import add_identity, block_rows, chunks, invert, product, summed_product
 from ...support.types import Floats, record
 from ..pattern import Pattern
 from ..plan import PerLevel, Stage, sum_levels
-from ..sparse_products import block_rows, chunks
 from .border import Border, DenseBorder
 
 
@@ -187,9 +186,6 @@ class Elimination:
                 changes = [np.concatenate(pair) for pair in zip(changes, fresh, strict=True)] if index else fresh
             earlier = np.concatenate([earlier, own])
         return (total + total.mT) / 2
-
-    def leverages(self) -> Floats:
-        return self.conditional_products(self._pattern.random)[None]
 
     def sampling_loss(self, directions: Floats, information: Floats, weight_changes: Floats | None = None) -> Floats:
         return np.zeros(len(directions))

@@ -11,9 +11,10 @@ from scipy.linalg import lapack
 from ...algebra.factorisation import Factorisation
 from ...algebra.pattern import Pattern
 from ...algebra.reweighting import Reweighting
-from ...algebra.sparse_products import Summation, times_batch
+from ...algebra.sparse_products import Summation
 from ...families import Family, Outcomes
 from ...optimise.space import Charts, Space
+from ...support.blocks import times_batch
 from ...support.types import Floats, Mask, record
 
 
