@@ -16,7 +16,7 @@ import pandas as pd
 from joblib import Parallel, delayed
 
 import sm_crossed as smc
-from sm_crossed.objectives.gaussian.optimum import Deviance, find_optima
+from sm_crossed.kinds.linear.optimum import Deviance, find_optima
 from sm_crossed.optimise.trust_region import minimise
 from sm_crossed.support.limits import limited_threads
 

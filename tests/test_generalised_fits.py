@@ -10,8 +10,8 @@ from scipy import optimize
 
 import sm_crossed as smc
 from sm_crossed.algebra import reweighting
-from sm_crossed.fit.generalised import restore_generalised
-from sm_crossed.objectives.laplace import merging
+from sm_crossed.kinds.generalised import setup as merging
+from sm_crossed.kinds.generalised.fit import restore_generalised
 from sm_crossed.support.errors import CrossedWarning, IdentifiabilityWarning, SingularFitWarning
 
 from .engine.test_laplace import synthetic

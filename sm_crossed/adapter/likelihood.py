@@ -9,8 +9,8 @@ from statsmodels.regression.mixed_linear_model import MixedLMParams
 from ..covariance import spectrum
 from ..design.assembly import Design
 from ..fit.estimates import pattern_covariance
-from ..objectives.gaussian.likelihood import Likelihood
-from ..objectives.gaussian.problem import LinearProblem
+from ..kinds.linear.likelihood import Likelihood
+from ..kinds.linear.problem import LinearProblem
 from ..support.errors import CrossedError
 from ..support.types import Floats, record
 from .layout import Layout

@@ -1,13 +1,17 @@
 """The numbers of a fit that do not depend on having its rows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 from scipy.linalg import solve_triangular
 
 from ..algebra.pattern import Pattern
+from ..covariance import Structure
 from ..design.assembly import Design
 from ..design.parts import times_term
+from ..design.random_part import RandomPart
 from ..support.types import Floats, record
 
 
@@ -89,3 +93,125 @@ def pattern_covariance(pattern: Pattern, roots: Sequence[Floats], scale: float =
         whitened = solve_triangular(term.transform, root)
         covariance[0, term.columns, term.columns] = whitened @ whitened.T / scale
     return covariance
+
+
+Part = Literal["mean", "random", "residual", "dispersion", "zero_inflation", "hurdle", "thresholds"]
+
+
+@record
+class Parameter:
+    """One row of `confint()`, in the data's units.
+
+    Attributes
+    ----------
+    name, label
+        The name is unique in the table. A part's own table of coefficients shows the label instead.
+    kind
+        An "sd" cannot be negative, a "correlation" is at most 1, and a "coefficient" has no bounds.
+    error
+        A coefficient's standard error. For the other kinds, a rough one that starts the search along a profile:
+        of log(SD + `noise`), or of the correlation.
+    noise
+        For an SD, the sampling SD of one level's effect; 0 for one that cannot vanish. For a correlation, the share
+        of its range that the columns' own correlation leaves.
+    place
+        Where its kind of model finds it. For a random term: the term's position, and a row and a column.
+    lowest, highest
+        A correlation's lower bound; and where the profile of an SD, or of a rate, becomes level.
+    pairs
+        The pairs of SDs, by name, whose correlation it is. If one of each pair can be zero, it can be anything.
+    """
+
+    name: str
+    part: Part
+    kind: Literal["coefficient", "sd", "correlation"]
+    estimate: float
+    error: float
+    place: tuple[int, ...] = ()
+    noise: float = 0.0
+    lowest: float = -1.0
+    pairs: tuple[tuple[str, str], ...] = ()
+    label: str = ""
+    highest: float = np.inf
+
+
+def mean_parameters(names: Sequence[str], estimates: Estimates) -> list[Parameter]:
+    transform = estimates.transform
+    values = transform @ estimates.coefficients
+    errors = np.sqrt(np.vecdot(transform @ estimates.covariance, transform).clip(0))
+    return [
+        Parameter(name, "mean", "coefficient", float(values[column]), float(errors[column]), (column,), label=name)
+        for column, name in enumerate(names)
+    ]
+
+
+def random_parameters(
+    parts: Sequence[RandomPart], pattern: Pattern, covariances: Sequence[Floats], scale: float
+) -> list[Parameter]:
+    """Each term's SDs and correlations, named as lme4 names them. `scale` is a row's typical error variance."""
+    found: list[Parameter] = []
+    for position, (part, term, covariance) in enumerate(zip(parts, pattern.terms, covariances, strict=True)):
+        # The sampling covariance (size × size) of one level's effects.
+        sampling = scale * term.noise * term.transform @ term.transform.T
+        taken = [parameter.name for parameter in found]
+        rows = structure_parameters(
+            term.structure, part.names, part.grouping.name, covariance, sampling, len(term.places), taken
+        )
+        found += [replace(row, place=(position, *row.place)) for row in rows]
+    return found
+
+
+def structure_parameters(
+    structure: Structure,
+    columns: Sequence[str],
+    group: str,
+    covariance: Floats,
+    sampling: Floats,
+    levels: int,
+    taken: Sequence[str] = (),
+) -> list[Parameter]:
+    """The rows of one structure, whose places are entries of its `covariance`. A name that is `taken` gains a prime."""
+    own = structure.parameters(columns, covariance)
+    names: list[str] = []
+    for entry in own:
+        name = f"{entry.name}|{group}"
+        while name in taken or name in names:
+            name += "'"
+        names.append(name)
+    sd_of_column = {
+        column: name
+        for name, entry in zip(names, own, strict=True)
+        for column in np.flatnonzero(entry.entries.diagonal())
+    }
+    rows = []
+    for name, entry in zip(names, own, strict=True):
+        row, column = place = entry.row, entry.column
+        estimate = float(entry_values(covariance[None], row, column)[0])
+        if entry.kind == "sd":
+            rows.append(Parameter(name, "random", "sd", estimate, 0.7 / levels**0.5, place, sampling[row, row] ** 0.5))
+            continue
+        # Columns far from zero have a correlation near ±1 whatever the data say.
+        room = 1 - sampling[row, column] ** 2 / (sampling[row, row] * sampling[column, column])
+        error = max(1 - np.nan_to_num(estimate) ** 2, 0.2 * room) / levels**0.5
+        pairs = tuple((sd_of_column[first], sd_of_column[second]) for first, second in np.argwhere(entry.entries))
+        rows.append(Parameter(name, "random", "correlation", estimate, error, place, room, entry.bounds[0], pairs))
+    return rows
+
+
+def entry_values(covariances: Floats, row: int, column: int) -> Floats:
+    """An SD, or a correlation if `row` is not `column`, of each of a batch. With a variance of zero that is NaN."""
+    sds = np.sqrt(covariances.diagonal(0, 1, 2).clip(0))
+    if row == column:
+        return sds[:, row]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.clip(covariances[:, row, column] / (sds[:, row] * sds[:, column]), -1, 1)
+
+
+def random_values(parameters: Sequence[Parameter], pattern: Pattern, covariance: Floats) -> Floats:
+    """The values (batch × parameters) of random terms' parameters, at a batch of the pattern's Σ in absolute units."""
+    blocks = [term.transform @ covariance[:, term.columns, term.columns] @ term.transform.T for term in pattern.terms]
+    values = np.empty((len(covariance), len(parameters)))
+    for index, parameter in enumerate(parameters):
+        position, row, column = parameter.place
+        values[:, index] = entry_values(blocks[position], row, column)
+    return values

@@ -14,13 +14,12 @@ from scipy.linalg import block_diag
 from ..design.assembly import Design
 from ..design.recipe import Recipe
 from ..families.links import Link
-from ..objectives.gaussian.information import Sensitivity
+from ..fit.uncertainty import Sensitivity
 from ..support.errors import ConvergenceWarning, CrossedError, DataError, Note, warn
 from ..support.types import Floats, Indices, record
-from .estimates import Estimates
-from .parameters import Parameter
+from .effects import Posterior
+from .estimates import Estimates, Parameter
 from .population import Population
-from .posterior import Posterior
 from .response import Conditions, ResponseModel
 from .uncertainty import Flat, Uncertainty, VarianceErrors
 
@@ -43,7 +42,7 @@ class Robust(NamedTuple):
 
 
 @record
-class Profile:
+class Profiles:
     """The profiles of a batch of parameters.
 
     `point(members, targets, thorough)` holds each of some members at its target (an SD, a correlation or a
@@ -129,7 +128,7 @@ class Fitted(ABC):
         """That of the same model with no random terms."""
 
     @abstractmethod
-    def profile(self, parameters: Sequence[Parameter], highest_start: float) -> Profile:
+    def profile(self, parameters: Sequence[Parameter], highest_start: float) -> Profiles:
         """For parameters of one kind and part. A point that rises over `highest_start` starts no later search."""
 
     # ---- What a kind of model may replace

@@ -1,17 +1,22 @@
 """A model with known parameters, from which responses are drawn."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ..algebra.pattern import Pattern
 from ..design.assembly import Design
+from ..design.random_part import RandomPart
+from ..design.recipe import Recipe
+from ..formula import Term, term_name
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices, record
+from .effects import pattern_of
 from .estimates import pattern_covariance
 from .response import Generators, ResponseModel
-from .solve import pattern_of
 
 Seeds = Sequence[np.random.SeedSequence]
 MOST_REDRAWS = 200
@@ -69,3 +74,142 @@ def without_weights(design: Design, rows: Indices) -> Design:
     taken = design.take(rows)
     source = replace(taken.source, weights=None)
     return replace(taken, weights=None, source=source, recipe=replace(taken.recipe, weights=None))
+
+
+def assumed_population(design: Design, fixed: Any, sd: Any, cor: Any, response_model: ResponseModel) -> Population:
+    recipe = design.recipe
+    sds = _by_factor(recipe, sd, "sd")
+    correlations = {name: _by_pair(value) for name, value in _by_factor(recipe, cor, "cor").items()}
+    for name, grouping in recipe.groupings.items():
+        parts = [part for part in recipe.parts if part.grouping is grouping]
+        _check_factor(name, parts, sds.get(name), correlations.get(name))
+    roots = [_root(part, sds[part.grouping.name], correlations.get(part.grouping.name, 0.0)) for part in recipe.parts]
+    pattern = pattern_of(design, root_weights=design.root_weights) if recipe.parts else None
+    return Population(design, pattern, _fixed_effects(recipe, fixed), roots, response_model)
+
+
+def number(value: Any, subject: str, lowest: float = -np.inf, highest: float = np.inf) -> float:
+    if not isinstance(value, int | float | np.number) or not np.isfinite(value) or not lowest <= value <= highest:
+        limits = "" if np.isinf(lowest) else f" from {lowest:g}" + ("" if np.isinf(highest) else f" to {highest:g}")
+        raise CrossedError(f"{subject} must be a number{limits}, not {value!r}.")
+    return float(value)
+
+
+def _as_dict(given: Any, argument: str, example: str) -> dict[Any, Any]:
+    if given is not None and not isinstance(given, Mapping | pd.Series):
+        raise CrossedError(f"{argument} must be a dict, such as {example}.")
+    return {} if given is None else dict(given.items())
+
+
+def _column_named(names: Sequence[str], owners: Sequence[tuple[str, ...]]) -> dict[str, int]:
+    """A column goes by its label, and by its term's name if the term has no other."""
+    terms = [term_name(owner) for owner in owners]
+    alone = {term: column for column, term in enumerate(terms) if terms.count(term) == 1}
+    return alone | {name: column for column, name in enumerate(names)}
+
+
+def columns_named(recipe: Recipe, name: Any) -> Indices:
+    """The columns of a term, whose variables may come in any order, or the one with this label."""
+    for term in dict.fromkeys(recipe.owners):
+        if is_name_of(term, name):
+            return np.flatnonzero([owner == term for owner in recipe.owners])
+    if name in recipe.names:
+        return np.array([recipe.names.index(name)])
+    choices = dict.fromkeys([*map(term_name, recipe.owners), *recipe.names])
+    raise CrossedError(f"{name!r} is not a fixed effect or term. Choose from {list(choices)}.")
+
+
+def is_name_of(term: Term, name: Any) -> bool:
+    return bool(term) and sorted(term_name(term).split(":")) == sorted(str(name).split(":"))
+
+
+def with_effects(recipe: Recipe, fixed_effects: Floats, name: Any, effect: Any) -> Floats:
+    """With other values for one coefficient, or for a term's, in order or by label."""
+    columns = columns_named(recipe, name)
+    labels = [recipe.names[column] for column in columns]
+    is_labelled = isinstance(effect, Mapping) or (isinstance(effect, pd.Series) and effect.index.dtype.kind == "O")
+    values = np.ravel([effect.get(label, np.nan) for label in labels] if is_labelled else effect)
+    if len(values) != len(labels) or values.dtype.kind not in "fiu" or not np.isfinite(values).all():
+        raise CrossedError(f"The effect needs one number for each of {labels}, in that order or by name.")
+    changed = fixed_effects.copy()
+    changed[columns] = values
+    return changed
+
+
+def _fixed_effects(recipe: Recipe, given: Any) -> Floats:
+    values = np.zeros(len(recipe.names))
+    for name, effect in _as_dict(given, "fixed", "{'x': 0.5}").items():
+        values = with_effects(recipe, values, name, effect)
+    return values
+
+
+def _by_pair(correlations: Any) -> Any:
+    """A labelled matrix as a dict of its pairs."""
+    if isinstance(correlations, pd.DataFrame):
+        return {pair: value for pair, value in correlations.stack().items() if pair[0] != pair[1]}
+    if isinstance(correlations, Mapping) or np.isscalar(correlations):
+        return correlations
+    raise CrossedError("A factor's cor is one number, a dict such as {('Intercept', 'x'): 0.3}, or a labelled matrix.")
+
+
+def _by_factor(recipe: Recipe, given: Any, argument: str) -> dict[str, Any]:
+    return {recipe.grouping(name).name: value for name, value in _as_dict(given, argument, "{'subject': 0.3}").items()}
+
+
+def _sd_names(part: RandomPart) -> list[list[str]]:
+    """For each column, the names that its SD goes by: its variance's, its own and its term's."""
+    terms = [term_name(owner) for owner in part.owners] or list(part.names)
+    return [list(names) for names in zip(part.variance_names, part.names, terms, strict=True)]
+
+
+def _check_factor(name: str, parts: Sequence[RandomPart], sds: Any, correlations: Any) -> None:
+    """An SD that is left out would overstate the power, and one that is misspelt would be ignored."""
+    columns = [column for part in parts for column in part.names]
+    if sds is None:
+        raise CrossedError(f"sd needs the factor {name!r}, with an SD for each of {columns}.")
+    known = {spelling for part in parts for spellings in _sd_names(part) for spelling in spellings}
+    if isinstance(sds, Mapping | pd.Series) and (unknown := [key for key in dict(sds) if key not in known]):
+        raise CrossedError(f"{unknown[0]!r} does not vary by {name}. Choose from {columns}.")
+    correlated = [part for part in parts if len(part.covariance_structure.correlation_entries)]
+    if correlations and not correlated:
+        raise CrossedError(f"The model has no correlation by {name}, so cor cannot give one.")
+    for pair in correlations if isinstance(correlations, Mapping) else ():
+        places = [_pair_in(part, pair) for part in correlated]
+        if not any(places):
+            raise CrossedError(f"{pair!r} is not a pair of correlated effects by {name}. Choose two of {columns}.")
+
+
+def _pair_in(part: RandomPart, pair: Any) -> tuple[int, int] | None:
+    columns = _column_named(part.names, part.owners)
+    if not isinstance(pair, tuple) or len(set(pair)) != 2 or not all(name in columns for name in pair):
+        return None
+    return max(columns[name] for name in pair), min(columns[name] for name in pair)
+
+
+def _root(part: RandomPart, sds: Any, correlations: Any) -> Floats:
+    """A factor of the term's covariance. One number stands for all of its SDs, or for all of its correlations."""
+    structure = part.covariance_structure
+    group = part.grouping.name
+    variances = np.empty(structure.size)
+    for column, spellings in enumerate(_sd_names(part)):
+        value = sds
+        if isinstance(sds, Mapping | pd.Series):
+            value = next((sds[spelling] for spelling in spellings if spelling in sds), None)
+        if value is None:
+            raise CrossedError(f"sd needs {spellings[0]!r} by {group}. Give 0 for an effect that does not vary.")
+        variances[column] = number(value, f"The SD of {spellings[0]} by {group}", 0) ** 2
+    shared = structure.variances(np.diag(variances)[None])
+    if not np.allclose(shared @ structure.variance_of_column, variances):
+        raise CrossedError(f"In {part} some effects share one SD, but sd gives them different ones.")
+
+    values = np.zeros(len(structure.correlation_entries))
+    if isinstance(correlations, Mapping):
+        for pair, value in correlations.items():
+            if place := _pair_in(part, pair):
+                values[structure.correlation_entries[:, *place]] = number(value, f"The correlation of {pair}", -1, 1)
+    else:
+        values[:] = number(correlations, f"The correlation by {group}", -1, 1)
+    if np.linalg.eigvalsh(structure.correlation_matrix(values[None])[0])[0] < -1e-10:
+        raise CrossedError(f"No effects can have the correlations that cor gives for {part}. Make them weaker.")
+    sizes = np.sqrt(variances)[:, None]
+    return sizes * structure.root(structure.correlation_matrix(values[None]))[0]

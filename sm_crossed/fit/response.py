@@ -40,6 +40,14 @@ class Conditions:
         return Conditions(submodels, chosen(self.weights))
 
 
+def conditions_of(design: Design) -> Conditions:
+    """Those of the fitted rows."""
+    submodels = {
+        name: (rows.columns, 0.0 if rows.offset is None else rows.offset) for name, rows in design.submodels.items()
+    }
+    return Conditions(submodels, 1.0 if design.weights is None else design.weights, design.residual)
+
+
 class ResponseModel(ABC):
     """Linear predictors have the shape (..., rows), and include any offset."""
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from ..design.assembly import Design
 from ..design.tables.labels import as_labels
-from ..objectives.gaussian.information import Sensitivity
+from ..fit.uncertainty import Sensitivity
 from ..support import costs
 from ..support.errors import CrossedError, DataError
 from ..support.limits import limited_threads, require_memory

@@ -9,13 +9,12 @@ import numpy as np
 import pandas as pd
 
 from ..design.recipe import Recipe
-from ..objectives.gaussian.information import Sensitivity
+from ..fit.uncertainty import Sensitivity
+from ..kinds.residual.response import ResidualModel
 from ..support.errors import CrossedError, Note
 from ..support.types import Floats, record
-from .estimates import Estimates
+from .estimates import Estimates, Parameter
 from .fitted import Fitted, Robust, without_rows
-from .parameters import Parameter
-from .residual_model import ResidualModel
 from .response import ResponseModel
 from .uncertainty import Flat
 

@@ -2,16 +2,39 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 from scipy.linalg import block_diag
 
-from ..objectives.gaussian.information import Sensitivity
 from ..support.types import Floats, Mask, record
 
 # A function has no part in a direction if its share is only what rounding and the optimiser's last step leave.
 LEAST_SHARE = 1e-5
 BAND_ROWS = 256
+
+
+class OwnDegrees(Protocol):
+    """The degrees of freedom of a covariance that is not the model's."""
+
+    def __call__(self, rows: Floats) -> Floats:
+        """For each of some contrasts."""
+
+    def joint(self, rows: Floats) -> float:
+        """Those of the Wishart distribution that the covariance of some independent contrasts is nearest to."""
+
+
+@record
+class Sensitivity:
+    """How the covariance of β moves with the covariance parameters, and the covariance that tests should use.
+
+    Each of `slopes` is its derivative along one of a set of uncorrelated parameters of unit variance.
+    `degrees` gives the df where they do not come from `slopes`.
+    """
+
+    slopes: Floats
+    covariance: Floats
+    degrees: OwnDegrees | None = None
 
 
 @record

@@ -15,8 +15,7 @@ from ..design.tables.labels import examples
 from ..design.tables.table import Table, read_table
 from ..design.tables.values import as_numbers
 from ..fit.fitted import Fitted
-from ..fit.residual_model import conditions_of
-from ..fit.response import Conditions
+from ..fit.response import Conditions, conditions_of
 from ..formula import quote
 from ..support.errors import CrossedError, DataError, FormulaError, IdentifiabilityWarning, warn
 from ..support.types import Floats, Indices, Mask, record

@@ -11,8 +11,8 @@ from ..design.comparable import check_comparable
 from ..design.parts import PartRows, intercept_of, with_columns
 from ..design.random_part import RandomPart
 from ..fit.fitted import Criterion, Fitted, information_criteria, relied_on
-from ..fit.generalised_problem import family_of
 from ..formula import INTERCEPT, term_name
+from ..kinds.generalised.setup import family_of
 from ..support.errors import CrossedError, CrossedWarning, warn
 from .nesting import part_not_nested
 from .term_hypotheses import term_columns

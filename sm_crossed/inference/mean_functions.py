@@ -10,8 +10,8 @@ from scipy import sparse
 
 from ..design.recipe import Recipe
 from ..design.tables.labels import examples
+from ..fit.effects import Posterior
 from ..fit.fitted import Fitted
-from ..fit.posterior import Posterior
 from ..fit.uncertainty import Uncertainty
 from ..support.errors import CrossedError, IdentifiabilityWarning, warn
 from ..support.limits import require_memory

@@ -13,8 +13,7 @@ from ..design.random_part import Grouping
 from ..design.source import SUPPLIED
 from ..design.tables.labels import as_labels
 from ..fit.fitted import Fitted
-from ..fit.residual_model import MISSING, ResidualModel
-from ..fit.residual_rows import given_residuals
+from ..kinds.residual.response import MISSING, ResidualModel, given_residuals
 from ..support.errors import CrossedError, DataError, DataWarning, warn
 from ..support.types import Floats, Indices, Mask
 from .cases import NEW, Cases, cases_of

@@ -11,10 +11,9 @@ import pandas as pd
 from scipy import stats
 
 from ..design.assembly import Design
-from ..fit.assumed import columns_named, is_name_of, with_effects
 from ..fit.fitted import Fitted
-from ..fit.kinds import with_errors_of
-from ..fit.population import Population, Seeds
+from ..fit.population import Population, Seeds, columns_named, is_name_of, with_effects
+from ..kinds import with_errors_of
 from ..support.errors import CrossedError, DataError
 from ..support.types import Floats, record
 from .contrasts import check_alpha

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from ..fit.fitted import Fitted, Profile, relied_on
-from ..fit.parameters import Parameter
+from ..fit.estimates import Parameter
+from ..fit.fitted import Fitted, Profiles, relied_on
 from ..support.display import progress
 from ..support.errors import ConvergenceWarning, warn
 from ..support.types import Floats, Indices
@@ -37,7 +37,7 @@ def profile_intervals(fit: Fitted, alpha: float, names: Sequence[str]) -> pd.Dat
     falls: dict[str, float] = {}
     with progress("Profiling", "parameters", len(sds) + len(correlations) + len(coefficients)) as advance:
 
-        def run(search: Callable[[Profile, Sequence[Parameter], float], Floats], chosen: Sequence[Parameter]) -> None:
+        def run(search: Callable[[Profiles, Sequence[Parameter], float], Floats], chosen: Sequence[Parameter]) -> None:
             for batch in _batches(chosen, max(fit.batch_size // 2, 1)):
                 # Each parameter has two members: a search downwards, and one upwards.
                 members = [parameter for parameter in batch for _ in range(2)]
@@ -68,7 +68,7 @@ def profile_intervals(fit: Fitted, alpha: float, names: Sequence[str]) -> pd.Dat
     return table
 
 
-def _noting_falls(profile: Profile, members: Sequence[Parameter], falls: dict[str, float]) -> Profile:
+def _noting_falls(profile: Profiles, members: Sequence[Parameter], falls: dict[str, float]) -> Profiles:
     """The same profile, which writes into `falls` how far below the fit's deviance each parameter has led."""
 
     def point(chosen: Indices, targets: Floats, thorough: bool) -> tuple[Floats, Floats]:
@@ -95,7 +95,7 @@ def _sides(members: Sequence[Parameter]) -> Floats:
     return np.tile([-1.0, 1.0], len(members) // 2)
 
 
-def _sd_ends(profile: Profile, members: Sequence[Parameter], root: float) -> Floats:
+def _sd_ends(profile: Profiles, members: Sequence[Parameter], root: float) -> Floats:
     """On the scale log(SD + its sampling noise), which is linear near zero."""
     noise = _column(members, "noise")
     sides = _sides(members)
@@ -111,7 +111,7 @@ def _sd_ends(profile: Profile, members: Sequence[Parameter], root: float) -> Flo
     return np.where(ends == bounds, np.where(sides < 0, 0, np.inf), np.exp(ends) - noise)
 
 
-def _correlation_ends(profile: Profile, members: Sequence[Parameter], root: float) -> Floats:
+def _correlation_ends(profile: Profiles, members: Sequence[Parameter], root: float) -> Floats:
     sides = _sides(members)
     limits = np.where(sides > 0, 1, _column(members, "lowest"))
     bounds = limits - sides * MARGIN * np.where(_column(members, "noise") > 0, _column(members, "noise"), 1)
@@ -121,7 +121,7 @@ def _correlation_ends(profile: Profile, members: Sequence[Parameter], root: floa
     return np.where(ends == bounds, limits, ends)
 
 
-def _coefficient_ends(profile: Profile, members: Sequence[Parameter], root: float) -> Floats:
+def _coefficient_ends(profile: Profiles, members: Sequence[Parameter], root: float) -> Floats:
     sides = _sides(members)
     centres = _column(members, "estimate")
     units = sides * _column(members, "error")
@@ -131,7 +131,7 @@ def _coefficient_ends(profile: Profile, members: Sequence[Parameter], root: floa
     return np.where(ends == bounds, sides * np.inf, ends)
 
 
-def _one_sided_ends(profile: Profile, members: Sequence[Parameter], root: float) -> Floats:
+def _one_sided_ends(profile: Profiles, members: Sequence[Parameter], root: float) -> Floats:
     """The estimate has run off towards one infinity. The other end is bracketed, starting from zero."""
     estimates = _column(members, "estimate")
     ends = _sides(members) * np.inf
@@ -140,7 +140,7 @@ def _one_sided_ends(profile: Profile, members: Sequence[Parameter], root: float)
     return ends
 
 
-def _finite_end(profile: Profile, member: int, estimate: float, root: float) -> float:
+def _finite_end(profile: Profiles, member: int, estimate: float, root: float) -> float:
     def is_outside(target: float) -> bool:
         return not profile.point(np.array([member]), np.array([target]), False)[0][0] < root**2
 

@@ -9,9 +9,9 @@ from ..adapter.arguments import most_steps_of, refuse_unknown
 from ..adapter.likelihood import roots_of
 from ..design.source import caller_names, source_of
 from ..families import Family, describe_family
-from ..fit.generalised_optimum import deviance_at
-from ..fit.generalised_problem import Prepared, family_of, prepare
-from ..fit.kinds import ddf_for, fit_design
+from ..kinds import ddf_for, fit_design
+from ..kinds.generalised.optimum import deviance_at
+from ..kinds.generalised.setup import Prepared, family_of, prepare
 from ..results.generalised import CrossedGLMResults
 from ..support.errors import CrossedError
 from ..support.types import Floats

@@ -14,9 +14,9 @@ from ..adapter.arrays import ModelArrays
 from ..adapter.private import results_inside
 from ..design.build import build_design
 from ..design.source import Source, caller_names, source_of
-from ..fit.kinds import ddf_for, fit_design
-from ..fit.linear import check_kenward_roger
 from ..fit.robust import clusters_of
+from ..kinds import ddf_for, fit_design
+from ..kinds.linear.fit import check_kenward_roger
 from ..results.linear import CrossedLMResults
 from ..support.errors import CrossedError
 from ..support.types import Floats

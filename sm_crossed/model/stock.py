@@ -12,9 +12,9 @@ from ..adapter.likelihood import StockLikelihood, roots_of
 from ..design.tables.labels import Labels
 from ..fit.population import Population
 from ..fit.response import IndependentNormal
-from ..fit.solve import prepare
 from ..formula import quote
-from ..objectives.gaussian.problem import LinearProblem
+from ..kinds.linear.optimum import prepare
+from ..kinds.linear.problem import LinearProblem
 from ..support.types import Floats
 from .common import CommonModel
 

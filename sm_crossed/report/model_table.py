@@ -11,9 +11,9 @@ import pandas as pd
 
 from ..covariance import kinds
 from ..fit.fitted import Fitted
-from ..fit.residual_model import ResidualModel
 from ..inference.coefficients import coefficient_parts, part_table
 from ..inference.comparison import is_discrete
+from ..kinds.residual.response import ResidualModel
 from ..measures.effects import correlations
 from ..measures.explained import nakagawa
 from ..support.display import paragraph, without_mathjax

@@ -9,10 +9,9 @@ import pandas as pd
 
 from ..design.assembly import Design
 from ..design.build import build_quietly
-from ..fit.assumed import assumed_population
 from ..fit.fitted import Fitted
-from ..fit.kinds import assumed_response, ddf_for, fit_design
-from ..fit.population import Population
+from ..fit.population import Population, assumed_population
+from ..kinds import assumed_response, ddf_for, fit_design
 from ..measures.effects import covariance_table
 from ..support.display import Displayed
 from ..support.errors import CrossedError, FormulaError

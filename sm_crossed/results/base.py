@@ -5,7 +5,7 @@ from typing import Any
 
 from ..design.random_part import Grouping
 from ..fit.fitted import Fitted
-from ..fit.kinds import ddf_for
+from ..kinds import ddf_for
 from ..support.errors import CrossedError
 
 

@@ -12,7 +12,6 @@ from ..adapter.private import results_inside
 from ..design.assembly import Design
 from ..design.source import caller_names
 from ..fit.fitted import SINGULAR_TOLERANCE, Fitted
-from ..fit.kinds import with_errors_of
 from ..fit.population import Population
 from ..fit.robust import cluster_name
 from ..inference import comparison
@@ -21,6 +20,7 @@ from ..inference.coefficients import part_table
 from ..inference.influence import level_influence, row_influence
 from ..inference.intervals import intervals
 from ..inference.refitting import Seed, seeds_for
+from ..kinds import with_errors_of
 from ..measures import effects, explained
 from ..measures.simplification import Simplification, simplify
 from ..measures.singularity import Singularity, singularity

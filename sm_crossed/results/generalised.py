@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from ..adapter.likelihood import WithoutRowScores
-from ..fit.generalised import GeneralisedFit
-from ..fit.overdispersion import overdispersion
 from ..inference.refitting import Seed, seeds_for
+from ..kinds.generalised.fit import GeneralisedFit
+from ..kinds.generalised.overdispersion import overdispersion
 from ..support.types import Floats
 from .common import CommonMethods
 from .inherited import InheritedMembers

@@ -14,10 +14,10 @@ from ..adapter import effects, hypotheses
 from ..adapter.layout import Layout
 from ..adapter.private import prepare_results
 from ..fit.fitted import Fitted
-from ..fit.kinds import ddf_for
 from ..fit.uncertainty import Uncertainty
 from ..inference.contrasts import fixed_covariance
 from ..inference.f_tests import Tester
+from ..kinds import ddf_for
 from ..report.summary import Summary, summarise
 from ..support.errors import CrossedError
 from ..support.types import Floats

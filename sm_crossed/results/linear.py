@@ -7,7 +7,7 @@ import pandas as pd
 from statsmodels.regression.mixed_linear_model import MixedLMParams, MixedLMResults
 
 from ..adapter.likelihood import WithoutRowScores
-from ..fit.linear import LinearFit
+from ..kinds.linear.fit import LinearFit
 from ..support.errors import CrossedError
 from ..support.types import Floats
 from .common import CommonMethods

@@ -29,21 +29,19 @@ from ..design.source import Component, Source
 from ..design.tables.labels import Labels
 from ..design.tables.table import Table
 from ..families.ordinal import Ordinal
-from ..fit.estimates import Estimates
+from ..fit.estimates import Estimates, Parameter
 from ..fit.fitted import Robust
-from ..fit.generalised_problem import family_of
-from ..fit.generalised_response import FamilyResponse
-from ..fit.parameters import Parameter
-from ..fit.residual_layout import ResidualLayout
-from ..fit.residual_model import ResidualModel
 from ..fit.response import IndependentNormal
 from ..fit.robust import ClusterDegrees
 from ..fit.stored import Stored, StoredFit
-from ..fit.uncertainty import Flat
+from ..fit.uncertainty import Flat, Sensitivity
 from ..formula import Formula, RandomTerm, ResidualTerm
 from ..formula.membership import Membership
-from ..objectives.gaussian.information import Sensitivity
-from ..objectives.residual.correlation import Values
+from ..kinds.generalised.response import FamilyResponse
+from ..kinds.generalised.setup import family_of
+from ..kinds.residual.correlation import Values
+from ..kinds.residual.layout import ResidualLayout
+from ..kinds.residual.response import ResidualModel
 from ..support import errors
 from ..support.errors import CrossedError, FormulaError, Note, collected_notes
 from ..support.limits import limited_threads

@@ -14,9 +14,9 @@ from ..design.tables.labels import Labels
 from ..design.tables.table import Table
 from ..fit.estimates import Estimates
 from ..fit.fitted import Fitted
-from ..fit.generalised import restore_generalised
-from ..fit.linear import restore_linear
-from ..fit.residual import residual_fit_at
+from ..kinds.generalised.fit import restore_generalised
+from ..kinds.linear.fit import restore_linear
+from ..kinds.residual.fit import residual_fit_at
 from ..support.types import Floats
 
 

@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import sm_crossed as smc
-from sm_crossed.fit.generalised_problem import prepare
-from sm_crossed.objectives.laplace.objective import LaplaceDeviance
-from sm_crossed.objectives.laplace.optimum import ONLY
+from sm_crossed.kinds.generalised.objective import LaplaceDeviance
+from sm_crossed.kinds.generalised.search import ONLY
+from sm_crossed.kinds.generalised.setup import prepare
 
 
 def synthetic(rows=180, seed=0):

@@ -10,9 +10,9 @@ from scipy import sparse
 
 from sm_crossed.algebra.pattern import RandomEffects
 from sm_crossed.covariance import structure_named
-from sm_crossed.objectives.gaussian.likelihood import Likelihood
-from sm_crossed.objectives.gaussian.optimum import Deviance
-from sm_crossed.objectives.gaussian.problem import build_problem
+from sm_crossed.kinds.linear.likelihood import Likelihood
+from sm_crossed.kinds.linear.optimum import Deviance
+from sm_crossed.kinds.linear.problem import build_problem
 from sm_crossed.support import blocks, costs
 from sm_crossed.support.basis import orthonormalise
 from tests import dense

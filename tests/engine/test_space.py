@@ -5,8 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from sm_crossed.covariance import structure_named
-from sm_crossed.optimise.held import HeldCorrelation, HeldExponential, HeldLinear, HeldSD
-from sm_crossed.optimise.profile import ConstrainedProfile
+from sm_crossed.optimise.profile import ConstrainedProfile, HeldCorrelation, HeldExponential, HeldLinear, HeldSD
 from sm_crossed.optimise.space import Charts, Space
 from sm_crossed.optimise.trust_region import minimise
 

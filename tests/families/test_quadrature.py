@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import sm_crossed as smc
-from sm_crossed.fit.generalised_problem import prepare
-from sm_crossed.objectives.laplace.objective import LaplaceDeviance
-from sm_crossed.objectives.quadrature import QuadratureDeviance
+from sm_crossed.kinds.generalised.objective import LaplaceDeviance
+from sm_crossed.kinds.generalised.quadrature import QuadratureDeviance
+from sm_crossed.kinds.generalised.setup import prepare
 
 ONLY = np.zeros(1, dtype=int)
 
@@ -132,7 +132,7 @@ def test_with_many_points_louis_gives_the_hessian(formula, family, arguments, mo
     objective = quadrature(prepared, 21)
     state = tilted_start(prepared)
     louis = objective.local(state, ONLY, False).hessian
-    monkeypatch.setattr("sm_crossed.objectives.quadrature.objective.LOUIS_ERROR", 0)
+    monkeypatch.setattr("sm_crossed.kinds.generalised.quadrature.LOUIS_ERROR", 0)
     assert_allclose(louis, objective.local(state, ONLY, True).hessian, atol=2e-3)
 
 

@@ -466,6 +466,6 @@ def test_a_table_of_random_means_needs_no_covariances_among_them(data, monkeypat
     found = fit("y ~ b + x + (1 | subject) + (x | subject:b)", sparse_cells)
     means = found.emmeans(["subject", "b"])
     with monkeypatch.context() as patch:
-        patch.delattr("sm_crossed.fit.posterior.Posterior.covariance_blocks")
+        patch.delattr("sm_crossed.fit.effects.Posterior.covariance_blocks")
         table = means.table
     assert_allclose(table, means.contrast(np.eye(len(table)))[table.columns])

@@ -10,7 +10,7 @@ from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import sm_crossed as smc
 from sm_crossed.algebra import reweighting
-from sm_crossed.objectives.residual import rows
+from sm_crossed.kinds.residual import problem as rows
 from tests.dense import gls
 from tests.residual import dense
 

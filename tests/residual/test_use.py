@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import linalg, signal, stats
 
 import sm_crossed as smc
-from sm_crossed.fit.residual import residual_fit_at
+from sm_crossed.kinds.residual.fit import residual_fit_at
 from sm_crossed.support import costs
 from tests.dense import deviance, gls
 from tests.residual import dense

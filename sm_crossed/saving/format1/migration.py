@@ -12,10 +12,10 @@ from ...design.build import build_quietly
 from ...design.recipe import Recipe
 from ...design.source import Source
 from ...fit.estimates import Estimates
-from ...fit.linear import LinearFit, fit_linear, restore_linear
 from ...fit.response import IndependentNormal
 from ...fit.stored import Stored, StoredFit
-from ...objectives.gaussian.information import Sensitivity
+from ...fit.uncertainty import Sensitivity
+from ...kinds.linear.fit import LinearFit, fit_linear, restore_linear
 from ...support.errors import (
     ConvergenceWarning,
     CrossedError,

@@ -1,0 +1,163 @@
+"""Hand a design to the solver and the optimiser, and turn what can go wrong there into messages about the model."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import NoReturn
+
+import numpy as np
+from scipy import sparse
+
+from ..algebra.factorisation import Factorisation
+from ..algebra.pattern import Pattern, RandomEffects, Relation, factors_of
+from ..algebra.plan import Plan
+from ..algebra.routes import SOLVERS, routed_pattern
+from ..design.assembly import Design
+from ..design.parts import times_term
+from ..design.random_part import RandomPart
+from ..support import costs, limits
+from ..support.display import progress
+from ..support.errors import ConvergenceWarning, CrossedError, LimitError, Note
+from ..support.limits import limited_threads
+from ..support.types import Floats, Indices, record
+
+# In standard errors.
+MOST_SAMPLING_ERROR = 0.02
+
+
+def effects_of(design: Design) -> list[RandomEffects]:
+    relations = {
+        name: Relation.of(known.root, known.order, float(known.variances.mean()))
+        for name, grouping in design.recipe.groupings.items()
+        if (known := grouping.relatedness) is not None
+    }
+    effects = []
+    for part, rows in zip(design.recipe.parts, design.parts, strict=True):
+        name = part.grouping.name
+        levels = len(part.grouping)
+        structure = part.covariance_structure
+        effects.append(RandomEffects(name, rows.codes, levels, rows.values, structure, rows.basis, relations.get(name)))
+    return effects
+
+
+def threads_for(plan: Plan) -> AbstractContextManager[None]:
+    return limited_threads(plan.is_worth_threads)
+
+
+def fitting_progress(seconds: float, label: str = "Fitting") -> AbstractContextManager[Callable[..., object]]:
+    """A count of steps, for work that is expected to take about that long."""
+    return progress(label, "steps", None, seconds > costs.NOTICEABLE_SECONDS, seconds > costs.SLOW_SECONDS)
+
+
+def pattern_of(
+    design: Design, solver: str = "auto", root_weights: Floats | None = None, linked: Indices | None = None
+) -> Pattern:
+    """Z for any kind of model, as `routed_pattern` lays it out. Refuses a model that is past a limit."""
+    if not isinstance(solver, str) or solver not in SOLVERS:
+        raise CrossedError(f"solver must be 'auto', 'exact' or 'iterative', not {solver!r}.")
+    effects = effects_of(design)
+    count = sum(term.structure.parameter_count for term in effects)
+    limits.require_at_most(count, limits.COVARIANCE_PARAMETERS, "The random part", "variances and covariances")
+    pattern = routed_pattern(effects, solver, root_weights, linked, lambda plan: _require_memory(plan, effects, design))
+    if solver == "exact" and pattern.plan.iterative and not pattern.effort.fronts:
+        _refuse_exact(pattern, design.recipe.parts)
+    return pattern
+
+
+def _require_memory(plan: Plan, effects: Sequence[RandomEffects], design: Design) -> None:
+    """Refuse a fit whose peak would not fit, and name the largest of its needs."""
+    parts = design.recipe.parts
+    counts = [term.structure.parameter_count for term in effects]
+    widest = parts[int(np.argmax(counts))]
+    entries = sum(term.values.shape[1] for term in effects)
+    columns = design.fixed.shape[1]
+    largest = int(np.argmax(plan.panel_sizes))
+    slots = max(plan.stages[largest].slots, key=lambda slots: slots.count * slots.width)
+    factors, members = factors_of(effects)
+    crossed = next(
+        parts[own[0]] for factor, own in zip(factors, members, strict=True) if factor.columns == slots.columns
+    )
+
+    # Each need, in numbers, by its cause.
+    for_rows = f"The cause is its {len(design):,} rows, each with {entries} random and {columns} fixed columns."
+    for_width = (
+        f"The cause is {widest}, whose {len(widest.names)} columns have {max(counts):,} variances and covariances."
+    )
+    for_levels = f"The cause is {crossed}, whose {len(crossed.grouping):,} levels cross with those of another factor."
+    needs = {
+        for_rows: len(design) * (1.5 * entries + 2) + 5.0 * plan.starts[-1] * columns,
+        # The exact Hessian has two copies of the first stage's blocks for each parameter.
+        for_width: sum(counts) * (4.0 * plan.starts[-1] + 2 * plan.panel_sizes[0] * (not plan.iterative)),
+        for_levels: costs.PANEL_COPIES * sum(plan.panel_sizes),
+    }
+    if plan.iterative:
+        needs[for_rows] += len(design) * (entries**2 + 2.0) + costs.ITERATIVE_VECTORS * plan.starts[-1]
+    limits.require_memory(sum(needs.values()), max(needs, key=needs.__getitem__))
+
+
+def _refuse_exact(pattern: Pattern, parts: Sequence[RandomPart]) -> NoReturn:
+    by_size = sorted(parts, key=lambda part: -len(part.grouping) * len(part.names))
+    cause = next((part for part in by_size if part.grouping is not by_size[0].grouping), by_size[0])
+    size = 8e-9 * costs.PANEL_COPIES * float(pattern.plan.later_spans[-1].stop) ** 2
+    raise LimitError(
+        f"An exact fit of this model needs about {size:,.1f} GB of memory, more than is free. The cause is "
+        f"{cause}, whose {len(cause.grouping):,} levels are too closely connected. Use solver='auto'."
+    )
+
+
+def sampling_notes(loss: float) -> list[Note]:
+    """A warning, if all the probes that were affordable leave the estimates too far from the exact ones."""
+    if not loss > MOST_SAMPLING_ERROR**2:
+        return []
+    message = (
+        f"Sampling by the iterative solver leaves the variances about {loss**0.5:.1%} of a standard error from the "
+        "exact estimates. solver='exact' removes that, if there is time and memory for it."
+    )
+    return [Note(message, ConvergenceWarning)]
+
+
+@record
+class Posterior:
+    """Given the response and β, the pattern's effects have the mean `modes` and the covariance `scale` × K.
+
+    K = (Σ⁻¹ + Z′WZ)⁻¹ comes from `factorisation`. `fixed_response` (effects × p) is K Z′WX, for the columns of
+    `Estimates.coefficients`: how far the modes fall when one of those rises by 1.
+    """
+
+    pattern: Pattern
+    factorisation: Factorisation
+    scale: float
+    modes: Floats
+    fixed_response: Floats
+
+    def term_modes(self) -> list[Floats]:
+        """Each term's modes (levels × columns), in the data's units."""
+        return [self.modes[term.places] @ term.effect_transform.T for term in self.pattern.terms]
+
+    def effect_rows(self, position: int) -> sparse.csr_array:
+        """A term's effects in the data's units, as combinations of the pattern's. A level's rows are together."""
+        return self.pattern.effect_rows(position)
+
+    def design_rows(self, terms: Mapping[int, tuple[Indices, Floats]], count: int) -> sparse.csr_array:
+        """Z for `count` rows, from the level codes and columns of some terms. A negative code has no effect."""
+        places = []
+        values = []
+        for position, (codes, columns) in terms.items():
+            term = self.pattern.terms[position]
+            places.append(term.places[np.maximum(codes, 0)].reshape(count, codes.shape[1] * term.places.shape[1]))
+            values.append(np.nan_to_num(times_term(columns, term.effect_transform)) * (codes >= 0))
+        indices = np.hstack(places)
+        pointers = np.arange(count + 1) * indices.shape[1]
+        return sparse.csr_array((np.hstack(values).ravel(), indices.ravel(), pointers), (count, self.pattern.effects))
+
+    def covariances(self, rows: sparse.csr_array, others: sparse.csr_array | None = None) -> Floats:
+        """The covariance of each of `rows` with the same one of `others`, or with itself."""
+        with threads_for(self.pattern.plan):
+            return self.scale * self.factorisation.conditional_products(rows, others)
+
+    def covariance_blocks(self, rows: sparse.csr_array, sizes: Sequence[int]) -> Iterator[Floats]:
+        """The covariance matrix of each run of `rows`, for runs of these `sizes`."""
+        return (self.scale * block for block in self.factorisation.conditional_blocks(rows, sizes))
+
+    def variances(self, position: int) -> Floats:
+        """Those of a term's effects (levels × columns)."""
+        return self.covariances(self.effect_rows(position)).reshape(self.pattern.terms[position].places.shape)

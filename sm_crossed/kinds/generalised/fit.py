@@ -1,0 +1,378 @@
+"""A fitted generalised model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+import pandas as pd
+
+from ...design.assembly import Design
+from ...families import Family, Outcomes
+from ...families.ordinal import Ordinal
+from ...fit.effects import Posterior
+from ...fit.estimates import (
+    Estimates,
+    Parameter,
+    Part,
+    mean_parameters,
+    pattern_covariance,
+    random_parameters,
+    random_values,
+    roots_and_eigenvalues,
+    row_loadings,
+)
+from ...fit.fitted import SINGULAR_TOLERANCE, Criterion, Fitted, Profiles, Refits
+from ...fit.uncertainty import Flat, Sensitivity, VarianceErrors
+from ...formula import INTERCEPT
+from ...optimise.profile import ConstrainedProfile, Held, HeldLinear, held_entry
+from ...optimise.search import may_have_branches
+from ...optimise.trust_region import MOST_STEPS, Minimum, minimise
+from ...support.errors import CrossedError, Note, collected_notes
+from ...support.types import Floats, Indices
+from .integrators import Integrator
+from .notes import flat_directions, notes_on, unbounded_parameters
+from .objective import WithLongTailSteps
+from .optimum import Optimum, Options, expected_changes, find_optimum, optimum_at_state, quietly
+from .response import FamilyResponse, own_names
+from .search import fit_regression, restart
+from .setup import Prepared, prepare
+
+# A profile is searched from several starts only if this many evaluations can run side by side.
+CHEAP_BATCH = 32
+
+
+class GeneralisedFit(Fitted):
+    """`nagq` is the number of quadrature points that was used, and `options` are as they were asked for."""
+
+    def __init__(self, prepared: Prepared, optimum: Optimum, options: Options) -> None:
+        self.prepared = prepared
+        self.optimum = optimum
+        self.options = options
+        self.recipe = prepared.design.recipe
+        self.estimates = estimates_at(prepared, optimum)
+        self.nagq = optimum.integrator.nagq
+
+    @property
+    def design(self) -> Design:
+        return self.prepared.design
+
+    @property
+    def family(self) -> Family:
+        return self.response_model.family
+
+    @property
+    def title(self) -> str:
+        return "Generalised linear mixed model fit by maximum likelihood"
+
+    @property
+    def details(self) -> dict[str, str]:
+        return {"Family": f"{self.family.name}, {self.link.name} link", "Integration": str(self.optimum.integrator)}
+
+    @cached_property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return dispersion_tables(self.prepared, self.other_coefficients)
+
+    @cached_property
+    def notes(self) -> list[Note]:
+        with quietly(self.prepared.problem):
+            return notes_on(self.prepared, self.optimum, self.options)
+
+    @property
+    def batch_size(self) -> int:
+        return self.prepared.problem.batch_size
+
+    # ---- Parameters
+
+    @cached_property
+    def response_model(self) -> FamilyResponse:
+        own = self.prepared.in_data_units(self.optimum.state)[0, len(self.fixed_effects) :]
+        return FamilyResponse(self.prepared.problem.family, own)
+
+    @cached_property
+    def _to_joint(self) -> Floats:
+        """Takes the engine's unbounded parameters to those of `joint_covariance`."""
+        width = len(self.fixed_effects)
+        transform = self.prepared.to_data.copy()
+        transform[:width, :width] = np.sqrt(len(self.design)) * np.eye(width)
+        return transform
+
+    @cached_property
+    def joint_covariance(self) -> Floats:
+        return self._to_joint @ self.optimum.information.covariance @ self._to_joint.T
+
+    @cached_property
+    def flat(self) -> Flat | None:
+        flat = flat_directions(self.prepared, self.optimum)
+        return flat and Flat(self._to_joint @ flat.directions, self._to_joint @ flat.axes)
+
+    def _by_term(self, changes: Floats) -> list[tuple[Floats, Floats]]:
+        """Changes in the engine's Σ, as two factors of those in each term's covariance in the data's units."""
+        blocks = self.prepared.problem.space.blocks
+        return [(block.transform @ block.of(changes), block.transform) for block in blocks]
+
+    @cached_property
+    def parameters(self) -> list[Parameter]:
+        random = random_parameters(self.recipe.parts, self.prepared.pattern, self.covariances, 1.0)
+        own = own_parameters(self.prepared, self.optimum, self.response_model.own, self.joint_covariance)
+        return [*random, *own, *mean_parameters(self.recipe.names, self.estimates)]
+
+    @cached_property
+    def variance_errors(self) -> VarianceErrors:
+        information = self.optimum.information
+        observed = self._by_term(np.tensordot(information.theta_root.T, self.optimum.at.charts.directions[0], 1))
+        coefficients = (self._to_joint @ information.rest_root).T
+        if not self.is_singular():
+            return VarianceErrors(coefficients, observed)
+        # Observed information would call a zero known, so a singular term has the expected, with errors of its own.
+        with quietly(self.prepared.problem):
+            changes, _ = expected_changes(self.optimum.at)
+        is_singular = [eigenvalues.min() < SINGULAR_TOLERANCE**2 for eigenvalues in self.estimates.eigenvalues]
+        factors = [
+            (np.concatenate([0 * first, second] if singular else [first, 0 * second]), right)
+            for (first, right), (second, _), singular in zip(observed, self._by_term(changes), is_singular, strict=True)
+        ]
+        return VarianceErrors(np.pad(coefficients, ((0, len(changes)), (0, 0))), factors)
+
+    def sensitivity(self, ddf: str) -> Sensitivity:
+        raise CrossedError(f"ddf={ddf!r} is for linear models. A generalised model has z and χ² tests.")
+
+    # ---- Rows
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        at = self.optimum.at
+        problem = at.problem
+        design = self.design
+        columns = problem.fixed / np.sqrt(len(design)) + design.fixed_centre @ design.basis.transform
+        with quietly(problem):
+            response = at.factorisation.modes(problem.effect_sums(at.weights[..., None] * columns))
+        sums = at.problem.pattern.by_stage(at.modes.scores)
+        # With the variances as they are reported, a zero one has effects of exactly zero.
+        modes = problem.pattern.joined(problem.pattern.along(problem.space.covariance(self.optimum.state), sums))
+        return Posterior(self.prepared.pattern, at.factorisation, 1.0, modes[0, :, 0], response[0])
+
+    @property
+    def _at_modes(self) -> tuple[Outcomes, Floats, Floats]:
+        """What each of a family's methods takes."""
+        return self.prepared.rows, self.linear_predictor, self.response_model.own
+
+    @cached_property
+    def fitted_values(self) -> Floats:
+        return self.family.mean(*self._at_modes)
+
+    @cached_property
+    def scaled_residuals(self) -> Floats:
+        return self.quantile_residuals(np.random.default_rng(0))
+
+    def quantile_residuals(self, generator: np.random.Generator) -> Floats:
+        return self.family.quantile_residuals(*self._at_modes, generator)
+
+    @property
+    def trials(self) -> Floats | None:
+        rows = self.prepared.rows
+        return rows.trials if rows.frequencies is None else rows.frequencies * rows.trials_or_one
+
+    @property
+    def pearson_residuals(self) -> Floats:
+        return self.family.pearson_residuals(*self._at_modes)
+
+    @property
+    def deviance_residuals(self) -> Floats:
+        return self.family.deviance_residuals(*self._at_modes)
+
+    @property
+    def row_precisions(self) -> Floats:
+        return -self.family.derivatives(*self._at_modes, 2)[2]
+
+    @cached_property
+    def residual_variance(self) -> float:
+        rows, _, own = self._at_modes
+        # A latent variable's variance does not depend on the null model, which then need not be fitted.
+        with np.errstate(all="ignore"):
+            variance = self.family.link_variance(rows, own, np.nan, np.nan)
+        if np.isfinite(variance):
+            return variance
+        null = self.refit(self.design.with_fixed((INTERCEPT,)))
+        effects = sum(np.vecdot(loadings, loadings) for loadings in row_loadings(null.design, null.estimates.roots))
+        null_eta, null_variance = np.average([null.fixed_part, effects], axis=1, weights=self.trials)
+        return self.family.link_variance(rows, own, null_eta, null_variance)
+
+    # ---- Other fits
+
+    def refit(self, design: Design, reml: bool | None = None) -> "GeneralisedFit":
+        if reml:
+            raise CrossedError("REML is for linear models. A generalised model is fitted by maximum likelihood.")
+        return self._refit(design, self.nagq)
+
+    def _refit(self, design: Design, nagq: int) -> "GeneralisedFit":
+        with collected_notes():
+            prepared = prepare(design, self.options.solver)
+        start = None
+        if self.has_terms_of(design):
+            space = prepared.problem.space
+            covariance = pattern_covariance(prepared.pattern, self.estimates.roots)
+            start = space.inside(space.states(covariance, space.rest(prepared.start)), 0.05)
+        options = self.options._replace(nagq=nagq, most_steps=MOST_STEPS)
+        return GeneralisedFit(prepared, find_optimum(prepared, options, start), self.options)
+
+    def values_in(self, refit: Fitted) -> Sequence[float]:
+        """Where a response lacks an ordinal category, that category's thresholds have met, or have gone to infinity."""
+        assert isinstance(refit, GeneralisedFit)
+        values = super().values_in(refit)
+        if not (isinstance(self.family, Ordinal) and isinstance(refit.family, Ordinal)):
+            return values
+        thresholds = np.concatenate([[-np.inf], refit.response_model.own, [np.inf]])
+        below = np.searchsorted(refit.family.codes, self.family.codes[:-1], side="right")
+        random = values[: len(values) - len(refit.joint_covariance)]
+        return [*random, *thresholds[below], *refit.fixed_effects]
+
+    def as_first_asked(self) -> "GeneralisedFit":
+        """With the integration that its own rows and terms call for."""
+        return fit_generalised(self.design, self.options.nagq, solver=self.options.solver)
+
+    def refit_responses(self, responses: Floats) -> Refits:
+        prepared = self.prepared
+        problem = prepared.problem
+        if prepared.merged_row is not None or problem.batch_size == 1:
+            return super().refit_responses(responses)
+        values, is_usable = prepared.response_values(responses)
+        # A response that cannot be fitted gives its place to the fit's own.
+        values[~is_usable] = problem.rows.values
+        with quietly(problem):
+            objective = self.optimum.integrator.objective(problem, self.optimum.at.linear, values)
+            start = restart(problem, self.optimum.state, prepared.start)
+            found = minimise(WithLongTailSteps(objective, len(values)), start.repeat(len(values), axis=0))
+        states = problem.space.snap(found.states, problem.pattern.is_rough)
+        random = [parameter for parameter in self.parameters if parameter.part == "random"]
+        fixed, own = np.split(prepared.in_data_units(states), [len(self.fixed_effects)], axis=1)
+        table = np.hstack([random_values(random, prepared.pattern, problem.space.covariance(states)), own, fixed])
+        deviances = np.where(found.certified & is_usable, found.value, np.nan)
+        is_failed = np.isnan(deviances)
+        if is_failed.any():  # A fit on its own has more remedies.
+            alone = super().refit_responses(responses[is_failed])
+            deviances[is_failed] = alone.deviances
+            table[is_failed] = alone.values
+        return Refits(deviances, table, lambda member: self.refit(self.design.with_response(responses[member])))
+
+    def without_random(self) -> Criterion:
+        problem = self.prepared.problem
+        with quietly(problem):
+            return Criterion(problem.space.unbounded, float(fit_regression(problem, 1e-10).value[0]))
+
+    def comparable_with(self, others: Sequence[Fitted]) -> Fitted:
+        """By the most quadrature points that any of them used, if all can use those, and otherwise by Laplace's."""
+        fits = [fit for fit in (self, *others) if isinstance(fit, GeneralisedFit)]
+        finest = max(fits, key=lambda fit: fit.nagq).optimum.integrator
+        nagq = finest.nagq if all(fit._can_use(finest) for fit in fits) else 1
+        return self if nagq == self.nagq else self._refit(self.design, nagq)
+
+    def _can_use(self, integrator: Integrator) -> bool:
+        return not (self.optimum.is_on_edge or integrator.obstacle(self.prepared.pattern))
+
+    def profile(self, parameters: Sequence[Parameter], highest_start: float) -> Profiles:
+        prepared = self.prepared
+        problem = self.optimum.at.problem
+        objective = self.optimum.integrator.objective(problem, self.optimum.at.linear)
+        held = [self._held(parameter) for parameter in parameters]
+        profile = ConstrainedProfile(
+            objective, self.optimum.state, self.estimates.deviance, held, highest_start, capacity=problem.batch_size
+        )
+
+        def point(members: Indices, targets: Floats, thorough: bool) -> tuple[Floats, Floats]:
+            profile.states[members] = restart(problem, profile.states[members], prepared.start, clearance=0)
+            with quietly(problem):
+                return profile.point(members, targets, thorough)
+
+        return Profiles(point, problem.batch_size >= CHEAP_BATCH and may_have_branches(problem.space))
+
+    def _held(self, parameter: Parameter) -> Held:
+        space = self.prepared.problem.space
+        if parameter.part == "random":
+            position, row, column = parameter.place
+            return held_entry(space, position, row, column)
+        return HeldLinear(space, self.prepared.to_data[parameter.place[0]])
+
+    def state(self) -> dict[str, Any]:
+        """Plain values in the data's units, from which `restore_generalised` gives this fit again."""
+        estimates = self.estimates
+        return {
+            "roots": list(estimates.roots),
+            "fixed": self.fixed_effects,
+            "own": self.response_model.own,
+            "nagq": self.nagq,
+            "options": list(self.options),
+            "certificate": [estimates.converged, estimates.gain, estimates.steps],
+            "runs_on": self.optimum.runs_on,
+            "edge": self.optimum.at.modes.linear if self.optimum.is_on_edge else None,
+        }
+
+
+def fit_generalised(
+    design: Design, nagq: int | str = "auto", most_steps: int = MOST_STEPS, solver: str = "auto"
+) -> GeneralisedFit:
+    options = Options(nagq, most_steps, solver)
+    prepared = prepare(design, solver)
+    return GeneralisedFit(prepared, find_optimum(prepared, options), options)
+
+
+def restore_generalised(design: Design, state: Mapping[str, Any]) -> GeneralisedFit:
+    """The fit at the parameters of a `GeneralisedFit.state()`, without a search for the optimum."""
+    options = Options(*state["options"])
+    prepared = prepare(design, options.solver)
+    known = prepared.state_of(state["roots"], np.concatenate([state["fixed"], state["own"]]))
+    converged, gain, steps = state["certificate"]
+    found = Minimum(known, np.full(1, np.nan), np.array([gain]), np.array([converged]), steps)
+    optimum = optimum_at_state(prepared, found, state["nagq"], state["edge"])
+    return GeneralisedFit(prepared, replace(optimum, runs_on=state.get("runs_on", False)), options)
+
+
+def estimates_at(prepared: Prepared, optimum: Optimum) -> Estimates:
+    design = prepared.design
+    space = prepared.problem.space
+    width = design.fixed.shape[1]
+    roots, eigenvalues = roots_and_eigenvalues(prepared.pattern, space.covariance(optimum.state))
+    return Estimates(
+        reml=False,
+        deviance=optimum.deviance,
+        scale=1.0,
+        coefficients=space.rest(optimum.state)[0, :width] * np.sqrt(len(design)),
+        covariance=optimum.information.covariance[:width, :width] * len(design),
+        transform=design.basis.transform,
+        roots=roots,
+        eigenvalues=eigenvalues,
+        rows=len(design),
+        missing=design.rows.missing,
+        weightless=design.rows.weightless,
+        converged=optimum.converged,
+        gain=optimum.gain,
+        steps=optimum.steps,
+        deviance_error=float(optimum.at.factorisation.log_determinant_error[0]),
+        unbounded=tuple(np.flatnonzero(unbounded_parameters(prepared, optimum)[:width]).tolist()),
+        counted=None if design.counts is None else int(design.counts.sum()),
+    )
+
+
+def own_parameters(prepared: Prepared, optimum: Optimum, values: Floats, joint_covariance: Floats) -> list[Parameter]:
+    """The family's own, whose places follow β's. One that is unbounded has NaN for its error."""
+    errors = np.where(
+        unbounded_parameters(prepared, optimum), np.nan, np.sqrt(joint_covariance.diagonal().clip(0))
+    ).tolist()
+    own = prepared.problem.family.parameters(prepared.rows)
+    rows = []
+    places = range(len(errors) - len(own), len(errors))
+    for place, name, one, value in zip(places, own_names(own), own, values.tolist(), strict=True):
+        part = cast(Part, one.part)
+        rows.append(Parameter(name, part, "coefficient", value, errors[place], (place,), label=one.name))
+    return rows
+
+
+def dispersion_tables(prepared: Prepared, own: Sequence[Parameter]) -> dict[str, pd.DataFrame]:
+    """A constant dispersion, under each name that the family has for it."""
+    values = np.array([parameter.estimate for parameter in own])
+    rows = {}
+    for quantity in prepared.problem.family.reported(prepared.rows, values):
+        error = abs(quantity.power) * quantity.value * own[quantity.position].error
+        rows[quantity.name] = [f"{quantity.value:.4g}", f"{error:.4g}"]
+    return {"Dispersion": pd.DataFrame(rows, ["Estimate", "Std.Err."]).T} if rows else {}

@@ -1,0 +1,279 @@
+"""The conditional modes of the random effects, by Newton's method on the penalised deviance."""
+
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ...algebra.factorisation import Factorisation, factorise
+from ...families import Derivatives, Outcomes
+from ...optimise.space import Charts
+from ...support.types import Floats, Mask, record
+from .problem import GeneralisedProblem
+
+MOST_UPDATES = 60
+MOST_HALVINGS = 12
+# Steps are measured by the largest change in a row's η, in units of `GeneralisedProblem.bend`.
+# The last one is not taken but allowed for, which leaves an error of its square in the deviance.
+TIGHT = 1e-5
+LOOSE = 0.1
+NEAR_BARRIER = 1e-8
+# So short a step needs no line search.
+SAFE = 0.2
+# The orders of the rows' derivatives that an update needs, and that the deviance's Hessian does.
+NEWTON_ORDERS = (2, 0)
+ALL_ORDERS = (4, 2)
+
+
+@record
+class Modes:
+    """The rows' `derivatives` and the `factorisation` are at `linear`, which is `remainder` short of the modes' η.
+
+    The modes are `effects` = Σ · `scores`, both batch × effects × 1. Nothing holds for a member that is not `found`.
+    """
+
+    linear: Floats
+    remainder: Floats
+    scores: Floats
+    effects: Floats
+    derivatives: Derivatives
+    factorisation: Factorisation
+    found: Mask
+    is_tight: bool
+
+
+class _Step(NamedTuple):
+    """Changes in a, b and η, with each member's size (batch,)."""
+
+    scores: Floats
+    effects: Floats
+    linear: Floats
+    sizes: Floats
+
+
+def find_modes(
+    problem: GeneralisedProblem, rows: Outcomes, charts: Charts, rest: Floats, guess: Floats, is_rough: bool = False
+) -> Modes:
+    """Start from any valid η, `guess` (batch × rows), whether or not some effects would give it.
+
+    With `is_rough`, modes that lie far from the guess are found less precisely: the parameters are still moving.
+    """
+    search = _Search(problem, rows, charts, rest, guess)
+    step = search.newton_step()
+    tolerance: Floats | float = TIGHT
+    if problem.barrier:
+        tolerance = NEAR_BARRIER
+    elif is_rough:
+        tolerance = np.clip(0.3 * step.sizes, TIGHT, LOOSE)
+    for _ in range(MOST_UPDATES):
+        if not (step.sizes > tolerance)[search.alive].any():
+            break
+        # Newton's method squares the error, so it is known in advance which update will be the last.
+        is_last = (step.sizes**2 < 3 * tolerance)[search.alive].all()
+        search.take(step, ALL_ORDERS if is_last else NEWTON_ORDERS)
+        search.factorise()
+        step = search.newton_step()
+    return search.modes(step, step.sizes <= tolerance)
+
+
+class _Search:
+    """Where a batch of searches stands. A member is no longer `alive` once its arithmetic or line search has failed."""
+
+    factorisation: Factorisation
+
+    def __init__(
+        self, problem: GeneralisedProblem, rows: Outcomes, charts: Charts, rest: Floats, guess: Floats
+    ) -> None:
+        self.problem = problem
+        self.charts = charts
+        self.derivatives_at = partial(problem.family.derivatives, rows)
+        self.own = problem.own(rest)
+        self.linear = guess
+        self.gap = guess - problem.fixed_part(rest)  # What the effects do not yet give of η.
+        self.scores = np.zeros((len(rest), problem.pattern.effects, 1))
+        self.effects = np.zeros(self.scores.shape)
+        self.alive = np.ones(len(rest), dtype=bool)
+        self.orders = NEWTON_ORDERS
+        self.derivatives = self.derivatives_at(guess, self.own, *self.orders)
+        self.factorise()
+
+    def factorise(self) -> None:
+        """Where negative weights leave the curvature indefinite, their sizes give a step that still descends."""
+        self.is_definite: Mask | bool = True
+        self._factorise_with(-self.derivatives[2])
+        if self.problem.family.is_log_concave:
+            return
+        self.is_definite = is_definite = np.isfinite(self.factorisation.log_determinant)
+        if not is_definite.all():
+            self._factorise_with(np.where(is_definite[:, None], self.weights, abs(self.weights)))
+
+    def _factorise_with(self, weights: Floats) -> None:
+        self.weights = weights
+        if hasattr(self, "factorisation"):
+            del self.factorisation  # It may fill much of the memory: never hold two.
+        products = self.problem.maps.cross_products(weights)
+        self.factorisation = factorise(self.problem.pattern, products, self.charts.axes, self.charts.sds)
+
+    def newton_step(self) -> _Step:
+        problem = self.problem
+        working = self.derivatives[1] + self.weights * self.gap
+        imbalance = problem.effect_sums(working[..., None]) - self.scores
+        scores, effects = problem.solve(self.factorisation, self.charts, imbalance)
+        linear = problem.random_part(effects)[..., 0] - self.gap
+        sizes = abs(linear).max(axis=1) / problem.bend
+        self.alive &= np.isfinite(sizes)
+        return _Step(scores, effects, linear, sizes)
+
+    def take(self, step: _Step, orders: tuple[int, int]) -> None:
+        """Go as far along a step as helps."""
+        shares = np.ones((len(self.linear), 1))
+        for _ in range(MOST_HALVINGS):
+            linear = self.linear + shares * step.linear
+            trial = self.derivatives_at(linear, self.own, *orders)
+            is_too_long = self.alive & _overshoots(self.derivatives, trial, step, shares[:, 0])
+            if not is_too_long.any():
+                break
+            shares[is_too_long] /= 2
+        self.alive &= ~is_too_long
+        self.orders = orders
+        self.derivatives = trial
+        self.linear = linear
+        self.gap *= 1 - shares
+        self.scores += shares[..., None] * step.scores
+        self.effects += shares[..., None] * step.effects
+
+    def modes(self, last: _Step, is_near: Mask) -> Modes:
+        if self.orders != ALL_ORDERS:
+            self.derivatives = self.derivatives_at(self.linear, self.own, *ALL_ORDERS)
+        return Modes(
+            linear=self.linear,
+            remainder=last.linear,
+            scores=self.scores + last.scores,
+            effects=self.effects + last.effects,
+            derivatives=self.derivatives,
+            factorisation=self.factorisation,
+            found=self.alive & is_near & self.is_definite,
+            is_tight=bool((last.sizes <= TIGHT)[self.alive].all()),
+        )
+
+
+def _overshoots(here: Derivatives, trial: Derivatives, step: _Step, shares: Floats) -> Mask:
+    """Whether a share of the step leaves the valid means, or meets so much more curvature that it gains nothing."""
+    change = (trial[0] - here[0]).sum(axis=1)
+    if step.sizes.max() < SAFE:
+        return ~np.isfinite(change)
+    shortfall = shares * np.vecdot(here[1], step.linear) - change
+    from_rows = np.vecdot(abs(here[2]), step.linear**2)
+    from_penalty = np.vecdot(step.scores[..., 0], step.effects[..., 0])
+    allowed = shares * (0.9 * from_rows + (0.9 - shares / 2) * from_penalty)
+    return ~np.isfinite(change) | ((step.sizes >= SAFE) & (shortfall > allowed + 1e-9))
+
+
+EPSILON = np.finfo(float).eps
+
+
+class Laplace:
+    """The deviance at a batch of states of `problem.space`, for the responses in `rows`.
+
+    Every attribute has a leading batch axis. `value` is infinite where no modes were found.
+    """
+
+    def __init__(
+        self, problem: GeneralisedProblem, rows: Outcomes, states: Floats, guess: Floats, is_rough: bool = False
+    ) -> None:
+        self.problem = problem
+        self.rows = rows
+        self.states = states
+        self.charts = Charts(problem.space, problem.space.covariance(states))
+        self.modes = find_modes(problem, rows, self.charts, problem.space.rest(states), guess, is_rough)
+        self.factorisation = self.modes.factorisation
+        self.derivatives = self.modes.derivatives
+        self.weights = -self.derivatives[2]  # batch × rows
+        self.leverages = problem.maps.leverages(self.factorisation)  # batch × rows
+        self.linear = self.modes.linear + self.modes.remainder
+        # The slope of the log determinant in each row's η.
+        self.determinant_slopes = -self.leverages * self.derivatives[3]
+
+    def barrier(self, times: int) -> Floats:
+        """Each row's barrier against the edge of valid means, or its first or second derivative in η."""
+        problem = self.problem
+        distances = problem.edge_distances(self.linear)
+        if times:
+            return problem.barrier / (-distances) ** times
+        return -problem.barrier * np.log(abs(distances) / problem.bend)
+
+    @cached_property
+    def value(self) -> Floats:
+        modes = self.modes
+        slopes = self.determinant_slopes - 2 * self.derivatives[1] + self.weights * modes.remainder
+        value = (
+            -2 * (self.derivatives[0].sum(axis=1) + self.problem.constant)
+            + np.vecdot(modes.scores[..., 0], modes.effects[..., 0])
+            + self.factorisation.log_determinant
+            + np.vecdot(slopes, modes.remainder)
+        )
+        if self.problem.barrier:
+            value += self.barrier(0).sum(axis=1)
+        is_sound = modes.found & np.isfinite(value) & self.problem.is_valid(self.linear).all(axis=1)
+        return np.where(is_sound, value, np.inf)
+
+    @cached_property
+    def rounding(self) -> Floats:
+        """How far the value may be off: from rounding, and from the modes' last step being allowed for, not taken."""
+        derivatives = self.derivatives
+        bend = self.problem.bend
+        bending = abs(derivatives[3]) + bend * abs(derivatives[4])
+        # Where counts are large, a log density is a small difference of terms that are as large as they are.
+        sizes = np.vecdot(bending * bend**2 + abs(derivatives[1]), abs(self.linear) + bend)
+        remainder = abs(self.modes.remainder)
+        neglected = np.vecdot(bending * remainder**2, abs(self.leverages) / bend + remainder)
+        sizes += abs(derivatives[0]).sum(axis=1)
+        return 16 * EPSILON * sizes + neglected
+
+    @cached_property
+    def adjoint(self) -> tuple[Floats, Floats]:
+        """c (batch × effects × 1) and δ (batch × rows), which carry the log determinant's slopes through the modes."""
+        problem = self.problem
+        slopes = self.determinant_slopes + self.barrier(1) if problem.barrier else self.determinant_slopes
+        sums = problem.effect_sums(slopes[..., None])
+        scores, effects = problem.solve(self.factorisation, self.charts, sums)
+        return scores, problem.random_part(effects)[..., 0]
+
+    def row_terms(self, times: int, *others: int) -> Floats:
+        """A derivative of each row's −2ℓ + hw + δs, so many `times` in η and once in each of some other predictors.
+
+        With h and δ held fixed, these are all that the deviance's derivatives need of the rows.
+        """
+        derivatives = self.derivatives
+        density, score, curvature = (derivatives[times + more, *others] for more in range(3))
+        terms = self.adjoint[1] * score - self.leverages * curvature - 2 * density
+        return terms + self.barrier(times) if self.problem.barrier and not others else terms
+
+    @cached_property
+    def level_precisions(self) -> list[Floats]:
+        return self.factorisation.level_precisions()
+
+    @cached_property
+    def covariance_gradient(self) -> Floats:
+        """G, the gradient in Σ."""
+        pattern = self.problem.pattern
+        scores = self.modes.scores
+        lefts = pattern.by_level(pattern.by_stage(self.adjoint[0] - scores))
+        rights = pattern.by_level(pattern.related(pattern.by_stage(scores)))
+        levels = zip(self.level_precisions, lefts, rights, strict=True)
+        return pattern.level_sums([precision + left * right.mT for precision, left, right in levels])
+
+    @cached_property
+    def own_columns(self) -> list[Floats]:
+        return self.problem.own_columns(self.rows)
+
+    @cached_property
+    def rest_gradient(self) -> Floats:
+        """The gradient in β, and then in the family's own parameters."""
+        remainder = self.modes.remainder
+        in_fixed = (self.row_terms(1) + 2 * self.weights * remainder) @ self.problem.fixed
+        in_own = np.zeros((len(in_fixed), self.problem.own_count))
+        for index, columns in enumerate(self.own_columns):
+            slopes = self.row_terms(0, index) - 2 * self.derivatives[1, index] * remainder
+            in_own += (slopes[:, None] @ columns)[:, 0]
+        return np.concatenate([in_fixed, in_own], axis=1)

@@ -1,0 +1,249 @@
+"""What a user must be told of a generalised fit: unbounded estimates, limiting models and hidden variances."""
+
+import numpy as np
+from scipy import optimize
+
+from ...design.tables.labels import examples
+from ...fit.effects import sampling_notes
+from ...fit.uncertainty import LEAST_SHARE, Flat
+from ...support.errors import ConvergenceWarning, CrossedWarning, DataWarning, IdentifiabilityWarning, Note
+from ...support.types import Floats, Mask
+from .clusters import quadrature_applies
+from .integrators import LAPLACE
+from .optimum import Optimum, Options, expected_changes, offset_advice
+from .quadrature import biased_terms, is_unsettled
+from .response import own_names
+from .search import NEAR_EDGE
+from .setup import Prepared
+
+# A row's leverage is at most 1, unless negative weights cancel the curvature of its effects.
+FLAT_MODE = 10
+# The logs of real exposures lie closer together than this, which is a ratio of 7 × 10¹⁰.
+WIDEST_LOG_OFFSET = 25
+# Among more rows than this, a few that could be fitted exactly do not draw the search away from the others.
+MOST_ROWS_FOR_COLLAPSE = 500
+
+
+def flat_directions(prepared: Prepared, optimum: Optimum) -> Flat | None:
+    """Among the engine's own parameters."""
+    directions = optimum.information.flat
+    if not directions.size:
+        return None
+    return Flat(directions, np.diag(prepared.problem.rest_scale(optimum.at.charts.covariance)[0]))
+
+
+def unbounded_parameters(prepared: Prepared, optimum: Optimum) -> Mask:
+    """For each of β and the family's own parameters, whether the likelihood rises without end as it grows or falls."""
+    flat = flat_directions(prepared, optimum)
+    return flat.moves(prepared.to_data) if flat else np.zeros(len(prepared.to_data), dtype=bool)
+
+
+def notes_on(prepared: Prepared, optimum: Optimum, options: Options) -> list[Note]:
+    return [
+        *sampling_notes(optimum.sampling_loss),
+        *_on_offset(prepared),
+        *_on_edge(prepared, optimum),
+        *_on_flat_modes(optimum),
+        *_on_unbounded(prepared, optimum),
+        *_on_constant_levels(prepared),
+        *_on_collapsing_dispersion(prepared),
+        *_on_hidden_variances(prepared, optimum),
+        *_on_endless_variance(prepared, optimum),
+        *(_on_bias(prepared, optimum) if options.nagq == "auto" else ()),
+    ]
+
+
+def _on_offset(prepared: Prepared) -> list[Note]:
+    offset = prepared.design.offset
+    if offset is None or prepared.problem.family.link.name not in ("log", "cloglog"):
+        return []
+    is_exposure = offset.min() >= 0 and np.ptp(offset) > WIDEST_LOG_OFFSET
+    return [Note(offset_advice(offset), DataWarning)] if is_exposure else []
+
+
+def _on_edge(prepared: Prepared, optimum: Optimum) -> list[Note]:
+    if not optimum.is_on_edge:
+        return []
+    family = prepared.problem.family
+    distances = abs(prepared.problem.edge_distances(optimum.at.linear[0]))
+    nearest = optimum.at.linear[0, distances.argmin()]
+    with np.errstate(divide="ignore"):
+        mean = float(family.link.inverse(np.array(min(family.eta_bounds, key=lambda bound: abs(bound - nearest)))))
+    is_there = distances < NEAR_EDGE * prepared.problem.bend
+    count = np.count_nonzero(is_there if prepared.merged_row is None else is_there[prepared.merged_row])
+    text = (
+        f"The optimum lies on the edge of valid means: under the {family.link.name} link, {count:,} "
+        f"row{'s have' if count > 1 else ' has'} a fitted mean of {mean:g}. Standard errors and tests do not hold "
+        f"there. The {family.links[0].name} link has no such edge."
+    )
+    return [Note(text, CrossedWarning)]
+
+
+def _on_flat_modes(optimum: Optimum) -> list[Note]:
+    at = optimum.at
+    if optimum.converged or at.problem.family.is_log_concave or not abs(at.leverages * at.weights).max() > FLAT_MODE:
+        return []
+    text = (
+        "Laplace's approximation breaks down here: some level's effects have a flat or a double mode, as when its "
+        "zeros could come from either process. Use fewer random effects, the family's usual link, or hurdle in "
+        "place of zero_inflation."
+    )
+    return [Note(text, ConvergenceWarning)]
+
+
+def _on_unbounded(prepared: Prepared, optimum: Optimum) -> list[Note]:
+    is_unbounded = unbounded_parameters(prepared, optimum)
+    if not is_unbounded.any():
+        return []
+    recipe = prepared.design.recipe
+    family = prepared.problem.family
+    width = len(recipe.names)
+    own = prepared.in_data_units(optimum.state)[0, width:]
+    notes = []
+    for limit in family.limits(prepared.rows):
+        predictor = prepared.rows.submodel(limit.part).at(own[limit.indices])
+        is_there = (limit.direction * predictor > 0).all()
+        n_flat = np.linalg.matrix_rank(optimum.information.flat[width + limit.indices], LEAST_SHARE)
+        if is_there and n_flat == len(limit.indices):
+            notes.append(Note(f"The fit is on a boundary, and equals {limit.description}."))
+            is_unbounded[width + limit.indices] = False
+    names = np.array([*recipe.names, *own_names(family.parameters(prepared.rows))])[is_unbounded].tolist()
+    if names:
+        many = len(names) > 1
+        text = (
+            f"The data put no bound on {examples(names, 8)}: the likelihood keeps rising as "
+            f"{'they move' if many else 'it moves'} away from zero, as when a predictor or a cell separates the "
+            f"responses. {'Their estimates are' if many else 'Its estimate is'} only where the search stopped, with "
+            "no Wald test. Use likelihood ratios, or confint(method='profile') for a one-sided interval."
+        )
+        notes.append(Note(text, IdentifiabilityWarning))
+    return notes
+
+
+def _on_constant_levels(prepared: Prepared) -> list[Note]:
+    """Laplace's approximation has an optimum even where the likelihood has none."""
+    can_rise, can_fall = prepared.problem.family.separable(prepared.rows)
+    if not (can_rise | can_fall).all():
+        return []
+    notes = []
+    design = prepared.design
+    for part, rows in zip(design.recipe.parts, design.parts, strict=True):
+        if part.grouping.relatedness is not None or rows.codes.shape[1] > 1:
+            continue  # Relatives, or a row's other levels, tie each effect down.
+        codes = rows.codes[:, 0]
+        is_mixed = (np.bincount(codes, ~can_rise) > 0) & (np.bincount(codes, ~can_fall) > 0)
+        if "Intercept" in part.names and not is_mixed.any():
+            text = (
+                f"{design.recipe.response_name} never varies within a level of {part.grouping.name}, so the data put "
+                "no bound on that factor's variance, and no estimate can be trusted. If the response was recorded "
+                "once for each level, keep one row for each."
+            )
+            notes.append(Note(text, IdentifiabilityWarning))
+    return notes
+
+
+def _on_collapsing_dispersion(prepared: Prepared) -> list[Note]:
+    family = prepared.problem.family
+    rows = prepared.rows
+    columns = rows.submodel("dispersion").columns
+    if family.is_discrete or len(columns) == 1 or rows.weights_or_one.sum() > MOST_ROWS_FOR_COLLAPSE:
+        return []
+    # A zero needs no fitting if it belongs to a zero part, or if the mean tends to it.
+    has_zero_part = len(rows.submodels) > 1
+    is_free = (rows.values == 0) & (has_zero_part or family.link.name != "identity")
+    total = (rows.weights_or_one * ~(is_free & has_zero_part)) @ columns
+    columns = columns[~is_free]
+    fixed = prepared.design.basis.columns[~is_free]
+    targets = (family.link(rows.values) - prepared.design.offset_or_zero)[~is_free]
+    distinct, cells = np.unique(columns, axis=0, return_inverse=True)
+    hat = distinct @ np.linalg.pinv(columns.T * rows.weights_or_one[~is_free] @ columns) @ distinct.T
+    # Start from each of the rows whose variances are freest, and take the others as closely as they follow it.
+    for cell in np.argsort(-hat.diagonal())[: 2 * len(total)]:
+        order = np.argsort(-hat[cell, cells])
+        others = columns[order[_exactly_fitted(fixed[order], targets[order]) :]]
+        # By Farkas's lemma, the variances can fall on the whole, though none of the others' does.
+        if not len(others) or optimize.nnls(others.T, total)[1] > 1e-8 * np.linalg.norm(total):
+            text = (
+                "The likelihood may have no maximum: the dispersion formula can take the variance to zero in a few "
+                "rows that the mean can fit exactly. The estimates are at best a local optimum, and others may be "
+                "higher. Simplify the dispersion formula, or merge its levels that have few rows other than zeros."
+            )
+            return [Note(text, IdentifiabilityWarning)]
+    return []
+
+
+def _exactly_fitted(columns: Floats, targets: Floats) -> int:
+    """How many of the first rows some coefficients fit exactly."""
+    for count in range(1, len(targets) + 1):
+        errors = columns[:count] @ np.linalg.lstsq(columns[:count], targets[:count])[0] - targets[:count]
+        if not abs(errors).max() <= 1e-9 * abs(targets[:count]).max():
+            return count - 1
+    return len(targets)
+
+
+def _on_hidden_variances(prepared: Prepared, optimum: Optimum) -> list[Note]:
+    if optimum.information.knows_theta or not optimum.converged:
+        return []
+    _, is_hidden = expected_changes(optimum.at)
+    names = [
+        f"{name} by {part.grouping.name}"
+        for part, term in zip(prepared.design.recipe.parts, prepared.pattern.terms, strict=True)
+        for name, hidden in zip(part.names, is_hidden[term.columns], strict=True)
+        if hidden
+    ]
+    if not names:
+        return []
+    text = (
+        f"The data cannot identify the variance{'s' * (len(names) > 1)} of {', '.join(names)}: other values fit "
+        "equally well. Look for one factor under two names, an effect that is in two terms, or a slope that is "
+        "constant within groups."
+    )
+    return [Note(text, IdentifiabilityWarning)]
+
+
+def _on_endless_variance(prepared: Prepared, optimum: Optimum) -> list[Note]:
+    if not optimum.runs_on:
+        return []
+    text = (
+        f"The data put no bound on the variance of {prepared.design.recipe.parts[0].grouping.name}: its effects and "
+        "the predictors together separate the responses, and more quadrature points do not settle the estimates. "
+        f"Those shown are by {optimum.integrator}, and neither the variance nor the coefficients can be trusted."
+    )
+    return [Note(text, IdentifiabilityWarning)]
+
+
+def _on_bias(prepared: Prepared, optimum: Optimum) -> list[Note]:
+    if optimum.is_on_edge or optimum.runs_on or not optimum.converged:
+        return []
+    if optimum.integrator != LAPLACE:
+        return _on_unsettled(prepared, optimum)
+    notes = []
+    for position, shift in biased_terms(optimum.at, optimum.local, prepared.to_data).items():
+        name = prepared.design.recipe.parts[position].grouping.name
+        text = (
+            f"The levels of {name} have too little data each for Laplace's approximation, which may bias its "
+            f"variance, and the coefficients with it, by {shift:.1f} standard errors or more. Quadrature would "
+            f"correct this, but {_why_no_quadrature(prepared, name)}, or check the bias by simulation with "
+            "parametric_bootstrap(). nagq=1 accepts the approximation."
+        )
+        notes.append(Note(text, CrossedWarning))
+    return notes
+
+
+def _why_no_quadrature(prepared: Prepared, name: str) -> str:
+    if quadrature_applies(prepared.pattern):
+        return "is too slow here to be the default. Ask for it, as with nagq=7"
+    if len(prepared.design.recipe.groupings) == 1:
+        return "takes at most three effects. Compare a fit with fewer"
+    return f"needs a single grouping factor. Compare a fit with only {name}"
+
+
+def _on_unsettled(prepared: Prepared, optimum: Optimum) -> list[Note]:
+    if not is_unsettled(optimum.at, optimum.local, prepared.to_data, optimum.integrator.nagq):
+        return []
+    text = (
+        f"Even {optimum.integrator.nagq} quadrature points do not settle the estimates. Try a larger nagq. The "
+        f"variance of {prepared.design.recipe.parts[0].grouping.name} may have no bound, as when nearly every level's "
+        "responses are all alike, and then neither it nor the coefficients can be trusted."
+    )
+    return [Note(text, IdentifiabilityWarning)]

@@ -1,0 +1,332 @@
+"""The Hessian of Laplace's deviance, in θ, β and the family's own parameters, as if Σ were linear in θ.
+
+One solve gives every parameter's effect on the modes, from which all is exact but the log determinant's own
+curvature in Σ and the weights. That is taken level by level, and corrected by differences where it matters.
+"""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ...algebra.factorisation import factorise
+from ...algebra.reweighting import reweighting_of
+from ...families import Outcomes
+from ...optimise.space import Charts, SpaceObjective
+from ...optimise.trust_region import Local
+from ...support.blocks import eigen, level_traces, product, stacked
+from ...support.types import Floats, Indices
+from .laplace import Laplace
+from .problem import GeneralisedProblem
+
+# In units of `step_scale`. The differences are then good to about six digits.
+DIFFERENCE = 1e-6
+# Sampled traces come from solves of limited precision, so these are good to about three.
+SAMPLED_DIFFERENCE = 2e-3
+# Under this `GeneralisedProblem.overlap`, `rough` gives standard errors to three or four digits.
+SMALL_OVERLAP = 0.1
+
+
+class Hessian:
+    """`theta`, `fixed` and `own` are the parts of the parameters. Every matrix is batch × parameters × parameters."""
+
+    def __init__(self, at: Laplace) -> None:
+        self.at = at
+        problem = at.problem
+        pattern = problem.pattern
+        batch = len(at.states)
+        self.theta = slice(problem.space.theta_count)
+        self.fixed = slice(self.theta.stop, self.theta.stop + problem.fixed.shape[1])
+        self.own = slice(self.fixed.stop, None)
+
+        # ∂Σ/∂θ times a and times c, each batch × effects × θ.
+        both = pattern.by_stage(np.concatenate([at.modes.scores, at.adjoint[0]], axis=-1))
+        moved = np.concatenate([stacked(part) for part in pattern.along(at.charts.directions.swapaxes(0, 1), both)], -2)
+        moved_scores, self._moved_adjoint = moved.transpose(3, 1, 2, 0)
+
+        # What each parameter does to the rows' scores while a stays as it is (batch × rows × parameters).
+        direct = np.empty((batch, pattern.rows, self.fixed.stop + problem.own_count))
+        direct[..., self.theta] = problem.random_part(moved_scores)
+        direct[..., self.fixed] = problem.fixed
+        direct[..., self.own] = 0
+        pulls = direct * at.derivatives[2][..., None]
+        for index, columns in enumerate(at.own_columns):
+            pulls[..., self.own] += at.derivatives[1, index][..., None] * columns
+
+        # The total derivatives of a, Σa (with Σ fixed), η and w, with a last axis for the parameters.
+        self.scores, self.effects = problem.solve(at.factorisation, at.charts, problem.effect_sums(pulls))
+        self.linear = np.add(direct, problem.random_part(self.effects), out=direct)
+        self.weights = np.multiply(self.linear, -at.derivatives[3][..., None], out=pulls)
+        for index, columns in enumerate(at.own_columns):
+            self.weights[..., self.own] -= at.derivatives[2, index][..., None] * columns
+
+    @cached_property
+    def rough(self) -> Floats:
+        """Exact for one grouping factor. It leaves out the log determinant's curvature between levels."""
+        total = self._apart_from_determinant() + self._within_levels
+        return (total + total.mT) / 2
+
+    @property
+    def is_worth_correcting(self) -> bool:
+        """For standard errors: where it matters, or costs little."""
+        problem = self.at.problem
+        if any(problem.pattern.relations):
+            return True
+        return self.weights.shape[-1] <= problem.batch_size or self._is_final or problem.overlap > SMALL_OVERLAP
+
+    @property
+    def _is_final(self) -> bool:
+        """Whether `rough` lacks nothing."""
+        return self.at.problem.maps.has_separate_levels
+
+    def exact_in_theta(self) -> Floats:
+        """`rough`, with exact rows and columns for θ. Between nested factors that halves the number of steps."""
+        theta = self.theta
+        scale = self.step_scale
+        steps = np.eye(scale.shape[1])[theta] * scale[:, None]
+        lacking = np.zeros(self.rough.shape)
+        lacking[:, theta] = self.correction(steps) / scale[:, theta, None]
+        lacking[:, theta, theta] /= 2
+        return self.rough + lacking + lacking.mT
+
+    def _apart_from_determinant(self) -> Floats:
+        """Only its symmetric part counts."""
+        at = self.at
+        total = self.linear.mT @ (self.linear * at.row_terms(2)[..., None]) + 2 * self.scores.mT @ self.effects
+        total[:, self.theta] += 2 * self._moved_adjoint.mT @ self.scores
+        for index, columns in enumerate(at.own_columns):
+            total[:, self.own] += 2 * (at.row_terms(1, index)[..., None] * columns).mT @ self.linear
+            for other, other_columns in enumerate(at.own_columns[: index + 1]):
+                terms = at.row_terms(0, other, index) * (1 if other == index else 2)
+                total[:, self.own, self.own] += (terms[..., None] * columns).mT @ other_columns
+        return total
+
+    @cached_property
+    def _within_levels(self) -> Floats:
+        """Σⱼ −tr(QEQE) + 2 tr(E N D N′) − tr(KDKD), with E the change in Σ and D that in a level's Z′WZ."""
+        at = self.at
+        batch, _, count = self.weights.shape
+        total = np.zeros((batch, count, count))
+        changes = at.problem.maps.level_blocks(self.weights)
+        for (_, slots), precision, change in zip(
+            at.problem.pattern.plan.slots, at.level_precisions, changes, strict=True
+        ):
+            width = slots.width
+            covariance = at.charts.covariance[:, None, slots.columns, slots.columns]
+            directions = at.charts.directions[..., slots.columns, slots.columns]
+            shrinkage = np.eye(width) - product(precision, covariance)  # N = I − QΣ, and K = ΣN.
+            wide = (batch, -1, width, width * count)
+            tall = (batch, -1, width * count)
+            shrunk = product(shrinkage, change.reshape(wide))
+            weighted = product(covariance, shrunk).reshape(change.shape)
+            total -= weighted.reshape(batch, -1, count).mT @ weighted.swapaxes(2, 3).reshape(batch, -1, count)
+            mixed = stacked(shrinkage.mT).mT @ shrunk.reshape(change.shape).swapaxes(2, 3).reshape(tall)
+            flat = directions.reshape(batch, -1, width**2)
+            total[:, self.theta] += 2 * flat @ mixed.reshape(batch, width**2, count)
+            total[:, self.theta, self.theta] -= level_traces(directions, precision, precision)
+        total = (total + total.mT) / 2
+        return total
+
+    def correction(self, steps: Floats) -> Floats:
+        """What `rough` lacks, times each of some `steps` (batch × steps × parameters), from a factorisation each."""
+        at = self.at
+        problem = at.problem
+        batch, count, _ = steps.shape
+        traces = problem.pattern.level_sums(at.level_precisions)
+        directions = at.charts.directions.reshape(batch, self.theta.stop, -1)
+        is_sampled = problem.pattern.plan.iterative and not problem.pattern.effort.exact_traces
+        difference = SAMPLED_DIFFERENCE if is_sampled else DIFFERENCE
+        slopes = np.empty(steps.shape)
+        size = max(problem.batch_size // batch, 1)
+        for start in range(0, count, size):
+            small = difference * steps[:, start : start + size]
+            states = problem.space.move(at.states.repeat(small.shape[1], axis=0), small.reshape(-1, small.shape[-1]))
+            weights = at.weights[:, None] + small @ self.weights.mT  # batch × steps × rows
+            charts = Charts(problem.space, problem.space.covariance(states))
+            products = problem.maps.cross_products(weights.reshape(len(states), -1))
+            factorisation = factorise(problem.pattern, products, charts.axes, charts.sds)
+            leverages = problem.maps.leverages(factorisation).reshape(weights.shape)
+            moved_traces = problem.pattern.level_sums(factorisation.level_precisions())
+            part = (leverages - at.leverages[:, None]) @ self.weights
+            change = moved_traces.reshape(*small.shape[:2], -1) - traces.reshape(batch, 1, -1)
+            part[..., self.theta] += change @ directions.mT
+            slopes[:, start : start + size] = part / difference
+        return slopes - steps @ self._within_levels
+
+    @cached_property
+    def step_scale(self) -> Floats:
+        charts = self.at.charts
+        return np.concatenate([charts.step_scale, self.at.problem.rest_scale(charts.covariance)], axis=1)
+
+    @cached_property
+    def sampling_loss(self) -> Floats:
+        """The squared distance that sampled traces and leverages move the optimum, in standard errors."""
+        return self.at.factorisation.sampling_loss(self.at.charts.directions, self.rough, self.weights)
+
+    def local(self, hessian: Floats) -> Local:
+        """The optimiser's quadratic model, with one of this object's matrices."""
+        at = self.at
+        rest_scale = self.step_scale[:, self.theta.stop :]
+        rounding = at.rounding + at.factorisation.noise(self.sampling_loss)
+        return at.charts.local(at.value, at.covariance_gradient, at.rest_gradient, hessian, rest_scale, rounding)
+
+    def refined(self) -> GeneralisedProblem | None:
+        """At an optimum: the problem with more precise traces, if it samples them and they are too coarse."""
+        at = self.at
+        pattern = at.factorisation.refined(self.sampling_loss)
+        return None if pattern is None else replace(at.problem, maps=reweighting_of(pattern))
+
+    def exact(self) -> Floats:
+        """The differences run along `rough`'s own axes, so that their errors do not swamp a nearly flat direction."""
+        if self._is_final:
+            return self.rough
+        step_scale = self.step_scale
+        scales = step_scale[:, None] * step_scale[..., None]
+        _, axes = eigen(self.rough * scales)
+        steps = axes.mT * step_scale[:, None]
+        lacking = self.correction(steps) @ steps.mT
+        return self.rough + axes @ (lacking + lacking.mT) @ axes.mT / (2 * scales)
+
+
+# A step's effect on η is foreseen up to this multiple of `GeneralisedProblem.bend`.
+FORESEEN = 1.0
+# From this `GeneralisedProblem.overlap`, a factorisation for each of a few θ repays itself in fewer steps.
+LARGE_OVERLAP = 0.25
+FEW_PARAMETERS = 6
+
+
+class _Point(NamedTuple):
+    value: float
+    state: Floats
+    linear: Floats
+
+
+class LaplaceDeviance:
+    """For one response, or for a batch of `responses` (members × rows) in place of the problem's own.
+
+    `guess` (1 × rows) is a valid η near the modes'. Each later search for the modes starts from the nearest last one.
+    """
+
+    def __init__(self, problem: GeneralisedProblem, guess: Floats, responses: Floats | None = None) -> None:
+        self.problem = problem
+        self.space = problem.space
+        self.responses = responses
+        self.tolerance = problem.pattern.tolerance
+        self._first_guess = guess
+        is_affordable = self.space.theta_count <= max(problem.batch_size, FEW_PARAMETERS)
+        self._corrects_theta = is_affordable and problem.overlap > LARGE_OVERLAP
+        self._guesses: tuple[Floats, Indices, Floats] | None = None
+        self._least = _Point(np.inf, np.full((1, 1), np.inf), guess)
+        self._latest: Hessian | None = None
+        self._latest_members = np.empty(0, dtype=int)
+
+    def rows(self, members: Indices) -> Outcomes:
+        rows = self.problem.rows
+        return rows if self.responses is None else rows.with_values(self.responses[members])
+
+    def local(self, states: Floats, members: Indices, exact: bool) -> Local:
+        size = self.problem.batch_size
+        if len(states) > size:
+            starts = range(0, len(states), size)
+            parts = [self.local(states[i : i + size], members[i : i + size], exact) for i in starts]
+            return Local(*map(np.concatenate, zip(*parts, strict=True)))
+        # Where the deviance is nearly level, the error of rough modes is more than its slope.
+        hessian = self.at(states, members, is_rough=not exact)
+        if exact:
+            return hessian.local(hessian.exact())
+        return hessian.local(hessian.exact_in_theta() if self._corrects_theta else hessian.rough)
+
+    def at(self, states: Floats, members: Indices, is_rough: bool = False) -> Hessian:
+        """The deviance and its derivatives. The latest are kept."""
+        if self._latest and self._is_latest(states, members) and (is_rough or self._latest.at.modes.is_tight):
+            return self._latest
+        guess = self._guess(states, members)
+        self._latest = None  # A factorisation may fill much of the memory: never hold two.
+        at = Laplace(self.problem, self.rows(members), states, guess, is_rough)
+        found = np.isfinite(at.value)
+        if found.all():
+            self._guesses = states, members, at.modes.linear
+        elif found.any():
+            self._guesses = states[found], members[found], at.modes.linear[found]
+        if len(states) == 1 and at.value[0] < self._least.value:
+            self._least = _Point(at.value[0], states, at.modes.linear)
+        self._latest = Hessian(at)
+        self._latest_members = members
+        return self._latest
+
+    def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
+        moved = self.space.move(states, steps)
+        if self._latest is not None and self._is_latest(states, members):
+            change = (self._latest.linear @ steps[..., None])[..., 0]
+            # Only a short step's effect on η can be foreseen.
+            is_short = abs(change).max(axis=1, keepdims=True) < FORESEEN * self.problem.bend
+            at = self._latest.at
+            foreseen = at.linear + np.where(is_short, change, 0)
+            self._guesses = moved, members, np.where(self.problem.is_valid(foreseen), foreseen, at.modes.linear)
+        return moved
+
+    def _is_latest(self, states: Floats, members: Indices) -> bool:
+        return (
+            self._latest is not None
+            and self._latest.at.states.tobytes() == states.tobytes()
+            and self._latest_members.tobytes() == members.tobytes()
+        )
+
+    def _guess(self, states: Floats, members: Indices) -> Floats:
+        if self._guesses is None:
+            return self._first_guess.repeat(len(states), axis=0)
+        known_states, known_members, linear = self._guesses
+        if known_states is states:
+            return linear
+        # Beside an edge, the modes may not be found from those of a trial that went too far.
+        is_alone = self.responses is None and len(states) == 1
+        if is_alone and abs(states - self._least.state).sum() < abs(states - known_states).sum(axis=1).min():
+            return self._least.linear
+        is_same = members[:, None] == known_members
+        distances = np.where(is_same, abs(states[:, None] - known_states).sum(axis=-1), np.inf)
+        return np.where(is_same.any(axis=1, keepdims=True), linear[distances.argmin(axis=1)], self._first_guess)
+
+
+# Along a tail, a step is so many times Newton's.
+STRIDE = 5
+# On a tail a step is the last one to within this share, the curvature has fallen to at most this share,
+# and there is at most this deviance to gain.
+ALIKE = 0.2
+FALLEN = 0.5
+SMALL_GAIN = 0.5
+
+
+class WithLongTailSteps:
+    """The same objective, for `count` searches. Along a tail the deviance falls exponentially."""
+
+    def __init__(self, objective: SpaceObjective, count: int) -> None:
+        self.objective = objective
+        self.space = space = objective.space
+        self.tolerance = objective.tolerance
+        self._rest = slice(space.theta_count, None)
+        self._hessians = np.zeros((count, space.unbounded, space.unbounded))
+        self._last_hessians = self._hessians.copy()
+        self._last_steps = np.zeros((count, space.unbounded))
+
+    def local(self, states: Floats, members: Indices, exact: bool) -> Local:
+        local = self.objective.local(states, members, exact)
+        self._last_hessians[members] = self._hessians[members]
+        self._hessians[members] = local.hessian[:, self._rest, self._rest]
+        return local
+
+    def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
+        own = steps[:, self._rest]
+        last = self._last_steps[members]
+        self._last_steps[members] = own
+        if (np.vecdot(own - last, own - last) < 0.25 * np.vecdot(own, own)).any():
+            curvatures, axes = eigen(self._hessians[members])
+            last_curvatures = np.vecdot(axes.mT, axes.mT @ self._last_hessians[members])
+            now = (own[:, None] @ axes)[:, 0]
+            before = (last[:, None] @ axes)[:, 0]
+            is_tail = abs(now - before) < ALIKE * abs(now)
+            is_tail &= abs(curvatures) < FALLEN * abs(last_curvatures)
+            is_tail &= abs(curvatures) * now**2 / 2 < SMALL_GAIN
+            steps = steps.copy()
+            steps[:, self._rest] += (STRIDE - 1) * (axes @ (now * is_tail)[..., None])[..., 0]
+        return self.objective.move(states, steps, members)

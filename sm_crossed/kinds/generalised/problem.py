@@ -1,0 +1,178 @@
+"""A generalised model as the engine holds it: identical rows merged, and parameters free of units and origins."""
+
+from dataclasses import replace
+from functools import cached_property
+from itertools import combinations
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import lapack
+
+from ...algebra.factorisation import Factorisation
+from ...algebra.pattern import Pattern
+from ...algebra.reweighting import Reweighting
+from ...algebra.sparse_products import Summation
+from ...families import Family, Outcomes
+from ...optimise.space import Charts, Space
+from ...support.blocks import times_batch
+from ...support.types import Floats, Mask, record
+
+
+@record
+class Regression:
+    """The model without its random effects. A vector `rest` holds β and then the family's own parameters.
+
+    Attributes
+    ----------
+    fixed
+        X (rows × p), orthogonal and with a mean square of 1 before any rows were merged.
+    own_transform
+        Takes the last part of `rest` to the family's own parameters.
+    constant
+        What merging rows took from the log likelihood.
+    bend
+        The change in η over which the link bends: about 1, unless η has the response's units.
+    """
+
+    family: Family
+    rows: Outcomes
+    fixed: Floats
+    offset: Floats | float
+    own_transform: Floats
+    constant: float
+    bend: float
+
+    @property
+    def own_count(self) -> int:
+        return len(self.own_transform)
+
+    def fixed_part(self, rest: Floats) -> Floats:
+        """Xβ with the offset (batch × rows)."""
+        return rest[:, : self.fixed.shape[1]] @ self.fixed.T + self.offset
+
+    def own(self, rest: Floats) -> Floats:
+        """The family's own parameters (batch × k), as it reads them."""
+        return rest[:, self.fixed.shape[1] :] @ self.own_transform.T
+
+    def is_valid(self, linear: Floats) -> Mask:
+        lower, upper = self.family.eta_bounds
+        return (lower < linear) & (linear < upper)
+
+    def edge_distances(self, linear: Floats) -> Floats:
+        """From the nearest η without a valid mean: negative if that is above, and infinite if there is none."""
+        lower, upper = self.family.eta_bounds
+        return linear - np.where(linear - lower < upper - linear, lower, upper)
+
+    def own_columns(self, rows: Outcomes) -> list[Floats]:
+        """The derivatives (… × rows × k) of each of the family's other predictors in the last part of `rest`."""
+        if not self.own_count:
+            return []
+        scaled = [columns @ self.own_transform for columns in self.family.columns(rows)]
+        return [columns if columns.shape[-2] > 1 else columns.repeat(len(rows), axis=-2) for columns in scaled]
+
+
+@record
+class GeneralisedProblem(Regression):
+    """Z is scaled so that a typical row has a weight of 1, as in a linear model. `unit` is that row's SD in η.
+
+    With a `barrier`, the deviance gains that multiple of −Σ log(each row's distance from the edge of valid means).
+    """
+
+    maps: Reweighting
+    unit: float
+    barrier: float = 0.0
+
+    @property
+    def pattern(self) -> Pattern:
+        return self.maps.pattern
+
+    @cached_property
+    def space(self) -> Space:
+        return Space.of(self.pattern.terms, self.fixed.shape[1] + self.own_count)
+
+    @cached_property
+    def batch_size(self) -> int:
+        """How many fits to run side by side: enough to share Python's overhead, and few enough to stay in the cache."""
+        if not self.maps.takes_batches:
+            return 1
+        parameters = self.space.theta_count + self.space.unbounded
+        numbers = self.maps.size + (self.pattern.rows + self.pattern.effects) * (parameters + 4)
+        return int(min(max(5e5 // numbers, 1), 250))
+
+    @cached_property
+    def overlap(self) -> float:
+        """The largest mean squared canonical correlation of two grouping factors: 1 if one is nested in the other."""
+        pattern = self.pattern
+        if not pattern.plan.iterative and any(
+            stage.nodes > 1 and stage.size == stage.slots[0].width for stage in pattern.plan.stages[1:]
+        ):
+            return 1.0  # A later stage has a block for each level only if the earlier factors are nested in it.
+        effects = pattern.random.indices.reshape(pattern.rows, -1)
+        places = pattern.by_level(pattern.by_stage(np.arange(pattern.effects).reshape(1, -1, 1)))
+        # One effect of each row stands for its level.
+        factors = [effects[:, np.isin(effects[0], own).argmax()] for own in places]
+        overlaps = [0.0]
+        for first, second in combinations(factors, 2):
+            table = sparse.csr_array((np.ones(pattern.rows), (first, second))).tocoo()
+            totals = [np.bincount(first), np.bincount(second)]
+            squares = table.data**2 / (totals[0][table.row] * totals[1][table.col])
+            overlaps.append(squares.sum() / min(map(np.count_nonzero, totals)))
+        return max(overlaps)
+
+    def rest_scale(self, covariance: Floats) -> Floats:
+        """A long step in each unbounded parameter (batch × unbounded): for β, about a row's SD with its effects."""
+        scale = np.ones((len(covariance), self.space.unbounded))
+        spread = self.unit * np.sqrt(1 + covariance.trace(0, 1, 2))
+        scale[:, : self.fixed.shape[1]] = np.minimum(spread, 2 * self.bend)[:, None]
+        return scale
+
+    def effect_sums(self, values: Floats) -> Floats:
+        """Z′ times (batch × rows × columns)."""
+        return times_batch(self.pattern.transposed, values)
+
+    def random_part(self, effects: Floats) -> Floats:
+        """Z times (batch × effects × columns)."""
+        return times_batch(self.pattern.random, effects)
+
+    def solve(self, factorisation: Factorisation, charts: Charts, sums: Floats) -> tuple[Floats, Floats]:
+        """(I + Z′WZΣ)⁻¹ times `sums` (batch × effects × columns), and Σ times that."""
+        pattern = self.pattern
+        scores, _ = factorisation.solve(pattern.by_stage(sums))
+        return pattern.joined(scores), pattern.joined(pattern.along(charts.covariance, scores))
+
+
+def regression_of(
+    family: Family, rows: Outcomes, fixed: Floats, offset: Floats | float, constant: float = 0.0
+) -> Regression:
+    return Regression(family, rows, fixed, offset, _own_transform(family, rows), constant, _bend(family, rows))
+
+
+def with_effects(regression: Regression, maps: Reweighting, unit: float) -> GeneralisedProblem:
+    """The pattern of `maps` has been multiplied by `unit`."""
+    shared = {name: getattr(regression, name) for name in Regression.__dataclass_fields__}
+    return GeneralisedProblem(**shared, maps=maps, unit=unit)
+
+
+def in_units(pattern: Pattern, unit: float) -> Pattern:
+    """The pattern whose effects are this one's over `unit`."""
+    terms = tuple(replace(term, transform=term.transform * unit) for term in pattern.terms)
+    random = pattern.random * unit
+    summation = pattern.summation and Summation(pattern.plan, random)
+    return replace(pattern, terms=terms, random=random, summation=summation)
+
+
+def _own_transform(family: Family, rows: Outcomes) -> Floats:
+    """Makes the other predictors' columns orthogonal, with a mean square of 1."""
+    if not family.parameters(rows):
+        return np.empty((0, 0))
+    stack = np.vstack([columns / np.sqrt(len(columns)) for columns in family.columns(rows)])
+    return lapack.dtrtri(np.linalg.qr(stack, mode="r"))[0]
+
+
+def _bend(family: Family, rows: Outcomes) -> float:
+    """The change in η that would about double a typical mean, or its slope."""
+    linear = family.start_eta(rows)
+    mean, slope, curvature = family.link.derivatives(linear[:: len(linear) // 200 + 1], 2)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        bend = float(np.fmin(abs(mean / slope), abs(np.divide(slope, curvature))).mean())
+    return bend if 0 < bend < np.inf else 1.0

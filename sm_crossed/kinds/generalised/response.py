@@ -1,0 +1,122 @@
+"""A family with known parameters, as the distribution of a response given its linear predictor."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ...design.assembly import Design
+from ...design.tables.labels import examples
+from ...families import Family, Link, Outcomes, OwnParameter
+from ...fit.population import number
+from ...fit.response import Conditions, Generators, ResponseModel
+from ...support.errors import CrossedError, DataError
+from ...support.limits import require_memory
+from ...support.types import Floats, Indices, Mask, record
+from .setup import NUMBERS_PER_ROW, family_of
+
+
+@record
+class FamilyResponse(ResponseModel):
+    """`own` (k,) holds the family's own parameters, in the data's units."""
+
+    family: Family
+    own: Floats
+
+    @property
+    def link(self) -> Link:
+        return self.family.link
+
+    def shifted(self, change: Floats) -> "FamilyResponse":
+        return replace(self, own=self.own + change)
+
+    def draw(self, design: Design, linear: Floats, generators: Generators) -> Floats:
+        family = self.family
+        rows = family.outcomes(design)
+        values = [
+            family.draw(rows, one, self.own, generator) for one, generator in zip(linear, generators, strict=True)
+        ]
+        return family.as_response(design, np.array(values))
+
+    def is_valid(self, linear: Floats) -> Mask:
+        lower, upper = self.family.eta_bounds
+        return (lower < linear) & (linear < upper)
+
+    def repeated_rows(self, design: Design) -> Indices | None:
+        counts = self.family.outcomes(design).frequencies
+        if counts is None:
+            return None
+        total = counts.sum()
+        numbers = total * (NUMBERS_PER_ROW + 4 * design.fixed.shape[1])
+        require_memory(numbers, f"Its weights count {total:,.0f} rows, and a simulation draws each of them.")
+        return np.arange(len(design)).repeat(counts.astype(int))
+
+    def mean(self, linear: Floats, conditions: Conditions) -> Floats:
+        return self.family.mean(Outcomes.for_new_rows(linear.shape[-1], conditions.submodels), linear, self.own)  # type: ignore[arg-type]
+
+    @property
+    def categories(self) -> pd.Index | None:
+        return self.family.levels
+
+    def log_density(
+        self, design: Design, response: Floats, trials: Floats | None, conditions: Conditions
+    ) -> Callable[[Floats], tuple[Floats, Floats, Floats]]:
+        # Beneath the fitted rows, the new ones meet just the checks that those met.
+        def stacked(fitted: Floats | None, new: Floats | float | None) -> Any:
+            return None if fitted is None else np.append(fitted, np.broadcast_to(np.asarray(new), response.shape))
+
+        both = replace(
+            design,
+            response=stacked(design.response, response),
+            trials=stacked(design.trials, trials),
+            weights=stacked(design.weights, conditions.weights),
+            submodels={},
+        )
+        family, rows = self.family.observe(both)
+        if family.levels is not None and len(unseen := family.levels.difference(self.family.levels)):
+            raise DataError(
+                f"The new rows' {design.recipe.response_name} has {examples(unseen.tolist())}, but the fit knows only "
+                f"{examples(self.family.levels.tolist(), 8)}."
+            )
+        rows = rows.take(np.arange(len(design), len(both)))
+        rows = replace(rows, submodels=Outcomes.for_new_rows(len(response), conditions.submodels).submodels)  # type: ignore[arg-type]
+
+        def at(linear: Floats) -> tuple[Floats, Floats, Floats]:
+            derivatives = self.family.derivatives(rows, linear, self.own, 2)
+            return derivatives[0], derivatives[1], -derivatives[2]
+
+        return at
+
+    def probabilities(self, linear: Floats) -> Floats:
+        return self.family.probabilities(Outcomes.for_new_rows(linear.shape[-1]), linear, self.own)
+
+
+def own_names(parameters: Sequence[OwnParameter]) -> list[str]:
+    """Their names in the table of all parameters."""
+    return [own.name if own.part == "thresholds" else f"{own.part}: {own.name}" for own in parameters]
+
+
+def assumed_response(design: Design, values: Mapping[str, float]) -> FamilyResponse:
+    """From a value for each of the family's own parameters, under the name that `confint()` gives it."""
+    family = family_of(design.recipe)
+    if design.recipe.has_thresholds:
+        family, _ = family.observe(_with_categories(design, len(values)))
+    names = own_names(family.parameters(family.outcomes(design)))
+    if set(values) != set(names):
+        needed = f"a value for each of {', '.join(map(repr, names))} in others=" if names else "no further values"
+        raise CrossedError(f"This {family.name} model takes {needed}, and was given {sorted(values) or 'none'}.")
+    own = np.array([number(values[name], name) for name in names])
+    if design.recipe.has_thresholds and (np.diff(own) <= 0).any():
+        raise CrossedError(f"The thresholds {names} must rise, but are {own.tolist()}.")
+    return FamilyResponse(family, own)
+
+
+def _with_categories(design: Design, thresholds: int) -> Design:
+    """Where the data have no response, its categories are 1, 2, ...: one more than there are thresholds."""
+    if design.source.has_response:
+        return design
+    if not thresholds:
+        raise CrossedError("An ordinal model needs its thresholds, as in others={'1|2': -1, '2|3': 0.5}.")
+    return design.with_response(1 + np.arange(len(design)) % (thresholds + 1))

@@ -1,0 +1,277 @@
+"""Find the best optimum of the deviance: leap towards it, take Newton steps, and look for a better one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ...covariance import spectrum
+from ...design.assembly import Design
+from ...design.random_part import RandomPart
+from ...fit.effects import fitting_progress, pattern_of, threads_for
+from ...optimise import search
+from ...optimise.levels import Levels, effective_counts, level_grams
+from ...optimise.search import best_minimum
+from ...optimise.space import Block
+from ...optimise.trust_region import MOST_ROUNDING, MOST_STEPS, Local, minimise
+from ...support import costs
+from ...support.blocks import diagonal, eigen, product
+from ...support.errors import DataError
+from ...support.types import Floats, Indices, Mask, record
+from .information import unidentified
+from .likelihood import Likelihood
+from .problem import LinearProblem, Responses, build_problem
+
+MOST_LEAPS = 20
+
+
+@record
+class Optima:
+    """The likelihood at each response's optimum, and the optimiser's record."""
+
+    likelihood: Likelihood
+    converged: Mask
+    gain: Floats
+    steps: int
+
+
+class Deviance:
+    """The deviance with β and σ² profiled out, as an objective. Each member is one of the `responses`."""
+
+    def __init__(self, problem: LinearProblem, responses: Responses, reml: bool) -> None:
+        self.problem = problem
+        self.responses = responses
+        self.reml = reml
+        self.space = problem.space
+        self.tolerance = problem.pattern.tolerance
+        self._latest: dict[bytes, Likelihood] = {}
+
+    def likelihood(self, states: Floats, members: Indices) -> Likelihood:
+        key = states.tobytes() + members.tobytes()
+        if key not in self._latest:
+            self._latest.clear()  # A factorisation may fill much of the memory: never hold two.
+            covariance = self.space.covariance(states).copy()
+            self._latest[key] = Likelihood(self.problem, self.responses.take(members), self.reml, covariance)
+        return self._latest[key]
+
+    def local(self, states: Floats, members: Indices, exact: bool) -> Local:
+        at = self.likelihood(states, members)
+        return Local(at.deviance, *at.derivatives(exact), at.charts.step_scale, at.rounding)
+
+    def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
+        return self.space.move(states, steps)
+
+
+def find_optima(
+    problem: LinearProblem,
+    responses: Responses,
+    reml: bool,
+    start: Floats | None = None,
+    on_step: Callable[[], object] = lambda: None,
+    most_steps: int = MOST_STEPS,
+) -> Optima:
+    """Minimise the deviance of each response. `start` is a Σ near the optima, if one is known."""
+    objective = Deviance(problem, responses, reml)
+    space = objective.space
+    members = np.arange(len(responses.values))
+    if start is None:
+        start = rough_start(problem, responses)
+    states = space.states(np.broadcast_to(start, (len(members), space.width, space.width)))
+    with np.errstate(all="ignore"):
+        states = _approach(objective, states, members, on_step)
+        found = minimise(objective, states, on_step, most_steps)
+        levels = _levels(objective.likelihood(found.states, members))
+        best = best_minimum(objective, found, levels, problem.batch_size, on_step, most_steps)
+    snapped = space.covariance(space.snap(best.states, problem.pattern.is_rough))
+    return Optima(objective.likelihood(best.states, members).nudged_to(snapped), best.certified, best.gain, best.steps)
+
+
+def _levels(at: Likelihood) -> Levels:
+    problem = at.problem
+    scores = problem.pattern.joined([part[..., -1:] for part in at.scores])[..., 0]
+    return Levels(
+        problem.pattern,
+        problem.cross,
+        scores,
+        problem.fixed_with_effects,
+        at.residual_sum,
+        at.residual_df,
+        at.covariance_gradient,
+    )
+
+
+def _approach(objective: Deviance, states: Floats, members: Indices, on_step: Callable[[], object]) -> Floats:
+    """Leap once, and again for as long as the last leap came a long way, or left a variance far too small."""
+    gain = 0.0
+    for count in range(MOST_LEAPS):
+        at = objective.likelihood(states, members)
+        is_first = count == 0
+        if not is_first and not (is_worth_another_leap(at, gain) and at.rounding.max() <= MOST_ROUNDING):
+            break
+        deviance = at.deviance
+        landing = leap(at)
+        del at  # Frees its factorisation before the next is made.
+        on_step()
+        gain = (deviance - objective.likelihood(landing, members).deviance).mean()
+        # The first landing is kept even if it is worse, as the start's factorisation is gone by now.
+        if not gain > (-np.inf if is_first else 0):
+            break
+        states = landing
+    return states
+
+
+# A leap changes no variance by more than this factor.
+MOST_CHANGE = 10
+# A landing keeps this share of each variance's sampling noise, since Newton's method is slow to leave a zero.
+CLEARANCE = 0.003
+# After a leap that gains this much deviance, the optimum is seldom near enough for Newton's method.
+LONG_LEAP = 1000
+
+
+def rough_start(problem: LinearProblem, responses: Responses) -> Floats:
+    """The spread of each factor's level means, as if no other factor were there. A start is safer too high."""
+    pattern = problem.pattern
+    sums = pattern.by_level([part[..., -1:] for part in responses.with_effects])
+    squares = pattern.level_sums([product(own, own.mT) for own in sums])
+    variance = responses.gram[:, -1:, -1] / problem.rows  # batch × 1
+    # A column of zeros has no sums either.
+    scales = np.maximum(problem.squared_sizes * variance, 1e-300) ** -0.5  # batch × width
+    return problem.inside(2 * squares * scales[:, None] * scales[..., None])
+
+
+def may_have_branches(problem: LinearProblem) -> bool:
+    """Whether a profile is worth searching from several starts, which only a small model can afford."""
+    if problem.batch_size < search.MOST_STARTS:
+        return False
+    pattern = problem.pattern
+    counts = effective_counts(pattern, level_grams(pattern, problem.cross))
+    return search.may_have_branches(problem.space, counts)
+
+
+def is_worth_another_leap(at: Likelihood, last_gain: float) -> bool:
+    """After a long leap that met no boundary, or if some effects vary more than twice as much as Σ predicts."""
+    terms = at.problem.pattern.terms
+    if last_gain > LONG_LEAP and all(
+        (at.charts.sds[:, t.columns] ** 2 > 1.01 * CLEARANCE * t.noise).all() for t in terms
+    ):
+        return True
+    # The gradient is the expected squared scores, which the determinants give, less the observed ones.
+    room = (at.covariance_gradient + at.determinant_gradient).diagonal(0, 1, 2)
+    return bool((room.min(axis=1) < -1e-6).all())
+
+
+def leap(at: Likelihood) -> Floats:
+    """The states after a step of average information, taken in the precisions of the level means and of the rows.
+
+    In a balanced one-way design that lands on the optimum from anywhere.
+    """
+    information = at.average_information()  # In θ, then log σ².
+    diagonal(information)[...] *= 1 + 1e-10
+    diagonal(information)[:, :-1] += 1e-6 / at.charts.step_scale**2
+    gradient = np.zeros(information.shape[:-1])
+    gradient[:, :-1] = at.charts.slopes(at.covariance_gradient)
+    step = np.linalg.solve(information, -gradient[..., None])[..., 0]
+    row_precision = np.maximum(1 - step[:, -1:], 0.1)
+    change = np.einsum("bs,bsij->bij", step[:, :-1] / row_precision, at.charts.directions)
+
+    def landing(term: Block, block: Floats) -> Floats:
+        # A level mean has the covariance block + noise. Each relative change s in it becomes 1 / (1 − s).
+        noise = term.noise * term.structure.identity
+        axes, sds = spectrum(block + noise)
+        whitening = axes / sds[:, None]
+        relative_changes, eigenvectors = eigen(whitening.mT @ change[:, term.columns, term.columns] @ whitening)
+        root = (axes * sds[:, None]) @ eigenvectors
+        inflation = 1 / np.clip(1 - relative_changes, 1 / MOST_CHANGE, MOST_CHANGE)
+        total = (root * inflation[:, None]) @ root.mT
+        return term.structure.inside(total - noise, CLEARANCE * term.noise)
+
+    space = at.problem.space
+    return space.by_block(space.states(at.covariance), landing)
+
+
+# Shares of a sum of squares that are only rounding error. Without convergence, a larger one is the likely cause.
+LEAST_LEFT_BY_FIXED = 1e-26
+LEAST_LEFT_BY_RANDOM = 1e-15
+LEAST_LEFT_UNCONVERGED = 1e-11
+
+
+def prepare(design: Design, solver: str = "auto") -> LinearProblem:
+    """A linear model's cross-products, laid out for one of `SOLVERS`."""
+    with fitting_progress(costs.PREPARED_ROW * len(design), "Preparing") as advance:
+        pattern = pattern_of(design, solver, design.root_weights)
+        advance()
+        with threads_for(pattern.plan):
+            return build_problem(pattern, design.basis, design.root_weights)
+
+
+def check_variance_left(name: str, left: float, fitted_part: Floats) -> None:
+    """From the sum of squares that least squares leaves of the response, and its coefficients for the orthonormal X."""
+    if left <= LEAST_LEFT_BY_FIXED * (fitted_part**2).sum():
+        raise DataError(
+            f"The fixed effects fit {name} exactly, leaving no variance. Is the response among the predictors?"
+        )
+
+
+def optimise(
+    design: Design, problem: LinearProblem, reml: bool, most_steps: int = MOST_STEPS, start: Floats | None = None
+) -> Optima:
+    name = design.recipe.response_name
+    with threads_for(problem.pattern.plan), fitting_progress(problem.pattern.expected_seconds) as advance:
+        responses = problem.responses(design.net_response[None])
+        left = responses.gram[0, -1, -1]
+        check_variance_left(name, left, responses.fitted_part)
+        if start is not None and problem.pattern.is_rough and problem.pattern.effort.is_refined:
+            optima = _polish(problem, responses, reml, start, advance, most_steps)
+        else:
+            optima = find_optima(problem, responses, reml, start, advance, most_steps)
+        while finer := optima.likelihood.refined():
+            start = optima.likelihood.covariance
+            steps = optima.steps
+            del optima  # Frees its factorisation before the next is made.
+            with fitting_progress(finer.pattern.expected_seconds, "Refining") as advance:
+                optima = _polish(finer, responses, reml, start, advance, max(most_steps - steps, 0))
+            optima = replace(optima, steps=steps + optima.steps)
+    least = LEAST_LEFT_BY_RANDOM if optima.converged[0] else LEAST_LEFT_UNCONVERGED
+    if not optima.likelihood.residual_sum[0] > least * left:
+        raise DataError(
+            f"The random effects fit {name} exactly, or to six digits, leaving no residual variance to estimate. "
+            "Is it constant within the levels of a grouping factor? If so, keep one row for each level."
+        )
+    return optima
+
+
+def _polish(
+    problem: LinearProblem,
+    responses: Responses,
+    reml: bool,
+    start: Floats,
+    on_step: Callable[[], object],
+    most_steps: int,
+) -> Optima:
+    """Newton's method alone, from a Σ near the optimum, since each evaluation is now costly."""
+    objective = Deviance(problem, responses, reml)
+    space = problem.space
+    found = minimise(objective, space.states(start), on_step, most_steps)
+    snapped = space.covariance(space.snap(found.states, problem.pattern.is_rough))
+    likelihood = objective.likelihood(found.states, np.arange(1)).nudged_to(snapped)
+    return Optima(likelihood, found.certified, found.gain, found.steps)
+
+
+def identifiability_note(likelihood: Likelihood, parts: Sequence[RandomPart]) -> str | None:
+    hidden = unidentified(likelihood)
+    names = [
+        f"{name} by {part.grouping.name}"
+        for part, term in zip(parts, likelihood.pattern.terms, strict=True)
+        for name, unknown in zip(part.names, hidden[term.columns], strict=True)
+        if unknown
+    ]
+    if not names:
+        return None
+    if hidden[-1]:
+        names.append("the residual")
+    variances = "variances" if len(names) > 1 else "variance"
+    return (
+        f"The data cannot identify the {variances} of {', '.join(names)}: other values fit "
+        "equally well. Look for a factor that is both fixed and random, one factor under two names, an effect "
+        "that is in two terms, or a slope that is constant within groups."
+    )

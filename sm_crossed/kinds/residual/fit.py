@@ -1,0 +1,305 @@
+"""A fitted linear model whose residuals are correlated, or have a model for their variance."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.linalg import block_diag
+
+from ...design.assembly import Design
+from ...fit.effects import Posterior
+from ...fit.estimates import Estimates, Parameter, mean_parameters, random_parameters, roots_and_eigenvalues
+from ...fit.fitted import Criterion, Fitted, Profiles
+from ...fit.response import Conditions, conditions_of
+from ...fit.uncertainty import Sensitivity, VarianceErrors
+from ...optimise.profile import ConstrainedProfile
+from ...optimise.trust_region import MOST_STEPS
+from ...support.display import progress
+from ...support.errors import IdentifiabilityWarning, Note, SingularFitWarning
+from ...support.types import Floats, Indices
+from ..linear.fit import check_kenward_roger
+from ..linear.likelihood import Likelihood
+from ..linear.optimum import identifiability_note
+from . import objective as information
+from . import response as residual_rows
+from .correlation import Values
+from .likelihood import Directions, MixedLikelihood
+from .objective import ResidualDeviance, ResidualOptimum, find_optimum, likelihood_at
+from .parameters import FixedProfile, held_for, residual_parameters, residual_table, unit_of
+from .response import DISPERSION, ResidualModel
+from .setup import Setup, check_bounded, check_identified, degeneracy, set_up, starting_point
+
+# With so many numbers in its rows a fit may take seconds, and with so many each step does.
+NOTICEABLE = 2e6
+SLOW = 3e7
+
+
+class ResidualFit(Fitted):
+    """`Estimates.scale` is the mean residual variance of the rows, each taken at a weight of 1."""
+
+    def __init__(self, setup: Setup, optimum: ResidualOptimum) -> None:
+        likelihood = optimum.likelihood
+        design = setup.design
+        problem = setup.problem
+        self.setup = setup
+        self.likelihood = likelihood
+        self.recipe = design.recipe
+        self._model = setup.model(likelihood.state)
+        self._variances = self._model.variances(setup.correlation.occasions, conditions_of(design))
+        scale = float(np.mean(self._variances * design.roots_or_one**2))  # For weights with a mean of 1.
+        roots: tuple[Floats, ...] = ()
+        eigenvalues: tuple[Floats, ...] = ()
+        if problem.random:
+            width = problem.random.pattern.width
+            snapped = problem.random_space.snap(likelihood.covariance[:width, :width].reshape(1, -1))
+            relative = snapped.reshape(1, width, width) * problem.unit / scale
+            roots, eigenvalues = roots_and_eigenvalues(problem.random.pattern, relative, scale)
+        self.estimates = Estimates(
+            reml=likelihood.reml,
+            deviance=float(likelihood.deviance),
+            scale=scale * design.mean_weight,
+            coefficients=likelihood.fixed_effects,
+            covariance=problem.unit * likelihood.fixed_covariance,
+            transform=design.basis.transform,
+            roots=roots,
+            eigenvalues=eigenvalues,
+            rows=len(design),
+            missing=design.rows.missing,
+            weightless=design.rows.weightless,
+            converged=optimum.converged,
+            gain=optimum.gain,
+            steps=optimum.steps,
+        )
+
+    @property
+    def design(self) -> Design:
+        return self.setup.design
+
+    @property
+    def response_model(self) -> ResidualModel:
+        return self._model
+
+    @property
+    def title(self) -> str:
+        kind = "Linear mixed model" if self.recipe.parts else "Linear model"
+        return f"{kind} fit by {'REML' if self.estimates.reml else 'maximum likelihood'}"
+
+    @property
+    def details(self) -> dict[str, str]:
+        source = self.design.source
+        lines = {"Residuals": self.recipe.residual, "Dispersion": source.submodels.get(DISPERSION)}
+        return {name: str(text) for name, text in lines.items() if text is not None}
+
+    @property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {"Residual covariance": residual_table(self._model)} if self.recipe.residual else {}
+
+    @property
+    def residual_row(self) -> float | None:
+        residual = self.recipe.residual
+        has_one = residual is not None and residual.homogeneous and residual.by is None and not self.recipe.submodels
+        return self.estimates.scale if has_one else None
+
+    @cached_property
+    def notes(self) -> list[Note]:
+        notes = []
+        if self.recipe.parts:
+            with self.setup.threads():
+                hidden = identifiability_note(self._plain, self.recipe.parts)
+            notes += [Note(hidden, IdentifiabilityWarning)] if hidden else []
+        if singular := degeneracy(self.recipe, self.likelihood):
+            notes.append(Note(f"{singular} Tests may be unreliable: try a simpler model.", SingularFitWarning))
+        return notes
+
+    @property
+    def _plain(self) -> Likelihood:
+        assert isinstance(self.likelihood, MixedLikelihood)
+        return self.likelihood.plain
+
+    # ---- Parameters
+
+    @cached_property
+    def parameters(self) -> list[Parameter]:
+        return self._parameters(np.sqrt(self._dispersion_covariance.diagonal()))
+
+    def _parameters(self, errors: Floats | None = None) -> list[Parameter]:
+        """The dispersion's `errors` need second derivatives, which some callers can do without."""
+        problem = self.setup.problem
+        random = []
+        if problem.random:
+            random = random_parameters(self.recipe.parts, problem.random.pattern, self.covariances, problem.unit)
+        residual = residual_parameters(self._model, errors)
+        return [*random, *residual, *mean_parameters(self.recipe.names, self.estimates)]
+
+    @property
+    def other_names(self) -> list[str]:
+        return [row.name for row in residual_parameters(self._model) if row.part == "dispersion"]
+
+    @property
+    def parameter_count(self) -> int:
+        space = self.setup.problem.space
+        return len(self.estimates.coefficients) + space.theta_count + space.unbounded
+
+    @cached_property
+    def _changes(self) -> Directions:
+        with self.setup.threads():
+            return information.independent_changes(self.likelihood)
+
+    @property
+    def _dispersion_changes(self) -> Floats:
+        """Those of the dispersion formula's coefficients (errors × coefficients)."""
+        scales = self.setup.scales
+        return self.setup.problem.dispersion(self._changes.rest) @ scales.transform[scales.leading :].T
+
+    @property
+    def _dispersion_covariance(self) -> Floats:
+        return self._dispersion_changes.T @ self._dispersion_changes if self.other_names else np.empty((0, 0))
+
+    @property
+    def joint_covariance(self) -> Floats:
+        return block_diag(self.estimates.covariance, self._dispersion_covariance)
+
+    @cached_property
+    def variance_errors(self) -> VarianceErrors:
+        problem = self.setup.problem
+        # The scale is a function of the estimates too.
+        weighted = self._variances * self.design.roots_or_one**2
+        in_logs = self.likelihood.log_variance_changes(self._changes) @ weighted / weighted.sum()
+        changes = self._changes.covariance - in_logs[:, None, None] * self.likelihood.covariance
+        changes *= problem.unit / self.estimates.scale
+        factors = [(block.transform @ block.of(changes), block.transform) for block in problem.random_space.blocks]
+        return VarianceErrors(np.pad(self._dispersion_changes, ((0, 0), (len(self.fixed_effects), 0))), factors)
+
+    def sensitivity(self, ddf: str) -> Sensitivity:
+        if ddf == "kenward-roger":
+            check_kenward_roger(self.recipe, self.estimates.reml)
+        satterthwaite, kenward_roger = self._sensitivities
+        return kenward_roger if ddf == "kenward-roger" else satterthwaite
+
+    @cached_property
+    def _sensitivities(self) -> tuple[Sensitivity, Sensitivity]:
+        with self.setup.threads():
+            return information.sensitivities(self.likelihood, self._changes)
+
+    # ---- Rows
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        at = self._plain
+        modes = at.modes[0]
+        return Posterior(at.problem.pattern, at.factorisation, at.scale[0], modes[:, -1], modes[:, :-1])
+
+    @cached_property
+    def fixed_part(self) -> Floats:
+        # The orthonormal columns lose no digits to a predictor's origin.
+        design = self.design
+        return design.basis.columns @ self.estimates.coefficients / design.roots_or_one + design.offset_or_zero
+
+    def whiten(self, vectors: Floats) -> Floats:
+        """Vectors (rows × columns) times the inverse of a root of the residuals' covariance."""
+        correlation = self.setup.correlation
+        scales = self._model.scales(correlation.occasions, conditions_of(self.design))
+        return correlation.root(self._model.values).solve(vectors / scales[:, None])
+
+    @cached_property
+    def scaled_residuals(self) -> Floats:
+        """Each is what the subject's earlier rows do not predict of a residual, over the SD of that."""
+        return self.whiten(self.response_residuals[:, None])[:, 0]
+
+    @property
+    def pearson_residuals(self) -> Floats:
+        return self.response_residuals / np.sqrt(self._variances)
+
+    @property
+    def row_precisions(self) -> Floats:
+        return 1 / self._variances if self.recipe.residual is None else super().row_precisions
+
+    @property
+    def residual_variance(self) -> float:
+        return float(self._variances.mean())
+
+    def carried_residuals(self, conditions: Conditions) -> tuple[sparse.csr_array, Floats]:
+        return residual_rows.carried_residuals(self._model, self.design, self.setup.correlation, conditions)
+
+    def residual_cov(self, level: Hashable = None) -> pd.DataFrame:
+        return residual_rows.residual_cov(self._model, self.design, self.setup.correlation, level)
+
+    # ---- Other fits
+
+    def refit(self, design: Design, reml: bool | None = None) -> "ResidualFit":
+        """It starts afresh: the moments of new residuals are as near the optimum as this fit, and never on a bound."""
+        return fit_residual(design, self.estimates.reml if reml is None else reml)
+
+    def values_in(self, refit: Fitted) -> list[float]:
+        assert isinstance(refit, ResidualFit)
+        return [parameter.estimate for parameter in refit._parameters()]
+
+    def without_random(self) -> Criterion:
+        fit = self.refit(self.design.with_parts([]))
+        return Criterion(fit.parameter_count, fit.estimates.deviance)
+
+    def profile(self, parameters: Sequence[Parameter], highest_start: float) -> Profiles:
+        at = self.likelihood
+        units = np.ones(len(parameters))
+        profile: FixedProfile | ConstrainedProfile
+        if parameters[0].part == "mean":
+            rows = self.estimates.transform[[parameter.place[0] for parameter in parameters]]
+            profile = FixedProfile(at, rows, highest_start)
+        else:
+            held = [held_for(self.setup, parameter) for parameter in parameters]
+            units = np.array([unit_of(self.setup, parameter) for parameter in parameters])
+            objective = ResidualDeviance(at.problem, at.reml)
+            profile = ConstrainedProfile(objective, at.state[None], at.deviance, held, highest_start)
+
+        def point(members: Indices, targets: Floats, thorough: bool) -> tuple[Floats, Floats]:
+            with self.setup.threads():
+                rises, slopes = profile.point(members, targets / units[members], thorough)
+            return rises, slopes / units[members]
+
+        return Profiles(point)
+
+    def state(self) -> dict[str, Any]:
+        """The parameters as plain data in the data's units, from which `residual_fit_at` makes this fit again."""
+        estimates = self.estimates
+        model = self._model
+        return {
+            "reml": estimates.reml,
+            "scale": self.setup.unit,
+            "least_log_sd": self.setup.problem.least_log_sd,
+            "roots": estimates.roots,
+            "matrices": model.values.matrices,
+            "serial": model.values.unbounded,
+            "log_sds": model.log_sds,
+            "dispersion": model.coefficients,
+            "converged": estimates.converged,
+            "gain": estimates.gain,
+            "steps": estimates.steps,
+        }
+
+
+def fit_residual(design: Design, reml: bool, most_steps: int = MOST_STEPS) -> ResidualFit:
+    setup = set_up(design)
+    size = setup.problem.rows.columns.size
+    with setup.threads(), progress("Fitting", "steps", None, size > NOTICEABLE, size > SLOW) as advance:
+        setup, start = starting_point(setup, reml)
+        objective = ResidualDeviance(setup.problem, reml)
+        check_identified(setup, objective.expansion(start))
+        optimum = find_optimum(objective, start, advance, most_steps)
+        check_bounded(design.recipe, optimum)
+    return ResidualFit(replace(setup, problem=optimum.likelihood.problem), optimum)
+
+
+def residual_fit_at(design: Design, state: Mapping[str, Any]) -> ResidualFit:
+    """The fit at an optimum that is already known."""
+    setup = set_up(design).with_unit(state["scale"] / design.mean_weight)
+    setup = replace(setup, problem=replace(setup.problem, least_log_sd=state["least_log_sd"]))
+    values = Values(state["matrices"], state["serial"])
+    model = ResidualModel(design.recipe, setup.layout, values, state["log_sds"], setup.scales.kept, state["dispersion"])
+    with setup.threads():
+        setup = setup.merged()
+        at = likelihood_at(setup.problem, state["reml"], setup.state(state["roots"], model))
+    return ResidualFit(setup, ResidualOptimum(at, state["converged"], state["gain"], state["steps"]))

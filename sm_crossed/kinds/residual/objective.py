@@ -1,0 +1,236 @@
+"""The deviance as the optimiser takes it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from ...fit.uncertainty import Sensitivity
+from ...optimise.search import best_minimum
+from ...optimise.space import Charts
+from ...optimise.trust_region import Local, Minimum, minimise
+from ...support.types import Floats, Indices, record
+from ..linear.information import NO_INFORMATION, inverse_root
+from .likelihood import Directions, MarginalLikelihood, MixedLikelihood, ResidualLikelihood
+from .problem import ResidualProblem
+from .tabled import TabledLikelihood, can_be_tabled
+
+# A long step in the log of an SD, and in a serial correlation's parameter.
+LONG_STEP = 0.7
+# The share of a long step over which gradients are differenced. It leaves about eight digits.
+DIFFERENCE = 1e-4
+# Where R is nearly singular beside random terms, the gradient has few digits, and a longer step keeps two or three.
+LONGEST_DIFFERENCE = 5e-3
+
+
+def likelihood_at(problem: ResidualProblem, reml: bool, state: Floats) -> ResidualLikelihood:
+    if problem.random:
+        return MixedLikelihood(problem, reml, state)
+    kind = TabledLikelihood if can_be_tabled(problem) else MarginalLikelihood
+    return kind(problem, reml, state)
+
+
+class Expansion:
+    """The likelihood's derivatives in the parameters of the charts around its state."""
+
+    def __init__(self, at: ResidualLikelihood) -> None:
+        self.at = at
+        space = at.problem.space
+        self.charts = Charts(space, at.covariance[None])
+        self.step_scale = np.append(self.charts.step_scale, np.full(space.unbounded, LONG_STEP))
+        covariance = np.zeros((len(self.step_scale), space.width, space.width))
+        covariance[: space.theta_count] = self.charts.directions[0]
+        self.directions = Directions(covariance, np.eye(len(covariance), space.unbounded, -space.theta_count))
+
+    @cached_property
+    def average_information(self) -> Floats:
+        return self.at.average_information(self.directions)
+
+    def local(self, exact: bool) -> Local:
+        at = self.at
+        gradient = at.gradient
+        hessian = self._exact_hessian if exact else self.average_information - at.shortfall(self.directions)
+        value = np.array([at.deviance])
+        rounding = np.array([at.rounding])
+        return self.charts.local(
+            value, gradient.covariance[None], gradient.rest[None], hessian[None], LONG_STEP, rounding
+        )
+
+    @cached_property
+    def _exact_hessian(self) -> Floats:
+        """Columns with no closed form are central differences of the exact gradient."""
+        at = self.at
+        known = at.known_hessian(self.directions)
+        count = len(known)
+        hessian = np.empty((len(self.step_scale),) * 2)
+        hessian[:count, :count] = known
+        share = np.clip(0.1 * at.gradient_rounding ** (1 / 3), DIFFERENCE, LONGEST_DIFFERENCE)
+        for index in range(count, len(hessian)):
+            step = np.zeros(len(hessian))
+            step[index] = share * self.step_scale[index]
+            hessian[:, index] = (self._slopes_after(step) - self._slopes_after(-step)) / (2 * step[index])
+        hessian[count:, :count] = hessian[:count, count:].T
+        return (hessian + hessian.T) / 2
+
+    def _slopes_after(self, step: Floats) -> Floats:
+        at = self.at
+        moved = at.problem.space.move(at.state[None], step[None])[0]
+        gradient = likelihood_at(at.problem, at.reml, moved).gradient
+        return np.append(self.charts.slopes(gradient.covariance[None]), gradient.rest)
+
+
+class ResidualDeviance:
+    """An objective with one response. A batch of states is worked through in turn."""
+
+    def __init__(self, problem: ResidualProblem, reml: bool) -> None:
+        self.problem = problem
+        self.reml = reml
+        self.space = problem.space
+        subjects = len(problem.rows.occasions.sizes)
+        # About six digits of the worst determined variance.
+        self.tolerance = 1e-11 * min([subjects, *(block.levels for block in self.space.blocks)])
+        self._latest: Expansion | None = None
+
+    def expansion(self, state: Floats) -> Expansion:
+        if self._latest is None or not np.array_equal(state, self._latest.at.state):
+            self._latest = None  # A factorisation may fill much of the memory: never hold two.
+            self._latest = Expansion(likelihood_at(self.problem, self.reml, state.copy()))
+        return self._latest
+
+    def local(self, states: Floats, members: Indices, exact: bool) -> Local:
+        models = [self._local(state, exact) for state in states]
+        return Local(*map(np.concatenate, zip(*models, strict=True)))
+
+    def _local(self, state: Floats, exact: bool) -> Local:
+        try:
+            return self.expansion(state).local(exact)
+        except np.linalg.LinAlgError:  # Some subject's covariance is singular.
+            count = self.space.theta_count + self.space.unbounded
+            ones = np.ones((1, count))
+            return Local(np.array([np.inf]), 0 * ones, np.zeros((1, count, count)), ones, np.ones(1))
+
+    def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
+        return self.space.move(states, steps)
+
+
+# R counts as singular if a subject's other residuals leave so little of one's variance.
+LEAST_SHARE = 2e-6
+# Only a variance under this share of the largest is suspected of being zero.
+TINY_VARIANCE = 1e-4
+# In a long step of a log SD. One degree of freedom gives about 2.
+LITTLE_INFORMATION = 0.01
+# Where V is regular, the slope is about the nugget itself.
+LEAST_NUGGET_SLOPE = 0.25
+
+
+def independent_changes(at: ResidualLikelihood) -> Directions:
+    """Uncorrelated changes in the estimates, each of one standard error, from the observed information.
+
+    A variance estimated at zero counts as known.
+    """
+    expansion = Expansion(at)
+    scale = expansion.step_scale
+    hessian = expansion.local(exact=True).hessian[0]
+    root = scale[:, None] * inverse_root(hessian * np.outer(scale, scale) / 2)
+    return Directions(*(np.tensordot(root.T, part, 1) for part in expansion.directions))
+
+
+def sensitivities(at: ResidualLikelihood, changes: Directions) -> tuple[Sensitivity, Sensitivity]:
+    """Satterthwaite's, and Kenward and Roger's (1997) without the second derivatives of V."""
+    unscaled = at.fixed_covariance
+    first, second = at.fixed_products(changes)
+    covariance = at.problem.unit * unscaled
+    slopes = covariance @ first @ unscaled
+    bias = second - (first @ unscaled @ first).sum(axis=0)
+    return Sensitivity(slopes, covariance), Sensitivity(slopes, covariance + 2 * covariance @ bias @ unscaled)
+
+
+def _scaled_information(expansion: Expansion) -> Floats:
+    return expansion.average_information * np.outer(expansion.step_scale, expansion.step_scale)
+
+
+def hidden_changes(expansion: Expansion) -> Floats:
+    """The projection (parameters × parameters) on the changes that leave V as it is, at a state inside the boundary."""
+    values, axes = np.linalg.eigh(_scaled_information(expansion))
+    hidden = axes[:, values < NO_INFORMATION + 1e-13 * values[-1]]
+    return hidden @ hidden.T
+
+
+def has_tiny_variance(at: ResidualLikelihood) -> bool:
+    variances = at.variances
+    return bool(variances.min() < TINY_VARIANCE * variances.max())
+
+
+def has_vanishing_variance(at: ResidualLikelihood) -> bool:
+    """The optimiser stops short of a zero, once the data have nothing more to say about its logarithm."""
+    if not has_tiny_variance(at):
+        return False
+    own = slice(at.problem.random_space.theta_count, None)
+    return bool(np.linalg.eigvalsh(_scaled_information(Expansion(at))[own, own])[0] < LITTLE_INFORMATION)
+
+
+def is_unbounded(at: ResidualLikelihood) -> bool:
+    """Beside random terms: whether V itself tends to be singular, and only the nugget or the floor holds it back."""
+    return at.problem.random is not None and at.nugget_slope > LEAST_NUGGET_SLOPE
+
+
+def is_singular(at: ResidualLikelihood) -> bool:
+    """Whether some of a subject's residuals determine another."""
+    matrices = at.values.matrices
+    if not matrices.size:
+        return bool(at.root.inflation * LEAST_SHARE > 1)
+    sds = np.sqrt(matrices.diagonal(0, 1, 2))
+    return bool(np.linalg.eigvalsh(matrices / sds[:, :, None] / sds[:, None]).min() < LEAST_SHARE)
+
+
+# A search beside random terms that is unfinished after so many steps may be following a variance down to zero.
+STEPS_BEFORE_FLOOR = 60
+# As a share of σ².
+LEAST_VARIANCE = 1e-6
+
+
+@record
+class ResidualOptimum:
+    """The likelihood where the search ended, and the optimiser's record."""
+
+    likelihood: ResidualLikelihood
+    converged: bool
+    gain: float
+    steps: int
+
+
+def find_optimum(
+    objective: ResidualDeviance, start: Floats, on_step: Callable[[], object], most_steps: int
+) -> ResidualOptimum:
+    first_steps = min(most_steps, STEPS_BEFORE_FLOOR) if objective.problem.random else most_steps
+    found = minimise(objective, start[None], on_step, first_steps)
+    # A variance may first fall under the floor in the second stretch.
+    for _ in range(2):
+        if objective.problem.random and not found.certified[0] and found.steps < most_steps:
+            objective, found = _finish(objective, found, on_step, most_steps - found.steps)
+    at = objective.expansion(found.states[0]).at
+    if found.certified[0] and not is_unbounded(at):
+        other = best_minimum(objective, found, at.levels(), 1, on_step, first_steps)
+        if objective.problem.random and not other.certified[0]:
+            objective, other = _finish(objective, other, on_step, most_steps)
+        if other is not found and other.certified[0]:
+            there = objective.expansion(other.states[0]).at
+            # In a small model, V can often be made singular somewhere. That is no rival to a true maximum.
+            if not is_unbounded(there):
+                found, at = other, there
+    return ResidualOptimum(at, bool(found.certified[0]), float(found.gain[0]), found.steps)
+
+
+def _finish(
+    objective: ResidualDeviance, found: Minimum, on_step: Callable[[], object], most_steps: int
+) -> tuple[ResidualDeviance, Minimum]:
+    """Go on with a search beside random terms, unless there is no maximum to find."""
+    at = objective.expansion(found.states[0]).at
+    if at.variances.min() < LEAST_VARIANCE:
+        # The gradient in such a variance is lost in rounding. Hold it while the rest converge.
+        objective = ResidualDeviance(replace(at.problem, least_log_sd=np.log(LEAST_VARIANCE) / 2), at.reml)
+    elif is_unbounded(at):
+        return objective, found
+    later = minimise(objective, found.states, on_step, most_steps)
+    return objective, replace(later, steps=found.steps + later.steps)

@@ -1,0 +1,227 @@
+"""The residuals' distribution at known parameters, in the data's units."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from ...design.assembly import Design
+from ...design.recipe import Recipe, ResidualRows
+from ...design.tables.labels import Labels, examples
+from ...fit.response import Conditions, Generators, ResponseModel, conditions_of
+from ...formula import variable_name
+from ...support.errors import CrossedError, DataError
+from ...support.limits import require_memory
+from ...support.types import Floats, Indices, Mask, record
+from .correlation import Correlation, Occasions, Values
+from .layout import ResidualLayout
+
+DISPERSION = "dispersion"
+# The codes of new rows' values.
+MISSING, UNSEEN = -1, -2
+
+
+@record
+class ResidualModel(ResponseModel):
+    """A subject's residuals have the covariance S C S, where C is the `layout`'s correlation at its `values`.
+
+    S is diagonal. The log of a row's entry is the sum of: for a series, its entry of `log_sds` (groups · places);
+    the dispersion formula's `kept` columns times `coefficients`, and any offset; and minus half its weight's log.
+    """
+
+    recipe: Recipe
+    layout: ResidualLayout
+    values: Values
+    log_sds: Floats
+    kept: Indices
+    coefficients: Floats
+
+    def shifted(self, change: Floats) -> "ResidualModel":
+        return replace(self, coefficients=self.coefficients + change)
+
+    def scales(self, occasions: Occasions, conditions: Conditions) -> Floats:
+        """The diagonal of S (rows,)."""
+        logs = np.zeros(len(occasions))
+        if len(self.log_sds):
+            logs += self.log_sds[self.layout.variance_codes(occasions)]
+        if DISPERSION in conditions.submodels:
+            columns, offset = conditions.submodels[DISPERSION]
+            logs = logs + columns[:, self.kept] @ self.coefficients + offset
+        with np.errstate(divide="ignore"):
+            return np.exp(logs) / np.sqrt(conditions.weights)
+
+    def variances(self, occasions: Occasions, conditions: Conditions) -> Floats:
+        variances = self.scales(occasions, conditions) ** 2
+        if self.values.matrices.size:
+            variances *= self.values.matrices[occasions.groups, occasions.visits, occasions.visits]
+        return variances
+
+    def draw(self, design: Design, linear: Floats, generators: Generators) -> Floats:
+        occasions = self.layout.occasions_of(design)
+        normal = np.column_stack([generator.standard_normal(len(design)) for generator in generators])
+        correlated = self.layout.correlation(occasions).root(self.values).times(normal)
+        return linear + self.scales(occasions, conditions_of(design)) * correlated.T
+
+    def normal_variance(self, conditions: Conditions) -> Floats:
+        residual = self.layout.residual
+        if residual is None or (residual.homogeneous and residual.by is None):
+            # All rows are alike to the structure, so one occasion serves for all.
+            return self.variances(Occasions.unrelated(1), conditions)
+        if conditions.residual is None:
+            raise DataError(f"The variance of a new row needs the columns of {residual}, which these rows lack.")
+        occasions, is_known = self.new_occasions(conditions.residual)
+        return np.where(is_known, self.variances(occasions, conditions), np.nan)
+
+    def new_occasions(self, rows: ResidualRows) -> tuple[Occasions, Mask]:
+        """Those of new rows, and which rows have a visit and a group. A new or missing subject is negative."""
+        layout = self.layout
+        residual = layout.residual
+        assert residual is not None and layout.columns is not None
+        if residual.by is not None and (rows.by == UNSEEN).any():
+            raise DataError(f"{residual} has no parameters for a new level of {residual.by.name!r}.")
+        places = np.where(rows.visits >= 0, layout.columns[rows.visits.clip(0)], -1)
+        times = rows.times
+        if layout.has_alike_visits and (residual.is_numeric or layout.is_exchangeable):
+            places[:] = 0
+            # A new label is another visit than any known one, and than any other row's.
+            times = np.where(np.isnan(times), -1.0 - np.arange(len(times)), times)
+        if ((places < 0) & (rows.visits != MISSING)).any():
+            known = examples(residual.visits[layout.columns >= 0].tolist(), 12)
+            raise DataError(f"The new rows have a visit for which {residual} has no covariances. It has {known}.")
+        is_known = (rows.by >= 0) & (rows.visits != MISSING)
+        occasions = Occasions(rows.ids, rows.by.clip(0), places.clip(0), np.nan_to_num(times), np.ones(len(places)))
+        return occasions, is_known
+
+
+def carried_residuals(
+    model: ResidualModel, design: Design, correlation: Correlation, conditions: Conditions
+) -> tuple[sparse.csr_array, Floats]:
+    """The regression (new × fitted) of new rows' residuals on their subjects', and the shares of variance left.
+
+    Nothing is carried to a new subject, or to a visit that was fitted: its prediction stays its fitted value.
+    """
+    assert conditions.residual is not None
+    new, is_known = model.new_occasions(conditions.residual)
+    slopes, shares = _regression(model, correlation, new, np.flatnonzero(is_known & (new.subjects >= 0)))
+    slopes.data *= model.scales(new, conditions)[slopes.row]
+    slopes.data /= model.scales(correlation.occasions, conditions_of(design))[slopes.col]
+    return slopes.tocsr(), shares
+
+
+def given_residuals(
+    model: ResidualModel, conditions: Conditions, rows: Indices
+) -> tuple[sparse.csr_array, sparse.csr_array]:
+    """Among new rows: R⁻¹ of the `rows` whose responses are given, and the regression of all residuals on theirs."""
+    assert conditions.residual is not None
+    new, is_known = model.new_occasions(conditions.residual)
+    new = replace(new, subjects=pd.Index(np.unique(new.subjects[rows])).get_indexer(pd.Index(new.subjects)))
+    given = new.take(rows)
+    if np.count_nonzero(given.distances) + len(given.sizes) < len(rows):
+        raise DataError(f"{model.layout.residual} needs at most one row of given= for each id and visit.")
+    correlation = model.layout.correlation(given)
+    scales = np.broadcast_to(model.scales(new, conditions), len(new))
+    assert correlation.pairs is not None
+    left, right = correlation.pairs
+    entries = correlation.root(model.values).precision() / scales[rows[left]] / scales[rows[right]]
+    is_wanted = is_known & (new.subjects >= 0)
+    is_wanted[rows] = False
+    slopes, _ = _regression(model, correlation, new, np.flatnonzero(is_wanted))
+    slopes.data *= scales[slopes.row] / scales[rows[slopes.col]]
+    return sparse.csr_array((entries, (left, right)), (len(rows), len(rows))), slopes.tocsr()
+
+
+def _regression(
+    model: ResidualModel, correlation: Correlation, new: Occasions, chosen: Indices
+) -> tuple[sparse.coo_array, Floats]:
+    """That of the `chosen` new rows on the `correlation`'s own, apart from their scales, and the shares left."""
+    rows = correlation.informative(new.take(chosen))  # chosen × most
+    fitted = correlation.occasions
+    if ((fitted.groups[rows] != new.groups[chosen, None]) & (rows >= 0)).any():
+        raise DataError(f"In the new rows, a subject has another level of `by` than it has in {model.layout.residual}.")
+    is_fitted = ((fitted.times[rows] == new.times[chosen, None]) & (rows >= 0)).any(axis=1)
+    chosen = chosen[~is_fitted]
+    rows = rows[~is_fitted]
+    used = rows >= 0
+    values = model.values
+    with_new = correlation.between(values, new.take(chosen[:, None]), fitted.take(rows)) * used
+    slopes = correlation.regression(values, rows, with_new)
+    shares = np.ones(len(new))
+    shares[chosen] -= np.vecdot(slopes, with_new) / correlation.between(values, new.take(chosen), new.take(chosen))
+    places = chosen[np.nonzero(used)[0]], rows[used]
+    return sparse.coo_array((slopes[used], places), shape=(len(new), len(fitted))), shares.clip(0)
+
+
+def residual_cov(model: ResidualModel, design: Design, correlation: Correlation, level: Hashable) -> pd.DataFrame:
+    """That of one subject's rows, or that of the visits in one group or in each, for a weight of 1."""
+    residual = model.layout.residual
+    if residual is None:
+        return _independent(model, design, level)
+    occasions = correlation.occasions
+    groups = pd.Index([None]) if residual.by is None else residual.by.labels
+    if level is None:
+        tables = [_of_group(model, design, correlation, group) for group in range(len(groups))]
+        return tables[0] if residual.by is None else pd.concat(tables, keys=groups, names=[residual.by.name])
+    if level in groups:
+        return _of_group(model, design, correlation, groups.get_loc(level))
+    if level not in residual.ids.labels:
+        choices = f"{residual.ids.name!r}, such as {examples(residual.ids.labels.tolist(), 3)}"
+        if residual.by is not None:
+            choices = f"{residual.by.name!r} ({examples(groups.tolist(), 8)}) or of {choices}"
+        raise CrossedError(f"{level!r} is not a level of {choices}.")
+    rows = occasions.order[occasions.subjects[occasions.order] == residual.ids.labels.get_loc(level)]
+    return _labelled(model, design, correlation, rows, model.scales(occasions, conditions_of(design))[rows])
+
+
+def _of_group(model: ResidualModel, design: Design, correlation: Correlation, group: int) -> pd.DataFrame:
+    assert design.residual is not None and design.recipe.residual is not None
+    occasions = correlation.occasions
+    scales = model.scales(occasions, replace(conditions_of(design), weights=1.0))
+    own = np.flatnonzero(occasions.groups == group)
+    _, first, visits = np.unique(design.residual.visits[own], return_index=True, return_inverse=True)
+    if not np.allclose(scales[own], scales[own[first]][visits], rtol=1e-10, atol=0):
+        ids = design.recipe.residual.ids
+        raise CrossedError(
+            f"With this dispersion formula, the residual covariance differs among the levels of {ids.name!r}. "
+            f"Name one, as in residual_cov({ids.labels.tolist()[0]!r})."
+        )
+    return _labelled(model, design, correlation, own[first], scales[own[first]])
+
+
+def _labelled(
+    model: ResidualModel, design: Design, correlation: Correlation, rows: Indices, scales: Floats
+) -> pd.DataFrame:
+    assert design.residual is not None and design.recipe.residual is not None
+    require_memory(4.0 * len(rows) ** 2, f"That is for a table of {len(rows):,} times.")
+    occasions = correlation.occasions
+    matrix = correlation.between(model.values, occasions.take(rows[:, None]), occasions.take(rows))
+    residual = design.recipe.residual
+    labels = residual.visits[design.residual.visits[rows]].rename(variable_name(residual.term.time))
+    return pd.DataFrame(matrix * np.outer(scales, scales), labels, labels)
+
+
+def _independent(model: ResidualModel, design: Design, level: Hashable) -> pd.DataFrame:
+    """A diagonal matrix: over the rows of a level of a grouping factor, or over the dispersion formula's cells."""
+    occasions = Occasions.unrelated(len(design))
+    conditions = conditions_of(design)
+    if level is not None:
+        for grouping in design.recipe.groupings.values():
+            if level in grouping.labels:
+                rows = design.codes_of(grouping) == grouping.labels.get_loc(level)
+                labels = design.index[rows]
+                return pd.DataFrame(np.diag(model.variances(occasions, conditions)[rows]), labels, labels)
+        raise CrossedError(f"{level!r} is not a level of any of the model's grouping factors.")
+    variances = pd.Series(model.variances(occasions, replace(conditions, weights=1.0)))
+    values = {name: design.values[name] for name in design.recipe.submodels[DISPERSION].coding.variables}
+    found = {name: value for name, value in values.items() if isinstance(value, Labels)}
+    if design.submodels[DISPERSION].offset is not None or len(found) < len(values):
+        raise CrossedError(
+            "With this dispersion formula, each row has its own residual variance. "
+            "See coef_table(part='dispersion'), or name a level of a grouping factor."
+        )
+    factors = [
+        pd.Series(pd.Categorical.from_codes(v.codes, v.levels), name=variable_name(name)) for name, v in found.items()
+    ]
+    cells = variances.groupby(factors or np.full(len(design), "Residual"), observed=True).first()
+    return pd.DataFrame(np.diag(cells), cells.index, cells.index)

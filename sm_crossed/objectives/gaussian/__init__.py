@@ -1,1 +1,0 @@
-"""The deviance of a linear model with independent residuals."""

@@ -1,1 +1,0 @@
-"""The deviance of a generalised model, by Laplace's approximation."""
