@@ -1,6 +1,6 @@
 """`random_effects` and `random_effects_cov`: dicts with an item for each group, labelled as statsmodels labels them."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
@@ -17,13 +17,12 @@ from ..fit.fitted import Fitted
 from ..formula import parse_terms
 from ..measures.effects import parts_of
 from ..support.limits import require_memory
-from ..support.types import Indices
-from .labelled import LabelledDict
-from .layout import Layout
+from ..support.types import Floats, Indices
+from .layout import ParamsLayout
 from .outwards import given_components, stock_groups
 
 
-def _factors(fit: Fitted, layout: Layout) -> Iterator[tuple[list[Any], list[int], list[str]]]:
+def _factors(fit: Fitted, layout: ParamsLayout) -> Iterator[tuple[list[Any], list[int], list[str]]]:
     """For each factor of a model without nested components: its keys, its terms, and their effects' names."""
     for name, grouping in fit.recipe.groupings.items():
         positions = [position for position, _ in parts_of(fit, grouping)]
@@ -35,7 +34,7 @@ def _factors(fit: Fitted, layout: Layout) -> Iterator[tuple[list[Any], list[int]
             yield [(name, level) for level in levels], positions, names
 
 
-def random_effects(fit: Fitted, layout: Layout) -> dict[Hashable, pd.Series]:
+def random_effects(fit: Fitted, layout: ParamsLayout) -> dict[Hashable, pd.Series]:
     if layout.is_stock and layout.in_vcomp:
         # The zero at the end is for the place -1: an effect that no row has.
         modes = np.append(np.concatenate([values.ravel() for values in fit.modes]), 0)
@@ -47,7 +46,7 @@ def random_effects(fit: Fitted, layout: Layout) -> dict[Hashable, pd.Series]:
     return found
 
 
-def random_effects_cov(fit: Fitted, layout: Layout) -> dict[Hashable, pd.DataFrame]:
+def random_effects_cov(fit: Fitted, layout: ParamsLayout) -> dict[Hashable, pd.DataFrame]:
     if layout.is_stock and layout.in_vcomp:
         return _nested_covariances(fit, layout)
     found = LabelledDict()
@@ -63,7 +62,7 @@ def random_effects_cov(fit: Fitted, layout: Layout) -> dict[Hashable, pd.DataFra
     return found
 
 
-def _nested_covariances(fit: Fitted, layout: Layout) -> dict[Hashable, pd.DataFrame]:
+def _nested_covariances(fit: Fitted, layout: ParamsLayout) -> dict[Hashable, pd.DataFrame]:
     groups = list(_nested(fit, layout))
     require_memory(
         2.0 * sum(len(places) ** 2 for _, places, _ in groups), "Use ranef() for the standard deviations alone."
@@ -84,7 +83,7 @@ def _nested_covariances(fit: Fitted, layout: Layout) -> dict[Hashable, pd.DataFr
     return found
 
 
-def _nested(fit: Fitted, layout: Layout) -> Iterator[tuple[Hashable, Indices, list[str]]]:
+def _nested(fit: Fitted, layout: ParamsLayout) -> Iterator[tuple[Hashable, Indices, list[str]]]:
     """For each of stock's groups: its effects' places among all the modes, or -1 if no row has one, and their names."""
     design = fit.design
     groups = stock_groups(fit.design)
@@ -138,3 +137,48 @@ def _may_have_gaps(fit: Fitted, part: RandomPart) -> bool:
         return part.origin == "vc"
     factors = list(_factors_in(fit, part).values())
     return len(factors) > 1 or any(labels.categorical for labels in factors)
+
+
+class LabelledDict(dict[Hashable, Any]):
+    """Holds bare arrays, and labels each when it is first read. Labelling them all takes longer than a fit.
+
+    It is a `dict`, since pandas treats only those as tables.
+    """
+
+    def __init__(self) -> None:
+        self._labellers: dict[Hashable, Callable[[Floats], Any]] = {}
+
+    def add(self, keys: list[Any], arrays: Iterable[Floats], label: Callable[[Floats], Any]) -> None:
+        self.update(zip(keys, arrays, strict=True))
+        self._labellers.update(dict.fromkeys(keys, label))
+
+    def __getitem__(self, key: Hashable) -> Any:
+        value = super().__getitem__(key)
+        label = self._labellers.pop(key, None)
+        if label and isinstance(value, np.ndarray):
+            value = self[key] = label(value.copy())
+        return value
+
+    def __iter__(self) -> Iterator[Hashable]:
+        """Having its own makes `dict(self)`, `copy` and `|` read through `__getitem__`."""
+        return super().__iter__()
+
+    # These of `Mapping` read through `__getitem__` too, which dict's own do not.
+    get: Any = Mapping.get
+    items: Any = Mapping.items
+    values: Any = Mapping.values
+    setdefault: Any = MutableMapping.setdefault
+
+    def pop(self, key: Hashable, *default: Any) -> Any:
+        self.get(key)
+        return super().pop(key, *default)
+
+    def popitem(self) -> tuple[Hashable, Any]:
+        self.get(next(reversed(self), None))
+        return super().popitem()
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)

@@ -1,24 +1,40 @@
-"""Arrays and stock models as sources: their columns go into a table, under a formula that names them."""
+"""Stock's arguments in this package's terms.
+
+The columns of arrays and of stock models go into a table, under a formula that names them. Each argument of `fit` is
+honoured, or changes nothing about the model, or is refused.
+"""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from statsmodels.regression.mixed_linear_model import MixedLM
+from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMParams
 
 from ..design.assembly import Design
 from ..design.build import build_design
 from ..design.components import from_blocks
+from ..design.random_part import RandomPart
 from ..design.source import SUPPLIED, Source, caller_names
 from ..design.tables.columns import plain
 from ..design.tables.labels import as_labels
 from ..design.tables.table import Table
 from ..formula import Formula, quote, variable_name
+from ..optimise.trust_region import MOST_STEPS
 from ..support.errors import CrossedError, DataError, DataWarning, warn
+from .layout import ParamsLayout
 from .private import as_vcspec, formula_names, names_and_index
+
+_OPTIMISER_OPTIONS = {"gtol", "maxiter", "eps", "maxcor", "ftol", "tol", "disp", "maxls"}
+_ADVICE = {
+    "reml": " Write .fit(reml=False) for ML.",
+    "family": " For a generalised model, use smc.mixedglm.",
+    "residual": " It is an argument of smc.mixedlm. In a generalised model, use a random term, such as ar1().",
+    "weights": " Give it to smc.mixedlm.",
+    "offset": " Give it to smc.mixedlm.",
+}
 
 
 def _add_columns(table: Table, names: Sequence[str], values: Any, argument: str) -> tuple[tuple[str], ...]:
@@ -165,3 +181,58 @@ def _named(source: Source, frame: pd.DataFrame, re_names: Sequence[str]) -> Sour
         source = replace(source, re_formula=" + ".join(["1", *terms[1:]]), re_names=("Intercept", *re_names[1:]))
         return replace(source, groups=matches[0]) if named else source
     return replace(source, groups=matches[0]) if matches else source
+
+
+def refuse_unknown(function: str, names: Iterable[str]) -> None:
+    for name in names:
+        raise TypeError(f"{function}() got an unexpected keyword argument {name!r}.{_ADVICE.get(name.lower(), '')}")
+
+
+def most_steps_of(options: dict[str, Any]) -> int:
+    refuse_unknown("fit", sorted(set(options) - _OPTIMISER_OPTIONS))
+    return MOST_STEPS if options.get("maxiter") is None else int(options["maxiter"])
+
+
+def check_start(layout: ParamsLayout, width: int, start: Any, has_others: bool) -> bool:
+    """Whether the start has covariances, which `free` would hold at those values.
+
+    A model that `has_others` has parameters beyond stock's, which are counted only once it is fitted.
+    """
+    if start is None or (has_others and np.ndim(start) == 1):
+        return False
+    if isinstance(start, MixedLMParams):
+        return bool(np.tril(start.cov_re, -1).any())
+    count = len(layout.entries)
+    if np.ndim(start) != 1 or len(start) not in (count, width + count):
+        raise CrossedError(f"start_params must have {count} or {width + count} values. For ML, write fit(reml=False).")
+    values = np.asarray(start)[-count:]
+    return any(value and entry.row != entry.column for entry, value in zip(layout.entries, values, strict=True))
+
+
+def with_free_pattern(
+    design: Design, layout: ParamsLayout, free: MixedLMParams | None, starts_correlated: bool
+) -> Design:
+    """The design that stock's `free` asks for. A zero in it holds a parameter at its start."""
+    if free is None:
+        return design
+    pattern = np.asarray(free.cov_re) != 0
+    size = len(layout.re_names)
+    holds_only_cov_re = np.all(free.fe_params) and np.all(free.vcomp)
+    if holds_only_cov_re and pattern.shape == (size, size) and not design.recipe.formula.random:
+        if pattern[np.tril_indices(size)].all():
+            return design
+        if np.array_equal(np.tril(pattern), np.eye(size)) and not starts_correlated:
+            return uncorrelated(design)
+    raise NotImplementedError(
+        "free may only hold all the covariances of re_formula at zero. For other patterns, write the terms with bars, "
+        "as in (1 + x | g) + (0 + z | g), and hold a fixed effect with offset()."
+    )
+
+
+def without_correlations(part: RandomPart) -> RandomPart:
+    return replace(part, structure="diag", term=part.term and replace(part.term, structure="diag"))
+
+
+def uncorrelated(design: Design) -> Design:
+    parts = map(without_correlations, design.recipe.parts)
+    return design.with_parts(list(zip(parts, design.parts, strict=True)))

@@ -27,7 +27,7 @@ class Entry:
 
 
 @record
-class Layout:
+class ParamsLayout:
     """The terms' covariances are given as lists, relative to σ² or not.
 
     `ratios` says whether `params` holds variances and covariances divided by σ².

@@ -1,19 +1,22 @@
-"""The log likelihood and its derivatives at any parameters, in statsmodels' parameters and signs."""
+"""The log likelihood and its derivatives at any parameters, and the response's distribution, as stock gives them."""
 
 from typing import Any, NoReturn
 
 import numpy as np
 from scipy.linalg import solve_triangular
 from statsmodels.regression.mixed_linear_model import MixedLMParams
+from statsmodels.tools.rng_qrng import check_random_state
 
 from ..covariance import spectrum
 from ..design.assembly import Design
 from ..fit.estimates import pattern_covariance
+from ..fit.population import Population
+from ..inference.refitting import seeds_for
 from ..kinds.linear.likelihood import Likelihood
 from ..kinds.linear.problem import LinearProblem
 from ..support.errors import CrossedError
 from ..support.types import Floats, record
-from .layout import Layout
+from .layout import ParamsLayout
 
 
 @record
@@ -22,7 +25,7 @@ class StockLikelihood:
 
     design: Design
     problem: LinearProblem
-    layout: Layout
+    layout: ParamsLayout
     reml: bool
 
     def read(self, params: Any, use_sqrt: bool, has_fe: bool) -> tuple[Floats | None, list[Floats]]:
@@ -134,3 +137,16 @@ class WithoutRowScores:
 
     def get_nlfun(self, fun: Any) -> NoReturn:
         raise NotImplementedError("Use parametric_bootstrap(n, statistic=fun) for a function of the parameters.")
+
+
+@record
+class Distribution:
+    """`mean` is Xβ, and `noise` is a population with no fixed effects."""
+
+    mean: Floats
+    noise: Population
+
+    def rvs(self, n: Any = None, rng: Any = None) -> Floats:
+        """One draw of all the rows. As in statsmodels, `n` is ignored, and no `rng` means NumPy's global state."""
+        seed = int.from_bytes(check_random_state(rng).bytes(16))
+        return self.mean + self.noise.draw(seeds_for(1, seed))[0]

@@ -17,7 +17,7 @@ from ..formula import parse_terms, quote
 from ..support.errors import CrossedError
 from ..support.limits import require_memory
 from ..support.types import Floats, Indices
-from .layout import Layout
+from .layout import ParamsLayout
 from .private import prepare_for_likelihood, relabel
 
 
@@ -86,7 +86,7 @@ def to_stock(design: Design, reml: bool) -> MixedLM:
         exog_re,
         components,
     )
-    relabel(model, [] if main is None else Layout([recipe.parts[main]]).re_names)
+    relabel(model, [] if main is None else ParamsLayout([recipe.parts[main]]).re_names)
     prepare_for_likelihood(model, reml)
     return model
 

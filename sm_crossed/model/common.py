@@ -10,8 +10,7 @@ import numpy as np
 from statsmodels.base.model import LikelihoodModel
 
 from .. import saving
-from ..adapter.arrays import ModelArrays
-from ..adapter.private import ArrayData, FrameData
+from ..adapter.private import ArrayData, FrameData, ModelArrays
 from ..design.assembly import Design
 from ..design.build import build_design
 from ..design.source import Source

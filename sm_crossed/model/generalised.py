@@ -5,7 +5,7 @@ from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from ..adapter.arguments import most_steps_of, refuse_unknown
+from ..adapter.inwards import most_steps_of, refuse_unknown
 from ..adapter.likelihood import roots_of
 from ..design.source import caller_names, source_of
 from ..families import Family, describe_family

@@ -9,9 +9,8 @@ import numpy as np
 from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMResults, VCSpec
 
 from ..adapter import inwards, outwards
-from ..adapter.arguments import check_start, most_steps_of, refuse_unknown, with_free_pattern
-from ..adapter.arrays import ModelArrays
-from ..adapter.private import results_inside
+from ..adapter.inwards import check_start, most_steps_of, refuse_unknown, with_free_pattern
+from ..adapter.private import ModelArrays, results_inside
 from ..design.build import build_design
 from ..design.source import Source, caller_names, source_of
 from ..fit.robust import clusters_of

@@ -7,8 +7,7 @@ import numpy as np
 from statsmodels.regression.mixed_linear_model import MixedLM, VCSpec
 
 from ..adapter import outwards
-from ..adapter.distribution import Distribution
-from ..adapter.likelihood import StockLikelihood, roots_of
+from ..adapter.likelihood import Distribution, StockLikelihood, roots_of
 from ..design.tables.labels import Labels
 from ..fit.population import Population
 from ..fit.response import IndependentNormal

@@ -1,13 +1,21 @@
-"""What the plots share: matplotlib, imported on use, and one look."""
+"""What the plots share: matplotlib, imported on use, one look, and the plot with a panel for each group."""
 
 import textwrap
+from collections.abc import Mapping, Sequence
 from functools import partial
 from math import ceil
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
+from ..design.assembly import Design
+from ..design.tables.labels import as_labels
+from ..families.links import IDENTITY, Link
+from ..inference.reference_grid import fitted_column
+from ..support.basis import orthonormalise
 from ..support.errors import CrossedError
+from ..support.types import Floats, Indices
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,6 +27,8 @@ ORANGE = COLOURS[1]
 GREY = "0.55"
 # With more marks than this, a vector file holds them as one image.
 MANY_MARKS = 2000
+MOST_PANELS = 48
+LINE_COLOURS = {"pooled regression": GREY, "fixed effects": GREY, "mixed model": BLUE, "own regression": ORANGE}
 
 
 def new_figure(width: float, height: float, layout: str | None = "constrained") -> "Figure":
@@ -105,3 +115,139 @@ def guides(axes: Any, x: float | None = None, y: float | None = None) -> None:
     for draw, place in ((axes.axvline, x), (axes.axhline, y)):
         if place is not None:
             draw(place, color=GREY, linewidth=0.8, linestyle="--", zorder=1)
+
+
+class Abscissa(NamedTuple):
+    """The column along the axis: each row's position, and the ticks' places and labels if it has few values."""
+
+    name: str
+    positions: Floats
+    ticks: tuple[Floats, list[str]] | None
+
+
+def plot_panels(
+    design: Design,
+    codes: Indices,
+    labels: pd.Index,
+    lines: Mapping[str, Floats],
+    x: str | None,
+    levels: Any,
+    ax: Any,
+    slopes: Sequence[str] = (),
+    link: Link = IDENTITY,
+) -> "Figure":
+    """`lines` holds each model's linear predictor, with any offset. By default, `x` is the first of the `slopes`."""
+    x, positions, ticks = _predictor(design, x, slopes)
+    chosen = _chosen(labels, levels)
+    response = design.response if design.trials is None else design.response / design.trials
+    quantity = design.recipe.outcome_name
+    if link.name == "identity":
+        offset = design.offset_or_zero
+        response = response - offset
+        lines = {"pooled regression": _pooled(design), **{name: line - offset for name, line in lines.items()}}
+        quantity += "" if design.offset is None else " less the offset"
+    fitted = np.column_stack(list(lines.values()))  # rows × lines
+    curves = _functions_of(design, x, positions) if ticks is None else None
+    columns = min(len(chosen), ceil(np.sqrt(1.15 * len(chosen))))
+    figure, panels = _small_panels(len(chosen), columns) if ax is None else new_axes(len(chosen), 1, 0, 0, ax)
+    shown = np.isin(codes, chosen)
+    heights = np.append(response[shown], link.inverse(fitted[shown]))
+    limits = {"xlim": _padded(positions, 0.15), "ylim": _padded(heights, 0.06)}
+    for number, (code, axes) in enumerate(zip(chosen, panels, strict=True)):
+        own = np.flatnonzero((codes == code) & ~np.isnan(positions))
+        axes.set(**limits)
+        points(axes, positions[own], response[own], "0.25", markersize=2.5, alpha=0.6)
+        # Other predictors vary within a panel, so each line is the part of the fitted values that x accounts for.
+        places, firsts = np.unique(positions[own], return_index=True)
+        basis = 1.0 * (positions[own, None] == places) if curves is None else curves[own]
+        roots = design.roots_or_one[own, None]
+        along = link.inverse(basis[firsts] @ np.linalg.lstsq(roots * basis, roots * fitted[own])[0])
+        for name, values in zip(lines, along.T, strict=True):
+            axes.plot(places, values, color=LINE_COLOURS[name], linewidth=1.3, label=name)
+        if ticks is not None:
+            axes.set_xticks(*ticks)
+        if ax is None:
+            _finish_small(axes, labels[code], number % columns == 0, number + columns >= len(chosen))
+        else:
+            finish(axes, x, quantity, f"{labels.name} {labels[code]}")
+            axes.legend(frameon=False)
+    if ax is None:
+        width, height = figure.get_size_inches()
+        figure.legend(*axes.get_legend_handles_labels(), loc="upper center", ncols=3, frameon=False, fontsize=9)
+        which = f"; {len(chosen)} of {len(labels):,} are shown" if len(chosen) < len(labels) else ""
+        figure.supxlabel(literal(f"{x} (a panel for each {labels.name}{which})"), fontsize=10, y=0.08 / height)
+        figure.supylabel(literal(quantity), fontsize=10, x=0.08 / width)
+    return figure
+
+
+def _small_panels(count: int, columns: int) -> tuple["Figure", list[Any]]:
+    """With fixed margins, since a layout engine is slow for so many."""
+    rows = ceil(count / columns)
+    width = max(1.05 * columns + 0.8, 5)
+    height = max(1.05 * rows + 1.2, 3.2)
+    figure = new_figure(width, height, None)
+    margins = {"left": 0.75 / width, "right": 1 - 0.1 / width, "bottom": 0.65 / height, "top": 1 - 0.6 / height}
+    grid = figure.add_gridspec(rows, columns, wspace=0.1, hspace=0.32, **margins)
+    return figure, [figure.add_subplot(grid[number]) for number in range(count)]
+
+
+def _finish_small(axes: Any, level: Any, is_leftmost: bool, is_lowest: bool) -> None:
+    finish(axes)
+    axes.set_title(shortened(level, 14), fontsize=8, pad=2, y=1)
+    for axis in (axes.xaxis, axes.yaxis):
+        if axis.isDefault_majloc:
+            axis.get_major_locator().set_params(nbins=3)
+    axes.tick_params(labelsize=7, length=2, labelleft=is_leftmost, labelbottom=is_lowest)
+
+
+def _padded(values: Floats, share: float) -> tuple[float, float]:
+    low = np.nanmin(values)
+    high = np.nanmax(values)
+    margin = share * (high - low) or 0.5
+    return low - margin, high + margin
+
+
+def _pooled(design: Design) -> Floats:
+    """The least-squares fit of the fixed part."""
+    roots = design.roots_or_one
+    columns = design.basis.columns
+    return columns @ (columns.T @ (roots * design.net_response)) / roots
+
+
+def _functions_of(design: Design, x: str, positions: Floats) -> Floats:
+    """A basis (rows × columns) for a line in `x`, and for the model's own columns in `x` alone."""
+    recipe = design.recipe
+    in_x_alone = [recipe.columns_read(term) == [x] for term in recipe.owners]
+    line = np.column_stack([np.ones(len(positions)), np.where(np.isnan(positions), np.nanmean(positions), positions)])
+    return orthonormalise(np.hstack([line, design.fixed[:, in_x_alone]])).columns
+
+
+def _chosen(labels: pd.Index, levels: Any) -> Indices:
+    if levels is None:
+        return np.linspace(0, len(labels) - 1, min(len(labels), MOST_PANELS)).round().astype(int)
+    chosen = labels.get_indexer(pd.Index(levels if np.ndim(levels) else [levels]))
+    if not len(chosen) or (chosen < 0).any():
+        raise CrossedError(f"levels must be a list of levels of {labels.name!r}, such as {labels[:2].tolist()}.")
+    return chosen
+
+
+def _predictor(design: Design, name: str | None, slopes: Sequence[str]) -> Abscissa:
+    """Without a name or a slope, the first fixed predictor that is a number, or else the first factor."""
+    recipe = design.recipe
+    in_order = sorted(recipe.fixed.variables, key=lambda variable: variable in recipe.levels)
+    columns = recipe.columns_read([*slopes, *in_order])
+    if not (name in design.rows.table if name else columns):
+        raise CrossedError(f"Name the column to draw along with x=. The model's predictors are {columns}.")
+    name = name or columns[0]
+    values = fitted_column(design, name)
+    present = ~np.asarray(pd.isna(values))
+    labels = as_labels(values[present]).without_unused()
+    count = len(labels.levels)
+    is_number = values.dtype.kind in "fiu"
+    places = labels.levels.to_numpy(float) if is_number else np.arange(count)
+    positions = np.full(len(values), np.nan)
+    positions[present] = places[labels.codes]
+    if is_number and count > 3:
+        return Abscissa(name, positions, None)
+    width = 22 if is_number else max(16 // count, 4)
+    return Abscissa(name, positions, (places, [shortened(level, width) for level in labels.levels]))

@@ -49,7 +49,7 @@ _ACCENTS = dict(
 
 
 @record
-class Grid:
+class TextTable:
     """The first `labels` columns are aligned left, and the rest right. The first `headers` rows are headings.
 
     Each heading in the very first row stands over `span` columns. The rows at `sections` head those below them.
@@ -71,7 +71,7 @@ class Grid:
         columns = [*range(self.labels), *range(self.labels, len(row), span)]
         return [(column, row[column], 1 if column < self.labels else span) for column in columns]
 
-    def _wrapped(self) -> "Grid":
+    def _wrapped(self) -> "TextTable":
         """With a row for each line of a long label, of which the first has the numbers."""
         if self.widest is None:
             return self

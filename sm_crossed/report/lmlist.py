@@ -17,7 +17,7 @@ from ..inference.regressions import by_group
 from ..support.display import Displayed
 from ..support.errors import FormulaError, IdentifiabilityWarning, warn
 from ..support.types import Indices, record
-from .panels import plot_panels
+from .figures import plot_panels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

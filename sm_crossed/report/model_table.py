@@ -18,7 +18,7 @@ from ..measures.effects import correlations
 from ..measures.explained import nakagawa
 from ..support.display import paragraph, without_mathjax
 from ..support.types import record
-from .grid import Grid, latex_text, markdown_paragraph
+from .grid import TextTable, latex_text, markdown_paragraph
 from .summary import tests_of, variance_names
 
 COLUMNS = ["estimate", "se", "lower", "upper", "p"]
@@ -91,7 +91,7 @@ class ModelTable:
             index.append(f"{section}: {label}" if is_shared or section in _SUBMODELS else label)
         return _distinct(index)
 
-    def _grid(self) -> Grid:
+    def _grid(self) -> TextTable:
         headings = ["Estimate", f"{100 * (1 - self._alpha):g}% CI", "p"]
         rows = [["", *(cell for name in self._models for cell in (name, "", ""))], ["", *headings * len(self._models)]]
         sections = []
@@ -101,7 +101,7 @@ class ModelTable:
                 rows.append([section, *[""] * 3 * len(self._models)])
             own = [model.get((section, label)) for model in self._models.values()]
             rows.append([label, *(cell for row in own for cell in self._cells(row))])
-        return Grid("", rows, labels=1, headers=2, sections=tuple(sections), span=3, widest=WIDEST_LABEL)
+        return TextTable("", rows, labels=1, headers=2, sections=tuple(sections), span=3, widest=WIDEST_LABEL)
 
     def _cells(self, row: Row | None) -> list[str]:
         if row is None:

@@ -26,10 +26,10 @@ from .figures import (
     literal,
     new_axes,
     new_figure,
+    plot_panels,
     points,
     shortened,
 )
-from .panels import plot_panels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

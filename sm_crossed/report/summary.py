@@ -19,7 +19,7 @@ from ..measures.singularity import singular_note
 from ..support.display import paragraph, without_mathjax
 from ..support.errors import CrossedError
 from ..support.types import Floats
-from .grid import Grid, latex_text
+from .grid import TextTable, latex_text
 
 MOST_CORRELATED = 12
 WIDEST_HEADING = 12
@@ -47,7 +47,7 @@ class Summary(summary2.Summary):
             self.add_df(table)
         self._captions = list(tables)
 
-    def _grids(self) -> list[Grid]:
+    def _grids(self) -> list[TextTable]:
         # The fixed effects are second in `tables`, where code written for statsmodels looks for them.
         order = [0, 3, 2, 1, *range(4, len(self.tables))]
         captions = dict(enumerate(self._captions))
@@ -76,14 +76,14 @@ class Summary(summary2.Summary):
         return "\n".join([*lines, r"\end{table}"])
 
 
-def _grid(caption: str, table: pd.DataFrame) -> Grid:
+def _grid(caption: str, table: pd.DataFrame) -> TextTable:
     has_labels = not isinstance(table.index, pd.RangeIndex)
     cells = (table.reset_index(allow_duplicates=True) if has_labels else table).to_numpy().tolist()
     rows = [[str(cell) for cell in row] for row in cells]
     if isinstance(table.columns, pd.RangeIndex):
-        return Grid(caption, rows, len(rows[0]), 0)
+        return TextTable(caption, rows, len(rows[0]), 0)
     labels = [name or "" for name in table.index.names] if has_labels else []
-    return Grid(caption, [[*labels, *map(str, table.columns)], *rows], len(labels), 1)
+    return TextTable(caption, [[*labels, *map(str, table.columns)], *rows], len(labels), 1)
 
 
 def summarise(

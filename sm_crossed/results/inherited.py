@@ -11,7 +11,7 @@ from statsmodels.base.model import LikelihoodModelResults
 from statsmodels.stats.contrast import ContrastResults, MultiCompResult, WaldTestResults
 
 from ..adapter import effects, hypotheses
-from ..adapter.layout import Layout
+from ..adapter.layout import ParamsLayout
 from ..adapter.private import prepare_results
 from ..fit.fitted import Fitted
 from ..fit.uncertainty import Uncertainty
@@ -58,7 +58,7 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
         return self._model
 
     @property
-    def _layout(self) -> Layout:
+    def _layout(self) -> ParamsLayout:
         return self._model._layout
 
     # Arrays are made anew on each access, so that nothing a caller does to one can change the results.

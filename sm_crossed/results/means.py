@@ -9,7 +9,7 @@ from ..inference import marginal_means
 from ..inference.marginal_means import Names
 from ..inference.term_ratios import likelihood_ratios
 from ..inference.term_tests import term_table, type_named
-from ..report.interaction_plot import plot_means
+from ..report.result_plots import plot_means
 from ..support.errors import CrossedError
 from .base import ResultsBase
 

@@ -8,7 +8,7 @@ from statsmodels.regression.mixed_linear_model import MixedLMResultsWrapper
 
 from .. import saving
 from ..adapter.private import prepare_results, results_inside
-from ..saving import files
+from ..saving import plain
 from ..support.errors import Note
 from .base import ResultsBase
 
@@ -71,7 +71,7 @@ class SavingMembers(ResultsBase, metaclass=SeenThroughWrapper):
         >>> fit.save("fit.pickle")
         """
         saved = saving.without_rows(self) if remove_data and self._fit.has_rows else self
-        files.write(CrossedResultsWrapper(saved), fname)
+        plain.write(CrossedResultsWrapper(saved), fname)
         self.__dict__ = vars(saved)
 
     @classmethod
@@ -86,7 +86,7 @@ class SavingMembers(ResultsBase, metaclass=SeenThroughWrapper):
         --------
         >>> smc.load("fit.pickle").summary()
         """
-        loaded = files.read(fname)
+        loaded = plain.read(fname)
         inner = results_inside(loaded)
         return CrossedResultsWrapper(inner) if isinstance(inner, SavingMembers) else loaded
 

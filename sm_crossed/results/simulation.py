@@ -12,7 +12,7 @@ from ..fit.population import Population
 from ..inference.power import Study
 from ..inference.refitting import Seed, seeds_for
 from ..inference.simulation import simulate
-from ..report.power_curve import PowerCurve
+from ..report.result_plots import PowerCurve
 from ..support.errors import CrossedError
 
 

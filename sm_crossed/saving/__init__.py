@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 from statsmodels.regression.mixed_linear_model import MixedLMParams
 
-from ..adapter.arrays import ModelArrays
-from ..adapter.private import results_inside
+from ..adapter.private import ModelArrays, results_inside
 from ..design.assembly import Design
 from ..fit.stored import StoredFit, stored_values
 from ..inference.term_hypotheses import type_three_of
 from ..support.errors import CrossedError, LimitError, issue
 from . import format2
 from .fits import FitWithRows, for_new_rows, with_used_columns
+from .names import check_witnesses, witnesses_of
 from .plain import Reader, Writer
-from .witness import check_witnesses, witnesses_of
 
 FORMAT = 3
 Record = dict[str, Any]

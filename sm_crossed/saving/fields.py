@@ -47,9 +47,8 @@ from ..support.errors import CrossedError, FormulaError, Note, collected_notes
 from ..support.limits import limited_threads
 from ..support.types import record
 from .fits import FitWithRows, restored_fit
-from .kind import Kind, Parts, by_fields
-from .names import with_references
-from .witness import Witness
+from .kinds import Parts, SavedKind, by_fields
+from .names import Witness, with_references
 
 THREADED_ROWS = 20_000
 
@@ -174,7 +173,7 @@ PACKAGE_KINDS = [
         "response_form response_levels submodels residual text own_family",
     ),
     # The rows.
-    Kind(
+    SavedKind(
         "Table",
         Table,
         lambda table: {"index": table.index, "columns": table.columns},
@@ -192,8 +191,10 @@ PACKAGE_KINDS = [
     by_fields(Rows, "table scope variables found fitted missing weightless _groups"),
     by_fields(ResidualRows, "ids visits times by"),
     by_fields(Observations, "response trials offset weights values codes entries submodel_offsets residual"),
-    Kind("Design", Design, _design_parts, _design),
-    Kind("Note", Note, _note_parts, lambda message, category: Note(message, category and getattr(errors, category))),
+    SavedKind("Design", Design, _design_parts, _design),
+    SavedKind(
+        "Note", Note, _note_parts, lambda message, category: Note(message, category and getattr(errors, category))
+    ),
     # The fit.
     by_fields(
         Estimates,
@@ -208,7 +209,7 @@ PACKAGE_KINDS = [
     by_fields(Flat, "directions axes"),
     by_fields(Robust, "cluster sensitivity"),
     by_fields(IndependentNormal, "scale"),
-    Kind("FamilyResponse", FamilyResponse, _family_parts, dict),
+    SavedKind("FamilyResponse", FamilyResponse, _family_parts, dict),
     by_fields(ResidualModel, "recipe layout values log_sds kept coefficients"),
     by_fields(ResidualLayout, "residual columns structure serial"),
     by_fields(Values, "matrices unbounded", name="CorrelationValues"),

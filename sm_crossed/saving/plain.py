@@ -1,20 +1,28 @@
-"""Objects to plain data and back. Plain data are Python's built-in types and NumPy arrays of numbers or times.
+"""Objects to plain data and back, and the pickle that holds those.
 
-Any other object becomes a dict of its parts, with its kind under the key `KIND`. An object that is reached
-twice is written once, and is one object again when it is read.
+Plain data are Python's built-in types and NumPy arrays of numbers or times. Any other object becomes a dict of its
+parts, with its kind under the key `KIND`. One that is reached twice is written once, and is one object when it is read.
 """
 
+import gzip
+import os
+import pickle
+import shutil
+import uuid
+import zlib
 from collections import defaultdict
 from collections.abc import Callable
-from datetime import date, time, timedelta
-from typing import Any
+from datetime import UTC, date, time, timedelta
+from pathlib import Path
+from typing import IO, Any
+from zoneinfo import ZoneInfo
 
 import numpy as np
 
 from ..support.errors import CrossedError
 from .fields import PACKAGE_KINDS
+from .kinds import TABLE_KINDS
 from .names import NAME_KINDS
-from .tables import TABLE_KINDS
 
 KIND = "(kind)"
 KINDS = {kind.name: kind for kind in [*PACKAGE_KINDS, *TABLE_KINDS, *NAME_KINDS]}
@@ -22,6 +30,13 @@ _AS_THEY_ARE = {type(None), bool, int, float, complex, str, bytes, range, date, 
 _CONTAINERS = (list, tuple, set, frozenset)
 # Shorter arrays are not worth shrinking.
 LONG = 100
+_BUILT_IN: dict[str, Callable[..., Any]] = {
+    "set": lambda items: frozenset(items),
+    "dict": lambda items: dict(items),
+    "column": lambda values: values[..., None],
+    "integers": lambda values: values.astype(np.int64),
+}
+PROTOCOL = 5
 
 
 class Writer:
@@ -68,14 +83,6 @@ class Writer:
         return array
 
 
-_BUILT_IN: dict[str, Callable[..., Any]] = {
-    "set": lambda items: frozenset(items),
-    "dict": lambda items: dict(items),
-    "column": lambda values: values[..., None],
-    "integers": lambda values: values.astype(np.int64),
-}
-
-
 class Reader:
     def __init__(self) -> None:
         self._read: dict[int, Any] = {}
@@ -97,3 +104,64 @@ def _built(kind: str, parts: dict[str, Any]) -> Any:
     if kind not in KINDS:
         raise CrossedError(f"This file holds a {kind}, from a later release. Upgrade sm_crossed to open it.")
     return KINDS[kind].build(**parts)
+
+
+def write(value: Any, target: Any) -> None:
+    """To a path or an open file. An existing file is replaced only once the new one is complete."""
+    if hasattr(target, "write"):
+        pickle.dump(value, target, PROTOCOL)
+        return
+    content = pickle.dumps(value, PROTOCOL)
+    if os.fsdecode(target).endswith(".gz"):
+        content = gzip.compress(content)
+    path = Path(os.fsdecode(target))
+    if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
+        path.write_bytes(content)
+        return
+    try:
+        _replace(path.resolve(), content)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def _replace(path: Path, content: bytes) -> None:
+    if path.exists():
+        path.open("ab").close()  # Renaming would overwrite a file that is read-only.
+    draft = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        with draft.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+class _Unpickler(pickle.Unpickler):
+    """Format 1 held pytz's zones under pandas 2, and pandas 3 does not install pytz."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("pytz", "_p"):
+            return lambda zone, *_: ZoneInfo(zone)
+        if (module, name) == ("pytz", "_UTC"):
+            return lambda: UTC
+        return super().find_class(module, name)
+
+
+def read(source: Any) -> Any:
+    """From a path or an open file."""
+    if hasattr(source, "read"):
+        return _unpickled(source, getattr(source, "name", "The file"))
+    path = os.fsdecode(source)
+    with (gzip.open if path.endswith(".gz") else open)(path, "rb") as file:
+        return _unpickled(file, path)  # type: ignore[arg-type]
+
+
+def _unpickled(file: IO[bytes], name: object) -> Any:
+    try:
+        return _Unpickler(file).load()
+    except (pickle.UnpicklingError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise CrossedError(f"{name} is cut short or damaged, or is not a saved fit: {error}.") from error

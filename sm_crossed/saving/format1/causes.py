@@ -21,7 +21,7 @@ from ...formula import INTERCEPT, variable_name
 from ...support.errors import CrossedError, collected_notes
 from ...support.types import Mask
 from .building import allowed_rows
-from .columns import is_read_alike
+from .functions import is_read_alike
 from .variables import EarlierVariable, learn, probed_rows
 
 SECONDS_IN_A_DAY = 86_400

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...adapter.arguments import uncorrelated, without_correlations
+from ...adapter.inwards import uncorrelated, without_correlations
 from ...design.assembly import Design
 from ...design.build import build_quietly
 from ...design.recipe import Recipe

@@ -17,7 +17,7 @@ from ...design.tables.table import Table
 from ...fit.estimates import Estimates
 from ...formula import Formula, RandomTerm
 from ..names import find
-from .columns import is_read_alike, plain
+from .functions import is_read_alike, plain
 from .variables import earlier_variable
 
 Record = dict[str, Any]

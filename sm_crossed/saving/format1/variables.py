@@ -1,26 +1,29 @@
 """Evaluate a variable as 0.1.0 did."""
 
+import ast
 import builtins
-from collections.abc import Container
+import keyword
+import operator
+import re
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache, reduce
+from types import CodeType, ModuleType
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ...design.expressions.reading import Expression, read_expression
+from ...design.expressions.reading import RANGE, Expression, read_expression
 from ...design.expressions.scope import Scope
 from ...design.expressions.variables import Variable
 from ...design.tables.labels import Labels, as_labels, examples
 from ...design.tables.table import Table
 from ...design.tables.values import is_missing
+from ...formula.tokens import BRACKETS, Token, tokenise, unquote
 from ...support.errors import CrossedError, DataWarning, FormulaError, warn
 from ...support.types import Indices, Mask, record
-from . import reading
-from .columns import column_of, plain
-from .functions import FUNCTIONS, PATSY_SCALE, CategoricalBox
-from .operators import OPERATORS, compiled
-from .state import todays_state
+from .functions import FUNCTIONS, PATSY_SCALE, CategoricalBox, column_of, like, plain
 
 PROBED_ROWS = 6
 # Their results for one row depend on no other row, or they remember what they learned.
@@ -28,7 +31,7 @@ _ROW_WISE = set(FUNCTIONS) - {"np", "pd"}
 
 
 class EarlierVariable(Variable):
-    """`earlier` has what `reading.read` gives, and under "learned" what each call learned, by the call's number.
+    """`earlier` has what `read` gives, and under "learned" what each call learned, by the call's number.
 
     It `is_factor` if the model uses only its labels.
     """
@@ -62,7 +65,7 @@ def earlier_variable(
     text: str, columns: Container[str], scope: Scope, learned: dict[int, Any] | None = None, row_wise: bool = True
 ) -> EarlierVariable:
     """Its `expression` and `state` are in today's form, for the tools that read them and evaluate nothing."""
-    earlier = reading.read(text, columns, scope.names)
+    earlier = read(text, columns, scope.names)
     callers = tuple(name for name, _ in earlier["names"] if name in scope.names)
     expression = Expression(text, earlier["source"], earlier["columns"], earlier["names"], callers)
     today = read_expression(text, earlier["columns"], scope.names)
@@ -208,3 +211,249 @@ class _Caller:
             return result
         result = _spread_over(_as_column(result, int(present.sum())), present)
         return pd.Series(result) if result.ndim == 1 else result
+
+
+_IN_PYTHON = {"^": "**", "%%": "%", "%/%": "//", "&": "and", "&&": "and", "|": "or", "||": "or", "!": "not"}
+_IN_PYTHON |= {"%in%": "in"}
+_LOOSER = {"*", "/", "+", "-", ",", "=", "<", ">", "<=", ">=", "==", "!=", "&", "&&", "|", "||", "!", "if", "else"}
+_SEES_MISSING = {"is.na", "ifelse", "isna", "isnull", "notna", "notnull", "isnan", "fillna", "nan_to_num"}
+_LOGICAL = {"&", "&&", "|", "||", "%in%"}
+
+
+def read(text: str, columns: Container[str], outside: Mapping[str, Any]) -> dict[str, Any]:
+    """In `source`, `_c0`, `_c1`, … are the `columns`, and `_n0`, `_n1`, … the `names`, as in `Expression`."""
+    if text.isidentifier() and text in columns and not keyword.iskeyword(text):
+        return {"source": "_c0", "columns": (text,), "names": (), "sees_missing": False, "is_logical": False}
+    tokens = _with_r_precedence(_with_ranges(_with_q_as_backticks(tokenise(text))))
+    used: dict[str, int] = {}
+    names: dict[tuple[str, bool], int] = {}
+
+    def in_python(token: Token, after: str) -> str:
+        word = unquote(token)
+        if token.kind not in ("name", "quoted"):
+            return word.removesuffix("L") if token.kind == "number" else _IN_PYTHON.get(word, word)
+        if token.kind == "name" and after == "=":
+            return word.replace(".", "_")
+        column = word if token.kind == "quoted" else _leading_column(word, after == "(", columns, outside)
+        if column:
+            return f"_c{used.setdefault(column, len(used))}{word[len(column) :]}"
+        if word.startswith(".") or keyword.iskeyword(word):
+            return word
+        name = word if word in FUNCTIONS else word.partition(".")[0]
+        is_called = after == "(" and name == word
+        return f"_n{names.setdefault((name, is_called), len(names))}{word[len(name) :]}"
+
+    words = [token.text for token in tokens]
+    return {
+        "source": " ".join(map(in_python, tokens, [*words[1:], ""])),
+        "columns": tuple(used),
+        "names": tuple(names),
+        "sees_missing": any(word in _SEES_MISSING or word.rpartition(".")[2] in _SEES_MISSING for word in words),
+        "is_logical": any(word in _LOGICAL for word in words),
+    }
+
+
+def _with_q_as_backticks(tokens: list[Token]) -> list[Token]:
+    result: list[Token] = []
+    for token in tokens:
+        result.append(token)
+        if [one.kind if one.kind == "string" else one.text for one in result[-4:]] == ["Q", "(", "string", ")"]:
+            name = result[-2].text[1:-1].replace("\\'", "'").replace('\\"', '"')
+            result[-4:] = [Token("quoted", f"`{name}`", result[-4].start)]
+    return result
+
+
+def _with_ranges(tokens: list[Token]) -> list[Token]:
+    """R's `2:4`, outside of subscripts, as a list."""
+    result: list[Token] = []
+    brackets: list[str] = []
+    for token in tokens:
+        if token.text in BRACKETS:
+            brackets.append(token.text)
+        elif token.text in BRACKETS.values():
+            del brackets[-1:]
+        result.append(token)
+        ends = re.fullmatch(r"(\d{1,4}):(\d{1,4})", "".join(one.text for one in result[-3:]))
+        if ends and brackets[-1:] in ([], ["("]):
+            first, last = map(int, ends.groups())
+            step = 1 if first <= last else -1
+            result[-3:] = [Token("symbol", str([*range(first, last + step, step)]), token.start)]
+    return result
+
+
+def _with_r_precedence(tokens: list[Token]) -> list[Token]:
+    """Bracket each %%, %/% and %in% with its operands."""
+    special = [place for place, token in enumerate(tokens) if token.text in ("%%", "%/%", "%in%")]
+    spans = {(_operand_end(tokens, place, -1), _operand_end(tokens, place, 1)) for place in special}
+    result = []
+    for place, token in enumerate(tokens):
+        result += [Token("symbol", "(", 0) for first, _ in spans if first == place]
+        result.append(token)
+        result += [Token("symbol", ")", 0) for _, last in spans if last == place]
+    return result
+
+
+def _operand_end(tokens: list[Token], place: int, step: int) -> int:
+    depth = 0
+    while 0 <= place + step < len(tokens):
+        token = tokens[place + step]
+        before = tokens[max(place + step - 1, 0)]
+        depth += step * ((token.text in BRACKETS) - (token.text in BRACKETS.values()))
+        follows_operator = token is before or (before.kind == "symbol" and before.text not in BRACKETS.values())
+        is_sign = token.text in ("+", "-") and follows_operator
+        if depth < 0 or (depth == 0 and token.text in _LOOSER and not is_sign):
+            break
+        place += step
+    return place
+
+
+def _leading_column(word: str, called: bool, columns: Container[str], outside: Mapping[str, Any]) -> str | None:
+    """The longest column name that a dotted word starts with."""
+    if not called and word in columns:
+        return word
+    head = word.partition(".")[0]
+    if word in FUNCTIONS or isinstance(outside.get(head, FUNCTIONS.get(head)), ModuleType):
+        return None
+    while "." in word:
+        word = word.rpartition(".")[0]
+        if word in columns:
+            return word
+    return None
+
+
+# Code that may run many times cannot have one number for each of its calls.
+UNTOUCHED = (ast.Lambda, ast.comprehension, ast.ListComp, ast.GeneratorExp, ast.DictComp)
+
+
+@lru_cache(maxsize=512)
+def compiled(source: str, text: str) -> CodeType:
+    """The code, with every call passed through `_call` and the operators through `OPERATORS`."""
+    return compile(ast.fix_missing_locations(_Rewriter().visit(ast.parse(source, mode="eval"))), text, "eval")
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self) -> None:
+        self.calls = 0
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, UNTOUCHED):
+            return node
+        match self.generic_visit(node):
+            case ast.Call(func=function, args=arguments, keywords=keywords):
+                self.calls += 1
+                return ast.Call(
+                    ast.Name("_call", ast.Load()), [ast.Constant(self.calls), function, *arguments], keywords
+                )
+            case ast.BinOp(left=left, op=op, right=right) if f"_{type(op).__name__}" in OPERATORS:
+                operands = [left, right]
+            case ast.BoolOp(op=op, values=operands):
+                pass
+            case ast.UnaryOp(op=ast.Not() | ast.USub() as op, operand=operand):
+                operands = [operand]
+            case ast.Compare(left=left, ops=[op], comparators=[right]) if f"_{type(op).__name__}" in OPERATORS:
+                operands = [left, right]
+            case _:
+                return node
+        return ast.Call(ast.Name(f"_{type(op).__name__}", ast.Load()), operands, [])
+
+
+def _arithmetic(function: Callable[..., Any], widened: str) -> Callable[..., Any]:
+    """NumPy adds Booleans as `or` and lets integers overflow, so arrays of the `widened` kinds become floats."""
+    return lambda *operands: function(
+        *(x * 1.0 if hasattr(x, "dtype") and x.dtype.kind in widened else x for x in operands)
+    )
+
+
+def _unknown_where(missing: Any, result: Any) -> Any:
+    if np.ndim(result) != 1:
+        return result
+    return pd.Series(result, dtype="boolean").mask(np.asarray(missing)) if missing.any() else result.astype(bool)
+
+
+def _comparison(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """NumPy finds a missing value unequal to everything, and R finds the answer missing."""
+
+    def apply(left: Any, right: Any) -> Any:
+        missing = np.logical_or(pd.isna(left), pd.isna(right))
+        return _unknown_where(missing, function(like(right, left), like(left, right)))
+
+    return apply
+
+
+def _is_in(values: Any, options: Any) -> pd.Series:
+    values = pd.Series(values)
+    options = np.atleast_1d(np.asarray(options, dtype=object))
+    examples = values.drop_duplicates()
+    found = values.isin([like(examples, option) for option in options])
+    return (found | (values.isna() & pd.isna(options).any())).astype(bool)
+
+
+def _logical(function: np.ufunc, settled_by: bool) -> Callable[..., Any]:
+    """A missing operand leaves the answer missing, unless another one settles it."""
+
+    def apply(*operands: Any) -> Any:
+        known = (
+            pd.Series(x).astype("Float64").fillna(1.0 - settled_by).astype(bool) if np.ndim(x) == 1 else x
+            for x in operands
+        )
+        result = reduce(function, known)
+        return _unknown_where(reduce(np.logical_or, map(pd.isna, operands)) & (result != settled_by), result)
+
+    return apply
+
+
+OPERATORS = {
+    "_Add": _arithmetic(operator.add, "b"),
+    "_Sub": _arithmetic(operator.sub, "b"),
+    "_USub": _arithmetic(operator.neg, "b"),
+    "_Mult": _arithmetic(operator.mul, "bi"),
+    "_Pow": lambda base, exponent: np.power(base * 1.0, exponent),
+    "_And": _logical(np.logical_and, settled_by=False),
+    "_Or": _logical(np.logical_or, settled_by=True),
+    "_Not": lambda operand: _comparison(operator.eq)(operand, 0),
+    "_Eq": _comparison(operator.eq),
+    "_NotEq": _comparison(operator.ne),
+    "_Lt": _comparison(operator.lt),
+    "_LtE": _comparison(operator.le),
+    "_Gt": _comparison(operator.gt),
+    "_GtE": _comparison(operator.ge),
+    "_In": _is_in,
+}
+
+
+def todays_state(expression: Expression, learned: dict[int, Any]) -> dict[int, Any]:
+    if not learned:
+        return {}
+    tree = expression.tree
+    state = {}
+    for number, call in enumerate(_calls(tree.root), start=1):
+        entry = _entry(learned.get(number))
+        if entry and call in tree.numbers:
+            state[tree.numbers[call]] = entry
+    return state
+
+
+def _calls(node: ast.AST) -> Iterator[ast.Call]:
+    """In the order in which 0.1.0 numbered them. To it, `2:4` was no call."""
+    if isinstance(node, UNTOUCHED):
+        return
+    for child in ast.iter_child_nodes(node):
+        yield from _calls(child)
+    if isinstance(node, ast.Call) and getattr(node.func, "id", None) != RANGE:
+        yield node
+
+
+def _entry(learned: Any) -> dict[str, Any] | None:
+    match learned:
+        case int() | float() | np.number():
+            return {"summary": learned}
+        case {"centre": centre, "spread": spread}:
+            return {"memory": {"centre": centre, "spread": spread}}
+        case {"degree": degree, "raw": True}:
+            return {"memory": {"degree": degree}}
+        case {"centre": centre, "degree": degree, "state": {"alpha": means, "norms2": squares}}:
+            lengths = np.sqrt([1, *(squares[power] for power in range(degree + 1))])
+            shifts = [means[power] for power in range(degree)]
+            memory = {"centre": centre, "degree": degree, "shifts": shifts, "norms": lengths[1:] / lengths[:-1]}
+            return {"memory": memory}
+    return None

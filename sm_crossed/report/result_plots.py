@@ -1,4 +1,7 @@
-"""Marginal means with their intervals: one column along the axis, a line for others, and panels for the rest."""
+"""Plots of the tables that a fit gives: marginal means, and power by sample size.
+
+The means have one column along the axis, a line for others, and panels for the rest.
+"""
 
 import textwrap
 from math import ceil
@@ -11,9 +14,22 @@ from ..inference.marginal_means import MarginalMeans, Names, names_in
 from ..inference.reference_grid import fitted_column
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices
-from .figures import COLOURS, colours_for, finish, guides, literal, new_axes, points, shortened, wrapped
+from .figures import (
+    COLOURS,
+    colours_for,
+    finish,
+    guides,
+    literal,
+    new_axes,
+    new_figure,
+    points,
+    shortened,
+    shown_once,
+    wrapped,
+)
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 MARKERS = "osD^vPX"
@@ -26,7 +42,7 @@ MOST_JOINED = 12
 NOTE_CHARACTERS = 15
 
 
-class Layout(NamedTuple):
+class Placement(NamedTuple):
     """Where the means go along the axis: the `ticks` of the `levels`, and each mean's position beside its tick.
 
     `gap` is the least distance between ticks, and `lane` that between two lines' means at one tick.
@@ -123,7 +139,7 @@ def _write_notes(figure: "Figure", ax: Any, notes: list[str]) -> None:
         ax.annotate(text, (0.5, 0), (0, -4), ax.xaxis.label, "offset points", ha="center", va="top", **look)
 
 
-def _layout(along: pd.Series, traces: Indices, is_random: bool) -> Layout:
+def _layout(along: pd.Series, traces: Indices, is_random: bool) -> Placement:
     steps, levels = pd.factorize(along, use_na_sentinel=False)
     is_number = levels.dtype.kind in "fiu" and not is_random
     is_curve = is_number and len(levels) > MOST_POINTS
@@ -134,7 +150,7 @@ def _layout(along: pd.Series, traces: Indices, is_random: bool) -> Layout:
     lane = gap * min(0.16, 0.6 / (traces.max() + 1))
     shifts = lane * (traces - traces.max() / 2) if share_ticks and not is_curve else 0.0
     is_joined = is_curve or (len(levels) <= MOST_JOINED and not is_random)
-    return Layout(levels, ticks, ticks[steps] + shifts, gap, lane, is_curve, is_joined)
+    return Placement(levels, ticks, ticks[steps] + shifts, gap, lane, is_curve, is_joined)
 
 
 def _roles(
@@ -175,7 +191,7 @@ def _panel_title(labels: pd.DataFrame) -> str:
     return "\n".join(f"{literal(name)}: {shortened(labels[name].iloc[0])}" for name in labels)
 
 
-def _draw_means(axes: Any, layout: Layout, table: pd.DataFrame, rows: Indices, colour: Any, marker: str) -> Any:
+def _draw_means(axes: Any, layout: Placement, table: pd.DataFrame, rows: Indices, colour: Any, marker: str) -> Any:
     """One line, from some `rows` of the table."""
     rows = rows[np.argsort(layout.positions[rows])]
     positions = layout.positions[rows]
@@ -188,13 +204,13 @@ def _draw_means(axes: Any, layout: Layout, table: pd.DataFrame, rows: Indices, c
     return axes.plot(positions, estimate, color=colour, zorder=3, **style)[0]
 
 
-def _draw_raw(axes: Any, layout: Layout, raw: pd.Series, colour: Any) -> None:
+def _draw_raw(axes: Any, layout: Placement, raw: pd.Series, colour: Any) -> None:
     # Multiples of the golden ratio scatter the dots evenly, and alike on every call.
     jitter = 0.7 * layout.lane * (np.arange(len(raw)) * 0.618034 % 1 - 0.5)
     points(axes, layout.positions[raw.index] + jitter, raw.to_numpy(), colour, alpha=0.35, markersize=3, zorder=2)
 
 
-def _label_ticks(axes: Any, layout: Layout) -> None:
+def _label_ticks(axes: Any, layout: Placement) -> None:
     if layout.is_curve:
         return
     count = len(layout.levels)
@@ -235,3 +251,34 @@ def _raw_means(means: MarginalMeans, labels: pd.DataFrame, unit: str) -> pd.Seri
     sums = rows.groupby([cells, pd.factorize(fitted_column(design, unit))[0]]).sum().drop(-1, errors="ignore")
     raw = (sums.total / sums.weight).droplevel(1)
     return pd.Series(means.scale.inverse(raw.to_numpy()), raw.index) if means.scale and not has_link else raw
+
+
+class PowerCurve(pd.DataFrame):
+    """A row for each size. Tables made from it are plain DataFrames."""
+
+    def plot(self, *, ax: "Axes | None" = None) -> "Figure":
+        """Power against the first factor's number of levels, with Monte Carlo intervals.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, optional
+            Where to draw.
+
+        Examples
+        --------
+        >>> fit.power("so", levels={"subject": [20, 40, 60], "item": [16, 32]}).plot()
+        """
+        ax = new_figure(5.5, 3.8).subplots() if ax is None else ax
+        table = pd.DataFrame(self).reset_index()
+        varied = [name for name in self.index.names if table[name].nunique() > 1]
+        across, *others = varied or self.index.names[:1]
+        for sizes, rows in table.sort_values(across).groupby(others) if others else [((), table.sort_values(across))]:
+            errors = [rows.power - rows.lower, rows.upper - rows.power]
+            ax.errorbar(rows[across], rows.power, errors, marker="o", capsize=3, label=", ".join(map(str, sizes)))
+        ax.set(ylim=(0, 1.02), xticks=table[across].unique(), ylabel="Power")
+        ax.set_xlabel(f"Levels of {across}", parse_math=False)
+        ax.set_title(self.attrs.get("test", ""), parse_math=False)
+        ax.grid(axis="y", alpha=0.3)
+        if others:
+            ax.legend(title=f"Levels of {', '.join(others)}").get_title().set_parse_math(False)
+        return shown_once(ax.figure.figure)

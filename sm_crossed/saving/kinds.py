@@ -1,8 +1,9 @@
-"""The arrays, indexes, frames and scalars of NumPy, SciPy and pandas, each as a kind of plain record."""
+"""How a kind of object is taken apart for a saved record, and the kinds of NumPy, SciPy and pandas."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timezone, tzinfo
-from typing import Any
+from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -10,9 +11,32 @@ import pandas as pd
 from pandas.api.extensions import ExtensionArray
 from scipy import sparse
 
-from .kind import Kind, Parts, by_fields
-
+Parts = dict[str, Any]
 _MISSING = {"NaT": pd.NaT, "NA": pd.NA}
+_MASKED = (pd.arrays.IntegerArray, pd.arrays.BooleanArray, pd.arrays.FloatingArray)
+
+
+class SavedKind(NamedTuple):
+    """`build` takes the `parts` of an object as keywords. Saved files hold the `name`, so it must never change.
+
+    `fields` names the parts if they are just attributes.
+    """
+
+    name: str
+    types: type | tuple[type, ...]
+    parts: Callable[[Any], Parts]
+    build: Callable[..., Any]
+    fields: tuple[str, ...] = ()
+
+
+def by_fields(cls: type, fields: str, build: Callable[..., Any] | None = None, name: str = "") -> SavedKind:
+    """A kind whose parts are the attributes in `fields`, with spaces between them."""
+    listed = tuple(fields.split())
+
+    def parts(value: Any) -> Parts:
+        return {field: getattr(value, field) for field in listed}
+
+    return SavedKind(name or cls.__name__, cls, parts, build or cls, listed)
 
 
 def objects(items: list[Any]) -> np.ndarray:
@@ -113,52 +137,51 @@ def _sparse_parts(matrix: Any) -> Parts:
     return {"values": rows.data, "columns": rows.indices, "starts": rows.indptr, "shape": rows.shape}
 
 
-_MASKED = (pd.arrays.IntegerArray, pd.arrays.BooleanArray, pd.arrays.FloatingArray)
 # The first that a value is an instance of is its kind.
 TABLE_KINDS = [
-    Kind("objects", np.ndarray, _object_parts, _object_array),
-    Kind(
+    SavedKind("objects", np.ndarray, _object_parts, _object_array),
+    SavedKind(
         "sparse",
         (sparse.sparray, sparse.spmatrix),
         _sparse_parts,
         lambda values, columns, starts, shape: sparse.csr_array((values, columns, starts), shape),
     ),
-    Kind(
+    SavedKind(
         "missing",
         (type(pd.NaT), type(pd.NA)),
         lambda value: {"name": "NA" if value is pd.NA else "NaT"},
         lambda name: _MISSING[name],
     ),
-    Kind("zone", tzinfo, _zone_parts, lambda name, offset: ZoneInfo(name) if name else timezone(offset)),
-    Kind("Timestamp", pd.Timestamp, _times_parts, lambda values, zone: _zoned(pd.Timestamp(values), zone)),
-    Kind("Timedelta", pd.Timedelta, lambda span: {"value": span.to_numpy()}, pd.Timedelta),
-    Kind(
+    SavedKind("zone", tzinfo, _zone_parts, lambda name, offset: ZoneInfo(name) if name else timezone(offset)),
+    SavedKind("Timestamp", pd.Timestamp, _times_parts, lambda values, zone: _zoned(pd.Timestamp(values), zone)),
+    SavedKind("Timedelta", pd.Timedelta, lambda span: {"value": span.to_numpy()}, pd.Timedelta),
+    SavedKind(
         "datetime",
         datetime,
         _datetime_parts,
         lambda text, zone, fold: datetime.fromisoformat(text).replace(tzinfo=zone, fold=fold),
     ),
-    Kind("Period", pd.Period, lambda period: {"ordinal": period.ordinal, "freq": period.freqstr}, pd.Period),
+    SavedKind("Period", pd.Period, lambda period: {"ordinal": period.ordinal, "freq": period.freqstr}, pd.Period),
     by_fields(pd.Interval, "left right closed"),
     by_fields(pd.Categorical, "codes categories ordered", pd.Categorical.from_codes),
-    Kind("times", pd.arrays.DatetimeArray, _times_parts, lambda values, zone: _zoned(pd.array(values), zone)),
-    Kind("durations", pd.arrays.TimedeltaArray, lambda spans: {"data": spans.to_numpy()}, pd.array),
+    SavedKind("times", pd.arrays.DatetimeArray, _times_parts, lambda values, zone: _zoned(pd.array(values), zone)),
+    SavedKind("durations", pd.arrays.TimedeltaArray, lambda spans: {"data": spans.to_numpy()}, pd.array),
     by_fields(pd.arrays.IntervalArray, "left right closed", pd.arrays.IntervalArray.from_arrays),
-    Kind("masked", _MASKED, _masked_parts, _masked_array),
-    Kind(
+    SavedKind("masked", _MASKED, _masked_parts, _masked_array),
+    SavedKind(
         "other array",
         ExtensionArray,
         lambda array: {"values": np.asarray(array, dtype=object), "dtype": str(array.dtype)},
         _other_array,
     ),
     by_fields(pd.RangeIndex, "start stop step name"),
-    Kind("MultiIndex", pd.MultiIndex, _multi_index_parts, pd.MultiIndex),
-    Kind("Index", pd.Index, _index_parts, _index),
-    Kind(
+    SavedKind("MultiIndex", pd.MultiIndex, _multi_index_parts, pd.MultiIndex),
+    SavedKind("Index", pd.Index, _index_parts, _index),
+    SavedKind(
         "Series",
         pd.Series,
         lambda series: {"values": _values(series), "index": series.index, "name": series.name},
         lambda values, index, name: pd.Series(values, index, values.dtype, name),
     ),
-    Kind("DataFrame", pd.DataFrame, _frame_parts, _frame),
+    SavedKind("DataFrame", pd.DataFrame, _frame_parts, _frame),
 ]
