@@ -1,8 +1,8 @@
 """Crossed random effects for statsmodels, with lme4's formulas and lme4's answers."""
 
 from . import datasets, families
-from .design.contrasts import hypotheses
-from .design.pedigree import pedigree
+from .design.coding.contrasts import hypotheses
+from .design.tables.relatedness import pedigree
 from .families import Family
 from .model.generalised import CrossedGLM
 from .model.linear import CrossedLM, from_statsmodels

@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..design.components import column_names
-from ..design.nesting import enclosing
-from ..design.random_part import RandomPart
-from ..design.tables.labels import Labels
-from ..design.tables.values import as_predictor
+from ..design.tables.values import Labels, as_predictor
+from ..design.terms.components import column_names
+from ..design.terms.grouped import GroupedTerm
+from ..design.terms.groupings import enclosing
 from ..fit.fitted import Fitted
 from ..formula import parse_terms
 from ..measures.effects import parts_of
@@ -112,16 +111,16 @@ def _nested(fit: Fitted, layout: ParamsLayout) -> Iterator[tuple[Hashable, Indic
         yield key, places, names
 
 
-def _component_variables(fit: Fitted, part: RandomPart) -> tuple[str, ...]:
+def _component_variables(fit: Fitted, part: GroupedTerm) -> tuple[str, ...]:
     return parse_terms(fit.design.source.vc_formula[part.component])[0]
 
 
-def _factors_in(fit: Fitted, part: RandomPart) -> dict[str, Labels]:
+def _factors_in(fit: Fitted, part: GroupedTerm) -> dict[str, Labels]:
     found = {name: as_predictor(name, fit.design.rows.found[name]) for name in _component_variables(fit, part)}
     return {name: values for name, values in found.items() if isinstance(values, Labels)}
 
 
-def _column_names(fit: Fitted, part: RandomPart) -> pd.Index:
+def _column_names(fit: Fitted, part: GroupedTerm) -> pd.Index:
     """Stock's name for each level of a variance component."""
     if part.term is None:
         return part.grouping.levels[1][part.grouping.cells[:, 1]]
@@ -131,7 +130,7 @@ def _column_names(fit: Fitted, part: RandomPart) -> pd.Index:
     return column_names(_component_variables(fit, part), levels, {}, len(rows))
 
 
-def _may_have_gaps(fit: Fitted, part: RandomPart) -> bool:
+def _may_have_gaps(fit: Fitted, part: GroupedTerm) -> bool:
     """Whether stock would also list effects that no row has."""
     if part.origin != "vc" or part.term is None:
         return part.origin == "vc"

@@ -15,12 +15,11 @@ from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMParams
 
 from ..design.assembly import Design
 from ..design.build import build_design
-from ..design.components import from_blocks
-from ..design.random_part import RandomPart
 from ..design.source import SUPPLIED, Source, caller_names
-from ..design.tables.columns import plain
-from ..design.tables.labels import as_labels
-from ..design.tables.table import Table
+from ..design.tables.table import Table, plain
+from ..design.tables.values import as_labels
+from ..design.terms.components import from_blocks
+from ..design.terms.grouped import GroupedTerm
 from ..formula import Formula, quote, variable_name
 from ..optimise.trust_region import MOST_STEPS
 from ..support.errors import CrossedError, DataError, DataWarning, warn
@@ -229,7 +228,7 @@ def with_free_pattern(
     )
 
 
-def without_correlations(part: RandomPart) -> RandomPart:
+def without_correlations(part: GroupedTerm) -> GroupedTerm:
     return replace(part, structure="diag", term=part.term and replace(part.term, structure="diag"))
 
 

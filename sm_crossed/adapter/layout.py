@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from ..covariance import Structure
-from ..design.random_part import RandomPart
+from ..design.terms.grouped import GroupedTerm
 from ..support.errors import CrossedError
 from ..support.types import Floats, record
 
@@ -33,7 +33,7 @@ class ParamsLayout:
     `ratios` says whether `params` holds variances and covariances divided by σ².
     """
 
-    parts: Sequence[RandomPart]
+    parts: Sequence[GroupedTerm]
     from_arrays: bool = False
     ratios: bool = True
 
@@ -54,7 +54,7 @@ class ParamsLayout:
     def structures(self) -> list[Structure]:
         return [part.covariance_structure for part in self.parts]
 
-    def _names(self, part: RandomPart) -> tuple[str, list[str]]:
+    def _names(self, part: GroupedTerm) -> tuple[str, list[str]]:
         """A prefix for the term's labels, and its columns' names."""
         if self.is_stock:
             return "", [part.grouping.name if name == "Intercept" else name for name in part.names]

@@ -8,11 +8,11 @@ from scipy import sparse
 from statsmodels.regression.mixed_linear_model import MixedLM, VCSpec
 
 from ..design.assembly import Design
-from ..design.components import coded_by_group
-from ..design.nesting import enclosing
-from ..design.parts import PartRows
-from ..design.random_part import RandomPart
-from ..design.tables.labels import Labels
+from ..design.tables.values import Labels
+from ..design.terms.builder import TermRows
+from ..design.terms.components import coded_by_group
+from ..design.terms.grouped import GroupedTerm
+from ..design.terms.groupings import enclosing
 from ..formula import parse_terms, quote
 from ..support.errors import CrossedError
 from ..support.limits import require_memory
@@ -95,7 +95,7 @@ def _main_term(design: Design, groups: Labels) -> int | None:
     """The position of the term that becomes stock's `cov_re`. No other may have correlations."""
     parts = design.recipe.parts
 
-    def suits(part: RandomPart) -> bool:
+    def suits(part: GroupedTerm) -> bool:
         is_on_groups = part.origin != "vc" and len(part.grouping) == len(groups.levels)
         return is_on_groups and (part.covariance_structure.is_free or len(part.names) == 1)
 
@@ -133,7 +133,7 @@ def _bar_components(design: Design, groups: Labels, main: int | None) -> VCSpec:
     return VCSpec(names, column_names, blocks)
 
 
-def _effect_matrix(rows: PartRows, column: int, levels: int) -> sparse.csr_array:
+def _effect_matrix(rows: TermRows, column: int, levels: int) -> sparse.csr_array:
     """Z (rows × levels) for one of a term's columns. Where a row has several levels, it has a value for each."""
     count, levels_a_row = rows.codes.shape
     values = rows.values if levels_a_row > 1 else rows.values[:, column]

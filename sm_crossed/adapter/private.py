@@ -12,7 +12,7 @@ from statsmodels.base.data import ModelData, PandasData, handle_data
 from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMResultsWrapper, _convert_vc
 
 from ..design.assembly import Design
-from ..design.patsy_text import patsy_formula
+from ..design.expressions.patsy_text import patsy_formula
 from ..design.recipe import Recipe
 from ..design.tables.table import read_table
 from ..fit.fitted import without_rows

@@ -5,22 +5,27 @@ A new structure is one subclass of `Structure` in a file of its own, named in `S
 
 from functools import lru_cache
 
-from .autoregressive import Autoregressive
-from .compound_symmetric import CompoundSymmetric
-from .diagonal import Diagonal
-from .kind import ContinuousTime, Kind
-from .structure import Parameter, Structure, spectrum
-from .toeplitz import Toeplitz
-from .unstructured import Unstructured
+from .factored import Diagonal, Unstructured
+from .stationary import Autoregressive, CompoundSymmetric, Toeplitz
+from .structure import ContinuousTime, Structure, StructureKind, StructureParameter, spectrum
 
-__all__ = ["STRUCTURES", "Diagonal", "Parameter", "Structure", "Unstructured", "kinds", "spectrum", "structure_named"]
+__all__ = [
+    "STRUCTURES",
+    "Diagonal",
+    "Structure",
+    "StructureParameter",
+    "Unstructured",
+    "kinds",
+    "spectrum",
+    "structure_named",
+]
 
 STRUCTURES: dict[str, type[Structure]] = {
     kind.name: kind for kind in (Unstructured, Diagonal, CompoundSymmetric, Autoregressive, Toeplitz)
 }
 
 
-def kinds() -> dict[str, type[Kind]]:
+def kinds() -> dict[str, type[StructureKind]]:
     """All that a formula can name: the structures, and continuous time."""
     return {**STRUCTURES, ContinuousTime.name: ContinuousTime}
 

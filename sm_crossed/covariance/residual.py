@@ -12,7 +12,7 @@ import numpy as np
 
 from ..support.types import Floats
 
-Kind = Literal["sd", "correlation"]
+ParameterKind = Literal["sd", "correlation"]
 # Times are often rounded, as 0, 16.7, 33.3 are. A distance this close to a whole number of steps is that number.
 STEP_TOLERANCE = 0.02
 
@@ -27,7 +27,7 @@ class Serial(ABC):
     """The reported parameter has a `name` and a `lowest` value. One of the `kind` "sd" has no highest."""
 
     name: ClassVar[str]
-    kind: ClassVar[Kind]
+    kind: ClassVar[ParameterKind]
 
     @property
     def lowest(self) -> float:
@@ -65,7 +65,7 @@ class OrnsteinUhlenbeck(Serial):
     """exp(−rate × distance), with z the log of the rate."""
 
     name = "rate"
-    kind: ClassVar[Kind] = "sd"
+    kind: ClassVar[ParameterKind] = "sd"
 
     def correlation(self, z: Floats, distance: Floats) -> Floats:
         return np.exp(-np.exp(z) * distance)

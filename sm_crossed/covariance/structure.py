@@ -1,22 +1,56 @@
-"""What every covariance structure provides.
-
-To the optimiser it gives a *chart*: unbounded parameters θ around a current Σ, and Σ's derivatives
-in them. At a boundary, θ has a zero that Σ depends on quadratically, so that a false boundary shows
-as negative curvature. To the reports it gives its SDs and correlations, by name.
-
-Arrays have a leading batch axis, unless a method speaks of one Σ.
-"""
+"""What formulas and designs know of a covariance structure, before it has a size."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from ..support.blocks import eigen
 from ..support.types import Floats, Mask, record
-from .kind import Kind
+
+
+class StructureKind:
+    # What a formula calls it.
+    name: ClassVar[str]
+    # The values that `hom` may take, with the default first.
+    homogeneous_choices: ClassVar[tuple[bool, ...]] = (False, True)
+    # Whether any Σ is allowed. Recoding the columns, as in whitening, then leaves the model the same.
+    is_free: ClassVar[bool] = False
+    is_correlated: ClassVar[bool] = True
+    # Whether pairs of columns are tied to common correlations, which a zero variance can hide.
+    shares_correlations: ClassVar[bool] = False
+    # Whether its correlations depend on the distance between times, so that their order and any gaps matter.
+    is_ordered: ClassVar[bool] = False
+    # Whether that distance may be any number. Such times are not columns, so only residuals can have them.
+    is_continuous: ClassVar[bool] = False
+    # The other structures that are special cases of it.
+    special_cases: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def includes(cls, name: str) -> bool:
+        """Whether it can have any correlations that the structure with this `name` can."""
+        return cls.is_free or name in (cls.name, *cls.special_cases)
+
+    @classmethod
+    def pair_name(cls, visits: Sequence[str], pair: Sequence[int]) -> str:
+        """Which residuals a correlation is between. `pair` has the places of two `visits` that have it, or none."""
+        if cls.is_ordered and cls.shares_correlations:
+            return f"lag {pair[1] - pair[0] if pair else 1}"
+        return "any two rows" if cls.shares_correlations else ", ".join(visits[place] for place in pair)
+
+
+class ContinuousTime(StructureKind):
+    """`ou`, whose correlation is `residual.OrnsteinUhlenbeck`."""
+
+    name = "ou"
+    homogeneous_choices = (True,)
+    shares_correlations = True
+    is_ordered = True
+    is_continuous = True
+    special_cases = ("ar1",)
+
 
 # Too small to change the likelihood. Dividing by its root is exact, as each axis keeps its own scale.
 LEAST_VARIANCE = 1e-24
@@ -40,7 +74,7 @@ class Chart:
 
 
 @record
-class Parameter:
+class StructureParameter:
     """An SD or a correlation, named as lme4's `confint` names it, without the group.
 
     `entries` marks the entries of Σ that share it, and (`row`, `column`) is the one to read it from.
@@ -55,7 +89,7 @@ class Parameter:
 
 
 @record
-class Structure(Kind, ABC):
+class Structure(StructureKind, ABC):
     """A family of `size` × `size` covariance matrices.
 
     Each column has a variance of its own, unless the structure is `homogeneous`, with one for all.
@@ -100,7 +134,7 @@ class Structure(Kind, ABC):
         """Whether it allows any Σ at this size, as one correlation does for two columns."""
         return self.parameter_count == self.size * (self.size + 1) // 2
 
-    def parameters(self, names: Sequence[str], covariance: Floats | None = None) -> list[Parameter]:
+    def parameters(self, names: Sequence[str], covariance: Floats | None = None) -> list[StructureParameter]:
         """The SDs and correlations, in lme4's order, for columns with these `names`.
 
         Given one Σ, a shared correlation is read from its pair with the largest variances.
@@ -109,13 +143,13 @@ class Structure(Kind, ABC):
         for shared in self.variance_of_column.astype(bool):
             first = int(shared.argmax())
             name = "sd" if self.homogeneous else f"sd_{(self.groups or names)[first]}"
-            found.append(Parameter(name, "sd", first, first, (0.0, np.inf), np.diag(shared)))
+            found.append(StructureParameter(name, "sd", first, first, (0.0, np.inf), np.diag(shared)))
         variances = np.ones(self.size) if covariance is None else covariance.diagonal()
         clearness = np.outer(variances, variances)
         bounds = (self.lowest_correlation, 1.0)
         for name, entries in zip(self.correlation_names(names), self.correlation_entries, strict=True):
             row, column = divmod(int(np.where(entries, clearness, -1).argmax()), self.size)
-            found.append(Parameter(name, "correlation", row, column, bounds, entries))
+            found.append(StructureParameter(name, "correlation", row, column, bounds, entries))
         if self.is_free:
             found.sort(key=lambda parameter: (parameter.column, parameter.row))
         return found
@@ -196,12 +230,14 @@ class Structure(Kind, ABC):
 
     # For profiles. A parameter is that of T Σ T′, where T is `transform`: diagonal, unless `is_free`.
 
-    def with_scaled_sd(self, covariance: Floats, transform: Floats, sd: Parameter, factor: float) -> Floats:
+    def with_scaled_sd(self, covariance: Floats, transform: Floats, sd: StructureParameter, factor: float) -> Floats:
         """One Σ, with an SD multiplied by `factor`."""
         factors = np.where(sd.entries.diagonal(), factor, 1)
         return covariance * np.outer(factors, factors)
 
-    def with_correlation(self, covariance: Floats, transform: Floats, correlation: Parameter, target: float) -> Floats:
+    def with_correlation(
+        self, covariance: Floats, transform: Floats, correlation: StructureParameter, target: float
+    ) -> Floats:
         """One Σ, with a correlation moved to `target`, and as little else changed as possible."""
         raise NotImplementedError(f"{self.name} has no correlation.")
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..covariance.autoregressive import Autoregressive
+from ..covariance.stationary import Autoregressive
 from ..formula import (
     Term,
     quote,
@@ -17,25 +17,29 @@ from ..support import limits
 from ..support.errors import CrossedError, collected_notes, issue
 from ..support.limits import limited_threads
 from ..support.types import Floats, Indices
-from .assembly import Design, assemble, fixed_terms
-from .coding import choose_coding, column_counts, evaluated_variables
-from .columns import whole_submodel, with_whole_fixed
-from .components import component_part
-from .contrasts import check_argument, with_contrast
+from .assembly import Design, Observations, assemble, fixed_terms, whole_submodel, with_whole_fixed
+from .coding.columns import choose_coding, column_counts, evaluated_variables
+from .coding.contrasts import check_argument, with_contrast
 from .expressions.variables import learn
-from .formulas import Formulas, check_has_random_part, parse_all
-from .groupings import membership_of
-from .observations import Observations
-from .parts import Request, check_levels, choose_part, component_requests, grouped_column, groupings_of
-from .random_part import RandomPart
 from .recipe import Recipe
-from .residual import read_residual
-from .response import read_response
-from .rows import Rows, evaluate_rows
+from .rows import FittedRows, evaluate_rows, read_response
 from .source import Component, Source
-from .tables.labels import Labels
-from .tables.values import Values
-from .times import check_not_mmrm_spelling, time_factor, with_gaps
+from .tables.values import Labels, Values
+from .terms.builder import (
+    Formulas,
+    Request,
+    check_has_random_part,
+    check_levels,
+    choose_part,
+    component_requests,
+    grouped_column,
+    groupings_of,
+    parse_all,
+)
+from .terms.components import component_part
+from .terms.grouped import GroupedTerm
+from .terms.groupings import membership_of
+from .terms.times import check_not_mmrm_spelling, read_residual, time_factor, with_gaps
 
 THREADED_ROWS = 20_000
 
@@ -59,7 +63,7 @@ def build_quietly(source: Source, beside: Term | None = None) -> Design:
     return replace(design, notes=tuple(dict.fromkeys(notes)))
 
 
-def evaluate(source: Source, beside: Term | None = None) -> tuple[Source, Recipe, Rows, Observations]:
+def evaluate(source: Source, beside: Term | None = None) -> tuple[Source, Recipe, FittedRows, Observations]:
     """The arguments of `assemble`: the source with its names bound, a recipe with all its columns, and the values."""
     if source.is_outdated:
         raise CrossedError("This model's rows or columns were made from another's, so it cannot be built again.")
@@ -124,7 +128,7 @@ def _quoted(*columns: str | None) -> list[str]:
     return [quote(column) for column in columns if column]
 
 
-def _evaluate_variables(source: Source, formulas: Formulas, beside: Term) -> tuple[Source, Rows]:
+def _evaluate_variables(source: Source, formulas: Formulas, beside: Term) -> tuple[Source, FittedRows]:
     patsy_meanings = source.patsy_meanings
     if patsy_meanings is None:
         patsy_meanings = source.is_plain_linear and not formulas.main.random
@@ -147,25 +151,25 @@ def _evaluate_variables(source: Source, formulas: Formulas, beside: Term) -> tup
     return replace(source, outside=rows.scope.names), rows
 
 
-def _add_variable(text: str, rows: Rows, source: Source) -> None:
+def _add_variable(text: str, rows: FittedRows, source: Source) -> None:
     if text not in rows.variables:
         expression = rows.scope.read(text, rows.table, source.outside)
         rows.variables[text], found = learn(expression, rows.table, rows.scope, None)
         rows.found[text] = found[rows.fitted]
 
 
-def _check_covariances(source: Source, parts: Sequence[RandomPart]) -> None:
+def _check_covariances(source: Source, parts: Sequence[GroupedTerm]) -> None:
     names = list(dict.fromkeys(part.grouping.name for part in parts if part.term is not None))
     for name in source.covariances:
         if name not in names:
             raise CrossedError(f"covariances names {name!r}, but the grouping factors of the random terms are {names}.")
 
 
-def _summed_offsets(texts: Sequence[str], rows: Rows) -> Floats | None:
+def _summed_offsets(texts: Sequence[str], rows: FittedRows) -> Floats | None:
     return np.sum([rows.numbers(text, "An offset") for text in texts], axis=0) if texts else None
 
 
-def _predictors(source: Source, formulas: Formulas, requests: Sequence[Request], rows: Rows) -> dict[str, Values]:
+def _predictors(source: Source, formulas: Formulas, requests: Sequence[Request], rows: FittedRows) -> dict[str, Values]:
     """The values of every variable that is coded into columns, once it is known that those will fit in memory."""
     sized = [("The fixed part", formulas.main.fixed, limits.FIXED_COLUMNS)]
     sized += [("A random term", request.term.terms, limits.RANDOM_COLUMNS) for request in requests]
@@ -191,7 +195,7 @@ def _predictors(source: Source, formulas: Formulas, requests: Sequence[Request],
     return values
 
 
-def _with_contrasts(values: dict[str, Values], source: Source, rows: Rows) -> dict[str, Values]:
+def _with_contrasts(values: dict[str, Values], source: Source, rows: FittedRows) -> dict[str, Values]:
     """The argument `contrasts` knows `factor(dose)` by that name, and also as `dose`."""
     coded = dict(values)
     factors = set()
@@ -209,8 +213,8 @@ def _with_contrasts(values: dict[str, Values], source: Source, rows: Rows) -> di
 
 
 def _random_parts(
-    source: Source, wanted: Sequence[Request | tuple[str, Component]], rows: Rows, values: Mapping[str, Values]
-) -> tuple[list[RandomPart], dict[str, Indices], dict[str, Floats]]:
+    source: Source, wanted: Sequence[Request | tuple[str, Component]], rows: FittedRows, values: Mapping[str, Values]
+) -> tuple[list[GroupedTerm], dict[str, Indices], dict[str, Floats]]:
     """The random terms, then the `codes` and `entries` of their `Observations`."""
     groupings = groupings_of([item for item in wanted if isinstance(item, Request)], rows, source)
     codes = {found.grouping.name: found.codes for found in groupings.values()}

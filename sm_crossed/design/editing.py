@@ -5,21 +5,20 @@ from dataclasses import replace
 from typing import Any
 
 from ..covariance import STRUCTURES, Diagonal
-from ..formula import INTERCEPT, Formula, RandomTerm, Term, parse, variables_of
+from ..formula import INTERCEPT, BarTerm, Formula, Term, parse, variables_of
 from ..support.errors import CrossedError
 from .assembly import Design
-from .centring import has_free_origin
-from .margins import Layout, lay_out
-from .random_part import RandomPart
+from .coding.columns import SubtermPlan, lay_out
 from .recipe import Recipe
 from .source import Source
-from .variances import Effect, spelled_out
+from .terms.builder import has_free_origin
+from .terms.grouped import Effect, GroupedTerm, spelled_out
 
 # A random term as it is written, or the name of a variance component that no bar term equals.
-Written = RandomTerm | str
+Written = BarTerm | str
 
 
-def as_written(part: RandomPart, recipe: Recipe) -> Written:
+def as_written(part: GroupedTerm, recipe: Recipe) -> Written:
     """The term as it was fitted, without any effect whose columns the data left out."""
     if part.term is None:
         return part.component
@@ -28,14 +27,14 @@ def as_written(part: RandomPart, recipe: Recipe) -> Written:
     return term if STRUCTURES[part.structure].is_correlated else replace(term, structure=part.structure)
 
 
-def _terms_with_columns(part: RandomPart, recipe: Recipe) -> tuple[Term, ...]:
+def _terms_with_columns(part: GroupedTerm, recipe: Recipe) -> tuple[Term, ...]:
     assert part.term is not None
     # Without one of its terms, the factors in the others could be coded otherwise.
     has_factors = any(name in recipe.levels for name in variables_of(part.term.terms))
     return tuple(term for term in part.term.terms if has_factors or term in part.owners)
 
 
-def without_correlations(part: RandomPart, recipe: Recipe) -> RandomTerm:
+def without_correlations(part: GroupedTerm, recipe: Recipe) -> BarTerm:
     """A freely correlated term becomes one that does not depend on reference levels or origins."""
     assert part.term is not None
     if not part.covariance_structure.is_free:
@@ -44,10 +43,10 @@ def without_correlations(part: RandomPart, recipe: Recipe) -> RandomTerm:
     if INTERCEPT not in terms:
         # Only beside an intercept does || centre a factor by itself.
         terms = tuple(_with_named_contrasts(layout, recipe) for layout in lay_out(terms, recipe.levels))
-    return RandomTerm(_renamed(terms, part.centred), part.term.group, Diagonal.name, double_bar=True)
+    return BarTerm(_renamed(terms, part.centred), part.term.group, Diagonal.name, double_bar=True)
 
 
-def _with_named_contrasts(layout: Layout, recipe: Recipe) -> Term:
+def _with_named_contrasts(layout: SubtermPlan, recipe: Recipe) -> Term:
     by_contrasts = {name for name in layout.variables if name in recipe.levels} - layout.in_full
     return tuple(f"contrasts({name})" if name in by_contrasts else name for name in layout.variables)
 
@@ -56,7 +55,7 @@ def _renamed(terms: Sequence[Term], spellings: Mapping[str, str]) -> tuple[Term,
     return tuple(tuple(spellings.get(name, name) for name in term) for term in terms)
 
 
-def with_effects(part: RandomPart, recipe: Recipe, effects: Sequence[Effect]) -> list[Written]:
+def with_effects(part: GroupedTerm, recipe: Recipe, effects: Sequence[Effect]) -> list[Written]:
     """Some of an uncorrelated term's effects, with the same columns and variances, in as few terms as can be."""
     if part.term is None or not effects:
         return [part.component] if effects else []
@@ -68,18 +67,18 @@ def with_effects(part: RandomPart, recipe: Recipe, effects: Sequence[Effect]) ->
         spelled = [effect.owner] if effect.owner in plain else spelled_out(part.coding, effect.columns, recipe.levels)
         has_bare_factor = any(name in recipe.levels for name in variables_of(spelled))
         if effect.owner not in plain and (has_bare_factor or len(spelled) > 1):
-            apart.append(RandomTerm(tuple(spelled), part.term.group, Diagonal.name, homogeneous=True))
+            apart.append(BarTerm(tuple(spelled), part.term.group, Diagonal.name, homogeneous=True))
         else:
             together += spelled
     if not together:
         return apart
     term = replace(part.term, terms=tuple(dict.fromkeys(together)), structure=Diagonal.name)
     if len(effects) == 1 and len(effects[0].columns) == 1:
-        term = RandomTerm(term.terms, term.group)
+        term = BarTerm(term.terms, term.group)
     return [term, *apart]
 
 
-def correlated(part: RandomPart, recipe: Recipe, effects: Sequence[Effect], origin: RandomPart) -> RandomTerm:
+def correlated(part: GroupedTerm, recipe: Recipe, effects: Sequence[Effect], origin: GroupedTerm) -> BarTerm:
     """Some of an uncorrelated term's effects, correlated as they were in the `origin` that the term came from."""
     assert part.term is not None and part.coding is not None
     plain = _plain_terms(part, recipe, effects, is_correlated=True)
@@ -89,10 +88,10 @@ def correlated(part: RandomPart, recipe: Recipe, effects: Sequence[Effect], orig
     terms = tuple(dict.fromkeys(listed))
     # Where centring no longer changes the model, the covariate gets its own name back.
     names = {new: old for old, new in origin.centred.items() if has_free_origin(new, terms, recipe.levels)}
-    return RandomTerm(_renamed(terms, names), part.term.group, origin.structure, origin.homogeneous)
+    return BarTerm(_renamed(terms, names), part.term.group, origin.structure, origin.homogeneous)
 
 
-def _plain_terms(part: RandomPart, recipe: Recipe, effects: Sequence[Effect], is_correlated: bool) -> list[Term]:
+def _plain_terms(part: GroupedTerm, recipe: Recipe, effects: Sequence[Effect], is_correlated: bool) -> list[Term]:
     """The terms that can stay as they are written: all their columns are wanted, and would be coded as before."""
     assert part.term is not None and part.coding is not None
     wanted = {column for effect in effects for column in effect.columns}
@@ -109,7 +108,7 @@ def _plain_terms(part: RandomPart, recipe: Recipe, effects: Sequence[Effect], is
 
 
 def formula_with(recipe: Recipe, terms: Sequence[Written]) -> Formula:
-    distinct = {term.identity: term for term in terms if isinstance(term, RandomTerm)}
+    distinct = {term.identity: term for term in terms if isinstance(term, BarTerm)}
     return replace(recipe.formula, random=tuple(distinct.values()))
 
 

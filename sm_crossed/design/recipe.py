@@ -9,21 +9,18 @@ import numpy as np
 import pandas as pd
 import patsy
 
-from ..formula import Formula, ResidualTerm, Term, variable_name
+from ..formula import Formula, Term, variable_name
 from ..support.errors import CrossedError, DataError
 from ..support.types import Floats, Indices, record
-from .coding import Coding
-from .design_info import design_info
-from .expressions.numeric import as_numeric
-from .expressions.scope import Scope
+from .coding.columns import Coding, design_info
+from .expressions.patsy_text import patsy_formula
+from .expressions.reading import Scope
 from .expressions.variables import Variable
-from .memberships import read_members
-from .patsy_text import patsy_formula
-from .random_part import Grouping, RandomPart
-from .tables.checks import ROUNDING
-from .tables.labels import Labels, as_labels, check_same_type, examples
 from .tables.table import Table, read_table
-from .tables.values import Values, as_numbers, is_missing
+from .tables.values import Labels, Values, as_labels, as_numbers, check_same_type, examples
+from .terms.grouped import GroupedTerm
+from .terms.groupings import Grouping, read_members
+from .terms.times import Residual, ResidualRows
 
 
 @record
@@ -38,71 +35,6 @@ class Submodel:
     @property
     def names(self) -> list[str]:
         return [self.coding.names[column] for column in self.kept]
-
-
-@record
-class Residual:
-    """Which residuals are correlated: those of each of the `ids`, with other parameters for each level of `by`.
-
-    `times` (visits,) has the place of each of the `visits`: its value over `step` if the variable `is_numeric`, or else
-    its position among the declared levels. Dates and durations count as numbers, in `units` such as "days".
-    """
-
-    term: ResidualTerm
-    ids: Grouping
-    visits: pd.Index
-    times: Floats
-    is_numeric: bool
-    by: Grouping | None
-    step: float = 1.0
-    units: str | None = None
-
-    @property
-    def structure(self) -> str:
-        return self.term.structure
-
-    @property
-    def homogeneous(self) -> bool:
-        return self.term.homogeneous
-
-    def __str__(self) -> str:
-        if self.step != 1:
-            return f"{self.term} in steps of {self.step:.6g} {self.units or ''}".rstrip()
-        return f"{self.term} in {self.units}" if self.units else str(self.term)
-
-    def place(self, found: Any) -> tuple[Indices, Floats]:
-        """The visits and times (rows,) of new values of the time, as `Recipe.residual_rows` describes them."""
-        if not self.is_numeric:
-            visits, _ = as_labels(found).recoded(self.visits)
-            return visits, np.where(visits < 0, np.nan, self.times[np.maximum(visits, 0)])
-        name = variable_name(self.term.time)
-        if self.units:
-            if found.dtype.kind != self.visits.dtype.kind and not is_missing(found).all():
-                raise DataError(
-                    f"{name!r} must hold dates or durations as it did in the fit, such as {self.visits[0]}."
-                )
-            found = as_numeric({"levels": None, "units": self.units}, found)
-        times = as_numbers(name, found, "The time")[:, 0] / self.step
-        # 0.1 * 3 is the visit 0.3.
-        visits = pd.Index(self.times).get_indexer(times, "nearest", tolerance=ROUNDING * abs(self.times).max())
-        visits = np.where(np.isnan(times), -1, np.where(visits < 0, -2, visits))
-        return visits, np.where(visits < 0, times, self.times[np.maximum(visits, 0)])
-
-
-@record
-class ResidualRows:
-    """Each row's code among the `ids`, the `visits` and the levels of `by` (0 without one), and its time."""
-
-    ids: Indices
-    visits: Indices
-    times: Floats
-    by: Indices
-
-    @property
-    def gaps(self) -> Floats:
-        """The distances between an id's neighbouring times, for all the ids."""
-        order = np.lexsort((self.times, self.ids))
-        return np.diff(self.times[order])[np.diff(self.ids[order]) == 0]
 
 
 @record
@@ -123,7 +55,7 @@ class Recipe:
     null_space: Floats
     weights: str | None
     offset: str | None
-    parts: tuple[RandomPart, ...]
+    parts: tuple[GroupedTerm, ...]
     family: str | None = None
     link: str | None = None
     fixed_dispersion: float | None = None

@@ -13,8 +13,8 @@ from scipy import sparse
 
 from ..support.errors import CrossedError, DataError, outside_frames
 from ..support.types import Floats, Indices, Mask, record
-from .expressions.scope import unknown_name
-from .relatedness import Relatedness, read_covariances
+from .expressions.reading import unknown_name
+from .tables.relatedness import Relatedness, read_covariances
 from .tables.table import Table, read_table
 
 # The columns that hold arguments given as vectors.

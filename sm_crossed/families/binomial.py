@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special, stats
 
 from ..design.assembly import Design
-from ..design.tables.labels import examples
+from ..design.tables.values import examples
 from ..support.errors import DataError
 from ..support.types import Floats, Indices, Mask
 from .checks import is_fractional, refuse

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..design.assembly import Design
-from ..design.tables.labels import examples
+from ..design.tables.values import examples
 from ..support.errors import DataError
 from ..support.types import Floats, Mask
 

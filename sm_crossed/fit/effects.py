@@ -12,8 +12,8 @@ from ..algebra.pattern import Pattern, RandomEffects, Relation, factors_of
 from ..algebra.plan import Plan
 from ..algebra.routes import SOLVERS, routed_pattern
 from ..design.assembly import Design
-from ..design.parts import times_term
-from ..design.random_part import RandomPart
+from ..design.terms.builder import times_term
+from ..design.terms.grouped import GroupedTerm
 from ..support import costs, limits
 from ..support.display import progress
 from ..support.errors import ConvergenceWarning, CrossedError, LimitError, Note
@@ -94,7 +94,7 @@ def _require_memory(plan: Plan, effects: Sequence[RandomEffects], design: Design
     limits.require_memory(sum(needs.values()), max(needs, key=needs.__getitem__))
 
 
-def _refuse_exact(pattern: Pattern, parts: Sequence[RandomPart]) -> NoReturn:
+def _refuse_exact(pattern: Pattern, parts: Sequence[GroupedTerm]) -> NoReturn:
     by_size = sorted(parts, key=lambda part: -len(part.grouping) * len(part.names))
     cause = next((part for part in by_size if part.grouping is not by_size[0].grouping), by_size[0])
     size = 8e-9 * costs.PANEL_COPIES * float(pattern.plan.later_spans[-1].stop) ** 2

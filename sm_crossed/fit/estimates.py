@@ -10,8 +10,8 @@ from scipy.linalg import solve_triangular
 from ..algebra.pattern import Pattern
 from ..covariance import Structure
 from ..design.assembly import Design
-from ..design.parts import times_term
-from ..design.random_part import RandomPart
+from ..design.terms.builder import times_term
+from ..design.terms.grouped import GroupedTerm
 from ..support.types import Floats, record
 
 
@@ -146,7 +146,7 @@ def mean_parameters(names: Sequence[str], estimates: Estimates) -> list[Paramete
 
 
 def random_parameters(
-    parts: Sequence[RandomPart], pattern: Pattern, covariances: Sequence[Floats], scale: float
+    parts: Sequence[GroupedTerm], pattern: Pattern, covariances: Sequence[Floats], scale: float
 ) -> list[Parameter]:
     """Each term's SDs and correlations, named as lme4 names them. `scale` is a row's typical error variance."""
     found: list[Parameter] = []

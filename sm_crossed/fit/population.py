@@ -9,8 +9,8 @@ import pandas as pd
 
 from ..algebra.pattern import Pattern
 from ..design.assembly import Design
-from ..design.random_part import RandomPart
 from ..design.recipe import Recipe
+from ..design.terms.grouped import GroupedTerm
 from ..formula import Term, term_name
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices, record
@@ -156,13 +156,13 @@ def _by_factor(recipe: Recipe, given: Any, argument: str) -> dict[str, Any]:
     return {recipe.grouping(name).name: value for name, value in _as_dict(given, argument, "{'subject': 0.3}").items()}
 
 
-def _sd_names(part: RandomPart) -> list[list[str]]:
+def _sd_names(part: GroupedTerm) -> list[list[str]]:
     """For each column, the names that its SD goes by: its variance's, its own and its term's."""
     terms = [term_name(owner) for owner in part.owners] or list(part.names)
     return [list(names) for names in zip(part.variance_names, part.names, terms, strict=True)]
 
 
-def _check_factor(name: str, parts: Sequence[RandomPart], sds: Any, correlations: Any) -> None:
+def _check_factor(name: str, parts: Sequence[GroupedTerm], sds: Any, correlations: Any) -> None:
     """An SD that is left out would overstate the power, and one that is misspelt would be ignored."""
     columns = [column for part in parts for column in part.names]
     if sds is None:
@@ -179,14 +179,14 @@ def _check_factor(name: str, parts: Sequence[RandomPart], sds: Any, correlations
             raise CrossedError(f"{pair!r} is not a pair of correlated effects by {name}. Choose two of {columns}.")
 
 
-def _pair_in(part: RandomPart, pair: Any) -> tuple[int, int] | None:
+def _pair_in(part: GroupedTerm, pair: Any) -> tuple[int, int] | None:
     columns = _column_named(part.names, part.owners)
     if not isinstance(pair, tuple) or len(set(pair)) != 2 or not all(name in columns for name in pair):
         return None
     return max(columns[name] for name in pair), min(columns[name] for name in pair)
 
 
-def _root(part: RandomPart, sds: Any, correlations: Any) -> Floats:
+def _root(part: GroupedTerm, sds: Any, correlations: Any) -> Floats:
     """A factor of the term's covariance. One number stands for all of its SDs, or for all of its correlations."""
     structure = part.covariance_structure
     group = part.grouping.name

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..design.assembly import Design
-from ..design.recipe import ResidualRows
+from ..design.terms.times import ResidualRows
 from ..families.links import IDENTITY, Link
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices, Mask, record

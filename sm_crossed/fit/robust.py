@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..design.assembly import Design
-from ..design.tables.labels import as_labels
+from ..design.tables.values import as_labels
 from ..fit.uncertainty import Sensitivity
 from ..support import costs
 from ..support.errors import CrossedError, DataError

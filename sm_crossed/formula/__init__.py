@@ -1,14 +1,15 @@
 """Text to terms and back. Nothing here sees the data."""
 
-from .membership import Membership, read_membership
 from .parser import parse, parse_residual, parse_submodel, parse_terms
 from .terms import (
     INTERCEPT,
+    BarTerm,
     Formula,
-    RandomTerm,
+    Membership,
     ResidualTerm,
     Term,
     read_contrasts,
+    read_membership,
     term_name,
     variable_name,
     variables_of,
@@ -17,9 +18,9 @@ from .tokens import quote
 
 __all__ = [
     "INTERCEPT",
+    "BarTerm",
     "Formula",
     "Membership",
-    "RandomTerm",
     "ResidualTerm",
     "Term",
     "parse",

@@ -6,9 +6,21 @@ from itertools import pairwise
 from ..covariance import STRUCTURES, Diagonal, Unstructured, kinds
 from ..support import limits
 from ..support.errors import CrossedWarning, FormulaError, warn
-from . import algebra
-from .algebra import Sum
-from .terms import INTERCEPT, Formula, RandomTerm, ResidualTerm, Term
+from .terms import (
+    INTERCEPT,
+    BarTerm,
+    Formula,
+    ResidualTerm,
+    Sum,
+    Term,
+    add,
+    cross,
+    interact,
+    nest,
+    power,
+    subtract,
+    within,
+)
 from .tokens import Token, closing_brackets, fault, spell, tokenise
 
 _BARS = ("|", "||")
@@ -25,9 +37,9 @@ _MMRM = {
 }
 # From the loosest binding to the tightest, between + and ^.
 _PRODUCTS: tuple[dict[str, Callable[[Sum, Sum], Sum]], ...] = (
-    {"*": algebra.cross, "/": algebra.nest},
-    {"%in%": algebra.within},
-    {":": algebra.interact},
+    {"*": cross, "/": nest},
+    {"%in%": within},
+    {":": interact},
 )
 
 
@@ -127,7 +139,7 @@ class _Parser:
             if first < last or last == stop:
                 part = self.product(first, last, 0)
                 if negative:
-                    parts = [self.difference(algebra.add(parts), part, first)]
+                    parts = [self.difference(add(parts), part, first)]
                     seen = {term.identity for term in parts[0].random}
                 else:
                     self.note_random_terms(part, seen, first)
@@ -136,10 +148,10 @@ class _Parser:
             # Signs in a row multiply, as in a - -b.
             if last < stop and self.tokens[last].text == "-":
                 negative = not negative
-        return algebra.add(parts)
+        return add(parts)
 
     def difference(self, left: Sum, right: Sum, index: int) -> Sum:
-        result = algebra.subtract(left, right)
+        result = subtract(left, right)
         if right.offsets and result.offsets == left.offsets:
             raise self.fault(index, "There is no such offset to remove. To subtract one, write + offset(-x).")
         if self.previous and right.terms and result.terms == left.terms:
@@ -185,7 +197,7 @@ class _Parser:
         if len(base.terms) == 1 and int(exponent) > 1:
             name = ":".join(base.terms[0])
             warn(f"As in R, {name}^{exponent} is just {name}. For a power, write I({name}^{exponent}).", CrossedWarning)
-        return algebra.power(base, int(exponent))
+        return power(base, int(exponent))
 
     def atom(self, start: int, stop: int) -> Sum:
         if start >= stop:
@@ -322,5 +334,5 @@ class _Parser:
         nested = any(token.text == "/" for token in self.tokens[bar:stop])
         structure = structure or (Diagonal.name if double else Unstructured.name)
         named = (group[::-1] if nested else group for group in groups.terms)
-        terms = (RandomTerm(effects.all_terms, group, structure, homogeneous, double) for group in named)
+        terms = (BarTerm(effects.all_terms, group, structure, homogeneous, double) for group in named)
         return Sum(random=tuple(terms))

@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..covariance import Unstructured, kinds
-from .tokens import closing_brackets, tokenise, unquote
+from ..covariance import STRUCTURES, Unstructured, kinds
+from ..support import limits
+from ..support.errors import FormulaError
+from ..support.types import record
+from .tokens import Token, closing_brackets, spell, tokenise, unquote
 
 Term = tuple[str, ...]
 INTERCEPT: Term = ()
@@ -47,7 +50,7 @@ def terms_text(terms: Iterable[Term], spelling: Callable[[str], str] = str) -> l
 
 
 @dataclass(frozen=True)
-class RandomTerm:
+class BarTerm:
     """`structure(terms | group)`. A "diag" term that was written with a `double_bar` treats a factor's levels alike."""
 
     terms: tuple[Term, ...]
@@ -72,7 +75,7 @@ class RandomTerm:
         shape = (Unstructured.name, False) if self.terms == (INTERCEPT,) else (self.structure, self.homogeneous)
         return frozenset(map(frozenset, self.terms)), frozenset(self.group), shape
 
-    def without(self, term: Term) -> "RandomTerm":
+    def without(self, term: Term) -> "BarTerm":
         return replace(self, terms=tuple(other for other in self.terms if set(other) != set(term)))
 
 
@@ -106,7 +109,7 @@ def _hom_text(structure: str, homogeneous: bool) -> str:
 class Formula:
     response: str
     fixed: tuple[Term, ...]
-    random: tuple[RandomTerm, ...] = ()
+    random: tuple[BarTerm, ...] = ()
     offsets: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -118,3 +121,159 @@ class Formula:
 
 def variables_of(terms: Iterable[Term]) -> list[str]:
     return list(dict.fromkeys(variable for term in terms for variable in term))
+
+
+@record
+class Sum:
+    """`intercept` is None until a 0 or a 1 settles it."""
+
+    terms: tuple[Term, ...] = ()
+    intercept: bool | None = None
+    random: tuple[BarTerm, ...] = ()
+    offsets: tuple[str, ...] = ()
+
+    @property
+    def all_terms(self) -> tuple[Term, ...]:
+        return self.terms if self.intercept is False else (INTERCEPT, *self.terms)
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.random and not self.offsets
+
+
+def distinct(terms: Iterable[Term]) -> tuple[Term, ...]:
+    found: dict[frozenset[str], Term] = {}
+    for term in terms:
+        found.setdefault(frozenset(term), term)
+        limits.require_at_most(len(term), limits.TERM_VARIABLES, "An interaction", "variables")
+        limits.require_at_most(len(found), limits.FORMULA_TERMS, "The formula", "or more terms")
+    return tuple(found.values())
+
+
+def add(parts: list[Sum]) -> Sum:
+    return Sum(
+        distinct(term for part in parts for term in part.terms),
+        next((part.intercept for part in parts[::-1] if part.intercept is not None), None),
+        tuple(term for part in parts for term in part.random),
+        tuple(dict.fromkeys(offset for part in parts for offset in part.offsets)),
+    )
+
+
+def subtract(left: Sum, right: Sum) -> Sum:
+    removed = set(map(frozenset, right.terms))
+    random = left.random
+    for term in right.random:
+        random = _remove_random(random, term)
+    return Sum(
+        tuple(term for term in left.terms if frozenset(term) not in removed),
+        left.intercept if right.intercept is None else not right.intercept,
+        random,
+        tuple(offset for offset in left.offsets if offset not in right.offsets),
+    )
+
+
+def _remove_random(present: tuple[BarTerm, ...], removed: BarTerm) -> tuple[BarTerm, ...]:
+    for index, term in enumerate(present):
+        if term.identity == removed.identity:
+            return present[:index] + present[index + 1 :]
+        # (1 + x || g) is short for (1 | g) + (0 + x | g), so either part can go.
+        is_uncorrelated = not STRUCTURES[term.structure].is_correlated
+        is_part = is_uncorrelated and set(term.group) == set(removed.group) and len(removed.terms) == 1
+        rest = term.without(removed.terms[0])
+        if is_part and rest != term:
+            remaining = (rest,) if rest.terms else ()
+            return present[:index] + remaining + present[index + 1 :]
+    raise FormulaError(f"Cannot remove {removed}: the random terms are {', '.join(map(str, present)) or 'none'}.")
+
+
+def _products(left: tuple[Term, ...], right: tuple[Term, ...]) -> tuple[Term, ...]:
+    limits.require_at_most(len(left) * len(right), 20 * limits.FORMULA_TERMS, "A product in the formula", "terms")
+    return distinct(tuple(dict.fromkeys(first + second)) for first in left for second in right)
+
+
+def interact(left: Sum, right: Sum) -> Sum:
+    return replace(add([left, right]), terms=_products(left.terms, right.terms), intercept=None)
+
+
+def cross(left: Sum, right: Sum) -> Sum:
+    return add([left, right, Sum(_products(left.terms, right.terms))])
+
+
+def within(left: Sum, right: Sum) -> Sum:
+    """left %in% right."""
+    return interact(left, _merged(right))
+
+
+def nest(left: Sum, right: Sum) -> Sum:
+    return add([left, Sum(_products(_merged(left).terms, right.terms))])
+
+
+def _merged(terms: Sum) -> Sum:
+    return Sum((tuple(dict.fromkeys(variable for term in terms.terms for variable in term)),))
+
+
+def power(base: Sum, exponent: int) -> Sum:
+    result = base
+    highest = base.terms
+    for _ in range(1, min(exponent, len(base.terms))):
+        highest = _products(base.terms, highest)
+        result = add([result, Sum(highest)])
+    return result
+
+
+_FORM = "Write mm(first, second), or mm(first, second, weights = c(w1, w2)) with a weight for each."
+
+
+class Membership(NamedTuple):
+    """The variables that hold a row's levels, and those or the numbers that hold their `weights`, if any.
+
+    If `is_scaled`, a row's weights are divided by their sum.
+    """
+
+    members: tuple[str, ...]
+    weights: tuple[str, ...] = ()
+    is_scaled: bool = True
+
+    @property
+    def name(self) -> str:
+        return f"mm({', '.join(self.members)})"
+
+
+def read_membership(variable: str) -> Membership | None:
+    """None for a variable that is no call of `mm`."""
+    if not variable.startswith("mm("):
+        return None
+    members = []
+    options = {}
+    for argument in _arguments(variable, tokenise(variable)):
+        if len(argument) > 2 and argument[1].text == "=":
+            options[argument[0].text] = argument[2:]
+        else:
+            members.append(spell(argument))
+    weights = options.pop("weights", None)
+    scale = spell(options.pop("scale")) if "scale" in options else "TRUE"
+    if options or scale not in ("TRUE", "FALSE", "True", "False", "T", "F"):
+        raise FormulaError(f"{variable}: the only options are weights = c(...) and scale = FALSE.")
+    if weights is not None and weights[0].text not in ("c", "cbind"):
+        raise FormulaError(f"{variable} cannot be read. {_FORM}")
+    texts = () if weights is None else tuple(map(spell, _arguments(variable, weights)))
+    if len(members) < 2 or (weights is not None and len(texts) != len(members)):
+        raise FormulaError(f"{variable} cannot be read. {_FORM}")
+    return Membership(tuple(members), texts, scale.startswith("T"))
+
+
+def _arguments(variable: str, call: list[Token]) -> list[list[Token]]:
+    """The tokens of each argument of a call."""
+    closing = closing_brackets(variable, call)
+    arguments: list[list[Token]] = [[]]
+    index = 2
+    while index < len(call) - 1:
+        end = closing.get(index, index) + 1
+        if call[index].text == ",":
+            arguments.append([])
+        else:
+            arguments[-1] += call[index:end]
+        index = end
+    if closing.get(1) != len(call) - 1 or not all(arguments):
+        raise FormulaError(f"{variable} cannot be read. {_FORM}")
+    return arguments

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..design.random_part import Grouping, RandomPart
 from ..design.recipe import Recipe
 from ..design.source import SUPPLIED
-from ..design.tables.columns import plain
-from ..design.tables.labels import examples
-from ..design.tables.table import Table, read_table
-from ..design.tables.values import as_numbers
+from ..design.tables.table import Table, plain, read_table
+from ..design.tables.values import as_numbers, examples
+from ..design.terms.grouped import GroupedTerm
+from ..design.terms.groupings import Grouping
 from ..fit.fitted import Fitted
 from ..fit.response import Conditions, conditions_of
 from ..formula import quote
@@ -103,7 +102,7 @@ class Cases:
             raise DataError(f"The fit has weights, and the new rows have {lacking}. Pass theirs as weights=.")
         return replace(self.conditions(), weights=self.weights)
 
-    def _coded(self, position: int) -> tuple[RandomPart, Table]:
+    def _coded(self, position: int) -> tuple[GroupedTerm, Table]:
         part = self.fit.recipe.parts[position]
         if self.table is None or part.coding is None:
             cause = "a bare matrix has no groups" if self.table is None else f"{part} is tied to the fitted rows"

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from ..design.comparable import check_comparable
-from ..design.parts import PartRows, intercept_of, with_columns
-from ..design.random_part import RandomPart
+from ..design.assembly import check_comparable
+from ..design.terms.builder import TermRows, intercept_of, with_columns
+from ..design.terms.grouped import GroupedTerm
 from ..fit.fitted import Criterion, Fitted, information_criteria, relied_on
 from ..formula import INTERCEPT, term_name
 from ..kinds.generalised.setup import family_of
@@ -117,8 +117,8 @@ def drop_random_terms(fit: Fitted) -> pd.DataFrame:
 
 
 def _reductions(
-    part: RandomPart, rows: PartRows, parts: Sequence[RandomPart]
-) -> Iterator[tuple[str, list[tuple[RandomPart, PartRows]]]]:
+    part: GroupedTerm, rows: TermRows, parts: Sequence[GroupedTerm]
+) -> Iterator[tuple[str, list[tuple[GroupedTerm, TermRows]]]]:
     """Each way to take one effect out of a term. A correlated term keeps the effects that others build on."""
     structure = part.covariance_structure
     if part.coding is None or part.homogeneous or structure.shares_correlations or len(part.names) == 1:
@@ -139,5 +139,5 @@ def _reductions(
             yield label, []
 
 
-def _has_intercept(part: RandomPart, parts: Sequence[RandomPart]) -> bool:
+def _has_intercept(part: GroupedTerm, parts: Sequence[GroupedTerm]) -> bool:
     return any(other.grouping is part.grouping and other.term and INTERCEPT in other.term.terms for other in parts)

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from ..design.recipe import Recipe
-from ..design.tables.labels import examples
+from ..design.tables.values import examples
 from ..fit.effects import Posterior
 from ..fit.fitted import Fitted
 from ..fit.uncertainty import Uncertainty

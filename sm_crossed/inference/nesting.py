@@ -7,11 +7,10 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve_triangular
 
 from ..covariance import kinds
-from ..design.assembly import Design
-from ..design.comparable import check_comparable
-from ..design.nesting import enclosing
-from ..design.parts import PartRows
-from ..design.random_part import RandomPart
+from ..design.assembly import Design, check_comparable
+from ..design.terms.builder import TermRows
+from ..design.terms.grouped import GroupedTerm
+from ..design.terms.groupings import enclosing
 from ..fit.fitted import Fitted
 from ..support.types import Floats, Indices
 
@@ -103,7 +102,7 @@ def _is_within(inner: Indices, outer: Indices) -> bool:
     return enclosing(inner, inner.max() + 1, outer) is not None
 
 
-def _part_lacking(smaller: Fitted, outer: Design, order: Indices) -> RandomPart | None:
+def _part_lacking(smaller: Fitted, outer: Design, order: Indices) -> GroupedTerm | None:
     """A term whose ZΣZ′ is no sum of the other model's, for some Σ. Each is known by what it makes of one vector."""
     inner = smaller.design
     count = sum(len(part.names) ** 2 for part in outer.recipe.parts)
@@ -126,7 +125,7 @@ def _part_lacking(smaller: Fitted, outer: Design, order: Indices) -> RandomPart 
     return None
 
 
-def _covariances_times(part: RandomPart, rows: PartRows, vector: Floats) -> Iterator[Floats]:
+def _covariances_times(part: GroupedTerm, rows: TermRows, vector: Floats) -> Iterator[Floats]:
     """ZΣZ′ times a vector, for each Σ of a basis of the term's covariances.
 
     A structure that is not linear has the basis of all covariances, with the variances first.

@@ -8,10 +8,10 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
-from ..design.parts import times_term
-from ..design.random_part import Grouping
 from ..design.source import SUPPLIED
-from ..design.tables.labels import as_labels
+from ..design.tables.values import as_labels
+from ..design.terms.builder import times_term
+from ..design.terms.groupings import Grouping
 from ..fit.fitted import Fitted
 from ..kinds.residual.response import MISSING, ResidualModel, given_residuals
 from ..support.errors import CrossedError, DataError, DataWarning, warn

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from ..design.parts import times_term
+from ..design.terms.builder import times_term
 from ..fit.response import Conditions, ResponseModel
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices, record

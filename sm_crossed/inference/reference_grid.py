@@ -11,7 +11,7 @@ import pandas as pd
 from scipy import sparse
 
 from ..design.assembly import Design
-from ..design.coding import Coding
+from ..design.coding.columns import Coding
 from ..design.tables.table import Table
 from ..support.errors import CrossedError, DataError
 from ..support.limits import require_memory

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..design.assembly import Design
-from ..design.nesting import enclosing
+from ..design.terms.groupings import enclosing
 from ..support.errors import CrossedError, DataError
 from ..support.types import Floats, Indices
 

@@ -11,9 +11,9 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from ..design.assembly import Design
-from ..design.coding import Block, Coding
+from ..design.coding.columns import Coding, Subterm
 from ..design.recipe import Recipe
-from ..design.tables.labels import Labels
+from ..design.tables.values import Labels
 from ..fit.fitted import Fitted
 from ..formula import Term, term_name
 from ..support.basis import orthonormalise
@@ -113,12 +113,12 @@ def _family(design: Design, terms: list[Term], columns: Indices) -> Family:
     return Family(terms, columns, functions, owners, np.array(has_first_level))
 
 
-def _dummies(design: Design, term: Term) -> Block:
+def _dummies(design: Design, term: Term) -> Subterm:
     values = [design.values[name] for name in term]
     widths = tuple(len(v.levels) if isinstance(v, Labels) else v.shape[1] for v in values)
     require_memory(2.0 * len(design) * prod(widths), f"The test of {term_name(term)} needs a column for each cell.")
     dummies = tuple(np.eye(len(v.levels)) if isinstance(v, Labels) else None for v in values)
-    return Block(term, term, dummies, widths)
+    return Subterm(term, term, dummies, widths)
 
 
 def pivot_columns(matrix: Floats) -> Indices:

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..design.random_part import Grouping, RandomPart
 from ..design.recipe import Recipe
+from ..design.terms.grouped import GroupedTerm
+from ..design.terms.groupings import Grouping
 from ..fit.fitted import Fitted
 from ..support.limits import require_memory
 from ..support.types import Floats, Mask
@@ -22,7 +23,7 @@ def correlations(covariance: Floats) -> Floats:
         return np.clip(covariance / np.outer(sds, sds), -1, 1)
 
 
-def distinct_variances(part: RandomPart) -> dict[int, str]:
+def distinct_variances(part: GroupedTerm) -> dict[int, str]:
     """The name of each variance, by its first column. A factor's contrasts share one under `||`."""
     return {part.variance_names.index(name): name for name in part.variance_names}
 
@@ -54,7 +55,7 @@ def variance_table(fit: Fitted) -> pd.DataFrame:
     return covariance_table(fit.recipe, fit.covariances, fit.residual_row)
 
 
-def parts_of(fit: Fitted, grouping: Grouping) -> Iterator[tuple[int, RandomPart]]:
+def parts_of(fit: Fitted, grouping: Grouping) -> Iterator[tuple[int, GroupedTerm]]:
     return ((position, part) for position, part in enumerate(fit.recipe.parts) if part.grouping is grouping)
 
 

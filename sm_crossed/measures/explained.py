@@ -6,11 +6,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..design.comparable import check_comparable
-from ..design.nesting import enclosing
-from ..design.parts import intercept_of
-from ..design.random_part import Grouping
-from ..design.tables.labels import examples
+from ..design.assembly import check_comparable
+from ..design.tables.values import examples
+from ..design.terms.builder import intercept_of
+from ..design.terms.groupings import Grouping, enclosing
 from ..fit.estimates import row_loadings
 from ..fit.fitted import Fitted, relied_on
 from ..formula import INTERCEPT, variable_name

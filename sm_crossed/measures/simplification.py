@@ -13,8 +13,7 @@ from statsmodels.regression.linear_model import OLS, WLS
 
 from ..design.build import build_quietly
 from ..design.editing import Written, as_written, correlated, formula_with, source_with, with_effects
-from ..design.random_part import RandomPart
-from ..design.variances import Effect
+from ..design.terms.grouped import Effect, GroupedTerm
 from ..fit.fitted import Fitted
 from ..inference.comparison import criterion, ratio_table
 from ..support.display import Displayed
@@ -60,7 +59,7 @@ class Descendant(NamedTuple):
     """A random `term` of a simpler model, and the term of the first model that is its `origin`."""
 
     term: Written
-    origin: RandomPart
+    origin: GroupedTerm
 
 
 @record
@@ -134,7 +133,7 @@ def _step(original: Fitted, change: str, terms: Sequence[Descendant]) -> Step:
     return Step(change, ordered, original.refit(build_quietly(source)))
 
 
-def _restorations(original: Fitted, last: Step, origin: RandomPart, tolerance: float, alpha: float) -> Iterator[Step]:
+def _restorations(original: Fitted, last: Step, origin: GroupedTerm, tolerance: float, alpha: float) -> Iterator[Step]:
     """Correlate all of a term's surviving effects if the data support that, or else join them two groups at a time."""
     places = [place for place, item in enumerate(last.terms) if item.origin is origin]
     if last.fit is None or not places:

@@ -8,9 +8,8 @@ import pandas as pd
 from scipy.linalg import block_diag
 
 from ..design.editing import Written, as_written, formula_with, with_effects, without_correlations
-from ..design.random_part import RandomPart
-from ..design.tables.labels import examples
-from ..design.variances import Effect
+from ..design.tables.values import examples
+from ..design.terms.grouped import Effect, GroupedTerm
 from ..fit.fitted import SINGULAR_TOLERANCE, Fitted
 from ..support.display import Displayed
 from ..support.types import Floats, Mask, record
@@ -55,7 +54,7 @@ def degenerate_terms(fit: Fitted, tolerance: float = SINGULAR_TOLERANCE) -> list
     return found
 
 
-def _cause(part: RandomPart, covariance: Floats, is_zero: Mask) -> str:
+def _cause(part: GroupedTerm, covariance: Floats, is_zero: Mask) -> str:
     """`is_zero` marks the negligible eigenvalues, which for uncorrelated columns are in their order."""
     if part.covariance_structure.is_correlated and not is_zero.all():
         is_zero = covariance.diagonal() == 0
@@ -113,7 +112,7 @@ def next_simpler(fit: Fitted, tolerance: float) -> tuple[list[list[Written]], st
     return terms, f"drop {', '.join(names)}"
 
 
-def _vanished(part: RandomPart, is_zero: Mask) -> list[Effect]:
+def _vanished(part: GroupedTerm, is_zero: Mask) -> list[Effect]:
     """The effects of an uncorrelated term that have no variance."""
     columns = set(part.kept[is_zero].tolist())
     return [effect for effect in part.effects if columns.intersection(effect.columns)]

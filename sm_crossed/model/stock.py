@@ -8,7 +8,7 @@ from statsmodels.regression.mixed_linear_model import MixedLM, VCSpec
 
 from ..adapter import outwards
 from ..adapter.likelihood import Distribution, StockLikelihood, roots_of
-from ..design.tables.labels import Labels
+from ..design.tables.values import Labels
 from ..fit.population import Population
 from ..fit.response import IndependentNormal
 from ..formula import quote

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ..design.assembly import Design
-from ..design.tables.labels import as_labels
+from ..design.tables.values import as_labels
 from ..families.links import IDENTITY, Link
 from ..inference.reference_grid import fitted_column
 from ..support.basis import orthonormalise

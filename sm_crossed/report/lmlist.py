@@ -8,8 +8,8 @@ import pandas as pd
 
 from ..design.assembly import Design
 from ..design.build import build_design
-from ..design.groupings import grouping_of
 from ..design.source import caller_names, source_of
+from ..design.terms.groupings import grouping_of
 from ..formula import term_name
 from ..formula.parser import parse_grouped
 from ..inference.contrasts import check_alpha, critical_t, two_sided_p

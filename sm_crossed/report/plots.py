@@ -9,7 +9,7 @@ import numpy as np
 from scipy import special
 
 from ..covariance import STRUCTURES
-from ..design.random_part import Grouping
+from ..design.terms.groupings import Grouping
 from ..fit.fitted import Fitted
 from ..inference.regressions import by_group
 from ..measures.effects import coefficient_errors, conditional_variances, correlations, fixed_counterparts, parts_of

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from statsmodels.iolib import summary2
 
-from ..design.random_part import RandomPart
 from ..design.source import SUPPLIED
+from ..design.terms.grouped import GroupedTerm
 from ..fit.fitted import Fitted
 from ..inference.coefficients import coefficient_parts, part_table
 from ..inference.contrasts import fixed_covariance
@@ -178,7 +178,7 @@ def _coefficients(fit: Fitted, part: str, ddf: str, alpha: float) -> pd.DataFram
     return pd.DataFrame(columns, table.index.astype(object))
 
 
-def variance_names(part: RandomPart) -> dict[int, str]:
+def variance_names(part: GroupedTerm) -> dict[int, str]:
     """As `distinct_variances`, but a term with one variance for all shows it once, unless each pair needs a name."""
     structure = part.covariance_structure
     if part.homogeneous and len(part.names) > 1 and (structure.shares_correlations or not structure.is_correlated):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..design.random_part import Grouping
+from ..design.terms.groupings import Grouping
 from ..fit.fitted import Fitted
 from ..kinds import ddf_for
 from ..support.errors import CrossedError

@@ -10,8 +10,8 @@ import numpy as np
 from ..design.assembly import Design
 from ..design.build import build_design
 from ..design.editing import updated_source
-from ..design.relatedness import read_covariances
 from ..design.source import Source, vector_columns
+from ..design.tables.relatedness import read_covariances
 from ..families import describe_family
 from ..support.errors import CrossedError
 from ..support.types import Indices

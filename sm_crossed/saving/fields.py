@@ -14,20 +14,20 @@ from scipy.linalg import block_diag
 
 from ..covariance import Structure, structure_named
 from ..covariance.residual import Autoregression, Exchangeable, OrnsteinUhlenbeck, PositiveAutoregression
-from ..design.assembly import Design, assemble
-from ..design.coding import Block, Coding
-from ..design.contrasts import factor_columns
-from ..design.expressions.reading import Expression
-from ..design.expressions.scope import Scope
+from ..design.assembly import Design, Observations, assemble
+from ..design.coding.columns import Coding, Subterm
+from ..design.coding.contrasts import factor_columns
+from ..design.expressions.reading import Expression, Scope
 from ..design.expressions.variables import Variable
-from ..design.observations import Observations
-from ..design.random_part import Grouping, RandomPart
-from ..design.recipe import Recipe, Residual, ResidualRows, Submodel
-from ..design.relatedness import Relatedness
-from ..design.rows import Rows
+from ..design.recipe import Recipe, Submodel
+from ..design.rows import FittedRows
 from ..design.source import Component, Source
-from ..design.tables.labels import Labels
+from ..design.tables.relatedness import Relatedness
 from ..design.tables.table import Table
+from ..design.tables.values import Labels
+from ..design.terms.grouped import GroupedTerm
+from ..design.terms.groupings import Grouping
+from ..design.terms.times import Residual, ResidualRows
 from ..families.ordinal import Ordinal
 from ..fit.estimates import Estimates, Parameter
 from ..fit.fitted import Robust
@@ -35,8 +35,8 @@ from ..fit.response import IndependentNormal
 from ..fit.robust import ClusterDegrees
 from ..fit.stored import Stored, StoredFit
 from ..fit.uncertainty import Flat, Sensitivity
-from ..formula import Formula, RandomTerm, ResidualTerm
-from ..formula.membership import Membership
+from ..formula import BarTerm, Formula, ResidualTerm
+from ..formula.terms import Membership
 from ..kinds.generalised.response import FamilyResponse
 from ..kinds.generalised.setup import family_of
 from ..kinds.residual.correlation import Values
@@ -106,7 +106,9 @@ def _design_parts(design: Design) -> Parts:
     }
 
 
-def _design(source: Source, recipe: Recipe, rows: Rows, observations: Observations, notes: tuple[Note, ...]) -> Design:
+def _design(
+    source: Source, recipe: Recipe, rows: FittedRows, observations: Observations, notes: tuple[Note, ...]
+) -> Design:
     source = replace(source, outside=recipe.scope.names)
     with limited_threads(large=len(rows.table) > THREADED_ROWS), collected_notes() as lost:
         design = assemble(source, recipe, rows, observations)
@@ -152,19 +154,21 @@ _SCOPE = by_fields(Scope, "names patsy_meanings meanings")
 PACKAGE_KINDS = [
     # The formula.
     by_fields(Formula, "response fixed random offsets"),
-    by_fields(RandomTerm, "terms group structure homogeneous double_bar"),
+    by_fields(BarTerm, "terms group structure homogeneous double_bar", name="RandomTerm"),
     by_fields(ResidualTerm, "structure time group homogeneous by"),
     # How to code new rows.
     by_fields(Expression, "text source columns names callers_names"),
     by_fields(Variable, "expression state row_wise row_shape meanings earlier has_changed", _variable),
     by_fields(Witness, "inputs outputs"),
     _SCOPE._replace(parts=lambda scope: _SCOPE.parts(scope) | {"names": with_references(scope.names)}),
-    by_fields(Block, "term variables contrasts widths exchangeable"),
+    by_fields(Subterm, "term variables contrasts widths exchangeable", name="Block"),
     by_fields(Coding, "blocks names"),
     by_fields(Membership, "members weights is_scaled"),
     by_fields(Relatedness, "levels variances root order"),
     by_fields(Grouping, "name variables levels cells membership relatedness"),
-    by_fields(RandomPart, "grouping names structure homogeneous term coding kept origin component centred"),
+    by_fields(
+        GroupedTerm, "grouping names structure homogeneous term coding kept origin component centred", name="RandomPart"
+    ),
     by_fields(Submodel, "coding kept null_space offsets"),
     by_fields(Residual, "term ids visits times is_numeric by step units"),
     by_fields(
@@ -188,7 +192,7 @@ PACKAGE_KINDS = [
         "patsy_meanings re_names components origin family link fixed_dispersion submodels residual contrasts "
         "covariances has_response is_outdated is_cut own_family",
     ),
-    by_fields(Rows, "table scope variables found fitted missing weightless _groups"),
+    by_fields(FittedRows, "table scope variables found fitted missing weightless _groups", name="Rows"),
     by_fields(ResidualRows, "ids visits times by"),
     by_fields(Observations, "response trials offset weights values codes entries submodel_offsets residual"),
     SavedKind("Design", Design, _design_parts, _design),

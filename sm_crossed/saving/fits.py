@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from ..design.assembly import Design
-from ..design.expressions.scope import Scope
+from ..design.expressions.reading import Scope
 from ..design.recipe import Recipe
-from ..design.tables.labels import Labels
 from ..design.tables.table import Table
+from ..design.tables.values import Labels
 from ..fit.estimates import Estimates
 from ..fit.fitted import Fitted
 from ..kinds.generalised.fit import restore_generalised

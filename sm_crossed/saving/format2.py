@@ -8,12 +8,10 @@ import numpy as np
 
 from ..design.assembly import Design
 from ..design.build import build_quietly
-from ..design.recipe import Recipe, ResidualRows
-from ..design.response import has_chosen_order, is_alphabetical
-from ..design.rows import Rows
-from ..design.tables.labels import examples
-from ..design.tables.values import are_same
-from ..design.times import check_not_mmrm_spelling
+from ..design.recipe import Recipe
+from ..design.rows import FittedRows, has_chosen_order, is_alphabetical
+from ..design.tables.values import are_same, examples
+from ..design.terms.times import ResidualRows, check_not_mmrm_spelling
 from ..support.errors import CrossedError, CrossedWarning, Note, collected_notes
 
 
@@ -94,7 +92,7 @@ def _other_rows(recipe: Recipe, design: Design | None) -> Iterator[str]:
                 yield f"They came from a fault. {cause} Fit the model again, as with update(), for the right ones."
 
 
-def unseen_row_causes(saved: Rows, todays: Rows) -> Iterator[str]:
+def unseen_row_causes(saved: FittedRows, todays: FittedRows) -> Iterator[str]:
     """For each variable that reads other rows, and that today has other values or leaves other rows to be fitted."""
     has_same_rows = np.array_equal(todays.fitted, saved.fitted)
     for text, variable in todays.variables.items() if saved.scope.patsy_meanings and saved.missing else ():

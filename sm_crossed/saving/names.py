@@ -18,12 +18,11 @@ import numpy as np
 import pandas as pd
 import patsy
 
-from ..design.expressions.scope import Scope
+from ..design.expressions.reading import Scope
 from ..design.expressions.variables import Variable
 from ..design.recipe import Recipe
-from ..design.tables.labels import as_labels
 from ..design.tables.table import Table
-from ..design.tables.values import are_same, is_numeric
+from ..design.tables.values import are_same, as_labels, is_numeric
 from ..support.errors import CrossedError, CrossedWarning, FormulaError, collected_notes, outside_frames, warn
 from ..support.types import record
 from .kinds import Parts, SavedKind, by_fields

@@ -12,8 +12,7 @@ from numpy.testing import assert_allclose
 
 import sm_crossed as smc
 from sm_crossed.design.build import build_design
-from sm_crossed.design.coding import choose_coding
-from sm_crossed.design.margins import lay_out
+from sm_crossed.design.coding.columns import choose_coding, lay_out
 from sm_crossed.design.source import source_of
 from sm_crossed.design.tables.values import as_predictor
 from tests.data import FIXTURES, load

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import sm_crossed as smc
-from sm_crossed.design.contrasts import hypotheses
+from sm_crossed.design.coding.contrasts import hypotheses
 from tests.design.test_coding import STORED, assert_as_in_r
 from tests.helpers import fit
 

@@ -15,11 +15,10 @@ from numpy.testing import assert_allclose
 import sm_crossed as smc
 from sm_crossed.design.expressions.functions import OWN_FUNCTIONS
 from sm_crossed.design.expressions.inverse import inverse_of
-from sm_crossed.design.expressions.scope import Scope
+from sm_crossed.design.expressions.reading import Scope
 from sm_crossed.design.expressions.variables import learn
-from sm_crossed.design.tables.labels import Labels, as_labels, level_text
 from sm_crossed.design.tables.table import read_table
-from sm_crossed.design.tables.values import is_numeric
+from sm_crossed.design.tables.values import Labels, as_labels, is_numeric, level_text
 from tests.data import FIXTURES
 from tests.helpers import assert_same_fit, fit
 

@@ -6,9 +6,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sm_crossed as smc
-from sm_crossed.design.assembly import assemble
+from sm_crossed.design.assembly import assemble, check_comparable
 from sm_crossed.design.build import build_design, build_quietly
-from sm_crossed.design.comparable import check_comparable
 from sm_crossed.design.source import source_of
 from sm_crossed.design.tables.table import read_table
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from ...design.nesting import enclosing
+from ...design.terms.groupings import enclosing
 from ...support import costs
 from ...support.types import Indices, record
 from ..plan import Factor, Plan, Slots, Stage

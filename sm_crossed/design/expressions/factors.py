@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from ...support.types import Floats
-from ..tables.columns import is_vector
-from ..tables.labels import combine, level_text
+from ..tables.table import is_vector
+from ..tables.values import combine, level_text
 from . import vectors
 from .vectors import Memory, codes_among, flag, in_levels, is_factor, kind_of, places_among, plain_levels, whole_number
 

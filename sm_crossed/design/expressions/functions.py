@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 from patsy import builtins
 
-from ..r_contrasts import R_CONTRASTS
-from . import centring, curves, factors, numeric
+from ..coding.schemes import R_CONTRASTS
+from . import factors, numeric
+from . import transforms as centring
+from . import transforms as curves
 from .vectors import Remembering
 
 # R's functions of one argument, and NumPy's names for them.

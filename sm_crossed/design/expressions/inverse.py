@@ -10,12 +10,12 @@ from scipy import special
 from ...support.types import Floats, record
 from ..tables.table import Table
 from .evaluation import Evaluation
-from .scope import Scope
+from .reading import Scope
 from .variables import Variable
 
 
 @record
-class Step:
+class InverseStep:
     """The inverse of one operation, and its derivative. `log_base_factor` is ln(base), for a logarithm."""
 
     undo: Callable[[Floats], Floats]
@@ -28,7 +28,7 @@ class Inverse:
     """From a response's scale back to its `column`'s. The `steps` undo the outermost operation first."""
 
     column: str
-    steps: tuple[Step, ...]
+    steps: tuple[InverseStep, ...]
 
     def __call__(self, values: Floats) -> Floats:
         for step in self.steps:
@@ -49,30 +49,34 @@ class Inverse:
         return self.steps[0].log_base_factor
 
 
-def _linear(times: float, plus: float) -> Step:
-    return Step(lambda v: v * times + plus, lambda v: np.full(np.shape(v), times))
+def _linear(times: float, plus: float) -> InverseStep:
+    return InverseStep(lambda v: v * times + plus, lambda v: np.full(np.shape(v), times))
 
 
-def _exponential(log_base: float) -> Step:
-    return Step(lambda v: np.exp(log_base * v), lambda v: log_base * np.exp(log_base * v), log_base)
+def _exponential(log_base: float) -> InverseStep:
+    return InverseStep(lambda v: np.exp(log_base * v), lambda v: log_base * np.exp(log_base * v), log_base)
 
 
-def _logarithm(log_base: float) -> Step:
-    return Step(lambda v: np.log(v) / log_base, lambda v: 1 / (v * log_base))
+def _logarithm(log_base: float) -> InverseStep:
+    return InverseStep(lambda v: np.log(v) / log_base, lambda v: 1 / (v * log_base))
 
 
-def _root(power: float) -> Step:
+def _root(power: float) -> InverseStep:
     """An odd power keeps the sign. Any other is taken to be of a positive response, and stops at zero."""
     if power % 2 == 1:
-        return Step(lambda v: np.sign(v) * np.abs(v) ** (1 / power), lambda v: np.abs(v) ** (1 / power - 1) / power)
-    return Step(lambda v: np.maximum(v, 0.0) ** (1 / power), lambda v: np.maximum(v, 0.0) ** (1 / power - 1) / power)
+        return InverseStep(
+            lambda v: np.sign(v) * np.abs(v) ** (1 / power), lambda v: np.abs(v) ** (1 / power - 1) / power
+        )
+    return InverseStep(
+        lambda v: np.maximum(v, 0.0) ** (1 / power), lambda v: np.maximum(v, 0.0) ** (1 / power - 1) / power
+    )
 
 
-_LOGIT = Step(special.expit, lambda v: special.expit(v) * special.expit(-v))
-_ARCSINE = Step(np.sin, np.cos)
-_FISHER = Step(np.tanh, lambda v: 1 / np.cosh(v) ** 2)
+_LOGIT = InverseStep(special.expit, lambda v: special.expit(v) * special.expit(-v))
+_ARCSINE = InverseStep(np.sin, np.cos)
+_FISHER = InverseStep(np.tanh, lambda v: 1 / np.cosh(v) ** 2)
 # By R's name, and by NumPy's.
-_FUNCTIONS: dict[str, tuple[Step, ...]] = {
+_FUNCTIONS: dict[str, tuple[InverseStep, ...]] = {
     "I": (),
     "log": (_exponential(1.0),),
     "log2": (_exponential(np.log(2)),),
@@ -98,7 +102,7 @@ def inverse_of(variable: Variable, scope: Scope) -> Inverse | None:
     if expression.is_column or len(expression.columns) != 1:
         return None
     constants = Evaluation(expression, {}, -1, Table(pd.DataFrame()), scope, variable.state, learning=False)
-    steps: list[Step] = []
+    steps: list[InverseStep] = []
     node = expression.tree.root
     while expression.column_at(node) is None:
         undone = _undo(node, constants)
@@ -118,7 +122,7 @@ def _constant(node: ast.expr, constants: Evaluation) -> float | None:
     return float(value) if isinstance(value, int | float | np.number) else None
 
 
-def _undo(node: ast.expr, constants: Evaluation) -> tuple[ast.expr, tuple[Step, ...]] | None:
+def _undo(node: ast.expr, constants: Evaluation) -> tuple[ast.expr, tuple[InverseStep, ...]] | None:
     """The operand that holds the column, and the steps that lead back to it."""
     match node:
         case ast.UnaryOp(op=ast.USub(), operand=operand):
@@ -134,7 +138,7 @@ def _undo(node: ast.expr, constants: Evaluation) -> tuple[ast.expr, tuple[Step, 
     return None
 
 
-def _undo_right(op: ast.operator, c: float) -> Step | None:
+def _undo_right(op: ast.operator, c: float) -> InverseStep | None:
     """Of y + c, y / c and the like."""
     if isinstance(op, ast.Add | ast.Sub):
         return _linear(1, -c if isinstance(op, ast.Add) else c)
@@ -143,7 +147,7 @@ def _undo_right(op: ast.operator, c: float) -> Step | None:
     return _root(c) if isinstance(op, ast.Pow) and c else None
 
 
-def _undo_left(op: ast.operator, c: float | None) -> Step | None:
+def _undo_left(op: ast.operator, c: float | None) -> InverseStep | None:
     """Of c + y, c / y and the like."""
     if c is None:
         return None
@@ -153,13 +157,13 @@ def _undo_left(op: ast.operator, c: float | None) -> Step | None:
         case ast.Sub():
             return _linear(-1, c)
         case ast.Div():
-            return Step(lambda v: c / v, lambda v: -c / v**2)
+            return InverseStep(lambda v: c / v, lambda v: -c / v**2)
         case ast.Pow() if c > 0:
             return _logarithm(np.log(c))
     return None
 
 
-def _undo_call(node: ast.Call, constants: Evaluation) -> tuple[Step, ...] | None:
+def _undo_call(node: ast.Call, constants: Evaluation) -> tuple[InverseStep, ...] | None:
     match constants.state.get(constants.numbers[node], {}).get("memory"):
         case {"centre": centre, "spread": spread}:
             return (_linear(float(spread), float(centre)),)

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import special
 
 from ...support.types import Floats
-from ..tables.columns import is_vector, plain
+from ..tables.table import is_vector, plain
 from .vectors import (
     Memory,
     codes_among,

@@ -12,16 +12,11 @@ import pandas as pd
 from ...formula import variable_name
 from ...support.errors import CrossedError, DataError, DataWarning, FormulaError, collected_notes, warn
 from ...support.types import Indices, Mask, record
-from ..tables.checks import check_not_numbers_as_text
-from ..tables.columns import as_series, is_vector, plain
-from ..tables.labels import Labels, as_labels, is_text
-from ..tables.table import Table
-from ..tables.values import are_same, is_missing, is_numeric
-from .evaluation import Evaluation
+from ..tables.table import Table, as_series, is_vector, plain
+from ..tables.values import Labels, are_same, as_labels, check_not_numbers_as_text, is_missing, is_numeric, is_text
+from .evaluation import TIME_UNIT, Evaluation
 from .functions import FACTOR_ARGUMENTS, OWN_FUNCTIONS, SEES_MISSING
-from .python_code import TIME_UNIT
-from .reading import Expression
-from .scope import MEANINGS, Scope, unknown_name
+from .reading import MEANINGS, Expression, Scope, unknown_name
 from .vectors import CategoricalBox, numbers, taken, unboxed
 
 # Which of a function's arguments lists the levels.

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import optimize
 
-from ...design.tables.labels import examples
+from ...design.tables.values import examples
 from ...fit.effects import sampling_notes
 from ...fit.uncertainty import LEAST_SHARE, Flat
 from ...support.errors import ConvergenceWarning, CrossedWarning, DataWarning, IdentifiabilityWarning, Note

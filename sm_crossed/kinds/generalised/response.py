@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ...design.assembly import Design
-from ...design.tables.labels import examples
+from ...design.tables.values import examples
 from ...families import Family, Link, Outcomes, OwnParameter
 from ...fit.population import number
 from ...fit.response import Conditions, Generators, ResponseModel

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...covariance import spectrum
 from ...design.assembly import Design
-from ...design.random_part import RandomPart
+from ...design.terms.grouped import GroupedTerm
 from ...fit.effects import fitting_progress, pattern_of, threads_for
 from ...optimise import search
 from ...optimise.levels import Levels, effective_counts, level_grams
@@ -257,7 +257,7 @@ def _polish(
     return Optima(likelihood, found.certified, found.gain, found.steps)
 
 
-def identifiability_note(likelihood: Likelihood, parts: Sequence[RandomPart]) -> str | None:
+def identifiability_note(likelihood: Likelihood, parts: Sequence[GroupedTerm]) -> str | None:
     hidden = unidentified(likelihood)
     names = [
         f"{name} by {part.grouping.name}"

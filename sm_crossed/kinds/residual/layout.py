@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from ...covariance import STRUCTURES, Structure, Unstructured, structure_named
-from ...covariance.compound_symmetric import CompoundSymmetric
 from ...covariance.residual import SERIAL, STEP_TOLERANCE, Exchangeable, Serial, serial_named
+from ...covariance.stationary import CompoundSymmetric
 from ...design.assembly import Design
-from ...design.recipe import Residual
-from ...design.tables.labels import level_text
+from ...design.tables.values import level_text
+from ...design.terms.times import Residual
 from ...support import limits
 from ...support.errors import DataError
 from ...support.types import Indices, Mask, record

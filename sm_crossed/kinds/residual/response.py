@@ -8,8 +8,9 @@ import pandas as pd
 from scipy import sparse
 
 from ...design.assembly import Design
-from ...design.recipe import Recipe, ResidualRows
-from ...design.tables.labels import Labels, examples
+from ...design.recipe import Recipe
+from ...design.tables.values import Labels, examples
+from ...design.terms.times import ResidualRows
 from ...fit.response import Conditions, Generators, ResponseModel, conditions_of
 from ...formula import variable_name
 from ...support.errors import CrossedError, DataError

@@ -8,7 +8,7 @@ import numpy as np
 from ...algebra.reweighting import reweighting_of
 from ...design.assembly import Design
 from ...design.recipe import Recipe
-from ...design.tables.labels import examples
+from ...design.tables.values import examples
 from ...fit.effects import pattern_of, threads_for
 from ...fit.estimates import pattern_covariance
 from ...support.basis import orthonormalise

@@ -6,21 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from ...design import components
-from ...design.assembly import Design, assemble
-from ...design.centring import centred_spellings
-from ...design.coding import choose_coding
-from ...design.columns import with_whole_fixed
-from ...design.expressions.scope import Scope
-from ...design.observations import Observations
-from ...design.parts import Request, grouped_column, groupings_of
-from ...design.random_part import Grouping, RandomPart
+from ...design.assembly import Design, Observations, assemble, with_whole_fixed
+from ...design.coding.columns import choose_coding
+from ...design.expressions.reading import Scope
 from ...design.recipe import Recipe
-from ...design.rows import Rows
+from ...design.rows import FittedRows
 from ...design.source import Component, Source
-from ...design.tables.labels import Labels, as_labels, is_text
-from ...design.tables.values import Values, as_predictor, is_missing
-from ...formula import RandomTerm, Term, parse, parse_terms, quote, variables_of
+from ...design.tables.values import Labels, Values, as_labels, as_predictor, is_missing, is_text
+from ...design.terms import components
+from ...design.terms.builder import Request, centred_spellings, grouped_column, groupings_of
+from ...design.terms.grouped import GroupedTerm
+from ...design.terms.groupings import Grouping
+from ...formula import BarTerm, Term, parse, parse_terms, quote, variables_of
 from ...support.types import Mask
 from .records import mark_factors
 from .variables import earlier_variable, learn
@@ -36,7 +33,7 @@ def earlier_design(source: Source) -> Design:
         default = "0" if source.vc_formula or source.components else "1"
         terms = parse_terms(default if source.re_formula is None else source.re_formula)
         if terms:
-            requests.append(Request(RandomTerm(terms, (quote(source.groups),)), "re", group_name=source.group_name))
+            requests.append(Request(BarTerm(terms, (quote(source.groups),)), "re", group_name=source.group_name))
     listed = [(formula.response,), *formula.fixed, formula.offsets]
     listed += [term for request in requests for term in (*request.term.terms, request.term.group)]
     listed += [term for terms in component_terms.values() for term in terms]
@@ -85,7 +82,7 @@ def allowed_rows(rows_of: Source, variables: Mapping[str, Any]) -> Mask | None:
     return ~np.any([rows_of.table.missing(name) for name in columns], axis=0)
 
 
-def _rows(source: Source, texts: list[str]) -> Rows:
+def _rows(source: Source, texts: list[str]) -> FittedRows:
     """The first of the `texts` is the response."""
     table = source.table
     scope = Scope(dict(source.outside), bool(source.patsy_meanings), meanings=1)
@@ -106,16 +103,16 @@ def _rows(source: Source, texts: list[str]) -> Rows:
     for text, values in found.items():
         is_plain_text = not isinstance(values, Labels) and is_text(values)
         found[text] = as_labels(values[fitted]) if is_plain_text else values[fitted]
-    return Rows(table, scope, variables, found, fitted, int(missing.sum()), int(weightless.sum()))
+    return FittedRows(table, scope, variables, found, fitted, int(missing.sum()), int(weightless.sum()))
 
 
-def _predictor(text: str, rows: Rows) -> Values:
+def _predictor(text: str, rows: FittedRows) -> Values:
     values = as_predictor(text, rows.found[text])
     return values.without_unused() if isinstance(values, Labels) else values
 
 
-def _group(text: str, rows: Rows) -> Labels:
-    """It is entered in the rows' cache, where `Rows.group` then finds it without today's checks."""
+def _group(text: str, rows: FittedRows) -> Labels:
+    """It is entered in the rows' cache, where `FittedRows.group` then finds it without today's checks."""
     if text not in rows._groups:
         labels = as_labels(rows.found[text]).without_unused()
         if labels.categorical and rows.scope.patsy_meanings:
@@ -124,7 +121,7 @@ def _group(text: str, rows: Rows) -> Labels:
     return rows._groups[text]
 
 
-def _component_requests(source: Source, formulas: Mapping[str, Sequence[Term]], rows: Rows) -> Iterator[Wanted]:
+def _component_requests(source: Source, formulas: Mapping[str, Sequence[Term]], rows: FittedRows) -> Iterator[Wanted]:
     if source.groups is None:
         return
     groups_text = quote(source.groups)
@@ -146,7 +143,7 @@ def _component_requests(source: Source, formulas: Mapping[str, Sequence[Term]], 
         yield name, replace(component, matrix=component.matrix[np.flatnonzero(rows.fitted)])
 
 
-def _grouped_column(text: str, rows: Rows) -> str:
+def _grouped_column(text: str, rows: FittedRows) -> str:
     column = grouped_column(text, rows)
     if column not in rows.variables:
         rows.variables[column] = earlier_variable(column, rows.table, rows.scope)
@@ -154,7 +151,7 @@ def _grouped_column(text: str, rows: Rows) -> str:
     return column
 
 
-def _coded_by_group(name: str, terms: Sequence[Term], rows: Rows, groups: Labels) -> Component:
+def _coded_by_group(name: str, terms: Sequence[Term], rows: FittedRows, groups: Labels) -> Component:
     variables: dict[str, Any] = {text: rows.variables[text] for text in variables_of(terms)}
     table = rows.fitted_table()
     blocks = []
@@ -169,8 +166,8 @@ def _coded_by_group(name: str, terms: Sequence[Term], rows: Rows, groups: Labels
 
 
 def _parts(
-    source: Source, wanted: Sequence[Wanted], values: Mapping[str, Values], rows: Rows
-) -> tuple[list[RandomPart], dict[str, Any], dict[str, Any]]:
+    source: Source, wanted: Sequence[Wanted], values: Mapping[str, Values], rows: FittedRows
+) -> tuple[list[GroupedTerm], dict[str, Any], dict[str, Any]]:
     """The random terms, then the `codes` and `entries` of their `Observations`."""
     requests = [item for item in wanted if isinstance(item, Request)]
     for text in variables_of(request.term.group for request in requests):
@@ -194,7 +191,7 @@ def _parts(
     return parts, codes, entries
 
 
-def _part(request: Request, grouping: Grouping, values: Mapping[str, Values], rows: int) -> RandomPart:
+def _part(request: Request, grouping: Grouping, values: Mapping[str, Values], rows: int) -> GroupedTerm:
     """`||` kept a factor's literal columns, and ar1 had no place for a column of zeros."""
     term = request.term
     if any(isinstance(values[name], Labels) for name in variables_of(term.terms)):
@@ -204,7 +201,7 @@ def _part(request: Request, grouping: Grouping, values: Mapping[str, Values], ro
     is_free = width == 2 and term.structure in ("cs", "ar1") and not term.homogeneous
     structure = "us" if is_free else term.structure
     kept = np.flatnonzero(coding.matrix(values, rows).any(axis=0)) if structure == "ar1" else np.arange(width)
-    return RandomPart(
+    return GroupedTerm(
         grouping=grouping,
         names=tuple(coding.names[column] for column in kept),
         structure=structure,

@@ -9,13 +9,12 @@ import numpy as np
 import pandas as pd
 
 from ...design.assembly import Design
-from ...design.coding import Coding
+from ...design.coding.columns import Coding
 from ...design.expressions import variables as today
-from ...design.expressions.scope import Scope
+from ...design.expressions.reading import Scope
 from ...design.recipe import Recipe
-from ...design.tables.labels import Labels, as_labels
 from ...design.tables.table import Table
-from ...design.tables.values import are_same, is_missing, is_numeric
+from ...design.tables.values import Labels, are_same, as_labels, is_missing, is_numeric
 from ...fit.estimates import Estimates
 from ...formula import INTERCEPT, variable_name
 from ...support.errors import CrossedError, collected_notes

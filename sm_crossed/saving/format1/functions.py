@@ -10,9 +10,9 @@ import patsy
 from patsy import builtins
 from scipy import special
 
-from ...design.tables.columns import plain as todays_plain
-from ...design.tables.labels import as_labels, combine
 from ...design.tables.table import Table
+from ...design.tables.table import plain as todays_plain
+from ...design.tables.values import as_labels, combine
 from ...support.types import Floats
 
 

@@ -7,15 +7,16 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ...design.coding import Block, Coding
-from ...design.expressions.scope import Scope
+from ...design.coding.columns import Coding, Subterm
+from ...design.expressions.reading import Scope
 from ...design.expressions.variables import Variable
-from ...design.random_part import Grouping, RandomPart
 from ...design.recipe import Recipe
 from ...design.source import Component, Source
 from ...design.tables.table import Table
+from ...design.terms.grouped import GroupedTerm
+from ...design.terms.groupings import Grouping
 from ...fit.estimates import Estimates
-from ...formula import Formula, RandomTerm
+from ...formula import BarTerm, Formula
 from ..names import find
 from .functions import is_read_alike, plain
 from .variables import earlier_variable
@@ -80,13 +81,13 @@ def read_estimates(saved: Record) -> Estimates:
 
 
 def _coding(saved: Record) -> Coding:
-    return Coding(tuple(Block(**block) for block in saved["blocks"]), saved["names"])
+    return Coding(tuple(Subterm(**block) for block in saved["blocks"]), saved["names"])
 
 
-def _term(saved: Record, factors: dict[str, pd.Index]) -> RandomTerm:
+def _term(saved: Record, factors: dict[str, pd.Index]) -> BarTerm:
     """`diag` and `||` were one, and they still are for numeric columns."""
     has_factor = any(name in factors for term in saved["terms"] for name in term)
-    return RandomTerm(**saved, double_bar=saved["structure"] == "diag" and not (has_factor or saved["homogeneous"]))
+    return BarTerm(**saved, double_bar=saved["structure"] == "diag" and not (has_factor or saved["homogeneous"]))
 
 
 def read_recipe(saved: Record) -> Recipe:
@@ -97,7 +98,7 @@ def read_recipe(saved: Record) -> Recipe:
         for name, one in saved["groupings"].items()
     }
     parts = tuple(
-        RandomPart(
+        GroupedTerm(
             grouping=groupings[part["grouping"]],
             term=part["term"] and _term(part["term"], levels),
             coding=part["coding"] and _coding(part["coding"]),

@@ -14,12 +14,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...design.expressions.reading import RANGE, Expression, read_expression
-from ...design.expressions.scope import Scope
+from ...design.expressions.reading import RANGE, Expression, Scope, read_expression
 from ...design.expressions.variables import Variable
-from ...design.tables.labels import Labels, as_labels, examples
 from ...design.tables.table import Table
-from ...design.tables.values import is_missing
+from ...design.tables.values import Labels, as_labels, examples, is_missing
 from ...formula.tokens import BRACKETS, Token, tokenise, unquote
 from ...support.errors import CrossedError, DataWarning, FormulaError, warn
 from ...support.types import Indices, Mask, record

@@ -8,22 +8,20 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..formula import INTERCEPT, RandomTerm, Term, variable_name
-from ..support.errors import DataError
-from ..support.types import Floats, Indices
-from .coding import choose_coding
-from .expressions.reading import Expression
-from .expressions.scope import Scope
-from .expressions.variables import Variable, learn
-from .margins import Layout, lay_out
-from .random_part import Grouping, RandomPart
-from .source import Component
-from .tables.labels import Labels, combine
-from .tables.table import Table
-from .tables.values import Values, as_predictor, check_finite
+from ...formula import INTERCEPT, BarTerm, Term, variable_name
+from ...support.errors import DataError
+from ...support.types import Floats, Indices
+from ..coding.columns import SubtermPlan, choose_coding, lay_out
+from ..expressions.reading import Expression, Scope
+from ..expressions.variables import Variable, learn
+from ..source import Component
+from ..tables.table import Table
+from ..tables.values import Labels, Values, as_predictor, check_finite, combine
+from .grouped import GroupedTerm
+from .groupings import Grouping
 
 
-def as_random_term(terms: Sequence[Term], values: Mapping[str, Values], group: Term) -> RandomTerm | None:
+def as_random_term(terms: Sequence[Term], values: Mapping[str, Values], group: Term) -> BarTerm | None:
     """The bar term that equals a component such as `0 + C(item)` or `0 + C(item):x`, if there is one."""
     if len(terms) > 1:
         return None
@@ -32,7 +30,7 @@ def as_random_term(terms: Sequence[Term], values: Mapping[str, Values], group: T
     wide = any(np.shape(values[name])[1] > 1 for name in slope)  # type: ignore[arg-type]
     if wide or not (group or factors) or not has_plain_contrasts(terms, values):
         return None
-    return RandomTerm((slope or INTERCEPT,), tuple(dict.fromkeys(group + factors)))
+    return BarTerm((slope or INTERCEPT,), tuple(dict.fromkeys(group + factors)))
 
 
 def has_plain_contrasts(terms: Sequence[Term], values: Mapping[str, Values]) -> bool:
@@ -64,7 +62,7 @@ def treatment_coded(terms: Sequence[Term], values: Mapping[str, Values], groups:
     )
 
 
-def _block_columns(layout: Layout, values: Mapping[str, Values], groups: Labels) -> Iterator[Component]:
+def _block_columns(layout: SubtermPlan, values: Mapping[str, Values], groups: Labels) -> Iterator[Component]:
     """For each product of the numeric variables' columns, a column for each cell of the group and the factors."""
     factors = {}
     numeric = {}
@@ -123,7 +121,7 @@ def memberships(matrix: sparse.csr_array, padding: Indices) -> tuple[Indices, Fl
     return np.where(used[:, :1], matrix.indices[places], padding[:, None]), matrix.data[places] * used
 
 
-def component_part(name: str, component: Component, groups: Labels) -> tuple[RandomPart, Indices, Floats]:
+def component_part(name: str, component: Component, groups: Labels) -> tuple[GroupedTerm, Indices, Floats]:
     """A part whose levels are the component's columns that are not all zero, with each row's codes and values."""
     matrix = component.matrix.copy()
     matrix.eliminate_zeros()
@@ -138,7 +136,7 @@ def component_part(name: str, component: Component, groups: Labels) -> tuple[Ran
     columns, labels = pd.factorize(component.names[used])
     grouping = Grouping(name, (), (groups.levels, labels), np.column_stack([owners, columns]))
     names = ("Intercept" if values.shape[1] == 1 and (values == 1).all() else name,)
-    return RandomPart(grouping, names, "us", False, None, None, np.arange(1), "vc", name), codes, values
+    return GroupedTerm(grouping, names, "us", False, None, None, np.arange(1), "vc", name), codes, values
 
 
 def _names_levels(expression: Expression) -> bool:

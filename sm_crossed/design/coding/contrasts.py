@@ -13,11 +13,10 @@ import pandas as pd
 import patsy
 from patsy.contrasts import code_contrast_matrix
 
-from ..support.errors import CrossedError, FormulaError
-from ..support.types import Floats, record
-from .r_contrasts import R_CONTRASTS, RContrast
-from .schemes import SCHEMES, Columns, bracketed, indicators
-from .tables.labels import Labels, examples, level_text
+from ...support.errors import CrossedError, FormulaError
+from ...support.types import Floats, record
+from ..tables.values import Labels, examples, level_text
+from .schemes import R_CONTRASTS, SCHEMES, Columns, RContrast, bracketed, indicators
 
 # A frame with this among its `attrs` has rows of zeros for the levels that it does not list.
 _ZERO_ELSEWHERE = "zero_for_other_levels"

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..formula import Formula
-from .expressions.curves import orthonormal_polynomials
-from .expressions.functions import ELEMENTWISE
-from .expressions.reading import ALL_ROWS, RANGE, Expression
-from .expressions.variables import Variable
+from ...formula import Formula
+from .functions import ELEMENTWISE
+from .reading import ALL_ROWS, RANGE, Expression
+from .transforms import orthonormal_polynomials
+from .variables import Variable
 
 # What patsy must read in place of R's names.
 _CALLED = {name: f"np.{ufunc}" for name, ufunc in ELEMENTWISE.items()}

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..support.blocks import eigen
 from ..support.types import Floats, Indices, Mask
-from .structure import LEAST_VARIANCE, Chart, Parameter, Structure, spectrum, with_floor
+from .structure import LEAST_VARIANCE, Chart, Structure, StructureParameter, spectrum, with_floor
 
 
 class Unstructured(Structure):
@@ -80,12 +80,14 @@ class Unstructured(Structure):
             return covariance
         return axes * np.where(variances < negligible, 0, variances)[:, None] @ axes.mT
 
-    def with_scaled_sd(self, covariance: Floats, transform: Floats, sd: Parameter, factor: float) -> Floats:
+    def with_scaled_sd(self, covariance: Floats, transform: Floats, sd: StructureParameter, factor: float) -> Floats:
         effect = transform[sd.row]
         change = self.identity + (factor - 1) * np.outer(effect, effect) / (effect @ effect)
         return change @ covariance @ change.T
 
-    def with_correlation(self, covariance: Floats, transform: Floats, correlation: Parameter, target: float) -> Floats:
+    def with_correlation(
+        self, covariance: Floats, transform: Floats, correlation: StructureParameter, target: float
+    ) -> Floats:
         """The second effect becomes a mix of itself and the first, with the same variance."""
         pair = transform[[correlation.row, correlation.column]]  # 2 × size
         among = pair @ covariance @ pair.T
@@ -96,3 +98,51 @@ class Unstructured(Structure):
         added = of_first * pair[0] + (of_itself - 1) * pair[1]
         change = self.identity + np.outer(np.linalg.pinv(pair)[:, 1], added)
         return change @ covariance @ change.T
+
+
+class Diagonal(Structure):
+    """θ is the standard deviations."""
+
+    name = "diag"
+    is_correlated = False
+
+    @property
+    def correlation_entries(self) -> Mask:
+        return np.empty((0, self.size, self.size), dtype=bool)
+
+    def correlation_names(self, names: Sequence[str]) -> list[str]:
+        return []
+
+    def root(self, covariance: Floats) -> Floats:
+        return np.sqrt(covariance)
+
+    @cached_property
+    def _basis(self) -> Floats:
+        """∂Σ/∂variance (variances × size × size)."""
+        return self.variance_of_column[:, None] * self.identity
+
+    def linear_basis(self) -> Floats:
+        return self._basis
+
+    def _with_variances(self, variances: Floats) -> Floats:
+        return (variances @ self.variance_of_column)[:, None] * self.identity
+
+    def chart(self, covariance: Floats, noise: Floats | float) -> Chart:
+        columns = self.variance_of_column
+        variances = self.variances(covariance)
+        sds = np.sqrt(variances + LEAST_VARIANCE)
+
+        def curvature(gradient: Floats) -> Floats:
+            return 2 * columns * gradient.diagonal(0, -2, -1)[:, None] @ columns.T
+
+        directions = 2 * sds[..., None, None] * self._basis
+        return Chart(self.identity, sds @ columns, directions, curvature, np.sqrt(variances + noise))
+
+    def move(self, covariance: Floats, step: Floats) -> Floats:
+        return self._with_variances((np.sqrt(self.variances(covariance)) + step) ** 2)
+
+    def nearest(self, matrix: Floats, floor: Floats | float) -> Floats:
+        return self._with_variances(np.maximum(self.variances(matrix), floor))
+
+    def snap(self, covariance: Floats, negligible: Floats | float) -> Floats:
+        return np.where(covariance < negligible, 0, covariance)

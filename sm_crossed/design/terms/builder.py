@@ -1,31 +1,41 @@
 """Build each random term's grouping and columns, from a bar term or from statsmodels' arguments."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ..covariance import STRUCTURES, Unstructured
-from ..formula import INTERCEPT, RandomTerm, Term, quote
-from ..support import limits
-from ..support.basis import Basis, orthonormalise
-from ..support.errors import DataError, FormulaError, IdentifiabilityWarning, warn
-from ..support.types import Floats, Indices, Mask, record
+from ...covariance import STRUCTURES, Unstructured
+from ...formula import (
+    INTERCEPT,
+    BarTerm,
+    Formula,
+    ResidualTerm,
+    Term,
+    parse,
+    parse_residual,
+    parse_submodel,
+    parse_terms,
+    quote,
+    variables_of,
+)
+from ...support import limits
+from ...support.basis import Basis, orthonormalise
+from ...support.errors import DataError, FormulaError, IdentifiabilityWarning, warn
+from ...support.types import Floats, Indices, Mask, record
+from ..coding.columns import choose_coding, evaluated_variables
+from ..rows import FittedRows
+from ..source import Component, Source
+from ..tables.values import Labels, Values, as_predictor, examples
 from . import components
-from .centring import centred_spellings
-from .coding import choose_coding
-from .groupings import GroupedRows, group_name, grouped_rows
-from .random_part import Grouping, RandomPart
-from .rows import Rows
-from .source import Component, Source
-from .tables.labels import examples
-from .tables.values import Values, as_predictor
+from .grouped import GroupedTerm
+from .groupings import GroupedRows, Grouping, group_name, grouped_rows, membership_of, required_variables
 from .times import check_occasions, check_order, with_declared_times
 
 
 @record
-class PartRows:
+class TermRows:
     """A random term on the fitted rows: each row's level and values, and their basis if they are correlated.
 
     `codes` has one column, unless a row has several levels. `values` then has an entry for each of those, which with
@@ -42,13 +52,13 @@ class PartRows:
 class Request:
     """A random term to be built. `group_name` replaces the name that the term's own text would give its factor."""
 
-    term: RandomTerm
+    term: BarTerm
     origin: str = "bar"
     component: str = ""
     group_name: str = ""
 
 
-def grouped_column(text: str, rows: Rows) -> str:
+def grouped_column(text: str, rows: FittedRows) -> str:
     """`item` for `C(item)`, so that a component and a bar term on one column share a factor."""
     expression = rows.variables[text].expression
     plain = re.fullmatch(r"_n0 \( _c0 \)", expression.source) and expression.names == (("C", True),)
@@ -56,7 +66,7 @@ def grouped_column(text: str, rows: Rows) -> str:
 
 
 def component_requests(
-    source: Source, formulas: Mapping[str, Sequence[Term]], rows: Rows
+    source: Source, formulas: Mapping[str, Sequence[Term]], rows: FittedRows
 ) -> Iterator[Request | tuple[str, Component]]:
     """Each variance component as a bar term where one is equal to it, and as a sparse matrix otherwise."""
     groups_text = quote(str(source.groups))
@@ -78,7 +88,7 @@ def component_requests(
         yield name, replace(component, matrix=component.matrix[np.flatnonzero(rows.fitted)])
 
 
-def groupings_of(requests: Sequence[Request], rows: Rows, source: Source) -> dict[frozenset[str], GroupedRows]:
+def groupings_of(requests: Sequence[Request], rows: FittedRows, source: Source) -> dict[frozenset[str], GroupedRows]:
     """Each distinct factor and its rows' levels, by its set of variables."""
     found: dict[frozenset[str], GroupedRows] = {}
     # A factor takes its name from its intercept's component.
@@ -93,7 +103,7 @@ def groupings_of(requests: Sequence[Request], rows: Rows, source: Source) -> dic
     return found
 
 
-def choose_part(request: Request, grouping: Grouping, values: Mapping[str, Values], rows: Rows) -> RandomPart:
+def choose_part(request: Request, grouping: Grouping, values: Mapping[str, Values], rows: FittedRows) -> GroupedTerm:
     """A random term with all of its columns."""
     term = request.term
     kind = STRUCTURES[term.structure]
@@ -115,7 +125,7 @@ def choose_part(request: Request, grouping: Grouping, values: Mapping[str, Value
     if kind.is_ordered and width > 2:
         for name in coding.variables:
             check_order(term.structure, name, values[name])
-    return RandomPart(
+    return GroupedTerm(
         grouping=grouping,
         names=coding.names,
         structure=structure,
@@ -130,8 +140,8 @@ def choose_part(request: Request, grouping: Grouping, values: Mapping[str, Value
 
 
 def assemble_part(
-    part: RandomPart, codes: Indices, values: Mapping[str, Values], root_weights: Floats | None
-) -> tuple[RandomPart, PartRows]:
+    part: GroupedTerm, codes: Indices, values: Mapping[str, Values], root_weights: Floats | None
+) -> tuple[GroupedTerm, TermRows]:
     """A term's columns on these rows. It loses those that are zero, or that its other columns determine."""
     coding = part.coding
     assert coding is not None
@@ -143,17 +153,17 @@ def assemble_part(
     if not len(usable):
         raise DataError(f"The columns of {part} are zero in all the fitted rows. Remove the term.")
     if len(usable) == len(part.names):
-        return part, PartRows(codes, columns, basis)
+        return part, TermRows(codes, columns, basis)
     dropped = examples([name for column, name in enumerate(part.names) if column not in usable])
     warn(
         f"Dropped {dropped} from {part}: it is zero, or the term's other columns determine it.", IdentifiabilityWarning
     )
     smaller = replace(part, names=tuple(part.names[column] for column in usable), kept=part.kept[usable])
-    return smaller, PartRows(codes, columns[:, usable], basis)
+    return smaller, TermRows(codes, columns[:, usable], basis)
 
 
 def usable_columns(
-    part: RandomPart, columns: Floats, values: Mapping[str, Values], root_weights: Floats | None
+    part: GroupedTerm, columns: Floats, values: Mapping[str, Values], root_weights: Floats | None
 ) -> tuple[Indices, Basis | None]:
     """Which of a term's columns these rows determine, and their basis if they are freely correlated."""
     coding = part.coding
@@ -167,7 +177,7 @@ def usable_columns(
     return np.flatnonzero(columns.any(axis=0)), None
 
 
-def check_levels(part: RandomPart, rows: int, source: Source) -> None:
+def check_levels(part: GroupedTerm, rows: int, source: Source) -> None:
     """Refuse a term whose variances no data of this shape could give."""
     if part.term is None:
         return
@@ -193,7 +203,7 @@ def check_levels(part: RandomPart, rows: int, source: Source) -> None:
         )
 
 
-def _advice_for_too_many(part: RandomPart) -> str:
+def _advice_for_too_many(part: GroupedTerm) -> str:
     assert part.term is not None and part.coding is not None
     variables = part.coding.variables
     has_factor = any(contrast is not None for block in part.coding.blocks for contrast in block.contrasts)
@@ -206,21 +216,141 @@ def _advice_for_too_many(part: RandomPart) -> str:
     return "Remove a slope, or drop the correlations with ||."
 
 
-def with_columns(part: RandomPart, rows: PartRows, kept: Mask) -> tuple[RandomPart, PartRows]:
+def with_columns(part: GroupedTerm, rows: TermRows, kept: Mask) -> tuple[GroupedTerm, TermRows]:
     names = tuple(name for name, keep in zip(part.names, kept, strict=True) if keep)
-    return replace(part, names=names, kept=part.kept[kept]), PartRows(rows.codes, rows.values[:, kept])
+    return replace(part, names=names, kept=part.kept[kept]), TermRows(rows.codes, rows.values[:, kept])
 
 
-def intercept_of(part: RandomPart, rows: PartRows) -> tuple[RandomPart, PartRows]:
+def intercept_of(part: GroupedTerm, rows: TermRows) -> tuple[GroupedTerm, TermRows]:
     """A random intercept on the same factor."""
-    term = part.term and RandomTerm((INTERCEPT,), part.term.group)
+    term = part.term and BarTerm((INTERCEPT,), part.term.group)
     coding = part.coding and choose_coding((INTERCEPT,), {})
-    intercept = RandomPart(
+    intercept = GroupedTerm(
         part.grouping, ("Intercept",), Unstructured.name, False, term, coding, np.arange(1), part.origin, part.component
     )
-    return intercept, PartRows(rows.codes, np.ones((len(rows.codes), 1)))
+    return intercept, TermRows(rows.codes, np.ones((len(rows.codes), 1)))
 
 
 def times_term(values: Floats, matrix: Floats) -> Floats:
     """A term's values times a matrix of its size. A term of size 1 has a value for each of a row's levels."""
     return values * matrix[0, 0] if len(matrix) == 1 else values @ matrix
+
+
+# A mean under this share of the range is only rounding error.
+NEGLIGIBLE_MEAN = 1e-9
+# Two values code a balanced factor if the share of rows with each is this close to a half.
+BALANCE = 0.1
+_ALREADY_CENTRED = re.compile(r"(center|scale|standardize|poly)\([^=]*\)")
+
+
+def centred_spellings(terms: Sequence[Term], values: Mapping[str, Values]) -> dict[str, str]:
+    """How to write, about its centre, each covariate whose origin does not matter while the terms are correlated."""
+    factors = {name for name, found in values.items() if isinstance(found, Labels)}
+    spellings = {}
+    for name in variables_of(terms):
+        numbers = values.get(name)
+        if isinstance(numbers, np.ndarray) and has_free_origin(name, terms, factors):
+            spelling = _about_its_centre(name, numbers)
+            if spelling != name:
+                spellings[name] = spelling
+    return spellings
+
+
+def has_free_origin(name: str, terms: Sequence[Term], factors: Container[str]) -> bool:
+    """Whether the terms span the same columns when a constant is added to this covariate."""
+
+    def is_spanned(margin: set[str]) -> bool:
+        return any(margin <= set(term) and all(other in factors for other in set(term) - margin) for term in terms)
+
+    return all(is_spanned(set(term) - {name}) for term in terms if name in term)
+
+
+def _about_its_centre(name: str, numbers: Floats) -> str:
+    if _ALREADY_CENTRED.fullmatch(name):
+        return name
+    lowest = numbers.min()
+    highest = numbers.max()
+    is_highest = numbers == highest
+    has_two_values = numbers.shape[1] == 1 and (is_highest | (numbers == lowest)).all()
+    if has_two_values and abs(is_highest.mean() - 0.5) <= BALANCE:
+        # Like a factor, whose levels count alike. Codes of ±1 then stay as they are when a few rows are missing.
+        middle = float(lowest + highest) / 2
+        if abs(middle) <= NEGLIGIBLE_MEAN * (highest - lowest):
+            return name
+        return f"I({name} {'-' if middle > 0 else '+'} {abs(middle):.15g})"
+    is_centred = (abs(numbers.mean(axis=0)) <= NEGLIGIBLE_MEAN * (highest - lowest)).all()
+    return name if is_centred else f"center({name})"
+
+
+@record
+class Formulas:
+    """All of a source's formulas, parsed. `requests` are the bar terms and the term of `re_formula`."""
+
+    main: Formula
+    requests: list[Request]
+    components: dict[str, tuple[Term, ...]]
+    submodel_terms: dict[str, tuple[Term, ...]]
+    submodel_offsets: dict[str, tuple[str, ...]]
+    residual: ResidualTerm | None
+
+    @property
+    def variables(self) -> list[str]:
+        """All but the response."""
+        terms = [*self.main.fixed, self.main.offsets]
+        for request in self.requests:
+            membership = membership_of(request.term.group)
+            group = request.term.group if membership is None else tuple(required_variables(membership))
+            terms += [tuple(evaluated_variables(request.term.terms)), group]
+        for listed in (*self.components.values(), *self.submodel_terms.values()):
+            terms += listed
+        terms += self.submodel_offsets.values()
+        if self.residual is not None:
+            terms.append(tuple(self.residual.variables))
+        return variables_of(terms)
+
+
+def parse_all(source: Source) -> Formulas:
+    main = parse(source.formula)
+    if source.groups is None and (source.re_formula is not None or source.vc_formula):
+        raise FormulaError("re_formula and vc_formula need groups=. Or write the terms with bars: (1 + x | g).")
+    components = {name: parse_terms(text) for name, text in source.vc_formula.items()}
+    for name, terms in components.items():
+        if not terms:
+            raise FormulaError(f"The variance component {name!r} has no columns.")
+    submodels = {name: parse_submodel(name, text) for name, text in source.submodels.items()}
+    return Formulas(
+        main=main,
+        requests=[*map(Request, main.random), *_re_formula_request(source, main)],
+        components=components,
+        submodel_terms={name: terms for name, (terms, _) in submodels.items()},
+        submodel_offsets={name: offsets for name, (_, offsets) in submodels.items()},
+        residual=None if source.residual is None else parse_residual(source.residual),
+    )
+
+
+def _re_formula_request(source: Source, formula: Formula) -> list[Request]:
+    if source.groups is None:
+        return []
+    text = source.re_formula
+    if text is None:
+        text = "0" if source.vc_formula or source.components else "1"
+    # To patsy, an empty formula is an intercept.
+    terms = parse_terms("1" if text == "" else text)
+    if not terms:
+        return []
+    term = BarTerm(terms, (quote(source.groups),))
+    if any(term.identity == other.identity for other in formula.random):
+        raise FormulaError(f"groups= adds the random term {term}, which the formula has already. Use one of the two.")
+    return [Request(term, "re", group_name=source.group_name)]
+
+
+def check_has_random_part(source: Source, formulas: Formulas) -> None:
+    if formulas.requests or formulas.components or source.components:
+        return
+    if source.family is None and not source.is_plain_linear:
+        return
+    other_way, plain_model = (", or pass groups=", "ols") if source.family is None else ("", "glm")
+    raise FormulaError(
+        f"{source.formula!r} has no random term. Add one, such as (1 | subject){other_way}. "
+        f"For a model without random effects, use statsmodels' {plain_model}."
+    )

@@ -1,24 +1,94 @@
-"""Terms to columns, with the contrasts, names and order that patsy gives them in `smf.mixedlm`."""
+"""Which of a term's factors are coded in full, and which by contrasts, given the terms before it.
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
-from itertools import product
+The rule is patsy's, so that columns are those of `smf.mixedlm`. A product of factors spans one subspace for each
+subset of them. A term gets the subspaces that no earlier term has, and these are then merged: the contrasts of
+`a`, and those times the contrasts of `b`, together are the contrasts of `a` times `b` in full.
+"""
+
+import heapq
+from collections import OrderedDict
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import combinations, product
 from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+import patsy
 
-from ..formula import Term, read_contrasts, variable_name, variables_of
-from ..support.errors import FormulaError
-from ..support.types import Floats, Indices, record
+from ...formula import Term, read_contrasts, variable_name, variables_of
+from ...support.errors import FormulaError
+from ...support.types import Floats, Indices, record
+from ..tables.values import Labels, Values
 from . import schemes
 from .contrasts import factor_columns, level_names
-from .margins import Layout, lay_out
-from .tables.labels import Labels
-from .tables.values import Values
+
+
+class SubtermPlan(NamedTuple):
+    """One block of a `term`'s columns: the product of some of its `variables`, with some factors `in_full`."""
+
+    term: Term
+    variables: Term
+    in_full: frozenset[str]
+
+
+class _Subspace(NamedTuple):
+    by_contrasts: frozenset[str]
+    in_full: frozenset[str]
+
+
+def lay_out(terms: Sequence[Term], factors: Container[str]) -> list[SubtermPlan]:
+    """The blocks in their order: terms of factors alone come first, and lower orders before higher."""
+    # Only terms with the same numeric variables can overlap.
+    families: dict[frozenset[str], list[Term]] = {frozenset(): []}
+    for term in terms:
+        families.setdefault(frozenset(name for name in term if name not in factors), []).append(term)
+    layouts = []
+    for numeric, family in families.items():
+        taken: set[frozenset[str]] = set()
+        for term in sorted(family, key=len):
+            own = [name for name in term if name in factors]
+            subsets = [frozenset(subset) for size in range(len(own) + 1) for subset in combinations(own, size)]
+            for by_contrasts, in_full in _merged([subset for subset in subsets if subset not in taken], own):
+                used = numeric | by_contrasts | in_full
+                layouts.append(SubtermPlan(term, tuple(name for name in term if name in used), in_full))
+            taken.update(subsets)
+    return layouts
+
+
+def _merged(subsets: Sequence[frozenset[str]], factors: Sequence[str]) -> list[_Subspace]:
+    """Always merge the first subspace that can be, into the first that has one more factor's contrasts."""
+    at = {place: _Subspace(subset, frozenset()) for place, subset in enumerate(subsets)}
+    place_of = {subspace: place for place, subspace in at.items()}
+    waiting = list(at)  # A heap of the places that may have a partner.
+    while waiting:
+        place = heapq.heappop(waiting)
+        if place not in at:
+            continue
+        by_contrasts, in_full = at[place]
+        larger = {name: _Subspace(by_contrasts | {name}, in_full) for name in factors if name not in by_contrasts}
+        partners = [(place_of[other], name) for name, other in larger.items() if place_of.get(other, -1) > place]
+        if not partners:
+            continue
+        target, name = min(partners)
+        merged = _Subspace(by_contrasts, in_full | {name})
+        del place_of[at.pop(place)]
+        del place_of[at[target]]
+        at[target] = merged
+        place_of[merged] = target
+        # The new subspace may merge again, into a larger one or with a smaller one.
+        heapq.heappush(waiting, target)
+        for name in by_contrasts:
+            smaller = _Subspace(by_contrasts - {name}, merged.in_full)
+            if smaller in place_of:
+                heapq.heappush(waiting, place_of[smaller])
+    return list(at.values())
 
 
 @record
-class Block:
+class Subterm:
     """Part of a term: the product of its `variables`, with a matrix of `contrasts` (levels, columns) for factors.
 
     In a random term, the columns of the `exchangeable` factors share a variance.
@@ -41,7 +111,7 @@ class Block:
 
 @record
 class Coding:
-    blocks: tuple[Block, ...]
+    blocks: tuple[Subterm, ...]
     names: tuple[str, ...]
 
     @property
@@ -133,7 +203,7 @@ class _Coder:
     # Each factor's columns, by its name and whether it is coded in full.
     known: dict[tuple[str, bool], schemes.Columns]
 
-    def block(self, layout: Layout) -> tuple[Block, list[str]]:
+    def block(self, layout: SubtermPlan) -> tuple[Subterm, list[str]]:
         variables = []
         contrasts: list[Floats | None] = []
         labels = []
@@ -152,7 +222,7 @@ class _Coder:
             variables.append(name)
             labels.append([variable_name(name) + suffix for suffix in suffixes])
         widths = tuple(map(len, labels))
-        block = Block(layout.term, tuple(variables), tuple(contrasts), widths, frozenset(exchangeable))
+        block = Subterm(layout.term, tuple(variables), tuple(contrasts), widths, frozenset(exchangeable))
         # The first variable's columns vary fastest.
         return block, [":".join(parts[::-1]) or "Intercept" for parts in product(*labels[::-1])]
 
@@ -181,3 +251,44 @@ class _Coder:
         if not 1 <= column <= len(columns.suffixes):
             raise FormulaError(f"{text} is out of range: {name} has the contrasts 1 to {len(columns.suffixes)}.")
         return schemes.Columns(columns.matrix[:, [column - 1]], [columns.suffixes[column - 1]])
+
+
+@dataclass(frozen=True)
+class PatsyFactor:
+    """A variable as patsy's protocol wants it."""
+
+    text: str
+    evaluate: Callable[[Any], Any] = field(compare=False)
+    origin = None
+
+    def name(self) -> str:
+        return variable_name(self.text)
+
+    def memorize_passes_needed(self, state: Any, environment: Any) -> int:
+        return 0
+
+    def eval(self, state: Any, data: Any) -> Any:
+        return self.evaluate(data)
+
+
+def design_info(
+    coding: Coding, kept: Indices, levels: Mapping[str, pd.Index], evaluate: Callable[[str, Any], Any]
+) -> patsy.DesignInfo:
+    """`evaluate` gives a named variable's values in some data. With columns dropped, the result has just names."""
+    if len(kept) < len(coding.names):
+        return patsy.DesignInfo([coding.names[column] for column in kept])
+    factors = {name: PatsyFactor(name, partial(evaluate, name)) for name in coding.variables}
+    infos = {}
+    subterms: OrderedDict[patsy.Term, list[patsy.SubtermInfo]] = OrderedDict()
+    for block in coding.blocks:
+        matrices = {}
+        for name, contrast, width in zip(block.variables, block.contrasts, block.widths, strict=True):
+            factor = factors[name]
+            if contrast is None:
+                infos[factor] = patsy.FactorInfo(factor, "numerical", {}, num_columns=width)
+            else:
+                infos[factor] = patsy.FactorInfo(factor, "categorical", {}, categories=levels[name].tolist())
+                matrices[factor] = patsy.ContrastMatrix(contrast, [f"[{column}]" for column in range(width)])
+        subterm = patsy.SubtermInfo([factors[name] for name in block.variables], matrices, block.width)
+        subterms.setdefault(patsy.Term([factors[name] for name in block.term]), []).append(subterm)
+    return patsy.DesignInfo(list(coding.names), infos, subterms)

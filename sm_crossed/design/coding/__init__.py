@@ -1,0 +1,1 @@
+"""From factors and numbers to columns: contrasts, their names, and their products."""

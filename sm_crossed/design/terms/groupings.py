@@ -1,0 +1,188 @@
+"""A grouping factor's levels, and each fitted row's among them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from fractions import Fraction
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ...formula import Membership, Term, read_membership, term_name, variable_name
+from ...support.errors import CrossedError, DataError, FormulaError
+from ...support.types import Floats, Indices, record
+from ..rows import FittedRows
+from ..tables.relatedness import Relatedness
+from ..tables.values import (
+    Labels,
+    as_numbers,
+    check_same_type,
+    check_spelling,
+    combine,
+    examples,
+    in_common_levels,
+)
+
+
+@record
+class Grouping:
+    """A grouping factor. Each row of `cells` is a level: its place in the `levels` of each of the `variables`.
+
+    With multiple `membership`, all the variables have one set of levels. With `relatedness`, the levels are its own,
+    and some may have no rows.
+    """
+
+    name: str
+    variables: Term
+    levels: tuple[pd.Index, ...]
+    cells: Indices
+    membership: Membership | None = None
+    relatedness: Relatedness | None = None
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    @cached_property
+    def labels(self) -> pd.Index:
+        """Parts are joined by colons, and quoted if two levels would otherwise read the same."""
+        if len(self.levels) == 1:
+            return self.levels[0][self.cells[:, 0]]
+        for spelling in (str, repr):
+            texts = (np.array([*map(spelling, part.tolist())], dtype=object) for part in self.levels)
+            parts = (text[codes] for text, codes in zip(texts, self.cells.T, strict=True))
+            labels = pd.Index(reduce(lambda left, right: left + ":" + right, parts))
+            if labels.is_unique:
+                break
+        return labels
+
+
+class GroupedRows(NamedTuple):
+    """`codes` is (rows, memberships). With multiple membership, `weights` has that shape too."""
+
+    grouping: Grouping
+    codes: Indices
+    weights: Floats | None = None
+
+
+def membership_of(group: Term) -> Membership | None:
+    memberships = [read_membership(text) for text in group]
+    if len(group) > 1 and any(memberships):
+        raise FormulaError(f"In {term_name(group)}, mm() cannot be combined with another factor. Give it combined ids.")
+    return memberships[0]
+
+
+def group_name(group: Term) -> str:
+    membership = membership_of(group)
+    return term_name(group) if membership is None else membership.name
+
+
+def grouping_of(rows: FittedRows, group: Term, name: str) -> tuple[Grouping, Indices]:
+    """The factor that combines these variables, and each row's level as a column."""
+    parts = [rows.group(text) for text in group]
+    codes, cells = combine(parts)
+    return Grouping(name, group, tuple(part.levels for part in parts), cells), codes[:, None]
+
+
+def grouped_rows(rows: FittedRows, group: Term, name: str, covariances: Mapping[str, Relatedness]) -> GroupedRows:
+    """The factor of a random term, which may have multiple membership, or a known covariance among its levels."""
+    membership = membership_of(group)
+    if name in covariances and (membership is not None or len(group) > 1):
+        raise CrossedError(f"covariances needs a factor that is one column, which {name!r} is not.")
+    if membership is not None:
+        return _with_members(rows, membership, name)
+    grouping, codes = grouping_of(rows, group, name)
+    return _with_relatives(grouping, codes, covariances[name]) if name in covariances else GroupedRows(grouping, codes)
+
+
+def _with_members(rows: FittedRows, membership: Membership, name: str) -> GroupedRows:
+    levels, codes, weights = read_members(membership, rows.found.__getitem__)
+    # Only a row whose weights are all zero can still lack a level, and then any will do.
+    labels = Labels(np.where(codes < 0, codes.max(), codes).ravel(), levels).without_unused()
+    check_spelling(name, labels)
+    cells = np.arange(len(labels.levels))[:, None]
+    grouping = Grouping(name, membership.members, (labels.levels,), cells, membership)
+    return GroupedRows(grouping, labels.codes.reshape(codes.shape), weights)
+
+
+def _with_relatives(grouping: Grouping, codes: Indices, relatedness: Relatedness) -> GroupedRows:
+    """The factor has all of the matrix's levels, with or without rows."""
+    levels = relatedness.levels
+    places, absent = Labels(codes[:, 0], grouping.labels).recoded(levels)
+    check_same_type(grouping.name, absent, levels)
+    if absent:
+        raise DataError(
+            f"The covariance of {grouping.name!r} lacks {len(absent):,} of the levels in the data: {examples(absent)}. "
+            f"Its own are {examples(levels.tolist())}."
+        )
+    related = replace(grouping, levels=(levels,), cells=np.arange(len(levels))[:, None], relatedness=relatedness)
+    return GroupedRows(related, places[:, None])
+
+
+class Members(NamedTuple):
+    """Each row's `codes` among the `levels`, and their `weights`, both (rows, members). A missing value has -1."""
+
+    levels: pd.Index
+    codes: Indices
+    weights: Floats
+
+
+def _constant(text: str) -> float | None:
+    """The value of a weight such as 2L, -1, 0.25 or 1/3, and None for a variable."""
+    try:
+        return float(Fraction(text.replace(" ", "").removesuffix("L")))
+    except (ValueError, ZeroDivisionError):
+        return None
+
+
+def weight_variables(membership: Membership) -> list[str]:
+    return [text for text in membership.weights if _constant(text) is None]
+
+
+def required_variables(membership: Membership) -> list[str]:
+    """Those that a row must have. It may lack a member whose weight is zero."""
+    if not membership.weights:
+        return list(membership.members)
+    pairs = zip(membership.members, membership.weights, strict=True)
+    checks = [f"ifelse(is.na({member}) & ({weight}) != 0, NA, 0)" for member, weight in pairs]
+    return [*weight_variables(membership), *checks]
+
+
+def read_members(membership: Membership, values_of: Callable[[str], Any]) -> Members:
+    """From each variable's values. A level that a row has twice gets both weights in its first place."""
+    names = [variable_name(text) for text in membership.members]
+    levels, codes = in_common_levels(names, [values_of(text) for text in membership.members])
+    weights = np.full(codes.shape, 1 / len(names))
+    for place, text in enumerate(membership.weights):
+        constant = _constant(text)
+        weights[:, place] = as_numbers(text, values_of(text), "A weight")[:, 0] if constant is None else constant
+    if membership.is_scaled:
+        weights = _scaled(membership, weights)
+    for later in range(1, len(names)):
+        for earlier in range(later):
+            is_same = codes[:, earlier] == codes[:, later]
+            weights[is_same, earlier] += weights[is_same, later]
+            weights[is_same, later] = 0
+    # A place without weight repeats the row's main level, so that it adds no level and no link between levels.
+    main = np.take_along_axis(codes, abs(np.nan_to_num(weights)).argmax(axis=1)[:, None], axis=1)
+    return Members(levels, np.where(weights == 0, main, codes), weights)
+
+
+def _scaled(membership: Membership, weights: Floats) -> Floats:
+    totals = weights.sum(axis=1, keepdims=True)
+    is_wrong = (weights < 0).any(axis=1) | (totals[:, 0] == 0)
+    if is_wrong.any():
+        raise DataError(
+            f"The weights of {membership.name} are negative, or all zero, in {is_wrong.sum():,} rows, so they cannot "
+            "be scaled to sum to 1. To use them as they are, add scale = FALSE."
+        )
+    return weights / totals
+
+
+def enclosing(inner: Indices, count: int, outer: Indices) -> Indices | None:
+    """The one `outer` code of each `inner` code, or None if some have several."""
+    parents = np.zeros(count, dtype=outer.dtype)
+    parents[inner] = outer
+    # The first rows settle most crossed factors.
+    nested = all((parents[inner[rows]] == outer[rows]).all() for rows in (slice(1000), slice(1000, None)))
+    return parents if nested else None

@@ -1,0 +1,336 @@
+"""Each row's place in a residual structure, and the checks that the data suit it."""
+
+import re
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ...covariance import STRUCTURES, kinds
+from ...covariance.residual import STEP_TOLERANCE
+from ...formula import INTERCEPT, BarTerm, ResidualTerm, term_name, variable_name, variables_of
+from ...support import limits
+from ...support.errors import CrossedWarning, DataError, DataWarning, FormulaError, warn
+from ...support.types import Floats, Indices, record
+from ..coding.columns import Coding, choose_coding
+from ..expressions.numeric import as_numeric
+from ..expressions.vectors import Memory
+from ..rows import FittedRows
+from ..tables.values import (
+    ROUNDING,
+    Labels,
+    Values,
+    as_labels,
+    as_numbers,
+    as_predictor,
+    check_not_numbers_as_text,
+    check_spelling,
+    examples,
+    is_missing,
+)
+from .groupings import Grouping, grouping_of
+
+# The shortest gap may be so many steps, as a visit after 28 days is where another comes after 29.
+MOST_STEPS_IN_A_GAP = 1000
+# Such a step divides every gap to within this share of itself, which single precision allows.
+EXACT = 1e-4
+# Gaps within this share of equal steps were probably meant as those, as months that are timed in days are.
+NEARLY_EQUAL = 0.1
+
+
+@record
+class Residual:
+    """Which residuals are correlated: those of each of the `ids`, with other parameters for each level of `by`.
+
+    `times` (visits,) has the place of each of the `visits`: its value over `step` if the variable `is_numeric`, or else
+    its position among the declared levels. Dates and durations count as numbers, in `units` such as "days".
+    """
+
+    term: ResidualTerm
+    ids: Grouping
+    visits: pd.Index
+    times: Floats
+    is_numeric: bool
+    by: Grouping | None
+    step: float = 1.0
+    units: str | None = None
+
+    @property
+    def structure(self) -> str:
+        return self.term.structure
+
+    @property
+    def homogeneous(self) -> bool:
+        return self.term.homogeneous
+
+    def __str__(self) -> str:
+        if self.step != 1:
+            return f"{self.term} in steps of {self.step:.6g} {self.units or ''}".rstrip()
+        return f"{self.term} in {self.units}" if self.units else str(self.term)
+
+    def place(self, found: Any) -> tuple[Indices, Floats]:
+        """The visits and times (rows,) of new values of the time, as `Recipe.residual_rows` describes them."""
+        if not self.is_numeric:
+            visits, _ = as_labels(found).recoded(self.visits)
+            return visits, np.where(visits < 0, np.nan, self.times[np.maximum(visits, 0)])
+        name = variable_name(self.term.time)
+        if self.units:
+            if found.dtype.kind != self.visits.dtype.kind and not is_missing(found).all():
+                raise DataError(
+                    f"{name!r} must hold dates or durations as it did in the fit, such as {self.visits[0]}."
+                )
+            found = as_numeric({"levels": None, "units": self.units}, found)
+        times = as_numbers(name, found, "The time")[:, 0] / self.step
+        # 0.1 * 3 is the visit 0.3.
+        visits = pd.Index(self.times).get_indexer(times, "nearest", tolerance=ROUNDING * abs(self.times).max())
+        visits = np.where(np.isnan(times), -1, np.where(visits < 0, -2, visits))
+        return visits, np.where(visits < 0, times, self.times[np.maximum(visits, 0)])
+
+
+@record
+class ResidualRows:
+    """Each row's code among the `ids`, the `visits` and the levels of `by` (0 without one), and its time."""
+
+    ids: Indices
+    visits: Indices
+    times: Floats
+    by: Indices
+
+    @property
+    def gaps(self) -> Floats:
+        """The distances between an id's neighbouring times, for all the ids."""
+        order = np.lexsort((self.times, self.ids))
+        return np.diff(self.times[order])[np.diff(self.ids[order]) == 0]
+
+
+def read_residual(term: ResidualTerm, rows: FittedRows) -> tuple[Residual, ResidualRows]:
+    ids, id_codes = grouping_of(rows, term.group, term_name(term.group))
+    by = None
+    by_codes = np.zeros_like(id_codes)
+    if term.by:
+        by, by_codes = grouping_of(rows, term.by, term_name(term.by))
+    visits, numbers, units = _visits(term, rows)
+    times = np.arange(len(visits.levels), dtype=float) if numbers is None else numbers
+    residual = Residual(term, ids, visits.levels, times, numbers is not None, by, units=units)
+    places = ResidualRows(id_codes[:, 0], visits.codes, times[visits.codes], by_codes[:, 0])
+    check_residual(residual, places)
+    step = _common_step(residual, places)
+    return replace(residual, times=times / step, step=step), replace(places, times=places.times / step)
+
+
+def _visits(term: ResidualTerm, rows: FittedRows) -> tuple[Labels, Floats | None, str | None]:
+    """Each row's visit, each visit's number (visits,) unless it is a level, and any units of dates or durations."""
+    name = variable_name(term.time)
+    found = rows.found[term.time]
+    if not isinstance(found, Labels) and found.dtype.kind in "Mm":
+        visits = as_labels(found)
+        learned: Memory = {}
+        return visits, as_numeric(learned, visits.levels), learned["units"]
+    values = as_predictor(name, found)
+    if not isinstance(values, Labels):
+        if values.shape[1] > 1:
+            raise DataError(f"The time in {term} must be one column, but {name} has {values.shape[1]}.")
+        visits = as_labels(found)
+        if not term.homogeneous:  # Each visit has a variance, so 0.1 * 3 and 0.3 must not pass for two.
+            check_spelling(name, visits)
+        return visits, visits.levels.to_numpy(float), None
+    check_not_numbers_as_text(name, values)
+    check_spelling(name, values)
+    visits = values.without_unused()
+    if kinds()[term.structure].is_ordered:
+        visits = values if values.categorical else with_gaps(term.time, visits, rows)
+        check_order(term.structure, name, visits)
+    return visits, None, None
+
+
+def check_residual(residual: Residual, rows: ResidualRows) -> None:
+    _check_one_row_a_visit(residual, rows)
+    if len(residual.ids) == len(rows.ids) and np.ptp(rows.visits):
+        raise DataError(
+            f"Each level of {residual.ids.name!r} has one row, so {residual} has no residuals to correlate. "
+            "After the bar, name the factor whose levels are measured repeatedly."
+        )
+    _check_one_level_of_by(residual, rows)
+
+
+def _check_one_row_a_visit(residual: Residual, rows: ResidualRows) -> None:
+    repeated = pd.Index(rows.ids * len(residual.visits) + rows.visits).duplicated()
+    if not repeated.any():
+        return
+    row = repeated.argmax()
+    subject = _label(residual.ids.labels, rows.ids[row])
+    visit = _label(residual.visits, rows.visits[row])
+    raise DataError(
+        f"{residual} needs at most one row for each {residual.ids.name} and {variable_name(residual.term.time)}, but "
+        f"{subject} has two or more at {visit} (surplus rows in all: {repeated.sum():,}). Remove or average the "
+        "duplicates. If ids repeat across sites or periods, write site:id after the bar."
+    )
+
+
+def _check_one_level_of_by(residual: Residual, rows: ResidualRows) -> None:
+    if residual.by is None:
+        return
+    level_of_id = np.empty(len(residual.ids), dtype=int)
+    level_of_id[rows.ids] = rows.by
+    differs = level_of_id[rows.ids] != rows.by
+    if differs.any():
+        subject = _label(residual.ids.labels, rows.ids[differs.argmax()])
+        raise DataError(
+            f"In {residual}, {residual.by.name!r} must be constant within each {residual.ids.name}, but it varies "
+            f"within {subject}. If ids repeat across its levels, write {residual.by.name}:{residual.ids.name} after "
+            "the bar. For a variance that changes within subjects, use dispersion=."
+        )
+
+
+def _common_step(residual: Residual, rows: ResidualRows) -> float:
+    """The longest step that divides every gap between an id's times. It is 1 for a structure that counts no steps."""
+    kind = kinds()[residual.structure]
+    gaps = rows.gaps
+    if not (residual.is_numeric and kind.is_ordered and len(gaps)) or kind.is_continuous:
+        return 1.0
+    shortest = gaps[gaps < (1 + 2 * NEARLY_EQUAL) * gaps.min()].mean()
+    even = gaps.sum() / np.rint(gaps / shortest).sum()
+    unevenness = abs(gaps / even - np.rint(gaps / even)).max()
+    if unevenness <= STEP_TOLERANCE:
+        return _tidy(even)
+    time = residual.term.time
+    advice = f"Use ou() for continuous time, or factor({time}) to count the visits as equally spaced."
+    gaps = np.unique(gaps)
+    in_whole_numbers = gaps[0] / max(np.gcd.reduce(np.rint(gaps).astype(np.int64)), 1)
+    for parts in [*range(1, MOST_STEPS_IN_A_GAP + 1), max(round(in_whole_numbers), 1)]:
+        counts = np.rint(gaps / gaps[0] * parts)
+        step = gaps.sum() / counts.sum()
+        if abs(gaps / step - counts).max() <= EXACT:
+            if unevenness <= NEARLY_EQUAL:
+                cause = f"The times in {residual} are only nearly {even:.4g} apart, so they are counted in steps of"
+                warn(f"{cause} {step:.6g}. {advice}", DataWarning)
+            return _tidy(step)
+    raise DataError(
+        f"{residual} needs times that are whole steps apart, but the gaps in {time}, from {gaps[0]:g} to "
+        f"{gaps[-1]:g}, have no common step. {advice}"
+    )
+
+
+def _tidy(step: float) -> float:
+    """Without the rounding error of its sums."""
+    return float(f"{step:.12g}")
+
+
+def _label(labels: pd.Index, code: int | Indices) -> str:
+    return repr(labels[[code]].tolist()[0])
+
+
+_BASELINE = re.compile(r"base|bl\b|screen|pre", re.IGNORECASE)
+_DATE = re.compile(r"(\d{1,4}([-/.])\d\d?\2\d{1,4}|\d\d?[-/.]\d{4})([ T]\d.*)?")
+# Each time that can be forecast costs a column, and a filtered Categorical may declare hundreds.
+MOST_AHEAD = 30
+
+
+def time_factor(term: BarTerm, values: Mapping[str, Values]) -> str | None:
+    """The factor `f` of a term such as `ar1(0 + f | g)`."""
+    if not STRUCTURES[term.structure].is_ordered or len(term.terms) != 1 or len(term.terms[0]) != 1:
+        return None
+    name = term.terms[0][0]
+    return name if isinstance(values.get(name), Labels) else None
+
+
+def with_gaps(name: str, labels: Labels, rows: FittedRows, forecasts: bool = False) -> Labels:
+    """The factor with all of its declared levels, from the first that has a row to the last, or for `forecasts` beyond.
+
+    Text declares the labels that its column has, even if only in rows that were dropped for a missing value.
+    """
+    declared = as_labels(rows.found[name]).levels
+    if not labels.categorical and not rows.fitted.all():
+        declared = as_labels(rows.variables[name].among(rows.table, rows.scope)).levels
+    places = declared.get_indexer(labels.levels)
+    stop = places.max() + 1
+    if forecasts:
+        stop = max(stop, min(stop + MOST_AHEAD, places.min() + limits.RANDOM_COLUMNS))
+    levels: pd.Index = declared[places.min() : stop]
+    return replace(labels, codes=(places - places.min())[labels.codes], levels=levels)
+
+
+def with_declared_times(term: BarTerm, coding: Coding, values: Mapping[str, Values], rows: FittedRows) -> Coding:
+    """With a column of zeros for each declared level that no row has, so that the later ones keep their places."""
+    name = time_factor(term, values)
+    if name is None:
+        return coding
+    labels = values[name]
+    assert isinstance(labels, Labels)
+    declared = with_gaps(name, labels, rows)
+    if len(declared.levels) == len(labels.levels):
+        return coding
+    limits.require_at_most(len(declared.levels), limits.RANDOM_COLUMNS, f"The random term {term}", "columns")
+    wider = choose_coding(term.terms, {name: replace(declared, contrast=None)})
+    indicators = np.eye(len(declared.levels))[declared.levels.get_indexer(labels.levels)]
+    return replace(wider, blocks=(replace(wider.blocks[0], contrasts=(indicators,)),))
+
+
+def check_not_mmrm_spelling(term: BarTerm, factors: Container[str]) -> None:
+    names = variables_of(term.terms)
+    has_one_factor = len(names) == 1 and names[0] in factors
+    if STRUCTURES[term.structure].shares_correlations and INTERCEPT in term.terms and has_one_factor:
+        inside = f"{names[0]} | {':'.join(term.group)}"
+        raise FormulaError(
+            f"{term.structure}({inside}) in a formula would correlate an intercept with the factor's contrasts. For "
+            f"mmrm's model of the residuals, remove the term and pass residual='{term.structure}({inside}, hom = "
+            f"TRUE)' to mixedlm. For a random effect at each level, write {term.structure}(0 + {inside})."
+        )
+
+
+def check_occasions(term: BarTerm, coding: Coding, values: Mapping[str, Values]) -> None:
+    has_factor = any(isinstance(values[name], Labels) for name in coding.variables)
+    if len(coding.names) == 1:
+        cause = "has one column, and so no correlation"
+    elif STRUCTURES[term.structure].is_ordered and has_factor and INTERCEPT in term.terms:
+        cause = "takes the intercept and each contrast for a point in time"
+    else:
+        return
+    warn(f"{term} {cause}. For an effect at each time, write 0 + factor(time) before the bar.", CrossedWarning)
+
+
+def check_order(structure: str, name: str, values: Values) -> None:
+    """In a structure over time the order of the levels is the model, and text sorts "10" before "2"."""
+    if not isinstance(values, Labels) or values.levels.dtype.kind != "O":
+        return
+    texts = [str(level) for level in values.levels]
+    if values.categorical and texts != sorted(texts):
+        return
+    doubt = _misplaced_number(texts)
+    advice = "Make the column a Categorical with the levels in order of time, or use numbers."
+    if all(map(_DATE.fullmatch, texts)) and not _are_dates_in_steps(texts, values.categorical):
+        doubt = "treats dates as equally spaced text"
+        advice = "Convert the column with pd.to_datetime, and give that the dates' format."
+    if not doubt and not values.categorical and not _sort_by_time(texts):
+        doubt = "is only alphabetical"
+    if doubt:
+        warn(
+            f"{structure} takes the levels of {name} in the order {examples(texts)}, which {doubt}. {advice}",
+            DataWarning,
+        )
+
+
+def _are_dates_in_steps(texts: Sequence[str], is_factor: bool) -> bool:
+    """Only dates that start with the year sort by time. A factor is equally spaced on purpose, and text by accident."""
+    if not all(text[:4].isdecimal() for text in texts):
+        return False
+    gaps = np.diff(pd.to_datetime(list(texts), format="ISO8601", errors="coerce", utc=True))
+    return is_factor or len(set(gaps)) <= 1
+
+
+def _misplaced_number(texts: Sequence[str]) -> str | None:
+    padded = [re.sub(r"\d+", lambda digits: digits[0].zfill(20), text) for text in texts]
+    for place in range(len(texts) - 1):
+        if padded[place] > padded[place + 1]:
+            return f"puts {texts[place]!r} before {texts[place + 1]!r}"
+    return None
+
+
+def _sort_by_time(texts: Sequence[str]) -> bool:
+    """Whether they are single letters, or differ only in a number, as Week 1 and Week 2 or 1_pre and 2_post do."""
+    if len(texts) < 3 or all(len(text) == 1 for text in texts):
+        return True
+    later = texts[1:] if _BASELINE.match(texts[0]) else texts
+    return len({re.sub(r"\d+([_.):].*)?", "", text).removesuffix("s") for text in later}) == 1
