@@ -1,4 +1,11 @@
 site_name: sm_crossed
+hooks:
+  - docs/docstrings.py
+exclude_docs: |
+  *.py
+  __pycache__/
+validation:
+  anchors: warn
 nav:
   - index.md
   - Tutorials:

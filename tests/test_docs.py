@@ -1,6 +1,7 @@
 """Run the code in the README and the docs. As a script, rewrite the output and figures of all or some pages."""
 
 import contextlib
+import inspect
 import io
 import re
 import runpy
@@ -11,9 +12,9 @@ from pathlib import Path
 
 import pytest
 from matplotlib import pyplot
+from statsmodels.regression.mixed_linear_model import MixedLMResults
 
 import sm_crossed as smc
-from sm_crossed.results.common import CommonMethods
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -55,10 +56,35 @@ def test_the_worked_example(capsys):
     assert re.search(r"REML criterion: +696.8.*level2", capsys.readouterr().out, re.S)
 
 
-def test_the_reference_has_every_public_name():
-    reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
-    added = [name for name in dir(CommonMethods) if not name.startswith("_")]
-    assert [name for name in [*smc.__all__, *added] if name not in reference] == []
+@pytest.fixture(scope="module")
+def entries():
+    """The text under each heading that the docstrings add to the reference."""
+    text = runpy.run_path(str(ROOT / "docs" / "docstrings.py"))["reference"]()
+    return dict(re.findall(r"^### `(\S+)`(.*?)(?=^##|\Z)", text, re.M | re.S))
+
+
+def added_methods():
+    """The results' methods that this package adds to statsmodels', or documents anew."""
+    return {
+        name
+        for results in (smc.CrossedLMResults, smc.CrossedGLMResults)
+        for name, method in inspect.getmembers(results, inspect.isfunction)
+        if method.__module__.startswith("sm_crossed") and not name.startswith("_")
+        if method.__doc__ or not hasattr(MixedLMResults, name)
+    }
+
+
+def test_the_reference_lists_every_public_name():
+    page = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    assert [name for name in [*smc.__all__, *added_methods()] if f"`{name}`" not in page] == []
+
+
+def test_the_built_reference_describes_every_public_name(entries):
+    names = [f"smc.{name}" for name in smc.__all__ if name != "datasets"] + [f"fit.{name}" for name in added_methods()]
+    names += ["smc.datasets.reading_times", "model.fit", "model.assume", "means.pairs", "table.as_latex"]
+    prose = {name: re.sub(r"```.*?```", "", text, flags=re.S) for name, text in entries.items()}
+    assert [name for name in names if "." not in prose.get(name, "")] == []
+    assert "- `new_levels` (" in entries["fit.predict"]
 
 
 if __name__ == "__main__":
