@@ -44,6 +44,7 @@ def sections() -> dict[str, dict[str, Any]]:
         "Fits": of_both("fit", smc.CrossedLMResults, smc.CrossedGLMResults),
         "Marginal means": returned.pop("means"),
         "Other results": {name: value for found in returned.values() for name, value in found.items()},
+        "Families": {"smc.families": smc.families, **members("family", smc.Family)},
         "Errors and warnings": errors,
     }
 
@@ -99,7 +100,7 @@ def entry(title: str, value: Any) -> str:
     blocks = [f"### `{name}` {kind}"]
     if inspect.isclass(value) and issubclass(value, Exception):
         blocks.append(f"A subclass of `{value.__base__.__name__}`.")
-    elif inspect.isfunction(value) or inspect.ismethod(value) or value in (smc.CrossedLM, smc.CrossedGLM):
+    elif inspect.isfunction(value) or inspect.ismethod(value) or value is smc.CrossedLM:
         blocks.append(f"```python\n{call(name, value)}\n```")
     blocks.extend(as_markdown(value if isinstance(value, str) else inspect.getdoc(value) or ""))
     return "\n\n".join(blocks)
@@ -123,7 +124,7 @@ def as_markdown(docstring: str) -> Iterator[str]:
         elif heading in ("Parameters", "Attributes", "Raises"):
             yield "\n".join(map(list_item, re.split(r"\n(?=\S)", body.strip())))
         else:
-            yield re.sub(r"\n +", ": ", body, count=1)
+            yield " ".join(body.strip().replace("\n", ": ", 1).split())
 
 
 def list_item(text: str) -> str:
