@@ -1,4 +1,4 @@
-"""A MkDocs hook that completes the reference from the docstrings. It reaches every object by a public name."""
+"""MkDocs hooks, which complete the reference from the docstrings. They reach every object by a public name."""
 
 import inspect
 import re
@@ -15,6 +15,11 @@ HEADING = re.compile(r"^(\w[\w ]*)\n-{3,}\n", re.M)
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
     return markdown.replace(MARKER, reference()) if MARKER in markdown else markdown
+
+
+def on_page_content(html: str, **_: Any) -> str:
+    """GitHub needs a bar in a table's code to be escaped, and MkDocs would show the backslash."""
+    return re.sub(r"<t[dh][ >].*", lambda cell: cell[0].replace("\\|", "|"), html)
 
 
 def reference() -> str:
@@ -42,6 +47,7 @@ def sections() -> dict[str, dict[str, Any]]:
         "Classes": classes,
         "Models": of_both("model", smc.CrossedLM, smc.CrossedGLM),
         "Fits": of_both("fit", smc.CrossedLMResults, smc.CrossedGLMResults),
+        "Fits' methods from statsmodels": from_statsmodels(smc.CrossedLMResults),
         "Marginal means": returned.pop("means"),
         "Other results": {name: value for found in returned.values() for name, value in found.items()},
         "Families": {"smc.families": smc.families, **members("family", smc.Family)},
@@ -95,6 +101,16 @@ def of_both(prefix: str, linear: type, generalised: type) -> dict[str, Any]:
     return found
 
 
+def from_statsmodels(cls: type) -> dict[str, str]:
+    """The signature and first paragraph of each method that comes unchanged from statsmodels, whose docs have more."""
+    found = {}
+    for name, method in inspect.getmembers(cls, inspect.isfunction):
+        if method.__module__.startswith("statsmodels") and not name.startswith("_"):
+            opening, _, _ = (inspect.getdoc(method) or "").partition("\n\n")
+            found[f"fit.{name}"] = f"```python\n{call(f'fit.{name}', method)}\n```\n\n{opening.rstrip('.')}."
+    return found
+
+
 def entry(title: str, value: Any) -> str:
     name, _, kind = title.partition(" ")
     blocks = [f"### `{name}` {kind}"]
@@ -130,4 +146,5 @@ def as_markdown(docstring: str) -> Iterator[str]:
 def list_item(text: str) -> str:
     first, _, description = text.partition("\n")
     name, _, kind = first.partition(" : ")
-    return f"- `{name}`{f' ({kind})' if kind else ''}: {' '.join(description.split())}"
+    label = f"`{name}` ({kind})" if kind else f"`{name}`"
+    return f"- {label}: {' '.join(description.split())}" if description else f"- {label}"

@@ -81,7 +81,7 @@ def test_the_reference_lists_every_public_name():
 
 def test_the_built_reference_describes_every_public_name(entries):
     names = [f"smc.{name}" for name in smc.__all__ if name != "datasets"] + [f"fit.{name}" for name in added_methods()]
-    names += ["smc.datasets.reading_times", "model.fit", "model.assume", "means.pairs", "table.as_latex"]
+    names += ["smc.datasets.reading_times", "model.fit", "model.assume", "fit.f_test", "means.pairs", "table.as_latex"]
     prose = {name: re.sub(r"```.*?```", "", text, flags=re.S) for name, text in entries.items()}
     assert [name for name in names if "." not in prose.get(name, "")] == []
     assert "- `new_levels` (" in entries["fit.predict"]
