@@ -17,6 +17,7 @@ from ..design.recipe import Recipe
 from ..design.tables.table import read_table
 from ..fit.fitted import without_rows
 from ..formula import Formula
+from ..kinds import kind_of
 from ..support.types import Floats, record
 from .layout import ParamsLayout
 
@@ -42,7 +43,7 @@ class ModelArrays:
 
     @cached_property
     def layout(self) -> ParamsLayout:
-        return ParamsLayout(self.recipe.parts, self.origin != "formula", ratios=self.recipe.family is None)
+        return ParamsLayout(self.recipe.parts, self.origin != "formula", ratios=kind_of(self.recipe).has_scale)
 
     @property
     def given_formula(self) -> str:

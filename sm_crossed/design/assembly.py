@@ -126,12 +126,10 @@ class Design:
         weights = self.weights
         if weights is None or self.recipe.family is None or not np.allclose(weights, np.rint(weights), rtol=2e-7):
             return None
-        could_be_trials = self.recipe.response_form == "numbers"
-        if could_be_trials and self.recipe.family == "betabinomial":
-            return None
-        if could_be_trials and self.recipe.family == "binomial" and not np.isin(self.response, (0, 1)).all():
-            return None
-        return np.rint(weights)
+        could_be_trials = self.recipe.response_form == "numbers" and self.recipe.family in ("binomial", "betabinomial")
+        # A binomial's zeros and ones have the same likelihood either way, unless a zero part takes whole rows.
+        is_tally = self.recipe.family == "binomial" and not self.submodels and np.isin(self.response, (0, 1)).all()
+        return None if could_be_trials and not is_tally else np.rint(weights)
 
     @property
     def fixed_centre(self) -> Floats:

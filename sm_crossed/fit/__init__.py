@@ -1,1 +1,1 @@
-"""Fitted models of every kind, behind the one interface that inference, measures and reports use."""
+"""What every kind of fitted model shares: the one interface that inference, measures and reports use."""

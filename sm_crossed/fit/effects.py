@@ -1,4 +1,4 @@
-"""Hand a design to the solver and the optimiser, and turn what can go wrong there into messages about the model."""
+"""A design's random effects as the solver holds them, and what the response says about them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -18,7 +18,7 @@ from ..support import costs, limits
 from ..support.display import progress
 from ..support.errors import ConvergenceWarning, CrossedError, LimitError, Note
 from ..support.limits import limited_threads
-from ..support.types import Floats, Indices, record
+from ..support.types import Floats, Indices, Mask, record
 
 # In standard errors.
 MOST_SAMPLING_ERROR = 0.02
@@ -101,6 +101,26 @@ def _refuse_exact(pattern: Pattern, parts: Sequence[GroupedTerm]) -> NoReturn:
     raise LimitError(
         f"An exact fit of this model needs about {size:,.1f} GB of memory, more than is free. The cause is "
         f"{cause}, whose {len(cause.grouping):,} levels are too closely connected. Use solver='auto'."
+    )
+
+
+def hidden_variances(
+    parts: Sequence[GroupedTerm], pattern: Pattern, is_hidden: Mask, with_residual: bool = False
+) -> str | None:
+    """A sentence on the columns of Σ that have part in a change which no response could detect, if there are any."""
+    names = [
+        f"{name} by {part.grouping.name}"
+        for part, term in zip(parts, pattern.terms, strict=True)
+        for name, unknown in zip(part.names, is_hidden[term.columns], strict=True)
+        if unknown
+    ]
+    if not names:
+        return None
+    names += ["the residual"] * with_residual
+    return (
+        f"The data cannot identify the {'variances' if len(names) > 1 else 'variance'} of {', '.join(names)}: other "
+        "values fit equally well. Look for a factor that is both fixed and random, one factor under two names, an "
+        "effect that is in two terms, or a slope that is constant within groups."
     )
 
 

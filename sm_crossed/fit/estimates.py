@@ -1,8 +1,8 @@
-"""The numbers of a fit that do not depend on having its rows."""
+"""The numbers of a fit that do not depend on having its rows, and the one table of its parameters."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -58,6 +58,20 @@ class Estimates:
     deviance_error: float = 0.0
     unbounded: tuple[int, ...] = ()
     counted: int | None = None
+
+    @classmethod
+    def of(cls, design: Design, **found: Any) -> "Estimates":
+        """What a kind of model has `found`, with what the design says."""
+        rows = design.rows
+        counted = None if design.counts is None else int(design.counts.sum())
+        return cls(
+            transform=design.basis.transform,
+            rows=len(design),
+            missing=rows.missing,
+            weightless=rows.weightless,
+            counted=counted,
+            **found,
+        )
 
     @property
     def sample_size(self) -> int:

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from copy import copy
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -113,15 +113,15 @@ class Fitted(ABC):
         """The random terms' part of the joint covariance. It is asked for apart, since it can cost more than a fit."""
 
     @abstractmethod
-    def sensitivity(self, ddf: str) -> Sensitivity:
-        """What tests of β need under a small-sample method for the df. Refuses one that does not apply."""
-
-    @abstractmethod
     def refit(self, design: Design, reml: bool | None = None) -> "Fitted":
         """The same kind of fit, with the same options, to another design. It starts from this one where it can.
 
         It gives no warnings, and raises a `DataError` where a first fit would.
         """
+
+    @abstractmethod
+    def threads(self) -> AbstractContextManager[None]:
+        """The setting in which its likelihood is evaluated."""
 
     @abstractmethod
     def without_random(self) -> Criterion:
@@ -135,6 +135,8 @@ class Fitted(ABC):
 
     has_rows = True
     robust: Robust | None = None
+    # The value of that argument which gives this fit's integration, if its likelihood is approximated.
+    nagq: int | None = None
     # The terms' hypotheses of type 3, which only a fit without rows has to keep.
     type_three: Sequence[Floats] = ()
 
@@ -179,11 +181,6 @@ class Fitted(ABC):
         return None
 
     @property
-    def has_errors(self) -> bool:
-        """Whether the curvature at the estimates says how precise they are."""
-        return self.estimates.converged
-
-    @property
     def pearson_residuals(self) -> Floats:
         """Each row's residual over its SD."""
         return self.scaled_residuals
@@ -196,6 +193,14 @@ class Fitted(ABC):
     def row_precisions(self) -> Floats:
         """The weight (rows,) of each row in the equations for β and the modes, if rows are independent given those."""
         raise CrossedError("With correlated residuals, single rows have no leverage. Use influence() of a factor.")
+
+    def sensitivity(self, ddf: str) -> Sensitivity:
+        """What tests of β need under one of the kind's small-sample methods for the df."""
+        raise NotImplementedError
+
+    def state(self) -> dict[str, Any]:
+        """Plain values in the data's units, from which its kind's `restore` gives this fit again."""
+        raise without_rows()
 
     def whiten(self, vectors: Floats) -> Floats:
         """Vectors (rows × columns) times the inverse of a root of the residuals' covariance."""
@@ -254,8 +259,6 @@ class Fitted(ABC):
     @cached_property
     def other_coefficients(self) -> list[Parameter]:
         """Those of the dispersion, the zero part and the thresholds."""
-        if not (self.recipe.family or self.recipe.submodels):
-            return []
         return [p for p in self.parameters if p.kind == "coefficient" and p.part != "mean"]
 
     @property
@@ -326,12 +329,6 @@ class Fitted(ABC):
             fixed = fixed - effects @ self.posterior.fixed_response
         return precisions * (variances + np.vecdot(fixed @ self.estimates.covariance, fixed))
 
-    def with_robust_errors(self, robust: Robust) -> Self:
-        """The same fit, whose tests of β do not rely on the model's covariance."""
-        fit = copy(self)
-        fit.robust = robust
-        return fit
-
     def uncertainty(self, ddf: str = "asymptotic") -> Uncertainty:
         """That of all the coefficients, with robust errors if the fit has those, and with this method for the df."""
         estimates = self.estimates
@@ -353,7 +350,7 @@ class Fitted(ABC):
             covariance = unadjusted.copy()
             covariance[:width, :width] = sensitivity.covariance
         return Uncertainty(
-            ddf, coefficients, transform, covariance, unadjusted, sensitivity, self.flat, self.has_errors
+            ddf, coefficients, transform, covariance, unadjusted, sensitivity, self.flat, estimates.converged
         )
 
     def uncertainty_for_errors(self, ddf: str) -> Uncertainty:

@@ -1,4 +1,4 @@
-"""A model with known parameters, from which responses are drawn."""
+"""A model with known parameters, from a fit or as the caller assumes them, from which responses are drawn."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -3,18 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from ..design.assembly import Design
+from ..design.recipe import Recipe
 from ..design.terms.times import ResidualRows
 from ..families.links import IDENTITY, Link
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices, Mask, record
 
 Generators = Sequence[np.random.Generator]
+# More times than this are a column of the caller's rows, not visits that subjects share.
+MOST_VISITS = 100
 
 
 @record
@@ -48,8 +52,49 @@ def conditions_of(design: Design) -> Conditions:
     return Conditions(submodels, 1.0 if design.weights is None else design.weights, design.residual)
 
 
+@record
+class Observed:
+    """Of `count` new rows with these `conditions`, some `rows` have a `response`, and perhaps `trials`."""
+
+    count: int
+    conditions: Conditions
+    rows: Indices
+    response: Floats
+    trials: Floats | None
+
+
+class Evidence(NamedTuple):
+    """`density` takes the observed rows' linear predictor to their log density, its gradient and minus its Hessian.
+
+    `carried` (new rows × observed rows) is the regression of the residuals on the observed ones.
+    """
+
+    density: Callable[[Floats], tuple[float, Floats, sparse.csr_array]]
+    carried: sparse.csr_array | None = None
+
+
+def normal_evidence(new: Observed, precision: sparse.csr_array, carried: sparse.csr_array | None = None) -> Evidence:
+    def density(linear: Floats) -> tuple[float, Floats, sparse.csr_array]:
+        scores = precision @ (new.response - linear)
+        return -(new.response - linear) @ scores / 2, scores, precision
+
+    return Evidence(density, carried)
+
+
 class ResponseModel(ABC):
-    """Linear predictors have the shape (..., rows), and include any offset."""
+    """Linear predictors have the shape (..., rows), and include any offset.
+
+    One that `is_normal` is the linear predictor plus a normal residual, as in a linear model. `name` is its family's.
+    """
+
+    name = "gaussian"
+    is_normal = True
+    is_discrete = False
+
+    @property
+    def defaults(self) -> dict[str, float]:
+        """The parameters that an assumed model shows even if it was not given them."""
+        return {}
 
     @property
     def link(self) -> Link:
@@ -82,19 +127,28 @@ class ResponseModel(ABC):
         """The residual variance of each row, if the response is normal about its linear predictor."""
         return None
 
-    def log_density(
-        self, design: Design, response: Floats, trials: Floats | None, conditions: Conditions
-    ) -> Callable[[Floats], tuple[Floats, Floats, Floats]]:
-        """If the response is not normal: from a linear predictor to each row's log density, score and weight.
+    def has_density(self, conditions: Conditions) -> Mask:
+        """As in a fit, a new row counts only with a weight over zero, and with all that its distribution needs."""
+        return np.isfinite(np.asarray(self.normal_variance(conditions)))
 
-        The rows are new ones, whose response has the form that it has in `design`.
-        """
-        raise NotImplementedError
+    def observed(self, new: Observed, fitted: Callable[[], Design]) -> Evidence:
+        """What some new rows' responses say. Checking them as the `fitted` rows were checked may need those."""
+        variances = np.broadcast_to(np.asarray(self.normal_variance(new.conditions)), new.count)[new.rows]
+        return normal_evidence(new, sparse.diags_array(1 / variances, format="csr"))
+
+    def without_rows(self, recipe: Recipe) -> tuple["ResponseModel", Recipe]:
+        """This model and its `recipe`, less anything that could be a column of the caller's rows."""
+        return self, recipe
 
     @property
     def categories(self) -> pd.Index | None:
         """The labels of an ordinal response's categories."""
         return None
+
+    @property
+    def visit_names(self) -> list[str]:
+        """Those at the places of a residual structure's parameters."""
+        return []
 
     def probabilities(self, linear: Floats) -> Floats:
         """Those of an ordinal response's categories (..., rows, categories)."""
@@ -106,6 +160,10 @@ class IndependentNormal(ResponseModel):
     """A row's variance is `scale` over its weight."""
 
     scale: float
+
+    @property
+    def defaults(self) -> dict[str, float]:
+        return {"sigma": self.scale**0.5}
 
     def draw(self, design: Design, linear: Floats, generators: Generators) -> Floats:
         normal = np.empty(linear.shape)

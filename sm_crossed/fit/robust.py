@@ -4,6 +4,8 @@ The work is done on whitened rows, and in coordinates where the model's own cova
 enters only through its information G = X′V⁻¹X and its score s = X′V⁻¹(y − Xβ), which (I − G)^(-1/2) corrects.
 """
 
+from copy import copy
+
 import numpy as np
 import pandas as pd
 
@@ -14,7 +16,7 @@ from ..support import costs
 from ..support.errors import CrossedError, DataError
 from ..support.limits import limited_threads, require_memory
 from ..support.types import Floats, Indices, record
-from .fitted import Fitted
+from .fitted import Fitted, Robust
 
 # A cluster that has all but this share of some direction's information is alone in determining it.
 ALONE = 1e-9
@@ -32,8 +34,6 @@ def cluster_name(design: Design, cluster: str | None) -> str:
 
 def clusters_of(design: Design, cluster: str | None) -> Indices:
     """Each row's cluster: a level of a grouping factor, or of a column."""
-    if design.recipe.family is not None:
-        raise CrossedError("cov_type='CR2' is for linear models.")
     factors = design.level_codes
     cluster = cluster_name(design, cluster)
     if not isinstance(cluster, str) or (cluster not in factors and cluster not in design.rows.table):
@@ -109,7 +109,19 @@ def _trace_terms(symmetric: Floats) -> float:
     return float((symmetric**2).sum() + (symmetric.trace(0, 1, 2) ** 2).sum())
 
 
-def robust_sensitivity(fit: Fitted, cluster: str | None) -> Sensitivity:
+def with_cr2(fit: Fitted, cluster: str | None) -> Fitted:
+    """The same fit, whose tests of β do not rely on the model's covariance."""
+    robust = copy(fit)
+    robust.robust = Robust(cluster, _robust_sensitivity(fit, cluster))
+    return robust
+
+
+def with_errors_of(fit: Fitted, original: Fitted) -> Fitted:
+    """A refit, with the kind of errors that the `original` has."""
+    return with_cr2(fit, original.robust.cluster) if original.robust else fit
+
+
+def _robust_sensitivity(fit: Fitted, cluster: str | None) -> Sensitivity:
     """What tests of a linear model's `Estimates.coefficients` need, in place of `Fitted.sensitivity`."""
     design = fit.design
     clusters = clusters_of(design, cluster)

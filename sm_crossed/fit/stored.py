@@ -2,24 +2,19 @@
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from dataclasses import field, replace
+from dataclasses import field
 from typing import Any, NoReturn
 
-import numpy as np
 import pandas as pd
 
 from ..design.recipe import Recipe
 from ..fit.uncertainty import Sensitivity
-from ..kinds.residual.response import ResidualModel
 from ..support.errors import CrossedError, Note
 from ..support.types import Floats, record
 from .estimates import Estimates, Parameter
 from .fitted import Fitted, Robust, without_rows
-from .response import ResponseModel
+from .response import MOST_VISITS, ResponseModel
 from .uncertainty import Flat
-
-# More times than this are a column of the caller's rows, not visits that subjects share.
-MOST_VISITS = 100
 
 
 @record
@@ -88,7 +83,7 @@ class StoredFit(Fitted):
 
     design = posterior = scaled_residuals = residual_variance = variance_errors = property(_refuse)
     row_precisions = property(_refuse)
-    refit = without_random = profile = _refuse
+    refit = without_random = profile = threads = _refuse
 
     def __getattr__(self, name: str) -> NoReturn:
         """What only one kind of fit has, such as a generalised one's quantile residuals, needs rows too."""
@@ -104,19 +99,14 @@ class StoredFit(Fitted):
         return self.stored.sensitivities[ddf] if ddf in self.stored.sensitivities else _refuse()
 
     def residual_cov(self, level: Hashable = None) -> pd.DataFrame:
-        if not isinstance(self.response_model, ResidualModel):
+        if not (self.recipe.residual or (self.recipe.submodels and self.response_model.is_normal)):
             return super().residual_cov(level)
         return self.stored.residual_covs[level].copy() if level in self.stored.residual_covs else _refuse()
 
 
 def stored_values(fit: Fitted, ddf: str, recipe: Recipe) -> Stored:
     """`ddf` is the method that the fit's tests use. The `recipe` is its own, less what only fitted rows need."""
-    response_model = fit.response_model
-    residual_covs = {}
-    if isinstance(response_model, ResidualModel):
-        response_model = _without_times(replace(response_model, recipe=recipe))
-        recipe = response_model.recipe
-        residual_covs = _residual_covs(fit)
+    response_model, recipe = fit.response_model.without_rows(recipe)
     return Stored(
         recipe=recipe,
         estimates=fit.estimates,
@@ -134,9 +124,9 @@ def stored_values(fit: Fitted, ddf: str, recipe: Recipe) -> Stored:
         parameters=fit.parameters,
         details=fit.details,
         tables=fit.tables,
-        residual_covs=residual_covs,
+        residual_covs=_residual_covs(fit),
         robust=fit.robust,
-        nagq=getattr(fit, "nagq", None),
+        nagq=fit.nagq,
         flat=fit.flat,
     )
 
@@ -160,16 +150,3 @@ def _residual_covs(fit: Fitted) -> dict[Hashable, pd.DataFrame]:
         with suppress(CrossedError):
             tables[level] = fit.residual_cov(level)
     return tables
-
-
-def _without_times(model: ResidualModel) -> ResidualModel:
-    """A series with one variance predicts at any time, so it need not know the fitted ones."""
-    layout = model.layout
-    residual = layout.residual
-    if not (residual and layout.serial and residual.homogeneous and residual.is_numeric):
-        return model
-    if len(residual.visits) <= MOST_VISITS:
-        return model
-    residual = replace(residual, visits=pd.Index([0.0]), times=np.zeros(1))
-    layout = replace(layout, residual=residual, columns=np.zeros(1, dtype=int))
-    return replace(model, recipe=replace(model.recipe, residual=residual), layout=layout)

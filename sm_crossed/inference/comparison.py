@@ -12,7 +12,6 @@ from ..design.terms.builder import TermRows, intercept_of, with_columns
 from ..design.terms.grouped import GroupedTerm
 from ..fit.fitted import Criterion, Fitted, information_criteria, relied_on
 from ..formula import INTERCEPT, term_name
-from ..kinds.generalised.setup import family_of
 from ..support.errors import CrossedError, CrossedWarning, warn
 from .nesting import part_not_nested
 from .term_hypotheses import term_columns
@@ -53,17 +52,13 @@ def ratio_table(
     return pd.DataFrame(columns, index)
 
 
-def is_discrete(fit: Fitted) -> bool:
-    return fit.recipe.family is not None and family_of(fit.recipe).is_discrete
-
-
 def in_order_of_size(fits: Sequence[Fitted]) -> dict[str, Fitted]:
     """The ML fits from the smallest, named by their places among the arguments."""
     if len(fits) < 2:
         raise CrossedError("smc.anova compares two or more fits. For the F tests of one fit's terms, use fit.anova().")
     for fit in fits[1:]:
         check_comparable(fits[0].design, fit.design)
-    if len({*map(is_discrete, fits)}) > 1:
+    if len({fit.response_model.is_discrete for fit in fits}) > 1:
         raise CrossedError(
             "One fit gives the response a probability and another a density, so neither their likelihoods nor their "
             "AIC can be compared. Compare their predictions for rows that they were not fitted to."

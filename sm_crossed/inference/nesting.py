@@ -24,7 +24,7 @@ def part_not_nested(smaller: Fitted, larger: Fitted) -> str | None:
     """A clause that says what the `smaller` model has and the `larger` cannot have, if anything is found."""
     inner, outer = smaller.design, larger.design
     order = check_comparable(inner, outer)
-    if not _has_family(inner, outer) or smaller.link.name != larger.link.name:
+    if not _has_family(smaller, larger) or smaller.link.name != larger.link.name:
         return "it has another family or link"
     # Thresholds stand for an intercept.
     columns = np.column_stack([outer.fixed, np.full(len(outer), outer.recipe.has_thresholds)])[order]
@@ -37,7 +37,7 @@ def part_not_nested(smaller: Fitted, larger: Fitted) -> str | None:
             return f"it has another model for the {name.replace('_', ' ')}"
     if not _has_residuals(inner, outer, order):
         return "it has another structure for the residuals"
-    if part := _part_lacking(smaller, outer, order):
+    if part := _part_lacking(inner, larger, order):
         return f"the other cannot give the covariances of {part}"
     slack = 1e-3 + 3 * (larger.estimates.deviance_error + smaller.estimates.deviance_error)
     return "it fits better" if larger.estimates.deviance > smaller.estimates.deviance + slack else None
@@ -52,11 +52,11 @@ def _spans(columns: Floats, wanted: Floats) -> bool:
     return bool((np.linalg.norm(left, axis=0) <= 1e-5 * spread).all())
 
 
-def _has_family(inner: Design, outer: Design) -> bool:
-    ours, theirs = (design.recipe.family or "gaussian" for design in (inner, outer))
+def _has_family(smaller: Fitted, larger: Fitted) -> bool:
+    ours, theirs = smaller.response_model.name, larger.response_model.name
     if ours == theirs:
-        return outer.recipe.fixed_dispersion in (None, inner.recipe.fixed_dispersion)
-    return outer.recipe.fixed_dispersion is None and LIMITS.get(theirs) == ours
+        return larger.recipe.fixed_dispersion in (None, smaller.recipe.fixed_dispersion)
+    return larger.recipe.fixed_dispersion is None and LIMITS.get(theirs) == ours
 
 
 def _has_submodel(inner: Design, outer: Design, name: str, order: Indices) -> bool:
@@ -102,15 +102,15 @@ def _is_within(inner: Indices, outer: Indices) -> bool:
     return enclosing(inner, inner.max() + 1, outer) is not None
 
 
-def _part_lacking(smaller: Fitted, outer: Design, order: Indices) -> GroupedTerm | None:
+def _part_lacking(inner: Design, larger: Fitted, order: Indices) -> GroupedTerm | None:
     """A term whose ZΣZ′ is no sum of the other model's, for some Σ. Each is known by what it makes of one vector."""
-    inner = smaller.design
+    outer = larger.design
     count = sum(len(part.names) ** 2 for part in outer.recipe.parts)
     if count * len(outer) > MOST_NUMBERS:
         return None
     generator = np.random.default_rng(0)
     probe = generator.standard_normal(len(outer))
-    products = [probe if outer.recipe.family is None else 0 * probe]
+    products = [probe * (larger.response_model.name == "gaussian")]  # What a normal residual adds.
     for part, rows in zip(outer.recipe.parts, outer.parts, strict=True):
         products += _covariances_times(part, rows, probe)
     columns = np.column_stack(products)[order]

@@ -13,7 +13,7 @@ from ..design.tables.values import as_labels
 from ..design.terms.builder import times_term
 from ..design.terms.groupings import Grouping
 from ..fit.fitted import Fitted
-from ..kinds.residual.response import MISSING, ResidualModel, given_residuals
+from ..fit.response import Conditions, Evidence, Observed
 from ..support.errors import CrossedError, DataError, DataWarning, warn
 from ..support.types import Floats, Indices, Mask
 from .cases import NEW, Cases, cases_of
@@ -54,25 +54,26 @@ def predictor_given(
     every = _with_reopened(replace(every, wants_residuals=False), reopened)
 
     count = len(response)
+    conditions = _with_new_ids(every.cases, reopened)
     is_given = np.zeros(len(both), dtype=bool)
     is_given[:count] = ~np.isnan(response) & ~np.isnan(every.linear[:count])
-    is_given &= _has_variance(every.cases) if fit.recipe.family is None else _has_density(every.cases)
+    is_given &= fit.response_model.has_density(conditions)
     effects = _new_effects(every, reopened)
     if not fit.recipe.residual:
         _check_used(effects, is_given)
     if new_levels == "raise":
         _require_rows(effects, is_given)
 
-    chosen = is_given[:count]
-    if fit.recipe.family:
-        shift = effects @ _modes(every, effects, is_given, response[chosen], None if trials is None else trials[chosen])
-    else:
-        shift = _best_linear_shift(every, effects, is_given, response[chosen], reopened)
+    rows = np.flatnonzero(is_given)
+    observed = Observed(len(both), conditions, rows, response[rows], None if trials is None else trials[rows])
+    evidence = fit.response_model.observed(observed, lambda: fit.design)
+    linear = every.linear + effects @ _modes(evidence, every.linear[rows], effects[rows])
+    if evidence.carried is not None:
+        linear += evidence.carried @ (observed.response - linear[rows])
     # A new level's group means, as in ave(x, g), are those of all its rows, in both tables.
-    linear = (every.linear + shift)[count:]
     is_whole = np.isin(_ids_of(wanted.cases), reopened)  # Its fitted residuals are carried over already.
     without_residuals = replace(wanted, wants_residuals=False).linear
-    return replace(wanted, shift=linear - np.where(is_whole, wanted.linear, without_residuals))
+    return replace(wanted, shift=linear[count:] - np.where(is_whole, wanted.linear, without_residuals))
 
 
 def _check_independent(wanted: Predictor) -> None:
@@ -141,21 +142,17 @@ def _is_reopened(cases: Cases, grouping: Grouping, reopened: Indices) -> Mask:
     return np.isin(_ids_of(cases), reopened) & (residual is not None and grouping.name == residual.ids.name)
 
 
-def _has_density(cases: Cases) -> Mask:
-    """As in a fit, a row counts only with a weight over zero, and with all that the other predictors need."""
+def _with_new_ids(cases: Cases, reopened: Indices) -> Conditions:
+    """The rows' conditions, in which each new or `reopened` id has a code. The rows of others are unrelated."""
     conditions = cases.weighted_conditions()
-    totals = sum(columns.sum(axis=1) + offset for columns, offset in conditions.submodels.values())
-    return np.asarray(np.greater(conditions.weights, 0) & ~np.isnan(totals))
-
-
-def _has_variance(cases: Cases) -> Mask:
-    """As in a fit, a row counts only with a weight over zero, and with all that its residual's variance needs."""
-    conditions = cases.weighted_conditions()
-    with np.errstate(divide="ignore"):
-        is_finite = np.isfinite(np.asarray(cases.fit.response_model.normal_variance(conditions)))
+    structure = cases.fit.recipe.residual
+    if structure is None:
+        return conditions
     if conditions.residual is None:
-        return np.asarray(is_finite)
-    return np.asarray(is_finite & (conditions.residual.visits != MISSING))
+        raise DataError(f"The rows lack the columns of {structure}.")
+    ids = _unseen_codes(cases, structure.ids, reopened)
+    ids = np.where(ids >= 0, ids, ids.max() + 1 + np.arange(len(ids)))
+    return replace(conditions, residual=replace(conditions.residual, ids=ids))
 
 
 def _unseen_codes(cases: Cases, grouping: Grouping, reopened: Indices) -> Indices:
@@ -196,52 +193,17 @@ def _require_rows(effects: sparse.csr_array, is_given: Mask) -> None:
         )
 
 
-def _best_linear_shift(
-    every: Predictor, effects: sparse.csr_array, is_given: Mask, response: Floats, reopened: Indices
-) -> Floats:
-    """For a normal response: the expected sum of each row's new effects, and of its residual if that is correlated."""
-    cases = every.cases
-    conditions = cases.weighted_conditions()
-    model = cases.fit.response_model
-    structure = cases.fit.recipe.residual
-    rows = np.flatnonzero(is_given)
-    if structure and len(rows):
-        assert isinstance(model, ResidualModel)
-        if conditions.residual is None:
-            raise DataError(f"The rows lack the columns of {structure}.")
-        ids = _unseen_codes(cases, structure.ids, reopened)
-        # The rows of other ids are taken as unrelated to each other.
-        ids = np.where(ids >= 0, ids, ids.max() + 1 + np.arange(len(ids)))
-        conditions = replace(conditions, residual=replace(conditions.residual, ids=ids))
-        precision, carried = given_residuals(model, conditions, rows)
-    else:
-        variances = np.broadcast_to(np.asarray(model.normal_variance(conditions)), len(is_given))
-        precision = sparse.diags_array(1 / variances[rows], format="csr")
-        carried = sparse.csr_array((len(is_given), len(rows)))
-    known = effects[rows]
-    residuals = response - every.linear[rows]
-    modes = np.zeros(known.shape[1])
-    if len(modes):
-        information = known.T @ precision @ known + sparse.eye_array(len(modes))
-        modes[:] = spsolve(information.tocsc(), known.T @ (precision @ residuals))
-    return effects @ modes + carried @ (residuals - known @ modes)
+def _modes(evidence: Evidence, linear: Floats, effects: sparse.csr_array) -> Floats:
+    """The new effects that are most probable, by Newton's method with halved steps. A normal response needs one."""
 
+    def at(modes: Floats) -> tuple[float, Floats, sparse.csr_array]:
+        value, scores, weights = evidence.density(linear + effects @ modes)
+        return value - modes @ modes / 2, effects.T @ scores - modes, weights
 
-def _modes(every: Predictor, effects: sparse.csr_array, is_given: Mask, response: Floats, trials: Any) -> Floats:
-    """The new effects that are most probable given the responses, by Newton's method with halved steps."""
-    rows = np.flatnonzero(is_given)
-    known = effects[rows]
-    fit = every.cases.fit
-    density = fit.response_model.log_density(fit.design, response, trials, every.cases.weighted_conditions().take(rows))
-
-    def at(modes: Floats) -> tuple[float, Floats, Floats]:
-        values, scores, weights = density(every.linear[rows] + known @ modes)
-        return values.sum() - modes @ modes / 2, known.T @ scores - modes, weights.clip(0)
-
-    modes = np.zeros(known.shape[1])
-    for _ in range(MOST_STEPS):
+    modes = np.zeros(effects.shape[1])
+    for _ in range(MOST_STEPS if len(modes) else 0):
         value, gradient, weights = at(modes)
-        information = known.T @ sparse.diags_array(weights) @ known + sparse.eye_array(len(modes))
+        information = effects.T @ weights @ effects + sparse.eye_array(len(modes))
         step = np.atleast_1d(spsolve(information.tocsc(), gradient))
         while step @ gradient > TOLERANCE and not at(modes + step)[0] > value:
             step /= 2

@@ -13,7 +13,7 @@ from scipy import stats
 from ..design.assembly import Design
 from ..fit.fitted import Fitted
 from ..fit.population import Population, Seeds, columns_named, is_name_of, with_effects
-from ..kinds import with_errors_of
+from ..fit.robust import with_errors_of
 from ..support.errors import CrossedError, DataError
 from ..support.types import Floats, record
 from .contrasts import check_alpha

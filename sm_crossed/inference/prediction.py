@@ -58,7 +58,7 @@ class Predictor:
 
     @cached_property
     def conditions(self) -> Conditions:
-        return self.cases.conditions() if self.cases.fit.recipe.family else Conditions()
+        return Conditions() if self.cases.fit.response_model.is_normal else self.cases.conditions()
 
     @cached_property
     def total_effect_variance(self) -> Floats:

@@ -87,11 +87,12 @@ def predict_with_errors(predictor: Predictor, ddf: str) -> Prediction:
     degrees = linear.uncertainty.degrees(linear.gradients)
     if predictor.which == "prob":
         return _of_categories(predictor, linear, degrees)
-    if cases.fit.recipe.family and predictor.which == "mean":
+    is_normal = cases.fit.response_model.is_normal
+    if predictor.which == "mean" and not is_normal:
         return _through_link(predictor, linear, degrees)
     mean = predictor.linear
     se = np.where(linear.uncertainty.has_error(linear.gradients), np.sqrt(linear.variance), np.nan)
-    se_obs = None if cases.fit.recipe.family else np.sqrt(se**2 + _unexplained(predictor))
+    se_obs = np.sqrt(se**2 + _unexplained(predictor)) if is_normal else None
     return Prediction(mean, se, se_obs, degrees, cases.index, lambda errors: mean + errors * se)
 
 

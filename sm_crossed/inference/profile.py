@@ -35,7 +35,10 @@ def profile_intervals(fit: Fitted, alpha: float, names: Sequence[str]) -> pd.Dat
     coefficients = [parameter for parameter in wanted if parameter.kind == "coefficient"]
     ends: dict[str, Floats] = {}
     falls: dict[str, float] = {}
-    with progress("Profiling", "parameters", len(sds) + len(correlations) + len(coefficients)) as advance:
+    with (
+        fit.threads(),
+        progress("Profiling", "parameters", len(sds) + len(correlations) + len(coefficients)) as advance,
+    ):
 
         def run(search: Callable[[Profiles, Sequence[Parameter], float], Floats], chosen: Sequence[Parameter]) -> None:
             for batch in _batches(chosen, max(fit.batch_size // 2, 1)):

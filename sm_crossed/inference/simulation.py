@@ -20,6 +20,6 @@ def simulate(population: Population, seeds: Seeds) -> pd.DataFrame:
         return pd.DataFrame(responses.T > 0, design.index)
     if levels is None:
         return pd.DataFrame(responses.T, design.index, copy=False)
-    dtype = pd.CategoricalDtype(levels, ordered=design.recipe.family == "ordinal")
+    dtype = pd.CategoricalDtype(levels, ordered=design.recipe.has_thresholds)
     draws = (pd.Categorical.from_codes(codes, dtype=dtype) for codes in responses.astype(int))
     return pd.DataFrame(dict(enumerate(draws)), design.index)

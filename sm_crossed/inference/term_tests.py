@@ -25,12 +25,12 @@ def type_named(kind: int | str) -> int:
 def term_table(fit: Fitted, kind: int, ddf: str) -> pd.DataFrame:
     tester = Tester(fit, fit.uncertainty(ddf))
     hypotheses = term_hypotheses(fit.design, kind)
-    if kind == 2 and fit.recipe.family is not None:
+    if kind == 2 and not fit.response_model.is_normal:
         hypotheses = {term: _apart_from_relatives(term, hypotheses, tester.uncertainty) for term in hypotheses}
     test = tester.test_as_written if kind == 3 else tester.f_test
     tests = [test(rows, keep_basis=True) for rows in hypotheses.values()]
     table = pd.DataFrame(tests, pd.Index([*map(term_name, hypotheses)], name="term"), FTest._fields)
-    if fit.recipe.family is not None:
+    if not fit.response_model.is_normal:
         table.insert(3, "chisq", table.num_df * table.F)
     return noted(table, notes_on_zeros(fit.recipe) if kind > 1 else [])
 

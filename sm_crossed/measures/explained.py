@@ -69,7 +69,7 @@ def null_model(fit: Fitted) -> Fitted:
 
 
 def snijders_bosker(fit: Fitted, null: Fitted | None, grouping: Grouping | None, n: float | None) -> pd.DataFrame:
-    if fit.recipe.family:
+    if not fit.response_model.is_normal:
         raise CrossedError("Snijders and Bosker's R² is for linear models. Use r2_nakagawa().")
     if not fit.recipe.parts:
         raise CrossedError("Snijders and Bosker's R² needs a random term. Use r2_nakagawa().")

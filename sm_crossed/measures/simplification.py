@@ -81,7 +81,7 @@ def simplify(fit: Fitted, tolerance: float, alpha: float, as_results: Callable[[
         if steps[-1].fit is None:
             note = "No random effect survives, so .fit is the last mixed model, whose variances are all zero."
         return Simplification(as_results(last if last is fit else last.as_first_asked()), table, note)
-    has_net_response = fit.recipe.family is None and fit.design.offset is not None
+    has_net_response = fit.response_model.is_normal and fit.design.offset is not None
     offset = ", of the response less the offset" if has_net_response else ""
     note = f"No random effect survives, so .fit is statsmodels' {type(model).__name__}{offset}."
     return Simplification(model.fit(), table, note)
@@ -94,17 +94,18 @@ def _plain_model(fit: Fitted) -> OLS | WLS | GLM | None:
     design = fit.design
     recipe = fit.recipe
     exog = pd.DataFrame(design.fixed, design.index, recipe.names)
-    if recipe.family is None:
+    name = fit.response_model.name
+    if fit.response_model.is_normal:
         endog = pd.Series(design.net_response, design.index, name=recipe.response_name)
         return OLS(endog, exog) if design.weights is None else WLS(endog, exog, design.weights)
-    if recipe.family not in _GLM_FAMILIES or recipe.submodels or recipe.fixed_dispersion is not None:
+    if name not in _GLM_FAMILIES or recipe.submodels or recipe.fixed_dispersion is not None:
         return None
     endog = pd.Series(design.response, design.index, name=recipe.response_name)
     weights = np.ones(len(design)) if design.weights is None or design.counts is not None else design.weights
     if design.trials is not None:
         endog = endog / np.maximum(design.trials, 1)
         weights = weights * design.trials
-    family = _GLM_FAMILIES[recipe.family](_GLM_LINKS[fit.link.name]())
+    family = _GLM_FAMILIES[name](_GLM_LINKS[fit.link.name]())
     return GLM(endog, exog, family, offset=design.offset, var_weights=weights, freq_weights=design.counts)
 
 
@@ -128,7 +129,9 @@ def _step(original: Fitted, change: str, terms: Sequence[Descendant]) -> Step:
     bars = {item.term.identity: item for item in terms if not isinstance(item.term, str)}
     ordered = [*bars.values(), *(item for item in terms if isinstance(item.term, str))]
     source = source_with(original.design, [item.term for item in ordered])
-    if not ordered and (source.is_plain_linear or source.family is not None):
+    # Only a model for normal residuals can be fitted without random terms.
+    has_residual_model = original.response_model.is_normal and (source.residual or source.submodels)
+    if not (ordered or has_residual_model):
         return Step(change, [], None)
     return Step(change, ordered, original.refit(build_quietly(source)))
 

@@ -15,8 +15,8 @@ from ..design.assembly import Design
 from ..design.build import build_design
 from ..design.source import Source
 from ..fit.fitted import Fitted
+from ..fit.robust import with_cr2
 from ..inference.cases import bare_rows
-from ..kinds import with_cr2
 from ..measures.singularity import singular_note
 from ..results.assumed import AssumedModel, assumed_model
 from ..results.saved import CrossedResultsWrapper

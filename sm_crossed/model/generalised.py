@@ -9,7 +9,8 @@ from ..adapter.inwards import most_steps_of, refuse_unknown
 from ..adapter.likelihood import roots_of
 from ..design.source import caller_names, source_of
 from ..families import Family, describe_family
-from ..kinds import ddf_for, fit_design
+from ..fit.kind import Options
+from ..kinds import kind_of
 from ..kinds.generalised.optimum import deviance_at
 from ..kinds.generalised.setup import Prepared, family_of, prepare
 from ..results.generalised import CrossedGLMResults
@@ -136,12 +137,14 @@ class CrossedGLM(CommonModel):
         """
         if options.pop("reml", False):
             raise CrossedError("REML is for linear models. Leave it out: a generalised model is fitted by ML.")
-        ddf_for(self._recipe, options.pop("ddf", None))
+        kind_of(self._recipe).ddf_for(options.pop("ddf", None))
         if "cov_type" in options or "cluster" in options:
             raise CrossedError("Cluster-robust errors are for linear models. Use parametric_bootstrap(), or a GEE.")
         options.pop("start_params", None)  # statsmodels' MICE passes one, but the optimiser has its own.
         full_output = options.pop("full_output", False)
-        fit = fit_design(self._design_to_fit(), solver=solver, most_steps=most_steps_of(options), nagq=nagq)
+        fit = kind_of(self._recipe).fit(
+            self._design_to_fit(), Options(nagq, most_steps_of(options), solver, reml=False)
+        )
         warn_about(fit, "maxiter" in options)
         return cast(CrossedGLMResults, self._results(fit, {"nagq": nagq, "solver": solver}, full_output))
 

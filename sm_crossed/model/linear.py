@@ -13,8 +13,9 @@ from ..adapter.inwards import check_start, most_steps_of, refuse_unknown, with_f
 from ..adapter.private import ModelArrays, results_inside
 from ..design.build import build_design
 from ..design.source import Source, caller_names, source_of
+from ..fit.kind import Options
 from ..fit.robust import clusters_of
-from ..kinds import ddf_for, fit_design
+from ..kinds import kind_of
 from ..kinds.linear.fit import check_kenward_roger
 from ..results.linear import CrossedLMResults
 from ..support.errors import CrossedError
@@ -184,7 +185,7 @@ class CrossedLM(StockModel):
         --------
         >>> model.fit(ddf="kenward-roger").summary()
         """
-        ddf = ddf_for(self._recipe, ddf)
+        ddf = kind_of(self._recipe).ddf_for(ddf)
         most_steps = most_steps_of(fit_kwargs)
         if fe_pen is not None or cov_pen is not None:
             raise NotImplementedError(
@@ -206,7 +207,7 @@ class CrossedLM(StockModel):
             check_kenward_roger(self._recipe, reml)
         starts_correlated = check_start(self._layout, self.k_fe, start_params, not self._rows.source.is_plain_linear)
         design = with_free_pattern(self._design_to_fit(), self._layout, free, starts_correlated)
-        fit = fit_design(design, bool(reml), solver, most_steps)
+        fit = kind_of(self._recipe).fit(design, Options(most_steps=most_steps, solver=solver, reml=bool(reml)))
         warn_about(fit, "maxiter" in fit_kwargs)
         return self._results(fit, options, full_output)
 

@@ -1,6 +1,6 @@
-"""The quantities that a profile can hold at a target: an SD, a correlation, or unbounded parameters.
+"""Points on a profile: an objective's least value with an SD, a correlation or a coefficient held at a target.
 
-Each is a monotone function of h = f(a, b, c) + `weights` · the unbounded parameters, where a and b
+Each held quantity is a monotone function of h = f(a, b, c) + `weights` · the unbounded parameters, where a and b
 are two variances in Σ and c is their covariance. The optimiser holds h.
 """
 

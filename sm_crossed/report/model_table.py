@@ -12,8 +12,6 @@ import pandas as pd
 from ..covariance import kinds
 from ..fit.fitted import Fitted
 from ..inference.coefficients import coefficient_parts, part_table
-from ..inference.comparison import is_discrete
-from ..kinds.residual.response import ResidualModel
 from ..measures.effects import correlations
 from ..measures.explained import nakagawa
 from ..support.display import paragraph, without_mathjax
@@ -248,8 +246,7 @@ def _residual_rows(fit: Fitted, shown: Callable[[str], str]) -> Iterator[Row]:
     residual = fit.recipe.residual
     if residual is None:
         return
-    assert isinstance(fit.response_model, ResidualModel)
-    visits = [shown(name) for name in fit.response_model.layout.names]
+    visits = [shown(name) for name in fit.response_model.visit_names]
     for parameter in fit.parameters:
         if parameter.part != "residual" or (parameter.name == "sigma" and fit.residual_row is not None):
             continue
@@ -288,13 +285,14 @@ def has_ratios(fit: Fitted) -> bool:
 def note_on(name: str, fit: Fitted, ddf: str, exponentiate: bool) -> str:
     recipe = fit.recipe
     facts = [f"{recipe.outcome_name} by {'REML' if fit.estimates.reml else 'ML'}"]
-    if recipe.family:
-        facts.append(f"{recipe.family} with the {fit.link.name} link")
+    is_normal = fit.response_model.is_normal
+    if not is_normal:
+        facts.append(f"{fit.response_model.name} with the {fit.link.name} link")
     if recipe.residual:
         facts.append(f"residuals {recipe.residual}")
     parts = coefficient_parts(fit)
     if "dispersion" in parts:
-        facts.append("dispersion on the log scale" if recipe.family else "dispersion as the log of the residual SD")
+        facts.append("dispersion as the log of the residual SD" if is_normal else "dispersion on the log scale")
     if "zero_inflation" in parts or "hurdle" in parts:
         facts.append("zeros as log odds")
     if exponentiate:
@@ -319,8 +317,8 @@ def on_one_integration(fits: Sequence[Fitted]) -> list[Fitted]:
 
 
 def _are_rivals(*fits: Fitted) -> bool:
-    """Whether they are generalised fits of one response, and can be refitted."""
-    can_refit = all(fit.recipe.family and fit.has_rows for fit in fits)
+    """Whether they are approximated likelihoods of one response, and can be refitted."""
+    can_refit = all(fit.nagq and fit.has_rows for fit in fits)
     return can_refit and len({(fit.recipe.response_name, fit.estimates.rows) for fit in fits}) == 1
 
 
@@ -341,7 +339,7 @@ def notes_on_criteria(fits: Sequence[Fitted]) -> list[str]:
     """Side by side, AIC and BIC invite a comparison that is not always valid."""
     if len({(fit.recipe.response_name, fit.estimates.rows) for fit in fits}) > 1:
         return ["AIC and BIC cannot be compared between models of different responses or rows."]
-    if len({*map(is_discrete, fits)}) > 1:
+    if len({fit.response_model.is_discrete for fit in fits}) > 1:
         return ["AIC and BIC cannot be compared between a discrete family and a continuous one."]
     fixed_parts = {(fit.estimates.reml, frozenset(fit.recipe.names)) for fit in fits}
     if len(fixed_parts) > 1 and any(fit.estimates.reml for fit in fits):

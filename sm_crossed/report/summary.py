@@ -106,7 +106,7 @@ def summarise(
         "": _overview(fit, response or fit.recipe.response_name, formula),
         f"Fixed effects, with {tests_of(fit, ddf)}": _coefficients(fit, "mean", ddf, alpha).set_axis(names),
         "Random effects": _random(fit, renamed),
-        "Quantile residuals" if fit.recipe.family else "Scaled residuals": pd.DataFrame(
+        "Scaled residuals" if fit.response_model.is_normal else "Quantile residuals": pd.DataFrame(
             [quantiles], columns=["Min", "1Q", "Median", "3Q", "Max"]
         ),
     }
@@ -244,7 +244,7 @@ def notes_on(fit: Fitted) -> list[str]:
         notes.append(f"{estimates.weightless} rows dropped for a weight of zero.")
     if fit.recipe.dropped:
         notes.append(f"Fixed effects dropped as collinear with earlier ones: {', '.join(fit.recipe.dropped)}.")
-    if fit.recipe.response_form == "boolean" and not fit.recipe.family:
+    if fit.recipe.response_form == "boolean" and fit.response_model.is_normal:
         notes.append("The response is Boolean, and was fitted as 0 and 1. For a logistic model, use smc.mixedglm.")
     if fit.is_singular():
         notes.append(singular_note(fit))

@@ -10,8 +10,9 @@ import pandas as pd
 from ..design.assembly import Design
 from ..design.build import build_quietly
 from ..fit.fitted import Fitted
-from ..fit.population import Population, assumed_population
-from ..kinds import assumed_response, ddf_for, fit_design
+from ..fit.kind import Options
+from ..fit.population import Population, assumed_population, number
+from ..kinds import kind_of
 from ..measures.effects import covariance_table
 from ..support.display import Displayed
 from ..support.errors import CrossedError, FormulaError
@@ -30,10 +31,10 @@ class AssumedModel(SimulationMethods, Displayed):
         return self._assumed
 
     def _fit_design(self, design: Design) -> Fitted:
-        return fit_design(design)
+        return kind_of(design.recipe).fit(design, Options())
 
     def _method(self, ddf: str | None) -> str:
-        return ddf_for(self._assumed.design.recipe, ddf)
+        return kind_of(self._assumed.design.recipe).ddf_for(ddf)
 
     def sections(self) -> list[str | pd.DataFrame]:
         population = self._assumed
@@ -72,8 +73,6 @@ def assumed_model(design: Design, fixed: Any, sd: Any, cor: Any, sigma: float | 
     values = dict(others or {})
     if sigma is not None:
         values["sigma"] = sigma
-    elif design.source.is_plain_linear:
-        values.setdefault("sigma", 1.0)
     # For ids without correlated effects of their own, `cor` can only mean the correlation of their residuals.
     residual = design.recipe.residual
     if residual and isinstance(cor, Mapping) and residual.ids.name in cor:
@@ -81,4 +80,6 @@ def assumed_model(design: Design, fixed: Any, sd: Any, cor: Any, sigma: float | 
         if not any(len(part.covariance_structure.correlation_entries) for part in own):
             cor = dict(cor)
             values["cor"] = cor.pop(residual.ids.name)
-    return AssumedModel(assumed_population(design, fixed, sd, cor, assumed_response(design, values)), values)
+    values = {name: number(value, name) for name, value in values.items()}
+    response_model = kind_of(design.recipe).assume(design, values)
+    return AssumedModel(assumed_population(design, fixed, sd, cor, response_model), response_model.defaults | values)

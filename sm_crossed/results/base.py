@@ -5,7 +5,7 @@ from typing import Any
 
 from ..design.terms.groupings import Grouping
 from ..fit.fitted import Fitted
-from ..kinds import ddf_for
+from ..kinds import kind_of
 from ..support.errors import CrossedError
 
 
@@ -18,7 +18,7 @@ class ResultsBase:
     ddf: str
 
     def _method(self, ddf: str | None) -> str:
-        return self.ddf if ddf is None else ddf_for(self._fit.recipe, ddf)
+        return self.ddf if ddf is None else kind_of(self._fit.recipe).ddf_for(ddf)
 
     def _groupings(self, group: str | None) -> list[Grouping]:
         recipe = self._fit.recipe

@@ -13,14 +13,13 @@ from ..design.assembly import Design
 from ..design.source import caller_names
 from ..fit.fitted import SINGULAR_TOLERANCE, Fitted
 from ..fit.population import Population
-from ..fit.robust import cluster_name
+from ..fit.robust import cluster_name, with_errors_of
 from ..inference import comparison
 from ..inference.bootstrap import Bootstrap, bootstrap, bootstrap_p
 from ..inference.coefficients import part_table
 from ..inference.influence import level_influence, row_influence
 from ..inference.intervals import intervals
 from ..inference.refitting import Seed, seeds_for
-from ..kinds import with_errors_of
 from ..measures import effects, explained
 from ..measures.simplification import Simplification, simplify
 from ..measures.singularity import Singularity, singularity

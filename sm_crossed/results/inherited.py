@@ -17,7 +17,7 @@ from ..fit.fitted import Fitted
 from ..fit.uncertainty import Uncertainty
 from ..inference.contrasts import fixed_covariance
 from ..inference.f_tests import Tester
-from ..kinds import ddf_for
+from ..kinds import kind_of
 from ..report.summary import Summary, summarise
 from ..support.errors import CrossedError
 from ..support.types import Floats
@@ -35,7 +35,7 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
         self._model = model
         self._fit = fit
         self._options = options
-        self.ddf = ddf_for(fit.recipe, options.get("ddf"))
+        self.ddf = kind_of(fit.recipe).ddf_for(options.get("ddf"))
         self.use_t = self.ddf != "asymptotic"
         self.scale = estimates.scale
         self.llf = -estimates.deviance / 2
@@ -196,7 +196,7 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
         """
         rows, values = self._constraints(r_matrix)
         use_t = (self.use_t if use_t is None else use_t) and not rows[:, self.k_fe :].any()
-        ddf = ddf_for(self._fit.recipe, None) if use_t and self.ddf == "asymptotic" else self.ddf
+        ddf = kind_of(self._fit.recipe).ddf_for(None) if use_t and self.ddf == "asymptotic" else self.ddf
         uncertainty, rows = self._for_rows(rows, ddf)
         degrees = uncertainty.degrees(uncertainty.gradients(rows)) if use_t else None
         return hypotheses.t_results(uncertainty.estimates(rows), values, uncertainty.errors(rows), degrees)

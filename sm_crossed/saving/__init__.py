@@ -14,6 +14,7 @@ from ..adapter.private import ModelArrays, results_inside
 from ..design.assembly import Design
 from ..fit.stored import StoredFit, stored_values
 from ..inference.term_hypotheses import type_three_of
+from ..kinds import kind_of
 from ..support.errors import CrossedError, LimitError, issue
 from . import format2
 from .fits import FitWithRows, for_new_rows, with_used_columns
@@ -126,7 +127,7 @@ def _results_contents(results: Any, with_rows: bool) -> Record:
     if not fit.has_rows:
         return contents | {"fit": fit}
     stored = stored_values(fit, results.ddf, replace(contents["recipe"], parts=fit.recipe.parts))
-    if not fit.recipe.family and len(set(fit.recipe.owners)) < len(fit.recipe.owners):
+    if "satterthwaite" in kind_of(fit.recipe).ddf_methods and len(set(fit.recipe.owners)) < len(fit.recipe.owners):
         stored = replace(stored, type_three=list(type_three_of(fit)))
     return contents | {"fit": StoredFit(stored), "recipe": replace(stored.recipe, parts=model._recipe.parts)}
 

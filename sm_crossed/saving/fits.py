@@ -14,9 +14,7 @@ from ..design.tables.table import Table
 from ..design.tables.values import Labels
 from ..fit.estimates import Estimates
 from ..fit.fitted import Fitted
-from ..kinds.generalised.fit import restore_generalised
-from ..kinds.linear.fit import restore_linear
-from ..kinds.residual.fit import residual_fit_at
+from ..kinds import kind_of
 from ..support.types import Floats
 
 
@@ -69,15 +67,7 @@ def for_new_rows(recipe: Recipe) -> Recipe:
 
 def restored_fit(design: Design, state: dict[str, Any], estimates: Estimates, fixed_effects: Floats) -> Fitted:
     """The fit at the saved parameters. Nothing is optimised again."""
-    fit: Fitted
-    if design.recipe.family:
-        fit = restore_generalised(design, state)
-        fit.response_model = replace(fit.response_model, own=state["own"])
-    elif design.source.is_plain_linear:
-        fit = restore_linear(design, state)
-    else:
-        fit = residual_fit_at(design, state)
-    return with_estimates(fit, estimates, fixed_effects)
+    return with_estimates(kind_of(design.recipe).restore(design, state), estimates, fixed_effects)
 
 
 def with_estimates(fit: Fitted, saved: Estimates, fixed_effects: Floats) -> Fitted:

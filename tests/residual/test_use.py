@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import linalg, signal, stats
 
 import sm_crossed as smc
-from sm_crossed.kinds.residual.fit import residual_fit_at
+from sm_crossed.kinds.residual.fit import restore_residual
 from sm_crossed.support import costs
 from tests.dense import deviance, gls
 from tests.residual import dense
@@ -81,7 +81,7 @@ def test_simulated_responses_have_the_fitted_covariance(case):
 
 def test_a_fit_and_a_population_are_rebuilt_from_its_parameters(case):
     fit, _, _ = case
-    again = residual_fit_at(fit._fit.design, fit._fit.state())
+    again = restore_residual(fit._fit.design, fit._fit.state())
     assert_allclose(again.estimates.deviance, fit._fit.estimates.deviance, rtol=1e-12)
     assert_allclose(again.linear_predictor, fit.fittedvalues)
     values = dense.reported(fit)
@@ -220,7 +220,7 @@ def test_a_visit_s_variance_of_zero_is_reached_and_saved():
     with pytest.warns(smc.SingularFitWarning, match="residual variance of some rows is estimated as zero"):
         fit = smc.mixedlm("y ~ 1 + (0 + x | id)", FULL.assign(y=y), residual="toep(factor(week) | id)").fit()
     assert fit.converged
-    again = residual_fit_at(fit._fit.design, fit._fit.state())
+    again = restore_residual(fit._fit.design, fit._fit.state())
     assert_allclose(again.estimates.deviance, -2 * fit.llf, atol=1e-6)
 
 

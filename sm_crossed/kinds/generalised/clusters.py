@@ -1,4 +1,8 @@
-"""A factor's rows, level by level, in rectangular arrays."""
+"""Each level's likelihood by adaptive quadrature (Liu and Pierce, 1994), with its derivatives.
+
+With Σ = LL′ and effects Lu, a cluster's likelihood is the integral of exp g(u), where g = Σℓ − ½u′u and a row's
+η is its fixed part plus v′u, with v = L′z. At the mode û, H = −g″ = RR′ and C = R′⁻¹. The nodes are û + Cx.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,6 +1,7 @@
 """A fitted generalised model."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
@@ -24,7 +25,8 @@ from ...fit.estimates import (
     row_loadings,
 )
 from ...fit.fitted import SINGULAR_TOLERANCE, Criterion, Fitted, Profiles, Refits
-from ...fit.uncertainty import Flat, Sensitivity, VarianceErrors
+from ...fit.kind import ModelKind, Options
+from ...fit.uncertainty import Flat, VarianceErrors
 from ...formula import INTERCEPT
 from ...optimise.profile import ConstrainedProfile, Held, HeldLinear, held_entry
 from ...optimise.search import may_have_branches
@@ -34,8 +36,8 @@ from ...support.types import Floats, Indices
 from .integrators import Integrator
 from .notes import flat_directions, notes_on, unbounded_parameters
 from .objective import WithLongTailSteps
-from .optimum import Optimum, Options, expected_changes, find_optimum, optimum_at_state, quietly
-from .response import FamilyResponse, own_names
+from .optimum import Optimum, expected_changes, find_optimum, optimum_at_state, quietly
+from .response import FamilyResponse, assumed_response, own_names
 from .search import fit_regression, restart
 from .setup import Prepared, prepare
 
@@ -45,6 +47,8 @@ CHEAP_BATCH = 32
 
 class GeneralisedFit(Fitted):
     """`nagq` is the number of quadrature points that was used, and `options` are as they were asked for."""
+
+    nagq: int
 
     def __init__(self, prepared: Prepared, optimum: Optimum, options: Options) -> None:
         self.prepared = prepared
@@ -72,12 +76,15 @@ class GeneralisedFit(Fitted):
 
     @cached_property
     def tables(self) -> dict[str, pd.DataFrame]:
-        return dispersion_tables(self.prepared, self.other_coefficients)
+        return dispersion_tables(self)
 
     @cached_property
     def notes(self) -> list[Note]:
-        with quietly(self.prepared.problem):
+        with self.threads():
             return notes_on(self.prepared, self.optimum, self.options)
+
+    def threads(self) -> AbstractContextManager[None]:
+        return quietly(self.prepared.problem)
 
     @property
     def batch_size(self) -> int:
@@ -115,7 +122,7 @@ class GeneralisedFit(Fitted):
     @cached_property
     def parameters(self) -> list[Parameter]:
         random = random_parameters(self.recipe.parts, self.prepared.pattern, self.covariances, 1.0)
-        own = own_parameters(self.prepared, self.optimum, self.response_model.own, self.joint_covariance)
+        own = own_parameters(self.prepared, self.response_model.own, self.joint_covariance)
         return [*random, *own, *mean_parameters(self.recipe.names, self.estimates)]
 
     @cached_property
@@ -126,7 +133,7 @@ class GeneralisedFit(Fitted):
         if not self.is_singular():
             return VarianceErrors(coefficients, observed)
         # Observed information would call a zero known, so a singular term has the expected, with errors of its own.
-        with quietly(self.prepared.problem):
+        with self.threads():
             changes, _ = expected_changes(self.optimum.at)
         is_singular = [eigenvalues.min() < SINGULAR_TOLERANCE**2 for eigenvalues in self.estimates.eigenvalues]
         factors = [
@@ -134,9 +141,6 @@ class GeneralisedFit(Fitted):
             for (first, right), (second, _), singular in zip(observed, self._by_term(changes), is_singular, strict=True)
         ]
         return VarianceErrors(np.pad(coefficients, ((0, len(changes)), (0, 0))), factors)
-
-    def sensitivity(self, ddf: str) -> Sensitivity:
-        raise CrossedError(f"ddf={ddf!r} is for linear models. A generalised model has z and χ² tests.")
 
     # ---- Rows
 
@@ -146,7 +150,7 @@ class GeneralisedFit(Fitted):
         problem = at.problem
         design = self.design
         columns = problem.fixed / np.sqrt(len(design)) + design.fixed_centre @ design.basis.transform
-        with quietly(problem):
+        with self.threads():
             response = at.factorisation.modes(problem.effect_sums(at.weights[..., None] * columns))
         sums = at.problem.pattern.by_stage(at.modes.scores)
         # With the variances as they are reported, a zero one has effects of exactly zero.
@@ -230,7 +234,7 @@ class GeneralisedFit(Fitted):
 
     def as_first_asked(self) -> "GeneralisedFit":
         """With the integration that its own rows and terms call for."""
-        return fit_generalised(self.design, self.options.nagq, solver=self.options.solver)
+        return fit_generalised(self.design, self.options._replace(most_steps=MOST_STEPS))
 
     def refit_responses(self, responses: Floats) -> Refits:
         prepared = self.prepared
@@ -240,7 +244,7 @@ class GeneralisedFit(Fitted):
         values, is_usable = prepared.response_values(responses)
         # A response that cannot be fitted gives its place to the fit's own.
         values[~is_usable] = problem.rows.values
-        with quietly(problem):
+        with self.threads():
             objective = self.optimum.integrator.objective(problem, self.optimum.at.linear, values)
             start = restart(problem, self.optimum.state, prepared.start)
             found = minimise(WithLongTailSteps(objective, len(values)), start.repeat(len(values), axis=0))
@@ -258,7 +262,7 @@ class GeneralisedFit(Fitted):
 
     def without_random(self) -> Criterion:
         problem = self.prepared.problem
-        with quietly(problem):
+        with self.threads():
             return Criterion(problem.space.unbounded, float(fit_regression(problem, 1e-10).value[0]))
 
     def comparable_with(self, others: Sequence[Fitted]) -> Fitted:
@@ -282,8 +286,7 @@ class GeneralisedFit(Fitted):
 
         def point(members: Indices, targets: Floats, thorough: bool) -> tuple[Floats, Floats]:
             profile.states[members] = restart(problem, profile.states[members], prepared.start, clearance=0)
-            with quietly(problem):
-                return profile.point(members, targets, thorough)
+            return profile.point(members, targets, thorough)
 
         return Profiles(point, problem.batch_size >= CHEAP_BATCH and may_have_branches(problem.space))
 
@@ -295,7 +298,6 @@ class GeneralisedFit(Fitted):
         return HeldLinear(space, self.prepared.to_data[parameter.place[0]])
 
     def state(self) -> dict[str, Any]:
-        """Plain values in the data's units, from which `restore_generalised` gives this fit again."""
         estimates = self.estimates
         return {
             "roots": list(estimates.roots),
@@ -309,11 +311,8 @@ class GeneralisedFit(Fitted):
         }
 
 
-def fit_generalised(
-    design: Design, nagq: int | str = "auto", most_steps: int = MOST_STEPS, solver: str = "auto"
-) -> GeneralisedFit:
-    options = Options(nagq, most_steps, solver)
-    prepared = prepare(design, solver)
+def fit_generalised(design: Design, options: Options) -> GeneralisedFit:
+    prepared = prepare(design, options.solver)
     return GeneralisedFit(prepared, find_optimum(prepared, options), options)
 
 
@@ -325,7 +324,9 @@ def restore_generalised(design: Design, state: Mapping[str, Any]) -> Generalised
     converged, gain, steps = state["certificate"]
     found = Minimum(known, np.full(1, np.nan), np.array([gain]), np.array([converged]), steps)
     optimum = optimum_at_state(prepared, found, state["nagq"], state["edge"])
-    return GeneralisedFit(prepared, replace(optimum, runs_on=state.get("runs_on", False)), options)
+    fit = GeneralisedFit(prepared, replace(optimum, runs_on=state.get("runs_on", False)), options)
+    fit.response_model = replace(fit.response_model, own=state["own"])  # To the last digit.
+    return fit
 
 
 def estimates_at(prepared: Prepared, optimum: Optimum) -> Estimates:
@@ -333,32 +334,26 @@ def estimates_at(prepared: Prepared, optimum: Optimum) -> Estimates:
     space = prepared.problem.space
     width = design.fixed.shape[1]
     roots, eigenvalues = roots_and_eigenvalues(prepared.pattern, space.covariance(optimum.state))
-    return Estimates(
+    return Estimates.of(
+        design,
         reml=False,
         deviance=optimum.deviance,
         scale=1.0,
         coefficients=space.rest(optimum.state)[0, :width] * np.sqrt(len(design)),
         covariance=optimum.information.covariance[:width, :width] * len(design),
-        transform=design.basis.transform,
         roots=roots,
         eigenvalues=eigenvalues,
-        rows=len(design),
-        missing=design.rows.missing,
-        weightless=design.rows.weightless,
         converged=optimum.converged,
         gain=optimum.gain,
         steps=optimum.steps,
         deviance_error=float(optimum.at.factorisation.log_determinant_error[0]),
         unbounded=tuple(np.flatnonzero(unbounded_parameters(prepared, optimum)[:width]).tolist()),
-        counted=None if design.counts is None else int(design.counts.sum()),
     )
 
 
-def own_parameters(prepared: Prepared, optimum: Optimum, values: Floats, joint_covariance: Floats) -> list[Parameter]:
-    """The family's own, whose places follow β's. One that is unbounded has NaN for its error."""
-    errors = np.where(
-        unbounded_parameters(prepared, optimum), np.nan, np.sqrt(joint_covariance.diagonal().clip(0))
-    ).tolist()
+def own_parameters(prepared: Prepared, values: Floats, joint_covariance: Floats) -> list[Parameter]:
+    """The family's own, whose places follow β's."""
+    errors = np.sqrt(joint_covariance.diagonal().clip(0)).tolist()
     own = prepared.problem.family.parameters(prepared.rows)
     rows = []
     places = range(len(errors) - len(own), len(errors))
@@ -368,11 +363,15 @@ def own_parameters(prepared: Prepared, optimum: Optimum, values: Floats, joint_c
     return rows
 
 
-def dispersion_tables(prepared: Prepared, own: Sequence[Parameter]) -> dict[str, pd.DataFrame]:
+def dispersion_tables(fit: GeneralisedFit) -> dict[str, pd.DataFrame]:
     """A constant dispersion, under each name that the family has for it."""
-    values = np.array([parameter.estimate for parameter in own])
+    uncertainty = fit.uncertainty()
+    errors = uncertainty.errors(np.eye(len(uncertainty.coefficients))[len(fit.fixed_effects) :])
     rows = {}
-    for quantity in prepared.problem.family.reported(prepared.rows, values):
-        error = abs(quantity.power) * quantity.value * own[quantity.position].error
+    for quantity in fit.family.reported(fit.prepared.rows, fit.response_model.own):
+        error = abs(quantity.power) * quantity.value * errors[quantity.position]
         rows[quantity.name] = [f"{quantity.value:.4g}", f"{error:.4g}"]
     return {"Dispersion": pd.DataFrame(rows, ["Estimate", "Std.Err."]).T} if rows else {}
+
+
+KIND = ModelKind(fit_generalised, restore_generalised, assumed_response, ("asymptotic",), has_scale=False)

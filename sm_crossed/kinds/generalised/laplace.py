@@ -1,4 +1,7 @@
-"""The conditional modes of the random effects, by Newton's method on the penalised deviance."""
+"""The conditional modes of the random effects, by Newton's method, and Laplace's deviance and its gradient there.
+
+docs/method-generalised.md has the algebra and the symbols.
+"""
 
 from functools import cached_property, partial
 from typing import NamedTuple

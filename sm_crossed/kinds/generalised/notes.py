@@ -4,7 +4,7 @@ import numpy as np
 from scipy import optimize
 
 from ...design.tables.values import examples
-from ...fit.effects import sampling_notes
+from ...fit.effects import hidden_variances, sampling_notes
 from ...fit.uncertainty import LEAST_SHARE, Flat
 from ...support.errors import ConvergenceWarning, CrossedWarning, DataWarning, IdentifiabilityWarning, Note
 from ...support.types import Floats, Mask
@@ -185,20 +185,8 @@ def _on_hidden_variances(prepared: Prepared, optimum: Optimum) -> list[Note]:
     if optimum.information.knows_theta or not optimum.converged:
         return []
     _, is_hidden = expected_changes(optimum.at)
-    names = [
-        f"{name} by {part.grouping.name}"
-        for part, term in zip(prepared.design.recipe.parts, prepared.pattern.terms, strict=True)
-        for name, hidden in zip(part.names, is_hidden[term.columns], strict=True)
-        if hidden
-    ]
-    if not names:
-        return []
-    text = (
-        f"The data cannot identify the variance{'s' * (len(names) > 1)} of {', '.join(names)}: other values fit "
-        "equally well. Look for one factor under two names, an effect that is in two terms, or a slope that is "
-        "constant within groups."
-    )
-    return [Note(text, IdentifiabilityWarning)]
+    text = hidden_variances(prepared.design.recipe.parts, prepared.pattern, is_hidden)
+    return [Note(text, IdentifiabilityWarning)] if text else []
 
 
 def _on_endless_variance(prepared: Prepared, optimum: Optimum) -> list[Note]:

@@ -1,7 +1,8 @@
-"""The Hessian of Laplace's deviance, in θ, β and the family's own parameters, as if Σ were linear in θ.
+"""Laplace's deviance as the optimiser sees it, with its Hessian in θ, β and the family's own parameters.
 
-One solve gives every parameter's effect on the modes, from which all is exact but the log determinant's own
-curvature in Σ and the weights. That is taken level by level, and corrected by differences where it matters.
+The Hessian is taken as if Σ were linear in θ. One solve gives every parameter's effect on the modes, from which all is
+exact but the log determinant's own curvature in Σ and the weights. That is taken level by level, and corrected by
+differences where it matters.
 """
 
 from dataclasses import replace

@@ -1,18 +1,19 @@
-"""What the Hessian at an optimum says: the estimates' covariance, and the directions in which they are unbounded."""
+"""Find a generalised model's optimum, the estimates' covariance there, and the directions that have no bound."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from ...fit.effects import fitting_progress, threads_for
+from ...fit.kind import Options
 from ...optimise.space import Charts
-from ...optimise.trust_region import MOST_STEPS, Local, Minimum
+from ...optimise.trust_region import Local, Minimum
 from ...support.blocks import eigen
 from ...support.errors import CrossedError, DataError
 from ...support.types import Floats, Mask, record
+from ..linear.information import inverse_root
 from .integrators import LAPLACE, Integrated, Integrator, accurate_enough, integrator_for
 from .laplace import Laplace
 from .objective import LaplaceDeviance
@@ -53,7 +54,7 @@ def information_at(at: Laplace, local: Local) -> Curvature:
         size = len(scale) - count
         unknown = np.full((len(scale), size), np.nan)
         return Curvature(unknown[count:], unknown[:count], unknown[count:], np.empty((size, 0)), True)
-    theta_root = _inverse_root(information[:count, :count])
+    theta_root = inverse_root(information[:count, :count])
     through_theta = theta_root.T @ information[:count, count:]
     net = information[count:, count:] - through_theta.T @ through_theta
     (curvatures,), (axes,) = eigen(net[None]) if net.size else (np.empty((1, 0)), net[None])
@@ -66,12 +67,6 @@ def information_at(at: Laplace, local: Local) -> Curvature:
     whole_root = scale[:count, None] * np.hstack([theta_root, carried])
     rest_root = np.hstack([np.zeros((len(root), theta_root.shape[1])), root])
     return Curvature(root @ root.T, whole_root, rest_root, directions[:, flat], theta_root.shape[1] == count)
-
-
-def _inverse_root(information: Floats) -> Floats:
-    (values,), (axes,) = eigen(information[None])
-    known = values > NO_CURVATURE
-    return axes[:, known] / np.sqrt(values[known])
 
 
 def _is_saturated(at: Laplace, direction: Floats) -> bool:
@@ -115,12 +110,6 @@ def expected_changes(at: Laplace) -> tuple[Floats, Mask]:
 # A fit takes about as long as so many linear ones, and so much for each row.
 LINEAR_FITS = 3
 SECONDS_PER_ROW = 3e-6
-
-
-class Options(NamedTuple):
-    nagq: int | str = "auto"
-    most_steps: int = MOST_STEPS
-    solver: str = "auto"
 
 
 @record

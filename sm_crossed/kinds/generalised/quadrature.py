@@ -1,4 +1,7 @@
-"""The deviance by quadrature, as the optimiser sees it."""
+"""The deviance by quadrature as the optimiser sees it, and how far more points would move the estimates.
+
+Nothing is refitted to find that out. A better rule's gradient at the optimum gives the Newton step that it would take.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from ...design.assembly import Design
 from ...design.tables.values import examples
 from ...families import Family, Link, Outcomes, OwnParameter
-from ...fit.population import number
-from ...fit.response import Conditions, Generators, ResponseModel
+from ...fit.response import Conditions, Evidence, Generators, Observed, ResponseModel
 from ...support.errors import CrossedError, DataError
 from ...support.limits import require_memory
 from ...support.types import Floats, Indices, Mask, record
@@ -24,6 +24,9 @@ class FamilyResponse(ResponseModel):
 
     family: Family
     own: Floats
+    is_normal = False
+    name = property(lambda self: self.family.name)
+    is_discrete = property(lambda self: self.family.is_discrete)
 
     @property
     def link(self) -> Link:
@@ -60,12 +63,17 @@ class FamilyResponse(ResponseModel):
     def categories(self) -> pd.Index | None:
         return self.family.levels
 
-    def log_density(
-        self, design: Design, response: Floats, trials: Floats | None, conditions: Conditions
-    ) -> Callable[[Floats], tuple[Floats, Floats, Floats]]:
+    def has_density(self, conditions: Conditions) -> Mask:
+        totals = sum(columns.sum(axis=1) + offset for columns, offset in conditions.submodels.values())
+        return np.asarray(np.greater(conditions.weights, 0) & ~np.isnan(totals))
+
+    def observed(self, new: Observed, fitted: Callable[[], Design]) -> Evidence:
+        design = fitted()
+        response, trials, conditions = new.response, new.trials, new.conditions.take(new.rows)
+
         # Beneath the fitted rows, the new ones meet just the checks that those met.
-        def stacked(fitted: Floats | None, new: Floats | float | None) -> Any:
-            return None if fitted is None else np.append(fitted, np.broadcast_to(np.asarray(new), response.shape))
+        def stacked(old: Floats | None, added: Floats | float | None) -> Any:
+            return None if old is None else np.append(old, np.broadcast_to(np.asarray(added), response.shape))
 
         both = replace(
             design,
@@ -83,11 +91,11 @@ class FamilyResponse(ResponseModel):
         rows = rows.take(np.arange(len(design), len(both)))
         rows = replace(rows, submodels=Outcomes.for_new_rows(len(response), conditions.submodels).submodels)  # type: ignore[arg-type]
 
-        def at(linear: Floats) -> tuple[Floats, Floats, Floats]:
-            derivatives = self.family.derivatives(rows, linear, self.own, 2)
-            return derivatives[0], derivatives[1], -derivatives[2]
+        def density(linear: Floats) -> tuple[float, Floats, sparse.csr_array]:
+            found = self.family.derivatives(rows, linear, self.own, 2)
+            return found[0].sum(), found[1], sparse.diags_array(np.maximum(-found[2], 0), format="csr")
 
-        return at
+        return Evidence(density)
 
     def probabilities(self, linear: Floats) -> Floats:
         return self.family.probabilities(Outcomes.for_new_rows(linear.shape[-1]), linear, self.own)
@@ -107,7 +115,7 @@ def assumed_response(design: Design, values: Mapping[str, float]) -> FamilyRespo
     if set(values) != set(names):
         needed = f"a value for each of {', '.join(map(repr, names))} in others=" if names else "no further values"
         raise CrossedError(f"This {family.name} model takes {needed}, and was given {sorted(values) or 'none'}.")
-    own = np.array([number(values[name], name) for name in names])
+    own = np.array([values[name] for name in names])
     if design.recipe.has_thresholds and (np.diff(own) <= 0).any():
         raise CrossedError(f"The thresholds {names} must rise, but are {own.tolist()}.")
     return FamilyResponse(family, own)

@@ -1,4 +1,4 @@
-"""The fit without random effects, and from it a start for the fit with them."""
+"""Search for Laplace's least deviance: from the fit without random effects, past second modes, and along an edge."""
 
 from collections.abc import Callable
 from dataclasses import replace

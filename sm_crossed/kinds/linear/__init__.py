@@ -1,0 +1,1 @@
+"""A linear model with independent residuals. docs/method.md follows one of its Newton steps."""

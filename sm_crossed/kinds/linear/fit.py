@@ -1,6 +1,6 @@
-"""A fitted linear model with independent residuals."""
+"""A fitted linear model with independent residuals, and its profiles."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
@@ -20,11 +20,13 @@ from ...fit.estimates import (
     roots_and_eigenvalues,
 )
 from ...fit.fitted import Criterion, Fitted, Profiles, Refits, without_rows
+from ...fit.kind import ModelKind, Options
+from ...fit.population import number
 from ...fit.response import IndependentNormal
 from ...fit.uncertainty import Sensitivity, VarianceErrors
 from ...optimise.profile import ConstrainedProfile, Held, HeldExponential, HeldSD, Profile, held_entry
 from ...optimise.space import Space
-from ...optimise.trust_region import MOST_STEPS, Local
+from ...optimise.trust_region import Local
 from ...support.errors import CrossedError, IdentifiabilityWarning, Note
 from ...support.limits import require_memory
 from ...support.types import Floats, Indices
@@ -76,7 +78,6 @@ class LinearFit(Fitted):
         return notes + (sampling_notes(self.likelihood.sampling_loss[0]) if self.has_rows else [])
 
     def state(self) -> dict[str, Any]:
-        """Plain values in the data's units, from which `restore_linear` gives this fit again."""
         estimates = self.estimates
         solver = self.problem.pattern.plan.solver
         return {"reml": estimates.reml, "scale": estimates.scale, "roots": estimates.roots, "solver": solver}
@@ -84,7 +85,7 @@ class LinearFit(Fitted):
     @cached_property
     def identifiability(self) -> str | None:
         """A note on the variances that the data cannot identify, if there are any."""
-        with self._threads():
+        with self.threads():
             return identifiability_note(self.likelihood, self.recipe.parts)
 
     @property
@@ -97,6 +98,10 @@ class LinearFit(Fitted):
         random = random_parameters(self.recipe.parts, self.problem.pattern, self.covariances, self.likelihood.scale[0])
         sigma = Parameter("sigma", "residual", "sd", estimates.scale**0.5, 0.7 / estimates.rows**0.5)
         return [*random, sigma, *mean_parameters(self.recipe.names, estimates)]
+
+    @cached_property
+    def other_coefficients(self) -> list[Parameter]:
+        return []
 
     @property
     def parameter_count(self) -> int:
@@ -168,9 +173,9 @@ class LinearFit(Fitted):
         pattern = self.problem.pattern
         numbers = (2 * pattern.parameter_count + 1) * sum(pattern.plan.panel_sizes)
         require_memory(numbers, "That is for the degrees of freedom: fit with ddf='asymptotic' to do without.")
-        return self._threads()
+        return self.threads()
 
-    def _threads(self) -> AbstractContextManager[None]:
+    def threads(self) -> AbstractContextManager[None]:
         return threads_for(self.problem.pattern.plan)
 
     def refit(self, design: Design, reml: bool | None = None) -> "LinearFit":
@@ -187,7 +192,7 @@ class LinearFit(Fitted):
     def refit_responses(self, responses: Floats) -> Refits:
         problem = self.problem
         reml = self.estimates.reml
-        with self._threads():
+        with self.threads():
             prepared = problem.responses(responses - self.design.offset_or_zero)
             optima = find_optima(problem, prepared, reml, self.likelihood.covariance)
         at = optima.likelihood
@@ -218,17 +223,12 @@ class LinearFit(Fitted):
         else:
             places = [parameter.place for parameter in parameters]
             point = covariance_profile(at, places, self.design.mean_weight, highest_start).point
-
-        def limited(members: Indices, targets: Floats, thorough: bool) -> tuple[Floats, Floats]:
-            with self._threads():
-                return point(members, targets, thorough)
-
-        return Profiles(limited, may_have_branches(self.problem))
+        return Profiles(point, may_have_branches(self.problem))
 
     def profile_at_ratios(self, position: int, row: int, ratios: Floats) -> Floats:
         """Rows of a variance and the log likelihood, with that variance held at each of some multiples of σ²."""
         ratios = ratios * self.design.mean_weight
-        with self._threads():
+        with self.threads():
             rises, scales = ratio_profile(self.likelihood, position, row, ratios)
         return np.column_stack([ratios * scales, -(self.estimates.deviance + rises) / 2])
 
@@ -245,11 +245,17 @@ def check_kenward_roger(recipe: Recipe, reml: bool) -> None:
             )
 
 
-def fit_linear(design: Design, reml: bool, solver: str = "auto", most_steps: int = MOST_STEPS) -> LinearFit:
-    return fit_at(design, optimise(design, prepare(design, solver), reml, most_steps))
+def fit_linear(design: Design, options: Options) -> LinearFit:
+    return fit_at(design, optimise(design, prepare(design, options.solver), options.reml, options.most_steps))
 
 
-def restore_linear(design: Design, state: dict[str, Any]) -> LinearFit:
+def assumed_normal(design: Design, values: Mapping[str, float]) -> IndependentNormal:
+    if values.keys() - {"sigma"}:
+        raise CrossedError(f"This model needs sigma and no other values, but was given {list(values)}.")
+    return IndependentNormal(number(values.get("sigma", 1.0), "sigma", 0) ** 2)
+
+
+def restore_linear(design: Design, state: Mapping[str, Any]) -> LinearFit:
     problem = prepare(design, state["solver"])
     covariance = pattern_covariance(problem.pattern, state["roots"], state["scale"] / design.mean_weight)
     return fit_at_covariance(design, problem, state["reml"], covariance)
@@ -268,18 +274,15 @@ def fit_at(design: Design, optima: Optima) -> LinearFit:
     likelihood = optima.likelihood
     scale = float(likelihood.scale[0])
     roots, eigenvalues = roots_and_eigenvalues(likelihood.problem.pattern, likelihood.covariance, scale)
-    estimates = Estimates(
+    estimates = Estimates.of(
+        design,
         reml=likelihood.reml,
         deviance=float(likelihood.deviance[0]),
         scale=scale * design.mean_weight,
         coefficients=likelihood.fixed_effects[0],
         covariance=scale * likelihood.fixed_covariance[0],
-        transform=likelihood.problem.fixed_transform,
         roots=roots,
         eigenvalues=eigenvalues,
-        rows=len(design),
-        missing=design.rows.missing,
-        weightless=design.rows.weightless,
         converged=bool(optima.converged[0]),
         gain=float(optima.gain[0]),
         steps=optima.steps,
@@ -351,3 +354,6 @@ def ratio_profile(at: Likelihood, position: int, row: int, ratios: Floats) -> tu
     profile = deviance.profile([HeldSD(deviance.space, position, row)] * len(ratios))
     rises, _ = profile.point(np.arange(len(ratios)), np.sqrt(ratios))
     return rises, np.exp(deviance.space.rest(profile.states)[:, 0])
+
+
+KIND = ModelKind(fit_linear, restore_linear, assumed_normal)

@@ -8,7 +8,7 @@ import numpy as np
 from ...covariance import spectrum
 from ...design.assembly import Design
 from ...design.terms.grouped import GroupedTerm
-from ...fit.effects import fitting_progress, pattern_of, threads_for
+from ...fit.effects import fitting_progress, hidden_variances, pattern_of, threads_for
 from ...optimise import search
 from ...optimise.levels import Levels, effective_counts, level_grams
 from ...optimise.search import best_minimum
@@ -259,19 +259,4 @@ def _polish(
 
 def identifiability_note(likelihood: Likelihood, parts: Sequence[GroupedTerm]) -> str | None:
     hidden = unidentified(likelihood)
-    names = [
-        f"{name} by {part.grouping.name}"
-        for part, term in zip(parts, likelihood.pattern.terms, strict=True)
-        for name, unknown in zip(part.names, hidden[term.columns], strict=True)
-        if unknown
-    ]
-    if not names:
-        return None
-    if hidden[-1]:
-        names.append("the residual")
-    variances = "variances" if len(names) > 1 else "variance"
-    return (
-        f"The data cannot identify the {variances} of {', '.join(names)}: other values fit "
-        "equally well. Look for a factor that is both fixed and random, one factor under two names, an effect "
-        "that is in two terms, or a slope that is constant within groups."
-    )
+    return hidden_variances(parts, likelihood.pattern, hidden, with_residual=bool(hidden[-1]))

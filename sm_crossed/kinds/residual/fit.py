@@ -1,6 +1,7 @@
 """A fitted linear model whose residuals are correlated, or have a model for their variance."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -14,12 +15,12 @@ from ...design.assembly import Design
 from ...fit.effects import Posterior
 from ...fit.estimates import Estimates, Parameter, mean_parameters, random_parameters, roots_and_eigenvalues
 from ...fit.fitted import Criterion, Fitted, Profiles
+from ...fit.kind import ModelKind, Options
 from ...fit.response import Conditions, conditions_of
 from ...fit.uncertainty import Sensitivity, VarianceErrors
 from ...optimise.profile import ConstrainedProfile
-from ...optimise.trust_region import MOST_STEPS
 from ...support.display import progress
-from ...support.errors import IdentifiabilityWarning, Note, SingularFitWarning
+from ...support.errors import CrossedError, IdentifiabilityWarning, Note, SingularFitWarning
 from ...support.types import Floats, Indices
 from ..linear.fit import check_kenward_roger
 from ..linear.likelihood import Likelihood
@@ -29,7 +30,7 @@ from . import response as residual_rows
 from .correlation import Values
 from .likelihood import Directions, MixedLikelihood
 from .objective import ResidualDeviance, ResidualOptimum, find_optimum, likelihood_at
-from .parameters import FixedProfile, held_for, residual_parameters, residual_table, unit_of
+from .parameters import FixedProfile, assumed_residuals, held_for, residual_parameters, residual_table, unit_of
 from .response import DISPERSION, ResidualModel
 from .setup import Setup, check_bounded, check_identified, degeneracy, set_up, starting_point
 
@@ -58,18 +59,15 @@ class ResidualFit(Fitted):
             snapped = problem.random_space.snap(likelihood.covariance[:width, :width].reshape(1, -1))
             relative = snapped.reshape(1, width, width) * problem.unit / scale
             roots, eigenvalues = roots_and_eigenvalues(problem.random.pattern, relative, scale)
-        self.estimates = Estimates(
+        self.estimates = Estimates.of(
+            design,
             reml=likelihood.reml,
             deviance=float(likelihood.deviance),
             scale=scale * design.mean_weight,
             coefficients=likelihood.fixed_effects,
             covariance=problem.unit * likelihood.fixed_covariance,
-            transform=design.basis.transform,
             roots=roots,
             eigenvalues=eigenvalues,
-            rows=len(design),
-            missing=design.rows.missing,
-            weightless=design.rows.weightless,
             converged=optimum.converged,
             gain=optimum.gain,
             steps=optimum.steps,
@@ -108,12 +106,15 @@ class ResidualFit(Fitted):
     def notes(self) -> list[Note]:
         notes = []
         if self.recipe.parts:
-            with self.setup.threads():
+            with self.threads():
                 hidden = identifiability_note(self._plain, self.recipe.parts)
             notes += [Note(hidden, IdentifiabilityWarning)] if hidden else []
         if singular := degeneracy(self.recipe, self.likelihood):
             notes.append(Note(f"{singular} Tests may be unreliable: try a simpler model.", SingularFitWarning))
         return notes
+
+    def threads(self) -> AbstractContextManager[None]:
+        return self.setup.threads()
 
     @property
     def _plain(self) -> Likelihood:
@@ -135,6 +136,10 @@ class ResidualFit(Fitted):
         residual = residual_parameters(self._model, errors)
         return [*random, *residual, *mean_parameters(self.recipe.names, self.estimates)]
 
+    @cached_property
+    def other_coefficients(self) -> list[Parameter]:
+        return [row for row in self.parameters if row.part == "dispersion"] if self.other_names else []
+
     @property
     def other_names(self) -> list[str]:
         return [row.name for row in residual_parameters(self._model) if row.part == "dispersion"]
@@ -146,7 +151,7 @@ class ResidualFit(Fitted):
 
     @cached_property
     def _changes(self) -> Directions:
-        with self.setup.threads():
+        with self.threads():
             return information.independent_changes(self.likelihood)
 
     @property
@@ -182,7 +187,7 @@ class ResidualFit(Fitted):
 
     @cached_property
     def _sensitivities(self) -> tuple[Sensitivity, Sensitivity]:
-        with self.setup.threads():
+        with self.threads():
             return information.sensitivities(self.likelihood, self._changes)
 
     # ---- Rows
@@ -232,7 +237,7 @@ class ResidualFit(Fitted):
 
     def refit(self, design: Design, reml: bool | None = None) -> "ResidualFit":
         """It starts afresh: the moments of new residuals are as near the optimum as this fit, and never on a bound."""
-        return fit_residual(design, self.estimates.reml if reml is None else reml)
+        return fit_residual(design, Options(reml=self.estimates.reml if reml is None else reml))
 
     def values_in(self, refit: Fitted) -> list[float]:
         assert isinstance(refit, ResidualFit)
@@ -256,14 +261,12 @@ class ResidualFit(Fitted):
             profile = ConstrainedProfile(objective, at.state[None], at.deviance, held, highest_start)
 
         def point(members: Indices, targets: Floats, thorough: bool) -> tuple[Floats, Floats]:
-            with self.setup.threads():
-                rises, slopes = profile.point(members, targets / units[members], thorough)
+            rises, slopes = profile.point(members, targets / units[members], thorough)
             return rises, slopes / units[members]
 
         return Profiles(point)
 
     def state(self) -> dict[str, Any]:
-        """The parameters as plain data in the data's units, from which `residual_fit_at` makes this fit again."""
         estimates = self.estimates
         model = self._model
         return {
@@ -281,19 +284,21 @@ class ResidualFit(Fitted):
         }
 
 
-def fit_residual(design: Design, reml: bool, most_steps: int = MOST_STEPS) -> ResidualFit:
+def fit_residual(design: Design, options: Options) -> ResidualFit:
+    if options.solver not in ("auto", "exact"):
+        raise CrossedError(f"With residual= or dispersion=, solver must be 'auto' or 'exact', not {options.solver!r}.")
     setup = set_up(design)
     size = setup.problem.rows.columns.size
     with setup.threads(), progress("Fitting", "steps", None, size > NOTICEABLE, size > SLOW) as advance:
-        setup, start = starting_point(setup, reml)
-        objective = ResidualDeviance(setup.problem, reml)
+        setup, start = starting_point(setup, options.reml)
+        objective = ResidualDeviance(setup.problem, options.reml)
         check_identified(setup, objective.expansion(start))
-        optimum = find_optimum(objective, start, advance, most_steps)
+        optimum = find_optimum(objective, start, advance, options.most_steps)
         check_bounded(design.recipe, optimum)
     return ResidualFit(replace(setup, problem=optimum.likelihood.problem), optimum)
 
 
-def residual_fit_at(design: Design, state: Mapping[str, Any]) -> ResidualFit:
+def restore_residual(design: Design, state: Mapping[str, Any]) -> ResidualFit:
     """The fit at an optimum that is already known."""
     setup = set_up(design).with_unit(state["scale"] / design.mean_weight)
     setup = replace(setup, problem=replace(setup.problem, least_log_sd=state["least_log_sd"]))
@@ -303,3 +308,6 @@ def residual_fit_at(design: Design, state: Mapping[str, Any]) -> ResidualFit:
         setup = setup.merged()
         at = likelihood_at(setup.problem, state["reml"], setup.state(state["roots"], model))
     return ResidualFit(setup, ResidualOptimum(at, state["converged"], state["gain"], state["steps"]))
+
+
+KIND = ModelKind(fit_residual, restore_residual, assumed_residuals)

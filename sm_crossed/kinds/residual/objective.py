@@ -1,4 +1,4 @@
-"""The deviance as the optimiser takes it."""
+"""The deviance as the optimiser takes it, the search for its optimum, and what its curvature says there."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""The rows that the likelihood reads, and how subjects with one pattern are merged into a few."""
+"""A linear model whose response has the covariance σ²(R + ZΣZ′), with R = S C S: its rows, its parameters and a start.
+
+S is diagonal, with each row's own SD over the root of its weight, and C is a `Correlation`. σ² is a fixed unit near
+the residual variance, so that all the parameters are near 1.
+"""
 
 from dataclasses import replace
 from functools import cached_property

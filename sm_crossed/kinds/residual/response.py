@@ -1,6 +1,6 @@
-"""The residuals' distribution at known parameters, in the data's units."""
+"""The residuals' distribution at known parameters, in the data's units, and their covariances among particular rows."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,16 @@ from ...design.assembly import Design
 from ...design.recipe import Recipe
 from ...design.tables.values import Labels, examples
 from ...design.terms.times import ResidualRows
-from ...fit.response import Conditions, Generators, ResponseModel, conditions_of
+from ...fit.response import (
+    MOST_VISITS,
+    Conditions,
+    Evidence,
+    Generators,
+    Observed,
+    ResponseModel,
+    conditions_of,
+    normal_evidence,
+)
 from ...formula import variable_name
 from ...support.errors import CrossedError, DataError
 from ...support.limits import require_memory
@@ -74,6 +83,35 @@ class ResidualModel(ResponseModel):
             raise DataError(f"The variance of a new row needs the columns of {residual}, which these rows lack.")
         occasions, is_known = self.new_occasions(conditions.residual)
         return np.where(is_known, self.variances(occasions, conditions), np.nan)
+
+    def has_density(self, conditions: Conditions) -> Mask:
+        has_visit = conditions.residual is None or conditions.residual.visits != MISSING
+        return super().has_density(conditions) & has_visit
+
+    def observed(self, new: Observed, fitted: Callable[[], Design]) -> Evidence:
+        if self.layout.residual is None or not len(new.rows):
+            return super().observed(new, fitted)
+        return normal_evidence(new, *given_residuals(self, new.conditions, new.rows))
+
+    def without_rows(self, recipe: Recipe) -> tuple["ResidualModel", Recipe]:
+        """A series with one variance predicts at any time, so it need not know the fitted ones."""
+        layout = self.layout
+        residual = layout.residual
+        if (
+            residual
+            and layout.serial
+            and residual.homogeneous
+            and residual.is_numeric
+            and len(residual.visits) > MOST_VISITS
+        ):
+            residual = replace(residual, visits=pd.Index([0.0]), times=np.zeros(1))
+            layout = replace(layout, residual=residual, columns=np.zeros(1, dtype=int))
+            recipe = replace(recipe, residual=residual)
+        return replace(self, recipe=recipe, layout=layout), recipe
+
+    @property
+    def visit_names(self) -> list[str]:
+        return self.layout.names
 
     def new_occasions(self, rows: ResidualRows) -> tuple[Occasions, Mask]:
         """Those of new rows, and which rows have a visit and a group. A new or missing subject is negative."""

@@ -1,6 +1,8 @@
-"""Residuals that are a Markov chain in each subject, at a cost that is linear in the number of rows.
+"""Residuals with one parameter of correlation, at a cost that is linear in the number of rows.
 
-With φ a row's correlation with the one before it, (eᵢ − φ eᵢ₋₁)/√(1 − φ²) is white. So L⁻¹ has two diagonals.
+In a `Series`, they are a Markov chain in each subject. With φ a row's correlation with the one before it,
+(eᵢ − φ eᵢ₋₁)/√(1 − φ²) is white, so L⁻¹ has two diagonals. In `Clusters`, all pairs in a subject have one correlation.
+A row is then predicted by a multiple of the sum of those before it, so running sums whiten it.
 """
 
 from functools import cached_property

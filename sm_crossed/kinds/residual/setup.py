@@ -1,4 +1,4 @@
-"""Hand a design with residual parameters to the engine, and carry values between its units and the data's."""
+"""Hand a design with residual parameters to the engine, and turn what can go wrong there into messages."""
 
 from contextlib import AbstractContextManager
 from dataclasses import replace

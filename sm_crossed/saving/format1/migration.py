@@ -12,6 +12,7 @@ from ...design.build import build_quietly
 from ...design.recipe import Recipe
 from ...design.source import Source
 from ...fit.estimates import Estimates
+from ...fit.kind import Options
 from ...fit.response import IndependentNormal
 from ...fit.stored import Stored, StoredFit
 from ...fit.uncertainty import Sensitivity
@@ -137,7 +138,9 @@ def _missed_optimum(fit: LinearFit) -> tuple[Note, ...]:
     if not estimates.converged or estimates.rows > MOST_ROWS or crossed_levels > MOST_CROSSED_LEVELS:
         return ()
     try:
-        gain = estimates.deviance - fit_linear(fit.design, estimates.reml, "exact").estimates.deviance
+        gain = (
+            estimates.deviance - fit_linear(fit.design, Options(solver="exact", reml=estimates.reml)).estimates.deviance
+        )
     except CrossedError:
         return ()
     if gain < LEAST_GAIN:
