@@ -70,7 +70,7 @@ def choose_plan(factors: Sequence[Factor], solver: str = "auto") -> Plan:
     staged = replace(plan_elimination(factors), solver=solver)
     if solver == "auto" and _staged_seconds(staged, factors) > most_seconds:
         return iterative
-    return staged if fits_in_memory(costs.PANEL_COPIES * sum(staged.panel_sizes[1:])) else iterative
+    return staged if fits_in_memory(_staged_numbers(staged, factors)) else iterative
 
 
 def _linked_plan(factors: Sequence[Factor], linked: Indices) -> Plan:
@@ -122,11 +122,25 @@ def _staged_seconds(plan: Plan, factors: Sequence[Factor]) -> float:
     if first.nodes * dense < costs.NEGLIGIBLE_BORDER:
         return costs.STEPS * costs.FLOP * flops
     # Each level of the first factor has a dense border, or pairs up the later effects that it meets.
+    paired = costs.PLANNED_SPARSE_PAIR * first.size * _most_met(plan, factors) ** 2
+    return costs.STEPS * costs.FLOP * flops + float(np.minimum(dense, paired).sum())
+
+
+def _most_met(plan: Plan, factors: Sequence[Factor]) -> Floats:
+    """For each node of the first stage, the most later effects that its rows can meet."""
+    first, *later = plan.stages
     largest = next(factor for factor in factors if factor.columns == first.slots[0].columns)
     entries = sum(factor.width * factor.codes.shape[1] for factor in factors if factor is not largest)
-    met = np.minimum(np.bincount(largest.codes[:, 0]) * float(entries), border)
-    paired = costs.PLANNED_SPARSE_PAIR * first.size * met**2
-    return costs.STEPS * costs.FLOP * flops + float(np.minimum(dense, paired).sum())
+    return np.minimum(np.bincount(largest.codes[:, 0], minlength=first.nodes) * float(entries), Panels(later).width)
+
+
+def _staged_numbers(plan: Plan, factors: Sequence[Factor]) -> float:
+    """The memory that the iterative solver would save: the later stages' panels, and a sparse border's pairs."""
+    numbers = costs.PANEL_COPIES * sum(plan.panel_sizes[1:])
+    is_crowded = crowded_nodes(plan.stages, lambda: _most_met(plan, factors)) if plan.stages[1:] else None
+    if is_crowded is None:
+        return numbers
+    return numbers + (2 + plan.stages[0].size) * float((_most_met(plan, factors)[~is_crowded] ** 2).sum()) / 2
 
 
 def _iterative_seconds(factors: Sequence[Factor]) -> float:
@@ -175,7 +189,7 @@ def _with_cholesky(pattern: Pattern, linked: Indices | None, most_seconds: float
     return replace(pattern, effort=Effort(fronts=fronts, exact_traces=True, is_refined=True)) if fronts else pattern
 
 
-def crowded_nodes(stages: Sequence[Stage], count_met: Callable[[], Indices]) -> Mask | None:
+def crowded_nodes(stages: Sequence[Stage], count_met: Callable[[], Indices | Floats]) -> Mask | None:
     """The nodes that a sparse border would keep dense, or None if the whole of the first stage's is better dense.
 
     `count_met` gives the number of later effects that each node meets.
