@@ -7,10 +7,8 @@ from .families import Family
 from .model.generalised import CrossedGLM
 from .model.linear import CrossedLM, from_statsmodels
 from .report.lmlist import lmlist
-from .results.common import anova
-from .results.generalised import CrossedGLMResults
-from .results.linear import CrossedLMResults
-from .results.table import table
+from .results.comparison import anova, table
+from .results.fits import CrossedGLMResults, CrossedLMResults
 from .support.errors import (
     ConvergenceWarning,
     CrossedError,

@@ -11,7 +11,7 @@ from ..covariance import spectrum
 from ..design.assembly import Design
 from ..fit.estimates import pattern_covariance
 from ..fit.population import Population
-from ..inference.refitting import seeds_for
+from ..inference.resampling.bootstrap import seeds_for
 from ..kinds.linear.likelihood import Likelihood
 from ..kinds.linear.problem import LinearProblem
 from ..support.errors import CrossedError

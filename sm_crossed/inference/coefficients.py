@@ -1,11 +1,54 @@
-"""The table of coefficients of each part of a model."""
+"""t tests and intervals of linear functions of the coefficients, and each predictor's table of them."""
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from ..fit.fitted import Fitted
+from ..fit.uncertainty import Uncertainty
 from ..support.errors import CrossedError
-from .contrasts import t_tests
+from ..support.types import Floats
+
+
+def check_alpha(alpha: float) -> None:
+    if not 0 < alpha < 1:
+        raise CrossedError(f"alpha must be between 0 and 1, such as 0.05 for 95% intervals, not {alpha!r}.")
+
+
+def t_tests(
+    uncertainty: Uncertainty, rows: Floats, index: pd.Index | list[str], alpha: float, shift: Floats | float = 0.0
+) -> pd.DataFrame:
+    """A test and an interval for each of some functions, plus `shift`."""
+    check_alpha(alpha)
+    degrees = uncertainty.degrees(uncertainty.gradients(rows))
+    return t_table(uncertainty.estimates(rows) + shift, uncertainty.errors(rows), degrees, index, alpha)
+
+
+def coefficient_table(fit: Fitted, ddf: str, alpha: float) -> pd.DataFrame:
+    """Of β and then the other coefficients, under the names that `confint()` gives them."""
+    names = [*fit.recipe.names, *fit.other_names]
+    return t_tests(fit.uncertainty(ddf), np.eye(len(names)), names, alpha)
+
+
+def fixed_covariance(fit: Fitted, ddf: str) -> Floats:
+    return fit.uncertainty_for_errors(ddf).covariance_of(np.eye(len(fit.fixed_effects)))
+
+
+def t_table(estimate: Floats, se: Floats, df: Floats, index: pd.Index | list[str], alpha: float) -> pd.DataFrame:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        t = estimate / se
+    half = critical_t(df, alpha) * se
+    columns = np.column_stack([estimate, se, df, t, two_sided_p(t, df), estimate - half, estimate + half])
+    return pd.DataFrame(columns, index, ["estimate", "se", "df", "t", "p", "lower", "upper"])
+
+
+def two_sided_p(t: Floats, df: Floats) -> Floats:
+    return 2 * special.stdtr(df, -abs(t))
+
+
+def critical_t(df: Floats, alpha: float) -> Floats:
+    distinct, places = np.unique(df, return_inverse=True)  # The quantile is slow, and many rows share their df.
+    return -special.stdtrit(distinct, alpha / 2)[places]
 
 
 def coefficient_parts(fit: Fitted) -> list[str]:

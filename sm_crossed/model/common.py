@@ -16,10 +16,10 @@ from ..design.build import build_design
 from ..design.source import Source
 from ..fit.fitted import Fitted
 from ..fit.robust import with_cr2
-from ..inference.cases import bare_rows
+from ..inference.prediction.values import bare_rows
 from ..measures.singularity import singular_note
-from ..results.assumed import AssumedModel, assumed_model
-from ..results.saved import CrossedResultsWrapper
+from ..results.base import CrossedResultsWrapper
+from ..results.simulation import AssumedModel, assumed_model
 from ..support.errors import ConvergenceWarning, CrossedError, FormulaError, Note, SingularFitWarning, issue, warn
 from ..support.types import Floats
 

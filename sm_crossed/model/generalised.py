@@ -13,7 +13,7 @@ from ..fit.kind import Options
 from ..kinds import kind_of
 from ..kinds.generalised.optimum import deviance_at
 from ..kinds.generalised.setup import Prepared, family_of, prepare
-from ..results.generalised import CrossedGLMResults
+from ..results.fits import CrossedGLMResults
 from ..support.errors import CrossedError
 from ..support.types import Floats
 from .common import CommonModel, warn_about

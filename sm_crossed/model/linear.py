@@ -17,7 +17,7 @@ from ..fit.kind import Options
 from ..fit.robust import clusters_of
 from ..kinds import kind_of
 from ..kinds.linear.fit import check_kenward_roger
-from ..results.linear import CrossedLMResults
+from ..results.fits import CrossedLMResults
 from ..support.errors import CrossedError
 from ..support.types import Floats
 from .common import warn_about

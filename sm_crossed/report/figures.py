@@ -12,7 +12,7 @@ import pandas as pd
 from ..design.assembly import Design
 from ..design.tables.values import as_labels
 from ..families.links import IDENTITY, Link
-from ..inference.reference_grid import fitted_column
+from ..inference.means.grid import fitted_column
 from ..support.basis import orthonormalise
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices

@@ -12,7 +12,7 @@ from ..design.source import caller_names, source_of
 from ..design.terms.groupings import grouping_of
 from ..formula import term_name
 from ..formula.parser import parse_grouped
-from ..inference.contrasts import check_alpha, critical_t, two_sided_p
+from ..inference.coefficients import check_alpha, critical_t, two_sided_p
 from ..inference.regressions import by_group
 from ..support.display import Displayed
 from ..support.errors import FormulaError, IdentifiabilityWarning, warn

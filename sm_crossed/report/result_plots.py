@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..inference.marginal_means import MarginalMeans, Names, names_in
-from ..inference.reference_grid import fitted_column
+from ..inference.means.grid import fitted_column
+from ..inference.means.marginal_means import MarginalMeans, Names, names_in
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices
 from .figures import (

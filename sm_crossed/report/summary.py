@@ -12,8 +12,7 @@ from statsmodels.iolib import summary2
 from ..design.source import SUPPLIED
 from ..design.terms.grouped import GroupedTerm
 from ..fit.fitted import Fitted
-from ..inference.coefficients import coefficient_parts, part_table
-from ..inference.contrasts import fixed_covariance
+from ..inference.coefficients import coefficient_parts, fixed_covariance, part_table
 from ..measures.effects import correlations, distinct_variances
 from ..measures.singularity import singular_note
 from ..support.display import paragraph, without_mathjax

@@ -2,10 +2,8 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 
 from ..adapter.private import results_inside
@@ -14,15 +12,13 @@ from ..design.source import caller_names
 from ..fit.fitted import SINGULAR_TOLERANCE, Fitted
 from ..fit.population import Population
 from ..fit.robust import cluster_name, with_errors_of
-from ..inference import comparison
-from ..inference.bootstrap import Bootstrap, bootstrap, bootstrap_p
 from ..inference.coefficients import part_table
-from ..inference.influence import level_influence, row_influence
 from ..inference.intervals import intervals
-from ..inference.refitting import Seed, seeds_for
+from ..inference.resampling.bootstrap import Bootstrap, Seed, bootstrap, seeds_for
+from ..inference.resampling.influence import level_influence, row_influence
+from ..inference.tests import ratios
 from ..measures import effects, explained
-from ..measures.simplification import Simplification, simplify
-from ..measures.singularity import Singularity, singularity
+from ..measures.singularity import Simplification, Singularity, simplify, singularity
 from ..support.errors import CrossedError, CrossedWarning, warn
 from .means import MeansMethods
 from .plots import PlotMethods
@@ -298,7 +294,7 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMeth
         --------
         >>> fit.drop1()[["chisq", "df", "p"]]
         """
-        return comparison.drop_fixed_terms(self._fit)
+        return ratios.drop_fixed_terms(self._fit)
 
     def ranova(self) -> pd.DataFrame:
         """Likelihood-ratio tests by the fit's own criterion, a row for the model without each random effect.
@@ -307,7 +303,7 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMeth
         --------
         >>> fit.ranova()[["chisq", "df", "p"]]
         """
-        return comparison.drop_random_terms(self._fit)
+        return ratios.drop_random_terms(self._fit)
 
     def confint(
         self,
@@ -419,34 +415,3 @@ def fit_inside(results: Any) -> Fitted:
             "smc.from_statsmodels. To test against a model without random effects, use fit.ranova()."
         )
     return inner._fit
-
-
-def anova(*fits: Any, bootstrap: int = 0, seed: Seed = None, n_jobs: int | None = 1) -> pd.DataFrame:
-    """Likelihood-ratio tests between nested fits, from the smallest.
-
-    REML fits are refitted by ML, as in lme4, and generalised ones with a common number of quadrature points.
-
-    Parameters
-    ----------
-    *fits : results
-        Two or more fits to the same rows.
-    bootstrap : int
-        With so many replicates, `p_bootstrap` refers each statistic to simulations from the smaller model.
-    seed, n_jobs
-        As in `parametric_bootstrap`.
-
-    Returns
-    -------
-    DataFrame
-        `npar, aic, bic, loglik, deviance, chisq, df, p`, with rows named by their places among the arguments.
-
-    Examples
-    --------
-    >>> smc.anova(fit.update(". ~ . - so"), fit)
-    """
-    ordered = comparison.in_order_of_size([fit_inside(fit) for fit in fits])
-    table = comparison.compare(ordered)
-    if bootstrap:
-        tests = [bootstrap_p(*pair, seeds_for(bootstrap, seed), n_jobs) for pair in pairwise(ordered.values())]
-        table[["p_bootstrap", "failed"]] = [(np.nan, 0), *tests]
-    return table

@@ -15,13 +15,13 @@ from ..adapter.layout import ParamsLayout
 from ..adapter.private import prepare_results
 from ..fit.fitted import Fitted
 from ..fit.uncertainty import Uncertainty
-from ..inference.contrasts import fixed_covariance
-from ..inference.f_tests import Tester
+from ..inference.coefficients import fixed_covariance
+from ..inference.tests.f_tests import Tester
 from ..kinds import kind_of
 from ..report.summary import Summary, summarise
 from ..support.errors import CrossedError
 from ..support.types import Floats
-from .saved import SavingMembers
+from .base import SavingMembers
 
 
 class InheritedMembers(SavingMembers, LikelihoodModelResults):

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from ..inference import marginal_means
-from ..inference.marginal_means import Names
-from ..inference.term_ratios import likelihood_ratios
-from ..inference.term_tests import term_table, type_named
+from ..inference.means import marginal_means
+from ..inference.means.marginal_means import Names
+from ..inference.tests.f_tests import term_table, type_named
+from ..inference.tests.ratios import likelihood_ratios
 from ..report.result_plots import plot_means
 from ..support.errors import CrossedError
 from .base import ResultsBase

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ..inference.contrasts import check_alpha
+from ..inference.coefficients import check_alpha
 from ..report import plots
 from .base import ResultsBase
 

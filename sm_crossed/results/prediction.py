@@ -4,10 +4,9 @@ from typing import Any
 
 import pandas as pd
 
-from ..inference.cases import cases_of
-from ..inference.new_levels import predictor_given
-from ..inference.prediction import Predictor, Random, predictor_for
-from ..inference.prediction_errors import Prediction, predict_with_errors
+from ..inference.prediction.errors import Prediction, predict_with_errors
+from ..inference.prediction.given import predictor_given
+from ..inference.prediction.values import Predictions, Random, cases_of, predictor_for
 from ..support.errors import collected_notes, issue
 from .base import ResultsBase
 
@@ -100,6 +99,6 @@ class PredictionMethods(ResultsBase):
 
     def _predictor(
         self, exog: Any, transform: bool, offset: Any, weights: Any, random: Random, new_levels: str | None, which: str
-    ) -> Predictor:
+    ) -> Predictions:
         cases = cases_of(self._fit, exog, transform and self.model._origin == "formula", offset, weights)
         return predictor_for(cases, random, new_levels, which)

@@ -13,7 +13,7 @@ from statsmodels.regression.mixed_linear_model import MixedLMParams
 from ..adapter.private import ModelArrays, results_inside
 from ..design.assembly import Design
 from ..fit.stored import StoredFit, stored_values
-from ..inference.term_hypotheses import type_three_of
+from ..inference.tests.hypotheses import type_three_of
 from ..kinds import kind_of
 from ..support.errors import CrossedError, LimitError, issue
 from . import format2

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import sm_crossed as smc
-from sm_crossed.inference.letters import compact_letters
+from sm_crossed.inference.means.multiplicity import compact_letters
 from tests.data import FIXTURES, load, real
 from tests.helpers import fit
 
@@ -106,7 +106,7 @@ def test_agreement_with_r(name):
 
 @pytest.mark.parametrize("name", ["proportional", "outer", "cells", "curve_slopes", "nested_other"])
 def test_a_large_grid_is_averaged_term_by_term(name, monkeypatch):
-    monkeypatch.setattr("sm_crossed.inference.reference_grid.SMALL_GRID", 0)
+    monkeypatch.setattr("sm_crossed.inference.means.grid.SMALL_GRID", 0)
     assert_as_stored(CALLS[name](), name, 2e-4, 2e-5)
 
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import sm_crossed as smc
-from sm_crossed.inference.largest_t import multivariate_t_tail, tukey_p
+from sm_crossed.inference.means.multiplicity import multivariate_t_tail, tukey_p
 from tests import dense
 from tests.data import load
 from tests.helpers import fit

@@ -6,13 +6,13 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import spsolve_triangular
 
-from ..covariance import kinds
-from ..design.assembly import Design, check_comparable
-from ..design.terms.builder import TermRows
-from ..design.terms.grouped import GroupedTerm
-from ..design.terms.groupings import enclosing
-from ..fit.fitted import Fitted
-from ..support.types import Floats, Indices
+from ...covariance import kinds
+from ...design.assembly import Design, check_comparable
+from ...design.terms.builder import TermRows
+from ...design.terms.grouped import GroupedTerm
+from ...design.terms.groupings import enclosing
+from ...fit.fitted import Fitted
+from ...support.types import Floats, Indices
 
 # The families that each one has as limits.
 LIMITS = {"negativebinomial": "poisson", "nbinom1": "poisson", "betabinomial": "binomial"}

@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from ..fit.fitted import Fitted, relied_on
-from ..support.errors import CrossedError, IdentifiabilityWarning, warn
-from ..support.types import Floats, Indices
-from .refitting import in_parallel
+from ...fit.fitted import Fitted, relied_on
+from ...support.errors import CrossedError, IdentifiabilityWarning, warn
+from ...support.types import Floats, Indices
+from .bootstrap import in_parallel
 
 
 def level_influence(fit: Fitted, codes: Indices, labels: pd.Index, n_jobs: int | None) -> pd.DataFrame:

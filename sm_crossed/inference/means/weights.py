@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..support.errors import CrossedError
-from ..support.limits import require_memory
-from ..support.types import Floats, Indices, Mask
+from ...support.errors import CrossedError
+from ...support.limits import require_memory
+from ...support.types import Floats, Indices, Mask
 
 NAMES = ("pairwise", "consec", "control", "eff", "poly", "interaction")
 DEGREES = ("linear", "quadratic", "cubic", "quartic", "degree 5", "degree 6")

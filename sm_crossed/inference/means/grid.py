@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..design.assembly import Design
-from ..design.coding.columns import Coding
-from ..design.tables.table import Table
-from ..support.errors import CrossedError, DataError
-from ..support.limits import require_memory
-from ..support.types import Floats, Indices, Mask, record
+from ...design.assembly import Design
+from ...design.coding.columns import Coding
+from ...design.tables.table import Table
+from ...support.errors import CrossedError, DataError
+from ...support.limits import require_memory
+from ...support.types import Floats, Indices, Mask, record
 
 WEIGHTS = {
     "equal": "equal weights",

@@ -7,14 +7,17 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from ..design.assembly import check_comparable
-from ..design.terms.builder import TermRows, intercept_of, with_columns
-from ..design.terms.grouped import GroupedTerm
-from ..fit.fitted import Criterion, Fitted, information_criteria, relied_on
-from ..formula import INTERCEPT, term_name
-from ..support.errors import CrossedError, CrossedWarning, warn
+from ...design.assembly import Design, check_comparable
+from ...design.terms.builder import TermRows, intercept_of, with_columns
+from ...design.terms.grouped import GroupedTerm
+from ...fit.fitted import Criterion, Fitted, information_criteria, relied_on
+from ...formula import INTERCEPT, term_name
+from ...support.display import noted
+from ...support.errors import CrossedError, CrossedWarning, warn
+from ...support.types import Floats
+from .f_tests import notes_on_zeros
+from .hypotheses import term_columns, term_hypotheses
 from .nesting import part_not_nested
-from .term_hypotheses import term_columns
 
 
 def criterion(fit: Fitted) -> Criterion:
@@ -136,3 +139,25 @@ def _reductions(
 
 def _has_intercept(part: GroupedTerm, parts: Sequence[GroupedTerm]) -> bool:
     return any(other.grouping is part.grouping and other.term and INTERCEPT in other.term.terms for other in parts)
+
+
+def likelihood_ratios(fit: Fitted) -> pd.DataFrame:
+    """Each smaller model holds a type 3 hypothesis true, which is what dropping sum-coded columns does."""
+    if fit.robust:
+        raise CrossedError("Likelihood ratios rely on the model's covariance, which CR2 does not. Use test='F'.")
+    full = fit.by_ml
+    hypotheses = term_hypotheses(fit.design, 3)
+    smaller = [criterion(full.refit(constrained(full.design, rows))) for rows in hypotheses.values()]
+    index = pd.Index([*map(term_name, hypotheses)], name="term")
+    table = ratio_table(smaller, [criterion(full)] * len(index), index, fit.estimates.sample_size)
+    return noted(
+        table, ["Likelihood ratios by ML, a row for the model without each term.", *notes_on_zeros(fit.recipe)]
+    )
+
+
+def constrained(design: Design, rows: Floats) -> Design:
+    """The design under Lβ = 0. The free directions are found among orthonormal columns, where no digits cancel."""
+    basis = design.basis
+    free = np.linalg.qr((rows @ basis.transform).T, mode="complete")[0][:, len(rows) :]  # p × (p - df)
+    columns = basis.columns @ free / design.roots_or_one[:, None]
+    return design.with_columns(columns, [f"column {number}" for number in range(free.shape[1])])

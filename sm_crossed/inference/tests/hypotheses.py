@@ -10,16 +10,16 @@ from math import prod
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from ..design.assembly import Design
-from ..design.coding.columns import Coding, Subterm
-from ..design.recipe import Recipe
-from ..design.tables.values import Labels
-from ..fit.fitted import Fitted
-from ..formula import Term, term_name
-from ..support.basis import orthonormalise
-from ..support.errors import LimitError
-from ..support.limits import limited_threads, require_memory
-from ..support.types import Floats, Indices, Mask, record
+from ...design.assembly import Design
+from ...design.coding.columns import Coding, Subterm
+from ...design.recipe import Recipe
+from ...design.tables.values import Labels
+from ...fit.fitted import Fitted
+from ...formula import Term, term_name
+from ...support.basis import orthonormalise
+from ...support.errors import LimitError
+from ...support.limits import limited_threads, require_memory
+from ...support.types import Floats, Indices, Mask, record
 
 Hypotheses = dict[Term, Floats]
 
@@ -68,7 +68,7 @@ def left_null_space(matrix: Floats) -> Floats:
 
 
 @record
-class Family:
+class TermSet:
     """Terms with the same numeric variables, written with a dummy for every cell. No other term contains them.
 
     `functions` (columns × cells) has each dummy as a combination of the family's `columns` of X. For each cell,
@@ -89,7 +89,7 @@ class Family:
         return np.array([not set(other) >= set(term) for other in self.terms])[self.owners]
 
 
-def _families(design: Design) -> Iterator[Family]:
+def _families(design: Design) -> Iterator[TermSet]:
     columns = term_columns(design.recipe)
     by_covariates: dict[frozenset[str], list[Term]] = {}
     for term in columns:
@@ -98,7 +98,7 @@ def _families(design: Design) -> Iterator[Family]:
         yield _family(design, terms, np.concatenate([columns[term] for term in terms]))
 
 
-def _family(design: Design, terms: list[Term], columns: Indices) -> Family:
+def _family(design: Design, terms: list[Term], columns: Indices) -> TermSet:
     blocks = tuple(_dummies(design, term) for term in terms)
     has_first_level = [
         any(level == 0 and dummies is not None for level, dummies in zip(cell, block.contrasts, strict=True))
@@ -110,7 +110,7 @@ def _family(design: Design, terms: list[Term], columns: Indices) -> Family:
     functions = np.zeros((len(columns), cells.shape[1]))
     functions[basis.kept] = basis.transform @ (basis.columns.T @ cells)
     owners = np.repeat(np.arange(len(terms)), [block.width for block in blocks])
-    return Family(terms, columns, functions, owners, np.array(has_first_level))
+    return TermSet(terms, columns, functions, owners, np.array(has_first_level))
 
 
 def _dummies(design: Design, term: Term) -> Subterm:
@@ -183,7 +183,7 @@ def _type_three(design: Design) -> Iterator[tuple[Term, Floats]]:
             yield term, hypothesis
 
 
-def _against_first_levels(rows: Floats, family: Family, term: Term) -> Floats:
+def _against_first_levels(rows: Floats, family: TermSet, term: Term) -> Floats:
     """The same hypothesis, in the basis that compares each level with the first."""
     cells = np.flatnonzero(family.cells_of(term))
     first_levels_last = cells[np.argsort(family.has_first_level[cells], kind="stable")]

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..design.assembly import Design
-from ..design.expressions.transforms import TYPICAL
-from ..design.expressions.variables import Variable
-from ..design.expressions.vectors import Memory
-from ..design.recipe import Recipe
-from ..design.tables.table import Table
-from ..design.tables.values import Labels, as_labels
-from ..support.errors import CrossedError, DataError
-from ..support.types import Indices
-from .reference_grid import WEIGHTS, Axis, Grid, fitted_column, fitted_mean
+from ...design.assembly import Design
+from ...design.expressions.transforms import TYPICAL
+from ...design.expressions.variables import Variable
+from ...design.expressions.vectors import Memory
+from ...design.recipe import Recipe
+from ...design.tables.table import Table
+from ...design.tables.values import Labels, as_labels
+from ...support.errors import CrossedError, DataError
+from ...support.types import Indices
+from .grid import WEIGHTS, Axis, Grid, fitted_column, fitted_mean
 
 
 def reference_grid(

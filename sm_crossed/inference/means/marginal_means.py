@@ -9,19 +9,17 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..fit.fitted import Fitted
-from ..support.display import Displayed, noted
-from ..support.errors import CrossedError
-from ..support.types import Floats, Indices, record
-from .back_transform import BackTransform, back_transform_of, exponential
-from .contrast_weights import Weights, joint_weights, weights_for
-from .contrasts import check_alpha, t_tests
-from .f_tests import FTest, Tester
-from .grid_axes import reference_grid
-from .letters import compact_letters
-from .mean_functions import MeanFunctions, mean_functions, random_terms_of
-from .multiplicity import adjusted_table, adjustment_named
-from .reference_grid import Grid
+from ...fit.fitted import Fitted
+from ...support.display import Displayed, noted
+from ...support.errors import CrossedError
+from ...support.types import Floats, Indices, record
+from ..coefficients import check_alpha, t_tests
+from ..tests.f_tests import FTest, Tester
+from .axes import reference_grid
+from .functions import BackTransform, MeanFunctions, back_transform_of, exponential, mean_functions, random_terms_of
+from .grid import Grid
+from .multiplicity import adjusted_table, adjustment_named, compact_letters
+from .weights import Weights, joint_weights, weights_for
 
 Names = str | Sequence[str] | None
 TYPICAL_LEVEL = (

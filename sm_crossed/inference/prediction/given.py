@@ -8,16 +8,15 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
-from ..design.source import SUPPLIED
-from ..design.tables.values import as_labels
-from ..design.terms.builder import times_term
-from ..design.terms.groupings import Grouping
-from ..fit.fitted import Fitted
-from ..fit.response import Conditions, Evidence, Observed
-from ..support.errors import CrossedError, DataError, DataWarning, warn
-from ..support.types import Floats, Indices, Mask
-from .cases import NEW, Cases, cases_of
-from .prediction import Predictor, Random, predictor_for
+from ...design.source import SUPPLIED
+from ...design.tables.values import as_labels
+from ...design.terms.builder import times_term
+from ...design.terms.groupings import Grouping
+from ...fit.fitted import Fitted
+from ...fit.response import Conditions, Evidence, Observed
+from ...support.errors import CrossedError, DataError, DataWarning, warn
+from ...support.types import Floats, Indices, Mask
+from .values import NEW, Cases, Predictions, Random, cases_of, predictor_for
 
 MOST_STEPS = 50
 TOLERANCE = 1e-10
@@ -27,7 +26,7 @@ WEIGHTS = SUPPLIED["weights"]
 
 def predictor_given(
     fit: Fitted, data: Any, given: Any, random: Random, new_levels: str | None, which: str, offset: Any, weights: Any
-) -> Predictor:
+) -> Predictions:
     """Levels that the fit has seen keep their effects, but for an id of a residual structure that has given rows."""
     if data is None or not all(name is None or isinstance(name, str) for name in (offset, weights)):
         raise CrossedError(
@@ -76,7 +75,7 @@ def predictor_given(
     return replace(wanted, shift=linear[count:] - np.where(is_whole, wanted.linear, without_residuals))
 
 
-def _check_independent(wanted: Predictor) -> None:
+def _check_independent(wanted: Predictions) -> None:
     for position in wanted.included:
         grouping = wanted.cases.fit.recipe.parts[position].grouping
         if grouping.relatedness is not None or grouping.membership is not None:
@@ -128,7 +127,7 @@ def _earlier_rows(given: Cases, has_response: Mask) -> tuple[Indices, Indices]:
     return np.unique(ids[is_further]), np.flatnonzero(np.isin(fitted.ids, ids[is_further]) & ~is_replaced)
 
 
-def _with_reopened(every: Predictor, reopened: Indices) -> Predictor:
+def _with_reopened(every: Predictions, reopened: Indices) -> Predictions:
     """Without the fitted effects of the `reopened` ids."""
     included = dict(every.included)
     for position, (codes, columns) in every.included.items():
@@ -171,7 +170,7 @@ def _unseen_codes(cases: Cases, grouping: Grouping, reopened: Indices) -> Indice
     return codes
 
 
-def _new_effects(every: Predictor, reopened: Indices) -> sparse.csr_array:
+def _new_effects(every: Predictions, reopened: Indices) -> sparse.csr_array:
     """Z (rows × effects) for the new levels' effects, scaled so that those are standard normal."""
     fit = every.cases.fit
     count = len(every.linear)

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..families.links import LOGIT, Link
-from ..fit.uncertainty import Uncertainty
-from ..support.display import Displayed
-from ..support.errors import CrossedError, IdentifiabilityWarning, warn
-from ..support.types import Floats, record
-from .contrasts import check_alpha, critical_t
-from .prediction import Predictor
+from ...families.links import LOGIT, Link
+from ...fit.uncertainty import Uncertainty
+from ...support.display import Displayed
+from ...support.errors import CrossedError, IdentifiabilityWarning, warn
+from ...support.types import Floats, record
+from ..coefficients import check_alpha, critical_t
+from .values import Predictions
 
 # Slopes are central differences over this share of a standard error.
 STEP = 1e-4
@@ -81,7 +81,7 @@ class Prediction(Displayed):
         return [self.summary_frame()]
 
 
-def predict_with_errors(predictor: Predictor, ddf: str) -> Prediction:
+def predict_with_errors(predictor: Predictions, ddf: str) -> Prediction:
     cases = predictor.cases
     linear = _linear_errors(predictor, cases.fit.uncertainty(ddf))
     degrees = linear.uncertainty.degrees(linear.gradients)
@@ -114,7 +114,7 @@ class LinearErrors:
         return self.uncertainty.variances(self.net) + self.of_effects
 
 
-def _linear_errors(predictor: Predictor, uncertainty: Uncertainty) -> LinearErrors:
+def _linear_errors(predictor: Predictions, uncertainty: Uncertainty) -> LinearErrors:
     fit = predictor.cases.fit
     gradients = uncertainty.gradients(predictor.cases.fixed)
     net = gradients.copy()
@@ -133,7 +133,7 @@ def _linear_errors(predictor: Predictor, uncertainty: Uncertainty) -> LinearErro
     return LinearErrors(uncertainty, gradients, net, of_effects)
 
 
-def _unexplained(predictor: Predictor) -> Floats:
+def _unexplained(predictor: Predictions) -> Floats:
     """The variance of a residual, and of each effect that the prediction lacks."""
     cases = predictor.cases
     try:
@@ -150,7 +150,7 @@ def _unexplained(predictor: Predictor) -> Floats:
     return total
 
 
-def _through_link(predictor: Predictor, linear: LinearErrors, degrees: Floats) -> Prediction:
+def _through_link(predictor: Predictions, linear: LinearErrors, degrees: Floats) -> Prediction:
     fit = predictor.cases.fit
     mean = predictor.values()
     se, slope = _delta_method(predictor, linear)
@@ -165,7 +165,7 @@ def _through_link(predictor: Predictor, linear: LinearErrors, degrees: Floats) -
     )
 
 
-def _of_categories(predictor: Predictor, linear: LinearErrors, degrees: Floats) -> Prediction:
+def _of_categories(predictor: Predictions, linear: LinearErrors, degrees: Floats) -> Prediction:
     """A row for each case and category."""
     chances = predictor.values()  # rows × categories
     rows, count = chances.shape
@@ -186,7 +186,7 @@ def _bound_on_link(link: Link, mean: Floats, se: Floats) -> Callable[[Floats], F
     return lambda errors: link.inverse(np.maximum(linear + errors * linear_se, lowest))
 
 
-def _delta_method(predictor: Predictor, linear: LinearErrors) -> tuple[Floats, Floats]:
+def _delta_method(predictor: Predictions, linear: LinearErrors) -> tuple[Floats, Floats]:
     """The predictions' errors, and their slopes in the linear predictor. Both are (rows,), or categories × rows."""
     fit = predictor.cases.fit
     uncertainty = linear.uncertainty
@@ -211,7 +211,7 @@ def _delta_method(predictor: Predictor, linear: LinearErrors) -> tuple[Floats, F
     return np.where(has_error, np.sqrt(total.clip(0)), np.nan), slope
 
 
-def _slopes_in_others(predictor: Predictor, uncertainty: Uncertainty, shape: tuple[int, ...]) -> Floats:
+def _slopes_in_others(predictor: Predictions, uncertainty: Uncertainty, shape: tuple[int, ...]) -> Floats:
     """The predictions' slopes (*shape × k) in the coefficients that follow β, with zeros in β's places."""
     model = predictor.cases.fit.response_model
     width = predictor.cases.fixed.shape[1]

@@ -1,10 +1,16 @@
-"""`smc.table`."""
+"""`smc.anova` and `smc.table`, which take several fits."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from ..fit.fitted import relied_on
-from ..inference.contrasts import check_alpha
+from ..inference.coefficients import check_alpha
+from ..inference.resampling.bootstrap import Seed, bootstrap_p, seeds_for
+from ..inference.tests import ratios
 from ..report.model_table import (
     ModelTable,
     has_ratios,
@@ -81,3 +87,34 @@ def table(
         notes.append("An unbounded coefficient has no finite estimate, as when a level has no events.")
     notes += [*notes_on_integration(compared), *notes_on_criteria(inside)]
     return ModelTable(models, notes, alpha, digits)
+
+
+def anova(*fits: Any, bootstrap: int = 0, seed: Seed = None, n_jobs: int | None = 1) -> pd.DataFrame:
+    """Likelihood-ratio tests between nested fits, from the smallest.
+
+    REML fits are refitted by ML, as in lme4, and generalised ones with a common number of quadrature points.
+
+    Parameters
+    ----------
+    *fits : results
+        Two or more fits to the same rows.
+    bootstrap : int
+        With so many replicates, `p_bootstrap` refers each statistic to simulations from the smaller model.
+    seed, n_jobs
+        As in `parametric_bootstrap`.
+
+    Returns
+    -------
+    DataFrame
+        `npar, aic, bic, loglik, deviance, chisq, df, p`, with rows named by their places among the arguments.
+
+    Examples
+    --------
+    >>> smc.anova(fit.update(". ~ . - so"), fit)
+    """
+    ordered = ratios.in_order_of_size([fit_inside(fit) for fit in fits])
+    table = ratios.compare(ordered)
+    if bootstrap:
+        tests = [bootstrap_p(*pair, seeds_for(bootstrap, seed), n_jobs) for pair in pairwise(ordered.values())]
+        table[["p_bootstrap", "failed"]] = [(np.nan, 0), *tests]
+    return table

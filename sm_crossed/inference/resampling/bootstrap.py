@@ -1,19 +1,78 @@
-"""The parametric bootstrap: of the parameters, of any statistic, and of a likelihood ratio."""
+"""Simulated responses and their refits: the bootstrap of the parameters, a statistic or a likelihood ratio."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..fit.fitted import Fitted, relied_on
-from ..fit.population import Seeds, without_weights
-from ..support.display import Displayed
-from ..support.errors import CrossedError
-from ..support.types import Floats, Indices, record
-from .contrasts import check_alpha
-from .refitting import in_parallel, report_failures
+from ...fit.fitted import Fitted, relied_on
+from ...fit.population import Population, Seeds, without_weights
+from ...support.display import Displayed, progress
+from ...support.errors import ConvergenceWarning, CrossedError, warn
+from ...support.types import Floats, Indices, record
+from ..coefficients import check_alpha
+
+Seed = int | np.random.Generator | np.random.SeedSequence | None
+
+
+def seeds_for(count: int, seed: Seed) -> Seeds:
+    if not isinstance(count, int | np.integer) or count < 1:
+        raise CrossedError(f"The number of simulations must be a positive whole number, not {count!r}.")
+    try:
+        entropy = np.random.default_rng(seed).integers(2**63, size=2)
+    except (TypeError, ValueError):
+        raise CrossedError(
+            f"seed must be a whole number that is not negative, or a NumPy generator, not {seed!r}."
+        ) from None
+    return np.random.SeedSequence(entropy.tolist()).spawn(count)
+
+
+def in_parallel(
+    work: Callable[[Any], Any], items: Sequence[Any], batch_size: int, n_jobs: int | None, label: str
+) -> list[Any]:
+    """`work` gives one result for each of a batch of `items`. The batches are the same for any `n_jobs`."""
+    import joblib  # Slow to import, and not needed for a fit.
+
+    batches = (items[start : start + batch_size] for start in range(0, len(items), batch_size))
+    backend, _ = joblib.parallel.get_active_backend()
+    return_as = "generator"
+    if not backend.supports_return_generator:
+        # The multiprocessing backend gives its results all at once, and its plain pickle cannot send a fit's closures.
+        return_as = "list"
+        work = joblib.wrap_non_picklable_objects(work)
+    results: list[Any] = []
+    with progress(label, "fits", len(items)) as advance:
+        for found in joblib.Parallel(n_jobs, return_as=return_as)(map(joblib.delayed(work), batches)):
+            results.extend(found)
+            advance(len(found))
+    return results
+
+
+def report_failures(failed: int, total: int) -> None:
+    if failed:
+        warn(f"{failed:,} of {total:,} refits did not converge, and are left out.", ConvergenceWarning)
+
+
+NUMBERS_PER_BATCH = 1e6
+
+
+def simulate(population: Population, seeds: Seeds) -> pd.DataFrame:
+    """A column a draw. Labels are drawn as labels, and `cbind(successes, failures)` as the successes."""
+    design = population.design
+    size = int(NUMBERS_PER_BATCH // len(design)) + 1
+    responses = np.empty((len(seeds), len(design)))
+    for start in range(0, len(seeds), size):
+        responses[start : start + size] = population.draw(seeds[start : start + size])
+    levels = design.recipe.response_levels
+    if design.recipe.response_form == "boolean":
+        return pd.DataFrame(responses.T > 0, design.index)
+    if levels is None:
+        return pd.DataFrame(responses.T, design.index, copy=False)
+    dtype = pd.CategoricalDtype(levels, ordered=design.recipe.has_thresholds)
+    draws = (pd.Categorical.from_codes(codes, dtype=dtype) for codes in responses.astype(int))
+    return pd.DataFrame(dict(enumerate(draws)), design.index)
 
 
 @record

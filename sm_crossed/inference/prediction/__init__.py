@@ -1,0 +1,1 @@
+"""Predictions for fitted or new rows, and their errors."""

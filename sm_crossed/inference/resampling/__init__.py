@@ -1,0 +1,1 @@
+"""What rests on many refits: the bootstrap, power and influence."""

@@ -1,0 +1,1 @@
+"""Tests of several coefficients at once: by F or χ², and by likelihood ratios."""
