@@ -1,0 +1,188 @@
+"""What a model's numbers mean, from SciPy's distributions and dense matrices. Only estimates are read from a fit."""
+
+import numpy as np
+import pandas as pd
+from scipy import linalg, special, stats
+
+INVERSE_LINKS = {"logit": special.expit, "probit": special.ndtr, "log": np.exp}
+# Each family's distribution at a mean, a dispersion and some trials, and the dispersion of the synthetic data.
+LAWS = {
+    "binomial": (lambda mean, phi, n: (stats.binom, n, mean), 1),
+    "betabinomial": (lambda mean, phi, n: (stats.betabinom, n, mean * phi, (1 - mean) * phi), 5),
+    "poisson": (lambda mean, phi, n: (stats.poisson, mean), 1),
+    "negativebinomial": (lambda mean, phi, n: (stats.nbinom, phi, phi / (phi + mean)), 3),
+    "nbinom1": (lambda mean, phi, n: (stats.nbinom, mean / phi, 1 / (1 + phi)), 2),
+    "gamma": (lambda mean, phi, n: (stats.gamma, phi, 0, mean / phi), 6),
+    "inversegaussian": (lambda mean, phi, n: (stats.invgauss, mean * phi, 0, 1 / phi), 0.03),
+    "gaussian": (lambda mean, phi, n: (stats.norm, mean, phi), 0.7),
+    "beta": (lambda mean, phi, n: (stats.beta, mean * phi, (1 - mean) * phi), 12),
+}
+# Each residual structure's correlation of a later visit with an earlier one.
+CORRELATIONS = {
+    "us": lambda own, later, earlier: own[f"cor_{later}.{earlier}"],
+    "cs": lambda own, later, earlier: own["cor"],
+    "toep": lambda own, later, earlier: own[f"cor_lag{later - earlier}"],
+    "ar1": lambda own, later, earlier: own["cor"] ** (later - earlier),
+    "ou": lambda own, later, earlier: np.exp(-own["rate"] * (later - earlier)),
+}
+RATINGS = ["poor", "fair", "good", "best"]
+
+
+def link_of(case):
+    return case.arguments.get("link", "logit" if case.family in ("binomial", "betabinomial", "beta") else "log")
+
+
+def law_of(case, rows, eta, phi):
+    """A SciPy distribution and its arguments, which are far quicker than a frozen one."""
+    trials = rows.trials.to_numpy() if case.has_trials else 1
+    return LAWS[case.family][0](INVERSE_LINKS[link_of(case)](eta), phi, trials)
+
+
+def draw_response(case, rows, eta, rng):
+    if not case.family:
+        return 5 + eta + rng.normal(0, 0.7, len(rows))
+    if case.family == "ordinal":
+        codes = np.digitize(2 * eta + rng.logistic(size=len(rows)), [-1, 0.4, 1.8])
+        return pd.Categorical.from_codes(codes, RATINGS, ordered=True)
+    if case.family == "binomial" and not case.has_trials:
+        eta = 2 * eta
+    law, *shapes = law_of(case, rows, eta + 1.6 * (link_of(case) == "log"), LAWS[case.family][1])
+    values = law.rvs(*shapes, random_state=rng)
+    return values * (rng.random(len(rows)) > 0.25) if case.has("zero_inflation", "hurdle") else values
+
+
+def weights_of(case, rows):
+    return rows[case.arguments["weights"]].to_numpy() if "weights" in case.arguments else np.ones(len(rows))
+
+
+def offset_of(case, rows):
+    return rows.exposure.to_numpy() * case.has("offset", "offset_term")
+
+
+def other_predictor(case, coefficients, part, rows):
+    """That of the dispersion or of the zeros. Its one factor is the arm, and its one covariate x."""
+    total = rows["shift"].to_numpy() * ("offset" in case.arguments.get(part, ""))
+    is_treated = (rows.arm == "treated").to_numpy()
+    for name, value in coefficients.items():
+        if name.startswith("arm"):
+            total = total + value * (1 - 2 * is_treated if case.has("sum") else is_treated)
+        else:
+            total = total + value * (rows.x.to_numpy() if name == "x" else 1)
+    return total
+
+
+def other_coefficients(case, fit):
+    """A Series for each part of the model beside its mean, in the order of `params`."""
+    parts = [part for part in ("dispersion", "zero_inflation", "hurdle") if case.has(part)]
+    if case.family == "ordinal":
+        parts.append("thresholds")
+    elif case.family not in (None, "binomial", "poisson"):
+        parts.insert(0, "dispersion")
+    return {part: fit.coef_table(part=part).estimate for part in parts}
+
+
+class Response:
+    """The distribution of the response in some rows of a generalised model, as a function of η (… × rows)."""
+
+    def __init__(self, case, rows, coefficients):
+        self.case = case
+        self.rows = rows
+        self.thresholds = coefficients.get("thresholds")
+        parts = coefficients.keys() - {"thresholds"}
+        predictors = {part: other_predictor(case, coefficients[part], part, rows) for part in parts}
+        self.phi = np.exp(predictors.get("dispersion", 0))
+        self.zero = special.expit(predictors.get("zero_inflation", predictors.get("hurdle", -np.inf)))
+        self.y = (rows.y.cat.codes + 1 if case.family == "ordinal" else rows.y).to_numpy()
+
+    def _chances(self, eta):
+        below = special.expit(self.thresholds.to_numpy() - eta[..., None])
+        return np.diff(below, prepend=0, append=1)
+
+    def _share(self, law, shapes):
+        """What multiplies the family's own density."""
+        return (1 - self.zero) / (law.sf(0, *shapes) if self.case.has("hurdle") else 1)
+
+    def log_density(self, eta):
+        if self.thresholds is not None:
+            return np.log(self._chances(eta)[..., np.arange(len(self.y)), self.y - 1])
+        law, *shapes = law_of(self.case, self.rows, eta, self.phi)
+        own = (law.logpmf if hasattr(law, "pmf") else law.logpdf)(self.y, *shapes) + np.log(self._share(law, shapes))
+        if not np.any(self.zero):
+            return own
+        return np.where(self.y > 0, own, np.log(self.zero + np.exp(own) * (not self.case.has("hurdle"))))
+
+    def moments(self, eta):
+        """The mean and the variance."""
+        if self.thresholds is not None:
+            scores = np.arange(1, len(self.thresholds) + 2)
+            first, second = self._chances(eta) @ scores, self._chances(eta) @ scores**2
+        else:
+            law, *shapes = law_of(self.case, self.rows, eta, self.phi)
+            mean, variance = law.stats(*shapes)
+            share = self._share(law, shapes)
+            first, second = share * mean, share * (variance + mean**2)
+        return first, second - first**2
+
+
+def random_design(case, fit, rows):
+    """Z (rows × effects), the effects' covariance G, and their modes."""
+    if not case.random:
+        return np.zeros((len(rows), 0)), np.zeros((0, 0)), np.zeros(0)
+    columns, blocks, modes = [], [], []
+    variances = fit.varcorr()
+    for group, effects in fit.ranef().groupby("group", sort=False):
+        levels = effects.level.to_numpy()
+        if group.startswith("mm("):
+            share = rows.share.to_numpy()[:, None]
+            member = share * (rows.item.to_numpy()[:, None] == levels) + (rows.other.to_numpy()[:, None] == levels)
+            member = member if "scale = FALSE" in case.random else member / (share + 1)
+        else:
+            member = rows[group].to_numpy()[:, None] == levels
+        is_slope = (effects.term == "x").to_numpy().astype(int)
+        columns.append(member * np.where(is_slope, rows.x.to_numpy()[:, None], 1))
+        entries = variances.vcov[variances.group == group].to_numpy()  # The variances, and then any covariance.
+        within = entries[np.where(is_slope[:, None] == is_slope, is_slope, -1)]
+        known = case.arguments.get("covariances", {}).get(group)
+        blocks.append(within * (levels[:, None] == levels if known is None else known.loc[levels, levels].to_numpy()))
+        modes.append(effects.estimate)
+    return np.hstack(columns), linalg.block_diag(*blocks), np.concatenate(modes)
+
+
+def residual_covariance(case, fit, rows):
+    """R (rows × rows) of a linear model."""
+    sds = weights_of(case, rows) ** -0.5
+    if case.has("dispersion"):
+        sds = sds * np.exp(other_predictor(case, fit.coef_table(part="dispersion").estimate, "dispersion", rows))
+    if not case.has("residual"):
+        return np.diag(sds**2) * (1 if case.has("dispersion") else fit.scale)
+    estimates = fit.parametric_bootstrap(1, seed=0).estimate  # The one public list of all the parameters.
+    R = np.zeros((len(rows), len(rows)))
+    for places in rows.groupby("id", observed=True).indices.values():
+        by = f":{rows.arm.iloc[places[0]]}" if "by =" in case.arguments["residual"] else ""
+        own = {name.replace(f"|residual{by}", ""): value for name, value in estimates.items()}
+        visits = rows.visit.to_numpy()[places]
+        sds[places] *= [own.get(f"sd_{visit}", own.get("sigma")) for visit in visits]
+        correlation = CORRELATIONS[case.arguments["residual"].partition("(")[0]]
+        R[np.ix_(places, places)] = [
+            [correlation(own, max(s, t), min(s, t)) if s != t else 1 for s in visits] for t in visits
+        ]
+    return R * np.outer(sds, sds)
+
+
+def laplace(response, weights, fixed_part, Z, G, modes):
+    """The log likelihood, and the step that would still take the `modes` to the integrand's peak."""
+    step = 1e-3
+    below, at, above = weights * response.log_density(fixed_part + Z @ modes + np.array([[-step], [0], [step]]))
+    score = Z.T @ (above - below) / (2 * step)
+    curvature = np.eye(len(G)) + G @ (Z.T * (2 * at - above - below) / step**2) @ Z
+    # At the peak the modes are G times the score, so their penalty needs no inverse of G.
+    return at.sum() - (modes @ score + np.linalg.slogdet(curvature)[1]) / 2, np.linalg.solve(
+        curvature, G @ score - modes
+    )
+
+
+def integrated(response, weights, fixed_part, Z, G):
+    """The log likelihood of one random intercept, by the trapezium rule."""
+    nodes, width = np.linspace(-7, 7, 281, retstep=True)
+    by_level = (weights * response.log_density(fixed_part + np.sqrt(G[0, 0]) * nodes[:, None])) @ Z
+    return special.logsumexp(by_level + stats.norm.logpdf(nodes)[:, None], axis=0, b=width).sum()
