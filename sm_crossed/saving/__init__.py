@@ -64,7 +64,7 @@ def _read(record: Record) -> Record:
             f"This file has format {record['format']}, from a later release. Upgrade sm_crossed to open it."
         )
     if record["format"] == 1:
-        from .format1.migration import migrated  # Only such files need the earlier meanings.
+        from .format1 import migrated  # Only such files need the earlier meanings.
 
         return migrated(record)
     contents: Record = Reader()(format2.with_todays_fields(record) if record["format"] == 2 else record)

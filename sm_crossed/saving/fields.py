@@ -91,7 +91,7 @@ def _coded(labels: Labels, in_full: bool) -> patsy.ContrastMatrix | None:
 def _variable(**fields: Any) -> Variable:
     if fields["meanings"] > 1:
         return Variable(**fields)
-    from .format1.variables import EarlierVariable  # Few fits need it.
+    from .evaluator1 import EarlierVariable  # Few fits need it.
 
     return EarlierVariable(**fields)
 

@@ -94,11 +94,12 @@ class Reader:
             return saved
         if id(saved) not in self._read:
             parts = {name: self(part) for name, part in saved.items() if name != KIND}
-            self._read[id(saved)] = _built(saved[KIND], parts) if KIND in saved else parts
+            self._read[id(saved)] = built(saved[KIND], **parts) if KIND in saved else parts
         return self._read[id(saved)]
 
 
-def _built(kind: str, parts: dict[str, Any]) -> Any:
+def built(kind: str, /, **parts: Any) -> Any:
+    """Today's object, from the names that saved files have for its kind and its parts."""
     if kind in _BUILT_IN:
         return _BUILT_IN[kind](**parts)
     if kind not in KINDS:

@@ -116,7 +116,7 @@ def read_expression(text: str, columns: Container[str], outside: Mapping[str, An
     """`outside` holds the caller's names. A column comes before them, except where it would have to be called."""
     if text.isidentifier() and text in columns and not keyword.iskeyword(text):
         return Expression(text, "_c0", (text,), ())
-    tokens = _with_q_as_backticks(tokenise(text))
+    tokens = with_q_as_backticks(tokenise(text))
     used: dict[str, int] = {}
     names: dict[tuple[str, bool], int] = {}
 
@@ -128,7 +128,7 @@ def read_expression(text: str, columns: Container[str], outside: Mapping[str, An
             return _IN_PYTHON.get(word, word)
         if token.kind == "name" and after == "=":
             return word.replace(".", "_")
-        column = word if token.kind == "quoted" else _leading_column(word, after == "(", columns, outside)
+        column = word if token.kind == "quoted" else leading_column(word, after == "(", columns, outside)
         if column:
             return f"_c{used.setdefault(column, len(used))}{word[len(column) :]}"
         if word.startswith(".") or keyword.iskeyword(word):
@@ -146,7 +146,7 @@ def read_expression(text: str, columns: Container[str], outside: Mapping[str, An
     return Expression(text, source, tuple(used), tuple(names), tuple(callers))
 
 
-def _with_q_as_backticks(tokens: list[Token]) -> list[Token]:
+def with_q_as_backticks(tokens: list[Token]) -> list[Token]:
     result: list[Token] = []
     for token in tokens:
         result.append(token)
@@ -156,7 +156,7 @@ def _with_q_as_backticks(tokens: list[Token]) -> list[Token]:
     return result
 
 
-def _leading_column(word: str, called: bool, columns: Container[str], outside: Mapping[str, Any]) -> str | None:
+def leading_column(word: str, called: bool, columns: Container[str], outside: Mapping[str, Any]) -> str | None:
     """The longest column name that a dotted word starts with: `resp.RT` in `resp.RT.mean`."""
     if not called and word in columns:
         return word

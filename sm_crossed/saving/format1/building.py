@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from ...design.assembly import Design, Observations, assemble, with_whole_fixed
+from ...design.assembly import Design, assemble, with_whole_fixed
 from ...design.coding.columns import choose_coding
 from ...design.expressions.reading import Scope
 from ...design.recipe import Recipe
@@ -14,40 +15,30 @@ from ...design.rows import FittedRows
 from ...design.source import Component, Source
 from ...design.tables.values import Labels, Values, as_labels, as_predictor, is_missing, is_text
 from ...design.terms import components
-from ...design.terms.builder import Request, centred_spellings, grouped_column, groupings_of
-from ...design.terms.grouped import GroupedTerm
-from ...design.terms.groupings import Grouping
-from ...formula import BarTerm, Term, parse, parse_terms, quote, variables_of
+from ...design.terms.builder import Request, centred_spellings, grouped_column, groupings_of, parse_all
+from ...formula import Term, quote, variables_of
 from ...support.types import Mask
-from .records import mark_factors
-from .variables import earlier_variable, learn
+from ..evaluator1 import earlier_variable, learn
+from ..plain import built
 
 Wanted = Request | tuple[str, Component]
 
 
 def earlier_design(source: Source) -> Design:
-    formula = parse(source.formula)
-    requests = [Request(term) for term in formula.random]
-    component_terms = {name: parse_terms(text) for name, text in source.vc_formula.items()}
-    if source.groups is not None:
-        default = "0" if source.vc_formula or source.components else "1"
-        terms = parse_terms(default if source.re_formula is None else source.re_formula)
-        if terms:
-            requests.append(Request(BarTerm(terms, (quote(source.groups),)), "re", group_name=source.group_name))
-    listed = [(formula.response,), *formula.fixed, formula.offsets]
-    listed += [term for request in requests for term in (*request.term.terms, request.term.group)]
-    listed += [term for terms in component_terms.values() for term in terms]
-    listed += [(quote(name),) for name in (source.weights, source.offset, source.groups) if name]
-    rows = _rows(source, variables_of(listed))
+    formulas = parse_all(source)
+    formula = formulas.main
+    columns = [quote(name) for name in (source.weights, source.offset, source.groups) if name]
+    rows = _rows(source, variables_of([(formula.response, *formulas.variables, *columns)]))
 
-    wanted: list[Wanted] = [*requests, *_component_requests(source, component_terms, rows)]
+    wanted: list[Wanted] = [*formulas.requests, *_component_requests(source, formulas.components, rows)]
     requests = [item for item in wanted if isinstance(item, Request)]
     coded = [*formula.fixed, *(term for request in requests for term in request.term.terms)]
     values = {text: _predictor(text, rows) for text in variables_of(coded)}
     parts, codes, entries = _parts(source, wanted, values, rows)
     coding = choose_coding(formula.fixed, values)
     levels = {text: found.levels for text, found in values.items() if isinstance(found, Labels)}
-    recipe = Recipe(
+    recipe = built(
+        "Recipe",
         formula=formula,
         scope=rows.scope,
         variables=rows.variables,
@@ -62,7 +53,8 @@ def earlier_design(source: Source) -> Design:
     )
     mark_factors(recipe)
     offsets = [*formula.offsets, *([quote(source.offset)] if source.offset else [])]
-    observed = Observations(
+    observed = built(
+        "Observations",
         response=rows.numbers(formula.response, "The response"),
         trials=None,
         offset=np.sum([rows.numbers(text, "An offset") for text in offsets], axis=0) if offsets else None,
@@ -72,6 +64,20 @@ def earlier_design(source: Source) -> Design:
         entries=entries,
     )
     return assemble(source, with_whole_fixed(recipe, coding), rows, observed)
+
+
+def mark_factors(recipe: Recipe) -> dict[str, pd.Index]:
+    """Tell the earlier variables of which the model uses only the labels. Gives the levels of every factor."""
+    labels = dict(recipe.levels)
+    for grouping in recipe.groupings.values():
+        labels |= dict(zip(grouping.variables, grouping.levels, strict=False))
+    codings = [recipe.fixed, *(part.coding for part in recipe.parts if part.coding)]
+    numeric = {name for coding in codings for name in coding.variables} - set(recipe.levels)
+    numeric |= {recipe.formula.response, *recipe.formula.offsets}
+    for text, variable in recipe.variables.items():
+        if variable.earlier is not None and text in labels and text not in numeric:
+            recipe.variables[text] = replace(variable, earlier=variable.earlier | {"is_factor": True})
+    return labels
 
 
 def allowed_rows(rows_of: Source, variables: Mapping[str, Any]) -> Mask | None:
@@ -167,7 +173,7 @@ def _coded_by_group(name: str, terms: Sequence[Term], rows: FittedRows, groups: 
 
 def _parts(
     source: Source, wanted: Sequence[Wanted], values: Mapping[str, Values], rows: FittedRows
-) -> tuple[list[GroupedTerm], dict[str, Any], dict[str, Any]]:
+) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:
     """The random terms, then the `codes` and `entries` of their `Observations`."""
     requests = [item for item in wanted if isinstance(item, Request)]
     for text in variables_of(request.term.group for request in requests):
@@ -191,7 +197,7 @@ def _parts(
     return parts, codes, entries
 
 
-def _part(request: Request, grouping: Grouping, values: Mapping[str, Values], rows: int) -> GroupedTerm:
+def _part(request: Request, grouping: Any, values: Mapping[str, Values], rows: int) -> Any:
     """`||` kept a factor's literal columns, and ar1 had no place for a column of zeros."""
     term = request.term
     if any(isinstance(values[name], Labels) for name in variables_of(term.terms)):
@@ -201,7 +207,8 @@ def _part(request: Request, grouping: Grouping, values: Mapping[str, Values], ro
     is_free = width == 2 and term.structure in ("cs", "ar1") and not term.homogeneous
     structure = "us" if is_free else term.structure
     kept = np.flatnonzero(coding.matrix(values, rows).any(axis=0)) if structure == "ar1" else np.arange(width)
-    return GroupedTerm(
+    return built(
+        "RandomPart",
         grouping=grouping,
         names=tuple(coding.names[column] for column in kept),
         structure=structure,

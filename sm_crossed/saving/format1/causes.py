@@ -19,9 +19,9 @@ from ...fit.estimates import Estimates
 from ...formula import INTERCEPT, variable_name
 from ...support.errors import CrossedError, collected_notes
 from ...support.types import Mask
+from ..evaluator1 import EarlierVariable, learn, probed_rows
+from ..evaluator1.functions import is_read_alike
 from .building import allowed_rows
-from .functions import is_read_alike
-from .variables import EarlierVariable, learn, probed_rows
 
 SECONDS_IN_A_DAY = 86_400
 # The first pattern that a term's text has explains why its values have changed.

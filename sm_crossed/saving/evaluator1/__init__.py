@@ -1,35 +1,46 @@
-"""Evaluate a variable as 0.1.0 did."""
+"""Evaluate a variable as release 0.1.0 did, faults included. Never correct them.
+
+Its files hold a formula and its rows, or what its functions had learned, so they need that release's meanings. Only
+such fits, and their copies in a later format, load this package.
+"""
 
 import ast
 import builtins
 import keyword
-import operator
 import re
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
-from functools import lru_cache, reduce
-from types import CodeType, ModuleType
+from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ...design.expressions.reading import RANGE, Expression, Scope, read_expression
+from ...design.expressions.reading import RANGE, Expression, Scope, leading_column, read_expression, with_q_as_backticks
 from ...design.expressions.variables import Variable
+from ...design.expressions.vectors import CategoricalBox, Remembering, taken
 from ...design.tables.table import Table
-from ...design.tables.values import Labels, as_labels, examples, is_missing
+from ...design.tables.values import Labels, are_same, as_labels, examples, is_missing
 from ...formula.tokens import BRACKETS, Token, tokenise, unquote
 from ...support.errors import CrossedError, DataWarning, FormulaError, warn
 from ...support.types import Indices, Mask, record
-from .functions import FUNCTIONS, PATSY_SCALE, CategoricalBox, column_of, like, plain
+from .functions import FUNCTIONS, OPERATORS, column_of, plain, todays_memory
 
 PROBED_ROWS = 6
 # Their results for one row depend on no other row, or they remember what they learned.
 _ROW_WISE = set(FUNCTIONS) - {"np", "pd"}
+_IN_PYTHON = {"^": "**", "%%": "%", "%/%": "//", "&": "and", "&&": "and", "|": "or", "||": "or", "!": "not"}
+_IN_PYTHON |= {"%in%": "in"}
+_LOOSER = {"*", "/", "+", "-", ",", "=", "<", ">", "<=", ">=", "==", "!=", "&", "&&", "|", "||", "!", "if", "else"}
+_SEES_MISSING = {"is.na", "ifelse", "isna", "isnull", "notna", "notnull", "isnan", "fillna", "nan_to_num"}
+_LOGICAL = {"&", "&&", "|", "||", "%in%"}
+# Code that may run many times cannot have one number for each of its calls.
+UNTOUCHED = (ast.Lambda, ast.comprehension, ast.ListComp, ast.GeneratorExp, ast.DictComp)
 
 
 class EarlierVariable(Variable):
-    """`earlier` has what `read` gives, and under "learned" what each call learned, by the call's number.
+    """`earlier` has what `_read` gives, and under "learned" what each call learned, by the call's number.
 
     It `is_factor` if the model uses only its labels.
     """
@@ -63,14 +74,14 @@ def earlier_variable(
     text: str, columns: Container[str], scope: Scope, learned: dict[int, Any] | None = None, row_wise: bool = True
 ) -> EarlierVariable:
     """Its `expression` and `state` are in today's form, for the tools that read them and evaluate nothing."""
-    earlier = read(text, columns, scope.names)
+    earlier = _read(text, columns, scope.names)
     callers = tuple(name for name, _ in earlier["names"] if name in scope.names)
     expression = Expression(text, earlier["source"], earlier["columns"], earlier["names"], callers)
     today = read_expression(text, earlier["columns"], scope.names)
     if today.columns == expression.columns:
         expression = today
     learned = learned or {}
-    state = todays_state(expression, learned)
+    state = _todays_state(expression, learned)
     return EarlierVariable(expression, state, row_wise, meanings=1, earlier=earlier | {"learned": learned})
 
 
@@ -78,7 +89,7 @@ def learn(variable: EarlierVariable, table: Table, scope: Scope, allowed: Mask |
     """The variable with what it learns from these rows, and its values on them."""
     variable = replace(variable, earlier=variable.earlier | {"learned": {}})
     values = _evaluate(variable, table, scope, allowed, learning=True)
-    variable = replace(variable, state=todays_state(variable.expression, variable.earlier["learned"]))
+    variable = replace(variable, state=_todays_state(variable.expression, variable.earlier["learned"]))
     names = [name for name, _ in variable.earlier["names"]]
     if "." in variable.earlier["source"] or any(name not in _ROW_WISE or name in scope.names for name in names):
         probes = probed_rows(variable, table, values)
@@ -99,15 +110,9 @@ def probed_rows(variable: Variable, table: Table, values: Any) -> list[Indices]:
 
 def _repeats(variable: EarlierVariable, table: Table, scope: Scope, values: Any, rows: Indices) -> bool:
     try:
-        again = variable.among(table.take(rows), scope)
+        return are_same(values[rows], variable.among(table.take(rows), scope))
     except CrossedError:
         return False
-    first, second = (
-        one.levels[one.codes] if isinstance(one, Labels) else np.asarray(one) for one in (values[rows], again)
-    )
-    if first.dtype.kind == "f":
-        return bool(np.allclose(first, second, rtol=1e-9, atol=0))
-    return list(first) == list(second)
 
 
 def _lookup(scope: Scope, name: str, called: bool) -> Any:
@@ -115,7 +120,7 @@ def _lookup(scope: Scope, name: str, called: bool) -> Any:
     if scope.is_callers(name, called):
         return scope.names[name]
     if name == "scale" and scope.patsy_meanings:
-        return PATSY_SCALE
+        return FUNCTIONS["standardize"]
     return FUNCTIONS.get(name, vars(builtins).get(name))
 
 
@@ -140,7 +145,7 @@ def _evaluate(variable: EarlierVariable, table: Table, scope: Scope, allowed: Ma
         namespace[f"_n{number}"] = _lookup(scope, name, called)
     try:
         with np.errstate(all="ignore"):
-            result = eval(compiled(earlier["source"], variable.expression.text), namespace)
+            result = eval(_compiled(earlier["source"], variable.expression.text), namespace)
             return _spread_over(_as_column(result, count), present)
     except CrossedError:
         raise
@@ -164,14 +169,7 @@ def _as_column(result: Any, rows: int) -> Any:
 
 
 def _spread_over(values: Any, present: Mask) -> Any:
-    if present.all():
-        return values
-    places = np.where(present, np.cumsum(present) - 1, -1)
-    if isinstance(values, Labels):
-        return replace(values, codes=np.where(present, values.codes[places], -1))
-    if values.dtype.kind in "ib":
-        values = pd.array(values)
-    return pd.api.extensions.take(values, places, allow_fill=True)
+    return values if present.all() else taken(values, np.where(present, np.cumsum(present) - 1, -1))
 
 
 @record
@@ -183,8 +181,8 @@ class _Caller:
     learning: bool
 
     def __call__(self, number: int, function: Any, /, *arguments: Any, **options: Any) -> Any:
-        if hasattr(function, "__patsy_stateful_transform__"):
-            return self._transform(number, function.__patsy_stateful_transform__(), *arguments, **options)
+        if isinstance(function, Remembering) or hasattr(function, "__patsy_stateful_transform__"):
+            return self._transform(number, function, *arguments, **options)
         if number in self.learned:
             return self.learned[number]
         result = function(*arguments, **options)
@@ -193,36 +191,34 @@ class _Caller:
             self.learned[number] = result
         return result
 
-    def _transform(self, number: int, transform: Any, first: Any, /, *arguments: Any, **options: Any) -> Any:
+    def _transform(self, number: int, function: Any, first: Any, /, *arguments: Any, **options: Any) -> Any:
+        """A function that learns sees no missing numbers. One of patsy's keeps what it learned in its attributes."""
         present = np.ones(self.rows, dtype=bool)
         if np.ndim(first) == 1 and np.asarray(first).dtype.kind == "f":
             present = ~np.isnan(np.asarray(first))
             first = first if present.all() else first[present]
-        if self.learning:
-            transform.memorize_chunk(first, *arguments, **options)
-            transform.memorize_finish()
-            self.learned[number] = vars(transform)
+        memory = self.learned.setdefault(number, {}) if self.learning else self.learned[number]
+        if isinstance(function, Remembering):
+            result = function.function(memory, first, *arguments, **options)
         else:
-            vars(transform).update(self.learned.get(number, {}))
-        result = transform.transform(first, *arguments, **options)
+            transform = function.__patsy_stateful_transform__()
+            if self.learning:
+                transform.memorize_chunk(first, *arguments, **options)
+                transform.memorize_finish()
+                memory.update(vars(transform))
+            vars(transform).update(memory)
+            result = transform.transform(first, *arguments, **options)
         if present.all():
             return result
         result = _spread_over(_as_column(result, int(present.sum())), present)
         return pd.Series(result) if result.ndim == 1 else result
 
 
-_IN_PYTHON = {"^": "**", "%%": "%", "%/%": "//", "&": "and", "&&": "and", "|": "or", "||": "or", "!": "not"}
-_IN_PYTHON |= {"%in%": "in"}
-_LOOSER = {"*", "/", "+", "-", ",", "=", "<", ">", "<=", ">=", "==", "!=", "&", "&&", "|", "||", "!", "if", "else"}
-_SEES_MISSING = {"is.na", "ifelse", "isna", "isnull", "notna", "notnull", "isnan", "fillna", "nan_to_num"}
-_LOGICAL = {"&", "&&", "|", "||", "%in%"}
-
-
-def read(text: str, columns: Container[str], outside: Mapping[str, Any]) -> dict[str, Any]:
+def _read(text: str, columns: Container[str], outside: Mapping[str, Any]) -> dict[str, Any]:
     """In `source`, `_c0`, `_c1`, … are the `columns`, and `_n0`, `_n1`, … the `names`, as in `Expression`."""
     if text.isidentifier() and text in columns and not keyword.iskeyword(text):
         return {"source": "_c0", "columns": (text,), "names": (), "sees_missing": False, "is_logical": False}
-    tokens = _with_r_precedence(_with_ranges(_with_q_as_backticks(tokenise(text))))
+    tokens = _with_r_precedence(_with_ranges(with_q_as_backticks(tokenise(text))))
     used: dict[str, int] = {}
     names: dict[tuple[str, bool], int] = {}
 
@@ -232,7 +228,7 @@ def read(text: str, columns: Container[str], outside: Mapping[str, Any]) -> dict
             return word.removesuffix("L") if token.kind == "number" else _IN_PYTHON.get(word, word)
         if token.kind == "name" and after == "=":
             return word.replace(".", "_")
-        column = word if token.kind == "quoted" else _leading_column(word, after == "(", columns, outside)
+        column = word if token.kind == "quoted" else leading_column(word, after == "(", columns, outside)
         if column:
             return f"_c{used.setdefault(column, len(used))}{word[len(column) :]}"
         if word.startswith(".") or keyword.iskeyword(word):
@@ -249,16 +245,6 @@ def read(text: str, columns: Container[str], outside: Mapping[str, Any]) -> dict
         "sees_missing": any(word in _SEES_MISSING or word.rpartition(".")[2] in _SEES_MISSING for word in words),
         "is_logical": any(word in _LOGICAL for word in words),
     }
-
-
-def _with_q_as_backticks(tokens: list[Token]) -> list[Token]:
-    result: list[Token] = []
-    for token in tokens:
-        result.append(token)
-        if [one.kind if one.kind == "string" else one.text for one in result[-4:]] == ["Q", "(", "string", ")"]:
-            name = result[-2].text[1:-1].replace("\\'", "'").replace('\\"', '"')
-            result[-4:] = [Token("quoted", f"`{name}`", result[-4].start)]
-    return result
 
 
 def _with_ranges(tokens: list[Token]) -> list[Token]:
@@ -305,26 +291,8 @@ def _operand_end(tokens: list[Token], place: int, step: int) -> int:
     return place
 
 
-def _leading_column(word: str, called: bool, columns: Container[str], outside: Mapping[str, Any]) -> str | None:
-    """The longest column name that a dotted word starts with."""
-    if not called and word in columns:
-        return word
-    head = word.partition(".")[0]
-    if word in FUNCTIONS or isinstance(outside.get(head, FUNCTIONS.get(head)), ModuleType):
-        return None
-    while "." in word:
-        word = word.rpartition(".")[0]
-        if word in columns:
-            return word
-    return None
-
-
-# Code that may run many times cannot have one number for each of its calls.
-UNTOUCHED = (ast.Lambda, ast.comprehension, ast.ListComp, ast.GeneratorExp, ast.DictComp)
-
-
 @lru_cache(maxsize=512)
-def compiled(source: str, text: str) -> CodeType:
+def _compiled(source: str, text: str) -> CodeType:
     """The code, with every call passed through `_call` and the operators through `OPERATORS`."""
     return compile(ast.fix_missing_locations(_Rewriter().visit(ast.parse(source, mode="eval"))), text, "eval")
 
@@ -339,9 +307,8 @@ class _Rewriter(ast.NodeTransformer):
         match self.generic_visit(node):
             case ast.Call(func=function, args=arguments, keywords=keywords):
                 self.calls += 1
-                return ast.Call(
-                    ast.Name("_call", ast.Load()), [ast.Constant(self.calls), function, *arguments], keywords
-                )
+                numbered = [ast.Constant(self.calls), function, *arguments]
+                return ast.Call(ast.Name("_call", ast.Load()), numbered, keywords)
             case ast.BinOp(left=left, op=op, right=right) if f"_{type(op).__name__}" in OPERATORS:
                 operands = [left, right]
             case ast.BoolOp(op=op, values=operands):
@@ -355,79 +322,18 @@ class _Rewriter(ast.NodeTransformer):
         return ast.Call(ast.Name(f"_{type(op).__name__}", ast.Load()), operands, [])
 
 
-def _arithmetic(function: Callable[..., Any], widened: str) -> Callable[..., Any]:
-    """NumPy adds Booleans as `or` and lets integers overflow, so arrays of the `widened` kinds become floats."""
-    return lambda *operands: function(
-        *(x * 1.0 if hasattr(x, "dtype") and x.dtype.kind in widened else x for x in operands)
-    )
-
-
-def _unknown_where(missing: Any, result: Any) -> Any:
-    if np.ndim(result) != 1:
-        return result
-    return pd.Series(result, dtype="boolean").mask(np.asarray(missing)) if missing.any() else result.astype(bool)
-
-
-def _comparison(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """NumPy finds a missing value unequal to everything, and R finds the answer missing."""
-
-    def apply(left: Any, right: Any) -> Any:
-        missing = np.logical_or(pd.isna(left), pd.isna(right))
-        return _unknown_where(missing, function(like(right, left), like(left, right)))
-
-    return apply
-
-
-def _is_in(values: Any, options: Any) -> pd.Series:
-    values = pd.Series(values)
-    options = np.atleast_1d(np.asarray(options, dtype=object))
-    examples = values.drop_duplicates()
-    found = values.isin([like(examples, option) for option in options])
-    return (found | (values.isna() & pd.isna(options).any())).astype(bool)
-
-
-def _logical(function: np.ufunc, settled_by: bool) -> Callable[..., Any]:
-    """A missing operand leaves the answer missing, unless another one settles it."""
-
-    def apply(*operands: Any) -> Any:
-        known = (
-            pd.Series(x).astype("Float64").fillna(1.0 - settled_by).astype(bool) if np.ndim(x) == 1 else x
-            for x in operands
-        )
-        result = reduce(function, known)
-        return _unknown_where(reduce(np.logical_or, map(pd.isna, operands)) & (result != settled_by), result)
-
-    return apply
-
-
-OPERATORS = {
-    "_Add": _arithmetic(operator.add, "b"),
-    "_Sub": _arithmetic(operator.sub, "b"),
-    "_USub": _arithmetic(operator.neg, "b"),
-    "_Mult": _arithmetic(operator.mul, "bi"),
-    "_Pow": lambda base, exponent: np.power(base * 1.0, exponent),
-    "_And": _logical(np.logical_and, settled_by=False),
-    "_Or": _logical(np.logical_or, settled_by=True),
-    "_Not": lambda operand: _comparison(operator.eq)(operand, 0),
-    "_Eq": _comparison(operator.eq),
-    "_NotEq": _comparison(operator.ne),
-    "_Lt": _comparison(operator.lt),
-    "_LtE": _comparison(operator.le),
-    "_Gt": _comparison(operator.gt),
-    "_GtE": _comparison(operator.ge),
-    "_In": _is_in,
-}
-
-
-def todays_state(expression: Expression, learned: dict[int, Any]) -> dict[int, Any]:
-    if not learned:
-        return {}
-    tree = expression.tree
-    state = {}
-    for number, call in enumerate(_calls(tree.root), start=1):
-        entry = _entry(learned.get(number))
-        if entry and call in tree.numbers:
-            state[tree.numbers[call]] = entry
+def _todays_state(expression: Expression, learned: dict[int, Any]) -> dict[int, Any]:
+    """What the calls learned, in today's form, so that `model.formula` can write out its centres and scales."""
+    state: dict[int, Any] = {}
+    for number, call in enumerate(_calls(expression.tree.root) if learned else (), start=1):
+        place = expression.tree.numbers.get(call)
+        found = learned.get(number)
+        if place is None:  # It reads no column.
+            continue
+        if isinstance(found, int | float | np.number):
+            state[place] = {"summary": found}
+        elif isinstance(found, dict) and ("spread" in found or "degree" in found):
+            state[place] = {"memory": todays_memory(found)}
     return state
 
 
@@ -439,19 +345,3 @@ def _calls(node: ast.AST) -> Iterator[ast.Call]:
         yield from _calls(child)
     if isinstance(node, ast.Call) and getattr(node.func, "id", None) != RANGE:
         yield node
-
-
-def _entry(learned: Any) -> dict[str, Any] | None:
-    match learned:
-        case int() | float() | np.number():
-            return {"summary": learned}
-        case {"centre": centre, "spread": spread}:
-            return {"memory": {"centre": centre, "spread": spread}}
-        case {"degree": degree, "raw": True}:
-            return {"memory": {"degree": degree}}
-        case {"centre": centre, "degree": degree, "state": {"alpha": means, "norms2": squares}}:
-            lengths = np.sqrt([1, *(squares[power] for power in range(degree + 1))])
-            shifts = [means[power] for power in range(degree)]
-            memory = {"centre": centre, "degree": degree, "shifts": shifts, "norms": lengths[1:] / lengths[:-1]}
-            return {"memory": memory}
-    return None
