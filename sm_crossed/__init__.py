@@ -1,5 +1,8 @@
 """Crossed random effects for statsmodels, with lme4's formulas and lme4's answers."""
 
+from collections.abc import Callable
+from typing import Any
+
 from . import datasets, families
 from .design.coding.contrasts import hypotheses
 from .design.tables.relatedness import pedigree
@@ -52,4 +55,4 @@ __all__ = [
 
 mixedlm = CrossedLM.from_formula
 mixedglm = CrossedGLM.from_formula
-load = CrossedLMResults.load
+load: Callable[[Any], CrossedLMResults | CrossedGLMResults] = CrossedLMResults.load

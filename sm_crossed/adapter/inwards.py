@@ -5,7 +5,7 @@ honoured, or changes nothing about the model, or is refused.
 """
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -187,7 +187,7 @@ def refuse_unknown(function: str, names: Iterable[str]) -> None:
         raise TypeError(f"{function}() got an unexpected keyword argument {name!r}.{_ADVICE.get(name.lower(), '')}")
 
 
-def most_steps_of(options: dict[str, Any]) -> int:
+def most_steps_of(options: Mapping[str, Any]) -> int:
     refuse_unknown("fit", sorted(set(options) - _OPTIMISER_OPTIONS))
     return MOST_STEPS if options.get("maxiter") is None else int(options["maxiter"])
 

@@ -1,16 +1,14 @@
 """What each kind of model provides before there is a fit."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from ..design.assembly import Design
 from ..optimise.trust_region import MOST_STEPS
+from ..support.choices import Ddf
 from ..support.errors import CrossedError
 from .fitted import Fitted
 from .response import ResponseModel
-
-Ddf = Literal["satterthwaite", "kenward-roger", "asymptotic"]
-Solver = Literal["auto", "exact", "iterative"]
 
 
 class Options(NamedTuple):

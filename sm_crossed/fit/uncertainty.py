@@ -7,11 +7,11 @@ from typing import Protocol
 import numpy as np
 from scipy.linalg import block_diag
 
+from ..support import costs
 from ..support.types import Floats, Mask, record
 
 # A function has no part in a direction if its share is only what rounding and the optimiser's last step leave.
 LEAST_SHARE = 1e-5
-BAND_ROWS = 256
 
 
 class OwnDegrees(Protocol):
@@ -100,7 +100,7 @@ class Uncertainty:
 
     def gradients(self, rows: Floats) -> Floats:
         transform = self.transform[: rows.shape[-1]]
-        if rows.ndim == 1 or len(rows) <= BAND_ROWS:
+        if rows.ndim == 1 or len(rows) <= costs.BAND_ROWS:
             return rows @ transform
         return np.concatenate([band @ transform[used] for band, used in _bands(rows)])
 
@@ -172,8 +172,8 @@ class Uncertainty:
 
 def _bands(rows: Floats) -> Iterator[tuple[Floats, slice]]:
     """Some rows at a time, without the zeros at either side. The rows of a coefficient table are mostly those."""
-    for start in range(0, len(rows), BAND_ROWS):
-        band = rows[start : start + BAND_ROWS]
+    for start in range(0, len(rows), costs.BAND_ROWS):
+        band = rows[start : start + costs.BAND_ROWS]
         filled = np.flatnonzero(band.any(axis=0))
         used = slice(filled[0], filled[-1] + 1) if len(filled) else slice(0)
         yield band[:, used], used
@@ -181,6 +181,6 @@ def _bands(rows: Floats) -> Iterator[tuple[Floats, slice]]:
 
 def _quadratic_forms(rows: Floats, matrix: Floats) -> Floats:
     """The diagonal of rows @ matrix @ rows′."""
-    if rows.ndim == 1 or len(rows) <= BAND_ROWS:
+    if rows.ndim == 1 or len(rows) <= costs.BAND_ROWS:
         return np.vecdot(rows @ matrix, rows)
     return np.concatenate([np.vecdot(band @ matrix[used, used], band) for band, used in _bands(rows)])

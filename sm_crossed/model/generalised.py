@@ -1,7 +1,8 @@
 """The generalised mixed model."""
 
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn, Unpack, cast
 
 import numpy as np
 
@@ -14,6 +15,18 @@ from ..kinds import kind_of
 from ..kinds.generalised.optimum import deviance_at
 from ..kinds.generalised.setup import Prepared, family_of, prepare
 from ..results.fits import CrossedGLMResults
+from ..support.choices import (
+    FamilyName,
+    FamilyObject,
+    LinkName,
+    LinkObject,
+    Missing,
+    Nagq,
+    NoOthers,
+    OptimiserOptions,
+    Scheme,
+    Solver,
+)
 from ..support.errors import CrossedError
 from ..support.types import Floats
 from .common import CommonModel, warn_about
@@ -35,20 +48,20 @@ class CrossedGLM(CommonModel):
         cls,
         formula: str,
         data: Any,
-        family: Any,
+        family: FamilyName | FamilyObject,
         *,
-        link: Any = None,
+        link: LinkName | LinkObject | None = None,
         weights: Any = None,
         offset: Any = None,
         subset: Any = None,
-        missing: str = "drop",
+        missing: Missing = "drop",
         dispersion: str | None = None,
         zero_inflation: str | None = None,
         hurdle: str | None = None,
-        contrasts: Any = None,
+        contrasts: Scheme | Mapping[str, Any] | None = None,
         covariances: dict[str, Any] | None = None,
         eval_env: Any = None,
-        **unknown: Any,
+        **unknown: Unpack[NoOthers],
     ) -> "CrossedGLM":
         """A generalised mixed model from an lme4 formula.
 
@@ -111,7 +124,14 @@ class CrossedGLM(CommonModel):
         """The link's name."""
         return self._recipe.link
 
-    def fit(self, nagq: int | str = "auto", *, solver: str = "auto", **options: Any) -> CrossedGLMResults:
+    def fit(
+        self,
+        nagq: Nagq = "auto",
+        *,
+        solver: Solver = "auto",
+        full_output: bool = False,
+        **optimiser: Unpack[OptimiserOptions],
+    ) -> CrossedGLMResults:
         """Fit by maximum likelihood.
 
         Parameters
@@ -122,8 +142,10 @@ class CrossedGLM(CommonModel):
             move an estimate by over 0.1 standard errors; then it uses enough points.
         solver : {"auto", "exact", "iterative"}
             "auto" chooses by estimated cost. The iterative solver is for huge crossed factors; see `llf_error`.
-        **options
-            `maxiter` caps the optimiser's steps, and `full_output` keeps its record in `hist`. `start_params`
+        full_output : bool
+            Keep the optimiser's record in `hist`.
+        **optimiser
+            `maxiter` caps its steps. `start_params`
             changes nothing.
 
         Returns
@@ -135,13 +157,13 @@ class CrossedGLM(CommonModel):
         --------
         >>> model.fit(nagq=15).coef_table(exponentiate=True)
         """
+        options: dict[str, Any] = dict(optimiser)
         if options.pop("reml", False):
             raise CrossedError("REML is for linear models. Leave it out: a generalised model is fitted by ML.")
         kind_of(self._recipe).ddf_for(options.pop("ddf", None))
         if "cov_type" in options or "cluster" in options:
             raise CrossedError("Cluster-robust errors are for linear models. Use parametric_bootstrap(), or a GEE.")
         options.pop("start_params", None)  # statsmodels' MICE passes one, but the optimiser has its own.
-        full_output = options.pop("full_output", False)
         fit = kind_of(self._recipe).fit(
             self._design_to_fit(), Options(nagq, most_steps_of(options), solver, reml=False)
         )

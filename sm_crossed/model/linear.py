@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMResults, VCSpec
@@ -18,6 +18,7 @@ from ..fit.robust import clusters_of
 from ..kinds import kind_of
 from ..kinds.linear.fit import check_kenward_roger
 from ..results.fits import CrossedLMResults
+from ..support.choices import CovType, Ddf, Missing, NoOthers, OptimiserOptions, Scheme, Solver
 from ..support.errors import CrossedError
 from ..support.types import Floats
 from .common import warn_about
@@ -40,7 +41,7 @@ class CrossedLM(StockModel):
         exog_re: Any = None,
         exog_vc: VCSpec | None = None,
         use_sqrt: bool = True,
-        missing: str = "none",
+        missing: Missing = "none",
         *,
         like: "CrossedLM | None" = None,
         formula: str | None = None,
@@ -65,19 +66,19 @@ class CrossedLM(StockModel):
         vc_formula: Mapping[str, str] | None = None,
         subset: Any = None,
         use_sparse: bool = False,
-        missing: str = "drop",
+        missing: Missing = "drop",
         *,
         groups: Any = None,
         weights: Any = None,
         offset: Any = None,
-        contrasts: Any = None,
+        contrasts: Scheme | Mapping[str, Any] | None = None,
         residual: str | None = None,
         dispersion: str | None = None,
         covariances: Mapping[str, Any] | None = None,
         eval_env: Any = None,
         use_sqrt: bool = True,
         like: "CrossedLM | None" = None,
-        **unknown: Any,
+        **unknown: Unpack[NoOthers],
     ) -> "CrossedLM":
         """A model from an lme4 formula, from `smf.mixedlm`'s arguments, or from both.
 
@@ -147,11 +148,11 @@ class CrossedLM(StockModel):
         full_output: bool = False,
         method: Any = None,
         *,
-        ddf: str = "satterthwaite",
-        solver: str = "auto",
-        cov_type: str = "nonrobust",
+        ddf: Ddf = "satterthwaite",
+        solver: Solver = "auto",
+        cov_type: CovType = "nonrobust",
         cluster: str | None = None,
-        **fit_kwargs: Any,
+        **fit_kwargs: Unpack[OptimiserOptions],
     ) -> CrossedLMResults:
         """Fit by REML or ML.
 
@@ -185,7 +186,8 @@ class CrossedLM(StockModel):
         --------
         >>> model.fit(ddf="kenward-roger").summary()
         """
-        ddf = kind_of(self._recipe).ddf_for(ddf)
+        kind = kind_of(self._recipe)
+        df_method = kind.ddf_for(ddf)
         most_steps = most_steps_of(fit_kwargs)
         if fe_pen is not None or cov_pen is not None:
             raise NotImplementedError(
@@ -193,9 +195,9 @@ class CrossedLM(StockModel):
             )
         if not isinstance(reml, bool | np.bool_ | int):
             raise CrossedError(f"reml must be True or False, not {reml!r}.")
-        options = {"reml": bool(reml), "ddf": ddf, "solver": solver, "free": free}
+        options = {"reml": bool(reml), "ddf": df_method, "solver": solver, "free": free}
         if str(cov_type).upper() == "CR2":
-            if ddf == "kenward-roger":
+            if df_method == "kenward-roger":
                 raise CrossedError("Kenward-Roger's method corrects the model's own errors. With CR2, leave out ddf.")
             clusters_of(self._design_to_fit(), cluster)
             options |= {"cov_type": "CR2", "cluster": cluster}
@@ -203,11 +205,11 @@ class CrossedLM(StockModel):
             raise CrossedError(f"cov_type must be 'nonrobust' or 'CR2', not {cov_type!r}.")
         elif cluster is not None:
             raise CrossedError("cluster is for cluster-robust errors. Add cov_type='CR2'.")
-        if ddf == "kenward-roger":
+        if df_method == "kenward-roger":
             check_kenward_roger(self._recipe, reml)
         starts_correlated = check_start(self._layout, self.k_fe, start_params, not self._rows.source.is_plain_linear)
         design = with_free_pattern(self._design_to_fit(), self._layout, free, starts_correlated)
-        fit = kind_of(self._recipe).fit(design, Options(most_steps=most_steps, solver=solver, reml=bool(reml)))
+        fit = kind.fit(design, Options(most_steps=most_steps, solver=solver, reml=bool(reml)))
         warn_about(fit, "maxiter" in fit_kwargs)
         return self._results(fit, options, full_output)
 

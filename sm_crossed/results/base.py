@@ -113,7 +113,7 @@ class SavingMembers(ResultsBase, metaclass=SeenThroughWrapper):
         self.__dict__ = vars(saved)
 
     @classmethod
-    def load(cls, fname: Any) -> Any:
+    def load(cls, fname: Any) -> Self:
         """Open a saved fit of any kind. Loading can run code, so open only files that you trust.
 
         Parameters

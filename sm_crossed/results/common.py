@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self, Unpack
 
 import pandas as pd
 
@@ -19,6 +19,7 @@ from ..inference.resampling.influence import level_influence, row_influence
 from ..inference.tests import ratios
 from ..measures import effects, explained
 from ..measures.singularity import Simplification, Singularity, simplify, singularity
+from ..support.choices import Changes, Ddf
 from ..support.errors import CrossedError, CrossedWarning, warn
 from .means import MeansMethods
 from .plots import PlotMethods
@@ -40,7 +41,12 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMeth
         return partial(type(self.model)._results_of, use_sqrt=self.model.use_sqrt, options={**self._options, **options})
 
     def coef_table(
-        self, ddf: str | None = None, alpha: float = 0.05, *, part: str = "mean", exponentiate: bool = False
+        self,
+        ddf: Ddf | None = None,
+        alpha: float = 0.05,
+        *,
+        part: Literal["mean", "dispersion", "zero_inflation", "hurdle", "thresholds"] = "mean",
+        exponentiate: bool = False,
     ) -> pd.DataFrame:
         """The coefficients, with their tests and intervals.
 
@@ -154,7 +160,7 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMeth
         reml: bool | None = None,
         *,
         subset: Any = None,
-        **arguments: Any,
+        **arguments: Unpack[Changes],
     ) -> Self:
         """A new fit, with some things changed.
 
@@ -307,7 +313,7 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMeth
 
     def confint(
         self,
-        method: str = "profile",
+        method: Literal["profile", "bootstrap", "wald"] = "profile",
         alpha: float = 0.05,
         *,
         parameters: str | Sequence[str] | None = None,

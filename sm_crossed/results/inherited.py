@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -27,7 +27,16 @@ from .base import SavingMembers
 class InheritedMembers(SavingMembers, LikelihoodModelResults):
     """`params` has the fixed effects, the random terms' covariance parameters, then any other coefficients."""
 
-    llf: float = None  # type: ignore[assignment]
+    # These hide statsmodels' lazy properties.
+    llf: float = np.nan
+    aic: float = np.nan
+    bic: float = np.nan
+    if TYPE_CHECKING:  # statsmodels computes these, and its wrapper labels them.
+        bse: pd.Series
+        tvalues: pd.Series
+        pvalues: pd.Series
+
+        def conf_int(self, alpha: float = 0.05) -> pd.DataFrame: ...
 
     def __init__(self, model: Any, fit: Fitted, options: Mapping[str, Any], full_output: bool = False) -> None:
         prepare_results(self)
@@ -40,6 +49,7 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
         self.scale = estimates.scale
         self.llf = -estimates.deviance / 2
         self.llf_error = estimates.deviance_error / 2
+        self.aic, self.bic = fit.criteria
         self.nobs = estimates.rows
         self.reml = estimates.reml
         self.method = "REML" if estimates.reml else "ML"
@@ -62,14 +72,12 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
         return self._model._layout
 
     # Arrays are made anew on each access, so that nothing a caller does to one can change the results.
-    fe_params: Any = property(lambda self: self._fit.fixed_effects.copy())
-    bse_fe: Any = property(lambda self: np.sqrt(fixed_covariance(self._fit, self.ddf).diagonal()))
-    cov_re: Any = property(lambda self: self._layout.cov_re(self._fit.covariances))
+    fe_params: pd.Series = property(lambda self: self._fit.fixed_effects.copy())
+    bse_fe: pd.Series = property(lambda self: np.sqrt(fixed_covariance(self._fit, self.ddf).diagonal()))
+    cov_re: pd.DataFrame = property(lambda self: self._layout.cov_re(self._fit.covariances))
     vcomp: Any = property(lambda self: self._layout.vcomp(self._fit.covariances))
-    fittedvalues: Any = property(lambda self: self._fit.fitted_values.copy())
-    resid: Any = property(lambda self: self._fit.response_residuals.copy())
-    aic: Any = property(lambda self: self._fit.criteria[0])
-    bic: Any = property(lambda self: self._fit.criteria[1])
+    fittedvalues: pd.Series = property(lambda self: self._fit.fitted_values.copy())
+    resid: pd.Series = property(lambda self: self._fit.response_residuals.copy())
     k_constant: Any = property(lambda self: self.model.k_constant)
 
     @property
@@ -77,7 +85,7 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
         return [covariance / self.scale for covariance in self._fit.covariances]
 
     @property
-    def params(self) -> Any:
+    def params(self) -> pd.Series:
         others = [parameter.estimate for parameter in self._fit.other_coefficients]
         return np.concatenate([self._fit.fixed_effects, self._layout.pack(self._relative_covariances), others])
 
@@ -111,7 +119,7 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
         return self.cov_params_default / self.scale
 
     @property
-    def bse_re(self) -> Any:
+    def bse_re(self) -> pd.Series:
         """The standard errors of the covariance parameters in `params`, times σ² for those that are ratios to it."""
         units = [1.0 if entry.row is None else self.scale for entry in self._layout.entries]
         return np.sqrt(self.cov_params_default.diagonal()[self.k_fe : self.k_fe + len(units)]) * units

@@ -1,7 +1,7 @@
 """The results' tests of terms, and their marginal means and trends."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 
@@ -10,6 +10,7 @@ from ..inference.means.marginal_means import Names
 from ..inference.tests.f_tests import term_table, type_named
 from ..inference.tests.ratios import likelihood_ratios
 from ..report.result_plots import plot_means
+from ..support.choices import CellWeights, Ddf
 from ..support.errors import CrossedError
 from .base import ResultsBase
 
@@ -52,7 +53,9 @@ class MarginalMeans(marginal_means.MarginalMeans):
 
 
 class MeansMethods(ResultsBase):
-    def anova(self, type: int | str = 3, ddf: str | None = None, *, test: str = "F") -> pd.DataFrame:
+    def anova(
+        self, type: Literal[1, 2, 3, "I", "II", "III"] = 3, ddf: Ddf | None = None, *, test: Literal["F", "lrt"] = "F"
+    ) -> pd.DataFrame:
         """Tests of the fixed terms, a row a term: `num_df, den_df, F, p`.
 
         Parameters
@@ -83,8 +86,8 @@ class MeansMethods(ResultsBase):
         by: Names = None,
         at: Mapping[str, Any] | None = None,
         *,
-        weights: str = "equal",
-        ddf: str | None = None,
+        weights: CellWeights = "equal",
+        ddf: Ddf | None = None,
         alpha: float = 0.05,
     ) -> MarginalMeans:
         """Marginal means: predictions averaged over the other factors, with covariates at their means.
@@ -118,8 +121,8 @@ class MeansMethods(ResultsBase):
         by: Names = None,
         at: Mapping[str, Any] | None = None,
         *,
-        weights: str = "equal",
-        ddf: str | None = None,
+        weights: CellWeights = "equal",
+        ddf: Ddf | None = None,
         alpha: float = 0.05,
     ) -> MarginalMeans:
         """Slopes of the linear predictor in a covariate, averaged as `emmeans` averages means.

@@ -1,25 +1,44 @@
 """The results' predictions."""
 
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import pandas as pd
 
 from ..inference.prediction.errors import Prediction, predict_with_errors
 from ..inference.prediction.given import predictor_given
 from ..inference.prediction.values import Predictions, Random, cases_of, predictor_for
+from ..support.choices import NewLevels, Which
 from ..support.errors import collected_notes, issue
 from .base import ResultsBase
 
 
+class PredictOptions(TypedDict, total=False):
+    random: Random
+    new_levels: NewLevels | None
+    offset: Any
+    weights: Any
+    given: Any
+
+
 class PredictionMethods(ResultsBase):
+    @overload
+    def predict(
+        self, exog: Any = None, *, which: Literal["prob"], **options: Unpack[PredictOptions]
+    ) -> pd.DataFrame: ...
+
+    @overload
+    def predict(
+        self, exog: Any = None, transform: bool = True, *, which: Which = "mean", **options: Unpack[PredictOptions]
+    ) -> pd.Series: ...
+
     def predict(
         self,
         exog: Any = None,
         transform: bool = True,
         *,
-        which: str = "mean",
+        which: Which = "mean",
         random: Random = None,
-        new_levels: str | None = None,
+        new_levels: NewLevels | None = None,
         offset: Any = None,
         weights: Any = None,
         given: Any = None,
@@ -74,9 +93,9 @@ class PredictionMethods(ResultsBase):
         exog: Any = None,
         transform: bool = True,
         *,
-        which: str = "mean",
+        which: Which = "mean",
         random: Random = None,
-        new_levels: str | None = None,
+        new_levels: NewLevels | None = None,
         offset: Any = None,
         weights: Any = None,
     ) -> Prediction:

@@ -17,6 +17,7 @@ from ..inference.resampling.power import Study
 from ..kinds import kind_of
 from ..measures.effects import covariance_table
 from ..report.result_plots import PowerCurve
+from ..support.choices import Ddf
 from ..support.display import Displayed
 from ..support.errors import CrossedError, FormulaError
 
@@ -61,7 +62,7 @@ class SimulationMethods:
         effect: Any = None,
         levels: Mapping[str, Any] | None = None,
         alpha: float = 0.05,
-        ddf: str | None = None,
+        ddf: Ddf | None = None,
         seed: Seed = None,
         n_jobs: int | None = 1,
     ) -> Any:

@@ -124,3 +124,5 @@ LONGEST_CALL = 0.5
 # A fit that is expected to take this long may show progress, and one this long shows it from the start.
 NOTICEABLE_SECONDS = 0.2
 SLOW_SECONDS = 2.0
+# Rows of coefficients are multiplied so many at a time, without the zeros at their sides.
+BAND_ROWS = 256

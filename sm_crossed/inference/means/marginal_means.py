@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
 from ...fit.fitted import Fitted
+from ...support.choices import Adjustment
 from ...support.display import Displayed, noted
 from ...support.errors import CrossedError
 from ...support.types import Floats, Indices, record
@@ -96,7 +97,7 @@ class MarginalMeans(Displayed):
         heading = f"{self.title} of {self.response_name}, with {100 * (1 - self.alpha):g}% intervals"
         return [heading, self.table, *filter(None, [" ".join(self.notes)])]
 
-    def back_transform(self, transformation: str | None = None) -> Self:
+    def back_transform(self, transformation: Literal["log", "log2", "log10", "log1p", "sqrt"] | None = None) -> Self:
         """The means on the data's scale: probabilities, rates, or for a logarithm, geometric means.
 
         A link is inverted, and so is a response such as `log(rt + 1)` or `-1000 / rt`, just as it is written.
@@ -121,7 +122,7 @@ class MarginalMeans(Displayed):
         return replace(self, scale=scale, notes=notes)
 
     def pairs(
-        self, adjust: str = "tukey", *, reverse: bool = False, across_by: bool = False, ratios: bool = False
+        self, adjust: Adjustment = "tukey", *, reverse: bool = False, across_by: bool = False, ratios: bool = False
     ) -> pd.DataFrame:
         """Each difference of two means, within each level of `by`: `estimate, se, df, t, p, lower, upper`.
 
@@ -147,10 +148,10 @@ class MarginalMeans(Displayed):
     def contrast(
         self,
         weights: Any,
-        adjust: str = "none",
+        adjust: Adjustment = "none",
         *,
         across_by: bool = False,
-        alternative: str = "two-sided",
+        alternative: Literal["two-sided", "greater", "less"] = "two-sided",
         null: float | None = None,
         control: Any = None,
         ratios: bool = False,
@@ -218,7 +219,7 @@ class MarginalMeans(Displayed):
             )
         return noted(pd.DataFrame(tests, self._labelled("term", labels), FTest._fields), dict.fromkeys(notes))
 
-    def letters(self, adjust: str = "tukey") -> pd.DataFrame:
+    def letters(self, adjust: Adjustment = "tukey") -> pd.DataFrame:
         """`table` with a column of `letters`: within a level of `by`, means that share none differ at `alpha`.
 
         Parameters

@@ -1,0 +1,58 @@
+"""The values that the public arguments take, so that a type checker catches a misspelt one."""
+
+from typing import Any, Literal, Protocol, TypedDict
+
+Ddf = Literal["satterthwaite", "kenward-roger", "asymptotic"]
+Solver = Literal["auto", "exact", "iterative"]
+Nagq = int | Literal["auto"]
+CovType = Literal["nonrobust", "CR2"]
+Missing = Literal["drop", "raise", "none"]
+Scheme = Literal["treatment", "sum", "deviation", "helmert", "sdif", "poly"]
+Which = Literal["mean", "linear", "prob"]
+NewLevels = Literal["raise", "zero"]
+CellWeights = Literal["equal", "proportional", "outer", "cells"]
+Adjustment = Literal["tukey", "mvt", "dunnett", "holm", "bonferroni", "sidak", "fdr", "none"]
+LinkName = Literal["logit", "probit", "cloglog", "log", "sqrt", "identity", "inverse", "inverse_squared"]
+CountFamily = Literal["binomial", "betabinomial", "poisson", "negativebinomial", "nbinom1", "nbinom2"]
+FamilyName = CountFamily | Literal["gamma", "inversegaussian", "gaussian", "beta", "ordinal"]
+
+
+class LinkObject(Protocol):
+    def inverse(self, linear: Any, /) -> Any: ...
+
+
+class FamilyObject(Protocol):
+    """One of statsmodels' families, or a subclass of `smc.Family`."""
+
+    link: Any
+
+
+class NoOthers(TypedDict):
+    """Further keywords are taken only to answer them with advice."""
+
+
+class OptimiserOptions(TypedDict, total=False):
+    maxiter: int | None
+    gtol: float
+    tol: float
+    disp: bool
+
+
+class Changes(OptimiserOptions, total=False):
+    """The arguments of a model, and of its `fit`, that `update` can change."""
+
+    weights: Any
+    offset: Any
+    family: FamilyName | FamilyObject
+    link: LinkName | LinkObject | None
+    dispersion: str | None
+    zero_inflation: str | None
+    hurdle: str | None
+    residual: str | None
+    contrasts: Scheme | dict[str, Any] | None
+    covariances: dict[str, Any] | None
+    ddf: Ddf | None
+    cov_type: CovType | None
+    cluster: str | None
+    nagq: Nagq
+    solver: Solver
