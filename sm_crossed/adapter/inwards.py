@@ -60,15 +60,8 @@ def _fixed_formula(table: Table, endog: Any, exog: Any, response: str, names: li
     return Formula(response_term[0], fixed)
 
 
-def _labels(endog: Any, exog: Any) -> tuple[str, list[str], pd.Index | None]:
-    try:
-        return names_and_index(endog, exog)
-    except (ValueError, TypeError) as error:
-        raise DataError(f"endog and exog must be numeric, with the same rows: {error}") from error
-
-
 def source_of_arrays(endog: Any, exog: Any, groups: Any, exog_re: Any, exog_vc: Any, missing: str) -> Source:
-    response, names, index = _labels(endog, exog)
+    response, names, index = names_and_index(endog, exog)
     table = Table(pd.DataFrame(index=pd.RangeIndex(len(endog)) if index is None else index))
     formula = _fixed_formula(table, endog, exog, response, names)
     origin = "arrays" if index is None else "frames"
@@ -107,7 +100,7 @@ def _with_random_arrays(
 
 def source_like(design: Design, endog: Any, exog: Any) -> Source:
     """Another response and fixed part for a design's fitted rows, with its random terms, weights and offset."""
-    response, names, index = _labels(endog, exog)
+    response, names, index = names_and_index(endog, exog)
     source = design.source
     table = design.rows.fitted_table().copy()
     rows = np.flatnonzero(design.rows.fitted)

@@ -8,6 +8,7 @@ from scipy.linalg import block_diag
 
 from ..covariance import Structure
 from ..design.terms.grouped import GroupedTerm
+from ..support.display import primed
 from ..support.errors import CrossedError
 from ..support.types import Floats, record
 
@@ -63,7 +64,7 @@ class ParamsLayout:
     @cached_property
     def re_names(self) -> list[str]:
         named = (self._names(self.parts[position]) for position in self.in_cov_re)
-        labels = _distinct([prefix + name for prefix, names in named for name in names])
+        labels = primed([prefix + name for prefix, names in named for name in names])
         # Stock's array constructor labels its default random intercept so.
         return ["Group Var"] if self.from_arrays and labels == ["Group"] else labels
 
@@ -97,7 +98,7 @@ class ParamsLayout:
     @cached_property
     def unscaled_labels(self) -> list[str]:
         """The labels of the entries in the data's units."""
-        return _distinct([entry.label for entry in self.entries])
+        return primed([entry.label for entry in self.entries])
 
     @cached_property
     def labels(self) -> list[str]:
@@ -186,8 +187,3 @@ def _correlation_change(covariance: Floats, change: Floats, row: int, column: in
     first, second = np.maximum(covariance.diagonal()[[row, column]], 1e-100)
     growth = change[:, row, row] / first + change[:, column, column] / second
     return (change[:, row, column] - covariance[row, column] * growth / 2) / np.sqrt(first * second)
-
-
-def _distinct(labels: list[str]) -> list[str]:
-    """With a prime added for each earlier use of a label."""
-    return [label + "'" * labels[:index].count(label) for index, label in enumerate(labels)]

@@ -1,7 +1,7 @@
 """A model's arrays and `data` as statsmodels has them, with every use of its private names but those overridden."""
 
 import ast
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..design.tables.table import read_table
 from ..fit.fitted import without_rows
 from ..formula import Formula
 from ..kinds import kind_of
+from ..support.errors import DataError
 from ..support.types import Floats, record
 from .layout import ParamsLayout
 
@@ -143,10 +144,13 @@ class FrameData(ArrayData, PandasData):
 
 def names_and_index(endog: Any, exog: Any) -> tuple[str, list[str], pd.Index | None]:
     """The labels that statsmodels gives these arrays. Bare ones have no index."""
-    data = handle_data(endog, exog, hasconst=False)
-    if data.endog.ndim != 1:
-        raise ValueError("endog must be one column")
-    return str(data.ynames), [*map(str, data.xnames)], data.row_labels
+    try:
+        data = handle_data(endog, exog, hasconst=False)
+        if data.endog.ndim != 1:
+            raise ValueError("endog must be one column")
+        return str(data.ynames), [*map(str, data.xnames)], data.row_labels
+    except (ValueError, TypeError) as error:
+        raise DataError(f"endog and exog must be numeric, with the same rows: {error}") from error
 
 
 def as_vcspec(exog_vc: Any) -> Any:
@@ -180,9 +184,5 @@ def formula_names(model: MixedLM) -> dict[str, Any]:
         for info in infos.values()
         for space in info.state["eval_env"]._namespaces
         for name, value in space.items()
-        if not _is_patsys(value)
+        if not getattr(value, "__module__", "").startswith("patsy")
     }
-
-
-def _is_patsys(value: Callable[..., Any]) -> bool:
-    return getattr(value, "__module__", "").startswith("patsy")

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from functools import partial
 from math import ceil
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -117,14 +117,6 @@ def guides(axes: Any, x: float | None = None, y: float | None = None) -> None:
             draw(place, color=GREY, linewidth=0.8, linestyle="--", zorder=1)
 
 
-class Abscissa(NamedTuple):
-    """The column along the axis: each row's position, and the ticks' places and labels if it has few values."""
-
-    name: str
-    positions: Floats
-    ticks: tuple[Floats, list[str]] | None
-
-
 def plot_panels(
     design: Design,
     codes: Indices,
@@ -231,8 +223,11 @@ def _chosen(labels: pd.Index, levels: Any) -> Indices:
     return chosen
 
 
-def _predictor(design: Design, name: str | None, slopes: Sequence[str]) -> Abscissa:
-    """Without a name or a slope, the first fixed predictor that is a number, or else the first factor."""
+def _predictor(design: Design, name: str | None, slopes: Sequence[str]) -> tuple[str, Floats, Any]:
+    """The column along the axis: its name, each row's position, and the ticks' places and labels if it has few values.
+
+    Without a name or a slope, it is the first fixed predictor that is a number, or else the first factor.
+    """
     recipe = design.recipe
     in_order = sorted(recipe.fixed.variables, key=lambda variable: variable in recipe.levels)
     columns = recipe.columns_read([*slopes, *in_order])
@@ -248,6 +243,6 @@ def _predictor(design: Design, name: str | None, slopes: Sequence[str]) -> Absci
     positions = np.full(len(values), np.nan)
     positions[present] = places[labels.codes]
     if is_number and count > 3:
-        return Abscissa(name, positions, None)
+        return name, positions, None
     width = 22 if is_number else max(16 // count, 4)
-    return Abscissa(name, positions, (places, [shortened(level, width) for level in labels.levels]))
+    return name, positions, (places, [shortened(level, width) for level in labels.levels])

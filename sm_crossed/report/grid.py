@@ -3,6 +3,7 @@
 import re
 import textwrap
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import replace
 from html import escape
 
@@ -71,23 +72,21 @@ class TextTable:
         columns = [*range(self.labels), *range(self.labels, len(row), span)]
         return [(column, row[column], 1 if column < self.labels else span) for column in columns]
 
-    def _wrapped(self) -> "TextTable":
+    def _wrapped(self, widest: int) -> "TextTable":
         """With a row for each line of a long label, of which the first has the numbers."""
-        if self.widest is None:
-            return self
         rows: list[list[str]] = []
         sections = []
         for number, (label, *cells) in enumerate(self.rows):
             if number in self.sections:
                 sections.append(len(rows))
-            first, *further = _lines_of(label, self.widest)
+            first, *further = _lines_of(label, widest)
             rows.append([first, *cells])
             rows += [[INDENT + line, *[""] * len(cells)] for line in further]
         return replace(self, rows=rows, sections=tuple(sections), widest=None)
 
     def as_text(self) -> str:
         if self.widest:
-            return self._wrapped().as_text()
+            return self._wrapped(self.widest).as_text()
         widths = [0] * len(self.rows[0])
         for number in reversed(range(len(self.rows))):
             for column, cell, span in self._spans(number):
@@ -119,7 +118,7 @@ class TextTable:
 
     def as_latex(self, columns: str | None = None) -> str:
         if self.widest:
-            return self._wrapped().as_latex(columns)
+            return self._wrapped(self.widest).as_latex(columns)
         columns = columns or "l" * self.labels + "r" * (len(self.rows[0]) - self.labels)
         lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline"]
         for number in range(len(self.rows)):
@@ -168,6 +167,12 @@ def markdown_paragraph(text: str) -> str:
     """At the start of a line, "1." or "-" would open a list, and a bracket would define a link."""
     escaped = re.sub(r"^\[", "&#91;", markdown_text(text))
     return re.sub(r"^(\(?\w*)([-+.)])(?= )", r"\1\\\2", escaped)
+
+
+def latex_float(body: list[str], caption: str, label: str, settings: Sequence[str] = ()) -> str:
+    heading = [rf"\caption{{{latex_text(caption)}}}"] if caption else []
+    heading += [rf"\label{{{label}}}"] if label else []
+    return "\n".join([r"\begin{table}", *settings, *heading, *body, r"\end{table}"])
 
 
 def latex_text(text: str) -> str:

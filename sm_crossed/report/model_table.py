@@ -14,9 +14,9 @@ from ..fit.fitted import Fitted
 from ..inference.coefficients import coefficient_parts, part_table
 from ..measures.effects import correlations
 from ..measures.explained import nakagawa
-from ..support.display import paragraph, without_mathjax
+from ..support.display import html_of, primed
 from ..support.types import record
-from .grid import TextTable, latex_text, markdown_paragraph
+from .grid import TextTable, latex_float, latex_text, markdown_paragraph
 from .summary import tests_of, variance_names
 
 COLUMNS = ["estimate", "se", "lower", "upper", "p"]
@@ -87,7 +87,7 @@ class ModelTable:
         for section, label in self._keys:
             is_shared = section in ("Fixed effects", "Thresholds") and counts[label] > 1
             index.append(f"{section}: {label}" if is_shared or section in _SUBMODELS else label)
-        return _distinct(index)
+        return primed(index)
 
     def _grid(self) -> TextTable:
         headings = ["Estimate", f"{100 * (1 - self._alpha):g}% CI", "p"]
@@ -127,7 +127,7 @@ class ModelTable:
 
     def as_html(self) -> str:
         """The table as HTML, which a word processor can paste."""
-        return without_mathjax("\n".join([self._grid().as_html(), *map(paragraph, self._notes)]))
+        return html_of([self._grid().as_html()], self._notes)
 
     def as_markdown(self) -> str:
         """The table in GitHub's and Pandoc's Markdown."""
@@ -147,35 +147,20 @@ class ModelTable:
         --------
         >>> Path("models.tex").write_text(smc.table(null, full).as_latex("Reading times", "tab:models"))
         """
-        lines = [r"\begin{table}", r"\centering", r"\small"]
-        if caption:
-            lines.append(rf"\caption{{{latex_text(caption)}}}")
-        if label:
-            lines.append(rf"\label{{{label}}}")
         # The box lets a wide table stand out equally into both margins.
-        lines += [r"\makebox[\linewidth]{%", self._grid().as_latex() + "}"]
+        lines = [r"\makebox[\linewidth]{%", self._grid().as_latex() + "}"]
         lines.append(rf"\par\smallskip{{\footnotesize {latex_text(' '.join(self._notes))}\par}}")
-        return "\n".join([*lines, r"\end{table}"]) + "\n"
+        return latex_float(lines, caption, label, [r"\centering", r"\small"]) + "\n"
 
     __repr__ = as_text
     _repr_html_ = as_html
-
-
-def _distinct(labels: Sequence[str]) -> list[str]:
-    """A label that is taken gains a prime, as in `confint()`."""
-    found: dict[str, None] = {}
-    for label in labels:
-        while label in found:
-            label += "'"
-        found[label] = None
-    return list(found)
 
 
 def _by_place(rows: Sequence[Row]) -> dict[tuple[str, str], Row]:
     places: dict[tuple[str, str], Row] = {}
     for section in SECTIONS:
         own = [row for row in rows if row.section == section]
-        places |= {(section, label): row for label, row in zip(_distinct([r.label for r in own]), own, strict=True)}
+        places |= {(section, label): row for label, row in zip(primed([r.label for r in own]), own, strict=True)}
     return places
 
 

@@ -15,10 +15,10 @@ from ..fit.fitted import Fitted
 from ..inference.coefficients import coefficient_parts, fixed_covariance, part_table
 from ..measures.effects import correlations, distinct_variances
 from ..measures.singularity import singular_note
-from ..support.display import paragraph, without_mathjax
+from ..support.display import html_of
 from ..support.errors import CrossedError
 from ..support.types import Floats
-from .grid import TextTable, latex_text
+from .grid import TextTable, latex_float, latex_text
 
 MOST_CORRELATED = 12
 WIDEST_HEADING = 12
@@ -60,19 +60,16 @@ class Summary(summary2.Summary):
     def as_html(self) -> str:
         """The summary as HTML tables."""
         title = f"<p><strong>{escape(self.title)}</strong></p>"
-        tables = (grid.as_html() for grid in self._grids())
-        return without_mathjax("\n".join([title, *tables, *map(paragraph, self.extra_txt)]))
+        return html_of([title, *(grid.as_html() for grid in self._grids())], self.extra_txt)
 
     def as_latex(self, label: str = "") -> str:
         """The summary as one LaTeX float, with a `label` to refer to it by."""
-        lines = [r"\begin{table}", rf"\caption{{{latex_text(self.title)}}}"]
-        if label:
-            lines.append(rf"\label{{{label}}}")
+        lines = []
         for grid in self._grids():
             lines.append(rf"\par\medskip\noindent {latex_text(grid.caption)}\par\noindent")
             lines.append(grid.as_latex(None if grid.headers else r"lp{0.7\linewidth}"))
         lines += [rf"\par\medskip\noindent {latex_text(note)}" for note in self.extra_txt]
-        return "\n".join([*lines, r"\end{table}"])
+        return latex_float(lines, self.title, label)
 
 
 def _grid(caption: str, table: pd.DataFrame) -> TextTable:

@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from datetime import UTC, date, time, timedelta
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -154,15 +154,12 @@ class _Unpickler(pickle.Unpickler):
 
 def read(source: Any) -> Any:
     """From a path or an open file."""
-    if hasattr(source, "read"):
-        return _unpickled(source, getattr(source, "name", "The file"))
-    path = os.fsdecode(source)
-    with (gzip.open if path.endswith(".gz") else open)(path, "rb") as file:
-        return _unpickled(file, path)  # type: ignore[arg-type]
-
-
-def _unpickled(file: IO[bytes], name: object) -> Any:
+    if not hasattr(source, "read"):
+        path = os.fsdecode(source)
+        with (gzip.open if path.endswith(".gz") else open)(path, "rb") as file:
+            return read(file)
     try:
-        return _Unpickler(file).load()
+        return _Unpickler(source).load()
     except (pickle.UnpicklingError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        name = getattr(source, "name", "The file")
         raise CrossedError(f"{name} is cut short or damaged, or is not a saved fit: {error}.") from error

@@ -24,11 +24,10 @@ class Displayed(ABC):
         )
 
     def _repr_html_(self) -> str:
-        parts = (
-            paragraph(part) if isinstance(part, str) else part.to_html(max_rows=MOST_ROWS, float_format=NUMBER)
+        return html_of(
+            _paragraph(part) if isinstance(part, str) else part.to_html(max_rows=MOST_ROWS, float_format=NUMBER)
             for part in self.sections()
         )
-        return without_mathjax("\n".join(parts))
 
 
 class NotedFrame(pd.DataFrame):
@@ -45,7 +44,7 @@ class NotedFrame(pd.DataFrame):
         table = super()._repr_html_()
         if table is None:  # The user has turned pandas' HTML off.
             return None
-        return without_mathjax("\n".join([table, *map(paragraph, self.attrs.get("notes", ()))]))
+        return html_of([table], self.attrs.get("notes", ()))
 
 
 def noted(table: pd.DataFrame, notes: Iterable[str]) -> NotedFrame:
@@ -54,13 +53,26 @@ def noted(table: pd.DataFrame, notes: Iterable[str]) -> NotedFrame:
     return frame
 
 
-def paragraph(text: str) -> str:
+def html_of(parts: Iterable[str], notes: Iterable[str] = ()) -> str:
+    """Pieces of HTML, and then a paragraph for each note.
+
+    A notebook would typeset whatever lies between two dollar signs. The classes tell MathJax 2 and 3 not to.
+    """
+    return "\n".join(['<div class="tex2jax_ignore mathjax_ignore">', *parts, *map(_paragraph, notes), "</div>"])
+
+
+def _paragraph(text: str) -> str:
     return f"<p>{escape(text)}</p>"
 
 
-def without_mathjax(html: str) -> str:
-    """A notebook would typeset whatever lies between two dollar signs. The classes are MathJax 2's and 3's."""
-    return f'<div class="tex2jax_ignore mathjax_ignore">\n{html}\n</div>'
+def primed(labels: Iterable[str]) -> list[str]:
+    """A label that is taken gains a prime."""
+    found: dict[str, None] = {}
+    for label in labels:
+        while label in found:
+            label += "'"
+        found[label] = None
+    return list(found)
 
 
 SECONDS_BEFORE_SHOWING = 2.0
