@@ -90,7 +90,7 @@ def test_without_its_rows_a_fit_still_predicts_and_prints(name):
     assert_frame_equal(smc.table(other).frame[:3], smc.table(original).frame[:3])
     assert reopened(other.model).k_fe == original.k_fe
     with pytest.raises(smc.CrossedError, match="remove_data"):
-        other.ranova() if other._fit.recipe.parts else other.emmeans("arm")
+        other.ranova() if other._fit.recipe.random_terms else other.emmeans("arm")
 
 
 def test_each_kind_keeps_its_own_members_without_rows():

@@ -10,8 +10,8 @@ from scipy import sparse
 
 from ..design.tables.values import Labels, as_predictor
 from ..design.terms.components import column_names
-from ..design.terms.grouped import GroupedTerm
 from ..design.terms.groupings import enclosing
+from ..design.terms.predictors import GroupedTerm
 from ..fit.fitted import Fitted
 from ..formula import parse_terms
 from ..measures.effects import parts_of
@@ -26,7 +26,7 @@ def _factors(fit: Fitted, layout: ParamsLayout) -> Iterator[tuple[list[Any], lis
     for name, grouping in fit.recipe.groupings.items():
         positions = [position for position, _ in parts_of(fit, grouping)]
         levels = grouping.labels.tolist()
-        names = [column for position in positions for column in fit.recipe.parts[position].names]
+        names = [column for position in positions for column in fit.recipe.random_terms[position].names]
         if layout.is_stock:
             yield levels, positions, layout.re_names
         else:
@@ -67,7 +67,7 @@ def _nested_covariances(fit: Fitted, layout: ParamsLayout) -> dict[Hashable, pd.
         2.0 * sum(len(places) ** 2 for _, places, _ in groups), "Use ranef() for the standard deviations alone."
     )
     rows = sparse.vstack([fit.posterior.effect_rows(position) for position in range(len(fit.modes))], format="csr")
-    components = [fit.recipe.parts[position].component for position in layout.in_vcomp]
+    components = [fit.recipe.random_terms[position].component for position in layout.in_vcomp]
     priors = dict(zip(components, layout.vcomp(fit.covariances), strict=True))
     found = {}
     order = np.maximum(np.concatenate([places for _, places, _ in groups]), 0)
@@ -88,7 +88,7 @@ def _nested(fit: Fitted, layout: ParamsLayout) -> Iterator[tuple[Hashable, Indic
     groups = stock_groups(fit.design)
     owners = []
     labels = []
-    for part, rows in zip(fit.recipe.parts, design.parts, strict=True):
+    for part, rows in zip(fit.recipe.random_terms, design.random_rows, strict=True):
         if part.term is None:
             group_of_level = part.grouping.cells[:, 0]
         else:
@@ -99,7 +99,9 @@ def _nested(fit: Fitted, layout: ParamsLayout) -> Iterator[tuple[Hashable, Indic
         else:
             labels += [f"{part.component}[{column}]" for column in _column_names(fit, part)]
     by_group = Labels(np.concatenate(owners), groups.levels).rows_by_level()
-    stock = given_components(design, groups) if any(_may_have_gaps(fit, part) for part in fit.recipe.parts) else None
+    stock = (
+        given_components(design, groups) if any(_may_have_gaps(fit, part) for part in fit.recipe.random_terms) else None
+    )
     for number, (key, places) in enumerate(zip(groups.levels.tolist(), by_group, strict=True)):
         names = [labels[place] for place in places]
         if stock:
@@ -125,7 +127,7 @@ def _column_names(fit: Fitted, part: GroupedTerm) -> pd.Index:
     if part.term is None:
         return part.grouping.levels[1][part.grouping.cells[:, 1]]
     rows = np.empty(len(part.grouping), dtype=int)  # One row of each level.
-    rows[fit.design.parts[fit.recipe.parts.index(part)].codes[:, 0]] = np.arange(len(fit.design))
+    rows[fit.design.random_rows[fit.recipe.random_terms.index(part)].codes[:, 0]] = np.arange(len(fit.design))
     levels = {name: labels.levels[labels.codes[rows]] for name, labels in _factors_in(fit, part).items()}
     return column_names(_component_variables(fit, part), levels, {}, len(rows))
 

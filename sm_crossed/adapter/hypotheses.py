@@ -105,7 +105,7 @@ def pairwise_tests(
     first, second = np.triu_indices(len(levels), 1)
     rows = np.zeros((len(first), len(recipe.fixed.names)))
     rows[:, start : start + block.width] = coding[second] - coding[first]
-    if not recipe.estimable(rows).all():
+    if not recipe.fixed_term.estimable(rows).all():
         raise CrossedError(f"Some differences of {name!r} depend on columns that the fit dropped. Use emmeans().")
     shown = levels if labels is None else labels
     names = [f"{shown[j]}-{shown[i]}" for i, j in zip(first.tolist(), second.tolist(), strict=True)]

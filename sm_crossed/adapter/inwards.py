@@ -19,7 +19,7 @@ from ..design.source import SUPPLIED, Source, caller_names
 from ..design.tables.table import Table, plain
 from ..design.tables.values import as_labels
 from ..design.terms.components import from_blocks
-from ..design.terms.grouped import GroupedTerm
+from ..design.terms.predictors import GroupedTerm
 from ..formula import Formula, quote, variable_name
 from ..optimise.trust_region import MOST_STEPS
 from ..support.errors import CrossedError, DataError, DataWarning, warn
@@ -226,5 +226,5 @@ def without_correlations(part: GroupedTerm) -> GroupedTerm:
 
 
 def uncorrelated(design: Design) -> Design:
-    parts = map(without_correlations, design.recipe.parts)
-    return design.with_parts(list(zip(parts, design.parts, strict=True)))
+    parts = map(without_correlations, design.recipe.random_terms)
+    return design.with_random_terms(list(zip(parts, design.random_rows, strict=True)))

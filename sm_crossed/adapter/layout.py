@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from ..covariance import Structure
-from ..design.terms.grouped import GroupedTerm
+from ..design.terms.predictors import GroupedTerm
 from ..support.display import primed
 from ..support.errors import CrossedError
 from ..support.types import Floats, record

@@ -52,7 +52,7 @@ class StockLikelihood:
         """The change in the engine's Σ for each packed parameter, in the engine's order."""
         pattern = self.problem.pattern
         directions = np.zeros((1, pattern.parameter_count, pattern.width, pattern.width))
-        for part, term in zip(self.design.recipe.parts, pattern.terms, strict=True):
+        for part, term in zip(self.design.recipe.random_terms, pattern.terms, strict=True):
             basis = term.structure.linear_basis()
             if basis is None or term.structure.shares_correlations:
                 raise NotImplementedError(

@@ -9,10 +9,9 @@ from statsmodels.regression.mixed_linear_model import MixedLM, VCSpec
 
 from ..design.assembly import Design
 from ..design.tables.values import Labels
-from ..design.terms.builder import TermRows
 from ..design.terms.components import coded_by_group
-from ..design.terms.grouped import GroupedTerm
 from ..design.terms.groupings import enclosing
+from ..design.terms.predictors import GroupedTerm, TermRows
 from ..formula import parse_terms, quote
 from ..support.errors import CrossedError
 from ..support.limits import require_memory
@@ -25,10 +24,10 @@ def stock_groups(design: Design) -> Labels:
     """The `groups` argument if the model has no bar terms; else the factor that holds all others, or one group."""
     if design.source.groups and not design.recipe.formula.random:
         return design.rows.group(quote(design.source.groups))
-    for part, rows in zip(design.recipe.parts, design.parts, strict=True):
+    for part, rows in zip(design.recipe.random_terms, design.random_rows, strict=True):
         has_one_level_a_row = rows.codes.shape[1] == 1
         codes = rows.codes[:, 0]
-        if has_one_level_a_row and all(_group_of_level(other.codes, codes) is not None for other in design.parts):
+        if has_one_level_a_row and all(_group_of_level(other.codes, codes) is not None for other in design.random_rows):
             return Labels(codes, part.grouping.labels)
     return Labels(np.zeros(len(design), dtype=int), pd.RangeIndex(1))
 
@@ -78,7 +77,7 @@ def to_stock(design: Design, reml: bool) -> MixedLM:
     main = _main_term(design, groups)
     components = _bar_components(design, groups, main) if recipe.formula.random else given_components(design, groups)
     endog = pd.Series(design.response, design.index, name=recipe.response_name)
-    exog_re = None if main is None else np.array(design.parts[main].values)
+    exog_re = None if main is None else np.array(design.random_rows[main].values)
     model = MixedLM(
         endog,
         pd.DataFrame(design.fixed, design.index, recipe.names),
@@ -86,14 +85,14 @@ def to_stock(design: Design, reml: bool) -> MixedLM:
         exog_re,
         components,
     )
-    relabel(model, [] if main is None else ParamsLayout([recipe.parts[main]]).re_names)
+    relabel(model, [] if main is None else ParamsLayout([recipe.random_terms[main]]).re_names)
     prepare_for_likelihood(model, reml)
     return model
 
 
 def _main_term(design: Design, groups: Labels) -> int | None:
     """The position of the term that becomes stock's `cov_re`. No other may have correlations."""
-    parts = design.recipe.parts
+    parts = design.recipe.random_terms
 
     def suits(part: GroupedTerm) -> bool:
         is_on_groups = part.origin != "vc" and len(part.grouping) == len(groups.levels)
@@ -115,7 +114,7 @@ def _bar_components(design: Design, groups: Labels, main: int | None) -> VCSpec:
     names = []
     column_names = []
     blocks = []
-    for position, (part, rows) in enumerate(zip(design.recipe.parts, design.parts, strict=True)):
+    for position, (part, rows) in enumerate(zip(design.recipe.random_terms, design.random_rows, strict=True)):
         if position == main:
             continue
         owners = np.asarray(_group_of_level(rows.codes, groups.codes))

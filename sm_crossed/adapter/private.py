@@ -44,7 +44,7 @@ class ModelArrays:
 
     @cached_property
     def layout(self) -> ParamsLayout:
-        return ParamsLayout(self.recipe.parts, self.origin != "formula", ratios=kind_of(self.recipe).has_scale)
+        return ParamsLayout(self.recipe.random_terms, self.origin != "formula", ratios=kind_of(self.recipe).has_scale)
 
     @property
     def given_formula(self) -> str:
@@ -68,7 +68,7 @@ class ModelArrays:
     def exog_re(self) -> Floats | None:
         """The columns that `cov_re` belongs to."""
         positions = self.layout.in_cov_re
-        return np.hstack([self.rows.parts[position].values for position in positions]) if positions else None
+        return np.hstack([self.rows.random_rows[position].values for position in positions]) if positions else None
 
     @cached_property
     def k_constant(self) -> int:
@@ -120,7 +120,7 @@ class ArrayData(ModelData):
         self._cache = {"xnames": list(recipe.names), "ynames": recipe.response_name}
         self.exog_re_names = arrays.layout.re_names
         self.exog_re_names_full = arrays.layout.labels
-        self.vcomp_names = [part.component for part in recipe.parts if part.component]
+        self.vcomp_names = [part.component for part in recipe.random_terms if part.component]
 
     endog = orig_endog = property(lambda self: self._arrays.endog)
     exog = orig_exog = property(lambda self: self._arrays.exog)

@@ -1,70 +1,30 @@
-"""A model's variables on its fitted rows: with the recipe, all that is needed to assemble the design."""
+"""The design: a model's arrays on its fitted rows, assembled from a recipe and the variables' values."""
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from ..formula import INTERCEPT, Term
-from ..support import limits
-from ..support.basis import Basis, orthonormalise
-from ..support.errors import CrossedError, DataError, IdentifiabilityWarning, Note, collected_notes, warn
+from ..support.basis import Basis
+from ..support.errors import CrossedError, DataError, Note, collected_notes
 from ..support.types import Floats, Indices, record
 from .coding.columns import Coding, Subterm, choose_coding
-from .recipe import Recipe, Submodel
+from .recipe import Recipe
 from .rows import FittedRows
 from .source import Source
 from .tables.table import is_renumbered
-from .tables.values import Values, examples
-from .terms.builder import TermRows, assemble_part
-from .terms.grouped import GroupedTerm
+from .tables.values import Values
+from .terms.builder import beside_thresholds
 from .terms.groupings import Grouping
+from .terms.predictors import MEAN, FixedTerm, GroupedTerm, Observations, Predictor, PredictorRows, TermRows
 from .terms.times import ResidualRows
-
-
-@record
-class Observations:
-    """Plain arrays, each with a first axis of rows. No formula is evaluated to use them."""
-
-    response: Floats
-    trials: Floats | None
-    offset: Floats | None
-    weights: Floats | None
-    # Each predictor by its text: numbers (rows, columns), or labels.
-    values: dict[str, Values]
-    # By the name of each grouping factor, the rows' levels (rows, memberships).
-    codes: dict[str, Indices]
-    # By the same names, the weights of multiple membership, or the entries of a component with arbitrary columns.
-    entries: dict[str, Floats] = field(default_factory=dict)
-    submodel_offsets: Mapping[str, Floats | None] = field(default_factory=dict)
-    residual: ResidualRows | None = None
-
-    def take(self, rows: Indices) -> "Observations":
-        def taken(values: Floats | None) -> Floats | None:
-            return None if values is None else values[rows]
-
-        residual = self.residual
-        if residual is not None:
-            residual = ResidualRows(residual.ids[rows], residual.visits[rows], residual.times[rows], residual.by[rows])
-        return Observations(
-            response=self.response[rows],
-            trials=taken(self.trials),
-            offset=taken(self.offset),
-            weights=taken(self.weights),
-            values={name: values[rows] for name, values in self.values.items()},
-            codes={name: codes[rows] for name, codes in self.codes.items()},
-            entries={name: entries[rows] for name, entries in self.entries.items()},
-            submodel_offsets={name: taken(offset) for name, offset in self.submodel_offsets.items()},
-            residual=residual,
-        )
-
 
 # The one variable of a fixed part that is given as bare columns.
 BARE_COLUMNS = "(columns)"
-_SPLINE = re.compile(r"\b(cc|cr|te|bs|ns)\(")
+_ADVICE = "Drop the incomplete rows first, so that both models are fitted to the same ones."
 
 
 @record
@@ -74,7 +34,7 @@ class Design:
     `response` (rows,) holds numbers, 0 and 1 for Booleans, level codes for labels, or the successes out of `trials`.
     It is NaN if the source has none. `root_weights` are the square roots of `weights` over their mean; a generalised
     model has none. `basis.columns` is root_weights · (fixed - fixed_centre) @ basis.transform.
-    `notes` are the warnings that building it called for.
+    `predictors` has the rows of each of the recipe's. `notes` are the warnings that building it called for.
     """
 
     source: Source
@@ -82,14 +42,10 @@ class Design:
     rows: FittedRows
     values: dict[str, Values]
     response: Floats
-    offset: Floats | None
     weights: Floats | None
     root_weights: Floats | None
-    fixed: Floats
-    basis: Basis
-    parts: tuple[TermRows, ...]
+    predictors: dict[str, PredictorRows]
     trials: Floats | None = None
-    submodels: dict[str, "SubmodelRows"] = field(default_factory=dict)
     residual: ResidualRows | None = None
     notes: tuple[Note, ...] = ()
 
@@ -100,6 +56,27 @@ class Design:
     def index(self) -> pd.Index:
         index = self.rows.table.index
         return index[self.rows.fitted] if len(self) < len(index) else index
+
+    @property
+    def fixed(self) -> Floats:
+        return self.predictors[MEAN].columns
+
+    @property
+    def basis(self) -> Basis:
+        return self.predictors[MEAN].basis
+
+    @property
+    def offset(self) -> Floats | None:
+        return self.predictors[MEAN].offset
+
+    @property
+    def random_rows(self) -> tuple[TermRows, ...]:
+        """Those of each of the recipe's `random_terms`."""
+        return self.predictors[MEAN].random
+
+    @property
+    def submodels(self) -> dict[str, PredictorRows]:
+        return {name: rows for name, rows in self.predictors.items() if name != MEAN}
 
     @property
     def offset_or_zero(self) -> Floats:
@@ -139,20 +116,16 @@ class Design:
     @property
     def observations(self) -> Observations:
         """What `assemble` needs, beside the recipe, to give this design again."""
-        pairs = list(zip(self.recipe.parts, self.parts, strict=True))
-        entries = {part.grouping.name: rows.values for part, rows in pairs if part.coding is None}
-        entries |= {part.grouping.name: rows.member_weights for part, rows in pairs if rows.member_weights is not None}
-        return Observations(
-            response=self.response,
-            trials=self.trials,
-            offset=self.offset,
-            weights=self.weights,
-            values=self.values,
-            codes={part.grouping.name: rows.codes for part, rows in pairs},
-            entries=entries,
-            submodel_offsets={name: rows.offset for name, rows in self.submodels.items()},
-            residual=self.residual,
-        )
+        codes = {}
+        entries = {}
+        for name, predictor in self.recipe.predictors.items():
+            for term, rows in zip(predictor.terms[1:], self.predictors[name].random, strict=True):
+                codes[term.grouping.name] = rows.codes
+                if (own := rows.values if term.coding is None else rows.member_weights) is not None:
+                    entries[term.grouping.name] = own
+        offsets = {name: rows.offset for name, rows in self.predictors.items()}
+        response = (self.response, self.trials, self.weights)
+        return Observations(*response, self.values, codes, entries, offsets, self.residual)
 
     @property
     def level_codes(self) -> dict[str, Indices]:
@@ -176,14 +149,22 @@ class Design:
             raise CrossedError(f"The variance component {grouping.name!r} has arbitrary columns, and so no groups.")
         return codes[:, 0]
 
+    def population_mean(self, fixed_effects: Floats, held: Mapping[int, Floats]) -> Floats:
+        """The linear predictor (rows,) without noise. `held` has the effects of the mean's random terms by position."""
+        linear = self.fixed @ fixed_effects + self.offset_or_zero
+        for position, effects in held.items():
+            rows = self.random_rows[position]
+            linear += np.vecdot(effects[rows.codes[:, 0]], rows.values)
+        return linear
+
     def in_fixed_columns(self, position: int) -> Floats:
         """Each of a random term's columns as a combination of the fixed ones (columns, fixed), or zeros if it is none.
 
         This carries effects on centred columns over to the coefficients that they change.
         """
-        rows = self.parts[position]
+        rows = self.random_rows[position]
         if self.recipe.has_thresholds or rows.codes.shape[1] > 1:  # No intercept takes the centres, or no one level.
-            return np.zeros((len(self.recipe.parts[position].names), self.fixed.shape[1]))
+            return np.zeros((len(self.recipe.random_terms[position].names), self.fixed.shape[1]))
         columns = rows.values * self.roots_or_one[:, None]
         projections = self.basis.columns.T @ columns
         left = np.linalg.norm(columns - self.basis.columns @ projections, axis=0)
@@ -192,8 +173,8 @@ class Design:
 
     def with_fixed(self, terms: Sequence[Term]) -> "Design":
         """With these fixed terms, coded anew. Their variables must be among the model's."""
-        terms = fixed_terms(terms, self.recipe.has_thresholds)
-        design = self._with_coding(terms, choose_coding(terms, self.values), self.values)
+        terms = beside_thresholds(terms, self.recipe.has_thresholds)
+        design = self._with_coding(terms, choose_coding(terms, self.values))
         return replace(design, source=replace(self.source, formula=design.recipe.text))
 
     def with_columns(self, matrix: Floats, names: Sequence[str]) -> "Design":
@@ -202,26 +183,33 @@ class Design:
         coding = Coding((Subterm(term, term, (None,), (len(names),)),), tuple(names))
         if self.recipe.has_thresholds:
             coding = Coding((Subterm(INTERCEPT, INTERCEPT, (), ()), *coding.blocks), ("Intercept", *names))
-        terms = fixed_terms([term], self.recipe.has_thresholds)
-        design = self._with_coding(terms, coding, {**self.values, BARE_COLUMNS: matrix})
-        return replace(design, source=replace(self.source, is_outdated=True))
+        source = replace(self.source, is_outdated=True)
+        design = replace(self, source=source, values=self.values | {BARE_COLUMNS: matrix})
+        return design._with_coding(tuple(block.term for block in coding.blocks), coding)
 
-    def _with_coding(self, terms: tuple[Term, ...], coding: Coding, values: dict[str, Values]) -> "Design":
+    def _with_coding(self, terms: tuple[Term, ...], coding: Coding) -> "Design":
         formula = replace(self.recipe.formula, fixed=terms)
-        recipe = replace(self.recipe, formula=formula, text=str(formula))
-        recipe, fixed, basis = fixed_columns(with_whole_fixed(recipe, coding), values, len(self), self.root_weights)
-        return replace(self, recipe=recipe, values=values, fixed=fixed, basis=basis)
+        design = replace(self, recipe=replace(self.recipe, formula=formula, text=str(formula)))
+        return design.with_fixed_term(FixedTerm.whole(coding, self.recipe.has_thresholds))
 
-    def with_parts(self, parts: Sequence[tuple[GroupedTerm, TermRows]]) -> "Design":
-        """With these random terms, each given with its rows."""
-        new = tuple(part for part, _ in parts)
+    def with_fixed_term(self, term: FixedTerm) -> "Design":
+        """Columns that the others determine are dropped without a warning."""
+        with collected_notes():
+            alone, rows = Predictor((term,)).on_rows(self.observations, self.root_weights, MEAN)
+        predictors = self.predictors | {MEAN: replace(rows, random=self.random_rows)}
+        return replace(self, recipe=self.recipe.with_mean(alone.fixed), predictors=predictors)
+
+    def with_random_terms(self, pairs: Sequence[tuple[GroupedTerm, TermRows]]) -> "Design":
+        """Each is given with its rows."""
+        new = [part for part, _ in pairs]
         written = tuple(part.term for part in new if part.origin == "bar" and part.term is not None)
-        recipe = replace(self.recipe, formula=replace(self.recipe.formula, random=written), parts=new)
+        recipe = replace(self.recipe.with_mean(random=new), formula=replace(self.recipe.formula, random=written))
         source = self.source
-        if [(part.term, part.names) for part in new] != [(part.term, part.names) for part in self.recipe.parts]:
+        if [(part.term, part.names) for part in new] != [(part.term, part.names) for part in self.recipe.random_terms]:
             source = replace(source, is_outdated=True)
             recipe = replace(recipe, text=str(recipe.formula))
-        return replace(self, source=source, recipe=recipe, parts=tuple(rows for _, rows in parts))
+        mean = replace(self.predictors[MEAN], random=tuple(rows for _, rows in pairs))
+        return replace(self, source=source, recipe=recipe, predictors=self.predictors | {MEAN: mean})
 
     def with_response(self, values: Floats) -> "Design":
         """With a simulated response (rows,), in the form that `response` has."""
@@ -249,13 +237,6 @@ class Design:
         return design
 
 
-def fixed_terms(terms: Sequence[Term], has_thresholds: bool) -> tuple[Term, ...]:
-    """Thresholds act as an intercept, whether or not the formula has one."""
-    if has_thresholds and INTERCEPT not in terms:
-        return (INTERCEPT, *terms)
-    return tuple(terms)
-
-
 def assemble(source: Source, recipe: Recipe, rows: FittedRows, observed: Observations) -> Design:
     """The arrays that a recipe makes of these values. `source` and `rows` are only kept, and nothing is evaluated.
 
@@ -266,66 +247,25 @@ def assemble(source: Source, recipe: Recipe, rows: FittedRows, observed: Observa
     if observed.weights is not None and recipe.family is None:
         root_weights = np.sqrt(observed.weights / observed.weights.mean())
 
-    names = recipe.names
-    recipe, fixed, basis = fixed_columns(recipe, observed.values, count, root_weights)
-    if fixed.shape[1] >= count and recipe.family is None:
+    predictors = {}
+    arrays = {}
+    for name, whole in recipe.predictors.items():
+        predictors[name], arrays[name] = whole.on_rows(observed, root_weights if name == MEAN else None, name)
+    if arrays[MEAN].columns.shape[1] >= count and recipe.family is None:
         raise DataError(
-            f"{len(names):,} fixed effects fit the {count:,} rows exactly, leaving no variance to estimate."
+            f"{len(recipe.names):,} fixed effects fit the {count:,} rows exactly, leaving no variance to estimate."
         )
-    _note_dropped(names, recipe.names, "the fixed effects")
-
-    submodels = {}
-    submodel_rows = {}
-    for name, whole in recipe.submodels.items():
-        submodels[name], columns, own_basis = independent_columns(whole, observed.values, count)
-        submodel_rows[name] = SubmodelRows(columns, own_basis, observed.submodel_offsets.get(name))
-        _note_dropped(whole.names, submodels[name].names, f"the {name} formula")
-
-    parts = [_part_with_rows(part, observed, root_weights) for part in recipe.parts]
     return Design(
         source=source,
-        recipe=replace(recipe, submodels=submodels, parts=tuple(part for part, _ in parts)),
+        recipe=replace(recipe, predictors=predictors),
         rows=rows,
         values=observed.values,
         response=observed.response,
-        offset=observed.offset,
         weights=observed.weights,
         root_weights=root_weights,
-        fixed=fixed,
-        basis=basis,
-        parts=tuple(part_rows for _, part_rows in parts),
+        predictors=arrays,
         trials=observed.trials,
-        submodels=submodel_rows,
         residual=observed.residual,
-    )
-
-
-def _part_with_rows(part: GroupedTerm, observed: Observations, roots: Floats | None) -> tuple[GroupedTerm, TermRows]:
-    codes = observed.codes[part.grouping.name]
-    if part.coding is None:
-        return part, TermRows(codes, observed.entries[part.grouping.name])
-    part, rows = assemble_part(part, codes, observed.values, roots)
-    if part.grouping.membership is None:
-        return part, rows
-    weights = observed.entries[part.grouping.name]
-    return part, TermRows(codes, rows.values * weights, member_weights=weights)
-
-
-def _note_dropped(before: Sequence[str], after: Sequence[str], place: str) -> None:
-    if len(after) == len(before):
-        return
-    kept = set(after)
-    dropped = [name for name in before if name not in kept]
-    advice = "Look for a duplicated predictor or an empty cell."
-    if all(map(_SPLINE.search, dropped)):
-        advice = (
-            "A spline's columns can add up to an intercept or a line that the model already has, and the fitted curve "
-            "is then the same. In cc(), cr() and te(), constraints='center' leaves out the intercept."
-        )
-    warn(
-        f"Dropped {examples(dropped, 8)} from {place}: the earlier columns determine "
-        f"{'them' if len(dropped) > 1 else 'it'}. {advice}",
-        IdentifiabilityWarning,
     )
 
 
@@ -356,9 +296,13 @@ def with_present_levels(
     """Each factor with only the levels that have rows. One that is named in `new_codes` has those as its levels."""
     groupings = {}
     codes = {}
-    for name, grouping in recipe.groupings.items():
-        groupings[name], codes[name] = _renumbered(grouping, observed.codes[name], new_codes.get(name))
-    parts = tuple(replace(part, grouping=groupings[part.grouping.name]) for part in recipe.parts)
+    predictors = {}
+    for predictor_name, predictor in recipe.predictors.items():
+        for term in predictor.terms[1:]:
+            if (name := term.grouping.name) not in groupings:
+                groupings[name], codes[name] = _renumbered(term.grouping, observed.codes[name], new_codes.get(name))
+        random = [replace(term, grouping=groupings[term.grouping.name]) for term in predictor.terms[1:]]
+        predictors[predictor_name] = replace(predictor, terms=(predictor.fixed, *random))
     residual = recipe.residual
     places = observed.residual
     if residual is not None and places is not None:
@@ -367,7 +311,7 @@ def with_present_levels(
         ids, id_codes = _renumbered(residual.ids, places.ids, new_codes.get(residual.ids.name))
         residual = replace(residual, ids=ids)
         places = replace(places, ids=id_codes)
-    return replace(recipe, parts=parts, residual=residual), replace(observed, codes=codes, residual=places)
+    return replace(recipe, predictors=predictors, residual=residual), replace(observed, codes=codes, residual=places)
 
 
 def _renumbered(grouping: Grouping, codes: Indices, new_codes: Indices | None) -> tuple[Grouping, Indices]:
@@ -381,9 +325,6 @@ def _renumbered(grouping: Grouping, codes: Indices, new_codes: Indices | None) -
     if present.all():
         return grouping, codes
     return replace(grouping, cells=grouping.cells[present]), (np.cumsum(present) - 1)[codes]
-
-
-_ADVICE = "Drop the incomplete rows first, so that both models are fitted to the same ones."
 
 
 def check_comparable(first: Design, second: Design) -> Indices:
@@ -444,58 +385,6 @@ def _same_groups(first: Design, second: Design, order: Indices) -> bool:
 
 
 def _grouping_variables(design: Design) -> set[str]:
-    return {name for part in design.recipe.parts if part.origin == "bar" for name in part.grouping.variables}
-
-
-@record
-class SubmodelRows:
-    """A submodel on the fitted rows: its kept `columns` (rows, columns), their unweighted basis, and any `offset`."""
-
-    columns: Floats
-    basis: Basis
-    offset: Floats | None
-
-
-def whole_submodel(coding: Coding, offsets: tuple[str, ...] = ()) -> Submodel:
-    """With all of its columns, before the rows have shown any to be redundant."""
-    width = len(coding.names)
-    return Submodel(coding, np.arange(width), np.empty((width, 0)), offsets)
-
-
-def with_whole_fixed(recipe: Recipe, coding: Coding) -> Recipe:
-    """With all of this coding's columns as the fixed part, but for an intercept that thresholds replace."""
-    width = len(coding.names)
-    kept = np.arange(1 if recipe.has_thresholds else 0, width)
-    return replace(recipe, fixed=coding, kept=kept, null_space=np.empty((width, 0)))
-
-
-def independent_columns(
-    submodel: Submodel, values: Mapping[str, Values], rows: int, root_weights: Floats | None = None
-) -> tuple[Submodel, Floats, Basis]:
-    """The submodel without the columns that earlier ones determine, the rest (rows, kept), and their basis."""
-    coding = submodel.coding
-    limits.require_at_most(len(coding.names), limits.FIXED_COLUMNS, "The fixed part", "columns")
-    columns = coding.matrix(values, rows)
-    if len(submodel.kept) < len(coding.names):
-        columns = columns[:, submodel.kept]
-    basis = orthonormalise(columns, root_weights, lambda: coding.centred_shares(values)[submodel.kept])
-    if len(basis.kept) < len(submodel.kept):
-        columns = columns[:, basis.kept]
-        unknown = np.zeros((len(coding.names), basis.null_space.shape[1]))
-        unknown[submodel.kept] = basis.null_space
-        null_space = np.hstack([submodel.null_space, unknown])
-        submodel = replace(submodel, kept=submodel.kept[basis.kept], null_space=null_space)
-    return submodel, columns, replace(basis, kept=submodel.kept, null_space=submodel.null_space)
-
-
-def fixed_columns(
-    recipe: Recipe, values: Mapping[str, Values], rows: int, root_weights: Floats | None
-) -> tuple[Recipe, Floats, Basis]:
-    """As `independent_columns`, for the fixed part."""
-    kept = np.append(0, recipe.kept) if recipe.has_thresholds else recipe.kept
-    _, columns, basis = independent_columns(Submodel(recipe.fixed, kept, recipe.null_space), values, rows, root_weights)
-    if recipe.has_thresholds:
-        # The intercept has done its work: the other columns' basis is centred, and none of them is constant.
-        columns = columns[:, 1:]
-        basis = replace(basis, kept=basis.kept[1:], transform=basis.transform[1:, 1:], columns=basis.columns[:, 1:])
-    return replace(recipe, kept=basis.kept, null_space=basis.null_space), columns, basis
+    return {
+        name for part in design.recipe.noise_terms.values() if part.origin == "bar" for name in part.grouping.variables
+    }

@@ -4,15 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from ..covariance import STRUCTURES, Diagonal
 from ..formula import INTERCEPT, BarTerm, Formula, Term, parse, variables_of
 from ..support.errors import CrossedError
+from ..support.types import Floats
 from .assembly import Design
-from .coding.columns import SubtermPlan, lay_out
+from .coding.columns import Coding, Subterm, SubtermPlan, lay_out
 from .recipe import Recipe
 from .source import Source
-from .terms.builder import has_free_origin
-from .terms.grouped import Effect, GroupedTerm, spelled_out
+from .tables.values import level_text
+from .terms.predictors import GroupedTerm
+from .terms.variances import Effect, has_free_origin
 
 # A random term as it is written, or the name of a variance component that no bar term equals.
 Written = BarTerm | str
@@ -139,3 +144,36 @@ def updated_source(design: Design, formula: str | None, data: object, outside: M
     if formula is None:
         return source
     return replace(source, formula=str(new), outside={**outside, **source.outside})
+
+
+def spelled_out(coding: Coding, columns: Sequence[int], levels: Mapping[str, pd.Index]) -> list[Term]:
+    """Terms for one effect's columns that mean the same whichever other terms stand beside them.
+
+    The exception is an exchangeable factor that is coded in full, which keeps its bare name.
+    """
+    terms = []
+    cells = [(block, parts) for block in coding.blocks for parts in block.combinations()]
+    for block, parts in (cells[column] for column in columns):
+        term = []
+        for name, contrast, width, part in zip(block.variables, block.contrasts, block.widths, parts, strict=True):
+            if contrast is None:
+                term.append(name if width == 1 else f"column({name}, {part})")
+            else:
+                term.append(_factor_spelling(block, name, contrast, part, levels[name]))
+        terms.append(tuple(term))
+    return list(dict.fromkeys(terms))
+
+
+def _factor_spelling(block: Subterm, name: str, contrast: Floats, part: int, levels: pd.Index) -> str:
+    for text in block.term:
+        if text.startswith(f"contrasts({name}, "):
+            return text
+    in_full = contrast.shape[1] >= len(levels)
+    if name in block.exchangeable:
+        return name if in_full else f"contrasts({name})"
+    codes = {level_text(levels[row]): float(contrast[row, part]) for row in np.flatnonzero(contrast[:, part])}
+    if list(codes.values()) == [1]:
+        return f"dummy({name}, {next(iter(codes))!r})"
+    if in_full:
+        return f"coded({name}, {codes})"
+    return f"contrasts({name})" if contrast.shape[1] == 1 else f"contrasts({name}, {part + 1})"

@@ -1,7 +1,7 @@
 """Everything about a model's columns that outlives its rows, and that codes new data the way the fit did."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import field
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -18,73 +18,82 @@ from .expressions.reading import Scope
 from .expressions.variables import Variable
 from .tables.table import Table, read_table
 from .tables.values import Labels, Values, as_labels, as_numbers, check_same_type, examples
-from .terms.grouped import GroupedTerm
 from .terms.groupings import Grouping, read_members
+from .terms.predictors import MEAN, FixedTerm, GroupedTerm, ModelTerm, Predictor
 from .terms.times import Residual, ResidualRows
 
 
 @record
-class Submodel:
-    """A linear predictor beside the mean's, such as that of the dispersion. It has the `kept` columns of `coding`."""
-
-    coding: Coding
-    kept: Indices
-    null_space: Floats
-    offsets: tuple[str, ...] = ()
-
-    @property
-    def names(self) -> list[str]:
-        return [self.coding.names[column] for column in self.kept]
-
-
-@record
 class Recipe:
-    """`fixed` codes all the columns, of which the fit has those `kept`; `null_space` is what that leaves unknown.
+    """`predictors` has the mean first, and then any of the dispersion and of the zeros.
 
-    `levels` has those of each categorical predictor. `weights` and `offset` name the columns of those arguments.
+    `levels` has those of each categorical variable. `weights` and `offset` name the columns of those arguments.
     `response_form` is "numbers", "boolean", "text", "categorical" or "pair"; labels have `response_levels`.
-    With thresholds, `fixed` has an intercept that is not kept. `text` is the formula as it was typed.
+    `text` is the formula as it was typed.
     """
 
     formula: Formula
     scope: Scope
     variables: dict[str, Variable]
     levels: dict[str, pd.Index]
-    fixed: Coding
-    kept: Indices
-    null_space: Floats
+    predictors: dict[str, Predictor]
     weights: str | None
     offset: str | None
-    parts: tuple[GroupedTerm, ...]
     family: str | None = None
     link: str | None = None
     fixed_dispersion: float | None = None
     response_form: str = "numbers"
     response_levels: pd.Index | None = None
-    submodels: dict[str, Submodel] = field(default_factory=dict)
     residual: Residual | None = None
     text: str = ""
     own_family: Any = None
 
+    @cached_property
+    def fixed_term(self) -> FixedTerm:
+        """The mean's. The next five members describe its columns."""
+        return self.predictors[MEAN].fixed
+
+    @property
+    def fixed(self) -> Coding:
+        return self.fixed_term.coding
+
+    @property
+    def kept(self) -> Indices:
+        return self.fixed_term.kept
+
     @property
     def has_thresholds(self) -> bool:
         """Whether thresholds between the response's categories take the intercept's place."""
-        return self.family == "ordinal"
+        return self.fixed_term.has_thresholds
 
     @cached_property
     def names(self) -> list[str]:
-        return [self.fixed.names[column] for column in self.kept]
+        return list(self.fixed_term.names)
 
     @property
     def owners(self) -> list[Term]:
-        """The term that each kept column belongs to."""
-        return self.fixed.owners(self.kept)
+        return self.fixed_term.owners
+
+    @cached_property
+    def random_terms(self) -> tuple[GroupedTerm, ...]:
+        """The mean's terms whose effects the engine integrates out. A fit's roots and modes are in this order."""
+        return self.predictors[MEAN].terms[1:]
+
+    @cached_property
+    def noise_terms(self) -> dict[int, GroupedTerm]:
+        """Those that are a grouping factor's noise, and not part of the population's mean, by their positions."""
+        return {position: term for position, term in enumerate(self.random_terms) if not term.in_population_mean}
 
     @property
-    def dropped(self) -> list[str]:
-        """The columns that the earlier ones determine."""
-        columns = np.arange(1 if self.has_thresholds else 0, len(self.fixed.names))
-        return [self.fixed.names[column] for column in np.setdiff1d(columns, self.kept)]
+    def submodels(self) -> dict[str, Predictor]:
+        """The predictors beside the mean."""
+        return {name: predictor for name, predictor in self.predictors.items() if name != MEAN}
+
+    def with_mean(self, fixed: FixedTerm | None = None, random: Iterable[GroupedTerm] | None = None) -> "Recipe":
+        """With other fixed effects or other random terms in the mean."""
+        random = self.random_terms if random is None else random
+        mean = replace(self.predictors[MEAN], terms=(fixed or self.fixed_term, *random))
+        return replace(self, predictors=self.predictors | {MEAN: mean})
 
     @property
     def has_offset(self) -> bool:
@@ -103,7 +112,7 @@ class Recipe:
 
     @cached_property
     def groupings(self) -> dict[str, Grouping]:
-        return {part.grouping.name: part.grouping for part in self.parts}
+        return {term.grouping.name: term.grouping for term in self.noise_terms.values()}
 
     @property
     def factors(self) -> dict[str, Grouping]:
@@ -137,19 +146,18 @@ class Recipe:
     def columns(self, coding: Coding, table: Table) -> Floats:
         return coding.matrix(self.values(coding.variables, table), len(table))
 
-    def offsets(self, table: Table) -> Floats:
-        """The sum of the formula's `offset()` terms."""
-        return self._sum(self.formula.offsets, table)
+    def term_columns(self, term: ModelTerm, table: Table) -> Floats:
+        return term.columns(self.values(term.variables, table), len(table))
 
-    def _sum(self, names: Iterable[str], table: Table) -> Floats:
+    def offsets(self, table: Table, predictor: str = MEAN) -> Floats:
+        """The sum of a formula's `offset()` terms."""
         total = np.zeros(len(table))
-        for name in names:
-            total += self._numbers(name, table, "An offset")
+        for name in self.predictors[predictor].offsets:
+            total += as_numbers(variable_name(name), self._on(name, table), "An offset")[:, 0]
         return total
 
-    def _numbers(self, name: str, table: Table, role: str) -> Floats:
-        variable = self.variables[name]
-        return as_numbers(variable.name, variable.on_new_rows(table, self.scope), role)[:, 0]
+    def _on(self, name: str, table: Table) -> Any:
+        return self.variables[name].on_new_rows(table, self.scope)
 
     def response_on(self, table: Table) -> tuple[Floats, Floats | None]:
         """New rows' response (rows,) in the form of `Design.response`, with NaN where it is missing, and any trials."""
@@ -163,12 +171,12 @@ class Recipe:
         numbers = as_numbers(variable.name, found, "The response")
         return numbers[:, 0], numbers.sum(axis=1) if self.response_form == "pair" else None
 
-    def submodel_columns(self, name: str, table: Table) -> tuple[Floats, Floats]:
-        """A submodel's kept columns (rows, columns) and its offset (rows,). A row that is not estimable is NaN."""
-        submodel = self.submodels[name]
-        columns = self.columns(submodel.coding, table)
-        columns[~_estimable(columns, submodel.null_space)] = np.nan
-        return columns[:, submodel.kept], self._sum(submodel.offsets, table)
+    def predictor_columns(self, name: str, table: Table) -> tuple[Floats, Floats]:
+        """A predictor's kept fixed columns (rows, columns) and its offset (rows,). An inestimable row is NaN."""
+        fixed = self.predictors[name].fixed
+        columns = self.columns(fixed.coding, table)
+        columns[~fixed.estimable(columns)] = np.nan
+        return columns[:, fixed.kept], self.offsets(table, name)
 
     def residual_rows(self, table: Table) -> ResidualRows:
         """New rows' places in the residual structure. A code is -1 for a missing value, and -2 for an unseen one.
@@ -178,7 +186,7 @@ class Recipe:
         """
         residual = self.residual
         assert residual is not None
-        visits, times = residual.place(self.variables[residual.term.time].on_new_rows(table, self.scope))
+        visits, times = residual.place(self._on(residual.term.time, table))
         has_ids = all(column in table for column in self.columns_read(residual.ids.variables))
         ids = self.level_codes(residual.ids, table) if has_ids else np.full(len(table), -2)
         by = np.zeros(len(table), dtype=int) if residual.by is None else self.level_codes(residual.by, table)
@@ -188,25 +196,24 @@ class Recipe:
         """Each new row's level: -1 where a value is missing, and -2 where the fit has not seen it."""
         if grouping.membership is not None:
             raise CrossedError(f"This needs each row to have one level, but it has several of {grouping.name}.")
-        found = (self.variables[name].on_new_rows(table, self.scope) for name in grouping.variables)
-        recoded = [as_labels(values).recoded(levels) for values, levels in zip(found, grouping.levels, strict=True)]
-        for name, (_, unseen), levels in zip(grouping.variables, recoded, grouping.levels, strict=True):
-            check_same_type(variable_name(name), unseen, levels)
-        codes = np.array([part for part, _ in recoded])
+        pairs = zip(grouping.variables, grouping.levels, strict=True)
+        codes = np.array([_among(variable_name(name), self._on(name, table), levels) for name, levels in pairs])
         places = pd.MultiIndex.from_arrays(grouping.cells.T).get_indexer(pd.MultiIndex.from_arrays(codes))
         return np.where((codes == -1).any(axis=0), -1, np.where(places < 0, -2, places))
+
+    def term_codes(self, term: GroupedTerm, table: Table) -> Indices:
+        """New rows' levels (rows, memberships), coded as in `level_codes`. A term of the mean has one level."""
+        if term.in_population_mean:
+            return np.zeros((len(table), 1), dtype=int)
+        if term.grouping.membership is None:
+            return self.level_codes(term.grouping, table)[:, None]
+        return self.members(term.grouping, table)[0]
 
     def members(self, grouping: Grouping, table: Table) -> tuple[Indices, Floats]:
         """With multiple membership: new rows' levels, coded as in `level_codes`, and weights (rows, members)."""
         assert grouping.membership is not None
-        found = read_members(grouping.membership, lambda text: self.variables[text].on_new_rows(table, self.scope))
-        codes, unseen = Labels(found.codes, found.levels).recoded(grouping.labels)
-        check_same_type(grouping.name, unseen, grouping.labels)
-        return codes, found.weights
-
-    def estimable(self, rows: Floats) -> Any:
-        """Which combinations of all the fixed columns the data determine."""
-        return _estimable(rows, self.null_space)
+        members, weights = read_members(grouping.membership, lambda text: self._on(text, table))
+        return _among(grouping.name, members, grouping.labels), weights
 
     def patsy_formula(self, given: str) -> str:
         """The response and fixed part, spelled so that patsy reads the same columns."""
@@ -228,7 +235,7 @@ def _in_levels(name: str, found: Any, levels: pd.Index) -> Labels:
     return Labels(codes, levels)
 
 
-def _estimable(rows: Floats, null_space: Floats) -> Any:
-    sizes = abs(rows)
-    slack = 1e-6 * (sizes @ abs(null_space)) + 1e-12 * sizes.max(axis=1, keepdims=True, initial=0)
-    return ~(abs(rows @ null_space) > slack).any(axis=1)
+def _among(name: str, found: Any, levels: pd.Index) -> Indices:
+    codes, unseen = as_labels(found).recoded(levels)
+    check_same_type(name, unseen, levels)
+    return codes

@@ -309,6 +309,6 @@ def predictors_of(design: Design) -> dict[str, Predictor]:
             )
             raise CrossedError(f"The {part} formula has no coefficient to estimate. {advice}")
     return {
-        part: Predictor.of(rows.columns, rows.offset, tuple(design.recipe.submodels[part].names))
+        part: Predictor.of(rows.columns, rows.offset, tuple(design.recipe.submodels[part].fixed.names))
         for part, rows in design.submodels.items()
     }

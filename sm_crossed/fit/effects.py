@@ -12,8 +12,7 @@ from ..algebra.pattern import Pattern, RandomEffects, Relation, factors_of
 from ..algebra.plan import Plan
 from ..algebra.routes import SOLVERS, routed_pattern
 from ..design.assembly import Design
-from ..design.terms.builder import times_term
-from ..design.terms.grouped import GroupedTerm
+from ..design.terms.predictors import GroupedTerm, times_term
 from ..support import costs, limits
 from ..support.display import progress
 from ..support.errors import ConvergenceWarning, CrossedError, LimitError, Note
@@ -31,7 +30,7 @@ def effects_of(design: Design) -> list[RandomEffects]:
         if (known := grouping.relatedness) is not None
     }
     effects = []
-    for part, rows in zip(design.recipe.parts, design.parts, strict=True):
+    for part, rows in zip(design.recipe.random_terms, design.random_rows, strict=True):
         name = part.grouping.name
         levels = len(part.grouping)
         structure = part.covariance_structure
@@ -59,13 +58,13 @@ def pattern_of(
     limits.require_at_most(count, limits.COVARIANCE_PARAMETERS, "The random part", "variances and covariances")
     pattern = routed_pattern(effects, solver, root_weights, linked, lambda plan: _require_memory(plan, effects, design))
     if solver == "exact" and pattern.plan.iterative and not pattern.effort.fronts:
-        _refuse_exact(pattern, design.recipe.parts)
+        _refuse_exact(pattern, design.recipe.random_terms)
     return pattern
 
 
 def _require_memory(plan: Plan, effects: Sequence[RandomEffects], design: Design) -> None:
     """Refuse a fit whose peak would not fit, and name the largest of its needs."""
-    parts = design.recipe.parts
+    parts = design.recipe.random_terms
     counts = [term.structure.parameter_count for term in effects]
     widest = parts[int(np.argmax(counts))]
     entries = sum(term.values.shape[1] for term in effects)

@@ -10,8 +10,7 @@ from scipy.linalg import solve_triangular
 from ..algebra.pattern import Pattern
 from ..covariance import Structure
 from ..design.assembly import Design
-from ..design.terms.builder import times_term
-from ..design.terms.grouped import GroupedTerm
+from ..design.terms.predictors import GroupedTerm, times_term
 from ..support.types import Floats, record
 
 
@@ -94,7 +93,7 @@ def roots_and_eigenvalues(
 def row_loadings(design: Design, roots: Sequence[Floats]) -> list[Floats]:
     """For each term, a matrix (rows × columns) whose rows' sums of squares are the variances of their effects."""
     found = []
-    for part, rows, root in zip(design.recipe.parts, design.parts, roots, strict=True):
+    for part, rows, root in zip(design.recipe.random_terms, design.random_rows, roots, strict=True):
         known = part.grouping.relatedness
         found.append(times_term(rows.values, root) * (1 if known is None else np.sqrt(known.variances)[rows.codes]))
     return found

@@ -287,7 +287,7 @@ class Fitted(ABC):
     @cached_property
     def modes(self) -> list[Floats]:
         """Each term's conditional modes (levels × columns)."""
-        return self.posterior.term_modes() if self.recipe.parts else []
+        return self.posterior.term_modes() if self.recipe.random_terms else []
 
     @cached_property
     def fixed_part(self) -> Floats:
@@ -297,7 +297,7 @@ class Fitted(ABC):
     @cached_property
     def linear_predictor(self) -> Floats:
         """The fixed part plus the modes' part (rows,)."""
-        if not self.recipe.parts:
+        if not self.recipe.random_terms:
             return self.fixed_part
         return self.fixed_part + self.posterior.pattern.random @ self.posterior.modes
 
@@ -323,7 +323,7 @@ class Fitted(ABC):
         precisions = self.row_precisions
         fixed = self.design.fixed @ self.estimates.transform  # rows × p
         variances = np.zeros(len(fixed))
-        if self.recipe.parts:
+        if self.recipe.random_terms:
             effects = self.posterior.pattern.random
             variances = self.posterior.covariances(effects)
             fixed = fixed - effects @ self.posterior.fixed_response
@@ -358,10 +358,22 @@ class Fitted(ABC):
         return self.uncertainty(ddf if ddf == "kenward-roger" else "asymptotic")
 
     @property
+    def _mean_effects(self) -> dict[int, Floats]:
+        terms = enumerate(self.recipe.random_terms)
+        return {position: self.modes[position] for position, term in terms if term.in_population_mean}
+
+    @property
+    def population_mean(self) -> Floats:
+        """The linear predictor (rows,) without the grouping factors' noise."""
+        return self.design.population_mean(self.fixed_effects, self._mean_effects)
+
+    @property
     def population(self) -> Population:
         """The fitted model, as a source of new responses."""
-        pattern = self.posterior.pattern if self.recipe.parts else None
-        return Population(self.design, pattern, self.fixed_effects, self.estimates.roots, self.response_model)
+        pattern = self.posterior.pattern if self.recipe.random_terms else None
+        return Population(
+            self.design, pattern, self.fixed_effects, self.estimates.roots, self.response_model, self._mean_effects
+        )
 
     @property
     def by_ml(self) -> "Fitted":
@@ -381,7 +393,7 @@ class Fitted(ABC):
         """Whether a design's random terms are like this fit's, so that its covariances can be a start."""
 
         def shapes(recipe: Recipe) -> list[tuple[object, ...]]:
-            return [(part.grouping.name, part.names, part.structure, part.homogeneous) for part in recipe.parts]
+            return [(part.grouping.name, part.names, part.structure, part.homogeneous) for part in recipe.random_terms]
 
         return shapes(design.recipe) == shapes(self.recipe)
 

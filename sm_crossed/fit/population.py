@@ -1,7 +1,7 @@
 """A model with known parameters, from a fit or as the caller assumes them, from which responses are drawn."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import pandas as pd
 from ..algebra.pattern import Pattern
 from ..design.assembly import Design
 from ..design.recipe import Recipe
-from ..design.terms.grouped import GroupedTerm
+from ..design.terms.predictors import GroupedTerm
 from ..formula import Term, term_name
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices, record
@@ -31,6 +31,8 @@ class Population:
     fixed_effects: Floats
     roots: Sequence[Floats]
     response_model: ResponseModel
+    # The effects of the random terms that belong to the mean, by position. They are not drawn anew.
+    held: Mapping[int, Floats] = field(default_factory=dict)
 
     def on(self, design: Design) -> "Population":
         """The same parameters for other rows."""
@@ -46,7 +48,7 @@ class Population:
     def draw(self, seeds: Seeds) -> Floats:
         """Responses (seeds × rows) with new effects. A seed each makes a draw the same however work is divided."""
         generators = [np.random.default_rng(seed) for seed in seeds]
-        fixed_part = self.design.fixed @ self.fixed_effects + self.design.offset_or_zero
+        fixed_part = self.design.population_mean(self.fixed_effects, self.held)
         linear = np.tile(fixed_part, (len(seeds), 1))
         if self.pattern is not None:
             linear = self._with_effects(self.pattern, linear, generators)
@@ -54,7 +56,8 @@ class Population:
 
     def _with_effects(self, pattern: Pattern, fixed_part: Floats, generators: Generators) -> Floats:
         """Effects that take a mean out of its range have no likelihood, so their levels are drawn again."""
-        covariance = pattern_covariance(pattern, self.roots)
+        roots = [root * (position not in self.held) for position, root in enumerate(self.roots)]
+        covariance = pattern_covariance(pattern, roots)
         normal = np.array([generator.standard_normal(pattern.effects) for generator in generators])
         for _ in range(MOST_REDRAWS):
             linear = fixed_part + (pattern.random @ pattern.draw_effects(covariance, normal).T).T
@@ -81,10 +84,12 @@ def assumed_population(design: Design, fixed: Any, sd: Any, cor: Any, response_m
     sds = _by_factor(recipe, sd, "sd")
     correlations = {name: _by_pair(value) for name, value in _by_factor(recipe, cor, "cor").items()}
     for name, grouping in recipe.groupings.items():
-        parts = [part for part in recipe.parts if part.grouping is grouping]
+        parts = [part for part in recipe.random_terms if part.grouping is grouping]
         _check_factor(name, parts, sds.get(name), correlations.get(name))
-    roots = [_root(part, sds[part.grouping.name], correlations.get(part.grouping.name, 0.0)) for part in recipe.parts]
-    pattern = pattern_of(design, root_weights=design.root_weights) if recipe.parts else None
+    roots = [
+        _root(part, sds[part.grouping.name], correlations.get(part.grouping.name, 0.0)) for part in recipe.random_terms
+    ]
+    pattern = pattern_of(design, root_weights=design.root_weights) if recipe.random_terms else None
     return Population(design, pattern, _fixed_effects(recipe, fixed), roots, response_model)
 
 

@@ -132,7 +132,7 @@ def _robust_sensitivity(fit: Fitted, cluster: str | None) -> Sensitivity:
     with limited_threads(large=False):
         fixed = design.basis.columns / design.roots_or_one[:, None]
         left = fixed  # What the random effects leave of X. R⁻¹ times it is V⁻¹X.
-        if fit.recipe.parts:
+        if fit.recipe.random_terms:
             left = fixed - fit.posterior.pattern.random @ fit.posterior.fixed_response
         both = np.column_stack([fit.whiten(left @ root), fit.scaled_residuals])
         products = _by_cluster(fit.whiten(fixed @ root), both, clusters)

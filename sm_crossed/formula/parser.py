@@ -74,14 +74,12 @@ def parse_terms(text: str) -> tuple[Term, ...]:
     return right.all_terms
 
 
-def parse_submodel(name: str, text: str) -> tuple[tuple[Term, ...], tuple[str, ...]]:
-    """The terms and offsets of a one-sided formula, such as that of the argument `dispersion`."""
+def parse_submodel(name: str, text: str) -> Formula:
+    """Parse the one-sided formula of a predictor beside the mean, such as the argument `dispersion`."""
     if not isinstance(text, str):
         raise FormulaError(f"{name} must be a one-sided formula such as '~ 1' or '~ x', not {text!r}.")
     right = _Parser(text, None).one_sided()
-    if right.random:
-        raise FormulaError(f"{name} takes fixed effects and offsets only, not {right.random[0]}.")
-    return right.all_terms, right.offsets
+    return Formula("", right.all_terms, right.random, right.offsets)
 
 
 def parse_residual(text: str) -> ResidualTerm:

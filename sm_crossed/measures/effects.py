@@ -9,8 +9,8 @@ import pandas as pd
 from scipy import sparse
 
 from ..design.recipe import Recipe
-from ..design.terms.grouped import GroupedTerm
 from ..design.terms.groupings import Grouping
+from ..design.terms.predictors import GroupedTerm
 from ..fit.fitted import Fitted
 from ..support.limits import require_memory
 from ..support.types import Floats, Mask
@@ -30,7 +30,7 @@ def distinct_variances(part: GroupedTerm) -> dict[int, str]:
 
 def _variance_rows(recipe: Recipe, covariances: Sequence[Floats]) -> list[tuple[Any, ...]]:
     rows: list[tuple[Any, ...]] = []
-    for part, covariance in zip(recipe.parts, covariances, strict=True):
+    for part, covariance in zip(recipe.random_terms, covariances, strict=True):
         group = part.grouping.name
         names = part.names
         for column, name in distinct_variances(part).items():
@@ -56,7 +56,7 @@ def variance_table(fit: Fitted) -> pd.DataFrame:
 
 
 def parts_of(fit: Fitted, grouping: Grouping) -> Iterator[tuple[int, GroupedTerm]]:
-    return ((position, part) for position, part in enumerate(fit.recipe.parts) if part.grouping is grouping)
+    return ((position, part) for position, part in fit.recipe.noise_terms.items() if part.grouping is grouping)
 
 
 def conditional_variances(fit: Fitted, position: int) -> Floats:
@@ -111,7 +111,7 @@ def coefficients_by_level(fit: Fitted, grouping: Grouping) -> pd.DataFrame:
 def coefficient_errors(fit: Fitted, position: int) -> Floats:
     """The SD of the error in each level's fixed plus random effect. The two errors are negatively correlated."""
     modes = fit.modes[position]
-    rows = fixed_counterparts(fit, fit.recipe.parts[position].names)
+    rows = fixed_counterparts(fit, fit.recipe.random_terms[position].names)
     fixed = rows @ fit.estimates.transform
     net = fixed - (fit.posterior.effect_rows(position) @ fit.posterior.fixed_response).reshape(
         *modes.shape, fixed.shape[1]

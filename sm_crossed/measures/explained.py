@@ -8,8 +8,8 @@ from scipy import sparse
 
 from ..design.assembly import check_comparable
 from ..design.tables.values import examples
-from ..design.terms.builder import intercept_of
 from ..design.terms.groupings import Grouping, enclosing
+from ..design.terms.predictors import intercept_of
 from ..fit.estimates import row_loadings
 from ..fit.fitted import Fitted, relied_on
 from ..formula import INTERCEPT, variable_name
@@ -38,7 +38,9 @@ def factor_variances(fit: Fitted) -> dict[str, Variances]:
     """The mean of z′Gz over the rows, and over the levels' mean z. Related levels have their own multiples of G."""
     found = dict.fromkeys(fit.recipe.groupings, Variances(0.0, 0.0))
     by_term = row_loadings(fit.design, fit.estimates.roots)
-    for part, rows, loadings in zip(fit.recipe.parts, fit.design.parts, by_term, strict=True):
+    for position, part in fit.recipe.noise_terms.items():
+        rows = fit.design.random_rows[position]
+        loadings = by_term[position]
         count = len(rows.codes)
         of_mean = np.nan
         if rows.codes.shape[1] == 1:
@@ -53,25 +55,25 @@ def factor_variances(fit: Fitted) -> dict[str, Variances]:
 
 def _codes(fit: Fitted) -> dict[str, Indices]:
     """Each row's level, among those that have rows, for the factors that give a row one level."""
-    pairs = zip(fit.recipe.parts, fit.design.parts, strict=True)
+    pairs = [(part, fit.design.random_rows[position]) for position, part in fit.recipe.noise_terms.items()]
     return {part.grouping.name: pd.factorize(rows.codes[:, 0])[0] for part, rows in pairs if rows.codes.shape[1] == 1}
 
 
 def null_model(fit: Fitted) -> Fitted:
     """An intercept, and one random intercept for each factor. A component with arbitrary columns stays as it is."""
-    pairs = zip(fit.recipe.parts, fit.design.parts, strict=True)
+    pairs = [(part, fit.design.random_rows[position]) for position, part in fit.recipe.noise_terms.items()]
     parts = {
         part.grouping.name: intercept_of(part, rows) if rows.codes.shape[1] == 1 else (part, rows)
         for part, rows in pairs
     }
-    design = fit.design.with_fixed([INTERCEPT]).with_parts(list(parts.values()))
+    design = fit.design.with_fixed([INTERCEPT]).with_random_terms(list(parts.values()))
     return fit.refit(design)
 
 
 def snijders_bosker(fit: Fitted, null: Fitted | None, grouping: Grouping | None, n: float | None) -> pd.DataFrame:
     if not fit.response_model.is_normal:
         raise CrossedError("Snijders and Bosker's R² is for linear models. Use r2_nakagawa().")
-    if not fit.recipe.parts:
+    if not fit.recipe.noise_terms:
         raise CrossedError("Snijders and Bosker's R² needs a random term. Use r2_nakagawa().")
     if n is not None and not (isinstance(n, int | float | np.number) and n > 0):
         raise CrossedError(
@@ -161,7 +163,7 @@ def nakagawa(fit: Fitted) -> pd.Series:
         )
     # A row counts as often as it has trials, so that it does not matter whether those are written out.
     counts = None if fit.trials is None else np.rint(fit.trials).astype(int)
-    fixed = float(np.cov(fit.fixed_part - fit.design.offset_or_zero, fweights=counts))
+    fixed = float(np.cov(fit.population_mean - fit.design.offset_or_zero, fweights=counts))
     shared, residual = _shared_and_residual(fit)
     random = shared.sum()
     total = fixed + random + residual
@@ -169,7 +171,7 @@ def nakagawa(fit: Fitted) -> pd.Series:
 
 
 def intraclass_correlations(fit: Fitted, average: Mapping[str, float] | float | None = None) -> pd.Series:
-    if not fit.recipe.parts:
+    if not fit.recipe.noise_terms:
         raise CrossedError("This model has no random terms. For its residuals' correlations, use residual_cov().")
     variances, residual = _shared_and_residual(fit)
     if variances.empty:

@@ -23,7 +23,8 @@ from ..design.editing import (
     without_correlations,
 )
 from ..design.tables.values import examples
-from ..design.terms.grouped import Effect, GroupedTerm
+from ..design.terms.predictors import GroupedTerm
+from ..design.terms.variances import Effect
 from ..fit.fitted import SINGULAR_TOLERANCE, Fitted
 from ..inference.tests.ratios import criterion, ratio_table
 from ..support.display import Displayed
@@ -60,7 +61,9 @@ class DegenerateTerm(NamedTuple):
 
 def degenerate_terms(fit: Fitted, tolerance: float = SINGULAR_TOLERANCE) -> list[DegenerateTerm]:
     found = []
-    for part, covariance, eigenvalues in zip(fit.recipe.parts, fit.covariances, fit.estimates.eigenvalues, strict=True):
+    for part, covariance, eigenvalues in zip(
+        fit.recipe.random_terms, fit.covariances, fit.estimates.eigenvalues, strict=True
+    ):
         is_zero = eigenvalues < tolerance**2
         if is_zero.any():
             cause = _cause(part, covariance, is_zero)
@@ -106,20 +109,20 @@ def next_simpler(fit: Fitted, tolerance: float) -> tuple[list[list[Written]], st
     """What takes the place of each of a singular fit's random terms in the next model, and what has changed."""
     recipe = fit.recipe
     are_zero = [eigenvalues < tolerance**2 for eigenvalues in fit.estimates.eigenvalues]
-    terms = [[as_written(part, recipe)] for part in recipe.parts]
+    terms = [[as_written(part, recipe)] for part in recipe.random_terms]
 
     groups = []
-    for place, part in enumerate(recipe.parts):
+    for place, part in enumerate(recipe.random_terms):
         if part.covariance_structure.is_correlated and are_zero[place].any():
             terms[place] = [without_correlations(part, recipe)]
             groups.append(part.grouping.name)
     if groups:
         return terms, f"drop the correlations by {' and '.join(dict.fromkeys(groups))}"
 
-    vanished = [_vanished(part, is_zero) for part, is_zero in zip(recipe.parts, are_zero, strict=True)]
+    vanished = [_vanished(part, is_zero) for part, is_zero in zip(recipe.random_terms, are_zero, strict=True)]
     highest = max(len(effect.owner) for effects in vanished for effect in effects)
     names = []
-    for place, part in enumerate(recipe.parts):
+    for place, part in enumerate(recipe.random_terms):
         dropped = [effect for effect in vanished[place] if part.homogeneous or len(effect.owner) == highest]
         if dropped:
             terms[place] = with_effects(part, recipe, [effect for effect in part.effects if effect not in dropped])
@@ -232,14 +235,16 @@ def _plain_model(fit: Fitted) -> OLS | WLS | GLM | None:
 
 
 def simplification_steps(fit: Fitted, tolerance: float, alpha: float) -> list[SimplerModel]:
-    steps = [SimplerModel("start", [Descendant(as_written(part, fit.recipe), part) for part in fit.recipe.parts], fit)]
+    steps = [
+        SimplerModel("start", [Descendant(as_written(part, fit.recipe), part) for part in fit.recipe.random_terms], fit)
+    ]
     last = steps[-1]
     while last.fit is not None and last.fit.is_singular(tolerance):
         replacements, change = next_simpler(last.fit, tolerance)
         terms = [Descendant(new, old.origin) for old, own in zip(last.terms, replacements, strict=True) for new in own]
         last = _step(fit, change, terms)
         steps.append(last)
-    for part in fit.recipe.parts:
+    for part in fit.recipe.random_terms:
         # Times that have lost a column are no longer evenly spaced.
         if part.covariance_structure.is_correlated and not part.covariance_structure.is_ordered:
             steps += _restorations(fit, steps[-1], part, tolerance, alpha)
@@ -267,7 +272,7 @@ def _restorations(
         return
     place = places[0]
     recipe = last.fit.recipe
-    part = recipe.parts[place]
+    part = recipe.random_terms[place]
     if part.covariance_structure.is_correlated or len(part.effects) < 2:
         return
     before = last.terms[:place]

@@ -56,7 +56,7 @@ def _effects(fit: Fitted, grouping: Grouping) -> Effects:
 
 def _columns(fit: Fitted, grouping: Grouping) -> Floats:
     """What a factor's effects multiply (rows × names)."""
-    return np.hstack([fit.design.parts[position].values for position, _ in parts_of(fit, grouping)])
+    return np.hstack([fit.design.random_rows[position].values for position, _ in parts_of(fit, grouping)])
 
 
 def _levels_with_rows(fit: Fitted, grouping: Grouping) -> tuple[Indices, Indices]:
@@ -131,14 +131,14 @@ def plot_lines(fit: Fitted, grouping: Grouping, x: str | None, levels: Any, ax: 
     present, codes = _levels_with_rows(fit, grouping)
     slopes = [name for _, part in parts_of(fit, grouping) if part.coding for name in part.coding.variables]
     slopes += [recipe.residual.term.time] if recipe.residual else []
-    lines = {"mixed model": fit.fixed_part}
+    lines = {"mixed model": fit.population_mean}
     if grouping.name in recipe.groupings:  # The ids of a residual structure need have no effects.
         modes = _effects(fit, grouping).modes[present]
-        lines["mixed model"] = fit.fixed_part + np.vecdot(_columns(fit, grouping), modes[codes])
+        lines["mixed model"] = fit.population_mean + np.vecdot(_columns(fit, grouping), modes[codes])
     if fit.link.name == "identity":
         lines["own regression"] = fit.design.response
     else:
-        lines["fixed effects"] = fit.fixed_part
+        lines["fixed effects"] = fit.population_mean
     labels = grouping.labels[present].rename(grouping.name)
     return plot_panels(fit.design, codes, labels, lines, x, levels, ax, slopes, fit.link)
 

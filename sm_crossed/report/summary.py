@@ -10,7 +10,7 @@ import pandas as pd
 from statsmodels.iolib import summary2
 
 from ..design.source import SUPPLIED
-from ..design.terms.grouped import GroupedTerm
+from ..design.terms.predictors import GroupedTerm
 from ..fit.fitted import Fitted
 from ..inference.coefficients import coefficient_parts, fixed_covariance, part_table
 from ..measures.effects import correlations, distinct_variances
@@ -186,7 +186,7 @@ def _random(fit: Fitted, renamed: Mapping[tuple[int, Any], str]) -> pd.DataFrame
     labels = []
     variances = []
     correlation_cells = []
-    for position, (part, covariance) in enumerate(zip(fit.recipe.parts, fit.covariances, strict=True)):
+    for position, (part, covariance) in enumerate(zip(fit.recipe.random_terms, fit.covariances, strict=True)):
         structure = part.covariance_structure
         matrix = correlations(covariance)
         names = variance_names(part)
@@ -238,8 +238,10 @@ def notes_on(fit: Fitted) -> list[str]:
         notes.append(f"{estimates.missing} of {total} rows dropped for missing values.")
     if estimates.weightless:
         notes.append(f"{estimates.weightless} rows dropped for a weight of zero.")
-    if fit.recipe.dropped:
-        notes.append(f"Fixed effects dropped as collinear with earlier ones: {', '.join(fit.recipe.dropped)}.")
+    if fit.recipe.fixed_term.dropped:
+        notes.append(
+            f"Fixed effects dropped as collinear with earlier ones: {', '.join(fit.recipe.fixed_term.dropped)}."
+        )
     if fit.recipe.response_form == "boolean" and fit.response_model.is_normal:
         notes.append("The response is Boolean, and was fitted as 0 and 1. For a logistic model, use smc.mixedglm.")
     if fit.is_singular():

@@ -28,7 +28,7 @@ class ResultsBase:
 
     def _groupings(self, group: str | None) -> list[Grouping]:
         recipe = self._fit.recipe
-        if not recipe.parts:
+        if not recipe.noise_terms:
             raise CrossedError("This model has no random terms. For its residuals' covariance, use residual_cov().")
         return list(recipe.groupings.values()) if group is None else [recipe.grouping(group)]
 
@@ -42,7 +42,7 @@ class ResultsBase:
     def _factor(self, group: str | None) -> Grouping:
         """A grouping factor, or the ids of a residual structure."""
         recipe = self._fit.recipe
-        if recipe.residual and (group == recipe.residual.ids.name or not recipe.parts):
+        if recipe.residual and (group == recipe.residual.ids.name or not recipe.noise_terms):
             if group not in (None, *recipe.factors):
                 raise CrossedError(
                     f"{group!r} is not a grouping factor of this model. Choose from {list(recipe.factors)}."

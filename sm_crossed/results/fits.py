@@ -85,7 +85,7 @@ class CrossedLMResults(CommonMethods, WithoutRowScores, InheritedMembers, MixedL
         """
         if not isinstance(self._fit, LinearFit):
             raise NotImplementedError("profile_re is for independent residuals with one variance. Use confint().")
-        parts = self._fit.recipe.parts
+        parts = self._fit.recipe.random_terms
         choices: dict[Any, tuple[int, int]]
         if vtype == "vc":
             choices = {parts[position].component: (position, 0) for position in self._layout.in_vcomp}

@@ -93,7 +93,7 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
     def _parameter_covariance(self) -> Floats:
         """That of each packed covariance parameter with the coefficients of `Uncertainty`, and then with each other."""
         fit = self._fit
-        if not fit.recipe.parts:
+        if not fit.recipe.random_terms:
             return np.empty((0, len(self.params)))
         errors = fit.variance_errors
         root = self._layout.changes(self._relative_covariances, errors.covariances)
@@ -171,7 +171,7 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
         formula = None
         if self.model._origin == "formula":
             # The caller's own text is the shortest, unless an argument has added or changed a random term.
-            is_whole = all(part.origin == "bar" for part in self._fit.recipe.parts)
+            is_whole = all(part.origin == "bar" for part in self._fit.recipe.random_terms)
             formula = self.model.crossed_formula if is_whole else str(self._fit.recipe.formula)
         return summarise(self._fit, self.ddf, alpha, formula, yname, xname_fe, names, title)
 

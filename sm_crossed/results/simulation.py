@@ -134,7 +134,7 @@ class AssumedModel(SimulationMethods, Displayed):
             f"Assumed parameters of {recipe.formula}, on {len(population.design):,} rows",
             pd.DataFrame({"value": values}, [*recipe.names, *self._others]),
         ]
-        if recipe.parts:
+        if recipe.random_terms:
             sections.append(covariance_table(recipe, [root @ root.T for root in population.roots]).fillna(""))
         return sections
 
@@ -166,7 +166,7 @@ def assumed_model(design: Design, fixed: Any, sd: Any, cor: Any, sigma: float | 
     # For ids without correlated effects of their own, `cor` can only mean the correlation of their residuals.
     residual = design.recipe.residual
     if residual and isinstance(cor, Mapping) and residual.ids.name in cor:
-        own = [part for part in design.recipe.parts if part.grouping.name == residual.ids.name]
+        own = [part for part in design.recipe.random_terms if part.grouping.name == residual.ids.name]
         if not any(len(part.covariance_structure.correlation_entries) for part in own):
             cor = dict(cor)
             values["cor"] = cor.pop(residual.ids.name)

@@ -126,10 +126,10 @@ def _results_contents(results: Any, with_rows: bool) -> Record:
             contents["parameter_covariance"] = results._parameter_covariance
     if not fit.has_rows:
         return contents | {"fit": fit}
-    stored = stored_values(fit, results.ddf, replace(contents["recipe"], parts=fit.recipe.parts))
+    stored = stored_values(fit, results.ddf, contents["recipe"].with_mean(random=fit.recipe.random_terms))
     if "satterthwaite" in kind_of(fit.recipe).ddf_methods and len(set(fit.recipe.owners)) < len(fit.recipe.owners):
         stored = replace(stored, type_three=list(type_three_of(fit)))
-    return contents | {"fit": StoredFit(stored), "recipe": replace(stored.recipe, parts=model._recipe.parts)}
+    return contents | {"fit": StoredFit(stored), "recipe": stored.recipe.with_mean(random=model._recipe.random_terms)}
 
 
 def _results(contents: Record) -> Any:

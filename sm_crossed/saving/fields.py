@@ -14,19 +14,19 @@ from scipy.linalg import block_diag
 
 from ..covariance import Structure, structure_named
 from ..covariance.residual import Autoregression, Exchangeable, OrnsteinUhlenbeck, PositiveAutoregression
-from ..design.assembly import Design, Observations, assemble
+from ..design.assembly import Design, assemble
 from ..design.coding.columns import Coding, Subterm
 from ..design.coding.contrasts import factor_columns
 from ..design.expressions.reading import Expression, Scope
 from ..design.expressions.variables import Variable
-from ..design.recipe import Recipe, Submodel
+from ..design.recipe import Recipe
 from ..design.rows import FittedRows
 from ..design.source import Component, Source
 from ..design.tables.relatedness import Relatedness
 from ..design.tables.table import Table
 from ..design.tables.values import Labels
-from ..design.terms.grouped import GroupedTerm
 from ..design.terms.groupings import Grouping
+from ..design.terms.predictors import MEAN, FixedTerm, GroupedTerm, Observations, Predictor
 from ..design.terms.times import Residual, ResidualRows
 from ..families.ordinal import Ordinal
 from ..fit.estimates import Estimates, Parameter
@@ -94,6 +94,23 @@ def _variable(**fields: Any) -> Variable:
     from .evaluator1 import EarlierVariable  # Few fits need it.
 
     return EarlierVariable(**fields)
+
+
+def _recipe(**fields: Any) -> Recipe:
+    """Earlier files have the mean's terms among the recipe's own fields, and the other predictors as `submodels`."""
+    if "predictors" not in fields:
+        has_thresholds = fields.get("family") == "ordinal"
+        fixed = FixedTerm(fields.pop("fixed"), fields.pop("kept"), fields.pop("null_space"), has_thresholds)
+        random: tuple[GroupedTerm, ...] = fields.pop("parts")
+        mean = Predictor((fixed, *random), fields["formula"].offsets)
+        fields["predictors"] = {MEAN: mean} | fields.pop("submodels", {})
+    return Recipe(**fields)
+
+
+def _observations(**fields: Any) -> Observations:
+    if "offsets" not in fields:
+        fields["offsets"] = {MEAN: fields.pop("offset")} | fields.pop("submodel_offsets")
+    return Observations(**fields)
 
 
 def _design_parts(design: Design) -> Parts:
@@ -169,12 +186,15 @@ PACKAGE_KINDS = [
     by_fields(
         GroupedTerm, "grouping names structure homogeneous term coding kept origin component centred", name="RandomPart"
     ),
-    by_fields(Submodel, "coding kept null_space offsets"),
+    by_fields(FixedTerm, "coding kept null_space has_thresholds"),
+    by_fields(Predictor, "terms offsets"),
+    SavedKind("Submodel", (), vars, lambda offsets, **fields: Predictor((FixedTerm(**fields),), offsets)),  # Only read.
     by_fields(Residual, "term ids visits times is_numeric by step units"),
     by_fields(
         Recipe,
-        "formula scope variables levels fixed kept null_space weights offset parts family link fixed_dispersion "
-        "response_form response_levels submodels residual text own_family",
+        "formula scope variables levels predictors weights offset family link fixed_dispersion response_form "
+        "response_levels residual text own_family",
+        _recipe,
     ),
     # The rows.
     SavedKind(
@@ -194,7 +214,7 @@ PACKAGE_KINDS = [
     ),
     by_fields(FittedRows, "table scope variables found fitted missing weightless _groups", name="Rows"),
     by_fields(ResidualRows, "ids visits times by"),
-    by_fields(Observations, "response trials offset weights values codes entries submodel_offsets residual"),
+    by_fields(Observations, "response trials weights values codes entries offsets residual", _observations),
     SavedKind("Design", Design, _design_parts, _design),
     SavedKind(
         "Note", Note, _note_parts, lambda message, category: Note(message, category and getattr(errors, category))

@@ -151,5 +151,7 @@ def test_a_dummy_in_a_component_may_be_zero_in_a_whole_group(data):
 def test_centred_effects_carry_over_to_the_fixed_columns(varied):
     formula = "y ~ a + x + (a + center(x) + w || subject)"
     design = build_design(source_of(formula, varied, {}, {"weights": "w"}))
-    assert design.recipe.parts[0].is_recoded
-    assert_allclose(design.fixed @ design.in_fixed_columns(0).T, design.parts[0].values * [1, 1, 1, 1, 0], atol=1e-12)
+    assert design.recipe.random_terms[0].is_recoded
+    assert_allclose(
+        design.fixed @ design.in_fixed_columns(0).T, design.random_rows[0].values * [1, 1, 1, 1, 0], atol=1e-12
+    )

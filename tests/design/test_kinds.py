@@ -62,7 +62,7 @@ def test_thresholds_take_the_place_of_the_intercept(trial):
     with pytest.warns(smc.IdentifiabilityWarning, match="Dropped 'one'"):
         design = design_of("k ~ 0 + arm + one + x + (1 | id)", trial.assign(one=1.0), family="ordinal")
     assert design.recipe.names == ["arm[T.placebo]", "x"]
-    assert design.recipe.dropped == ["one"]
+    assert design.recipe.fixed_term.dropped == ["one"]
     assert_allclose((design.fixed - design.fixed_centre) @ design.basis.transform, design.basis.columns, atol=1e-12)
     assert design.with_fixed([("x",)]).recipe.names == ["x"]
     assert design.with_fixed([()]).fixed.shape == (44, 0)
@@ -73,10 +73,10 @@ def test_a_submodel_shares_the_mask_and_codes_new_rows(trial):
     trial.loc[trial.index[:3], "w"] = np.nan
     design = design_of("y ~ x", trial, submodels={"dispersion": "~ arm + offset(log(w))"})
     rest = trial[3:]
-    assert design.recipe.submodels["dispersion"].names == ["Intercept", "arm[T.placebo]"]
+    assert design.recipe.submodels["dispersion"].fixed.names == ("Intercept", "arm[T.placebo]")
     assert_array_equal(design.submodels["dispersion"].columns[:, 1], rest.arm == "placebo")
     assert_allclose(design.submodels["dispersion"].offset, np.log(rest.w))
-    columns, offset = design.recipe.submodel_columns("dispersion", read_table({"arm": ["placebo"], "w": [np.e]}))
+    columns, offset = design.recipe.predictor_columns("dispersion", read_table({"arm": ["placebo"], "w": [np.e]}))
     assert_allclose([*columns[0], *offset], [1, 1, 1])
 
 
@@ -127,9 +127,9 @@ def assert_same_design(ours, right):
     assert ours.index.equals(right.index)
     assert_array_equal(ours.response, right.response)
     assert_allclose(ours.basis.columns, right.basis.columns, atol=1e-12)
-    assert_array_equal(ours.parts[0].codes, right.parts[0].codes)
-    assert_allclose(ours.parts[0].basis.columns, right.parts[0].basis.columns, atol=1e-12)
-    assert ours.recipe.parts[0].grouping.labels.equals(right.recipe.parts[0].grouping.labels)
+    assert_array_equal(ours.random_rows[0].codes, right.random_rows[0].codes)
+    assert_allclose(ours.random_rows[0].basis.columns, right.random_rows[0].basis.columns, atol=1e-12)
+    assert ours.recipe.random_terms[0].grouping.labels.equals(right.recipe.random_terms[0].grouping.labels)
     assert_array_equal(ours.residual.ids, right.residual.ids)
     assert_array_equal(ours.submodels["dispersion"].columns, right.submodels["dispersion"].columns)
 

@@ -122,9 +122,6 @@ class Coding:
     def term_of_column(self) -> list[Term]:
         return [block.term for block in self.blocks for _ in range(block.width)]
 
-    def owners(self, columns: Indices) -> list[Term]:
-        return [self.term_of_column[column] for column in columns]
-
     def matrix(self, values: Mapping[str, Values], rows: int) -> Floats:
         """Rows by columns. A missing value, or a code under 0, gives NaN."""
         columns = np.empty((len(self.names), rows))

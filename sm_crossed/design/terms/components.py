@@ -17,8 +17,8 @@ from ..expressions.variables import Variable, learn
 from ..source import Component
 from ..tables.table import Table
 from ..tables.values import Labels, Values, as_predictor, check_finite, combine
-from .grouped import GroupedTerm
 from .groupings import Grouping
+from .predictors import GroupedTerm
 
 
 def as_random_term(terms: Sequence[Term], values: Mapping[str, Values], group: Term) -> BarTerm | None:

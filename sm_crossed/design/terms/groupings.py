@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -57,12 +57,8 @@ class Grouping:
         return labels
 
 
-class GroupedRows(NamedTuple):
-    """`codes` is (rows, memberships). With multiple membership, `weights` has that shape too."""
-
-    grouping: Grouping
-    codes: Indices
-    weights: Floats | None = None
+# A factor, each row's levels (rows, memberships), and with multiple membership their weights.
+GroupedRows = tuple[Grouping, Indices, Floats | None]
 
 
 def membership_of(group: Term) -> Membership | None:
@@ -92,17 +88,18 @@ def grouped_rows(rows: FittedRows, group: Term, name: str, covariances: Mapping[
     if membership is not None:
         return _with_members(rows, membership, name)
     grouping, codes = grouping_of(rows, group, name)
-    return _with_relatives(grouping, codes, covariances[name]) if name in covariances else GroupedRows(grouping, codes)
+    return _with_relatives(grouping, codes, covariances[name]) if name in covariances else (grouping, codes, None)
 
 
 def _with_members(rows: FittedRows, membership: Membership, name: str) -> GroupedRows:
-    levels, codes, weights = read_members(membership, rows.found.__getitem__)
+    members, weights = read_members(membership, rows.found.__getitem__)
+    codes = members.codes
     # Only a row whose weights are all zero can still lack a level, and then any will do.
-    labels = Labels(np.where(codes < 0, codes.max(), codes).ravel(), levels).without_unused()
+    labels = Labels(np.where(codes < 0, codes.max(), codes).ravel(), members.levels).without_unused()
     check_spelling(name, labels)
     cells = np.arange(len(labels.levels))[:, None]
     grouping = Grouping(name, membership.members, (labels.levels,), cells, membership)
-    return GroupedRows(grouping, labels.codes.reshape(codes.shape), weights)
+    return grouping, labels.codes.reshape(codes.shape), weights
 
 
 def _with_relatives(grouping: Grouping, codes: Indices, relatedness: Relatedness) -> GroupedRows:
@@ -116,15 +113,7 @@ def _with_relatives(grouping: Grouping, codes: Indices, relatedness: Relatedness
             f"Its own are {examples(levels.tolist())}."
         )
     related = replace(grouping, levels=(levels,), cells=np.arange(len(levels))[:, None], relatedness=relatedness)
-    return GroupedRows(related, places[:, None])
-
-
-class Members(NamedTuple):
-    """Each row's `codes` among the `levels`, and their `weights`, both (rows, members). A missing value has -1."""
-
-    levels: pd.Index
-    codes: Indices
-    weights: Floats
+    return related, places[:, None], None
 
 
 def _constant(text: str) -> float | None:
@@ -135,21 +124,18 @@ def _constant(text: str) -> float | None:
         return None
 
 
-def weight_variables(membership: Membership) -> list[str]:
-    return [text for text in membership.weights if _constant(text) is None]
-
-
-def required_variables(membership: Membership) -> list[str]:
+def required_variables(group: Term) -> Term:
     """Those that a row must have. It may lack a member whose weight is zero."""
-    if not membership.weights:
-        return list(membership.members)
+    membership = membership_of(group)
+    if membership is None or not membership.weights:
+        return group if membership is None else membership.members
     pairs = zip(membership.members, membership.weights, strict=True)
     checks = [f"ifelse(is.na({member}) & ({weight}) != 0, NA, 0)" for member, weight in pairs]
-    return [*weight_variables(membership), *checks]
+    return (*(text for text in membership.weights if _constant(text) is None), *checks)
 
 
-def read_members(membership: Membership, values_of: Callable[[str], Any]) -> Members:
-    """From each variable's values. A level that a row has twice gets both weights in its first place."""
+def read_members(membership: Membership, values_of: Callable[[str], Any]) -> tuple[Labels, Floats]:
+    """Each row's levels and weights (rows, members). A level that a row has twice gets both in its first place."""
     names = [variable_name(text) for text in membership.members]
     levels, codes = in_common_levels(names, [values_of(text) for text in membership.members])
     weights = np.full(codes.shape, 1 / len(names))
@@ -165,7 +151,7 @@ def read_members(membership: Membership, values_of: Callable[[str], Any]) -> Mem
             weights[is_same, later] = 0
     # A place without weight repeats the row's main level, so that it adds no level and no link between levels.
     main = np.take_along_axis(codes, abs(np.nan_to_num(weights)).argmax(axis=1)[:, None], axis=1)
-    return Members(levels, np.where(weights == 0, main, codes), weights)
+    return Labels(np.where(weights == 0, main, codes), levels), weights
 
 
 def _scaled(membership: Membership, weights: Floats) -> Floats:

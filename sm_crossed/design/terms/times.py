@@ -140,7 +140,7 @@ def _visits(term: ResidualTerm, rows: FittedRows) -> tuple[Labels, Floats | None
     check_spelling(name, values)
     visits = values.without_unused()
     if kinds()[term.structure].is_ordered:
-        visits = values if values.categorical else with_gaps(term.time, visits, rows)
+        visits = values if values.categorical else with_declared_levels(term.time, visits, rows)
         check_order(term.structure, name, visits)
     return visits, None, None
 
@@ -236,7 +236,7 @@ def time_factor(term: BarTerm, values: Mapping[str, Values]) -> str | None:
     return name if isinstance(values.get(name), Labels) else None
 
 
-def with_gaps(name: str, labels: Labels, rows: FittedRows, forecasts: bool = False) -> Labels:
+def with_declared_levels(name: str, labels: Labels, rows: FittedRows, forecasts: bool = False) -> Labels:
     """The factor with all of its declared levels, from the first that has a row to the last, or for `forecasts` beyond.
 
     Text declares the labels that its column has, even if only in rows that were dropped for a missing value.
@@ -259,7 +259,7 @@ def with_declared_times(term: BarTerm, coding: Coding, values: Mapping[str, Valu
         return coding
     labels = values[name]
     assert isinstance(labels, Labels)
-    declared = with_gaps(name, labels, rows)
+    declared = with_declared_levels(name, labels, rows)
     if len(declared.levels) == len(labels.levels):
         return coding
     limits.require_at_most(len(declared.levels), limits.RANDOM_COLUMNS, f"The random term {term}", "columns")

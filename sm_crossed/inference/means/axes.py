@@ -35,9 +35,9 @@ def reference_grid(
     if not isinstance(weights, str) or weights not in WEIGHTS:
         raise CrossedError(f"weights must be one of {list(WEIGHTS)}, not {weights!r}.")
     recipe = design.recipe
-    parts = [recipe.parts[position] for position in random]
+    parts = [recipe.random_terms[position] for position in random]
     variables = [*recipe.fixed.variables, *recipe.formula.offsets]
-    variables += [name for part in parts if part.coding for name in part.coding.variables]
+    variables += [name for part in parts for name in part.variables]
     groups = recipe.columns_read(name for part in parts for name in part.grouping.variables)
     columns = list(dict.fromkeys([*recipe.columns_read(variables), *groups]))
     _check_names(recipe, [*shown, *at], columns)
@@ -54,7 +54,7 @@ def reference_grid(
         design = _with_typical_groups(design, variables, typical)
         observed |= {name: Axis(observed[name].values[:1]) for name in typical}
     # A fixed factor that is nested in another leaves X short of full rank.
-    nests = _nests(recipe, observed, [*recipe.columns_read(factors), *groups] if recipe.dropped else groups)
+    nests = _nests(recipe, observed, [*recipe.columns_read(factors), *groups] if recipe.fixed_term.dropped else groups)
     axes = {name: _restricted(axis, at[name]) if name in at else axis for name, axis in observed.items()}
     in_nests = {*nests, *(parent for parents in nests.values() for parent in parents)}
     for name in in_nests:

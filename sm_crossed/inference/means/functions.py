@@ -199,13 +199,15 @@ class MeanFunctions:
 
     @property
     def estimable(self) -> Mask:
-        return self.recipe.estimable(self.rows[:, : len(self.recipe.fixed.names)]) & ~np.isnan(self.rows).any(axis=1)
+        return self.recipe.fixed_term.estimable(self.rows[:, : len(self.recipe.fixed.names)]) & ~np.isnan(
+            self.rows
+        ).any(axis=1)
 
     def fitted_rows(self) -> Floats:
         """The rows as `uncertainty` takes them: NaN, with a warning, where the data do not determine a value."""
         estimable = self.estimable
         if not estimable.all():
-            dropped = self.recipe.dropped
+            dropped = self.recipe.fixed_term.dropped
             cause = f"{examples(dropped)}, which the fit dropped" if dropped else "a cell that has no rows"
             warn(
                 f"{(~estimable).sum():,} of {len(estimable):,} values are not estimable, and are NaN: they depend on "
@@ -218,7 +220,7 @@ class MeanFunctions:
         """The rows, as `uncertainty` takes them, and the offsets of the combinations that the data determine."""
         known = ~np.isnan(self.rows).any(axis=1)
         fixed = self.rows[known, : len(self.recipe.fixed.names)]
-        null_space = self.recipe.null_space
+        null_space = self.recipe.fixed_term.null_space
         sizes = (abs(fixed) @ abs(null_space)).max(axis=0, initial=0) + 1e-5 * abs(fixed).max(initial=1e-100)
         combinations = left_null_space(fixed @ null_space / sizes) if null_space.size else np.eye(len(fixed))
         part = replace(self, rows=self.rows[known], offset=self.offset[known]).combined(
@@ -231,14 +233,15 @@ class MeanFunctions:
 
 
 def random_terms_of(recipe: Recipe, named: Sequence[str]) -> list[int]:
-    """The positions of the terms whose grouping columns are all named, and are not all fixed factors too."""
+    """The positions of the terms of the mean, and of those whose grouping columns are named and are not all fixed."""
     fixed: set[str] = set()
     for name in recipe.fixed.variables:
         variable = recipe.variables[name]
         # The school in ave(x, school) has no fixed effects.
         fixed |= set(variable.expression.columns) - set(() if name in recipe.levels else variable.factor_columns)
-    groups = (set(recipe.columns_read(part.grouping.variables)) for part in recipe.parts)
-    return [position for position, columns in enumerate(groups) if columns <= set(named) and not columns <= fixed]
+    groups = {place: set(recipe.columns_read(term.grouping.variables)) for place, term in recipe.noise_terms.items()}
+    left_out = {position for position, columns in groups.items() if not columns <= set(named) or columns <= fixed}
+    return [position for position in range(len(recipe.random_terms)) if position not in left_out]
 
 
 def mean_functions(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str | None, ddf: str) -> MeanFunctions:
@@ -261,7 +264,8 @@ def mean_functions(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str
         notes.append("An estimate without a standard error has no bound, and only shows where the search stopped.")
     if random:
         functions = replace(functions, effects=_mean_effects(fit, grid, random, slope_in))
-        groups = dict.fromkeys(fit.recipe.parts[position].grouping.name for position in random)
+    noise = fit.recipe.noise_terms
+    if groups := dict.fromkeys(noise[position].grouping.name for position in random if position in noise):
         notes.append(f"With the predicted effects (BLUPs) of {', '.join(groups)}, taking the variances as known.")
     return replace(functions, notes=tuple(notes))
 
@@ -272,10 +276,12 @@ def _mean_effects(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str 
     terms = {}
     unseen = [sparse.csr_array((len(table), 0))]
     for position in random:
-        part = fit.recipe.parts[position]
+        part = fit.recipe.random_terms[position]
         if part.coding is None:
             raise CrossedError(f"{part} is tied to the fitted rows, and has no means.")
-        codes = fit.recipe.level_codes(part.grouping, table).reshape(len(table), -1)
+        if part.grouping.membership is not None:
+            raise CrossedError(f"This needs each row to have one level, but it has several of {part.grouping.name}.")
+        codes = fit.recipe.term_codes(part, table)
         columns = grid.columns(part.coding, slope_in)[:, part.kept]
         terms[position] = codes, columns
         if (codes < 0).any():

@@ -140,7 +140,7 @@ def _unexplained(predictor: Predictions) -> Floats:
         total: Any = cases.fit.response_model.normal_variance(cases.weighted_conditions())
         if predictor.carried:
             total = total * predictor.carried[1]
-        for position in range(len(cases.fit.recipe.parts)):
+        for position in cases.fit.recipe.noise_terms:
             total = total + predictor.unknown_variance(position)
     except CrossedError as error:
         warn(

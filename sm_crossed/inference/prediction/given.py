@@ -10,8 +10,8 @@ from scipy.sparse.linalg import spsolve
 
 from ...design.source import SUPPLIED
 from ...design.tables.values import as_labels
-from ...design.terms.builder import times_term
 from ...design.terms.groupings import Grouping
+from ...design.terms.predictors import times_term
 from ...fit.fitted import Fitted
 from ...fit.response import Conditions, Evidence, Observed
 from ...support.errors import CrossedError, DataError, DataWarning, warn
@@ -77,7 +77,7 @@ def predictor_given(
 
 def _check_independent(wanted: Predictions) -> None:
     for position in wanted.included:
-        grouping = wanted.cases.fit.recipe.parts[position].grouping
+        grouping = wanted.cases.fit.recipe.random_terms[position].grouping
         if grouping.relatedness is not None or grouping.membership is not None:
             raise CrossedError(
                 f"given= is for independent new levels, one to a row, which those of {grouping.name} are not. "
@@ -131,7 +131,7 @@ def _with_reopened(every: Predictions, reopened: Indices) -> Predictions:
     """Without the fitted effects of the `reopened` ids."""
     included = dict(every.included)
     for position, (codes, columns) in every.included.items():
-        is_reopened = _is_reopened(every.cases, every.cases.fit.recipe.parts[position].grouping, reopened)
+        is_reopened = _is_reopened(every.cases, every.cases.fit.recipe.random_terms[position].grouping, reopened)
         included[position] = np.where(is_reopened[:, None], NEW, codes), columns
     return replace(every, included=included)
 
@@ -176,7 +176,7 @@ def _new_effects(every: Predictions, reopened: Indices) -> sparse.csr_array:
     count = len(every.linear)
     blocks = [sparse.csr_array((count, 0))]
     for position, (_, columns) in every.included.items():
-        codes = _unseen_codes(every.cases, fit.recipe.parts[position].grouping, reopened)
+        codes = _unseen_codes(every.cases, fit.recipe.random_terms[position].grouping, reopened)
         rows = np.flatnonzero(codes >= 0)
         values = np.nan_to_num(times_term(columns[rows], fit.estimates.roots[position]))
         size = values.shape[1]

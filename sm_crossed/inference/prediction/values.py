@@ -14,9 +14,8 @@ from ...design.recipe import Recipe
 from ...design.source import SUPPLIED
 from ...design.tables.table import Table, plain, read_table
 from ...design.tables.values import as_numbers, examples
-from ...design.terms.builder import times_term
-from ...design.terms.grouped import GroupedTerm
 from ...design.terms.groupings import Grouping
+from ...design.terms.predictors import GroupedTerm, times_term
 from ...fit.fitted import Fitted
 from ...fit.response import Conditions, ResponseModel, conditions_of
 from ...formula import quote
@@ -46,26 +45,23 @@ class Cases:
     def columns(self, position: int) -> Floats:
         """A random term's values (rows × columns), or its one column times each of a row's weights of membership."""
         if self.are_fitted:
-            return self.fit.design.parts[position].values
+            return self.fit.design.random_rows[position].values
         part, table = self._coded(position)
         recipe = self.fit.recipe
-        columns = recipe.columns(part.coding, table)[:, part.kept]  # type: ignore[arg-type]
+        columns = recipe.term_columns(part, table)
         return columns if part.grouping.membership is None else columns * recipe.members(part.grouping, table)[1]
 
     def codes(self, position: int, new_levels: str | None) -> Indices:
         """Each row's levels (rows × memberships). A missing id is a new level if `new_levels` is given."""
         if self.are_fitted:
-            return self.fit.design.parts[position].codes
+            return self.fit.design.random_rows[position].codes
         part, table = self._coded(position)
         grouping = part.grouping
         if quote(SUPPLIED["groups"]) in grouping.variables and SUPPLIED["groups"] not in table:
             raise DataError(
                 f"groups was given as a vector. Put the new rows' groups in a column named {SUPPLIED['groups']!r}."
             )
-        if grouping.membership is None:
-            codes = self.fit.recipe.level_codes(grouping, table)[:, None]
-        else:
-            codes, _ = self.fit.recipe.members(grouping, table)
+        codes = self.fit.recipe.term_codes(part, table)
         if new_levels is not None:
             codes = np.where(codes == MISSING, NEW, codes)
         if new_levels != "zero" and (codes == NEW).any():
@@ -91,7 +87,7 @@ class Cases:
             if recipe.submodels or recipe.residual:
                 raise CrossedError("A bare matrix has only the mean's columns. Pass a table with all the predictors.")
             return Conditions()
-        submodels = {name: recipe.submodel_columns(name, self.table) for name in recipe.submodels}
+        submodels = {name: recipe.predictor_columns(name, self.table) for name in recipe.submodels}
         residual = None
         if recipe.residual:
             with suppress(FormulaError):  # One variance for all needs none of the structure's columns.
@@ -107,7 +103,7 @@ class Cases:
         return replace(self.conditions(), weights=self.weights)
 
     def _coded(self, position: int) -> tuple[GroupedTerm, Table]:
-        part = self.fit.recipe.parts[position]
+        part = self.fit.recipe.random_terms[position]
         if self.table is None or part.coding is None:
             cause = "a bare matrix has no groups" if self.table is None else f"{part} is tied to the fitted rows"
             raise CrossedError(f"The random effects cannot be applied to these rows: {cause}.")
@@ -188,11 +184,11 @@ def estimable_rows(recipe: Recipe, rows: Floats) -> Floats:
     """Combinations of all the fixed columns as ones of the kept columns, or NaN where the data leave them open."""
     if len(recipe.kept) == rows.shape[1]:
         return rows
-    estimable = recipe.estimable(rows)
+    estimable = recipe.fixed_term.estimable(rows)
     if not estimable.all():
         warn(
             f"{(~estimable).sum():,} of {len(rows):,} values are not estimable, and are NaN: they depend on "
-            f"{examples(recipe.dropped)}, which the fit dropped.",
+            f"{examples(recipe.fixed_term.dropped)}, which the fit dropped.",
             IdentifiabilityWarning,
         )
     return np.where(estimable[:, None], rows[:, recipe.kept], np.nan)
@@ -253,7 +249,8 @@ class Predictions:
 
     def effect_variance_under(self, factors: Sequence[tuple[Floats, Floats]]) -> Floats:
         """The same for other covariances AB′ of the terms, or its change for such changes in them."""
-        by_term = (self._variances(position, *pair).sum(axis=1) for position, pair in enumerate(factors))
+        noise = self.cases.fit.recipe.noise_terms
+        by_term = (self._variances(position, *factors[position]).sum(axis=1) for position in noise)
         return sum(by_term, np.zeros(len(self.linear)))
 
     def unknown_variance(self, position: int) -> Floats:
@@ -266,7 +263,7 @@ class Predictions:
 
     def _variances(self, position: int, left: Floats, right: Floats) -> Floats:
         """Rows by memberships. A plain intercept needs no data. A related level has the levels' mean variance."""
-        part = self.cases.fit.recipe.parts[position]
+        part = self.cases.fit.recipe.random_terms[position]
         is_intercept = part.names == ("Intercept",) and part.grouping.membership is None and not self.cases.are_fitted
         columns = np.ones((1, 1)) if is_intercept else self.cases.columns(position)
         # Through the whole covariance, the digits of a column far from zero would cancel.
@@ -311,7 +308,7 @@ def predictor_for(cases: Cases, random: Random, new_levels: str | None, which: s
         wanted = [recipe.grouping(name) for name in ([random] if isinstance(random, str) else random)]
     included = {
         position: (cases.codes(position, new_levels), cases.columns(position))
-        for position, part in enumerate(recipe.parts)
-        if part.grouping in wanted
+        for position, part in enumerate(recipe.random_terms)
+        if part.in_population_mean or part.grouping in wanted
     }
     return Predictions(cases, included, is_average, which, wants_all)

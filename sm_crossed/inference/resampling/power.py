@@ -115,7 +115,7 @@ def _likelihood_ratio_p(fit: Fitted, rows: Floats) -> float:
 
 def resized(design: Design, levels: Mapping[str, int]) -> Design:
     """Each new level repeats the rows of an old one, and each factor nested in it gets new levels too."""
-    if any(rows.codes.shape[1] > 1 for rows in design.parts):
+    if any(rows.codes.shape[1] > 1 for rows in design.random_rows):
         raise CrossedError("The levels cannot be changed in a model whose rows belong to several levels of a factor.")
     if any(grouping.relatedness is not None for grouping in design.recipe.groupings.values()):
         raise CrossedError(

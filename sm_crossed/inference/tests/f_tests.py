@@ -88,7 +88,7 @@ class Tester:
     @property
     def _ignores_basis(self) -> bool:
         """A factor under `||` promises results that no order of levels changes, which lmerTest's basis would break."""
-        codings = [part.coding for part in self.fit.recipe.parts if part.coding]
+        codings = [part.coding for part in self.fit.recipe.random_terms if part.coding]
         return any(block.exchangeable for coding in codings for block in coding.blocks)
 
     def _echelon_form(self, rows: Floats) -> Floats:

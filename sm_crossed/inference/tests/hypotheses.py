@@ -4,7 +4,6 @@ Satterthwaite's df for several rows depend a little on their basis, so each L is
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -48,9 +47,7 @@ def type_three_of(fit: Fitted) -> Sequence[Floats]:
 
 def _with_intercept(design: Design) -> Design:
     """An ordinal model's thresholds hold its intercept, for which every hypothesis is adjusted."""
-    fixed = np.column_stack([np.ones(len(design)), design.fixed])
-    recipe = replace(design.recipe, kept=np.append(0, design.recipe.kept))
-    return replace(design, recipe=recipe, fixed=fixed, basis=orthonormalise(fixed))
+    return design.with_fixed_term(design.recipe.fixed_term.with_intercept())
 
 
 def term_columns(recipe: Recipe) -> dict[Term, Indices]:

@@ -8,9 +8,8 @@ from scipy.sparse.linalg import spsolve_triangular
 
 from ...covariance import kinds
 from ...design.assembly import Design, check_comparable
-from ...design.terms.builder import TermRows
-from ...design.terms.grouped import GroupedTerm
 from ...design.terms.groupings import enclosing
+from ...design.terms.predictors import GroupedTerm, TermRows
 from ...fit.fitted import Fitted
 from ...support.types import Floats, Indices
 
@@ -83,7 +82,7 @@ def _has_submodel(inner: Design, outer: Design, name: str, order: Indices) -> bo
 
 def _has_residuals(inner: Design, outer: Design, order: Indices) -> bool:
     ours, theirs = inner.recipe.residual, outer.recipe.residual
-    if ours is None or inner.residual is None or len(outer.parts) > len(inner.parts):
+    if ours is None or inner.residual is None or len(outer.random_rows) > len(inner.random_rows):
         return True  # Further random terms may give such correlations.
     if theirs is None or outer.residual is None:
         return False
@@ -105,16 +104,16 @@ def _is_within(inner: Indices, outer: Indices) -> bool:
 def _part_lacking(inner: Design, larger: Fitted, order: Indices) -> GroupedTerm | None:
     """A term whose ZΣZ′ is no sum of the other model's, for some Σ. Each is known by what it makes of one vector."""
     outer = larger.design
-    count = sum(len(part.names) ** 2 for part in outer.recipe.parts)
+    count = sum(len(part.names) ** 2 for part in outer.recipe.random_terms)
     if count * len(outer) > MOST_NUMBERS:
         return None
     generator = np.random.default_rng(0)
     probe = generator.standard_normal(len(outer))
     products = [probe * (larger.response_model.name == "gaussian")]  # What a normal residual adds.
-    for part, rows in zip(outer.recipe.parts, outer.parts, strict=True):
+    for part, rows in zip(outer.recipe.random_terms, outer.random_rows, strict=True):
         products += _covariances_times(part, rows, probe)
     columns = np.column_stack(products)[order]
-    for part, rows in zip(inner.recipe.parts, inner.parts, strict=True):
+    for part, rows in zip(inner.recipe.random_terms, inner.random_rows, strict=True):
         if outer.residual is not None and _is_within(rows.codes[:, 0], outer.residual.ids[order]):
             continue  # The residuals' structure may hold it.
         own = np.column_stack([*_covariances_times(part, rows, probe[order])])

@@ -8,8 +8,7 @@ import pandas as pd
 from scipy import special
 
 from ...design.assembly import Design, check_comparable
-from ...design.terms.builder import TermRows, intercept_of, with_columns
-from ...design.terms.grouped import GroupedTerm
+from ...design.terms.predictors import GroupedTerm, TermRows, intercept_of, with_columns
 from ...fit.fitted import Criterion, Fitted, information_criteria, relied_on
 from ...formula import INTERCEPT, term_name
 from ...support.display import noted
@@ -104,12 +103,12 @@ def drop_fixed_terms(fit: Fitted) -> pd.DataFrame:
 
 
 def drop_random_terms(fit: Fitted) -> pd.DataFrame:
-    parts = list(zip(fit.recipe.parts, fit.design.parts, strict=True))
+    parts = list(zip(fit.recipe.random_terms, fit.design.random_rows, strict=True))
     smaller = {}
     for index, (part, rows) in enumerate(parts):
-        for label, replacement in _reductions(part, rows, fit.recipe.parts):
+        for label, replacement in _reductions(part, rows, fit.recipe.random_terms):
             rest = [*parts[:index], *replacement, *parts[index + 1 :]]
-            smaller[label] = criterion(fit.refit(fit.design.with_parts(rest))) if rest else fit.without_random()
+            smaller[label] = criterion(fit.refit(fit.design.with_random_terms(rest))) if rest else fit.without_random()
     labels = pd.Index(list(smaller), name="term")
     return ratio_table(list(smaller.values()), [criterion(fit)] * len(smaller), labels, fit.estimates.sample_size)
 

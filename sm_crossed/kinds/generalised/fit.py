@@ -121,7 +121,7 @@ class GeneralisedFit(Fitted):
 
     @cached_property
     def parameters(self) -> list[Parameter]:
-        random = random_parameters(self.recipe.parts, self.prepared.pattern, self.covariances, 1.0)
+        random = random_parameters(self.recipe.random_terms, self.prepared.pattern, self.covariances, 1.0)
         own = own_parameters(self.prepared, self.response_model.own, self.joint_covariance)
         return [*random, *own, *mean_parameters(self.recipe.names, self.estimates)]
 

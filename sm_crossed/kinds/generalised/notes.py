@@ -127,7 +127,7 @@ def _on_constant_levels(prepared: Prepared) -> list[Note]:
         return []
     notes = []
     design = prepared.design
-    for part, rows in zip(design.recipe.parts, design.parts, strict=True):
+    for part, rows in zip(design.recipe.random_terms, design.random_rows, strict=True):
         if part.grouping.relatedness is not None or rows.codes.shape[1] > 1:
             continue  # Relatives, or a row's other levels, tie each effect down.
         codes = rows.codes[:, 0]
@@ -185,15 +185,16 @@ def _on_hidden_variances(prepared: Prepared, optimum: Optimum) -> list[Note]:
     if optimum.information.knows_theta or not optimum.converged:
         return []
     _, is_hidden = expected_changes(optimum.at)
-    text = hidden_variances(prepared.design.recipe.parts, prepared.pattern, is_hidden)
+    text = hidden_variances(prepared.design.recipe.random_terms, prepared.pattern, is_hidden)
     return [Note(text, IdentifiabilityWarning)] if text else []
 
 
 def _on_endless_variance(prepared: Prepared, optimum: Optimum) -> list[Note]:
     if not optimum.runs_on:
         return []
+    name = prepared.design.recipe.random_terms[0].grouping.name
     text = (
-        f"The data put no bound on the variance of {prepared.design.recipe.parts[0].grouping.name}: its effects and "
+        f"The data put no bound on the variance of {name}: its effects and "
         "the predictors together separate the responses, and more quadrature points do not settle the estimates. "
         f"Those shown are by {optimum.integrator}, and neither the variance nor the coefficients can be trusted."
     )
@@ -207,7 +208,7 @@ def _on_bias(prepared: Prepared, optimum: Optimum) -> list[Note]:
         return _on_unsettled(prepared, optimum)
     notes = []
     for position, shift in biased_terms(optimum.at, optimum.local, prepared.to_data).items():
-        name = prepared.design.recipe.parts[position].grouping.name
+        name = prepared.design.recipe.random_terms[position].grouping.name
         text = (
             f"The levels of {name} have too little data each for Laplace's approximation, which may bias its "
             f"variance, and the coefficients with it, by {shift:.1f} standard errors or more. Quadrature would "
@@ -229,9 +230,10 @@ def _why_no_quadrature(prepared: Prepared, name: str) -> str:
 def _on_unsettled(prepared: Prepared, optimum: Optimum) -> list[Note]:
     if not is_unsettled(optimum.at, optimum.local, prepared.to_data, optimum.integrator.nagq):
         return []
+    name = prepared.design.recipe.random_terms[0].grouping.name
     text = (
         f"Even {optimum.integrator.nagq} quadrature points do not settle the estimates. Try a larger nagq. The "
-        f"variance of {prepared.design.recipe.parts[0].grouping.name} may have no bound, as when nearly every level's "
+        f"variance of {name} may have no bound, as when nearly every level's "
         "responses are all alike, and then neither it nor the coefficients can be trusted."
     )
     return [Note(text, IdentifiabilityWarning)]

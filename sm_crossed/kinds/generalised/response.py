@@ -10,6 +10,7 @@ from scipy import sparse
 
 from ...design.assembly import Design
 from ...design.tables.values import examples
+from ...design.terms.predictors import MEAN
 from ...families import Family, Link, Outcomes, OwnParameter
 from ...fit.response import Conditions, Evidence, Generators, Observed, ResponseModel
 from ...support.errors import CrossedError, DataError
@@ -80,7 +81,7 @@ class FamilyResponse(ResponseModel):
             response=stacked(design.response, response),
             trials=stacked(design.trials, trials),
             weights=stacked(design.weights, conditions.weights),
-            submodels={},
+            predictors={MEAN: design.predictors[MEAN]},
         )
         family, rows = self.family.observe(both)
         if family.levels is not None and len(unseen := family.levels.difference(self.family.levels)):

@@ -115,7 +115,7 @@ def prepare(design: Design, solver: str = "auto") -> Prepared:
 
 def _equal_rows(design: Design) -> Indices | None:
     matrices = [design.fixed]
-    for part in design.parts:
+    for part in design.random_rows:
         matrices += [part.codes, part.values]
     if design.offset is not None:
         matrices.append(design.offset[:, None])
@@ -123,7 +123,7 @@ def _equal_rows(design: Design) -> Indices | None:
 
 
 def _check_row_effects(design: Design, family: Family, rows: Outcomes) -> None:
-    for part, own in zip(design.recipe.parts, design.parts, strict=True):
+    for part, own in zip(design.recipe.random_terms, design.random_rows, strict=True):
         is_independent = own.codes.shape[1] == 1 and part.grouping.relatedness is None
         if is_independent and len(part.grouping) >= len(design) and not family.allows_row_effects(rows):
             raise DataError(

@@ -86,7 +86,7 @@ class LinearFit(Fitted):
     def identifiability(self) -> str | None:
         """A note on the variances that the data cannot identify, if there are any."""
         with self.threads():
-            return identifiability_note(self.likelihood, self.recipe.parts)
+            return identifiability_note(self.likelihood, self.recipe.random_terms)
 
     @property
     def batch_size(self) -> int:
@@ -95,7 +95,9 @@ class LinearFit(Fitted):
     @cached_property
     def parameters(self) -> list[Parameter]:
         estimates = self.estimates
-        random = random_parameters(self.recipe.parts, self.problem.pattern, self.covariances, self.likelihood.scale[0])
+        random = random_parameters(
+            self.recipe.random_terms, self.problem.pattern, self.covariances, self.likelihood.scale[0]
+        )
         sigma = Parameter("sigma", "residual", "sd", estimates.scale**0.5, 0.7 / estimates.rows**0.5)
         return [*random, sigma, *mean_parameters(self.recipe.names, estimates)]
 
@@ -105,7 +107,7 @@ class LinearFit(Fitted):
 
     @property
     def parameter_count(self) -> int:
-        random = sum(part.covariance_structure.parameter_count for part in self.recipe.parts)
+        random = sum(part.covariance_structure.parameter_count for part in self.recipe.random_terms)
         return len(self.estimates.coefficients) + random + 1
 
     @property
@@ -180,7 +182,7 @@ class LinearFit(Fitted):
 
     def refit(self, design: Design, reml: bool | None = None) -> "LinearFit":
         reml = self.estimates.reml if reml is None else reml
-        same_effects = design.parts is self.design.parts
+        same_effects = design.random_rows is self.design.random_rows
         problem = (
             self.problem.with_fixed(design.basis) if same_effects else prepare(design, self.problem.pattern.plan.solver)
         )
@@ -237,7 +239,7 @@ def check_kenward_roger(recipe: Recipe, reml: bool) -> None:
     if not reml:
         raise CrossedError("Kenward-Roger's method is defined for REML fits. Use reml=True, or ddf='satterthwaite'.")
     # Beside a model for the residuals, the method is in its linear form, which suits any structure.
-    for part in recipe.parts if recipe.residual is None and not recipe.submodels else ():
+    for part in recipe.random_terms if recipe.residual is None and not recipe.submodels else ():
         if part.covariance_structure.linear_basis() is None:
             raise CrossedError(
                 f"Kenward-Roger's method needs a covariance that is linear in its parameters, and that of {part} "

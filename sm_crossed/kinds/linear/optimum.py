@@ -7,7 +7,7 @@ import numpy as np
 
 from ...covariance import spectrum
 from ...design.assembly import Design
-from ...design.terms.grouped import GroupedTerm
+from ...design.terms.predictors import GroupedTerm
 from ...fit.effects import fitting_progress, hidden_variances, pattern_of, threads_for
 from ...optimise import search
 from ...optimise.levels import Levels, effective_counts, level_grams

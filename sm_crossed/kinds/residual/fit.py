@@ -83,7 +83,7 @@ class ResidualFit(Fitted):
 
     @property
     def title(self) -> str:
-        kind = "Linear mixed model" if self.recipe.parts else "Linear model"
+        kind = "Linear mixed model" if self.recipe.random_terms else "Linear model"
         return f"{kind} fit by {'REML' if self.estimates.reml else 'maximum likelihood'}"
 
     @property
@@ -105,9 +105,9 @@ class ResidualFit(Fitted):
     @cached_property
     def notes(self) -> list[Note]:
         notes = []
-        if self.recipe.parts:
+        if self.recipe.random_terms:
             with self.threads():
-                hidden = identifiability_note(self._plain, self.recipe.parts)
+                hidden = identifiability_note(self._plain, self.recipe.random_terms)
             notes += [Note(hidden, IdentifiabilityWarning)] if hidden else []
         if singular := degeneracy(self.recipe, self.likelihood):
             notes.append(Note(f"{singular} Tests may be unreliable: try a simpler model.", SingularFitWarning))
@@ -132,7 +132,7 @@ class ResidualFit(Fitted):
         problem = self.setup.problem
         random = []
         if problem.random:
-            random = random_parameters(self.recipe.parts, problem.random.pattern, self.covariances, problem.unit)
+            random = random_parameters(self.recipe.random_terms, problem.random.pattern, self.covariances, problem.unit)
         residual = residual_parameters(self._model, errors)
         return [*random, *residual, *mean_parameters(self.recipe.names, self.estimates)]
 
@@ -244,7 +244,7 @@ class ResidualFit(Fitted):
         return [parameter.estimate for parameter in refit._parameters()]
 
     def without_random(self) -> Criterion:
-        fit = self.refit(self.design.with_parts([]))
+        fit = self.refit(self.design.with_random_terms([]))
         return Criterion(fit.parameter_count, fit.estimates.deviance)
 
     def profile(self, parameters: Sequence[Parameter], highest_start: float) -> Profiles:

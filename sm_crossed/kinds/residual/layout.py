@@ -136,7 +136,7 @@ def _series(design: Design, residual: Residual, seen: Mask) -> tuple[ResidualLay
     occasions = ResidualLayout(residual, columns).occasions_of(design)
     distances = occasions.distances
     if _is_exchangeable(residual):
-        serial: Serial = Exchangeable(int(occasions.sizes.max()), NUGGET if design.recipe.parts else 0.0)
+        serial: Serial = Exchangeable(int(occasions.sizes.max()), NUGGET if design.recipe.random_terms else 0.0)
     else:
         serial = serial_named(residual.structure, distances[distances > 0])
     layout = ResidualLayout(residual, columns, serial=serial)

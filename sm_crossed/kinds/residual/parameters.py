@@ -38,7 +38,7 @@ def residual_parameters(model: ResidualModel, errors: Floats | None = None) -> l
             own = _of_matrix if layout.structure else _of_series
             rows += own(model, group, name, subjects)
     for position, column in enumerate(model.kept):
-        label = model.recipe.submodels[DISPERSION].names[column]
+        label = model.recipe.submodels[DISPERSION].fixed.names[column]
         estimate = float(model.coefficients[position])
         error = np.nan if errors is None else float(errors[position])
         rows.append(

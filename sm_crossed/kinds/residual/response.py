@@ -252,7 +252,7 @@ def _independent(model: ResidualModel, design: Design, level: Hashable) -> pd.Da
                 return pd.DataFrame(np.diag(model.variances(occasions, conditions)[rows]), labels, labels)
         raise CrossedError(f"{level!r} is not a level of any of the model's grouping factors.")
     variances = pd.Series(model.variances(occasions, replace(conditions, weights=1.0)))
-    values = {name: design.values[name] for name in design.recipe.submodels[DISPERSION].coding.variables}
+    values = {name: design.values[name] for name in design.recipe.submodels[DISPERSION].fixed.coding.variables}
     found = {name: value for name, value in values.items() if isinstance(value, Labels)}
     if design.submodels[DISPERSION].offset is not None or len(found) < len(values):
         raise CrossedError(

@@ -89,7 +89,7 @@ def _beyond_structure(design: Design, own: Floats, columns: Floats) -> Indices:
     kept = orthonormalise(np.column_stack([own[:, 0], columns])).kept[1:] - 1
     free = orthonormalise(np.hstack([own, columns[:, kept]])).kept[own.shape[1] :] - own.shape[1]
     if len(free) < len(kept):
-        names = [design.recipe.submodels[DISPERSION].names[column] for column in np.delete(kept, free)]
+        names = [design.recipe.submodels[DISPERSION].fixed.names[column] for column in np.delete(kept, free)]
         raise DataError(
             f"{design.recipe.residual} already has its own variances for what the dispersion formula gives with "
             f"{examples(names, 4)}. Take that out of dispersion=, or give the structure one variance (hom = TRUE)."
@@ -165,7 +165,7 @@ def set_up(design: Design) -> Setup:
         response = response - fixed @ fitted_part
     check_variance_left(design.recipe.response_name, response @ response, fitted_part)
     random = None
-    if design.recipe.parts:
+    if design.recipe.random_terms:
         pattern = pattern_of(design, "exact", design.root_weights, correlation.linked)
         random = RandomTerms(pattern, reweighting_of(pattern, correlation.pairs), design.roots_or_one)
     offset = np.zeros(len(design))
@@ -214,7 +214,7 @@ def check_identified(setup: Setup, start: Expansion) -> None:
     if not is_hidden.any():
         return
     residuals = "the residual variance" if recipe.residual is None else str(recipe.residual)
-    for part, block in zip(recipe.parts, space.blocks, strict=True):
+    for part, block in zip(recipe.random_terms, space.blocks, strict=True):
         if is_hidden[block.parameters].any():
             raise DataError(
                 f"The data cannot tell {part} from {residuals}, which absorbs it: many divisions of the variance "
@@ -244,7 +244,7 @@ def degeneracy(recipe: Recipe, at: ResidualLikelihood) -> str | None:
 def check_bounded(recipe: Recipe, optimum: ResidualOptimum) -> None:
     """With no random terms, a search that ends unfinished at a singular R was following the likelihood up for ever."""
     at = optimum.likelihood
-    is_cut_short = not (optimum.converged or recipe.parts) and (is_singular(at) or has_tiny_variance(at))
+    is_cut_short = not (optimum.converged or recipe.random_terms) and (is_singular(at) or has_tiny_variance(at))
     if is_cut_short or is_unbounded(at):
         raise DataError(
             "The likelihood has no maximum: it rises for ever as the residuals' covariance becomes singular. Look for "

@@ -4,7 +4,6 @@ Recipes, terms and stored fits are `built` under their saved names, so that `fie
 """
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -73,7 +72,7 @@ def migrated(record: Record) -> Record:
     contents |= {"options": options, "hist": record["hist"], "cautions": (), "wrapped": False}
     if design is None:
         if record["uncorrelated"]:
-            recipe = replace(recipe, parts=tuple(map(without_correlations, recipe.parts)))
+            recipe = recipe.with_mean(random=tuple(map(without_correlations, recipe.random_terms)))
         kept = record["kept"]
         stored = built("StoredFit", stored=_stored(recipe, estimates, kept))
         return contents | {"fit": stored, "parameter_covariance": kept["parameter_covariance"]}
@@ -116,13 +115,13 @@ def _design(source: Source) -> tuple[Design, list[str]]:
 
 
 def _labels(recipe: Recipe) -> list[Any]:
-    return [recipe.names, *((part.names, part.grouping.labels.tolist()) for part in recipe.parts)]
+    return [recipe.names, *((part.names, part.grouping.labels.tolist()) for part in recipe.random_terms)]
 
 
 def _fit(design: Design, saved: Estimates) -> LinearFit:
     """The file has no witness but its deviance and coefficients, which the saved covariances must give again."""
     fixed_effects = saved.transform @ saved.coefficients
-    sizes = [len(part.names) for part in design.recipe.parts]
+    sizes = [len(part.names) for part in design.recipe.random_terms]
     if [len(root) for root in saved.roots] == sizes and len(fixed_effects) == design.fixed.shape[1]:
         fit = restore_linear(
             design, {"reml": saved.reml, "scale": saved.scale, "roots": saved.roots, "solver": "exact"}
@@ -158,7 +157,7 @@ def _missed_optimum(fit: LinearFit) -> tuple[Note, ...]:
 
 
 def _stored(recipe: Recipe, estimates: Estimates, kept: Record) -> Any:
-    variances = sum(part.covariance_structure.parameter_count for part in recipe.parts) + 1
+    variances = sum(part.covariance_structure.parameter_count for part in recipe.random_terms) + 1
     sensitivities = kept["sensitivities"].items()
     return built(
         "Stored",

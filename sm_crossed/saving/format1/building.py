@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...design.assembly import Design, assemble, with_whole_fixed
+from ...design.assembly import Design, assemble
 from ...design.coding.columns import choose_coding
 from ...design.expressions.reading import Scope
 from ...design.recipe import Recipe
@@ -15,18 +15,18 @@ from ...design.rows import FittedRows
 from ...design.source import Component, Source
 from ...design.tables.values import Labels, Values, as_labels, as_predictor, is_missing, is_text
 from ...design.terms import components
-from ...design.terms.builder import Request, centred_spellings, grouped_column, groupings_of, parse_all
+from ...design.terms.builder import Request, TermBuilder, Wanted, grouped_column, parse_all
+from ...design.terms.predictors import MEAN, Observations
+from ...design.terms.variances import centred_spellings
 from ...formula import Term, quote, variables_of
 from ...support.types import Mask
 from ..evaluator1 import earlier_variable, learn
 from ..plain import built
 
-Wanted = Request | tuple[str, Component]
-
 
 def earlier_design(source: Source) -> Design:
     formulas = parse_all(source)
-    formula = formulas.main
+    formula = formulas.predictors[MEAN]
     columns = [quote(name) for name in (source.weights, source.offset, source.groups) if name]
     rows = _rows(source, variables_of([(formula.response, *formulas.variables, *columns)]))
 
@@ -34,36 +34,20 @@ def earlier_design(source: Source) -> Design:
     requests = [item for item in wanted if isinstance(item, Request)]
     coded = [*formula.fixed, *(term for request in requests for term in request.term.terms)]
     values = {text: _predictor(text, rows) for text in variables_of(coded)}
-    parts, codes, entries = _parts(source, wanted, values, rows)
-    coding = choose_coding(formula.fixed, values)
+    for text in variables_of(request.term.group for request in requests):
+        _group(text, rows)
+    builder = _EarlierBuilder(source, rows, values, wanted)
     levels = {text: found.levels for text, found in values.items() if isinstance(found, Labels)}
-    recipe = built(
-        "Recipe",
-        formula=formula,
-        scope=rows.scope,
-        variables=rows.variables,
-        levels=levels,
-        fixed=coding,
-        kept=np.arange(0),
-        null_space=np.empty((0, 0)),
-        weights=source.weights,
-        offset=source.offset,
-        parts=tuple(parts),
-        text=source.formula,
+    predictors = {MEAN: builder.predictor(MEAN, formula)}
+    recipe = Recipe(
+        formula, rows.scope, rows.variables, levels, predictors, source.weights, source.offset, text=source.formula
     )
     mark_factors(recipe)
-    offsets = [*formula.offsets, *([quote(source.offset)] if source.offset else [])]
-    observed = built(
-        "Observations",
-        response=rows.numbers(formula.response, "The response"),
-        trials=None,
-        offset=np.sum([rows.numbers(text, "An offset") for text in offsets], axis=0) if offsets else None,
-        weights=rows.numbers(quote(source.weights), "Weights") if source.weights else None,
-        values=values,
-        codes=codes,
-        entries=entries,
-    )
-    return assemble(source, with_whole_fixed(recipe, coding), rows, observed)
+    response = rows.numbers(formula.response, "The response")
+    weights = rows.numbers(quote(source.weights), "Weights") if source.weights else None
+    offsets = {MEAN: builder.offset(MEAN, formula)}
+    observed = Observations(response, None, weights, values, builder.codes, builder.entries, offsets)
+    return assemble(source, recipe, rows, observed)
 
 
 def mark_factors(recipe: Recipe) -> dict[str, pd.Index]:
@@ -71,7 +55,7 @@ def mark_factors(recipe: Recipe) -> dict[str, pd.Index]:
     labels = dict(recipe.levels)
     for grouping in recipe.groupings.values():
         labels |= dict(zip(grouping.variables, grouping.levels, strict=False))
-    codings = [recipe.fixed, *(part.coding for part in recipe.parts if part.coding)]
+    codings = [recipe.fixed, *(part.coding for part in recipe.random_terms if part.coding)]
     numeric = {name for coding in codings for name in coding.variables} - set(recipe.levels)
     numeric |= {recipe.formula.response, *recipe.formula.offsets}
     for text, variable in recipe.variables.items():
@@ -171,52 +155,29 @@ def _coded_by_group(name: str, terms: Sequence[Term], rows: FittedRows, groups: 
     return components.from_blocks(name, blocks, names, groups)
 
 
-def _parts(
-    source: Source, wanted: Sequence[Wanted], values: Mapping[str, Values], rows: FittedRows
-) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:
-    """The random terms, then the `codes` and `entries` of their `Observations`."""
-    requests = [item for item in wanted if isinstance(item, Request)]
-    for text in variables_of(request.term.group for request in requests):
-        _group(text, rows)
-    groupings = groupings_of(requests, rows, source)
-    codes = {grouped.grouping.name: grouped.codes for grouped in groupings.values()}
-    entries = {}
-    parts = []
-    for item in wanted:
-        if isinstance(item, Request):
-            part = _part(item, groupings[frozenset(item.term.group)].grouping, values, int(rows.fitted.sum()))
-            if part.origin == "re" and source.re_names:
-                part = replace(part, names=source.re_names)
-        else:
-            part, levels, numbers = components.component_part(*item, rows.group(quote(str(source.groups))))
-            while part.grouping.name in codes:
-                part = replace(part, grouping=replace(part.grouping, name=f"{part.grouping.name}_"))
-            codes[part.grouping.name] = levels
-            entries[part.grouping.name] = numbers
-        parts.append(part)
-    return parts, codes, entries
-
-
-def _part(request: Request, grouping: Any, values: Mapping[str, Values], rows: int) -> Any:
-    """`||` kept a factor's literal columns, and ar1 had no place for a column of zeros."""
-    term = request.term
-    if any(isinstance(values[name], Labels) for name in variables_of(term.terms)):
-        term = replace(term, double_bar=False)
-    coding = choose_coding(term.terms, values)
-    width = len(coding.names)
-    is_free = width == 2 and term.structure in ("cs", "ar1") and not term.homogeneous
-    structure = "us" if is_free else term.structure
-    kept = np.flatnonzero(coding.matrix(values, rows).any(axis=0)) if structure == "ar1" else np.arange(width)
-    return built(
-        "RandomPart",
-        grouping=grouping,
-        names=tuple(coding.names[column] for column in kept),
-        structure=structure,
-        homogeneous=term.homogeneous,
-        term=term,
-        coding=coding,
-        kept=kept,
-        origin=request.origin,
-        component=request.component,
-        centred=centred_spellings(term.terms, values) if structure == "us" and width > 1 else {},
-    )
+class _EarlierBuilder(TermBuilder):
+    def bar_term(self, request: Request, grouping: Any) -> Any:
+        """`||` kept a factor's literal columns, and ar1 had no place for a column of zeros."""
+        term = request.term
+        values = self.values
+        rows = int(self.rows.fitted.sum())
+        if any(isinstance(values[name], Labels) for name in variables_of(term.terms)):
+            term = replace(term, double_bar=False)
+        coding = choose_coding(term.terms, values)
+        width = len(coding.names)
+        is_free = width == 2 and term.structure in ("cs", "ar1") and not term.homogeneous
+        structure = "us" if is_free else term.structure
+        kept = np.flatnonzero(coding.matrix(values, rows).any(axis=0)) if structure == "ar1" else np.arange(width)
+        return built(
+            "RandomPart",
+            grouping=grouping,
+            names=tuple(coding.names[column] for column in kept),
+            structure=structure,
+            homogeneous=term.homogeneous,
+            term=term,
+            coding=coding,
+            kept=kept,
+            origin=request.origin,
+            component=request.component,
+            centred=centred_spellings(term.terms, values) if structure == "us" and width > 1 else {},
+        )

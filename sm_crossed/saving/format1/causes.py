@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -129,7 +128,7 @@ def _is_in_full(text: str, term: tuple[str, ...], coding: Coding, matrix: np.nda
 
 
 def double_bar_causes(recipe: Recipe) -> Iterator[str]:
-    for part in recipe.parts:
+    for part in recipe.random_terms:
         if part.origin != "bar" or part.structure != "diag" or part.homogeneous or not part.term or not part.coding:
             continue
         uncoded = [text for text in part.coding.variables if text in recipe.levels and not re.match(r"C\(.*,", text)]
@@ -145,13 +144,13 @@ def design_causes(design: Design, todays: Design) -> Iterator[str]:
     recipe = design.recipe
     if not _are_equal(design.fixed, todays.fixed):
         yield from list(coding_causes(recipe, recipe.fixed)) or ["The fixed effects are now coded otherwise."]
-    triples = zip(recipe.parts, design.parts, todays.parts, strict=True)
+    triples = zip(recipe.random_terms, design.random_rows, todays.random_rows, strict=True)
     for part, rows, todays_rows in triples:
         # Today's term may end in columns of zeros, for times that it can forecast.
         within, ahead = np.hsplit(todays_rows.values, [rows.values.shape[1]])
         if _are_equal(rows.values, within) and not ahead.any():
             continue
-        found = [*double_bar_causes(replace(recipe, parts=(part,)))]
+        found = [*double_bar_causes(recipe.with_mean(random=(part,)))]
         found += coding_causes(recipe, part.coding) if part.coding else []
         if part.structure == "ar1" or (part.term and part.term.structure == "ar1"):
             found = found or [f"{part} gave no place in time to a level that has no rows."]
@@ -164,7 +163,7 @@ def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
 
 def causes_without_rows(recipe: Recipe, estimates: Estimates | None) -> Iterator[str]:
     """What the recipe shows, and what made-up numbers show of each term."""
-    for coding in [recipe.fixed, *(part.coding for part in recipe.parts if part.coding)]:
+    for coding in [recipe.fixed, *(part.coding for part in recipe.random_terms if part.coding)]:
         yield from coding_causes(recipe, coding)
     yield from double_bar_causes(recipe)
     has_gaps = bool(estimates and estimates.missing) and not recipe.scope.patsy_meanings
