@@ -1,8 +1,7 @@
 """The families of generalised models and their links, with what a family of one's own is built from."""
 
 from .choice import choose_family, describe_family
-from .dispersed import Dispersed
-from .family import Derivatives, Family, Law, Limit, OwnParameter, Reported
+from .family import Derivatives, Dispersed, Family, Law, Limit, OwnParameter, Reported
 from .jets import Jet, where
 from .links import CLOGLOG, IDENTITY, INVERSE, LOGIT, PROBIT, SQRT, Link, Log
 from .outcomes import Outcomes, Pooled

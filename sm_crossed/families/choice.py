@@ -6,17 +6,12 @@ import numpy as np
 from statsmodels.genmod import families as stock
 
 from ..support.errors import CrossedError
-from .beta import Beta
-from .betabinomial import BetaBinomial
-from .binomial import Binomial
+from .binomial import BetaBinomial, Binomial
+from .continuous import Beta, Gamma, Gaussian, InverseGaussian
+from .counts import KnownNegativeBinomial, LinearNegativeBinomial, NegativeBinomial, Poisson
 from .family import Family
-from .gamma import Gamma
-from .gaussian import Gaussian
-from .inverse_gaussian import InverseGaussian
 from .links import Link
-from .negative_binomial import KnownNegativeBinomial, LinearNegativeBinomial, NegativeBinomial
 from .ordinal import Ordinal
-from .poisson import Poisson
 from .zeros import Hurdle, ZeroInflated
 
 FAMILIES: dict[str, type[Family]] = {

@@ -10,10 +10,9 @@ from scipy import special
 from ..design.assembly import Design
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices, Mask
-from .checks import require_numbers, require_variation
 from .jets import Jet, Orders
 from .links import Link
-from .outcomes import Outcomes, Pooled, Predictor, distinct_rows
+from .outcomes import OtherPredictor, Outcomes, Pooled, distinct_rows, require_numbers, require_variation
 
 # A predictor this far out gives the limiting model to double precision.
 FAR = 30.0
@@ -111,6 +110,7 @@ class Family(ABC):
     is_discrete: bool
     levels: Any = None
     has_intercept = True
+    concave_links: tuple[str, ...] = ()
 
     def __init__(self, link: Link | None = None) -> None:
         self.link = link or self.links[0]
@@ -196,8 +196,8 @@ class Family(ABC):
 
     @property
     def is_log_concave(self) -> bool:
-        """Whether the log density is concave in η, so that the effects have one mode."""
-        return False
+        """Whether the log density is concave in η, as under the `concave_links`, so that the effects have one mode."""
+        return self.link.name in self.concave_links
 
     @property
     @abstractmethod
@@ -299,7 +299,7 @@ class Family(ABC):
         return special.ndtri(np.clip(uniform, smallest, 1 - smallest))
 
 
-def predictors_of(design: Design) -> dict[str, Predictor]:
+def predictors_of(design: Design) -> dict[str, OtherPredictor]:
     for part, rows in design.submodels.items():
         if not rows.columns.shape[1]:
             advice = (
@@ -309,6 +309,57 @@ def predictors_of(design: Design) -> dict[str, Predictor]:
             )
             raise CrossedError(f"The {part} formula has no coefficient to estimate. {advice}")
     return {
-        part: Predictor.of(rows.columns, rows.offset, tuple(design.recipe.submodels[part].fixed.names))
+        part: OtherPredictor.of(rows.columns, rows.offset, tuple(design.recipe.submodels[part].fixed.names))
         for part, rows in design.submodels.items()
     }
+
+
+class Dispersed(Family):
+    """A family with a dispersion. Its one other predictor is the log of the first quantity in `powers`, as in glmmTMB.
+
+    `powers` names each quantity to report, with the power of the first that it is.
+    `limit` is a direction of the predictor, and the simpler model that lies that way.
+    """
+
+    powers: tuple[tuple[str, float], ...]
+    limit: tuple[int, str] | None = None
+
+    @property
+    def dispersion_name(self) -> str:
+        return self.powers[0][0]
+
+    def parameters(self, rows: Outcomes) -> tuple[OwnParameter, ...]:
+        return tuple(OwnParameter(name, "dispersion") for name in rows.submodel("dispersion").names)
+
+    def columns(self, rows: Outcomes) -> list[Floats]:
+        return [rows.submodel("dispersion").columns]
+
+    def predictors(self, rows: Outcomes, own: Floats) -> list[Floats]:
+        return [rows.submodel("dispersion").at(own)]
+
+    def dispersion(self, rows: Outcomes, own: Floats) -> Floats:
+        """The first quantity in `powers`: (..., rows or 1)."""
+        return np.exp(self.predictors(rows, own)[0])
+
+    def reported(self, rows: Outcomes, own: Floats) -> list[Reported]:
+        """Nothing, if a formula lets the dispersion vary."""
+        submodel = rows.submodel("dispersion")
+        if submodel.names != ("Intercept",) or submodel.offset.any():
+            return []
+        return [Reported(name, float(np.exp(power * own[0])), 0, power) for name, power in self.powers]
+
+    def limits(self, rows: Outcomes) -> tuple[Limit, ...]:
+        submodel = rows.submodel("dispersion")
+        if self.limit is None or not submodel.can_be_constant():
+            return ()
+        direction, description = self.limit
+        values = submodel.nearest(direction * FAR)
+        return (Limit("dispersion", np.arange(len(values)), direction, values, description),)
+
+    def start(self, rows: Outcomes, eta: Floats) -> Floats:
+        estimate = self.moment_estimate(rows, self.link.inverse(eta))
+        return rows.submodel("dispersion").nearest(float(np.log(estimate)))
+
+    @abstractmethod
+    def moment_estimate(self, rows: Outcomes, mean: Floats) -> float:
+        """A rough value of the first quantity in `powers`, given the rows' means."""

@@ -9,13 +9,11 @@ import pandas as pd
 from ..design.assembly import Design
 from ..support.errors import CrossedError, DataError
 from ..support.types import Floats, Mask
-from .checks import is_fractional, refuse, require_numbers
 from .family import Family, OwnParameter
 from .jets import Jet, where
 from .links import CLOGLOG, LOGIT, PROBIT, Link
-from .outcomes import Outcomes
-from .rising import look_up
-from .special import log_one_minus_exp
+from .outcomes import Outcomes, is_fractional, refuse, require_numbers
+from .special import log_one_minus_exp, look_up
 
 MOST_CATEGORIES = 200
 
@@ -27,6 +25,7 @@ class Ordinal(Family):
     """
 
     name = "ordinal"
+    concave_links = ("logit", "probit", "cloglog")
     links = (LOGIT, PROBIT, CLOGLOG)
     has_intercept = False
     is_discrete = True
@@ -97,10 +96,6 @@ class Ordinal(Family):
     def start(self, rows: Outcomes, eta: Floats) -> Floats:
         counts = np.bincount(rows.categories, rows.weights, len(self.levels)) + 0.01
         return self.link(np.cumsum(counts)[:-1] / counts.sum()) + rows.weighted_mean(eta)
-
-    @property
-    def is_log_concave(self) -> bool:
-        return True
 
     def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
         """F(u) − F(l) = F(u) · (1 − F(l)) · (1 − odds(l)/odds(u)), whose factors lose no digits in either tail."""

@@ -1,4 +1,7 @@
-"""What a family knows of the rows, with the terms of its density that no parameter changes."""
+"""What a family knows of the rows, with the terms of its density that no parameter changes, and checks of a response.
+
+The checks' errors name the column and show the values at fault.
+"""
 
 from collections.abc import Mapping
 from dataclasses import field, replace
@@ -8,11 +11,17 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
-from ..support.types import Floats, Indices, record
-from .checks import is_fractional
+from ..design.assembly import Design
+from ..design.tables.values import examples
+from ..support.errors import DataError
+from ..support.types import Floats, Indices, Mask, record
+
+# A product such as 0.07 × 100 misses its whole number by a rounding error, in single precision at worst.
+ROUNDING = 2e-7
+SHOWN = 4
 
 
-class Predictor(NamedTuple):
+class OtherPredictor(NamedTuple):
     """A predictor beside η: its columns (rows, k) and offset (rows,). Either has one row if all rows share it."""
 
     columns: Floats
@@ -20,15 +29,15 @@ class Predictor(NamedTuple):
     names: tuple[str, ...]
 
     @classmethod
-    def of(cls, columns: Floats, offset: Floats | None = None, names: tuple[str, ...] = ()) -> "Predictor":
+    def of(cls, columns: Floats, offset: Floats | None = None, names: tuple[str, ...] = ()) -> "OtherPredictor":
         if (columns == columns[:1]).all():
             columns = columns[:1]
         return cls(columns, np.zeros(1) if offset is None else np.atleast_1d(offset), names)
 
-    def take(self, rows: Indices) -> "Predictor":
+    def take(self, rows: Indices) -> "OtherPredictor":
         columns = self.columns if len(self.columns) == 1 else self.columns[rows]
         offset = self.offset if len(self.offset) == 1 else self.offset[rows]
-        return Predictor(columns, offset, self.names)
+        return OtherPredictor(columns, offset, self.names)
 
     def at(self, coefficients: Floats) -> Floats:
         """(..., rows or 1), from coefficients (..., k)."""
@@ -47,7 +56,7 @@ class Predictor(NamedTuple):
         return np.linalg.lstsq(columns, wanted[:, 0])[0]
 
 
-CONSTANT = Predictor.of(np.ones((1, 1)), None, ("Intercept",))
+CONSTANT = OtherPredictor.of(np.ones((1, 1)), None, ("Intercept",))
 
 
 @record
@@ -60,7 +69,7 @@ class Outcomes:
     values: Floats
     trials: Floats | None = None
     weights: Floats | None = None
-    submodels: Mapping[str, Predictor] = field(default_factory=dict)
+    submodels: Mapping[str, OtherPredictor] = field(default_factory=dict)
 
     @classmethod
     def for_new_rows(
@@ -70,13 +79,13 @@ class Outcomes:
         trials: Floats | None = None,
     ) -> "Outcomes":
         """Rows with no response, to predict or simulate. Each submodel is given by its columns and offset."""
-        parts = {part: Predictor.of(*arrays) for part, arrays in (submodels or {}).items()}
+        parts = {part: OtherPredictor.of(*arrays) for part, arrays in (submodels or {}).items()}
         return cls(np.zeros(count), trials, None, parts)
 
     def __len__(self) -> int:
         return self.values.shape[-1]
 
-    def submodel(self, part: str) -> Predictor:
+    def submodel(self, part: str) -> OtherPredictor:
         return self.submodels.get(part, CONSTANT)
 
     def take(self, rows: Indices) -> "Outcomes":
@@ -169,3 +178,50 @@ def distinct_rows(codes: Indices, *columns: Floats) -> tuple[Indices, Indices]:
         _, codes = np.unique(codes * (levels.max() + 1) + levels, return_inverse=True)
     _, first, index = np.unique(codes, return_index=True, return_inverse=True)
     return first, index
+
+
+def refuse(faulty: Mask, values: Floats, fault: str, advice: str = "") -> None:
+    """Raise a DataError if any row is faulty."""
+    count = int(faulty.sum())
+    if not count:
+        return
+    distinct = np.unique(values[faulty]).tolist()
+    shown = [int(value) if value.is_integer() else float(f"{value:.9g}") for value in distinct[:SHOWN]]
+    rows = "1 row has" if count == 1 else f"{count:,} rows have"
+    raise DataError(f"{fault}, but {rows} {examples(shown + distinct[SHOWN:], SHOWN)}. {advice}".strip())
+
+
+def is_fractional(values: Floats) -> Mask:
+    return np.abs(values - np.rint(values)) > np.minimum(ROUNDING * np.maximum(np.abs(values), 1), 1e-3)
+
+
+def require_numbers(design: Design, family: str) -> None:
+    recipe = design.recipe
+    if recipe.response_form == "pair":
+        raise DataError(
+            f"The response {recipe.response_name} has two columns, and the {family} family takes one. "
+            "For successes and failures, use family='binomial'."
+        )
+    if recipe.response_levels is not None:
+        raise DataError(
+            f"The response {recipe.response_name} has labels ({examples(recipe.response_levels.tolist())}), and the "
+            f"{family} family needs numbers. For two labels use family='binomial', and for ordered ones 'ordinal'."
+        )
+
+
+def require_variation(name: str, values: Floats) -> None:
+    if np.ptp(values) == 0:
+        raise DataError(f"The response {name} is {values[0]:g} in every fitted row: there is nothing to explain.")
+
+
+def require_counts(name: str, values: Floats, family: str) -> None:
+    fault = f"The response {name} must hold counts for the {family} family"
+    refuse(values < 0, values, fault, "A count cannot be negative.")
+    advice = "For a rate, model the count with offset(log(exposure)); for positive amounts, use family='gamma'."
+    refuse(is_fractional(values), values, fault, advice)
+
+
+def require_positive(name: str, values: Floats, family: str) -> None:
+    fault = f"The response {name} must be positive for the {family} family"
+    refuse(values < 0, values, fault)
+    refuse(values == 0, values, fault, "To model the zeros apart, pass hurdle='~ 1'.")

@@ -5,7 +5,7 @@ import numpy as np
 from sm_crossed.families import Outcomes, choose_family
 from sm_crossed.families.choice import FAMILIES
 from sm_crossed.families.ordinal import Ordinal
-from sm_crossed.families.outcomes import Predictor
+from sm_crossed.families.outcomes import OtherPredictor
 
 PLAIN = [(name, link.name, "") for name, family in FAMILIES.items() for link in family.links]
 WITH_ZEROS = [
@@ -27,7 +27,7 @@ def example(name, link, part="", count=40, varying=True, seed=1):
     submodels = {}
     if varying:
         columns = np.column_stack([np.ones(count), generator.normal(size=count)])
-        submodels = dict.fromkeys(("dispersion", part), Predictor.of(columns, None, ("Intercept", "x")))
+        submodels = dict.fromkeys(("dispersion", part), OtherPredictor.of(columns, None, ("Intercept", "x")))
     rows = Outcomes(np.zeros(count), trials, None, submodels)
     if name == "ordinal":
         family = Ordinal(family.link, [1, 2, 3, 4], [1, 2, 3, 4])

@@ -1,4 +1,4 @@
-"""Overdispersed counts, with a variance of μ + μ²/θ or of μ + φμ."""
+"""Counts: Poisson, with a variance of μ, and overdispersed, with one of μ + μ²/θ or of μ + φμ."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -6,19 +6,63 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special, stats
 
-from ..support.types import Floats
-from .dispersed import Dispersed
-from .family import Law
+from ..design.assembly import Design
+from ..support.types import Floats, Mask
+from .family import Dispersed, Family, Law
 from .jets import Jet
-from .links import Link
-from .outcomes import Outcomes
-from .poisson import Counts
-from .rising import log_rising_ratio
-from .special import exp, softplus
+from .links import IDENTITY, SQRT, Link, Log
+from .outcomes import Outcomes, require_counts, require_variation
+from .special import exp, log_rising_ratio, softplus
 
 # Beyond this multiple of the mean, SciPy's distribution loses its digits, and is the Poisson anyway.
 LARGEST_SIZE = 1e8
 POISSON = "the Poisson model: the data show no overdispersion"
+
+
+class Counts(Family):
+    """What the Poisson and the negative binomials share."""
+
+    links = (Log("rate ratio"), SQRT, IDENTITY)
+    is_discrete = True
+
+    @property
+    def eta_bounds(self) -> tuple[float, float]:
+        return self.link.positive_from, np.inf
+
+    def observe(self, design: Design) -> tuple[Family, Outcomes]:
+        family, rows = super().observe(design)
+        return family, rows.with_values(np.rint(rows.values))
+
+    def check(self, name: str, rows: Outcomes) -> None:
+        require_counts(name, rows.values, self.name)
+        # Equal counts above zero can be fitted, as with one event a row and an offset for its waiting time.
+        if not rows.values.any():
+            require_variation(name, rows.values)
+
+    def separable(self, rows: Outcomes) -> tuple[Mask, Mask]:
+        can_fall = (rows.values == 0) & (self.eta_bounds[0] == -np.inf)
+        return np.zeros_like(can_fall), can_fall
+
+    def start_eta(self, rows: Outcomes) -> Floats:
+        return self.link(rows.values + 0.1)
+
+
+class Poisson(Counts):
+    name = "poisson"
+    concave_links = ("log", "sqrt", "identity")
+
+    def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
+        log_mean = self.link.log_mean(eta)
+        return log_mean * rows.values - log_mean.through(exp) - rows.log_factorial
+
+    def law(self, rows: Outcomes, eta: Floats, own: Floats) -> Law:
+        return Law(stats.poisson, (self.link.inverse(eta),))
+
+    def variance(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        return self.link.inverse(eta)
+
+    def unit_deviance(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        return 2 * special.kl_div(rows.values, self.link.inverse(eta))
 
 
 class Overdispersed(Counts):
@@ -51,12 +95,9 @@ class Overdispersed(Counts):
 
 class NegativeBinomial(Overdispersed, Dispersed):
     name = "negativebinomial"
+    concave_links = ("log",)
     powers = (("theta", 1.0), ("alpha", -1.0))
     limit = (1, POISSON)
-
-    @property
-    def is_log_concave(self) -> bool:
-        return self.link.name == "log"
 
     def size(self, rows: Outcomes, mean: Floats, own: Floats) -> Floats:
         return self.dispersion(rows, own)
@@ -75,14 +116,11 @@ class KnownNegativeBinomial(Overdispersed):
     """With α = 1/θ given, as statsmodels' family has it."""
 
     name = "negativebinomial"
+    concave_links = ("log",)
 
     def __init__(self, link: Link, alpha: float) -> None:
         super().__init__(link)
         self.alpha = alpha
-
-    @property
-    def is_log_concave(self) -> bool:
-        return self.link.name == "log"
 
     def size(self, rows: Outcomes, mean: Floats, own: Floats) -> float:
         return 1 / self.alpha
