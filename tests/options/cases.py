@@ -81,7 +81,8 @@ class Case:
     @property
     def rows(self):
         """Those that are fitted."""
-        return self.data.dropna()
+        rows = self.data.dropna()
+        return rows[rows["count"] > 0] if self.has("weights") else rows
 
     @property
     def new_rows(self):
@@ -150,6 +151,10 @@ def gaps(case):
         case.data[column] = case.data[column].mask(np.arange(len(case.data)) == 7 * place)
 
 
+def zero_weights(case):
+    case.data.loc[case.data.index[1:30:9], ["w", "count"]] = 0
+
+
 def categories(case):
     case.data["dose"] = pd.Categorical(case.data.dose, ["low", "unused", "mid", "high"])
     case.data["id"] = case.data.id.astype("category")
@@ -177,6 +182,10 @@ def is_linear(case):
     return not case.family
 
 
+def can_iterate(case):
+    return "+" in case.random and not case.has("kr", "dispersion")
+
+
 def can_separate(case):
     return case.family in ("binomial", "poisson", "ordinal") and not case.has("zero_inflation")
 
@@ -186,6 +195,8 @@ OPTIONS = {
     "weight_vector": Option("weights", argument("weights", "w", as_vector=True), is_linear),
     "counts": Option("weights", argument("weights", "count"), lambda case: case.family),
     "count_vector": Option("weights", argument("weights", "count", as_vector=True), lambda case: case.family),
+    "fractions": Option("weights", argument("weights", "w"), lambda case: case.family),
+    "zero_weights": Option("zeros", zero_weights, lambda case: case.has("weights")),
     "offset_term": Option("offset", offset_term),
     "offset_column": Option("offset", argument("offset", "exposure")),
     "offset_vector": Option("offset", argument("offset", "exposure", as_vector=True)),
@@ -206,9 +217,7 @@ OPTIONS = {
     "kr": Option("errors", fitted_with(ddf="kenward-roger"), lambda case: is_linear(case) and not case.has("ml")),
     "cr2": Option("errors", fitted_with(cov_type="CR2"), lambda case: is_linear(case) and "item" not in case.random),
     "exact": Option("solver", fitted_with(solver="exact")),
-    "iterative": Option(
-        "solver", fitted_with(solver="iterative"), lambda case: "+" in case.random and not case.has("kr", "family")
-    ),
+    "iterative": Option("solver", fitted_with(solver="iterative"), lambda case: can_iterate(case) and is_linear(case)),
 }
 CHANCE_OF_A_GROUP = 0.6
 

@@ -175,10 +175,8 @@ def laplace(response, weights, fixed_part, Z, G, modes):
     below, at, above = weights * response.log_density(fixed_part + Z @ modes + np.array([[-step], [0], [step]]))
     score = Z.T @ (above - below) / (2 * step)
     curvature = np.eye(len(G)) + G @ (Z.T * (2 * at - above - below) / step**2) @ Z
-    # At the peak the modes are G times the score, so their penalty needs no inverse of G.
-    return at.sum() - (modes @ score + np.linalg.slogdet(curvature)[1]) / 2, np.linalg.solve(
-        curvature, G @ score - modes
-    )
+    penalty = modes @ np.linalg.pinv(G, hermitian=True) @ modes
+    return at.sum() - (penalty + np.linalg.slogdet(curvature)[1]) / 2, np.linalg.solve(curvature, G @ score - modes)
 
 
 def integrated(response, weights, fixed_part, Z, G):

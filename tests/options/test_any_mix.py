@@ -14,6 +14,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
+from threadpoolctl import threadpool_limits
 
 import sm_crossed as smc
 from tests.options import definitions
@@ -27,7 +28,7 @@ from tests.options.calls import (
     names_of,
     trusts_likelihood,
 )
-from tests.options.cases import KINDS, ONE, OPTIONS, case_of
+from tests.options.cases import KINDS, ONE, OPTIONS, can_iterate, case_of
 from tests.options.paths import paths
 
 # Untidy data earn our warnings. Any other, such as NumPy's, is still an error.
@@ -44,6 +45,13 @@ CASES += [
 CHECKS = {}
 # A copy finds its modes and its curvature anew at the saved optimum. Two searches differ as the certificate allows.
 COPY, SEARCH = 1e-4, 2e-3
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
+    """On matrices as small as the dense definitions', BLAS's threads only wait for each other."""
+    with threadpool_limits(1):
+        yield
 
 
 def check(suits=always, every=1):
@@ -162,7 +170,7 @@ def fast_paths_equal_plain_ones(case, fit):
                     assert_same(answer(name, other, case), answer_of(case, name), SEARCH, name)
 
 
-@check(lambda case: "+" in case.random and not case.has("kr"), every=2)
+@check(can_iterate, every=2)
 def solvers_agree(case, fit):
     assert_same_fit(case.fit(solver="exact" if case.has("iterative") else "iterative"), fit)
 
