@@ -15,13 +15,11 @@ from ...design.rows import FittedRows
 from ...design.source import Component, Source
 from ...design.tables.values import Labels, Values, as_labels, as_predictor, is_missing, is_text
 from ...design.terms import components
-from ...design.terms.builder import Request, TermBuilder, Wanted, grouped_column, parse_all
+from ...design.terms.builder import Request, TermBuilder, Wanted, component_requests, parse_all
 from ...design.terms.predictors import MEAN, Observations
-from ...design.terms.variances import centred_spellings
 from ...formula import Term, quote, variables_of
 from ...support.types import Mask
 from ..evaluator1 import earlier_variable, learn
-from ..plain import built
 
 
 def earlier_design(source: Source) -> Design:
@@ -35,6 +33,9 @@ def earlier_design(source: Source) -> Design:
     coded = [*formula.fixed, *(term for request in requests for term in request.term.terms)]
     values = {text: _predictor(text, rows) for text in variables_of(coded)}
     for text in variables_of(request.term.group for request in requests):
+        if text not in rows.variables:  # The column inside a component's C().
+            rows.variables[text] = earlier_variable(text, rows.table, rows.scope)
+            rows.found[text] = rows.variables[text].among(rows.table, rows.scope)[rows.fitted]
         _group(text, rows)
     builder = _EarlierBuilder(source, rows, values, wanted)
     levels = {text: found.levels for text, found in values.items() if isinstance(found, Labels)}
@@ -112,33 +113,18 @@ def _group(text: str, rows: FittedRows) -> Labels:
 
 
 def _component_requests(source: Source, formulas: Mapping[str, Sequence[Term]], rows: FittedRows) -> Iterator[Wanted]:
+    """Today's, but for those that are evaluated within each group."""
     if source.groups is None:
         return
-    groups_text = quote(source.groups)
-    groups = _group(groups_text, rows)
-    outer = (groups_text,) if len(groups.levels) > 1 else ()
+    groups = _group(quote(source.groups), rows)
     for name, terms in formulas.items():
-        values = {text: as_predictor(text, rows.found[text]) for text in variables_of(terms)}
-        variables: list[Any] = [rows.variables[text] for text in values]
+        variables: list[Any] = [rows.variables[text] for text in variables_of(terms)]
         by_group = any(variable.earlier["learned"] or not variable.row_wise for variable in variables)
-        term = components.as_random_term(terms, values, outer)
-        if (by_group and outer) or not components.has_plain_contrasts(terms, values):
+        if (by_group and len(groups.levels) > 1) or not components.has_plain_contrasts(terms, rows.found):
             yield name, _coded_by_group(name, terms, rows, groups)
-        elif term:
-            group = tuple(dict.fromkeys(_grouped_column(text, rows) for text in term.group))
-            yield Request(replace(term, group=group), "vc", name, source.group_name if group == outer else name)
         else:
-            yield name, components.treatment_coded(terms, values, groups)
-    for name, component in source.components.items():
-        yield name, replace(component, matrix=component.matrix[np.flatnonzero(rows.fitted)])
-
-
-def _grouped_column(text: str, rows: FittedRows) -> str:
-    column = grouped_column(text, rows)
-    if column not in rows.variables:
-        rows.variables[column] = earlier_variable(column, rows.table, rows.scope)
-        rows.found[column] = rows.variables[column].among(rows.table, rows.scope)[rows.fitted]
-    return column
+            yield from component_requests(replace(source, components={}), {name: terms}, rows)
+    yield from component_requests(source, {}, rows)
 
 
 def _coded_by_group(name: str, terms: Sequence[Term], rows: FittedRows, groups: Labels) -> Component:
@@ -159,25 +145,15 @@ class _EarlierBuilder(TermBuilder):
     def bar_term(self, request: Request, grouping: Any) -> Any:
         """`||` kept a factor's literal columns, and ar1 had no place for a column of zeros."""
         term = request.term
-        values = self.values
-        rows = int(self.rows.fitted.sum())
-        if any(isinstance(values[name], Labels) for name in variables_of(term.terms)):
+        if any(isinstance(self.values[name], Labels) for name in variables_of(term.terms)):
             term = replace(term, double_bar=False)
-        coding = choose_coding(term.terms, values)
-        width = len(coding.names)
-        is_free = width == 2 and term.structure in ("cs", "ar1") and not term.homogeneous
+        coding = choose_coding(term.terms, self.values)
+        is_free = len(coding.names) == 2 and term.structure in ("cs", "ar1") and not term.homogeneous
         structure = "us" if is_free else term.structure
-        kept = np.flatnonzero(coding.matrix(values, rows).any(axis=0)) if structure == "ar1" else np.arange(width)
-        return built(
-            "RandomPart",
-            grouping=grouping,
-            names=tuple(coding.names[column] for column in kept),
-            structure=structure,
-            homogeneous=term.homogeneous,
-            term=term,
-            coding=coding,
-            kept=kept,
-            origin=request.origin,
-            component=request.component,
-            centred=centred_spellings(term.terms, values) if structure == "us" and width > 1 else {},
-        )
+        # Today's builder takes the columns of these two structures as they are, with no check of times.
+        unchecked = replace(term, structure="us" if structure == "us" else "diag", double_bar=False)
+        part = replace(super().bar_term(replace(request, term=unchecked), grouping), structure=structure, term=term)
+        if structure != "ar1":
+            return part
+        kept = np.flatnonzero(coding.matrix(self.values, int(self.rows.fitted.sum())).any(axis=0))
+        return replace(part, names=tuple(coding.names[column] for column in kept), kept=kept)
