@@ -329,6 +329,11 @@ class Fitted(ABC):
             fixed = fixed - effects @ self.posterior.fixed_response
         return precisions * (variances + np.vecdot(fixed @ self.estimates.covariance, fixed))
 
+    @property
+    def hat_values(self) -> Floats:
+        """The leverages (rows,) under the weights that go with Pearson residuals. They lie between 0 and 1."""
+        return self.leverages
+
     def uncertainty(self, ddf: str = "asymptotic") -> Uncertainty:
         """That of all the coefficients, with robust errors if the fit has those, and with this method for the df."""
         estimates = self.estimates

@@ -329,6 +329,20 @@ def a_generalised_fit_has_the_integral_and_the_residuals_of_its_density(case, fi
 
 
 @check(lambda case: case.family and is_bounded(case))
+def leverages_are_the_hat_matrixs_under_working_weights(case, fit):
+    rows = case.rows
+    response = definitions.Response(case, rows, definitions.other_coefficients(case, fit))
+    eta = fit.predict(random=True, which="linear").to_numpy()
+    slopes = (response.moments(eta + 1e-5)[0] - response.moments(eta - 1e-5)[0]) / 2e-5
+    weights = definitions.weights_of(case, rows) * slopes**2 / response.moments(eta)[1]
+    Z, G, _ = definitions.random_design(case, fit, rows)
+    X = np.column_stack([fit.model.exog, np.ones(len(rows))])  # An intercept, or the thresholds' common shift.
+    precision = np.linalg.inv(Z @ G @ Z.T + np.diag(1 / weights))
+    left = precision - precision @ X @ np.linalg.pinv(X.T @ precision @ X, 1e-10) @ X.T @ precision
+    assert_allclose(fit.influence(False).leverage, 1 - left.diagonal() / weights, atol=1e-5)
+
+
+@check(lambda case: case.family and is_bounded(case))
 def a_predictions_error_is_the_delta_methods(case, fit):
     rows = case.rows[:4].assign(x=3.0)
     X = fit.model.exog[:4].copy()

@@ -46,7 +46,7 @@ def _without_each(fit: Fitted, codes: Indices, levels: range) -> Floats:
 
 def row_influence(fit: Fitted) -> pd.DataFrame:
     """With the variances held at their estimates, as in lme4."""
-    leverage = fit.leverages
+    leverage = fit.hat_values
     pearson = fit.pearson_residuals
     try:
         deviance = fit.deviance_residuals

@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
+from ...algebra.factorisation import factorise
 from ...design.assembly import Design
 from ...families import Family, Outcomes
 from ...families.ordinal import Ordinal
@@ -35,7 +36,7 @@ from ...support.errors import CrossedError, Note, collected_notes
 from ...support.types import Floats, Indices
 from .integrators import Integrator
 from .notes import flat_directions, notes_on, unbounded_parameters
-from .objective import WithLongTailSteps
+from .objective import DIFFERENCE, WithLongTailSteps
 from .optimum import Optimum, expected_changes, find_optimum, optimum_at_state, quietly
 from .response import FamilyResponse, assumed_response, own_names
 from .search import fit_regression, restart
@@ -189,6 +190,34 @@ class GeneralisedFit(Fitted):
     @property
     def row_precisions(self) -> Floats:
         return -self.family.derivatives(*self._at_modes, 2)[2]
+
+    @property
+    def _working_weights(self) -> Floats:
+        """A GLM's (rows,). Unlike `row_precisions`, they do not depend on the response, and are never negative."""
+        rows, eta, own = self._at_modes
+        step = DIFFERENCE * self.prepared.problem.bend
+        slopes = (self.family.mean(rows, eta + step, own) - self.family.mean(rows, eta - step, own)) / (2 * step)
+        return np.nan_to_num(rows.weights_or_one * slopes**2 / self.family.variance(rows, eta, own), posinf=0)
+
+    @property
+    def hat_values(self) -> Floats:
+        at = self.optimum.at
+        problem = at.problem
+        merged_row = self.prepared.merged_row
+        places = np.arange(len(self.design)) if merged_row is None else merged_row
+        with self.threads():
+            weights = self._working_weights
+            merged = np.bincount(places, weights)[None]  # 1 × the problem's rows
+            products = problem.maps.cross_products(merged)
+            factorisation = factorise(problem.pattern, products, at.charts.axes, at.charts.sds)
+            # An ordinal model's thresholds do an intercept's work.
+            fixed = np.pad(problem.fixed, ((0, 0), (0, int(self.recipe.has_thresholds))), constant_values=1)
+            weighted = merged[..., None] * fixed
+            # What the effects do not make up for, of a change in each coefficient (rows × p).
+            net = fixed - problem.random_part(factorisation.modes(problem.effect_sums(weighted)))[0]
+            variances = factorisation.conditional_products(problem.pattern.random)
+            variances += np.vecdot(net @ np.linalg.pinv(weighted[0].T @ net), net)
+        return weights * variances[places]
 
     @cached_property
     def residual_variance(self) -> float:
