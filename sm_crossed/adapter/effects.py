@@ -13,7 +13,7 @@ from ..design.terms.components import column_names
 from ..design.terms.groupings import enclosing
 from ..design.terms.predictors import GroupedTerm
 from ..fit.fitted import Fitted
-from ..formula import parse_terms
+from ..formula.parser import parse_terms
 from ..measures.effects import parts_of
 from ..support.limits import require_memory
 from ..support.types import Floats, Indices

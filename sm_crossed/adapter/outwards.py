@@ -12,7 +12,8 @@ from ..design.tables.values import Labels
 from ..design.terms.components import coded_by_group
 from ..design.terms.groupings import enclosing
 from ..design.terms.predictors import GroupedTerm, TermRows
-from ..formula import parse_terms, quote
+from ..formula import quote
+from ..formula.parser import parse_terms
 from ..support.errors import CrossedError
 from ..support.limits import require_memory
 from ..support.types import Floats, Indices

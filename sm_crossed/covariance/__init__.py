@@ -1,24 +1,15 @@
 """Covariance structures: what the parameters of a random term, or of a group's residuals, mean.
 
-A new structure is one subclass of `Structure` in a file of its own, named in `STRUCTURES`.
+A new structure is one subclass of `Structure`, named in `STRUCTURES`.
 """
 
 from functools import lru_cache
 
 from .factored import Diagonal, Unstructured
 from .stationary import Autoregressive, CompoundSymmetric, Toeplitz
-from .structure import ContinuousTime, Structure, StructureKind, StructureParameter, spectrum
+from .structure import ContinuousTime, Structure, StructureKind, spectrum
 
-__all__ = [
-    "STRUCTURES",
-    "Diagonal",
-    "Structure",
-    "StructureParameter",
-    "Unstructured",
-    "kinds",
-    "spectrum",
-    "structure_named",
-]
+__all__ = ["STRUCTURES", "Diagonal", "Structure", "Unstructured", "kinds", "spectrum", "structure_named"]
 
 STRUCTURES: dict[str, type[Structure]] = {
     kind.name: kind for kind in (Unstructured, Diagonal, CompoundSymmetric, Autoregressive, Toeplitz)

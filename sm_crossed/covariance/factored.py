@@ -1,4 +1,4 @@
-"""`us`: any covariance matrix."""
+"""`us` and `diag`: the structures whose parameters are the entries of a factor of Σ."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -11,10 +11,7 @@ from .structure import LEAST_VARIANCE, Chart, Structure, StructureParameter, spe
 
 
 class Unstructured(Structure):
-    """θ is a Cholesky factor in Σ's own principal axes.
-
-    Its zero pivots come last, where they hide no direction.
-    """
+    """Any Σ. θ is a Cholesky factor in its principal axes, whose zero pivots come last and so hide no direction."""
 
     name = "us"
     homogeneous_choices = (False,)
@@ -101,7 +98,7 @@ class Unstructured(Structure):
 
 
 class Diagonal(Structure):
-    """θ is the standard deviations."""
+    """Uncorrelated columns. θ is the standard deviations."""
 
     name = "diag"
     is_correlated = False

@@ -12,7 +12,6 @@ import numpy as np
 
 from ..support.types import Floats
 
-ParameterKind = Literal["sd", "correlation"]
 # Times are often rounded, as 0, 16.7, 33.3 are. A distance this close to a whole number of steps is that number.
 STEP_TOLERANCE = 0.02
 
@@ -27,7 +26,7 @@ class Serial(ABC):
     """The reported parameter has a `name` and a `lowest` value. One of the `kind` "sd" has no highest."""
 
     name: ClassVar[str]
-    kind: ClassVar[ParameterKind]
+    kind: ClassVar[Literal["sd", "correlation"]]
 
     @property
     def lowest(self) -> float:
@@ -65,7 +64,7 @@ class OrnsteinUhlenbeck(Serial):
     """exp(−rate × distance), with z the log of the rate."""
 
     name = "rate"
-    kind: ClassVar[ParameterKind] = "sd"
+    kind: ClassVar[Literal["sd", "correlation"]] = "sd"
 
     def correlation(self, z: Floats, distance: Floats) -> Floats:
         return np.exp(-np.exp(z) * distance)

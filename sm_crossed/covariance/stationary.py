@@ -1,4 +1,4 @@
-"""The base of structures in which a pair's correlation depends only on how far apart its columns are."""
+"""`cs`, `ar1` and `toep`: structures in which a pair's correlation depends only on how far apart its columns are."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -157,6 +157,8 @@ class OneCorrelation(Stationary):
 
 
 class CompoundSymmetric(OneCorrelation):
+    """Every pair of columns has the same correlation."""
+
     name = "cs"
 
     @property
@@ -172,6 +174,8 @@ class CompoundSymmetric(OneCorrelation):
 
 
 class Autoregressive(OneCorrelation):
+    """Columns that are k apart have the correlation ρᵏ."""
+
     name = "ar1"
     homogeneous_choices = (True, False)
     is_ordered = True

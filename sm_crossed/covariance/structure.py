@@ -1,4 +1,9 @@
-"""What formulas and designs know of a covariance structure, before it has a size."""
+"""What every covariance structure provides.
+
+To the optimiser it gives a *chart*: unbounded parameters θ around a current Σ, and Σ's derivatives in them. At a
+boundary, θ has a zero that Σ depends on quadratically, so that a false boundary shows as negative curvature. To the
+reports it gives its SDs and correlations, by name. Arrays have a leading batch axis, unless a method speaks of one Σ.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,6 +17,8 @@ from ..support.types import Floats, Mask, record
 
 
 class StructureKind:
+    """What formulas and designs know of a covariance structure, before it has a size."""
+
     # What a formula calls it.
     name: ClassVar[str]
     # The values that `hom` may take, with the default first.

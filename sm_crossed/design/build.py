@@ -4,11 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..formula import (
-    Term,
-    quote,
-    variables_of,
-)
+from ..formula import Term, quote
 from ..support.errors import CrossedError, FormulaError, collected_notes, issue
 from ..support.limits import limited_threads
 from .assembly import Design, assemble
@@ -17,17 +13,7 @@ from .recipe import Recipe
 from .rows import FittedRows, evaluate_rows, read_response
 from .source import Source
 from .tables.values import Labels
-from .terms.builder import (
-    Formulas,
-    TermBuilder,
-    check_has_random_part,
-    check_levels,
-    coded_values,
-    component_requests,
-    grouped_column,
-    parse_all,
-)
-from .terms.groupings import membership_of
+from .terms.builder import Formulas, check_has_random_part, check_levels, parse_all, term_builder
 from .terms.predictors import MEAN, Observations
 from .terms.times import read_residual
 
@@ -63,15 +49,15 @@ def evaluate(source: Source, beside: Term | None = None) -> tuple[Source, Recipe
     formulas = parse_all(source)
     if beside is None:
         check_has_random_part(source, formulas)
-    is_new = source.is_new
+    # A source that was built before may have lost a factor that it names.
+    is_new = source.patsy_meanings is None
     source, rows = _evaluate_variables(source, formulas, beside or ())
     response = read_response(source, formulas.predictors[MEAN].response, rows)
     if source.simulated is not None:
         response = replace(response, values=source.simulated[rows.fitted])
 
-    wanted = [*formulas.requests, *(component_requests(source, formulas.components, rows) if source.groups else ())]
-    values = coded_values(source, formulas, wanted, rows)
-    builder = TermBuilder(source, rows, values, wanted)
+    builder = term_builder(source, formulas, rows)
+    values = builder.values
     predictors = {name: builder.predictor(name, formula) for name, formula in formulas.predictors.items()}
     names = [grouping.name for grouping in builder.groupings.values()]
     for name in source.covariances if is_new else ():
@@ -118,18 +104,9 @@ def _evaluate_variables(source: Source, formulas: Formulas, beside: Term) -> tup
         only = is_simulated if only is None else only & is_simulated
     weights = quote(source.weights) if source.weights else None
     rows = evaluate_rows(replace(source, simulated=None, only=only), texts, weights, patsy_meanings)
-    # These decide no row's place in the fit: the column inside a component's C(), and a member that has no weight.
-    for text in variables_of(term for terms in formulas.components.values() for term in terms):
-        _add_variable(grouped_column(text, rows), rows, source)
-    for request in formulas.requests:
-        membership = membership_of(request.term.group)
-        for text in () if membership is None else membership.members:
-            _add_variable(text, rows, source)
+    for text in formulas.further_variables(rows):
+        if text not in rows.variables:
+            expression = rows.scope.read(text, rows.table, source.outside)
+            rows.variables[text], found = learn(expression, rows.table, rows.scope, None)
+            rows.found[text] = found[rows.fitted]
     return replace(source, outside=rows.scope.names), rows
-
-
-def _add_variable(text: str, rows: FittedRows, source: Source) -> None:
-    if text not in rows.variables:
-        expression = rows.scope.read(text, rows.table, source.outside)
-        rows.variables[text], found = learn(expression, rows.table, rows.scope, None)
-        rows.found[text] = found[rows.fitted]

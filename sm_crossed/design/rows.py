@@ -1,4 +1,4 @@
-"""Evaluate all of a model's variables, and decide once which rows are fitted."""
+"""Evaluate all of a model's variables, decide once which rows are fitted, and read the response as numbers."""
 
 from collections.abc import Iterable
 from dataclasses import field

@@ -76,11 +76,6 @@ class Source:
     own_family: Any = None
 
     @property
-    def is_new(self) -> bool:
-        """Whether it is straight from the caller. One that was built before may have lost a factor that it names."""
-        return self.patsy_meanings is None
-
-    @property
     def is_plain_linear(self) -> bool:
         """Whether the residuals are normal and independent, with one variance."""
         return self.family is None and self.residual is None and not self.submodels
@@ -112,51 +107,23 @@ class Source:
 
 
 def source_of(
-    formula: str,
-    data: Any,
-    outside: Mapping[str, Any],
-    vectors: Mapping[str, Any],
-    re_formula: str | None = None,
-    vc_formula: Mapping[str, str] | None = None,
-    subset: Any = None,
-    missing: str = "drop",
-    *,
-    family: str | None = None,
-    link: str | None = None,
-    fixed_dispersion: float | None = None,
-    own_family: Any = None,
-    submodels: Mapping[str, str | None] | None = None,
-    residual: str | None = None,
-    contrasts: str | Mapping[str, Any] | None = None,
-    covariances: Mapping[str, Any] | None = None,
-    has_response: bool = True,
+    formula: str, data: Any, outside: Mapping[str, Any], vectors: Mapping[str, Any], subset: Any = None, **options: Any
 ) -> Source:
-    """`vectors` has the `groups`, `weights` and `offset` arguments: each None, a column's name, or a vector."""
-    if missing not in ("drop", "raise", "none"):
+    """`vectors` has the `groups`, `weights` and `offset` arguments: each None, a column's name, or a vector.
+
+    The `options` are other fields of `Source`, as the caller gave them.
+    """
+    if (missing := options.get("missing", "drop")) not in ("drop", "raise", "none"):
         raise CrossedError(f"missing must be 'drop', 'raise' or 'none', not {missing!r}.")
-    if vc_formula is not None and not isinstance(vc_formula, Mapping):
+    if not isinstance(options.get("vc_formula"), Mapping | None):
         raise CrossedError("vc_formula must be a dict of formulas, such as {'item': '0 + C(item)'}.")
     table = read_table(data)
-    columns = vector_columns(table, vectors)
-    return Source(
-        formula,
-        table,
-        outside,
-        re_formula=re_formula,
-        vc_formula=dict(sorted((vc_formula or {}).items())),
-        missing=missing,
-        subset=None if subset is None else table.positions(subset),
-        family=family,
-        link=link,
-        fixed_dispersion=fixed_dispersion,
-        own_family=deepcopy(own_family),
-        submodels={name: text for name, text in (submodels or {}).items() if text is not None},
-        residual=residual,
-        contrasts=deepcopy(contrasts),
-        covariances=read_covariances(covariances),
-        has_response=has_response,
-        **columns,
-    )
+    options |= vector_columns(table, vectors)
+    options |= {name: deepcopy(options[name]) for name in ("own_family", "contrasts") if name in options}
+    options["vc_formula"] = dict(sorted((options.get("vc_formula") or {}).items()))
+    options["submodels"] = {name: text for name, text in options.get("submodels", {}).items() if text is not None}
+    options["covariances"] = read_covariances(options.get("covariances"))
+    return Source(formula, table, outside, subset=None if subset is None else table.positions(subset), **options)
 
 
 def vector_columns(table: Table, vectors: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,26 +1,13 @@
 """Read lme4's formula language."""
 
+import re
 from collections.abc import Callable
 from itertools import pairwise
 
 from ..covariance import STRUCTURES, Diagonal, Unstructured, kinds
 from ..support import limits
 from ..support.errors import CrossedWarning, FormulaError, warn
-from .terms import (
-    INTERCEPT,
-    BarTerm,
-    Formula,
-    ResidualTerm,
-    Sum,
-    Term,
-    add,
-    cross,
-    interact,
-    nest,
-    power,
-    subtract,
-    within,
-)
+from .terms import INTERCEPT, BarTerm, Formula, Membership, ResidualTerm, Sum, Term, add
 from .tokens import Token, closing_brackets, fault, spell, tokenise
 
 _BARS = ("|", "||")
@@ -37,9 +24,9 @@ _MMRM = {
 }
 # From the loosest binding to the tightest, between + and ^.
 _PRODUCTS: tuple[dict[str, Callable[[Sum, Sum], Sum]], ...] = (
-    {"*": cross, "/": nest},
-    {"%in%": within},
-    {":": interact},
+    {"*": Sum.cross, "/": Sum.nest},
+    {"%in%": Sum.within},
+    {":": Sum.interact},
 )
 
 
@@ -89,6 +76,24 @@ def parse_residual(text: str) -> ResidualTerm:
     return _Parser(text, None).residual()
 
 
+def read_membership(variable: str) -> Membership | None:
+    """Parse `mm(first, second, weights = c(w1, w2))`. None for a variable that is no call of `mm`."""
+    if not variable.startswith("mm("):
+        return None
+    arguments = _Parser(variable, None).arguments()
+    options = {tokens[0].text: spell(tokens[2:]) for tokens in arguments if tokens[2:] and tokens[1].text == "="}
+    members = tuple(spell(tokens) for tokens in arguments if not tokens[2:] or tokens[1].text != "=")
+    is_scaled = _TRUTH.get(options.pop("scale", "TRUE"))
+    listed = options.pop("weights", "")
+    if options or is_scaled is None:
+        raise FormulaError(f"{variable}: the only options are weights = c(...) and scale = FALSE.")
+    weights = tuple(map(spell, _Parser(listed, None).arguments())) if listed.startswith(("c(", "cbind(")) else ()
+    if len(members) < 2 or (listed and len(weights) != len(members)):
+        form = "mm(first, second), or mm(first, second, weights = c(w1, w2)) with a weight for each"
+        raise FormulaError(f"{variable} cannot be read. Write {form}.")
+    return Membership(members, weights, is_scaled)
+
+
 class _Parser:
     """Each method reads the tokens from `start` up to `stop`."""
 
@@ -111,6 +116,12 @@ class _Parser:
                 found.append(start)
             start = self.closing.get(start, start) + 1
         return found
+
+    def arguments(self) -> list[list[Token]]:
+        """The tokens of each argument, if the text is one call and none is empty."""
+        last = len(self.tokens) - 1
+        found = [self.tokens[start + 1 : stop] for start, stop in pairwise([1, *self.find((",",), 2, last), last])]
+        return found if self.closing.get(1) == last and all(found) else []
 
     def response(self, stop: int) -> str:
         tokens = self.tokens[:stop]
@@ -149,7 +160,7 @@ class _Parser:
         return add(parts)
 
     def difference(self, left: Sum, right: Sum, index: int) -> Sum:
-        result = subtract(left, right)
+        result = left.subtract(right)
         if right.offsets and result.offsets == left.offsets:
             raise self.fault(index, "There is no such offset to remove. To subtract one, write + offset(-x).")
         if self.previous and right.terms and result.terms == left.terms:
@@ -195,7 +206,7 @@ class _Parser:
         if len(base.terms) == 1 and int(exponent) > 1:
             name = ":".join(base.terms[0])
             warn(f"As in R, {name}^{exponent} is just {name}. For a power, write I({name}^{exponent}).", CrossedWarning)
-        return power(base, int(exponent))
+        return base.power(int(exponent))
 
     def atom(self, start: int, stop: int) -> Sum:
         if start >= stop:
@@ -256,7 +267,9 @@ class _Parser:
         name = self.tokens[start].text
         if name not in STRUCTURES:
             ours, option = _MMRM.get(name, (name, ""))
-            argument = f"residual='{ours}({spell(self.tokens[start + 2 : stop - 1])}{option})'"
+            # mmrm's arm / id gives each arm parameters of its own.
+            inside = re.sub(r"\| (\S+) / ([^\s,]+)", r"| \2, by = \1", spell(self.tokens[start + 2 : stop - 1]))
+            argument = f"residual='{ours}({inside}{option})'"
             advice = f"It is not offered, but {argument} includes it" if ours == "us" else f"Pass it as {argument}"
             raise self.fault(start, f"{name}() is a structure for the residuals. {advice}.")
         end, options = self.options(start + 2, stop - 1, ("hom",))

@@ -1,15 +1,17 @@
-"""A parsed formula. A variable is its text, and a term is the variables that it multiplies."""
+"""A parsed formula, and what its operators do. A variable is its text, and a term the variables that it multiplies."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import accumulate
 from typing import NamedTuple
 
 from ..covariance import STRUCTURES, Unstructured, kinds
 from ..support import limits
 from ..support.errors import FormulaError
 from ..support.types import record
-from .tokens import Token, closing_brackets, spell, tokenise, unquote
+from .tokens import closing_brackets, tokenise, unquote
 
 Term = tuple[str, ...]
 INTERCEPT: Term = ()
@@ -43,10 +45,9 @@ def term_name(term: Term) -> str:
     return ":".join(map(variable_name, term)) or "Intercept"
 
 
-def terms_text(terms: Iterable[Term], spelling: Callable[[str], str] = str) -> list[str]:
+def terms_text(terms: Sequence[Term]) -> list[str]:
     """The summands that spell out these terms, starting with 1 or 0 for the intercept."""
-    terms = list(terms)
-    return ["1" if INTERCEPT in terms else "0", *(":".join(map(spelling, term)) for term in terms if term)]
+    return ["1" if INTERCEPT in terms else "0", *(":".join(term) for term in terms if term)]
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,6 @@ class BarTerm:
         shape = (Unstructured.name, False) if self.terms == (INTERCEPT,) else (self.structure, self.homogeneous)
         return frozenset(map(frozenset, self.terms)), frozenset(self.group), shape
 
-    def without(self, term: Term) -> "BarTerm":
-        return replace(self, terms=tuple(other for other in self.terms if set(other) != set(term)))
-
 
 @dataclass(frozen=True)
 class ResidualTerm:
@@ -94,10 +92,6 @@ class ResidualTerm:
         if self.by:
             options += f", by = {':'.join(self.by)}"
         return f"{self.structure}({self.time} | {':'.join(self.group)}{options})"
-
-    @property
-    def variables(self) -> list[str]:
-        return variables_of([(self.time,), self.group, self.by])
 
 
 def _hom_text(structure: str, homogeneous: bool) -> str:
@@ -125,7 +119,7 @@ def variables_of(terms: Iterable[Term]) -> list[str]:
 
 @record
 class Sum:
-    """`intercept` is None until a 0 or a 1 settles it."""
+    """Terms, in the order that patsy gives them. `intercept` is None until a 0 or a 1 settles it."""
 
     terms: tuple[Term, ...] = ()
     intercept: bool | None = None
@@ -139,6 +133,36 @@ class Sum:
     @property
     def is_plain(self) -> bool:
         return not self.random and not self.offsets
+
+    @property
+    def merged(self) -> Term:
+        """The interaction of all its variables."""
+        return tuple(variables_of(self.terms))
+
+    def subtract(self, right: "Sum") -> "Sum":
+        removed = set(map(frozenset, right.terms))
+        return Sum(
+            tuple(term for term in self.terms if frozenset(term) not in removed),
+            self.intercept if right.intercept is None else not right.intercept,
+            reduce(_remove_random, right.random, self.random),
+            tuple(offset for offset in self.offsets if offset not in right.offsets),
+        )
+
+    def interact(self, right: "Sum") -> "Sum":
+        return replace(add([self, right]), terms=_products(self.terms, right.terms), intercept=None)
+
+    def cross(self, right: "Sum") -> "Sum":
+        return add([self, right, Sum(_products(self.terms, right.terms))])
+
+    def within(self, right: "Sum") -> "Sum":
+        return self.interact(Sum((right.merged,)))
+
+    def nest(self, right: "Sum") -> "Sum":
+        return add([self, Sum(_products((self.merged,), right.terms))])
+
+    def power(self, exponent: int) -> "Sum":
+        orders = accumulate([self.terms] * min(exponent, len(self.terms)), lambda lower, own: _products(own, lower))
+        return add([self, *map(Sum, orders)])
 
 
 def distinct(terms: Iterable[Term]) -> tuple[Term, ...]:
@@ -159,19 +183,6 @@ def add(parts: list[Sum]) -> Sum:
     )
 
 
-def subtract(left: Sum, right: Sum) -> Sum:
-    removed = set(map(frozenset, right.terms))
-    random = left.random
-    for term in right.random:
-        random = _remove_random(random, term)
-    return Sum(
-        tuple(term for term in left.terms if frozenset(term) not in removed),
-        left.intercept if right.intercept is None else not right.intercept,
-        random,
-        tuple(offset for offset in left.offsets if offset not in right.offsets),
-    )
-
-
 def _remove_random(present: tuple[BarTerm, ...], removed: BarTerm) -> tuple[BarTerm, ...]:
     for index, term in enumerate(present):
         if term.identity == removed.identity:
@@ -179,7 +190,7 @@ def _remove_random(present: tuple[BarTerm, ...], removed: BarTerm) -> tuple[BarT
         # (1 + x || g) is short for (1 | g) + (0 + x | g), so either part can go.
         is_uncorrelated = not STRUCTURES[term.structure].is_correlated
         is_part = is_uncorrelated and set(term.group) == set(removed.group) and len(removed.terms) == 1
-        rest = term.without(removed.terms[0])
+        rest = replace(term, terms=tuple(other for other in term.terms if set(other) != set(removed.terms[0])))
         if is_part and rest != term:
             remaining = (rest,) if rest.terms else ()
             return present[:index] + remaining + present[index + 1 :]
@@ -189,39 +200,6 @@ def _remove_random(present: tuple[BarTerm, ...], removed: BarTerm) -> tuple[BarT
 def _products(left: tuple[Term, ...], right: tuple[Term, ...]) -> tuple[Term, ...]:
     limits.require_at_most(len(left) * len(right), 20 * limits.FORMULA_TERMS, "A product in the formula", "terms")
     return distinct(tuple(dict.fromkeys(first + second)) for first in left for second in right)
-
-
-def interact(left: Sum, right: Sum) -> Sum:
-    return replace(add([left, right]), terms=_products(left.terms, right.terms), intercept=None)
-
-
-def cross(left: Sum, right: Sum) -> Sum:
-    return add([left, right, Sum(_products(left.terms, right.terms))])
-
-
-def within(left: Sum, right: Sum) -> Sum:
-    """left %in% right."""
-    return interact(left, _merged(right))
-
-
-def nest(left: Sum, right: Sum) -> Sum:
-    return add([left, Sum(_products(_merged(left).terms, right.terms))])
-
-
-def _merged(terms: Sum) -> Sum:
-    return Sum((tuple(dict.fromkeys(variable for term in terms.terms for variable in term)),))
-
-
-def power(base: Sum, exponent: int) -> Sum:
-    result = base
-    highest = base.terms
-    for _ in range(1, min(exponent, len(base.terms))):
-        highest = _products(base.terms, highest)
-        result = add([result, Sum(highest)])
-    return result
-
-
-_FORM = "Write mm(first, second), or mm(first, second, weights = c(w1, w2)) with a weight for each."
 
 
 class Membership(NamedTuple):
@@ -237,43 +215,3 @@ class Membership(NamedTuple):
     @property
     def name(self) -> str:
         return f"mm({', '.join(self.members)})"
-
-
-def read_membership(variable: str) -> Membership | None:
-    """None for a variable that is no call of `mm`."""
-    if not variable.startswith("mm("):
-        return None
-    members = []
-    options = {}
-    for argument in _arguments(variable, tokenise(variable)):
-        if len(argument) > 2 and argument[1].text == "=":
-            options[argument[0].text] = argument[2:]
-        else:
-            members.append(spell(argument))
-    weights = options.pop("weights", None)
-    scale = spell(options.pop("scale")) if "scale" in options else "TRUE"
-    if options or scale not in ("TRUE", "FALSE", "True", "False", "T", "F"):
-        raise FormulaError(f"{variable}: the only options are weights = c(...) and scale = FALSE.")
-    if weights is not None and weights[0].text not in ("c", "cbind"):
-        raise FormulaError(f"{variable} cannot be read. {_FORM}")
-    texts = () if weights is None else tuple(map(spell, _arguments(variable, weights)))
-    if len(members) < 2 or (weights is not None and len(texts) != len(members)):
-        raise FormulaError(f"{variable} cannot be read. {_FORM}")
-    return Membership(tuple(members), texts, scale.startswith("T"))
-
-
-def _arguments(variable: str, call: list[Token]) -> list[list[Token]]:
-    """The tokens of each argument of a call."""
-    closing = closing_brackets(variable, call)
-    arguments: list[list[Token]] = [[]]
-    index = 2
-    while index < len(call) - 1:
-        end = closing.get(index, index) + 1
-        if call[index].text == ",":
-            arguments.append([])
-        else:
-            arguments[-1] += call[index:end]
-        index = end
-    if closing.get(1) != len(call) - 1 or not all(arguments):
-        raise FormulaError(f"{variable} cannot be read. {_FORM}")
-    return arguments

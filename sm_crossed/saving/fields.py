@@ -35,8 +35,8 @@ from ..fit.response import IndependentNormal
 from ..fit.robust import ClusterDegrees
 from ..fit.stored import Stored, StoredFit
 from ..fit.uncertainty import Flat, Sensitivity
-from ..formula import BarTerm, Formula, ResidualTerm
-from ..formula.terms import Membership
+from ..formula import BarTerm, Formula
+from ..formula.terms import Membership, ResidualTerm
 from ..kinds.generalised.response import FamilyResponse
 from ..kinds.generalised.setup import family_of
 from ..kinds.residual.correlation import Values

@@ -66,11 +66,10 @@ def _step(recipe: Recipe, design: Design | None) -> Iterator[str]:
 
 
 def _spelling(recipe: Recipe) -> Iterator[str]:
-    for term in recipe.formula.random:
-        try:
-            check_not_mmrm_spelling(term, recipe.levels)
-        except CrossedError as error:
-            yield f"They are not those of mmrm's model, and its formula is now refused. {error}"
+    try:
+        check_not_mmrm_spelling(recipe.formula.random, recipe.levels)
+    except CrossedError as error:
+        yield f"They are not those of mmrm's model, and its formula is now refused. {error}"
 
 
 def _other_rows(recipe: Recipe, design: Design | None) -> Iterator[str]:

@@ -53,3 +53,20 @@ def test_a_random_term_of_the_mean_is_predicted_explained_and_not_drawn_anew(dat
     assert_allclose(fit.r2_nakagawa()["marginal"], explained / (explained + noise[0, 0]), rtol=1e-6)
     # The mean of 2,000 draws has an SD of about 0.05.
     assert_allclose(fit.simulate(2000, seed=1).mean(axis=1), mean, atol=0.25)
+
+
+@pytest.mark.parametrize(
+    "term, advice",
+    [
+        ("cs(visit | arm / subject)", "residual='cs(visit | subject, hom = TRUE, by = arm)'"),
+        ("ar1(visit | arm / subject)", "residual='ar1(visit | subject, hom = TRUE, by = arm)'"),
+        ("csh(visit | arm / subject)", "residual='cs(visit | subject, by = arm)'"),
+        ("cs(visit | subject)", "residual='cs(visit | subject, hom = TRUE)'"),
+    ],
+)
+def test_the_advice_for_mmrms_spelling_keeps_the_subject_and_the_arm_apart(data, term, advice):
+    data = data.assign(visit=pd.Categorical(data.item))
+    with pytest.raises(smc.FormulaError) as caught:
+        smc.mixedlm(f"y ~ x + {term}", data)
+    assert advice in str(caught.value)
+    assert smc.mixedlm("y ~ x", data, residual=advice.split("'")[1])._recipe.residual.ids.name == "subject"

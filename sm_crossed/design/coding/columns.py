@@ -1,7 +1,7 @@
-"""Which of a term's factors are coded in full, and which by contrasts, given the terms before it.
+"""Terms to columns, with the contrasts, names and order that patsy gives them in `smf.mixedlm`.
 
-The rule is patsy's, so that columns are those of `smf.mixedlm`. A product of factors spans one subspace for each
-subset of them. A term gets the subspaces that no earlier term has, and these are then merged: the contrasts of
+Which of a term's factors are coded in full depends on the terms before it. A product of factors spans one subspace for
+each subset of them. A term gets the subspaces that no earlier term has, and these are then merged: the contrasts of
 `a`, and those times the contrasts of `b`, together are the contrasts of `a` times `b` in full.
 """
 
@@ -18,10 +18,11 @@ import numpy as np
 import pandas as pd
 import patsy
 
-from ...formula import Term, read_contrasts, variable_name, variables_of
+from ...formula import Term, variable_name, variables_of
+from ...formula.terms import read_contrasts
 from ...support.errors import FormulaError
 from ...support.types import Floats, Indices, record
-from ..tables.values import Labels, Values
+from ..tables.values import Labels, Values, factors_among
 from . import schemes
 from .contrasts import factor_columns, level_names
 
@@ -181,15 +182,9 @@ def column_counts(terms: Sequence[Term], values: Mapping[str, Values]) -> list[i
 
 def choose_coding(terms: Sequence[Term], values: Mapping[str, Values], double_bar: bool = False) -> Coding:
     """With `double_bar`, as in `(terms || group)`: no level of a factor without a given coding is singled out."""
-    factors = {name for name, found in values.items() if isinstance(found, Labels)}
     coder = _Coder(values, double_bar, () in terms, {})
-    blocks = []
-    names: list[str] = []
-    for layout in lay_out(terms, factors):
-        block, block_names = coder.block(layout)
-        blocks.append(block)
-        names += block_names
-    return Coding(tuple(blocks), tuple(names))
+    coded = [coder.block(layout) for layout in lay_out(terms, factors_among(values))]
+    return Coding(tuple(block for block, _ in coded), tuple(name for _, names in coded for name in names))
 
 
 @record
@@ -209,7 +204,9 @@ class _Coder:
             name = read_contrasts(text).variable
             found = self.values[name]
             if isinstance(found, Labels) or text != name:
-                matrix, suffixes = self.factor(text, text in layout.in_full)
+                if (key := (text, text in layout.in_full)) not in self.known:
+                    self.known[key] = self.factor(*key)
+                matrix, suffixes = self.known[key]
                 contrasts.append(matrix)
                 if self.double_bar and self.is_symmetric(text):
                     exchangeable.add(name)
@@ -230,11 +227,6 @@ class _Coder:
         return not is_given and (text != name or (self.double_bar and self.has_intercept))
 
     def factor(self, text: str, in_full: bool) -> schemes.Columns:
-        if (text, in_full) not in self.known:
-            self.known[text, in_full] = self._factor(text, in_full)
-        return self.known[text, in_full]
-
-    def _factor(self, text: str, in_full: bool) -> schemes.Columns:
         name, column = read_contrasts(text)
         labels = self.values[name]
         if not isinstance(labels, Labels):

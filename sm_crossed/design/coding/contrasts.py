@@ -136,11 +136,8 @@ def factor_columns(name: str, labels: Labels, in_full: bool) -> Columns:
 
 def level_names(levels: pd.Index) -> list[str]:
     """As patsy spells them in the names of columns."""
-    return [level if isinstance(level, str) else _spelled(level) for level in levels.tolist()]
-
-
-def _spelled(level: Any) -> str:
-    return level.decode(errors="replace") if isinstance(level, bytes) else repr(level)
+    decoded = [level.decode(errors="replace") if isinstance(level, bytes) else level for level in levels.tolist()]
+    return [level if isinstance(level, str) else repr(level) for level in decoded]
 
 
 def _scheme_named(name: str) -> str:

@@ -1,4 +1,4 @@
-"""The named ways to code a factor's levels: each one's matrix, and labels that say what its coefficients compare."""
+"""The named ways to code a factor's levels, labelled by what their coefficients compare, and R's `contr.*`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -69,9 +69,9 @@ def orthonormal(levels: Sequence[str]) -> Columns:
     return bracketed(matrix / np.linalg.norm(matrix, axis=0), labels)
 
 
-def polynomial(levels: Sequence[str], scores: Floats | None = None) -> Columns:
-    """Orthonormal polynomials in the levels' `scores`, which by default are equally spaced."""
-    matrix = patsy.Poly(scores).code_without_intercept(list(levels)).matrix
+def polynomial(levels: Sequence[str]) -> Columns:
+    """Orthonormal polynomials in equally spaced levels."""
+    matrix = patsy.Poly().code_without_intercept(list(levels)).matrix
     labels = [*_DEGREES, *(f"degree {degree}" for degree in range(len(_DEGREES) + 1, len(levels)))]
     return bracketed(matrix, labels[: len(levels) - 1])
 
@@ -95,7 +95,7 @@ SCHEMES: dict[str, Callable[[Sequence[str]], Columns]] = {
 
 @record
 class RContrast(np.lib.mixins.NDArrayOperatorsMixin):
-    """The result of `name(count, ...)`. In arithmetic it is its matrix, as in `contr.sum(3) / 2`."""
+    """R's `name(count, ...)`, with patsy's labels. In arithmetic it is its matrix, as in `contr.sum(3) / 2`."""
 
     name: str
     count: int | None = None
@@ -152,31 +152,13 @@ def contr_treatment(n: Any = None, base: Any = 1) -> RContrast:
     return RContrast("contr.treatment", _count("contr.treatment", n), int(position))
 
 
-def contr_sas(n: Any = None) -> RContrast:
-    return RContrast("contr.SAS", _count("contr.SAS", n))
-
-
-def contr_sum(n: Any = None) -> RContrast:
-    return RContrast("contr.sum", _count("contr.sum", n))
-
-
-def contr_helmert(n: Any = None) -> RContrast:
-    return RContrast("contr.helmert", _count("contr.helmert", n))
-
-
-def contr_sdif(n: Any = None) -> RContrast:
-    return RContrast("contr.sdif", _count("contr.sdif", n))
-
-
 def contr_poly(n: Any = None, scores: Any = None) -> RContrast:
     return RContrast("contr.poly", _count("contr.poly", n), scores=None if scores is None else np.array(scores, float))
 
 
-R_CONTRASTS: dict[str, Any] = {
-    "contr.treatment": contr_treatment,
-    "contr.SAS": contr_sas,
-    "contr.sum": contr_sum,
-    "contr.helmert": contr_helmert,
-    "contr.sdif": contr_sdif,
-    "contr.poly": contr_poly,
-}
+def _of_count(name: str) -> Callable[..., RContrast]:
+    return lambda n=None: RContrast(name, _count(name, n))
+
+
+R_CONTRASTS = {name: _of_count(name) for name in ("contr.SAS", "contr.sum", "contr.helmert", "contr.sdif")}
+R_CONTRASTS |= {"contr.treatment": contr_treatment, "contr.poly": contr_poly}

@@ -1,7 +1,7 @@
 """Walk an expression's tree on some rows.
 
 Operators and our own functions follow R. Everything else is Python code, which gives what it would give outside
-the formula, and of which we know only what comes out.
+the formula, but that a missing value is not lost in it. Of that we know only what comes out.
 """
 
 import ast
@@ -19,26 +19,13 @@ import pandas as pd
 
 from ...support.types import Mask
 from ..tables.table import Table, as_series, is_renumbered, is_vector, plain
+from . import vectors
 from .factors import as_factor
 from .functions import OWN_FUNCTIONS, SEES_MISSING
 from .numeric import r_columns
 from .reading import ALL_ROWS, RANGE, Expression, Scope, unknown_function, unknown_name
 from .transforms import finite_numbers
-from .vectors import (
-    MOST_TYPED,
-    OPERATORS,
-    Memory,
-    Remembering,
-    as_typed,
-    is_factor,
-    kind_of,
-    numbers,
-    sequence,
-    series,
-    taken,
-    with_gaps,
-    wrapped,
-)
+from .vectors import MOST_TYPED, OPERATORS, Memory, Remembering, is_factor, kind_of, numbers, sequence, wrapped
 
 # A summary with more values than this is the rows under another name.
 LARGEST_SUMMARY = 100
@@ -79,7 +66,7 @@ class Evaluation:
             return value
         if isinstance(value, pd.Series) and isinstance(node, ast.Call) and not self.scope.patsy_meanings:
             value = in_row_order(value)
-        value = series(value)
+        value = vectors.series(value)
         return value if is_renumbered(value.index) else value.reset_index(drop=True)
 
     def has_rows(self, node: ast.AST, value: Any) -> bool:
@@ -276,8 +263,8 @@ class PythonCode:
             return result
         missing = np.asarray(np.any(lost, axis=0))
         if np.ndim(result) > 1:
-            return with_gaps(numbers(result), missing)
-        return wrapped(with_gaps(plain(as_series(result)), missing))
+            return vectors.with_gaps(numbers(result), missing)
+        return wrapped(vectors.with_gaps(plain(as_series(result)), missing))
 
     def _evaluated(self, node: ast.expr) -> Any:
         match node:
@@ -400,7 +387,7 @@ def _comparing_as_typed(function: Any, arguments: list[Any]) -> Any:
     listed = [value if pd.api.types.is_list_like(value) else [value] for value in arguments]
     short = [values for values in listed if isinstance(values, Collection) and len(values) <= MOST_TYPED]
     constants = [value for values in short for value in values if isinstance(value, float)]
-    typed = pd.Series(as_typed(column.to_numpy(), np.array(constants)), column.index, name=column.name)
+    typed = pd.Series(vectors.as_typed(column.to_numpy(), np.array(constants)), column.index, name=column.name)
     return getattr(typed, function.__name__)
 
 
@@ -415,14 +402,10 @@ def in_row_order(values: pd.Series) -> pd.Series:
     return values.sort_index() if is_moved else values
 
 
-def _for_numpy(value: Any) -> Any:
-    """NumPy knows only NaN as a missing number."""
-    is_nullable = isinstance(value, pd.Series) and value.dtype.kind in "iu" and value.hasnans
-    return value.astype(float) if is_nullable else value
-
-
 def _call(function: Any, arguments: list[Any], options: dict[str, Any]) -> Any:
-    return function(*map(_for_numpy, arguments), **options)
+    """NumPy knows only NaN as a missing number."""
+    has_gaps = [isinstance(x, pd.Series) and x.dtype.kind in "iu" and x.hasnans for x in arguments]
+    return function(*(x.astype(float) if gaps else x for x, gaps in zip(arguments, has_gaps, strict=True)), **options)
 
 
 def _call_ufunc(function: np.ufunc, arguments: list[Any], options: dict[str, Any]) -> Any:
@@ -451,4 +434,4 @@ def _transformed(transform: Any, memory: Memory, learning: bool, arguments: list
     vars(transform).update(memory)
     result = transform.transform(*arguments, **options)
     result = np.asarray(result) if np.ndim(result) > 1 else plain(as_series(result))
-    return taken(result, np.where(missing, -1, np.cumsum(~missing) - 1)) if missing.any() else result
+    return vectors.taken(result, np.where(missing, -1, np.cumsum(~missing) - 1)) if missing.any() else result

@@ -31,9 +31,8 @@ def factor(memory: Memory, x: Any, levels: Any = None, labels: Any = None, *, or
         memory["ordered"] = _is_ordered(x) if ordered is None else flag(ordered, "ordered")
         if is_plain:
             return pd.Series(pd.Categorical.from_codes(found.codes, found.levels, memory["ordered"]))
-    if is_plain:
-        return in_levels(x, memory["levels"], memory["ordered"])
-    codes = codes_among(x, memory["levels"])
+    if not is_plain:
+        codes = codes_among(x, memory["levels"])
     if labels is None:
         return in_levels(x, memory["levels"], memory["ordered"])
     # Levels with one label merge.

@@ -11,22 +11,8 @@ from scipy import special
 
 from ...support.types import Floats
 from ..tables.table import is_vector, plain
-from .vectors import (
-    Memory,
-    codes_among,
-    flag,
-    is_factor,
-    kind_of,
-    labels,
-    number,
-    numbers,
-    plain_levels,
-    series,
-    texts,
-    whole_like,
-    with_gaps,
-    wrapped,
-)
+from . import vectors
+from .vectors import Memory, flag, is_factor, kind_of, number, numbers, series, whole_like
 
 SECONDS_IN = {"secs": 1, "mins": 60, "hours": 3600, "days": 86_400, "weeks": 604_800}
 
@@ -93,9 +79,9 @@ def pmax(*parts: Any, na_rm: Any = False) -> Any:
 
 def _summary(name: str, parts: tuple[Any, ...], na_rm: Any) -> Any:
     """By pandas, which summarises dates too. Missing values are skipped unless `na.rm = FALSE` is written."""
-    vectors = [series(np.ravel(x) if np.ndim(x) == 2 else x) for x in parts]
-    vectors = [x if kind_of(x) == "time" else pd.Series(numbers(x)) for x in vectors]
-    values = pd.concat(vectors) if len(vectors) > 1 else vectors[0]
+    columns = [series(np.ravel(x) if np.ndim(x) == 2 else x) for x in parts]
+    columns = [x if kind_of(x) == "time" else pd.Series(numbers(x)) for x in columns]
+    values = pd.concat(columns) if len(columns) > 1 else columns[0]
     return getattr(values, name)(skipna=flag(na_rm, "na.rm"))
 
 
@@ -138,8 +124,8 @@ def ifelse(test: Any, yes: Any, no: Any) -> Any:
         raise ValueError("ifelse takes single columns")
     chosen = np.atleast_1d(np.where(truth != 0, *_in_one_type(yes, no)))
     if chosen.dtype.kind not in "fib":
-        chosen = plain(wrapped(chosen))
-    result = with_gaps(chosen, np.broadcast_to(np.isnan(truth), chosen.shape))
+        chosen = plain(vectors.wrapped(chosen))
+    result = vectors.with_gaps(chosen, np.broadcast_to(np.isnan(truth), chosen.shape))
     return result if any(is_vector(x) or is_factor(x) for x in (test, yes, no)) else result[0]
 
 
@@ -149,10 +135,10 @@ def _in_one_type(*sides: Any) -> list[Any]:
     if "number" in kinds and kinds <= {"number", "whole", "flag"}:
         return [numbers(side) for side in sides]
     if "text" in kinds:
-        return [texts(side) for side in sides]
-    vectors = [series(side).astype("Int64") if kinds == {"whole", "flag"} else series(side) for side in sides]
-    is_uniform = len({vector.dtype for vector in vectors}) == 1 and isinstance(vectors[0].dtype, np.dtype)
-    return [vector.to_numpy(None if is_uniform else object) for vector in vectors]
+        return [vectors.texts(side) for side in sides]
+    columns = [series(side).astype("Int64") if kinds == {"whole", "flag"} else series(side) for side in sides]
+    is_uniform = len({vector.dtype for vector in columns}) == 1 and isinstance(columns[0].dtype, np.dtype)
+    return [vector.to_numpy(None if is_uniform else object) for vector in columns]
 
 
 def concatenate(*items: Any) -> Any:
@@ -192,10 +178,10 @@ def as_numeric(memory: Memory, x: Any, units: str | None = None) -> Any:
     if units is not None and (values.dtype.kind != "m" or units not in SECONDS_IN):
         raise ValueError(f"units is for durations, and is one of {list(SECONDS_IN)}")
     if not memory:
-        memory["levels"] = plain_levels(labels(values).levels) if is_factor(x) else None
+        memory["levels"] = vectors.plain_levels(vectors.labels(values).levels) if is_factor(x) else None
         memory["units"] = (units or _natural_units(values)) if is_time else None
     if memory["levels"] is not None:
-        codes = codes_among(values, memory["levels"])
+        codes = vectors.codes_among(values, memory["levels"])
         return np.where(codes < 0, np.nan, codes + 1.0)
     if is_time != bool(memory["units"]) and values.notna().any():
         raise ValueError("the fitted rows and the new ones must both hold dates or times. See pd.to_datetime")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...formula import Formula
-from .functions import ELEMENTWISE
+from .functions import CONSTANTS, ELEMENTWISE
 from .reading import ALL_ROWS, RANGE, Expression
 from .transforms import orthonormal_polynomials
 from .variables import Variable
@@ -19,15 +19,8 @@ from .variables import Variable
 _CALLED = {name: f"np.{ufunc}" for name, ufunc in ELEMENTWISE.items()}
 _CALLED |= {"log": "np.log", "round": "np.round", "mean": "np.mean", "median": "np.median", "ifelse": "np.where"}
 _CALLED |= {"pmin": "np.minimum", "pmax": "np.maximum", "is.na": "pd.isna", "factor": "C", "as.factor": "C"}
-_UNCALLED = {
-    "TRUE": "True",
-    "FALSE": "False",
-    "T": "True",
-    "F": "False",
-    "pi": "np.pi",
-    "NA": "np.nan",
-    "Inf": "np.inf",
-}
+_UNCALLED = {name: repr(value) for name, value in CONSTANTS.items() if isinstance(value, bool)}
+_UNCALLED |= {"pi": "np.pi", "NA": "np.nan", "Inf": "np.inf"}
 # Only where they are not called, since their arguments mean other things to patsy.
 _UNCALLED |= {"contr.sum": "Sum", "contr.treatment": "Treatment", "contr.helmert": "Helmert", "contr.poly": "Poly"}
 _UNCALLED |= {"contr.sdif": "Diff"}

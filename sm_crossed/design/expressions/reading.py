@@ -1,4 +1,4 @@
-"""Turn a variable's text into Python: tell columns from functions, and give R's operators their precedence."""
+"""Turn a variable's text into Python: tell columns from the caller's names and ours, and bind R's operators."""
 
 import ast
 import builtins
@@ -31,26 +31,8 @@ _IN_PYTHON = {"^": "**", "&": "and", "&&": "and", "|": "or", "||": "or"}
 _SPECIAL = {"%%": "%", "%/%": "//", "%in%": "in"}
 # What ends an operand, for operators that bind ever more tightly.
 _ENDS_NOT = {",", "=", ":", "and", "or", "if", "else", "for"}
-_ENDS_SPECIAL = _ENDS_NOT | {
-    "!",
-    "not",
-    "in",
-    "is",
-    "<",
-    ">",
-    "<=",
-    ">=",
-    "==",
-    "!=",
-    "+",
-    "-",
-    "*",
-    "/",
-    "%",
-    "//",
-    "@",
-}
-_ENDS_SPECIAL |= set(_SPECIAL)
+_ENDS_COMPARISON = _ENDS_NOT | {"!", "not", "in", "is", "<", ">", "<=", ">=", "==", "!="}
+_ENDS_SPECIAL = _ENDS_COMPARISON | {"+", "-", "*", "/", "%", "//", "@", *_SPECIAL}
 
 
 @record

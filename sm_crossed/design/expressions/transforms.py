@@ -1,4 +1,4 @@
-"""Centring and scaling, overall and within groups. Missing values are skipped."""
+"""Centring and scaling, and bases for curves (rows × columns). Each skips missing values, and remembers the fit."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,7 +35,9 @@ def scale(memory: Memory, x: Any, center: Any = True, scale: Any = True) -> Floa
         centre = _chosen(center, np.nansum(values, axis=0) / count, 0.0)
         root_mean_square = np.sqrt(np.nansum((values - centre) ** 2, axis=0) / np.maximum(count - 1, 1))
         memory.update(centre=centre, spread=_chosen(scale, root_mean_square, 1.0))
-    return _scaled(values, memory)
+    if np.any(memory["spread"] == 0):
+        raise ValueError("a constant cannot be scaled")
+    return (values - memory["centre"]) / memory["spread"]
 
 
 def _chosen(argument: Any, if_true: Any, if_false: float) -> Any:
@@ -44,12 +46,6 @@ def _chosen(argument: Any, if_true: Any, if_false: float) -> Any:
     if np.size(argument) != np.size(if_true):
         raise ValueError("center and scale are each TRUE, FALSE, or one number for each column")
     return numbers(argument).reshape(np.shape(if_true))
-
-
-def _scaled(values: Floats, memory: Memory) -> Floats:
-    if np.any(memory["spread"] == 0):
-        raise ValueError("a constant cannot be scaled")
-    return (values - memory["centre"]) / memory["spread"]
 
 
 def standardize(memory: Memory, x: Any, center: Any = True, rescale: Any = True, ddof: Any = 0) -> Floats:
@@ -61,7 +57,7 @@ def standardize(memory: Memory, x: Any, center: Any = True, rescale: Any = True,
         sd = np.sqrt(np.nansum((values - mean) ** 2, axis=0) / (count - number(ddof, "ddof")))
         memory["centre"] = mean if flag(center, "center") else 0.0
         memory["spread"] = sd if flag(rescale, "rescale") else 1.0
-    return _scaled(values, memory)
+    return scale(memory, values)
 
 
 def center(memory: Memory, x: Any, by: Any = None) -> Floats:
@@ -84,9 +80,7 @@ def _group_summaries(memory: Memory, x: Any, groups: Sequence[Any], summary: Cal
     cells = as_labels(interaction(*groups, drop=True)).without_unused()
     grouped = cells.codes >= 0
     by_group = pd.Series(values[grouped]).groupby(cells.codes[grouped])
-    own = (
-        by_group.mean() if summary is numeric.mean else by_group.agg(lambda rows: number(summary(rows), "FUN's value"))
-    )
+    own = by_group.agg("mean" if summary is numeric.mean else lambda rows: number(summary(rows), "FUN's value"))
     names = list(map(level_text, cells.levels.tolist()))
     if not memory:
         memory.update(groups=names, summaries=own.to_numpy(float))

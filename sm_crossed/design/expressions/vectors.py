@@ -1,4 +1,4 @@
-"""The values inside an expression, and conversions among them.
+"""The values inside an expression, conversions among them, and R's operators on them.
 
 A value for each row is a Series, or a matrix (rows × columns). R's `c(1, 2)` is a NumPy array.
 """
@@ -23,6 +23,7 @@ from ..tables.values import FLOAT_WHOLE_LIMIT, Labels, as_labels, check_exact, e
 # What patsy's `C` returns: the data, with a contrast and levels.
 CategoricalBox = type(builtins.C(None))
 Memory = dict[str, Any]
+_PLAIN = (np.float64, np.int64, np.bool_)
 
 
 @record
@@ -47,15 +48,11 @@ def series(x: Any) -> pd.Series:
     if isinstance(x, CategoricalBox):
         found = unboxed(x)
         return pd.Series(pd.Categorical.from_codes(found.codes, found.levels))
-    if isinstance(x, pd.Series) and _has_plain_type(x):
+    if isinstance(x, pd.Series) and (isinstance(x.dtype, pd.CategoricalDtype | pd.StringDtype) or x.dtype in _PLAIN):
         return x
     if isinstance(x, str | float | bool):
         return wrapped(np.array([x], dtype=object if isinstance(x, str) else None))
     return wrapped(plain(as_series(x if is_vector(x) else [x])))
-
-
-def _has_plain_type(x: pd.Series) -> bool:
-    return isinstance(x.dtype, pd.CategoricalDtype | pd.StringDtype) or x.dtype in (np.float64, np.int64, np.bool_)
 
 
 def wrapped(values: Any, name: str | None = None) -> pd.Series:
@@ -304,10 +301,6 @@ def logical(settled_by: bool, *operands: Any) -> Any:
     return with_gaps(np.asarray(settled == settled_by), np.asarray(missing & ~settled))
 
 
-def negation(x: Any) -> Any:
-    return comparison(operator.eq, numbers(x), 0.0)
-
-
 def sequence(first: Any, last: Any) -> Any:
     """R's `first:last`."""
     if np.size(first) > 1 or np.size(last) > 1:
@@ -332,7 +325,7 @@ OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.USub: negative,
     ast.UAdd: operator.pos,
     ast.Invert: operator.invert,
-    ast.Not: negation,
+    ast.Not: lambda x: comparison(operator.eq, numbers(x), 0.0),
     ast.And: partial(logical, False),
     ast.Or: partial(logical, True),
     ast.Eq: partial(comparison, operator.eq),

@@ -1,4 +1,4 @@
-"""A known covariance among a grouping factor's levels: kinship, a phylogeny, or distances in space."""
+"""A known covariance among a grouping factor's levels: a pedigree, other kinship, a phylogeny, or space."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
-from scipy.linalg import solve_triangular
 
 from ...support import limits
 from ...support.display import Displayed
@@ -49,7 +48,7 @@ class Relatedness(Displayed):
         """
         count = len(self.levels)
         limits.require_memory(4.0 * count**2, f"That is for a dense matrix of {count:,} levels.")
-        factor = solve_triangular(self.root.toarray(), np.eye(count), lower=True)[np.argsort(self.order)]
+        factor = linalg.solve_triangular(self.root.toarray(), np.eye(count), lower=True)[np.argsort(self.order)]
         return pd.DataFrame(factor @ factor.T, self.levels, self.levels)
 
     def sections(self) -> list[str | pd.DataFrame]:
@@ -266,7 +265,11 @@ def _halves(parents: Indices) -> sparse.csr_array:
 
 
 def _variances(parents: Indices, halves: sparse.csr_array, generations: Indices) -> tuple[Floats, Floats]:
-    """The diagonals of A and of D. An animal's inbreeding is half of its parents' relationship."""
+    """The diagonals of A and of D. An animal's inbreeding is half of its parents' relationship.
+
+    An animal's effect is the mean of its parents' plus a deviation of its own, so A = T D T′, where T⁻¹ = I - P has ½
+    at each parent in P, and D holds the deviations' variances (Henderson, 1976). A itself is never formed.
+    """
     variances = np.ones(len(parents))
     deviations = np.ones(len(parents))
     edges = np.searchsorted(generations, np.arange(1, generations[-1] + 2))

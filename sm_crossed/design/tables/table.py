@@ -1,4 +1,7 @@
-"""One conversion for a column from any library. It keeps missing values, the order of levels and long integers."""
+"""The caller's data: a private copy of each column that a model uses, with rows known by position.
+
+A column from any library gets one conversion, which keeps missing values, the order of levels and long integers.
+"""
 
 import contextlib
 from collections import Counter
@@ -120,7 +123,8 @@ def _typed(column: pd.Series) -> pd.Series:
         long = column[floats.abs() >= FLOAT_WHOLE_LIMIT]
         are_exact = len(long) > 0 and not any(isinstance(value, float) for value in long)
         if are_exact and np.isfinite(floats[present]).all() and all(value == int(value) for value in values):
-            return _integers(pd.Series([*map(_whole, column, present)], column.index, dtype=object), present)
+            whole = [int(value) if is_present else None for value, is_present in zip(column, present, strict=True)]
+            return _integers(pd.Series(whole, column.index, dtype=object), present)
         return floats
     # Times in several zones, or out of pandas' range, stay as they are.
     with contextlib.suppress(ValueError, OverflowError):
@@ -129,10 +133,6 @@ def _typed(column: pd.Series) -> pd.Series:
         if kind in ("timedelta", "timedelta64"):
             return pd.to_timedelta(column)
     return column.where(present, None)
-
-
-def _whole(value: Any, is_present: bool) -> int | None:
-    return int(value) if is_present else None
 
 
 def _integers(column: pd.Series, present: pd.Series) -> pd.Series:

@@ -1,9 +1,9 @@
-"""Categorical values as codes into their levels."""
+"""A variable's values as numbers or as labels, and the checks that catch those damaged on their way in."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, time
@@ -155,14 +155,11 @@ def in_common_levels(names: Sequence[str], columns: Sequence[Any]) -> tuple[pd.I
         check_exact(repr(name), own)
     # As Python objects, 2 and the 2.0 of a column with gaps are one label, and long integers keep their digits.
     listed = [label for own in used.values() for label in own.tolist()]
-    levels = pd.Index(list(dict.fromkeys(_as_integer(label) for label in listed)), tupleize_cols=False)
+    whole = (int(label) if isinstance(label, float) and label.is_integer() else label for label in listed)
+    levels = pd.Index(list(dict.fromkeys(whole)), tupleize_cols=False)
     with suppress(TypeError):
         levels = levels.sort_values()
     return levels, np.column_stack([own.recoded(levels)[0] for own in labels])
-
-
-def _as_integer(label: Any) -> Any:
-    return int(label) if isinstance(label, float) and label.is_integer() else label
 
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -351,3 +348,7 @@ def as_predictor(name: str, values: Any) -> Values:
             f"as.numeric({name}). For a factor, write C({name})."
         )
     return as_labels(values)
+
+
+def factors_among(values: Mapping[str, Values]) -> set[str]:
+    return {name for name, found in values.items() if isinstance(found, Labels)}

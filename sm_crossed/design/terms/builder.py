@@ -7,21 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from ...covariance import STRUCTURES, Autoregressive, Unstructured
-from ...formula import (
-    INTERCEPT,
-    BarTerm,
-    Formula,
-    ResidualTerm,
-    Term,
-    parse,
-    parse_residual,
-    parse_submodel,
-    parse_terms,
-    quote,
-    term_name,
-    variable_name,
-    variables_of,
-)
+from ...formula import INTERCEPT, BarTerm, Formula, Term, parse, quote, term_name, variable_name, variables_of
+from ...formula.parser import parse_residual, parse_submodel, parse_terms
+from ...formula.terms import ResidualTerm
 from ...support import limits
 from ...support.errors import DataError, FormulaError
 from ...support.types import Floats, Indices, record
@@ -29,9 +17,9 @@ from ..coding.columns import choose_coding, column_counts, evaluated_variables
 from ..coding.contrasts import check_argument, with_contrast
 from ..rows import FittedRows
 from ..source import Component, Source
-from ..tables.values import Labels, Values, as_predictor
+from ..tables.values import Labels, Values, as_predictor, factors_among
 from . import components
-from .groupings import Grouping, group_name, grouped_rows, required_variables
+from .groupings import Grouping, group_name, grouped_rows, membership_of, required_variables
 from .predictors import MEAN, FixedTerm, GroupedTerm, Predictor
 from .times import (
     check_not_mmrm_spelling,
@@ -78,6 +66,13 @@ class Formulas:
         if self.residual is not None:
             terms += [(self.residual.time,), self.residual.group, self.residual.by]
         return variables_of(terms)
+
+    def further_variables(self, rows: FittedRows) -> Iterator[str]:
+        """Those that decide no row's place in the fit: the column in a component's C(), and a member without weight."""
+        yield from (grouped_column(text, rows) for terms in self.components.values() for text in variables_of(terms))
+        for request in self.requests:
+            if membership := membership_of(request.term.group):
+                yield from membership.members
 
 
 def parse_all(source: Source) -> Formulas:
@@ -150,16 +145,17 @@ def component_requests(source: Source, formulas: Mapping[str, Sequence[Term]], r
         yield name, replace(component, matrix=component.matrix[np.flatnonzero(rows.fitted)])
 
 
-def coded_values(source: Source, formulas: Formulas, wanted: Sequence[Wanted], rows: FittedRows) -> dict[str, Values]:
-    """The values of every variable that is coded into columns, once it is known that those will fit in memory."""
+def term_builder(source: Source, formulas: Formulas, rows: FittedRows) -> "TermBuilder":
+    """With the values of every variable that is coded into columns, once it is known that those will fit in memory."""
+    wanted = [*formulas.requests, *(component_requests(source, formulas.components, rows) if source.groups else ())]
     requests = [item for item in wanted if isinstance(item, Request)]
     subjects = {name: "The fixed part" if name == MEAN else f"The {name} formula" for name in formulas.predictors}
     sized = [(subjects[name], formula.fixed, limits.FIXED_COLUMNS) for name, formula in formulas.predictors.items()]
     sized += [("A random term", request.term.terms, limits.RANDOM_COLUMNS) for request in requests]
     all_terms = [term for _, terms, _ in sized for term in terms]
     values = _with_contrasts({text: rows.predictor(text) for text in evaluated_variables(all_terms)}, source, rows)
+    check_not_mmrm_spelling([request.term for request in requests], factors_among(values))
     for request in requests:
-        check_not_mmrm_spelling(request.term, [text for text in values if isinstance(values[text], Labels)])
         name = time_factor(request.term, values)
         # A factor that is used as nothing but a time can be predicted at a level that has no rows.
         if name is not None and sum(name in evaluated_variables([term]) for term in all_terms) == 1:
@@ -174,7 +170,7 @@ def coded_values(source: Source, formulas: Formulas, wanted: Sequence[Wanted], r
         widest = f"{term_name(terms[counts.index(max(counts))])} alone has {max(counts):,}."
         limits.require_at_most(total, limit, subject, "or more columns", f"{widest} Is it meant as a grouping factor?")
         limits.require_memory(4.0 * len(rows.fitted) * total, f"{subject} has {total:,} columns; {widest}")
-    return values
+    return TermBuilder(source, rows, values, wanted)
 
 
 def _with_contrasts(values: dict[str, Values], source: Source, rows: FittedRows) -> dict[str, Values]:
@@ -200,9 +196,7 @@ class TermBuilder:
     Its random terms share their grouping factors. Those leave the `codes` and `entries` of `Observations`.
     """
 
-    def __init__(
-        self, source: Source, rows: FittedRows, values: Mapping[str, Values], wanted: Sequence[Wanted]
-    ) -> None:
+    def __init__(self, source: Source, rows: FittedRows, values: dict[str, Values], wanted: Sequence[Wanted]) -> None:
         self.source = source
         self.rows = rows
         self.values = values

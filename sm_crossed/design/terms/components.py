@@ -16,7 +16,7 @@ from ..expressions.reading import Expression, Scope
 from ..expressions.variables import Variable, learn
 from ..source import Component
 from ..tables.table import Table
-from ..tables.values import Labels, Values, as_predictor, check_finite, combine
+from ..tables.values import Labels, Values, as_predictor, check_finite, combine, factors_among
 from .groupings import Grouping
 from .predictors import GroupedTerm
 
@@ -52,8 +52,8 @@ def column_names(variables: Term, levels: Mapping[str, pd.Index], suffixes: Mapp
 
 def treatment_coded(terms: Sequence[Term], values: Mapping[str, Values], groups: Labels) -> Component:
     """Any component with default contrasts, for all groups at once."""
-    factors = {name for name, found in values.items() if isinstance(found, Labels)}
-    pieces = [piece for layout in lay_out(terms, factors) for piece in _block_columns(layout, values, groups)]
+    layouts = lay_out(terms, factors_among(values))
+    pieces = [piece for layout in layouts for piece in _block_columns(layout, values, groups)]
     first, *others = pieces
     return Component(
         sparse.hstack([piece.matrix for piece in pieces], format="csr"),
@@ -64,14 +64,8 @@ def treatment_coded(terms: Sequence[Term], values: Mapping[str, Values], groups:
 
 def _block_columns(layout: SubtermPlan, values: Mapping[str, Values], groups: Labels) -> Iterator[Component]:
     """For each product of the numeric variables' columns, a column for each cell of the group and the factors."""
-    factors = {}
-    numeric = {}
-    for name in layout.variables:
-        found = values[name]
-        if isinstance(found, Labels):
-            factors[name] = found
-        else:
-            numeric[name] = found
+    factors = {name: found for name in layout.variables if isinstance(found := values[name], Labels)}
+    numeric = {name: found for name in layout.variables if not isinstance(found := values[name], Labels)}
     by_contrasts = [name for name in factors if name not in layout.in_full]
     is_coded = np.ones(len(groups.codes), dtype=bool)
     for name in by_contrasts:

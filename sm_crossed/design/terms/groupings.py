@@ -1,4 +1,4 @@
-"""A grouping factor's levels, and each fitted row's among them."""
+"""A grouping factor's levels, and each fitted row's among them: one, or with multiple membership several."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,20 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...formula import Membership, Term, read_membership, term_name, variable_name
+from ...formula import Term, term_name, variable_name
+from ...formula.parser import read_membership
+from ...formula.terms import Membership
 from ...support.errors import CrossedError, DataError, FormulaError
 from ...support.types import Floats, Indices, record
 from ..rows import FittedRows
 from ..tables.relatedness import Relatedness
-from ..tables.values import (
-    Labels,
-    as_numbers,
-    check_same_type,
-    check_spelling,
-    combine,
-    examples,
-    in_common_levels,
-)
+from ..tables.values import Labels, as_numbers, check_same_type, check_spelling, combine, examples, in_common_levels
 
 
 @record

@@ -1,8 +1,9 @@
-"""Each row's place in a residual structure, and the checks that the data suit it."""
+"""Points in time, whose order and gaps are part of the model: a residual structure's, and a random term's levels."""
 
 import re
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ import pandas as pd
 
 from ...covariance import STRUCTURES, kinds
 from ...covariance.residual import STEP_TOLERANCE
-from ...formula import INTERCEPT, BarTerm, ResidualTerm, term_name, variable_name, variables_of
+from ...formula import INTERCEPT, BarTerm, term_name, variable_name, variables_of
+from ...formula.terms import ResidualTerm
 from ...support import limits
 from ...support.errors import CrossedWarning, DataError, DataWarning, FormulaError, warn
 from ...support.types import Floats, Indices, record
@@ -38,6 +40,10 @@ MOST_STEPS_IN_A_GAP = 1000
 EXACT = 1e-4
 # Gaps within this share of equal steps were probably meant as those, as months that are timed in days are.
 NEARLY_EQUAL = 0.1
+_BASELINE = re.compile(r"base|bl\b|screen|pre", re.IGNORECASE)
+_DATE = re.compile(r"(\d{1,4}([-/.])\d\d?\2\d{1,4}|\d\d?[-/.]\d{4})([ T]\d.*)?")
+# Each time that can be forecast costs a column, and a filtered Categorical may declare hundreds.
+MOST_AHEAD = 30
 
 
 @record
@@ -107,16 +113,13 @@ class ResidualRows:
 
 def read_residual(term: ResidualTerm, rows: FittedRows) -> tuple[Residual, ResidualRows]:
     ids, id_codes = grouping_of(rows, term.group, term_name(term.group))
-    by = None
-    by_codes = np.zeros_like(id_codes)
-    if term.by:
-        by, by_codes = grouping_of(rows, term.by, term_name(term.by))
+    by, by_codes = grouping_of(rows, term.by, term_name(term.by)) if term.by else (None, np.zeros_like(id_codes))
     visits, numbers, units = _visits(term, rows)
     times = np.arange(len(visits.levels), dtype=float) if numbers is None else numbers
     residual = Residual(term, ids, visits.levels, times, numbers is not None, by, units=units)
     places = ResidualRows(id_codes[:, 0], visits.codes, times[visits.codes], by_codes[:, 0])
-    check_residual(residual, places)
-    step = _common_step(residual, places)
+    _check_residual(residual, places)
+    step = float(f"{_common_step(residual, places):.12g}")  # Without the rounding error of its sums.
     return replace(residual, times=times / step, step=step), replace(places, times=places.times / step)
 
 
@@ -145,42 +148,29 @@ def _visits(term: ResidualTerm, rows: FittedRows) -> tuple[Labels, Floats | None
     return visits, None, None
 
 
-def check_residual(residual: Residual, rows: ResidualRows) -> None:
-    _check_one_row_a_visit(residual, rows)
-    if len(residual.ids) == len(rows.ids) and np.ptp(rows.visits):
+def _check_residual(residual: Residual, rows: ResidualRows) -> None:
+    ids = residual.ids
+    repeated = pd.Index(rows.ids * len(residual.visits) + rows.visits).duplicated()
+    if repeated.any():
+        subject = ids.labels[rows.ids[repeated]].tolist()[0]
+        visit = residual.visits[rows.visits[repeated]].tolist()[0]
         raise DataError(
-            f"Each level of {residual.ids.name!r} has one row, so {residual} has no residuals to correlate. "
+            f"{residual} needs at most one row for each {ids.name} and {variable_name(residual.term.time)}, but "
+            f"{subject!r} has two or more at {visit!r} (surplus rows in all: {repeated.sum():,}). Remove or average "
+            "the duplicates. If ids repeat across sites or periods, write site:id after the bar."
+        )
+    if len(ids) == len(rows.ids) and np.ptp(rows.visits):
+        raise DataError(
+            f"Each level of {ids.name!r} has one row, so {residual} has no residuals to correlate. "
             "After the bar, name the factor whose levels are measured repeatedly."
         )
-    _check_one_level_of_by(residual, rows)
-
-
-def _check_one_row_a_visit(residual: Residual, rows: ResidualRows) -> None:
-    repeated = pd.Index(rows.ids * len(residual.visits) + rows.visits).duplicated()
-    if not repeated.any():
-        return
-    row = repeated.argmax()
-    subject = _label(residual.ids.labels, rows.ids[row])
-    visit = _label(residual.visits, rows.visits[row])
-    raise DataError(
-        f"{residual} needs at most one row for each {residual.ids.name} and {variable_name(residual.term.time)}, but "
-        f"{subject} has two or more at {visit} (surplus rows in all: {repeated.sum():,}). Remove or average the "
-        "duplicates. If ids repeat across sites or periods, write site:id after the bar."
-    )
-
-
-def _check_one_level_of_by(residual: Residual, rows: ResidualRows) -> None:
-    if residual.by is None:
-        return
-    level_of_id = np.empty(len(residual.ids), dtype=int)
+    level_of_id = np.empty(len(ids), dtype=int)
     level_of_id[rows.ids] = rows.by
-    differs = level_of_id[rows.ids] != rows.by
-    if differs.any():
-        subject = _label(residual.ids.labels, rows.ids[differs.argmax()])
+    if residual.by is not None and len(varying := rows.ids[level_of_id[rows.ids] != rows.by]):
         raise DataError(
-            f"In {residual}, {residual.by.name!r} must be constant within each {residual.ids.name}, but it varies "
-            f"within {subject}. If ids repeat across its levels, write {residual.by.name}:{residual.ids.name} after "
-            "the bar. For a variance that changes within subjects, use dispersion=."
+            f"In {residual}, {residual.by.name!r} must be constant within each {ids.name}, but it varies within "
+            f"{ids.labels[varying].tolist()[0]!r}. If ids repeat across its levels, write {residual.by.name}:"
+            f"{ids.name} after the bar. For a variance that changes within subjects, use dispersion=."
         )
 
 
@@ -194,7 +184,7 @@ def _common_step(residual: Residual, rows: ResidualRows) -> float:
     even = gaps.sum() / np.rint(gaps / shortest).sum()
     unevenness = abs(gaps / even - np.rint(gaps / even)).max()
     if unevenness <= STEP_TOLERANCE:
-        return _tidy(even)
+        return even
     time = residual.term.time
     advice = f"Use ou() for continuous time, or factor({time}) to count the visits as equally spaced."
     gaps = np.unique(gaps)
@@ -206,26 +196,11 @@ def _common_step(residual: Residual, rows: ResidualRows) -> float:
             if unevenness <= NEARLY_EQUAL:
                 cause = f"The times in {residual} are only nearly {even:.4g} apart, so they are counted in steps of"
                 warn(f"{cause} {step:.6g}. {advice}", DataWarning)
-            return _tidy(step)
+            return step
     raise DataError(
         f"{residual} needs times that are whole steps apart, but the gaps in {time}, from {gaps[0]:g} to "
         f"{gaps[-1]:g}, have no common step. {advice}"
     )
-
-
-def _tidy(step: float) -> float:
-    """Without the rounding error of its sums."""
-    return float(f"{step:.12g}")
-
-
-def _label(labels: pd.Index, code: int | Indices) -> str:
-    return repr(labels[[code]].tolist()[0])
-
-
-_BASELINE = re.compile(r"base|bl\b|screen|pre", re.IGNORECASE)
-_DATE = re.compile(r"(\d{1,4}([-/.])\d\d?\2\d{1,4}|\d\d?[-/.]\d{4})([ T]\d.*)?")
-# Each time that can be forecast costs a column, and a filtered Categorical may declare hundreds.
-MOST_AHEAD = 30
 
 
 def time_factor(term: BarTerm, values: Mapping[str, Values]) -> str | None:
@@ -268,16 +243,23 @@ def with_declared_times(term: BarTerm, coding: Coding, values: Mapping[str, Valu
     return replace(wider, blocks=(replace(wider.blocks[0], contrasts=(indicators,)),))
 
 
-def check_not_mmrm_spelling(term: BarTerm, factors: Container[str]) -> None:
-    names = variables_of(term.terms)
-    has_one_factor = len(names) == 1 and names[0] in factors
-    if STRUCTURES[term.structure].shares_correlations and INTERCEPT in term.terms and has_one_factor:
-        inside = f"{names[0]} | {':'.join(term.group)}"
-        raise FormulaError(
-            f"{term.structure}({inside}) in a formula would correlate an intercept with the factor's contrasts. For "
-            f"mmrm's model of the residuals, remove the term and pass residual='{term.structure}({inside}, hom = "
-            f"TRUE)' to mixedlm. For a random effect at each level, write {term.structure}(0 + {inside})."
-        )
+def check_not_mmrm_spelling(terms: Sequence[BarTerm], factors: Container[str]) -> None:
+    for term in terms:
+        names = variables_of(term.terms)
+        has_one_factor = len(names) == 1 and names[0] in factors
+        if STRUCTURES[term.structure].shares_correlations and INTERCEPT in term.terms and has_one_factor:
+            # mmrm's arm / id, which gives each arm parameters of its own, is read as terms for arm and for id:arm.
+            alike = [other.group for other in terms if replace(other, group=term.group) == term]
+            inner = next((group for group in alike if set(group) > set(term.group)), ())
+            outer = ":".join(term.group)
+            ids = ":".join(name for name in inner if name not in term.group)
+            inside = f"{names[0]} | {outer} / {ids}" if ids else f"{names[0]} | {outer}"
+            residual = f"{names[0]} | {ids}, hom = TRUE, by = {outer}" if ids else f"{inside}, hom = TRUE"
+            raise FormulaError(
+                f"{term.structure}({inside}) in a formula would correlate an intercept with the factor's contrasts. "
+                f"For mmrm's model of the residuals, remove the term and pass residual='{term.structure}({residual})' "
+                f"to mixedlm. For a random effect at each level, write {term.structure}(0 + {inside})."
+            )
 
 
 def check_occasions(term: BarTerm, coding: Coding, values: Mapping[str, Values]) -> None:
@@ -321,11 +303,8 @@ def _are_dates_in_steps(texts: Sequence[str], is_factor: bool) -> bool:
 
 
 def _misplaced_number(texts: Sequence[str]) -> str | None:
-    padded = [re.sub(r"\d+", lambda digits: digits[0].zfill(20), text) for text in texts]
-    for place in range(len(texts) - 1):
-        if padded[place] > padded[place + 1]:
-            return f"puts {texts[place]!r} before {texts[place + 1]!r}"
-    return None
+    padded = {text: re.sub(r"\d+", lambda digits: digits[0].zfill(20), text) for text in texts}
+    return next((f"puts {a!r} before {b!r}" for a, b in pairwise(texts) if padded[a] > padded[b]), None)
 
 
 def _sort_by_time(texts: Sequence[str]) -> bool:

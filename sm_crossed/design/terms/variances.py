@@ -9,7 +9,7 @@ import numpy as np
 from ...formula import Term, variable_name, variables_of
 from ...support.types import Floats
 from ..coding.columns import Coding, Subterm
-from ..tables.values import Labels, Values
+from ..tables.values import Values, factors_among
 
 # A mean under this share of the range is only rounding error.
 NEGLIGIBLE_MEAN = 1e-9
@@ -57,11 +57,10 @@ def _shared_name(block: Subterm, parts: Mapping[str, int]) -> str:
 
 def centred_spellings(terms: Sequence[Term], values: Mapping[str, Values]) -> dict[str, str]:
     """How to write, about its centre, each covariate whose origin does not matter while the terms are correlated."""
-    factors = {name for name, found in values.items() if isinstance(found, Labels)}
     spellings = {}
     for name in variables_of(terms):
         numbers = values.get(name)
-        if isinstance(numbers, np.ndarray) and has_free_origin(name, terms, factors):
+        if isinstance(numbers, np.ndarray) and has_free_origin(name, terms, factors_among(values)):
             spelling = _about_its_centre(name, numbers)
             if spelling != name:
                 spellings[name] = spelling
