@@ -44,6 +44,8 @@ from .setup import Prepared, prepare
 
 # A profile is searched from several starts only if this many evaluations can run side by side.
 CHEAP_BATCH = 32
+# An unbounded direction has less than this share of the information that the best-known one has.
+FLAT_SHARE = 1e-7
 
 
 class GeneralisedFit(Fitted):
@@ -216,7 +218,9 @@ class GeneralisedFit(Fitted):
             # What the effects do not make up for, of a change in each coefficient (rows × p).
             net = fixed - problem.random_part(factorisation.modes(problem.effect_sums(weighted)))[0]
             variances = factorisation.conditional_products(problem.pattern.random)
-            variances += np.vecdot(net @ np.linalg.pinv(weighted[0].T @ net), net)
+            # What is left of the information along an unbounded direction only shows where the search stopped.
+            covariance = np.linalg.pinv(weighted[0].T @ net, FLAT_SHARE if self.flat else 1e-15)
+            variances += np.vecdot(net @ covariance, net)
         return weights * variances[places]
 
     @cached_property
