@@ -84,7 +84,7 @@ def test_the_responses_units_do_not_matter(data, link, power, unit):
 def test_merging_equal_rows_changes_nothing(data, response, family, monkeypatch):
     formula = f"{response} ~ I(x > 0) + (1 | item)"
     apart = laplace(formula, data, family, weights="w")
-    monkeypatch.setattr(merging, "LEAST_ROWS", 0)
+    monkeypatch.setattr("sm_crossed.support.costs.LEAST_ROWS_TO_MERGE", 0)
     merged = laplace(formula, data, family, weights="w")
     assert merged._fit.prepared.problem.pattern.rows < len(data) == apart._fit.prepared.problem.pattern.rows
     assert_same_fit(merged, apart)
@@ -226,7 +226,7 @@ def test_the_summary_labels_gammas_dispersion(data):
 
 def test_a_refit_that_lacks_a_category_has_equal_thresholds(data, monkeypatch):
     for least_rows in (1000, 0):  # Side by side, and then one at a time.
-        monkeypatch.setattr(merging, "LEAST_ROWS", least_rows)
+        monkeypatch.setattr("sm_crossed.support.costs.LEAST_ROWS_TO_MERGE", least_rows)
         fit = laplace("rating ~ f + (1 | item)", data, "ordinal")._fit
         ratings = data.rating.to_numpy(dtype=float)
         merged = np.where(ratings == 1, 2, ratings)

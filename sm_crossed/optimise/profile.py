@@ -9,10 +9,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..support.blocks import runs
 from ..support.types import Floats, Indices
 from .search import scattered_starts
 from .space import Charts, Space, SpaceObjective
 from .trust_region import Local, minimise
+
+MOST_STEPS = 80
+OTHER_STARTS = 10
+# A point short of its minimum would make an interval too narrow, so it counts as not found.
+MOST_GAIN_LEFT = 1e-3
+# A variance of zero cannot be scaled to a target, so a search starts this share of its noise inside.
+CLEARANCE = 1e-3
 
 
 class Held(ABC):
@@ -120,14 +128,6 @@ def held_entry(space: Space, position: int, row: int, column: int, weights: Floa
     return HeldCorrelation(space, position, row, column)
 
 
-MOST_STEPS = 80
-OTHER_STARTS = 10
-# A point short of its minimum would make an interval too narrow, so it counts as not found.
-MOST_GAIN_LEFT = 1e-3
-# A variance of zero cannot be scaled to a target, so a search starts this share of its noise inside.
-CLEARANCE = 1e-3
-
-
 class Profile(ABC):
     """`count` profiles through one `optimum` (1 × state), at which the objective has its least `value`.
 
@@ -164,13 +164,12 @@ class Profile(ABC):
         starts = [self.states[members]]
         if thorough:
             starts += [np.tile(start, (count, 1)) for start in scattered_starts(self.space, self.optimum, OTHER_STARTS)]
-        together = max(self.capacity // count, 1)
-        runs = []
-        for first in range(0, len(starts), together):
-            some = starts[first : first + together]
+        ends = []
+        for together in runs(len(starts), max(self.capacity // count, 1)):
+            some = starts[together]
             search = _HeldSearch(self, np.tile(members, len(some)), np.tile(targets, len(some)))
-            runs.append(search.run(np.concatenate(some)))
-        values, slopes, states = (np.concatenate(parts) for parts in zip(*runs, strict=True))
+            ends.append(search.run(np.concatenate(some)))
+        values, slopes, states = (np.concatenate(parts) for parts in zip(*ends, strict=True))
         best = values.reshape(-1, count).argmin(axis=0) * count + np.arange(count)
         states = states[best]
         rises = values[best] - self.value

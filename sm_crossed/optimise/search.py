@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from ..covariance import spectrum
+from ..support.blocks import runs
 from ..support.types import Floats, Indices, Mask
 from .levels import Levels, effective_counts
 from .space import Block, Charts, Space, SpaceObjective
@@ -54,8 +55,7 @@ def best_minimum(
     values = found.value - CERTIFIED_GAIN
     states = found.states.copy()
     is_improved = np.zeros(len(values), dtype=bool)
-    for first in range(0, len(starts), capacity):
-        batch = slice(first, first + capacity)
+    for batch in runs(len(starts), capacity):
         rough = _Members(objective, owners[batch], max(objective.tolerance, ROUGH_TOLERANCE))
         ends = minimise(rough, starts[batch], on_step, min(most_steps, ROUGH_STEPS), FIRST_RADIUS)
         for owner, value, state in zip(owners[batch], ends.value, ends.states, strict=True):

@@ -9,13 +9,12 @@ Every array has a leading batch axis.
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
-from typing import Protocol
 
 import numpy as np
 
 from ..algebra.pattern import ScaledTerm
 from ..covariance import Structure
-from ..support.types import Floats, record
+from ..support.types import Floats, Indices, record
 from .trust_region import Local, Objective
 
 # A variance this small beside its sampling noise costs no likelihood to drop.
@@ -113,6 +112,11 @@ class Space:
         """
         return self.by_block(states, lambda block, own: block.structure.inside(own, clearance * block.noise))
 
+    def open_directions(self, covariance: Floats) -> Floats:
+        """∂Σ/∂θ a little inside the boundary, in units of `step_scale`. They span a linear structure."""
+        charts = Charts(self, self.covariance(self.inside(self.states(covariance))))
+        return charts.directions * charts.step_scale[..., None, None]
+
     def snap(self, states: Floats, is_rough: bool = False) -> Floats:
         """The states with each negligible variance set to zero. A search that `is_rough` stops further from that."""
 
@@ -123,11 +127,13 @@ class Space:
         return self.by_block(states, snapped)
 
 
-class SpaceObjective(Objective, Protocol):
+class SpaceObjective(Objective):
     """A deviance whose states are those of a `Space`."""
 
-    @property
-    def space(self) -> Space: ...
+    space: Space
+
+    def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
+        return self.space.move(states, steps)
 
 
 class Charts:

@@ -3,7 +3,7 @@
 Steps, their lengths and the region's radius are all in units of each parameter's `step_scale`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import replace
 from typing import NamedTuple, Protocol
@@ -34,16 +34,26 @@ class Local(NamedTuple):
     step_scale: Floats  # batch × parameters
     rounding: Floats  # batch
 
+    @classmethod
+    def joined(cls, batches: Iterable["Local"]) -> "Local":
+        return cls._make(map(np.concatenate, zip(*batches, strict=True)))
+
 
 class Objective(Protocol):
-    @property
-    def tolerance(self) -> float:
-        """A gain that is not worth another step."""
+    tolerance: float  # A gain that is not worth another step.
 
     def local(self, states: Floats, members: Indices, exact: bool) -> Local:
         """The model at the `states` of some `members` of the batch, with the exact Hessian or a cheaper one."""
 
     def move(self, states: Floats, steps: Floats, members: Indices) -> Floats: ...
+
+
+class Certificate(NamedTuple):
+    """What a fit reports of its search, under the names that `Estimates` has."""
+
+    converged: bool
+    gain: float
+    steps: int
 
 
 @record
@@ -56,9 +66,18 @@ class Minimum:
     certified: Mask
     steps: int
 
+    @property
+    def certificate(self) -> Certificate:
+        """That of a batch of one."""
+        return Certificate(bool(self.certified[0]), float(self.gain[0]), self.steps)
+
+    def after(self, steps: int) -> "Minimum":
+        """With the steps of an earlier search counted too."""
+        return replace(self, steps=steps + self.steps)
+
     def with_members(self, members: Indices, others: "Minimum") -> "Minimum":
         """With some members replaced by `others`."""
-        merged = replace(deepcopy(self), steps=self.steps + others.steps)
+        merged = deepcopy(self).after(others.steps)
         merged.states[members] = others.states
         merged.value[members] = others.value
         merged.gain[members] = others.gain

@@ -244,10 +244,14 @@ def times_batch(matrix: sparse.sparray, vectors: Floats) -> Floats:
     return np.ascontiguousarray(np.moveaxis(found, 0, -2))
 
 
+def runs(count: int, length: int) -> Iterator[slice]:
+    """`count` items, so many at a time."""
+    return (slice(start, start + length) for start in range(0, count, length))
+
+
 def chunks(count: int, numbers_each: float, numbers: float = costs.NUMBERS_PER_CHUNK) -> Iterator[slice]:
     """Runs of `count` items, each of which holds about so many `numbers`."""
-    step = int(numbers // numbers_each) + 1
-    return (slice(start, start + step) for start in range(0, count, step))
+    return runs(count, int(numbers // numbers_each) + 1)
 
 
 def diagonal_blocks(matrix: sparse.sparray, span: slice, width: int) -> Floats:

@@ -25,7 +25,9 @@ NUMBERS_PER_RUN = 2e5  # Of the vectors that conjugate gradients work on at once
 LEAST_COLUMNS = 8  # In such a run, to share the reading of the sparse matrices.
 LEAST_SOLVES = 64  # In one chunk of exact conditional variances.
 NUMBERS_PER_BATCH = 1e6
-LARGEST_BATCH = 250  # Of linear fits that run side by side.
+NUMBERS_PER_GENERALISED_BATCH = 5e5
+LARGEST_BATCH = 250  # Of fits that run side by side.
+NUMBERS_PER_DIRECTIONS = 3e5  # Of a residual model's changes in V, along the directions that are taken together.
 NUMBERS_PER_CHUNK = 2e6
 ENTRIES_PER_GRAM = 8e5  # Of Z, in one sparse product Z′Z.
 PAIRS_PER_CHUNK = 2**15  # Of a sparse border, in one gathering.
@@ -33,6 +35,30 @@ PAIRS_PER_CHUNK = 2**15  # Of a sparse border, in one gathering.
 PANEL_COPIES = 7
 # And in the iterative solver, so many numbers for each effect.
 ITERATIVE_VECTORS = 150
+
+# ---- Short cuts of the generalised models (kinds/generalised/).
+# Merging equal rows repays its own cost from this many rows, if it leaves at most this share of them.
+LEAST_ROWS_TO_MERGE = 1000
+MOST_ROWS_LEFT = 0.7
+# Rows times nodes. Up to the first, padding costs less than another panel; beyond the second, arrays leave the cache.
+SMALL_PANEL = 10_000
+LARGE_PANEL = 100_000
+NODES_PER_BATCH = 200_000  # Times rows, over the members that quadrature evaluates side by side.
+# A fit takes about as long as so many linear ones, and so many seconds for each row.
+LINEAR_FITS = 3
+GENERALISED_ROW = 3e-6
+
+# ---- Short cuts of the residual models (kinds/residual/).
+# Merging repays its cost for a pattern with so many subjects beyond its visits, in a model with so many numbers.
+LEAST_SURPLUS = 16
+LEAST_NUMBERS_TO_MERGE = 20_000
+MOST_MERGED_NUMBERS = 1500  # For each subject.
+# Beyond so many visits, or so many numbers for each subject, the tables cost more than they save.
+MOST_TABLED_VISITS = 24
+MOST_TABLED_NUMBERS = 2500
+# With so many numbers in its rows a fit may take seconds, and with so many each step does.
+NOTICEABLE_NUMBERS = 2e6
+SLOW_NUMBERS = 3e7
 
 # ---- The stages, in floating-point operations or the time that so many take (algebra/staged/planning.py).
 STAGE_OVERHEAD = 6e6

@@ -1,6 +1,5 @@
 """Profile intervals against a dense search, and simulation against the model's own moments."""
 
-import dataclasses
 import warnings
 
 import joblib
@@ -95,7 +94,8 @@ def test_failed_replicates_are_counted_and_reported(data, monkeypatch):
 
     def every_fifth_fails(*arguments):
         optima = refit(*arguments)
-        return dataclasses.replace(optima, converged=np.arange(len(optima.converged)) % 5 > 0)
+        optima.found.certified[::5] = False
+        return optima
 
     monkeypatch.setattr(linear, "find_optima", every_fifth_fails)
     with pytest.warns(smc.ConvergenceWarning, match="4 of 20 refits"):

@@ -5,17 +5,15 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from sm_crossed.kinds.generalised import setup
-from sm_crossed.kinds.residual import problem, tabled
 from sm_crossed.support import costs
 
 # A threshold, with its values for the fast path and for the plain one.
 THRESHOLDS = [
-    (setup, "LEAST_ROWS", 0, np.inf),
-    (setup, "MOST_LEFT", 1, 0),
-    (problem, "LEAST_NUMBERS", 0, np.inf),
-    (problem, "LEAST_SURPLUS", -2, np.inf),
-    (tabled, "MOST_VISITS", np.inf, 0),
+    (costs, "LEAST_ROWS_TO_MERGE", 0, np.inf),
+    (costs, "MOST_ROWS_LEFT", 1, 0),
+    (costs, "LEAST_NUMBERS_TO_MERGE", 0, np.inf),
+    (costs, "LEAST_SURPLUS", -2, np.inf),
+    (costs, "MOST_TABLED_VISITS", np.inf, 0),
     (costs, "MANY_BLOCKS", 1, np.inf),
     (costs, "LARGEST_BATCH", 250, 1),
 ]

@@ -10,7 +10,6 @@ from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import sm_crossed as smc
 from sm_crossed.algebra import reweighting
-from sm_crossed.kinds.residual import problem as rows
 from tests.dense import gls
 from tests.residual import dense
 
@@ -165,7 +164,7 @@ def test_merging_subjects_changes_nothing(residual, dispersion, monkeypatch):
         "y ~ x + arm * week", dense.panel(300, kept=0.93), residual=residual, dispersion=dispersion, weights="w"
     )
     whole = model.fit(ddf="kenward-roger")
-    monkeypatch.setattr(rows, "LEAST_NUMBERS", 0)
+    monkeypatch.setattr("sm_crossed.support.costs.LEAST_NUMBERS_TO_MERGE", 0)
     merged = model.fit(ddf="kenward-roger")
     assert len(merged._fit.setup.problem.rows.columns) < 0.6 * len(whole._fit.setup.problem.rows.columns)
     assert_allclose(merged.llf, whole.llf, rtol=1e-12)

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.linalg import eigh_tridiagonal
 
 from ...support import costs
+from ...support.blocks import runs
 from ...support.errors import LimitError
 from ...support.types import Floats, Indices, record
 from .remainder import Remainder
@@ -50,8 +51,7 @@ class ConjugateGradients:
         """T⁻¹ times `vectors`, with residuals of at most `tolerance` times their lengths."""
         coarse = self.root.T @ vectors
         net = vectors - self._image @ coarse
-        step = self.columns_per_run
-        parts = [self.run(net[:, start : start + step], tolerance)[0] for start in range(0, net.shape[1], step)]
+        parts = [self.run(net[:, chunk], tolerance)[0] for chunk in runs(net.shape[1], self.columns_per_run)]
         return self.root @ coarse + self.project(np.hstack(parts)) if parts else net
 
     def run(self, vectors: Floats, tolerance: float) -> tuple[Floats, Floats, Floats]:
@@ -135,8 +135,7 @@ class Probes:
         self.count = len(self._set_of_probe)
         self._solutions: list[tuple[slice, Floats]] = []
         logarithms = np.zeros(sets)
-        for start in range(0, self.count, solver.columns_per_run):
-            chunk = slice(start, start + solver.columns_per_run)
+        for chunk in runs(self.count, solver.columns_per_run):
             probes = self._probes(chunk)
             solutions, alphas, betas = solver.run(probes, (RESIDUAL_SQUARES / size) ** 0.5)
             self._solutions.append((chunk, solutions))

@@ -14,7 +14,7 @@ from ..plan import Factor, Plan, Slots, Stage
 
 
 @record
-class _Clusters:
+class _Partition:
     """Sets of rows, and for each factor whose levels stay within one set, the set of each level.
 
     Factors are named by their positions.
@@ -28,16 +28,16 @@ class _Clusters:
 def plan_elimination(factors: Sequence[Factor]) -> Plan:
     """The largest factor goes first. Each later stage takes the factors that split into independent clusters."""
     remaining = dict(enumerate(factors))
-    chosen: list[_Clusters] = []
+    chosen: list[_Partition] = []
     rows = len(factors[0].codes)
     plain = [index for index, factor in remaining.items() if factor.is_plain]
     if plain:
         first = max(plain, key=lambda index: factors[index].effects)
         largest = remaining.pop(first)
-        chosen.append(_Clusters(largest.codes[:, 0], largest.levels, {first: np.arange(largest.levels)}))
+        chosen.append(_Partition(largest.codes[:, 0], largest.levels, {first: np.arange(largest.levels)}))
     if remaining:
         of_level = {index: np.zeros(factor.levels, dtype=int) for index, factor in remaining.items()}
-        whole = _Clusters(np.zeros(rows, dtype=np.int8), 1, of_level)
+        whole = _Partition(np.zeros(rows, dtype=np.int8), 1, of_level)
         chosen += _dissect(chosen[0].of_row if chosen else np.arange(rows), whole, 0, factors)
     return _lay_out(chosen, factors)
 
@@ -48,7 +48,7 @@ def largest_cluster(first: Factor, other: Factor, rows: int) -> int:
     return int(np.bincount(labels[first.levels :]).max()) * other.width
 
 
-def _dissect(of_row: Indices, whole: _Clusters, border: float, factors: Sequence[Factor]) -> list[_Clusters]:
+def _dissect(of_row: Indices, whole: _Partition, border: float, factors: Sequence[Factor]) -> list[_Partition]:
     """Stages for the factors of `whole`, after those whose clusters are `of_row`, and before `border` other effects."""
     best = [whole]
     least = _cost(best, border, factors)
@@ -79,7 +79,7 @@ def _components(of_row: Indices, count: int, codes: Indices, levels: int) -> tup
     return connected_components(graph, directed=False)
 
 
-def _clusters_through(of_row: Indices, joining: Factor, remaining: dict[int, Factor]) -> _Clusters:
+def _clusters_through(of_row: Indices, joining: Factor, remaining: dict[int, Factor]) -> _Partition:
     """The clusters that result when a factor's levels join the present ones."""
     earlier = int(of_row.max()) + 1
     if joining.is_plain and enclosing(of_row, earlier, joining.codes[:, 0]) is not None:
@@ -89,10 +89,10 @@ def _clusters_through(of_row: Indices, joining: Factor, remaining: dict[int, Fac
         count, labels = _components(of_row, earlier, joining.codes, joining.levels)
         joined = labels[of_row]
     of_level = {index: enclosing(factor.codes, factor.levels, joined[:, None]) for index, factor in remaining.items()}
-    return _Clusters(joined, count, {index: parents for index, parents in of_level.items() if parents is not None})
+    return _Partition(joined, count, {index: parents for index, parents in of_level.items() if parents is not None})
 
 
-def _size(clusters: _Clusters, factors: Sequence[Factor]) -> float:
+def _size(clusters: _Partition, factors: Sequence[Factor]) -> float:
     """The effects in each block of the stage that these clusters would make."""
     return float(sum(np.bincount(parents).max() * factors[index].width for index, parents in clusters.of_level.items()))
 
@@ -102,7 +102,7 @@ def block_flops(size: float, border: float) -> float:
     return size**3 + size * (size + border) * (costs.ELEMENT_OVERHEAD + 4 * border)
 
 
-def _cost(stages: list[_Clusters], border: float, factors: Sequence[Factor]) -> float:
+def _cost(stages: list[_Partition], border: float, factors: Sequence[Factor]) -> float:
     total = 0.0
     for clusters in stages[::-1]:
         size = _size(clusters, factors)
@@ -113,7 +113,7 @@ def _cost(stages: list[_Clusters], border: float, factors: Sequence[Factor]) -> 
     return total
 
 
-def _lay_out(chosen: list[_Clusters], factors: Sequence[Factor]) -> Plan:
+def _lay_out(chosen: list[_Partition], factors: Sequence[Factor]) -> Plan:
     stages = []
     places = {}
     start = 0
@@ -136,7 +136,7 @@ def _lay_out(chosen: list[_Clusters], factors: Sequence[Factor]) -> Plan:
     return Plan(tuple(stages), tuple(places[index] for index in range(len(factors))))
 
 
-def _ancestors(clusters: _Clusters, later: _Clusters) -> Indices:
+def _ancestors(clusters: _Partition, later: _Partition) -> Indices:
     """The one later cluster that each of these lies in."""
     ancestors = np.zeros(clusters.count, dtype=int)
     if later.count > 1:

@@ -15,18 +15,17 @@ from scipy import special
 
 from ...algebra.pattern import Pattern
 from ...families import Outcomes
+from ...support import costs
+from ...support.blocks import runs
 from ...support.types import Floats, Indices, record
 from .problem import GeneralisedProblem
 from .setup import equal_row_codes
 
 MOST_EFFECTS = 3
-# Rows times nodes. Up to the first, padding costs less than another panel; beyond the second, arrays leave the cache.
-SMALL_PANEL = 10_000
-LARGE_PANEL = 100_000
 
 
 @record
-class Levels:
+class RowEffects:
     """Each row's effects among some `columns` of Σ: their `places` and `values`, both rows × columns."""
 
     columns: slice
@@ -62,7 +61,7 @@ class Panel:
     counts: Floats
 
 
-def levels_of(pattern: Pattern, columns: slice) -> Levels | None:
+def levels_of(pattern: Pattern, columns: slice) -> RowEffects | None:
     """For the columns of a factor or of a term. None if they are too many, or the levels are related or share rows."""
     width = columns.stop - columns.start
     is_related = any(term.relation and columns.start <= term.columns.start < columns.stop for term in pattern.terms)
@@ -75,7 +74,7 @@ def levels_of(pattern: Pattern, columns: slice) -> Levels | None:
     if len(entries) != pattern.rows * width:
         return None
     by_row = entries.reshape(pattern.rows, width)
-    return Levels(columns, pattern.random.indices[by_row], pattern.random.data[by_row])
+    return RowEffects(columns, pattern.random.indices[by_row], pattern.random.data[by_row])
 
 
 def quadrature_applies(pattern: Pattern) -> bool:
@@ -85,7 +84,7 @@ def quadrature_applies(pattern: Pattern) -> bool:
 
 
 def panels_of(
-    problem: GeneralisedProblem, levels: Levels, nodes: int, may_merge: bool = True, most_rows: float = np.inf
+    problem: GeneralisedProblem, levels: RowEffects, nodes: int, may_merge: bool = True, most_rows: float = np.inf
 ) -> list[Panel]:
     """With `may_merge`, identical clusters are kept once, which is right only if the model has no other effects.
 
@@ -111,9 +110,7 @@ def panels_of(
             rows = rows[first]
             is_real = is_real[first]
             counts = counts[first] * repeats
-        step = max(LARGE_PANEL // (nodes * len(positions)), 1)
-        for start in range(0, len(rows), step):
-            part = slice(start, start + step)
+        for part in runs(len(rows), max(costs.LARGE_PANEL // (nodes * len(positions)), 1)):
             panels.append(_panel(problem, levels, rows[part], is_real[part], counts[part]))
     return panels
 
@@ -123,13 +120,13 @@ def _alike_in_size(clusters: Indices, sizes: Indices, nodes: int) -> Iterator[In
     while len(clusters):
         own = sizes[clusters]
         padded = own * np.arange(1, len(own) + 1)
-        is_compact = (padded <= 1.25 * np.cumsum(own)) | (padded * nodes <= SMALL_PANEL)
+        is_compact = (padded <= 1.25 * np.cumsum(own)) | (padded * nodes <= costs.SMALL_PANEL)
         count = np.flatnonzero(is_compact)[-1] + 1
         yield clusters[:count]
         clusters = clusters[count:]
 
 
-def _row_codes(problem: GeneralisedProblem, levels: Levels) -> Indices | None:
+def _row_codes(problem: GeneralisedProblem, levels: RowEffects) -> Indices | None:
     """Equal for rows that differ in nothing but their level."""
     rows = problem.rows
     columns = [rows.values, rows.trials, rows.weights, problem.offset, *rows.varying_columns()]
@@ -144,7 +141,7 @@ def _distinct(codes: Indices) -> tuple[Indices, Indices]:
     return first, repeats
 
 
-def _panel(problem: GeneralisedProblem, levels: Levels, rows: Indices, is_real: Floats, counts: Floats) -> Panel:
+def _panel(problem: GeneralisedProblem, levels: RowEffects, rows: Indices, is_real: Floats, counts: Floats) -> Panel:
     outcomes = problem.rows.take(rows.ravel())
     if not is_real.all():
         outcomes = replace(outcomes, weights=outcomes.weights_or_one * is_real.ravel())
@@ -167,7 +164,7 @@ def hermite_rule(points: int, width: int) -> Rule:
     return Rule(line[grid], log_weights[grid].sum(axis=1))
 
 
-class Point(NamedTuple):
+class Centre(NamedTuple):
     """A batch of parameters with their modes: L, the family's own, η̂ for all rows and a = Σ⁻¹b for all effects."""
 
     root: Floats
@@ -193,7 +190,7 @@ class Integrals:
     """
 
     def __init__(
-        self, problem: GeneralisedProblem, panel: Panel, outcomes: Outcomes, rule: Rule, at: Point, order: int
+        self, problem: GeneralisedProblem, panel: Panel, outcomes: Outcomes, rule: Rule, at: Centre, order: int
     ) -> None:
         self.panel = panel
         self.rule = rule

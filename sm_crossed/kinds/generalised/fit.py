@@ -30,8 +30,8 @@ from ...fit.kind import ModelKind, Options
 from ...fit.uncertainty import Flat, VarianceErrors
 from ...formula import INTERCEPT
 from ...optimise.profile import ConstrainedProfile, Held, HeldLinear, held_entry
-from ...optimise.search import may_have_branches
-from ...optimise.trust_region import MOST_STEPS, Minimum, minimise
+from ...optimise.search import MOST_STARTS, may_have_branches
+from ...optimise.trust_region import MOST_STEPS, Certificate, minimise
 from ...support.errors import CrossedError, Note, collected_notes
 from ...support.types import Floats, Indices
 from .integrators import Integrator
@@ -42,8 +42,6 @@ from .response import FamilyResponse, assumed_response, own_names
 from .search import fit_regression, restart
 from .setup import Prepared, prepare
 
-# A profile is searched from several starts only if this many evaluations can run side by side.
-CHEAP_BATCH = 32
 # An unbounded direction has less than this share of the information that the best-known one has.
 FLAT_SHARE = 1e-7
 
@@ -79,7 +77,14 @@ class GeneralisedFit(Fitted):
 
     @cached_property
     def tables(self) -> dict[str, pd.DataFrame]:
-        return dispersion_tables(self)
+        """A constant dispersion, under each name that the family has for it."""
+        uncertainty = self.uncertainty()
+        errors = uncertainty.errors(np.eye(len(uncertainty.coefficients))[len(self.fixed_effects) :])
+        rows = {}
+        for quantity in self.family.reported(self.prepared.rows, self.response_model.own):
+            error = abs(quantity.power) * quantity.value * errors[quantity.position]
+            rows[quantity.name] = [f"{quantity.value:.4g}", f"{error:.4g}"]
+        return {"Dispersion": pd.DataFrame(rows, ["Estimate", "Std.Err."]).T} if rows else {}
 
     @cached_property
     def notes(self) -> list[Note]:
@@ -125,8 +130,18 @@ class GeneralisedFit(Fitted):
     @cached_property
     def parameters(self) -> list[Parameter]:
         random = random_parameters(self.recipe.random_terms, self.prepared.pattern, self.covariances, 1.0)
-        own = own_parameters(self.prepared, self.response_model.own, self.joint_covariance)
-        return [*random, *own, *mean_parameters(self.recipe.names, self.estimates)]
+        return [*random, *self._own_parameters(), *mean_parameters(self.recipe.names, self.estimates)]
+
+    def _own_parameters(self) -> list[Parameter]:
+        """The family's own, whose places follow β's."""
+        errors = np.sqrt(self.joint_covariance.diagonal().clip(0)).tolist()
+        own = self.family.parameters(self.prepared.rows)
+        rows = []
+        places = range(len(errors) - len(own), len(errors))
+        for place, name, one, value in zip(places, own_names(own), own, self.response_model.own.tolist(), strict=True):
+            part = cast(Part, one.part)
+            rows.append(Parameter(name, part, "coefficient", value, errors[place], (place,), label=one.name))
+        return rows
 
     @cached_property
     def variance_errors(self) -> VarianceErrors:
@@ -321,7 +336,7 @@ class GeneralisedFit(Fitted):
             profile.states[members] = restart(problem, profile.states[members], prepared.start, clearance=0)
             return profile.point(members, targets, thorough)
 
-        return Profiles(point, problem.batch_size >= CHEAP_BATCH and may_have_branches(problem.space))
+        return Profiles(point, problem.batch_size >= MOST_STARTS and may_have_branches(problem.space))
 
     def _held(self, parameter: Parameter) -> Held:
         space = self.prepared.problem.space
@@ -331,14 +346,13 @@ class GeneralisedFit(Fitted):
         return HeldLinear(space, self.prepared.to_data[parameter.place[0]])
 
     def state(self) -> dict[str, Any]:
-        estimates = self.estimates
         return {
-            "roots": list(estimates.roots),
+            "roots": list(self.estimates.roots),
             "fixed": self.fixed_effects,
             "own": self.response_model.own,
             "nagq": self.nagq,
             "options": list(self.options),
-            "certificate": [estimates.converged, estimates.gain, estimates.steps],
+            "certificate": list(self.optimum.certificate),
             "runs_on": self.optimum.runs_on,
             "edge": self.optimum.at.modes.linear if self.optimum.is_on_edge else None,
         }
@@ -354,9 +368,7 @@ def restore_generalised(design: Design, state: Mapping[str, Any]) -> Generalised
     options = Options(*state["options"])
     prepared = prepare(design, options.solver)
     known = prepared.state_of(state["roots"], np.concatenate([state["fixed"], state["own"]]))
-    converged, gain, steps = state["certificate"]
-    found = Minimum(known, np.full(1, np.nan), np.array([gain]), np.array([converged]), steps)
-    optimum = optimum_at_state(prepared, found, state["nagq"], state["edge"])
+    optimum = optimum_at_state(prepared, known, Certificate(*state["certificate"]), state["nagq"], state["edge"])
     fit = GeneralisedFit(prepared, replace(optimum, runs_on=state.get("runs_on", False)), options)
     fit.response_model = replace(fit.response_model, own=state["own"])  # To the last digit.
     return fit
@@ -376,35 +388,10 @@ def estimates_at(prepared: Prepared, optimum: Optimum) -> Estimates:
         covariance=optimum.information.covariance[:width, :width] * len(design),
         roots=roots,
         eigenvalues=eigenvalues,
-        converged=optimum.converged,
-        gain=optimum.gain,
-        steps=optimum.steps,
         deviance_error=float(optimum.at.factorisation.log_determinant_error[0]),
         unbounded=tuple(np.flatnonzero(unbounded_parameters(prepared, optimum)[:width]).tolist()),
+        **optimum.certificate._asdict(),
     )
-
-
-def own_parameters(prepared: Prepared, values: Floats, joint_covariance: Floats) -> list[Parameter]:
-    """The family's own, whose places follow β's."""
-    errors = np.sqrt(joint_covariance.diagonal().clip(0)).tolist()
-    own = prepared.problem.family.parameters(prepared.rows)
-    rows = []
-    places = range(len(errors) - len(own), len(errors))
-    for place, name, one, value in zip(places, own_names(own), own, values.tolist(), strict=True):
-        part = cast(Part, one.part)
-        rows.append(Parameter(name, part, "coefficient", value, errors[place], (place,), label=one.name))
-    return rows
-
-
-def dispersion_tables(fit: GeneralisedFit) -> dict[str, pd.DataFrame]:
-    """A constant dispersion, under each name that the family has for it."""
-    uncertainty = fit.uncertainty()
-    errors = uncertainty.errors(np.eye(len(uncertainty.coefficients))[len(fit.fixed_effects) :])
-    rows = {}
-    for quantity in fit.family.reported(fit.prepared.rows, fit.response_model.own):
-        error = abs(quantity.power) * quantity.value * errors[quantity.position]
-        rows[quantity.name] = [f"{quantity.value:.4g}", f"{error:.4g}"]
-    return {"Dispersion": pd.DataFrame(rows, ["Estimate", "Std.Err."]).T} if rows else {}
 
 
 KIND = ModelKind(fit_generalised, restore_generalised, assumed_response, ("asymptotic",), has_scale=False)

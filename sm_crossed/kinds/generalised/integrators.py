@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -117,7 +117,7 @@ class Integrated(NamedTuple):
             guess = problem.fixed_part(problem.space.rest(start))
         objective = integrator.objective(problem, guess)
         found = minimise(WithLongTailSteps(objective, 1), start, on_step, most_steps)
-        return Integrated(integrator, objective, replace(found, steps=self.found.steps + found.steps), self.cold_start)
+        return Integrated(integrator, objective, found.after(self.found.steps), self.cold_start)
 
 
 def accurate_enough(best: Integrated, to_data: Floats, on_step: Callable[[], object], most_steps: int) -> Integrated:

@@ -26,6 +26,7 @@ SAFE = 0.2
 # The orders of the rows' derivatives that an update needs, and that the deviance's Hessian does.
 NEWTON_ORDERS = (2, 0)
 ALL_ORDERS = (4, 2)
+EPSILON = np.finfo(float).eps
 
 
 @record
@@ -170,9 +171,6 @@ def _overshoots(here: Derivatives, trial: Derivatives, step: _Step, shares: Floa
     from_penalty = np.vecdot(step.scores[..., 0], step.effects[..., 0])
     allowed = shares * (0.9 * from_rows + (0.9 - shares / 2) * from_penalty)
     return ~np.isfinite(change) | ((step.sizes >= SAFE) & (shortfall > allowed + 1e-9))
-
-
-EPSILON = np.finfo(float).eps
 
 
 class Laplace:

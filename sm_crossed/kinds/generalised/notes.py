@@ -5,12 +5,13 @@ from scipy import optimize
 
 from ...design.tables.values import examples
 from ...fit.effects import hidden_variances, sampling_notes
+from ...fit.kind import Options
 from ...fit.uncertainty import LEAST_SHARE, Flat
 from ...support.errors import ConvergenceWarning, CrossedWarning, DataWarning, IdentifiabilityWarning, Note
 from ...support.types import Floats, Mask
 from .clusters import quadrature_applies
 from .integrators import LAPLACE
-from .optimum import Optimum, Options, expected_changes, offset_advice
+from .optimum import Optimum, expected_changes, offset_advice
 from .quadrature import biased_terms, is_unsettled
 from .response import own_names
 from .search import NEAR_EDGE
@@ -81,7 +82,8 @@ def _on_edge(prepared: Prepared, optimum: Optimum) -> list[Note]:
 
 def _on_flat_modes(optimum: Optimum) -> list[Note]:
     at = optimum.at
-    if optimum.converged or at.problem.family.is_log_concave or not abs(at.leverages * at.weights).max() > FLAT_MODE:
+    is_flat = not at.problem.family.is_log_concave and abs(at.leverages * at.weights).max() > FLAT_MODE
+    if optimum.certificate.converged or not is_flat:
         return []
     text = (
         "Laplace's approximation breaks down here: some level's effects have a flat or a double mode, as when its "
@@ -182,7 +184,7 @@ def _exactly_fitted(columns: Floats, targets: Floats) -> int:
 
 
 def _on_hidden_variances(prepared: Prepared, optimum: Optimum) -> list[Note]:
-    if optimum.information.knows_theta or not optimum.converged:
+    if optimum.information.knows_theta or not optimum.certificate.converged:
         return []
     _, is_hidden = expected_changes(optimum.at)
     text = hidden_variances(prepared.design.recipe.random_terms, prepared.pattern, is_hidden)
@@ -202,7 +204,7 @@ def _on_endless_variance(prepared: Prepared, optimum: Optimum) -> list[Note]:
 
 
 def _on_bias(prepared: Prepared, optimum: Optimum) -> list[Note]:
-    if optimum.is_on_edge or optimum.runs_on or not optimum.converged:
+    if optimum.is_on_edge or optimum.runs_on or not optimum.certificate.converged:
         return []
     if optimum.integrator != LAPLACE:
         return _on_unsettled(prepared, optimum)

@@ -16,7 +16,7 @@ from ...algebra.reweighting import reweighting_of
 from ...families import Outcomes
 from ...optimise.space import Charts, SpaceObjective
 from ...optimise.trust_region import Local
-from ...support.blocks import eigen, level_traces, product, stacked
+from ...support.blocks import diagonal, eigen, level_traces, product, runs, stacked
 from ...support.types import Floats, Indices
 from .laplace import Laplace
 from .problem import GeneralisedProblem
@@ -27,6 +27,23 @@ DIFFERENCE = 1e-6
 SAMPLED_DIFFERENCE = 2e-3
 # Under this `GeneralisedProblem.overlap`, `rough` gives standard errors to three or four digits.
 SMALL_OVERLAP = 0.1
+# A step's effect on η is foreseen up to this multiple of `GeneralisedProblem.bend`.
+FORESEEN = 1.0
+# From this `GeneralisedProblem.overlap`, a factorisation for each of a few θ repays itself in fewer steps.
+LARGE_OVERLAP = 0.25
+FEW_PARAMETERS = 6
+# Along a tail, a step is so many times Newton's.
+STRIDE = 5
+# On a tail a step is the last one to within this share, the curvature has fallen to at most this share,
+# and there is at most this deviance to gain.
+ALIKE = 0.2
+FALLEN = 0.5
+SMALL_GAIN = 0.5
+# For m (log v + s²/v) near its optimum, −f‴/2f″ in the SD is this multiple of the slope of log v.
+THIRD_DERIVATIVE = 1.25
+# Halley's correction is made in so many steps, and takes at most this share off a curvature.
+HALLEY_STEPS = 2
+MOST_LOWERED = 0.3
 
 
 class Hessian:
@@ -72,14 +89,9 @@ class Hessian:
     def is_worth_correcting(self) -> bool:
         """For standard errors: where it matters, or costs little."""
         problem = self.at.problem
-        if any(problem.pattern.relations):
+        if any(problem.pattern.relations) or problem.maps.has_separate_levels:
             return True
-        return self.weights.shape[-1] <= problem.batch_size or self._is_final or problem.overlap > SMALL_OVERLAP
-
-    @property
-    def _is_final(self) -> bool:
-        """Whether `rough` lacks nothing."""
-        return self.at.problem.maps.has_separate_levels
+        return self.weights.shape[-1] <= problem.batch_size or problem.overlap > SMALL_OVERLAP
 
     def exact_in_theta(self) -> Floats:
         """`rough`, with exact rows and columns for θ. Between nested factors that halves the number of steps."""
@@ -110,9 +122,8 @@ class Hessian:
         batch, _, count = self.weights.shape
         total = np.zeros((batch, count, count))
         changes = at.problem.maps.level_blocks(self.weights)
-        for (_, slots), precision, change in zip(
-            at.problem.pattern.plan.slots, at.level_precisions, changes, strict=True
-        ):
+        factors = zip(at.problem.pattern.plan.slots, at.level_precisions, changes, strict=True)
+        for (_, slots), precision, change in factors:
             width = slots.width
             covariance = at.charts.covariance[:, None, slots.columns, slots.columns]
             directions = at.charts.directions[..., slots.columns, slots.columns]
@@ -126,8 +137,7 @@ class Hessian:
             flat = directions.reshape(batch, -1, width**2)
             total[:, self.theta] += 2 * flat @ mixed.reshape(batch, width**2, count)
             total[:, self.theta, self.theta] -= level_traces(directions, precision, precision)
-        total = (total + total.mT) / 2
-        return total
+        return (total + total.mT) / 2
 
     def correction(self, steps: Floats) -> Floats:
         """What `rough` lacks, times each of some `steps` (batch × steps × parameters), from a factorisation each."""
@@ -139,9 +149,8 @@ class Hessian:
         is_sampled = problem.pattern.plan.iterative and not problem.pattern.effort.exact_traces
         difference = SAMPLED_DIFFERENCE if is_sampled else DIFFERENCE
         slopes = np.empty(steps.shape)
-        size = max(problem.batch_size // batch, 1)
-        for start in range(0, count, size):
-            small = difference * steps[:, start : start + size]
+        for run in runs(count, max(problem.batch_size // batch, 1)):
+            small = difference * steps[:, run]
             states = problem.space.move(at.states.repeat(small.shape[1], axis=0), small.reshape(-1, small.shape[-1]))
             weights = at.weights[:, None] + small @ self.weights.mT  # batch × steps × rows
             charts = Charts(problem.space, problem.space.covariance(states))
@@ -152,7 +161,7 @@ class Hessian:
             part = (leverages - at.leverages[:, None]) @ self.weights
             change = moved_traces.reshape(*small.shape[:2], -1) - traces.reshape(batch, 1, -1)
             part[..., self.theta] += change @ directions.mT
-            slopes[:, start : start + size] = part / difference
+            slopes[:, run] = part / difference
         return slopes - steps @ self._within_levels
 
     @cached_property
@@ -180,7 +189,7 @@ class Hessian:
 
     def exact(self) -> Floats:
         """The differences run along `rough`'s own axes, so that their errors do not swamp a nearly flat direction."""
-        if self._is_final:
+        if self.at.problem.maps.has_separate_levels:  # Then `rough` lacks nothing.
             return self.rough
         step_scale = self.step_scale
         scales = step_scale[:, None] * step_scale[..., None]
@@ -190,20 +199,13 @@ class Hessian:
         return self.rough + axes @ (lacking + lacking.mT) @ axes.mT / (2 * scales)
 
 
-# A step's effect on η is foreseen up to this multiple of `GeneralisedProblem.bend`.
-FORESEEN = 1.0
-# From this `GeneralisedProblem.overlap`, a factorisation for each of a few θ repays itself in fewer steps.
-LARGE_OVERLAP = 0.25
-FEW_PARAMETERS = 6
-
-
-class _Point(NamedTuple):
+class _Lowest(NamedTuple):
     value: float
     state: Floats
     linear: Floats
 
 
-class LaplaceDeviance:
+class LaplaceDeviance(SpaceObjective):
     """For one response, or for a batch of `responses` (members × rows) in place of the problem's own.
 
     `guess` (1 × rows) is a valid η near the modes'. Each later search for the modes starts from the nearest last one.
@@ -214,24 +216,25 @@ class LaplaceDeviance:
         self.space = problem.space
         self.responses = responses
         self.tolerance = problem.pattern.tolerance
+        self.batch_size = problem.batch_size
         self._first_guess = guess
         is_affordable = self.space.theta_count <= max(problem.batch_size, FEW_PARAMETERS)
         self._corrects_theta = is_affordable and problem.overlap > LARGE_OVERLAP
         self._guesses: tuple[Floats, Indices, Floats] | None = None
-        self._least = _Point(np.inf, np.full((1, 1), np.inf), guess)
+        self._least = _Lowest(np.inf, np.full((1, 1), np.inf), guess)
         self._latest: Hessian | None = None
-        self._latest_members = np.empty(0, dtype=int)
+        self._latest_key = b""
 
     def rows(self, members: Indices) -> Outcomes:
         rows = self.problem.rows
         return rows if self.responses is None else rows.with_values(self.responses[members])
 
     def local(self, states: Floats, members: Indices, exact: bool) -> Local:
-        size = self.problem.batch_size
-        if len(states) > size:
-            starts = range(0, len(states), size)
-            parts = [self.local(states[i : i + size], members[i : i + size], exact) for i in starts]
-            return Local(*map(np.concatenate, zip(*parts, strict=True)))
+        if len(states) <= self.batch_size:
+            return self._local(states, members, exact)
+        return Local.joined(self._local(states[run], members[run], exact) for run in runs(len(states), self.batch_size))
+
+    def _local(self, states: Floats, members: Indices, exact: bool) -> Local:
         # Where the deviance is nearly level, the error of rough modes is more than its slope.
         hessian = self.at(states, members, is_rough=not exact)
         if exact:
@@ -251,9 +254,9 @@ class LaplaceDeviance:
         elif found.any():
             self._guesses = states[found], members[found], at.modes.linear[found]
         if len(states) == 1 and at.value[0] < self._least.value:
-            self._least = _Point(at.value[0], states, at.modes.linear)
+            self._least = _Lowest(at.value[0], states, at.modes.linear)
         self._latest = Hessian(at)
-        self._latest_members = members
+        self._latest_key = states.tobytes() + members.tobytes()
         return self._latest
 
     def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
@@ -268,11 +271,7 @@ class LaplaceDeviance:
         return moved
 
     def _is_latest(self, states: Floats, members: Indices) -> bool:
-        return (
-            self._latest is not None
-            and self._latest.at.states.tobytes() == states.tobytes()
-            and self._latest_members.tobytes() == members.tobytes()
-        )
+        return self._latest_key == states.tobytes() + members.tobytes()
 
     def _guess(self, states: Floats, members: Indices) -> Floats:
         if self._guesses is None:
@@ -287,15 +286,6 @@ class LaplaceDeviance:
         is_same = members[:, None] == known_members
         distances = np.where(is_same, abs(states[:, None] - known_states).sum(axis=-1), np.inf)
         return np.where(is_same.any(axis=1, keepdims=True), linear[distances.argmin(axis=1)], self._first_guess)
-
-
-# Along a tail, a step is so many times Newton's.
-STRIDE = 5
-# On a tail a step is the last one to within this share, the curvature has fallen to at most this share,
-# and there is at most this deviance to gain.
-ALIKE = 0.2
-FALLEN = 0.5
-SMALL_GAIN = 0.5
 
 
 class WithLongTailSteps:
@@ -331,3 +321,26 @@ class WithLongTailSteps:
             steps = steps.copy()
             steps[:, self._rest] += (STRIDE - 1) * (axes @ (now * is_tail)[..., None])[..., 0]
         return self.objective.move(states, steps, members)
+
+
+class FromAfar(WithLongTailSteps):
+    """For a first search. In an SD the deviance is steep below the optimum and flat above it, so from far off
+    Newton's steps miss. Halley's method allows for that third derivative, which saves about one step in four."""
+
+    objective: LaplaceDeviance
+    _steps_left = HALLEY_STEPS
+
+    def local(self, states: Floats, members: Indices, exact: bool) -> Local:
+        local = super().local(states, members, exact)
+        if self._steps_left:
+            self._steps_left -= 1
+            space = self.space
+            with_noise = space.by_block(states, lambda block, own: own + block.noise * block.structure.identity)
+            charts = self.objective.at(states, members, is_rough=True).at.charts
+            growth = charts.slopes(np.linalg.inv(space.covariance(with_noise)))  # Of log(variance + noise).
+            # About SD / √(variance + noise): near zero, the deviance is quadratic in the SD as it is.
+            share = abs(growth) * charts.step_scale / 2
+            correction = THIRD_DERIVATIVE * local.gradient[:, : space.theta_count] * growth * share
+            curvatures = diagonal(local.hessian)[:, : space.theta_count]
+            curvatures += np.maximum(correction, -MOST_LOWERED * abs(curvatures))
+        return local

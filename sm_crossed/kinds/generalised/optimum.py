@@ -8,8 +8,8 @@ import numpy as np
 
 from ...fit.effects import fitting_progress, threads_for
 from ...fit.kind import Options
-from ...optimise.space import Charts
-from ...optimise.trust_region import Local, Minimum
+from ...optimise.trust_region import Certificate, Local
+from ...support import costs
 from ...support.blocks import eigen
 from ...support.errors import CrossedError, DataError
 from ...support.types import Floats, Mask, record
@@ -43,6 +43,126 @@ class Curvature:
     rest_root: Floats
     flat: Floats
     knows_theta: bool
+
+
+@record
+class Optimum:
+    """`state` (1 × state) has each negligible variance set to zero. `at` has the modes there.
+
+    `runs_on` says that quadrature found no bound to a variance.
+    """
+
+    state: Floats
+    deviance: float
+    integrator: Integrator
+    at: Laplace
+    local: Local
+    information: Curvature
+    certificate: Certificate
+    is_on_edge: bool
+    sampling_loss: float
+    runs_on: bool = False
+
+
+@contextmanager
+def quietly(problem: GeneralisedProblem) -> Iterator[None]:
+    """On the right number of threads, and silent about trial points where the arithmetic fails."""
+    with threads_for(problem.pattern.plan), np.errstate(all="ignore"):
+        yield
+
+
+def find_optimum(prepared: Prepared, options: Options, start: Floats | None = None) -> Optimum:
+    """`start` (1 × state) is tried before the problem's own."""
+    problem = prepared.problem
+    is_automatic = isinstance(options.nagq, str) and options.nagq == "auto"
+    integrator = LAPLACE if is_automatic else integrator_for(options.nagq, prepared.pattern)
+    seconds = costs.LINEAR_FITS * problem.pattern.expected_seconds + costs.GENERALISED_ROW * problem.pattern.rows
+    with quietly(problem), fitting_progress(seconds) as advance:
+        for first in (prepared.start,) if start is None else (start, prepared.start):
+            objective, found = least_deviance(problem, first, prepared.start, advance, options.most_steps)
+            if found.certified[0]:
+                break
+        if not np.isfinite(found.value[0]):
+            raise DataError(_no_modes(prepared))
+        is_on_edge = False
+        if objective.problem.barrier:
+            at = objective.at(found.states, ONLY).at
+            is_on_edge = not is_clear_of_edge(at)
+            objective = LaplaceDeviance(problem, at.modes.linear)
+        if is_on_edge and integrator != LAPLACE:
+            raise DataError(
+                f"Under the {problem.family.link.name} link the optimum lies on the edge of valid means, where "
+                "quadrature does not apply. Use nagq=1, or the family's usual link."
+            )
+        laplace = Integrated(LAPLACE, objective, found, prepared.start)
+        best = laplace.continued(integrator, advance, options.most_steps)
+        if is_automatic and not is_on_edge:
+            best = accurate_enough(best, prepared.to_data, advance, options.most_steps)
+        # Where quadrature stops on its way to infinity is a matter of rounding, whereas Laplace's optimum is not.
+        kept = laplace if is_automatic and best.runs_on else best
+        optimum = _optimum(kept.integrator, kept.objective, kept.found.states, kept.found.certificate, is_on_edge)
+        return replace(optimum, runs_on=best.runs_on)
+
+
+def _no_modes(prepared: Prepared) -> str:
+    family = prepared.problem.family
+    offset = prepared.design.offset
+    text = f"The random effects have no modes that give valid means under the {family.link.name} link, even with very "
+    if offset is not None and family.link.name == "log":
+        return f"{text}small variances. {offset_advice(offset)}"
+    if family.link.name == family.links[0].name:
+        return f"{text}small variances. Look for extreme values of the response, the predictors or an offset."
+    return f"{text}small variances. Use the family's usual link."
+
+
+def offset_advice(offset: Floats) -> str:
+    return (
+        f"The offset runs from {offset.min():.4g} to {offset.max():.4g}, and is added to the log of the mean. "
+        "If it is an exposure, give its log, as in offset(log(exposure))."
+    )
+
+
+def deviance_at(prepared: Prepared, state: Floats, nagq: int) -> float:
+    """Infinite where the effects have no modes that give valid means."""
+    if isinstance(nagq, str):
+        raise CrossedError(f"Here nagq must be a number of points, such as a fit's nagq, not {nagq!r}.")
+    integrator = integrator_for(nagq, prepared.pattern)
+    with quietly(prepared.problem):
+        objective = integrator.objective(prepared.problem, prepared.first_guess)
+        objective.at(state, ONLY)  # Finds the modes to full precision.
+        return float(objective.local(state, ONLY, exact=False).value[0])
+
+
+def optimum_at_state(
+    prepared: Prepared, state: Floats, certificate: Certificate, nagq: int, edge_guess: Floats | None
+) -> Optimum:
+    """At an optimum that is already known. On an edge of valid means, its modes are found only from a near guess."""
+    integrator = integrator_for(nagq, prepared.pattern)
+    with quietly(prepared.problem):
+        guess = prepared.first_guess if edge_guess is None else edge_guess
+        objective = integrator.objective(prepared.problem, guess)
+        while finer := objective.at(state, ONLY).refined():
+            objective = integrator.objective(finer, guess)
+        return _optimum(integrator, objective, state, certificate, edge_guess is not None)
+
+
+def _optimum(
+    integrator: Integrator, objective: LaplaceDeviance, state: Floats, certificate: Certificate, is_on_edge: bool
+) -> Optimum:
+    hessian = objective.at(state, ONLY)
+    at = hessian.at
+    local = objective.local(state, ONLY, exact=integrator != LAPLACE or hessian.is_worth_correcting)
+    return Optimum(
+        state=objective.space.snap(state, objective.problem.pattern.is_rough),
+        deviance=float(local.value[0]),
+        integrator=integrator,
+        at=at,
+        local=local,
+        information=information_at(at, local),
+        certificate=certificate,
+        is_on_edge=is_on_edge,
+        sampling_loss=float(hessian.sampling_loss[0]),
+    )
 
 
 def information_at(at: Laplace, local: Local) -> Curvature:
@@ -97,135 +217,9 @@ def _is_saturated(at: Laplace, direction: Floats) -> bool:
 def expected_changes(at: Laplace) -> tuple[Floats, Mask]:
     """From the expected information at these weights, which a boundary does not spoil: the changes in Σ along
     independent errors (errors × width × width), and for each column of Σ, whether no response could determine it."""
-    space = at.problem.space
-    inside = Charts(space, space.covariance(space.inside(at.states)))
-    directions = inside.directions * inside.step_scale[..., None, None]
+    directions = at.problem.space.open_directions(at.charts.covariance)
     (values,), (axes,) = eigen(at.factorisation.trace_products(directions) / 2)
     known = values > NO_CURVATURE
     along_axes = np.tensordot(axes.T, directions[0], 1)
     hidden = abs(along_axes[~known]).max(axis=(0, 2), initial=0) / abs(directions[0]).max(axis=(0, 2))
     return along_axes[known] / np.sqrt(values[known])[:, None, None], hidden > 1e-3
-
-
-# A fit takes about as long as so many linear ones, and so much for each row.
-LINEAR_FITS = 3
-SECONDS_PER_ROW = 3e-6
-
-
-@record
-class Optimum:
-    """`state` (1 × state) has each negligible variance set to zero. `at` has the modes there.
-
-    `runs_on` says that quadrature found no bound to a variance.
-    """
-
-    state: Floats
-    deviance: float
-    integrator: Integrator
-    at: Laplace
-    local: Local
-    information: Curvature
-    converged: bool
-    gain: float
-    steps: int
-    is_on_edge: bool
-    sampling_loss: float
-    runs_on: bool = False
-
-
-@contextmanager
-def quietly(problem: GeneralisedProblem) -> Iterator[None]:
-    """On the right number of threads, and silent about trial points where the arithmetic fails."""
-    with threads_for(problem.pattern.plan), np.errstate(all="ignore"):
-        yield
-
-
-def find_optimum(prepared: Prepared, options: Options, start: Floats | None = None) -> Optimum:
-    """`start` (1 × state) is tried before the problem's own."""
-    problem = prepared.problem
-    is_automatic = isinstance(options.nagq, str) and options.nagq == "auto"
-    integrator = LAPLACE if is_automatic else integrator_for(options.nagq, prepared.pattern)
-    seconds = LINEAR_FITS * problem.pattern.expected_seconds + SECONDS_PER_ROW * problem.pattern.rows
-    with quietly(problem), fitting_progress(seconds) as advance:
-        for first in (prepared.start,) if start is None else (start, prepared.start):
-            objective, found = least_deviance(problem, first, prepared.start, advance, options.most_steps)
-            if found.certified[0]:
-                break
-        if not np.isfinite(found.value[0]):
-            raise DataError(_no_modes(prepared))
-        is_on_edge = False
-        if objective.problem.barrier:
-            at = objective.at(found.states, ONLY).at
-            is_on_edge = not is_clear_of_edge(at)
-            objective = LaplaceDeviance(problem, at.modes.linear)
-        if is_on_edge and integrator != LAPLACE:
-            raise DataError(
-                f"Under the {problem.family.link.name} link the optimum lies on the edge of valid means, where "
-                "quadrature does not apply. Use nagq=1, or the family's usual link."
-            )
-        laplace = Integrated(LAPLACE, objective, found, prepared.start)
-        best = laplace.continued(integrator, advance, options.most_steps)
-        if is_automatic and not is_on_edge:
-            best = accurate_enough(best, prepared.to_data, advance, options.most_steps)
-        # Where quadrature stops on its way to infinity is a matter of rounding, whereas Laplace's optimum is not.
-        kept = laplace if is_automatic and best.runs_on else best
-        return replace(_optimum(kept.integrator, kept.objective, kept.found, is_on_edge), runs_on=best.runs_on)
-
-
-def _no_modes(prepared: Prepared) -> str:
-    family = prepared.problem.family
-    offset = prepared.design.offset
-    text = f"The random effects have no modes that give valid means under the {family.link.name} link, even with very "
-    if offset is not None and family.link.name == "log":
-        return f"{text}small variances. {offset_advice(offset)}"
-    if family.link.name == family.links[0].name:
-        return f"{text}small variances. Look for extreme values of the response, the predictors or an offset."
-    return f"{text}small variances. Use the family's usual link."
-
-
-def offset_advice(offset: Floats) -> str:
-    return (
-        f"The offset runs from {offset.min():.4g} to {offset.max():.4g}, and is added to the log of the mean. "
-        "If it is an exposure, give its log, as in offset(log(exposure))."
-    )
-
-
-def deviance_at(prepared: Prepared, state: Floats, nagq: int) -> float:
-    """Infinite where the effects have no modes that give valid means."""
-    if isinstance(nagq, str):
-        raise CrossedError(f"Here nagq must be a number of points, such as a fit's nagq, not {nagq!r}.")
-    integrator = integrator_for(nagq, prepared.pattern)
-    with quietly(prepared.problem):
-        objective = integrator.objective(prepared.problem, prepared.first_guess)
-        objective.at(state, ONLY)  # Finds the modes to full precision.
-        return float(objective.local(state, ONLY, exact=False).value[0])
-
-
-def optimum_at_state(prepared: Prepared, found: Minimum, nagq: int, edge_guess: Floats | None = None) -> Optimum:
-    """At an optimum that is already known. On an edge of valid means, its modes are found only from a near guess."""
-    integrator = integrator_for(nagq, prepared.pattern)
-    with quietly(prepared.problem):
-        guess = prepared.first_guess if edge_guess is None else edge_guess
-        objective = integrator.objective(prepared.problem, guess)
-        while finer := objective.at(found.states, ONLY).refined():
-            objective = integrator.objective(finer, guess)
-        return _optimum(integrator, objective, found, edge_guess is not None)
-
-
-def _optimum(integrator: Integrator, objective: LaplaceDeviance, found: Minimum, is_on_edge: bool) -> Optimum:
-    hessian = objective.at(found.states, ONLY)
-    at = hessian.at
-    local = objective.local(found.states, ONLY, exact=integrator != LAPLACE or hessian.is_worth_correcting)
-    return Optimum(
-        state=objective.space.snap(found.states, objective.problem.pattern.is_rough),
-        deviance=float(local.value[0]),
-        integrator=integrator,
-        at=at,
-        local=local,
-        information=information_at(at, local),
-        converged=bool(found.certified[0]),
-        gain=float(found.gain[0]),
-        steps=found.steps,
-        is_on_edge=is_on_edge,
-        sampling_loss=float(hessian.sampling_loss[0]),
-    )

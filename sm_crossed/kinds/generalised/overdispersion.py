@@ -15,7 +15,7 @@ from .fit import GeneralisedFit
 # A row whose squared residual has a larger variance than this counts for less, in proportion. Otherwise one rare
 # event, or rows whose response is certain, would decide the test.
 LARGEST_VARIANCE = 10
-# Where the data put no bound on a row's η, its SD is taken as this multiple of `Problem.bend`.
+# Where the data put no bound on a row's η, its SD is taken as this multiple of `Regression.bend`.
 LARGEST_SD = 3
 # A row's skew stands for its level's, but has no bound where the row's own curvature passes through zero.
 LARGEST_SKEW = 3

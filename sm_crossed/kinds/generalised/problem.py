@@ -14,6 +14,7 @@ from ...algebra.reweighting import Reweighting
 from ...algebra.sparse_products import Summation
 from ...families import Family, Outcomes
 from ...optimise.space import Charts, Space
+from ...support import costs
 from ...support.blocks import times_batch
 from ...support.types import Floats, Mask, record
 
@@ -97,7 +98,7 @@ class GeneralisedProblem(Regression):
             return 1
         parameters = self.space.theta_count + self.space.unbounded
         numbers = self.maps.size + (self.pattern.rows + self.pattern.effects) * (parameters + 4)
-        return int(min(max(5e5 // numbers, 1), 250))
+        return int(min(max(costs.NUMBERS_PER_GENERALISED_BATCH // numbers, 1), costs.LARGEST_BATCH))
 
     @cached_property
     def overlap(self) -> float:

@@ -12,14 +12,15 @@ from ...algebra.pattern import Pattern
 from ...families import Outcomes
 from ...optimise.space import Charts
 from ...optimise.trust_region import Local
-from ...support.blocks import eigen
+from ...support import costs
+from ...support.blocks import eigen, runs
 from ...support.limits import require_memory
 from ...support.types import Floats, Indices
 from .clusters import (
+    Centre,
     Integrals,
-    Levels,
     Panel,
-    Point,
+    RowEffects,
     Rule,
     hermite_rule,
     levels_of,
@@ -37,8 +38,28 @@ POINTS_FOR_LOUIS = 5
 LOUIS_ERROR = 4e-3
 # In units of `step_scale`. Central differences are then good to about eight digits.
 DIFFERENCE = 1e-4
-# Rows times nodes, over the members that are evaluated side by side.
-BATCH_NUMBERS = 200_000
+# Shifts of an estimate, in standard errors: worth leaving Laplace's fit for, and worth more points.
+WORTH_QUADRATURE = 0.1
+WORTH_MORE_POINTS = 0.01
+# A warning takes this shift, and this relative change in the factor's variance: with enough data any bias is many SEs.
+WORTH_A_WARNING = 0.5
+NOTABLE_CHANGE = 0.1
+# Where a typical level's `_omitted_terms` exceed this, one step with few points shows only a fraction of that change.
+FAR_OFF = 0.5
+# The numbers of points to try in turn, by the number of effects.
+POINTS = {1: (11, 25, 51, 101, 201), 2: (9, 15, 25, 41), 3: (7, 11, 15)}
+# A first look takes this many points, on a sample of levels with at most this many rows.
+FIRST_POINTS = {1: 5, 2: 5, 3: 4}
+SAMPLE_ROWS = {1: 20_000, 2: 10_000, 3: 5_000}
+# Between these shifts a second look decides, with all the levels and with quadrature's own Hessian.
+IN_DOUBT = (0.05, 0.15)
+SECOND_POINTS = {1: 11, 2: 7, 3: 5}
+# No more rows times nodes than this, which take a few seconds a step, unless the caller asks for them.
+MOST_NUMBERS = 1e8
+# A shift is at most about this multiple of `_omitted_terms`.
+SHIFT_FOR_TERMS = 5
+# To effects with an SD of so many times `Regression.bend`, a row's probability is a step, which no rule integrates.
+STEP_SD = 20
 
 
 class Sums(NamedTuple):
@@ -65,14 +86,9 @@ class QuadratureDeviance(LaplaceDeviance):
         largest = nodes * max(panel.rows.size for panel in self.panels)
         require_memory(30.0 * largest, f"nagq={points} gives {nodes:,} nodes for each level.")
         self.rule = hermite_rule(points, levels.width)
-        self._batch_size = min(max(BATCH_NUMBERS // largest, 1), problem.batch_size)
+        self.batch_size = min(max(costs.NODES_PER_BATCH // largest, 1), problem.batch_size)
 
-    def local(self, states: Floats, members: Indices, exact: bool) -> Local:
-        size = self._batch_size
-        if len(states) > size:
-            starts = range(0, len(states), size)
-            parts = [self.local(states[i : i + size], members[i : i + size], exact) for i in starts]
-            return Local(*map(np.concatenate, zip(*parts, strict=True)))
+    def _local(self, states: Floats, members: Indices, exact: bool) -> Local:
         at = self.at(states, members).at
         sums = self._sums(at.rows, states, at.charts, at.modes, with_hessian=True)
         rest_scale = self.problem.rest_scale(at.charts.covariance)
@@ -110,8 +126,7 @@ class QuadratureDeviance(LaplaceDeviance):
         both_ways = DIFFERENCE * np.concatenate([steps, -steps], axis=1)
         moved = space.move(at.states[source], both_ways.reshape(-1, parameters))
         found = []
-        for start in range(0, len(moved), self._batch_size):
-            part = slice(start, start + self._batch_size)
+        for part in runs(len(moved), self.batch_size):
             rows = self.rows(members[source[part]])
             there = Charts(space, space.covariance(moved[part]))
             modes = find_modes(self.problem, rows, there, space.rest(moved[part]), at.linear[source[part]])
@@ -140,7 +155,7 @@ def integrate(
     rotation, triangle = np.linalg.qr((axes * sds[:, None]).mT)
     root = triangle.mT
     own = problem.own(problem.space.rest(states))
-    at = Point(root, own, modes.linear + modes.remainder, modes.scores[..., 0])
+    at = Centre(root, own, modes.linear + modes.remainder, modes.scores[..., 0])
     if with_hessian:
         # Any root serves for Louis's identity. The symmetric one's changes solve a Lyapunov equation.
         on_axes = axes.mT[:, None] @ charts.directions[:, :, columns, columns] @ axes[:, None]
@@ -167,30 +182,6 @@ def integrate(
     in_covariance = np.zeros(charts.covariance.shape)
     in_covariance[:, columns, columns] = in_block
     return Sums(value, in_covariance, in_rest, hessian)
-
-
-# Shifts of an estimate, in standard errors: worth leaving Laplace's fit for, and worth more points.
-WORTH_QUADRATURE = 0.1
-WORTH_MORE_POINTS = 0.01
-# A warning takes this shift, and this relative change in the factor's variance: with enough data any bias is many SEs.
-WORTH_A_WARNING = 0.5
-NOTABLE_CHANGE = 0.1
-# Where a typical level's `_omitted_terms` exceed this, one step with few points shows only a fraction of that change.
-FAR_OFF = 0.5
-# The numbers of points to try in turn, by the number of effects.
-POINTS = {1: (11, 25, 51, 101, 201), 2: (9, 15, 25, 41), 3: (7, 11, 15)}
-# A first look takes this many points, on a sample of levels with at most this many rows.
-FIRST_POINTS = {1: 5, 2: 5, 3: 4}
-SAMPLE_ROWS = {1: 20_000, 2: 10_000, 3: 5_000}
-# Between these shifts a second look decides, with all the levels and with quadrature's own Hessian.
-IN_DOUBT = (0.05, 0.15)
-SECOND_POINTS = {1: 11, 2: 7, 3: 5}
-# No more rows times nodes than this, which take a few seconds a step, unless the caller asks for them.
-MOST_NUMBERS = 1e8
-# A shift is at most about this multiple of `_omitted_terms`.
-SHIFT_FOR_TERMS = 5
-# To effects with an SD of so many times `Problem.bend`, a row's probability is a step, which no rule integrates.
-STEP_SD = 20
 
 
 class Shift(NamedTuple):
@@ -290,7 +281,7 @@ def _meets_invalid_means(at: Laplace) -> bool:
     return bool((at.linear - reach <= lower).any() or (at.linear + reach >= upper).any())
 
 
-def _first_look(at: Laplace, local: Local, to_data: Floats, levels: Levels, worth: float) -> Shift:
+def _first_look(at: Laplace, local: Local, to_data: Floats, levels: RowEffects, worth: float) -> Shift:
     """The shift from Laplace's optimum, roughly and cheaply. It is 0 where it is plainly less than `worth`."""
     if SHIFT_FOR_TERMS * _omitted_terms(at, levels) < worth:
         return NO_SHIFT
@@ -305,7 +296,7 @@ def _first_look(at: Laplace, local: Local, to_data: Floats, levels: Levels, wort
 
 
 def _close_look(
-    at: Laplace, local: Local, to_data: Floats, levels: Levels, points: int, with_hessian: bool = False
+    at: Laplace, local: Local, to_data: Floats, levels: RowEffects, points: int, with_hessian: bool = False
 ) -> float:
     """The largest shift that so many points would make, from all the levels."""
     panels = panels_of(at.problem, levels, points**levels.width)
@@ -314,7 +305,7 @@ def _close_look(
     return _shift(at, better if with_hessian else local, to_data, better.gradient[0] - local.gradient[0]).largest
 
 
-def _omitted_terms(at: Laplace, levels: Levels) -> float:
+def _omitted_terms(at: Laplace, levels: RowEffects) -> float:
     """The root of the sum of squares, over levels, of a bound on the next terms of their log likelihoods.
 
     An estimate's shift in SEs is of this order: each level adds to the gradient, and the SE falls as the root of
@@ -327,12 +318,12 @@ def _omitted_terms(at: Laplace, levels: Levels) -> float:
     return float(np.linalg.norm(fourth / 8 + 5 * third**2 / 24))
 
 
-def _sums(at: Laplace, levels: Levels, panels: list[Panel], points: int, with_hessian: bool = False) -> Sums:
+def _sums(at: Laplace, levels: RowEffects, panels: list[Panel], points: int, with_hessian: bool = False) -> Sums:
     rule = hermite_rule(points, levels.width)
     return integrate(at.problem, panels, rule, levels.columns, at.states, at.charts, at.modes, None, with_hessian)
 
 
-def _gradient(at: Laplace, levels: Levels, panels: list[Panel], points: int) -> Floats:
+def _gradient(at: Laplace, levels: RowEffects, panels: list[Panel], points: int) -> Floats:
     """In θ and then the unbounded parameters."""
     sums = _sums(at, levels, panels, points)
     return np.concatenate([at.charts.slopes(sums.covariance_gradient)[0], sums.rest_gradient[0]])

@@ -1,4 +1,4 @@
-"""Search for Laplace's least deviance: from the fit without random effects, past second modes, and along an edge."""
+"""Search for Laplace's least deviance, past second modes and along an edge. Its starts come from a plain regression."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,25 +7,131 @@ import numpy as np
 
 from ...optimise.levels import Levels
 from ...optimise.search import MOST_STARTS, best_minimum
-from ...optimise.space import Space
+from ...optimise.space import Space, SpaceObjective
 from ...optimise.trust_region import CERTIFIED_GAIN, Local, Minimum, minimise
 from ...support.errors import DataError
 from ...support.types import Floats, Indices
 from .laplace import EPSILON, Laplace
-from .objective import LaplaceDeviance, WithLongTailSteps
+from .objective import FromAfar, LaplaceDeviance
 from .problem import GeneralisedProblem, Regression
 
 # A start need not be nearer than this to the regression's least deviance.
 ROUGH_TOLERANCE = 2.0
 # No other predictor starts farther than this from where the regression put it.
 FARTHEST = 5.0
-# Only so small a model is searched from its corners, which lie this share of the way to a limit.
-LEAST_BATCH_FOR_CORNERS = 32
+# A small model is also searched from its corners, which lie this share of the way to a limit.
 TOWARDS_LIMIT = 0.1
 CORNER_TOLERANCE = 0.01
+ONLY = np.zeros(1, dtype=int)
+MOST_SHRINKINGS = 8
+STEPS_BEFORE_EDGE = 20
+STEPS_FROM_CORNER = 60
+# A multiple of a variance's sampling noise.
+CLEAR_OF_ZERO = 0.3
+# An η this near the edge, as a share of `GeneralisedProblem.bend`, is on it.
+NEAR_EDGE = 1e-3
+# The last leaves the deviance within about so much of its least, for each row on the edge.
+BARRIERS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 
 
-class RegressionDeviance:
+def least_deviance(
+    problem: GeneralisedProblem, start: Floats, cold_start: Floats, on_step: Callable[[], object], most_steps: int
+) -> tuple[LaplaceDeviance, Minimum]:
+    """The minimum, and its objective, whose problem has a barrier if the minimum lies on an edge.
+
+    `cold_start` is the start that the regression gave, and may be `start` itself.
+    """
+    objective = LaplaceDeviance(problem, problem.fixed_part(problem.space.rest(cold_start)))
+    has_edge = np.isfinite(problem.family.eta_bounds).any() and most_steps > STEPS_BEFORE_EDGE
+    found = _descend(objective, start, on_step, STEPS_BEFORE_EDGE if has_edge else most_steps)
+    if has_edge and not found.certified[0]:
+        return _along_edge(problem, on_step, most_steps, found.steps)
+    if found.steps >= most_steps or not np.isfinite(found.value[0]):
+        return objective, found
+    if problem.pattern.plan.iterative:
+        return _refine(objective, found, on_step, most_steps)
+    levels = _levels(objective.at(found.states, ONLY).at)
+    # Each start costs work on every row, so clear variances get only the search that a large linear model does.
+    is_clear = found.certified[0] and not is_near_zero(problem.space, found.states, CLEAR_OF_ZERO)
+    capacity = min(problem.batch_size, MOST_STARTS - 1) if is_clear else problem.batch_size
+    found = _better(problem, found, best_minimum(objective, found, levels, capacity, on_step, most_steps))
+    corners = corner_starts(problem, found, cold_start)
+    if corners:
+        others = _descend(objective, np.concatenate(corners), on_step, min(most_steps, STEPS_FROM_CORNER))
+        for member in range(len(corners)):
+            own = slice(member, member + 1)
+            ends = others.states[own], others.value[own], others.gain[own], others.certified[own]
+            found = _better(problem, found, Minimum(*ends, found.steps + others.steps))
+    return objective, found
+
+
+def _better(problem: GeneralisedProblem, found: Minimum, other: Minimum) -> Minimum:
+    """Where weights can be negative, the effects' mode can lose its curvature, and Laplace's deviance then falls
+    without end although the likelihood does not rise. So there a true minimum beats any lower point."""
+    if found.certified[0] != other.certified[0] and not problem.family.is_log_concave:
+        return found if found.certified[0] else other
+    return other if other.value[0] < found.value[0] - CERTIFIED_GAIN else found
+
+
+def is_clear_of_edge(at: Laplace) -> bool:
+    return bool(abs(at.problem.edge_distances(at.linear)).min() > NEAR_EDGE * at.problem.bend)
+
+
+def _descend(objective: LaplaceDeviance, start: Floats, on_step: Callable[[], object], most_steps: int) -> Minimum:
+    """Large variances can leave the effects with no valid mode, and small enough ones cannot."""
+    members = np.arange(len(start))
+    for _ in range(MOST_SHRINKINGS):
+        has_modes = np.isfinite(objective.at(start, members, is_rough=True).at.value)
+        if has_modes.all():
+            break
+        start = np.where(has_modes[:, None], start, objective.space.by_block(start, lambda _, block: block / 10))
+    return minimise(FromAfar(objective, len(start)), start, on_step, most_steps)
+
+
+def _refine(
+    objective: LaplaceDeviance, found: Minimum, on_step: Callable[[], object], most_steps: int
+) -> tuple[LaplaceDeviance, Minimum]:
+    while finer := objective.at(found.states, ONLY).refined():
+        objective = LaplaceDeviance(finer, objective.at(found.states, ONLY).at.modes.linear)
+        found = minimise(objective, found.states, on_step, max(most_steps - found.steps, 0)).after(found.steps)
+    return objective, found
+
+
+def _along_edge(
+    problem: GeneralisedProblem, on_step: Callable[[], object], most_steps: int, steps: int
+) -> tuple[LaplaceDeviance, Minimum]:
+    """Newton's steps stop where they first meet the edge. Under a barrier that is slowly lowered, they follow it."""
+    space = problem.space
+    rest = valid_rest(problem)
+    states = space.inside(space.states(np.zeros((1, space.width, space.width)), rest), 0.1)
+    guess = problem.fixed_part(rest)
+    path: list[Floats] = []
+    for barrier in BARRIERS:
+        objective = LaplaceDeviance(replace(problem, barrier=barrier), guess)
+        if len(path) > 1:
+            # The optimum is nearly linear in the barrier, whereas Newton's first step would cross the edge.
+            foreseen = space.inside(path[-1] + (path[-1] - path[-2]) / 10, 0)
+            states = foreseen if np.isfinite(objective.at(foreseen, ONLY).at.value[0]) else states
+        found = _descend(objective, states, on_step, most_steps)
+        states = found.states
+        path.append(states)
+        guess = objective.at(states, ONLY).at.modes.linear
+        steps += found.steps
+    return objective, replace(found, steps=steps)
+
+
+def _levels(at: Laplace) -> Levels:
+    """Those of the linear model that has these modes' weights."""
+    problem = at.problem
+    weights = abs(at.weights)
+    weighted = weights[..., None] * problem.fixed
+    values, axes = np.linalg.eigh(problem.fixed.T @ weighted[0])
+    fixed = problem.effect_sums(weighted)[0] @ (axes / np.sqrt(abs(values) + 1e-10 * values.max(initial=0)))
+    products = problem.maps.cross_products(weights)
+    return Levels(problem.pattern, products, at.modes.scores[..., 0], fixed, gradient=at.covariance_gradient)
+
+
+class RegressionDeviance(SpaceObjective):
     """An objective whose one state is `rest`."""
 
     def __init__(self, regression: Regression, tolerance: float) -> None:
@@ -40,9 +146,8 @@ class RegressionDeviance:
         regression = self.regression
         fixed = regression.fixed
         width = fixed.shape[1]
-        found = regression.family.derivatives(
-            regression.rows, regression.fixed_part(states), regression.own(states), 2, 2
-        )
+        linear = regression.fixed_part(states)
+        found = regression.family.derivatives(regression.rows, linear, regression.own(states), 2, 2)
         gradient = np.zeros(states.shape)
         hessian = np.zeros((*states.shape, states.shape[1]))
         gradient[:, :width] = found[1] @ fixed
@@ -55,9 +160,6 @@ class RegressionDeviance:
         value = -2 * (found[0].sum(axis=1) + regression.constant)
         rounding = 100 * EPSILON * abs(found[0]).sum(axis=1)
         return Local(value, -2 * gradient, -hessian - hessian.mT, self._scale, rounding)
-
-    def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
-        return states + steps
 
 
 def fit_regression(regression: Regression, tolerance: float = ROUGH_TOLERANCE) -> Minimum:
@@ -158,7 +260,7 @@ def corner_starts(problem: GeneralisedProblem, found: Minimum, first: Floats) ->
     doing so can be a mode. One start has almost no random effects, and the others are each near one limit.
     """
     limits = problem.family.limits(problem.rows)
-    if not limits or problem.batch_size < LEAST_BATCH_FOR_CORNERS:
+    if not limits or problem.batch_size < MOST_STARTS:
         return []
     space = problem.space
     optimum = found.states
@@ -175,118 +277,3 @@ def corner_starts(problem: GeneralisedProblem, found: Minimum, first: Floats) ->
         start[0, -problem.own_count :] = np.linalg.solve(problem.own_transform, own)
         starts.append(start)
     return starts
-
-
-ONLY = np.zeros(1, dtype=int)
-MOST_SHRINKINGS = 8
-STEPS_BEFORE_EDGE = 20
-STEPS_FROM_CORNER = 60
-# A multiple of a variance's sampling noise.
-CLEAR_OF_ZERO = 0.3
-# An η this near the edge, as a share of `GeneralisedProblem.bend`, is on it.
-NEAR_EDGE = 1e-3
-# The last leaves the deviance within about so much of its least, for each row on the edge.
-BARRIERS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
-
-
-def least_deviance(
-    problem: GeneralisedProblem, start: Floats, cold_start: Floats, on_step: Callable[[], object], most_steps: int
-) -> tuple[LaplaceDeviance, Minimum]:
-    """The minimum, and its objective, whose problem has a barrier if the minimum lies on an edge.
-
-    `cold_start` is the start that the regression gave, and may be `start` itself.
-    """
-    objective = LaplaceDeviance(problem, problem.fixed_part(problem.space.rest(cold_start)))
-    has_edge = np.isfinite(problem.family.eta_bounds).any() and most_steps > STEPS_BEFORE_EDGE
-    found = _descend(objective, start, on_step, STEPS_BEFORE_EDGE if has_edge else most_steps)
-    if has_edge and not found.certified[0]:
-        return _along_edge(problem, on_step, most_steps, found.steps)
-    if found.steps >= most_steps or not np.isfinite(found.value[0]):
-        return objective, found
-    if problem.pattern.plan.iterative:
-        return _refine(objective, found, on_step, most_steps)
-    levels = _levels(objective.at(found.states, ONLY).at)
-    # Each start costs work on every row, so clear variances get only the search that a large linear model does.
-    is_clear = found.certified[0] and not is_near_zero(problem.space, found.states, CLEAR_OF_ZERO)
-    capacity = min(problem.batch_size, MOST_STARTS - 1) if is_clear else problem.batch_size
-    found = _better(problem, found, best_minimum(objective, found, levels, capacity, on_step, most_steps))
-    corners = corner_starts(problem, found, cold_start)
-    if corners:
-        others = _descend(objective, np.concatenate(corners), on_step, min(most_steps, STEPS_FROM_CORNER))
-        for member in range(len(corners)):
-            own = slice(member, member + 1)
-            ends = others.states[own], others.value[own], others.gain[own], others.certified[own]
-            found = _better(problem, found, Minimum(*ends, found.steps + others.steps))
-    return objective, found
-
-
-def _better(problem: GeneralisedProblem, found: Minimum, other: Minimum) -> Minimum:
-    """Where weights can be negative, the effects' mode can lose its curvature, and Laplace's deviance then falls
-    without end although the likelihood does not rise. So there a true minimum beats any lower point."""
-    if found.certified[0] != other.certified[0] and not problem.family.is_log_concave:
-        return found if found.certified[0] else other
-    return other if other.value[0] < found.value[0] - CERTIFIED_GAIN else found
-
-
-def is_clear_of_edge(at: Laplace) -> bool:
-    return bool(abs(at.problem.edge_distances(at.linear)).min() > NEAR_EDGE * at.problem.bend)
-
-
-def _descend(objective: LaplaceDeviance, start: Floats, on_step: Callable[[], object], most_steps: int) -> Minimum:
-    """Large variances can leave the effects with no valid mode, and small enough ones cannot."""
-    members = np.arange(len(start))
-    for _ in range(MOST_SHRINKINGS):
-        has_modes = np.isfinite(objective.at(start, members, is_rough=True).at.value)
-        if has_modes.all():
-            break
-        start = np.where(has_modes[:, None], start, objective.space.by_block(start, lambda _, block: block / 10))
-    return minimise(WithLongTailSteps(objective, len(start)), start, on_step, most_steps)
-
-
-def _refine(
-    objective: LaplaceDeviance, found: Minimum, on_step: Callable[[], object], most_steps: int
-) -> tuple[LaplaceDeviance, Minimum]:
-    while finer := objective.at(found.states, ONLY).refined():
-        objective = LaplaceDeviance(finer, objective.at(found.states, ONLY).at.modes.linear)
-        closer = minimise(objective, found.states, on_step, max(most_steps - found.steps, 0))
-        found = replace(closer, steps=found.steps + closer.steps)
-    return objective, found
-
-
-def _along_edge(
-    problem: GeneralisedProblem, on_step: Callable[[], object], most_steps: int, steps: int
-) -> tuple[LaplaceDeviance, Minimum]:
-    """Newton's steps stop where they first meet the edge. Under a barrier that is slowly lowered, they follow it."""
-    space = problem.space
-    rest = valid_rest(problem)
-    states = space.inside(space.states(np.zeros((1, space.width, space.width)), rest), 0.1)
-    guess = problem.fixed_part(rest)
-    path: list[Floats] = []
-    for barrier in BARRIERS:
-        objective = LaplaceDeviance(replace(problem, barrier=barrier), guess)
-        if len(path) > 1:
-            # The optimum is nearly linear in the barrier, whereas Newton's first step would cross the edge.
-            foreseen = space.inside(path[-1] + (path[-1] - path[-2]) / 10, 0)
-            states = foreseen if np.isfinite(objective.at(foreseen, ONLY).at.value[0]) else states
-        found = _descend(objective, states, on_step, most_steps)
-        states = found.states
-        path.append(states)
-        guess = objective.at(states, ONLY).at.modes.linear
-        steps += found.steps
-    return objective, replace(found, steps=steps)
-
-
-def _levels(at: Laplace) -> Levels:
-    """Those of the linear model that has these modes' weights."""
-    problem = at.problem
-    weights = abs(at.weights)
-    weighted = weights[..., None] * problem.fixed
-    values, axes = np.linalg.eigh(problem.fixed.T @ weighted[0])
-    fixed = problem.effect_sums(weighted)[0] @ (axes / np.sqrt(abs(values) + 1e-10 * values.max(initial=0)))
-    return Levels(
-        problem.pattern,
-        problem.maps.cross_products(weights),
-        at.modes.scores[..., 0],
-        fixed,
-        gradient=at.covariance_gradient,
-    )

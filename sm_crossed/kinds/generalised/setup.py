@@ -14,6 +14,7 @@ from ...design.recipe import Recipe
 from ...families import Family, Outcomes, choose_family
 from ...fit.effects import pattern_of, threads_for
 from ...fit.estimates import pattern_covariance
+from ...support import costs
 from ...support.errors import DataError
 from ...support.limits import require_memory
 from ...support.types import Floats, Indices, Mask, record
@@ -133,22 +134,17 @@ def _check_row_effects(design: Design, family: Family, rows: Outcomes) -> None:
             )
 
 
-# Merging repays its own cost from this many rows, if it leaves at most this share of them.
-LEAST_ROWS = 1000
-MOST_LEFT = 0.7
-
-
 def equal_row_codes(matrices: Sequence[Floats | Indices]) -> Indices | None:
     """A code for each row, equal only where all the `matrices` (rows × columns) are. None if too few rows repeat."""
     count = len(matrices[0])
-    if count < LEAST_ROWS:
+    if count < costs.LEAST_ROWS_TO_MERGE:
         return None
     random = np.random.default_rng(0)
     fingerprints = np.zeros(count)
     for matrix in matrices:
         fingerprints += matrix @ random.uniform(1, 2, matrix.shape[1])
     codes, distinct = pd.factorize(fingerprints)
-    if len(distinct) > MOST_LEFT * count:
+    if len(distinct) > costs.MOST_ROWS_LEFT * count:
         return None
     # Rounding can give unequal rows one fingerprint, so each row is compared with another of its code.
     example = np.empty(len(distinct), dtype=np.intp)

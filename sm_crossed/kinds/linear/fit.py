@@ -1,7 +1,9 @@
-"""A fitted linear model with independent residuals, and its profiles."""
+"""A fitted linear model with independent residuals, what it shares with one whose are not, and its profiles."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +11,7 @@ import numpy as np
 
 from ...design.assembly import Design
 from ...design.recipe import Recipe
-from ...fit.effects import Posterior, sampling_notes, threads_for
+from ...fit.effects import Posterior, hidden_variances, sampling_notes, threads_for
 from ...fit.estimates import (
     Estimates,
     Parameter,
@@ -19,74 +21,102 @@ from ...fit.estimates import (
     random_values,
     roots_and_eigenvalues,
 )
-from ...fit.fitted import Criterion, Fitted, Profiles, Refits, without_rows
+from ...fit.fitted import Criterion, Fitted, Profiles, Refits
 from ...fit.kind import ModelKind, Options
 from ...fit.population import number
 from ...fit.response import IndependentNormal
 from ...fit.uncertainty import Sensitivity, VarianceErrors
 from ...optimise.profile import ConstrainedProfile, Held, HeldExponential, HeldSD, Profile, held_entry
-from ...optimise.space import Space
-from ...optimise.trust_region import Local
+from ...optimise.space import Space, SpaceObjective
+from ...optimise.trust_region import Certificate, Local
 from ...support.errors import CrossedError, IdentifiabilityWarning, Note
 from ...support.limits import require_memory
 from ...support.types import Floats, Indices
 from . import information
 from .likelihood import Likelihood
-from .optimum import Optima, find_optima, identifiability_note, may_have_branches, optimise, prepare
+from .optimum import find_optima, may_have_branches, optimise, prepare
 from .problem import LinearProblem
 
+# σ is exp(log σ² / 2).
+HALF = np.array([0.5])
 
-class LinearFit(Fitted):
-    """Without its rows, it has only what was `kept` of its cached attributes."""
 
-    def __init__(self, recipe: Recipe, estimates: Estimates, live: tuple[Design, Likelihood] | None, **kept: object):
-        self.recipe = recipe
-        self.estimates = estimates
-        self._live = live
-        self.has_rows = live is not None
-        vars(self).update(kept)
+class NormalFit(Fitted):
+    """A fit whose residuals are normal, with any covariance."""
 
     @property
-    def live(self) -> tuple[Design, Likelihood]:
-        if self._live is None:
-            raise without_rows()
-        return self._live
-
-    @property
-    def design(self) -> Design:
-        return self.live[0]
-
-    @property
-    def likelihood(self) -> Likelihood:
-        return self.live[1]
-
-    @property
-    def problem(self) -> LinearProblem:
-        return self.likelihood.problem
+    @abstractmethod
+    def plain(self) -> Likelihood:
+        """Beside random terms: the likelihood of rows that have been made independent, with one variance."""
 
     @property
     def title(self) -> str:
-        return f"Linear mixed model fit by {'REML' if self.estimates.reml else 'maximum likelihood'}"
+        kind = "Linear mixed model" if self.recipe.random_terms else "Linear model"
+        return f"{kind} fit by {'REML' if self.estimates.reml else 'maximum likelihood'}"
+
+    def identifiability_notes(self) -> list[Note]:
+        """One on the variances that the data cannot identify, if there are any."""
+        with self.threads():
+            is_hidden = information.unidentified(self.plain)
+        text = hidden_variances(self.recipe.random_terms, self.plain.pattern, is_hidden, bool(is_hidden[-1]))
+        return [Note(text, IdentifiabilityWarning)] if text else []
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        at = self.plain
+        modes = at.modes[0]
+        return Posterior(at.pattern, at.factorisation, at.scale[0], modes[:, -1], modes[:, :-1])
+
+    @cached_property
+    def fixed_part(self) -> Floats:
+        # The orthonormal columns lose no digits to a predictor's origin.
+        design = self.design
+        return design.basis.columns @ self.estimates.coefficients / design.roots_or_one + design.offset_or_zero
+
+
+class LinearFit(NormalFit):
+    """From the `likelihood` at an optimum, as a batch of one."""
+
+    def __init__(self, design: Design, likelihood: Likelihood, certificate: Certificate) -> None:
+        self._design = design
+        self.recipe = design.recipe
+        self.likelihood = likelihood
+        self.problem = likelihood.problem
+        scale = float(likelihood.scale[0])
+        roots, eigenvalues = roots_and_eigenvalues(likelihood.pattern, likelihood.covariance, scale)
+        self.estimates = Estimates.of(
+            design,
+            reml=likelihood.reml,
+            deviance=float(likelihood.deviance[0]),
+            scale=scale * design.mean_weight,
+            coefficients=likelihood.fixed_effects[0],
+            covariance=scale * likelihood.fixed_covariance[0],
+            roots=roots,
+            eigenvalues=eigenvalues,
+            deviance_error=float(likelihood.deviance_error[0]),
+            **certificate._asdict(),
+        )
+
+    @property
+    def design(self) -> Design:
+        return self._design
+
+    @property
+    def plain(self) -> Likelihood:
+        return self.likelihood
 
     @property
     def residual_row(self) -> float:
         return self.estimates.scale
 
-    @property
+    @cached_property
     def notes(self) -> list[Note]:
-        notes = [Note(self.identifiability, IdentifiabilityWarning)] if self.identifiability else []
-        return notes + (sampling_notes(self.likelihood.sampling_loss[0]) if self.has_rows else [])
+        return self.identifiability_notes() + sampling_notes(self.likelihood.sampling_loss[0])
 
     def state(self) -> dict[str, Any]:
         estimates = self.estimates
         solver = self.problem.pattern.plan.solver
         return {"reml": estimates.reml, "scale": estimates.scale, "roots": estimates.roots, "solver": solver}
-
-    @cached_property
-    def identifiability(self) -> str | None:
-        """A note on the variances that the data cannot identify, if there are any."""
-        with self.threads():
-            return identifiability_note(self.likelihood, self.recipe.random_terms)
 
     @property
     def batch_size(self) -> int:
@@ -95,9 +125,8 @@ class LinearFit(Fitted):
     @cached_property
     def parameters(self) -> list[Parameter]:
         estimates = self.estimates
-        random = random_parameters(
-            self.recipe.random_terms, self.problem.pattern, self.covariances, self.likelihood.scale[0]
-        )
+        scale = self.likelihood.scale[0]
+        random = random_parameters(self.recipe.random_terms, self.problem.pattern, self.covariances, scale)
         sigma = Parameter("sigma", "residual", "sd", estimates.scale**0.5, 0.7 / estimates.rows**0.5)
         return [*random, sigma, *mean_parameters(self.recipe.names, estimates)]
 
@@ -107,23 +136,11 @@ class LinearFit(Fitted):
 
     @property
     def parameter_count(self) -> int:
-        random = sum(part.covariance_structure.parameter_count for part in self.recipe.random_terms)
-        return len(self.estimates.coefficients) + random + 1
+        return len(self.estimates.coefficients) + self.problem.space.theta_count + 1
 
     @property
     def response_model(self) -> IndependentNormal:
         return IndependentNormal(self.estimates.scale)
-
-    @cached_property
-    def posterior(self) -> Posterior:
-        at = self.likelihood
-        modes = at.modes[0]
-        return Posterior(at.pattern, at.factorisation, at.scale[0], modes[:, -1], modes[:, :-1])
-
-    @cached_property
-    def fixed_part(self) -> Floats:
-        # The orthonormal columns lose no digits to a predictor's origin.
-        return self.problem.unweighted(self.problem.fixed @ self.estimates.coefficients) + self.design.offset_or_zero
 
     @cached_property
     def scaled_residuals(self) -> Floats:
@@ -182,14 +199,15 @@ class LinearFit(Fitted):
 
     def refit(self, design: Design, reml: bool | None = None) -> "LinearFit":
         reml = self.estimates.reml if reml is None else reml
-        same_effects = design.random_rows is self.design.random_rows
-        problem = (
-            self.problem.with_fixed(design.basis) if same_effects else prepare(design, self.problem.pattern.plan.solver)
-        )
+        if design.random_rows is self.design.random_rows:
+            problem = replace(self.problem, basis=design.basis)
+        else:
+            problem = prepare(design, self.problem.pattern.plan.solver)
         start = None
         if self.has_terms_of(design):
             start = pattern_covariance(problem.pattern, self.estimates.roots, self.likelihood.scale[0])
-        return fit_at(design, optimise(design, problem, reml, start=start))
+        optima = optimise(design, problem, reml, start=start)
+        return LinearFit(design, optima.likelihood, optima.found.certificate)
 
     def refit_responses(self, responses: Floats) -> Refits:
         problem = self.problem
@@ -210,7 +228,7 @@ class LinearFit(Fitted):
             design = self.design.with_response(responses[member])
             return fit_at_covariance(design, problem, reml, covariance[member, None])
 
-        return Refits(np.where(optima.converged, at.deviance, np.nan), np.column_stack(values), fit)
+        return Refits(np.where(optima.found.certified, at.deviance, np.nan), np.column_stack(values), fit)
 
     def without_random(self) -> Criterion:
         at = self.likelihood
@@ -218,20 +236,29 @@ class LinearFit(Fitted):
         return Criterion(len(self.fixed_effects) + 1, float(zero.deviance[0]))
 
     def profile(self, parameters: Sequence[Parameter], highest_start: float) -> Profiles:
-        at = self.likelihood
+        profile: Profile
         if parameters[0].kind == "coefficient":
             rows = self.estimates.transform[[parameter.place[0] for parameter in parameters]]
-            point = LinearFixedProfile(at, rows, highest_start).point
+            profile = LinearFixedProfile(self.likelihood, rows, highest_start)
         else:
-            places = [parameter.place for parameter in parameters]
-            point = covariance_profile(at, places, self.design.mean_weight, highest_start).point
-        return Profiles(point, may_have_branches(self.problem))
+            joint = JointDeviance(self.likelihood)
+            profile = joint.profile([self._held(joint.space, one.place) for one in parameters], highest_start)
+        return Profiles(profile.point, may_have_branches(self.problem))
+
+    def _held(self, space: Space, place: tuple[int, ...]) -> Held:
+        """An SD or a correlation in the data's units, at a term's position, row and column. σ has no place."""
+        if place:
+            return held_entry(space, place[0], place[1], place[2], HALF)
+        return HeldExponential(space, HALF, np.sqrt(self.design.mean_weight))
 
     def profile_at_ratios(self, position: int, row: int, ratios: Floats) -> Floats:
         """Rows of a variance and the log likelihood, with that variance held at each of some multiples of σ²."""
         ratios = ratios * self.design.mean_weight
+        joint = JointDeviance(self.likelihood)
+        profile = joint.profile([HeldSD(joint.space, position, row)] * len(ratios))
         with self.threads():
-            rises, scales = ratio_profile(self.likelihood, position, row, ratios)
+            rises, _ = profile.point(np.arange(len(ratios)), np.sqrt(ratios))
+        scales = np.exp(joint.space.rest(profile.states)[:, 0])
         return np.column_stack([ratios * scales, -(self.estimates.deviance + rises) / 2])
 
 
@@ -248,7 +275,8 @@ def check_kenward_roger(recipe: Recipe, reml: bool) -> None:
 
 
 def fit_linear(design: Design, options: Options) -> LinearFit:
-    return fit_at(design, optimise(design, prepare(design, options.solver), options.reml, options.most_steps))
+    optima = optimise(design, prepare(design, options.solver), options.reml, options.most_steps)
+    return LinearFit(design, optima.likelihood, optima.found.certificate)
 
 
 def assumed_normal(design: Design, values: Mapping[str, float]) -> IndependentNormal:
@@ -269,32 +297,7 @@ def fit_at_covariance(design: Design, problem: LinearProblem, reml: bool, covari
         at = Likelihood(problem, problem.responses(design.net_response[None]), reml, covariance)
         while finer := at.refined():
             at = Likelihood(finer, at.responses, reml, covariance)
-    return fit_at(design, Optima(at, np.array([True]), np.zeros(1), 0))
-
-
-def fit_at(design: Design, optima: Optima) -> LinearFit:
-    likelihood = optima.likelihood
-    scale = float(likelihood.scale[0])
-    roots, eigenvalues = roots_and_eigenvalues(likelihood.problem.pattern, likelihood.covariance, scale)
-    estimates = Estimates.of(
-        design,
-        reml=likelihood.reml,
-        deviance=float(likelihood.deviance[0]),
-        scale=scale * design.mean_weight,
-        coefficients=likelihood.fixed_effects[0],
-        covariance=scale * likelihood.fixed_covariance[0],
-        roots=roots,
-        eigenvalues=eigenvalues,
-        converged=bool(optima.converged[0]),
-        gain=float(optima.gain[0]),
-        steps=optima.steps,
-        deviance_error=float(likelihood.deviance_error[0]),
-    )
-    return LinearFit(design.recipe, estimates, (design, likelihood))
-
-
-# σ is exp(log σ² / 2).
-HALF = np.array([0.5])
+    return LinearFit(design, at, Certificate(converged=True, gain=0.0, steps=0))
 
 
 class LinearFixedProfile(Profile):
@@ -314,7 +317,7 @@ class LinearFixedProfile(Profile):
         return local, 2 * at.multiplier[:, 0] / at.scale
 
 
-class JointDeviance:
+class JointDeviance(SpaceObjective):
     """The deviance with log σ² as an unbounded parameter, since an SD in the data's units depends on it."""
 
     tolerance = Profile.tolerance
@@ -329,33 +332,9 @@ class JointDeviance:
         in_scale = (at.residual_df - at.residual_sum / scale)[:, None]
         return at.charts.local(at.deviance, at.covariance_gradient, in_scale, at.joint_hessian(exact), 1, at.rounding)
 
-    def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
-        return self.space.move(states, steps)
-
     def profile(self, held: Sequence[Held], highest_start: float = np.inf) -> ConstrainedProfile:
         optimum = self.space.states(self.at.covariance, np.log(self.at.scale)[:, None])
         return ConstrainedProfile(self, optimum, self.at.deviance[0], held, highest_start, self.at.problem.batch_size)
-
-
-def covariance_profile(
-    at: Likelihood, places: Sequence[tuple[int, ...]], mean_weight: float, highest_start: float
-) -> Profile:
-    """Of SDs and correlations, whose targets are in the data's units.
-
-    Each of `places` is a term's position with a row and a column, or is empty for σ.
-    """
-    deviance = JointDeviance(at)
-    sigma = HeldExponential(deviance.space, HALF, np.sqrt(mean_weight))
-    held = [held_entry(deviance.space, place[0], place[1], place[2], HALF) if place else sigma for place in places]
-    return deviance.profile(held, highest_start)
-
-
-def ratio_profile(at: Likelihood, position: int, row: int, ratios: Floats) -> tuple[Floats, Floats]:
-    """The rise in the deviance, and σ², with a term's variance held at each of some multiples of σ²."""
-    deviance = JointDeviance(at)
-    profile = deviance.profile([HeldSD(deviance.space, position, row)] * len(ratios))
-    rises, _ = profile.point(np.arange(len(ratios)), np.sqrt(ratios))
-    return rises, np.exp(deviance.space.rest(profile.states)[:, 0])
 
 
 KIND = ModelKind(fit_linear, restore_linear, assumed_normal)

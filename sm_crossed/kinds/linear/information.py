@@ -6,7 +6,6 @@ The parameters are the terms' θ, then log σ².
 import numpy as np
 
 from ...fit.uncertainty import Sensitivity
-from ...optimise.space import Charts
 from ...support.blocks import eigen
 from ...support.types import Floats, Mask, record
 from .likelihood import Likelihood
@@ -25,12 +24,6 @@ class VarianceRoot:
     root: Floats
 
 
-def open_directions(likelihood: Likelihood) -> Floats:
-    """∂Σ/∂θ a little inside the boundary, in units of `step_scale`. They span a linear structure."""
-    charts = Charts(likelihood.problem.space, likelihood.problem.inside(likelihood.covariance))
-    return charts.directions * charts.step_scale[..., None, None]
-
-
 def observed_uncertainty(likelihood: Likelihood) -> VarianceRoot:
     """From the exact Hessian. A variance estimated at zero counts as known, as it does in lmerTest."""
     hessian = likelihood.joint_hessian(exact=True)[0]
@@ -41,7 +34,7 @@ def observed_uncertainty(likelihood: Likelihood) -> VarianceRoot:
 
 
 def expected_uncertainty(likelihood: Likelihood) -> VarianceRoot:
-    directions = open_directions(likelihood)
+    directions = likelihood.problem.space.open_directions(likelihood.covariance)
     with_scale = np.einsum("sij,ij->s", directions[0], likelihood.determinant_gradient[0])[:, None]
     among = likelihood.trace_products(directions)[0]
     information = np.block([[among, with_scale], [with_scale.T, np.full((1, 1), likelihood.residual_df)]]) / 2
@@ -61,7 +54,7 @@ def unidentified(likelihood: Likelihood) -> Mask:
     if _is_plainly_identified(likelihood):
         return np.zeros(pattern.width + 1, dtype=bool)
     inside = likelihood.problem.inside(likelihood.covariance)
-    directions = open_directions(likelihood)
+    directions = likelihood.problem.space.open_directions(likelihood.covariance)
     information = _information_of_random_responses(likelihood, inside, directions)
     values, axes = np.linalg.eigh(information)
     hidden = axes[:, values < _threshold(information)].T  # changes × (θ, log σ²)

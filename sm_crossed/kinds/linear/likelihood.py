@@ -9,6 +9,7 @@ import numpy as np
 
 from ...algebra.factorisation import factorise
 from ...covariance import spectrum
+from ...optimise.levels import Levels
 from ...optimise.space import Charts
 from ...support.blocks import invert, level_traces, product, stacked
 from ...support.types import Floats
@@ -120,6 +121,14 @@ class Likelihood:
         nudged = copy(self)
         nudged.covariance = covariance
         return nudged
+
+    def levels(self) -> Levels:
+        """What the search for other modes reads of the random terms."""
+        problem = self.problem
+        scores = self.pattern.joined([part[..., -1:] for part in self.scores])[..., 0]
+        fixed = problem.fixed_with_effects
+        gradient = self.covariance_gradient
+        return Levels(self.pattern, problem.cross, scores, fixed, self.residual_sum, self.residual_df, gradient)
 
     # What cannot be trusted.
 

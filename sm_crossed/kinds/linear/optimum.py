@@ -1,28 +1,35 @@
 """Find the best optimum of the deviance: leap towards it, take Newton steps, and look for a better one."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 
 import numpy as np
 
 from ...covariance import spectrum
 from ...design.assembly import Design
-from ...design.terms.predictors import GroupedTerm
-from ...fit.effects import fitting_progress, hidden_variances, pattern_of, threads_for
+from ...fit.effects import fitting_progress, pattern_of, threads_for
 from ...optimise import search
-from ...optimise.levels import Levels, effective_counts, level_grams
+from ...optimise.levels import effective_counts, level_grams
 from ...optimise.search import best_minimum
-from ...optimise.space import Block
-from ...optimise.trust_region import MOST_ROUNDING, MOST_STEPS, Local, minimise
+from ...optimise.space import Block, SpaceObjective
+from ...optimise.trust_region import MOST_ROUNDING, MOST_STEPS, Local, Minimum, minimise
 from ...support import costs
 from ...support.blocks import diagonal, eigen, product
 from ...support.errors import DataError
-from ...support.types import Floats, Indices, Mask, record
-from .information import unidentified
+from ...support.types import Floats, Indices, record
 from .likelihood import Likelihood
 from .problem import LinearProblem, Responses, build_problem
 
 MOST_LEAPS = 20
+# A leap changes no variance by more than this factor.
+MOST_CHANGE = 10
+# A landing keeps this share of each variance's sampling noise, since Newton's method is slow to leave a zero.
+CLEARANCE = 0.003
+# After a leap that gains this much deviance, the optimum is seldom near enough for Newton's method.
+LONG_LEAP = 1000
+# Shares of a sum of squares that are only rounding error. Without convergence, a larger one is the likely cause.
+LEAST_LEFT_BY_FIXED = 1e-26
+LEAST_LEFT_BY_RANDOM = 1e-15
+LEAST_LEFT_UNCONVERGED = 1e-11
 
 
 @record
@@ -30,12 +37,10 @@ class Optima:
     """The likelihood at each response's optimum, and the optimiser's record."""
 
     likelihood: Likelihood
-    converged: Mask
-    gain: Floats
-    steps: int
+    found: Minimum
 
 
-class Deviance:
+class Deviance(SpaceObjective):
     """The deviance with β and σ² profiled out, as an objective. Each member is one of the `responses`."""
 
     def __init__(self, problem: LinearProblem, responses: Responses, reml: bool) -> None:
@@ -58,8 +63,48 @@ class Deviance:
         at = self.likelihood(states, members)
         return Local(at.deviance, *at.derivatives(exact), at.charts.step_scale, at.rounding)
 
-    def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
-        return self.space.move(states, steps)
+
+def prepare(design: Design, solver: str = "auto") -> LinearProblem:
+    """A linear model's cross-products, laid out for one of `SOLVERS`."""
+    with fitting_progress(costs.PREPARED_ROW * len(design), "Preparing") as advance:
+        pattern = pattern_of(design, solver, design.root_weights)
+        advance()
+        with threads_for(pattern.plan):
+            return build_problem(pattern, design.basis, design.root_weights)
+
+
+def optimise(
+    design: Design, problem: LinearProblem, reml: bool, most_steps: int = MOST_STEPS, start: Floats | None = None
+) -> Optima:
+    name = design.recipe.response_name
+    with threads_for(problem.pattern.plan), fitting_progress(problem.pattern.expected_seconds) as advance:
+        responses = problem.responses(design.net_response[None])
+        left = responses.gram[0, -1, -1]
+        check_variance_left(name, left, responses.fitted_part)
+        is_costly = start is not None and problem.pattern.is_rough and problem.pattern.effort.is_refined
+        optima = find_optima(problem, responses, reml, start, advance, most_steps, is_costly)
+        while finer := optima.likelihood.refined():
+            start = optima.likelihood.covariance
+            steps = optima.found.steps
+            del optima  # Frees its factorisation before the next is made.
+            with fitting_progress(finer.pattern.expected_seconds, "Refining") as advance:
+                optima = find_optima(finer, responses, reml, start, advance, max(most_steps - steps, 0), is_costly=True)
+            optima = Optima(optima.likelihood, optima.found.after(steps))
+    least = LEAST_LEFT_BY_RANDOM if optima.found.certified[0] else LEAST_LEFT_UNCONVERGED
+    if not optima.likelihood.residual_sum[0] > least * left:
+        raise DataError(
+            f"The random effects fit {name} exactly, or to six digits, leaving no residual variance to estimate. "
+            "Is it constant within the levels of a grouping factor? If so, keep one row for each level."
+        )
+    return optima
+
+
+def check_variance_left(name: str, left: float, fitted_part: Floats) -> None:
+    """From the sum of squares that least squares leaves of the response, and its coefficients for the orthonormal X."""
+    if left <= LEAST_LEFT_BY_FIXED * (fitted_part**2).sum():
+        raise DataError(
+            f"The fixed effects fit {name} exactly, leaving no variance. Is the response among the predictors?"
+        )
 
 
 def find_optima(
@@ -69,8 +114,12 @@ def find_optima(
     start: Floats | None = None,
     on_step: Callable[[], object] = lambda: None,
     most_steps: int = MOST_STEPS,
+    is_costly: bool = False,
 ) -> Optima:
-    """Minimise the deviance of each response. `start` is a Σ near the optima, if one is known."""
+    """Minimise the deviance of each response. `start` is a Σ near the optima, if one is known.
+
+    If each evaluation `is_costly`, Newton's method goes from there alone, with no leaps and no other starts.
+    """
     objective = Deviance(problem, responses, reml)
     space = objective.space
     members = np.arange(len(responses.values))
@@ -78,26 +127,14 @@ def find_optima(
         start = rough_start(problem, responses)
     states = space.states(np.broadcast_to(start, (len(members), space.width, space.width)))
     with np.errstate(all="ignore"):
-        states = _approach(objective, states, members, on_step)
+        if not is_costly:
+            states = _approach(objective, states, members, on_step)
         found = minimise(objective, states, on_step, most_steps)
-        levels = _levels(objective.likelihood(found.states, members))
-        best = best_minimum(objective, found, levels, problem.batch_size, on_step, most_steps)
-    snapped = space.covariance(space.snap(best.states, problem.pattern.is_rough))
-    return Optima(objective.likelihood(best.states, members).nudged_to(snapped), best.certified, best.gain, best.steps)
-
-
-def _levels(at: Likelihood) -> Levels:
-    problem = at.problem
-    scores = problem.pattern.joined([part[..., -1:] for part in at.scores])[..., 0]
-    return Levels(
-        problem.pattern,
-        problem.cross,
-        scores,
-        problem.fixed_with_effects,
-        at.residual_sum,
-        at.residual_df,
-        at.covariance_gradient,
-    )
+        if not is_costly:
+            levels = objective.likelihood(found.states, members).levels()
+            found = best_minimum(objective, found, levels, problem.batch_size, on_step, most_steps)
+    snapped = space.covariance(space.snap(found.states, problem.pattern.is_rough))
+    return Optima(objective.likelihood(found.states, members).nudged_to(snapped), found)
 
 
 def _approach(objective: Deviance, states: Floats, members: Indices, on_step: Callable[[], object]) -> Floats:
@@ -118,14 +155,6 @@ def _approach(objective: Deviance, states: Floats, members: Indices, on_step: Ca
             break
         states = landing
     return states
-
-
-# A leap changes no variance by more than this factor.
-MOST_CHANGE = 10
-# A landing keeps this share of each variance's sampling noise, since Newton's method is slow to leave a zero.
-CLEARANCE = 0.003
-# After a leap that gains this much deviance, the optimum is seldom near enough for Newton's method.
-LONG_LEAP = 1000
 
 
 def rough_start(problem: LinearProblem, responses: Responses) -> Floats:
@@ -187,76 +216,3 @@ def leap(at: Likelihood) -> Floats:
 
     space = at.problem.space
     return space.by_block(space.states(at.covariance), landing)
-
-
-# Shares of a sum of squares that are only rounding error. Without convergence, a larger one is the likely cause.
-LEAST_LEFT_BY_FIXED = 1e-26
-LEAST_LEFT_BY_RANDOM = 1e-15
-LEAST_LEFT_UNCONVERGED = 1e-11
-
-
-def prepare(design: Design, solver: str = "auto") -> LinearProblem:
-    """A linear model's cross-products, laid out for one of `SOLVERS`."""
-    with fitting_progress(costs.PREPARED_ROW * len(design), "Preparing") as advance:
-        pattern = pattern_of(design, solver, design.root_weights)
-        advance()
-        with threads_for(pattern.plan):
-            return build_problem(pattern, design.basis, design.root_weights)
-
-
-def check_variance_left(name: str, left: float, fitted_part: Floats) -> None:
-    """From the sum of squares that least squares leaves of the response, and its coefficients for the orthonormal X."""
-    if left <= LEAST_LEFT_BY_FIXED * (fitted_part**2).sum():
-        raise DataError(
-            f"The fixed effects fit {name} exactly, leaving no variance. Is the response among the predictors?"
-        )
-
-
-def optimise(
-    design: Design, problem: LinearProblem, reml: bool, most_steps: int = MOST_STEPS, start: Floats | None = None
-) -> Optima:
-    name = design.recipe.response_name
-    with threads_for(problem.pattern.plan), fitting_progress(problem.pattern.expected_seconds) as advance:
-        responses = problem.responses(design.net_response[None])
-        left = responses.gram[0, -1, -1]
-        check_variance_left(name, left, responses.fitted_part)
-        if start is not None and problem.pattern.is_rough and problem.pattern.effort.is_refined:
-            optima = _polish(problem, responses, reml, start, advance, most_steps)
-        else:
-            optima = find_optima(problem, responses, reml, start, advance, most_steps)
-        while finer := optima.likelihood.refined():
-            start = optima.likelihood.covariance
-            steps = optima.steps
-            del optima  # Frees its factorisation before the next is made.
-            with fitting_progress(finer.pattern.expected_seconds, "Refining") as advance:
-                optima = _polish(finer, responses, reml, start, advance, max(most_steps - steps, 0))
-            optima = replace(optima, steps=steps + optima.steps)
-    least = LEAST_LEFT_BY_RANDOM if optima.converged[0] else LEAST_LEFT_UNCONVERGED
-    if not optima.likelihood.residual_sum[0] > least * left:
-        raise DataError(
-            f"The random effects fit {name} exactly, or to six digits, leaving no residual variance to estimate. "
-            "Is it constant within the levels of a grouping factor? If so, keep one row for each level."
-        )
-    return optima
-
-
-def _polish(
-    problem: LinearProblem,
-    responses: Responses,
-    reml: bool,
-    start: Floats,
-    on_step: Callable[[], object],
-    most_steps: int,
-) -> Optima:
-    """Newton's method alone, from a Σ near the optimum, since each evaluation is now costly."""
-    objective = Deviance(problem, responses, reml)
-    space = problem.space
-    found = minimise(objective, space.states(start), on_step, most_steps)
-    snapped = space.covariance(space.snap(found.states, problem.pattern.is_rough))
-    likelihood = objective.likelihood(found.states, np.arange(1)).nudged_to(snapped)
-    return Optima(likelihood, found.certified, found.gain, found.steps)
-
-
-def identifiability_note(likelihood: Likelihood, parts: Sequence[GroupedTerm]) -> str | None:
-    hidden = unidentified(likelihood)
-    return hidden_variances(parts, likelihood.pattern, hidden, with_residual=bool(hidden[-1]))

@@ -1,6 +1,5 @@
 """A linear model as cross-products, so that a step of the optimiser touches no rows."""
 
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -110,10 +109,6 @@ class LinearProblem:
     def unweighted(self, values: Floats) -> Floats:
         """Values for the rows, in the response's own units."""
         return values if self.root_weights is None else values / self.root_weights
-
-    def with_fixed(self, basis: Basis) -> "LinearProblem":
-        """The same random effects, beside another X."""
-        return replace(self, basis=basis)
 
     def responses(self, values: Floats) -> Responses:
         """Prepare a batch of responses (batch × rows), from which any offset has been subtracted."""

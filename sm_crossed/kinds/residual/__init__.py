@@ -1,8 +1,12 @@
 """A linear model whose residuals are correlated, or have a model for their variance.
 
-From a design to a standard error: `layout` says which parameters the residuals have, and gives their `correlation`,
-which is a `series` or a matrix over `visits`. `setup` turns the design into the engine's `problem`. `likelihood` is the
-deviance at one state, with a faster form for plain trials in `tabled`. `objective` differentiates it and searches for
-the optimum. `fit` reads the estimates and their covariance there, `parameters` names them, and `response` has the
-residuals' distribution for simulation and prediction.
+`fit.fit_residual` goes from a design to its standard errors:
+
+1. `layout` says which parameters the residuals have, and gives their `correlation`: a `series`, or `visits`' matrices.
+2. `setup` turns the design into the engine's `problem`, and finds a start.
+3. `likelihood` is the deviance at one state, with its gradient. `tabled` is a faster form for plain trials.
+4. `objective` adds the Hessian and searches for the optimum. `checks` refuses a model that has none.
+5. `fit` reads β and its covariance there. `ResidualFit._changes` inverts the Hessian, for the other errors and the df.
+
+`parameters` names the estimates, and `response` has the residuals' distribution for simulation and prediction.
 """

@@ -13,6 +13,8 @@ import numpy as np
 from ...covariance import Structure
 from ...support.types import Floats, Indices, record
 
+NO_MATRICES = np.empty((0, 0, 0))
+
 
 @record
 class Occasions:
@@ -56,6 +58,10 @@ class Occasions:
         return np.cumsum(self.sizes) - self.sizes
 
     @cached_property
+    def first_rows(self) -> Indices:
+        return self.order[self.starts]
+
+    @cached_property
     def distances(self) -> Floats:
         """For the rows in `order`, the time since the subject's previous row, or 0 for its first."""
         distances = np.diff(self.times[self.order], prepend=0.0)
@@ -76,9 +82,6 @@ class Values(NamedTuple):
 
     matrices: Floats  # groups × visits × visits
     unbounded: Floats
-
-
-NO_MATRICES = np.empty((0, 0, 0))
 
 
 class Root(ABC):
@@ -170,7 +173,7 @@ class Independent(Correlation):
     occasions: Occasions
 
     def root(self, values: Values) -> Root:
-        return _Identity()
+        return _IdentityRoot()
 
     def start(self, residuals: Floats, least: float) -> Values:
         return Values(NO_MATRICES, np.empty(0))
@@ -182,7 +185,7 @@ class Independent(Correlation):
         return np.empty((len(new), 0), dtype=int)
 
 
-class _Identity(Root):
+class _IdentityRoot(Root):
     log_determinant = 0.0
     inflation = 1.0
 

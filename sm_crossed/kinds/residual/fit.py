@@ -12,38 +12,49 @@ from scipy import sparse
 from scipy.linalg import block_diag
 
 from ...design.assembly import Design
-from ...fit.effects import Posterior
 from ...fit.estimates import Estimates, Parameter, mean_parameters, random_parameters, roots_and_eigenvalues
 from ...fit.fitted import Criterion, Fitted, Profiles
 from ...fit.kind import ModelKind, Options
 from ...fit.response import Conditions, conditions_of
 from ...fit.uncertainty import Sensitivity, VarianceErrors
-from ...optimise.profile import ConstrainedProfile
+from ...optimise.profile import ConstrainedProfile, Profile
+from ...optimise.trust_region import Certificate
+from ...support import costs
 from ...support.display import progress
-from ...support.errors import CrossedError, IdentifiabilityWarning, Note, SingularFitWarning
+from ...support.errors import CrossedError, Note, SingularFitWarning
 from ...support.types import Floats, Indices
-from ..linear.fit import check_kenward_roger
+from ..linear.fit import NormalFit, check_kenward_roger
+from ..linear.information import inverse_root
 from ..linear.likelihood import Likelihood
-from ..linear.optimum import identifiability_note
-from . import objective as information
-from . import response as residual_rows
+from .checks import check_bounded, check_identified, degeneracy
 from .correlation import Values
-from .likelihood import Directions, MixedLikelihood
-from .objective import ResidualDeviance, ResidualOptimum, find_optimum, likelihood_at
-from .parameters import FixedProfile, assumed_residuals, held_for, residual_parameters, residual_table, unit_of
-from .response import DISPERSION, ResidualModel
-from .setup import Setup, check_bounded, check_identified, degeneracy, set_up, starting_point
-
-# With so many numbers in its rows a fit may take seconds, and with so many each step does.
-NOTICEABLE = 2e6
-SLOW = 3e7
+from .likelihood import Directions, MixedLikelihood, ResidualLikelihood
+from .objective import Expansion, ResidualDeviance, find_optimum, likelihood_at
+from .parameters import ResidualFixedProfile, assumed_residuals, held_for, residual_parameters, residual_table, unit_of
+from .response import DISPERSION, ResidualModel, carried_residuals, residual_cov
+from .setup import Setup, set_up, starting_point
 
 
-class ResidualFit(Fitted):
+def fit_residual(design: Design, options: Options) -> "ResidualFit":
+    """The whole way from a design to a fit. The package's docstring says where each step is."""
+    if options.solver not in ("auto", "exact"):
+        raise CrossedError(f"With residual= or dispersion=, solver must be 'auto' or 'exact', not {options.solver!r}.")
+    setup = set_up(design)
+    size = setup.problem.rows.columns.size
+    shown = progress("Fitting", "steps", None, size > costs.NOTICEABLE_NUMBERS, size > costs.SLOW_NUMBERS)
+    with setup.threads(), shown as advance:
+        setup, start = starting_point(setup, options.reml)
+        objective = ResidualDeviance(setup.problem, options.reml)
+        check_identified(setup, objective.expansion(start))
+        at, certificate = find_optimum(objective, start, advance, options.most_steps)
+        check_bounded(design.recipe, at, certificate.converged)
+    return ResidualFit(replace(setup, problem=at.problem), at, certificate)
+
+
+class ResidualFit(NormalFit):
     """`Estimates.scale` is the mean residual variance of the rows, each taken at a weight of 1."""
 
-    def __init__(self, setup: Setup, optimum: ResidualOptimum) -> None:
-        likelihood = optimum.likelihood
+    def __init__(self, setup: Setup, likelihood: ResidualLikelihood, certificate: Certificate) -> None:
         design = setup.design
         problem = setup.problem
         self.setup = setup
@@ -68,9 +79,7 @@ class ResidualFit(Fitted):
             covariance=problem.unit * likelihood.fixed_covariance,
             roots=roots,
             eigenvalues=eigenvalues,
-            converged=optimum.converged,
-            gain=optimum.gain,
-            steps=optimum.steps,
+            **certificate._asdict(),
         )
 
     @property
@@ -80,11 +89,6 @@ class ResidualFit(Fitted):
     @property
     def response_model(self) -> ResidualModel:
         return self._model
-
-    @property
-    def title(self) -> str:
-        kind = "Linear mixed model" if self.recipe.random_terms else "Linear model"
-        return f"{kind} fit by {'REML' if self.estimates.reml else 'maximum likelihood'}"
 
     @property
     def details(self) -> dict[str, str]:
@@ -104,11 +108,7 @@ class ResidualFit(Fitted):
 
     @cached_property
     def notes(self) -> list[Note]:
-        notes = []
-        if self.recipe.random_terms:
-            with self.threads():
-                hidden = identifiability_note(self._plain, self.recipe.random_terms)
-            notes += [Note(hidden, IdentifiabilityWarning)] if hidden else []
+        notes = self.identifiability_notes() if self.recipe.random_terms else []
         if singular := degeneracy(self.recipe, self.likelihood):
             notes.append(Note(f"{singular} Tests may be unreliable: try a simpler model.", SingularFitWarning))
         return notes
@@ -117,7 +117,7 @@ class ResidualFit(Fitted):
         return self.setup.threads()
 
     @property
-    def _plain(self) -> Likelihood:
+    def plain(self) -> Likelihood:
         assert isinstance(self.likelihood, MixedLikelihood)
         return self.likelihood.plain
 
@@ -151,8 +151,16 @@ class ResidualFit(Fitted):
 
     @cached_property
     def _changes(self) -> Directions:
+        """Uncorrelated changes in the estimates, each of one standard error, from the observed information.
+
+        Every error of a variance parameter, and all degrees of freedom, come from these. A zero counts as known.
+        """
         with self.threads():
-            return information.independent_changes(self.likelihood)
+            expansion = Expansion(self.likelihood)
+            scale = expansion.step_scale
+            hessian = expansion.local(exact=True).hessian[0]
+            root = scale[:, None] * inverse_root(hessian * np.outer(scale, scale) / 2)
+            return Directions(*(np.tensordot(root.T, part, 1) for part in expansion.directions))
 
     @property
     def _dispersion_changes(self) -> Floats:
@@ -187,22 +195,16 @@ class ResidualFit(Fitted):
 
     @cached_property
     def _sensitivities(self) -> tuple[Sensitivity, Sensitivity]:
+        """Satterthwaite's, and Kenward and Roger's (1997) without the second derivatives of V."""
+        unscaled = self.likelihood.fixed_covariance
+        covariance = self.estimates.covariance
         with self.threads():
-            return information.sensitivities(self.likelihood, self._changes)
+            first, second = self.likelihood.fixed_products(self._changes)
+            slopes = covariance @ first @ unscaled
+            bias = second - (first @ unscaled @ first).sum(axis=0)
+        return Sensitivity(slopes, covariance), Sensitivity(slopes, covariance + 2 * covariance @ bias @ unscaled)
 
     # ---- Rows
-
-    @cached_property
-    def posterior(self) -> Posterior:
-        at = self._plain
-        modes = at.modes[0]
-        return Posterior(at.problem.pattern, at.factorisation, at.scale[0], modes[:, -1], modes[:, :-1])
-
-    @cached_property
-    def fixed_part(self) -> Floats:
-        # The orthonormal columns lose no digits to a predictor's origin.
-        design = self.design
-        return design.basis.columns @ self.estimates.coefficients / design.roots_or_one + design.offset_or_zero
 
     def whiten(self, vectors: Floats) -> Floats:
         """Vectors (rows × columns) times the inverse of a root of the residuals' covariance."""
@@ -228,10 +230,10 @@ class ResidualFit(Fitted):
         return float(self._variances.mean())
 
     def carried_residuals(self, conditions: Conditions) -> tuple[sparse.csr_array, Floats]:
-        return residual_rows.carried_residuals(self._model, self.design, self.setup.correlation, conditions)
+        return carried_residuals(self._model, self.design, self.setup.correlation, conditions)
 
     def residual_cov(self, level: Hashable = None) -> pd.DataFrame:
-        return residual_rows.residual_cov(self._model, self.design, self.setup.correlation, level)
+        return residual_cov(self._model, self.design, self.setup.correlation, level)
 
     # ---- Other fits
 
@@ -250,10 +252,10 @@ class ResidualFit(Fitted):
     def profile(self, parameters: Sequence[Parameter], highest_start: float) -> Profiles:
         at = self.likelihood
         units = np.ones(len(parameters))
-        profile: FixedProfile | ConstrainedProfile
+        profile: Profile
         if parameters[0].part == "mean":
             rows = self.estimates.transform[[parameter.place[0] for parameter in parameters]]
-            profile = FixedProfile(at, rows, highest_start)
+            profile = ResidualFixedProfile(at, rows, highest_start)
         else:
             held = [held_for(self.setup, parameter) for parameter in parameters]
             units = np.array([unit_of(self.setup, parameter) for parameter in parameters])
@@ -284,20 +286,6 @@ class ResidualFit(Fitted):
         }
 
 
-def fit_residual(design: Design, options: Options) -> ResidualFit:
-    if options.solver not in ("auto", "exact"):
-        raise CrossedError(f"With residual= or dispersion=, solver must be 'auto' or 'exact', not {options.solver!r}.")
-    setup = set_up(design)
-    size = setup.problem.rows.columns.size
-    with setup.threads(), progress("Fitting", "steps", None, size > NOTICEABLE, size > SLOW) as advance:
-        setup, start = starting_point(setup, options.reml)
-        objective = ResidualDeviance(setup.problem, options.reml)
-        check_identified(setup, objective.expansion(start))
-        optimum = find_optimum(objective, start, advance, options.most_steps)
-        check_bounded(design.recipe, optimum)
-    return ResidualFit(replace(setup, problem=optimum.likelihood.problem), optimum)
-
-
 def restore_residual(design: Design, state: Mapping[str, Any]) -> ResidualFit:
     """The fit at an optimum that is already known."""
     setup = set_up(design).with_unit(state["scale"] / design.mean_weight)
@@ -307,7 +295,7 @@ def restore_residual(design: Design, state: Mapping[str, Any]) -> ResidualFit:
     with setup.threads():
         setup = setup.merged()
         at = likelihood_at(setup.problem, state["reml"], setup.state(state["roots"], model))
-    return ResidualFit(setup, ResidualOptimum(at, state["converged"], state["gain"], state["steps"]))
+    return ResidualFit(setup, at, Certificate(state["converged"], state["gain"], state["steps"]))
 
 
 KIND = ModelKind(fit_residual, restore_residual, assumed_residuals)

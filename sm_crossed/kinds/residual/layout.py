@@ -16,7 +16,7 @@ from ...support.errors import DataError
 from ...support.types import Indices, Mask, record
 from .correlation import Correlation, Independent, Occasions
 from .problem import NUGGET
-from .series import Clusters, Series
+from .series import ClusterCorrelation, SeriesCorrelation
 from .visits import VisitMatrices
 
 # So many arrays of visits × visits, for each subject and for each parameter, are alive at the peak of a step.
@@ -94,7 +94,7 @@ class ResidualLayout:
         if self.structure:
             return VisitMatrices(occasions, self.structure, self.groups)
         if self.serial:
-            kind = Clusters if self.is_exchangeable else Series
+            kind = ClusterCorrelation if self.is_exchangeable else SeriesCorrelation
             return kind(occasions, self.serial, self.groups)
         return Independent(occasions)
 

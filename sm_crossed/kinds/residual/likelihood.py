@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...optimise.levels import Levels
+from ...support import costs
 from ...support.basis import Basis
-from ...support.blocks import invert
+from ...support.blocks import chunks, invert
 from ...support.types import Floats, record
 from ..linear.likelihood import Likelihood
 from ..linear.problem import LinearProblem, Responses
@@ -20,7 +21,8 @@ from .correlation import Root, Values
 from .problem import ResidualProblem
 
 EPSILON = np.finfo(float).eps
-NUMBERS_PER_CHUNK = 3e5
+# Where V is regular, the deviance's slope in the log of the nugget is about the nugget itself.
+LEAST_NUGGET_SLOPE = 0.25
 
 
 class Directions(NamedTuple):
@@ -82,13 +84,13 @@ class ResidualLikelihood(ABC):
     def residuals(self) -> Floats:
         """What the random effects leave of the standardised [X, y − Xβ]. Whitened, that is V⁻¹ times them."""
 
-    @abstractmethod
     def random_gradient(self) -> tuple[Floats, Floats | None]:
         """The gradient in the random terms' Σ, and the standardised Z K Z′ on the correlation's pairs."""
+        return np.empty((0, 0)), None
 
-    @abstractmethod
     def random_changes(self, directions: Directions) -> Floats | float:
         """The whitened Z Eₛ Z′V⁻¹X (rows × directions × p)."""
+        return 0.0
 
     @abstractmethod
     def inverse_products(self, vectors: Floats) -> tuple[Floats, Floats]:
@@ -129,23 +131,27 @@ class ResidualLikelihood(ABC):
         return Directions(*self.problem.joined(random, values, by_row @ self.log_sd_slopes))
 
     @property
-    def nugget_slope(self) -> float:
-        """The deviance's slope in the log of what keeps R from being singular. Each singular axis of V adds 1."""
+    def is_unbounded(self) -> bool:
+        """Beside random terms: whether V itself tends to be singular, and only the nugget or the floor holds it back.
+
+        Each singular axis of V adds 1 to the deviance's slope in the log of those.
+        """
         problem = self.problem
+        if problem.random is None:
+            return False
         _, values, by_row = self._gradients
         added = self.values.matrices * (problem.nugget - 1) + problem.floor
-        return float((values.matrices * added).sum() + by_row[self._is_held].sum() / 2)
+        return bool((values.matrices * added).sum() + by_row[self._is_held].sum() / 2 > LEAST_NUGGET_SLOPE)
 
     def fixed_products(self, directions: Directions) -> tuple[Floats, Floats]:
         """X′V⁻¹VₛV⁻¹X for each direction, and the sum over them of X′V⁻¹VₛV⁻¹VₛV⁻¹X."""
         residuals = self.residuals[:, :-1]
         first = np.empty((len(directions.rest), *self.fixed_covariance.shape))
         second = np.zeros(self.fixed_covariance.shape)
-        step = int(NUMBERS_PER_CHUNK // (residuals.size + 1)) + 1
-        for start in range(0, len(first), step):
-            chunk = directions.take(slice(start, start + step))
+        for run in chunks(len(first), residuals.size + 1, costs.NUMBERS_PER_DIRECTIONS):
+            chunk = directions.take(run)
             moved = self.residual_changes(residuals, chunk) + self.random_changes(chunk)
-            for index, one in enumerate(moved.swapaxes(0, 1), start):
+            for index, one in enumerate(moved.swapaxes(0, 1), run.start):
                 squares, first[index] = self.inverse_products(one)
                 second += squares
         return first, second
@@ -155,9 +161,8 @@ class ResidualLikelihood(ABC):
         rows = self.problem.rows
         changes = 2 * self.problem.dispersion(directions.rest) @ self.log_sd_slopes.T
         if self.values.matrices.size:
-            relative = self.problem.values(*directions).matrices.diagonal(0, 2, 3) / self.values.matrices.diagonal(
-                0, 1, 2
-            )
+            variances = self.values.matrices.diagonal(0, 1, 2)
+            relative = self.problem.values(*directions).matrices.diagonal(0, 2, 3) / variances
             changes += relative[:, rows.occasions.groups, rows.occasions.visits]
         return changes
 
@@ -204,12 +209,6 @@ class MarginalLikelihood(ResidualLikelihood):
         residuals = self.standardised.copy()
         residuals[:, -1] -= residuals[:, :-1] @ self.fixed_change
         return residuals
-
-    def random_gradient(self) -> tuple[Floats, None]:
-        return np.empty((0, 0)), None
-
-    def random_changes(self, directions: Directions) -> float:
-        return 0.0
 
     def inverse_products(self, vectors: Floats) -> tuple[Floats, Floats]:
         return vectors.T @ vectors, self.whitened[:, :-1].T @ vectors

@@ -1,4 +1,4 @@
-"""The deviance as the optimiser takes it, the search for its optimum, and what its curvature says there."""
+"""The deviance as the optimiser takes it, and the search for its optimum."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,12 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from ...fit.uncertainty import Sensitivity
 from ...optimise.search import best_minimum
-from ...optimise.space import Charts
-from ...optimise.trust_region import Local, Minimum, minimise
-from ...support.types import Floats, Indices, record
-from ..linear.information import NO_INFORMATION, inverse_root
+from ...optimise.space import Charts, SpaceObjective
+from ...optimise.trust_region import Certificate, Local, Minimum, minimise
+from ...support.types import Floats, Indices
 from .likelihood import Directions, MarginalLikelihood, MixedLikelihood, ResidualLikelihood
 from .problem import ResidualProblem
 from .tabled import TabledLikelihood, can_be_tabled
@@ -22,6 +20,10 @@ LONG_STEP = 0.7
 DIFFERENCE = 1e-4
 # Where R is nearly singular beside random terms, the gradient has few digits, and a longer step keeps two or three.
 LONGEST_DIFFERENCE = 5e-3
+# A search beside random terms that is unfinished after so many steps may be following a variance down to zero.
+STEPS_BEFORE_FLOOR = 60
+# As a share of σ².
+LEAST_VARIANCE = 1e-6
 
 
 def likelihood_at(problem: ResidualProblem, reml: bool, state: Floats) -> ResidualLikelihood:
@@ -46,6 +48,11 @@ class Expansion:
     @cached_property
     def average_information(self) -> Floats:
         return self.at.average_information(self.directions)
+
+    @property
+    def scaled_information(self) -> Floats:
+        """The same, in units of `step_scale`."""
+        return self.average_information * np.outer(self.step_scale, self.step_scale)
 
     def local(self, exact: bool) -> Local:
         at = self.at
@@ -80,7 +87,7 @@ class Expansion:
         return np.append(self.charts.slopes(gradient.covariance[None]), gradient.rest)
 
 
-class ResidualDeviance:
+class ResidualDeviance(SpaceObjective):
     """An objective with one response. A batch of states is worked through in turn."""
 
     def __init__(self, problem: ResidualProblem, reml: bool) -> None:
@@ -99,8 +106,7 @@ class ResidualDeviance:
         return self._latest
 
     def local(self, states: Floats, members: Indices, exact: bool) -> Local:
-        models = [self._local(state, exact) for state in states]
-        return Local(*map(np.concatenate, zip(*models, strict=True)))
+        return Local.joined(self._local(state, exact) for state in states)
 
     def _local(self, state: Floats, exact: bool) -> Local:
         try:
@@ -110,99 +116,11 @@ class ResidualDeviance:
             ones = np.ones((1, count))
             return Local(np.array([np.inf]), 0 * ones, np.zeros((1, count, count)), ones, np.ones(1))
 
-    def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
-        return self.space.move(states, steps)
-
-
-# R counts as singular if a subject's other residuals leave so little of one's variance.
-LEAST_SHARE = 2e-6
-# Only a variance under this share of the largest is suspected of being zero.
-TINY_VARIANCE = 1e-4
-# In a long step of a log SD. One degree of freedom gives about 2.
-LITTLE_INFORMATION = 0.01
-# Where V is regular, the slope is about the nugget itself.
-LEAST_NUGGET_SLOPE = 0.25
-
-
-def independent_changes(at: ResidualLikelihood) -> Directions:
-    """Uncorrelated changes in the estimates, each of one standard error, from the observed information.
-
-    A variance estimated at zero counts as known.
-    """
-    expansion = Expansion(at)
-    scale = expansion.step_scale
-    hessian = expansion.local(exact=True).hessian[0]
-    root = scale[:, None] * inverse_root(hessian * np.outer(scale, scale) / 2)
-    return Directions(*(np.tensordot(root.T, part, 1) for part in expansion.directions))
-
-
-def sensitivities(at: ResidualLikelihood, changes: Directions) -> tuple[Sensitivity, Sensitivity]:
-    """Satterthwaite's, and Kenward and Roger's (1997) without the second derivatives of V."""
-    unscaled = at.fixed_covariance
-    first, second = at.fixed_products(changes)
-    covariance = at.problem.unit * unscaled
-    slopes = covariance @ first @ unscaled
-    bias = second - (first @ unscaled @ first).sum(axis=0)
-    return Sensitivity(slopes, covariance), Sensitivity(slopes, covariance + 2 * covariance @ bias @ unscaled)
-
-
-def _scaled_information(expansion: Expansion) -> Floats:
-    return expansion.average_information * np.outer(expansion.step_scale, expansion.step_scale)
-
-
-def hidden_changes(expansion: Expansion) -> Floats:
-    """The projection (parameters × parameters) on the changes that leave V as it is, at a state inside the boundary."""
-    values, axes = np.linalg.eigh(_scaled_information(expansion))
-    hidden = axes[:, values < NO_INFORMATION + 1e-13 * values[-1]]
-    return hidden @ hidden.T
-
-
-def has_tiny_variance(at: ResidualLikelihood) -> bool:
-    variances = at.variances
-    return bool(variances.min() < TINY_VARIANCE * variances.max())
-
-
-def has_vanishing_variance(at: ResidualLikelihood) -> bool:
-    """The optimiser stops short of a zero, once the data have nothing more to say about its logarithm."""
-    if not has_tiny_variance(at):
-        return False
-    own = slice(at.problem.random_space.theta_count, None)
-    return bool(np.linalg.eigvalsh(_scaled_information(Expansion(at))[own, own])[0] < LITTLE_INFORMATION)
-
-
-def is_unbounded(at: ResidualLikelihood) -> bool:
-    """Beside random terms: whether V itself tends to be singular, and only the nugget or the floor holds it back."""
-    return at.problem.random is not None and at.nugget_slope > LEAST_NUGGET_SLOPE
-
-
-def is_singular(at: ResidualLikelihood) -> bool:
-    """Whether some of a subject's residuals determine another."""
-    matrices = at.values.matrices
-    if not matrices.size:
-        return bool(at.root.inflation * LEAST_SHARE > 1)
-    sds = np.sqrt(matrices.diagonal(0, 1, 2))
-    return bool(np.linalg.eigvalsh(matrices / sds[:, :, None] / sds[:, None]).min() < LEAST_SHARE)
-
-
-# A search beside random terms that is unfinished after so many steps may be following a variance down to zero.
-STEPS_BEFORE_FLOOR = 60
-# As a share of σ².
-LEAST_VARIANCE = 1e-6
-
-
-@record
-class ResidualOptimum:
-    """The likelihood where the search ended, and the optimiser's record."""
-
-    likelihood: ResidualLikelihood
-    converged: bool
-    gain: float
-    steps: int
-
 
 def find_optimum(
     objective: ResidualDeviance, start: Floats, on_step: Callable[[], object], most_steps: int
-) -> ResidualOptimum:
+) -> tuple[ResidualLikelihood, Certificate]:
+    """Newton's method, and then other starts. It gives the likelihood where the search ended."""
     first_steps = min(most_steps, STEPS_BEFORE_FLOOR) if objective.problem.random else most_steps
     found = minimise(objective, start[None], on_step, first_steps)
     # A variance may first fall under the floor in the second stretch.
@@ -210,16 +128,16 @@ def find_optimum(
         if objective.problem.random and not found.certified[0] and found.steps < most_steps:
             objective, found = _finish(objective, found, on_step, most_steps - found.steps)
     at = objective.expansion(found.states[0]).at
-    if found.certified[0] and not is_unbounded(at):
+    if found.certified[0] and not at.is_unbounded:
         other = best_minimum(objective, found, at.levels(), 1, on_step, first_steps)
         if objective.problem.random and not other.certified[0]:
             objective, other = _finish(objective, other, on_step, most_steps)
         if other is not found and other.certified[0]:
             there = objective.expansion(other.states[0]).at
             # In a small model, V can often be made singular somewhere. That is no rival to a true maximum.
-            if not is_unbounded(there):
+            if not there.is_unbounded:
                 found, at = other, there
-    return ResidualOptimum(at, bool(found.certified[0]), float(found.gain[0]), found.steps)
+    return at, found.certificate
 
 
 def _finish(
@@ -230,7 +148,6 @@ def _finish(
     if at.variances.min() < LEAST_VARIANCE:
         # The gradient in such a variance is lost in rounding. Hold it while the rest converge.
         objective = ResidualDeviance(replace(at.problem, least_log_sd=np.log(LEAST_VARIANCE) / 2), at.reml)
-    elif is_unbounded(at):
+    elif at.is_unbounded:
         return objective, found
-    later = minimise(objective, found.states, on_step, most_steps)
-    return objective, replace(later, steps=found.steps + later.steps)
+    return objective, minimise(objective, found.states, on_step, most_steps).after(found.steps)

@@ -1,4 +1,4 @@
-"""The residuals' rows in the table of parameters, and what a profile holds for each."""
+"""The residuals' parameters by name: their rows in the tables, the values that a caller assumes, and their profiles."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -98,37 +98,6 @@ def residual_table(model: ResidualModel) -> pd.DataFrame:
     return pd.DataFrame(lines, index, columns)
 
 
-def held_for(setup: Setup, parameter: Parameter) -> Held:
-    """For any parameter but a fixed effect."""
-    problem = setup.problem
-    space = problem.space
-    layout = setup.layout
-
-    def weights(row: int) -> Floats:
-        return np.append(np.zeros(problem.correlation.unbounded), setup.scales.transform[row])
-
-    if parameter.part == "random":
-        return held_entry(space, parameter.place[0], parameter.place[1], parameter.place[2])
-    if parameter.part == "dispersion":
-        return HeldLinear(space, weights(setup.scales.leading + parameter.place[0]))
-    group, *within = parameter.place
-    if layout.serial is None:
-        position = len(problem.random_space.blocks) + group
-        return held_entry(space, position, within[0], within[1], weights(0))
-    if within:
-        return HeldExponential(space, weights(group * layout.size + within[0]))
-    return HeldSerial(space, group, layout.serial)
-
-
-def unit_of(setup: Setup, parameter: Parameter) -> float:
-    """What the held quantity is multiplied by, to give the parameter. Covariance matrices are relative to σ²."""
-    if parameter.kind != "sd":
-        return 1.0
-    if parameter.part == "random":
-        return setup.problem.unit**0.5
-    return setup.unit**0.5 if setup.layout.structure else 1.0
-
-
 def assumed_residuals(design: Design, values: Mapping[str, float]) -> ResidualModel:
     """The residuals' distribution with these `values`, under the names that `confint()` gives the parameters."""
     layout, correlation = layout_of(design)
@@ -203,6 +172,37 @@ def _correlations(model: ResidualModel, rows: list[Parameter], values: Mapping[s
     return matrix
 
 
+def held_for(setup: Setup, parameter: Parameter) -> Held:
+    """For any parameter but a fixed effect."""
+    problem = setup.problem
+    space = problem.space
+    layout = setup.layout
+
+    def weights(row: int) -> Floats:
+        return np.append(np.zeros(problem.correlation.unbounded), setup.scales.transform[row])
+
+    if parameter.part == "random":
+        return held_entry(space, parameter.place[0], parameter.place[1], parameter.place[2])
+    if parameter.part == "dispersion":
+        return HeldLinear(space, weights(setup.scales.leading + parameter.place[0]))
+    group, *within = parameter.place
+    if layout.serial is None:
+        position = len(problem.random_space.blocks) + group
+        return held_entry(space, position, within[0], within[1], weights(0))
+    if within:
+        return HeldExponential(space, weights(group * layout.size + within[0]))
+    return HeldSerial(space, group, layout.serial)
+
+
+def unit_of(setup: Setup, parameter: Parameter) -> float:
+    """What the held quantity is multiplied by, to give the parameter. Covariance matrices are relative to σ²."""
+    if parameter.kind != "sd":
+        return 1.0
+    if parameter.part == "random":
+        return setup.problem.unit**0.5
+    return setup.unit**0.5 if setup.layout.structure else 1.0
+
+
 class HeldSerial(HeldLinear):
     """The reported parameter of a serial correlation, whose own is the unbounded one at `position`."""
 
@@ -217,7 +217,7 @@ class HeldSerial(HeldLinear):
         super().restore(covariance, rest, float(self.serial.unbounded(np.array(target))))
 
 
-class FixedProfile(Profile):
+class ResidualFixedProfile(Profile):
     """Under ML, of some `combinations` (members × p) of β. Holding one makes an offset of a column of X."""
 
     def __init__(self, optimum: ResidualLikelihood, combinations: Floats, highest_start: float) -> None:
@@ -228,7 +228,7 @@ class FixedProfile(Profile):
     def constrained(self, states: Floats, members: Indices, targets: Floats, exact: bool) -> tuple[Local, Floats]:
         found = [self._held(*point, exact) for point in zip(states, self.combinations[members], targets, strict=True)]
         models, slopes = zip(*found, strict=True)
-        return Local(*map(np.concatenate, zip(*models, strict=True))), np.array(slopes)
+        return Local.joined(models), np.array(slopes)
 
     def _held(self, state: Floats, combination: Floats, target: float, exact: bool) -> tuple[Local, float]:
         problem = self.problem

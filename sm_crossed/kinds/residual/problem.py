@@ -14,15 +14,23 @@ from scipy.linalg import lapack
 from ...algebra.pattern import Pattern
 from ...algebra.reweighting import Reweighting
 from ...optimise.space import Block, Space
+from ...support import costs
 from ...support.types import Floats, Indices, record
 from .correlation import NO_MATRICES, Correlation, Occasions, Values
 
-# Merging repays its cost for a pattern with so many subjects beyond its visits, in a model with so many numbers.
-LEAST_SURPLUS, LEAST_NUMBERS = 16, 20_000
-# A pattern whose subjects each have more numbers than this is left as it is.
-MOST_NUMBERS_A_SUBJECT = 1500
 # A column is dropped when the others leave no more of its sum of squares than rounding does.
 ROUNDING = 1e-14
+# A residual is not seen through any noise, so its variance matters on a log scale down to about this share of σ².
+NOISE = 1e-8
+# Beside random terms, V can be at its best where a residual matrix is singular, and so cannot whiten. Its variances
+# are therefore this much larger than the state's. That stays within each structure, and moves no other optimum.
+NUGGET = 1e-6
+NOISE_BESIDE_RANDOM = 1e-3
+# The mean of log|z| for a standard normal z.
+MEAN_LOG = -0.635
+SCORING_STEPS = 3
+# The least eigenvalue of a start's correlations. Predicted random effects take some directions out of the residuals.
+LEAST_EIGENVALUE, LEAST_BESIDE_RANDOM = 0.02, 0.3
 
 
 @record
@@ -43,13 +51,14 @@ class ResidualData:
         Subjects with the same visits and dispersion enter it only through their number and their cross-products.
         Those have a rank of little more than the number of visits, and so many made-up subjects can stand for all.
         """
-        if self.columns.size < LEAST_NUMBERS:
+        if self.columns.size < costs.LEAST_NUMBERS_TO_MERGE:
             return self
         occasions = self.occasions
         first, patterns = occasions.patterns(self._kinds())
         counts = np.bincount(patterns)
         sizes = occasions.sizes[first]
-        is_merged = (counts >= sizes + LEAST_SURPLUS) & (sizes * self.columns.shape[1] <= MOST_NUMBERS_A_SUBJECT)
+        is_small = sizes * self.columns.shape[1] <= costs.MOST_MERGED_NUMBERS
+        is_merged = is_small & (counts >= sizes + costs.LEAST_SURPLUS)
         kept = np.flatnonzero(~is_merged[patterns][occasions.subjects])
         parts = [(kept, self.columns[kept], occasions.subjects[kept], np.ones(len(kept)))]
         by_pattern = np.split(np.argsort(patterns, kind="stable"), np.cumsum(counts)) if is_merged.any() else []
@@ -57,12 +66,8 @@ class ResidualData:
             parts.append(self._stand_ins(by_pattern[pattern]))
         sources, columns, subjects, shares = map(np.concatenate, zip(*parts, strict=True))
         subjects = np.unique(subjects, return_inverse=True)[1]
-        merged = Occasions(
-            subjects, occasions.groups[sources], occasions.visits[sources], occasions.times[sources], shares
-        )
-        return replace(
-            self, columns=columns, dispersion=self.dispersion[sources], offset=self.offset[sources], occasions=merged
-        )
+        merged = replace(occasions.take(sources), subjects=subjects, counts=shares)
+        return ResidualData(columns, self.dispersion[sources], self.offset[sources], merged)
 
     def _kinds(self) -> Indices:
         """A code for each row, which is shared by rows of the same group, time and dispersion."""
@@ -92,14 +97,6 @@ def _gram_root(matrix: Floats) -> Floats:
     root = np.zeros((max(rank, 1), len(gram)))
     root[:rank, pivots - 1] = np.triu(triangle[:rank])
     return root * lengths
-
-
-# A residual is not seen through any noise, so its variance matters on a log scale down to about this share of σ².
-NOISE = 1e-8
-# Beside random terms, V can be at its best where a residual matrix is singular, and so cannot whiten. Its variances
-# are therefore this much larger than the state's. That stays within each structure, and moves no other optimum.
-NUGGET = 1e-6
-NOISE_BESIDE_RANDOM = 1e-3
 
 
 @record
@@ -188,13 +185,6 @@ class ResidualProblem:
         matrices = (values.matrices - self.floor) / self.nugget
         covariance, rest = self.joined(random, values._replace(matrices=matrices), dispersion)
         return self.space.states(covariance[None], rest[None])[0]
-
-
-# The mean of log|z| for a standard normal z.
-MEAN_LOG = -0.635
-SCORING_STEPS = 3
-# The least eigenvalue of a start's correlations. Predicted random effects take some directions out of the residuals.
-LEAST_EIGENVALUE, LEAST_BESIDE_RANDOM = 0.02, 0.3
 
 
 def start_from(problem: ResidualProblem, covariance: Floats, residuals: Floats) -> Floats:

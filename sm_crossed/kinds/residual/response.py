@@ -97,13 +97,8 @@ class ResidualModel(ResponseModel):
         """A series with one variance predicts at any time, so it need not know the fitted ones."""
         layout = self.layout
         residual = layout.residual
-        if (
-            residual
-            and layout.serial
-            and residual.homogeneous
-            and residual.is_numeric
-            and len(residual.visits) > MOST_VISITS
-        ):
+        is_alike_in_time = residual and layout.serial and residual.homogeneous and residual.is_numeric
+        if residual and is_alike_in_time and len(residual.visits) > MOST_VISITS:
             residual = replace(residual, visits=pd.Index([0.0]), times=np.zeros(1))
             layout = replace(layout, residual=residual, columns=np.zeros(1, dtype=int))
             recipe = replace(recipe, residual=residual)

@@ -1,8 +1,8 @@
 """Residuals with one parameter of correlation, at a cost that is linear in the number of rows.
 
-In a `Series`, they are a Markov chain in each subject. With φ a row's correlation with the one before it,
-(eᵢ − φ eᵢ₋₁)/√(1 − φ²) is white, so L⁻¹ has two diagonals. In `Clusters`, all pairs in a subject have one correlation.
-A row is then predicted by a multiple of the sum of those before it, so running sums whiten it.
+In a `SeriesCorrelation`, they are a Markov chain in each subject. With φ a row's correlation with the one before it,
+(eᵢ − φ eᵢ₋₁)/√(1 − φ²) is white, so L⁻¹ has two diagonals. In a `ClusterCorrelation`, all pairs in a subject have one
+correlation. A row is then predicted by a multiple of the sum of those before it, so running sums whiten it.
 """
 
 from functools import cached_property
@@ -17,10 +17,12 @@ from .correlation import NO_MATRICES, Correlation, Occasions, Root, Values
 
 # A start is chosen on no more pairs of neighbours than this.
 ROWS_FOR_START = 5000
+# A start is no nearer to a bound of ρ than this share of the way from zero.
+CLEAR_OF_BOUND = 0.9
 
 
 @record
-class Series(Correlation):
+class SeriesCorrelation(Correlation):
     """Each of a number of `groups` has its own parameter of the one `serial` correlation."""
 
     occasions: Occasions
@@ -91,7 +93,7 @@ class Series(Correlation):
 class _SeriesRoot(Root):
     """Its own arrays are in the order of time. `_bands` (2 × rows) has L⁻¹'s diagonal, and the one below it."""
 
-    def __init__(self, layout: Series, unbounded: Floats) -> None:
+    def __init__(self, layout: SeriesCorrelation, unbounded: Floats) -> None:
         self._layout = layout
         later = layout.later
         self._unbounded = unbounded[layout.later_groups]
@@ -183,12 +185,8 @@ def _banded_times(bands: Floats, vectors: Floats, transposed: bool) -> Floats:
     return result
 
 
-# A start is no nearer to a bound of ρ than this share of the way from zero.
-CLEAR_OF_BOUND = 0.9
-
-
 @record
-class Clusters(Series):
+class ClusterCorrelation(SeriesCorrelation):
     """Times only tell a subject's rows apart."""
 
     @cached_property
@@ -196,10 +194,6 @@ class Clusters(Series):
         """For the rows in `order`, how many of the subject's come before."""
         occasions = self.occasions
         return np.arange(len(occasions)) - occasions.starts.repeat(occasions.sizes)
-
-    @cached_property
-    def first_rows(self) -> Indices:
-        return self.occasions.order[self.occasions.starts]
 
     @cached_property
     def _rows_on_grid(self) -> Indices:
@@ -219,7 +213,7 @@ class Clusters(Series):
 
     @property
     def linked(self) -> Indices:
-        return np.where(self._rows_on_grid >= 0, self._rows_on_grid, self.first_rows[:, None])
+        return np.where(self._rows_on_grid >= 0, self._rows_on_grid, self.occasions.first_rows[:, None])
 
     def totals(self, vectors: Floats) -> Floats:
         """Each subject's sum (subjects × columns)."""
@@ -230,11 +224,10 @@ class Clusters(Series):
 
     def start(self, residuals: Floats, least: float) -> Values:
         sums, squares = self.totals(np.column_stack([residuals, residuals**2])).T
-        groups = self.occasions.groups[self.first_rows]
+        groups = self.occasions.groups[self.occasions.first_rows]
         most = np.bincount(groups, (self.occasions.sizes - 1) * squares) + 1e-100
-        inside = (np.bincount(groups, sums**2 - squares) / most).clip(
-            CLEAR_OF_BOUND * self.serial.lowest, CLEAR_OF_BOUND
-        )
+        correlations = np.bincount(groups, sums**2 - squares) / most
+        inside = correlations.clip(CLEAR_OF_BOUND * self.serial.lowest, CLEAR_OF_BOUND)
         return Values(NO_MATRICES, self.serial.unbounded(inside))
 
     def informative(self, new: Occasions) -> Indices:
@@ -247,11 +240,11 @@ class Clusters(Series):
 class _ClusterRoot(Root):
     """`_within` and `_between` (subjects,) are C's eigenvalues: for a subject's contrasts, and for its mean."""
 
-    def __init__(self, layout: Clusters, unbounded: Floats) -> None:
+    def __init__(self, layout: ClusterCorrelation, unbounded: Floats) -> None:
         self._layout = layout
         occasions = layout.occasions
-        self._groups = occasions.groups[layout.first_rows]
-        self._counts = occasions.counts[layout.first_rows]
+        self._groups = occasions.groups[occasions.first_rows]
+        self._counts = occasions.counts[occasions.first_rows]
         self._slopes = layout.serial.slope(unbounded, np.ones(1))
         self._correlations = layout.serial.reported(unbounded)[self._groups]
         self._within = 1 - self._correlations

@@ -10,20 +10,18 @@ from functools import cached_property
 
 import numpy as np
 
+from ...support import costs
 from ...support.types import Floats
 from .likelihood import Directions, MarginalLikelihood
 from .problem import ResidualProblem
 from .visits import VisitMatrices, VisitRoot
-
-# Beyond these, the tables cost more than they save.
-MOST_VISITS, MOST_NUMBERS_A_SUBJECT = 24, 2500
 
 
 def can_be_tabled(problem: ResidualProblem) -> bool:
     if problem.random or problem.rows.dispersion.size or not problem.correlation.structures:
         return False
     size = problem.correlation.structures[0].size
-    return size <= MOST_VISITS and size * problem.rows.columns.shape[1] <= MOST_NUMBERS_A_SUBJECT
+    return size <= costs.MOST_TABLED_VISITS and size * problem.rows.columns.shape[1] <= costs.MOST_TABLED_NUMBERS
 
 
 class TabledLikelihood(MarginalLikelihood):

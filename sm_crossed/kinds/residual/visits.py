@@ -49,13 +49,9 @@ class VisitMatrices(Correlation):
         return self.rows_on_grid >= 0
 
     @cached_property
-    def first_rows(self) -> Indices:
-        return self.occasions.order[self.occasions.starts]
-
-    @cached_property
     def members(self) -> list[Indices]:
         """The subjects of each group."""
-        groups = self.occasions.groups[self.first_rows]
+        groups = self.occasions.groups[self.occasions.first_rows]
         return [np.flatnonzero(groups == group) for group in range(self.groups)]
 
     @cached_property
@@ -65,9 +61,9 @@ class VisitMatrices(Correlation):
         order = np.argsort(of_subject, kind="stable")
         return _Patterns(
             of_subject=of_subject,
-            groups=occasions.groups[self.first_rows[first]],
+            groups=occasions.groups[occasions.first_rows[first]],
             seen_together=_together(self.seen[first]),
-            counts=np.bincount(of_subject, occasions.counts[self.first_rows]),
+            counts=np.bincount(of_subject, occasions.counts[occasions.first_rows]),
             order=order,
             starts=np.searchsorted(of_subject[order], np.arange(len(first))),
         )
@@ -84,7 +80,7 @@ class VisitMatrices(Correlation):
 
     @property
     def linked(self) -> Indices:
-        return np.where(self.seen, self.rows_on_grid, self.first_rows[:, None])
+        return np.where(self.seen, self.rows_on_grid, self.occasions.first_rows[:, None])
 
     def pair_counts(self) -> Floats:
         """How many subjects have each pair of visits (groups × visits × visits)."""
