@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import patsy
 from statsmodels.stats.contrast import ContrastResults, MultiCompResult, WaldTestResults, t_test_multi
+from statsmodels.stats.multitest import multipletests
 
 from ..fit.fitted import Fitted
 from ..formula import term_name
@@ -111,6 +112,12 @@ def pairwise_tests(
     names = [f"{shown[j]}-{shown[i]}" for i, j in zip(first.tolist(), second.tolist(), strict=True)]
     rows = np.pad(rows[:, recipe.kept], ((0, 0), (0, len(results.params) - len(recipe.kept))))
     frame = t_test_multi(results, rows, method=method, alpha=alpha, contrast_names=names)
+    is_tested = frame.iloc[:, 3].notna().to_numpy()
+    for way in [method] if isinstance(method, str) else method:
+        if is_tested.any() and not is_tested.all():  # A pair without a test does not count among the tests.
+            adjusted = multipletests(frame.iloc[is_tested, 3], alpha, way)
+            frame.loc[is_tested, f"reject-{way}"], frame.loc[is_tested, f"pvalue-{way}"] = adjusted[:2]
+        frame.loc[~is_tested, f"reject-{way}"], frame.loc[~is_tested, f"pvalue-{way}"] = False, np.nan
     return MultiCompResult(
         result_frame=frame, contrasts=rows, term=name, contrast_labels=names, term_encoding_matrix=coding
     )

@@ -139,7 +139,8 @@ class Posterior:
     """Given the response and β, the pattern's effects have the mean `modes` and the covariance `scale` × K.
 
     K = (Σ⁻¹ + Z′WZ)⁻¹ comes from `factorisation`. `fixed_response` (effects × p) is K Z′WX, for the columns of
-    `Estimates.coefficients`: how far the modes fall when one of those rises by 1.
+    `Estimates.coefficients`: how far the modes fall when one of those rises by 1. `other_response` is the same for
+    a family's own coefficients, such as thresholds.
     """
 
     pattern: Pattern
@@ -147,6 +148,12 @@ class Posterior:
     scale: float
     modes: Floats
     fixed_response: Floats
+    other_response: Floats | None = None
+
+    def response(self, rows: sparse.csr_array, width: int) -> Floats:
+        """How far some combinations of the modes fall as each of the `width` coefficients of `Uncertainty` rises."""
+        found = np.hstack([rows @ part for part in (self.fixed_response, self.other_response) if part is not None])
+        return np.pad(found, ((0, 0), (0, width - found.shape[1])))
 
     def term_modes(self) -> list[Floats]:
         """Each term's modes (levels × columns), in the data's units."""

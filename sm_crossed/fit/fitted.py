@@ -321,13 +321,19 @@ class Fitted(ABC):
     def leverages(self) -> Floats:
         """How far each row's linear predictor follows its own response (rows,), with the variances held."""
         precisions = self.row_precisions
-        fixed = self.design.fixed @ self.estimates.transform  # rows × p
+        uncertainty = self.uncertainty()
+        fixed = uncertainty.gradients(self.about_origin(self.design.fixed))  # rows × k
         variances = np.zeros(len(fixed))
         if self.recipe.random_terms:
             effects = self.posterior.pattern.random
             variances = self.posterior.covariances(effects)
-            fixed = fixed - effects @ self.posterior.fixed_response
-        return precisions * (variances + np.vecdot(fixed @ self.estimates.covariance, fixed))
+            fixed = fixed - self.posterior.response(effects, fixed.shape[1])
+        return precisions * (variances + np.vecdot(fixed @ uncertainty.unadjusted, fixed))
+
+    def about_origin(self, rows: Floats) -> Floats:
+        """Rows over β, continued over the other coefficients. An ordinal scale's origin is its mean threshold."""
+        count = len(self.other_names)
+        return np.hstack([rows, np.full((len(rows), count), -1 / count if self.recipe.has_thresholds else 0.0)])
 
     @property
     def hat_values(self) -> Floats:

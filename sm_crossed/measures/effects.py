@@ -112,12 +112,12 @@ def coefficient_errors(fit: Fitted, position: int) -> Floats:
     """The SD of the error in each level's fixed plus random effect. The two errors are negatively correlated."""
     modes = fit.modes[position]
     rows = fixed_counterparts(fit, fit.recipe.random_terms[position].names)
-    fixed = rows @ fit.estimates.transform
-    net = fixed - (fit.posterior.effect_rows(position) @ fit.posterior.fixed_response).reshape(
-        *modes.shape, fixed.shape[1]
-    )
-    errors = np.sqrt(conditional_variances(fit, position) + np.vecdot(net @ fit.estimates.covariance, net))
-    return np.where(np.isnan(fit.uncertainty().errors(rows)), np.nan, errors)
+    uncertainty = fit.uncertainty()
+    fixed = uncertainty.gradients(rows)
+    response = fit.posterior.response(fit.posterior.effect_rows(position), fixed.shape[1])
+    net = fixed - response.reshape(*modes.shape, fixed.shape[1])
+    errors = np.sqrt(conditional_variances(fit, position) + np.vecdot(net @ uncertainty.unadjusted, net))
+    return np.where(uncertainty.has_error(fixed), errors, np.nan)
 
 
 def prediction_error_covariance(fit: Fitted, grouping: Grouping) -> pd.DataFrame:
@@ -129,9 +129,9 @@ def prediction_error_covariance(fit: Fitted, grouping: Grouping) -> pd.DataFrame
     levels = np.concatenate([np.arange(len(grouping)).repeat(len(part.names)) for _, part in own])
     rows = rows[np.argsort(levels, kind="stable")]
     (conditional,) = posterior.covariance_blocks(rows, [rows.shape[0]])
-    response = rows @ posterior.fixed_response  # effects × p
+    response = posterior.response(rows, len(fit.joint_covariance))
     names = [name for _, part in own for name in part.names]
     index = grouping.labels.rename(grouping.name)
     if len(names) > 1:
         index = pd.MultiIndex.from_product([index, names], names=[grouping.name, "term"])
-    return pd.DataFrame(conditional + response @ fit.estimates.covariance @ response.T, index, index)
+    return pd.DataFrame(conditional + response @ fit.joint_covariance @ response.T, index, index)

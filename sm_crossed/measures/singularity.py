@@ -228,8 +228,10 @@ def _plain_model(fit: Fitted) -> OLS | WLS | GLM | None:
     endog = pd.Series(design.response, design.index, name=recipe.response_name)
     weights = np.ones(len(design)) if design.weights is None or design.counts is not None else design.weights
     if design.trials is not None:
-        endog = endog / np.maximum(design.trials, 1)
-        weights = weights * design.trials
+        endog = pd.DataFrame({"successes": endog, "failures": design.trials - endog})
+    elif name == "binomial" and design.counts is None and design.weights is not None and not endog.isin([0, 1]).all():
+        endog = pd.DataFrame({"successes": endog * weights, "failures": (1 - endog) * weights}).round()
+        weights = np.ones(len(design))
     family = _GLM_FAMILIES[name](_GLM_LINKS[fit.link.name]())
     return GLM(endog, exog, family, offset=design.offset, var_weights=weights, freq_weights=design.counts)
 

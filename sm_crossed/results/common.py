@@ -173,7 +173,8 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMeth
         reml : bool, optional
             By default the fit's own criterion.
         subset : mask or index labels, optional
-            The rows to keep. A mask may cover the data's rows, or the fitted ones, as `resid` does.
+            The rows to keep, of those that the fit has. A mask may cover the data's rows, or the fitted ones, as
+            `resid` does.
         **arguments
             Any other argument of the model or of its `fit`, such as `weights`, `hurdle`, `family` or `ddf`. None takes
             one away. Those that are not named are kept.

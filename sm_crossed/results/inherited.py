@@ -56,7 +56,7 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
         self.cov_type = "CR2" if fit.robust else "nonrobust"
         self.converged = estimates.converged
         self.k_fe = model.k_fe
-        self.df_resid = self.nobs - self.k_fe
+        self.df_resid = estimates.sample_size - self.k_fe
         record = {"converged": estimates.converged, "iterations": estimates.steps, "gain": estimates.gain}
         self.hist = [record] if full_output else None
 

@@ -12,7 +12,7 @@ from ..design.build import build_design
 from ..design.editing import updated_source
 from ..design.source import Source, vector_columns
 from ..design.tables.relatedness import read_covariances
-from ..families import describe_family
+from ..families import Family, describe_family
 from ..support.errors import CrossedError
 from ..support.types import Indices
 
@@ -67,7 +67,10 @@ def _with_arguments(source: Source, arguments: Mapping[str, Any]) -> Source:
     if "covariances" in arguments or "contrasts" in arguments:
         changes["patsy_meanings"] = None  # The factors that they name are checked as in a first call.
     if "family" in arguments:
-        family = describe_family(arguments["family"], arguments.get("link"))
+        # A link that was chosen is kept, whereas the old family's default gives way to the new one's.
+        was_chosen = source.link != describe_family(source.own_family or source.family)[1]
+        family = describe_family(arguments["family"], arguments.get("link", source.link if was_chosen else None))
+        changes["own_family"] = arguments["family"] if isinstance(arguments["family"], Family) else None
         changes["family"], changes["link"], changes["fixed_dispersion"] = family
     elif "link" in arguments:
         _, changes["link"], _ = describe_family(source.family, arguments["link"])

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import sm_crossed as smc
 from tests.kinds import study
@@ -44,6 +45,19 @@ def test_update_changes_the_options_of_the_fit_and_refuses_anothers():
     assert_allclose(fit.update(cov_type="CR2").bse, fit.model.fit(cov_type="CR2").bse)
     with pytest.raises(smc.CrossedError, match=r"hurdle= is an argument of smc\.mixedglm"):
         fit.update(hurdle="~ 1")
+
+
+def test_another_family_keeps_a_link_that_was_chosen():
+    fit = fitted("cbind(hits, trials - hits) ~ x + (1 | item)", "binomial", link="probit")
+    assert fit.update(family="betabinomial").model.link == "probit"
+    assert fitted("time ~ x + (1 | item)", "gamma").update(family="gaussian").model.link == "identity"
+
+
+@pytest.mark.parametrize(("response", "weights"), [("cbind(k, n - k)", None), ("k / n", "n")])
+def test_a_plain_glm_has_the_likelihood_of_its_trials(response, weights):
+    data = pd.DataFrame({"g": np.arange(12) // 3, "k": np.tile([1, 2, 4], 4), "n": np.tile([5, 6, 7], 4)})
+    simple = smc.mixedglm(f"{response} ~ 1 + (1 | g)", data, "binomial", weights=weights).fit().simplify().fit
+    assert_allclose(simple.llf, stats.binom.logpmf(data.k, data.n, 7 / 18).sum())
 
 
 def test_simplify_keeps_the_clusters_of_a_factor_that_it_drops():
@@ -87,6 +101,8 @@ POISSON = {"family": "poisson"}
         ("dispersion", SMALL, {"dispersion": "~ x"}, LARGE, {"dispersion": "~ arm"}),
         ("residuals", SMALL, {"residual": "ar1(visit | id)"}, LARGE, {}),
         ("covariances", SMALL, {"covariances": {"item": KINSHIP}}, LARGE, {}),
+        ("covariances", "y ~ (x | id)", {}, "y ~ x + arm + w + visit", {"residual": "cs(visit | id)"}),
+        ("covariances", "y ~ ar1(0 + factor(other) | id)", {}, "y ~ x + cs(0 + factor(other) | id)", {}),
         ("covariances", "count ~ x + (1 | other)", {}, LARGE, {}),
         ("covariances", "count ~ x + (x | item)", {}, LARGE + " + (0 + x | item)", {}),
         (

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from statsmodels.tools.numdiff import approx_hess
+from scipy.special import expit
+from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import sm_crossed as smc
 from tests.kinds import fit_of, model_of, study
@@ -54,6 +55,40 @@ def test_predictions_do_not_depend_on_the_coding_of_an_unbounded_zero_part(empty
     fit = smc.mixedglm("z ~ 1 + (1 | g)", empty, "poisson", hurdle=hurdle).fit(nagq=1)
     rest = smc.mixedglm("z ~ 1 + (1 | g)", empty[empty.a != "control"], "poisson", hurdle="~ a").fit(nagq=1)
     assert_allclose(fit.get_prediction(empty[1:3]).se_mean, rest.get_prediction(empty[1:3]).se_mean, rtol=1e-3)
+
+
+def test_what_has_no_test_gets_no_verdict(empty):
+    fit = smc.mixedglm("y ~ a + (1 | g)", empty, "poisson").fit(nagq=1)
+    means = fit.emmeans("a")
+    assert means.back_transform().pairs().p.isna().tolist() == [True, True, False]
+    assert means.letters().letters["control"] == ""
+    pairs = fit.t_test_pairwise("a").result_frame
+    assert pairs["reject-hs"].tolist() == [False, False, True]
+    assert_allclose(pairs["pvalue-hs"], means.pairs().p)
+
+
+@pytest.mark.parametrize("shift", [0, 40])
+def test_ordinal_errors_with_effects_come_from_the_joint_curvature(shift):
+    data = study().dropna()
+    data["x"] += shift
+    fit = smc.mixedglm("rating ~ x + (1 | item)", data, "ordinal").fit(nagq=1)
+    rating, x, item = data.rating.cat.codes.to_numpy(), data.x.to_numpy() - shift, data.item.to_numpy()
+
+    def chances(values):
+        """From the slope, three thresholds and nine effects."""
+        return np.diff(expit(values[1:4] - (values[0] * x + values[4:][item])[:, None]), prepend=0, append=1)
+
+    def penalised(values):
+        return (
+            np.log(chances(values)[np.arange(len(x)), rating]).sum() - values[4:] @ values[4:] / 2 / fit.params.iloc[1]
+        )
+
+    slope = fit.fe_params.item()
+    values = np.concatenate([[slope], fit.params[2:] - shift * slope, fit.ranef().estimate])
+    gradient = approx_fprime(values, lambda values: chances(values)[:5, 0], centered=True)
+    expected = np.sqrt(np.vecdot(gradient @ np.linalg.inv(-approx_hess(values, penalised)), gradient))
+    # Laplace's covariance of the coefficients also allows for the variance's error.
+    assert_allclose(fit.get_prediction(data[:5], random=True, which="prob").se_mean[::4], expected, rtol=0.02)
 
 
 def test_the_joint_covariance_inverts_the_likelihoods_curvature():

@@ -130,8 +130,7 @@ class MeanEffects:
 
     def response(self, width: int) -> Floats:
         """How far they fall as each of `width` estimates rises (means × width), for the effects fit what β leaves."""
-        to_fixed = self.rows @ self.posterior.fixed_response
-        return np.pad(to_fixed, ((0, 0), (0, width - to_fixed.shape[1])))
+        return self.posterior.response(self.rows, width)
 
     def variances(self) -> Floats:
         """Given β."""
@@ -203,6 +202,10 @@ class MeanFunctions:
             self.rows
         ).any(axis=1)
 
+    @property
+    def is_unbounded(self) -> Mask:
+        return self.uncertainty.is_unbounded(self.uncertainty.gradients(self._kept(self.rows)))
+
     def fitted_rows(self) -> Floats:
         """The rows as `uncertainty` takes them: NaN, with a warning, where the data do not determine a value."""
         estimable = self.estimable
@@ -249,12 +252,11 @@ def mean_functions(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str
     if random and fit.robust:
         raise CrossedError("A random factor's means have no robust errors. Fit the model without cov_type='CR2'.")
     rows = grid.columns(fit.recipe.fixed, slope_in)
-    # Without an intercept, an ordinal model's latent scale has its origin put at the mean threshold.
     has_origin = fit.recipe.has_thresholds and not slope_in
-    others = np.full((len(rows), len(fit.other_names)), -1 / len(fit.other_names) if has_origin else 0.0)
+    rows = fit.about_origin(rows) if has_origin else np.pad(rows, ((0, 0), (0, len(fit.other_names))))
     offsets = np.zeros(len(rows)) if slope_in else grid.offsets()
     uncertainty = fit.uncertainty("asymptotic" if random else ddf)
-    functions = MeanFunctions(fit.recipe, uncertainty, np.hstack([rows, others]), offsets)
+    functions = MeanFunctions(fit.recipe, uncertainty, rows, offsets)
     notes = []
     if {"zero_inflation", "hurdle"} & set(fit.recipe.submodels):
         notes.append("These are of the count model alone, without the model for zeros.")

@@ -237,7 +237,7 @@ class MarginalMeans(Displayed):
         letters: list[str] = []
         for places, _ in self._families():
             own, differ = np.split(differ, [len(places) * (len(places) - 1) // 2])
-            letters += compact_letters(table.estimate.to_numpy()[places], own)
+            letters += compact_letters(table.estimate.where(table.se.notna()).to_numpy()[places], own)
         meaning = f"Means that share a letter were not shown to differ at the level {self.alpha:g}."
         return noted(table.assign(letters=letters), [*pairs.attrs["notes"], meaning])
 
@@ -283,7 +283,8 @@ class MarginalMeans(Displayed):
         index = self._labelled("contrast", labels)
         families = np.array([0 if across_by else place for _, place in labels])
         functions, notes = self._on_scale_of_contrasts(ratios)
-        functions = functions.combined(sparse.block_diag(matrices, format="csr"))
+        weights = sparse.block_diag(matrices, format="csr")
+        functions = functions.combined(weights)
         centre = 0.0
         if null is not None:
             if np.ndim(null) or (ratios and null <= 0):
@@ -296,6 +297,8 @@ class MarginalMeans(Displayed):
             return functions.uncertainty.covariance_of(rows[tested])
 
         table = t_tests(functions.uncertainty, rows, index, self.alpha, functions.offset)
+        if self.scale and not ratios:  # At the end of its range a mean has no slope, but it is not known for that.
+            table.loc[abs(weights) @ self.functions.is_unbounded > 0, "se"] = np.nan
         table, remarks = adjusted_table(table, families, method, alternative, centre, self.alpha, covariance)
         return noted(exponential(1.0).applied_to(table) if ratios else table, [*self.notes, *notes, *remarks])
 
@@ -307,7 +310,7 @@ class MarginalMeans(Displayed):
             if scale is None or scale.ratio is None:
                 raise CrossedError(f"Ratios are for logarithms and log odds, not for {self.response_name}.")
             natural_logs = functions.combined(scale.log_base * sparse.eye_array(len(self.index), format="csr"))
-            return natural_logs, [f"Estimates are {scale.ratio}s, tested on the log scale."]
+            return natural_logs, [f"Estimates are {scale.ratio}s of {scale.name}, tested on the log scale."]
         if self.scale:
             return functions.tangent_to(self.scale), [f"Estimates are of {self.scale.name}, by the delta method."]
         return functions, [] if self.fit.link.name == "identity" else [f"Estimates are of {self.response_name}."]

@@ -128,7 +128,7 @@ def _linear_errors(predictor: Predictions, uncertainty: Uncertainty) -> LinearEr
         effects = posterior.design_rows(predictor.included, len(net))
         if carried is not None:
             effects = (effects - carried @ posterior.pattern.random).tocsr()
-        in_fixed -= effects @ posterior.fixed_response
+        net -= posterior.response(effects, net.shape[1])
         of_effects += posterior.covariances(effects)
     return LinearErrors(uncertainty, gradients, net, of_effects)
 

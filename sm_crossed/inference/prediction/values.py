@@ -236,6 +236,9 @@ class Predictions:
             linear = linear + np.vecdot(padded[codes].reshape(columns.shape), columns)
         if self.carried:
             linear = linear + self.carried[0] @ (fit.design.response - fit.linear_predictor)
+            places = self.cases.conditions().residual
+            assert places is not None
+            linear[(places.ids >= 0) & (places.visits == MISSING)] = np.nan
         return linear
 
     @cached_property

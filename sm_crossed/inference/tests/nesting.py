@@ -105,6 +105,8 @@ def _part_lacking(inner: Design, larger: Fitted, order: Indices) -> GroupedTerm 
     """A term whose ZΣZ′ is no sum of the other model's, for some Σ. Each is known by what it makes of one vector."""
     outer = larger.design
     count = sum(len(part.names) ** 2 for part in outer.recipe.random_terms)
+    if outer.recipe.residual and kinds()[outer.recipe.residual.structure].is_free:
+        count += len(outer.recipe.residual.visits) ** 2
     if count * len(outer) > MOST_NUMBERS:
         return None
     generator = np.random.default_rng(0)
@@ -112,16 +114,37 @@ def _part_lacking(inner: Design, larger: Fitted, order: Indices) -> GroupedTerm 
     products = [probe * (larger.response_model.name == "gaussian")]  # What a normal residual adds.
     for part, rows in zip(outer.recipe.random_terms, outer.random_rows, strict=True):
         products += _covariances_times(part, rows, probe)
+    products += _residual_covariances_times(outer, probe)
     columns = np.column_stack(products)[order]
     for part, rows in zip(inner.recipe.random_terms, inner.random_rows, strict=True):
-        if outer.residual is not None and _is_within(rows.codes[:, 0], outer.residual.ids[order]):
-            continue  # The residuals' structure may hold it.
+        rivals = [other for other in outer.recipe.random_terms if other.grouping.name == part.grouping.name]
+        if len(rivals) == 1 and _has_other_pattern(part, rivals[0]):
+            return part
         own = np.column_stack([*_covariances_times(part, rows, probe[order])])
         if part.covariance_structure.linear_basis() is None:
             own = own[:, : len(part.names)].sum(axis=1, keepdims=True)  # Equal variances, and no correlation.
         if not _spans(columns, own):
             return part
     return None
+
+
+def _has_other_pattern(part: GroupedTerm, other: GroupedTerm) -> bool:
+    """Whether the correlations of one term have a form that those of another, of the same columns, cannot have."""
+    is_comparable = part.names == other.names and len(part.names) > 2 and part.covariance_structure.is_correlated
+    return is_comparable and not other.covariance_structure.includes(part.structure)
+
+
+def _residual_covariances_times(design: Design, vector: Floats) -> Iterator[Floats]:
+    """As `_covariances_times`, for those covariances of a residual structure that random terms could have too."""
+    places, residual = design.residual, design.recipe.residual
+    if places is None or residual is None:
+        return
+    kind = kinds()[residual.structure]
+    if kind.includes("cs") or len(residual.visits) <= 2:
+        yield np.bincount(places.ids, vector)[places.ids]
+    for visit in range(len(residual.visits) if kind.is_free else 0):
+        of_visit = np.bincount(places.ids, vector * (places.visits == visit))[places.ids]
+        yield from (of_visit * (places.visits == other) for other in range(len(residual.visits)))
 
 
 def _covariances_times(part: GroupedTerm, rows: TermRows, vector: Floats) -> Iterator[Floats]:

@@ -168,12 +168,19 @@ class GeneralisedFit(Fitted):
         problem = at.problem
         design = self.design
         columns = problem.fixed / np.sqrt(len(design)) + design.fixed_centre @ design.basis.transform
+        # How each row's score falls with each coefficient (rows × coefficients).
+        in_own = np.zeros((len(columns), problem.own_count))
+        for index, own_columns in enumerate(self.family.columns(at.rows)):
+            in_own -= at.derivatives[1, index][0, :, None] * own_columns
+        slopes = np.hstack([at.weights[0, :, None] * columns, in_own])
         with self.threads():
-            response = at.factorisation.modes(problem.effect_sums(at.weights[..., None] * columns))
+            response = at.factorisation.modes(problem.effect_sums(slopes[None]))[0]
         sums = at.problem.pattern.by_stage(at.modes.scores)
         # With the variances as they are reported, a zero one has effects of exactly zero.
         modes = problem.pattern.joined(problem.pattern.along(problem.space.covariance(self.optimum.state), sums))
-        return Posterior(self.prepared.pattern, at.factorisation, 1.0, modes[0, :, 0], response[0])
+        return Posterior(
+            self.prepared.pattern, at.factorisation, 1.0, modes[0, :, 0], *np.hsplit(response, [columns.shape[1]])
+        )
 
     @property
     def _at_modes(self) -> tuple[Outcomes, Floats, Floats]:
