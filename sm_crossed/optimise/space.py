@@ -112,6 +112,10 @@ class Space:
         """
         return self.by_block(states, lambda block, own: block.structure.inside(own, clearance * block.noise))
 
+    def in_data_units(self, changes: Floats) -> list[tuple[Floats, Floats]]:
+        """Changes in Σ, as two factors of those in each block in the data's units."""
+        return [(block.transform @ block.of(changes), block.transform) for block in self.blocks]
+
     def open_directions(self, covariance: Floats) -> Floats:
         """∂Σ/∂θ a little inside the boundary, in units of `step_scale`. They span a linear structure."""
         charts = Charts(self, self.covariance(self.inside(self.states(covariance))))

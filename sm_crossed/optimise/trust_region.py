@@ -21,8 +21,6 @@ MOST_CHEAP_STEPS = 30
 CERTIFIED_GAIN = 1e-6
 CERTIFIED_RADIUS = 0.1
 MOST_ROUNDING = 0.01
-# No longer step can pass the tests in `_secant_factors`.
-SHORT = 0.03
 
 
 class Local(NamedTuple):
@@ -132,8 +130,6 @@ class _Descent:
         self.here = self._model_at(start)
         self.radius = np.full(batch, radius)
         self.last_gain = np.full(batch, np.inf)  # As promised.
-        self.reduction_ratio = np.ones(batch)  # The actual gain over the promised one.
-        self.length = np.ones(batch)
 
     def _model_at(self, states: Floats) -> Local:
         """A point where the arithmetic fails is infinitely bad, and flat."""
@@ -169,7 +165,6 @@ class _Descent:
         self.here = self._model_at(self.states)
         self.radius[is_stuck] = CERTIFIED_RADIUS
         self.last_gain[is_stuck] = np.inf
-        self.length[:] = 1
 
     def keep(self, moving: Mask) -> None:
         self.members = self.members[moving]
@@ -177,24 +172,18 @@ class _Descent:
         self.here = Local._make(part[moving] for part in self.here)
         self.radius = self.radius[moving]
         self.last_gain = self.last_gain[moving]
-        self.reduction_ratio = self.reduction_ratio[moving]
-        self.length = self.length[moving]
 
     def take(self, steps: Floats, gain: Floats) -> None:
         """Try the steps, keep those that help, and resize the regions by how well they kept their promise."""
-        if self.length.min() < SHORT:
-            factors = _secant_factors(gain / self.last_gain, 1 - self.reduction_ratio, self.length)
-            steps = steps * factors[:, None]
-            gain = gain * factors * (2 - factors)
         moved = self.objective.move(self.states, steps * self.here.step_scale, self.members)
         there = self._model_at(moved)
         slack = 10 * self.here.rounding
         self.last_gain = gain
-        self.length = np.sqrt(np.vecdot(steps, steps))
-        self.reduction_ratio = (self.here.value - there.value + slack) / (gain + slack)
-        grown = np.where(self.reduction_ratio > 0.7, np.maximum(self.radius, 2 * self.length), self.radius)
-        self.radius = np.where(self.reduction_ratio > 0.25, grown, self.length / 3)
-        helped = self.reduction_ratio > 0
+        length = np.sqrt(np.vecdot(steps, steps))
+        reduction_ratio = (self.here.value - there.value + slack) / (gain + slack)  # Actual gain over promised.
+        grown = np.where(reduction_ratio > 0.7, np.maximum(self.radius, 2 * length), self.radius)
+        self.radius = np.where(reduction_ratio > 0.25, grown, length / 3)
+        helped = reduction_ratio > 0
         if not helped.all():
             moved = _either(helped, moved, self.states)
             there = _either_model(helped, there, self.here)
@@ -209,17 +198,6 @@ def _either(chosen: Mask, first: Floats, second: Floats) -> Floats:
 
 def _either_model(chosen: Mask, first: Local, second: Local) -> Local:
     return Local._make(_either(chosen, one, other) for one, other in zip(first, second, strict=True))
-
-
-def _secant_factors(contraction: Floats, shortfall: Floats, length: Floats) -> Floats:
-    """What to multiply steps by, where the last one showed the cheaper Hessian to be off along one direction.
-
-    That step, of this `length`, fell short of its promise by one share, and left another still to gain.
-    """
-    error = contraction / shortfall
-    # A long step falls short even with the right Hessian, and errors in several directions hide each other.
-    is_clear = (abs(error) > 10 * length) & (error**2 < np.minimum(4 * contraction, 0.1))
-    return np.where(is_clear, 1 / (1 + error), 1)
 
 
 def _best_steps(local: Local, radius: Floats) -> tuple[Floats, Floats]:

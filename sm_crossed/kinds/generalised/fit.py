@@ -122,11 +122,6 @@ class GeneralisedFit(Fitted):
         flat = flat_directions(self.prepared, self.optimum)
         return flat and Flat(self._to_joint @ flat.directions, self._to_joint @ flat.axes)
 
-    def _by_term(self, changes: Floats) -> list[tuple[Floats, Floats]]:
-        """Changes in the engine's Σ, as two factors of those in each term's covariance in the data's units."""
-        blocks = self.prepared.problem.space.blocks
-        return [(block.transform @ block.of(changes), block.transform) for block in blocks]
-
     @cached_property
     def parameters(self) -> list[Parameter]:
         random = random_parameters(self.recipe.random_terms, self.prepared.pattern, self.covariances, 1.0)
@@ -146,7 +141,8 @@ class GeneralisedFit(Fitted):
     @cached_property
     def variance_errors(self) -> VarianceErrors:
         information = self.optimum.information
-        observed = self._by_term(np.tensordot(information.theta_root.T, self.optimum.at.charts.directions[0], 1))
+        by_term = self.prepared.problem.space.in_data_units
+        observed = by_term(np.tensordot(information.theta_root.T, self.optimum.at.charts.directions[0], 1))
         coefficients = (self._to_joint @ information.rest_root).T
         if not self.is_singular():
             return VarianceErrors(coefficients, observed)
@@ -156,7 +152,7 @@ class GeneralisedFit(Fitted):
         is_singular = [eigenvalues.min() < SINGULAR_TOLERANCE**2 for eigenvalues in self.estimates.eigenvalues]
         factors = [
             (np.concatenate([0 * first, second] if singular else [first, 0 * second]), right)
-            for (first, right), (second, _), singular in zip(observed, self._by_term(changes), is_singular, strict=True)
+            for (first, right), (second, _), singular in zip(observed, by_term(changes), is_singular, strict=True)
         ]
         return VarianceErrors(np.pad(coefficients, ((0, len(changes)), (0, 0))), factors)
 
@@ -389,7 +385,7 @@ def estimates_at(prepared: Prepared, optimum: Optimum) -> Estimates:
     return Estimates.of(
         design,
         reml=False,
-        deviance=optimum.deviance,
+        deviance=float(optimum.local.value[0]),
         scale=1.0,
         coefficients=space.rest(optimum.state)[0, :width] * np.sqrt(len(design)),
         covariance=optimum.information.covariance[:width, :width] * len(design),

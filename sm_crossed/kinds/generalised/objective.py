@@ -324,8 +324,10 @@ class WithLongTailSteps:
 
 
 class FromAfar(WithLongTailSteps):
-    """For a first search. In an SD the deviance is steep below the optimum and flat above it, so from far off
-    Newton's steps miss. Halley's method allows for that third derivative, which saves about one step in four."""
+    """For a search that starts far off, where Halley's correction saves about one step in four.
+
+    In an SD the deviance is steep below the optimum and flat above it. The correction allows for that third derivative.
+    """
 
     objective: LaplaceDeviance
     _steps_left = HALLEY_STEPS

@@ -53,7 +53,6 @@ class Optimum:
     """
 
     state: Floats
-    deviance: float
     integrator: Integrator
     at: Laplace
     local: Local
@@ -154,7 +153,6 @@ def _optimum(
     local = objective.local(state, ONLY, exact=integrator != LAPLACE or hessian.is_worth_correcting)
     return Optimum(
         state=objective.space.snap(state, objective.problem.pattern.is_rough),
-        deviance=float(local.value[0]),
         integrator=integrator,
         at=at,
         local=local,

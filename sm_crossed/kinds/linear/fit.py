@@ -162,8 +162,7 @@ class LinearFit(NormalFit):
         # On the boundary, observed information would call a zero known.
         found = self.expected if self.is_singular() else self.observed
         changes = np.tensordot(found.root[:-1].T, found.directions[0], 1) / self.design.mean_weight
-        terms = self.problem.pattern.terms
-        factors = [(term.transform @ changes[:, term.columns, term.columns], term.transform) for term in terms]
+        factors = self.problem.space.in_data_units(changes)
         return VarianceErrors(np.zeros((len(changes), len(self.fixed_effects))), factors)
 
     def sensitivity(self, ddf: str) -> Sensitivity:
@@ -216,17 +215,16 @@ class LinearFit(NormalFit):
             prepared = problem.responses(responses - self.design.offset_or_zero)
             optima = find_optima(problem, prepared, reml, self.likelihood.covariance)
         at = optima.likelihood
-        covariance = at.covariance
         random = [parameter for parameter in self.parameters if parameter.part == "random"]
         values = [
-            random_values(random, problem.pattern, at.scale[:, None, None] * covariance),
+            random_values(random, problem.pattern, at.scale[:, None, None] * at.covariance),
             np.sqrt(at.scale * self.design.mean_weight),
             at.fixed_effects @ problem.fixed_transform.T,
         ]
 
         def fit(member: int) -> LinearFit:
             design = self.design.with_response(responses[member])
-            return fit_at_covariance(design, problem, reml, covariance[member, None])
+            return fit_at_covariance(design, problem, reml, at.covariance[member, None])
 
         return Refits(np.where(optima.found.certified, at.deviance, np.nan), np.column_stack(values), fit)
 

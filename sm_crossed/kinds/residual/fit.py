@@ -184,7 +184,7 @@ class ResidualFit(NormalFit):
         in_logs = self.likelihood.log_variance_changes(self._changes) @ weighted / weighted.sum()
         changes = self._changes.covariance - in_logs[:, None, None] * self.likelihood.covariance
         changes *= problem.unit / self.estimates.scale
-        factors = [(block.transform @ block.of(changes), block.transform) for block in problem.random_space.blocks]
+        factors = problem.random_space.in_data_units(changes)
         return VarianceErrors(np.pad(self._dispersion_changes, ((0, 0), (len(self.fixed_effects), 0))), factors)
 
     def sensitivity(self, ddf: str) -> Sensitivity:
