@@ -332,7 +332,7 @@ def check_comparable(first: Design, second: Design) -> Indices:
     if len(first) != len(second):
         raise DataError(f"The fits use different rows: {len(first):,} and {len(second):,} of them. {_ADVICE}")
     order = _matching_rows(first, second)
-    if order is None or not _same_groups(first, second, order):
+    if order is None:
         raise DataError(f"The fits use different rows, though equally many. {_ADVICE}")
     our_response, our_weights = _observed(first)
     their_response, their_weights = _observed(second)
@@ -358,33 +358,25 @@ def _observed(design: Design) -> tuple[Floats, Floats]:
 
 
 def _matching_rows(first: Design, second: Design) -> Indices | None:
-    """The place in `second` of each row of `first`, or None if their labels show them to be other rows."""
-    in_order = np.arange(len(first))
-    if first.index.equals(second.index):
-        is_same = not _have_one_table(first, second) or np.array_equal(first.rows.fitted, second.rows.fitted)
-        return in_order if is_same else None
-    if first.index.is_unique and second.index.is_unique and first.index.isin(second.index).all():
-        return np.asarray(second.index.get_indexer(first.index))
-    return in_order if is_renumbered(first.index) or is_renumbered(second.index) else None
-
-
-def _have_one_table(first: Design, second: Design) -> bool:
-    return bool(first.rows.table.index.equals(second.rows.table.index))
-
-
-def _same_groups(first: Design, second: Design, order: Indices) -> bool:
-    """Rows that lost their labels to reset_index are known by their response and the factors that both fits use."""
-    if _have_one_table(first, second) and not first.index.equals(second.index):
-        return bool(np.array_equal(first.rows.fitted, second.rows.fitted))
+    """The place in `second` of each row of `first`, or None if they are other rows."""
+    have_one_table = first.rows.table.index.equals(second.rows.table.index)
+    if have_one_table and not np.array_equal(first.rows.fitted, second.rows.fitted):
+        return None
+    order = np.arange(len(first))
+    if not first.index.equals(second.index):
+        if first.index.is_unique and second.index.is_unique and first.index.isin(second.index).all():
+            order = np.asarray(second.index.get_indexer(first.index))
+        elif not (is_renumbered(first.index) or is_renumbered(second.index)):
+            return None
+    # Rows that lost their labels to reset_index are known by their response and the factors that both fits use.
     for name in _grouping_variables(first) & _grouping_variables(second):
         ours, _ = pd.factorize(first.rows.group(name).codes)
         theirs, _ = pd.factorize(second.rows.group(name).codes[order])
         if not np.array_equal(ours, theirs):
-            return False
-    return True
+            return None
+    return order
 
 
 def _grouping_variables(design: Design) -> set[str]:
-    return {
-        name for part in design.recipe.noise_terms.values() if part.origin == "bar" for name in part.grouping.variables
-    }
+    terms = design.recipe.noise_terms.values()
+    return {name for term in terms if term.origin == "bar" for name in term.grouping.variables}

@@ -152,7 +152,7 @@ def spelled_out(coding: Coding, columns: Sequence[int], levels: Mapping[str, pd.
     The exception is an exchangeable factor that is coded in full, which keeps its bare name.
     """
     terms = []
-    cells = [(block, parts) for block in coding.blocks for parts in block.combinations()]
+    cells = coding.cells
     for block, parts in (cells[column] for column in columns):
         term = []
         for name, contrast, width, part in zip(block.variables, block.contrasts, block.widths, parts, strict=True):

@@ -16,13 +16,12 @@ from .tables.table import Table
 from .tables.values import (
     Labels,
     Values,
+    as_group,
     as_labels,
     as_numbers,
     as_predictor,
     check_exact,
-    check_finite,
-    check_not_numbers_as_text,
-    check_spelling,
+    checked_factor,
     examples,
     is_missing,
     is_text,
@@ -56,9 +55,7 @@ class FittedRows:
         values = as_predictor(name, self.found[text])
         if not isinstance(values, Labels):
             return values
-        values = values.without_unused()
-        check_not_numbers_as_text(name, values)
-        check_spelling(name, values)
+        values = checked_factor(name, values)
         check_exact(repr(name), values.levels)
         if len(values.levels) < 2 and not self.scope.patsy_meanings:
             raise DataError(
@@ -68,22 +65,11 @@ class FittedRows:
 
     def group(self, text: str) -> Labels:
         if text not in self._groups:
-            self._groups[text] = self._checked_group(self.variables[text].name, self.found[text])
+            labels = as_group(self.variables[text].name, self.found[text], self.table.whole_limit)
+            if labels.categorical and self.scope.patsy_meanings:  # statsmodels sorts its groups by value.
+                labels = as_labels(labels.levels.to_numpy()[labels.codes])
+            self._groups[text] = labels
         return self._groups[text]
-
-    def _checked_group(self, name: str, values: Any) -> Labels:
-        if not isinstance(values, Labels) and values.ndim > 1:
-            raise DataError(f"A grouping factor must be one column, but {name} has {values.shape[1]}.")
-        labels = as_labels(values)
-        if labels.declared:
-            labels = labels.without_unused()
-        if labels.levels.dtype.kind == "f":
-            check_finite(repr(name), labels.levels.to_numpy(float)[labels.codes])
-            check_exact(repr(name), labels.levels, self.table.whole_limit(name))
-        check_spelling(name, labels)
-        if labels.categorical and self.scope.patsy_meanings:  # statsmodels sorts its groups by value.
-            return as_labels(labels.levels.to_numpy()[labels.codes])
-        return labels
 
     def fitted_table(self) -> Table:
         return self.table if self.fitted.all() else self.table.take(np.flatnonzero(self.fitted))
@@ -246,9 +232,7 @@ def _in_any_form(text: str, rows: FittedRows) -> Response:
     found = rows.found[text]
     name = rows.variables[text].name
     if isinstance(found, Labels) or found.dtype.kind == "O":
-        labels = as_labels(found).without_unused()
-        check_not_numbers_as_text(name, labels)
-        check_spelling(name, labels)
+        labels = checked_factor(name, found)
         return Response(labels.codes.astype(float), "categorical" if labels.declared else "text", labels.levels)
     numbers = as_numbers(name, found, "The response")
     if numbers.shape[1] > 2:

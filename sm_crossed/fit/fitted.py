@@ -275,7 +275,7 @@ class Fitted(ABC):
         return information_criteria(self.estimates.deviance, self.parameter_count, self.estimates.sample_size)
 
     def is_singular(self, tolerance: float = SINGULAR_TOLERANCE) -> bool:
-        return any(eigenvalues.min() < tolerance**2 for eigenvalues in self.estimates.eigenvalues)
+        return any(self.estimates.eigenvalues[position].min() < tolerance**2 for position in self.recipe.noise_terms)
 
     def is_unbounded(self, parameter: Parameter) -> bool:
         """Whether the likelihood rises without end along a coefficient."""

@@ -30,7 +30,8 @@ def distinct_variances(part: GroupedTerm) -> dict[int, str]:
 
 def _variance_rows(recipe: Recipe, covariances: Sequence[Floats]) -> list[tuple[Any, ...]]:
     rows: list[tuple[Any, ...]] = []
-    for part, covariance in zip(recipe.random_terms, covariances, strict=True):
+    for position, part in recipe.noise_terms.items():
+        covariance = covariances[position]
         group = part.grouping.name
         names = part.names
         for column, name in distinct_variances(part).items():

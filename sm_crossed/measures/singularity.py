@@ -61,12 +61,10 @@ class DegenerateTerm(NamedTuple):
 
 def degenerate_terms(fit: Fitted, tolerance: float = SINGULAR_TOLERANCE) -> list[DegenerateTerm]:
     found = []
-    for part, covariance, eigenvalues in zip(
-        fit.recipe.random_terms, fit.covariances, fit.estimates.eigenvalues, strict=True
-    ):
-        is_zero = eigenvalues < tolerance**2
+    for position, part in fit.recipe.noise_terms.items():
+        is_zero = fit.estimates.eigenvalues[position] < tolerance**2
         if is_zero.any():
-            cause = _cause(part, covariance, is_zero)
+            cause = _cause(part, fit.covariances[position], is_zero)
             rank = int((~is_zero).sum())
             found.append(DegenerateTerm(part.component or str(part), part.grouping.name, len(is_zero), rank, cause))
     return found

@@ -207,7 +207,8 @@ def _renamed(labels: Mapping[str, str], name: str) -> str:
 
 
 def _random_rows(fit: Fitted, shown: Callable[[str], str]) -> Iterator[Row]:
-    for part, covariance in zip(fit.recipe.random_terms, fit.covariances, strict=True):
+    for position, part in fit.recipe.noise_terms.items():
+        covariance = fit.covariances[position]
         suffix = f" | {shown(part.grouping.name)}"
         for column, name in variance_names(part).items():
             yield Row("Random effects", f"Variance: {shown(name)}{suffix}", [covariance[column, column]])

@@ -186,7 +186,8 @@ def _random(fit: Fitted, renamed: Mapping[tuple[int, Any], str]) -> pd.DataFrame
     labels = []
     variances = []
     correlation_cells = []
-    for position, (part, covariance) in enumerate(zip(fit.recipe.random_terms, fit.covariances, strict=True)):
+    for position, part in fit.recipe.noise_terms.items():
+        covariance = fit.covariances[position]
         structure = part.covariance_structure
         matrix = correlations(covariance)
         names = variance_names(part)

@@ -123,6 +123,10 @@ class Coding:
     def term_of_column(self) -> list[Term]:
         return [block.term for block in self.blocks for _ in range(block.width)]
 
+    @property
+    def cells(self) -> list[tuple[Subterm, tuple[int, ...]]]:
+        return [(block, combination) for block in self.blocks for combination in block.combinations()]
+
     def matrix(self, values: Mapping[str, Values], rows: int) -> Floats:
         """Rows by columns. A missing value, or a code under 0, gives NaN."""
         columns = np.empty((len(self.names), rows))
@@ -146,12 +150,8 @@ class Coding:
             numbers = values[name]
             if not isinstance(numbers, Labels):
                 shares[name] = numbers.std(axis=0) / (np.sqrt((numbers**2).mean(axis=0)) + 1e-300)
-        products = []
-        for block in self.blocks:
-            for columns in block.combinations():
-                pairs = zip(block.variables, columns, strict=True)
-                products.append(prod(shares[name][column] for name, column in pairs if name in shares))
-        return np.array(products)
+        cells = [zip(block.variables, columns, strict=True) for block, columns in self.cells]
+        return np.array([prod(shares[name][column] for name, column in cell if name in shares) for cell in cells])
 
 
 def _columns(values: Values, contrast: Floats | None) -> Floats:

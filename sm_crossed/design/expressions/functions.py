@@ -7,9 +7,7 @@ import pandas as pd
 from patsy import builtins
 
 from ..coding.schemes import R_CONTRASTS
-from . import factors, numeric
-from . import transforms as centring
-from . import transforms as curves
+from . import factors, numeric, transforms
 from .vectors import Remembering
 
 # R's functions of one argument, and NumPy's names for them.
@@ -18,48 +16,25 @@ ELEMENTWISE |= {"asin": "arcsin", "atan": "arctan", "atanh": "arctanh"}
 _KEEPING_WHOLE = {"abs": "abs", "sign": "sign", "floor": "floor", "ceiling": "ceil", "trunc": "trunc"}
 ELEMENTWISE |= _KEEPING_WHOLE
 
-_REMEMBERING: dict[str, Any] = {
-    "scale": centring.scale,
-    "standardize": centring.standardize,
-    "center": centring.center,
-    "ave": centring.ave,
-    "poly": curves.poly,
-    "bs": curves.bs,
-    "ns": curves.ns,
-    "factor": factors.factor,
-    "as.factor": factors.as_factor,
-    "ordered": factors.ordered,
-    "relevel": factors.relevel,
-    "coded": factors.coded,
-    "dummy": factors.dummy,
-    "as.numeric": numeric.as_numeric,
-    "as.integer": numeric.as_integer,
-}
+
+def _by_name(*functions: Any, wrap: Any = lambda function: function) -> dict[str, Any]:
+    """Under R's names, in which `as_factor` is as.factor and `min_` is min."""
+    return {function.__name__.rstrip("_").replace("_", "."): wrap(function) for function in functions}
+
+
 # Each gives a row a value that depends on no other row, or a summary, or it remembers what it learned.
 OWN_FUNCTIONS: dict[str, Any] = {
     **{name: numeric.elementwise(getattr(np, ufunc), name in _KEEPING_WHOLE) for name, ufunc in ELEMENTWISE.items()},
-    **{name: Remembering(function) for name, function in _REMEMBERING.items()},
-    "I": builtins.I,
+    **_by_name(transforms.scale, transforms.standardize, transforms.center, transforms.ave, wrap=Remembering),
+    **_by_name(transforms.poly, transforms.bs, transforms.ns, wrap=Remembering),
+    **_by_name(factors.factor, factors.as_factor, factors.ordered, factors.relevel, wrap=Remembering),
+    **_by_name(factors.coded, factors.dummy, numeric.as_numeric, numeric.as_integer, wrap=Remembering),
+    **_by_name(builtins.I, builtins.C, factors.interaction, factors.as_character),
+    **_by_name(numeric.log, numeric.round_, numeric.plogis, numeric.qlogis, numeric.pmin, numeric.pmax),
+    **_by_name(numeric.ifelse, numeric.is_na, numeric.cbind, numeric.column),
+    **_by_name(numeric.mean, numeric.median, numeric.sd, numeric.min_, numeric.max_),
     "offset": builtins.I,
-    "C": builtins.C,
-    "log": numeric.log,
-    "round": numeric.round_,
-    "plogis": numeric.plogis,
-    "qlogis": numeric.qlogis,
-    "pmin": numeric.pmin,
-    "pmax": numeric.pmax,
-    "ifelse": numeric.ifelse,
-    "is.na": numeric.is_na,
     "c": numeric.concatenate,
-    "cbind": numeric.cbind,
-    "column": numeric.column,
-    "mean": numeric.mean,
-    "median": numeric.median,
-    "sd": numeric.sd,
-    "min": numeric.min_,
-    "max": numeric.max_,
-    "interaction": factors.interaction,
-    "as.character": factors.as_character,
 }
 CONSTANTS = {"TRUE": True, "FALSE": False, "T": True, "F": False, "NA": np.nan, "Inf": np.inf, "pi": np.pi}
 FUNCTIONS: dict[str, Any] = {

@@ -117,13 +117,15 @@ class Variable:
         )
 
 
-def learn(expression: Expression, table: Table, scope: Scope, allowed: Mask | None) -> tuple[Variable, Any]:
+def learn(
+    expression: Expression, table: Table, scope: Scope, allowed: Mask | None, keeps_gaps: bool = False
+) -> tuple[Variable, Any]:
     """Evaluate a variable on the rows to be fitted, or on those of them that are `allowed`."""
     if expression.is_column:
         values = table[expression.columns[0]]
         return Variable(expression, row_shape=_row_shape(values)), values
     variable = Variable(expression)
-    values, evaluation = _evaluate(variable, table, scope, allowed, learning=True)
+    values, evaluation = _evaluate(variable, table, scope, allowed, learning=True, keeps_gaps=keeps_gaps)
     row_wise = not evaluation.is_opaque or _is_row_wise(variable, table, scope, values)
     if row_wise and evaluation.invented:
         warn(
@@ -138,14 +140,11 @@ def learn_from_all_rows(expression: Expression, table: Table, scope: Scope) -> t
     """As `learn`, with no row left out, if the variable `reads_other_rows`. Otherwise None."""
     if expression.is_column or not _has_python(expression, expression.tree.root):
         return None
-    variable = Variable(expression)
     try:
         with collected_notes():
-            values, evaluation = _evaluate(variable, table, scope, None, learning=True, keeps_gaps=True)
-            row_wise = not evaluation.is_opaque or _is_row_wise(variable, table, scope, values)
+            variable, values = learn(expression, table, scope, None, keeps_gaps=True)
     except CrossedError:  # The rows at fault may be those that the model leaves out.
         return None
-    variable = Variable(expression, variable.state, row_wise, _row_shape(values))
     return (variable, values) if variable.reads_other_rows else None
 
 

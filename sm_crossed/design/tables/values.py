@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, time
@@ -214,6 +214,14 @@ def check_not_numbers_as_text(name: str, labels: Labels) -> None:
         )
 
 
+def checked_factor(name: str, values: Any) -> Labels:
+    """The labels that occur, of a variable that is read as a factor only because it is not numbers."""
+    labels = as_labels(values).without_unused()
+    check_not_numbers_as_text(name, labels)
+    check_spelling(name, labels)
+    return labels
+
+
 def check_spelling(name: str, labels: Labels) -> None:
     """Labels that a reader would take for one must not silently become two levels."""
     if labels.levels.dtype.kind == "f":
@@ -352,3 +360,16 @@ def as_predictor(name: str, values: Any) -> Values:
 
 def factors_among(values: Mapping[str, Values]) -> set[str]:
     return {name for name, found in values.items() if isinstance(found, Labels)}
+
+
+def as_group(name: str, values: Any, whole_limit: Callable[[str], int]) -> Labels:
+    if not isinstance(values, Labels) and values.ndim > 1:
+        raise DataError(f"A grouping factor must be one column, but {name} has {values.shape[1]}.")
+    labels = as_labels(values)
+    if labels.declared:
+        labels = labels.without_unused()
+    if labels.levels.dtype.kind == "f":
+        check_finite(repr(name), labels.levels.to_numpy(float)[labels.codes])
+        check_exact(repr(name), labels.levels, whole_limit(name))
+    check_spelling(name, labels)
+    return labels

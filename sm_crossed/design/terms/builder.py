@@ -21,14 +21,7 @@ from ..tables.values import Labels, Values, as_predictor, factors_among
 from . import components
 from .groupings import Grouping, group_name, grouped_rows, membership_of, required_variables
 from .predictors import MEAN, FixedTerm, GroupedTerm, Predictor
-from .times import (
-    check_not_mmrm_spelling,
-    check_occasions,
-    check_order,
-    time_factor,
-    with_declared_levels,
-    with_declared_times,
-)
+from .times import check_not_mmrm_spelling, coding_of, time_factor, with_declared_levels
 from .variances import centred_spellings
 
 
@@ -210,7 +203,7 @@ class TermBuilder:
             group = request.term.group
             if frozenset(group) not in self.groupings:
                 name = self._unused(request.group_name or group_name(group))
-                grouping, self.codes[name], weights = grouped_rows(rows, group, name, source.covariances)
+                grouping, self.codes[name], weights = grouped_rows(rows, group, name, source.covariances.get(name))
                 self.groupings[frozenset(group)] = grouping
                 if weights is not None:
                     self.entries[name] = weights
@@ -240,14 +233,9 @@ class TermBuilder:
         return replace(term, grouping=replace(term.grouping, name=name))
 
     def bar_term(self, request: Request, grouping: Grouping) -> GroupedTerm:
-        values = self.values
         term = request.term
         kind = STRUCTURES[term.structure]
-        coding = choose_coding(term.terms, values, term.double_bar)
-        if kind.shares_correlations:
-            check_occasions(term, coding, values)
-        if kind.is_ordered:
-            coding = with_declared_times(term, coding, values, self.rows)
+        coding = coding_of(term, self.values, self.rows)
         width = len(coding.names)
         limits.require_at_most(width, limits.RANDOM_COLUMNS, f"The random term {term}", "columns")
         if grouping.membership is not None and width > 1:
@@ -258,9 +246,6 @@ class TermBuilder:
         # Two variances and one correlation are any 2 × 2 covariance, which can be whitened.
         is_free = kind.shares_correlations and width > 1 and kind(width, term.homogeneous).is_saturated
         structure = Unstructured.name if is_free else term.structure
-        if kind.is_ordered and width > 2:
-            for name in coding.variables:
-                check_order(term.structure, name, values[name])
         return GroupedTerm(
             grouping=grouping,
             names=coding.names,
@@ -271,7 +256,7 @@ class TermBuilder:
             kept=np.arange(width),
             origin=request.origin,
             component=request.component,
-            centred=centred_spellings(term.terms, values) if STRUCTURES[structure].is_free and width > 1 else {},
+            centred=centred_spellings(term.terms, self.values) if STRUCTURES[structure].is_free and width > 1 else {},
         )
 
 

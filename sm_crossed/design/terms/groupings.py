@@ -1,7 +1,6 @@
 """A grouping factor's levels, and each fitted row's among them: one, or with multiple membership several."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable
 from fractions import Fraction
 from functools import cached_property, reduce
 from typing import Any
@@ -51,10 +50,6 @@ class Grouping:
         return labels
 
 
-# A factor, each row's levels (rows, memberships), and with multiple membership their weights.
-GroupedRows = tuple[Grouping, Indices, Floats | None]
-
-
 def membership_of(group: Term) -> Membership | None:
     memberships = [read_membership(text) for text in group]
     if len(group) > 1 and any(memberships):
@@ -74,40 +69,35 @@ def grouping_of(rows: FittedRows, group: Term, name: str) -> tuple[Grouping, Ind
     return Grouping(name, group, tuple(part.levels for part in parts), cells), codes[:, None]
 
 
-def grouped_rows(rows: FittedRows, group: Term, name: str, covariances: Mapping[str, Relatedness]) -> GroupedRows:
-    """The factor of a random term, which may have multiple membership, or a known covariance among its levels."""
+def grouped_rows(
+    rows: FittedRows, group: Term, name: str, relatedness: Relatedness | None
+) -> tuple[Grouping, Indices, Floats | None]:
+    """A random term's factor, each row's levels (rows, memberships), and with multiple membership their weights."""
     membership = membership_of(group)
-    if name in covariances and (membership is not None or len(group) > 1):
+    if relatedness is not None and (membership is not None or len(group) > 1):
         raise CrossedError(f"covariances needs a factor that is one column, which {name!r} is not.")
     if membership is not None:
-        return _with_members(rows, membership, name)
+        members, weights = read_members(membership, rows.found.__getitem__)
+        # Only a row whose weights are all zero can still lack a level, and then any will do.
+        codes = np.where(members.codes < 0, members.codes.max(), members.codes)
+        labels = Labels(codes.ravel(), members.levels).without_unused()
+        check_spelling(name, labels)
+        cells = np.arange(len(labels.levels))[:, None]
+        grouping = Grouping(name, membership.members, (labels.levels,), cells, membership)
+        return grouping, labels.codes.reshape(codes.shape), weights
     grouping, codes = grouping_of(rows, group, name)
-    return _with_relatives(grouping, codes, covariances[name]) if name in covariances else (grouping, codes, None)
-
-
-def _with_members(rows: FittedRows, membership: Membership, name: str) -> GroupedRows:
-    members, weights = read_members(membership, rows.found.__getitem__)
-    codes = members.codes
-    # Only a row whose weights are all zero can still lack a level, and then any will do.
-    labels = Labels(np.where(codes < 0, codes.max(), codes).ravel(), members.levels).without_unused()
-    check_spelling(name, labels)
-    cells = np.arange(len(labels.levels))[:, None]
-    grouping = Grouping(name, membership.members, (labels.levels,), cells, membership)
-    return grouping, labels.codes.reshape(codes.shape), weights
-
-
-def _with_relatives(grouping: Grouping, codes: Indices, relatedness: Relatedness) -> GroupedRows:
-    """The factor has all of the matrix's levels, with or without rows."""
+    if relatedness is None:
+        return grouping, codes, None
+    # The factor has all of the matrix's levels, with or without rows.
     levels = relatedness.levels
-    places, absent = Labels(codes[:, 0], grouping.labels).recoded(levels)
-    check_same_type(grouping.name, absent, levels)
+    codes, absent = Labels(codes, grouping.labels).recoded(levels)
+    check_same_type(name, absent, levels)
     if absent:
         raise DataError(
-            f"The covariance of {grouping.name!r} lacks {len(absent):,} of the levels in the data: {examples(absent)}. "
+            f"The covariance of {name!r} lacks {len(absent):,} of the levels in the data: {examples(absent)}. "
             f"Its own are {examples(levels.tolist())}."
         )
-    related = replace(grouping, levels=(levels,), cells=np.arange(len(levels))[:, None], relatedness=relatedness)
-    return related, places[:, None], None
+    return Grouping(name, group, (levels,), np.arange(len(levels))[:, None], relatedness=relatedness), codes, None
 
 
 def _constant(text: str) -> float | None:

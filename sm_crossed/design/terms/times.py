@@ -27,9 +27,10 @@ from ..tables.values import (
     as_labels,
     as_numbers,
     as_predictor,
-    check_not_numbers_as_text,
     check_spelling,
+    checked_factor,
     examples,
+    factors_among,
     is_missing,
 )
 from .groupings import Grouping, grouping_of
@@ -139,9 +140,7 @@ def _visits(term: ResidualTerm, rows: FittedRows) -> tuple[Labels, Floats | None
         if not term.homogeneous:  # Each visit has a variance, so 0.1 * 3 and 0.3 must not pass for two.
             check_spelling(name, visits)
         return visits, visits.levels.to_numpy(float), None
-    check_not_numbers_as_text(name, values)
-    check_spelling(name, values)
-    visits = values.without_unused()
+    visits = checked_factor(name, values)
     if kinds()[term.structure].is_ordered:
         visits = values if values.categorical else with_declared_levels(term.time, visits, rows)
         check_order(term.structure, name, visits)
@@ -227,7 +226,7 @@ def with_declared_levels(name: str, labels: Labels, rows: FittedRows, forecasts:
     return replace(labels, codes=(places - places.min())[labels.codes], levels=levels)
 
 
-def with_declared_times(term: BarTerm, coding: Coding, values: Mapping[str, Values], rows: FittedRows) -> Coding:
+def _with_declared_times(term: BarTerm, coding: Coding, values: Mapping[str, Values], rows: FittedRows) -> Coding:
     """With a column of zeros for each declared level that no row has, so that the later ones keep their places."""
     name = time_factor(term, values)
     if name is None:
@@ -262,15 +261,19 @@ def check_not_mmrm_spelling(terms: Sequence[BarTerm], factors: Container[str]) -
             )
 
 
-def check_occasions(term: BarTerm, coding: Coding, values: Mapping[str, Values]) -> None:
-    has_factor = any(isinstance(values[name], Labels) for name in coding.variables)
-    if len(coding.names) == 1:
-        cause = "has one column, and so no correlation"
-    elif STRUCTURES[term.structure].is_ordered and has_factor and INTERCEPT in term.terms:
-        cause = "takes the intercept and each contrast for a point in time"
-    else:
-        return
-    warn(f"{term} {cause}. For an effect at each time, write 0 + factor(time) before the bar.", CrossedWarning)
+def coding_of(term: BarTerm, values: Mapping[str, Values], rows: FittedRows) -> Coding:
+    """A random term's columns, with a warning if its structure correlates them as occasions that they are not."""
+    kind = STRUCTURES[term.structure]
+    coding = choose_coding(term.terms, values, term.double_bar)
+    advice = "For an effect at each time, write 0 + factor(time) before the bar."
+    if kind.shares_correlations and len(coding.names) == 1:
+        warn(f"{term} has one column, and so no correlation. {advice}", CrossedWarning)
+    elif kind.is_ordered and INTERCEPT in term.terms and factors_among(values).intersection(coding.variables):
+        warn(f"{term} takes the intercept and each contrast for a point in time. {advice}", CrossedWarning)
+    coding = _with_declared_times(term, coding, values, rows)
+    for name in coding.variables if kind.is_ordered and len(coding.names) > 2 else ():
+        check_order(term.structure, name, values[name])
+    return coding
 
 
 def check_order(structure: str, name: str, values: Values) -> None:

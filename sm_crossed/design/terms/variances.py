@@ -30,15 +30,12 @@ def effects_of(coding: Coding) -> list[Effect]:
     """A term's columns share a variance if they differ only in its exchangeable factors."""
     shared: dict[tuple[object, ...], list[int]] = {}
     names = {}
-    column = 0
-    for block in coding.blocks:
-        for parts in block.combinations():
-            own = dict(zip(block.variables, parts, strict=True))
-            distinct = [(name, part) for name, part in own.items() if name not in block.exchangeable]
-            key: tuple[object, ...] = (block.term, *distinct) if block.exchangeable else (block.term, column)
-            shared.setdefault(key, []).append(column)
-            names[key] = _shared_name(block, own)
-            column += 1
+    for column, (block, parts) in enumerate(coding.cells):
+        own = dict(zip(block.variables, parts, strict=True))
+        distinct = [(name, part) for name, part in own.items() if name not in block.exchangeable]
+        key: tuple[object, ...] = (block.term, *distinct) if block.exchangeable else (block.term, column)
+        shared.setdefault(key, []).append(column)
+        names[key] = _shared_name(block, own)
     effects = []
     for key, columns in shared.items():
         name = names[key] if len(columns) > 1 else coding.names[columns[0]]

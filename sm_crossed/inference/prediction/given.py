@@ -130,8 +130,9 @@ def _earlier_rows(given: Cases, has_response: Mask) -> tuple[Indices, Indices]:
 def _with_reopened(every: Predictions, reopened: Indices) -> Predictions:
     """Without the fitted effects of the `reopened` ids."""
     included = dict(every.included)
-    for position, (codes, columns) in every.included.items():
-        is_reopened = _is_reopened(every.cases, every.cases.fit.recipe.random_terms[position].grouping, reopened)
+    for position, term in every.cases.fit.recipe.noise_terms.items():
+        codes, columns = included[position]
+        is_reopened = _is_reopened(every.cases, term.grouping, reopened)
         included[position] = np.where(is_reopened[:, None], NEW, codes), columns
     return replace(every, included=included)
 
@@ -175,8 +176,9 @@ def _new_effects(every: Predictions, reopened: Indices) -> sparse.csr_array:
     fit = every.cases.fit
     count = len(every.linear)
     blocks = [sparse.csr_array((count, 0))]
-    for position, (_, columns) in every.included.items():
-        codes = _unseen_codes(every.cases, fit.recipe.random_terms[position].grouping, reopened)
+    for position, term in fit.recipe.noise_terms.items():
+        _, columns = every.included[position]
+        codes = _unseen_codes(every.cases, term.grouping, reopened)
         rows = np.flatnonzero(codes >= 0)
         values = np.nan_to_num(times_term(columns[rows], fit.estimates.roots[position]))
         size = values.shape[1]

@@ -105,8 +105,8 @@ def drop_fixed_terms(fit: Fitted) -> pd.DataFrame:
 def drop_random_terms(fit: Fitted) -> pd.DataFrame:
     parts = list(zip(fit.recipe.random_terms, fit.design.random_rows, strict=True))
     smaller = {}
-    for index, (part, rows) in enumerate(parts):
-        for label, replacement in _reductions(part, rows, fit.recipe.random_terms):
+    for index in fit.recipe.noise_terms:
+        for label, replacement in _reductions(*parts[index], fit.recipe.random_terms):
             rest = [*parts[:index], *replacement, *parts[index + 1 :]]
             smaller[label] = criterion(fit.refit(fit.design.with_random_terms(rest))) if rest else fit.without_random()
     labels = pd.Index(list(smaller), name="term")
