@@ -11,7 +11,7 @@ from scipy.sparse.linalg import spsolve
 from ...design.source import SUPPLIED
 from ...design.tables.values import as_labels
 from ...design.terms.groupings import Grouping
-from ...design.terms.predictors import times_term
+from ...design.terms.predictors import GroupedTerm, times_term
 from ...fit.fitted import Fitted
 from ...fit.response import Conditions, Evidence, Observed
 from ...support.errors import CrossedError, DataError, DataWarning, warn
@@ -127,10 +127,15 @@ def _earlier_rows(given: Cases, has_response: Mask) -> tuple[Indices, Indices]:
     return np.unique(ids[is_further]), np.flatnonzero(np.isin(fitted.ids, ids[is_further]) & ~is_replaced)
 
 
+def _included_noise(every: Predictions) -> list[tuple[int, GroupedTerm]]:
+    terms = every.cases.fit.recipe.noise_terms
+    return [(position, terms[position]) for position in every.included if position in terms]
+
+
 def _with_reopened(every: Predictions, reopened: Indices) -> Predictions:
     """Without the fitted effects of the `reopened` ids."""
     included = dict(every.included)
-    for position, term in every.cases.fit.recipe.noise_terms.items():
+    for position, term in _included_noise(every):
         codes, columns = included[position]
         is_reopened = _is_reopened(every.cases, term.grouping, reopened)
         included[position] = np.where(is_reopened[:, None], NEW, codes), columns
@@ -176,7 +181,7 @@ def _new_effects(every: Predictions, reopened: Indices) -> sparse.csr_array:
     fit = every.cases.fit
     count = len(every.linear)
     blocks = [sparse.csr_array((count, 0))]
-    for position, term in fit.recipe.noise_terms.items():
+    for position, term in _included_noise(every):
         _, columns = every.included[position]
         codes = _unseen_codes(every.cases, term.grouping, reopened)
         rows = np.flatnonzero(codes >= 0)
