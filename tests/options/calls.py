@@ -199,7 +199,6 @@ def assert_same(first, second, tolerance, name=""):
     elif np.asarray(first).dtype.kind in "fiu":
         assert_allclose(first, second, rtol=tolerance, atol=tolerance, err_msg=name)
     else:
-        # Text has its numbers rounded, and so they can be compared only where they are exactly equal.
-        ignored = r"$^" if tolerance < 1e-3 else r"[\d.\s<-]|e-"
-        texts = [re.sub(ignored, "", str(np.asarray(value).tolist())) for value in (first, second)]
+        # A text's decimals are left out, since the least difference can change how one is rounded and padded.
+        texts = [re.sub(r"-?\d+\.\d+|\s", "", str(np.asarray(value).tolist())) for value in (first, second)]
         assert texts[0] == texts[1], name

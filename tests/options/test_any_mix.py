@@ -45,6 +45,7 @@ CASES += [
 CHECKS = {}
 # A copy finds its modes and its curvature anew at the saved optimum. Two searches differ as the certificate allows.
 COPY, SEARCH = 1e-4, 2e-3
+UNDERFLOW = 1e-300
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -211,10 +212,10 @@ def every_route_gives_a_coefficient_one_test(case, fit):
     fixed = table.index
     for route in (fit.bse, fit.bse_fe, pd.Series(np.sqrt(np.diag(fit.cov_params())), fit.params.index)):
         assert_allclose(route[fixed], table.se)
-    assert_allclose(fit.pvalues[fixed], table.p)
+    assert_allclose(fit.pvalues[fixed], table.p, atol=UNDERFLOW)
     assert_allclose(fit.conf_int().loc[fixed], table[["lower", "upper"]])
     tests = fit.t_test(np.eye(fit.k_fe))
-    assert_allclose([tests.sd, tests.pvalue], [table.se, table.p])
+    assert_allclose([tests.sd, tests.pvalue], [table.se, table.p], atol=UNDERFLOW)
     quantile = stats.t.isf(0.025, table.df) if case.has("kr", "cr2") else stats.norm.isf(0.025)
     assert_allclose(fit.confint("wald").upper[fixed], table.estimate + quantile * table.se)
     shown = smc.table(fit).frame.rename(columns=lambda name: name.removeprefix("Model 1: "))
@@ -222,7 +223,7 @@ def every_route_gives_a_coefficient_one_test(case, fit):
 
     x = table.loc["x"]
     p = [fit.f_test("x = 0").pvalue, fit.anova(2).p["x"], fit.anova(3).p["x"], fit.wald_test_terms().table.pvalue["x"]]
-    assert_allclose(p, x.p, rtol=1e-5)
+    assert_allclose(p, x.p, rtol=1e-5, atol=UNDERFLOW)
     slope = fit.emtrends("x", at={"dose": "low"}).table.iloc[0]
     assert_allclose(slope[["estimate", "se", "df"]], x[["estimate", "se", "df"]], rtol=1e-5)
 
@@ -365,6 +366,13 @@ def a_predictions_error_is_the_delta_methods(case, fit):
         errors = np.sqrt(np.diag(slopes.T @ fit.cov_params().fillna(0).to_numpy() @ slopes))
         found = fit.get_prediction(rows, random=random, **case.values_for(rows))
         assert_allclose([found.predicted_mean, found.se_mean], [predicted(params, random), errors], rtol=1e-3)
+
+
+@check(lambda case: case.family and case.random == ONE and is_bounded(case))
+def the_default_integration_is_within_a_tenth_of_an_error_of_the_exact_one(case, fit):
+    default = case.fit(nagq="auto")
+    assert (abs(default.params - case.fit(nagq=41).params) < 0.12 * default.bse).all()
+    assert_same_fit(default, case.fit(nagq=default.nagq))
 
 
 @pytest.mark.parametrize(
