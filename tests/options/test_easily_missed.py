@@ -116,3 +116,21 @@ def test_a_serial_correlations_slopes_are_its_derivatives(serial):
     assert_allclose(serial.reported(z), values)
     change = serial.correlation(z + step, distance) - serial.correlation(z - step, distance)
     assert_allclose(serial.slope(z, distance), change / (2 * step), rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::sm_crossed.IdentifiabilityWarning")
+@pytest.mark.parametrize("seed", [2, 7])
+def test_a_search_along_a_tail_ends_at_the_fit_without_the_separated_rows(seed):
+    case = case_of("ordinal", seed, ("separation",))
+    assert case.fit().llf == pytest.approx(case.fit(case.data[case.data.dose != "high"]).llf, abs=1e-8)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_separation_is_found_beside_a_variance_that_needs_quadrature(seed):
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame({"g": np.arange(30).repeat(6), "a": np.tile(list("abc"), 60), "x": rng.normal(size=180)})
+    data["y"] = (data.x + rng.normal(0, 5, 30)[data.g] + rng.logistic(size=180) > 0) & (data.a != "c")
+    with pytest.warns(smc.IdentifiabilityWarning):
+        fit = smc.mixedglm("y ~ a + x + (1 | g)", data, "binomial").fit()
+    assert fit.nagq > 1
+    assert list(fit.bse.index[fit.bse.isna()]) == ["a[T.c]"]

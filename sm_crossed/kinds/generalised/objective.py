@@ -291,7 +291,7 @@ class LaplaceDeviance(SpaceObjective):
 class WithLongTailSteps:
     """The same objective, for `count` searches. Along a tail the deviance falls exponentially."""
 
-    def __init__(self, objective: SpaceObjective, count: int) -> None:
+    def __init__(self, objective: LaplaceDeviance, count: int) -> None:
         self.objective = objective
         self.space = space = objective.space
         self.tolerance = objective.tolerance
@@ -299,8 +299,11 @@ class WithLongTailSteps:
         self._hessians = np.zeros((count, space.unbounded, space.unbounded))
         self._last_hessians = self._hessians.copy()
         self._last_steps = np.zeros((count, space.unbounded))
+        self._is_on_tail = False
 
     def local(self, states: Floats, members: Indices, exact: bool) -> Local:
+        if self._is_on_tail:  # Steps stay long to the end, so the modes would stay rough, and certify a wrong point.
+            self.objective.at(states, members)
         local = self.objective.local(states, members, exact)
         self._last_hessians[members] = self._hessians[members]
         self._hessians[members] = local.hessian[:, self._rest, self._rest]
@@ -318,6 +321,7 @@ class WithLongTailSteps:
             is_tail = abs(now - before) < ALIKE * abs(now)
             is_tail &= abs(curvatures) < FALLEN * abs(last_curvatures)
             is_tail &= abs(curvatures) * now**2 / 2 < SMALL_GAIN
+            self._is_on_tail |= bool(is_tail.any())
             steps = steps.copy()
             steps[:, self._rest] += (STRIDE - 1) * (axes @ (now * is_tail)[..., None])[..., 0]
         return self.objective.move(states, steps, members)

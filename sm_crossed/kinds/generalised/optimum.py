@@ -27,6 +27,8 @@ NO_CURVATURE = 1e-8
 SUSPECT = 1e-4
 # A row with a smaller weight than this has reached the end of its range.
 SATURATED = 1e-5
+# A smaller share of the largest move is the direction's own error, since the search stopped short of infinity.
+LEAST_MOVE = 1e-8
 
 
 @record
@@ -207,6 +209,7 @@ def _is_saturated(at: Laplace, direction: Floats) -> bool:
     sizes = np.max(np.abs([linear / problem.bend, *others]), axis=0)  # Of each row's move.
     # A row on the edge of valid means can have a slope and no curvature.
     information = abs(curvatures) + abs(slopes) * sizes
+    information[sizes < LEAST_MOVE * sizes.max()] = 0
     total = information.sum() / sizes.max() ** 2
     weights = information / np.maximum(sizes**2, 1e-300)
     return bool(total < 1e-18 or (total < SATURATED and weights @ information < SATURATED * information.sum()))
