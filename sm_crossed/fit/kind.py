@@ -3,7 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, get_args
 
+import numpy as np
+
 from ..design.assembly import Design
+from ..design.recipe import Recipe
 from ..optimise.trust_region import MOST_STEPS
 from ..support.choices import Ddf
 from ..support.errors import CrossedError
@@ -43,6 +46,12 @@ class ModelKind(NamedTuple):
     ddf_methods: tuple[str, ...] = get_args(Ddf)
     has_scale: bool = True
 
+    def reml_for(self, recipe: Recipe, reml: bool | None) -> bool:
+        """The criterion that the caller names. The default is REML for normal residuals, and to choose smoothness."""
+        if not isinstance(reml, bool | np.bool_ | int | None):
+            raise CrossedError(f"reml must be True or False, not {reml!r}.")
+        return self.has_scale or _has_smooths(recipe) if reml is None else bool(reml)
+
     def ddf_for(self, ddf: str | None) -> str:
         """The method for the denominator df that the caller names, or else the default."""
         method = self.ddf_methods[0] if ddf is None else str(ddf).lower()
@@ -54,3 +63,7 @@ class ModelKind(NamedTuple):
                 "use confint(), drop1() or smc.anova(..., bootstrap=1000)."
             )
         return method
+
+
+def _has_smooths(recipe: Recipe) -> bool:
+    return any(term.in_population_mean for term in recipe.random_terms)

@@ -128,11 +128,12 @@ class CrossedGLM(CommonModel):
         self,
         nagq: Nagq = "auto",
         *,
+        reml: bool | None = None,
         solver: Solver = "auto",
         full_output: bool = False,
         **optimiser: Unpack[OptimiserOptions],
     ) -> CrossedGLMResults:
-        """Fit by maximum likelihood.
+        """Fit by maximum likelihood or REML.
 
         Parameters
         ----------
@@ -140,6 +141,9 @@ class CrossedGLM(CommonModel):
             1 is Laplace's approximation, and a larger number that many quadrature points a dimension, for one
             grouping factor with up to three effects. "auto" gives Laplace's fit, unless quadrature applies and would
             move an estimate by over 0.1 standard errors; then it uses enough points.
+        reml : bool, optional
+            True integrates the fixed effects out, as glmmTMB does. It takes Laplace's approximation. The default is
+            maximum likelihood, unless the model has smooths.
         solver : {"auto", "exact", "iterative"}
             "auto" chooses by estimated cost. The iterative solver is for huge crossed factors; see `llf_error`.
         full_output : bool
@@ -158,17 +162,15 @@ class CrossedGLM(CommonModel):
         >>> model.fit(nagq=15).coef_table(exponentiate=True)
         """
         options: dict[str, Any] = dict(optimiser)
-        if options.pop("reml", False):
-            raise CrossedError("REML is for linear models. Leave it out: a generalised model is fitted by ML.")
-        kind_of(self._recipe).ddf_for(options.pop("ddf", None))
+        kind = kind_of(self._recipe)
+        reml = kind.reml_for(self._recipe, reml)
+        kind.ddf_for(options.pop("ddf", None))
         if "cov_type" in options or "cluster" in options:
             raise CrossedError("Cluster-robust errors are for linear models. Use parametric_bootstrap(), or a GEE.")
         options.pop("start_params", None)  # statsmodels' MICE passes one, but the optimiser has its own.
-        fit = kind_of(self._recipe).fit(
-            self._design_to_fit(), Options(nagq, most_steps_of(options), solver, reml=False)
-        )
+        fit = kind.fit(self._design_to_fit(), Options(nagq, most_steps_of(options), solver, reml))
         warn_about(fit, "maxiter" in options)
-        return cast(CrossedGLMResults, self._results(fit, {"nagq": nagq, "solver": solver}, full_output))
+        return cast(CrossedGLMResults, self._results(fit, {"nagq": nagq, "reml": reml, "solver": solver}, full_output))
 
     def loglike(self, params: Any, nagq: int = 1) -> float:
         """The marginal log-likelihood at any parameters.

@@ -121,7 +121,8 @@ class AssumedModel(SimulationMethods, Displayed):
         return self._assumed
 
     def _fit_design(self, design: Design) -> Fitted:
-        return kind_of(design.recipe).fit(design, Options())
+        kind = kind_of(design.recipe)
+        return kind.fit(design, Options(reml=kind.reml_for(design.recipe, None)))
 
     def _method(self, ddf: str | None) -> str:
         return kind_of(self._assumed.design.recipe).ddf_for(ddf)

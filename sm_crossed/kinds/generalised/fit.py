@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ...algebra.factorisation import factorise
+from ...algebra.reweighting import reweighting_of
 from ...design.assembly import Design
 from ...families import Family, Outcomes
 from ...families.ordinal import Ordinal
@@ -36,8 +37,9 @@ from ...support.errors import CrossedError, Note, collected_notes
 from ...support.types import Floats, Indices
 from .integrators import Integrator
 from .notes import flat_directions, notes_on, unbounded_parameters
-from .objective import DIFFERENCE, WithLongTailSteps
+from .objective import DIFFERENCE, LaplaceDeviance, WithLongTailSteps
 from .optimum import Optimum, expected_changes, find_optimum, optimum_at_state, quietly
+from .problem import in_units
 from .response import FamilyResponse, assumed_response, own_names
 from .search import fit_regression, restart
 from .setup import Prepared, prepare
@@ -69,7 +71,7 @@ class GeneralisedFit(Fitted):
 
     @property
     def title(self) -> str:
-        return "Generalised linear mixed model fit by maximum likelihood"
+        return f"Generalised linear mixed model fit by {'REML' if self.estimates.reml else 'maximum likelihood'}"
 
     @property
     def details(self) -> dict[str, str]:
@@ -89,7 +91,7 @@ class GeneralisedFit(Fitted):
     @cached_property
     def notes(self) -> list[Note]:
         with self.threads():
-            return notes_on(self.prepared, self.optimum, self.options)
+            return notes_on(self.prepared, self.optimum, _as_searched(self.options))
 
     def threads(self) -> AbstractContextManager[None]:
         return quietly(self.prepared.problem)
@@ -230,8 +232,7 @@ class GeneralisedFit(Fitted):
             merged = np.bincount(places, weights)[None]  # 1 × the problem's rows
             products = problem.maps.cross_products(merged)
             factorisation = factorise(problem.pattern, products, at.charts.axes, at.charts.sds)
-            # An ordinal model's thresholds do an intercept's work.
-            fixed = np.pad(problem.fixed, ((0, 0), (0, int(self.recipe.has_thresholds))), constant_values=1)
+            fixed = problem.mean_columns
             weighted = merged[..., None] * fixed
             # What the effects do not make up for, of a change in each coefficient (rows × p).
             net = fixed - problem.random_part(factorisation.modes(problem.effect_sums(weighted)))[0]
@@ -257,20 +258,20 @@ class GeneralisedFit(Fitted):
     # ---- Other fits
 
     def refit(self, design: Design, reml: bool | None = None) -> "GeneralisedFit":
-        if reml:
-            raise CrossedError("REML is for linear models. A generalised model is fitted by maximum likelihood.")
-        return self._refit(design, self.nagq)
+        if reml in (None, self.options.reml):
+            return self._refit(design, self.nagq, self.options)
+        return self._refit(design, self.options.nagq, self.options._replace(reml=bool(reml)))
 
-    def _refit(self, design: Design, nagq: int) -> "GeneralisedFit":
+    def _refit(self, design: Design, nagq: int | str, asked: Options) -> "GeneralisedFit":
         with collected_notes():
-            prepared = prepare(design, self.options.solver)
+            prepared = prepare(design, asked.solver, asked.reml)
         start = None
         if self.has_terms_of(design):
             space = prepared.problem.space
             covariance = pattern_covariance(prepared.pattern, self.estimates.roots)
             start = space.inside(space.states(covariance, space.rest(prepared.start)), 0.05)
-        options = self.options._replace(nagq=nagq, most_steps=MOST_STEPS)
-        return GeneralisedFit(prepared, find_optimum(prepared, options, start), self.options)
+        options = _as_searched(asked._replace(nagq=nagq, most_steps=MOST_STEPS))
+        return GeneralisedFit(prepared, find_optimum(prepared, options, start), asked)
 
     def values_in(self, refit: Fitted) -> Sequence[float]:
         """Where a response lacks an ordinal category, that category's thresholds have met, or have gone to infinity."""
@@ -290,7 +291,7 @@ class GeneralisedFit(Fitted):
     def refit_responses(self, responses: Floats) -> Refits:
         prepared = self.prepared
         problem = prepared.problem
-        if prepared.merged_row is not None or problem.batch_size == 1:
+        if prepared.merged_row is not None or problem.batch_size == 1 or problem.is_restricted:
             return super().refit_responses(responses)
         values, is_usable = prepared.response_values(responses)
         # A response that cannot be fitted gives its place to the fit's own.
@@ -314,14 +315,21 @@ class GeneralisedFit(Fitted):
     def without_random(self) -> Criterion:
         problem = self.prepared.problem
         with self.threads():
-            return Criterion(problem.space.unbounded, float(fit_regression(problem, 1e-10).value[0]))
+            found = fit_regression(problem, 1e-10)
+            if problem.is_restricted:
+                # With Z all but zero, no variance matters.
+                bare = replace(problem, maps=reweighting_of(in_units(problem.pattern, 1e-12)))
+                start = problem.space.states(self.optimum.at.charts.covariance, found.states)
+                found = minimise(LaplaceDeviance(bare, problem.fixed_part(found.states)), start)
+        return Criterion(problem.space.unbounded, float(found.value[0]) + _in_data_columns(self.prepared))
 
     def comparable_with(self, others: Sequence[Fitted]) -> Fitted:
         """By the most quadrature points that any of them used, if all can use those, and otherwise by Laplace's."""
-        fits = [fit for fit in (self, *others) if isinstance(fit, GeneralisedFit)]
+        fits = [fit for one in (self, *others) if isinstance(fit := one.by_ml, GeneralisedFit)]
         finest = max(fits, key=lambda fit: fit.nagq).optimum.integrator
         nagq = finest.nagq if all(fit._can_use(finest) for fit in fits) else 1
-        return self if nagq == self.nagq else self._refit(self.design, nagq)
+        own = fits[0]
+        return own if nagq == own.nagq else own._refit(self.design, nagq, own.options)
 
     def _can_use(self, integrator: Integrator) -> bool:
         return not (self.optimum.is_on_edge or integrator.obstacle(self.prepared.pattern))
@@ -354,6 +362,7 @@ class GeneralisedFit(Fitted):
             "fixed": self.fixed_effects,
             "own": self.response_model.own,
             "nagq": self.nagq,
+            "reml": self.options.reml,
             "options": list(self.options),
             "certificate": list(self.optimum.certificate),
             "runs_on": self.optimum.runs_on,
@@ -362,14 +371,29 @@ class GeneralisedFit(Fitted):
 
 
 def fit_generalised(design: Design, options: Options) -> GeneralisedFit:
-    prepared = prepare(design, options.solver)
-    return GeneralisedFit(prepared, find_optimum(prepared, options), options)
+    prepared = prepare(design, options.solver, options.reml)
+    return GeneralisedFit(prepared, find_optimum(prepared, _as_searched(options)), options)
+
+
+def _as_searched(options: Options) -> Options:
+    """REML has Laplace's approximation only. The fit keeps the `nagq` that was asked for, for its refits by ML."""
+    if options.reml and options.nagq not in ("auto", 1):
+        raise CrossedError(
+            f"REML takes Laplace's approximation, and not nagq={options.nagq!r}. Leave out one or the other."
+        )
+    return options._replace(nagq=1) if options.reml else options
+
+
+def _in_data_columns(prepared: Prepared) -> float:
+    """What the REML criterion gains where β is integrated in the data's units, and not in the engine's."""
+    width = prepared.problem.fixed.shape[1] * prepared.problem.is_restricted
+    return -2 * float(np.linalg.slogdet(prepared.to_data[:width, :width])[1])
 
 
 def restore_generalised(design: Design, state: Mapping[str, Any]) -> GeneralisedFit:
     """The fit at the parameters of a `GeneralisedFit.state()`, without a search for the optimum."""
-    options = Options(*state["options"])
-    prepared = prepare(design, options.solver)
+    options = Options(*state["options"])._replace(reml=state.get("reml", False))  # Earlier files are all by ML.
+    prepared = prepare(design, options.solver, options.reml)
     known = prepared.state_of(state["roots"], np.concatenate([state["fixed"], state["own"]]))
     optimum = optimum_at_state(prepared, known, Certificate(*state["certificate"]), state["nagq"], state["edge"])
     fit = GeneralisedFit(prepared, replace(optimum, runs_on=state.get("runs_on", False)), options)
@@ -384,8 +408,8 @@ def estimates_at(prepared: Prepared, optimum: Optimum) -> Estimates:
     roots, eigenvalues = roots_and_eigenvalues(prepared.pattern, space.covariance(optimum.state))
     return Estimates.of(
         design,
-        reml=False,
-        deviance=float(optimum.local.value[0]),
+        reml=prepared.problem.is_restricted,
+        deviance=float(optimum.local.value[0]) + _in_data_columns(prepared),
         scale=1.0,
         coefficients=space.rest(optimum.state)[0, :width] * np.sqrt(len(design)),
         covariance=optimum.information.covariance[:width, :width] * len(design),

@@ -46,7 +46,7 @@ class Modes:
     is_tight: bool
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     """Changes in a, b and η, with each member's size (batch,)."""
 
     scores: Floats
@@ -62,10 +62,13 @@ def find_modes(
 
     With `is_rough`, modes that lie far from the guess are found less precisely: the parameters are still moving.
     """
-    search = _Search(problem, rows, charts, rest, guess)
+    return settle(ModeSearch(problem, rows, charts, rest, guess), is_rough)
+
+
+def settle(search: "ModeSearch", is_rough: bool) -> Modes:
     step = search.newton_step()
     tolerance: Floats | float = TIGHT
-    if problem.barrier:
+    if search.problem.barrier:
         tolerance = NEAR_BARRIER
     elif is_rough:
         tolerance = np.clip(0.3 * step.sizes, TIGHT, LOOSE)
@@ -80,7 +83,7 @@ def find_modes(
     return search.modes(step, step.sizes <= tolerance)
 
 
-class _Search:
+class ModeSearch:
     """Where a batch of searches stands. A member is no longer `alive` once its arithmetic or line search has failed."""
 
     factorisation: Factorisation
@@ -118,17 +121,19 @@ class _Search:
         products = self.problem.maps.cross_products(weights)
         self.factorisation = factorise(self.problem.pattern, products, self.charts.axes, self.charts.sds)
 
-    def newton_step(self) -> _Step:
+    def newton_step(self) -> Step:
         problem = self.problem
         working = self.derivatives[1] + self.weights * self.gap
         imbalance = problem.effect_sums(working[..., None]) - self.scores
         scores, effects = problem.solve(self.factorisation, self.charts, imbalance)
-        linear = problem.random_part(effects)[..., 0] - self.gap
-        sizes = abs(linear).max(axis=1) / problem.bend
-        self.alive &= np.isfinite(sizes)
-        return _Step(scores, effects, linear, sizes)
+        return self.step_of(scores, effects, problem.random_part(effects)[..., 0] - self.gap)
 
-    def take(self, step: _Step, orders: tuple[int, int]) -> None:
+    def step_of(self, scores: Floats, effects: Floats, linear: Floats) -> Step:
+        sizes = abs(linear).max(axis=1) / self.problem.bend
+        self.alive &= np.isfinite(sizes)
+        return Step(scores, effects, linear, sizes)
+
+    def take(self, step: Step, orders: tuple[int, int]) -> None:
         """Go as far along a step as helps."""
         shares = np.ones((len(self.linear), 1))
         for _ in range(MOST_HALVINGS):
@@ -146,7 +151,7 @@ class _Search:
         self.scores += shares[..., None] * step.scores
         self.effects += shares[..., None] * step.effects
 
-    def modes(self, last: _Step, is_near: Mask) -> Modes:
+    def modes(self, last: Step, is_near: Mask) -> Modes:
         if self.orders != ALL_ORDERS:
             self.derivatives = self.derivatives_at(self.linear, self.own, *ALL_ORDERS)
         return Modes(
@@ -161,7 +166,7 @@ class _Search:
         )
 
 
-def _overshoots(here: Derivatives, trial: Derivatives, step: _Step, shares: Floats) -> Mask:
+def _overshoots(here: Derivatives, trial: Derivatives, step: Step, shares: Floats) -> Mask:
     """Whether a share of the step leaves the valid means, or meets so much more curvature that it gains nothing."""
     change = (trial[0] - here[0]).sum(axis=1)
     if step.sizes.max() < SAFE:
@@ -186,7 +191,7 @@ class Laplace:
         self.rows = rows
         self.states = states
         self.charts = Charts(problem.space, problem.space.covariance(states))
-        self.modes = find_modes(problem, rows, self.charts, problem.space.rest(states), guess, is_rough)
+        self.modes = self._find_modes(guess, is_rough)
         self.factorisation = self.modes.factorisation
         self.derivatives = self.modes.derivatives
         self.weights = -self.derivatives[2]  # batch × rows
@@ -194,6 +199,9 @@ class Laplace:
         self.linear = self.modes.linear + self.modes.remainder
         # The slope of the log determinant in each row's η.
         self.determinant_slopes = -self.leverages * self.derivatives[3]
+
+    def _find_modes(self, guess: Floats, is_rough: bool) -> Modes:
+        return find_modes(self.problem, self.rows, self.charts, self.problem.space.rest(self.states), guess, is_rough)
 
     def barrier(self, times: int) -> Floats:
         """Each row's barrier against the edge of valid means, or its first or second derivative in η."""

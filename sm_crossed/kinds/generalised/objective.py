@@ -20,6 +20,7 @@ from ...support.blocks import diagonal, eigen, level_traces, product, runs, stac
 from ...support.types import Floats, Indices
 from .laplace import Laplace
 from .problem import GeneralisedProblem
+from .restricted import RestrictedLaplace
 
 # In units of `step_scale`. The differences are then good to about six digits.
 DIFFERENCE = 1e-6
@@ -237,6 +238,8 @@ class LaplaceDeviance(SpaceObjective):
     def _local(self, states: Floats, members: Indices, exact: bool) -> Local:
         # Where the deviance is nearly level, the error of rough modes is more than its slope.
         hessian = self.at(states, members, is_rough=not exact)
+        if isinstance(at := hessian.at, RestrictedLaplace):
+            return hessian.local(at.joint_hessian(hessian.rough, hessian.linear, hessian.step_scale, exact))
         if exact:
             return hessian.local(hessian.exact())
         return hessian.local(hessian.exact_in_theta() if self._corrects_theta else hessian.rough)
@@ -247,7 +250,8 @@ class LaplaceDeviance(SpaceObjective):
             return self._latest
         guess = self._guess(states, members)
         self._latest = None  # A factorisation may fill much of the memory: never hold two.
-        at = Laplace(self.problem, self.rows(members), states, guess, is_rough)
+        criterion = RestrictedLaplace if self.problem.is_restricted else Laplace
+        at = criterion(self.problem, self.rows(members), states, guess, is_rough)
         found = np.isfinite(at.value)
         if found.all():
             self._guesses = states, members, at.modes.linear
@@ -266,6 +270,7 @@ class LaplaceDeviance(SpaceObjective):
             # Only a short step's effect on η can be foreseen.
             is_short = abs(change).max(axis=1, keepdims=True) < FORESEEN * self.problem.bend
             at = self._latest.at
+            moved += at.states - states  # Under REML, β has gone to its mode.
             foreseen = at.linear + np.where(is_short, change, 0)
             self._guesses = moved, members, np.where(self.problem.is_valid(foreseen), foreseen, at.modes.linear)
         return moved

@@ -154,7 +154,7 @@ def _optimum(
     at = hessian.at
     local = objective.local(state, ONLY, exact=integrator != LAPLACE or hessian.is_worth_correcting)
     return Optimum(
-        state=objective.space.snap(state, objective.problem.pattern.is_rough),
+        state=objective.space.snap(at.states, objective.problem.pattern.is_rough),
         integrator=integrator,
         at=at,
         local=local,

@@ -18,6 +18,9 @@ from ...support import costs
 from ...support.blocks import times_batch
 from ...support.types import Floats, Mask, record
 
+# Under REML, this precision for β keeps the mode of separated responses finite, and moves no other visibly.
+VAGUE = 1e-7
+
 
 @record
 class Regression:
@@ -77,11 +80,13 @@ class GeneralisedProblem(Regression):
     """Z is scaled so that a typical row has a weight of 1, as in a linear model. `unit` is that row's SD in η.
 
     With a `barrier`, the deviance gains that multiple of −Σ log(each row's distance from the edge of valid means).
+    If it `is_restricted`, the criterion is REML's.
     """
 
     maps: Reweighting
     unit: float
     barrier: float = 0.0
+    is_restricted: bool = False
 
     @property
     def pattern(self) -> Pattern:
@@ -119,6 +124,27 @@ class GeneralisedProblem(Regression):
             squares = table.data**2 / (totals[0][table.row] * totals[1][table.col])
             overlaps.append(squares.sum() / min(map(np.count_nonzero, totals)))
         return max(overlaps)
+
+    @cached_property
+    def mean_columns(self) -> Floats:
+        """X (rows × p), with a last column of ones if thresholds do an intercept's work."""
+        return self.fixed if self.family.has_intercept else np.pad(self.fixed, ((0, 0), (0, 1)), constant_values=1)
+
+    @cached_property
+    def mean_directions(self) -> Floats:
+        """The change in `rest` (unbounded × p) that does what each of those columns does."""
+        directions = np.eye(self.space.unbounded, self.mean_columns.shape[1])
+        if not self.family.has_intercept:
+            directions[self.fixed.shape[1] :, -1] = np.linalg.solve(self.own_transform, -np.ones(self.own_count))
+        return directions
+
+    @cached_property
+    def mean_precision(self) -> Floats:
+        """That of the prior (p × p) under which their coefficients are integrated out."""
+        width = self.fixed.shape[1]
+        precision = np.zeros((self.mean_columns.shape[1],) * 2)
+        precision[:width, :width] = VAGUE / self.bend**2 * np.eye(width)
+        return precision
 
     def rest_scale(self, covariance: Floats) -> Floats:
         """A long step in each unbounded parameter (batch × unbounded): for β, about a row's SD with its effects."""

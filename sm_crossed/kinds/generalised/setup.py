@@ -87,7 +87,7 @@ def family_of(recipe: Recipe) -> Family:
     return choose_family(recipe.own_family or recipe.family, recipe.link, **formulas, alpha=recipe.fixed_dispersion)
 
 
-def prepare(design: Design, solver: str = "auto") -> Prepared:
+def prepare(design: Design, solver: str = "auto", reml: bool = False) -> Prepared:
     family, rows = family_of(design.recipe).observe(design)
     _check_row_effects(design, family, rows)
     pattern = pattern_of(design, solver)
@@ -109,7 +109,7 @@ def prepare(design: Design, solver: str = "auto") -> Prepared:
         unit = float(np.sqrt(len(design) / weights.sum()))
         pattern = in_units(pattern, unit)
         merged = pattern if pooled is None else replace(pattern, random=pattern.random[kept])
-        problem = with_effects(regression, reweighting_of(merged), unit)
+        problem = replace(with_effects(regression, reweighting_of(merged), unit), is_restricted=reml)
         start = rough_start(problem, rest, scores, weights)
     return Prepared(design, rows, pattern, problem, None if pooled is None else pooled.index, start)
 

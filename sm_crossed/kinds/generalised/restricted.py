@@ -1,0 +1,195 @@
+"""REML by Laplace's approximation: β is integrated out beside the random effects, at the joint mode of both.
+
+The criterion is Laplace's deviance at that mode, plus log|X′V⁻¹X|. Its gradient has the same form as the deviance's,
+with leverages and solves that allow for β. docs/method-generalised.md has the symbols.
+"""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from ...algebra.factorisation import Factorisation
+from ...families import Outcomes
+from ...optimise.space import Charts
+from ...support.blocks import eigen, runs
+from ...support.types import Floats
+from .laplace import EPSILON, Laplace, Modes, ModeSearch, Step, settle
+from .problem import GeneralisedProblem
+
+# In units of `step_scale`. The differences are then good to about five digits.
+DIFFERENCE = 1e-5
+
+
+class FixedInformation:
+    """S = X′V⁻¹X for a batch of weights and covariances, with what the random effects do about each column of X.
+
+    X is `GeneralisedProblem.mean_columns`, and every attribute is batch × … × p.
+
+    Attributes
+    ----------
+    scores, effects
+        Z′V⁻¹X, and Σ times that.
+    net
+        What those effects leave of X. W times it is V⁻¹X.
+    root
+        S⁻¹ = root · root′. It is NaN where negative weights leave S indefinite.
+    rounding
+        How far rounding may take `log_determinant` (batch,).
+    """
+
+    def __init__(
+        self, problem: GeneralisedProblem, factorisation: Factorisation, charts: Charts, weights: Floats
+    ) -> None:
+        columns = problem.mean_columns
+        sums = problem.effect_sums(weights[..., None] * columns)
+        self.scores, self.effects = problem.solve(factorisation, charts, sums)
+        self.net = columns - problem.random_part(self.effects)
+        # In this form no digits cancel, however large the variances are.
+        information = self.net.mT @ (weights[..., None] * self.net) + self.scores.mT @ self.effects
+        values, axes = eigen(np.nan_to_num(information) + problem.mean_precision)
+        self.root = axes / np.sqrt(values)[:, None]
+        self.log_determinant = np.log(values).sum(axis=1)
+        self.rounding = EPSILON * (values[:, -1:] / values).sum(axis=1)
+        self._pattern = problem.pattern
+
+    def solve(self, sums: Floats) -> Floats:
+        """S⁻¹ times `sums` (batch × p × columns)."""
+        return self.root @ (self.root.mT @ sums)
+
+    @cached_property
+    def leverages(self) -> Floats:
+        """What β adds to each row's (batch × rows). These are the slopes of log|S| in the weights."""
+        whitened = self.net @ self.root
+        return np.vecdot(whitened, whitened)
+
+    @cached_property
+    def level_products(self) -> list[Floats]:
+        """What β takes from each level's block of Z′V⁻¹Z. Their sum is minus the gradient of log|S| in Σ."""
+        pattern = self._pattern
+        whitened = pattern.by_stage(self.scores @ self.root)
+        pairs = zip(pattern.by_level(whitened), pattern.by_level(pattern.related(whitened)), strict=True)
+        return [left @ right.mT for left, right in pairs]
+
+
+class JointSearch(ModeSearch):
+    """For the modes of the effects and of β, which follows them in `effects`. Its `scores` are its prior's slopes."""
+
+    def __init__(
+        self, problem: GeneralisedProblem, rows: Outcomes, charts: Charts, rest: Floats, guess: Floats
+    ) -> None:
+        super().__init__(problem, rows, charts, rest, guess)
+        self.start = np.zeros((len(rest), problem.mean_columns.shape[1], 1))
+        self.start[:, : problem.fixed.shape[1], 0] = rest[:, : problem.fixed.shape[1]]
+        self.effects = np.concatenate([self.effects, self.start], axis=1)
+        self.scores = np.concatenate([self.scores, problem.mean_precision @ self.start], axis=1)
+
+    def newton_step(self) -> Step:
+        problem = self.problem
+        self.fixed = fixed = FixedInformation(problem, self.factorisation, self.charts, self.weights)
+        effect_scores, prior_slopes = np.split(self.scores, [problem.pattern.effects], axis=1)
+        working = (self.derivatives[1] + self.weights * self.gap)[..., None]
+        scores, effects = problem.solve(self.factorisation, self.charts, problem.effect_sums(working) - effect_scores)
+        change = fixed.solve(fixed.net.mT @ working + fixed.effects.mT @ effect_scores - prior_slopes)
+        linear = (problem.random_part(effects) + fixed.net @ change)[..., 0] - self.gap
+        return self.step_of(
+            np.concatenate([scores - fixed.scores @ change, problem.mean_precision @ change], axis=1),
+            np.concatenate([effects - fixed.effects @ change, change], axis=1),
+            linear,
+        )
+
+
+class RestrictedLaplace(Laplace):
+    """The REML criterion of the engine's columns. Its `states` have the joint mode's β, whichever β they were given."""
+
+    def __init__(
+        self, problem: GeneralisedProblem, rows: Outcomes, states: Floats, guess: Floats, is_rough: bool = False
+    ) -> None:
+        super().__init__(problem, rows, states, guess, is_rough)
+        self.leverages = self.leverages + self.fixed.leverages
+        self.determinant_slopes = -self.leverages * self.derivatives[3]
+
+    def _find_modes(self, guess: Floats, is_rough: bool) -> Modes:
+        problem = self.problem
+        space = problem.space
+        search = JointSearch(problem, self.rows, self.charts, space.rest(self.states), guess)
+        joint = settle(search, is_rough)
+        self.fixed = search.fixed
+        scores, prior_slopes = np.split(joint.scores, [problem.pattern.effects], axis=1)
+        effects, coefficients = np.split(joint.effects, [problem.pattern.effects], axis=1)
+        self._penalty = (prior_slopes * coefficients).sum(axis=(1, 2))
+        change = np.where(joint.found[:, None], (coefficients - search.start)[..., 0], 0)
+        self.states = space.states(self.charts.covariance, space.rest(self.states) + change @ problem.mean_directions.T)
+        # An ordinal model's intercept has gone into its thresholds, and so leaves η.
+        intercept = change[:, problem.fixed.shape[1] :].sum(axis=1, keepdims=True)
+        return replace(joint, linear=joint.linear - intercept, scores=scores, effects=effects)
+
+    @cached_property
+    def value(self) -> Floats:
+        constant = self.problem.mean_columns.shape[1] * np.log(2 * np.pi)
+        value = super().value + self.fixed.log_determinant + self._penalty - constant
+        return np.where(np.isfinite(value), value, np.inf)
+
+    @cached_property
+    def rounding(self) -> Floats:
+        return super().rounding + self.fixed.rounding
+
+    @cached_property
+    def adjoint(self) -> tuple[Floats, Floats]:
+        scores, linear = super().adjoint
+        slopes = self.determinant_slopes + self.barrier(1) if self.problem.barrier else self.determinant_slopes
+        change = self.fixed.solve(self.fixed.net.mT @ slopes[..., None])
+        return scores - self.fixed.scores @ change, linear + (self.fixed.net @ change)[..., 0]
+
+    @cached_property
+    def level_precisions(self) -> list[Floats]:
+        return [own - taken for own, taken in zip(super().level_precisions, self.fixed.level_products, strict=True)]
+
+    @cached_property
+    def rest_gradient(self) -> Floats:
+        """It has no part along the directions that are integrated out."""
+        directions = self.problem.mean_directions
+        gradient = super().rest_gradient
+        return gradient - gradient @ directions @ np.linalg.pinv(directions)
+
+    def joint_hessian(self, rough: Floats, linear: Floats, step_scale: Floats, exact: bool) -> Floats:
+        """The criterion's Hessian, with β following its mode, plus β's own information about that mode.
+
+        The inverse is the joint covariance that glmmTMB reports. `rough` is a Hessian with β free, and `linear`
+        (batch × rows × parameters) has each parameter's effect on η with β held.
+        """
+        problem = self.problem
+        count = problem.space.theta_count
+        width = problem.fixed.shape[1]
+        directions = np.pad(problem.mean_directions, ((count, 0), (0, 0)))  # parameters × p
+        # The slopes (batch × p × parameters) of β's score equations.
+        pulls = -problem.mean_columns.T @ (self.weights[..., None] * linear)
+        pulls[..., count : count + width] -= problem.mean_precision[:, :width]
+        for index, columns in enumerate(self.own_columns):
+            pulls[..., count + width :] += problem.mean_columns.T @ (self.derivatives[1, index][..., None] * columns)
+        whitened = self.fixed.root.mT @ pulls
+        following = np.eye(len(directions)) + directions @ self.fixed.root @ whitened
+        hessian = following.mT @ rough @ following
+        if exact and not problem.pattern.plan.iterative:
+            free = np.delete(np.arange(len(directions)), slice(count, count + width))
+            steps = following.mT[:, free] * step_scale[:, free, None]
+            hessian = np.zeros(rough.shape)
+            hessian[:, free] = self._gradient_changes(steps, linear) / step_scale[:, free, None]
+        return (hessian + hessian.mT) / 2 + 2 * whitened.mT @ whitened
+
+    def _gradient_changes(self, steps: Floats, linear: Floats) -> Floats:
+        """The Hessian times some `steps` (batch × steps × parameters), by differences, as if Σ were linear in θ."""
+        problem = self.problem
+        batch, count, size = steps.shape
+        # The first step is none: the gradient here lacks the last digits of its modes.
+        small = DIFFERENCE * np.pad(steps, ((0, 0), (1, 0), (0, 0)))
+        gradients = np.empty(small.shape)
+        for run in runs(count + 1, max(problem.batch_size // batch, 1)):
+            source = np.arange(batch).repeat(small[:, run].shape[1])
+            states = problem.space.move(self.states[source], small[:, run].reshape(-1, size))
+            guess = (self.linear[:, None] + small[:, run] @ linear.mT).reshape(len(source), -1)
+            rows = self.rows if self.rows.values.ndim == 1 else self.rows.with_values(self.rows.values[source])
+            there = RestrictedLaplace(problem, rows, states, guess)
+            in_theta = np.einsum("btij,bij->bt", self.charts.directions[source], there.covariance_gradient)
+            gradients[:, run] = np.hstack([in_theta, there.rest_gradient]).reshape(batch, -1, size)
+        return (gradients[:, 1:] - gradients[:, :1]) / DIFFERENCE
