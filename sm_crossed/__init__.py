@@ -10,7 +10,7 @@ from .families import Family
 from .model.generalised import CrossedGLM
 from .model.linear import CrossedLM, from_statsmodels
 from .report.lmlist import lmlist
-from .results.comparison import anova, table
+from .results.comparison import anova, compare, table
 from .results.fits import CrossedGLMResults, CrossedLMResults
 from .support.errors import (
     ConvergenceWarning,
@@ -41,6 +41,7 @@ __all__ = [
     "LimitError",
     "SingularFitWarning",
     "anova",
+    "compare",
     "datasets",
     "families",
     "from_statsmodels",

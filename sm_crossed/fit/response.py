@@ -123,6 +123,10 @@ class ResponseModel(ABC):
         """The expected response, allowing for any zero inflation or hurdle."""
         return self.link.inverse(linear)
 
+    def zero_probability(self, linear: Floats, conditions: Conditions, trials: Floats | float | None) -> Floats:
+        """From any source: the family itself, zero inflation or a hurdle."""
+        raise CrossedError("which='zero' is for counts, and for models with a zero part. Use which='mean'.")
+
     def normal_variance(self, conditions: Conditions) -> Floats | float | None:
         """The residual variance of each row, if the response is normal about its linear predictor."""
         return None

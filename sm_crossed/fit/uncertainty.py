@@ -60,10 +60,12 @@ class VarianceErrors:
 
     `coefficients` (errors × k) follows `Uncertainty.coefficients`. Each random term's covariance, over
     `Estimates.scale`, changes by AB′. `factors` has each term's A (errors × size × size) and B (size × size).
+    The logarithm of that scale changes by `log_scale` (errors,).
     """
 
     coefficients: Floats
     factors: Sequence[tuple[Floats, Floats]]
+    log_scale: Floats | float = 0.0
 
     @property
     def covariances(self) -> list[Floats]:

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from scipy.sparse.linalg import spsolve_triangular
 
 from ..design.recipe import Recipe
 from ..design.terms.groupings import Grouping
 from ..design.terms.predictors import GroupedTerm
 from ..fit.fitted import Fitted
+from ..support.errors import CrossedError
 from ..support.limits import require_memory
 from ..support.types import Floats, Mask
 
@@ -136,3 +138,35 @@ def prediction_error_covariance(fit: Fitted, grouping: Grouping) -> pd.DataFrame
     if len(names) > 1:
         index = pd.MultiIndex.from_product([index, names], names=[grouping.name, "term"])
     return pd.DataFrame(conditional + response @ fit.joint_covariance @ response.T, index, index)
+
+
+def cullis_reliability(fit: Fitted, grouping: Grouping, effect: str | None) -> float:
+    """One less the error variance of the difference of two levels' effects, as a share of that difference's variance.
+
+    Over all pairs, the sum of a covariance's variances of differences is a multiple of its trace less its mean row sum.
+    """
+    places = {
+        name: (position, part.names.index(name)) for position, part in parts_of(fit, grouping) for name in part.names
+    }
+    if effect is not None and effect not in places:
+        raise CrossedError(f"{effect!r} does not vary by {grouping.name}. Choose from {list(places)}.")
+    position, column = places[effect or next(iter(places))]
+    variance = fit.covariances[position][column, column]
+    if not variance:
+        return 0.0
+    count = len(grouping)
+    posterior = fit.posterior
+    rows = posterior.effect_rows(position)[column :: len(fit.covariances[position])]
+    (of_sum,) = posterior.covariance_blocks(sparse.csr_array(np.ones((1, count))) @ rows, [1])
+    response = rows @ posterior.fixed_response  # levels × p
+    response -= response.mean(axis=0)
+    errors = (
+        posterior.covariances(rows).sum()
+        - of_sum.item() / count
+        + np.sum(response @ fit.estimates.covariance * response)
+    )
+    spread = count - 1.0
+    if known := grouping.relatedness:
+        sums = spsolve_triangular(known.root.T.tocsr(), np.ones(count), lower=False)
+        spread = known.variances.sum() - sums @ sums / count
+    return float(1 - errors / (variance * spread))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
+from scipy import sparse, special
 
 from ..design.assembly import check_comparable
 from ..design.tables.values import examples
@@ -13,6 +13,9 @@ from ..design.terms.predictors import intercept_of
 from ..fit.estimates import row_loadings
 from ..fit.fitted import Fitted, relied_on
 from ..formula import INTERCEPT, variable_name
+from ..inference.prediction.errors import variance_changes
+from ..inference.prediction.values import cases_of, predictor_for
+from ..inference.resampling.bootstrap import Bootstrap
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices, record
 
@@ -192,6 +195,34 @@ def intraclass_correlations(fit: Fitted, average: Mapping[str, float] | float | 
             "reliability. For the mean of a level's own rows, give their number, as in average=4."
         )
     return (variances / (variances.sum() + residual)).rename("icc").rename_axis("group")
+
+
+def accelerated_intervals(found: Bootstrap, alpha: float) -> pd.DataFrame:
+    """Efron's (1987) BCa, with the acceleration equal to the bias correction, as it is for one variance.
+
+    A variance's estimates are skewed, and with few levels the plain percentiles of its draws lie too low.
+    """
+    table = pd.DataFrame({"estimate": found.estimate, "lower": np.nan, "upper": np.nan})
+    for name, draws in found.draws.items():
+        below = (draws <= found.estimate[name] + 1e-9).mean()
+        bias = np.clip(special.ndtri(below), 0, 0.25)
+        shifted = bias + special.ndtri([alpha / 2, 1 - alpha / 2])
+        levels = special.ndtr(bias + shifted / np.maximum(1 - bias * shifted, 1e-9))
+        table.loc[name, ["lower", "upper"]] = draws.quantile(levels).to_numpy()
+    return table
+
+
+def total_sd(fit: Fitted) -> tuple[float, float]:
+    """That of one row about the population's mean, on the scale of the linear predictor, and Satterthwaite's df."""
+    if not (fit.response_model.is_normal or fit.link.latent_variance):
+        raise CrossedError("This family has no one SD on its link's scale. Give sigma=, or use pairs(ratios=True).")
+    variance = fit.residual_variance + sum(found.row for found in factor_variances(fit).values())
+    errors = fit.variance_errors
+    rows = predictor_for(cases_of(fit, None, True, None), "average", None, "linear")
+    of_effects = np.array([np.average(change, weights=fit.trials) for change in variance_changes(rows, errors)])
+    in_logs = errors.log_scale + fit.estimates.scale * of_effects / variance
+    with np.errstate(divide="ignore"):
+        return variance**0.5, 2 / (in_logs @ in_logs)
 
 
 def _changing_with(fit: Fitted, name: str) -> list[str]:

@@ -129,7 +129,7 @@ def plot_panels(
     link: Link = IDENTITY,
 ) -> "Figure":
     """`lines` holds each model's linear predictor, with any offset. By default, `x` is the first of the `slopes`."""
-    x, positions, ticks = _predictor(design, x, slopes)
+    x, positions, ticks = abscissa(design, x, slopes)
     chosen = _chosen(labels, levels)
     response = design.response if design.trials is None else design.response / design.trials
     quantity = design.recipe.outcome_name
@@ -223,7 +223,7 @@ def _chosen(labels: pd.Index, levels: Any) -> Indices:
     return chosen
 
 
-def _predictor(design: Design, name: str | None, slopes: Sequence[str]) -> tuple[str, Floats, Any]:
+def abscissa(design: Design, name: str | None, slopes: Sequence[str]) -> tuple[str, Floats, Any]:
     """The column along the axis: its name, each row's position, and the ticks' places and labels if it has few values.
 
     Without a name or a slope, it is the first fixed predictor that is a number, or else the first factor.
@@ -231,7 +231,9 @@ def _predictor(design: Design, name: str | None, slopes: Sequence[str]) -> tuple
     recipe = design.recipe
     in_order = sorted(recipe.fixed.variables, key=lambda variable: variable in recipe.levels)
     columns = recipe.columns_read([*slopes, *in_order])
-    if not (name in design.rows.table if name else columns):
+    if name and name not in design.rows.table:
+        raise CrossedError(f"The data has no column {name!r}. The model's predictors are {columns}.")
+    if not (name or columns):
         raise CrossedError(f"Name the column to draw along with x=. The model's predictors are {columns}.")
     name = name or columns[0]
     values = fitted_column(design, name)

@@ -6,12 +6,15 @@ from math import ceil
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import special
 
 from ..covariance import STRUCTURES
 from ..design.terms.groupings import Grouping
 from ..fit.fitted import Fitted
+from ..inference.means.grid import fitted_column
 from ..inference.regressions import by_group
+from ..measures.autocorrelation import autocorrelations
 from ..measures.effects import coefficient_errors, conditional_variances, correlations, fixed_counterparts, parts_of
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices
@@ -20,6 +23,7 @@ from .figures import (
     GREY,
     MANY_MARKS,
     ORANGE,
+    abscissa,
     colours_for,
     finish,
     guides,
@@ -225,26 +229,56 @@ def plot_correlation(fit: Fitted, grouping: Grouping, ax: Any) -> "Figure":
     return figure
 
 
-def plot_diagnostics(fit: Fitted) -> "Figure":
-    # No label here depends on the data, and fixed margins save a third of the time.
+def plot_diagnostics(fit: Fitted, against: str | None) -> "Figure":
+    fitted, ticks = fit.linear_predictor, None
+    along = "Fitted value" if fit.link.name == "identity" else "Linear predictor"
+    if against is not None:
+        along, fitted, ticks = abscissa(fit.design, against, ())
+    # Fixed margins save a third of the time.
     figure = new_figure(7.2, 6.2, None)
     margins = {"left": 0.1, "right": 0.97, "bottom": 0.08, "top": 0.95, "wspace": 0.28, "hspace": 0.36}
     (trend, normal), (spread, effects) = figure.subplots(2, 2, gridspec_kw=margins)
     residuals = fit.scaled_residuals
-    fitted = fit.linear_predictor
-    along = "Fitted value" if fit.link.name == "identity" else "Linear predictor"
-    bins = np.array_split(np.argsort(fitted), int(np.clip(len(fitted) // 50, 3, 20)))
+    order = np.argsort(fitted)[: np.isfinite(fitted).sum()]
+    distinct, starts = np.unique(fitted[order], return_index=True)
+    bins = np.array_split(order, int(np.clip(len(order) // 50, 3, 20)))
+    if against is not None and (ticks or len(distinct) <= 30):
+        bins = np.split(order, starts[1:])
+    # Multiples of the golden ratio spread a level's rows evenly.
+    jitter = 0.3 * np.diff(distinct).min(initial=1) * (np.arange(len(fitted)) * 0.618034 % 1 - 0.5) if ticks else 0.0
     # Of very many rows, a regular sample and the largest residuals.
     shown = np.union1d(np.arange(0, len(fitted), len(fitted) // 20_000 + 1), np.argsort(abs(residuals))[-2000:])
     for axes, values in ((trend, residuals), (spread, np.sqrt(abs(residuals)))):
-        points(axes, fitted[shown], values[shown])
+        points(axes, (fitted + jitter)[shown], values[shown])
         axes.plot([fitted[rows].mean() for rows in bins], [values[rows].mean() for rows in bins], color=ORANGE)
+        if ticks:
+            step = ceil(len(ticks[0]) / 12)
+            names = [shortened(level, 9) for level in pd.Series(fitted_column(fit.design, along)).iloc[order[starts]]]
+            axes.set_xticks(distinct[::step], names[::step], rotation=30 * (len(names) > 4), fontsize=8)
     guides(trend, y=0)
     finish(trend, along, "Scaled residual", "Residuals, with binned means")
     finish(spread, along, "√|scaled residual|", "Spread of the residuals")
     _normal_plot(normal, residuals)
     _finish_normal_plot(normal, "Scaled residual", "Normality of the residuals")
     _effects_normal_plot(effects, fit)
+    return figure
+
+
+def plot_acf(fit: Fitted, grouping: Grouping, time: str | None, lags: int, ax: Any) -> "Figure":
+    table, unit = autocorrelations(fit, grouping, time, lags)
+    figure, (axes,) = new_axes(1, 1, 4.2, 2.8, ax)
+    bound = special.ndtri(0.975) / np.sqrt(table.pop("pairs"))
+    axes.bar(table.index, 2 * bound, 1, -bound, color="0.9", label="95% bounds for independent residuals")
+    for number, (name, values) in enumerate(table.items()):
+        places = table.index + 0.2 * (number - (table.shape[1] - 1) / 2)
+        colour = BLUE if number == table.shape[1] - 1 else ORANGE
+        axes.vlines(places, 0, values, color=colour)
+        points(axes, places, values, colour, markersize=5, label=name)
+    guides(axes, y=0)
+    axes.use_sticky_edges = False
+    axes.locator_params("x", integer=True)
+    finish(axes, f"Lag, in {unit}", "Autocorrelation", f"Residuals within {grouping.name}")
+    axes.legend(frameon=False, fontsize=8)
     return figure
 
 

@@ -1,4 +1,4 @@
-"""Plots of the tables that a fit gives: marginal means, and power by sample size.
+"""Plots of the tables that a fit gives: marginal means, their contrasts, and power by sample size.
 
 The means have one column along the axis, a line for others, and panels for the rest.
 """
@@ -12,6 +12,7 @@ import pandas as pd
 
 from ..inference.means.grid import fitted_column
 from ..inference.means.marginal_means import MarginalMeans, Names, names_in
+from ..support.display import NotedFrame
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices
 from .figures import (
@@ -40,6 +41,9 @@ MOST_POINTS = 6
 MOST_JOINED = 12
 # So many characters of a note fit in an inch.
 NOTE_CHARACTERS = 15
+MOST_ROWS = 120
+# The column along the axis, those with lines, and those with panels.
+Roles = tuple[str, list[str], list[str]]
 
 
 class Placement(NamedTuple):
@@ -57,18 +61,102 @@ class Placement(NamedTuple):
     is_joined: bool
 
 
+class Caption(NamedTuple):
+    """What a plot of a table says. A dashed line is drawn at any `null`."""
+
+    heading: str
+    quantity: str
+    null: float | None
+
+    @classmethod
+    def of(cls, means: MarginalMeans, null: float, is_ratio: bool) -> "Caption":
+        """For contrasts."""
+        quantity = f"Difference in {'the slope of ' * bool(means.slope_in)}{means.response_name}"
+        if is_ratio:
+            scale = None if means.population else means.scale or means.back_transform().scale
+            quantity = f"{scale.ratio} of {scale.name}" if scale else f"Ratio of {means.response_name}"
+        return cls(f"Contrasts with {100 * (1 - means.alpha):g}% intervals", quantity[0].upper() + quantity[1:], null)
+
+
+class Contrasts(NotedFrame):
+    """A row for each contrast. Tables made from it have pandas' own `plot`."""
+
+    _metadata = ["caption"]  # noqa: RUF012
+    caption: Caption
+
+    def plot(
+        self, x: str | None = None, trace: Names = None, panel: Names = None, *, ax: "Axes | None" = None
+    ) -> "Figure":
+        """The contrasts with their intervals and a line at the null. Along a covariate, a curve in a band.
+
+        Parameters
+        ----------
+        x : str, optional
+            The column along the axis, by default the first of `by`. With "contrast", or no `by`, each has a row.
+        trace, panel : str or list of str, optional
+            Those with a line, and with a panel, for each of their levels.
+        ax : Axes, optional
+            Where to draw a plot of one panel.
+
+        Examples
+        --------
+        >>> fit.emmeans("arm", by="age", at={"age": range(20, 61)}).pairs().plot()
+        """
+        table = pd.DataFrame(self)
+        # A one-sided interval runs to the edge.
+        ends = table[["estimate", "lower", "upper"]].replace([-np.inf, np.inf], np.nan)
+        lowest, highest = min(ends.min(axis=None), self.caption.null), max(ends.max(axis=None), self.caption.null)
+        table[["lower", "upper"]] = table[["lower", "upper"]].replace({-np.inf: lowest, np.inf: highest})
+        table.attrs = self.attrs
+        contrast, *by = table.index.names
+        if x == contrast or (x is None and not by):
+            return _plot_rows(table, self.caption, ax)
+        return _plot_table(
+            table, _roles([*by[:1], contrast, *by[1:]], x, trace, panel, ax is not None), self.caption, ax
+        )
+
+
+def _plot_rows(table: pd.DataFrame, caption: Caption, ax: Any) -> "Figure":
+    """A forest of estimates, from the top down."""
+    if len(table) > MOST_ROWS:
+        raise CrossedError(f"That would be {len(table):,} rows. Choose some levels with at=, or other contrasts.")
+    figure, (axes,) = new_axes(1, 1, 4.2, 0.6 + 0.2 * len(table), ax)
+    places = np.arange(len(table))
+    axes.hlines(places, table.lower, table.upper, color=COLOURS[0], linewidth=1.5)
+    points(axes, table.estimate, places, markersize=6, alpha=1)
+    guides(axes, x=caption.null)
+    names = [", ".join(shortened(level, 40) for level in row) for row in table.index.to_frame().to_numpy()]
+    axes.set_yticks(places, names)
+    axes.set_ylim(len(table) - 0.5, -0.5)
+    finish(axes, caption.quantity, "", caption.heading)
+    _write_notes(figure, ax, table.attrs["notes"])
+    return figure
+
+
 def plot_means(means: MarginalMeans, x: str | None, trace: Names, panel: Names, data: str | None, ax: Any) -> "Figure":
     table = means.table
     labels = table.index.to_frame(index=False)
-    x, trace, panel = _roles(_in_order(means, labels), x, trace, panel, one_panel=ax is not None)
+    roles = _roles(_in_order(means, labels), x, trace, panel, one_panel=ax is not None)
+    raw = None if data is None else _raw_means(means, labels, data)
+    heading = f"{means.title} with {100 * (1 - means.alpha):g}% intervals"
+    if data is not None:
+        has_zero_part = means.fit.recipe.submodels.keys() - {"dispersion"}
+        heading += f"\nDots: the raw means of each {data}{', zeros included' if has_zero_part else ''}"
+    quantity = means.response_name if means.slope_in is None else f"Slope of {means.response_name}"
+    caption = Caption(heading, quantity, 0 if means.slope_in else None)
+    return _plot_table(table, roles, caption, ax, raw, is_random=roles[0] in means.fit.recipe.groupings)
+
+
+def _plot_table(
+    table: pd.DataFrame, roles: Roles, caption: Caption, ax: Any, raw: pd.Series | None = None, is_random: bool = False
+) -> "Figure":
+    x, trace, panel = roles
+    labels = table.index.to_frame(index=False)
     traces, trace_names = _combinations(labels, trace)
     panels, panel_names = _combinations(labels, panel)
     if len(panel_names) > MOST_PANELS:
         raise CrossedError(f"That would be {len(panel_names):,} panels. Choose some levels of {panel} with at=.")
-    layout = _layout(labels[x], traces, is_random=x in means.fit.recipe.groupings)
-    raw = None if data is None else _raw_means(means, labels, data)
-    quantity = means.response_name if means.slope_in is None else f"Slope of {means.response_name}"
-
+    layout = _layout(labels[x], traces, is_random)
     columns = _panels_in_a_row(labels, panel, len(panel_names))
     width = 3.2 if layout.is_curve else min(1.6 + 0.45 * len(layout.levels), 8)
     figure, grid = new_axes(len(panel_names), columns, width, 2.8, ax, share=True, beside=1.3 if trace else 0)
@@ -80,19 +168,15 @@ def plot_means(means: MarginalMeans, x: str | None, trace: Names, panel: Names, 
             if raw is not None:
                 _draw_raw(axes, layout, raw[raw.index.isin(rows)], colours[line])
             handles[line] = _draw_means(axes, layout, table, rows, colours[line], MARKERS[line % len(MARKERS)])
-        guides(axes, y=0 if means.slope_in else None)
+        guides(axes, y=caption.null)
         _label_ticks(axes, layout)
         is_lowest = number + columns >= len(grid)
-        finish(axes, x if is_lowest else "", "" if number % columns else quantity)
+        finish(axes, x if is_lowest else "", "" if number % columns else caption.quantity)
         axes.set_title(_panel_title(labels[panel][panels == number]), fontsize="medium")
         axes.tick_params(labelbottom=is_lowest)
 
-    heading = f"{means.title} with {100 * (1 - means.alpha):g}% intervals"
-    if data is not None:
-        has_zero_part = means.fit.recipe.submodels.keys() - {"dispersion"}
-        heading += f"\nDots: the raw means of each {data}{', zeros included' if has_zero_part else ''}"
     set_heading = figure.suptitle if panel else grid[0].set_title
-    set_heading(literal(heading), fontsize="medium")
+    set_heading(literal(caption.heading), fontsize="medium")
     _write_notes(figure, ax, table.attrs["notes"])
     if trace:
         entries = [handles[line] for line in range(len(trace_names))], trace_names
@@ -153,9 +237,7 @@ def _layout(along: pd.Series, traces: Indices, is_random: bool) -> Placement:
     return Placement(levels, ticks, ticks[steps] + shifts, gap, lane, is_curve, is_joined)
 
 
-def _roles(
-    columns: list[str], x: str | None, trace: Names, panel: Names, one_panel: bool
-) -> tuple[str, list[str], list[str]]:
+def _roles(columns: list[str], x: str | None, trace: Names, panel: Names, one_panel: bool) -> Roles:
     """Every column gets one role."""
     traces = names_in(trace)
     panels = names_in(panel)
@@ -229,7 +311,7 @@ def _raw_means(means: MarginalMeans, labels: pd.DataFrame, unit: str) -> pd.Seri
     has_link = means.fit.link.name != "identity"
     if means.slope_in or design.recipe.has_thresholds:
         raise CrossedError("Slopes and latent means have no raw values to show. Leave out data=.")
-    if has_link and not means.scale:
+    if has_link and not (means.scale or means.population):
         raise CrossedError("Raw means go with means on the response's scale. For a link, call back_transform() first.")
     columns = [pd.Series(fitted_column(design, name)).astype(object) for name in labels]
     cells = pd.MultiIndex.from_frame(labels.astype(object)).get_indexer(pd.MultiIndex.from_arrays(columns))
@@ -239,7 +321,9 @@ def _raw_means(means: MarginalMeans, labels: pd.DataFrame, unit: str) -> pd.Seri
     weights = np.ones(len(design)) if design.weights is None else design.weights
     trials = 1.0 if design.trials is None else design.trials
     response = design.response
-    if design.recipe.has_offset:  # Each row is brought to the offset that its mean is at.
+    if (
+        design.recipe.has_offset and means.population != "rows"
+    ):  # Each row is brought to the offset that its mean is at.
         excess = design.offset_or_zero - means.grid.offsets()[cells]
         if means.fit.link.name == "log":
             trials = trials * np.exp(excess)

@@ -1,6 +1,6 @@
 """The methods that the results of every kind of model have. Each delegates to a function of a `Fitted`."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, Literal, Self, Unpack
 
@@ -24,11 +24,12 @@ from ..support.errors import CrossedError, CrossedWarning, warn
 from .means import MeansMethods
 from .plots import PlotMethods
 from .prediction import PredictionMethods
+from .reliability import ReliabilityMethods
 from .simulation import SimulationMethods
 from .updating import MODEL_ARGUMENTS, updated_design
 
 
-class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMethods):
+class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, ReliabilityMethods, SimulationMethods):
     @property
     def _population(self) -> Population:
         return self._fit.population
@@ -279,20 +280,6 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, SimulationMeth
         >>> fit.r2_nakagawa().marginal
         """
         return explained.nakagawa(self._fit)
-
-    def icc(self, average: Mapping[str, float] | float | None = None) -> pd.Series:
-        """Each grouping factor's share of the random plus residual variance.
-
-        Parameters
-        ----------
-        average : dict or number, optional
-            Gives the shares in a mean, and so its reliability: over so many levels of some factors, or so many rows.
-
-        Examples
-        --------
-        >>> fit.icc(average={"rater": 4})["target"]
-        """
-        return explained.intraclass_correlations(self._fit, average)
 
     def drop1(self) -> pd.DataFrame:
         """Likelihood-ratio tests by ML, a row for the model without each fixed term that no other contains.

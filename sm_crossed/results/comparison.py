@@ -1,4 +1,4 @@
-"""`smc.anova` and `smc.table`, which take several fits."""
+"""`smc.anova`, `smc.compare` and `smc.table`, which take several fits."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..fit.fitted import relied_on
+from ..fit.fitted import Fitted, relied_on
 from ..inference.coefficients import check_alpha
 from ..inference.resampling.bootstrap import Seed, bootstrap_p, seeds_for
 from ..inference.tests import ratios
@@ -20,6 +20,7 @@ from ..report.model_table import (
     on_one_integration,
     rows_of,
 )
+from ..support.choices import Criterion
 from ..support.errors import CrossedError
 from .common import fit_inside
 
@@ -37,7 +38,7 @@ def table(
     Parameters
     ----------
     *fits : results
-        One or more fits, of any kinds.
+        One or more fits, of any kinds, or one dict of them by name.
     labels : list or dict, optional
         A list names the models. A dict renames predictors, coefficients, grouping factors or whole rows.
     names : list, optional
@@ -60,6 +61,9 @@ def table(
     >>> print(smc.table(null, full, labels=["Null", "Full"]))
     >>> smc.table(full, labels={"so": "Object relative"}).as_latex()
     """
+    if len(fits) == 1 and isinstance(fits[0], Mapping):
+        names = list(fits[0]) if names is None else names
+        fits = tuple(fits[0].values())
     if not fits:
         raise CrossedError("smc.table needs at least one fit.")
     check_alpha(alpha)
@@ -97,7 +101,7 @@ def anova(*fits: Any, bootstrap: int = 0, seed: Seed = None, n_jobs: int | None 
     Parameters
     ----------
     *fits : results
-        Two or more fits to the same rows.
+        Two or more fits to the same rows, or one dict of them by name.
     bootstrap : int
         With so many replicates, `p_bootstrap` refers each statistic to simulations from the smaller model.
     seed, n_jobs
@@ -106,15 +110,45 @@ def anova(*fits: Any, bootstrap: int = 0, seed: Seed = None, n_jobs: int | None 
     Returns
     -------
     DataFrame
-        `npar, aic, bic, loglik, deviance, chisq, df, p`, with rows named by their places among the arguments.
+        `npar, aic, bic, loglik, deviance, chisq, df, p`, with rows named as in the dict, or by their places.
 
     Examples
     --------
     >>> smc.anova(fit.update(". ~ . - so"), fit)
     """
-    ordered = ratios.in_order_of_size([fit_inside(fit) for fit in fits])
+    ordered = ratios.on_one_criterion(_named(fits))
     table = ratios.compare(ordered)
     if bootstrap:
         tests = [bootstrap_p(*pair, seeds_for(bootstrap, seed), n_jobs) for pair in pairwise(ordered.values())]
         table[["p_bootstrap", "failed"]] = [(np.nan, 0), *tests]
     return table
+
+
+def compare(*fits: Any, criterion: Criterion = "aic") -> pd.DataFrame:
+    """Rank candidate models, nested or not, by their information criteria.
+
+    As in `smc.anova`, REML fits are refitted by ML, and generalised ones with a common integration.
+
+    Parameters
+    ----------
+    *fits : dict or results
+        One dict of fits to the same rows by name, or two or more fits.
+    criterion : {"aic", "aicc", "bic"}
+        The one that gives the order, the differences and the weights. AICc and BIC count the rows.
+
+    Returns
+    -------
+    DataFrame
+        `npar, loglik, aic, aicc, bic, delta, weight`, from the best model.
+
+    Examples
+    --------
+    >>> smc.compare({"additive": additive, "interaction": full}, criterion="aicc")
+    """
+    return ratios.ranking(ratios.on_one_criterion(_named(fits)), criterion)
+
+
+def _named(fits: Sequence[Any]) -> dict[str, Fitted]:
+    if len(fits) == 1 and isinstance(fits[0], Mapping):
+        return {name: fit_inside(fit) for name, fit in fits[0].items()}
+    return {f"fit{place}": fit_inside(fit) for place, fit in enumerate(fits)}

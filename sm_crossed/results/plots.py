@@ -91,14 +91,44 @@ class PlotMethods(ResultsBase):
         """
         return plots.plot_correlation(self._fit, self._grouping(group), ax)
 
-    def plot_diagnostics(self) -> "Figure":
+    def plot_diagnostics(self, against: str | None = None) -> "Figure":
         """Residuals and their spread against the linear predictor, and normal plots of residuals and effects.
 
         The residuals are standard normal if the model holds: quantile residuals in a generalised model, and
         whitened ones where residuals are correlated.
 
+        Parameters
+        ----------
+        against : str, optional
+            Any column of the data, in place of the linear predictor.
+
         Examples
         --------
-        >>> fit.plot_diagnostics()
+        >>> fit.plot_diagnostics(against="day")
         """
-        return plots.plot_diagnostics(self._fit)
+        return plots.plot_diagnostics(self._fit, against)
+
+    def plot_acf(
+        self, group: str | None = None, time: str | None = None, *, lags: int = 10, ax: "Axes | None" = None
+    ) -> "Figure":
+        """The residuals' autocorrelation within ids: with `residual=`, both before and after whitening.
+
+        Parameters
+        ----------
+        group : str, optional
+            The factor whose levels are series. By default the ids of `residual=`, or the only grouping factor.
+        time : str, optional
+            The column that orders each series. By default the time of `residual=`, or else the order of the rows.
+        lags : int
+            The longest lag.
+        ax : Axes, optional
+            Where to draw.
+
+        Examples
+        --------
+        >>> fit.plot_acf("id", "day")
+        """
+        residual = self._fit.recipe.residual
+        if group is None and residual:
+            group = residual.ids.name
+        return plots.plot_acf(self._fit, self._factor(group), time, lags, ax)

@@ -2,13 +2,15 @@
 
 from typing import Any, Literal, TypedDict, Unpack, overload
 
+import narwhals as nw
+import numpy as np
 import pandas as pd
 
 from ..inference.prediction.errors import Prediction, predict_with_errors
 from ..inference.prediction.given import predictor_given
 from ..inference.prediction.values import Predictions, Random, cases_of, predictor_for
 from ..support.choices import NewLevels, Which
-from ..support.errors import collected_notes, issue
+from ..support.errors import CrossedError, collected_notes, issue
 from .base import ResultsBase
 
 
@@ -51,8 +53,8 @@ class PredictionMethods(ResultsBase):
             The rows, by default the fitted ones. A row with a missing predictor is NaN.
         transform : bool
             False takes `exog` as a matrix of the fitted columns.
-        which : {"mean", "linear", "prob"}
-            The response's mean, the linear predictor, or the probability of each ordinal category.
+        which : {"mean", "linear", "prob", "zero"}
+            The response's mean, the linear predictor, the probability of each ordinal category, or that of a zero.
         random : bool, list or "average", optional
             True adds all the random effects, and a list those of some factors. "average" gives the mean over their
             distribution: the population's mean, which in a generalised model is not the mean at zero effects.
@@ -87,6 +89,36 @@ class PredictionMethods(ResultsBase):
             return pd.DataFrame(values, index, self._fit.response_model.categories)
         is_unlabelled = index is None or (exog is None and self.model._origin == "arrays")
         return values if is_unlabelled else pd.Series(values, index)
+
+    def with_predictions(
+        self, data: Any, name: str = "predicted", *, which: Which = "mean", **options: Unpack[PredictOptions]
+    ) -> Any:
+        """A copy of a pandas, polars or Arrow table, in its own library, with a column of predictions.
+
+        Parameters
+        ----------
+        data : table
+        name : str
+            That of the new column. With "prob", each category has a column, such as "predicted_good".
+        which, **options
+            As in `predict`.
+
+        Examples
+        --------
+        >>> fit.with_predictions(polars_frame, random=True)
+        """
+        frame = nw.from_native(data, eager_only=True, pass_through=True)
+        if not isinstance(frame, nw.DataFrame):
+            raise CrossedError(
+                f"This takes a pandas, polars or Arrow table, not a {type(data).__name__}. Use predict()."
+            )
+        found = self.predict(data, which=which, **options)
+        columns = dict(found.add_prefix(f"{name}_").items()) if which == "prob" else {name: found}
+        if taken := [label for label in columns if label in frame.columns]:
+            raise CrossedError(f"The table has a column {taken[0]!r} already. Choose another with name=.")
+        backend = frame.implementation
+        added = (nw.new_series(label, np.asarray(values), backend=backend) for label, values in columns.items())
+        return frame.with_columns(*added).to_native()
 
     def get_prediction(
         self,

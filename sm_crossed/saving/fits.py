@@ -57,7 +57,7 @@ def _uncoded(values: Any) -> Any:
 def for_new_rows(recipe: Recipe) -> Recipe:
     """A variable that cannot be repeated on new rows needs no constants and no state, which may hold fitted rows."""
     variables = {
-        text: variable if variable.row_wise else replace(variable, state={}, earlier=None)
+        text: variable.without_rows() if variable.row_wise else replace(variable, state={}, earlier=None)
         for text, variable in recipe.variables.items()
     }
     needed = {name for one in variables.values() if one.row_wise for name in one.expression.callers_names}

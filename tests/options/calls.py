@@ -69,6 +69,10 @@ def has_subject_effects(case):
     return "| id" in case.random
 
 
+def has_grid(case):
+    return is_linear(case) or "mm(" not in case.random
+
+
 def group_of(case):
     return "id" if has_subject_effects(case) else "item"
 
@@ -137,6 +141,16 @@ CALLS = {
     "anova: lrt": Call(lambda fit, case: fit.anova(test="lrt"), "rows slow", trusts_likelihood),
     "emmeans": Call(means, "rows"),
     "emtrends": Call(lambda fit, case: fit.emtrends("x", "arm").table, "rows"),
+    "emmeans: average": Call(lambda fit, case: fit.emmeans("arm", random="average").table, "rows", has_grid),
+    "emmeans: tests": Call(lambda fit, case: fit.emmeans("dose").test(within=1), "rows"),
+    "emmeans: sizes": Call(lambda fit, case: fit.emmeans("dose").effect_size(), "rows", is_linear),
+    "average": Call(lambda fit, case: [fit.average("dose", "arm").table, fit.average("dose").pairs()], "rows"),
+    "average_slopes": Call(lambda fit, case: fit.average_slopes("x").table, "rows"),
+    "reliability": Call(lambda fit, case: fit.reliability(group_of(case)), "rows", has_effects),
+    "plot_acf": Call(lambda fit, case: fit.plot_acf(factor_of(case)), "rows table slow"),
+    "with_predictions": Call(
+        lambda fit, case: fit.with_predictions(case.new_rows, **case.values_for(case.new_rows)).predicted
+    ),
     "coef": Call(lambda fit, case: fit.coef(group_of(case)), works=has_effects),
     "ranef_cov": Call(lambda fit, case: fit.ranef_cov(group_of(case)), "rows", has_effects),
     "residual_cov": Call(lambda fit, case: fit.residual_cov("s01"), "rows", lambda case: case.has("residual")),

@@ -8,6 +8,7 @@ from patsy import builtins
 
 from ..coding.schemes import R_CONTRASTS
 from . import factors, numeric, transforms
+from .lags import lag
 from .vectors import Remembering
 
 # R's functions of one argument, and NumPy's names for them.
@@ -26,7 +27,7 @@ def _by_name(*functions: Any, wrap: Any = lambda function: function) -> dict[str
 OWN_FUNCTIONS: dict[str, Any] = {
     **{name: numeric.elementwise(getattr(np, ufunc), name in _KEEPING_WHOLE) for name, ufunc in ELEMENTWISE.items()},
     **_by_name(transforms.scale, transforms.standardize, transforms.center, transforms.ave, wrap=Remembering),
-    **_by_name(transforms.poly, transforms.bs, transforms.ns, wrap=Remembering),
+    **_by_name(transforms.poly, transforms.bs, transforms.ns, lag, wrap=Remembering),
     **_by_name(factors.factor, factors.as_factor, factors.ordered, factors.relevel, wrap=Remembering),
     **_by_name(factors.coded, factors.dummy, numeric.as_numeric, numeric.as_integer, wrap=Remembering),
     **_by_name(builtins.I, builtins.C, factors.interaction, factors.as_character),
@@ -49,7 +50,19 @@ FUNCTIONS: dict[str, Any] = {
 WITH_PATSY_MEANINGS: dict[str, Any] = {"scale": OWN_FUNCTIONS["standardize"], "round": round}
 
 # The functions and methods that are there to deal with missing values.
-SEES_MISSING = {"is.na", "ifelse", "isna", "isnull", "notna", "notnull", "isnan", "isfinite", "fillna", "nan_to_num"}
+SEES_MISSING = {
+    "is.na",
+    "ifelse",
+    "isna",
+    "isnull",
+    "notna",
+    "notnull",
+    "isnan",
+    "isfinite",
+    "fillna",
+    "nan_to_num",
+    "lag",
+}
 # For the functions that read some arguments as factors, those arguments' positions.
 FACTOR_ARGUMENTS = {
     **dict.fromkeys(["C", "factor", "as.factor", "ordered", "relevel", "coded", "dummy", "as.character"], slice(1)),

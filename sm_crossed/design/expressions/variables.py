@@ -2,7 +2,8 @@
 
 import ast
 import re
-from dataclasses import field
+from copy import deepcopy
+from dataclasses import field, replace
 from math import prod
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..tables.table import Table, as_series, is_vector, plain
 from ..tables.values import Labels, are_same, as_labels, check_not_numbers_as_text, is_missing, is_numeric, is_text
 from .evaluation import TIME_UNIT, Evaluation
 from .functions import FACTOR_ARGUMENTS, OWN_FUNCTIONS, SEES_MISSING
+from .lags import EARLIER_ROWS
 from .reading import MEANINGS, Expression, Scope, unknown_name
 from .vectors import CategoricalBox, numbers, taken, unboxed
 
@@ -72,14 +74,25 @@ class Variable:
         return False
 
     @property
+    def has_lag(self) -> bool:
+        return _has_lag(self.expression)
+
+    def without_rows(self) -> "Variable":
+        """Less the fitted rows that `lag` looks back into."""
+        state = deepcopy(self.state)
+        for memory in (call["memory"] for call in state.values() if EARLIER_ROWS in call.get("memory", ())):
+            memory[EARLIER_ROWS] = {}
+        return replace(self, state=state)
+
+    @property
     def reads_other_rows(self) -> bool:
-        """Whether Python code in it does, as `x.shift(1)` and `x - x.mean()` do. Our own functions do not count."""
+        """Whether Python code in it does, as `x.shift(1)` and `x - x.mean()` do. Of our own, only `lag` counts."""
         if self.expression.is_column or self.earlier:
             return not self.row_wise
         summaries = [
             node for node, number in self.expression.tree.numbers.items() if "summary" in self.state.get(number, {})
         ]
-        return not self.row_wise or any(_has_python(self.expression, node) for node in summaries)
+        return not self.row_wise or self.has_lag or any(_has_python(self.expression, node) for node in summaries)
 
     def on_new_rows(self, table: Table, scope: Scope) -> Any:
         """The values that these rows would have had among the fitted ones."""
@@ -138,7 +151,7 @@ def learn(
 
 def learn_from_all_rows(expression: Expression, table: Table, scope: Scope) -> tuple[Variable, Any] | None:
     """As `learn`, with no row left out, if the variable `reads_other_rows`. Otherwise None."""
-    if expression.is_column or not _has_python(expression, expression.tree.root):
+    if expression.is_column or not (_has_lag(expression) or _has_python(expression, expression.tree.root)):
         return None
     try:
         with collected_notes():
@@ -146,6 +159,10 @@ def learn_from_all_rows(expression: Expression, table: Table, scope: Scope) -> t
     except CrossedError:  # The rows at fault may be those that the model leaves out.
         return None
     return (variable, values) if variable.reads_other_rows else None
+
+
+def _has_lag(expression: Expression) -> bool:
+    return ("lag", True) in expression.names and "lag" not in expression.callers_names
 
 
 def _has_python(expression: Expression, node: ast.AST) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ...design.assembly import Design
+from ...design.expressions.reading import Expression
 from ...design.expressions.transforms import TYPICAL
 from ...design.expressions.variables import Variable
 from ...design.expressions.vectors import Memory
@@ -28,15 +29,16 @@ def reference_grid(
     weights: str,
     random: Sequence[int],
     slope_in: str | None,
+    further: Sequence[str] = (),
 ) -> Grid:
-    """The grid of the fixed part and of the random terms at the positions `random`."""
+    """The grid of the fixed part, of the random terms at the positions `random`, and of some `further` variables."""
     if not isinstance(at, Mapping) or any(not np.size(values) or np.any(pd.isna(values)) for values in at.values()):
         raise CrossedError("at must be a dict of columns and their values, none missing, such as {'age': [20, 40]}.")
     if not isinstance(weights, str) or weights not in WEIGHTS:
         raise CrossedError(f"weights must be one of {list(WEIGHTS)}, not {weights!r}.")
     recipe = design.recipe
     parts = [recipe.random_terms[position] for position in random]
-    variables = [*recipe.fixed.variables, *recipe.formula.offsets]
+    variables = [*recipe.fixed.variables, *recipe.formula.offsets, *further]
     variables += [name for part in parts for name in part.variables]
     groups = recipe.columns_read(name for part in parts for name in part.grouping.variables)
     columns = list(dict.fromkeys([*recipe.columns_read(variables), *groups]))
@@ -68,6 +70,24 @@ def reference_grid(
             axes[name] = Axis(part.grouping.labels)
     parents = [parent for name in shown for parent in nests.get(name, ())]
     return Grid(design, axes, nests, list(dict.fromkeys([*shown, *parents])), weights, typical)
+
+
+def with_lags_as_columns(design: Design) -> Design:
+    """A variable with a lag in it is held and set as a column of its own would be, and not through its row's time."""
+    recipe, rows = design.recipe, design.rows
+    variables = dict(recipe.variables)
+    table = rows.table.copy()
+    places = np.where(rows.fitted, np.cumsum(rows.fitted) - 1, -1)
+    for text, variable in recipe.variables.items():
+        if variable.has_lag:
+            values = rows.found[text]
+            if isinstance(values, Labels):
+                values = pd.Categorical.from_codes(values.codes, values.levels)
+            table.columns[variable.name] = values[places]  # Only the fitted rows are ever read.
+            variables[text] = Variable(Expression(text, "_c0", (variable.name,), ()))
+    if variables == recipe.variables:
+        return design
+    return replace(design, recipe=replace(recipe, variables=variables), rows=replace(rows, table=table))
 
 
 def _check_names(recipe: Recipe, names: Sequence[str], columns: Sequence[str]) -> None:

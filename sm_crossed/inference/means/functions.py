@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,9 +13,11 @@ from ...design.expressions.inverse import inverse_of
 from ...design.expressions.variables import Variable
 from ...design.recipe import Recipe
 from ...design.tables.values import examples
+from ...design.terms.predictors import FixedTerm
+from ...families.links import Link
 from ...fit.effects import Posterior
 from ...fit.fitted import Fitted
-from ...fit.uncertainty import Uncertainty
+from ...fit.uncertainty import Flat, Sensitivity, Uncertainty
 from ...support.errors import CrossedError, IdentifiabilityWarning, warn
 from ...support.limits import require_memory
 from ...support.types import Floats, Indices, Mask, record
@@ -27,13 +30,27 @@ Function = Callable[[Floats], Floats]
 
 @record
 class BackTransform:
-    """`name` says what `inverse` gives. Where a difference d stands for a `ratio`, that is exp(`log_base` × d)."""
+    """`name` says what `inverse` gives. Where a difference d stands for a `ratio`, that is exp(`log_base` × d).
+
+    `forward` undoes `inverse`, if a formula for that is known.
+    """
 
     inverse: Function
     slope: Function
     ratio: str | None = None
     log_base: float = 1.0
     name: str = ""
+    forward: Function | None = None
+
+    @classmethod
+    def of_link(cls, link: Link, name: str = "") -> "BackTransform":
+        return cls(link.inverse, link.slope, link.ratio, name=name, forward=link)
+
+    @property
+    def reversed(self) -> "BackTransform":
+        forward = self.forward
+        assert forward is not None
+        return BackTransform(forward, lambda values: 1 / self.slope(forward(values)))
 
     def applied_to(self, table: pd.DataFrame) -> pd.DataFrame:
         """The estimates and the intervals' ends, with standard errors by the delta method."""
@@ -48,15 +65,18 @@ class BackTransform:
 
 
 def exponential(log_base: float) -> BackTransform:
-    return BackTransform(lambda x: np.exp(log_base * x), lambda x: log_base * np.exp(log_base * x), "ratio", log_base)
+    def power(x: Floats) -> Floats:
+        return np.exp(log_base * x)
+
+    return BackTransform(power, lambda x: log_base * power(x), "ratio", log_base, "", lambda y: np.log(y) / log_base)
 
 
 NAMED = {
     "log": exponential(1.0),
     "log2": exponential(np.log(2)),
     "log10": exponential(np.log(10)),
-    "log1p": BackTransform(np.expm1, np.exp),
-    "sqrt": BackTransform(lambda x: np.maximum(x, 0) ** 2, lambda x: 2 * np.maximum(x, 0)),
+    "log1p": BackTransform(np.expm1, np.exp, forward=np.log1p),
+    "sqrt": BackTransform(lambda x: np.maximum(x, 0) ** 2, lambda x: 2 * np.maximum(x, 0), forward=np.sqrt),
 }
 
 
@@ -73,7 +93,7 @@ def back_transform_of(fit: Fitted, named: str | None) -> BackTransform:
     if link.name != "identity":
         if named not in (None, link.name):
             raise CrossedError(f"The model has a {link.name} link, which back_transform() inverts by itself.")
-        return BackTransform(link.inverse, link.slope, link.ratio, name=fit.recipe.outcome_name)
+        return BackTransform.of_link(link, fit.recipe.outcome_name)
     variable = fit.recipe.variables[fit.recipe.formula.response]
     columns = variable.expression.columns
     if not variable.expression.is_column and len(columns) == 1:
@@ -111,6 +131,15 @@ def _as_written(fit: Fitted, variable: Variable, named: str | None) -> BackTrans
 
 # A sum that is less than this share of its terms' sizes is what rounding left of zero.
 CANCELLED = 1e-13
+NO_BOUND = "An estimate without a standard error has no bound, and only shows where the search stopped."
+
+
+class Moments(NamedTuple):
+    """All that tests need of some means. `degrees` takes combinations of them (combinations × means) to their df."""
+
+    estimates: Floats
+    covariance: Floats
+    degrees: Any
 
 
 @record
@@ -148,17 +177,40 @@ class MeanEffects:
 class MeanFunctions:
     """Each mean is its one of `rows` times the estimates, plus its `offset`.
 
-    The rows' columns are all of X's, dropped ones too, and then any further estimates of `uncertainty`: the
-    other coefficients, and each mean's random effects. To spare a table of many means their
-    covariances, `effects` stay apart until `in_full` takes them in, which any combination of the means needs.
+    The rows' columns are all of the `fixed` term's, dropped ones too, and then any further estimates of
+    `uncertainty`: the other coefficients, and each mean's random effects. With no `fixed` term, they are just those of
+    `uncertainty`. To spare a table of many means their covariances,
+    `effects` stay apart until `in_full` takes them in, which any combination of the means needs.
     """
 
-    recipe: Recipe
+    fixed: FixedTerm | None
     uncertainty: Uncertainty
     rows: Floats
     offset: Floats
     notes: tuple[str, ...] = ()
     effects: MeanEffects | None = None
+
+    @classmethod
+    def of_moments(cls, moments: Moments) -> "MeanFunctions":
+        """For `moments` whose `degrees` is an `OwnDegrees`."""
+        estimates, covariance, degrees = moments
+        identity = np.eye(len(estimates))
+        has_no_error = np.isnan(covariance.diagonal())
+        covariance = np.nan_to_num(covariance)
+        sensitivity = Sensitivity(np.empty((0, *covariance.shape)), covariance, degrees)
+        flat = Flat(identity[:, has_no_error], identity) if has_no_error.any() else None
+        errors = Uncertainty(
+            "given", np.zeros(len(estimates)), identity, covariance, covariance, sensitivity, flat, True
+        )
+        return cls(None, errors, np.where(np.isnan(estimates)[:, None], np.nan, identity), estimates)
+
+    @property
+    def moments(self) -> Moments:
+        uncertainty = self.in_full.uncertainty
+        rows = self.in_full.fitted_rows()
+        gradients = np.nan_to_num(uncertainty.gradients(rows))
+        estimates = uncertainty.estimates(rows) + self.offset
+        return Moments(estimates, uncertainty.covariance_of(rows), lambda sums: uncertainty.degrees(sums @ gradients))
 
     def table(self, index: pd.Index, alpha: float) -> pd.DataFrame:
         rows = self.fitted_rows()
@@ -187,9 +239,10 @@ class MeanFunctions:
     def tangent_to(self, scale: BackTransform) -> "MeanFunctions":
         """The delta method: each back-transformed mean is replaced by its tangent."""
         linear = np.where(self.estimable, self.uncertainty.estimates(self._kept(self.rows)), np.nan)
-        slopes = scale.slope(linear + self.offset)
-        offset = scale.inverse(linear + self.offset) - slopes * linear
-        return replace(self, rows=slopes[:, None] * self.rows, offset=offset)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            slopes = scale.slope(linear + self.offset)
+            offset = scale.inverse(linear + self.offset) - slopes * linear
+            return replace(self, rows=slopes[:, None] * self.rows, offset=offset)
 
     def combined(self, weights: sparse.csr_array) -> "MeanFunctions":
         rows = weights @ self.rows
@@ -198,9 +251,10 @@ class MeanFunctions:
 
     @property
     def estimable(self) -> Mask:
-        return self.recipe.fixed_term.estimable(self.rows[:, : len(self.recipe.fixed.names)]) & ~np.isnan(
-            self.rows
-        ).any(axis=1)
+        is_known = ~np.isnan(self.rows).any(axis=1)
+        if self.fixed is None:
+            return is_known
+        return is_known & self.fixed.estimable(self.rows[:, : len(self.fixed.coding.names)])
 
     @property
     def is_unbounded(self) -> Mask:
@@ -210,7 +264,7 @@ class MeanFunctions:
         """The rows as `uncertainty` takes them: NaN, with a warning, where the data do not determine a value."""
         estimable = self.estimable
         if not estimable.all():
-            dropped = self.recipe.fixed_term.dropped
+            dropped = self.fixed and self.fixed.dropped
             cause = f"{examples(dropped)}, which the fit dropped" if dropped else "a cell that has no rows"
             warn(
                 f"{(~estimable).sum():,} of {len(estimable):,} values are not estimable, and are NaN: they depend on "
@@ -222,8 +276,8 @@ class MeanFunctions:
     def estimable_part(self) -> tuple[Floats, Floats]:
         """The rows, as `uncertainty` takes them, and the offsets of the combinations that the data determine."""
         known = ~np.isnan(self.rows).any(axis=1)
-        fixed = self.rows[known, : len(self.recipe.fixed.names)]
-        null_space = self.recipe.fixed_term.null_space
+        null_space = self.fixed.null_space if self.fixed else np.empty((0, 0))
+        fixed = self.rows[known, : len(null_space)]
         sizes = (abs(fixed) @ abs(null_space)).max(axis=0, initial=0) + 1e-5 * abs(fixed).max(initial=1e-100)
         combinations = left_null_space(fixed @ null_space / sizes) if null_space.size else np.eye(len(fixed))
         part = replace(self, rows=self.rows[known], offset=self.offset[known]).combined(
@@ -232,7 +286,9 @@ class MeanFunctions:
         return self._kept(part.rows), part.offset
 
     def _kept(self, rows: Floats) -> Floats:
-        return np.hstack([rows[:, self.recipe.kept], rows[:, len(self.recipe.fixed.names) :]])
+        if self.fixed is None:
+            return rows
+        return np.hstack([rows[:, self.fixed.kept], rows[:, len(self.fixed.coding.names) :]])
 
 
 def random_terms_of(recipe: Recipe, named: Sequence[str]) -> list[int]:
@@ -256,14 +312,14 @@ def mean_functions(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str
     rows = fit.about_origin(rows) if has_origin else np.pad(rows, ((0, 0), (0, len(fit.other_names))))
     offsets = np.zeros(len(rows)) if slope_in else grid.offsets()
     uncertainty = fit.uncertainty("asymptotic" if random else ddf)
-    functions = MeanFunctions(fit.recipe, uncertainty, rows, offsets)
+    functions = MeanFunctions(fit.recipe.fixed_term, uncertainty, rows, offsets)
     notes = []
     if {"zero_inflation", "hurdle"} & set(fit.recipe.submodels):
         notes.append("These are of the count model alone, without the model for zeros.")
     if has_origin:
         notes.append("The latent scale has its zero at the mean of the thresholds.")
     if fit.estimates.unbounded:
-        notes.append("An estimate without a standard error has no bound, and only shows where the search stopped.")
+        notes.append(NO_BOUND)
     if random:
         functions = replace(functions, effects=_mean_effects(fit, grid, random, slope_in))
     noise = fit.recipe.noise_terms

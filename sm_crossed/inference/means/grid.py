@@ -1,6 +1,7 @@
 """The grid of predictor values that marginal means average over, and the weight of each of its cells."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from math import prod
@@ -56,6 +57,17 @@ class Grid:
     weights: str
     typical: Sequence[str] = ()
 
+    @property
+    def size(self) -> int:
+        """How many rows it would take to write the whole grid out."""
+        return prod(map(len, self.axes.values()))
+
+    @property
+    def held_offset(self) -> float | None:
+        """The value of an `offset=` argument, or None if each row keeps its own."""
+        name = self.design.recipe.offset
+        return float(fitted_mean(self.design, name)) if name else 0.0
+
     def cells(self, columns: Sequence[str] = ()) -> Cells:
         """The combinations of the shown columns and these that nesting allows. The first changes fastest."""
         names = list(dict.fromkeys([*self.shown, *columns]))
@@ -84,8 +96,8 @@ class Grid:
             notes.append(f"At {', '.join(held)}.")
         if self.typical:
             notes.append(f"Means within {', '.join(self.typical)} are held at their average over the rows.")
-        if self.design.recipe.offset and not slope_in:
-            notes.append(f"The offset is at its mean, {self._given_offset():.4g}.")
+        if self.design.recipe.offset and self.held_offset is not None and not slope_in:
+            notes.append(f"The offset is at its mean, {self.held_offset:.4g}.")
         notes += [f"{name} is nested in {', '.join(parents)}." for name, parents in self.nests.items()]
         for name in self.shown:
             if len(self.axes[name]) == 1 and not self._is_counted(name):
@@ -108,10 +120,10 @@ class Grid:
             columns[name] = values[codes]
         return Table(pd.DataFrame(columns, pd.RangeIndex(_count(cells))))
 
-    def average(self, variables: Sequence[str], evaluate: Callable[[Table], Floats]) -> Floats:
-        """The average (means × columns) of a function of some variables, which is evaluated on their own grid."""
+    def average(self, columns: Sequence[str], evaluate: Callable[[Table], Floats]) -> Floats:
+        """The average (means × values) of a function of some columns, which is evaluated on their own grid."""
         nested = [column for name, parents in self.nests.items() for column in (name, *parents)]
-        cells = self.cells([*self.design.recipe.columns_read(variables), *nested])
+        cells = self.cells([*columns, *nested])
         weights = self._weights(cells)
         cells = _some_of(cells, weights > 0)
         weights = weights[weights > 0]
@@ -119,38 +131,54 @@ class Grid:
         owners = np.searchsorted(keys, self._keys(cells, self.shown))
         sums = sparse.csr_array((weights, (owners, np.arange(len(owners)))), (len(keys), len(owners)))
         with np.errstate(invalid="ignore"):  # A mean that has no cell with any weight is NaN.
-            return sums @ self._evaluated(cells, variables, evaluate) / sums.sum(axis=1)[:, None]
+            return sums @ self._evaluated(cells, columns, evaluate) / sums.sum(axis=1)[:, None]
 
     def columns(self, coding: Coding, slope_in: str | None = None) -> Floats:
         """The averages (means × columns) of a coding's columns, or of their slopes in a covariate.
 
         The whole grid can be far too large, and each term is then averaged over its own columns alone.
         """
-        if prod(map(len, self.axes.values())) * len(coding.names) <= SMALL_GRID:
-            return self.average(coding.variables, partial(self._coded, coding, slope_in))
+        columns_read = self.design.recipe.columns_read
+        if self.size * len(coding.names) <= SMALL_GRID:
+            return self.average(columns_read(coding.variables), partial(self._coded, coding, slope_in))
         parts = [np.empty((_count(self.cells()), 0))]
         for term, found in groupby(coding.blocks, lambda block: block.term):
             blocks = tuple(found)
             own = Coding(blocks, ("",) * sum(block.width for block in blocks))
-            parts.append(self.average(term, partial(self._coded, own, slope_in)))
+            parts.append(self.average(columns_read(term), partial(self._coded, own, slope_in)))
         return np.hstack(parts)
 
-    def offsets(self) -> Floats:
+    def offsets(self, slope_in: str | None = None) -> Floats:
         """An `offset()` term is evaluated on the grid, and an `offset=` argument is at its mean."""
         recipe = self.design.recipe
-        given = self._given_offset()
+        given = float(fitted_mean(self.design, recipe.offset)) if recipe.offset and not slope_in else 0.0
         if not recipe.formula.offsets:
             return np.full(_count(self.cells()), given)
-        return given + self.average(recipe.formula.offsets, lambda table: recipe.offsets(table)[:, None])[:, 0]
+
+        def of_terms(table: Table) -> Floats:
+            return recipe.offsets(table)[:, None]
+
+        evaluate = partial(self.slopes, of_terms, slope_in) if slope_in else of_terms
+        return given + self.average(recipe.columns_read(recipe.formula.offsets), evaluate)[:, 0]
 
     def rows_on_grid(self) -> Mask:
         """The fitted rows whose level of every factor is among those that `at` keeps."""
         kept = [axis.codes >= 0 for axis in self.axes.values() if axis.codes is not None]
         return np.all([np.ones(len(self.design), dtype=bool), *kept], axis=0)
 
-    def _given_offset(self) -> float:
-        name = self.design.recipe.offset
-        return float(fitted_mean(self.design, name)) if name else 0.0
+    def slopes(self, evaluate: Callable[[Table], Floats], slope_in: str, table: Table) -> Floats:
+        """Those of a smooth function in a covariate, by central differences."""
+        if slope_in not in table:
+            return 0 * evaluate(table)
+        step = self._steps(slope_in, table)
+        below, above = (_moved(table, slope_in, sign * step) for sign in (-1, 1))
+        return (evaluate(above) - evaluate(below)) / (above[slope_in] - below[slope_in])[:, None]
+
+    def _steps(self, slope_in: str, table: Table) -> Floats:
+        size = abs(np.asarray(table[slope_in], dtype=float))
+        step = 1e-5 * np.nanstd(np.asarray(fitted_column(self.design, slope_in), dtype=float))
+        # A skewed covariate's SD can dwarf the value itself, at which a logarithm bends.
+        return np.where(size > step * 1e-4, np.minimum(step, 1e-4 * size), step)
 
     def _coded(self, coding: Coding, slope_in: str | None, table: Table) -> Floats:
         recipe = self.design.recipe
@@ -158,23 +186,21 @@ class Grid:
             return recipe.columns(coding, table)
         if slope_in not in recipe.columns_read(coding.variables):
             return np.zeros((len(table), len(coding.names)))
-        centre = table.frame[slope_in].to_numpy(float)
-        step = 1e-5 * np.nanstd(np.asarray(fitted_column(self.design, slope_in), dtype=float))
-        # A skewed covariate's SD can dwarf the value itself, at which a logarithm bends.
-        step = np.where(abs(centre) > step * 1e-4, np.minimum(step, 1e-4 * abs(centre)), step)
+        centre = np.asarray(table[slope_in], dtype=float)
+        step = self._steps(slope_in, table)
 
         def slopes(distance: Floats) -> tuple[Floats, Floats]:
             """Over that distance below each cell's value, and above it. Each is cells × columns."""
-            moved = (Table(table.frame.assign(**{slope_in: centre + sign * distance})) for sign in (-1, 1))
+            moved = (_moved(table, slope_in, sign * distance) for sign in (-1, 1))
             below, above = ((recipe.columns(coding, one) - here) / (one[slope_in] - centre)[:, None] for one in moved)
             return below, above
 
         here = recipe.columns(coding, table)
         below, above = slopes(step)
-        # On a smooth curve, the gap between the two sides shrinks with the distance.
         gap = abs(above - below)
-        rounding = 1e-3 * (abs(above) + abs(below)) + 1e-13 * abs(here) / step[:, None]
-        is_broken = (gap > rounding) & (gap > abs(np.subtract(*slopes(10 * step))) / 2)
+        is_broken = gap > 1e-3 * (abs(above) + abs(below)) + 1e-13 * abs(here) / step[:, None]
+        if is_broken.any():  # On a smooth curve, the gap between the two sides shrinks with the distance.
+            is_broken &= gap > abs(np.subtract(*slopes(10 * step))) / 2
         if is_broken.any():
             raise CrossedError(
                 f"The model has a step or a corner at {slope_in} = {centre[is_broken.any(axis=1)][0]:.6g}, and so no "
@@ -182,15 +208,15 @@ class Grid:
             )
         return (above + below) / 2
 
-    def _evaluated(self, cells: Cells, variables: Sequence[str], evaluate: Callable[[Table], Floats]) -> Floats:
+    def _evaluated(self, cells: Cells, read: Sequence[str], evaluate: Callable[[Table], Floats]) -> Floats:
         """A factor such as `interaction(a, b)` has no level for an empty cell, whose values are then NaN."""
         try:
             return evaluate(self.table(cells))
         except DataError:
             recipe = self.design.recipe
             seen = np.ones(_count(cells), dtype=bool)
-            for columns in (recipe.columns_read([name]) for name in variables if name in recipe.levels):
-                if len(columns) > 1 and all(map(self._is_counted, columns)):
+            for columns in (recipe.columns_read([name]) for name in recipe.levels):
+                if len(columns) > 1 and set(columns) <= set(read) and all(map(self._is_counted, columns)):
                     seen &= self._counts(cells, columns) > 0
             if seen.all():
                 raise
@@ -241,6 +267,10 @@ class Grid:
         for name in reversed(names):
             keys = keys * len(self.axes[name]) + cells[name]
         return keys
+
+
+def _moved(table: Table, name: str, distance: Floats) -> Table:
+    return replace(table, columns=table.columns | {name: np.asarray(table[name], dtype=float) + distance})
 
 
 def _spelled(value: Any) -> str:

@@ -12,14 +12,23 @@ from scipy import sparse
 from ...fit.fitted import Fitted
 from ...support.choices import Adjustment
 from ...support.display import Displayed, noted
-from ...support.errors import CrossedError
-from ...support.types import Floats, Indices, record
+from ...support.errors import CrossedError, collected_notes
+from ...support.types import Floats, Indices, Mask, record
 from ..coefficients import check_alpha, t_tests
 from ..tests.f_tests import FTest, Tester
-from .axes import reference_grid
-from .functions import BackTransform, MeanFunctions, back_transform_of, exponential, mean_functions, random_terms_of
+from .axes import reference_grid, with_lags_as_columns
+from .functions import (
+    BackTransform,
+    MeanFunctions,
+    Moments,
+    back_transform_of,
+    exponential,
+    mean_functions,
+    random_terms_of,
+)
 from .grid import Grid
 from .multiplicity import adjusted_table, adjustment_named, compact_letters
+from .population import RowGrid, population_functions, population_variables
 from .weights import Weights, joint_weights, weights_for
 
 Names = str | Sequence[str] | None
@@ -32,7 +41,8 @@ TYPICAL_LEVEL = (
 class MarginalMeans(Displayed):
     """Means, or slopes in a covariate, for each combination of `factors` within each combination of `by`.
 
-    `notes` say what was averaged over, and every table shows them.
+    `notes` say what was averaged over, and every table shows them. The means of a `population` have the random effects
+    integrated out, on the "grid" or over the fitted "rows".
     """
 
     fit: Fitted
@@ -45,6 +55,7 @@ class MarginalMeans(Displayed):
     notes: list[str]
     slope_in: str | None = None
     scale: BackTransform | None = None
+    population: Literal["rows", "grid"] | None = None
 
     @classmethod
     def of(
@@ -57,6 +68,7 @@ class MarginalMeans(Displayed):
         ddf: str,
         alpha: float,
         slope_in: str | None = None,
+        population: Literal["rows", "grid"] | None = None,
     ) -> Self:
         check_alpha(alpha)
         if not names_in(factors):  # With nothing to compare within the levels of `by`, they are what is compared.
@@ -65,20 +77,64 @@ class MarginalMeans(Displayed):
         named = [*(name for name in names_in(factors) if name not in by), *by]
         if len(set(named)) < len(named) or (by and named == by):
             raise CrossedError("Name at least one predictor outside of by=, and each only once.")
-        random = random_terms_of(fit.recipe, named)
-        grid = reference_grid(fit.design, named, {} if at is None else at, weights, random, slope_in)
+        design = with_lags_as_columns(fit.design)
+        random = random_terms_of(design.recipe, named)
+        if population and (noise := [term for place, term in fit.recipe.noise_terms.items() if place in random]):
+            raise CrossedError(
+                f"The population's means average over {noise[0].grouping.name}. For its levels' own, use emmeans()."
+            )
+        further = population_variables(fit) if population else ()
+        grid = reference_grid(design, named, {} if at is None else at, weights, random, slope_in, further)
         # The parents of a nested factor are shown too, before those in `by`, so that a family's rows are together.
         factors = [name for name in grid.shown if name not in by]
         grid = replace(grid, shown=[*factors, *by])
-        functions = mean_functions(fit, grid, random, slope_in, ddf)
+        if population == "rows":
+            grid = RowGrid.of(replace(grid, design=design), list(at or ()), fit.trials)
+        if population and not fit.response_model.is_normal:
+            functions = population_functions(fit, grid, slope_in, ddf)
+        else:
+            functions = mean_functions(fit, grid, random, slope_in, ddf)
+            if population and slope_in:
+                functions = replace(functions, offset=grid.offsets(slope_in))
         notes = [*grid.notes(slope_in), *functions.notes]
-        return cls(fit, grid, functions, grid.index(), factors, by, alpha, notes, slope_in)
+        return cls(fit, grid, functions, grid.index(), factors, by, alpha, notes, slope_in, None, population)
+
+    @property
+    def moments(self) -> Moments:
+        """The estimates, their covariance and their df, before any back-transformation."""
+        return self.functions.moments
+
+    def with_moments(self, moments: Moments) -> Self:
+        """The same means from other numbers, such as those pooled over several fits.
+
+        Parameters
+        ----------
+        moments : Moments
+            Its `degrees` gives the df of combinations of the means, and `degrees.joint` those of a joint test.
+
+        Examples
+        --------
+        >>> means.with_moments(means.moments._replace(covariance=robust)).pairs()
+        """
+        return replace(self, functions=MeanFunctions.of_moments(moments))
+
+    @property
+    def is_on_response_scale(self) -> bool:
+        """Whether these are a generalised model's population means, which are past its link already."""
+        return bool(self.population) and not self.fit.response_model.is_normal
 
     @property
     def table(self) -> pd.DataFrame:
         """`estimate, se, df, lower, upper`, a row a mean."""
         table = self.functions.table(self.index, self.alpha).drop(columns=["t", "p"])
-        return noted(self.scale.applied_to(table) if self.scale else table, self.notes)
+        if self.scale:
+            return noted(self.scale.applied_to(table), self.notes)
+        functions, link = self._on_scale_of_tests()
+        if link:  # An interval from the link's scale holds only possible means.
+            with collected_notes():
+                ends = link.applied_to(functions.table(self.index, self.alpha))
+            table = table.assign(lower=ends.lower, upper=ends.upper)
+        return noted(table, self.notes)
 
     @property
     def response_name(self) -> str:
@@ -87,11 +143,13 @@ class MarginalMeans(Displayed):
             return self.scale.name
         name = self.fit.recipe.outcome_name
         link = "latent" if self.fit.recipe.has_thresholds else self.fit.link.name
-        return name if link == "identity" else f"{name} ({link} scale)"
+        return name if link == "identity" or self.population else f"{name} ({link} scale)"
 
     @property
     def title(self) -> str:
-        return "Marginal means" if self.slope_in is None else f"Slopes in {self.slope_in}"
+        if self.slope_in is None:
+            return "Population means" if self.population else "Marginal means"
+        return f"{'Average slopes' if self.population else 'Slopes'} in {self.slope_in}"
 
     def sections(self) -> list[str | pd.DataFrame]:
         heading = f"{self.title} of {self.response_name}, with {100 * (1 - self.alpha):g}% intervals"
@@ -115,6 +173,8 @@ class MarginalMeans(Displayed):
             raise CrossedError(
                 f"A slope has no back-transform. Take means at some values of {self.slope_in}, with at=."
             )
+        if self.is_on_response_scale:
+            return self
         scale = back_transform_of(self.fit, transformation)
         notes = self.notes
         if self.fit.link.name != "identity" and self.scale is None:
@@ -122,7 +182,13 @@ class MarginalMeans(Displayed):
         return replace(self, scale=scale, notes=notes)
 
     def pairs(
-        self, adjust: Adjustment = "tukey", *, reverse: bool = False, across_by: bool = False, ratios: bool = False
+        self,
+        adjust: Adjustment = "tukey",
+        *,
+        reverse: bool = False,
+        across_by: bool = False,
+        ratios: bool = False,
+        within: float | None = None,
     ) -> pd.DataFrame:
         """Each difference of two means, within each level of `by`: `estimate, se, df, t, p, lower, upper`.
 
@@ -135,15 +201,17 @@ class MarginalMeans(Displayed):
         across_by : bool
             Adjust over all rows, in place of within each level of `by`.
         ratios : bool
-            Ratios, where the scale is a logarithm, or odds ratios.
+            Ratios, where the scale is a logarithm, or odds ratios. Of the population's means, their own ratios.
+        within : float, optional
+            Test equivalence, as `test` does. With ratios, 1.25 means from 1 / 1.25 to 1.25. Šidák's replaces Tukey's.
 
         Examples
         --------
         >>> fit.emmeans("dose", by="sex").pairs("holm", across_by=True)
         """
-        method = self._for_pairs(adjustment_named(adjust), across_by)
+        method = self._for_pairs(adjustment_named(adjust), across_by, within)
         choose = partial(weights_for, request="pairwise", reverse=reverse)
-        return self._contrasted(choose, method, across_by, "two-sided", None, ratios)
+        return self._contrasted(choose, method, across_by, "two-sided", None, ratios, within)
 
     def contrast(
         self,
@@ -155,6 +223,7 @@ class MarginalMeans(Displayed):
         null: float | None = None,
         control: Any = None,
         ratios: bool = False,
+        within: float | None = None,
     ) -> pd.DataFrame:
         """Contrasts of the means within each level of `by`: `estimate, se, df, t, p, lower, upper`.
 
@@ -167,7 +236,7 @@ class MarginalMeans(Displayed):
             `{"b - a": [-1, 1, 0], "c - a": {"c": 1, "a": -1}}`.
         adjust : {"none", "mvt", "holm", "bonferroni", "sidak", "fdr"}
             For "control", "mvt" is Dunnett's test.
-        across_by, ratios : bool
+        across_by, ratios, within
             As for `pairs`.
         alternative : {"two-sided", "greater", "less"}
             A one-sided test has a one-sided interval.
@@ -184,9 +253,57 @@ class MarginalMeans(Displayed):
         if method == "tukey":
             if not isinstance(weights, str) or weights != "pairwise" or alternative != "two-sided":
                 raise CrossedError("Tukey's method is for two-sided pairs(). For other contrasts, use adjust='mvt'.")
-            method = self._for_pairs(method, across_by)
+            method = self._for_pairs(method, across_by, within)
         choose = partial(weights_for, request=weights, control=control)
-        return self._contrasted(choose, method, across_by, alternative, null, ratios)
+        return self._contrasted(choose, method, across_by, alternative, null, ratios, within)
+
+    def test(
+        self,
+        null: float | None = None,
+        alternative: Literal["two-sided", "greater", "less"] = "two-sided",
+        *,
+        within: float | None = None,
+        adjust: Adjustment = "none",
+    ) -> pd.DataFrame:
+        """Tests of the means or slopes themselves: `estimate, se, df, t, p, lower, upper`.
+
+        Parameters
+        ----------
+        null : float, optional
+            The value under the hypothesis, in the table's units. By default it is 0 on the model's scale, which for a
+            probability under the logit link is 0.5.
+        alternative : {"two-sided", "greater", "less"}
+            A one-sided test has a one-sided interval.
+        within : float, optional
+            A margin. A small p then shows that the value is within it of `null`, by two one-sided tests; or with
+            "greater", that it is over `null` less the margin, which is non-inferiority.
+        adjust : {"none", "mvt", "holm", "bonferroni", "sidak", "fdr"}
+            Over all the rows.
+
+        Examples
+        --------
+        >>> fit.emtrends("age", "sex").test()
+        >>> fit.emtrends("age", "sex").test(within=0.1)
+        """
+        method = adjustment_named(adjust)
+        if method == "tukey":
+            raise CrossedError("Tukey's method is for pairs(). For the means themselves, use adjust='mvt'.")
+        functions, scale = self._on_scale_of_tests()
+        _check_hypothesis(null, within)
+        centre, margin = null or 0.0, within
+        if scale:
+            is_default = null is None and within is None
+            with np.errstate(all="ignore"):
+                null = scale.inverse(np.zeros(1)).item() if null is None else null
+                is_falling = (scale.slope(functions.table(self.index, self.alpha).estimate.to_numpy()) < 0).any()
+            if is_falling and alternative != "two-sided":
+                raise CrossedError("This scale reverses the means' order. Test one side before back_transform().")
+            if not is_default:
+                centre, margin = _on_model_scale(scale, null, within)
+        families = np.zeros(len(self.index), dtype=int)
+        table, remarks = self._tested(functions.in_full, self.index, families, method, alternative, centre, margin)
+        notes = [*self.notes, *_hypothesis_notes(null or 0.0, within), *remarks]
+        return noted(scale.applied_to(table) if scale else table, notes)
 
     def joint_tests(self) -> pd.DataFrame:
         """F tests of the factors and their interactions, within each level of `by`: `num_df, den_df, F, p`.
@@ -241,9 +358,9 @@ class MarginalMeans(Displayed):
         meaning = f"Means that share a letter were not shown to differ at the level {self.alpha:g}."
         return noted(table.assign(letters=letters), [*pairs.attrs["notes"], meaning])
 
-    def _for_pairs(self, method: str, across_by: bool) -> str:
+    def _for_pairs(self, method: str, across_by: bool, within: float | None) -> str:
         is_several_sets = across_by and len(list(self._families())) > 1
-        return "sidak" if method == "tukey" and is_several_sets else method
+        return "sidak" if method == "tukey" and (is_several_sets or within is not None) else method
 
     def _families(self) -> Iterator[tuple[Indices, pd.Index]]:
         """For each level of `by`: the places of its means, and their levels of `factors`."""
@@ -273,6 +390,7 @@ class MarginalMeans(Displayed):
         alternative: str,
         null: float | None,
         ratios: bool,
+        within: float | None,
     ) -> pd.DataFrame:
         labels = []
         matrices = []
@@ -285,26 +403,58 @@ class MarginalMeans(Displayed):
         functions, notes = self._on_scale_of_contrasts(ratios)
         weights = sparse.block_diag(matrices, format="csr")
         functions = functions.combined(weights)
-        centre = 0.0
-        if null is not None:
-            if np.ndim(null) or (ratios and null <= 0):
-                raise CrossedError(f"null must be one number, and with ratios=True a positive one, not {null!r}.")
-            centre = np.log(null) if ratios else null
-            notes.append(f"The null value is {null:g}.")
+        # At the end of its range a mean has no slope, but it is not known for that.
+        has_ends = self.is_on_response_scale or (self.scale and not ratios)
+        lost = abs(weights) @ self.functions.is_unbounded > 0 if has_ends else False
+        _check_hypothesis(null, within, ratios)
+        centre, margin = null or 0.0, within
+        if ratios:
+            centre, margin = np.log(null or 1.0), within and np.log(within)
+        table, remarks = self._tested(functions, index, families, method, alternative, centre, margin, lost)
+        notes = [*self.notes, *notes, *_hypothesis_notes(null, within), *remarks]
+        table = noted(exponential(1.0).applied_to(table) if ratios else table, notes)
+        return self._contrast_table(table, float(ratios) if null is None else null, ratios)
+
+    def _contrast_table(self, table: pd.DataFrame, null: float, ratios: bool) -> pd.DataFrame:
+        """The public class gives it a plot."""
+        return table
+
+    def _tested(
+        self,
+        functions: MeanFunctions,
+        index: pd.Index,
+        families: Indices,
+        method: str,
+        alternative: str,
+        null: float,
+        margin: float | None,
+        lost: Mask | bool = False,
+    ) -> tuple[pd.DataFrame, list[str]]:
+        """Those that are `lost` have no standard error."""
         rows = functions.fitted_rows()
 
         def covariance(tested: Indices) -> Floats:
             return functions.uncertainty.covariance_of(rows[tested])
 
         table = t_tests(functions.uncertainty, rows, index, self.alpha, functions.offset)
-        if self.scale and not ratios:  # At the end of its range a mean has no slope, but it is not known for that.
-            table.loc[abs(weights) @ self.functions.is_unbounded > 0, "se"] = np.nan
-        table, remarks = adjusted_table(table, families, method, alternative, centre, self.alpha, covariance)
-        return noted(exponential(1.0).applied_to(table) if ratios else table, [*self.notes, *notes, *remarks])
+        table["se"] = np.where(lost, np.nan, table.se)
+        return adjusted_table(table, families, method, alternative, null, self.alpha, covariance, margin)
+
+    def _on_scale_of_tests(self) -> tuple[MeanFunctions, BackTransform | None]:
+        """The means where their errors are nearest to normal, and the way back to the table's scale."""
+        if not self.is_on_response_scale or self.slope_in or self.fit.recipe.has_thresholds:
+            return self.functions, self.scale
+        link = BackTransform.of_link(self.fit.link, self.response_name)
+        return self.functions.in_full.tangent_to(link.reversed), link
 
     def _on_scale_of_contrasts(self, ratios: bool) -> tuple[MeanFunctions, list[str]]:
         """The functions whose differences are wanted, and what to say of them."""
         functions = self.functions.in_full
+        is_as_measured = self.fit.recipe.variables[self.fit.recipe.formula.response].expression.is_column
+        if ratios and (self.is_on_response_scale or (self.population and is_as_measured and not self.scale)):
+            if self.slope_in or (functions.moments.estimates <= 0).any():
+                raise CrossedError("Ratios are for means that are all positive. Leave out ratios=.")
+            return functions.tangent_to(exponential(1.0).reversed), ["Estimates are ratios, tested on the log scale."]
         if ratios:
             scale = self.scale or self.back_transform().scale
             if scale is None or scale.ratio is None:
@@ -314,6 +464,30 @@ class MarginalMeans(Displayed):
         if self.scale:
             return functions.tangent_to(self.scale), [f"Estimates are of {self.scale.name}, by the delta method."]
         return functions, [] if self.fit.link.name == "identity" else [f"Estimates are of {self.response_name}."]
+
+
+def _check_hypothesis(null: float | None, within: float | None, ratios: bool = False) -> None:
+    if null is not None and (np.ndim(null) or not np.isfinite(null) or (ratios and null <= 0)):
+        raise CrossedError(f"null must be one number, and with ratios=True a positive one, not {null!r}.")
+    if within is not None and (np.ndim(within) or not ratios < within < np.inf):
+        raise CrossedError(f"within must be a positive number, and with ratios=True one over 1, not {within!r}.")
+
+
+def _hypothesis_notes(null: float | None, within: float | None) -> list[str]:
+    values = {"null value": null, "margin": within}
+    return [f"The {name} is {value:g}." for name, value in values.items() if value is not None]
+
+
+def _on_model_scale(scale: BackTransform, null: float, within: float | None) -> tuple[float, float | None]:
+    """The centre and the margin that stand for a hypothesis on the data's scale."""
+    if scale.forward is None:
+        raise CrossedError("With this response, test the means before back_transform(), in the model's units.")
+    with np.errstate(all="ignore"):
+        ends = scale.forward(null + np.array([-1, 1]) * (within or 0.0))
+    if not np.isfinite(ends).all():
+        bounds = f"{null:g}" if within is None else f"{null:g} ± {within:g}"
+        raise CrossedError(f"A mean of {scale.name} cannot reach {bounds}. Give null a value that it could have.")
+    return ends.mean(), within and np.ptp(ends) / 2
 
 
 def names_in(names: Names) -> list[str]:

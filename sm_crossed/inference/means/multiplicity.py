@@ -123,18 +123,27 @@ def adjusted_table(
     null: float,
     alpha: float,
     covariance: Callable[[Indices], Floats],
+    margin: float | None = None,
 ) -> tuple[pd.DataFrame, list[str]]:
     """A table of contrasts with its tests and intervals adjusted within each family, and sentences that say how.
 
     `table` is from `t_tests`. `covariance` gives that of some rows. Rows that are not estimable do not count.
+    With a `margin`, a two-sided test is of equivalence to the `null`, and a one-sided one of non-inferiority.
     """
     if alternative not in SIDES:
         raise CrossedError(f"alternative must be 'two-sided', 'greater' or 'less', not {alternative!r}.")
     side = SIDES[alternative]
     estimate, se, df = table.to_numpy().T[:3]
+    is_equivalence = margin is not None and not side
     with np.errstate(divide="ignore", invalid="ignore"):
-        t = (estimate - null) / se
-    evidence = side * t if side else abs(t)
+        t = (estimate - null + side * (margin or 0)) / se
+        evidence = side * t if side else abs(t)
+        if is_equivalence:  # Of the two one-sided tests, that against the nearer bound decides.
+            t = (abs(estimate - null) - margin) / se
+            evidence = -t
+    if is_equivalence and method == "mvt":
+        raise CrossedError("Tests of equivalence have no multivariate t. Use adjust='holm'.")
+    tails = 1 if side or is_equivalence else 2
     p = np.full(len(t), np.nan)
     critical = np.zeros(len(t))
     sizes = set()
@@ -142,7 +151,7 @@ def adjusted_table(
         tested = np.flatnonzero((families == family) & np.isfinite(t))
         sizes.add(len(tested))
         p[tested], critical[tested] = _adjusted(
-            method, evidence[tested], df[tested], 1 if side else 2, alpha, partial(covariance, tested)
+            method, evidence[tested], df[tested], tails, alpha, partial(covariance, tested)
         )
     lower = estimate - (np.inf if side < 0 else critical * se)
     upper = estimate + (np.inf if side > 0 else critical * se)
@@ -151,7 +160,10 @@ def adjusted_table(
         counts = " or ".join(map(str, sorted(sizes)))
         notes = [f"p-values and intervals are adjusted for {counts} tests by {METHODS[method]}."]
     if side:
-        notes.append(f"Tests are one-sided, for values {'over' if side > 0 else 'under'} the null.")
+        beside = "" if margin is None else f" {'less' if side > 0 else 'plus'} the margin"
+        notes.append(f"Tests are one-sided, for values {'over' if side > 0 else 'under'} the null{beside}.")
+    if is_equivalence:
+        notes.append(f"A small p shows equivalence, as does this {100 * (1 - 2 * alpha):g}% interval if within bounds.")
     return pd.DataFrame(np.column_stack([estimate, se, df, t, p, lower, upper]), table.index, table.columns), notes
 
 

@@ -1,13 +1,13 @@
 """The standard errors and intervals of predictions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ...families.links import LOGIT, Link
-from ...fit.uncertainty import Uncertainty
+from ...fit.uncertainty import Uncertainty, VarianceErrors
 from ...support.display import Displayed
 from ...support.errors import CrossedError, IdentifiabilityWarning, warn
 from ...support.types import Floats, record
@@ -88,7 +88,7 @@ def predict_with_errors(predictor: Predictions, ddf: str) -> Prediction:
     if predictor.which == "prob":
         return _of_categories(predictor, linear, degrees)
     is_normal = cases.fit.response_model.is_normal
-    if predictor.which == "mean" and not is_normal:
+    if predictor.which == "zero" or (predictor.which == "mean" and not is_normal):
         return _through_link(predictor, linear, degrees)
     mean = predictor.linear
     se = np.where(linear.uncertainty.has_error(linear.gradients), np.sqrt(linear.variance), np.nan)
@@ -154,6 +154,8 @@ def _through_link(predictor: Predictions, linear: LinearErrors, degrees: Floats)
     fit = predictor.cases.fit
     mean = predictor.values()
     se, slope = _delta_method(predictor, linear)
+    if predictor.which == "zero":
+        return Prediction(mean, se, None, degrees, predictor.cases.index, _bound_on_link(LOGIT, mean, se))
     if fit.recipe.submodels.keys() & {"zero_inflation", "hurdle"}:
         # With the zeros' probability held, the linear predictor alone cannot reach every possible mean.
         return Prediction(mean, se, None, degrees, predictor.cases.index, _bound_on_link(fit.link, mean, se))
@@ -192,17 +194,15 @@ def _delta_method(predictor: Predictions, linear: LinearErrors) -> tuple[Floats,
     uncertainty = linear.uncertainty
     step = STEP * np.sqrt(np.where(linear.variance > 0, linear.variance, 1))
     slope = (predictor.values(shift=step) - predictor.values(shift=-step)).T / (2 * step)
-    in_others = _slopes_in_others(predictor, uncertainty, slope.shape)
+    in_others = slopes_in_others(predictor, uncertainty, slope.shape)
     net = slope[..., None] * linear.net + in_others  # (categories ×) rows × k
     total = np.vecdot(net @ uncertainty.covariance, net) + slope**2 * linear.of_effects
-    if predictor.is_average and fit.link.name != "identity":
+    if predictor.is_average and fit.recipe.noise_terms:
         # The population's mean depends on the variances too, whose errors go with the coefficients'.
-        in_spread = (predictor.values(spread=1 + STEP) - predictor.values(spread=1 - STEP)).T / (2 * STEP)
-        in_variance = in_spread / np.maximum(predictor.total_effect_variance, 1e-100)
+        in_variance = predictor.expansion()[2]
         errors = fit.variance_errors
-        for index, change in enumerate(errors.coefficients):
-            by_term = [(left[index], right) for left, right in errors.factors]
-            through_variance = in_variance * predictor.effect_variance_under(by_term)
+        for change, of_variance in zip(errors.coefficients, variance_changes(predictor, errors), strict=True):
+            through_variance = in_variance * of_variance
             total += through_variance * (through_variance + 2 * net @ change)
     gradients = slope[..., None] * linear.gradients + in_others
     has_error = uncertainty.has_error(gradients)
@@ -211,7 +211,13 @@ def _delta_method(predictor: Predictions, linear: LinearErrors) -> tuple[Floats,
     return np.where(has_error, np.sqrt(total.clip(0)), np.nan), slope
 
 
-def _slopes_in_others(predictor: Predictions, uncertainty: Uncertainty, shape: tuple[int, ...]) -> Floats:
+def variance_changes(predictor: Predictions, errors: VarianceErrors) -> Iterator[Floats]:
+    """How the variance of each row's effects (rows,) changes along each of the `errors`."""
+    for index in range(len(errors.coefficients)):
+        yield predictor.effect_variance_under([(left[index], right) for left, right in errors.factors])
+
+
+def slopes_in_others(predictor: Predictions, uncertainty: Uncertainty, shape: tuple[int, ...]) -> Floats:
     """The predictions' slopes (*shape × k) in the coefficients that follow β, with zeros in β's places."""
     model = predictor.cases.fit.response_model
     width = predictor.cases.fixed.shape[1]

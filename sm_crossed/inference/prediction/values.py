@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from math import ceil
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
+from scipy import sparse, special
 
 from ...design.recipe import Recipe
 from ...design.source import SUPPLIED
@@ -102,6 +103,20 @@ class Cases:
             raise DataError(f"The fit has weights, and the new rows have {lacking}. Pass theirs as weights=.")
         return replace(self.conditions(), weights=self.weights)
 
+    @cached_property
+    def trials(self) -> Floats | float | None:
+        """Each row's number of trials, if the response has them."""
+        recipe = self.fit.recipe
+        if recipe.response_form != "pair":
+            is_proportion = recipe.weights and self.fit.design.counts is None and self.fit.trials is not None
+            return self.weighted_conditions().weights if is_proportion else None
+        if self.are_fitted:
+            return self.fit.design.trials
+        columns = recipe.columns_read([recipe.formula.response])
+        if self.table is None or not all(name in self.table for name in columns):
+            raise DataError(f"This depends on the number of trials. Give the new rows the columns {columns}.")
+        return recipe.response_on(self.table)[1]
+
     def _coded(self, position: int) -> tuple[GroupedTerm, Table]:
         part = self.fit.recipe.random_terms[position]
         if self.table is None or part.coding is None:
@@ -125,7 +140,7 @@ def cases_of(fit: Fitted, data: Any, transform: bool, offset: Any, weights: Any 
         used = fit.recipe.columns_read(fit.recipe.variables)
         data = data.to_frame() if data.name in used else data.to_frame().T.infer_objects()
     recipe = fit.recipe
-    table = read_table(data)
+    table = data if isinstance(data, Table) else read_table(data)
     if offset is None and recipe.offset and recipe.offset not in table:
         raise DataError(f"The fit has an offset, and the new rows have no column {recipe.offset!r}. Pass offset=.")
     given = _vector(table, recipe.offset if offset is None else offset, "offset", 0.0)
@@ -195,10 +210,7 @@ def estimable_rows(recipe: Recipe, rows: Floats) -> Floats:
 
 
 Random = bool | str | Sequence[str] | None
-WHICH = ("mean", "linear", "prob")
-# The trapezoid rule on so many SDs is exact to rounding for a smooth mean, and copes with a link that is nearly a step.
-_DEVIATIONS = np.linspace(-8, 8, 81)
-_DENSITIES = np.exp(-(_DEVIATIONS**2) / 2) / np.exp(-(_DEVIATIONS**2) / 2).sum()
+WHICH = ("mean", "linear", "prob", "zero")
 
 
 @record
@@ -275,29 +287,58 @@ class Predictions:
             squares = squares * part.grouping.relatedness.variances.mean()
         return squares if len(part.names) == 1 else squares.sum(axis=1, keepdims=True)
 
-    def values(self, model: ResponseModel | None = None, shift: Floats | float = 0.0, spread: float = 1.0) -> Floats:
-        """The predictions; or what they would be under another `model`, with the linear predictor shifted, and with
-        the variance of the effects that are averaged over multiplied by `spread`."""
+    def values(self, model: ResponseModel | None = None, shift: Floats | float = 0.0) -> Floats:
+        """The predictions; or what they would be under another `model`, with the linear predictor shifted."""
         model = model or self.cases.fit.response_model
         linear = self.linear + shift
         if self.which == "linear":
             return linear
+        if not self.is_average or (model.link.name == "identity" and self.which == "mean"):
+            return self._at(model, linear)
+        return self._integrals(model, linear, np.sqrt(self.total_effect_variance), 1)[0]
 
-        def at(linear: Floats) -> Floats:
-            return model.probabilities(linear) if self.which == "prob" else model.mean(linear, self.conditions)
+    def expansion(self) -> tuple[Floats, Floats, Floats]:
+        """The population's means, and their slopes in the linear predictor and in the effects' variance.
 
-        if not self.is_average or model.link.name == "identity":
-            return at(linear)
-        sds = np.sqrt(spread * self.total_effect_variance)
-        nodes = zip(_DEVIATIONS, _DENSITIES, strict=True)
-        return sum((density * at(linear + deviation * sds) for deviation, density in nodes), np.zeros(()))
+        By Stein's identity all three are integrals of the same values. Each is (rows,), or categories × rows.
+        """
+        model = self.cases.fit.response_model
+        # The identity divides by the SD, so one of nearly zero is raised, and the mean is then taken back.
+        unit = np.nanmean(abs(self.linear)) if model.link.positive_from == 0 else 1.0
+        variances = np.maximum(self.total_effect_variance, (1e-3 * unit) ** 2)
+        mean, first, second = (one.T for one in self._integrals(model, self.linear, np.sqrt(variances), 3))
+        in_variance = second / (2 * variances)
+        return mean + in_variance * (self.total_effect_variance - variances), first / np.sqrt(variances), in_variance
+
+    def _at(self, model: ResponseModel, linear: Floats) -> Floats:
+        if self.which == "zero":
+            return model.zero_probability(linear, self.conditions, self.cases.trials)
+        return model.probabilities(linear) if self.which == "prob" else model.mean(linear, self.conditions)
+
+    def _integrals(self, model: ResponseModel, linear: Floats, sds: Floats, count: int) -> Floats:
+        """Over a standard normal z, the prediction at `linear` + z × `sds`, times the first `count` of 1, z and z² − 1.
+
+        The trapezoid rule is good to nine digits for a smooth mean, and copes with a link that is nearly a step.
+        """
+        # An exponential mean has its mass so many SDs out.
+        largest = min(np.nanmax(sds, initial=0.5), 10)
+        reach = 7.5 + (largest if model.link.name == "log" else 0)
+        nodes = np.linspace(-reach, reach, 1 + 2 * ceil(reach * largest / 0.35))
+        if model.link.name == "inverse_squared" and (linear < reach * sds).any():
+            raise CrossedError("With this link, the mean over normal effects does not exist. Use random=False.")
+        densities = special.softmax(-(nodes**2) / 2)
+        polynomials = np.array([np.ones(len(nodes)), nodes, nodes**2 - densities @ nodes**2])[:count]
+        total: Any = 0.0
+        for node, weights in zip(nodes, (densities * polynomials).T, strict=True):
+            total += np.multiply.outer(weights, self._at(model, linear + node * sds))
+        return total
 
 
 def predictor_for(cases: Cases, random: Random, new_levels: str | None, which: str) -> Predictions:
     if new_levels not in (None, "raise", "zero"):
         raise CrossedError(f"new_levels must be 'raise' or 'zero', not {new_levels!r}.")
     if which not in WHICH:
-        raise CrossedError(f"which must be 'mean', 'linear' or 'prob', not {which!r}.")
+        raise CrossedError(f"which must be 'mean', 'linear', 'prob' or 'zero', not {which!r}.")
     recipe = cases.fit.recipe
     if random is None:
         random = new_levels is not None

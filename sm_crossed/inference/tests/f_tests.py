@@ -9,13 +9,14 @@ import pandas as pd
 from scipy import special
 
 from ...design.recipe import Recipe
+from ...design.terms.predictors import MEAN
 from ...fit.fitted import Fitted
 from ...fit.uncertainty import Uncertainty
 from ...formula import Term, term_name, variable_name
 from ...support.display import noted
 from ...support.errors import CrossedError
 from ...support.types import Floats, record
-from .hypotheses import pivot_columns, term_columns, term_hypotheses, type_three_of
+from .hypotheses import as_mean, pivot_columns, term_columns, term_hypotheses, type_three_of
 
 
 class FTest(NamedTuple):
@@ -152,17 +153,25 @@ def type_named(kind: int | str) -> int:
     return TYPES[str(kind).upper()]
 
 
-def term_table(fit: Fitted, kind: int, ddf: str) -> pd.DataFrame:
-    tester = Tester(fit, fit.uncertainty(ddf))
-    hypotheses = term_hypotheses(fit.design, kind)
-    if kind == 2 and not fit.response_model.is_normal:
+def term_table(fit: Fitted, kind: int, ddf: str, part: str = MEAN) -> pd.DataFrame:
+    """Another predictor's coefficients have no small-sample df, as in `coef_table`."""
+    if part not in fit.recipe.predictors:
+        raise CrossedError(f"This model has no formula for {part!r}. Choose from {list(fit.recipe.predictors)}.")
+    tester = Tester(fit, fit.uncertainty(ddf if part == MEAN else "asymptotic"))
+    design = fit.design if part == MEAN else as_mean(fit.design, part)
+    hypotheses = term_hypotheses(design, kind)
+    if part != MEAN:
+        before = len(fit.fixed_effects) + [one.part for one in fit.other_coefficients].index(part)
+        hypotheses = {term: np.pad(rows, ((0, 0), (before, 0))) for term, rows in hypotheses.items()}
+    is_wald = part != MEAN or not fit.response_model.is_normal
+    if kind == 2 and is_wald:
         hypotheses = {term: _apart_from_relatives(term, hypotheses, tester.uncertainty) for term in hypotheses}
     test = tester.test_as_written if kind == 3 else tester.f_test
     tests = [test(rows, keep_basis=True) for rows in hypotheses.values()]
     table = pd.DataFrame(tests, pd.Index([*map(term_name, hypotheses)], name="term"), FTest._fields)
-    if not fit.response_model.is_normal:
+    if is_wald:
         table.insert(3, "chisq", table.num_df * table.F)
-    return noted(table, notes_on_zeros(fit.recipe) if kind > 1 else [])
+    return noted(table, notes_on_zeros(design.recipe) if kind > 1 else [])
 
 
 def _apart_from_relatives(term: Term, hypotheses: dict[Term, Floats], uncertainty: Uncertainty) -> Floats:

@@ -4,6 +4,7 @@ Satterthwaite's df for several rows depend a little on their basis, so each L is
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -13,6 +14,7 @@ from ...design.assembly import Design
 from ...design.coding.columns import Coding, Subterm
 from ...design.recipe import Recipe
 from ...design.tables.values import Labels
+from ...design.terms.predictors import MEAN
 from ...fit.fitted import Fitted
 from ...formula import Term, term_name
 from ...support.basis import orthonormalise
@@ -43,6 +45,15 @@ def type_three_of(fit: Fitted) -> Sequence[Floats]:
         return list(term_hypotheses(fit.design, 3).values())
     except LimitError:
         return []
+
+
+def as_mean(design: Design, part: str) -> Design:
+    """With another predictor in the mean's place, for the hypotheses of its terms."""
+    recipe = design.recipe
+    predictor = recipe.predictors[part]
+    formula = replace(recipe.formula, fixed=tuple(dict.fromkeys(predictor.fixed.coding.term_of_column)))
+    recipe = replace(recipe, formula=formula, predictors={MEAN: predictor})
+    return replace(design, recipe=recipe, predictors={MEAN: design.predictors[part]})
 
 
 def _with_intercept(design: Design) -> Design:

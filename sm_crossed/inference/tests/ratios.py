@@ -1,6 +1,6 @@
 """Likelihood-ratio tests: between fits, of fixed terms, and of random terms."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -54,10 +54,11 @@ def ratio_table(
     return pd.DataFrame(columns, index)
 
 
-def in_order_of_size(fits: Sequence[Fitted]) -> dict[str, Fitted]:
-    """The ML fits from the smallest, named by their places among the arguments."""
+def on_one_criterion(named: Mapping[str, Fitted]) -> dict[str, Fitted]:
+    """The fits by ML and by one integration, from the smallest."""
+    fits = list(named.values())
     if len(fits) < 2:
-        raise CrossedError("smc.anova compares two or more fits. For the F tests of one fit's terms, use fit.anova().")
+        raise CrossedError("This compares two or more fits. For the F tests of one fit's terms, use fit.anova().")
     for fit in fits[1:]:
         check_comparable(fits[0].design, fit.design)
     if len({fit.response_model.is_discrete for fit in fits}) > 1:
@@ -70,8 +71,22 @@ def in_order_of_size(fits: Sequence[Fitted]) -> dict[str, Fitted]:
             "Likelihood ratios rely on the model's covariance, which CR2 does not. Test fixed effects with the larger "
             "fit's anova() or f_test()."
         )
-    ordered = sorted(range(len(fits)), key=lambda index: fits[index].parameter_count)
-    return {f"fit{index}": fits[index].comparable_with(fits) for index in ordered}
+    ordered = sorted(named, key=lambda name: named[name].parameter_count)
+    return {name: named[name].comparable_with(fits) for name in ordered}
+
+
+def ranking(fits: Mapping[str, Fitted], by: str) -> pd.DataFrame:
+    """From the best fit, each one's criteria, its excess over the least, and its Akaike weight."""
+    if by not in ("aic", "aicc", "bic"):
+        raise CrossedError(f"criterion must be 'aic', 'aicc' or 'bic', not {by!r}.")
+    rows = next(iter(fits.values())).estimates.sample_size
+    table = ratio_table([*map(criterion, fits.values())], [None] * len(fits), pd.Index(list(fits), name="model"), rows)
+    table["aicc"] = table.aic + 2 * table.npar * (table.npar + 1) / (rows - table.npar - 1).clip(lower=0)
+    table = table[["npar", "loglik", "aic", "aicc", "bic"]].sort_values(by, kind="stable")
+    delta = table[by] - table[by].min()
+    integrations = {f", with {fit.details['Integration']}" for fit in fits.values() if "Integration" in fit.details}
+    note = f"By maximum likelihood{''.join(sorted(integrations))}. The differences and weights are those of {by}."
+    return noted(table.assign(delta=delta, weight=special.softmax(-delta.to_numpy() / 2)), [note])
 
 
 def compare(fits: dict[str, Fitted]) -> pd.DataFrame:

@@ -60,6 +60,15 @@ class FamilyResponse(ResponseModel):
     def mean(self, linear: Floats, conditions: Conditions) -> Floats:
         return self.family.mean(Outcomes.for_new_rows(linear.shape[-1], conditions.submodels), linear, self.own)  # type: ignore[arg-type]
 
+    def zero_probability(self, linear: Floats, conditions: Conditions, trials: Floats | float | None) -> Floats:
+        counts = None if trials is None else np.broadcast_to(trials, linear.shape[-1])
+        rows = Outcomes.for_new_rows(linear.shape[-1], conditions.submodels, counts)  # type: ignore[arg-type]
+        return np.where(
+            np.isnan(linear + (0 if counts is None else counts)),
+            np.nan,
+            self.family.zero_probability(rows, linear, self.own),
+        )
+
     @property
     def categories(self) -> pd.Index | None:
         return self.family.levels

@@ -163,7 +163,7 @@ class LinearFit(NormalFit):
         found = self.expected if self.is_singular() else self.observed
         changes = np.tensordot(found.root[:-1].T, found.directions[0], 1) / self.design.mean_weight
         factors = self.problem.space.in_data_units(changes)
-        return VarianceErrors(np.zeros((len(changes), len(self.fixed_effects))), factors)
+        return VarianceErrors(np.zeros((len(changes), len(self.fixed_effects))), factors, found.root[-1])
 
     def sensitivity(self, ddf: str) -> Sensitivity:
         return self.kenward_roger if ddf == "kenward-roger" else self.satterthwaite

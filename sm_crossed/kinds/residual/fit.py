@@ -185,7 +185,9 @@ class ResidualFit(NormalFit):
         changes = self._changes.covariance - in_logs[:, None, None] * self.likelihood.covariance
         changes *= problem.unit / self.estimates.scale
         factors = problem.random_space.in_data_units(changes)
-        return VarianceErrors(np.pad(self._dispersion_changes, ((0, 0), (len(self.fixed_effects), 0))), factors)
+        return VarianceErrors(
+            np.pad(self._dispersion_changes, ((0, 0), (len(self.fixed_effects), 0))), factors, in_logs
+        )
 
     def sensitivity(self, ddf: str) -> Sensitivity:
         if ddf == "kenward-roger":

@@ -1,0 +1,147 @@
+"""The population's mean response, with the random effects integrated out: over the fitted rows, or on a grid."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from math import ceil
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from ...design.tables.table import Table
+from ...families.outcomes import distinct_rows
+from ...fit.fitted import Fitted
+from ...fit.uncertainty import Uncertainty
+from ...support.errors import CrossedError, collected_notes
+from ...support.types import Floats, Indices, record
+from ..prediction.errors import slopes_in_others, variance_changes
+from ..prediction.values import cases_of, predictor_for
+from .functions import NO_BOUND, MeanEffects, MeanFunctions
+from .grid import SMALL_GRID, Grid, fitted_column
+
+
+@record
+class RowGrid(Grid):
+    """Each cell stands for all the fitted rows, which take its values and keep their own in the other columns.
+
+    A row counts as often as its one of `counts` (rows,), so that it does not matter whether trials are written out.
+    """
+
+    counts: Floats | None = None
+
+    @classmethod
+    def of(cls, grid: Grid, named: Sequence[str], counts: Floats | None) -> Self:
+        axes = {name: axis for name, axis in grid.axes.items() if name in [*grid.shown, *named]}
+        nests = {name: parents for name, parents in grid.nests.items() if {name, *parents} <= set(axes)}
+        return cls(grid.design, axes, nests, grid.shown, "equal", counts=counts)
+
+    @property
+    def size(self) -> int:
+        return super().size * len(self.design)
+
+    def notes(self, slope_in: str | None) -> list[str]:
+        given = f", each given these values of {', '.join(self.axes)}" if self.axes else ""
+        return [f"Averaged over the fitted rows{given}.", *super().notes(slope_in)]
+
+    @property
+    def held_offset(self) -> None:
+        return None
+
+    def average(self, columns: Sequence[str], evaluate: Callable[[Table], Floats]) -> Floats:
+        own = {name: fitted_column(self.design, name) for name in columns if name not in self.axes}
+        rows, places = _distinct(own, len(self.design))
+        shares = np.bincount(places, self.counts)
+        shares = shares / shares.sum()
+        set_by_cells = [name for name in columns if name in self.axes]
+
+        def over_rows(cells: Table) -> Floats:
+            given = {name: cells[name] for name in set_by_cells}
+            distinct, of_cell = _distinct(given, len(cells))
+            averages = []
+            for batch in np.array_split(distinct, ceil(len(distinct) / ceil(SMALL_GRID / len(rows)))):
+                crossed = {name: values[np.tile(rows, len(batch))] for name, values in own.items()}
+                crossed |= {name: values[batch.repeat(len(rows))] for name, values in given.items()}
+                found = evaluate(Table(pd.DataFrame(index=pd.RangeIndex(len(batch) * len(rows))), crossed))
+                averages.append(shares @ found.reshape(len(batch), len(rows), found.shape[1]))
+            return np.vstack(averages)[of_cell]
+
+        return super().average(set_by_cells, over_rows)
+
+
+def _distinct(columns: Mapping[str, Any], count: int) -> tuple[Indices, Indices]:
+    """The first of each set of equal rows, and each row's set."""
+    return distinct_rows(np.zeros(count, dtype=int), *(pd.factorize(values)[0] for values in columns.values()))
+
+
+def population_variables(fit: Fitted) -> list[str]:
+    """Those beside the fixed part's on which the mean depends: random slopes, and the other predictors."""
+    if fit.response_model.is_normal:
+        return []
+    predictors = fit.recipe.predictors.values()
+    in_terms = [name for predictor in predictors for term in predictor.terms for name in term.variables]
+    return [*in_terms, *(name for predictor in predictors for name in predictor.offsets)]
+
+
+def population_functions(fit: Fitted, grid: Grid, slope_in: str | None, ddf: str) -> MeanFunctions:
+    """By the delta method. The means' rows are their slopes in the estimates, whose errors alone are kept."""
+    recipe = grid.design.recipe
+    columns = recipe.columns_read(population_variables(fit))
+    for grouping in recipe.groupings.values():
+        if grouping.membership is not None:
+            if not isinstance(grid, RowGrid):
+                raise CrossedError(
+                    f"The variance of {grouping.name} differs by row, and so has no grid. Use average()."
+                )
+            columns += recipe.columns_read(grouping.variables)
+    if recipe.offset and grid.held_offset is None:
+        columns.append(recipe.offset)
+    uncertainty = fit.uncertainty(ddf)
+    # The grid's own recipe may hold some groups' means at their average.
+    coded = copy(fit)
+    coded.recipe = recipe
+    evaluate = partial(_values_and_slopes, fit, coded, uncertainty, grid.held_offset)
+    if slope_in is not None:
+        grid.columns(recipe.fixed, slope_in)  # It refuses a corner.
+        evaluate = partial(grid.slopes, evaluate, slope_in)
+    with collected_notes():  # The table of means says which of them are not estimable.
+        found = grid.average(list(dict.fromkeys(columns)), evaluate)
+    if recipe.noise_terms:
+        with_variances = fit.variance_errors.coefficients  # errors × k
+        count = len(with_variances)
+        extended = uncertainty.extended(np.zeros(count), with_variances, np.eye(count))
+        uncertainty = replace(extended, method=uncertainty.method)
+    values, rows, of_effects = np.split(found, [1, 1 + len(uncertainty.coefficients)], axis=1)
+    errors = replace(uncertainty, coefficients=np.zeros(rows.shape[1]))
+    notes = ["These are the population's means, over the distribution of the random effects."] * bool(
+        recipe.noise_terms
+    )
+    if recipe.submodels.keys() & {"zero_inflation", "hurdle"}:
+        notes.append("They include the model for zeros.")
+    if recipe.has_thresholds:
+        notes.append("Categories that are not numbers count as 1, 2, and so on.")
+    if fit.estimates.unbounded:
+        notes.append(NO_BOUND)
+    functions = MeanFunctions(None, errors, rows, values[:, 0], tuple(notes))
+    if not of_effects.size:
+        return functions
+    effects = MeanEffects(fit.posterior, sparse.csr_array(of_effects), sparse.csr_array((len(rows), 0)))
+    return replace(functions, offset=functions.offset - effects.modes, effects=effects)
+
+
+def _values_and_slopes(
+    fit: Fitted, coded: Fitted, uncertainty: Uncertainty, offset: float | None, table: Table
+) -> Floats:
+    """Each row's mean, then its slopes in the coefficients, the variances' errors and any smooth's effects."""
+    predictor = predictor_for(cases_of(coded, table, True, offset, 1.0), "average", None, "mean")
+    mean, slope, in_variance = predictor.expansion()
+    width = predictor.cases.fixed.shape[1]
+    in_others = slopes_in_others(predictor, uncertainty, mean.shape)[:, width:]
+    found = [mean, slope[:, None] * predictor.cases.fixed, in_others]
+    if fit.recipe.noise_terms:
+        found += [in_variance * change for change in variance_changes(predictor, fit.variance_errors)]
+    if predictor.included:
+        found.append(slope[:, None] * fit.posterior.design_rows(predictor.included, len(table)).toarray())
+    return np.column_stack(found)
