@@ -27,7 +27,30 @@ TABLES = {
     "smc.table": lambda fit: str(smc.table(fit)),
     "row influence": lambda fit: fit.influence(group=False),
     "icc of a mean": lambda fit: fit.icc(average={"item": 4}),
+    "average": lambda fit: fit.average("dose", "group").pairs(),
+    "average_slopes": lambda fit: fit.average_slopes("x", "dose").table,
+    "test": lambda fit: fit.emtrends("x", "dose").test(within=0.1),
+    "effect_size": lambda fit: fit.emmeans("dose").effect_size(),
+    "reliability": lambda fit: fit.reliability("subject"),
+    "compare": lambda fit: smc.compare(fit, fit),
 }
+BINARY = "I(y > 1) ~ dose * group + x + (1 | subject)"
+BINARY_TABLES = {
+    "binary: average": lambda fit: fit.average("dose", "group").pairs(),
+    "binary: average_slopes": lambda fit: fit.average_slopes("x", "group").table,
+    "binary: on the grid": lambda fit: fit.emmeans("dose", random="average").table,
+}
+COUNTS = "floor(pmin(y, 20)) ~ dose + x + (1 | subject)"
+COUNT_TABLES = {
+    "hurdle: average": lambda fit: fit.average("dose").table,
+    "hurdle: anova of the part": lambda fit: fit.anova(part="hurdle"),
+    "hurdle: zeros": lambda fit: fit.predict(which="zero", random="average"),
+}
+MODELS = [
+    (lambda data: smc.mixedlm(FORMULA, data).fit(), TABLES),
+    (lambda data: smc.mixedglm(BINARY, data, "binomial").fit(), BINARY_TABLES),
+    (lambda data: smc.mixedglm(COUNTS, data, "poisson", hurdle="~ dose + x").fit(), COUNT_TABLES),
+]
 
 
 def synthetic(rows):
@@ -50,17 +73,20 @@ def seconds(work, *arguments):
     return time.perf_counter() - start, result
 
 
+def costs_in_fits(fitter, tables, data):
+    fits = []
+    found = {name: [] for name in tables}
+    for name, table in list(tables.items()) * 2:
+        # A fresh fit each time, so that each table pays for its own degrees of freedom.
+        fitting, fit = seconds(fitter, data)
+        fits.append(fitting)
+        found[name].append(seconds(table, fit)[0])
+    return pd.Series({name: min(times) / np.median(fits) for name, times in found.items()})
+
+
 if __name__ == "__main__":
     costs = {}
     for rows in map(int, sys.argv[1:] or [1000, 100_000]):
         data = synthetic(rows)
-        fits = []
-        tables = {name: [] for name in TABLES}
-        for name, table in list(TABLES.items()) * 2:
-            # A fresh fit each time, so that each table pays for its own degrees of freedom.
-            fitting, fit = seconds(lambda data: smc.mixedlm(FORMULA, data).fit(), data)
-            fits.append(fitting)
-            tables[name].append(seconds(table, fit)[0])
-        typical = np.median(fits)
-        costs[f"{rows:,} rows, fit {typical:.3f} s"] = {name: min(found) / typical for name, found in tables.items()}
+        costs[f"{rows:,} rows"] = pd.concat(costs_in_fits(*model, data) for model in MODELS)
     print(pd.DataFrame(costs).round(2).to_string())

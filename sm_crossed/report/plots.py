@@ -10,6 +10,7 @@ import pandas as pd
 from scipy import special
 
 from ..covariance import STRUCTURES
+from ..design.expressions.lags import time_numbers
 from ..design.terms.groupings import Grouping
 from ..fit.fitted import Fitted
 from ..inference.means.grid import fitted_column
@@ -234,6 +235,10 @@ def plot_diagnostics(fit: Fitted, against: str | None) -> "Figure":
     along = "Fitted value" if fit.link.name == "identity" else "Linear predictor"
     if against is not None:
         along, fitted, ticks = abscissa(fit.design, against, ())
+        column = pd.Series(fitted_column(fit.design, against))
+        if column.dtype.kind in "Mm":
+            fitted, ticks = time_numbers({}, column), None
+            fitted, along = fitted - np.nanmin(fitted), f"{against}, in days from the first"
     # Fixed margins save a third of the time.
     figure = new_figure(7.2, 6.2, None)
     margins = {"left": 0.1, "right": 0.97, "bottom": 0.08, "top": 0.95, "wspace": 0.28, "hspace": 0.36}
@@ -242,7 +247,7 @@ def plot_diagnostics(fit: Fitted, against: str | None) -> "Figure":
     order = np.argsort(fitted)[: np.isfinite(fitted).sum()]
     distinct, starts = np.unique(fitted[order], return_index=True)
     bins = np.array_split(order, int(np.clip(len(order) // 50, 3, 20)))
-    if against is not None and (ticks or len(distinct) <= 30):
+    if against is not None and len(distinct) <= 30:
         bins = np.split(order, starts[1:])
     # Multiples of the golden ratio spread a level's rows evenly.
     jitter = 0.3 * np.diff(distinct).min(initial=1) * (np.arange(len(fitted)) * 0.618034 % 1 - 0.5) if ticks else 0.0
@@ -253,7 +258,7 @@ def plot_diagnostics(fit: Fitted, against: str | None) -> "Figure":
         axes.plot([fitted[rows].mean() for rows in bins], [values[rows].mean() for rows in bins], color=ORANGE)
         if ticks:
             step = ceil(len(ticks[0]) / 12)
-            names = [shortened(level, 9) for level in pd.Series(fitted_column(fit.design, along)).iloc[order[starts]]]
+            names = [shortened(level, 9) for level in column.iloc[order[starts]]]
             axes.set_xticks(distinct[::step], names[::step], rotation=30 * (len(names) > 4), fontsize=8)
     guides(trend, y=0)
     finish(trend, along, "Scaled residual", "Residuals, with binned means")

@@ -102,11 +102,11 @@ class Contrasts(NotedFrame):
         --------
         >>> fit.emmeans("arm", by="age", at={"age": range(20, 61)}).pairs().plot()
         """
-        table = pd.DataFrame(self)
+        table = pd.DataFrame(self, copy=True)
         # A one-sided interval runs to the edge.
-        ends = table[["estimate", "lower", "upper"]].replace([-np.inf, np.inf], np.nan)
-        lowest, highest = min(ends.min(axis=None), self.caption.null), max(ends.max(axis=None), self.caption.null)
-        table[["lower", "upper"]] = table[["lower", "upper"]].replace({-np.inf: lowest, np.inf: highest})
+        ends = np.append(table[["estimate", "lower", "upper"]], self.caption.null or 0)
+        ends = ends[np.isfinite(ends)]
+        table[["lower", "upper"]] = table[["lower", "upper"]].clip(ends.min(), ends.max())
         table.attrs = self.attrs
         contrast, *by = table.index.names
         if x == contrast or (x is None and not by):
@@ -128,6 +128,7 @@ def _plot_rows(table: pd.DataFrame, caption: Caption, ax: Any) -> "Figure":
     names = [", ".join(shortened(level, 40) for level in row) for row in table.index.to_frame().to_numpy()]
     axes.set_yticks(places, names)
     axes.set_ylim(len(table) - 0.5, -0.5)
+    axes.locator_params("x", nbins=6)
     finish(axes, caption.quantity, "", caption.heading)
     _write_notes(figure, ax, table.attrs["notes"])
     return figure

@@ -55,7 +55,7 @@ def test_a_lag_sees_the_rows_that_the_model_leaves_out():
     chosen = data.visit % 2 == 1
     lagged = pickle.loads(pickle.dumps(fit(LAG, data, subset=chosen)))
     assert_allclose(lagged.fe_params, fit("before", data[chosen]).fe_params)
-    assert_allclose(lagged.update(". ~ . + arm").llf, fit("before + arm", data[chosen]).llf)
+    assert_allclose(lagged.update(". ~ . + x").llf, fit("before + x", data[chosen]).llf)
     stock = [smc.mixedlm(f"y ~ {term}", data, groups="id", missing="drop").fit() for term in (LAG, "before")]
     assert_allclose(stock[0].fe_params, stock[1].fe_params)
 
@@ -67,7 +67,7 @@ def test_new_rows_look_among_themselves_and_then_into_the_fit():
     new = pd.DataFrame({"id": last.id, "visit": [12, 13, 15], "x": [7.0, np.nan, 0]})
     expected = np.array([[1, 12, last.x], [1, 13, 7], [1, 15, np.nan]]) @ lagged.fe_params
     assert_allclose(lagged.predict(new), expected)
-    assert_allclose(lagged.emtrends(LAG).table.estimate, lagged.fe_params.iloc[2])
+    assert_allclose(lagged.emtrends(lagged.fe_params.index[2]).table.estimate, lagged.fe_params.iloc[2])
     lagged.remove_data()
     assert_allclose(lagged.predict(new), [np.nan, *expected[1:]])
     assert np.array(last.x, ">f8").tobytes() not in pickle.dumps(lagged)

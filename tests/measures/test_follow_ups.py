@@ -167,7 +167,7 @@ def test_autocorrelations_keep_the_gaps_in_a_series():
 def test_residuals_along_a_column():
     fit = fit_of("linear")
     trend = fit.plot_diagnostics(against="visit").axes[0].lines[1]
-    assert_allclose(trend.get_ydata(), fit.resid_pearson.groupby(ROWS.visit).mean())
+    assert_allclose(trend.get_ydata(), fit.resid_pearson.groupby(ROWS.visit).mean() / fit.scale**0.5)
     labels = fit.plot_diagnostics(against="arm").axes[0].get_xticklabels()
     assert [label.get_text() for label in labels] == ["control", "treated"]
 

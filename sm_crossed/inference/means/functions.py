@@ -251,7 +251,7 @@ class MeanFunctions:
 
     @property
     def estimable(self) -> Mask:
-        is_known = ~np.isnan(self.rows).any(axis=1)
+        is_known = np.asarray(~np.isnan(self.rows).any(axis=1))
         if self.fixed is None:
             return is_known
         return is_known & self.fixed.estimable(self.rows[:, : len(self.fixed.coding.names)])

@@ -1,6 +1,7 @@
 """The standard errors and intervals of predictions."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -224,7 +225,18 @@ def slopes_in_others(predictor: Predictions, uncertainty: Uncertainty, shape: tu
     flat = uncertainty.flat
     sizes = np.linalg.norm(flat.axes, axis=1) if flat else np.sqrt(uncertainty.covariance.diagonal())
     slopes = np.zeros((*shape, len(sizes)))
-    for place, change in enumerate(np.diag(STEP * sizes[width:]), start=width):
+    parts = np.array([parameter.part for parameter in predictor.cases.fit.other_coefficients])
+    is_left = np.ones(len(parts), dtype=bool)
+    conditions = predictor.conditions
+    # One step in a predictor's offset serves all of its coefficients.
+    for part, (columns, offset) in conditions.submodels.items():
+        moved = ({**conditions.submodels, part: (columns, offset + step)} for step in (STEP, -STEP))
+        up, down = (predictor.values(conditions=replace(conditions, submodels=submodels)) for submodels in moved)
+        places = np.flatnonzero(parts == part)[: columns.shape[1]]
+        slopes[..., width + places] = (up - down).T[..., None] / (2 * STEP) * columns
+        is_left[places] = False
+    for place in width + np.flatnonzero(is_left):
+        change = STEP * sizes[place] * (np.arange(width, len(sizes)) == place)
         up, down = (predictor.values(model.shifted(sign * change)) for sign in (1, -1))
         slopes[..., place] = (up - down).T / (2 * STEP * sizes[place])
     return slopes

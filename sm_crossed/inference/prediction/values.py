@@ -1,9 +1,9 @@
 """The rows to predict, coded as the fit coded its own, and their predictions with none, some or all of the effects."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import ceil
 from typing import Any
 
@@ -287,15 +287,18 @@ class Predictions:
             squares = squares * part.grouping.relatedness.variances.mean()
         return squares if len(part.names) == 1 else squares.sum(axis=1, keepdims=True)
 
-    def values(self, model: ResponseModel | None = None, shift: Floats | float = 0.0) -> Floats:
-        """The predictions; or what they would be under another `model`, with the linear predictor shifted."""
+    def values(
+        self, model: ResponseModel | None = None, shift: Floats | float = 0.0, conditions: Conditions | None = None
+    ) -> Floats:
+        """The predictions; or those under another `model` or other `conditions`, or with a `shift` in η."""
         model = model or self.cases.fit.response_model
         linear = self.linear + shift
         if self.which == "linear":
             return linear
+        at = partial(self._at, model, conditions or self.conditions)
         if not self.is_average or (model.link.name == "identity" and self.which == "mean"):
-            return self._at(model, linear)
-        return self._integrals(model, linear, np.sqrt(self.total_effect_variance), 1)[0]
+            return at(linear)
+        return self._integrals(at, linear, np.sqrt(self.total_effect_variance), 1)[0]
 
     def expansion(self) -> tuple[Floats, Floats, Floats]:
         """The population's means, and their slopes in the linear predictor and in the effects' variance.
@@ -303,34 +306,36 @@ class Predictions:
         By Stein's identity all three are integrals of the same values. Each is (rows,), or categories × rows.
         """
         model = self.cases.fit.response_model
+        at = partial(self._at, model, self.conditions)
         # The identity divides by the SD, so one of nearly zero is raised, and the mean is then taken back.
         unit = np.nanmean(abs(self.linear)) if model.link.positive_from == 0 else 1.0
         variances = np.maximum(self.total_effect_variance, (1e-3 * unit) ** 2)
-        mean, first, second = (one.T for one in self._integrals(model, self.linear, np.sqrt(variances), 3))
+        mean, first, second = (one.T for one in self._integrals(at, self.linear, np.sqrt(variances), 3))
         in_variance = second / (2 * variances)
         return mean + in_variance * (self.total_effect_variance - variances), first / np.sqrt(variances), in_variance
 
-    def _at(self, model: ResponseModel, linear: Floats) -> Floats:
+    def _at(self, model: ResponseModel, conditions: Conditions, linear: Floats) -> Floats:
         if self.which == "zero":
-            return model.zero_probability(linear, self.conditions, self.cases.trials)
-        return model.probabilities(linear) if self.which == "prob" else model.mean(linear, self.conditions)
+            return model.zero_probability(linear, conditions, self.cases.trials)
+        return model.probabilities(linear) if self.which == "prob" else model.mean(linear, conditions)
 
-    def _integrals(self, model: ResponseModel, linear: Floats, sds: Floats, count: int) -> Floats:
+    def _integrals(self, at: Callable[[Floats], Floats], linear: Floats, sds: Floats, count: int) -> Floats:
         """Over a standard normal z, the prediction at `linear` + z × `sds`, times the first `count` of 1, z and z² − 1.
 
         The trapezoid rule is good to nine digits for a smooth mean, and copes with a link that is nearly a step.
         """
+        link = self.cases.fit.link.name
         # An exponential mean has its mass so many SDs out.
         largest = min(np.nanmax(sds, initial=0.5), 10)
-        reach = 7.5 + (largest if model.link.name == "log" else 0)
+        reach = 7.5 + (largest if link == "log" else 0)
         nodes = np.linspace(-reach, reach, 1 + 2 * ceil(reach * largest / 0.35))
-        if model.link.name == "inverse_squared" and (linear < reach * sds).any():
+        if link == "inverse_squared" and (linear < reach * sds).any():
             raise CrossedError("With this link, the mean over normal effects does not exist. Use random=False.")
         densities = special.softmax(-(nodes**2) / 2)
         polynomials = np.array([np.ones(len(nodes)), nodes, nodes**2 - densities @ nodes**2])[:count]
         total: Any = 0.0
         for node, weights in zip(nodes, (densities * polynomials).T, strict=True):
-            total += np.multiply.outer(weights, self._at(model, linear + node * sds))
+            total += np.multiply.outer(weights, at(linear + node * sds))
         return total
 
 

@@ -161,7 +161,7 @@ def term_table(fit: Fitted, kind: int, ddf: str, part: str = MEAN) -> pd.DataFra
     design = fit.design if part == MEAN else as_mean(fit.design, part)
     hypotheses = term_hypotheses(design, kind)
     if part != MEAN:
-        before = len(fit.fixed_effects) + [one.part for one in fit.other_coefficients].index(part)
+        before = len(fit.fixed_effects) + [str(one.part) for one in fit.other_coefficients].index(part)
         hypotheses = {term: np.pad(rows, ((0, 0), (before, 0))) for term, rows in hypotheses.items()}
     is_wald = part != MEAN or not fit.response_model.is_normal
     if kind == 2 and is_wald:
