@@ -95,7 +95,8 @@ def population_functions(fit: Fitted, grid: Grid, slope_in: str | None, ddf: str
                 raise CrossedError(
                     f"The variance of {grouping.name} differs by row, and so has no grid. Use average()."
                 )
-            columns += recipe.columns_read(grouping.variables)
+            weights = [name for name in grouping.membership.weights if name in recipe.variables]
+            columns += recipe.columns_read([*grouping.variables, *weights])
     if recipe.offset and grid.held_offset is None:
         columns.append(recipe.offset)
     uncertainty = fit.uncertainty(ddf)
