@@ -16,6 +16,7 @@ nav:
       - tutorial-accuracy.md
       - tutorial-counts.md
       - tutorial-trial.md
+      - tutorial-diary.md
   - Coming from:
       - from-lme4.md
       - from-glmer.md
@@ -27,6 +28,7 @@ nav:
       - generalised.md
       - residuals.md
       - related-levels.md
+      - several-outcomes.md
       - large-models.md
   - Results:
       - inference.md

@@ -63,6 +63,7 @@ def returned_objects() -> dict[str, Any]:
         fit = model.fit()
         return {
             "means": fit.emmeans("so"),
+            "contrasts": fit.emmeans("so").pairs(),
             "summary": fit.summary(),
             "table": smc.table(fit),
             "prediction": fit.get_prediction(data),
