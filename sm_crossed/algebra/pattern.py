@@ -134,7 +134,7 @@ class Effort:
 class Pattern:
     """`random` is Z (rows × effects), with no weights in it. Each row has the same number of entries.
 
-    `summation` and `effort` matter only for an iterative plan.
+    `summation` and `effort` matter only for an iterative plan. With no `terms`, Z is one column of zeros.
     """
 
     plan: Plan
@@ -158,12 +158,12 @@ class Pattern:
     @cached_property
     def width(self) -> int:
         """The size of Σ, which holds every term's covariance on its diagonal."""
-        return max(term.columns.stop for term in self.terms)
+        return max((term.columns.stop for term in self.terms), default=1)
 
     @cached_property
     def levels(self) -> Floats:
         """The number of levels that each column of Σ has."""
-        levels = np.empty(self.width)
+        levels = np.ones(self.width)
         for term in self.terms:
             levels[term.columns] = len(term.places)
         return levels
@@ -172,7 +172,7 @@ class Pattern:
     def relations(self) -> list[Relation | None]:
         """For each stage, the covariance among its levels, if they are related."""
         by_column = {term.columns.start: term.relation for term in self.terms}
-        return [by_column[stage.slots[0].columns.start] for stage in self.plan.stages]
+        return [by_column.get(stage.slots[0].columns.start) for stage in self.plan.stages]
 
     @cached_property
     def later_prior(self) -> sparse.csr_array:
@@ -209,7 +209,7 @@ class Pattern:
 
     @cached_property
     def parameter_count(self) -> int:
-        return self.terms[-1].parameters.stop
+        return sum(term.structure.parameter_count for term in self.terms)
 
     @cached_property
     def parameters_by_stage(self) -> list[Indices]:
@@ -217,7 +217,7 @@ class Pattern:
         found = []
         for stage in self.plan.stages:
             own = [term.parameters for term in self.terms if term.columns.start in stage.columns]
-            found.append(np.concatenate([np.arange(part.start, part.stop) for part in own]))
+            found.append(np.array([number for part in own for number in range(part.start, part.stop)], dtype=int))
         return found
 
     @cached_property

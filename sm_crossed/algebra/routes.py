@@ -55,6 +55,12 @@ def routed_pattern(
     return build(plan)
 
 
+def idle_pattern(rows: int) -> Pattern:
+    """For a model with no random terms. One effect that meets no row spares the engines a second form."""
+    codes = np.zeros((rows, 1), dtype=int)
+    return Pattern(choose_plan([Factor(codes, 1, slice(0, 1))]), (), with_equal_rows(np.zeros((rows, 1)), codes, 1))
+
+
 def choose_plan(factors: Sequence[Factor], solver: str = "auto") -> Plan:
     """Stages, unless they would take much longer than iterating, or would not fit in memory."""
     iterative = _iterative_plan(factors, solver)

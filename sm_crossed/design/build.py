@@ -13,7 +13,7 @@ from .recipe import Recipe
 from .rows import FittedRows, evaluate_rows, read_response
 from .source import Source
 from .tables.values import Labels
-from .terms.builder import Formulas, check_has_random_part, check_levels, parse_all, term_builder
+from .terms.builder import Formulas, check_levels, parse_all, term_builder
 from .terms.predictors import MEAN, Observations
 from .terms.times import read_residual
 
@@ -30,7 +30,7 @@ def build_design(source: Source, beside: Term | None = None) -> Design:
 def build_quietly(source: Source, beside: Term | None = None) -> Design:
     """The design, whose `notes` are left for the caller to issue.
 
-    With `beside`, those variables are evaluated too, and the model needs no random term.
+    With `beside`, those variables are evaluated too.
     """
     with limited_threads(large=len(source.table) > THREADED_ROWS), collected_notes() as notes:
         design = assemble(*evaluate(source, beside))
@@ -47,8 +47,6 @@ def evaluate(source: Source, beside: Term | None = None) -> tuple[Source, Recipe
     if source.is_outdated:
         raise CrossedError("This model's rows or columns were made from another's, so it cannot be built again.")
     formulas = parse_all(source)
-    if beside is None:
-        check_has_random_part(source, formulas)
     # A source that was built before may have lost a factor that it names.
     is_new = source.patsy_meanings is None
     source, rows = _evaluate_variables(source, formulas, beside or ())
@@ -93,7 +91,8 @@ def evaluate(source: Source, beside: Term | None = None) -> tuple[Source, Recipe
 def _evaluate_variables(source: Source, formulas: Formulas, beside: Term) -> tuple[Source, FittedRows]:
     patsy_meanings = source.patsy_meanings
     if patsy_meanings is None:
-        patsy_meanings = source.is_plain_linear and not formulas.predictors[MEAN].random
+        is_stock_call = source.groups is not None and not formulas.predictors[MEAN].random
+        patsy_meanings = is_stock_call and source.is_plain_linear
     source = replace(source, table=source.table.copy(), patsy_meanings=patsy_meanings)
     texts = [formulas.predictors[MEAN].response] if source.has_response else []
     arguments = [quote(column) for column in (source.weights, source.offset, source.groups) if column]

@@ -10,7 +10,7 @@ from scipy import sparse
 from ..algebra.factorisation import Factorisation
 from ..algebra.pattern import Pattern, RandomEffects, Relation, factors_of
 from ..algebra.plan import Plan
-from ..algebra.routes import SOLVERS, routed_pattern
+from ..algebra.routes import SOLVERS, idle_pattern, routed_pattern
 from ..design.assembly import Design
 from ..design.terms.predictors import GroupedTerm, times_term
 from ..support import costs, limits
@@ -54,6 +54,8 @@ def pattern_of(
     if not isinstance(solver, str) or solver not in SOLVERS:
         raise CrossedError(f"solver must be 'auto', 'exact' or 'iterative', not {solver!r}.")
     effects = effects_of(design)
+    if not effects:
+        return idle_pattern(len(design))
     count = sum(term.structure.parameter_count for term in effects)
     limits.require_at_most(count, limits.COVARIANCE_PARAMETERS, "The random part", "variances and covariances")
     pattern = routed_pattern(effects, solver, root_weights, linked, lambda plan: _require_memory(plan, effects, design))

@@ -46,10 +46,14 @@ class Block:
 
 @record
 class Space:
-    """`blocks` in the order of their parameters, then a number of `unbounded` parameters."""
+    """`blocks` in the order of their parameters, then a number of `unbounded` parameters.
+
+    Σ has at least `least_width` columns. One that no block owns stays zero.
+    """
 
     blocks: tuple[Block, ...] = ()
     unbounded: int = 0
+    least_width: int = 0
 
     @classmethod
     def of(cls, terms: Iterable[ScaledTerm], unbounded: int = 0) -> "Space":
@@ -58,7 +62,7 @@ class Space:
             Block(term.structure, term.columns, term.parameters, term.transform, term.noise, len(term.places))
             for term in terms
         )
-        return cls(tuple(blocks), unbounded)
+        return cls(tuple(blocks), unbounded, least_width=1)
 
     def with_block(self, structure: Structure, noise: float, levels: int, transform: Floats | None = None) -> "Space":
         """With one more block, which comes last in Σ and in θ."""
@@ -71,7 +75,7 @@ class Space:
     @cached_property
     def width(self) -> int:
         """The size of Σ."""
-        return max((block.columns.stop for block in self.blocks), default=0)
+        return max((block.columns.stop for block in self.blocks), default=self.least_width)
 
     @cached_property
     def theta_count(self) -> int:
@@ -151,7 +155,7 @@ class Charts:
         self.covariance = covariance
         self._own = [block.structure.chart(block.of(covariance), block.noise) for block in space.blocks]
         self.axes = np.zeros(covariance.shape)  # batch × width × width
-        self.sds = np.empty(covariance.shape[:-1])  # batch × width
+        self.sds = np.ones(covariance.shape[:-1])  # batch × width
         # How far each θ moves before the likelihood changes its shape (batch × θ).
         self.step_scale = np.empty((len(covariance), space.theta_count))
         for block, chart in zip(space.blocks, self._own, strict=True):

@@ -215,7 +215,7 @@ def _best_steps(local: Local, radius: Floats) -> tuple[Floats, Floats]:
             break
         excess = np.maximum(np.sqrt(squares) / radius - 1, 0)
         shifted += (excess * squares / (np.vecdot(steps, steps / shifted) + 1e-300))[:, None]
-    if curvatures[:, 0].min() < -1e-7:
+    if curvatures.min(initial=0) < -1e-7:
         # Negative curvature no larger than the gradient is the charts' own, and vanishes with it.
         # More marks a saddle, which is left by going along it to the region's edge.
         is_saddle = curvatures[:, 0] < -1e-7 - 10 * np.sqrt(np.vecdot(slopes, slopes))

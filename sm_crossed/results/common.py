@@ -373,7 +373,7 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, ReliabilityMet
         Parameters
         ----------
         group : str or False, optional
-            The factor whose levels are left out in turn. False asks for single rows, with no refit.
+            The factor whose levels are left out in turn. False, or a model with no factor, gives single rows.
         n_jobs : int
             The number of processes, as in joblib.
 
@@ -387,9 +387,9 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, ReliabilityMet
         --------
         >>> fit.influence("subject").nlargest(3, "cooks_d")
         """
-        if group is False:
-            return row_influence(self._fit)
         factors = self._fit.recipe.factors
+        if group is False or (group is None and not factors):
+            return row_influence(self._fit)
         if group in (None, True) and len(factors) == 1:
             group = next(iter(factors))
         grouping = factors[group] if group in factors else self._grouping(None if group is True else group)

@@ -125,7 +125,6 @@ def test_the_callers_own_names(data):
         ("y ~ time.x2 + (1 | item)", "time.x2"),
         ("y ~ sum + (1 | item)", "no column 'sum'"),
         ("y ~ lg(x) + (1 | item)", r"calls lg\(\)"),
-        ("y ~ x", "no random term"),
         ("y ~ I(x +) + (1 | item)", "not an expression"),
         ("y ~ C(a, Treatment('z')) + (1 | item)", "contrast"),
         ("y ~ frame.x + (1 | item)", "data frame 'frame'"),

@@ -57,12 +57,20 @@ def is_plain(case):
     return not case.has("family", "residual", "dispersion")
 
 
+def has_plain_groups(case):
+    return is_plain(case) and has_effects(case) and "mm(" not in case.random
+
+
 def trusts_likelihood(case):
     return not case.has("cr2")
 
 
 def has_effects(case):
     return bool(case.random)
+
+
+def has_levels(case):
+    return has_effects(case) or case.has("residual")
 
 
 def has_subject_effects(case):
@@ -112,7 +120,11 @@ CALLS = {
     **methods("conf_int cov_params coef_table varcorr is_singular"),
     **methods("ranef", traits="rows", works=has_effects),
     **methods("r2_nakagawa icc", traits="rows", works=lambda case: case.random and not case.has("separation")),
-    **methods("r2_snijders_bosker", traits="rows slow", works=lambda case: is_plain(case) and "mm(" not in case.random),
+    **methods(
+        "r2_snijders_bosker",
+        traits="rows slow",
+        works=has_plain_groups,
+    ),
     **methods("drop1", traits="rows slow", works=trusts_likelihood),
     **methods("ranova", traits="rows slow", works=has_effects),
     **methods("overdispersion", traits="rows slow", works=attrgetter("family")),
@@ -125,6 +137,7 @@ CALLS = {
     "plot_groups": Call(
         lambda fit, case: fit.plot_groups(factor_of(case), "x", levels=case.rows[factor_of(case)][:1]),
         "rows table slow",
+        has_levels,
     ),
     "params_object": Call(lambda fit, case: fit.params_object.fe_params, works=is_linear),
     "get_nlfun": Call(lambda fit, case: fit.get_nlfun(np.exp), works=never),
@@ -168,11 +181,11 @@ CALLS = {
     "profile_re": Call(
         lambda fit, case: fit.profile_re(0, "re", 1, 1e-3, 1, 1e-3),
         "rows slow",
-        lambda case: is_plain(case) and "item" not in case.random,
+        lambda case: is_plain(case) and case.random and "item" not in case.random,
     ),
     "parametric_bootstrap": Call(lambda fit, case: fit.parametric_bootstrap(2, seed=1).draws, "rows slow draws"),
     "power": Call(lambda fit, case: fit.power("x", 3, effect=0.1, alpha=0.3, seed=1), "rows slow draws"),
-    "influence": Call(lambda fit, case: fit.influence(factor_of(case)), "rows slow"),
+    "influence": Call(lambda fit, case: fit.influence(factor_of(case)), "rows slow", has_levels),
     "influence: rows": Call(lambda fit, case: fit.influence(False), "rows table", is_plain),
 }
 

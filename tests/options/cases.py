@@ -48,6 +48,10 @@ KINDS = {
     "gaussian": (CROSSED, {"family": "gaussian", "link": "log"}),
     "beta": (ONE, {"family": "beta", "dispersion": "~ x"}),
     "ordinal": (CROSSED, {"family": "ordinal"}),
+    "lm": ("", {}),
+    "glm": ("", {"family": "poisson"}),
+    "inflated_glm": ("", {"family": "negativebinomial", "zero_inflation": "~ 1"}),
+    "clm": ("", {"family": "ordinal"}),
 }
 
 
@@ -147,7 +151,7 @@ def offset_term(case):
 
 
 def gaps(case):
-    for place, column in enumerate(["x", "y", "dose"] + ["id"] * (case.random != "(1 | item)")):
+    for place, column in enumerate(["x", "y", "dose"] + ["id"] * ("id" in case.random or case.has("residual"))):
         case.data[column] = case.data[column].mask(np.arange(len(case.data)) == 7 * place)
 
 
@@ -180,6 +184,10 @@ def separation(case):
 
 def is_linear(case):
     return not case.family
+
+
+def has_clusters(case):
+    return is_linear(case) and ("id" in case.random or case.has("residual")) and "item" not in case.random
 
 
 def can_iterate(case):
@@ -215,7 +223,11 @@ OPTIONS = {
     "helmert": Option("contrasts", argument("contrasts", {"dose": "helmert"})),
     "ml": Option("criterion", fitted_with(reml=False), is_linear),
     "kr": Option("errors", fitted_with(ddf="kenward-roger"), lambda case: is_linear(case) and not case.has("ml")),
-    "cr2": Option("errors", fitted_with(cov_type="CR2"), lambda case: is_linear(case) and "item" not in case.random),
+    "cr2": Option(
+        "errors",
+        fitted_with(cov_type="CR2"),
+        has_clusters,
+    ),
     "exact": Option("solver", fitted_with(solver="exact")),
     "iterative": Option("solver", fitted_with(solver="iterative"), lambda case: can_iterate(case) and is_linear(case)),
 }

@@ -24,6 +24,7 @@ from tests.options.calls import (
     always,
     answer,
     assert_same,
+    has_levels,
     is_linear,
     names_of,
     trusts_likelihood,
@@ -246,7 +247,7 @@ def fitted_rows_are_predicted_as_new_ones_are(case, fit):
     assert_same(own["mean"], fit.fittedvalues, 1e-6)
 
 
-@check(lambda case: not case.vectors and "mm(" not in case.random and not case.has("covariances"))
+@check(lambda case: has_levels(case) and not case.vectors and "mm(" not in case.random and not case.has("covariances"))
 def a_subject_given_as_new_is_predicted_as_itself(case, fit):
     rows = case.rows[case.rows.id == "s04"]
     later = rows.assign(x=rows.x + 1, visit=rows.visit + 4 * (case.kind in ("ar1", "ou")))
@@ -355,7 +356,11 @@ def a_predictions_error_is_the_delta_methods(case, fit):
     def predicted(params, random):
         beta, variances, *others = np.split(params, np.cumsum([fit.k_fe, count, *map(len, parts.values())])[:-1])
         moved = {part: pd.Series(values, parts[part].index) for part, values in zip(parts, others, strict=True)}
-        eta = X @ beta + definitions.offset_of(case, rows) + bool(random) * np.sqrt(abs(variances[0])) * nodes[:, None]
+        eta = (
+            X @ beta
+            + definitions.offset_of(case, rows)
+            + bool(random) * np.sqrt(abs(variances[:1].sum())) * nodes[:, None]
+        )
         mean = masses @ definitions.Response(case, rows, moved).moments(eta)[0] / masses.sum()
         return mean / (rows.trials.to_numpy() if case.has_trials else 1)
 

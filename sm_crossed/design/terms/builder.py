@@ -98,18 +98,6 @@ def _re_formula_request(source: Source, formula: Formula) -> list[Request]:
     return [Request(term, "re", group_name=source.group_name)]
 
 
-def check_has_random_part(source: Source, formulas: Formulas) -> None:
-    if formulas.requests or formulas.components or source.components:
-        return
-    if source.family is None and not source.is_plain_linear:
-        return
-    other_way, plain_model = (", or pass groups=", "ols") if source.family is None else ("", "glm")
-    raise FormulaError(
-        f"{source.formula!r} has no random term. Add one, such as (1 | subject){other_way}. "
-        f"For a model without random effects, use statsmodels' {plain_model}."
-    )
-
-
 def grouped_column(text: str, rows: FittedRows) -> str:
     """`item` for `C(item)`, so that a component and a bar term on one column share a factor."""
     expression = rows.variables[text].expression

@@ -71,11 +71,13 @@ class GeneralisedFit(Fitted):
 
     @property
     def title(self) -> str:
-        return f"Generalised linear mixed model fit by {'REML' if self.estimates.reml else 'maximum likelihood'}"
+        kind = "Generalised linear mixed model" if self.recipe.random_terms else "Generalised linear model"
+        return f"{kind} fit by {'REML' if self.estimates.reml else 'maximum likelihood'}"
 
     @property
     def details(self) -> dict[str, str]:
-        return {"Family": f"{self.family.name}, {self.link.name} link", "Integration": str(self.optimum.integrator)}
+        integration = {"Integration": str(self.optimum.integrator)} if self.recipe.random_terms else {}
+        return {"Family": f"{self.family.name}, {self.link.name} link"} | integration
 
     @cached_property
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -251,7 +253,8 @@ class GeneralisedFit(Fitted):
         if np.isfinite(variance):
             return variance
         null = self.refit(self.design.with_fixed((INTERCEPT,)))
-        effects = sum(np.vecdot(loadings, loadings) for loadings in row_loadings(null.design, null.estimates.roots))
+        by_term = row_loadings(null.design, null.estimates.roots)
+        effects = sum((np.vecdot(loadings, loadings) for loadings in by_term), np.zeros(len(self.design)))
         null_eta, null_variance = np.average([null.fixed_part, effects], axis=1, weights=self.trials)
         return self.family.link_variance(rows, own, null_eta, null_variance)
 

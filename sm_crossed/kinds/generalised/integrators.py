@@ -82,7 +82,7 @@ def integrator_for(nagq: object, pattern: Pattern) -> Integrator:
     """The one that a value of `nagq` other than "auto" asks for. It must apply to the pattern."""
     if isinstance(nagq, bool) or not isinstance(nagq, int | np.integer) or nagq < 1:
         raise CrossedError(f"nagq must be 'auto', 1 for Laplace's approximation, or a number of points, not {nagq!r}.")
-    integrator = LAPLACE if nagq == 1 else Quadrature(int(nagq))
+    integrator = LAPLACE if nagq == 1 or not pattern.terms else Quadrature(int(nagq))
     if obstacle := integrator.obstacle(pattern):
         raise CrossedError(obstacle)
     return integrator

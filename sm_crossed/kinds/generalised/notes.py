@@ -50,7 +50,7 @@ def notes_on(prepared: Prepared, optimum: Optimum, options: Options) -> list[Not
         *_on_collapsing_dispersion(prepared),
         *_on_hidden_variances(prepared, optimum),
         *_on_endless_variance(prepared, optimum),
-        *(_on_bias(prepared, optimum) if options.nagq == "auto" else ()),
+        *(_on_bias(prepared, optimum) if options.nagq == "auto" and prepared.pattern.terms else ()),
     ]
 
 

@@ -122,6 +122,8 @@ class Hessian:
         at = self.at
         batch, _, count = self.weights.shape
         total = np.zeros((batch, count, count))
+        if not at.problem.pattern.terms:
+            return total
         changes = at.problem.maps.level_blocks(self.weights)
         factors = zip(at.problem.pattern.plan.slots, at.level_precisions, changes, strict=True)
         for (_, slots), precision, change in factors:
@@ -146,7 +148,7 @@ class Hessian:
         problem = at.problem
         batch, count, _ = steps.shape
         traces = problem.pattern.level_sums(at.level_precisions)
-        directions = at.charts.directions.reshape(batch, self.theta.stop, -1)
+        directions = at.charts.directions.reshape(batch, self.theta.stop, problem.space.width**2)
         is_sampled = problem.pattern.plan.iterative and not problem.pattern.effort.exact_traces
         difference = SAMPLED_DIFFERENCE if is_sampled else DIFFERENCE
         slopes = np.empty(steps.shape)
@@ -343,7 +345,7 @@ class FromAfar(WithLongTailSteps):
 
     def local(self, states: Floats, members: Indices, exact: bool) -> Local:
         local = super().local(states, members, exact)
-        if self._steps_left:
+        if self._steps_left and self.space.blocks:
             self._steps_left -= 1
             space = self.space
             with_noise = space.by_block(states, lambda block, own: own + block.noise * block.structure.identity)

@@ -97,7 +97,7 @@ def find_optimum(prepared: Prepared, options: Options, start: Floats | None = No
             )
         laplace = Integrated(LAPLACE, objective, found, prepared.start)
         best = laplace.continued(integrator, advance, options.most_steps)
-        if is_automatic and not is_on_edge:
+        if is_automatic and problem.pattern.terms and not is_on_edge:
             best = accurate_enough(best, prepared.to_data, advance, options.most_steps)
         # Where quadrature stops on its way to infinity is a matter of rounding, whereas Laplace's optimum is not.
         kept = laplace if is_automatic and best.runs_on else best

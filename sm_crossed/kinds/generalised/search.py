@@ -54,7 +54,8 @@ def least_deviance(
     # Each start costs work on every row, so clear variances get only the search that a large linear model does.
     is_clear = found.certified[0] and not is_near_zero(problem.space, found.states, CLEAR_OF_ZERO)
     capacity = min(problem.batch_size, MOST_STARTS - 1) if is_clear else problem.batch_size
-    found = _better(problem, found, best_minimum(objective, found, levels, capacity, on_step, most_steps))
+    if problem.space.blocks:
+        found = _better(problem, found, best_minimum(objective, found, levels, capacity, on_step, most_steps))
     corners = corner_starts(problem, found, cold_start)
     if corners:
         others = _descend(objective, np.concatenate(corners), on_step, min(most_steps, STEPS_FROM_CORNER))
@@ -204,6 +205,8 @@ def rough_start(problem: GeneralisedProblem, rest: Floats, scores: Floats, weigh
     """How much more each factor's levels differ in the regression's residuals than chance explains."""
     pattern = problem.pattern
     space = problem.space
+    if not pattern.terms:
+        return space.states(np.zeros((1, 1, 1)), rest)
     sums = pattern.by_level(pattern.by_stage(problem.effect_sums(scores[..., None])))
     grams = [blocks[..., 0] for blocks in problem.maps.level_blocks(weights[..., None])]
     excess = pattern.level_sums([own * own.mT - gram for own, gram in zip(sums, grams, strict=True)])
@@ -249,7 +252,7 @@ def restart(problem: GeneralisedProblem, optima: Floats, first: Floats, clearanc
 
 def is_near_zero(space: Space, state: Floats, clearance: float) -> bool:
     """Whether some variance is under this multiple of its sampling noise."""
-    least_noise = min(block.noise for block in space.blocks)
+    least_noise = min((block.noise for block in space.blocks), default=0)
     return bool((space.inside(state, clearance) - state).max() > clearance * least_noise / 10)
 
 

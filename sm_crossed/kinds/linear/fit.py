@@ -56,6 +56,8 @@ class NormalFit(Fitted):
 
     def identifiability_notes(self) -> list[Note]:
         """One on the variances that the data cannot identify, if there are any."""
+        if not self.recipe.random_terms:
+            return []
         with self.threads():
             is_hidden = information.unidentified(self.plain)
         text = hidden_variances(self.recipe.random_terms, self.plain.pattern, is_hidden, bool(is_hidden[-1]))

@@ -238,6 +238,8 @@ class Likelihood:
 
     def trace_products(self, directions: Floats) -> Floats:
         """tr(P̃VₛP̃Vₜ)."""
+        if not directions.size:
+            return np.empty((len(directions), 0, 0))
         total = self.factorisation.trace_products(directions)
         if self.reml and self.fixed_covariance.size:
             root = _root(np.nan_to_num(self.fixed_covariance))

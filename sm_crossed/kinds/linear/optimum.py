@@ -123,6 +123,10 @@ def find_optima(
     objective = Deviance(problem, responses, reml)
     space = objective.space
     members = np.arange(len(responses.values))
+    if not space.blocks:  # Least squares needs no search.
+        states = np.zeros((len(members), 1))
+        at = objective.likelihood(states, members)
+        return Optima(at, Minimum(states, at.deviance, np.zeros(len(members)), np.isfinite(at.deviance), 0))
     if start is None:
         start = rough_start(problem, responses)
     states = space.states(np.broadcast_to(start, (len(members), space.width, space.width)))

@@ -108,7 +108,7 @@ class ResidualFit(NormalFit):
 
     @cached_property
     def notes(self) -> list[Note]:
-        notes = self.identifiability_notes() if self.recipe.random_terms else []
+        notes = self.identifiability_notes()
         if singular := degeneracy(self.recipe, self.likelihood):
             notes.append(Note(f"{singular} Tests may be unreliable: try a simpler model.", SingularFitWarning))
         return notes
