@@ -69,13 +69,13 @@ class Caption(NamedTuple):
     null: float | None
 
     @classmethod
-    def of(cls, means: MarginalMeans, null: float, is_ratio: bool) -> "Caption":
+    def of(cls, means: MarginalMeans, null: float, is_ratio: bool, level: float) -> "Caption":
         """For contrasts."""
         quantity = f"Difference in {'the slope of ' * bool(means.slope_in)}{means.response_name}"
         if is_ratio:
             scale = None if means.population else means.scale or means.back_transform().scale
             quantity = f"{scale.ratio} of {scale.name}" if scale else f"Ratio of {means.response_name}"
-        return cls(f"Contrasts with {100 * (1 - means.alpha):g}% intervals", quantity[0].upper() + quantity[1:], null)
+        return cls(f"Contrasts with {100 * level:g}% intervals", quantity[0].upper() + quantity[1:], null)
 
 
 class Contrasts(NotedFrame):

@@ -64,10 +64,10 @@ class MarginalMeans(marginal_means.MarginalMeans):
             table.drop(columns=["t", "p"]), [*pairs.attrs["notes"], f"The SD is {sigma:.4g}, on {degrees:.4g} df."]
         )
 
-    def _contrast_table(self, table: pd.DataFrame, null: float, ratios: bool) -> pd.DataFrame:
+    def _contrast_table(self, table: pd.DataFrame, null: float, ratios: bool, level: float) -> pd.DataFrame:
         contrasts = Contrasts(table)
         contrasts.attrs = table.attrs
-        contrasts.caption = Caption.of(self, null, ratios)
+        contrasts.caption = Caption.of(self, null, ratios, level)
         return contrasts
 
     def plot(

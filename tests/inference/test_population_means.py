@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import sm_crossed as smc
+from sm_crossed.design.terms.predictors import GroupedTerm
 from tests.kinds import KINDS, fit_of, study
 
 NODES, DENSITIES = np.polynomial.hermite_e.hermegauss(80)
@@ -118,6 +119,17 @@ def test_random_slopes_offsets_and_a_zero_part_with_columns_of_their_own():
     assert_allclose(fit.average("late").table.estimate, [predicted(late=False), predicted(late=True)], rtol=1e-8)
     slope = (predicted(x=ROWS.x + 1e-4) - predicted(x=ROWS.x - 1e-4)) / 2e-4
     assert_allclose(fit.average_slopes("x").table.estimate, slope, rtol=1e-5)
+
+
+def test_a_random_term_of_the_mean_counts_with_its_errors(monkeypatch):
+    monkeypatch.setattr(GroupedTerm, "in_population_mean", property(lambda term: term.grouping.name == "one"))
+    formula = "count ~ arm + (1 | id) + diag(0 + x + I(x^2) | one, hom = TRUE)"
+    fit = smc.mixedglm(formula, ROWS.assign(one=1), "poisson").fit(nagq=1)
+    expected = fit.get_prediction(pd.DataFrame({"arm": ARMS, "x": 2.0}), random="average")
+    table = fit.average("arm", at={"x": 2.0}).table
+    assert_allclose(table.estimate, expected.predicted_mean, rtol=1e-8)
+    assert_allclose(table.se, expected.se_mean, rtol=1e-5)
+    assert_allclose(fit.average().table.estimate, fit.predict(random="average").mean(), rtol=1e-8)
 
 
 def test_a_variance_of_zero_leaves_the_plain_probabilities():

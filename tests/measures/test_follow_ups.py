@@ -177,6 +177,7 @@ def test_contrasts_are_drawn_as_rows_or_as_a_curve():
     pairs = fit.average("arm").pairs(ratios=True)
     point, null = pairs.plot().axes[0].lines
     assert_allclose([point.get_xdata()[0], null.get_xdata()[0]], [pairs.estimate.item(), 1])
+    assert fit.average("arm").pairs(within=0.2).plot().axes[0].get_title() == "Contrasts with 90% intervals"
     along = fit.average("arm", "x", at={"x": np.linspace(-2, 2, 9)}).contrast("control", alternative="greater")
     axes = along.plot().axes[0]
     assert_allclose(axes.lines[0].get_ydata(), along.estimate)

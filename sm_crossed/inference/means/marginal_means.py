@@ -413,9 +413,10 @@ class MarginalMeans(Displayed):
         table, remarks = self._tested(functions, index, families, method, alternative, centre, margin, lost)
         notes = [*self.notes, *notes, *_hypothesis_notes(null, within), *remarks]
         table = noted(exponential(1.0).applied_to(table) if ratios else table, notes)
-        return self._contrast_table(table, float(ratios) if null is None else null, ratios)
+        level = 1 - self.alpha * (2 if within and alternative == "two-sided" else 1)
+        return self._contrast_table(table, float(ratios) if null is None else null, ratios, level)
 
-    def _contrast_table(self, table: pd.DataFrame, null: float, ratios: bool) -> pd.DataFrame:
+    def _contrast_table(self, table: pd.DataFrame, null: float, ratios: bool, level: float) -> pd.DataFrame:
         """The public class gives it a plot."""
         return table
 
