@@ -13,7 +13,7 @@ from .family import Dispersed, Family, Law, predictors_of
 from .jets import Jet
 from .links import CLOGLOG, LOGIT, PROBIT, Link, Log
 from .outcomes import Outcomes, Pooled, distinct_rows, is_fractional, refuse
-from .special import log_rising_ratio, softplus
+from .special import exp, log, log_beta_kernel, log_rising_ratio, softplus
 
 # Beyond this, SciPy's distribution loses its digits, and is the binomial anyway.
 LARGEST_PRECISION = 1e8
@@ -101,6 +101,9 @@ class Binomial(Trials):
     links = (LOGIT, PROBIT, CLOGLOG, Log("risk ratio"))
 
     def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
+        if rows.has_large_counts:
+            log_mean, log_complement = self.link.logs(eta)
+            return _binomial_of_large(rows, log_mean - log_complement)
         if self.link is LOGIT:
             density = eta * rows.values - eta.through(softplus) * rows.trials_or_one
         else:
@@ -129,6 +132,12 @@ class Binomial(Trials):
         saturated = special.xlogy(rows.values, proportion) + special.xlog1py(rows.failures, -proportion)
         unweighted = Outcomes(rows.values, rows.trials)
         return 2 * (saturated + rows.log_choose - self.log_density(unweighted, eta, own))
+
+
+def _binomial_of_large(rows: Outcomes, logit: Jet) -> Jet:
+    """The log density is that of a beta distribution with shapes y + 1 and n − y + 1, over n + 1."""
+    kernel = log_beta_kernel(logit.constant(rows.values + 1), logit.constant(rows.failures + 1), logit)
+    return kernel + logit.through(softplus) + (-logit).through(softplus) - np.log1p(rows.trials_or_one)
 
 
 def proportion_variance(link: Link, rows: Outcomes, eta: Floats) -> Floats:
@@ -187,6 +196,12 @@ class BetaBinomial(Trials, Dispersed):
     def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
         (log_precision,) = others
         log_mean, log_complement = self.link.logs(eta)
+        if rows.has_large_counts:
+            # By Bayes's rule, it is the binomial times the prior over the posterior, at any probability.
+            prior = (log_mean + log_precision).through(exp), (log_complement + log_precision).through(exp)
+            posterior = prior[0] + rows.values, prior[1] + rows.failures
+            logit = posterior[0].through(log) - posterior[1].through(log)
+            return _binomial_of_large(rows, logit) + log_beta_kernel(*prior, logit) - log_beta_kernel(*posterior, logit)
         binomial = log_mean * rows.values + log_complement * rows.failures + rows.log_choose
         successes = log_rising_ratio(log_mean + log_precision, rows.values)
         failures = log_rising_ratio(log_complement + log_precision, rows.failures)

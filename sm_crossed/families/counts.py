@@ -12,7 +12,7 @@ from .family import Dispersed, Family, Law
 from .jets import Jet
 from .links import IDENTITY, SQRT, Link, Log
 from .outcomes import Outcomes, require_counts, require_variation
-from .special import exp, log_rising_ratio, softplus
+from .special import LOG_ROOT_TWO_PI, exp, expm1, log, log_beta_kernel, log_rising_ratio, softplus, stirling_error
 
 # Beyond this multiple of the mean, SciPy's distribution loses its digits, and is the Poisson anyway.
 LARGEST_SIZE = 1e8
@@ -53,7 +53,13 @@ class Poisson(Counts):
 
     def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
         log_mean = self.link.log_mean(eta)
-        return log_mean * rows.values - log_mean.through(exp) - rows.log_factorial
+        if not rows.has_large_counts:
+            return log_mean * rows.values - log_mean.through(exp) - rows.log_factorial
+        # About a mean of y + 1, with Stirling's formula for Γ(y + 1).
+        near = rows.values + 1
+        distance = log_mean - np.log(near)
+        at_near = -0.5 * np.log(near) - LOG_ROOT_TWO_PI - stirling_error(near, 0)[0]
+        return distance * rows.values - distance.through(expm1) * near + at_near
 
     def law(self, rows: Outcomes, eta: Floats, own: Floats) -> Law:
         return Law(stats.poisson, (self.link.inverse(eta),))
@@ -73,7 +79,11 @@ class Overdispersed(Counts):
 
     def jet_at_size(self, rows: Outcomes, log_mean: Jet, log_size: Jet, log_ratio: Jet) -> Jet:
         """`log_ratio` is log(μ/θ)."""
-        total = log_size.through(exp) + rows.values
+        size = log_size.through(exp)
+        total = size + rows.values
+        if rows.has_large_counts:
+            kernel = log_beta_kernel(size.constant(rows.values + 1), size, log_ratio)
+            return kernel + (-log_ratio).through(softplus) - total.through(log)
         free_of_mean = log_rising_ratio(log_size, rows.values) - rows.log_factorial
         return log_mean * rows.values - total * log_ratio.through(softplus) + free_of_mean
 
@@ -126,7 +136,7 @@ class KnownNegativeBinomial(Overdispersed):
         return 1 / self.alpha
 
     def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
-        log_size = Jet({(): -np.log([self.alpha])}, eta.orders)
+        log_size = eta.constant(-np.log(self.alpha))
         log_mean = self.link.log_mean(eta)
         return self.jet_at_size(rows, log_mean, log_size, log_mean - log_size)
 

@@ -50,6 +50,10 @@ class Jet:
     def value(self) -> Floats:
         return self.terms[()]
 
+    def constant(self, value: Any) -> "Jet":
+        """A jet of the same orders that depends on no variable."""
+        return Jet({(): np.atleast_1d(value)}, self.orders)
+
     def __add__(self, other: Any) -> "Jet":
         terms = dict(self.terms)
         for key, term in _terms_of(other).items():

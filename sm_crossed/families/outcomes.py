@@ -19,6 +19,8 @@ from ..support.types import Floats, Indices, Mask, record
 # A product such as 0.07 × 100 misses its whole number by a rounding error, in single precision at worst.
 ROUNDING = 2e-7
 SHOWN = 4
+# Beyond this count, densities are written in forms that are slower but lose no digits.
+LARGE_COUNT = 1e5
 
 
 class OtherPredictor(NamedTuple):
@@ -121,6 +123,10 @@ class Outcomes:
         if self.weights is None or is_fractional(self.weights).any() or self.weights.max() < 1.5:
             return None
         return np.rint(self.weights)
+
+    @cached_property
+    def has_large_counts(self) -> bool:
+        return bool((self.values if self.trials is None else self.trials).max(initial=0) > LARGE_COUNT)
 
     @cached_property
     def failures(self) -> Floats:

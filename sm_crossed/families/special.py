@@ -12,7 +12,7 @@ import numpy as np
 from scipy import special
 
 from ..support.types import Floats
-from .jets import Jet, expansion_of
+from .jets import Jet, expansion_of, where
 
 LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
 # Beyond this, exp overflows or loses its digits.
@@ -34,6 +34,10 @@ _LOG_STEPS = np.log(np.arange(1, MOST_TERMS))
 
 def exp(x: Floats, order: int) -> list[Floats]:
     return [np.exp(x)] * (order + 1)
+
+
+def expm1(x: Floats, order: int) -> list[Floats]:
+    return [np.expm1(x), *exp(x, order)[1:]]
 
 
 def log(x: Floats, order: int) -> list[Floats]:
@@ -173,6 +177,22 @@ def _stirling_series(x: Floats, order: int) -> Floats:
 def _whole_power(x: Floats, n: int) -> Floats:
     """Several times as fast as `x ** n`."""
     return x if n == 1 else x * _whole_power(x, n - 1)
+
+
+def log_beta_kernel(first: Jet, second: Jet, logit: Jet) -> Jet:
+    """log[pᵃ (1 − p)ᵇ / B(a, b)] at the `logit` of p, as its peak less the fall from there (Loader, 2000).
+
+    The plain terms are as large as a and b, and cancel. These are small wherever the density is not negligible.
+    """
+    total = first + second
+    log_first, log_second, log_total = (each.through(log) for each in (first, second, total))
+    corrections = total.through(stirling_error) - first.through(stirling_error) - second.through(stirling_error)
+    peak = (log_first + log_second - log_total) * 0.5 - LOG_ROOT_TWO_PI + corrections
+    # The fall is symmetric in a and b, and keeps its digits from the side of the smaller.
+    is_first = first.value < second.value
+    distance = (logit - log_first + log_second) * np.where(is_first, 1.0, -1.0)
+    share = (where(is_first, log_first, log_second) - log_total).through(exp)
+    return peak + where(is_first, first, second) * distance - total * (share * distance.through(expm1)).through(log1p)
 
 
 def log_rising_ratio(log_size: Jet, counts: Floats) -> Jet:

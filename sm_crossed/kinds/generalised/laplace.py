@@ -10,6 +10,7 @@ import numpy as np
 
 from ...algebra.factorisation import Factorisation, factorise
 from ...families import Derivatives, Outcomes
+from ...families.outcomes import LARGE_COUNT
 from ...optimise.space import Charts
 from ...support.types import Floats, Mask, record
 from .problem import GeneralisedProblem
@@ -21,6 +22,8 @@ MOST_HALVINGS = 12
 TIGHT = 1e-5
 LOOSE = 0.1
 NEAR_BARRIER = 1e-8
+# Huge weights multiply the rounding of that last step, in the gradient.
+UNDER_LARGE_COUNTS = 1e-10
 # So short a step needs no line search.
 SAFE = 0.2
 # The orders of the rows' derivatives that an update needs, and that the deviance's Hessian does.
@@ -70,6 +73,8 @@ def settle(search: "ModeSearch", is_rough: bool) -> Modes:
     tolerance: Floats | float = TIGHT
     if search.problem.barrier:
         tolerance = NEAR_BARRIER
+    elif problem.family.is_discrete and rows.has_large_counts:
+        tolerance = UNDER_LARGE_COUNTS
     elif is_rough:
         tolerance = np.clip(0.3 * step.sizes, TIGHT, LOOSE)
     for _ in range(MOST_UPDATES):
@@ -232,8 +237,9 @@ class Laplace:
         derivatives = self.derivatives
         bend = self.problem.bend
         bending = abs(derivatives[3]) + bend * abs(derivatives[4])
-        # Where counts are large, a log density is a small difference of terms that are as large as they are.
-        sizes = np.vecdot(bending * bend**2 + abs(derivatives[1]), abs(self.linear) + bend)
+        # A log density is a small difference of terms as large as its counts, until it takes its form for large ones.
+        cancelling = np.minimum(bending * bend**2, LARGE_COUNT / bend)
+        sizes = np.vecdot(cancelling + abs(derivatives[1]), abs(self.linear) + bend)
         remainder = abs(self.modes.remainder)
         neglected = np.vecdot(bending * remainder**2, abs(self.leverages) / bend + remainder)
         sizes += abs(derivatives[0]).sum(axis=1)
