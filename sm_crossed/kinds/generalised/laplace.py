@@ -73,7 +73,7 @@ def settle(search: "ModeSearch", is_rough: bool) -> Modes:
     tolerance: Floats | float = TIGHT
     if search.problem.barrier:
         tolerance = NEAR_BARRIER
-    elif problem.family.is_discrete and rows.has_large_counts:
+    elif search.problem.family.is_discrete and search.rows.has_large_counts:
         tolerance = UNDER_LARGE_COUNTS
     elif is_rough:
         tolerance = np.clip(0.3 * step.sizes, TIGHT, LOOSE)
@@ -98,6 +98,7 @@ class ModeSearch:
     ) -> None:
         self.problem = problem
         self.charts = charts
+        self.rows = rows
         self.derivatives_at = partial(problem.family.derivatives, rows)
         self.own = problem.own(rest)
         self.linear = guess
