@@ -68,8 +68,9 @@ def term_tests(
 ) -> WaldTestResults:
     """A test of each term's coefficients, of those of all terms named with each of `combined`, and of `extra`."""
     owners = np.array([*map(term_name, fit.recipe.owners)], dtype=object)
+    smooths = set(map(str, fit.recipe.smooths.values()))  # Their coefficients here are only their trends.
     identity = np.eye(len(owners))
-    constraints = [(name, identity[owners == name]) for name in dict.fromkeys(owners)]
+    constraints = [(name, identity[owners == name]) for name in dict.fromkeys(owners) if name not in smooths]
     constraints = [(name, rows) for name, rows in constraints if len(rows) > skip_single]
     constraints += [(part, identity[[part in name for name in owners]]) for part in combined]
     rows = {}

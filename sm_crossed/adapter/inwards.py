@@ -100,6 +100,8 @@ def _with_random_arrays(
 
 def source_like(design: Design, endog: Any, exog: Any) -> Source:
     """Another response and fixed part for a design's fitted rows, with its random terms, weights and offset."""
+    if design.recipe.smooths:
+        raise NotImplementedError("A model with smooths cannot be rebuilt from arrays. Use a fit's update().")
     response, names, index = names_and_index(endog, exog)
     source = design.source
     table = design.rows.fitted_table().copy()

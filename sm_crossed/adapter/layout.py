@@ -40,7 +40,9 @@ class ParamsLayout:
 
     @cached_property
     def in_cov_re(self) -> list[int]:
-        return [position for position, part in enumerate(self.parts) if part.origin != "vc"]
+        return [
+            position for position, part in enumerate(self.parts) if part.origin != "vc" and not part.in_population_mean
+        ]
 
     @cached_property
     def in_vcomp(self) -> list[int]:
@@ -49,7 +51,8 @@ class ParamsLayout:
     @property
     def is_stock(self) -> bool:
         """Whether the labels and keys are stock's, which do not name each effect's factor."""
-        return len(self.parts) == 1 or all(part.origin != "bar" for part in self.parts)
+        noise = [part for part in self.parts if not part.in_population_mean]
+        return len(noise) == 1 or all(part.origin in ("re", "vc") for part in noise)
 
     @cached_property
     def structures(self) -> list[Structure]:
@@ -103,7 +106,7 @@ class ParamsLayout:
     @cached_property
     def labels(self) -> list[str]:
         """The labels in `params`. Only a model that statsmodels could have fitted keeps its ratios unmarked."""
-        if not self.ratios or all(part.origin != "bar" for part in self.parts):
+        if not self.ratios or all(part.origin in ("re", "vc") for part in self.parts):
             return self.unscaled_labels
         pairs = zip(self.entries, self.unscaled_labels, strict=True)
         return [label if entry.row is None else f"{label}/scale" for entry, label in pairs]
@@ -114,8 +117,13 @@ class ParamsLayout:
     def vcomp(self, covariances: Sequence[Floats]) -> Floats:
         return np.array([covariances[position][0, 0] for position in self.in_vcomp])
 
+    def _check_whole(self) -> None:
+        if any(part.in_population_mean for part in self.parts):
+            raise CrossedError("params leaves out the smooths' penalties, and so gives no likelihood. Use a fit's llf.")
+
     def split(self, cov_re: Floats, vcomp: Floats) -> list[Floats]:
         """Each term's covariance, from the two that statsmodels has."""
+        self._check_whole()
         cov_re = np.asarray(cov_re, dtype=float)
         vcomp = np.asarray(vcomp, dtype=float)
         if cov_re.size != len(self.re_names) ** 2 or vcomp.size != len(self.in_vcomp):
@@ -146,6 +154,7 @@ class ParamsLayout:
 
     def unpack(self, values: Floats, use_sqrt: bool = False) -> list[Floats]:
         """With `use_sqrt`, the values are those of Cholesky factors."""
+        self._check_whole()
         if len(values) != len(self.entries):
             raise CrossedError(
                 f"Expected the {len(self.entries)} covariance parameters {self.labels}, not {len(values)}."
@@ -180,7 +189,7 @@ class ParamsLayout:
             parameters = self.structures[entry.position].parameters(self.parts[entry.position].names, covariance)
             shared = [parameter for parameter in parameters if parameter.kind == "correlation"][entry.correlation]
             rows.append(_correlation_change(covariance, change, shared.row, shared.column))
-        return np.array(rows)
+        return np.reshape(rows, (len(rows), len(directions[0])))
 
 
 def _correlation_change(covariance: Floats, change: Floats, row: int, column: int) -> Floats:

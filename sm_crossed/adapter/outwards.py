@@ -69,6 +69,8 @@ def given_components(design: Design, groups: Labels) -> VCSpec:
 
 def to_stock(design: Design, reml: bool) -> MixedLM:
     recipe = design.recipe
+    if recipe.smooths:
+        raise CrossedError("statsmodels' MixedLM has no smooths.")
     groups = stock_groups(design)
     if design.weights is not None or design.offset is not None:
         raise CrossedError(f"statsmodels' MixedLM has no {'weights' if design.weights is not None else 'offset'}.")

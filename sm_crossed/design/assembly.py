@@ -171,10 +171,11 @@ class Design:
         is_spanned = left <= 1e-9 * np.linalg.norm(columns, axis=0)
         return (self.basis.transform @ projections * is_spanned).T
 
-    def with_fixed(self, terms: Sequence[Term]) -> "Design":
+    def with_fixed(self, terms: Sequence[Term], keeps_smooths: bool = True) -> "Design":
         """With these fixed terms, coded anew. Their variables must be among the model's."""
         terms = beside_thresholds(terms, self.recipe.has_thresholds)
-        design = self._with_coding(terms, choose_coding(terms, self.values))
+        coding = choose_coding(terms, self.values)
+        design = self._with_coding(terms, coding + self.recipe.fixed.smooth_part if keeps_smooths else coding)
         return replace(design, source=replace(self.source, formula=design.recipe.text))
 
     def with_columns(self, matrix: Floats, names: Sequence[str]) -> "Design":

@@ -35,6 +35,8 @@ def build_quietly(source: Source, beside: Term | None = None) -> Design:
     with limited_threads(large=len(source.table) > THREADED_ROWS), collected_notes() as notes:
         design = assemble(*evaluate(source, beside))
     for name, predictor in design.recipe.submodels.items():
+        if any(term.is_smooth for term in predictor.terms[1:]):
+            raise FormulaError(f"{name} takes no smooths yet. For a curve of fixed complexity, write ns(x, df = 4).")
         if len(predictor.terms) > 1:
             raise FormulaError(f"{name} takes fixed effects and offsets only, not {predictor.terms[1]}.")
     for term in design.recipe.noise_terms.values():
@@ -49,7 +51,7 @@ def evaluate(source: Source, beside: Term | None = None) -> tuple[Source, Recipe
     formulas = parse_all(source)
     # A source that was built before may have lost a factor that it names.
     is_new = source.patsy_meanings is None
-    source, rows = _evaluate_variables(source, formulas, beside or ())
+    source, rows, formulas = _evaluate_variables(source, formulas, beside or ())
     response = read_response(source, formulas.predictors[MEAN].response, rows)
     if source.simulated is not None:
         response = replace(response, values=source.simulated[rows.fitted])
@@ -88,10 +90,11 @@ def evaluate(source: Source, beside: Term | None = None) -> tuple[Source, Recipe
     return source, recipe, rows, observed
 
 
-def _evaluate_variables(source: Source, formulas: Formulas, beside: Term) -> tuple[Source, FittedRows]:
+def _evaluate_variables(source: Source, formulas: Formulas, beside: Term) -> tuple[Source, FittedRows, Formulas]:
     patsy_meanings = source.patsy_meanings
     if patsy_meanings is None:
-        is_stock_call = source.groups is not None and not formulas.predictors[MEAN].random
+        mean = formulas.predictors[MEAN]
+        is_stock_call = source.groups is not None and not (mean.random or mean.smooths)
         patsy_meanings = is_stock_call and source.is_plain_linear
     source = replace(source, table=source.table.copy(), patsy_meanings=patsy_meanings)
     texts = [formulas.predictors[MEAN].response] if source.has_response else []
@@ -108,4 +111,5 @@ def _evaluate_variables(source: Source, formulas: Formulas, beside: Term) -> tup
             expression = rows.scope.read(text, rows.table, source.outside)
             rows.variables[text], found = learn(expression, rows.table, rows.scope, None)
             rows.found[text] = found[rows.fitted]
-    return replace(source, outside=rows.scope.names), rows
+    formulas = formulas.with_smooths(rows, source.outside)
+    return replace(source, outside=rows.scope.names), rows, formulas

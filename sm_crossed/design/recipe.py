@@ -20,6 +20,7 @@ from .tables.table import Table, read_table
 from .tables.values import Labels, Values, as_labels, as_numbers, check_same_type, examples
 from .terms.groupings import Grouping, read_members
 from .terms.predictors import MEAN, FixedTerm, GroupedTerm, ModelTerm, Predictor
+from .terms.smooths import SmoothTerm
 from .terms.times import Residual, ResidualRows
 
 
@@ -83,6 +84,35 @@ class Recipe:
     def noise_terms(self) -> dict[int, GroupedTerm]:
         """Those that are a grouping factor's noise, and not part of the population's mean, by their positions."""
         return {position: term for position, term in enumerate(self.random_terms) if not term.in_population_mean}
+
+    @cached_property
+    def smooths(self) -> dict[int, SmoothTerm]:
+        """The smooths among the random terms, by their positions. Levels' curves are noise terms too."""
+        return {position: term for position, term in enumerate(self.random_terms) if isinstance(term, SmoothTerm)}
+
+    @cached_property
+    def mean_smooths(self) -> dict[int, SmoothTerm]:
+        """Those that are part of the population's mean."""
+        return {position: term for position, term in self.smooths.items() if term.in_population_mean}
+
+    def refuse_smooths(self, cause: str, advice: str) -> None:
+        """For work that takes the fixed columns to be the whole of the population's mean."""
+        if self.mean_smooths:
+            raise CrossedError(f"{cause}, and this model has {next(iter(self.mean_smooths.values()))}. {advice}.")
+
+    def beyond_smooths(self, table: Table, terms: Iterable[GroupedTerm]) -> list[str]:
+        """A note on each covariate that new rows take outside the range on which one of these terms was fitted."""
+        notes = {}
+        for block in (term.block for term in terms if isinstance(term, SmoothTerm)):
+            for name, (lowest, highest) in zip(block.covariates, block.ranges.T, strict=True):
+                values = np.asarray(self.values([name], table)[name])
+                slack = 1e-9 * (highest - lowest)
+                if ((values < lowest - slack) | (values > highest + slack)).any():
+                    notes[name] = (
+                        f"Some values of {variable_name(name)} are outside its fitted range, {lowest:.4g} to "
+                        f"{highest:.4g}. There a smooth is extrapolated, which its errors do not fully allow for."
+                    )
+        return list(notes.values())
 
     @property
     def submodels(self) -> dict[str, Predictor]:

@@ -164,6 +164,8 @@ def random_parameters(
     """Each term's SDs and correlations, named as lme4 names them. `scale` is a row's typical error variance."""
     found: list[Parameter] = []
     for position, (part, term, covariance) in enumerate(zip(parts, pattern.terms, covariances, strict=True)):
+        if part.in_population_mean:  # A smooth's complexity is told by its edf.
+            continue
         # The sampling covariance (size × size) of one level's effects.
         sampling = scale * term.noise * term.transform @ term.transform.T
         taken = [parameter.name for parameter in found]

@@ -21,6 +21,7 @@ from .effects import Posterior
 from .estimates import Estimates, Parameter
 from .population import Population
 from .response import Conditions, ResponseModel
+from .smoothing import Smoothing, StandardEffects
 from .uncertainty import Flat, Uncertainty, VarianceErrors
 
 SINGULAR_TOLERANCE = 1e-4
@@ -139,6 +140,8 @@ class Fitted(ABC):
     nagq: int | None = None
     # The terms' hypotheses of type 3, which only a fit without rows has to keep.
     type_three: Sequence[Floats] = ()
+    # And the same of the table of its smooths.
+    smooth_table: pd.DataFrame | None = None
 
     @property
     def details(self) -> dict[str, str]:
@@ -198,6 +201,17 @@ class Fitted(ABC):
         """What tests of β need under one of the kind's small-sample methods for the df."""
         raise NotImplementedError
 
+    @property
+    def residual_log_determinant(self) -> float:
+        """That of the covariance of normal residuals."""
+        return -float(np.log(self.row_precisions).sum())
+
+    @property
+    def conditional_deviance(self) -> float:
+        """Minus twice the log likelihood with all effects held at their modes, and at its best σ²."""
+        rows = len(self.design)
+        return self.residual_log_determinant + rows * float(np.log(2 * np.pi * np.mean(self.scaled_residuals**2)) + 1)
+
     def state(self) -> dict[str, Any]:
         """Plain values in the data's units, from which its kind's `restore` gives this fit again."""
         raise without_rows()
@@ -209,7 +223,7 @@ class Fitted(ABC):
     def refit_responses(self, responses: Floats) -> Refits:
         """For responses (batch × rows) in the form of `design.response`."""
         deviances = np.full(len(responses), np.nan)
-        values = np.full((len(responses), self.parameter_count), np.nan)
+        values = np.full((len(responses), len(self.parameters)), np.nan)
         fits = {}
         for member, response in enumerate(responses):
             if fit := self.try_refit(partial(self.design.with_response, response)):
@@ -270,9 +284,32 @@ class Fitted(ABC):
     def parameter_count(self) -> int:
         return len(self.parameters)
 
-    @property
+    @cached_property
     def criteria(self) -> tuple[float, float]:
-        return information_criteria(self.estimates.deviance, self.parameter_count, self.estimates.sample_size)
+        """AIC and BIC. With smooths they are mgcv's: conditional on all the effects, which count by their edf."""
+        if not self.recipe.smooths:
+            return information_criteria(self.estimates.deviance, self.parameter_count, self.estimates.sample_size)
+        variances = sum(term.covariance_structure.parameter_count for term in self.recipe.random_terms)
+        changes = [self.estimates.scale * change for change in self.variance_errors.covariances]
+        count = self.parameter_count - variances + sum(self.edf) + self.standard_effects.edf_of_variances(changes)
+        return information_criteria(self.conditional_deviance, count, self.estimates.sample_size)
+
+    @cached_property
+    def standard_effects(self) -> StandardEffects:
+        return StandardEffects(self.posterior, self.estimates.roots, self.uncertainty().unadjusted)
+
+    @cached_property
+    def edf(self) -> list[float]:
+        """The effective df of each random term's effects."""
+        return [self.standard_effects.edf(position) for position in range(len(self.recipe.random_terms))]
+
+    @cached_property
+    def smoothing(self) -> Smoothing:
+        return Smoothing.of(self.posterior, self.recipe.mean_smooths, len(self.uncertainty().coefficients))
+
+    def mean_uncertainty(self, ddf: str = "asymptotic") -> Uncertainty:
+        """As `uncertainty`, with the effects of the smooths of the population's mean after the coefficients."""
+        return self.smoothing.joined(self.uncertainty(ddf)) if self.recipe.mean_smooths else self.uncertainty(ddf)
 
     def is_singular(self, tolerance: float = SINGULAR_TOLERANCE) -> bool:
         return any(self.estimates.eigenvalues[position].min() < tolerance**2 for position in self.recipe.noise_terms)

@@ -81,6 +81,9 @@ def without_weights(design: Design, rows: Indices) -> Design:
 
 def assumed_population(design: Design, fixed: Any, sd: Any, cor: Any, response_model: ResponseModel) -> Population:
     recipe = design.recipe
+    recipe.refuse_smooths(
+        "assume() takes no curves", "Put the curve in an offset(), or use the power() of a pilot's fit"
+    )
     sds = _by_factor(recipe, sd, "sd")
     correlations = {name: _by_pair(value) for name, value in _by_factor(recipe, cor, "cor").items()}
     for name, grouping in recipe.groupings.items():
@@ -117,6 +120,8 @@ def columns_named(recipe: Recipe, name: Any) -> Indices:
     """The columns of a term, whose variables may come in any order, or the one with this label."""
     for term in dict.fromkeys(recipe.owners):
         if is_name_of(term, name):
+            if term in recipe.fixed.smooth_part.term_of_column:
+                raise CrossedError(f"{name} is a smooth. For its power, test each of simulate() with smooth_table().")
             return np.flatnonzero([owner == term for owner in recipe.owners])
     if name in recipe.names:
         return np.array([recipe.names.index(name)])

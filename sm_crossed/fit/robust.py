@@ -26,6 +26,7 @@ ALONE_IN_PART = 1e-6
 
 def cluster_name(design: Design, cluster: str | None) -> str:
     """By default, the factor that holds all the others."""
+    design.recipe.refuse_smooths("A smooth's penalty joins the clusters that CR2 needs apart", "Write ns(x, df = 4)")
     factors = design.level_codes
     if cluster is None and not factors:
         raise CrossedError("cov_type='CR2' needs cluster=, the name of the column whose levels are independent.")

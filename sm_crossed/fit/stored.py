@@ -14,6 +14,7 @@ from ..support.types import Floats, record
 from .estimates import Estimates, Parameter
 from .fitted import Fitted, Robust, without_rows
 from .response import MOST_VISITS, ResponseModel
+from .smoothing import Smoothing
 from .uncertainty import Flat
 
 
@@ -46,6 +47,9 @@ class Stored:
     nagq: int | None = None
     type_three: list[Floats] = field(default_factory=list)
     flat: Flat | None = None
+    smoothing: Smoothing | None = None
+    smooth_table: pd.DataFrame | None = None
+    criteria: tuple[float, float] | None = None
 
 
 def _stored(name: str) -> Any:
@@ -66,6 +70,9 @@ class StoredFit(Fitted):
         self.robust = stored.robust
         self.nagq = stored.nagq
         self.type_three = stored.type_three
+        self.smooth_table = stored.smooth_table
+        if stored.criteria:
+            self.criteria = stored.criteria
 
     title = _stored("title")
     details = _stored("details")
@@ -80,6 +87,7 @@ class StoredFit(Fitted):
     joint_covariance = _stored("joint_covariance")
     other_coefficients = _stored("other_coefficients")
     flat = _stored("flat")
+    smoothing = _stored("smoothing")
 
     design = posterior = scaled_residuals = residual_variance = variance_errors = property(_refuse)
     row_precisions = property(_refuse)
@@ -128,6 +136,8 @@ def stored_values(fit: Fitted, ddf: str, recipe: Recipe) -> Stored:
         robust=fit.robust,
         nagq=fit.nagq,
         flat=fit.flat,
+        smoothing=fit.smoothing if recipe.mean_smooths else None,
+        criteria=fit.criteria if recipe.smooths else None,
     )
 
 

@@ -99,6 +99,8 @@ class Uncertainty:
     sensitivity: Sensitivity
     flat: Flat | None
     converged: bool
+    # How many of the last coefficients are smooths' effects, which play no part in the df.
+    smooth_count: int = 0
 
     def gradients(self, rows: Floats) -> Floats:
         transform = self.transform[: rows.shape[-1]]
@@ -141,6 +143,7 @@ class Uncertainty:
             return np.full(len(gradients), np.inf)
         if self.sensitivity.degrees is not None:
             return self._robust_degrees(gradients)
+        gradients = gradients * (np.arange(gradients.shape[-1]) < len(self.coefficients) - self.smooth_count)
         in_fixed = self.in_fixed(gradients)
         spread = np.zeros(len(gradients))
         for slope in self.sensitivity.slopes:
@@ -157,14 +160,15 @@ class Uncertainty:
         """The part of some gradients that is in β."""
         return gradients[..., : len(self.sensitivity.covariance)]
 
-    def extended(self, estimates: Floats, with_old: Floats, among: Floats) -> "Uncertainty":
+    def extended(self, estimates: Floats, with_old: Floats, among: Floats, are_smooths: bool = False) -> "Uncertainty":
         """With m further `estimates`, and their covariances `with_old` ones (m × k) and `among` themselves.
 
-        All tests are then asymptotic.
+        All tests are then asymptotic, unless they `are_smooths`.
         """
         return replace(
             self,
-            method="asymptotic",
+            method=self.method if are_smooths else "asymptotic",
+            smooth_count=len(estimates) * are_smooths,
             coefficients=np.concatenate([self.coefficients, estimates]),
             transform=block_diag(self.transform, np.eye(len(estimates))),
             covariance=np.block([[self.covariance, with_old.T], [with_old, among]]),

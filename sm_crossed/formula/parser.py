@@ -7,6 +7,7 @@ from itertools import pairwise
 from ..covariance import STRUCTURES, Diagonal, Unstructured, kinds
 from ..support import limits
 from ..support.errors import CrossedWarning, FormulaError, warn
+from .smooths import FUNCTIONS, read_smooth
 from .terms import INTERCEPT, BarTerm, Formula, Membership, ResidualTerm, Sum, Term, add
 from .tokens import Token, closing_brackets, fault, spell, tokenise
 
@@ -39,7 +40,7 @@ def parse(text: str, previous: Formula | None = None) -> Formula:
         raise fault(text, place, "A formula needs one ~ between the response and the terms, as in y ~ x + (1 | g).")
     response = parser.response(tildes[0])
     right = parser.sum(tildes[0] + 1, len(parser.tokens))
-    return Formula(response, right.all_terms, right.random, right.offsets)
+    return right.formula(response)
 
 
 def parse_grouped(text: str) -> tuple[Formula, Term]:
@@ -48,7 +49,7 @@ def parse_grouped(text: str) -> tuple[Formula, Term]:
     bars = parser.find(("|",), 0, len(parser.tokens))
     groups = parser.sum(bars[0] + 1, len(parser.tokens)).terms if len(bars) == 1 else ()
     formula = parse(text[: parser.tokens[bars[0]].start]) if len(groups) == 1 else None
-    if formula is None or formula.random:
+    if formula is None or formula.random or formula.smooths:
         raise FormulaError(f"Write one grouping factor after one bar, as in 'y ~ x | subject', not {text!r}.")
     return formula, groups[0]
 
@@ -57,7 +58,7 @@ def parse_terms(text: str) -> tuple[Term, ...]:
     """Parse a formula that has no response and no random terms, such as a `re_formula`."""
     right = _Parser(text, None).one_sided()
     if not right.is_plain:
-        raise FormulaError(f"Random terms and offsets belong in the main formula, not in {text!r}.")
+        raise FormulaError(f"Random terms, smooths and offsets belong in the main formula, not in {text!r}.")
     return right.all_terms
 
 
@@ -65,8 +66,7 @@ def parse_submodel(name: str, text: str) -> Formula:
     """Parse the one-sided formula of a predictor beside the mean, such as the argument `dispersion`."""
     if not isinstance(text, str):
         raise FormulaError(f"{name} must be a one-sided formula such as '~ 1' or '~ x', not {text!r}.")
-    right = _Parser(text, None).one_sided()
-    return Formula("", right.all_terms, right.random, right.offsets)
+    return _Parser(text, None).one_sided().formula("")
 
 
 def parse_residual(text: str) -> ResidualTerm:
@@ -149,7 +149,7 @@ class _Parser:
                 part = self.product(first, last, 0)
                 if negative:
                     parts = [self.difference(add(parts), part, first)]
-                    seen = {term.identity for term in parts[0].random}
+                    seen = {term.identity for term in parts[0].random} | {call.identity for call in parts[0].smooths}
                 else:
                     self.note_random_terms(part, seen, first)
                     parts.append(part)
@@ -172,6 +172,10 @@ class _Parser:
             if term.identity in seen:
                 raise self.fault(index, f"The random term {term} appears twice. Remove one of them.")
             seen.add(term.identity)
+        for call in part.smooths:
+            if call.identity in seen:
+                raise self.fault(index, f"The model already has a smooth of the variables of {call}. Remove one.")
+            seen.add(call.identity)
 
     def product(self, start: int, stop: int, level: int) -> Sum:
         if level == len(_PRODUCTS) or self.closing.get(start, start) == stop - 1:
@@ -189,6 +193,10 @@ class _Parser:
 
     def check_multipliable(self, side: Sum, start: int, stop: int, place: int) -> None:
         if not side.is_plain and not any(token.text == "." for token in self.tokens[start:stop]):
+            if side.smooths:
+                raise self.fault(
+                    place, "Smooths can only be added. For one at each level of f, write f + s(x, by = f)."
+                )
             raise self.fault(place, "Random terms and offsets can only be added, with +.")
         if not side.terms:
             raise self.fault(place, "A number cannot be part of an interaction. For arithmetic, write I(1 / x).")
@@ -223,17 +231,31 @@ class _Parser:
                 raise self.fault(start, "A dot is only understood in update(). Name the columns here.")
             old = self.previous
             terms = tuple(term for term in old.fixed if term != INTERCEPT)
-            return Sum(terms, None if INTERCEPT in old.fixed else False, old.random, old.offsets)
+            return Sum(terms, None if INTERCEPT in old.fixed else False, old.random, old.offsets, old.smooths)
         self.check_variable(start, stop)
         if self.closing.get(start + 1) == stop - 1 and self.tokens[start + 1].text == "(":
             if first.text == "offset":
                 return Sum(offsets=(spell(self.tokens[start:stop]),))
+            if first.text in FUNCTIONS and (smooth := self.smooth(start, stop)):
+                return smooth
             if first.text in (*kinds(), *_MMRM) and self.find(_BARS, start + 2, stop - 1):
                 return self.structured(start, stop)
             if self.find(_BARS, start + 2, stop - 1) and self.tokens[start + 2].text in ("0", "1"):
                 message = f"Put a + before this random term, or use one of the structures {', '.join(STRUCTURES)}."
                 raise self.fault(start + 1, message)
         return Sum(((spell(self.tokens[start:stop]),),))
+
+    def smooth(self, start: int, stop: int) -> Sum | None:
+        ends = [start + 1, *self.find((",",), start + 2, stop - 1), stop - 1]
+        call = read_smooth(self.tokens[start].text, [self.tokens[first + 1 : last] for first, last in pairwise(ends)])
+        if (
+            call
+            and call.function == "s"
+            and len(call.needs) == 1
+            and call.options in ((("bs", "'re'"),), (("bs", '"re"'),))
+        ):
+            return Sum(random=(BarTerm((INTERCEPT,), call.variables),))
+        return Sum(smooths=(call,)) if call else None
 
     def check_variable(self, start: int, stop: int) -> None:
         """A variable is a name, with any calls, subscripts and attributes after it."""
@@ -337,6 +359,8 @@ class _Parser:
             raise self.fault(bar, f"Inside {structure}(), use a single bar.")
         effects = self.sum(start, bar)
         groups = self.sum(bar + 1, stop)
+        if effects.smooths:
+            raise self.fault(start, "For a curve for each level of g, write s(x, g, bs = 'fs', m = 1), with no bar.")
         if not effects.is_plain or not effects.all_terms:
             raise self.fault(start, "Before the bar, give the effects that vary: 1, 1 + x or 0 + x.")
         if not groups.is_plain or not groups.terms or groups.intercept is not None:

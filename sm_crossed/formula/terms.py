@@ -11,6 +11,7 @@ from ..covariance import STRUCTURES, Unstructured, kinds
 from ..support import limits
 from ..support.errors import FormulaError
 from ..support.types import record
+from .smooths import SmoothCall
 from .tokens import closing_brackets, tokenise, unquote
 
 Term = tuple[str, ...]
@@ -105,12 +106,14 @@ class Formula:
     fixed: tuple[Term, ...]
     random: tuple[BarTerm, ...] = ()
     offsets: tuple[str, ...] = ()
+    smooths: tuple[SmoothCall, ...] = ()
 
     def __str__(self) -> str:
         summands = terms_text(self.fixed)
         if summands[0] == "1" and len(summands) > 1:
             summands = summands[1:]
-        return f"{self.response} ~ {' + '.join([*summands, *self.offsets, *map(str, self.random)])}"
+        others = [*self.smooths, *self.offsets, *self.random]
+        return f"{self.response} ~ {' + '.join([*summands, *map(str, others)])}"
 
 
 def variables_of(terms: Iterable[Term]) -> list[str]:
@@ -125,6 +128,10 @@ class Sum:
     intercept: bool | None = None
     random: tuple[BarTerm, ...] = ()
     offsets: tuple[str, ...] = ()
+    smooths: tuple[SmoothCall, ...] = ()
+
+    def formula(self, response: str) -> Formula:
+        return Formula(response, self.all_terms, self.random, self.offsets, self.smooths)
 
     @property
     def all_terms(self) -> tuple[Term, ...]:
@@ -132,7 +139,7 @@ class Sum:
 
     @property
     def is_plain(self) -> bool:
-        return not self.random and not self.offsets
+        return not (self.random or self.offsets or self.smooths)
 
     @property
     def merged(self) -> Term:
@@ -141,11 +148,15 @@ class Sum:
 
     def subtract(self, right: "Sum") -> "Sum":
         removed = set(map(frozenset, right.terms))
+        unwanted = {call.identity for call in right.smooths}
+        if absent := [call for call in right.smooths if call.identity not in {own.identity for own in self.smooths}]:
+            raise FormulaError(f"Cannot remove {absent[0]}: the model has no such smooth.")
         return Sum(
             tuple(term for term in self.terms if frozenset(term) not in removed),
             self.intercept if right.intercept is None else not right.intercept,
             reduce(_remove_random, right.random, self.random),
             tuple(offset for offset in self.offsets if offset not in right.offsets),
+            tuple(call for call in self.smooths if call.identity not in unwanted),
         )
 
     def interact(self, right: "Sum") -> "Sum":
@@ -180,6 +191,7 @@ def add(parts: list[Sum]) -> Sum:
         next((part.intercept for part in parts[::-1] if part.intercept is not None), None),
         tuple(term for part in parts for term in part.random),
         tuple(dict.fromkeys(offset for part in parts for offset in part.offsets)),
+        tuple(call for part in parts for call in part.smooths),
     )
 
 

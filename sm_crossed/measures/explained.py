@@ -69,7 +69,7 @@ def null_model(fit: Fitted) -> Fitted:
         part.grouping.name: intercept_of(part, rows) if rows.codes.shape[1] == 1 else (part, rows)
         for part, rows in pairs
     }
-    design = fit.design.with_fixed([INTERCEPT]).with_random_terms(list(parts.values()))
+    design = fit.design.with_fixed([INTERCEPT], keeps_smooths=False).with_random_terms(list(parts.values()))
     return fit.refit(design)
 
 

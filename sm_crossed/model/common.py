@@ -150,6 +150,7 @@ class CommonModel(LikelihoodModel):
 
     def predict(self, params: Any, exog: Any = None) -> Floats:
         """The fixed part. For the model's own rows, that includes any offset."""
+        self._recipe.refuse_smooths("params leaves out a smooth's bends", "Use the predict() or emmeans() of a fit")
         fixed = np.asarray(getattr(params, "fe_params", params))[: self.k_fe]
         if exog is None:
             return self._rows.fixed @ fixed + self._rows.offset_or_zero

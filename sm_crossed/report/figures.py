@@ -209,7 +209,8 @@ def _pooled(design: Design) -> Floats:
 def _functions_of(design: Design, x: str, positions: Floats) -> Floats:
     """A basis (rows × columns) for a line in `x`, and for the model's own columns in `x` alone."""
     recipe = design.recipe
-    in_x_alone = [recipe.columns_read(term) == [x] for term in recipe.owners]
+    needs = {block.term: block.needs for block in recipe.fixed.blocks}
+    in_x_alone = [recipe.columns_read(needs[term]) == [x] for term in recipe.owners]
     line = np.column_stack([np.ones(len(positions)), np.where(np.isnan(positions), np.nanmean(positions), positions)])
     return orthonormalise(np.hstack([line, design.fixed[:, in_x_alone]])).columns
 

@@ -327,6 +327,10 @@ def notes_on_criteria(fits: Sequence[Fitted]) -> list[str]:
         return ["AIC and BIC cannot be compared between models of different responses or rows."]
     if len({fit.response_model.is_discrete for fit in fits}) > 1:
         return ["AIC and BIC cannot be compared between a discrete family and a continuous one."]
+    if any(fit.recipe.smooths for fit in fits):
+        is_mixed = not all(fit.recipe.smooths for fit in fits)
+        caution = ", and cannot be compared with those of a model without. Use smc.anova" * is_mixed
+        return [f"With smooths, AIC and BIC are conditional on the effects, which count by their edf{caution}."]
     fixed_parts = {(fit.estimates.reml, frozenset(fit.recipe.names)) for fit in fits}
     if len(fixed_parts) > 1 and any(fit.estimates.reml for fit in fits):
         return ["AIC and BIC by REML can be compared only among REML fits with the same fixed effects."]

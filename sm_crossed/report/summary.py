@@ -13,6 +13,7 @@ from ..design.source import SUPPLIED
 from ..design.terms.predictors import GroupedTerm
 from ..fit.fitted import Fitted
 from ..inference.coefficients import coefficient_parts, fixed_covariance, part_table
+from ..inference.smooths import smooth_table
 from ..measures.effects import correlations, distinct_variances
 from ..measures.singularity import singular_note
 from ..support.display import html_of
@@ -106,6 +107,10 @@ def summarise(
             [quantiles], columns=["Min", "1Q", "Median", "3Q", "Max"]
         ),
     }
+    if fit.recipe.smooths:
+        smooths = smooth_table(fit)
+        tables["Smooths"] = _smooths(smooths)
+        notes += smooths.attrs["notes"]
     for part in coefficient_parts(fit):
         tables[_PARTS[part]] = _coefficients(fit, part, "asymptotic", alpha)
     tables |= fit.tables
@@ -151,7 +156,7 @@ def _overview(fit: Fitted, response: str, formula: str | None) -> pd.DataFrame:
         "Groups": "; ".join(f"{name}, {len(grouping)}" for name, grouping in recipe.factors.items()),
         "REML criterion" if estimates.reml else "Deviance": f"{estimates.deviance:.1f}{error}",
         "Log-likelihood": f"{-estimates.deviance / 2:.2f}",
-        "AIC, BIC": ", ".join(f"{value:.1f}" for value in fit.criteria),
+        "Conditional AIC, BIC" if recipe.smooths else "AIC, BIC": ", ".join(f"{value:.1f}" for value in fit.criteria),
         "Converged": "Yes" if estimates.converged else "No",
     }
     return pd.DataFrame([(f"{name.removesuffix(':')}:", text) for name, text in rows.items() if text])
@@ -172,6 +177,12 @@ def _coefficients(fit: Fitted, part: str, ddf: str, alpha: float) -> pd.DataFram
     columns[f"[{alpha / 2:g}"] = shown("lower")
     columns[f"{1 - alpha / 2:g}]"] = shown("upper")
     return pd.DataFrame(columns, table.index.astype(object))
+
+
+def _smooths(table: pd.DataFrame) -> pd.DataFrame:
+    formats = {"max_edf": str, "p": _p_value, "k_p": _p_value}
+    cells = {name: table[name].map(formats.get(name, "{:.2f}".format), na_action="ignore") for name in table.columns}
+    return pd.DataFrame(cells, dtype=object).fillna("").rename_axis(None)
 
 
 def variance_names(part: GroupedTerm) -> dict[int, str]:

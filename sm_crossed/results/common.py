@@ -16,6 +16,7 @@ from ..inference.coefficients import part_table
 from ..inference.intervals import intervals
 from ..inference.resampling.bootstrap import Bootstrap, Seed, bootstrap, seeds_for
 from ..inference.resampling.influence import level_influence, row_influence
+from ..inference.smooths import smooth_table
 from ..inference.tests import ratios
 from ..measures import effects, explained
 from ..measures.singularity import Simplification, Singularity, simplify, singularity
@@ -72,6 +73,21 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, ReliabilityMet
         >>> fit.coef_table(alpha=0.01)
         """
         return part_table(self._fit, part, self._method(ddf), alpha, exponentiate)
+
+    def smooth_table(self) -> pd.DataFrame:
+        """Each smooth's effective df, Wood's test that it is zero, and a check that its `k` is large enough.
+
+        Returns
+        -------
+        DataFrame
+            `edf, max_edf, ref_df, F, p, k_index, k_p`, a row a smooth, with `chisq` for `F` in a generalised model.
+            A `k_index` under 1, with a small `k_p` and an `edf` near `max_edf`, calls for a larger `k`.
+
+        Examples
+        --------
+        >>> fit.smooth_table().loc["s(time)", "edf"]
+        """
+        return smooth_table(self._fit)
 
     def varcorr(self) -> pd.DataFrame:
         """The random effects' variances with their SDs, and their covariances with their correlations.

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 import pandas as pd
@@ -29,8 +29,8 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
 
     # These hide statsmodels' lazy properties.
     llf: float = np.nan
-    aic: float = np.nan
-    bic: float = np.nan
+    aic = cast(float, property(lambda self: self._fit.criteria[0]))
+    bic = cast(float, property(lambda self: self._fit.criteria[1]))
     if TYPE_CHECKING:  # statsmodels computes these, and its wrapper labels them.
         bse: pd.Series
         tvalues: pd.Series
@@ -49,7 +49,6 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
         self.scale = estimates.scale
         self.llf = -estimates.deviance / 2
         self.llf_error = estimates.deviance_error / 2
-        self.aic, self.bic = fit.criteria
         self.nobs = estimates.rows
         self.reml = estimates.reml
         self.method = "REML" if estimates.reml else "ML"
@@ -171,7 +170,7 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
         formula = None
         if self.model._origin == "formula":
             # The caller's own text is the shortest, unless an argument has added or changed a random term.
-            is_whole = all(part.origin == "bar" for part in self._fit.recipe.random_terms)
+            is_whole = all(part.origin in ("bar", "smooth") for part in self._fit.recipe.random_terms)
             formula = self.model.crossed_formula if is_whole else str(self._fit.recipe.formula)
         return summarise(self._fit, self.ddf, alpha, formula, yname, xname_fe, names, title)
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from ..inference.coefficients import check_alpha
-from ..report import plots
+from ..report import plots, smooth_plots
 from .base import ResultsBase
 
 if TYPE_CHECKING:
@@ -90,6 +90,29 @@ class PlotMethods(ResultsBase):
         >>> fit.plot_correlation("subject")
         """
         return plots.plot_correlation(self._fit, self._grouping(group), ax)
+
+    def plot_smooths(
+        self, term: str | None = None, *, data: bool = True, alpha: float = 0.05, ax: "Axes | None" = None
+    ) -> "Figure":
+        """A panel a smooth, centred and on the scale of the link: curves in pointwise bands, and surfaces as contours.
+
+        Parameters
+        ----------
+        term : str, optional
+            One smooth, named as in `smooth_table`, or "s(x)" for all the levels of its `by`.
+        data : bool
+            Show the rows: as partial residuals if the response is normal, and otherwise where they lie.
+        alpha : float
+            0.05 gives 95% bands.
+        ax : Axes, optional
+            Where to draw one smooth.
+
+        Examples
+        --------
+        >>> fit.plot_smooths("s(time)", data=False)
+        """
+        check_alpha(alpha)
+        return smooth_plots.plot_smooths(self._fit, term, data, alpha, ax)
 
     def plot_diagnostics(self, against: str | None = None) -> "Figure":
         """Residuals and their spread against the linear predictor, and normal plots of residuals and effects.

@@ -13,6 +13,7 @@ from statsmodels.regression.mixed_linear_model import MixedLMParams
 from ..adapter.private import ModelArrays, results_inside
 from ..design.assembly import Design
 from ..fit.stored import StoredFit, stored_values
+from ..inference.smooths import smooth_table
 from ..inference.tests.hypotheses import type_three_of
 from ..kinds import kind_of
 from ..support.errors import CrossedError, LimitError, issue
@@ -129,6 +130,8 @@ def _results_contents(results: Any, with_rows: bool) -> Record:
     stored = stored_values(fit, results.ddf, contents["recipe"].with_mean(random=fit.recipe.random_terms))
     if "satterthwaite" in kind_of(fit.recipe).ddf_methods and len(set(fit.recipe.owners)) < len(fit.recipe.owners):
         stored = replace(stored, type_three=list(type_three_of(fit)))
+    if fit.recipe.smooths:
+        stored = replace(stored, smooth_table=smooth_table(fit))
     return contents | {"fit": StoredFit(stored), "recipe": stored.recipe.with_mean(random=model._recipe.random_terms)}
 
 

@@ -27,15 +27,19 @@ from ..design.tables.table import Table
 from ..design.tables.values import Labels
 from ..design.terms.groupings import Grouping
 from ..design.terms.predictors import MEAN, FixedTerm, GroupedTerm, Observations, Predictor
+from ..design.terms.smooth_bases import Spline, ThinPlate
+from ..design.terms.smooths import SmoothColumns, SmoothTerm
 from ..design.terms.times import Residual, ResidualRows
 from ..families.ordinal import Ordinal
 from ..fit.estimates import Estimates, Parameter
 from ..fit.fitted import Robust
 from ..fit.response import IndependentNormal
 from ..fit.robust import ClusterDegrees
+from ..fit.smoothing import Smoothing
 from ..fit.stored import Stored, StoredFit
 from ..fit.uncertainty import Flat, Sensitivity
 from ..formula import BarTerm, Formula
+from ..formula.smooths import SmoothCall
 from ..formula.terms import Membership, ResidualTerm
 from ..kinds.generalised.response import FamilyResponse
 from ..kinds.generalised.setup import family_of
@@ -170,7 +174,8 @@ _LABELS = by_fields(Labels, "codes levels declared categorical contrast")
 _SCOPE = by_fields(Scope, "names patsy_meanings meanings")
 PACKAGE_KINDS = [
     # The formula.
-    by_fields(Formula, "response fixed random offsets"),
+    by_fields(Formula, "response fixed random offsets smooths"),
+    by_fields(SmoothCall, "function variables options by"),
     by_fields(BarTerm, "terms group structure homogeneous double_bar", name="RandomTerm"),
     by_fields(ResidualTerm, "structure time group homogeneous by"),
     # How to code new rows.
@@ -178,6 +183,11 @@ PACKAGE_KINDS = [
     by_fields(Variable, "expression state row_wise row_shape meanings earlier has_changed", _variable),
     by_fields(Witness, "inputs outputs"),
     _SCOPE._replace(parts=lambda scope: _SCOPE.parts(scope) | {"names": with_references(scope.names)}),
+    # The smooths' kinds come before those that they extend.
+    by_fields(Spline, "origin unit knots coefficients degree beyond"),
+    by_fields(ThinPlate, "origin unit knots weights order"),
+    by_fields(SmoothColumns, "term variables contrasts widths covariates margins weights ranges by level"),
+    by_fields(SmoothTerm, "grouping names structure homogeneous term coding kept origin component penalties"),
     by_fields(Subterm, "term variables contrasts widths exchangeable", name="Block"),
     by_fields(Coding, "blocks names"),
     by_fields(Membership, "members weights is_scaled"),
@@ -230,6 +240,7 @@ PACKAGE_KINDS = [
     by_fields(Parameter, "name part kind estimate error place noise lowest pairs label highest"),
     by_fields(Sensitivity, "slopes covariance degrees"),
     by_fields(ClusterDegrees, "root axes shares"),
+    by_fields(Smoothing, "modes covariance response"),
     by_fields(Flat, "directions axes"),
     by_fields(Robust, "cluster sensitivity"),
     by_fields(IndependentNormal, "scale"),
@@ -246,7 +257,7 @@ PACKAGE_KINDS = [
         Stored,
         "recipe estimates title fixed_effects modes residual_quantiles residual_row response_model parameter_count "
         "notes sensitivities joint_covariance other_coefficients parameters details tables residual_covs robust nagq "
-        "type_three flat",
+        "smoothing smooth_table criteria type_three flat",
         _stored,
     ),
 ]

@@ -100,10 +100,27 @@ class Subterm:
     contrasts: tuple[Floats | None, ...]
     widths: tuple[int, ...]
     exchangeable: frozenset[str] = frozenset()
+    is_smooth = False
 
     @property
     def width(self) -> int:
         return prod(self.widths)
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """The variables that its term reads."""
+        return self.term
+
+    def fill(self, target: Floats, values: Mapping[str, Values]) -> None:
+        """Write its columns into the rows of `target` (width × rows)."""
+        rows = target.shape[1]
+        pairs = zip(self.variables, self.contrasts, strict=True)
+        factors = [_columns(values[name], contrast) for name, contrast in pairs]  # each (columns, rows)
+        *others, last = factors or [np.ones((1, 1))]
+        earlier = others[0] if others else np.ones((1, 1))
+        for other in others[1:]:
+            earlier = (other[:, None] * earlier).reshape(-1, rows)
+        np.multiply(last[:, None], earlier, out=target.reshape(len(last), len(earlier), rows))
 
     def combinations(self) -> Iterator[tuple[int, ...]]:
         """For each of the block's columns, the column that each variable contributes. The first varies fastest."""
@@ -117,7 +134,16 @@ class Coding:
 
     @property
     def variables(self) -> list[str]:
-        return evaluated_variables([block.term for block in self.blocks])
+        return evaluated_variables([block.needs for block in self.blocks])
+
+    def __add__(self, other: "Coding") -> "Coding":
+        return Coding(self.blocks + other.blocks, self.names + other.names)
+
+    @cached_property
+    def smooth_part(self) -> "Coding":
+        """The columns that smooths leave unpenalised, which come last."""
+        blocks = tuple(block for block in self.blocks if block.is_smooth)
+        return Coding(blocks, self.names[len(self.names) - sum(block.width for block in blocks) :])
 
     @cached_property
     def term_of_column(self) -> list[Term]:
@@ -132,14 +158,7 @@ class Coding:
         columns = np.empty((len(self.names), rows))
         start = 0
         for block in self.blocks:
-            pairs = zip(block.variables, block.contrasts, strict=True)
-            factors = [_columns(values[name], contrast) for name, contrast in pairs]  # each (columns, rows)
-            *others, last = factors or [np.ones((1, 1))]
-            earlier = others[0] if others else np.ones((1, 1))
-            for other in others[1:]:
-                earlier = (other[:, None] * earlier).reshape(-1, rows)
-            target = columns[start : start + block.width].reshape(len(last), len(earlier), rows)
-            np.multiply(last[:, None], earlier, out=target)
+            block.fill(columns[start : start + block.width], values)
             start += block.width
         return columns.T
 
@@ -150,7 +169,8 @@ class Coding:
             numbers = values[name]
             if not isinstance(numbers, Labels):
                 shares[name] = numbers.std(axis=0) / (np.sqrt((numbers**2).mean(axis=0)) + 1e-300)
-        cells = [zip(block.variables, columns, strict=True) for block, columns in self.cells]
+        # A smooth's columns are no product of variables, and keep their length.
+        cells = [zip(block.variables, columns, strict=False) for block, columns in self.cells]
         return np.array([prod(shares[name][column] for name, column in cell if name in shares) for cell in cells])
 
 
@@ -263,8 +283,8 @@ class PatsyFactor:
 def design_info(
     coding: Coding, kept: Indices, levels: Mapping[str, pd.Index], evaluate: Callable[[str, Any], Any]
 ) -> patsy.DesignInfo:
-    """`evaluate` gives a named variable's values in some data. With columns dropped, the result has just names."""
-    if len(kept) < len(coding.names):
+    """`evaluate` gives a named variable's values in some data. With dropped columns or smooths, it has just names."""
+    if len(kept) < len(coding.names) or coding.smooth_part.blocks:
         return patsy.DesignInfo([coding.names[column] for column in kept])
     factors = {name: PatsyFactor(name, partial(evaluate, name)) for name in coding.variables}
     infos = {}

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import field, replace
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +15,7 @@ from ...formula.terms import ResidualTerm
 from ...support import limits
 from ...support.errors import DataError, FormulaError
 from ...support.types import Floats, Indices, record
-from ..coding.columns import choose_coding, column_counts, evaluated_variables
+from ..coding.columns import Coding, choose_coding, column_counts, evaluated_variables
 from ..coding.contrasts import check_argument, with_contrast
 from ..rows import FittedRows
 from ..source import Component, Source
@@ -21,6 +23,7 @@ from ..tables.values import Labels, Values, as_predictor, factors_among
 from . import components
 from .groupings import Grouping, group_name, grouped_rows, membership_of, required_variables
 from .predictors import MEAN, FixedTerm, GroupedTerm, Predictor
+from .smooths import WHOLE, Smooth, SmoothTerm, as_bar_term, curves_factor, options_of
 from .times import check_not_mmrm_spelling, coding_of, time_factor, with_declared_levels
 from .variances import centred_spellings
 
@@ -48,11 +51,29 @@ class Formulas:
     requests: list[Request]
     components: dict[str, tuple[Term, ...]]
     residual: ResidualTerm | None
+    # By predictor. They are known once the variables have been evaluated.
+    smooths: Mapping[str, Sequence[Smooth]] = field(default_factory=dict)
+
+    def with_smooths(self, rows: FittedRows, outside: Mapping[str, Any]) -> "Formulas":
+        """With each smooth's options evaluated. One that is a random effect by another name becomes a bar term."""
+        predictors, requests = dict(self.predictors), list(self.requests)
+        smooths: dict[str, list[Smooth]] = {name: [] for name in predictors}
+        for name, formula in self.predictors.items():
+            for call in formula.smooths:
+                options = options_of(call, rows, outside)
+                if term := as_bar_term(call, options, rows):
+                    requests.insert(len(predictors[name].random), Request(term, predictor=name))
+                    rest = tuple(other for other in predictors[name].smooths if other is not call)
+                    predictors[name] = replace(formula, random=(*predictors[name].random, term), smooths=rest)
+                else:
+                    smooths[name].append(Smooth(call, options, curves_factor(call, options, rows)))
+        return replace(self, predictors=predictors, requests=requests, smooths=smooths)
 
     @property
     def variables(self) -> list[str]:
         """All but the response."""
         terms = [term for formula in self.predictors.values() for term in (*formula.fixed, formula.offsets)]
+        terms += [call.needs for formula in self.predictors.values() for call in formula.smooths]
         for request in self.requests:
             terms += [tuple(evaluated_variables(request.term.terms)), required_variables(request.term.group)]
         terms += [term for listed in self.components.values() for term in listed]
@@ -134,6 +155,8 @@ def term_builder(source: Source, formulas: Formulas, rows: FittedRows) -> "TermB
     sized = [(subjects[name], formula.fixed, limits.FIXED_COLUMNS) for name, formula in formulas.predictors.items()]
     sized += [("A random term", request.term.terms, limits.RANDOM_COLUMNS) for request in requests]
     all_terms = [term for _, terms, _ in sized for term in terms]
+    for smooth in (smooth for own in formulas.smooths.values() for smooth in own):
+        all_terms.append(tuple(name for name in smooth.call.needs if name != smooth.factor))
     values = _with_contrasts({text: rows.predictor(text) for text in evaluated_variables(all_terms)}, source, rows)
     check_not_mmrm_spelling([request.term for request in requests], factors_among(values))
     for request in requests:
@@ -151,7 +174,7 @@ def term_builder(source: Source, formulas: Formulas, rows: FittedRows) -> "TermB
         widest = f"{term_name(terms[counts.index(max(counts))])} alone has {max(counts):,}."
         limits.require_at_most(total, limit, subject, "or more columns", f"{widest} Is it meant as a grouping factor?")
         limits.require_memory(4.0 * len(rows.fitted) * total, f"{subject} has {total:,} columns; {widest}")
-    return TermBuilder(source, rows, values, wanted)
+    return TermBuilder(source, rows, values, wanted, formulas.smooths)
 
 
 def _with_contrasts(values: dict[str, Values], source: Source, rows: FittedRows) -> dict[str, Values]:
@@ -177,7 +200,15 @@ class TermBuilder:
     Its random terms share their grouping factors. Those leave the `codes` and `entries` of `Observations`.
     """
 
-    def __init__(self, source: Source, rows: FittedRows, values: dict[str, Values], wanted: Sequence[Wanted]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        rows: FittedRows,
+        values: dict[str, Values],
+        wanted: Sequence[Wanted],
+        smooths: Mapping[str, Sequence[Smooth]] = MappingProxyType({}),
+    ) -> None:
+        self.smooths = smooths
         self.source = source
         self.rows = rows
         self.values = values
@@ -186,6 +217,8 @@ class TermBuilder:
         self.entries: dict[str, Floats] = {}
         self.groupings: dict[frozenset[str], Grouping] = {}
         requests = [item for item in wanted if isinstance(item, Request)]
+        curves = [smooth.factor for own in smooths.values() for smooth in own if smooth.factor]
+        requests += [Request(BarTerm((), (factor,))) for factor in curves]
         # A factor takes its name from its intercept's component.
         for request in sorted(requests, key=lambda request: INTERCEPT not in request.term.terms):
             group = request.term.group
@@ -203,7 +236,22 @@ class TermBuilder:
         has_thresholds = name == MEAN and self.source.family == "ordinal"
         coding = choose_coding(beside_thresholds(formula.fixed, has_thresholds), self.values)
         random = [self._random(item) for item in self.wanted if getattr(item, "predictor", MEAN) == name]
+        for smooth in self.smooths.get(name, ()):
+            trends, terms = self._smooth(smooth)
+            coding += trends
+            random += terms
         return Predictor((FixedTerm.whole(coding, has_thresholds), *random), formula.offsets)
+
+    def _smooth(self, smooth: Smooth) -> tuple[Coding, list[SmoothTerm]]:
+        if smooth.factor is None:
+            self.codes[WHOLE.name] = np.zeros((int(self.rows.fitted.sum()), 1), dtype=int)
+        grouping = self.groupings[frozenset([smooth.factor])] if smooth.factor else WHOLE
+        return smooth.terms(self.values, grouping, bool(smooth.call.by) and self._is_ordered(str(smooth.call.by)))
+
+    def _is_ordered(self, text: str) -> bool:
+        """Whether a variable is an ordered Categorical, or a call of ordered()."""
+        is_call = text.startswith(("ordered(", "as.ordered(")) or re.search(r"ordered ?= ?T", text)
+        return bool(is_call or getattr(self.rows.found[text], "ordered", False))
 
     def offset(self, name: str, formula: Formula) -> Floats | None:
         """A predictor's summed offsets (rows,). The mean's include the argument `offset`."""

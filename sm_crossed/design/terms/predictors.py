@@ -155,7 +155,10 @@ class FixedTerm(ModelTerm):
         columns = term.columns(observed.values, len(observed.response))
         basis = term._basis(columns, observed.values, root_weights)
         if len(basis.kept) < len(term.kept):
-            _note_dropped(np.delete(term.names, basis.kept).tolist(), predictor)
+            # A smooth's trend is often another term's too, as in x + s(x), and the fitted curve is then the same.
+            trends = self.coding.smooth_part.names
+            if dropped := [name for name in np.delete(term.names, basis.kept).tolist() if name not in trends]:
+                _note_dropped(dropped, predictor)
             columns = columns[:, basis.kept]
             unknown = np.zeros((len(self.coding.names), basis.null_space.shape[1]))
             unknown[term.kept] = basis.null_space
@@ -202,6 +205,7 @@ class GroupedTerm(ModelTerm):
     component: str = ""
     centred: dict[str, str] = field(default_factory=dict)
     in_population_mean = False
+    is_smooth = False
 
     @property
     def is_recoded(self) -> bool:

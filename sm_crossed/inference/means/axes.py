@@ -63,7 +63,7 @@ def reference_grid(
         unseen = axes[name].values.difference(observed[name].values)
         if len(unseen):
             raise DataError(f"{name!r} has no level {unseen.tolist()[0]!r} in the fitted rows.")
-    for part in parts:
+    for part in (part for part in parts if not part.in_population_mean):
         # With a known covariance among the levels, those without rows have effects too.
         name, *others = recipe.columns_read(part.grouping.variables)
         if not others and name not in [*at, *in_nests] and len(part.grouping) > len(axes[name]):

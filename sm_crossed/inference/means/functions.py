@@ -311,16 +311,22 @@ def mean_functions(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str
     has_origin = fit.recipe.has_thresholds and not slope_in
     rows = fit.about_origin(rows) if has_origin else np.pad(rows, ((0, 0), (0, len(fit.other_names))))
     offsets = np.zeros(len(rows)) if slope_in else grid.offsets()
-    uncertainty = fit.uncertainty("asymptotic" if random else ddf)
+    terms = [fit.recipe.random_terms[position] for position in random]
+    has_noise = any(position in fit.recipe.noise_terms for position in random)
+    uncertainty = fit.uncertainty() if has_noise else fit.mean_uncertainty(ddf)
+    if not has_noise:
+        rows = np.hstack([rows, *(grid.columns(term.coding, slope_in) for term in terms if term.coding)])
     functions = MeanFunctions(fit.recipe.fixed_term, uncertainty, rows, offsets)
     notes = []
+    if covariates := [name for term in terms if term.is_smooth for name in term.variables]:
+        notes += fit.recipe.beyond_smooths(grid.table(grid.cells(fit.recipe.columns_read(covariates))), terms)
     if {"zero_inflation", "hurdle"} & set(fit.recipe.submodels):
         notes.append("These are of the count model alone, without the model for zeros.")
     if has_origin:
         notes.append("The latent scale has its zero at the mean of the thresholds.")
     if fit.estimates.unbounded:
         notes.append(NO_BOUND)
-    if random:
+    if has_noise:
         functions = replace(functions, effects=_mean_effects(fit, grid, random, slope_in))
     noise = fit.recipe.noise_terms
     if groups := dict.fromkeys(noise[position].grouping.name for position in random if position in noise):

@@ -142,10 +142,10 @@ class Grid:
         if self.size * len(coding.names) <= SMALL_GRID:
             return self.average(columns_read(coding.variables), partial(self._coded, coding, slope_in))
         parts = [np.empty((_count(self.cells()), 0))]
-        for term, found in groupby(coding.blocks, lambda block: block.term):
+        for _, found in groupby(coding.blocks, lambda block: block.term):
             blocks = tuple(found)
             own = Coding(blocks, ("",) * sum(block.width for block in blocks))
-            parts.append(self.average(columns_read(term), partial(self._coded, own, slope_in)))
+            parts.append(self.average(columns_read(blocks[0].needs), partial(self._coded, own, slope_in)))
         return np.hstack(parts)
 
     def offsets(self, slope_in: str | None = None) -> Floats:

@@ -124,7 +124,12 @@ def _linear_errors(predictor: Predictions, uncertainty: Uncertainty) -> LinearEr
     carried = predictor.carried[0] if predictor.carried else None
     if carried is not None:
         in_fixed -= carried @ (fit.design.fixed @ fit.estimates.transform)
-    if predictor.included:
+    if predictor.included and predictor.included.keys() == fit.recipe.mean_smooths.keys() and carried is None:
+        # The population's curve needs none of the fitted rows.
+        columns = np.hstack([columns for _, columns in predictor.included.values()])
+        net -= columns @ fit.smoothing.response
+        of_effects += np.vecdot(columns @ fit.smoothing.covariance, columns)
+    elif predictor.included:
         posterior = fit.posterior
         effects = posterior.design_rows(predictor.included, len(net))
         if carried is not None:

@@ -20,7 +20,7 @@ from ...design.terms.predictors import GroupedTerm, times_term
 from ...fit.fitted import Fitted
 from ...fit.response import Conditions, ResponseModel, conditions_of
 from ...formula import quote
-from ...support.errors import CrossedError, DataError, FormulaError, IdentifiabilityWarning, warn
+from ...support.errors import CrossedError, DataError, DataWarning, FormulaError, IdentifiabilityWarning, warn
 from ...support.types import Floats, Indices, Mask, record
 
 # The codes of a missing id, and of a level that the fit has not seen.
@@ -120,7 +120,9 @@ class Cases:
     def _coded(self, position: int) -> tuple[GroupedTerm, Table]:
         part = self.fit.recipe.random_terms[position]
         if self.table is None or part.coding is None:
-            cause = "a bare matrix has no groups" if self.table is None else f"{part} is tied to the fitted rows"
+            cause = (
+                "a bare matrix has no groups or smooths" if self.table is None else f"{part} is tied to the fitted rows"
+            )
             raise CrossedError(f"The random effects cannot be applied to these rows: {cause}.")
         return part, self.table
 
@@ -360,4 +362,7 @@ def predictor_for(cases: Cases, random: Random, new_levels: str | None, which: s
         for position, part in enumerate(recipe.random_terms)
         if part.in_population_mean or part.grouping in wanted
     }
+    if cases.table is not None:
+        for note in recipe.beyond_smooths(cases.table, (recipe.random_terms[position] for position in included)):
+            warn(note, DataWarning)
     return Predictions(cases, included, is_average, which, wants_all)

@@ -65,7 +65,7 @@ def term_columns(recipe: Recipe) -> dict[Term, Indices]:
     """The kept columns of each fixed term, in R's order: by degree, then as written."""
     columns: dict[Term, list[int]] = {term: [] for term in sorted(recipe.formula.fixed, key=len)}
     for column, term in enumerate(recipe.owners):
-        columns[term].append(column)
+        columns.get(term, []).append(column)  # A smooth's trend is tested with the rest of it.
     return {term: np.array(found) for term, found in columns.items() if found}
 
 
@@ -152,7 +152,8 @@ def _type_one(design: Design) -> Iterator[tuple[Term, Floats]]:
     triangle = _triangle(design)
     columns = term_columns(design.recipe)
     in_order = triangle[:, np.concatenate(list(columns.values()))]
-    rows = _adjusted_for(triangle, in_order[:, :0], in_order)
+    trends = np.delete(triangle, np.concatenate(list(columns.values())), axis=1)  # Those of any smooths.
+    rows = _adjusted_for(triangle, trends, in_order)
     ends = np.cumsum([len(own) for own in columns.values()])
     yield from zip(columns, np.split(rows, ends[:-1]), strict=True)
 

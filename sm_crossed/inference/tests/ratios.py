@@ -133,7 +133,7 @@ def _reductions(
 ) -> Iterator[tuple[str, list[tuple[GroupedTerm, TermRows]]]]:
     """Each way to take one effect out of a term. A correlated term keeps the effects that others build on."""
     structure = part.covariance_structure
-    if part.coding is None or part.homogeneous or structure.shares_correlations or len(part.names) == 1:
+    if part.term is None or part.homogeneous or structure.shares_correlations or len(part.names) == 1:
         yield part.component or str(part), []
         return
     owners = part.owners

@@ -204,6 +204,14 @@ class GeneralisedFit(Fitted):
         return rows.trials if rows.frequencies is None else rows.frequencies * rows.trials_or_one
 
     @property
+    def conditional_deviance(self) -> float:
+        return -2 * float(self.family.log_density(*self._at_modes).sum())
+
+    def whiten(self, vectors: Floats) -> Floats:
+        """Where a row's own precision is negative, as in a heavy tail, it counts for nothing."""
+        return vectors * np.sqrt(self.row_precisions.clip(0))[:, None]
+
+    @property
     def pearson_residuals(self) -> Floats:
         return self.family.pearson_residuals(*self._at_modes)
 
@@ -252,7 +260,9 @@ class GeneralisedFit(Fitted):
             variance = self.family.link_variance(rows, own, np.nan, np.nan)
         if np.isfinite(variance):
             return variance
-        null = self.refit(self.design.with_fixed((INTERCEPT,)))
+        design = self.design.with_fixed((INTERCEPT,), keeps_smooths=False)
+        noise = [(term, design.random_rows[position]) for position, term in self.recipe.noise_terms.items()]
+        null = self.refit(design.with_random_terms(noise) if self.recipe.mean_smooths else design)
         by_term = row_loadings(null.design, null.estimates.roots)
         effects = sum((np.vecdot(loadings, loadings) for loadings in by_term), np.zeros(len(self.design)))
         null_eta, null_variance = np.average([null.fixed_part, effects], axis=1, weights=self.trials)

@@ -220,6 +220,10 @@ class ResidualFit(NormalFit):
         return self.whiten(self.response_residuals[:, None])[:, 0]
 
     @property
+    def residual_log_determinant(self) -> float:
+        return float(self.likelihood.log_determinant + len(self.design) * np.log(self.setup.problem.unit))
+
+    @property
     def pearson_residuals(self) -> Floats:
         return self.response_residuals / np.sqrt(self._variances)
 
