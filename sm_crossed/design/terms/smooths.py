@@ -248,8 +248,12 @@ class Smooth:
                 names += [f"{label}[{f'trend {n}' if n else 'height'}]" for n in range(free)]
                 precisions = np.pad(penalties, ((0, 0), (0, free)))
             coding = Coding((replace(own, weights=weights, widths=(len(names),)),), tuple(names))
-            shape: tuple[Any, ...] = ("diag", False, None, coding, np.arange(len(names)), "smooth", label, {})
-            terms.append(SmoothTerm(grouping, coding.names, *shape, precisions))
+            kept = np.arange(len(names))
+            terms.append(
+                SmoothTerm(
+                    grouping, coding.names, "diag", False, None, coding, kept, "smooth", label, penalties=precisions
+                )
+            )
         return Coding(tuple(blocks), tuple(fixed_names)), terms
 
     def _columns(self, values: Mapping[str, Values]) -> tuple[SmoothColumns, int, Floats]:
@@ -282,8 +286,8 @@ class Smooth:
         # the smooth, and makes its fixed coefficients its least-squares trend.
         columns = _row_products([margin(own) for margin, own in zip(margins, shares, strict=True)])
         columns *= np.sqrt(counts)[:, None]
-        triangle = np.linalg.qr(columns @ free, mode="r")
-        if len(points) < len(triangle.T) or (abs(triangle.diagonal()) < 1e-7 * np.linalg.norm(triangle, axis=0)).any():
+        triangle = np.linalg.qr(columns @ free)[1]
+        if (abs(triangle.diagonal()) < 1e-7).any():
             raise DataError(f"The variables of {self.call} determine each other. Use a smooth of one of them.")
         free = free @ solve_triangular(triangle, np.diag(np.sign(triangle.diagonal())))
         wiggly = wiggly - free @ ((columns @ free).T @ (columns @ wiggly))
@@ -364,6 +368,8 @@ class Smooth:
             raise DataError(
                 f"{self.call} has k = {size}, but {subject} has only {len(distinct)} distinct values. {advice}"
             )
+        if variables > 1 and np.linalg.matrix_rank(bases.polynomials(rounded, order), rtol=1e-7) < free:
+            raise DataError(f"The variables of {self.call} determine each other. Use a smooth of one of them.")
         if name == "tp":
             return *bases.thin_plate(distinct, size, order), order
         if name == "ps":
