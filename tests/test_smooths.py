@@ -256,3 +256,13 @@ def test_what_would_leave_out_a_smooth_is_refused():
     ]:
         with pytest.raises(CrossedError, match=r"smooth|s\(x\)"):
             call()
+
+
+@pytest.mark.parametrize(("response", "family"), [("y", None), ("count", "poisson")])
+def test_averages_include_the_smooths(response, family):
+    fit = fitted(f"{response} ~ f + s(x) + (1 | g)", family)
+    averages = fit.average("f").table.estimate
+    assert averages["top"] == pytest.approx(fit.predict(ROWS.assign(f="top"), random="average").mean())
+    point = fit.emmeans("f", at={"x": 12}, random="average").table.loc["top"]
+    curve = fit.get_prediction({"f": ["top"], "x": [12]}, random="average")
+    assert_allclose([point.estimate, point.se], [curve.predicted_mean[0], curve.se_mean[0]], rtol=1e-4)

@@ -105,6 +105,8 @@ class Recipe:
         notes = {}
         for block in (term.block for term in terms if isinstance(term, SmoothTerm)):
             for name, (lowest, highest) in zip(block.covariates, block.ranges.T, strict=True):
+                if any(column not in table for column in self.columns_read([name])):
+                    continue
                 values = np.asarray(self.values([name], table)[name])
                 slack = 1e-9 * (highest - lowest)
                 if ((values < lowest - slack) | (values > highest + slack)).any():

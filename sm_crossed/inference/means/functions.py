@@ -317,9 +317,7 @@ def mean_functions(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str
     if not has_noise:
         rows = np.hstack([rows, *(grid.columns(term.coding, slope_in) for term in terms if term.coding)])
     functions = MeanFunctions(fit.recipe.fixed_term, uncertainty, rows, offsets)
-    notes = []
-    if covariates := [name for term in terms if term.is_smooth for name in term.variables]:
-        notes += fit.recipe.beyond_smooths(grid.table(grid.cells(fit.recipe.columns_read(covariates))), terms)
+    notes = grid.beyond_smooths(terms)
     if {"zero_inflation", "hurdle"} & set(fit.recipe.submodels):
         notes.append("These are of the count model alone, without the model for zeros.")
     if has_origin:

@@ -14,6 +14,7 @@ from scipy import sparse
 from ...design.assembly import Design
 from ...design.coding.columns import Coding
 from ...design.tables.table import Table
+from ...design.terms.predictors import GroupedTerm
 from ...support.errors import CrossedError, DataError
 from ...support.limits import require_memory
 from ...support.types import Floats, Indices, Mask, record
@@ -160,6 +161,13 @@ class Grid:
 
         evaluate = partial(self.slopes, of_terms, slope_in) if slope_in else of_terms
         return given + self.average(recipe.columns_read(recipe.formula.offsets), evaluate)[:, 0]
+
+    def beyond_smooths(self, terms: Sequence[GroupedTerm]) -> list[str]:
+        """Notes on the values at which these terms' smooths are extrapolated."""
+        recipe = self.design.recipe
+        columns = recipe.columns_read(name for term in terms if term.is_smooth for name in term.variables)
+        columns = [name for name in columns if name in self.axes]
+        return recipe.beyond_smooths(self.table(self.cells(columns)), terms) if columns else []
 
     def rows_on_grid(self) -> Mask:
         """The fitted rows whose level of every factor is among those that `at` keeps."""

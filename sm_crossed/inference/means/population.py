@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from ...design.tables.table import Table
 from ...families.outcomes import distinct_rows
@@ -19,7 +18,7 @@ from ...support.errors import CrossedError, collected_notes
 from ...support.types import Floats, Indices, record
 from ..prediction.errors import slopes_in_others, variance_changes
 from ..prediction.values import cases_of, predictor_for
-from .functions import NO_BOUND, MeanEffects, MeanFunctions
+from .functions import NO_BOUND, MeanFunctions
 from .grid import SMALL_GRID, Grid, fitted_column
 
 
@@ -99,50 +98,48 @@ def population_functions(fit: Fitted, grid: Grid, slope_in: str | None, ddf: str
             columns += recipe.columns_read([*grouping.variables, *weights])
     if recipe.offset and grid.held_offset is None:
         columns.append(recipe.offset)
-    uncertainty = fit.uncertainty(ddf)
     # The grid's own recipe may hold some groups' means at their average.
     coded = copy(fit)
     coded.recipe = recipe
-    evaluate = partial(_values_and_slopes, fit, coded, uncertainty, grid.held_offset)
+    evaluate = partial(_values_and_slopes, fit, coded, fit.uncertainty(ddf), grid.held_offset)
     if slope_in is not None:
         grid.columns(recipe.fixed, slope_in)  # It refuses a corner.
         evaluate = partial(grid.slopes, evaluate, slope_in)
     with collected_notes():  # The table of means says which of them are not estimable.
         found = grid.average(list(dict.fromkeys(columns)), evaluate)
+    uncertainty = fit.mean_uncertainty(ddf)
     if recipe.noise_terms:
         with_variances = fit.variance_errors.coefficients  # errors × k
+        if recipe.mean_smooths:
+            with_variances = np.hstack([with_variances, -with_variances @ fit.smoothing.response.T])
         count = len(with_variances)
         extended = uncertainty.extended(np.zeros(count), with_variances, np.eye(count))
         uncertainty = replace(extended, method=uncertainty.method)
-    values, rows, of_effects = np.split(found, [1, 1 + len(uncertainty.coefficients)], axis=1)
+    values, rows = np.split(found, [1], axis=1)
     errors = replace(uncertainty, coefficients=np.zeros(rows.shape[1]))
     notes = ["These are the population's means, over the distribution of the random effects."] * bool(
         recipe.noise_terms
     )
+    notes += grid.beyond_smooths(list(recipe.mean_smooths.values()))
     if recipe.submodels.keys() & {"zero_inflation", "hurdle"}:
         notes.append("They include the model for zeros.")
     if recipe.has_thresholds:
         notes.append("Categories that are not numbers count as 1, 2, and so on.")
     if fit.estimates.unbounded:
         notes.append(NO_BOUND)
-    functions = MeanFunctions(None, errors, rows, values[:, 0], tuple(notes))
-    if not of_effects.size:
-        return functions
-    effects = MeanEffects(fit.posterior, sparse.csr_array(of_effects), sparse.csr_array((len(rows), 0)))
-    return replace(functions, offset=functions.offset - effects.modes, effects=effects)
+    return MeanFunctions(None, errors, rows, values[:, 0], tuple(notes))
 
 
 def _values_and_slopes(
     fit: Fitted, coded: Fitted, uncertainty: Uncertainty, offset: float | None, table: Table
 ) -> Floats:
-    """Each row's mean, then its slopes in the coefficients, the variances' errors and any smooth's effects."""
+    """Each row's mean, then its slopes in the coefficients, any smooths' effects and the variances' errors."""
     predictor = predictor_for(cases_of(coded, table, True, offset, 1.0), "average", None, "mean")
     mean, slope, in_variance = predictor.expansion()
     width = predictor.cases.fixed.shape[1]
     in_others = slopes_in_others(predictor, uncertainty, mean.shape)[:, width:]
     found = [mean, slope[:, None] * predictor.cases.fixed, in_others]
+    found += [slope[:, None] * columns for _, columns in predictor.included.values()]
     if fit.recipe.noise_terms:
         found += [in_variance * change for change in variance_changes(predictor, fit.variance_errors)]
-    if predictor.included:
-        found.append(slope[:, None] * fit.posterior.design_rows(predictor.included, len(table)).toarray())
     return np.column_stack(found)
