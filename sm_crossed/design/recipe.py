@@ -91,9 +91,9 @@ class Recipe:
         return {position: term for position, term in enumerate(self.random_terms) if isinstance(term, SmoothTerm)}
 
     @cached_property
-    def mean_smooths(self) -> dict[int, SmoothTerm]:
-        """Those that are part of the population's mean."""
-        return {position: term for position, term in self.smooths.items() if term.in_population_mean}
+    def mean_smooths(self) -> dict[int, GroupedTerm]:
+        """The random terms that are part of the population's mean."""
+        return {position: term for position, term in enumerate(self.random_terms) if term.in_population_mean}
 
     def refuse_smooths(self, cause: str, advice: str) -> None:
         """For work that takes the fixed columns to be the whole of the population's mean."""

@@ -186,8 +186,8 @@ PACKAGE_KINDS = [
     # The smooths' kinds come before those that they extend.
     by_fields(Spline, "origin unit knots coefficients degree beyond"),
     by_fields(ThinPlate, "origin unit knots weights order"),
-    by_fields(SmoothColumns, "term variables contrasts widths covariates margins weights ranges by level"),
-    by_fields(SmoothTerm, "grouping names structure homogeneous term coding kept origin component penalties"),
+    by_fields(SmoothColumns, "term variables contrasts widths exchangeable covariates margins weights ranges by level"),
+    by_fields(SmoothTerm, "grouping names structure homogeneous term coding kept origin component centred penalties"),
     by_fields(Subterm, "term variables contrasts widths exchangeable", name="Block"),
     by_fields(Coding, "blocks names"),
     by_fields(Membership, "members weights is_scaled"),

@@ -39,7 +39,7 @@ def test_a_random_term_of_the_mean_is_predicted_explained_and_not_drawn_anew(dat
     data = data.assign(one=1, y=data.y + 2 * data.x**2)
     fit = smc.mixedlm("y ~ arm + (1 | subject) + diag(0 + x + I(x^2) | one, hom = TRUE)", data).fit()
     assert list(fit.ranova().index) == ["(1 | subject)"]
-    subject_variance, ridge_variance, _ = np.diag(fit.cov_re)
+    subject_variance, ridge_variance, _ = np.concatenate([np.diag(one) for one in fit._fit.covariances])
     fixed = np.column_stack([np.ones(120), data.arm == "b"])
     curve = np.column_stack([data.x, data.x**2])
     noise = subject_variance * np.equal.outer(*[data.subject.to_numpy()] * 2) + fit.scale * np.eye(120)
