@@ -15,6 +15,7 @@ nav:
       - tutorial-schools.md
       - tutorial-accuracy.md
       - tutorial-counts.md
+      - tutorial-clusters.md
       - tutorial-trial.md
       - tutorial-diary.md
   - Coming from:

@@ -22,7 +22,7 @@ from .estimates import Estimates, Parameter
 from .population import Population
 from .response import Conditions, ResponseModel
 from .smoothing import Smoothing, StandardEffects
-from .uncertainty import Flat, Uncertainty, VarianceErrors
+from .uncertainty import Flat, Uncertainty, VarianceErrors, WorkingRows
 
 SINGULAR_TOLERANCE = 1e-4
 
@@ -220,6 +220,16 @@ class Fitted(ABC):
         """Vectors (rows × columns) times the inverse of a root of the residuals' covariance."""
         return vectors * np.sqrt(self.row_precisions)[:, None]
 
+    def working_rows(self) -> WorkingRows:
+        design = self.design
+        root = np.linalg.cholesky(self.estimates.covariance)
+        fixed = design.basis.columns / design.roots_or_one[:, None]
+        net = fixed  # What the random effects leave of X. R⁻¹ times it is V⁻¹X.
+        if self.recipe.random_terms:
+            net = fixed - self.posterior.pattern.random @ self.posterior.fixed_response
+        right = np.column_stack([self.whiten(net @ root), self.scaled_residuals])
+        return WorkingRows(root, self.whiten(fixed @ root), right)
+
     def refit_responses(self, responses: Floats) -> Refits:
         """For responses (batch × rows) in the form of `design.response`."""
         deviances = np.full(len(responses), np.nan)
@@ -391,7 +401,7 @@ class Fitted(ABC):
         coefficients, transform = estimates.coefficients, estimates.transform
         covariance, unadjusted = sensitivity.covariance, estimates.covariance
         if others := [parameter.estimate for parameter in self.other_coefficients]:
-            width = len(coefficients)
+            width = len(sensitivity.covariance)
             coefficients = np.append(coefficients, others)
             transform = block_diag(transform, np.eye(len(others)))
             unadjusted = self.joint_covariance
@@ -401,9 +411,13 @@ class Fitted(ABC):
             ddf, coefficients, transform, covariance, unadjusted, sensitivity, self.flat, estimates.converged
         )
 
+    def method_for_errors(self, ddf: str) -> str:
+        """`ddf` if it changes the errors as well as the df, and otherwise the method that costs nothing."""
+        return ddf if ddf == "kenward-roger" or self.recipe.family else "asymptotic"
+
     def uncertainty_for_errors(self, ddf: str) -> Uncertainty:
-        """For errors without their df, which can cost more than the fit. Only Kenward and Roger's need that work."""
-        return self.uncertainty(ddf if ddf == "kenward-roger" else "asymptotic")
+        """For errors without their df, which can cost more than the fit."""
+        return self.uncertainty(self.method_for_errors(ddf))
 
     @property
     def _mean_effects(self) -> dict[int, Floats]:

@@ -34,8 +34,6 @@ class ModelKind(NamedTuple):
         Gives a fit again from its `state()`, without a search.
     assume
         Gives the response's distribution from the parameters other than β and the random terms', by their names.
-    ddf_methods
-        Those that apply, with the default first.
     has_scale
         Whether the residuals are normal, with a variance σ² to which statsmodels' parameters are relative.
     """
@@ -43,7 +41,6 @@ class ModelKind(NamedTuple):
     fit: Callable[[Design, Options], Fitted]
     restore: Callable[[Design, Mapping[str, Any]], Fitted]
     assume: Callable[[Design, Mapping[str, float]], ResponseModel]
-    ddf_methods: tuple[str, ...] = get_args(Ddf)
     has_scale: bool = True
 
     def reml_for(self, recipe: Recipe, reml: bool | None) -> bool:
@@ -52,18 +49,22 @@ class ModelKind(NamedTuple):
             raise CrossedError(f"reml must be True or False, not {reml!r}.")
         return self.has_scale or _has_smooths(recipe) if reml is None else bool(reml)
 
-    def ddf_for(self, ddf: str | None) -> str:
-        """The method for the denominator df that the caller names, or else the default."""
-        method = self.ddf_methods[0] if ddf is None else str(ddf).lower()
+    def ddf_for(self, recipe: Recipe, options: Mapping[str, Any]) -> str:
+        """The method for the denominator df, under these arguments of `fit`."""
+        ddf = options.get("ddf", "asymptotic")  # Only the saved generalised fits of earlier releases have none.
+        is_robust = options.get("cov_type") == "CR2"
+        if ddf is None and options.get("nagq") == 1 and not (options["reml"] or is_robust or options.get("prior")):
+            return "asymptotic"  # As in glmer.
+        method = "auto" if ddf is None else str(ddf).lower()
         if method not in get_args(Ddf):
             raise CrossedError(f"ddf must be one of {', '.join(map(repr, get_args(Ddf)))}, not {ddf!r}.")
-        if method not in self.ddf_methods:
-            raise CrossedError(
-                f"ddf={ddf!r} is for linear models. A generalised model has z and χ² tests; with few groups, "
-                "use confint(), drop1() or smc.anova(..., bootstrap=1000)."
-            )
-        return method
+        if method == "kenward-roger" and not self.has_scale:
+            raise CrossedError("Kenward-Roger's method is for linear models. Use ddf='satterthwaite'.")
+        if method != "auto":
+            return method
+        is_repeated = recipe.residual and options["reml"] and not (is_robust or _has_smooths(recipe))
+        return "kenward-roger" if is_repeated else "satterthwaite"
 
 
 def _has_smooths(recipe: Recipe) -> bool:
-    return any(term.in_population_mean for term in recipe.random_terms)
+    return bool(recipe.smooths or recipe.mean_smooths)

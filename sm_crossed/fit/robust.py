@@ -56,12 +56,26 @@ def clusters_of(design: Design, cluster: str | None) -> Indices:
     return codes
 
 
+def robust_options(design: Design, cov_type: str, cluster: str | None, ddf: str | None) -> dict[str, str | None]:
+    """Those arguments of `fit` as a result keeps them, checked before any work is done."""
+    if str(cov_type).upper() == "CR2":
+        if str(ddf).lower() == "kenward-roger":
+            raise CrossedError("Kenward-Roger's method corrects the model's own errors. With CR2, leave out ddf.")
+        clusters_of(design, cluster)
+        return {"cov_type": "CR2", "cluster": cluster}
+    if cov_type != "nonrobust":
+        raise CrossedError(f"cov_type must be 'nonrobust' or 'CR2', not {cov_type!r}.")
+    if cluster is not None:
+        raise CrossedError("cluster is for cluster-robust errors. Add cov_type='CR2'.")
+    return {}
+
+
 @record
 class ClusterDegrees:
     """Satterthwaite's df for rows of contrasts, found as if the model were right.
 
-    `root` (p × p) leads to the coordinates of the work. In them, each cluster's information has the eigenvectors
-    `axes` (clusters × p × p) and the eigenvalues `shares` (clusters × p), which are 0 where it is alone.
+    `root` (coefficients × p) leads to the coordinates of the work. In them, each cluster's information has the
+    eigenvectors `axes` (clusters × p × p) and the eigenvalues `shares` (clusters × p), which are 0 where it is alone.
     """
 
     root: Floats
@@ -89,7 +103,8 @@ class ClusterDegrees:
         between = ((shared.mT @ shared) ** 2).sum(axis=(1, 2)) - (np.vecdot(shared, shared) ** 2).sum(axis=1)
         with np.errstate(invalid="ignore"):
             degrees = variances.sum(axis=0) ** 2 / ((variances**2).sum(axis=0) + between)
-        return np.where(variances.sum(axis=0) > (1 - ALONE_IN_PART) * np.vecdot(rows, rows), degrees, np.nan)
+        degrees[~rows.any(axis=1)] = np.inf
+        return np.where(variances.sum(axis=0) >= (1 - ALONE_IN_PART) * np.vecdot(rows, rows), degrees, np.nan)
 
     def joint(self, rows: Floats) -> float:
         """Pustejovsky and Tipton's (2018) HTZ, which matches the total variance of the estimate's entries."""
@@ -123,26 +138,23 @@ def with_errors_of(fit: Fitted, original: Fitted) -> Fitted:
 
 
 def _robust_sensitivity(fit: Fitted, cluster: str | None) -> Sensitivity:
-    """What tests of a linear model's `Estimates.coefficients` need, in place of `Fitted.sensitivity`."""
-    design = fit.design
-    clusters = clusters_of(design, cluster)
-    root = np.linalg.cholesky(fit.estimates.covariance)
-    require_memory(
-        4.0 * (clusters.max() + 1) * root.size, "That is for cluster-robust errors of so many fixed effects."
-    )
+    """What tests of the coefficients need, in place of `Fitted.sensitivity`."""
+    clusters = clusters_of(fit.design, cluster)
+    numbers = 4.0 * (clusters.max() + 1) * fit.estimates.covariance.size
+    require_memory(numbers, "That is for cluster-robust errors of so many fixed effects.")
     with limited_threads(large=False):
-        fixed = design.basis.columns / design.roots_or_one[:, None]
-        left = fixed  # What the random effects leave of X. R⁻¹ times it is V⁻¹X.
-        if fit.recipe.random_terms:
-            left = fixed - fit.posterior.pattern.random @ fit.posterior.fixed_response
-        both = np.column_stack([fit.whiten(left @ root), fit.scaled_residuals])
-        products = _by_cluster(fit.whiten(fixed @ root), both, clusters)
+        root, left, right, apart, is_mean, merged_row = fit.working_rows()
+        if merged_row is not None:
+            clusters = clusters[np.unique(merged_row, return_index=True)[1]]
+        products = _by_cluster(left, right, clusters)
         shares, axes = np.linalg.eigh(products[..., :-1])
         is_alone = shares > 1 - ALONE
         shares = np.where(is_alone, 0, shares.clip(0))
         corrections = np.where(is_alone, 0, (1 - shares) ** -0.5)
         scores = (axes @ (corrections[..., None] * (axes.mT @ products[..., -1:])))[..., 0] @ root.T
-    return Sensitivity(np.empty((0, *root.shape)), scores.T @ scores, ClusterDegrees(root, axes, shares))
+    degrees = ClusterDegrees(np.where(is_mean, root.T, 0).T, axes, shares)
+    covariance = scores.T @ scores + apart
+    return Sensitivity(np.empty((0, *covariance.shape)), covariance, degrees)
 
 
 def _by_cluster(left: Floats, right: Floats, clusters: Indices) -> Floats:

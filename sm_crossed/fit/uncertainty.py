@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy.linalg import block_diag
 
 from ..support import costs
-from ..support.types import Floats, Mask, record
+from ..support.types import Floats, Indices, Mask, record
 
 # A function has no part in a direction if its share is only what rounding and the optimiser's last step leave.
 LEAST_SHARE = 1e-5
@@ -28,13 +28,29 @@ class OwnDegrees(Protocol):
 class Sensitivity:
     """How the covariance of β moves with the covariance parameters, and the covariance that tests should use.
 
-    Each of `slopes` is its derivative along one of a set of uncorrelated parameters of unit variance.
-    `degrees` gives the df where they do not come from `slopes`.
+    It may go on from β to the other coefficients. Each of `slopes` is its derivative along one of a set of uncorrelated
+    parameters of unit variance. `degrees` gives the df where they do not come from `slopes`.
     """
 
     slopes: Floats
     covariance: Floats
     degrees: OwnDegrees | None = None
+
+
+class WorkingRows(NamedTuple):
+    """A fit as a linear model of p coefficients whose covariance is I, for robust errors.
+
+    Over a cluster's rows, `left`′ `right` (p × (p + 1)) is its information X′V⁻¹X beside its score. `root` (k × p)
+    leads to the fit's coefficients, whose covariance has a further part `apart`. Only those of the mean, which
+    `is_mean` marks, get robust df. Where rows were merged, `merged_row` has each one's place among these.
+    """
+
+    root: Floats
+    left: Floats
+    right: Floats
+    apart: Floats | float = 0.0
+    is_mean: Mask | bool = True
+    merged_row: Indices | None = None
 
 
 @record
@@ -88,7 +104,7 @@ class Uncertainty:
         The covariance (k × k) that tests use, and the model's own, before any robust or small-sample correction.
         Neither has a part along `flat` directions.
     sensitivity
-        What gives β's degrees of freedom. The other coefficients have infinite df.
+        What gives the degrees of freedom. The coefficients that it does not cover have infinite df.
     """
 
     method: str
@@ -134,30 +150,26 @@ class Uncertainty:
         """Not if the fit did not converge, if the data put no bound on it, or if a robust one rests on one cluster."""
         has_error = ~self.is_unbounded(gradients) & self.converged
         if self.sensitivity.degrees is not None:
-            has_error &= ~np.isnan(self._robust_degrees(gradients))
+            has_error &= ~np.isnan(self.sensitivity.degrees(self.in_fixed(gradients)))
         return has_error
 
     def degrees(self, gradients: Floats) -> Floats:
         """Satterthwaite's df: twice the squared variance of each function, over the variance of its estimate."""
         if self.method == "asymptotic":
             return np.full(len(gradients), np.inf)
-        if self.sensitivity.degrees is not None:
-            return self._robust_degrees(gradients)
         gradients = gradients * (np.arange(gradients.shape[-1]) < len(self.coefficients) - self.smooth_count)
         in_fixed = self.in_fixed(gradients)
+        if self.sensitivity.degrees is not None:
+            return self.sensitivity.degrees(in_fixed)
         spread = np.zeros(len(gradients))
         for slope in self.sensitivity.slopes:
             spread += _quadratic_forms(in_fixed, slope) ** 2
+        variances = _quadratic_forms(gradients, self.unadjusted if self.method == "kenward-roger" else self.covariance)
         with np.errstate(divide="ignore", invalid="ignore"):
-            return np.where(spread == 0, np.inf, 2 * _quadratic_forms(gradients, self.unadjusted) ** 2 / spread)
-
-    def _robust_degrees(self, gradients: Floats) -> Floats:
-        assert self.sensitivity.degrees is not None
-        in_fixed = self.in_fixed(gradients)
-        return np.where(in_fixed.any(axis=1), self.sensitivity.degrees(in_fixed), np.inf)
+            return np.where(spread == 0, np.inf, 2 * variances**2 / spread)
 
     def in_fixed(self, gradients: Floats) -> Floats:
-        """The part of some gradients that is in β."""
+        """The part of some gradients that `sensitivity` covers."""
         return gradients[..., : len(self.sensitivity.covariance)]
 
     def extended(self, estimates: Floats, with_old: Floats, among: Floats, are_smooths: bool = False) -> "Uncertainty":

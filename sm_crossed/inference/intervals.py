@@ -44,7 +44,7 @@ def intervals(
             table = resample().conf_int(alpha)
         case "wald":
             # As in lme4, Satterthwaite's df play no part. A method that changes the errors gives its own intervals.
-            table = t_intervals(ddf if ddf == "kenward-roger" else "asymptotic")
+            table = t_intervals(fit.method_for_errors(ddf))
         case _:
             raise CrossedError(f"method must be 'profile', 'bootstrap' or 'wald', not {method!r}.")
     if fit.robust:

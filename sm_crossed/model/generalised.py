@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NoReturn, Unpack, cast
+from typing import Any, Literal, NoReturn, Unpack, cast
 
 import numpy as np
 
@@ -11,11 +11,13 @@ from ..adapter.likelihood import roots_of
 from ..design.source import caller_names, source_of
 from ..families import Family, describe_family
 from ..fit.kind import Options
+from ..fit.robust import robust_options
 from ..kinds import kind_of
 from ..kinds.generalised.optimum import deviance_at
 from ..kinds.generalised.setup import Prepared, family_of, prepare
 from ..results.fits import CrossedGLMResults
 from ..support.choices import (
+    CovType,
     FamilyName,
     FamilyObject,
     LinkName,
@@ -129,7 +131,10 @@ class CrossedGLM(CommonModel):
         nagq: Nagq = "auto",
         *,
         reml: bool | None = None,
+        ddf: Literal["auto", "satterthwaite", "asymptotic"] | None = None,
         solver: Solver = "auto",
+        cov_type: CovType = "nonrobust",
+        cluster: str | None = None,
         full_output: bool = False,
         **optimiser: Unpack[OptimiserOptions],
     ) -> CrossedGLMResults:
@@ -144,8 +149,15 @@ class CrossedGLM(CommonModel):
         reml : bool, optional
             True integrates the fixed effects out, as glmmTMB does. It takes Laplace's approximation. The default is
             maximum likelihood, unless the model has smooths.
+        ddf : {"auto", "satterthwaite", "asymptotic"}, optional
+            "auto" is "satterthwaite": errors that allow for few levels, with t and F tests. It changes no estimate.
+            "asymptotic" gives z and χ² tests. The default is "auto", but `fit(nagq=1)` alone gives glmer's z tests.
         solver : {"auto", "exact", "iterative"}
             "auto" chooses by estimated cost. The iterative solver is for huge crossed factors; see `llf_error`.
+        cov_type : {"nonrobust", "CR2"}
+            "CR2" gives cluster-robust errors with Satterthwaite's df, to every test and interval of the fixed effects.
+        cluster : str, optional
+            The column whose levels are independent. By default, the factor that holds all the others.
         full_output : bool
             Keep the optimiser's record in `hist`.
         **optimiser
@@ -164,13 +176,13 @@ class CrossedGLM(CommonModel):
         options: dict[str, Any] = dict(optimiser)
         kind = kind_of(self._recipe)
         reml = kind.reml_for(self._recipe, reml)
-        kind.ddf_for(options.pop("ddf", None))
-        if "cov_type" in options or "cluster" in options:
-            raise CrossedError("Cluster-robust errors are for linear models. Use parametric_bootstrap(), or a GEE.")
+        kept: dict[str, Any] = {"nagq": nagq, "reml": reml, "ddf": ddf, "solver": solver}
+        kept |= robust_options(self._design_to_fit(), cov_type, cluster, ddf)
+        kind.ddf_for(self._recipe, kept)
         options.pop("start_params", None)  # statsmodels' MICE passes one, but the optimiser has its own.
         fit = kind.fit(self._design_to_fit(), Options(nagq, most_steps_of(options), solver, reml))
         warn_about(fit, "maxiter" in options)
-        return cast(CrossedGLMResults, self._results(fit, {"nagq": nagq, "reml": reml, "solver": solver}, full_output))
+        return cast(CrossedGLMResults, self._results(fit, kept, full_output))
 
     def loglike(self, params: Any, nagq: int = 1) -> float:
         """The marginal log-likelihood at any parameters.

@@ -14,7 +14,7 @@ from ..adapter.private import ModelArrays, results_inside
 from ..design.build import build_design
 from ..design.source import Source, caller_names, source_of
 from ..fit.kind import Options
-from ..fit.robust import clusters_of
+from ..fit.robust import robust_options
 from ..kinds import kind_of
 from ..kinds.linear.fit import check_kenward_roger
 from ..results.fits import CrossedLMResults
@@ -148,7 +148,7 @@ class CrossedLM(StockModel):
         full_output: bool = False,
         method: Any = None,
         *,
-        ddf: Ddf = "satterthwaite",
+        ddf: Ddf = "auto",
         solver: Solver = "auto",
         cov_type: CovType = "nonrobust",
         cluster: str | None = None,
@@ -160,8 +160,9 @@ class CrossedLM(StockModel):
         ----------
         reml : bool
             False fits by maximum likelihood.
-        ddf : {"satterthwaite", "kenward-roger", "asymptotic"}
-            The degrees of freedom for all tests of the fixed effects.
+        ddf : {"auto", "satterthwaite", "kenward-roger", "asymptotic"}
+            The degrees of freedom for all tests of the fixed effects. "auto" is Kenward and Roger's method for a REML
+            fit with `residual` and no smooths, and otherwise Satterthwaite's.
         solver : {"auto", "exact", "iterative"}
             "auto" chooses by estimated cost. The iterative solver is for huge crossed factors; see `llf_error`.
         cov_type : {"nonrobust", "CR2"}
@@ -187,29 +188,19 @@ class CrossedLM(StockModel):
         >>> model.fit(ddf="kenward-roger").summary()
         """
         kind = kind_of(self._recipe)
-        df_method = kind.ddf_for(ddf)
         most_steps = most_steps_of(fit_kwargs)
         if fe_pen is not None or cov_pen is not None:
             raise NotImplementedError(
                 "Penalties are not supported. Use model.to_statsmodels().fit(...) for fe_pen and cov_pen."
             )
-        if not isinstance(reml, bool | np.bool_ | int):
-            raise CrossedError(f"reml must be True or False, not {reml!r}.")
-        options = {"reml": bool(reml), "ddf": df_method, "solver": solver, "free": free}
-        if str(cov_type).upper() == "CR2":
-            if df_method == "kenward-roger":
-                raise CrossedError("Kenward-Roger's method corrects the model's own errors. With CR2, leave out ddf.")
-            clusters_of(self._design_to_fit(), cluster)
-            options |= {"cov_type": "CR2", "cluster": cluster}
-        elif cov_type != "nonrobust":
-            raise CrossedError(f"cov_type must be 'nonrobust' or 'CR2', not {cov_type!r}.")
-        elif cluster is not None:
-            raise CrossedError("cluster is for cluster-robust errors. Add cov_type='CR2'.")
-        if df_method == "kenward-roger":
+        reml = kind.reml_for(self._recipe, reml)
+        options = {"reml": reml, "ddf": ddf, "solver": solver, "free": free}
+        options |= robust_options(self._design_to_fit(), cov_type, cluster, ddf)
+        if kind.ddf_for(self._recipe, options) == "kenward-roger":
             check_kenward_roger(self._recipe, reml)
         starts_correlated = check_start(self._layout, self.k_fe, start_params, not self._rows.source.is_plain_linear)
         design = with_free_pattern(self._design_to_fit(), self._layout, free, starts_correlated)
-        fit = kind.fit(design, Options(most_steps=most_steps, solver=solver, reml=bool(reml)))
+        fit = kind.fit(design, Options(most_steps=most_steps, solver=solver, reml=reml))
         warn_about(fit, "maxiter" in fit_kwargs)
         return self._results(fit, options, full_output)
 

@@ -144,6 +144,22 @@ class SpaceObjective(Objective):
         return self.space.move(states, steps)
 
 
+class WithTerm(SpaceObjective):
+    """An objective plus a `term`, which gives its own model at some states, with the exact Hessian or a cheaper one."""
+
+    def __init__(self, objective: SpaceObjective, term: Callable[[Floats, bool], Local]) -> None:
+        self.objective = objective
+        self.term = term
+        self.space = objective.space
+        self.tolerance = objective.tolerance
+
+    def local(self, states: Floats, members: Indices, exact: bool) -> Local:
+        return self.objective.local(states, members, exact).plus(self.term(states, exact))
+
+    def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
+        return self.objective.move(states, steps, members)
+
+
 class Charts:
     """The parameters θ around a batch of Σ, and the chain rule from Σ to them.
 

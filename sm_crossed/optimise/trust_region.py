@@ -32,6 +32,10 @@ class Local(NamedTuple):
     step_scale: Floats  # batch × parameters
     rounding: Floats  # batch
 
+    def plus(self, term: "Local") -> "Local":
+        """The model of a sum, in this one's `step_scale`."""
+        return Local._make(map(np.add, self, term))._replace(step_scale=self.step_scale)
+
     @classmethod
     def joined(cls, batches: Iterable["Local"]) -> "Local":
         return cls._make(map(np.concatenate, zip(*batches, strict=True)))

@@ -112,7 +112,7 @@ def summarise(
         tables["Smooths"] = _smooths(smooths)
         notes += smooths.attrs["notes"]
     for part in coefficient_parts(fit):
-        tables[_PARTS[part]] = _coefficients(fit, part, "asymptotic", alpha)
+        tables[_PARTS[part]] = _coefficients(fit, part, ddf, alpha)
     tables |= fit.tables
     if len(names) > MOST_CORRELATED:
         notes.append(f"The correlations of over {MOST_CORRELATED} fixed effects are not shown. See cov_params().")
@@ -164,14 +164,15 @@ def _overview(fit: Fitted, response: str, formula: str | None) -> pd.DataFrame:
 
 def _coefficients(fit: Fitted, part: str, ddf: str, alpha: float) -> pd.DataFrame:
     table = part_table(fit, part, ddf, alpha)
-    statistic = "z" if ddf == "asymptotic" else "t"
+    has_df = ddf != "asymptotic" and (part == "mean" or np.isfinite(table.df).any())
+    statistic = "t" if has_df else "z"
 
     def shown(column: str) -> list[str]:
         return aligned(table[column].to_numpy(), table.se.to_numpy())
 
     columns = {"Coef.": shown("estimate"), "Std.Err.": shown("se")}
-    if ddf != "asymptotic":
-        columns["df"] = [f"{df:.1f}" for df in table.df]
+    if has_df:
+        columns["df"] = [">1e6" if 1e6 < df < np.inf else f"{df:.1f}" for df in table.df]
     columns[statistic] = [f"{t:.3f}" for t in table.t]
     columns[f"P>|{statistic}|"] = [_p_value(p) for p in table.p]
     columns[f"[{alpha / 2:g}"] = shown("lower")

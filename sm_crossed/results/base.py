@@ -24,7 +24,9 @@ class ResultsBase:
     ddf: str
 
     def _method(self, ddf: str | None) -> str:
-        return self.ddf if ddf is None else kind_of(self._fit.recipe).ddf_for(ddf)
+        recipe = self._fit.recipe
+        options = {**self._options, "ddf": ddf}
+        return self.ddf if ddf is None else kind_of(recipe).ddf_for(recipe, options)
 
     def _groupings(self, group: str | None) -> list[Grouping]:
         recipe = self._fit.recipe

@@ -54,7 +54,7 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, ReliabilityMet
 
         Parameters
         ----------
-        ddf : {"satterthwaite", "kenward-roger", "asymptotic"}, optional
+        ddf : {"auto", "satterthwaite", "kenward-roger", "asymptotic"}, optional
             By default the fit's own.
         alpha : float
             0.05 gives 95% intervals.
@@ -205,7 +205,9 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, ReliabilityMet
         of_model = {name: value for name, value in arguments.items() if name in MODEL_ARGUMENTS}
         design = updated_design(self.model._rows, formula, data, subset, of_model, caller_names())
         options = dict(self._options) if reml is None else {**self._options, "reml": reml}
-        if options.get("ddf") == "kenward-roger" and (not options["reml"] or arguments.get("cov_type") == "CR2"):
+        if str(options.get("ddf")).lower() == "kenward-roger" and (
+            not options["reml"] or arguments.get("cov_type") == "CR2"
+        ):
             options["ddf"] = "satterthwaite"
         if "cov_type" in arguments:
             options.pop("cluster", None)

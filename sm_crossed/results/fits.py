@@ -107,7 +107,7 @@ class CrossedLMResults(CommonMethods, WithoutRowScores, InheritedMembers, MixedL
 class CrossedGLMResults(CommonMethods, WithoutRowScores, InheritedMembers):
     """A fitted generalised mixed model. `model.fit()` returns it inside statsmodels' wrapper, which labels its arrays.
 
-    Random effects and their SDs are on the scale of the link, and tests are z and χ².
+    Random effects and their SDs are on the scale of the link.
     """
 
     _fit: GeneralisedFit

@@ -44,7 +44,7 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
         self._model = model
         self._fit = fit
         self._options = options
-        self.ddf = kind_of(fit.recipe).ddf_for(options.get("ddf"))
+        self.ddf = kind_of(fit.recipe).ddf_for(fit.recipe, options)
         self.use_t = self.ddf != "asymptotic"
         self.scale = estimates.scale
         self.llf = -estimates.deviance / 2
@@ -125,10 +125,9 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
 
     @property
     def df_resid_inference(self) -> Floats:
-        """Each fixed effect's degrees of freedom. The other parameters have z tests."""
-        others = len(self._layout.entries) + len(self._fit.other_coefficients)
+        """Each coefficient's degrees of freedom. The covariance parameters have z tests."""
         uncertainty = self._fit.uncertainty(self.ddf)
-        return np.append(uncertainty.degrees(uncertainty.transform[: self.k_fe]), np.full(others, np.inf))
+        return np.insert(uncertainty.degrees(uncertainty.transform), [self.k_fe] * len(self._layout.entries), np.inf)
 
     @cached_property
     def random_effects(self) -> dict[Hashable, pd.Series]:
@@ -182,10 +181,13 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
         return hypotheses.read_constraints(r_matrix, self.model.data.param_names, self.k_fe)
 
     def _for_rows(self, rows: Floats, ddf: str) -> tuple[Uncertainty, Floats]:
-        """What tests some rows over the `params`, and the rows as it takes them. Only fixed effects have finite df."""
-        if rows[:, self.k_fe :].any():
+        """What tests some rows over the `params`, and the rows as it takes them. Only coefficients have finite df."""
+        if self._has_variances(rows):
             return self._joint_uncertainty, self._variances_last(rows)
-        return self._fit.uncertainty(ddf), rows[:, : self.k_fe]
+        return self._fit.uncertainty(ddf), self._variances_last(rows)[:, : rows.shape[1] - len(self._layout.entries)]
+
+    def _has_variances(self, rows: Floats) -> bool:
+        return bool(rows[:, self.k_fe : self.k_fe + len(self._layout.entries)].any())
 
     def t_test(self, r_matrix: Any, use_t: bool | None = None) -> ContrastResults:
         """Test each of some linear hypotheses, under the fit's `ddf`.
@@ -202,8 +204,8 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
         >>> fit.t_test("x = 0, a = b")
         """
         rows, values = self._constraints(r_matrix)
-        use_t = (self.use_t if use_t is None else use_t) and not rows[:, self.k_fe :].any()
-        ddf = kind_of(self._fit.recipe).ddf_for(None) if use_t and self.ddf == "asymptotic" else self.ddf
+        use_t = (self.use_t if use_t is None else use_t) and not self._has_variances(rows)
+        ddf = self._method("auto") if use_t and self.ddf == "asymptotic" else self.ddf
         uncertainty, rows = self._for_rows(rows, ddf)
         degrees = uncertainty.degrees(uncertainty.gradients(rows)) if use_t else None
         return hypotheses.t_results(uncertainty.estimates(rows), values, uncertainty.errors(rows), degrees)

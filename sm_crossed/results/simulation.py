@@ -125,7 +125,9 @@ class AssumedModel(SimulationMethods, Displayed):
         return kind.fit(design, Options(reml=kind.reml_for(design.recipe, None)))
 
     def _method(self, ddf: str | None) -> str:
-        return kind_of(self._assumed.design.recipe).ddf_for(ddf)
+        recipe = self._assumed.design.recipe
+        kind = kind_of(recipe)
+        return kind.ddf_for(recipe, {"ddf": ddf, "reml": kind.reml_for(recipe, None)})
 
     def sections(self) -> list[str | pd.DataFrame]:
         population = self._assumed

@@ -15,7 +15,6 @@ from ..design.assembly import Design
 from ..fit.stored import StoredFit, stored_values
 from ..inference.smooths import smooth_table
 from ..inference.tests.hypotheses import type_three_of
-from ..kinds import kind_of
 from ..support.errors import CrossedError, LimitError, issue
 from . import format2
 from .fits import FitWithRows, for_new_rows, with_used_columns
@@ -128,7 +127,7 @@ def _results_contents(results: Any, with_rows: bool) -> Record:
     if not fit.has_rows:
         return contents | {"fit": fit}
     stored = stored_values(fit, results.ddf, contents["recipe"].with_mean(random=fit.recipe.random_terms))
-    if "satterthwaite" in kind_of(fit.recipe).ddf_methods and len(set(fit.recipe.owners)) < len(fit.recipe.owners):
+    if len(set(fit.recipe.owners)) < len(fit.recipe.owners):
         stored = replace(stored, type_three=list(type_three_of(fit)))
     if fit.recipe.smooths:
         stored = replace(stored, smooth_table=smooth_table(fit))

@@ -196,7 +196,7 @@ def level_traces(directions: Floats, precisions: Floats, gradients: Floats) -> F
         return left.reshape(batch, count, -1) @ right.reshape(batch, count, -1).mT / used
     pairs = precisions.reshape(batch, levels, -1).mT @ gradients.reshape(batch, levels, -1)
     pairs = pairs.reshape(batch, width, width, width, width).swapaxes(2, 3).reshape(pairs.shape)
-    flat = directions.reshape(batch, count, -1)
+    flat = directions.reshape(batch, count, width**2)
     return flat @ pairs @ flat.mT
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Protocol, TypedDict
 
-Ddf = Literal["satterthwaite", "kenward-roger", "asymptotic"]
+Ddf = Literal["auto", "satterthwaite", "kenward-roger", "asymptotic"]
 Solver = Literal["auto", "exact", "iterative"]
 Nagq = int | Literal["auto"]
 CovType = Literal["nonrobust", "CR2"]

@@ -18,7 +18,8 @@ CASES = STORED["cases"]
 @cache
 def fitted(name):
     case = CASES[name]
-    return smc.mixedglm(case["formula"], pd.DataFrame(STORED["data"]), **case["arguments"]).fit(nagq=case["nagq"])
+    model = smc.mixedglm(case["formula"], pd.DataFrame(STORED["data"]), **case["arguments"])
+    return model.fit(nagq=1) if case["nagq"] == 1 else model.fit(nagq=case["nagq"], ddf="asymptotic")
 
 
 def having(key):

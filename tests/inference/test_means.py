@@ -355,6 +355,7 @@ def test_a_residual_structure_has_the_means_of_the_equal_mixed_model():
     data = load("nlme:Orthodont").drop([3, 10, 50])
     mixed = fit("distance ~ Sex * C(age) + (1 | Subject)", data)
     marginal = fit("distance ~ Sex * C(age)", data, residual="cs(age | Subject, hom = TRUE)")
+    marginal = marginal.update(ddf="satterthwaite")
     for call in (lambda found: found.emmeans("age", "Sex").contrast("poly"), lambda found: found.anova(test="lrt")):
         assert_allclose(call(marginal), call(mixed), rtol=1e-3)
 

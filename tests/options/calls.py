@@ -137,7 +137,7 @@ CALLS = {
     "plot_groups": Call(
         lambda fit, case: fit.plot_groups(factor_of(case), "x", levels=case.rows[factor_of(case)][:1]),
         "rows table slow",
-        has_levels,
+        lambda case: has_levels(case) and case.family != "ordinal",
     ),
     "params_object": Call(lambda fit, case: fit.params_object.fe_params, works=is_linear),
     "get_nlfun": Call(lambda fit, case: fit.get_nlfun(np.exp), works=never),
@@ -160,7 +160,7 @@ CALLS = {
     "average": Call(lambda fit, case: [fit.average("dose", "arm").table, fit.average("dose").pairs()], "rows"),
     "average_slopes": Call(lambda fit, case: fit.average_slopes("x").table, "rows"),
     "reliability": Call(lambda fit, case: fit.reliability(group_of(case)), "rows", has_effects),
-    "plot_acf": Call(lambda fit, case: fit.plot_acf(factor_of(case)), "rows table slow"),
+    "plot_acf": Call(lambda fit, case: fit.plot_acf(factor_of(case)), "rows table slow", has_levels),
     "with_predictions": Call(
         lambda fit, case: fit.with_predictions(case.new_rows, **case.values_for(case.new_rows)).predicted
     ),

@@ -187,7 +187,7 @@ def is_linear(case):
 
 
 def has_clusters(case):
-    return is_linear(case) and ("id" in case.random or case.has("residual")) and "item" not in case.random
+    return ("id" in case.random or case.has("residual")) and "item" not in case.random
 
 
 def can_iterate(case):

@@ -217,7 +217,8 @@ def every_route_gives_a_coefficient_one_test(case, fit):
     assert_allclose(fit.conf_int().loc[fixed], table[["lower", "upper"]])
     tests = fit.t_test(np.eye(fit.k_fe))
     assert_allclose([tests.sd, tests.pvalue], [table.se, table.p], atol=UNDERFLOW)
-    quantile = stats.t.isf(0.025, table.df) if case.has("kr", "cr2") else stats.norm.isf(0.025)
+    is_corrected = fit.ddf == "kenward-roger" or case.has("cr2") or case.family
+    quantile = stats.t.isf(0.025, table.df) if is_corrected else stats.norm.isf(0.025)
     assert_allclose(fit.confint("wald").upper[fixed], table.estimate + quantile * table.se)
     shown = smc.table(fit).frame.rename(columns=lambda name: name.removeprefix("Model 1: "))
     assert_allclose(shown.loc[fixed, ["lower", "upper", "p"]], table[["lower", "upper", "p"]])
@@ -303,7 +304,7 @@ def a_linear_fit_is_dense_least_squares(case, fit):
     assert_allclose(fit.llf, llf, atol=1e-5 + 4 * fit.llf_error)
     assert_allclose(fit.fe_params, beta, atol=1e-5)
     assert_allclose(modes, G @ Z.T @ np.linalg.solve(V, y - X @ beta), atol=1e-5)
-    if not case.has("kr", "cr2"):
+    if fit.ddf != "kenward-roger" and not case.has("cr2"):
         assert_allclose(fit.cov_params().iloc[: fit.k_fe, : fit.k_fe], covariance, atol=1e-6)
     sigma = 1 if case.has("residual", "dispersion") else np.sqrt(fit.scale)
     assert_allclose(fit.resid_pearson, sigma * (y - X @ beta - Z @ modes) / np.sqrt(R.diagonal()), atol=1e-4)
@@ -377,7 +378,7 @@ def a_predictions_error_is_the_delta_methods(case, fit):
 def the_default_integration_is_within_a_tenth_of_an_error_of_the_exact_one(case, fit):
     default = case.fit(nagq="auto")
     assert (abs(default.params - case.fit(nagq=41).params) < 0.12 * default.bse).all()
-    assert_same_fit(default, case.fit(nagq=default.nagq))
+    assert_same_fit(default, case.fit(nagq=default.nagq, ddf=default.ddf))
 
 
 @pytest.mark.parametrize(

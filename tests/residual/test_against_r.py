@@ -32,7 +32,7 @@ REPEATED = {
 # R puts the covariate before the factors.
 R_ORDER = [0, 8, *range(1, 8)]
 TESTS = {
-    "satterthwaite": {},
+    "satterthwaite": {"ddf": "satterthwaite"},
     "kenward_roger": {"ddf": "kenward-roger"},
     "robust": {"cov_type": "CR2", "cluster": "id"},
 }
@@ -126,7 +126,9 @@ def test_missed_visits_are_predicted_as_by_mmrm(case):
 @pytest.mark.filterwarnings("ignore::sm_crossed.SingularFitWarning")
 def test_fits_are_nlme_s(case, data, formula, residual, dispersion):
     answer = ANSWERS["nlme"][case]
-    fit = smc.mixedlm(formula, load(f"nlme:{data}"), residual=residual, dispersion=dispersion).fit(reml=case != "ovary")
+    fit = smc.mixedlm(formula, load(f"nlme:{data}"), residual=residual, dispersion=dispersion).fit(
+        reml=case != "ovary", ddf="satterthwaite"
+    )
     assert_allclose(-2 * fit.llf, answer["deviance"], rtol=0, atol=1e-5)
     assert len(fit.confint(method="wald")) == answer["parameters"]
     assert_allclose(np.sort(fit.fe_params), np.sort(answer["estimate"]), rtol=1e-4)

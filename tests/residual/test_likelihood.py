@@ -191,7 +191,7 @@ def test_degrees_of_freedom_keep_their_digits_at_a_singular_residual_covariance(
     noise = random.normal(size=(20, 3))
     y = 2 * random.normal(size=20)[subject] + ((noise - noise.mean(axis=1, keepdims=True)) * [2, 3, 4]).ravel()
     data = {"y": y, "id": subject, "visit": visit}
-    fit = smc.mixedlm("y ~ visit + (1 | id)", data, residual="cs(visit | id)").fit()
+    fit = smc.mixedlm("y ~ visit + (1 | id)", data, residual="cs(visit | id)").fit(ddf="satterthwaite")
     *sds, correlation = dense.reported(fit).values()
     assert_allclose(correlation, -0.5, atol=1e-5)
     fixed = np.column_stack([np.ones(60), visit])

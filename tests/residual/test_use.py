@@ -44,7 +44,7 @@ def test_missed_visits_have_their_best_linear_predictions_and_errors(case):
     expected = fixed[120:] @ estimates + slopes @ (DATA.y - fixed[:120] @ estimates)
     net = fixed[120:] - slopes @ fixed[:120]
     variances = (total[120:, 120:] - slopes @ total[:120, 120:] + net @ uncertainty @ net.T).diagonal()
-    prediction = fit.get_prediction(LATER, random=True)
+    prediction = fit.update(ddf="satterthwaite").get_prediction(LATER, random=True)
     assert_allclose(prediction.predicted_mean, expected, atol=1e-8)
     assert_allclose(prediction.se_obs, np.sqrt(variances), rtol=1e-7)
     assert_allclose(fit.predict(DATA, random=True), fit.fittedvalues)

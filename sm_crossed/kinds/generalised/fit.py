@@ -28,13 +28,14 @@ from ...fit.estimates import (
 )
 from ...fit.fitted import SINGULAR_TOLERANCE, Criterion, Fitted, Profiles, Refits
 from ...fit.kind import ModelKind, Options
-from ...fit.uncertainty import Flat, VarianceErrors
+from ...fit.uncertainty import Flat, Sensitivity, VarianceErrors, WorkingRows
 from ...formula import INTERCEPT
 from ...optimise.profile import ConstrainedProfile, Held, HeldLinear, held_entry
 from ...optimise.search import MOST_STARTS, may_have_branches
 from ...optimise.trust_region import MOST_STEPS, Certificate, minimise
 from ...support.errors import CrossedError, Note, collected_notes
 from ...support.types import Floats, Indices
+from . import small_sample
 from .integrators import Integrator
 from .notes import flat_directions, notes_on, unbounded_parameters
 from .objective import DIFFERENCE, LaplaceDeviance, WithLongTailSteps
@@ -159,6 +160,25 @@ class GeneralisedFit(Fitted):
             for (first, right), (second, _), singular in zip(observed, by_term(changes), is_singular, strict=True)
         ]
         return VarianceErrors(np.pad(coefficients, ((0, len(changes)), (0, 0))), factors)
+
+    def sensitivity(self, ddf: str) -> Sensitivity:
+        return self.satterthwaite
+
+    @cached_property
+    def satterthwaite(self) -> Sensitivity:
+        with self.threads():
+            return small_sample.satterthwaite(self.optimum, self._covariance_for_tests(), self._to_joint)
+
+    def working_rows(self) -> WorkingRows:
+        with self.threads():
+            rows = small_sample.working_rows(self.optimum, self._covariance_for_tests(), self._to_joint)
+        return rows._replace(merged_row=self.prepared.merged_row)
+
+    def _covariance_for_tests(self) -> Floats:
+        """Of the engine's unbounded parameters. A linear model has the same tests, by whichever route it is fitted."""
+        if (self.family.name, self.link.name) == ("gaussian", "identity") and self.fixed_effects.size:
+            return small_sample.orthogonal_covariance(self.optimum)
+        return self.optimum.information.covariance
 
     # ---- Rows
 
@@ -434,4 +454,4 @@ def estimates_at(prepared: Prepared, optimum: Optimum) -> Estimates:
     )
 
 
-KIND = ModelKind(fit_generalised, restore_generalised, assumed_response, ("asymptotic",), has_scale=False)
+KIND = ModelKind(fit_generalised, restore_generalised, assumed_response, has_scale=False)

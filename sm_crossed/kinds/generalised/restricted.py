@@ -170,7 +170,7 @@ class RestrictedLaplace(Laplace):
         whitened = self.fixed.root.mT @ pulls
         following = np.eye(len(directions)) + directions @ self.fixed.root @ whitened
         hessian = following.mT @ rough @ following
-        if exact and not problem.pattern.plan.iterative:
+        if exact and not problem.pattern.is_rough:
             free = np.delete(np.arange(len(directions)), slice(count, count + width))
             steps = following.mT[:, free] * step_scale[:, free, None]
             hessian = np.zeros(rough.shape)
