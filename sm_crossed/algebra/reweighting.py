@@ -4,15 +4,18 @@ Z′WZ is linear in the weights, so one sparse matrix, built once, takes them to
 matrix takes the same entries of K = (Σ⁻¹ + Z′WZ)⁻¹ to the leverages zᵢ′Kzᵢ.
 """
 
+from collections.abc import Callable
 from functools import cache, cached_property
 from math import prod
 
 import numpy as np
 from scipy import sparse
 
+from ..support import costs
 from ..support.blocks import product, times_batch, with_equal_rows
 from ..support.limits import require_memory
 from ..support.types import Floats, Indices
+from .cells import Cells, examples_of
 from .cross_products import CrossProducts, cross_products, from_gram
 from .factorisation import Factorisation
 from .iterative.solver import Iterative
@@ -32,15 +35,23 @@ class Reweighting:
 
     def __init__(self, pattern: Pattern, pairs: tuple[Indices, Indices] | None = None) -> None:
         self.pattern = pattern
-        self._panels = Panels(pattern.plan.stages, first_is_square=True)
         values = pattern.random.data.reshape(pattern.rows, -1)  # rows × entries
-        effects = pattern.random.indices.reshape(values.shape)
+        left, right = pairs or (slice(None), slice(None))
+        first, second, positions = self._lay_out(left, right)
+        products = values[left].take(first, axis=1) * values[right].take(second, axis=1)
+        self._to_rows = with_equal_rows(products, positions, self.size)
+        self._from_rows = self._to_rows.T
+
+    def _lay_out(self, left: Indices | slice, right: Indices | slice) -> tuple[Indices, Indices, Indices]:
+        """The pairs of a row's entries that Z′WZ keeps, and their places in it for some pairs of rows."""
+        pattern = self.pattern
+        self._panels = Panels(pattern.plan.stages, first_is_square=True)
+        effects = pattern.random.indices.reshape(pattern.rows, -1)
 
         # A pair of a row's entries is kept in the panel of the earlier one's stage.
         stage_of = np.searchsorted(pattern.plan.starts, effects[0], side="right") - 1
         first, second = np.nonzero(stage_of[:, None] <= stage_of)
-        left, right = pairs or (slice(None), slice(None))
-        require_memory(4.0 * len(first) * len(values[left]), "Its random terms have too many columns for its rows.")
+        require_memory(4.0 * len(first) * len(effects[left]), "Its random terms have too many columns for its rows.")
         own = effects[left].take(first, axis=1)  # rows × pairs of entries
         other = effects[right].take(second, axis=1)
         positions = self._panels.row_start[own] + self._panels.column[other]
@@ -51,9 +62,15 @@ class Reweighting:
             in_border = (stage_of[first] == 0) & (stage_of[second] > 0)
             within = self._lay_out_border(own[:, in_border], other[:, in_border] - int(pattern.plan.starts[1]))
             positions[:, in_border] = self._panels.offsets[-1] + within
-        products = values[left].take(first, axis=1) * values[right].take(second, axis=1)
-        self._to_rows = with_equal_rows(products, positions, self.size)
-        self._from_rows = self._to_rows.T
+        return first, second, positions
+
+    def _sums(self, weights: Floats) -> Floats:
+        """Z′WZ (batch × size)."""
+        return (self._from_rows @ weights.T).T
+
+    def _forms(self, flat: Floats) -> Floats:
+        """The transpose of that map, on matrices that are laid out as Z′WZ is."""
+        return (self._to_rows @ flat.T).T
 
     def _lay_out_border(self, own: Indices, other: Indices) -> Indices:
         """Choose the border's form, and find where among its values the `own` effects meet the `other`, later ones."""
@@ -95,7 +112,7 @@ class Reweighting:
 
     def cross_products(self, weights: Floats) -> CrossProducts:
         """For a batch of weights (batch × rows)."""
-        panels, values = self._split(np.ascontiguousarray((self._from_rows @ weights.T).T))
+        panels, values = self._split(np.ascontiguousarray(self._sums(weights)))
         if self._entries:
             return CrossProducts(panels, SparseBorder(self._entries, values[0]))
         return CrossProducts(panels, DenseBorder(values, self.pattern.plan.ancestries[0]) if panels[1:] else None)
@@ -107,7 +124,7 @@ class Reweighting:
         posterior = first.posterior
         later, (quadratic, *_) = factorisation.inverse
         if first.border is None or quadratic is None:
-            return (self._to_rows @ posterior.reshape(len(posterior), -1).T).T
+            return self._forms(posterior.reshape(len(posterior), -1))
         flat = np.empty((len(posterior), self.size))  # K, laid out as Z′WZ is.
         (own, *panels), border = self._split(flat)
         own[...] = posterior + product(posterior, product(quadratic, posterior))
@@ -116,7 +133,7 @@ class Reweighting:
         for panel, inverse in zip(panels, later, strict=True):
             panel[...] = inverse
             panel[..., panel.shape[-2] :] *= 2
-        return (self._to_rows @ flat.T).T
+        return self._forms(flat)
 
     def level_blocks(self, weights: Floats) -> list[Floats]:
         """Each level's own block of Z′WZ, for several columns of weights (batch × rows × columns).
@@ -152,6 +169,65 @@ class Reweighting:
         return matrices
 
 
+class CellReweighting(Reweighting):
+    """For wide terms: each cell's dense product is formed anew, and nothing is kept for a row."""
+
+    def __init__(self, cells: Cells) -> None:
+        self.pattern = cells.pattern
+        self._cells = cells
+        one_each = examples_of(cells.codes)
+        first, second, kept = self._lay_out(cells.left[one_each], cells.right[one_each])
+        # The entries that Z′WZ does not keep go to one more place.
+        self._positions = np.full((len(one_each), self.pattern.width**2), self.size, dtype=np.int32)
+        self._positions[:, first * self.pattern.width + second] = kept
+
+    def _sums(self, weights: Floats) -> Floats:
+        return np.array([self._cells.sums(own, self._positions, self.size + 1)[:-1] for own in weights])
+
+    def _forms(self, flat: Floats) -> Floats:
+        return np.array([self._cells.forms(np.append(own, 0), self._positions) for own in flat])
+
+    def level_blocks(self, weights: Floats) -> list[Floats]:
+        pattern = self.pattern
+        effects = pattern.random.indices.reshape(pattern.rows, -1)[examples_of(self._cells.codes)]  # cells × entries
+        places = np.arange(effects.size * pattern.width).reshape(len(effects), -1)
+        batch, rows, columns = weights.shape
+        sums = [self._cells.sums(own, places, places.size) for own in weights.mT.reshape(-1, rows)]
+        by_cell = np.stack(sums, axis=-1).reshape(*effects.shape, pattern.width, -1)
+        blocks = []
+        for by_level in pattern.by_level(pattern.by_stage(np.arange(pattern.effects).reshape(1, -1, 1))):
+            _, levels, width, _ = by_level.shape
+            start = np.isin(effects[0], by_level).argmax()
+            own = slice(start, start + width)
+            total = np.zeros((levels, width, width, batch * columns))
+            np.add.at(total, np.searchsorted(by_level[0, :, 0, 0], effects[:, start]), by_cell[:, own, own])
+            blocks.append(np.moveaxis(total.reshape(levels, width, width, batch, columns), 3, 0))
+        return blocks
+
+
+class KindReweighting(CellReweighting):
+    """Each weight is a fixed one of `scales`, times a factor that it shares with the pairs of its one of `kinds`.
+
+    An AR(1) series has four kinds, whose cross-products are formed once. A pair's leverage is then its kind's mean,
+    which leaves the same every sum of leverages that is weighted as the pairs are.
+    """
+
+    def __init__(self, cells: Cells, kinds: Indices, scales: Floats) -> None:
+        super().__init__(cells)
+        self._kinds = kinds
+        self._one_each = examples_of(kinds)
+        self._scales = scales[self._one_each]
+        self._totals = np.bincount(kinds, scales)
+        self._by_kind = cells.sums_by_kind(kinds, scales, self._positions, self.size + 1)[:, :-1]
+        del self._cells, self._positions
+
+    def _sums(self, weights: Floats) -> Floats:
+        return (self._by_kind.T @ (weights[:, self._one_each] / self._scales).T).T
+
+    def _forms(self, flat: Floats) -> Floats:
+        return ((self._by_kind @ flat.T).T / self._totals)[:, self._kinds]
+
+
 class IterativeReweighting(Reweighting):
     """The iterative solver keeps its own map, and estimates its own leverages. `pairs` need a Cholesky factor."""
 
@@ -173,5 +249,17 @@ class IterativeReweighting(Reweighting):
         return (solver.conditional_products(*self._sides) if self._sides else solver.leverages())[None]
 
 
-def reweighting_of(pattern: Pattern, pairs: tuple[Indices, Indices] | None = None) -> Reweighting:
-    return IterativeReweighting(pattern, pairs) if pattern.plan.iterative else Reweighting(pattern, pairs)
+def reweighting_of(
+    pattern: Pattern,
+    pairs: tuple[Indices, Indices] | None = None,
+    alike: Callable[[], tuple[Indices, Floats]] | None = None,
+) -> Reweighting:
+    """`alike` gives the kinds and the scales of a `KindReweighting`, if the weights have that form."""
+    if pattern.plan.iterative:
+        return IterativeReweighting(pattern, pairs)
+    cells = Cells.of(pattern, pairs)
+    if cells is None:
+        return Reweighting(pattern, pairs)
+    if alike and (found := alike())[0].max() < costs.MOST_KINDS:
+        return KindReweighting(cells, *found)
+    return CellReweighting(cells)

@@ -8,6 +8,9 @@ from ..support.types import Floats, record
 from .factored import Diagonal
 from .structure import LEAST_VARIANCE, Chart
 
+# Where two margins' variances both vanish, the likelihood has a corner, in their ratio. This floor rounds it off.
+FLOOR = 1e-9
+
 
 class Penalty(Diagonal):
     """The columns are scaled so that each penalty is a sum of squares, and its weight is one over a variance."""
@@ -19,7 +22,7 @@ class Penalty(Diagonal):
 
 @record
 class TensorPenalty(Penalty):
-    """Column c has the precision Σⱼ `penalties`[j, c] / θⱼ², for an SD θⱼ in the direction of each margin."""
+    """Column c has the precision Σⱼ `penalties`[j, c] / τⱼ², where each margin has τ² = θ² + `FLOOR`."""
 
     penalties: Floats = None  # type: ignore[assignment]
 
@@ -30,37 +33,44 @@ class TensorPenalty(Penalty):
     def linear_basis(self) -> None:  # type: ignore[override]
         return None
 
-    def _margin_variances(self, matrix: Floats) -> Floats:
-        """θ² (batch × margins) for the diagonal of a matrix: exactly, or by least squares in the relative errors."""
+    def _margin_variances(self, matrix: Floats, least_share: float = 1e-13) -> Floats:
+        """τ² (batch × margins) for the diagonal of a matrix: exactly, or by least squares in the relative errors."""
         variances = np.nan_to_num(matrix.diagonal(0, -2, -1)).clip(min=LEAST_VARIANCE)
-        shares = variances[:, :, None] * self.penalties.T  # batch × size × margins. Times 1 / θ², a row sums to 1.
+        shares = variances[:, :, None] * self.penalties.T  # batch × size × margins. Times 1 / τ², a row sums to 1.
         sizes = shares.max(axis=1)
         precisions = np.linalg.pinv(shares / sizes[:, None], rcond=1e-12).sum(axis=2)
-        return sizes / precisions.clip(min=1e-6)
+        return sizes / precisions.clip(min=least_share)
 
     def _with_variances(self, variances: Floats) -> Floats:
-        return self.identity / ((1 / variances.clip(min=LEAST_VARIANCE)) @ self.penalties)[:, None]
+        return self.identity / ((1 / variances.clip(min=FLOOR)) @ self.penalties)[:, None]
+
+    def _sds(self, covariance: Floats) -> Floats:
+        """θ (batch × margins)."""
+        return np.sqrt((self._margin_variances(covariance) - FLOOR).clip(min=LEAST_VARIANCE))
 
     def chart(self, covariance: Floats, noise: Floats | float) -> Chart:
-        squares = self._margin_variances(covariance)
-        sds = np.sqrt(squares)[:, :, None]
-        precisions = self.penalties / sds**2  # batch × margins × size
+        sds = self._sds(covariance)[:, :, None]
+        squares = sds**2 + FLOOR
+        precisions = self.penalties / squares  # batch × margins × size
         variances = 1 / precisions.sum(axis=1, keepdims=True)
-        shares = precisions * variances
-        rates = shares / sds  # Half the slope of each log variance.
+        in_squares = precisions * variances / squares  # The slope of each log variance in τ².
+        rates = 2 * sds * in_squares  # And in θ.
 
         def curvature(gradient: Floats) -> Floats:
-            weighted = rates * variances * gradient.diagonal(0, -2, -1)[:, None]
-            return 8 * weighted @ rates.mT - 6 * (weighted / sds).sum(axis=2, keepdims=True) * np.eye(len(sds[0]))
+            weights = variances * gradient.diagonal(0, -2, -1)[:, None]
+            own = (weights * in_squares * (2 - 8 * sds**2 / squares)).sum(axis=2, keepdims=True)
+            return 2 * (weights * rates) @ rates.mT + own * np.eye(len(self.penalties))
 
-        directions = (2 * variances * rates)[..., None] * self.identity
-        return Chart(self.identity, np.sqrt(variances[:, 0]), directions, curvature, np.sqrt(squares + noise))
+        directions = (variances * rates)[..., None] * self.identity
+        return Chart(self.identity, np.sqrt(variances[:, 0]), directions, curvature, np.sqrt(squares[..., 0] + noise))
 
     def move(self, covariance: Floats, step: Floats) -> Floats:
-        return self._with_variances((np.sqrt(self._margin_variances(covariance)) + step) ** 2)
+        return self._with_variances((self._sds(covariance) + step) ** 2 + FLOOR)
 
     def nearest(self, matrix: Floats, floor: Floats | float) -> Floats:
-        return self._with_variances(np.maximum(self._margin_variances(np.maximum(matrix, 1e-6 * floor)), floor))
+        # A start where one penalty has no weight would be on a plateau.
+        variances = self._margin_variances(np.maximum(matrix, 1e-6 * floor), least_share=0.01)
+        return self._with_variances(np.maximum(variances, floor))
 
     def snap(self, covariance: Floats, negligible: Floats | float) -> Floats:
         """A margin's vanishing variance takes others with it, at rates that its parameter is read from."""

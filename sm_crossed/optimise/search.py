@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from ..covariance import spectrum
+from ..covariance.penalties import Penalty
 from ..support.blocks import runs
 from ..support.types import Floats, Indices, Mask
 from .levels import Levels, effective_counts
@@ -127,7 +128,7 @@ class _Doubts:
         """Doubt a factor whose structure fits badly enough to offer more than one compromise."""
         own = self._positions(levels.columns(factor))
         structures = [self.space.blocks[position].structure for position in own]
-        if len(own) == 1 and structures[0].is_saturated:
+        if (len(own) == 1 and structures[0].is_saturated) or all(isinstance(one, Penalty) for one in structures):
             return
         independence = levels.independence(factor)
         if independence > COLLINEAR:
@@ -186,6 +187,7 @@ def _has_few_unequal_levels(levels: Levels, is_small: bool) -> Mask:
     counts = effective_counts(pattern, levels.grams)
     evenness = counts / pattern.levels
     is_few = np.array([counts[term.columns].min() < FEW_LEVELS + term.structure.size for term in pattern.terms])
+    is_few &= [len(term.places) > 1 or not isinstance(term.structure, Penalty) for term in pattern.terms]  # A smooth.
     if is_small:
         return np.full(len(is_few), is_few.any() and evenness.min() < 1 - 1e-9)
     # Each start costs a fit here, so it takes more to warrant them.

@@ -152,3 +152,10 @@ NOTICEABLE_SECONDS = 0.2
 SLOW_SECONDS = 2.0
 # Rows of coefficients are multiplied so many at a time, without the zeros at their sides.
 BAND_ROWS = 256
+
+# With so many effects in a row, and so many rows to each set of effects, Z′WZ is quicker from dense products.
+WIDE_ROW = 8
+LARGE_CELL = 4
+LONGEST_RUN = 256
+# Cross-products are kept for each kind of pair of rows, if there are fewer kinds than this.
+MOST_KINDS = 300

@@ -138,6 +138,11 @@ class Correlation(ABC):
         return None
 
     @property
+    def pair_kinds(self) -> list[Floats]:
+        """Vectors over the `pairs`, such that two pairs which are equal in all of them have one entry in C⁻¹."""
+        return [np.arange(len(self.pairs[0]))] if self.pairs else []
+
+    @property
     def linked(self) -> Indices:
         """Sets of rows (sets × members) such that each of the `pairs` is within a set."""
         return np.arange(len(self.occasions))[:, None]

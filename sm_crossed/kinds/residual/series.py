@@ -55,6 +55,14 @@ class SeriesCorrelation(Correlation):
         return np.concatenate([order, rows, previous]), np.concatenate([order, previous, rows])
 
     @property
+    def pair_kinds(self) -> list[Floats]:
+        """A row's own entry depends on the distances to both its neighbours, and a pair's on that between them."""
+        distances = self.occasions.distances
+        between = np.tile(distances[self.later], 2)
+        following = np.append(np.roll(distances, -1), -np.ones(len(between)))
+        return [self.occasions.groups[self.pairs[0]], np.append(distances, between), following]
+
+    @property
     def linked(self) -> Indices:
         order = self.occasions.order
         return np.column_stack([order, np.where(self.occasions.distances > 0, np.roll(order, 1), order)])
@@ -210,6 +218,11 @@ class ClusterCorrelation(SeriesCorrelation):
         partners = self._rows_on_grid[self.occasions.subjects]
         rows, places = np.nonzero(partners >= 0)
         return rows, partners[rows, places]
+
+    @property
+    def pair_kinds(self) -> list[Floats]:
+        left, right = self.pairs
+        return [self.occasions.groups[left], self.occasions.sizes[self.occasions.subjects[left]], left == right]
 
     @property
     def linked(self) -> Indices:

@@ -2,9 +2,11 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from ...algebra.cells import combined
 from ...algebra.reweighting import reweighting_of
 from ...design.assembly import Design
 from ...design.tables.values import examples
@@ -15,7 +17,7 @@ from ...support.errors import DataError
 from ...support.limits import limited_threads, require_memory
 from ...support.types import Floats, Indices, record
 from ..linear.optimum import check_variance_left, optimise
-from ..linear.problem import build_problem
+from ..linear.problem import LinearProblem
 from .correlation import Correlation, Values
 from .layout import ResidualLayout, layout_of
 from .problem import RandomTerms, ResidualData, ResidualProblem, start_from
@@ -153,16 +155,17 @@ def set_up(design: Design) -> Setup:
         fitted_part = response @ fixed
         response = response - fixed @ fitted_part
     check_variance_left(design.recipe.response_name, response @ response, fitted_part)
-    random = None
-    if design.recipe.random_terms:
-        pattern = pattern_of(design, "exact", design.root_weights, correlation.linked)
-        random = RandomTerms(pattern, reweighting_of(pattern, correlation.pairs), design.roots_or_one)
     offset = np.zeros(len(design))
     dispersion = design.submodels.get(DISPERSION)
     if dispersion is not None and dispersion.offset is not None:
         offset += dispersion.offset
     if not layout.structure:
         offset -= np.log(design.mean_weight) / 2
+    random = None
+    if design.recipe.random_terms:
+        pattern = pattern_of(design, "exact", design.root_weights, correlation.linked)
+        alike = partial(_pairs_alike, correlation, [offset, *scales.columns.T], design.roots_or_one)
+        random = RandomTerms(pattern, reweighting_of(pattern, correlation.pairs, alike), design.roots_or_one)
     problem = ResidualProblem(
         rows=ResidualData(np.column_stack([fixed, response]), scales.columns, offset, correlation.occasions),
         correlation=correlation,
@@ -176,6 +179,13 @@ def set_up(design: Design) -> Setup:
     return Setup(design, layout, scales, correlation, problem)
 
 
+def _pairs_alike(correlation: Correlation, dispersion: list[Floats], roots: Floats) -> tuple[Indices, Floats]:
+    """The kinds of pairs of rows whose entries of R⁻¹ differ only by their weights, and each pair's weight."""
+    left, right = correlation.pairs or (np.arange(len(roots)),) * 2
+    of_rows = combined(*dispersion)
+    return combined(of_rows[left], of_rows[right], *correlation.pair_kinds), roots[left] * roots[right]
+
+
 def starting_point(setup: Setup, reml: bool) -> tuple[Setup, Floats]:
     """From the fit with independent residuals of one variance, which becomes σ². The rows are then merged."""
     design = setup.design
@@ -184,7 +194,11 @@ def starting_point(setup: Setup, reml: bool) -> tuple[Setup, Floats]:
     covariance = np.empty((0, 0))
     unit = residuals @ residuals / (len(design) - design.fixed.shape[1])
     if random := setup.problem.random:
-        plain = optimise(design, build_problem(random.pattern, design.basis, design.root_weights), reml).likelihood
+        left, right = setup.correlation.pairs or (np.arange(len(design)),) * 2
+        cross = random.reweighting.cross_products(((left == right) * random.root_weights[left] ** 2)[None])
+        plain = optimise(
+            design, LinearProblem(random.pattern, cross, design.basis, design.root_weights), reml
+        ).likelihood
         effects = random.pattern.random @ plain.modes[0, :, -1]
         residuals = residuals - columns[:, :-1] @ plain.fixed_change[0] - random.root_weights * effects
         inside = setup.problem.random_space.inside(plain.covariance.reshape(1, -1), CLEARANCE)
