@@ -137,7 +137,7 @@ class Fitted(ABC):
     has_rows = True
     robust: Robust | None = None
     # The value of that argument which gives this fit's integration, if its likelihood is approximated.
-    nagq: int | None = None
+    nagq: int | str | None = None
     # The terms' hypotheses of type 3, which only a fit without rows has to keep.
     type_three: Sequence[Floats] = ()
     # And the same of the table of its smooths.

@@ -44,7 +44,7 @@ class Stored:
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     residual_covs: dict[Hashable, pd.DataFrame] = field(default_factory=dict)
     robust: Robust | None = None
-    nagq: int | None = None
+    nagq: int | str | None = None
     type_three: list[Floats] = field(default_factory=list)
     flat: Flat | None = None
     smoothing: Smoothing | None = None

@@ -142,10 +142,11 @@ class CrossedGLM(CommonModel):
 
         Parameters
         ----------
-        nagq : int or "auto"
+        nagq : int, "ep" or "auto"
             1 is Laplace's approximation, and a larger number that many quadrature points a dimension, for one
-            grouping factor with up to three effects. "auto" gives Laplace's fit, unless quadrature applies and would
-            move an estimate by over 0.1 standard errors; then it uses enough points.
+            grouping factor or nested ones. "ep" is expectation propagation, for any design. "auto" gives Laplace's
+            fit, unless a better one would move an estimate by over 0.1 standard errors; then it uses quadrature with
+            enough points where that applies, and otherwise "ep".
         reml : bool, optional
             True integrates the fixed effects out, as glmmTMB does. It takes Laplace's approximation. The default is
             maximum likelihood, unless the model has smooths.
@@ -184,15 +185,15 @@ class CrossedGLM(CommonModel):
         warn_about(fit, "maxiter" in options)
         return cast(CrossedGLMResults, self._results(fit, kept, full_output))
 
-    def loglike(self, params: Any, nagq: int = 1) -> float:
+    def loglike(self, params: Any, nagq: int | Literal["ep"] = 1) -> float:
         """The marginal log-likelihood at any parameters.
 
         Parameters
         ----------
         params : array_like
             In the order and units of a fit's `params`.
-        nagq : int
-            The number of quadrature points a dimension. 1 is Laplace's approximation.
+        nagq : int or "ep"
+            As in `fit`. 1 is Laplace's approximation.
 
         Examples
         --------

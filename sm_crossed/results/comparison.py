@@ -96,7 +96,7 @@ def table(
 def anova(*fits: Any, bootstrap: int = 0, seed: Seed = None, n_jobs: int | None = 1) -> pd.DataFrame:
     """Likelihood-ratio tests between nested fits, from the smallest.
 
-    REML fits are refitted by ML, as in lme4, and generalised ones with a common number of quadrature points.
+    REML fits are refitted by ML, as in lme4, and generalised ones by one integration.
 
     Parameters
     ----------

@@ -1,6 +1,6 @@
 """The results of a linear model, which are statsmodels' `MixedLMResults`, and those of a generalised one."""
 
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -113,8 +113,8 @@ class CrossedGLMResults(CommonMethods, WithoutRowScores, InheritedMembers):
     _fit: GeneralisedFit
 
     @property
-    def nagq(self) -> int:
-        """The number of quadrature points a dimension that the fit used: 1 is Laplace's approximation."""
+    def nagq(self) -> int | Literal["ep"]:
+        """Its integration: 1 for Laplace's, a number of quadrature points, or "ep" for expectation propagation."""
         return self._fit.nagq
 
     @property

@@ -4,7 +4,7 @@ from typing import Any, Literal, Protocol, TypedDict
 
 Ddf = Literal["auto", "satterthwaite", "kenward-roger", "asymptotic"]
 Solver = Literal["auto", "exact", "iterative"]
-Nagq = int | Literal["auto"]
+Nagq = int | Literal["auto", "ep"]
 CovType = Literal["nonrobust", "CR2"]
 Missing = Literal["drop", "raise", "none"]
 Scheme = Literal["treatment", "sum", "deviation", "helmert", "sdif", "poly"]

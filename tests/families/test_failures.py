@@ -202,8 +202,9 @@ def test_fits_with_different_points_are_compared_with_the_same(data):
     expected = 2 * (large.llf - fit("hit ~ x + (1 | subject)", data, "binomial", 15).llf)
     assert_allclose(smc.anova(small, large).chisq.iloc[1], expected, atol=1e-6)
     crossed = fit(f"hit ~ x + a + {CROSSED}", data, "binomial")
-    expected = 2 * (crossed.llf - fit("hit ~ x + a + (1 | subject)", data, "binomial").llf)
-    assert_allclose(smc.anova(large, crossed).chisq.iloc[1], expected, atol=1e-6)
+    by_propagation = [fit(f"hit ~ x + a + {terms}", data, "binomial", "ep").llf for terms in ("(1 | subject)", CROSSED)]
+    expected = 2 * np.diff(by_propagation)[0]
+    assert_allclose(smc.anova(large, crossed).chisq.iloc[1], expected, atol=1e-4)
 
 
 def matched_pairs(count=400):
@@ -223,18 +224,16 @@ def test_matched_pairs_get_quadrature_and_so_the_conditional_estimate():
     assert_allclose(found.fe_params["treated"], np.log((changes == 1).sum() / (changes == -1).sum()), atol=2e-3)
 
 
-def test_matched_pairs_in_a_crossed_model_get_a_warning():
-    with pytest.warns(smc.CrossedWarning, match="levels of pair"):
-        found = fit("y ~ treated + (1 | pair) + (1 | site)", matched_pairs(), "binomial", "auto")
-    assert found.nagq == 1
+def test_matched_pairs_in_a_crossed_model_get_propagation():
+    assert fit("y ~ treated + (1 | pair) + (1 | site)", matched_pairs(), "binomial", "auto").nagq == "ep"
 
 
-def test_a_crossed_model_in_which_laplace_is_far_off_gets_a_warning():
+def test_a_crossed_model_in_which_even_propagation_is_off_gets_a_warning():
     children = load("geepack:muscatine")
     with pytest.warns(smc.CrossedWarning, match="levels of id have too little data"):
         found = fit("obese ~ gender + age + (1 | id) + (1 | occasion)", children, "binomial", "auto")
     # The second variance is zero, which must not change the error of the first.
-    alone = fit("obese ~ gender + age + (1 | id)", children, "binomial")
+    alone = fit("obese ~ gender + age + (1 | id)", children, "binomial", "ep")
     assert_allclose(found.bse.iloc[3], alone.bse.iloc[3], rtol=1e-3)
 
 
@@ -336,11 +335,11 @@ def test_the_log_likelihood_at_other_parameters_is_the_integral(data):
 
 
 def test_the_default_warns_when_it_cannot_afford_enough_points(monkeypatch):
-    monkeypatch.setattr("sm_crossed.kinds.generalised.quadrature.MOST_NUMBERS", 1)
+    monkeypatch.setattr("sm_crossed.kinds.generalised.accuracy.MOST_NUMBERS", 1)
     model = smc.mixedglm("obese ~ gender + age + (1 | id)", load("geepack:muscatine"), "binomial")
-    with pytest.warns(smc.CrossedWarning, match="too slow here to be the default"):
+    with pytest.warns(smc.CrossedWarning, match="too little data each for expectation propagation"):
         rows = model.fit()._fit.prepared.problem.pattern.rows
-    monkeypatch.setattr("sm_crossed.kinds.generalised.quadrature.MOST_NUMBERS", 11 * rows)
+    monkeypatch.setattr("sm_crossed.kinds.generalised.accuracy.MOST_NUMBERS", 11 * rows)
     with pytest.warns(smc.IdentifiabilityWarning, match="Even 11 quadrature points"):
         model.fit()
 

@@ -2,33 +2,44 @@
 
 With Σ = LL′ and effects Lu, a cluster's likelihood is the integral of exp g(u), where g = Σℓ − ½u′u and a row's
 η is its fixed part plus v′u, with v = L′z. At the mode û, H = −g″ = RR′ and C = R′⁻¹. The nodes are û + Cx.
+
+Where factors are nested, u has a cluster's own effects and then those of the levels around it. As C is triangular, the
+sum over the nodes is taken one factor at a time, from the inside (Rabe-Hesketh, Skrondal and Pickles, 2005).
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, cached_property
-from itertools import product
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+from scipy import sparse, special
 
 from ...algebra.pattern import Pattern
 from ...families import Outcomes
 from ...support import costs
-from ...support.blocks import runs
+from ...support.blocks import runs, times_batch
 from ...support.types import Floats, Indices, record
 from .problem import GeneralisedProblem
 from .setup import equal_row_codes
 
+# In one factor, and in all the nested ones.
 MOST_EFFECTS = 3
+MOST_NESTED_EFFECTS = 4
+# A cluster costs about as much as so many rows.
+CLUSTER_ROWS = 3
 
 
 @record
 class RowEffects:
-    """Each row's effects among some `columns` of Σ: their `places` and `values`, both rows × columns."""
+    """Each row's effects: their `places` and `values`, both rows × width.
 
-    columns: slice
+    The innermost factor's come first. `order` has their columns of Σ, and `factors` each factor's part of the width.
+    """
+
+    order: Indices
+    factors: list[slice]
     places: Indices
     values: Floats
 
@@ -37,9 +48,41 @@ class RowEffects:
         return self.values.shape[1]
 
 
+class Runs:
+    """Items that lie in runs, whose `codes` count up from zero."""
+
+    def __init__(self, codes: Indices) -> None:
+        self.codes = codes
+        self._matrix = None
+        if codes[-1] + 1 < len(codes):
+            self._matrix = sparse.csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1))).tocsr()
+
+    def sums(self, values: Floats) -> Floats:
+        """From batch × items × … to batch × runs × …"""
+        if self._matrix is None:
+            return values
+        sums = times_batch(self._matrix, values.reshape(*values.shape[:2], -1))
+        return sums.reshape(len(values), -1, *values.shape[2:])
+
+    def pooled(self, values: Floats) -> Floats:
+        """Each item's run's sum."""
+        return values if self._matrix is None else self.sums(values)[:, self.codes]
+
+
+class Tier(NamedTuple):
+    """One factor in a panel, with its `columns` of u. Its levels are runs of `clusters`, and of `children`: the levels
+    of the factor within it, or the clusters again."""
+
+    columns: slice
+    children: Runs
+    clusters: Runs
+
+
 @record
 class Panel:
     """Clusters of about one size. A short one is filled up with copies of its last row, which have no weight.
+
+    With nested factors, a panel has whole levels of the outermost, and a large innermost level is several clusters.
 
     Attributes
     ----------
@@ -59,43 +102,67 @@ class Panel:
     random: Floats
     places: Indices
     counts: Floats
+    tiers: list[Tier]
+
+    @cached_property
+    def shares(self) -> Floats:
+        """Each cluster's share (clusters × width) of its effects, among the clusters that have them."""
+        shares = np.empty(self.places.shape)
+        for tier in self.tiers:
+            shares[:, tier.columns] = 1 / tier.clusters.pooled(np.ones((1, len(shares), 1)))[0]
+        return shares
+
+    def pooled(self, values: Floats) -> Floats:
+        """Values for each effect (batch × clusters × … × width), summed over the clusters that have that effect."""
+        if len(self.tiers) == 1:
+            return values
+        return np.concatenate([tier.clusters.pooled(values[..., tier.columns]) for tier in self.tiers], axis=-1)
 
 
-def levels_of(pattern: Pattern, columns: slice) -> RowEffects | None:
-    """For the columns of a factor or of a term. None if they are too many, or the levels are related or share rows."""
-    width = columns.stop - columns.start
-    is_related = any(term.relation and columns.start <= term.columns.start < columns.stop for term in pattern.terms)
-    if width > MOST_EFFECTS or is_related:
-        return None
-    is_own = np.zeros(pattern.effects, dtype=bool)
+def entry_columns(pattern: Pattern) -> Indices:
+    """The column of Σ for each entry of a row of Z."""
+    columns = np.empty(pattern.effects, dtype=int)
     for term in pattern.terms:
-        is_own[term.places] = columns.start <= term.columns.start < columns.stop
-    entries = np.flatnonzero(is_own[pattern.random.indices])
-    if len(entries) != pattern.rows * width:
+        columns[term.places] = np.arange(term.columns.start, term.columns.stop)
+    return columns[pattern.random.indices[: pattern.random.indptr[1]]]
+
+
+def levels_of(pattern: Pattern) -> RowEffects | None:
+    """None unless quadrature applies: the factors are nested, with few effects and independent levels, one a row."""
+    sizes = {term.columns.start: len(term.places) for term in pattern.terms}
+    slots = sorted((slots for _, slots in pattern.plan.slots), key=lambda slots: -sizes[slots.columns.start])
+    is_narrow = pattern.width <= (MOST_EFFECTS if len(slots) == 1 else MOST_NESTED_EFFECTS)
+    if not is_narrow or any(pattern.relations) or pattern.random.nnz != pattern.rows * pattern.width:
         return None
-    by_row = entries.reshape(pattern.rows, width)
-    return RowEffects(columns, pattern.random.indices[by_row], pattern.random.data[by_row])
-
-
-def quadrature_applies(pattern: Pattern) -> bool:
-    """Whether the likelihood is a product of integrals, one for each level, in at most three dimensions."""
-    has_one_factor = len(pattern.plan.slots) == 1 and pattern.random.nnz == pattern.rows * pattern.width
-    return has_one_factor and not any(pattern.relations) and pattern.width <= MOST_EFFECTS
+    order = np.concatenate([np.arange(one.columns.start, one.columns.stop) for one in slots])
+    entries = np.argsort(entry_columns(pattern))[order]
+    places = pattern.random.indices.reshape(pattern.rows, -1)[:, entries]
+    edges = np.cumsum([0, *(one.width for one in slots)]).tolist()
+    parents = np.empty(pattern.effects, dtype=places.dtype)
+    for inner, outer in pairwise(places.T[edges[:-1]]):
+        parents[inner] = outer
+        if not np.array_equal(parents[inner], outer):
+            return None
+    values = pattern.random.data.reshape(places.shape)[:, entries]
+    return RowEffects(order, [slice(*pair) for pair in pairwise(edges)], places, values)
 
 
 def panels_of(
     problem: GeneralisedProblem, levels: RowEffects, nodes: int, may_merge: bool = True, most_rows: float = np.inf
 ) -> list[Panel]:
-    """With `may_merge`, identical clusters are kept once, which is right only if the model has no other effects.
+    """With `may_merge`, a single factor's identical clusters are kept once.
 
-    If there are over `most_rows`, an even sample of the levels stands for them all.
+    If there are over `most_rows`, an even sample of the outermost levels stands for them all.
     """
-    cluster = levels.places[:, 0]
+    cluster = levels.places[:, -1]
     sizes = np.bincount(cluster)
     starts = np.cumsum(sizes) - sizes
     by_size = np.argsort(sizes, kind="stable")[np.count_nonzero(sizes == 0) :]
     stride = int(min(len(cluster) // most_rows + 1, len(by_size)))
     sample = by_size[stride // 2 :: stride]
+    if len(levels.factors) > 1:
+        chosen = np.flatnonzero(np.isin(cluster, sample))
+        return list(_nested_panels(problem, levels, nodes, chosen, len(by_size) / len(sample)))
     codes = _row_codes(problem, levels) if may_merge else None
     order = np.argsort(cluster, kind="stable") if codes is None else np.lexsort((codes, cluster))
 
@@ -113,6 +180,25 @@ def panels_of(
         for part in runs(len(rows), max(costs.LARGE_PANEL // (nodes * len(positions)), 1)):
             panels.append(_panel(problem, levels, rows[part], is_real[part], counts[part]))
     return panels
+
+
+def _nested_panels(
+    problem: GeneralisedProblem, levels: RowEffects, nodes: int, rows: Indices, count: float
+) -> Iterator[Panel]:
+    """For some `rows`, each of which stands for `count`. All clusters have the size that costs least."""
+    rows = rows[np.lexsort(levels.places[rows].T)]
+    starts = np.flatnonzero(np.diff(levels.places[rows, 0], prepend=-1))  # Of the innermost levels.
+    sizes = np.diff(starts, append=len(rows))
+    size = min(np.unique(sizes), key=lambda size: np.ceil(sizes / size).sum() * (size + CLUSTER_ROWS))
+    level = np.arange(len(starts)).repeat(sizes)
+    firsts = np.flatnonzero((np.arange(len(rows)) - starts[level]) % size == 0)  # Of the clusters.
+    lasts = (starts + sizes - 1)[level[firsts], None]
+    positions = firsts[:, None] + np.arange(size)
+    clusters = rows[np.minimum(positions, lasts)]  # clusters × size
+    outermost = np.flatnonzero(np.diff(levels.places[clusters[:, 0], -1], prepend=-1))
+    _, openers = np.unique(outermost * size * nodes // costs.LARGE_PANEL, return_index=True)
+    for part in np.split(np.arange(len(clusters)), outermost[openers[1:]]):
+        yield _panel(problem, levels, clusters[part], positions[part] <= lasts[part], np.full(len(part), count))
 
 
 def _alike_in_size(clusters: Indices, sizes: Indices, nodes: int) -> Iterator[Indices]:
@@ -145,12 +231,21 @@ def _panel(problem: GeneralisedProblem, levels: RowEffects, rows: Indices, is_re
     outcomes = problem.rows.take(rows.ravel())
     if not is_real.all():
         outcomes = replace(outcomes, weights=outcomes.weights_or_one * is_real.ravel())
-    return Panel(rows, outcomes, problem.fixed[rows], levels.values[rows], levels.places[rows[:, 0]], counts)
+    places = levels.places[rows[:, 0]]
+    tiers = []
+    is_unit = np.ones(len(rows), dtype=bool)
+    for columns in levels.factors:
+        is_first = np.diff(places[:, columns.start], prepend=-1) != 0
+        codes = np.cumsum(is_first) - 1
+        tiers.append(Tier(columns, Runs(codes[is_unit]), Runs(codes)))
+        is_unit = is_first
+    return Panel(rows, outcomes, problem.fixed[rows], levels.values[rows], places, counts, tiers)
 
 
 class Rule(NamedTuple):
-    """`nodes` (nodes × width) for a standard normal, and the logs of their weights over its density's kernel."""
+    """`nodes` for a standard normal, and the logs of their weights over its density's kernel: both nodes × width."""
 
+    points: int
     nodes: Floats
     log_weights: Floats
 
@@ -161,7 +256,7 @@ def hermite_rule(points: int, width: int) -> Rule:
     with np.errstate(divide="ignore"):
         log_weights = np.log(weights / weights.sum()) + line**2 / 2
     grid = np.array(list(product(range(points), repeat=width)))
-    return Rule(line[grid], log_weights[grid].sum(axis=1))
+    return Rule(points, line[grid], log_weights[grid])
 
 
 class Centre(NamedTuple):
@@ -204,22 +299,42 @@ class Integrals:
         linear = at.linear[:, panel.rows.ravel()]
         self._at_modes = problem.family.derivatives(outcomes, linear, at.own, 3, 1)
         self.weights = -self.at_modes(2)
-        curvature = np.eye(at.root.shape[-1]) + self.loadings.mT @ (self.loadings * self.weights[..., None])
-        self.spread = _inverse_root(curvature)  # C
+        prior = np.eye(at.root.shape[-1]) * panel.shares[:, None]
+        self.spread = _inverse_root(prior + self.loadings.mT @ (self.loadings * self.weights[..., None]), panel)  # C
         self.nodes = self.modes[:, :, None] + rule.nodes @ self.spread.mT  # u
 
         moves = rule.nodes @ (self.loadings @ self.spread).reshape(-1, rule.nodes.shape[1]).T
         self._at_nodes = problem.family.derivatives(
             outcomes, linear + moves.reshape(-1, *linear.shape), at.own, order, order
         )
-        logs = self.at_nodes(0) @ np.ones(self.shape[-1]) - np.vecdot(self.nodes, self.nodes) / 2 + rule.log_weights
+        logs = self.at_nodes(0) @ np.ones(self.shape[-1]) + panel.shares @ rule.log_weights.T
+        logs -= (self.nodes**2 @ panel.shares[..., None])[..., 0] / 2
         self._is_valid = np.isfinite(logs)
-        highest = logs.max(axis=-1, keepdims=True)
-        shares = np.exp(logs - highest)
-        totals = shares.sum(axis=-1, keepdims=True)
-        self.posterior = shares / totals  # Each node's share of its cluster's likelihood.
-        log_volume = np.log(self.spread.diagonal(0, -2, -1)).sum(axis=-1)
-        self.log_likelihoods = (highest + np.log(totals))[..., 0] + log_volume
+        outermost = self._integrate(logs)[:, panel.tiers[-1].clusters.codes, 0]
+        log_volume = np.vecdot(np.log(self.spread.diagonal(0, -2, -1)), panel.shares)
+        self.log_likelihoods = outermost * panel.shares[:, -1] + log_volume
+
+    def _integrate(self, logs: Floats) -> Floats:
+        """Sum over each factor's nodes in turn, and find each node's `posterior` share of its cluster's likelihood.
+
+        `_given_outer` and `_joint` have those shares for each factor: batch × levels × own nodes × outer nodes.
+        """
+        tiers = self.panel.tiers
+        self._given_outer = []
+        for tier in tiers:
+            logs = tier.children.sums(logs)
+            logs = logs.reshape(*logs.shape[:2], self.rule.points ** (tier.columns.stop - tier.columns.start), -1)
+            highest = np.maximum(logs.max(axis=2), -1e300)
+            shares = np.exp(logs - highest[:, :, None])
+            totals = shares.sum(axis=2)
+            self._given_outer.append(shares / np.maximum(totals, 1)[:, :, None])
+            logs = highest + np.log(totals)
+        self._joint: list[Floats] = []
+        self.posterior = np.ones(logs.shape)
+        for tier, given_outer in zip(tiers[::-1], self._given_outer[::-1], strict=True):
+            self._joint.insert(0, given_outer * self.posterior[:, :, None])
+            self.posterior = self._joint[0].reshape(*given_outer.shape[:2], -1)[:, tier.children.codes]
+        return logs
 
     def at_modes(self, *key: int) -> Floats:
         return self._at_modes[key].reshape(self.shape)
@@ -245,11 +360,12 @@ class Integrals:
         loadings = self.loadings
         spread = self.spread
         scores = self.at_nodes(1)
-        slopes = scores @ loadings - self.nodes  # g′
+        pooled = self.panel.pooled
+        slopes = scores @ loadings - self.nodes * self.panel.shares[:, None]  # g′
 
         # Through C, and so through H. Exact integration would leave nothing of this, nor of the next part.
         in_spread = (slopes * self.posterior[..., None]).mT @ self.rule.nodes
-        in_cholesky = in_spread.mT @ spread + np.eye(spread.shape[-1])
+        in_cholesky = pooled(in_spread.mT @ spread) + np.eye(spread.shape[-1])
         in_curvature = -spread @ through_cholesky(in_cholesky) @ spread.mT
         bent = loadings @ in_curvature
         in_weights = np.vecdot(bent, loadings)
@@ -257,7 +373,7 @@ class Integrals:
 
         # Through û, which keeps g′ at zero.
         in_modes = self.expected(slopes) + (in_linear[:, :, None] @ loadings)[:, :, 0]
-        adjoint = spread @ (spread.mT @ in_modes[..., None])
+        adjoint = spread @ pooled(in_modes[:, :, None] @ spread).mT
         in_scores = (loadings @ adjoint)[..., 0]
         in_linear -= self.weights * in_scores
 
@@ -289,17 +405,29 @@ class Integrals:
         channels += [_Channel(own, index, columns, 1.0) for index, columns in enumerate(self.own_columns)]
 
         count = theta.stop + self.gradient[1].shape[1]
-        slopes = np.zeros((*self.posterior.shape, count))  # Of g in the parameters.
+        size = self.shape[-1]
+        # The slopes of g in the parameters are those in each channel's rows, times these rows' moves.
+        in_rows = np.empty((len(channels), size, *self.posterior.shape))
+        moves = np.zeros((*self.shape[:2], len(channels), size, count))
         total = np.zeros((self.shape[0], count, count))
         for position, one in enumerate(channels):
-            own_slopes = self.at_nodes(*_key(one)) @ one.columns
-            slopes[..., one.parameters] += own_slopes * np.asarray(one.multiplier)[..., None]
+            np.multiply(np.moveaxis(self.at_nodes(*_key(one)), -1, 0), one.multiplier, out=in_rows[position])
+            moves[:, :, position, :, one.parameters] = one.columns
             for other in channels[: position + 1]:
                 curvatures = self.expected(self.at_nodes(*_key(one, other)), one.multiplier * other.multiplier)
                 block = self._summed(one.columns * curvatures[..., None], other.columns)
                 total[:, one.parameters, other.parameters] += block if one is other else 2 * block
-        slopes -= self.expected(slopes)[:, :, None]
-        total += self._summed(slopes * self.posterior[..., None], slopes)
+        side_by_side = np.moveaxis(in_rows.reshape(-1, *self.posterior.shape), 0, -1)
+        slopes = side_by_side @ moves.reshape(*self.shape[:2], -1, count)
+        # The slopes' variance is the sum of each factor's, given the nodes of those around it.
+        for tier, given_outer, joint in zip(self.panel.tiers, self._given_outer, self._joint, strict=True):
+            deviations = tier.children.sums(slopes).reshape(*joint.shape, count)
+            slopes = (given_outer.mT[..., None, :] @ deviations.swapaxes(2, 3))[..., 0, :]
+            deviations -= slopes[:, :, None]
+            counts = self.panel.counts[np.diff(tier.clusters.codes, prepend=-1) > 0]
+            deviations *= np.sqrt(joint * counts[:, None, None])[..., None]
+            deviations = deviations.reshape(len(total), -1, count)
+            total += deviations.mT @ deviations
         return -(total + total.mT)
 
     def _summed(self, left: Floats, right: Floats) -> Floats:
@@ -320,13 +448,16 @@ def through_cholesky(matrix: Floats) -> Floats:
     return (below + below.mT + matrix * np.eye(matrix.shape[-1])) / 2
 
 
-def _inverse_root(matrices: Floats) -> Floats:
-    """The upper triangular C with C′ · matrix · C = I, by Gram and Schmidt. NaN where a matrix is not definite."""
+def _inverse_root(matrices: Floats, panel: Panel) -> Floats:
+    """The upper triangular C with C′HC = I, by Gram and Schmidt. NaN where H is not definite.
+
+    The clusters' `matrices` add up to H, and each cluster gets the rows and columns of C for its own effects.
+    """
     result = np.zeros(matrices.shape)
     for column in range(matrices.shape[-1]):
-        overlaps = np.vecdot(result.mT, matrices[..., None, column, :])
+        overlaps = panel.pooled(np.vecdot(result.mT, matrices[..., None, column, :]))
         vector = -np.vecdot(result, overlaps[..., None, :])
         vector[..., column] = 1
-        square = matrices[..., column, column] - np.vecdot(overlaps, overlaps)
-        result[..., column] = vector / np.sqrt(square)[..., None]
+        squares = matrices[..., column] - np.vecdot(overlaps * panel.shares, overlaps)[..., None]
+        result[..., column] = vector / np.sqrt(panel.pooled(squares)[..., column, None])
     return result

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 import pandas as pd
@@ -36,7 +36,7 @@ from ...optimise.trust_region import MOST_STEPS, Certificate, minimise
 from ...support.errors import CrossedError, Note, collected_notes
 from ...support.types import Floats, Indices
 from . import small_sample
-from .integrators import Integrator
+from .integrators import common_integrator
 from .notes import flat_directions, notes_on, unbounded_parameters
 from .objective import DIFFERENCE, LaplaceDeviance, WithLongTailSteps
 from .optimum import Optimum, expected_changes, find_optimum, optimum_at_state, quietly
@@ -50,9 +50,9 @@ FLAT_SHARE = 1e-7
 
 
 class GeneralisedFit(Fitted):
-    """`nagq` is the number of quadrature points that was used, and `options` are as they were asked for."""
+    """`nagq` names the integration that was used, and `options` are as they were asked for."""
 
-    nagq: int
+    nagq: int | Literal["ep"]
 
     def __init__(self, prepared: Prepared, optimum: Optimum, options: Options) -> None:
         self.prepared = prepared
@@ -357,15 +357,11 @@ class GeneralisedFit(Fitted):
         return Criterion(problem.space.unbounded, float(found.value[0]) + _in_data_columns(self.prepared))
 
     def comparable_with(self, others: Sequence[Fitted]) -> Fitted:
-        """By the most quadrature points that any of them used, if all can use those, and otherwise by Laplace's."""
+        """By ML, and by an integration that all can use, as accurate as any of theirs."""
         fits = [fit for one in (self, *others) if isinstance(fit := one.by_ml, GeneralisedFit)]
-        finest = max(fits, key=lambda fit: fit.nagq).optimum.integrator
-        nagq = finest.nagq if all(fit._can_use(finest) for fit in fits) else 1
+        nagq = common_integrator([(fit.optimum.integrator, fit.optimum.at) for fit in fits]).nagq
         own = fits[0]
         return own if nagq == own.nagq else own._refit(self.design, nagq, own.options)
-
-    def _can_use(self, integrator: Integrator) -> bool:
-        return not (self.optimum.is_on_edge or integrator.obstacle(self.prepared.pattern))
 
     def profile(self, parameters: Sequence[Parameter], highest_start: float) -> Profiles:
         prepared = self.prepared

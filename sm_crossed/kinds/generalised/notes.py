@@ -9,10 +9,9 @@ from ...fit.kind import Options
 from ...fit.uncertainty import LEAST_SHARE, Flat
 from ...support.errors import ConvergenceWarning, CrossedWarning, DataWarning, IdentifiabilityWarning, Note
 from ...support.types import Floats, Mask
-from .clusters import quadrature_applies
-from .integrators import LAPLACE
+from .accuracy import UNSETTLED, WORTH_A_WARNING, are_enough, laplace_shift, meets_invalid_means, propagation_shift
+from .integrators import LAPLACE, Quadrature
 from .optimum import Optimum, expected_changes, offset_advice
-from .quadrature import biased_terms, is_unsettled
 from .response import own_names
 from .search import NEAR_EDGE
 from .setup import Prepared
@@ -194,48 +193,54 @@ def _on_hidden_variances(prepared: Prepared, optimum: Optimum) -> list[Note]:
 def _on_endless_variance(prepared: Prepared, optimum: Optimum) -> list[Note]:
     if not optimum.runs_on:
         return []
-    name = prepared.design.recipe.random_terms[0].grouping.name
     text = (
-        f"The data put no bound on the variance of {name}: its effects and "
-        "the predictors together separate the responses, and more quadrature points do not settle the estimates. "
+        f"The data put no bound on the variance of {_widest_factor(prepared, optimum)}: its effects and the "
+        "predictors together separate the responses, and more accurate integrals do not settle the estimates. "
         f"Those shown are by {optimum.integrator}, and neither the variance nor the coefficients can be trusted."
     )
     return [Note(text, IdentifiabilityWarning)]
 
 
+def _widest_factor(prepared: Prepared, optimum: Optimum) -> str:
+    covariance = optimum.at.charts.covariance[0]
+    variances = [(covariance[term.columns, term.columns] * term.gram).sum() for term in prepared.pattern.terms]
+    return prepared.design.recipe.random_terms[int(np.argmax(variances))].grouping.name
+
+
 def _on_bias(prepared: Prepared, optimum: Optimum) -> list[Note]:
-    if optimum.is_on_edge or optimum.runs_on or not optimum.certificate.converged:
+    """Where "auto" has no accurate integration."""
+    if optimum.is_accurate or optimum.is_on_edge or optimum.runs_on or not optimum.certificate.converged:
         return []
-    if optimum.integrator != LAPLACE:
-        return _on_unsettled(prepared, optimum)
-    notes = []
-    for position, shift in biased_terms(optimum.at, optimum.local, prepared.to_data).items():
-        name = prepared.design.recipe.random_terms[position].grouping.name
-        text = (
-            f"The levels of {name} have too little data each for Laplace's approximation, which may bias its "
-            f"variance, and the coefficients with it, by {shift:.1f} standard errors or more. Quadrature would "
-            f"correct this, but {_why_no_quadrature(prepared, name)}, or check the bias by simulation with "
-            "parametric_bootstrap(). nagq=1 accepts the approximation."
-        )
-        notes.append(Note(text, CrossedWarning))
-    return notes
-
-
-def _why_no_quadrature(prepared: Prepared, name: str) -> str:
-    if quadrature_applies(prepared.pattern):
-        return "is too slow here to be the default. Ask for it, as with nagq=7"
-    if len(prepared.design.recipe.groupings) == 1:
-        return "takes at most three effects. Compare a fit with fewer"
-    return f"needs a single grouping factor. Compare a fit with only {name}"
-
-
-def _on_unsettled(prepared: Prepared, optimum: Optimum) -> list[Note]:
-    if not is_unsettled(optimum.at, optimum.local, prepared.to_data, optimum.integrator.nagq):
+    at = optimum.at
+    integrator = optimum.integrator
+    if isinstance(integrator, Quadrature):
+        return _on_unsettled(prepared, optimum, integrator.nagq)
+    if integrator == LAPLACE:
+        shift = laplace_shift(at, optimum.local, prepared.to_data)
+        cause = "No better integration has found an optimum"
+        if at.problem.is_restricted:
+            cause = "REML has no better integration, whereas reml=False does"
+        elif meets_invalid_means(at):
+            cause = f"No better integration applies under the {at.problem.family.link.name} link"
+    else:
+        shift = propagation_shift(at, optimum.information.theta_root)
+        cause = "Both are probably too near zero, and quadrature cannot take a model of this design or size"
+    if shift <= WORTH_A_WARNING:
         return []
-    name = prepared.design.recipe.random_terms[0].grouping.name
     text = (
-        f"Even {optimum.integrator.nagq} quadrature points do not settle the estimates. Try a larger nagq. The "
-        f"variance of {name} may have no bound, as when nearly every level's "
-        "responses are all alike, and then neither it nor the coefficients can be trusted."
+        f"The levels of {_widest_factor(prepared, optimum)} have too little data each for {integrator}, which may bias "
+        f"the variances and the coefficients by half a standard error or more. {cause}. Check the bias by simulation "
+        f"with parametric_bootstrap(). nagq={integrator.nagq!r} accepts the approximation."
+    )
+    return [Note(text, CrossedWarning)]
+
+
+def _on_unsettled(prepared: Prepared, optimum: Optimum, points: int) -> list[Note]:
+    if are_enough(optimum.at, optimum.local, prepared.to_data, points, UNSETTLED):
+        return []
+    text = (
+        f"Even {points} quadrature points do not settle the estimates. Try a larger nagq. The variance of "
+        f"{_widest_factor(prepared, optimum)} may have no bound, as when nearly every level's responses are all "
+        "alike, and then neither it nor the coefficients can be trusted."
     )
     return [Note(text, IdentifiabilityWarning)]

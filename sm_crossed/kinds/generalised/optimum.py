@@ -14,7 +14,7 @@ from ...support.blocks import eigen
 from ...support.errors import CrossedError, DataError
 from ...support.types import Floats, Mask, record
 from ..linear.information import inverse_root
-from .integrators import LAPLACE, Integrated, Integrator, accurate_enough, integrator_for
+from .integrators import LAPLACE, PROPAGATION, Integrated, Integrator, accurate_enough, integrator_for
 from .laplace import Laplace
 from .objective import LaplaceDeviance
 from .problem import GeneralisedProblem
@@ -51,7 +51,8 @@ class Curvature:
 class Optimum:
     """`state` (1 × state) has each negligible variance set to zero. `at` has the modes there.
 
-    `runs_on` says that quadrature found no bound to a variance.
+    `runs_on` says that an accurate integration found no bound to a variance, and `is_accurate` that "auto" has already
+    found a better one to make no difference.
     """
 
     state: Floats
@@ -63,6 +64,7 @@ class Optimum:
     is_on_edge: bool
     sampling_loss: float
     runs_on: bool = False
+    is_accurate: bool = False
 
 
 @contextmanager
@@ -93,16 +95,17 @@ def find_optimum(prepared: Prepared, options: Options, start: Floats | None = No
         if is_on_edge and integrator != LAPLACE:
             raise DataError(
                 f"Under the {problem.family.link.name} link the optimum lies on the edge of valid means, where "
-                "quadrature does not apply. Use nagq=1, or the family's usual link."
+                "only Laplace's approximation applies. Use nagq=1, or the family's usual link."
             )
         laplace = Integrated(LAPLACE, objective, found, prepared.start)
         best = laplace.continued(integrator, advance, options.most_steps)
+        is_accurate = False
         if is_automatic and problem.pattern.terms and not is_on_edge:
-            best = accurate_enough(best, prepared.to_data, advance, options.most_steps)
+            best, is_accurate = accurate_enough(best, prepared.to_data, advance, options.most_steps)
         # Where quadrature stops on its way to infinity is a matter of rounding, whereas Laplace's optimum is not.
         kept = laplace if is_automatic and best.runs_on else best
         optimum = _optimum(kept.integrator, kept.objective, kept.found.states, kept.found.certificate, is_on_edge)
-        return replace(optimum, runs_on=best.runs_on)
+        return replace(optimum, runs_on=best.runs_on, is_accurate=is_accurate)
 
 
 def _no_modes(prepared: Prepared) -> str:
@@ -123,19 +126,19 @@ def offset_advice(offset: Floats) -> str:
     )
 
 
-def deviance_at(prepared: Prepared, state: Floats, nagq: int) -> float:
+def deviance_at(prepared: Prepared, state: Floats, nagq: int | str) -> float:
     """Infinite where the effects have no modes that give valid means."""
-    if isinstance(nagq, str):
-        raise CrossedError(f"Here nagq must be a number of points, such as a fit's nagq, not {nagq!r}.")
+    if isinstance(nagq, str) and nagq != "ep":
+        raise CrossedError(f"Here nagq must be a number of points or 'ep', such as a fit's nagq, not {nagq!r}.")
     integrator = integrator_for(nagq, prepared.pattern)
     with quietly(prepared.problem):
         objective = integrator.objective(prepared.problem, prepared.first_guess)
         objective.at(state, ONLY)  # Finds the modes to full precision.
-        return float(objective.local(state, ONLY, exact=False).value[0])
+        return float(objective.local(state, ONLY, exact=integrator == PROPAGATION).value[0])
 
 
 def optimum_at_state(
-    prepared: Prepared, state: Floats, certificate: Certificate, nagq: int, edge_guess: Floats | None
+    prepared: Prepared, state: Floats, certificate: Certificate, nagq: int | str, edge_guess: Floats | None
 ) -> Optimum:
     """At an optimum that is already known. On an edge of valid means, its modes are found only from a near guess."""
     integrator = integrator_for(nagq, prepared.pattern)
