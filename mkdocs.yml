@@ -27,6 +27,7 @@ nav:
       - formulas-and-data.md
       - contrasts.md
       - generalised.md
+      - further-families.md
       - residuals.md
       - related-levels.md
       - several-outcomes.md

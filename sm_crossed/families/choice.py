@@ -7,11 +7,12 @@ from statsmodels.genmod import families as stock
 
 from ..support.errors import CrossedError
 from .binomial import BetaBinomial, Binomial
-from .continuous import Beta, Gamma, Gaussian, InverseGaussian
+from .continuous import Beta, Gamma, Gaussian, InverseGaussian, OrderedBeta, Student
 from .counts import KnownNegativeBinomial, LinearNegativeBinomial, NegativeBinomial, Poisson
 from .family import Family
 from .links import Link
 from .ordinal import Ordinal
+from .tweedie import Tweedie
 from .zeros import Hurdle, ZeroInflated
 
 FAMILIES: dict[str, type[Family]] = {
@@ -23,11 +24,20 @@ FAMILIES: dict[str, type[Family]] = {
     "gamma": Gamma,
     "inversegaussian": InverseGaussian,
     "gaussian": Gaussian,
+    "t": Student,
+    "tweedie": Tweedie,
     "beta": Beta,
+    "orderedbeta": OrderedBeta,
     "ordinal": Ordinal,
 }
 # R's names, once they are in lower case and have no punctuation.
-OTHER_NAMES = {"nbinom2": "negativebinomial", "betafamily": "beta", "1mu2": "inversesquared"}
+OTHER_NAMES = {
+    "nbinom2": "negativebinomial",
+    "betafamily": "beta",
+    "tfamily": "t",
+    "ordbeta": "orderedbeta",
+    "1mu2": "inversesquared",
+}
 POWER_LINKS = {1.0: "identity", 0.5: "sqrt", -1.0: "inverse", -2.0: "inverse_squared"}
 
 
@@ -57,6 +67,11 @@ def choose_family(
         raise CrossedError("Give zero_inflation or hurdle, not both: a hurdle already accounts for every zero.")
     if not base.has_intercept:
         raise CrossedError("The ordinal family takes no zero_inflation or hurdle: each category has its threshold.")
+    if not base.takes_zero_part:
+        raise CrossedError(
+            f"The {name} family takes no zero_inflation or hurdle. "
+            "To model the zeros apart, use family='gamma' or 'beta' with hurdle=."
+        )
     part = "hurdle" if hurdle else "zero_inflation"
     # A continuous family has no zeros of its own, so that the two are one model.
     return ZeroInflated(base, part) if zero_inflation and base.is_discrete else Hurdle(base, part)
@@ -69,6 +84,8 @@ def describe_family(family: Any, link: Any = None) -> tuple[str, str, float | No
     if isinstance(family, Family):
         _check_own(family, link)
         return family.name, family.link.name, None
+    if isinstance(family, stock.Tweedie):
+        raise CrossedError("statsmodels' Tweedie has a fixed power. Pass family='tweedie', which estimates it.")
     is_stock = isinstance(family, stock.Family)
     text = type(family).__name__ if is_stock else family
     if not isinstance(text, str) or _plain(text) not in FAMILIES:

@@ -3,24 +3,24 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
-from ..support.errors import DataError
-from ..support.types import Floats
-from .family import Dispersed, Law
-from .jets import Jet
+from ..support.errors import CrossedError, DataError
+from ..support.types import Floats, Mask
+from .family import FAR, Dispersed, Law, Limit, Reported, Shaped
+from .jets import Jet, where
 from .links import CLOGLOG, IDENTITY, INVERSE, INVERSE_SQUARED, LOGIT, PROBIT, Link, Log
 from .outcomes import Outcomes, refuse, require_positive, require_variation
-from .special import LOG_ROOT_TWO_PI, exp, stirling_error
+from .special import LOG_ROOT_TWO_PI, exp, log1p, log_one_minus_exp, softplus, stirling_error
 
 
 class Gaussian(Dispersed):
     """Normal errors about a mean that may have a link."""
 
     name = "gaussian"
-    concave_links = ("identity",)
+    concave_links: tuple[str, ...] = ("identity",)
     links = (IDENTITY, Log(), INVERSE)
-    powers = (("sigma", 1.0), ("dispersion", 2.0))
+    powers: tuple[tuple[str, float], ...] = (("sigma", 1.0), ("dispersion", 2.0))
     is_discrete = False
     eta_bounds = (-np.inf, np.inf)
 
@@ -55,8 +55,59 @@ class Gaussian(Dispersed):
         return (rows.values - self.link.inverse(eta)) ** 2
 
 
+class Student(Shaped, Gaussian):
+    """Errors that are σ times a t variable, whose long tails leave outliers little pull."""
+
+    name = "t"
+    concave_links = ()
+    powers = (("sigma", 1.0),)
+    shapes = ("log(df)",)
+    has_long_tails = True
+    takes_zero_part = False
+
+    def reported(self, rows: Outcomes, own: Floats) -> list[Reported]:
+        return [*super().reported(rows, own), Reported("df", float(np.exp(own[-1])), len(own) - 1, 1.0)]
+
+    def limits(self, rows: Outcomes) -> tuple[Limit, ...]:
+        return (self.shape_limit(rows, 0, 1, "the gaussian model: the errors show no long tails"),)
+
+    def start_shapes(self, rows: Outcomes) -> list[float]:
+        return [np.log(8)]
+
+    def moment_estimate(self, rows: Outcomes, mean: Floats) -> float:
+        return max(rows.weighted_mean(abs(rows.values - mean)), 1e-8 * rows.values.std())
+
+    def bend(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        return self.dispersion(rows, own) / (1.0 if self.link is IDENTITY else abs(self.link.slope(eta)))
+
+    def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
+        log_sigma, log_df = others
+        half = log_df.through(exp) * 0.5
+        corrections = (half + 0.5).through(stirling_error) - half.through(stirling_error)
+        normalising = half * (-log_df).through(exp).through(log1p) + corrections - (0.5 + LOG_ROOT_TWO_PI)
+        error = self.link.mean(eta) - rows.values
+        relative = error * error * (log_sigma * -2.0 - log_df).through(exp)
+        return (normalising - log_sigma) - (half + 0.5) * relative.through(log1p)
+
+    def law(self, rows: Outcomes, eta: Floats, own: Floats) -> Law:
+        return Law(stats.t, (np.exp(own[..., -1:]), self.link.inverse(eta), self.dispersion(rows, own)))
+
+    def variance(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        df = np.exp(own[..., -1:])
+        if (df <= 2).any():
+            raise CrossedError(
+                f"This needs the errors' variance, but a t distribution with {df.min():.3g} df has none. "
+                "Use resid_quantile() for residuals, and varcorr() with the summary's sigma for the sizes of effects."
+            )
+        return super().variance(rows, eta, own) * df / (df - 2)
+
+    def unit_deviance(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        df = np.exp(own[..., -1:])
+        return (df + 1) * np.log1p(super().unit_deviance(rows, eta, own) / (df * self.dispersion(rows, own) ** 2))
+
+
 class Positive(Dispersed):
-    """What the gamma and the inverse Gaussian share."""
+    """What the gamma, the inverse Gaussian and the Tweedie share."""
 
     links: tuple[Link, ...] = (Log(), IDENTITY, INVERSE)
     is_discrete = False
@@ -138,7 +189,7 @@ class Beta(Dispersed):
     """Proportions that are not counts out of a total: variance μ(1 − μ)/(1 + φ)."""
 
     name = "beta"
-    links = (LOGIT, PROBIT, CLOGLOG)
+    links: tuple[Link, ...] = (LOGIT, PROBIT, CLOGLOG)
     powers = (("precision", 1.0),)
     is_discrete = False
     eta_bounds = (-np.inf, np.inf)
@@ -147,7 +198,9 @@ class Beta(Dispersed):
         values = rows.values
         fault = f"The response {name} must lie strictly between 0 and 1 for the beta family"
         refuse((values < 0) | (values > 1), values, fault, "Divide a percentage by 100.")
-        advice = "For counts out of a total, use family='binomial'. To model zeros apart, pass hurdle='~ 1'."
+        advice = (
+            "For counts out of a total, use family='binomial'. Otherwise use 'orderedbeta', or hurdle='~ 1' for zeros."
+        )
         refuse((values == 0) | (values == 1), values, fault, advice)
         super().check(name, rows)
 
@@ -177,6 +230,80 @@ class Beta(Dispersed):
     def variance(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
         mean = self.link.inverse(eta)
         return mean * (1 - mean) / (1 + self.dispersion(rows, own))
+
+
+class OrderedBeta(Shaped, Beta):
+    """Proportions with exact zeros and ones (Kubinec, 2023).
+
+    η plus a logistic variable gives 0 below one cutpoint and 1 above another. Between them, the response is beta.
+    """
+
+    name = "orderedbeta"
+    links = (LOGIT,)
+    shapes = ("lower cutpoint", "upper cutpoint")
+    takes_zero_part = False
+
+    def check(self, name: str, rows: Outcomes) -> None:
+        values = rows.values
+        fault = f"The response {name} must lie from 0 to 1 for the orderedbeta family"
+        refuse((values < 0) | (values > 1), values, fault, "Divide a percentage by 100.")
+        require_variation(name, values)
+        if np.isin(values, (0, 1)).all():
+            raise DataError(f"The response {name} is never between 0 and 1. Use family='binomial'.")
+
+    def separable(self, rows: Outcomes) -> tuple[Mask, Mask]:
+        return rows.values == 1, rows.values == 0
+
+    def limits(self, rows: Outcomes) -> tuple[Limit, ...]:
+        ends = [end for end in (0, 1) if end not in rows.values]
+        return tuple(self.shape_limit(rows, end, 2 * end - 1, f"the model in which no row is {end}") for end in ends)
+
+    def start_shapes(self, rows: Outcomes) -> list[float]:
+        shares = [rows.weighted_mean(rows.values == 0), rows.weighted_mean(rows.values < 1)]
+        return list(np.clip(special.logit(shares) + rows.weighted_mean(self.start_eta(rows)), -FAR, FAR))
+
+    def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
+        log_precision, lower, upper = others
+        is_one, is_zero = self.separable(rows)
+        # As an ordinal response's three categories. Each factor's sign says which side of its cutpoint the row is on.
+        past_lower = ((eta - lower) * np.where(is_zero, 1.0, -1.0)).through(softplus) * ~is_one
+        past_upper = ((eta - upper) * np.where(is_one, -1.0, 1.0)).through(softplus) * ~is_zero
+        between = super().jet(rows.interior, eta, [log_precision]) + (lower - upper).through(log_one_minus_exp)
+        return where(is_zero | is_one, 0.0, between) - past_lower - past_upper
+
+    def zero_probability(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        return special.expit(own[..., -2:-1] - eta)
+
+    def _chances(self, rows: Outcomes, eta: Floats, own: Floats) -> tuple[Floats, Floats, Floats]:
+        """Those of 0, of a value between, and of 1."""
+        zero, one = self.zero_probability(rows, eta, own), special.expit(eta - own[..., -1:])
+        return zero, 1 - zero - one, one
+
+    def mean(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        _, between, one = self._chances(rows, eta, own)
+        return between * self.link.inverse(eta) + one
+
+    def variance(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        zero, between, one = self._chances(rows, eta, own)
+        mean = self.mean(rows, eta, own)
+        inside = super().variance(rows, eta, own) + (self.link.inverse(eta) - mean) ** 2
+        return zero * mean**2 + between * inside + one * (1 - mean) ** 2
+
+    def kurtosis(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        zero, between, one = self._chances(rows, eta, own)
+        mean = self.mean(rows, eta, own)
+        centre, variance, skew, excess = stats.beta.stats(*self.law(rows, eta, own).arguments, moments="mvsk")
+        above = (centre - mean) / np.sqrt(variance)
+        inside = variance**2 * (excess + 3 + 4 * skew * above + 6 * above**2 + above**4)
+        return (zero * mean**4 + between * inside + one * (1 - mean) ** 4) / self.variance(rows, eta, own) ** 2
+
+    def draw(self, rows: Outcomes, eta: Floats, own: Floats, generator: np.random.Generator) -> Floats:
+        latent = generator.logistic(eta)
+        return np.select([latent < own[-2], latent > own[-1]], [0, 1], super().draw(rows, eta, own, generator))
+
+    def cdf(self, rows: Outcomes, eta: Floats, own: Floats, values: Floats) -> Floats:
+        zero, between, one = self._chances(rows, eta, own)
+        return zero * (values >= 0) + between * super().cdf(rows, eta, own, values) + one * (values >= 1)
 
 
 def _side(log_share: Jet, log_precision: Jet, log_value: Floats) -> Jet:

@@ -19,14 +19,14 @@ FAR = 30.0
 
 
 class OwnParameter(NamedTuple):
-    """One of a family's own parameters. `part` is "dispersion", "zero_inflation", "hurdle" or "thresholds"."""
+    """One of a family's own parameters. `part` is "dispersion", "zero_inflation", "hurdle", "shape" or "thresholds"."""
 
     name: str
     part: str
 
 
 class Reported(NamedTuple):
-    """A positive quantity to show, such as Gamma's shape. It is exp(`power` × own[`position`])."""
+    """A positive quantity to show, such as Gamma's shape. `power` is the slope of its log in own[`position`]."""
 
     name: str
     value: float
@@ -110,6 +110,8 @@ class Family(ABC):
     is_discrete: bool
     levels: Any = None
     has_intercept = True
+    takes_zero_part = True
+    has_long_tails = False
     concave_links: tuple[str, ...] = ()
 
     def __init__(self, link: Link | None = None) -> None:
@@ -203,6 +205,10 @@ class Family(ABC):
     @abstractmethod
     def eta_bounds(self) -> tuple[float, float]:
         """The open interval in which η gives a valid mean. For positive means, it starts at `link.positive_from`."""
+
+    def bend(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats | float:
+        """The change in η (..., rows or 1) over which the log density's curvature changes, apart from the link."""
+        return np.inf
 
     @abstractmethod
     def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
@@ -363,3 +369,31 @@ class Dispersed(Family):
     @abstractmethod
     def moment_estimate(self, rows: Outcomes, mean: Floats) -> float:
         """A rough value of the first quantity in `powers`, given the rows' means."""
+
+
+class Shaped(Dispersed):
+    """Further parameters, which all rows share, follow the dispersion's. Each of these `shapes` is a predictor."""
+
+    shapes: tuple[str, ...]
+
+    @abstractmethod
+    def start_shapes(self, rows: Outcomes) -> list[float]: ...
+
+    def parameters(self, rows: Outcomes) -> tuple[OwnParameter, ...]:
+        return (*super().parameters(rows), *(OwnParameter(name, "shape") for name in self.shapes))
+
+    def columns(self, rows: Outcomes) -> list[Floats]:
+        count = len(self.shapes)
+        dispersion = np.pad(rows.submodel("dispersion").columns, ((0, 0), (0, count)))
+        return [dispersion, *np.eye(dispersion.shape[1])[-count:, None]]
+
+    def predictors(self, rows: Outcomes, own: Floats) -> list[Floats]:
+        count = len(self.shapes)
+        return [rows.submodel("dispersion").at(own[..., :-count]), *np.moveaxis(own[..., -count:, None], -2, 0)]
+
+    def start(self, rows: Outcomes, eta: Floats) -> Floats:
+        return np.append(super().start(rows, eta), self.start_shapes(rows))
+
+    def shape_limit(self, rows: Outcomes, index: int, direction: int, description: str) -> Limit:
+        position = len(rows.submodel("dispersion").names) + index
+        return Limit("shape", np.array([position]), direction, np.array([direction * FAR]), description)

@@ -54,6 +54,11 @@ class Jet:
         """A jet of the same orders that depends on no variable."""
         return Jet({(): np.atleast_1d(value)}, self.orders)
 
+    def map(self, function: Callable[[Floats], Floats]) -> "Jet":
+        """A linear function of the rows, such as a sum or a selection."""
+        shape = np.broadcast_shapes(*map(np.shape, self.terms.values()))
+        return Jet({key: function(np.broadcast_to(term, shape)) for key, term in self.terms.items()}, self.orders)
+
     def __add__(self, other: Any) -> "Jet":
         terms = dict(self.terms)
         for key, term in _terms_of(other).items():

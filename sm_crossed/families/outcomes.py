@@ -3,7 +3,7 @@
 The checks' errors name the column and show the values at fault.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from ..design.assembly import Design
 from ..design.tables.values import examples
 from ..support.errors import DataError
 from ..support.types import Floats, Indices, Mask, record
+from .jets import Jet
 
 # A product such as 0.07 × 100 misses its whole number by a rounding error, in single precision at worst.
 ROUNDING = 2e-7
@@ -101,6 +102,21 @@ class Outcomes:
     def with_values(self, values: Floats) -> "Outcomes":
         return replace(self, values=np.asarray(values, dtype=float))
 
+    def remembered(self, function: Callable[..., Jet], *others: Jet) -> Jet:
+        """A costly function of the other predictors alone. The search for the modes asks again while those stand."""
+        orders = others[0].orders
+        key = (min(orders), *((other.value.shape, other.value.tobytes()) for other in others))
+        if key not in self._memory:
+            stale = [old for old in self._memory if old[1:] != key[1:]]
+            for old in stale:
+                del self._memory[old]
+            self._memory[key] = function(*others)
+        return Jet(self._memory[key].terms, orders)
+
+    @cached_property
+    def _memory(self) -> dict[tuple[object, ...], Jet]:
+        return {}
+
     def varying_columns(self) -> list[Floats]:
         """The submodels' columns and offsets that differ between rows."""
         columns = [column for part in self.submodels.values() for column in (*part.columns.T, part.offset)]
@@ -158,6 +174,11 @@ class Outcomes:
     def at_zero(self) -> "Outcomes":
         """With no weights, and every value zero."""
         return replace(self, values=np.zeros(len(self)), weights=None)
+
+    @cached_property
+    def interior(self) -> "Outcomes":
+        """With ½ for each zero or one."""
+        return self.with_values(np.where(self.values == 1, 0.5, self.without_zeros.values))
 
     @cached_property
     def without_zeros(self) -> "Outcomes":

@@ -108,7 +108,7 @@ def pattern_covariance(pattern: Pattern, roots: Sequence[Floats], scale: float =
     return covariance
 
 
-Part = Literal["mean", "random", "residual", "dispersion", "zero_inflation", "hurdle", "thresholds"]
+Part = Literal["mean", "random", "residual", "dispersion", "zero_inflation", "hurdle", "shape", "thresholds"]
 
 
 @record

@@ -75,9 +75,10 @@ class CrossedGLM(CommonModel):
             A pandas, polars or Arrow table, or a dict of columns. It is never changed.
         family : str, statsmodels family or smc.Family
             "binomial", "betabinomial", "poisson", "negativebinomial", "nbinom1", "gamma", "inversegaussian",
-            "gaussian", "beta" or "ordinal". An object brings its own link, and any fixed `alpha`.
+            "tweedie", "gaussian", "t", "beta", "orderedbeta" or "ordinal". An object brings its own link, and any
+            fixed `alpha`.
         link : str, optional
-            By default the logit for proportions and ratings, the identity for "gaussian", and otherwise the log.
+            By default the logit for proportions and ratings, the identity for "gaussian" and "t", and else the log.
         weights : str or vector, optional
             The trials of a binomial proportion. Otherwise they multiply the rows' log densities.
         offset : str or vector, optional

@@ -32,6 +32,7 @@ _PARTS = {
     "dispersion": "Dispersion model",
     "zero_inflation": "Zero-inflation model, as logits",
     "hurdle": "Hurdle model, as logits of a zero",
+    "shape": "Shape of the distribution",
     "thresholds": "Thresholds",
 }
 

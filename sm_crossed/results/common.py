@@ -47,7 +47,7 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, ReliabilityMet
         ddf: Ddf | None = None,
         alpha: float = 0.05,
         *,
-        part: Literal["mean", "dispersion", "zero_inflation", "hurdle", "thresholds"] = "mean",
+        part: Literal["mean", "dispersion", "zero_inflation", "hurdle", "shape", "thresholds"] = "mean",
         exponentiate: bool = False,
     ) -> pd.DataFrame:
         """The coefficients, with their tests and intervals.
@@ -58,7 +58,7 @@ class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, ReliabilityMet
             By default the fit's own.
         alpha : float
             0.05 gives 95% intervals.
-        part : {"mean", "dispersion", "zero_inflation", "hurdle", "thresholds"}
+        part : {"mean", "dispersion", "zero_inflation", "hurdle", "shape", "thresholds"}
             Whose coefficients. All but the mean's have z tests.
         exponentiate : bool
             Give odds or rate ratios, with standard errors by the delta method.

@@ -16,7 +16,9 @@ CellWeights = Literal["equal", "proportional", "outer", "cells"]
 Adjustment = Literal["tukey", "mvt", "dunnett", "holm", "bonferroni", "sidak", "fdr", "none"]
 LinkName = Literal["logit", "probit", "cloglog", "log", "sqrt", "identity", "inverse", "inverse_squared"]
 CountFamily = Literal["binomial", "betabinomial", "poisson", "negativebinomial", "nbinom1", "nbinom2"]
-FamilyName = CountFamily | Literal["gamma", "inversegaussian", "gaussian", "beta", "ordinal"]
+FamilyName = (
+    CountFamily | Literal["gamma", "inversegaussian", "tweedie", "gaussian", "t", "beta", "orderedbeta", "ordinal"]
+)
 
 
 class LinkObject(Protocol):

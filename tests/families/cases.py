@@ -12,7 +12,7 @@ WITH_ZEROS = [
     (name, family.links[0].name, part)
     for name, family in FAMILIES.items()
     for part in ("zero_inflation", "hurdle")
-    if name != "ordinal"
+    if name != "ordinal" and family.takes_zero_part
 ]
 EVERY = PLAIN + WITH_ZEROS
 
@@ -21,7 +21,7 @@ def example(name, link, part="", count=40, varying=True, seed=1):
     """A family, rows drawn from it, and their η and own parameters. Submodels have a slope if `varying`."""
     generator = np.random.default_rng(seed)
     family = choose_family(name, link, **({part: True} if part else {}))
-    is_proportion = name in ("binomial", "betabinomial", "beta", "ordinal")
+    is_proportion = name in ("binomial", "betabinomial", "beta", "orderedbeta", "ordinal")
     eta = family.link(generator.uniform(0.15, 0.8, count) if is_proportion else generator.uniform(0.8, 6, count))
     trials = generator.integers(2, 12, count).astype(float) if name in ("binomial", "betabinomial") else None
     submodels = {}
@@ -34,4 +34,6 @@ def example(name, link, part="", count=40, varying=True, seed=1):
         own = np.array([-1.0, -0.2, 0.7])
     else:
         own = generator.uniform(-0.3, 0.9, len(family.parameters(rows)))
+        shapes = {"t": [2.2], "orderedbeta": [-1.5, 1.2]}.get(name, [])
+        own[len(own) - len(shapes) :] = shapes
     return family, rows.with_values(family.draw(rows, eta, own, generator)), eta, own

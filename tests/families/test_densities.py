@@ -11,6 +11,7 @@ from scipy import special, stats
 
 from sm_crossed.families import Outcomes, choose_family
 from sm_crossed.families.special import stirling_error
+from tests.families.laws import OrderedBeta, Tweedie
 
 from .cases import EVERY, PLAIN, WITH_ZEROS, example
 
@@ -27,7 +28,7 @@ INVERSES = {
 }
 
 
-def scipy_distribution(name, mean, dispersion, trials):
+def scipy_distribution(name, mean, dispersion, trials, shapes):
     return {
         "binomial": lambda: stats.binom(trials, mean),
         "betabinomial": lambda: stats.betabinom(trials, mean * dispersion, (1 - mean) * dispersion),
@@ -37,6 +38,9 @@ def scipy_distribution(name, mean, dispersion, trials):
         "gamma": lambda: stats.gamma(dispersion, scale=mean / dispersion),
         "inversegaussian": lambda: stats.invgauss(mean * dispersion, scale=1 / dispersion),
         "gaussian": lambda: stats.norm(mean, dispersion),
+        "t": lambda: stats.t(np.exp(shapes[0]), mean, dispersion),
+        "tweedie": lambda: Tweedie(mean, dispersion, *shapes),
+        "orderedbeta": lambda: OrderedBeta(mean, dispersion, *shapes),
         "beta": lambda: stats.beta(mean * dispersion, (1 - mean) * dispersion),
     }[name]()
 
@@ -54,8 +58,8 @@ def test_density_is_scipys(name, link, part, varying):
         columns = rows.submodel("dispersion").columns
         width = columns.shape[1]
         dispersion = np.exp(columns @ own[:width]) if len(own) else None
-        law = scipy_distribution(name, INVERSES[link](eta), dispersion, rows.trials)
-        expected = law.pmf(y) if family.is_discrete else law.pdf(np.where(y == 0, 0.5, y))
+        law = scipy_distribution(name, INVERSES[link](eta), dispersion, rows.trials, own[width:])
+        expected = law.pmf(y) if family.is_discrete else law.pdf(np.where(y == 0, 0.5, y) if part else y)
     if part:
         extra = special.expit(columns @ own[-width:])
         own_zeros = law.pmf(0) if family.is_discrete else 0

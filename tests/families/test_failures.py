@@ -106,7 +106,7 @@ def test_a_bad_response_is_named_with_its_values(data, response, family, argumen
     ("family", "arguments", "message"),
     [
         ("quasipoisson", {}, "must be one of 'binomial'"),
-        (sm.families.Tweedie(), {}, "not 'Tweedie'"),
+        (sm.families.Tweedie(), {}, "Tweedie has a fixed power"),
         (sm.families.Poisson, {}, r"Poisson\(\)"),
         ("poisson", {"link": "logit"}, "one of 'log', 'sqrt', 'identity'"),
         (sm.families.Poisson(), {"link": "sqrt"}, "Give only one"),

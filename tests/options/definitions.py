@@ -4,7 +4,9 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, special, stats
 
-INVERSE_LINKS = {"logit": special.expit, "probit": special.ndtr, "log": np.exp}
+from tests.families.laws import OrderedBeta, Tweedie, Unfrozen
+
+INVERSE_LINKS = {"logit": special.expit, "probit": special.ndtr, "log": np.exp, "identity": lambda eta: eta}
 # Each family's distribution at a mean, a dispersion and some trials, and the dispersion of the synthetic data.
 LAWS = {
     "binomial": (lambda mean, phi, n: (stats.binom, n, mean), 1),
@@ -16,7 +18,11 @@ LAWS = {
     "inversegaussian": (lambda mean, phi, n: (stats.invgauss, mean * phi, 0, 1 / phi), 0.03),
     "gaussian": (lambda mean, phi, n: (stats.norm, mean, phi), 0.7),
     "beta": (lambda mean, phi, n: (stats.beta, mean * phi, (1 - mean) * phi), 12),
+    "t": (lambda mean, phi, n, log_df=1.6: (stats.t, np.exp(log_df), mean, phi), 0.7),
+    "tweedie": (lambda mean, phi, n, logit=0: (Unfrozen(Tweedie), mean, phi, logit), 2),
+    "orderedbeta": (lambda mean, phi, n, low=-2, high=2: (Unfrozen(OrderedBeta), mean, phi, low, high), 12),
 }
+DEFAULT_LINKS = {"t": "identity"} | dict.fromkeys(("binomial", "betabinomial", "beta", "orderedbeta"), "logit")
 # Each residual structure's correlation of a later visit with an earlier one.
 CORRELATIONS = {
     "us": lambda own, later, earlier: own[f"cor_{later}.{earlier}"],
@@ -29,13 +35,13 @@ RATINGS = ["poor", "fair", "good", "best"]
 
 
 def link_of(case):
-    return case.arguments.get("link", "logit" if case.family in ("binomial", "betabinomial", "beta") else "log")
+    return case.arguments.get("link", DEFAULT_LINKS.get(case.family, "log"))
 
 
-def law_of(case, rows, eta, phi):
+def law_of(case, rows, eta, phi, shapes=()):
     """A SciPy distribution and its arguments, which are far quicker than a frozen one."""
     trials = rows.trials.to_numpy() if case.has_trials else 1
-    return LAWS[case.family][0](INVERSE_LINKS[link_of(case)](eta), phi, trials)
+    return LAWS[case.family][0](INVERSE_LINKS[link_of(case)](eta), phi, trials, *shapes)
 
 
 def draw_response(case, rows, eta, rng):
@@ -77,7 +83,7 @@ def other_coefficients(case, fit):
     if case.family == "ordinal":
         parts.append("thresholds")
     elif case.family not in (None, "binomial", "poisson"):
-        parts.insert(0, "dispersion")
+        parts = ["dispersion", *["shape"] * (case.family in ("t", "tweedie", "orderedbeta")), *parts]
     return {part: fit.coef_table(part=part).estimate for part in parts}
 
 
@@ -88,7 +94,8 @@ class Response:
         self.case = case
         self.rows = rows
         self.thresholds = coefficients.get("thresholds")
-        parts = coefficients.keys() - {"thresholds"}
+        parts = coefficients.keys() - {"thresholds", "shape"}
+        self.shapes = list(coefficients.get("shape", ()))
         predictors = {part: other_predictor(case, coefficients[part], part, rows) for part in parts}
         self.phi = np.exp(predictors.get("dispersion", 0))
         self.zero = special.expit(predictors.get("zero_inflation", predictors.get("hurdle", -np.inf)))
@@ -105,7 +112,7 @@ class Response:
     def log_density(self, eta):
         if self.thresholds is not None:
             return np.log(self._chances(eta)[..., np.arange(len(self.y)), self.y - 1])
-        law, *shapes = law_of(self.case, self.rows, eta, self.phi)
+        law, *shapes = law_of(self.case, self.rows, eta, self.phi, self.shapes)
         own = (law.logpmf if hasattr(law, "pmf") else law.logpdf)(self.y, *shapes) + np.log(self._share(law, shapes))
         if not np.any(self.zero):
             return own
@@ -117,7 +124,7 @@ class Response:
             scores = np.arange(1, len(self.thresholds) + 2)
             first, second = self._chances(eta) @ scores, self._chances(eta) @ scores**2
         else:
-            law, *shapes = law_of(self.case, self.rows, eta, self.phi)
+            law, *shapes = law_of(self.case, self.rows, eta, self.phi, self.shapes)
             mean, variance = law.stats(*shapes)
             share = self._share(law, shapes)
             first, second = share * mean, share * (variance + mean**2)

@@ -187,11 +187,11 @@ def order_and_coding_change_nothing(case, fit):
     assert_same(first.dropna(), second.dropna(), SEARCH)
 
 
-@check(lambda case: case.family in (None, "gamma", "inversegaussian", "gaussian"))
+@check(lambda case: case.family in (None, "gamma", "inversegaussian", "gaussian", "t"))
 def units_change_nothing(case, fit):
     """Those of the response, of a covariate, of a time and of a known covariance."""
     data = case.data.assign(y=1000 * case.data.y, x=case.data.x / 50, visit=20 * case.data.visit)
-    if not case.family:
+    if case.family in (None, "t"):
         data["exposure"] *= 1000
     known = {name: 1e4 * matrix for name, matrix in case.arguments.get("covariances", {}).items()}
     other = case.changed(covariances=known or None).fit(data)
@@ -326,7 +326,12 @@ def a_generalised_fit_has_the_integral_and_the_residuals_of_its_density(case, fi
     mean, variance = response.moments(fixed_part + Z @ modes)
     assert_allclose(fit.fittedvalues * (rows.trials if case.has_trials else 1), mean, rtol=1e-6)
     # As in a GLM, these families' residuals leave out a constant dispersion.
-    scales = {"gamma": 1 / response.phi, "inversegaussian": response.phi, "gaussian": response.phi**2}
+    scales = {
+        "gamma": 1 / response.phi,
+        "inversegaussian": response.phi,
+        "tweedie": response.phi,
+        "gaussian": response.phi**2,
+    }
     scale = 1 if case.has("dispersion") else scales.get(case.family, 1)
     assert_allclose(fit.resid_pearson, (response.y - mean) * np.sqrt(weights * scale / variance), atol=1e-5)
 

@@ -14,7 +14,7 @@ from ...fit.fitted import Fitted
 from ...support.types import Floats, Indices
 
 # The families that each one has as limits.
-LIMITS = {"negativebinomial": "poisson", "nbinom1": "poisson", "betabinomial": "binomial"}
+LIMITS = {"negativebinomial": "poisson", "nbinom1": "poisson", "betabinomial": "binomial", "t": "gaussian"}
 # Random terms are not examined if that would take more numbers than this.
 MOST_NUMBERS = 5e7
 

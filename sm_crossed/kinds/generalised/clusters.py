@@ -20,7 +20,7 @@ from ...algebra.pattern import Pattern
 from ...families import Outcomes
 from ...support import costs
 from ...support.blocks import runs, times_batch
-from ...support.types import Floats, Indices, record
+from ...support.types import Floats, Indices, Mask, record
 from .problem import GeneralisedProblem
 from .setup import equal_row_codes
 
@@ -300,7 +300,14 @@ class Integrals:
         self._at_modes = problem.family.derivatives(outcomes, linear, at.own, 3, 1)
         self.weights = -self.at_modes(2)
         prior = np.eye(at.root.shape[-1]) * panel.shares[:, None]
-        self.spread = _inverse_root(prior + self.loadings.mT @ (self.loadings * self.weights[..., None]), panel)  # C
+        self._root = _inverse_root(prior + self.loadings.mT @ (self.loadings * self.weights[..., None]), panel)
+        self.spread = self._root  # C
+        self._counted: Mask | bool = True
+        if problem.family.has_long_tails and rule.points > 1:
+            # Outliers can cancel a mode's curvature, and would then scatter the nodes far beyond the integrand.
+            self._counted = (self.weights > 0)[..., None]
+            curvature = self.loadings.mT @ (self.loadings * self.weights[..., None] * self._counted)
+            self.spread = _inverse_root(prior + curvature, panel)
         self.nodes = self.modes[:, :, None] + rule.nodes @ self.spread.mT  # u
 
         moves = rule.nodes @ (self.loadings @ self.spread).reshape(-1, rule.nodes.shape[1]).T
@@ -367,13 +374,13 @@ class Integrals:
         in_spread = (slopes * self.posterior[..., None]).mT @ self.rule.nodes
         in_cholesky = pooled(in_spread.mT @ spread) + np.eye(spread.shape[-1])
         in_curvature = -spread @ through_cholesky(in_cholesky) @ spread.mT
-        bent = loadings @ in_curvature
+        bent = loadings @ in_curvature * self._counted
         in_weights = np.vecdot(bent, loadings)
         in_linear = -in_weights * self.at_modes(3)
 
         # Through û, which keeps g′ at zero.
         in_modes = self.expected(slopes) + (in_linear[:, :, None] @ loadings)[:, :, 0]
-        adjoint = spread @ pooled(in_modes[:, :, None] @ spread).mT
+        adjoint = self._root @ pooled(in_modes[:, :, None] @ self._root).mT
         in_scores = (loadings @ adjoint)[..., 0]
         in_linear -= self.weights * in_scores
 

@@ -27,7 +27,7 @@ from .objective import LaplaceDeviance, WithLongTailSteps
 from .problem import GeneralisedProblem
 from .propagation import PropagationDeviance
 from .quadrature import QuadratureDeviance
-from .search import ONLY
+from .search import ONLY, restart
 
 # Beyond these, the outermost weights underflow, and the nodes alone fill the memory.
 MOST_POINTS = 301
@@ -149,6 +149,15 @@ class Integrated(NamedTuple):
         """Whether a better integration than Laplace's has followed a variance that has no bound."""
         return self.integrator != LAPLACE and runs_on(self.at)
 
+    @property
+    def is_astray(self) -> bool:
+        """Whether Laplace's approximation, under long tails, has broken down or has been drawn to normal errors."""
+        problem = self.objective.problem
+        if self.integrator != LAPLACE or not problem.family.has_long_tails:
+            return False
+        states = self.found.states
+        return not self.found.certified[0] or (restart(problem, states, self.cold_start, clearance=0) != states).any()
+
     def continued(
         self, integrator: Integrator, on_step: Callable[[], object], most_steps: int, tolerance: float = 0
     ) -> "Integrated":
@@ -158,7 +167,8 @@ class Integrated(NamedTuple):
         problem = self.objective.problem
         start = self.found.states
         guess = self.at.modes.linear
-        if runs_on(self.at):  # From so far out, the search would not come back to a finite optimum.
+        # From so far out, or from where a mode has lost its curvature, the search would not come back.
+        if runs_on(self.at) or self.is_astray:
             start = self.cold_start
             guess = problem.fixed_part(problem.space.rest(start))
         objective = integrator.objective(problem, guess)
@@ -180,7 +190,7 @@ def accurate_enough(
     local = laplace.objective.local(laplace.found.states, ONLY, exact=False)
     # Laplace's search can end on a false optimum, or on none, where a mode has lost its curvature.
     has_failed = not laplace.found.certified[0] and laplace.found.steps < most_steps
-    if laplace_shift(laplace.at, local, to_data) <= WORTH_LEAVING and not has_failed:
+    if laplace_shift(laplace.at, local, to_data) <= WORTH_LEAVING and not (has_failed or laplace.is_astray):
         return laplace, True
     choices = affordable_points(pattern)
     if not choices:

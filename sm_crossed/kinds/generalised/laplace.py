@@ -14,9 +14,11 @@ from ...families.outcomes import LARGE_COUNT
 from ...optimise.space import Charts
 from ...support.types import Floats, Mask, record
 from .problem import GeneralisedProblem
+from .rivals import climbing_weights, higher_start
 
 MOST_UPDATES = 60
 MOST_HALVINGS = 12
+MOST_RIVALS = 4
 # Steps are measured by the largest change in a row's η, in units of `GeneralisedProblem.bend`.
 # The last one is not taken but allowed for, which leaves an error of its square in the deviance.
 TIGHT = 1e-5
@@ -26,6 +28,7 @@ NEAR_BARRIER = 1e-8
 UNDER_LARGE_COUNTS = 1e-10
 # So short a step needs no line search.
 SAFE = 0.2
+TRUSTED = 0.5
 # The orders of the rows' derivatives that an update needs, and that the deviance's Hessian does.
 NEWTON_ORDERS = (2, 0)
 ALL_ORDERS = (4, 2)
@@ -82,6 +85,8 @@ def settle(search: "ModeSearch", is_rough: bool) -> Modes:
             break
         # Newton's method squares the error, so it is known in advance which update will be the last.
         is_last = (step.sizes**2 < 3 * tolerance)[search.alive].all()
+        if search.problem.family.has_long_tails:
+            step = search.cautious(step)
         search.take(step, ALL_ORDERS if is_last else NEWTON_ORDERS)
         search.factorise()
         step = search.newton_step()
@@ -134,8 +139,18 @@ class ModeSearch:
         scores, effects = problem.solve(self.factorisation, self.charts, imbalance)
         return self.step_of(scores, effects, problem.random_part(effects)[..., 0] - self.gap)
 
+    def cautious(self, step: Step) -> Step:
+        """Under long tails, a long Newton step can leap over a level's mode and back. These weights always climb."""
+        is_far = (step.sizes > TRUSTED) | ~np.asarray(self.is_definite)
+        if not is_far[self.alive].any():
+            return step
+        climbing = climbing_weights(self.problem, self.rows, self.linear, self.derivatives)
+        self._factorise_with(np.where(is_far[:, None], climbing, self.weights))
+        return self.newton_step()
+
     def step_of(self, scores: Floats, effects: Floats, linear: Floats) -> Step:
-        sizes = abs(linear).max(axis=1) / self.problem.bend
+        bends = np.minimum(self.problem.bend, self.problem.family.bend(self.rows, self.linear, self.own))
+        sizes = (abs(linear) / bends).max(axis=1)
         self.alive &= np.isfinite(sizes)
         return Step(scores, effects, linear, sizes)
 
@@ -145,7 +160,7 @@ class ModeSearch:
         for _ in range(MOST_HALVINGS):
             linear = self.linear + shares * step.linear
             trial = self.derivatives_at(linear, self.own, *orders)
-            is_too_long = self.alive & _overshoots(self.derivatives, trial, step, shares[:, 0])
+            is_too_long = self.alive & _overshoots(self.derivatives, self.weights, trial, step, shares[:, 0])
             if not is_too_long.any():
                 break
             shares[is_too_long] /= 2
@@ -172,13 +187,13 @@ class ModeSearch:
         )
 
 
-def _overshoots(here: Derivatives, trial: Derivatives, step: Step, shares: Floats) -> Mask:
+def _overshoots(here: Derivatives, weights: Floats, trial: Derivatives, step: Step, shares: Floats) -> Mask:
     """Whether a share of the step leaves the valid means, or meets so much more curvature that it gains nothing."""
     change = (trial[0] - here[0]).sum(axis=1)
     if step.sizes.max() < SAFE:
         return ~np.isfinite(change)
     shortfall = shares * np.vecdot(here[1], step.linear) - change
-    from_rows = np.vecdot(abs(here[2]), step.linear**2)
+    from_rows = np.vecdot(abs(weights), step.linear**2)
     from_penalty = np.vecdot(step.scores[..., 0], step.effects[..., 0])
     allowed = shares * (0.9 * from_rows + (0.9 - shares / 2) * from_penalty)
     return ~np.isfinite(change) | ((step.sizes >= SAFE) & (shortfall > allowed + 1e-9))
@@ -198,6 +213,10 @@ class Laplace:
         self.states = states
         self.charts = Charts(problem.space, problem.space.covariance(states))
         self.modes = self._find_modes(guess, is_rough)
+        for _ in range(MOST_RIVALS if problem.family.has_long_tails else 0):
+            if (higher := self._higher_start()) is None:
+                break
+            self.modes = self._find_modes(higher, is_rough)
         self.factorisation = self.modes.factorisation
         self.derivatives = self.modes.derivatives
         self.weights = -self.derivatives[2]  # batch × rows
@@ -208,6 +227,18 @@ class Laplace:
 
     def _find_modes(self, guess: Floats, is_rough: bool) -> Modes:
         return find_modes(self.problem, self.rows, self.charts, self.problem.space.rest(self.states), guess, is_rough)
+
+    def _higher_start(self) -> Floats | None:
+        """An η (batch × rows) nearer to the highest modes, if some member has stopped at lower ones."""
+        problem = self.problem
+        linear = self.modes.linear + self.modes.remainder
+        own = problem.own(problem.space.rest(self.states))
+        values = np.broadcast_to(self.rows.values, linear.shape)
+        higher = linear.copy()
+        for member in np.flatnonzero(self.modes.found):
+            at = own[member], self.charts.covariance[member], linear[member], self.modes.effects[member, :, 0]
+            higher[member] = higher_start(problem, self.rows.with_values(values[member]), *at)
+        return None if np.array_equal(higher, linear, equal_nan=True) else higher
 
     def barrier(self, times: int) -> Floats:
         """Each row's barrier against the edge of valid means, or its first or second derivative in η."""

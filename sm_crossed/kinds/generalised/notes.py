@@ -89,6 +89,11 @@ def _on_flat_modes(optimum: Optimum) -> list[Note]:
         "zeros could come from either process. Use fewer random effects, the family's usual link, or hurdle in "
         "place of zero_inflation."
     )
+    if at.problem.family.has_long_tails:
+        text = (
+            "Laplace's approximation breaks down here: some level's rows disagree, so that its effects have a flat or "
+            "a double mode. Use quadrature, which nagq='auto' chooses for one grouping factor."
+        )
     return [Note(text, ConvergenceWarning)]
 
 
@@ -152,7 +157,9 @@ def _on_collapsing_dispersion(prepared: Prepared) -> list[Note]:
     # A zero needs no fitting if it belongs to a zero part, or if the mean tends to it.
     has_zero_part = len(rows.submodels) > 1
     is_free = (rows.values == 0) & (has_zero_part or family.link.name != "identity")
-    total = (rows.weights_or_one * ~(is_free & has_zero_part)) @ columns
+    has_no_density = (is_free & has_zero_part) | np.logical_or(*family.separable(rows))
+    is_free |= has_no_density
+    total = (rows.weights_or_one * ~has_no_density) @ columns
     columns = columns[~is_free]
     fixed = prepared.design.basis.columns[~is_free]
     targets = (family.link(rows.values) - prepared.design.offset_or_zero)[~is_free]

@@ -263,7 +263,8 @@ def corner_starts(problem: GeneralisedProblem, found: Minimum, first: Floats) ->
     doing so can be a mode. One start has almost no random effects, and the others are each near one limit.
     """
     limits = problem.family.limits(problem.rows)
-    if not limits or problem.batch_size < MOST_STARTS:
+    # Under long tails the limit would win only because Laplace's approximation had broken down before it.
+    if not limits or problem.batch_size < MOST_STARTS or problem.family.has_long_tails:
         return []
     space = problem.space
     optimum = found.states

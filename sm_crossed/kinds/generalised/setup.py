@@ -105,6 +105,8 @@ def prepare(design: Design, solver: str = "auto", reml: bool = False) -> Prepare
         else:
             regression = regression_of(family, pooled.rows, fixed, offset, pooled.constant)
         rest = fit_regression(regression).states
+        bends = family.bend(regression.rows, regression.fixed_part(rest), regression.own(rest))
+        regression = replace(regression, bend=min(regression.bend, float(np.mean(bends))))
         scores, weights = row_weights(regression, rest)
         unit = float(np.sqrt(len(design) / weights.sum()))
         pattern = in_units(pattern, unit)
