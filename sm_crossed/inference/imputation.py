@@ -1,0 +1,390 @@
+"""Multiple imputation of missing responses.
+
+Each table has parameters of its own, from a refit to a simulated response. Under those, the random effects are drawn
+given the observed rows, and then each missing response given the effects and its subject's observed residuals.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.sparse.linalg import cg, splu
+
+from ..design.assembly import Design
+from ..design.expressions.inverse import inverse_of
+from ..design.source import SUPPLIED
+from ..design.tables.table import Table, plain
+from ..design.tables.values import as_labels, as_numbers
+from ..design.terms.groupings import Grouping
+from ..design.terms.predictors import times_term
+from ..fit.fitted import Fitted, relied_on
+from ..fit.population import Population, Seeds
+from ..fit.response import Evidence, Observed
+from ..support.errors import CrossedError, DataError, DataWarning, collected_notes, warn
+from ..support.types import Floats, Indices, Mask, record
+from .prediction.values import MISSING, NEW, cases_of
+from .resampling.bootstrap import in_parallel
+
+MOST_ATTEMPTS = 30
+MOST_STEPS = 50
+# Each sweep of Metropolis steps removes about two fifths of what is left of the normal approximation's error.
+SWEEPS = 15
+# In SDs. It is the best for a normal target in one dimension.
+PROPOSAL = 2.4
+
+
+def impute(fit: Fitted, seeds: Seeds, shift: Any, n_jobs: int | None) -> list[pd.DataFrame]:
+    """A copy of the caller's table for each seed."""
+    design = relied_on(fit).design
+    whole = design.source.table
+    places = np.arange(len(whole)) if design.source.subset is None else design.source.subset
+    column = _response_column(fit)
+    wanted = np.flatnonzero(design.rows.table.missing(column) & ~design.rows.fitted)
+    if not len(wanted):
+        raise DataError(f"No row has a missing {column}. Add a row for each missed visit, with its predictors.")
+    is_complete = _can_be_drawn(fit, design.rows.table.take(wanted), column)
+    if not is_complete.all():
+        message = (
+            f"{(~is_complete).sum():,} of the {len(wanted):,} missing values of {column} cannot be imputed: their rows "
+            "lack a predictor, a level, a weight or a number of trials, or are in a cell that has no fitted row."
+        )
+        if not is_complete.any():
+            raise DataError(message)
+        warn(f"{message} They stay missing.", DataWarning)
+    wanted = wanted[is_complete]
+    table = design.rows.table.take(np.append(np.flatnonzero(design.rows.fitted), wanted))
+    to_column = _writer(fit, table, column)
+    rows = Rows.of(fit, table, column)
+    work = partial(_draws, fit, rows, _shifts(whole, shift, places[wanted]))
+    frame = whole.to_frame().drop(columns=list(SUPPLIED.values()), errors="ignore")
+    original = pd.Series(whole[column], whole.index)
+    copies = []
+    for drawn in in_parallel(work, seeds, 5, n_jobs, "Imputing"):
+        values = to_column(np.append(design.response, drawn))[len(design) :]
+        copies.append(frame.assign(**{column: _filled(original, places[wanted], values).array}))
+    return copies
+
+
+# ---- The caller's table
+
+
+def _response_column(fit: Fitted) -> str:
+    """Of several, as in `I(y - baseline)`, it is the one with the most gaps."""
+    recipe = fit.recipe
+    if fit.design.source.origin != "formula" or any(term.coding is None for term in recipe.random_terms):
+        raise CrossedError("impute() needs a model from a formula and a table, as smc.mixedlm builds.")
+    table = fit.design.rows.table
+    column = max(recipe.columns_read([recipe.formula.response]), key=lambda name: table.missing(name).sum())
+    if column in recipe.columns_read(set(recipe.variables) - {recipe.formula.response}):
+        raise CrossedError(f"A predictor reads {column} itself, so it cannot be imputed. Use residual= for a series.")
+    return column
+
+
+def _with_value(table: Table, column: str, value: float) -> Table:
+    return replace(table, columns=table.columns | {column: np.full(len(table), value)})
+
+
+def _trials(fit: Fitted, table: Table, column: str) -> Floats | None:
+    if fit.design.trials is None:
+        return None
+    trials, again = (fit.recipe.response_on(_with_value(table, column, value))[1] for value in (0, 1))
+    assert trials is not None and again is not None
+    if not np.array_equal(trials, again, equal_nan=True) or np.isnan(trials).all():
+        raise DataError(
+            f"Without {column}, {fit.recipe.response_name} does not say how many trials a row has. Put them in a "
+            "column n, and write cbind(k, n - k)."
+        )
+    return trials
+
+
+def _can_be_drawn(fit: Fitted, table: Table, column: str) -> Mask:
+    recipe = fit.recipe
+    with collected_notes():
+        cases = cases_of(fit, table, True, None)
+    conditions = cases.weighted_conditions()
+    numbers = [cases.fixed, cases.offset, *map(cases.columns, range(len(recipe.random_terms)))]
+    gaps = [np.isnan(np.column_stack(numbers)).any(axis=1)]
+    gaps += [(recipe.term_codes(term, table) == MISSING).any(axis=1) for term in recipe.random_terms]
+    gaps += [table.missing(name) for name in recipe.columns_read([recipe.formula.response]) if name != column]
+    if conditions.residual is not None:
+        gaps.append(conditions.residual.ids == MISSING)
+    _trials(fit, table, column)
+    is_complete = ~np.any(gaps, axis=0) & fit.response_model.has_density(conditions)
+    if fit.design.counts is not None and (np.greater(conditions.weights, 1) & is_complete).any():
+        raise DataError(f"A weight counts several rows whose {column} is missing. Give each a row of its own.")
+    uncertainty = fit.uncertainty()
+    if uncertainty.is_unbounded(uncertainty.gradients(cases.fixed[is_complete])).any():
+        raise DataError(
+            f"The data put no bound on the mean of some rows whose {column} is missing, as when a level has no "
+            "events, so all their draws would be the same. Fit a model whose coefficients are finite."
+        )
+    return is_complete
+
+
+def _writer(fit: Fitted, table: Table, column: str) -> Callable[[Floats], Any]:
+    """What takes the response of the `table`'s rows, as a design has it, to the values of its `column`.
+
+    The fitted rows come first, and it must give their values back.
+    """
+    recipe = fit.recipe
+    variable = recipe.variables[recipe.formula.response]
+    known = table[column][: len(fit.design)]
+    inverse = inverse_of(variable, recipe.scope)
+
+    def written(response: Floats) -> Any:
+        if recipe.response_levels is not None:
+            return np.asarray(recipe.response_levels)[response.astype(int)]
+        if variable.expression.is_column:
+            return response
+        if inverse is not None:
+            return inverse(response)
+        # Any other must be linear in the column, as I(y - baseline) and cbind(k, n - k) are.
+        zero, one = (recipe.response_on(_with_value(table, column, value))[0] for value in (0, 1))
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return (response - zero) / (one - zero)
+
+    if not variable.expression.is_column:
+        restored = written(np.resize(fit.design.response, len(table)))[: len(known)]
+        if not _are_equal(restored, np.asarray(known)):
+            raise CrossedError(
+                f"A value of {variable.name} does not give one of {column}. Store the response as a column, and fit that."
+            )
+    return written
+
+
+def _are_equal(restored: Any, known: Any) -> bool:
+    if restored.dtype.kind != "f" or known.dtype.kind not in "fiu":
+        return np.array_equal(restored, known)
+    return np.allclose(restored, known, rtol=1e-7, atol=1e-9 * np.ptp(known))
+
+
+def _filled(original: pd.Series, places: Indices, values: Any) -> pd.Series:
+    """A column of integers stays one if the values are whole."""
+    kind = original.dtype.kind
+    if values.dtype.kind == "f" and kind in "fiub":
+        is_whole = np.allclose(values, np.rint(values), rtol=1e-12, atol=0)
+        values = np.rint(values) if is_whole else values
+        if not is_whole or (kind == "b" and not np.isin(values, (0, 1)).all()):
+            original = original.astype(float)
+    filled = original.copy()
+    filled.iloc[places] = pd.array(values, original.dtype)
+    return filled
+
+
+def _shifts(table: Table, shift: Any, places: Indices) -> Floats:
+    if isinstance(shift, str) and shift not in table:
+        raise DataError(f"The data has no column {shift!r} for shift.")
+    if isinstance(shift, str):
+        values = table[shift]
+    else:
+        values = plain(table.aligned(shift if np.ndim(shift) else [shift] * len(table), "shift"))
+    shifts = as_numbers("shift", values[places], "shift")[:, 0]
+    if not np.isfinite(shifts).all():
+        raise DataError("shift needs a number for each row to impute. Give 0 where there is none.")
+    return shifts
+
+
+# ---- The draws
+
+
+@record
+class Rows:
+    """The fitted rows, which are those `observed`, and then the rows to impute.
+
+    `terms` has each random term's level codes and columns. A level that has no fitted row follows the others.
+    """
+
+    observed: Observed
+    fixed: Floats
+    offset: Floats | float
+    trials: Floats | None
+    terms: list[tuple[Indices, Floats]]
+
+    @classmethod
+    def of(cls, fit: Fitted, table: Table, column: str) -> "Rows":
+        design = fit.design
+        recipe = fit.recipe
+        cases = cases_of(fit, table, True, None)
+        conditions = cases.weighted_conditions()
+        if recipe.residual and (places := conditions.residual):
+            ids = _with_new_levels(fit, recipe.residual.ids, places.ids, table)
+            if pd.MultiIndex.from_arrays([ids, places.visits, places.times]).has_duplicates:
+                raise DataError(f"{recipe.residual} needs at most one row for each id and visit, missing ones included.")
+            conditions = replace(conditions, residual=replace(places, ids=ids))
+        terms = []
+        for position, term in enumerate(recipe.random_terms):
+            codes = recipe.term_codes(term, table)
+            terms.append((_with_new_levels(fit, term.grouping, codes, table), cases.columns(position)))
+        observed = Observed(len(table), conditions, np.arange(len(design)), design.response, design.trials)
+        return cls(observed, cases.fixed, cases.offset, _trials(fit, table, column), terms)
+
+
+def _with_new_levels(fit: Fitted, grouping: Grouping, codes: Indices, table: Table) -> Indices:
+    """All the rows of a subject who was never observed share its effects."""
+    is_new = codes == NEW
+    if not is_new.any():
+        return codes
+    if grouping.relatedness is not None or grouping.membership is not None:
+        raise DataError(f"Some rows to impute have a level of {grouping.name} that the fit has not seen. Drop them.")
+    recipe = fit.recipe
+    labels = [as_labels(recipe.variables[name].on_new_rows(table, recipe.scope)).codes for name in grouping.variables]
+    codes = codes.copy()
+    codes[is_new] = len(grouping) + np.unique(np.column_stack(labels)[is_new.ravel()], axis=0, return_inverse=True)[1].ravel()
+    return codes
+
+
+def _draws(fit: Fitted, rows: Rows, shifts: Floats, seeds: Seeds) -> list[Floats]:
+    population = fit.population.written_out()
+    return [_draw(fit, population, rows, shifts, seed) for seed in seeds]
+
+
+def _draw(fit: Fitted, population: Population, rows: Rows, shifts: Floats, seed: np.random.SeedSequence) -> Floats:
+    """The missing responses of one table. Parameters under which the observed rows are impossible are drawn again."""
+    generator = np.random.default_rng(seed)
+    for _ in range(MOST_ATTEMPTS):
+        (response,) = population.draw(seed.spawn(1))
+        refit = fit.try_refit(partial(population.design.with_response, response))
+        if refit is not None and refit.other_names == fit.other_names:  # Not if an ordinal category is lost.
+            with fit.threads():
+                drawn = _given_observed(refit, fit.design, rows, shifts, generator)
+            if drawn is not None:
+                return drawn
+    raise CrossedError(
+        f"{MOST_ATTEMPTS} refits in a row failed, or gave some rows a mean outside the response's range. "
+        "Impute from a simpler model, with the family's usual link."
+    )
+
+
+def _given_observed(
+    refit: Fitted, design: Design, rows: Rows, shifts: Floats, generator: np.random.Generator
+) -> Floats | None:
+    model = refit.response_model
+    observed = rows.observed
+    count = len(observed.rows)
+    evidence = model.observed(observed, lambda: design)
+    effects = Effects.of(refit, rows)
+    draw = partial(model.draw_new, design, observed.conditions, rows.trials, generator)
+    linear = rows.fixed @ refit.fixed_effects + rows.offset
+    if not model.is_normal:
+        if not model.is_valid(linear).all():
+            return None
+        linear = linear + effects.loadings @ effects.sampled(evidence, linear[:count], generator)
+        linear[count:] += shifts
+        return draw(linear)[count:] if model.is_valid(linear).all() else None
+    # With normal residuals, an exact draw is the estimate from data, and from a prior mean, that have noise added.
+    noise = draw(np.zeros(observed.count))
+    linear += noise
+    prior_scores = effects.prior_noise(generator)
+    solve = effects.solver(evidence.density(linear[:count])[2])
+
+    def with_effects(linear: Floats) -> Floats:
+        scores = evidence.density(linear[:count])[1]
+        return linear + effects.loadings @ solve(effects.observed.T @ scores + prior_scores)
+
+    # β is drawn given the observed rows too. Where dropout depends on those, its error depends on the covariances'.
+    transform = refit.estimates.transform
+    scores = evidence.density(with_effects(linear)[:count])[1] @ rows.fixed[:count] @ transform
+    linear = with_effects(linear + rows.fixed @ (transform @ (refit.estimates.covariance @ scores)))
+    if evidence.carried is not None:
+        linear += evidence.carried @ (observed.response - linear[:count])
+    return linear[count:] + shifts
+
+
+@record
+class Effects:
+    """The random effects add `loadings` (rows × effects) times some w, for which `root` @ w is standard normal.
+
+    `observed` has the loadings of the observed rows. Each of the `blocks` is one column of a term, over its levels.
+    """
+
+    loadings: sparse.csr_array
+    observed: sparse.csc_array
+    root: sparse.csr_array
+    blocks: list[Indices]
+    is_iterative: bool
+
+    @classmethod
+    def of(cls, fit: Fitted, rows: Rows) -> "Effects":
+        count = rows.observed.count
+        loadings = [sparse.csr_array((count, 0))]
+        roots = [sparse.csr_array((0, 0))]
+        for term, (codes, columns), factor in zip(fit.recipe.random_terms, rows.terms, fit.estimates.roots, strict=True):
+            levels = max(len(term.grouping), codes.max() + 1)
+            known = term.grouping.relatedness
+            places = np.arange(count).repeat(codes.shape[1]), codes.ravel()
+            for values in times_term(columns, factor).reshape(codes.size, -1).T:
+                loadings.append(sparse.csr_array((values, places), (count, levels)))
+                roots.append(sparse.eye_array(levels) if known is None else known.root[:, np.argsort(known.order)])
+        every = sparse.hstack(loadings, format="csr")
+        blocks = np.split(np.arange(every.shape[1]), np.cumsum([one.shape[1] for one in loadings]))[1:-1]
+        is_iterative = bool(blocks) and fit.posterior.pattern.plan.iterative
+        observed = every[: len(rows.observed.rows)].tocsc()
+        return cls(every, observed, sparse.block_diag(roots, format="csr"), blocks, is_iterative)
+
+    def prior_noise(self, generator: np.random.Generator) -> Floats:
+        """It has the prior's precision as its covariance."""
+        return self.root.T @ generator.standard_normal(self.root.shape[0])
+
+    def information(self, weights: sparse.csr_array) -> sparse.csc_array:
+        return sparse.csc_array(self.observed.T @ weights @ self.observed + self.root.T @ self.root)
+
+    def solver(self, weights: sparse.csr_array) -> Callable[[Floats], Floats]:
+        information = self.information(weights)
+        if self.is_iterative:
+            return lambda right: cg(information, right, rtol=1e-8, M=sparse.diags_array(1 / information.diagonal()))[0]
+        return splu(information, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True}).solve
+
+    def sampled(self, evidence: Evidence, linear: Floats, generator: np.random.Generator) -> Floats:
+        """A draw of w given a response that is not normal. It starts from the normal approximation at the mode."""
+
+        def at(effects: Floats) -> tuple[float, Floats, sparse.csr_array]:
+            value, scores, weights = evidence.density(linear + self.observed @ effects)
+            standard = self.root @ effects
+            return value - standard @ standard / 2, self.observed.T @ scores - self.root.T @ standard, weights
+
+        effects = np.zeros(self.root.shape[0])
+        value, gradient, weights = at(effects)
+        for _ in range(MOST_STEPS):
+            solve = self.solver(weights)
+            step = solve(gradient)
+            while step @ gradient > 0.1 and not (found := at(effects + step))[0] > value:
+                step /= 2
+            if not step @ gradient > 0.1:
+                break
+            effects = effects + step
+            value, gradient, weights = found
+        noise = self.observed.T @ (np.sqrt(weights.diagonal()) * generator.standard_normal(len(linear)))
+        effects = effects + solve(gradient + noise + self.prior_noise(generator))
+        return self._corrected(evidence, linear, effects, self.information(weights), generator)
+
+    def _corrected(
+        self, evidence: Evidence, linear: Floats, effects: Floats, information: Any, generator: np.random.Generator
+    ) -> Floats:
+        """Metropolis steps, for a level with few rows has a skewed effect. Levels that share nothing step together."""
+        assert evidence.by_row is not None
+        precision = self.root.T @ self.root
+        sds = information.diagonal() ** -0.5
+        linear = linear + self.observed @ effects
+        densities = evidence.by_row(linear)
+        parts = []
+        for block in self.blocks:
+            loadings = self.observed[:, block]
+            links = sparse.triu(abs(loadings).T @ abs(loadings) + abs(precision[block][:, block]), 1, format="coo")
+            parts.append((block, loadings, (loadings != 0).astype(float), links))
+        for block, loadings, touched, links in parts * SWEEPS:
+            steps = PROPOSAL * sds[block] * generator.standard_normal(len(block))
+            ranks = generator.random(len(block))  # Of two levels that are related or share a row, one waits.
+            steps[np.where(ranks[links.row] < ranks[links.col], links.row, links.col)] = 0
+            proposed = evidence.by_row(linear + loadings @ steps)
+            with np.errstate(invalid="ignore"):
+                gains = touched.T @ (proposed - densities)
+            gains -= steps * ((precision @ effects)[block] + steps * precision.diagonal()[block] / 2)
+            steps[~(gains > -generator.exponential(size=len(block)))] = 0
+            effects[block] += steps
+            linear += loadings @ steps
+            densities = np.where(touched @ abs(steps) > 0, proposed, densities)
+        return effects

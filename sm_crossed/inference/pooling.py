@@ -1,0 +1,204 @@
+"""The fits of one model to several imputed tables as one `Fitted`, so that it is tested and shown as any fit is."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from ..design.assembly import Design
+from ..fit.estimates import Parameter
+from ..fit.fitted import Fitted
+from ..fit.response import ResponseModel
+from ..fit.uncertainty import Uncertainty
+from ..support.errors import CrossedError, collected_notes, issue
+from ..support.types import Floats
+from .means.functions import Moments
+from .means.marginal_means import MarginalMeans
+from .rubin import Analysis, Rubin
+from .tests.f_tests import Tester
+from .tests.hypotheses import term_hypotheses
+
+Means = TypeVar("Means", bound=MarginalMeans)
+
+
+def _refuse(*arguments: Any, **options: Any) -> NoReturn:
+    raise CrossedError("This needs a single fit, and has no rule for pooling. Take it from each of pooled.fits.")
+
+
+class PooledFit(Fitted):
+    """Each of the `fits` is tested by its one of `methods` for the df. Variances are their means over the fits.
+
+    It has no likelihood. Its `design` is the first fit's, and serves only for what all of them share.
+    """
+
+    has_rows = False
+
+    def __init__(self, fits: Sequence[Fitted], methods: Sequence[str]) -> None:
+        self.fits = fits
+        self.methods = methods
+        first = fits[0]
+        self.recipe = first.recipe
+        self.robust = first.robust
+        self.covariances = [np.mean(each, axis=0) for each in zip(*(fit.covariances for fit in fits), strict=True)]
+        self.fixed_effects = np.mean([fit.fixed_effects for fit in fits], axis=0)
+        unbounded = sorted({column for fit in fits for column in fit.estimates.unbounded})
+        self.estimates = replace(first.estimates, deviance=np.nan, unbounded=tuple(unbounded))
+
+    posterior = scaled_residuals = residual_variance = variance_errors = property(_refuse)
+    refit = without_random = profile = threads = _refuse
+
+    @property
+    def title(self) -> str:
+        return f"{self.fits[0].title}, pooled over {len(self.fits)} imputations"
+
+    @property
+    def details(self) -> dict[str, str]:
+        """The lines that all the fits share."""
+        first, *others = (fit.details for fit in self.fits)
+        return {name: text for name, text in first.items() if all(other.get(name) == text for other in others)}
+
+    @property
+    def design(self) -> Design:
+        return self.fits[0].design
+
+    @property
+    def response_model(self) -> ResponseModel:
+        return self.fits[0].response_model
+
+    @property
+    def residual_row(self) -> float | None:
+        each: list[Any] = [fit.residual_row for fit in self.fits]
+        return None if each[0] is None else float(np.mean(each))
+
+    @cached_property
+    def parameters(self) -> list[Parameter]:
+        """An SD is the root of the mean variance."""
+        pooled = []
+        for each in zip(*(fit.parameters for fit in self.fits), strict=True):
+            values = np.array([parameter.estimate for parameter in each])
+            estimate = np.sqrt(np.mean(values**2)) if each[0].kind == "sd" else values.mean()
+            pooled.append(replace(each[0], estimate=float(estimate)))
+        return pooled
+
+    def is_singular(self, tolerance: float = 0.0) -> bool:
+        return all(fit.is_singular() for fit in self.fits)
+
+    def uncertainty(self, ddf: str = "rubin") -> Uncertainty:
+        return self.rubin.uncertainty(self.rubin.analyses[0].uncertainty.transform)
+
+    @cached_property
+    def rubin(self) -> Rubin:
+        """Of the coefficients of the first fit's well-conditioned columns."""
+        each = [fit.uncertainty(method) for fit, method in zip(self.fits, self.methods, strict=True)]
+        rows = np.linalg.inv(each[0].transform)
+        return Rubin.of([_analysis(fit, own, rows) for fit, own in zip(self.fits, each, strict=True)])
+
+    def check_hypotheses(self, kind: int) -> None:
+        """Tests of types 1 and 2 weigh the coefficients by the predictors' values, which may have been imputed."""
+        differing = [fit.design for fit in self.fits if not np.array_equal(fit.design.fixed, self.design.fixed)]
+        if not differing:
+            return
+        gradients = self.uncertainty().gradients
+        first = term_hypotheses(self.design, kind)
+        for design in differing:
+            for term, rows in term_hypotheses(design, kind).items():
+                bases = [np.linalg.qr(gradients(one).T)[0] for one in (first[term], rows)]
+                if np.linalg.matrix_rank(np.hstack(bases), 1e-6) > len(rows):
+                    raise CrossedError(
+                        f"The hypotheses of type {kind} depend on the predictors' values, which differ among the "
+                        "fits. Use type=3, or emmeans(...).joint_tests()."
+                    )
+
+    def means(self, of_each: Callable[[Any], Sequence[Means]], at: Mapping[str, Any] | None) -> Means:
+        """`of_each` takes `at` to each fit's own means. An imputed covariate is held at its mean over all tables."""
+        with collected_notes() as notes:
+            each = of_each(at)
+            if common := _common_values(each):
+                each = of_each({**(at or {}), **common})
+            analyses = []
+            for means in each:
+                if not means.index.equals(each[0].index):
+                    raise CrossedError(f"The fits have means for different levels of {list(means.index.names)}.")
+                functions = means.functions.in_full
+                analyses.append(_analysis(means.fit, functions.uncertainty, functions.fitted_rows(), functions.offset))
+        issue(dict.fromkeys(notes))
+        rubin = Rubin.of(analyses)
+        pooled = each[0].with_moments(Moments(rubin.estimates, rubin.covariance, rubin))
+        return replace(pooled, fit=self, notes=[*pooled.notes, f"Pooled over {len(each)} imputations."])
+
+
+def _analysis(fit: Fitted, uncertainty: Uncertainty, rows: Floats, offset: Floats | float = 0.0) -> Analysis:
+    tester = Tester(fit, uncertainty)
+    return Analysis(uncertainty, rows, offset, lambda tested: tester.f_test(tested).den_df)
+
+
+def _common_values(each: Sequence[MarginalMeans]) -> dict[str, Any]:
+    """For each covariate that the fits hold at different values, the mean of those."""
+    common = {}
+    for name, axis in each[0].grid.axes.items():
+        if axis.codes is None and len(axis) == 1:
+            held = pd.Series([means.grid.axes[name].values[0] for means in each])
+            if held.nunique() > 1:
+                common[name] = held.mean()
+    return common
+
+
+def check_poolable(fits: Sequence[Fitted]) -> None:
+    """The fits' coefficients must mean the same, and each must have its errors."""
+    first = dict(_traits(fits[0]))
+    for place, fit in enumerate(fits):
+        if not fit.estimates.converged:
+            raise CrossedError(f"fits[{place}] did not converge, so it has no errors to pool.")
+        for (name, advice), value in _traits(fit):
+            if not _are_alike(value, first.get((name, advice))):
+                values = "" if advice else f"It has {value}, and fits[0] has {first.get((name, advice))}."
+                raise CrossedError(f"fits[{place}] differs from fits[0] in {name}. {advice or values}")
+
+
+def _traits(fit: Fitted) -> Iterator[tuple[tuple[str, str], Any]]:
+    """What must be the same in all the fits, each with its name, and with advice where the values would not help."""
+    recipe = fit.recipe
+    plain = {
+        "its formula": str(recipe.formula),
+        "its family": [fit.response_model.name, fit.link.name, recipe.fixed_dispersion],
+        "its other formulas": {name: [*one.fixed.coding.variables, *one.offsets] for name, one in recipe.submodels.items()},
+        "its residual structure": str(recipe.residual),
+        "its weights": recipe.weights,
+        "its offset": recipe.offset,
+        "its criterion": "REML" if fit.estimates.reml else "ML",
+        "its errors": f"CR2 by {fit.robust.cluster}" if fit.robust else "the model's",
+        "its number of rows": fit.estimates.rows,
+        "the levels of the response": recipe.response_levels,
+        **{f"the levels of {recipe.variables[text].name}": levels.tolist() for text, levels in recipe.levels.items()},
+        "its parameters": [parameter.name for parameter in fit.parameters],
+    }
+    yield from (((name, ""), value) for name, value in plain.items())
+    for name, predictor in recipe.predictors.items():
+        codings = [[block.contrasts for block in term.coding.blocks] for term in predictor.terms if term.coding]
+        yield (f"the coding of the {name}'s factors", "Give every fit the same contrasts."), codings
+    for name, value in recipe.scope.names.items():
+        if isinstance(value, int | float | str | list | tuple):
+            yield (f"the value of {name}", ""), value
+    for variable in recipe.variables.values():
+        # A group's mean, as in ave(x, g), is a predictor like any other. A factor's levels are compared above.
+        if not variable.factor_columns:
+            advice = (
+                "Its coefficients would mean something else in each. Write fixed numbers in the formula, as in "
+                "I((x - 50) / 10) or knots=, or compute the column alike in every table."
+            )
+            yield (f"what {variable.name} learned from the data", advice), variable.state
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    """For nested plain data, whose numbers may differ by rounding."""
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(_are_alike(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_are_alike, first, second))
+    first, second = np.asarray(first), np.asarray(second)
+    if first.shape == second.shape and first.dtype.kind == second.dtype.kind == "f":
+        return np.allclose(first, second, rtol=1e-9, atol=1e-12, equal_nan=True)
+    return np.array_equal(first, second)

@@ -1,0 +1,194 @@
+"""`smc.pool`, and what it returns."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from ..inference.coefficients import part_table
+from ..inference.means.marginal_means import Names
+from ..inference.pooling import PooledFit, check_poolable
+from ..inference.tests.f_tests import term_table, type_named
+from ..measures.effects import variance_table
+from ..report.summary import Summary, summarise_pooled
+from ..support.choices import CellWeights, Ddf
+from ..support.display import noted
+from ..support.errors import CrossedError
+from .common import fit_inside
+from .means import MarginalMeans
+
+
+def pool(fits: Iterable[Any]) -> "PooledResults":
+    """Combine the fits of one model to several imputed tables, by Rubin's rules.
+
+    Parameters
+    ----------
+    fits : list of results
+        Two or more, of any one kind. The tables may come from `fit.impute`, or from any other tool. Fits whose
+        coefficients would mean different things are refused.
+
+    Examples
+    --------
+    >>> pooled = smc.pool([fit.update(data=table) for table in fit.impute(50, seed=1)])
+    >>> pooled.emmeans("arm", by="visit").pairs()
+    """
+    fits = list(fits) if isinstance(fits, Iterable) else []
+    if len(fits) < 2:
+        raise CrossedError("smc.pool takes a list of at least two fits, one for each imputed table.")
+    check_poolable([fit_inside(results) for results in fits])
+    if len(methods := {results.ddf for results in fits}) > 1:
+        raise CrossedError(f"The fits differ in their ddf: {sorted(methods)}. Fit them all with one.")
+    return PooledResults(fits)
+
+
+class PooledResults:
+    """What `smc.pool` returns. Its tests have Barnard and Rubin's df, which start from each fit's own.
+
+    Attributes
+    ----------
+    fits : list of results
+        The fits that were pooled.
+    """
+
+    ddf = "rubin"
+
+    def __init__(self, fits: list[Any]) -> None:
+        self.fits = fits
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pool, (self.fits,)
+
+    def __repr__(self) -> str:
+        return self.summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
+    @cached_property
+    def _fit(self) -> PooledFit:
+        return PooledFit([*map(fit_inside, self.fits)], [results.ddf for results in self.fits])
+
+    def _with(self, ddf: str | None) -> PooledFit:
+        return self._fit if ddf is None else PooledFit(self._fit.fits, [fit._method(ddf) for fit in self.fits])
+
+    def summary(self, alpha: float = 0.05) -> Summary:
+        """The pooled coefficients and the mean variances, with `.as_text()`, `.as_html()` and `.as_latex()`.
+
+        Parameters
+        ----------
+        alpha : float
+            0.05 gives 95% intervals.
+
+        Examples
+        --------
+        >>> print(pooled.summary())
+        """
+        return summarise_pooled(self._fit, alpha, self.coef_table().fmi)
+
+    def coef_table(
+        self, ddf: Ddf | None = None, alpha: float = 0.05, *, part: str = "mean", exponentiate: bool = False
+    ) -> pd.DataFrame:
+        """`estimate, se, df, t, p, lower, upper` and `fmi`, the fraction of missing information.
+
+        Parameters
+        ----------
+        ddf : str, optional
+            The method for each fit's own errors and df, by default the fits'.
+        alpha, part, exponentiate
+            As for a single fit.
+
+        Examples
+        --------
+        >>> pooled.coef_table().fmi.max()
+        """
+        fit = self._with(ddf)
+        table = part_table(fit, part, self.ddf, alpha, exponentiate)
+        parts = np.array(["mean"] * len(fit.fixed_effects) + [one.part for one in fit.other_coefficients])
+        return table.assign(fmi=fit.rubin.missing_information(fit.uncertainty().transform[parts == part]))
+
+    def varcorr(self) -> pd.DataFrame:
+        """The means of the fits' variances and covariances, with the SDs and correlations of those.
+
+        Examples
+        --------
+        >>> pooled.varcorr()
+        """
+        return variance_table(self._fit)
+
+    def anova(self, type: Literal[1, 2, 3, "I", "II", "III"] = 3, ddf: Ddf | None = None) -> pd.DataFrame:
+        """Tests of the fixed terms by the statistic D1, a row a term: `num_df, den_df, F, p`.
+
+        Parameters
+        ----------
+        type, ddf
+            As for a single fit.
+
+        Examples
+        --------
+        >>> pooled.anova()
+        """
+        fit = self._with(ddf)
+        fit.check_hypotheses(type_named(type))
+        table = term_table(fit, type_named(type), self.ddf)
+        return noted(table.drop(columns="chisq", errors="ignore"), table.attrs["notes"])
+
+    def emmeans(
+        self,
+        factors: Names = None,
+        by: Names = None,
+        at: Mapping[str, Any] | None = None,
+        *,
+        weights: CellWeights = "equal",
+        random: Literal["average"] | None = None,
+        ddf: Ddf | None = None,
+        alpha: float = 0.05,
+    ) -> MarginalMeans:
+        """Pooled marginal means, with `.pairs()`, `.contrast()`, `.joint_tests()` and the rest.
+
+        Parameters
+        ----------
+        factors, by, at, weights, random, ddf, alpha
+            As for a single fit. An imputed covariate is held at its mean over all the tables.
+
+        Examples
+        --------
+        >>> pooled.emmeans("arm", by="visit").pairs()
+        """
+        return self._means("emmeans", factors, by, at=at, weights=weights, random=random, ddf=ddf, alpha=alpha)
+
+    def emtrends(self, var: str, factors: Names = None, by: Names = None, at: Any = None, **options: Any) -> MarginalMeans:
+        """Pooled slopes in a covariate. The arguments are those of a single fit's `emtrends`.
+
+        Examples
+        --------
+        >>> pooled.emtrends("age", "arm").pairs()
+        """
+        return self._means("emtrends", var, factors, by, at=at, **options)
+
+    def average(self, factors: Names = None, by: Names = None, at: Any = None, **options: Any) -> MarginalMeans:
+        """Pooled population means, on the response's scale. The arguments are those of a single fit's `average`.
+
+        Examples
+        --------
+        >>> pooled.average("arm").pairs()
+        """
+        return self._means("average", factors, by, at=at, **options)
+
+    def average_slopes(
+        self, var: str, factors: Names = None, by: Names = None, at: Any = None, **options: Any
+    ) -> MarginalMeans:
+        """Pooled average marginal effects. The arguments are those of a single fit's `average_slopes`.
+
+        Examples
+        --------
+        >>> pooled.average_slopes("age").test()
+        """
+        return self._means("average_slopes", var, factors, by, at=at, **options)
+
+    def _means(self, method: str, *names: Names, at: Mapping[str, Any] | None, **options: Any) -> MarginalMeans:
+        def of_each(at: Mapping[str, Any] | None) -> list[MarginalMeans]:
+            return [getattr(results, method)(*names, at=at, **options) for results in self.fits]
+
+        return self._fit.means(of_each, at)
