@@ -85,7 +85,12 @@ class PooledResults:
         --------
         >>> print(pooled.summary())
         """
-        return summarise_pooled(self._fit, alpha, self.coef_table().fmi)
+        fit = self._fit
+        notes = ["The df are Barnard and Rubin's. FMI is the fraction of missing information. Variances are means."]
+        notes += dict.fromkeys(note.message for one in fit.fits for note in one.notes)
+        if singular := sum(one.is_singular() for one in fit.fits):
+            notes.append(f"{singular} of the {len(fit.fits)} fits are singular.")
+        return summarise_pooled(fit, alpha, self.coef_table().fmi, notes)
 
     def coef_table(
         self, ddf: Ddf | None = None, alpha: float = 0.05, *, part: str = "mean", exponentiate: bool = False
