@@ -1,5 +1,6 @@
 """Mixed models as scikit-learn's estimators. Only this module needs scikit-learn."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, column_or_1d, validate_data
 
 from .design.tables.table import as_series, read_table
+from .formula import quote
 from .model.generalised import CrossedGLM
 from .model.linear import CrossedLM
 from .support.errors import DataError, FormulaError
@@ -17,6 +19,12 @@ from .support.types import Floats
 
 __all__ = ["MixedClassifier", "MixedRegressor"]
 RESPONSE = "_y"
+
+
+def _without_dot(formula: str, columns: pd.Index) -> str:
+    """A dot stands for every column that the formula does not name, such as those that a pipeline makes."""
+    others = [quote(name) for name in columns if not re.search(rf"(?<![\w.]){re.escape(name)}(?![\w.(])", formula)]
+    return re.sub(r"(?<=[\s~+*:(])\.(?![\w.])", lambda _: f"({' + '.join(others) or 1})", formula)
 
 
 class _MixedEstimator(BaseEstimator):
@@ -46,7 +54,7 @@ class _MixedEstimator(BaseEstimator):
             if "weights" in options:
                 raise DataError("Give either sample_weight, or weights in model_options.")
             options["weights"] = np.asarray(sample_weight)
-        formula = f"{RESPONSE} {self.formula}"
+        formula = f"{RESPONSE} {_without_dot(self.formula, frame.columns)}"
         data = frame.assign(**{RESPONSE: y})
         if self.family is None:
             self.fit_: Any = CrossedLM.from_formula(formula, data, **options).fit(**self.fit_options or {})
@@ -69,7 +77,8 @@ class MixedRegressor(RegressorMixin, _MixedEstimator):
     Parameters
     ----------
     formula : str
-        The right side, such as ``"~ x + (1 | g)"``, in the names of X's columns.
+        The right side, such as ``"~ x + (1 | g)"``, in the names of X's columns. A dot stands for all the columns
+        that it does not name.
     family : str, optional
         One of `smc.mixedglm`'s, such as "poisson". By default the model is linear.
     model_options, fit_options : dict, optional
@@ -87,7 +96,7 @@ class MixedRegressor(RegressorMixin, _MixedEstimator):
 
     def __init__(
         self,
-        formula: str,
+        formula: str = "~ .",
         *,
         family: Any = None,
         model_options: Mapping[str, Any] | None = None,
@@ -132,7 +141,7 @@ class MixedClassifier(ClassifierMixin, _MixedEstimator):
 
     def __init__(
         self,
-        formula: str,
+        formula: str = "~ .",
         *,
         family: str = "binomial",
         model_options: Mapping[str, Any] | None = None,

@@ -26,7 +26,7 @@ from ..fit.population import Population, Seeds
 from ..fit.response import Evidence, Observed
 from ..support.errors import CrossedError, DataError, DataWarning, collected_notes, warn
 from ..support.types import Floats, Indices, Mask, record
-from .prediction.values import MISSING, NEW, cases_of
+from .prediction.values import MISSING, NEW, Cases, cases_of
 from .resampling.bootstrap import in_parallel
 
 MOST_ATTEMPTS = 30
@@ -84,6 +84,10 @@ def _response_column(fit: Fitted) -> str:
     return column
 
 
+def _cases(fit: Fitted, table: Table) -> Cases:
+    return cases_of(fit, {name: table[name] for name in fit.recipe.columns_read(fit.recipe.variables)}, True, None)
+
+
 def _with_value(table: Table, column: str, value: float) -> Table:
     return replace(table, columns=table.columns | {column: np.full(len(table), value)})
 
@@ -104,7 +108,7 @@ def _trials(fit: Fitted, table: Table, column: str) -> Floats | None:
 def _can_be_drawn(fit: Fitted, table: Table, column: str) -> Mask:
     recipe = fit.recipe
     with collected_notes():
-        cases = cases_of(fit, table, True, None)
+        cases = _cases(fit, table)
     conditions = cases.weighted_conditions()
     numbers = [cases.fixed, cases.offset, *map(cases.columns, range(len(recipe.random_terms)))]
     gaps = [np.isnan(np.column_stack(numbers)).any(axis=1)]
@@ -208,7 +212,7 @@ class Rows:
     def of(cls, fit: Fitted, table: Table, column: str) -> "Rows":
         design = fit.design
         recipe = fit.recipe
-        cases = cases_of(fit, table, True, None)
+        cases = _cases(fit, table)
         conditions = cases.weighted_conditions()
         if recipe.residual and (places := conditions.residual):
             ids = _with_new_levels(fit, recipe.residual.ids, places.ids, table)
