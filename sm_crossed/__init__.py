@@ -12,6 +12,7 @@ from .model.linear import CrossedLM, from_statsmodels
 from .report.lmlist import lmlist
 from .results.comparison import anova, compare, table
 from .results.fits import CrossedGLMResults, CrossedLMResults
+from .results.pooled import pool
 from .support.errors import (
     ConvergenceWarning,
     CrossedError,
@@ -51,6 +52,7 @@ __all__ = [
     "mixedglm",
     "mixedlm",
     "pedigree",
+    "pool",
     "table",
 ]
 

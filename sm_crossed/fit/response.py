@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import field
+from dataclasses import field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,11 +66,13 @@ class Observed:
 class Evidence(NamedTuple):
     """`density` takes the observed rows' linear predictor to their log density, its gradient and minus its Hessian.
 
-    `carried` (new rows × observed rows) is the regression of the residuals on the observed ones.
+    `carried` (new rows × observed rows) is the regression of the residuals on the observed ones. A response that is not
+    normal has `by_row`, which gives each row's own log density.
     """
 
     density: Callable[[Floats], tuple[float, Floats, sparse.csr_array]]
     carried: sparse.csr_array | None = None
+    by_row: Callable[[Floats], Floats] | None = None
 
 
 def normal_evidence(new: Observed, precision: sparse.csr_array, carried: sparse.csr_array | None = None) -> Evidence:
@@ -110,6 +112,18 @@ class ResponseModel(ABC):
 
         `design` is the fit's own, or one that `Design.take` made of it.
         """
+
+    def draw_new(
+        self, fitted: Design, new: Conditions, trials: Floats | None, generator: np.random.Generator, linear: Floats
+    ) -> Floats:
+        """One draw (rows,) for rows other than the `fitted` ones. Their residuals are independent of those rows'."""
+        submodels = {
+            name: replace(fitted.predictors[name], columns=columns, offset=np.broadcast_to(offset, len(linear)))
+            for name, (columns, offset) in new.submodels.items()
+        }
+        weights = None if fitted.weights is None else np.asarray(new.weights)
+        rows = replace(fitted, response=np.zeros(len(linear)), trials=trials, weights=weights, predictors=submodels)
+        return self.draw(rows, linear[None], [generator])[0]
 
     def is_valid(self, linear: Floats) -> Mask:
         """Whether each linear predictor gives a mean that a response can have."""

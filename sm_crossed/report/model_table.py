@@ -256,7 +256,8 @@ def _fit_rows(fit: Fitted, criteria: Sequence[float], shown: Callable[[str], str
     for name, grouping in fit.recipe.factors.items():
         yield Row("Fit", f"Levels: {shown(name)}", [len(grouping)], decimals=0)
     for name, value in zip(("AIC", "BIC"), criteria, strict=True):
-        yield Row("Fit", name, [value], decimals=1, is_last=True)
+        if not np.isnan(value):  # Pooled fits have none.
+            yield Row("Fit", name, [value], decimals=1, is_last=True)
     if fit.has_rows and not fit.estimates.unbounded:
         for name, value in nakagawa(fit).items():
             yield Row("Fit", f"R² {name}", [value], decimals=3, is_last=True)

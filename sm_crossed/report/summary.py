@@ -27,6 +27,7 @@ _METHODS = {
     "satterthwaite": "Satterthwaite's df",
     "kenward-roger": "Kenward-Roger's df and SEs",
     "asymptotic": "z tests",
+    "rubin": "Rubin's rules for imputed data",
 }
 _PARTS = {
     "dispersion": "Dispersion model",
@@ -122,6 +123,20 @@ def summarise(
     return Summary(title or fit.title, tables, notes)
 
 
+def summarise_pooled(fit: Fitted, alpha: float, missing_information: Floats, notes: Sequence[str]) -> Summary:
+    """Of several imputations' fits as one, which has no likelihood and no residuals."""
+    coefficients = _coefficients(fit, "mean", "rubin", alpha).assign(FMI=[f"{one:.3f}" for one in missing_information])
+    residual = {one.name: f"{one.estimate:#.5g}" for one in fit.parameters if one.part == "residual"}
+    tables = {
+        "": _overview(fit, fit.recipe.response_name, fit.recipe.text),
+        f"Fixed effects, with {tests_of(fit, 'rubin')}": coefficients,
+        "Random effects": _random(fit, {}),
+        "Residual covariance": pd.DataFrame({"Estimate": residual if fit.recipe.residual else {}}),
+    }
+    tables |= {_PARTS[part]: _coefficients(fit, part, "rubin", alpha) for part in coefficient_parts(fit)}
+    return Summary(fit.title, tables, notes)
+
+
 def tests_of(fit: Fitted, ddf: str) -> str:
     if fit.robust is None:
         return _METHODS[ddf]
@@ -160,6 +175,8 @@ def _overview(fit: Fitted, response: str, formula: str | None) -> pd.DataFrame:
         "Conditional AIC, BIC" if recipe.smooths else "AIC, BIC": ", ".join(f"{value:.1f}" for value in fit.criteria),
         "Converged": "Yes" if estimates.converged else "No",
     }
+    if np.isnan(estimates.deviance):
+        rows |= dict.fromkeys(["REML criterion", "Deviance", "Log-likelihood", "AIC, BIC"], "")
     return pd.DataFrame([(f"{name.removesuffix(':')}:", text) for name, text in rows.items() if text])
 
 

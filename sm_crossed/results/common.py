@@ -26,11 +26,11 @@ from .means import MeansMethods
 from .plots import PlotMethods
 from .prediction import PredictionMethods
 from .reliability import ReliabilityMethods
-from .simulation import SimulationMethods
+from .simulation import ImputationMethods, SimulationMethods
 from .updating import MODEL_ARGUMENTS, updated_design
 
 
-class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, ReliabilityMethods, SimulationMethods):
+class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, ReliabilityMethods, SimulationMethods, ImputationMethods):
     @property
     def _population(self) -> Population:
         return self._fit.population

@@ -23,6 +23,7 @@ from ..report.model_table import (
 from ..support.choices import Criterion
 from ..support.errors import CrossedError
 from .common import fit_inside
+from .pooled import PooledResults
 
 
 def table(
@@ -38,7 +39,7 @@ def table(
     Parameters
     ----------
     *fits : results
-        One or more fits, of any kinds, or one dict of them by name.
+        One or more fits, pooled or of any kinds, or one dict of them by name.
     labels : list or dict, optional
         A list names the models. A dict renames predictors, coefficients, grouping factors or whole rows.
     names : list, optional
@@ -75,7 +76,7 @@ def table(
     names = [names] if isinstance(names, str) else [str(name) for name in names]
     if len(set(names)) != len(fits) or len(names) != len(fits):
         raise CrossedError(f"The {len(fits)} fits need as many different names, not {names}.")
-    inside = [fit_inside(results) for results in fits]
+    inside = [results._fit if isinstance(results, PooledResults) else fit_inside(results) for results in fits]
     compared = dict(zip(names, on_one_integration(inside), strict=True))
     models = {}
     notes = []
@@ -89,7 +90,7 @@ def table(
             raise CrossedError(f"labels gives two rows of {name} the same name.")
     if any(row.is_unbounded for rows in models.values() for row in rows):
         notes.append("An unbounded coefficient has no finite estimate, as when a level has no events.")
-    notes += [*notes_on_integration(compared), *notes_on_criteria(inside)]
+    notes += [*notes_on_integration(compared), *notes_on_criteria([fit for fit in inside if fit.estimates.deviance < np.inf])]
     return ModelTable(models, notes, alpha, digits)
 
 

@@ -16,6 +16,7 @@ from ...formula import Term, term_name, variable_name
 from ...support.display import noted
 from ...support.errors import CrossedError
 from ...support.types import Floats, record
+from ..rubin import Rubin
 from .hypotheses import as_mean, pivot_columns, term_columns, term_hypotheses, type_three_of
 
 
@@ -70,6 +71,8 @@ class Tester:
         if uncertainty.method == "kenward-roger" and rank > 1:
             degrees, factor = self._kenward_roger(independent)
             statistic *= factor
+        elif isinstance(rubin := uncertainty.sensitivity.degrees, Rubin) and rank > 1:
+            statistic, degrees = rubin.d1(independent, excess), rubin.joint(independent)
         elif uncertainty.sensitivity.degrees is not None and rank > 1:
             # As Hotelling's T². Pooling the rows' own df would reject 14% of true hypotheses of 5 df in 16 clusters.
             wishart = uncertainty.sensitivity.degrees.joint(uncertainty.in_fixed(independent))

@@ -105,7 +105,7 @@ class FamilyResponse(ResponseModel):
             found = self.family.derivatives(rows, linear, self.own, 2)
             return found[0].sum(), found[1], sparse.diags_array(np.maximum(-found[2], 0), format="csr")
 
-        return Evidence(density)
+        return Evidence(density, by_row=lambda linear: self.family.log_density(rows, linear, self.own))
 
     def probabilities(self, linear: Floats) -> Floats:
         return self.family.probabilities(Outcomes.for_new_rows(linear.shape[-1]), linear, self.own)

@@ -74,6 +74,14 @@ class ResidualModel(ResponseModel):
         correlated = self.layout.correlation(occasions).root(self.values).times(normal)
         return linear + self.scales(occasions, conditions_of(design)) * correlated.T
 
+    def draw_new(
+        self, fitted: Design, new: Conditions, trials: Floats | None, generator: np.random.Generator, linear: Floats
+    ) -> Floats:
+        occasions = Occasions.unrelated(len(linear)) if new.residual is None else self.new_occasions(new.residual)[0]
+        normal = generator.standard_normal((len(linear), 1))
+        correlated = self.layout.correlation(occasions).root(self.values).times(normal)
+        return linear + self.scales(occasions, new) * correlated[:, 0]
+
     def normal_variance(self, conditions: Conditions) -> Floats:
         residual = self.layout.residual
         if residual is None or (residual.homogeneous and residual.by is None):
