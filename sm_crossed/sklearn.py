@@ -165,7 +165,10 @@ class MixedClassifier(ClassifierMixin, _MixedEstimator):
         check_classification_targets(labels)
         self.classes_, codes = np.unique(labels, return_inverse=True)
         check_consistent_length(labels, sample_weight)
-        if np.count_nonzero(np.bincount(codes, None if sample_weight is None else np.asarray(sample_weight, float))) == 1:
+        if (
+            np.count_nonzero(np.bincount(codes, None if sample_weight is None else np.asarray(sample_weight, float)))
+            == 1
+        ):
             raise DataError("y has one class in the rows that have any weight, so there is nothing to explain.")
         if self.family == "ordinal":  # Only y itself knows the order of its labels.
             return self._fit(X, as_series(y).array, sample_weight)

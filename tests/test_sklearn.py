@@ -63,7 +63,9 @@ def test_classes_and_counts_have_their_families_predictions():
 
 
 def test_pipelines_and_grid_searches_over_groups():
-    scaler = make_column_transformer((StandardScaler(), ["x"]), remainder="passthrough", verbose_feature_names_out=False)
+    scaler = make_column_transformer(
+        (StandardScaler(), ["x"]), remainder="passthrough", verbose_feature_names_out=False
+    )
     pipeline = make_pipeline(scaler.set_output(transform="pandas"), MixedRegressor(FORMULA))
     folds = {"groups": X.id, "cv": GroupKFold(3)}
     plain = cross_val_predict(MixedRegressor(FORMULA), X, DATA.y, **folds)

@@ -155,7 +155,7 @@ def _writer(fit: Fitted, table: Table, column: str) -> Callable[[Floats], Any]:
         restored = written(np.resize(fit.design.response, len(table)))[: len(known)]
         if not _are_equal(restored, np.asarray(known)):
             raise CrossedError(
-                f"A value of {variable.name} does not give one of {column}. Store the response as a column, and fit that."
+                f"A value of {variable.name} does not give one of {column}. Fit the response as a column of its own."
             )
     return written
 
@@ -217,7 +217,9 @@ class Rows:
         if recipe.residual and (places := conditions.residual):
             ids = _with_new_levels(fit, recipe.residual.ids, places.ids, table)
             if pd.MultiIndex.from_arrays([ids, places.visits, places.times]).has_duplicates:
-                raise DataError(f"{recipe.residual} needs at most one row for each id and visit, missing ones included.")
+                raise DataError(
+                    f"{recipe.residual} needs at most one row for each id and visit, missing ones included."
+                )
             conditions = replace(conditions, residual=replace(places, ids=ids))
         terms = []
         for position, term in enumerate(recipe.random_terms):
@@ -237,7 +239,9 @@ def _with_new_levels(fit: Fitted, grouping: Grouping, codes: Indices, table: Tab
     recipe = fit.recipe
     labels = [as_labels(recipe.variables[name].on_new_rows(table, recipe.scope)).codes for name in grouping.variables]
     codes = codes.copy()
-    codes[is_new] = len(grouping) + np.unique(np.column_stack(labels)[is_new.ravel()], axis=0, return_inverse=True)[1].ravel()
+    codes[is_new] = (
+        len(grouping) + np.unique(np.column_stack(labels)[is_new.ravel()], axis=0, return_inverse=True)[1].ravel()
+    )
     return codes
 
 
@@ -316,7 +320,9 @@ class Effects:
         count = rows.observed.count
         loadings = [sparse.csr_array((count, 0))]
         roots = [sparse.csr_array((0, 0))]
-        for term, (codes, columns), factor in zip(fit.recipe.random_terms, rows.terms, fit.estimates.roots, strict=True):
+        for term, (codes, columns), factor in zip(
+            fit.recipe.random_terms, rows.terms, fit.estimates.roots, strict=True
+        ):
             levels = max(len(term.grouping), codes.max() + 1)
             known = term.grouping.relatedness
             places = np.arange(count).repeat(codes.shape[1]), codes.ravel()

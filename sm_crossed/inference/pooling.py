@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..design.assembly import Design
+from ..design.expressions.lags import EARLIER_ROWS
 from ..fit.estimates import Parameter
 from ..fit.fitted import Fitted
 from ..fit.response import ResponseModel
@@ -164,7 +165,9 @@ def _traits(fit: Fitted) -> Iterator[tuple[tuple[str, str], Any]]:
     plain = {
         "its formula": str(recipe.formula),
         "its family": [fit.response_model.name, fit.link.name, recipe.fixed_dispersion],
-        "its other formulas": {name: [*one.fixed.coding.variables, *one.offsets] for name, one in recipe.submodels.items()},
+        "its other formulas": {
+            name: [*one.fixed.coding.variables, *one.offsets] for name, one in recipe.submodels.items()
+        },
         "its residual structure": str(recipe.residual),
         "its weights": recipe.weights,
         "its offset": recipe.offset,
@@ -182,14 +185,21 @@ def _traits(fit: Fitted) -> Iterator[tuple[tuple[str, str], Any]]:
     for name, value in recipe.scope.names.items():
         if isinstance(value, int | float | str | list | tuple):
             yield (f"the value of {name}", ""), value
-    for variable in recipe.variables.values():
-        # A group's mean, as in ave(x, g), is a predictor like any other. A factor's levels are compared above.
-        if not variable.factor_columns:
-            advice = (
-                "Its coefficients would mean something else in each. Write fixed numbers in the formula, as in "
-                "I((x - 50) / 10) or knots=, or compute the column alike in every table."
-            )
-            yield (f"what {variable.name} learned from the data", advice), variable.state
+    advice = (
+        "Its coefficients would mean something else in each. Write fixed numbers in the formula, as in "
+        "I((x - 50) / 10) or knots=, or compute it as a column of each table."
+    )
+    for text, variable in recipe.variables.items():
+        learned: list[Any] = [one for one in variable.state.values() if not _holds_data(one.get("memory", {}))]
+        # What Python code learns, as zscore(x) does, shows only in its values.
+        if not variable.row_wise and fit.has_rows and text not in recipe.levels:
+            learned.append(np.sort(fit.design.rows.found[text], axis=0))
+        yield (f"what {variable.name} learned from the data", advice), learned
+
+
+def _holds_data(memory: Mapping[str, Any]) -> bool:
+    """Groups' means, as in ave(x, g), and earlier values, as in lag(x), are predictors like any other."""
+    return len(memory.get("groups", ())) > 1 or EARLIER_ROWS in memory
 
 
 def _are_alike(first: Any, second: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,7 @@ class Rubin:
     """The mean `estimates` (k,), and the two parts (k × k) of their covariance.
 
     `within` is the mean of the fits' own, and `between` is 1 + 1/m times the covariance of their m estimates.
-    It is an `OwnDegrees`, whose `weights` (functions × k) combine the quantities.
+    It is an `OwnDegrees`, whose `rows` or `weights` (functions × k) combine the quantities.
     """
 
     analyses: Sequence[Analysis]
@@ -65,10 +66,10 @@ class Rubin:
         sensitivity = Sensitivity(np.empty((0, *covariance.shape)), covariance, self)
         return Uncertainty("rubin", self.estimates, transform, covariance, covariance, sensitivity, None, True)
 
-    def __call__(self, weights: Floats) -> Floats:
+    def __call__(self, rows: Floats) -> Floats:
         """Barnard and Rubin's (1999) df. Those of the complete data are the mean of the fits' own."""
-        complete = np.mean([one.degrees(weights) for one in self.analyses], axis=0)
-        share = self._missing_share(weights)
+        complete = np.mean([one.degrees(rows) for one in self.analyses], axis=0)
+        share = self._missing_share(rows)
         with np.errstate(divide="ignore"):
             return 1 / (share**2 / (len(self.analyses) - 1) + 1 / ((1 - share) * _shrunk(complete)))
 
@@ -81,11 +82,11 @@ class Rubin:
         total = np.vecdot(weights @ self.covariance, weights)
         return np.vecdot(weights @ self.between, weights) / np.where(total > 0, total, 1)
 
-    def joint(self, weights: Floats) -> float:
+    def joint(self, rows: Floats) -> float:
         """The denominator df of `d1`, for independent functions."""
-        rank = len(weights)
-        increase = self._increase(weights)
-        complete = _shrunk(np.mean([one.joint_degrees(weights @ np.nan_to_num(one.rows)) for one in self.analyses]))
+        rank = len(rows)
+        increase = self._increase(rows)
+        complete = _shrunk(np.mean([one.joint_degrees(rows @ np.nan_to_num(one.rows)) for one in self.analyses]))
         t = rank * (len(self.analyses) - 1)
         with np.errstate(divide="ignore"):
             if t <= 4:  # Li, Raghunathan and Rubin's (1991), for large samples.
@@ -112,12 +113,12 @@ class Rubin:
         return np.trace(relative) / len(weights)
 
 
-def _shrunk(degrees: Floats) -> Floats:
+def _shrunk(degrees: Any) -> Any:
     """ν(ν + 1)/(ν + 3), in a form that takes infinity."""
     return degrees * (1 - 2 / (degrees + 3))
 
 
-def _reiter(t: int, a: np.float64, complete: Floats) -> float:
+def _reiter(t: int, a: np.float64, complete: float) -> float:
     """Reiter's (2007) df for small samples, in his notation."""
     c1 = complete - 2 * (1 + a)
     c2 = complete - 4 * (1 + a)

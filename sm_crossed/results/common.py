@@ -30,7 +30,9 @@ from .simulation import ImputationMethods, SimulationMethods
 from .updating import MODEL_ARGUMENTS, updated_design
 
 
-class CommonMethods(MeansMethods, PlotMethods, PredictionMethods, ReliabilityMethods, SimulationMethods, ImputationMethods):
+class CommonMethods(
+    MeansMethods, PlotMethods, PredictionMethods, ReliabilityMethods, SimulationMethods, ImputationMethods
+):
     @property
     def _population(self) -> Population:
         return self._fit.population

@@ -90,7 +90,10 @@ def table(
             raise CrossedError(f"labels gives two rows of {name} the same name.")
     if any(row.is_unbounded for rows in models.values() for row in rows):
         notes.append("An unbounded coefficient has no finite estimate, as when a level has no events.")
-    notes += [*notes_on_integration(compared), *notes_on_criteria([fit for fit in inside if fit.estimates.deviance < np.inf])]
+    notes += [
+        *notes_on_integration(compared),
+        *notes_on_criteria([fit for fit in inside if fit.estimates.deviance < np.inf]),
+    ]
     return ModelTable(models, notes, alpha, digits)
 
 

@@ -163,7 +163,9 @@ class PooledResults:
         """
         return self._means("emmeans", factors, by, at=at, weights=weights, random=random, ddf=ddf, alpha=alpha)
 
-    def emtrends(self, var: str, factors: Names = None, by: Names = None, at: Any = None, **options: Any) -> MarginalMeans:
+    def emtrends(
+        self, var: str, factors: Names = None, by: Names = None, at: Any = None, **options: Any
+    ) -> MarginalMeans:
         """Pooled slopes in a covariate. The arguments are those of a single fit's `emtrends`.
 
         Examples

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy.stats import zscore
 
 import sm_crossed as smc
 
@@ -120,18 +121,19 @@ def test_a_coefficient_that_is_unbounded_in_one_fit_has_no_error():
         ("poly(x, 2)", {}, r"what poly\(x, 2\) learned"),
         ("bs(x, df=4)", {}, "learned"),
         ("I(x - mean(x))", {}, "learned"),
+        ("zscore(x)", {}, "learned"),
         ("ave(scale(x), subject)", {}, "learned"),
     ],
 )
 def test_fits_that_do_not_match_are_refused_by_name(terms, changes, message):
-    fit = smc.mixedlm(f"y ~ {terms} + (1 | subject)", tables()[0]).fit()
+    fit = smc.mixedlm(f"y ~ {terms} + (1 | subject)", tables()[0], eval_env={"zscore": zscore}).fit()
     with pytest.raises(smc.CrossedError, match=message):
         smc.pool([fit, fit.update(**{"data": tables()[1], **changes})])
 
 
 def test_other_mistakes_are_refused():
     fit = binary().fits[0]
-    models = [smc.mixedlm("y ~ C(b, [[-1], [w]]) + (1 | item)", tables()[0], eval_env={"w": w}) for w in (1, 2)]
+    models = [smc.mixedlm("y ~ C(b, [[-1], [k]]) + (1 | item)", tables()[0], eval_env={"k": k}) for k in (1, 2)]
     for call, message in [
         (lambda: smc.pool([fit]), "at least two"),
         (lambda: smc.pool(fit), "at least two"),
