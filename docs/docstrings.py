@@ -66,6 +66,7 @@ def returned_objects() -> dict[str, Any]:
             "contrasts": fit.emmeans("so").pairs(),
             "summary": fit.summary(),
             "table": smc.table(fit),
+            "pooled": smc.pool([fit, fit]),
             "prediction": fit.get_prediction(data),
             "singularity": fit.singularity(),
             "simplified": fit.simplify(),

@@ -36,6 +36,7 @@ class PooledFit(Fitted):
     """
 
     has_rows = False
+    criteria = (np.nan, np.nan)
 
     def __init__(self, fits: Sequence[Fitted], methods: Sequence[str]) -> None:
         self.fits = fits
@@ -195,6 +196,10 @@ def _traits(fit: Fitted) -> Iterator[tuple[tuple[str, str], Any]]:
         if not variable.row_wise and fit.has_rows and text not in recipe.levels:
             learned.append(np.sort(fit.design.rows.found[text], axis=0))
         yield (f"what {variable.name} learned from the data", advice), learned
+    for term in recipe.smooths.values():
+        values = [np.sort(fit.design.rows.found[name], axis=0) for name in term.block.covariates if fit.has_rows]
+        advice = "A smooth's basis depends on its covariate's values. Use bs() with fixed knots and boundaries."
+        yield (f"what {term} learned from the data", advice), [term.block.ranges, *values]
 
 
 def _holds_data(memory: Mapping[str, Any]) -> bool:

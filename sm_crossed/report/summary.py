@@ -175,8 +175,8 @@ def _overview(fit: Fitted, response: str, formula: str | None) -> pd.DataFrame:
         "Conditional AIC, BIC" if recipe.smooths else "AIC, BIC": ", ".join(f"{value:.1f}" for value in fit.criteria),
         "Converged": "Yes" if estimates.converged else "No",
     }
-    if np.isnan(estimates.deviance):
-        rows |= dict.fromkeys(["REML criterion", "Deviance", "Log-likelihood", "AIC, BIC"], "")
+    if np.isnan(estimates.deviance):  # Pooled fits have no likelihood.
+        rows = {name: text for name, text in rows.items() if text not in ("nan", "nan, nan")}
     return pd.DataFrame([(f"{name.removesuffix(':')}:", text) for name, text in rows.items() if text])
 
 

@@ -88,6 +88,8 @@ class PooledResults:
         fit = self._fit
         notes = ["The df are Barnard and Rubin's. FMI is the fraction of missing information. Variances are means."]
         notes += dict.fromkeys(note.message for one in fit.fits for note in one.notes)
+        if fit.recipe.smooths:
+            notes.append("The smooths are not shown. For a pooled curve, use emmeans() with at=.")
         if singular := sum(one.is_singular() for one in fit.fits):
             notes.append(f"{singular} of the {len(fit.fits)} fits are singular.")
         return summarise_pooled(fit, alpha, self.coef_table().fmi, notes)

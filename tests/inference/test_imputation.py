@@ -119,7 +119,7 @@ def test_binary_draws_follow_the_skewed_distribution_of_a_subjects_effect():
     chance = special.expit(fit.fe_params.iloc[0] + fit.varcorr().sdcor[0] * nodes)
     for successes in (0, 2):
         expected = np.average(chance, weights=stats.norm.pdf(nodes) * stats.binom.pmf(successes, 2, chance))
-        # The normal approximation alone is out by 0.04.
+        # The normal approximation alone is out by 0.06.
         assert drawn[y[1000:, :2].sum(axis=1) == successes].mean() == pytest.approx(expected, abs=0.015)
 
 

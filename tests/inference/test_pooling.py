@@ -121,6 +121,7 @@ def test_a_coefficient_that_is_unbounded_in_one_fit_has_no_error():
         ("poly(x, 2)", {}, r"what poly\(x, 2\) learned"),
         ("bs(x, df=4)", {}, "learned"),
         ("I(x - mean(x))", {}, "learned"),
+        ("s(x)", {}, r"what s\(x\) learned"),
         ("zscore(x)", {}, "learned"),
         ("ave(scale(x), subject)", {}, "learned"),
     ],
@@ -148,6 +149,6 @@ def test_other_mistakes_are_refused():
 
 
 def test_transforms_that_mean_the_same_in_every_fit_are_pooled():
-    formula = "y ~ poly(base, 2) + center(x, subject) + ave(x, subject) + (1 | subject)"
+    formula = "y ~ s(w, k = 3) + poly(base, 2) + center(x, subject) + ave(x, subject) + (1 | subject)"
     fits = [smc.mixedlm(formula, table.sample(frac=1, random_state=n)).fit() for n, table in enumerate(tables()[:2])]
     assert_allclose(smc.pool(fits).coef_table().estimate, (fits[0].fe_params + fits[1].fe_params) / 2)

@@ -94,6 +94,16 @@ def means(fit, case):
     return [found.table, found.pairs(), found.joint_tests(), found.contrast("poly")]
 
 
+def can_impute(case):
+    return not case.has("separation", "counts", "count_vector")
+
+
+def imputed(fit, case):
+    """The pooled coefficients, after some responses are taken out and drawn again."""
+    gapped = fit.update(data=case.data.assign(y=case.data.y.mask(case.data.index.isin(case.rows.index[5::17]))))
+    return smc.pool([gapped.update(data=table) for table in gapped.impute(2, 1)]).coef_table()
+
+
 def predictions(fit, case, **arguments):
     rows = case.new_rows
     return fit.get_prediction(rows, **case.values_for(rows), **arguments).summary_frame()
@@ -184,6 +194,7 @@ CALLS = {
         lambda case: is_plain(case) and case.random and "item" not in case.random,
     ),
     "parametric_bootstrap": Call(lambda fit, case: fit.parametric_bootstrap(2, seed=1).draws, "rows slow draws"),
+    "impute": Call(imputed, "rows slow draws table", can_impute),
     "power": Call(lambda fit, case: fit.power("x", 3, effect=0.1, alpha=0.3, seed=1), "rows slow draws"),
     "influence": Call(lambda fit, case: fit.influence(factor_of(case)), "rows slow", has_levels),
     "influence: rows": Call(lambda fit, case: fit.influence(False), "rows table", is_plain),
