@@ -17,6 +17,7 @@ nav:
       - tutorial-counts.md
       - tutorial-clusters.md
       - tutorial-trial.md
+      - tutorial-dropout.md
       - tutorial-diary.md
   - Coming from:
       - from-lme4.md
@@ -37,8 +38,10 @@ nav:
       - marginal-means.md
       - prediction.md
       - simulation.md
+      - imputation.md
       - measures.md
       - saving.md
+      - other-packages.md
   - reference.md
   - Inside:
       - method.md
