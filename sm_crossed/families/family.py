@@ -294,15 +294,22 @@ class Family(ABC):
         """As in a GLM, which does not divide it by the dispersion."""
         raise CrossedError(f"The {self.name} family has no deviance residuals. Use resid_quantile(), or resid_pearson.")
 
-    def quantile_residuals(self, rows: Outcomes, eta: Floats, own: Floats, generator: np.random.Generator) -> Floats:
-        """Dunn and Smyth's (1996): normal under the model, and randomised where the response has steps."""
-        upper = self.cdf(rows, eta, own, rows.values)
+    def cdf_range(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        """The probabilities of less than each response, and of at most that: (2, ..., rows)."""
         just_below = rows.values - 1 if self.is_discrete else np.nextafter(rows.values, -np.inf)
-        lower = self.cdf(rows, eta, own, just_below)
-        uniform = lower + (upper - lower) * generator.random(upper.shape)
-        # A probability cannot be told from 1 beyond about eight SDs, so both tails stop there.
-        smallest = np.finfo(float).eps
-        return special.ndtri(np.clip(uniform, smallest, 1 - smallest))
+        return np.stack([self.cdf(rows, eta, own, values) for values in (just_below, rows.values)])
+
+    def quantile_residuals(self, rows: Outcomes, eta: Floats, own: Floats, generator: np.random.Generator) -> Floats:
+        return normal_scores(self.cdf_range(rows, eta, own), generator)
+
+
+def normal_scores(cdf_range: Floats, generator: np.random.Generator) -> Floats:
+    """Dunn and Smyth's (1996) residuals: normal under the model, and randomised where the response has steps."""
+    lower, upper = cdf_range
+    uniform = lower + (upper - lower) * generator.random(upper.shape)
+    # A probability cannot be told from 1 beyond about eight SDs, so both tails stop there.
+    smallest = np.finfo(float).eps
+    return special.ndtri(np.clip(uniform, smallest, 1 - smallest))
 
 
 def predictors_of(design: Design) -> dict[str, OtherPredictor]:

@@ -24,6 +24,8 @@ from .response import Conditions, ResponseModel
 from .smoothing import Smoothing, StandardEffects
 from .uncertainty import Flat, Uncertainty, VarianceErrors, WorkingRows
 
+# Of a row's variance, the fit leaves no more than rounding where it has a coefficient of its own.
+NO_SHARE = 1e-10
 SINGULAR_TOLERANCE = 1e-4
 
 
@@ -368,14 +370,41 @@ class Fitted(ABC):
     def leverages(self) -> Floats:
         """How far each row's linear predictor follows its own response (rows,), with the variances held."""
         precisions = self.row_precisions
+        return precisions * (self.variances_from_effects() + self.variances_from_coefficients())
+
+    def variances_from_effects(self, mixing: sparse.csr_array | None = None) -> Floats | float:
+        """What the effects leave open of the rows' linear predictors, or of the combinations that `mixing` has."""
+        if not self.recipe.random_terms:
+            return 0.0
+        effects = self.posterior.pattern.random
+        return self.posterior.covariances(effects if mixing is None else mixing @ effects)
+
+    def variances_from_coefficients(self, mixing: sparse.csr_array | None = None) -> Floats:
+        """And what the coefficients add to that."""
         uncertainty = self.uncertainty()
         fixed = uncertainty.gradients(self.about_origin(self.design.fixed))  # rows × k
-        variances = np.zeros(len(fixed))
         if self.recipe.random_terms:
-            effects = self.posterior.pattern.random
-            variances = self.posterior.covariances(effects)
-            fixed = fixed - self.posterior.response(effects, fixed.shape[1])
-        return precisions * (variances + np.vecdot(fixed @ uncertainty.unadjusted, fixed))
+            fixed = fixed - self.posterior.response(self.posterior.pattern.random, fixed.shape[1])
+        fixed = fixed if mixing is None else mixing @ fixed
+        return np.vecdot(fixed @ uncertainty.unadjusted, fixed)
+
+    @property
+    def residual_precision(self) -> sparse.csr_array:
+        """The inverse of the residuals' covariance (rows × rows)."""
+        return sparse.diags_array(self.row_precisions, format="csr")
+
+    def quantile_residuals(self, generator: np.random.Generator) -> Floats:
+        """Each row against its prediction from the other rows, as a normal score. NaN where they predict nothing."""
+        precision = self.residual_precision
+        own = precision.diagonal()
+        mixing = sparse.diags_array(own**-0.5) @ precision
+        left = 1 - self.variances_from_effects(mixing) - self.variances_from_coefficients(mixing)
+        return mixing @ self.response_residuals / np.sqrt(np.where(left > NO_SHARE, left, np.nan))
+
+    @property
+    def diagnostic_rows(self) -> tuple[Floats, Floats]:
+        """A linear predictor and a residual for each row, which show no trend if the model holds."""
+        return self.linear_predictor, self.scaled_residuals
 
     def about_origin(self, rows: Floats) -> Floats:
         """Rows over β, continued over the other coefficients. An ordinal scale's origin is its mean threshold."""

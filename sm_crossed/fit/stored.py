@@ -90,12 +90,12 @@ class StoredFit(Fitted):
     smoothing = _stored("smoothing")
 
     design = posterior = scaled_residuals = residual_variance = variance_errors = property(_refuse)
-    row_precisions = property(_refuse)
+    row_precisions = diagnostic_rows = property(_refuse)
     refit = without_random = profile = threads = _refuse
 
     def __getattr__(self, name: str) -> NoReturn:
         """What only one kind of fit has, such as a generalised one's quantile residuals, needs rows too."""
-        if name in ("quantile_residuals", "prepared", "optimum", "family", "likelihood", "problem"):
+        if name in ("prepared", "optimum", "family", "likelihood", "problem"):
             raise without_rows()
         raise AttributeError(name)
 

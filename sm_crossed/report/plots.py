@@ -231,7 +231,8 @@ def plot_correlation(fit: Fitted, grouping: Grouping, ax: Any) -> "Figure":
 
 
 def plot_diagnostics(fit: Fitted, against: str | None) -> "Figure":
-    fitted, ticks = fit.linear_predictor, None
+    fitted, residuals = fit.diagnostic_rows
+    ticks = None
     along = "Fitted value" if fit.link.name == "identity" else "Linear predictor"
     if against is not None:
         along, fitted, ticks = abscissa(fit.design, against, ())
@@ -243,7 +244,6 @@ def plot_diagnostics(fit: Fitted, against: str | None) -> "Figure":
     figure = new_figure(7.2, 6.2, None)
     margins = {"left": 0.1, "right": 0.97, "bottom": 0.08, "top": 0.95, "wspace": 0.28, "hspace": 0.36}
     (trend, normal), (spread, effects) = figure.subplots(2, 2, gridspec_kw=margins)
-    residuals = fit.scaled_residuals
     order = np.argsort(fitted)[: np.isfinite(fitted).sum()]
     distinct, starts = np.unique(fitted[order], return_index=True)
     bins = np.array_split(order, int(np.clip(len(order) // 50, 3, 20)))

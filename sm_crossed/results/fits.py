@@ -46,7 +46,9 @@ class CrossedLMResults(CommonMethods, WithoutRowScores, InheritedMembers, MixedL
     resid_deviance = resid_pearson
 
     def resid_quantile(self, seed: Any = None) -> pd.Series:
-        """Residuals that are about standard normal under the model: whitened ones, where they are correlated.
+        """Each response less its prediction from the other rows, over the SD of that: standard normal under the model.
+
+        It is NaN for a row that has a coefficient of its own.
 
         Parameters
         ----------
@@ -57,7 +59,7 @@ class CrossedLMResults(CommonMethods, WithoutRowScores, InheritedMembers, MixedL
         --------
         >>> fit.resid_quantile().abs().nlargest(3)
         """
-        return pd.Series(self._fit.scaled_residuals, self._fit.design.index, copy=True)
+        return pd.Series(self._fit.quantile_residuals(np.random.default_rng(0)), self._fit.design.index)
 
     def overdispersion(self) -> NoReturn:
         raise NotImplementedError("A linear model estimates its dispersion. Check it with plot_diagnostics().")
@@ -131,7 +133,7 @@ class CrossedGLMResults(CommonMethods, WithoutRowScores, InheritedMembers):
         return self._by_row(self._fit.deviance_residuals)
 
     def resid_quantile(self, seed: Seed = None) -> pd.Series:
-        """Quantile residuals, which are standard normal under the model.
+        """Each response against its prediction from the other rows, as a score that is standard normal under the model.
 
         Parameters
         ----------

@@ -217,11 +217,8 @@ def test_random_effects_serve_wherever_a_dict_of_series_does(data):
 def test_a_linear_fit_s_residuals_follow_from_its_weights_and_covariance(data):
     weighted = fit("y ~ x + (1 | subject)", data, weights="w")
     assert_allclose(weighted.resid_pearson, weighted.resid * np.sqrt(data.w))
-    assert_allclose(weighted.resid_quantile(), weighted.resid * np.sqrt(data.w / weighted.scale))
 
     data = data.assign(visit=data.groupby("subject").cumcount()).query("visit < 4")
     serial = fit("y ~ x", data, residual="ar1(visit | subject)")
     covariance = serial.residual_cov().to_numpy()
-    own = data.subject == data.subject.iloc[0]
     assert_allclose(serial.resid_pearson, serial.resid / np.sqrt(covariance[0, 0]))
-    assert_allclose(np.linalg.cholesky(covariance) @ serial.resid_quantile()[own], serial.resid[own])

@@ -13,6 +13,7 @@ from ...algebra.factorisation import factorise
 from ...algebra.reweighting import reweighting_of
 from ...design.assembly import Design
 from ...families import Family, Outcomes
+from ...families.family import normal_scores
 from ...families.ordinal import Ordinal
 from ...fit.effects import Posterior
 from ...fit.estimates import (
@@ -36,6 +37,7 @@ from ...optimise.trust_region import MOST_STEPS, Certificate, minimise
 from ...support.errors import CrossedError, Note, collected_notes
 from ...support.types import Floats, Indices
 from . import small_sample
+from .cavity import Cavities
 from .integrators import common_integrator
 from .notes import flat_directions, notes_on, unbounded_parameters
 from .objective import DIFFERENCE, LaplaceDeviance, WithLongTailSteps
@@ -213,10 +215,31 @@ class GeneralisedFit(Fitted):
 
     @cached_property
     def scaled_residuals(self) -> Floats:
-        return self.quantile_residuals(np.random.default_rng(0))
+        return self.family.quantile_residuals(*self._at_modes, np.random.default_rng(0))
+
+    def cavities(self, rows: Outcomes) -> Cavities:
+        """For the design's rows, in some form of their responses."""
+        merged_row = self.prepared.merged_row
+        places = np.arange(len(rows)) if merged_row is None else merged_row
+        return Cavities(self.optimum.at, rows, places, self.linear_predictor, self.variances_from_coefficients())
+
+    @cached_property
+    def _predicted_by_others(self) -> tuple[Floats, Floats]:
+        """Each row's expected η, and the `cdf_range` of its response (2 × rows)."""
+
+        def cdf_range(rows: Outcomes, linear: Floats, chances: Floats) -> Floats:
+            return (chances * self.family.cdf_range(rows, linear, self.response_model.own)).sum(axis=1)
+
+        with self.threads():
+            cavities = self.cavities(self.prepared.rows)
+            return cavities.means, cavities.summarised(cdf_range, 2)
 
     def quantile_residuals(self, generator: np.random.Generator) -> Floats:
-        return self.family.quantile_residuals(*self._at_modes, generator)
+        return normal_scores(self._predicted_by_others[1], generator)
+
+    @property
+    def diagnostic_rows(self) -> tuple[Floats, Floats]:
+        return self._predicted_by_others[0], self.quantile_residuals(np.random.default_rng(0))
 
     @property
     def trials(self) -> Floats | None:

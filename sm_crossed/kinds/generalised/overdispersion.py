@@ -1,6 +1,7 @@
 """Tests of whether a generalised model's response varies as its family says, and has as many zeros."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -8,28 +9,19 @@ from scipy import special, stats
 
 from ...families import Outcomes
 from ...families.binomial import Binomial, Trials
-from ...fit.estimates import row_loadings
 from ...support.types import Floats
 from .fit import GeneralisedFit
 
 # A row whose squared residual has a larger variance than this counts for less, in proportion. Otherwise one rare
 # event, or rows whose response is certain, would decide the test.
 LARGEST_VARIANCE = 10
-# Where the data put no bound on a row's η, its SD is taken as this multiple of `Regression.bend`.
-LARGEST_SD = 3
-# A row's skew stands for its level's, but has no bound where the row's own curvature passes through zero.
-LARGEST_SKEW = 3
-_NODES, _WEIGHTS = special.roots_hermitenorm(9)
 
 
 def overdispersion(fit: GeneralisedFit) -> pd.DataFrame:
     outcomes = _outcomes(fit)
-    with np.errstate(all="ignore"):
-        linear, chances = _possible_predictors(fit, outcomes)
-        rows = {
-            "dispersion": _dispersion(fit, outcomes, linear, chances),
-            "zeros": _zeros(fit, outcomes, linear, chances),
-        }
+    with fit.threads():
+        *squares, of_zero = fit.cavities(outcomes).summarised(partial(_expectations, fit), 4)
+        rows = {"dispersion": _dispersion(fit, outcomes, *squares), "zeros": _zeros(fit, outcomes, of_zero)}
     table = pd.DataFrame.from_dict(rows, orient="index", columns=["observed", "expected", "p"])
     table.insert(2, "ratio", table.observed / table.expected)
     return table
@@ -44,35 +36,32 @@ def _outcomes(fit: GeneralisedFit) -> Outcomes:
     return rows
 
 
-def _possible_predictors(fit: GeneralisedFit, outcomes: Outcomes) -> tuple[Floats, Floats]:
-    """Values of η that the data leave open for each row, and their probabilities: both nodes × rows.
+def _expectations(fit: GeneralisedFit, outcomes: Outcomes, linear: Floats, chances: Floats) -> Floats:
+    """For some rows, with the values of η that the other rows leave open and their probabilities (nodes × rows).
 
-    The modes follow the responses, so tests at the modes alone would find too little variation.
+    Returns (4 × rows) what each squared residual counts for, its excess over 1 and its variance, both so counted, and
+    the probability of a zero. The modes follow the responses, so tests at the modes would find too little variation.
     """
+    if fit.recipe.has_thresholds:
+        return np.full((4, len(outcomes)), np.nan)
     family = fit.family
     own = fit.response_model.own
     single = replace(outcomes, weights=None)
-    mode = fit.linear_predictor
-    at_mode = family.derivatives(single, mode, own, 3)
-    leverages = fit.leverages / outcomes.weights_or_one
-    bend = fit.prepared.problem.bend
-    variances = np.nan_to_num(leverages / -at_mode[2], posinf=0, neginf=0).clip(0, (LARGEST_SD * bend) ** 2)
-    skew = np.nan_to_num(at_mode[3] / -at_mode[2]).clip(-LARGEST_SKEW / bend, LARGEST_SKEW / bend)
-    # A skewed posterior has its mean beside its mode. The other rows' share of the precision sets how far.
-    prior = sum(np.vecdot(loadings, loadings) for loadings in row_loadings(fit.design, fit.estimates.roots))
-    informed = np.nan_to_num(1 - variances / prior - leverages).clip(0, 1)
-    changes = variances * informed * skew / 2 + _NODES[:, None] * np.sqrt(variances)
-    # The row's own density takes the place of its quadratic approximation.
-    quadratic = at_mode[0] + at_mode[1] * changes + at_mode[2] * changes**2 / 2
-    log_ratios = family.log_density(single, mode + changes, own) - quadratic
-    chances = special.softmax(np.log(_WEIGHTS)[:, None] + log_ratios, axis=0)
-    return np.where(chances > 0, mode + changes, mode), chances
+    of_zero = (chances * family.zero_probability(single, linear, own)).sum(axis=0)
+    # A square has a mean of 1 at the true η, and so over the η that are possible given the row's own response too.
+    given_own = special.softmax(np.log(chances) + family.log_density(single, linear, own), axis=0)
+    variances = family.kurtosis(single, linear, own) - 1
+    counted = given_own * np.minimum(LARGEST_VARIANCE / variances, 1)
+    excesses = family.pearson_residuals(single, linear, own) ** 2 - 1
+    terms = [counted, counted * excesses, counted * np.minimum(variances, LARGEST_VARIANCE)]
+    return np.vstack([np.nansum(terms, axis=1), of_zero])
 
 
-def _dispersion(fit: GeneralisedFit, outcomes: Outcomes, linear: Floats, chances: Floats) -> tuple[float, float, float]:
+def _dispersion(
+    fit: GeneralisedFit, outcomes: Outcomes, counted: Floats, excesses: Floats, variances: Floats
+) -> tuple[float, float, float]:
     """The sum of squares is referred to the gamma distribution with its mean and variance under the model."""
     family = fit.family
-    own = fit.response_model.own
     observed = float((fit.pearson_residuals**2).sum())
     weights = outcomes.weights_or_one * (outcomes.trials_or_one > 0)
     # Fitting β and the modes takes each row's leverage off its squared residual.
@@ -82,23 +71,18 @@ def _dispersion(fit: GeneralisedFit, outcomes: Outcomes, linear: Floats, chances
     if fit.recipe.has_thresholds or is_binary or shares.sum() < 1:
         return observed, shares.sum(), np.nan
 
-    single = replace(outcomes, weights=None)
-    variances = family.kurtosis(single, linear, own) - 1  # Of the squares, nodes × rows.
-    counted = chances * np.minimum(LARGEST_VARIANCE / variances, 1)
-    excess = np.nansum(counted * (family.pearson_residuals(single, linear, own) ** 2 - 1), axis=0) @ weights
-    degrees = np.nansum(counted, axis=0) @ shares
-    variance = np.nansum(counted * np.minimum(variances, LARGEST_VARIANCE), axis=0) @ shares
-    statistic = max(excess + degrees, 1e-300)
+    degrees = counted @ shares
+    variance = variances @ shares
+    statistic = max(excesses @ weights + degrees, 1e-300)
     law = stats.gamma(degrees**2 / variance, scale=variance / degrees)
     return observed, observed * degrees / statistic, float(2 * np.minimum(law.cdf(statistic), law.sf(statistic)))
 
 
-def _zeros(fit: GeneralisedFit, outcomes: Outcomes, linear: Floats, chances: Floats) -> tuple[float, float, float]:
+def _zeros(fit: GeneralisedFit, outcomes: Outcomes, of_zero: Floats) -> tuple[float, float, float]:
     if fit.recipe.has_thresholds:
         return np.nan, np.nan, np.nan
     weights = outcomes.weights_or_one
     observed = float(weights @ (outcomes.values == 0))
-    of_zero = (chances * fit.family.zero_probability(outcomes, linear, fit.response_model.own)).sum(axis=0)
     expected = float(weights @ of_zero)
     if expected == 0:
         return observed, np.nan, np.nan

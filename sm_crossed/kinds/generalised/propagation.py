@@ -21,7 +21,7 @@ from .sites import Bends, Sites, Tilted
 
 MOST_SWEEPS = 100
 # A `gap` is the deviance that one more sweep could change. While the parameters still move, this share of the first
-# gap is near enough, up to the loosest.
+# gap is near enough, up to the loosest. The tightest is for each thousand rows.
 TIGHT = 1e-10
 SHARE = 3e-3
 LOOSE = 0.01
@@ -60,7 +60,7 @@ class Propagation(Laplace):
         self.scores = np.zeros((len(states), problem.pattern.effects, 1))
         self.effects = np.zeros(self.scores.shape)
         self.gap = np.full(len(states), np.inf)
-        least = SAMPLED if problem.pattern.is_rough else TIGHT
+        least = SAMPLED if problem.pattern.is_rough else TIGHT * max(problem.pattern.rows / 1000, 1)
         damping = np.ones(len(states))
         last = None
         for _ in range(MOST_SWEEPS):

@@ -143,7 +143,11 @@ class Tilted:
     @property
     def mismatch(self) -> Floats:
         """How far the moments are from the posterior's (2 × batch × sites). The squares add up to a deviance."""
-        return np.sqrt(self.sites.counts) * np.stack([self.shifts, (self.ratios - 1) / np.sqrt(2)])
+        counts = self.sites.counts
+        # About so many sites share each effect, and their errors add up before they are squared.
+        together = counts.sum(axis=-1) / np.vecdot(counts, abs(self.precisions) * self.variances)
+        weights = counts * together.clip(1, 1 / LEAST_VARIANCE)[:, None]
+        return np.sqrt(weights) * np.stack([self.shifts, (self.ratios - 1) / np.sqrt(2)])
 
     @property
     def changes(self) -> Floats:

@@ -232,6 +232,16 @@ class ResidualFit(NormalFit):
         return 1 / self._variances if self.recipe.residual is None else super().row_precisions
 
     @property
+    def residual_precision(self) -> sparse.csr_array:
+        correlation = self.setup.correlation
+        if correlation.pairs is None:
+            return sparse.diags_array(1 / self._variances, format="csr")
+        left, right = correlation.pairs
+        scales = self._model.scales(correlation.occasions, conditions_of(self.design))
+        values = correlation.root(self._model.values).precision() / (scales[left] * scales[right])
+        return sparse.csr_array((values, (left, right)))
+
+    @property
     def residual_variance(self) -> float:
         return float(self._variances.mean())
 
