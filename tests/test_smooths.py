@@ -146,7 +146,7 @@ def test_fixed_effects_keep_their_df():
 
 def test_a_difference_curve_has_a_simultaneous_band():
     means = fitted(BY).emmeans("f", by="x", at={"x": np.linspace(11, 29, 12), "f": ["low", "top"]})
-    band, pointwise = means.pairs("mvt", across_by=True), means.pairs("none")
+    band, pointwise = means.pairs("mvt"), means.pairs("none")
     widths = (band.upper - band.estimate) / band.se
     # Scheffé's bound holds for every function of the two curves' 14 coefficients.
     assert (widths > (pointwise.upper - pointwise.estimate) / band.se + 0.3).all()

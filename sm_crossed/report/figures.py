@@ -136,7 +136,9 @@ def plot_panels(
     if link.name == "identity":
         offset = design.offset_or_zero
         response = response - offset
-        lines = {"pooled regression": _pooled(design), **{name: line - offset for name, line in lines.items()}}
+        lines = {name: line - offset for name, line in lines.items()}
+        if not design.recipe.mean_smooths:  # Least squares has no counterpart of a smooth.
+            lines = {"pooled regression": _pooled(design), **lines}
         quantity += "" if design.offset is None else " less the offset"
     fitted = np.column_stack(list(lines.values()))  # rows × lines
     curves = _functions_of(design, x, positions) if ticks is None else None
@@ -212,7 +214,9 @@ def _functions_of(design: Design, x: str, positions: Floats) -> Floats:
     needs = {block.term: block.needs for block in recipe.fixed.blocks}
     in_x_alone = [recipe.columns_read(needs[term]) == [x] for term in recipe.owners]
     line = np.column_stack([np.ones(len(positions)), np.where(np.isnan(positions), np.nanmean(positions), positions)])
-    return orthonormalise(np.hstack([line, design.fixed[:, in_x_alone]])).columns
+    blocks = [term.block for term in recipe.smooths.values() if recipe.columns_read(term.block.covariates) == [x]]
+    bends = [block.at(block.points(design.values)) for block in blocks[:1]]
+    return orthonormalise(np.hstack([line, design.fixed[:, in_x_alone], *bends])).columns
 
 
 def _chosen(labels: pd.Index, levels: Any) -> Indices:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from ...families.outcomes import distinct_rows
 from ...fit.fitted import Fitted
 from ...support.choices import Adjustment
 from ...support.display import Displayed, noted
@@ -196,6 +197,7 @@ class MarginalMeans(Displayed):
         ----------
         adjust : {"tukey", "mvt", "holm", "bonferroni", "sidak", "fdr", "none"}
             Tukey's method is for one family of pairs. Across `by` it becomes Šidák's, as in R's emmeans.
+            Where `by` is a smooth's covariate, "mvt" covers all its values: a simultaneous band.
         reverse : bool
             Later minus earlier, in place of earlier minus later.
         across_by : bool
@@ -382,6 +384,13 @@ class MarginalMeans(Displayed):
         families = [self.index.get_level_values(column)[list(places)] for column in self.by]
         return pd.MultiIndex.from_arrays([index, *families]) if self.by else index
 
+    def _curves(self) -> Indices:
+        """A code for each mean's level of `by`, in which all the values of a smooth's covariate count as one."""
+        recipe = self.fit.recipe
+        along = recipe.columns_read(name for term in recipe.smooths.values() for name in term.block.covariates)
+        others = [self.index.get_level_values(name).factorize()[0] for name in self.by if name not in along]
+        return distinct_rows(np.zeros(len(self.index), dtype=int), *others)[1]
+
     def _contrasted(
         self,
         choose: Callable[..., Weights],
@@ -400,6 +409,8 @@ class MarginalMeans(Displayed):
             matrices.append(matrix)
         index = self._labelled("contrast", labels)
         families = np.array([0 if across_by else place for _, place in labels])
+        if method == "mvt" and not across_by:
+            families = self._curves()[families]
         functions, notes = self._on_scale_of_contrasts(ratios)
         weights = sparse.block_diag(matrices, format="csr")
         functions = functions.combined(weights)
