@@ -31,9 +31,12 @@ _PRODUCTS: tuple[dict[str, Callable[[Sum, Sum], Sum]], ...] = (
 )
 
 
-def parse(text: str, previous: Formula | None = None) -> Formula:
-    """Parse `response ~ terms`. A dot stands for the same side of the `previous` formula."""
-    parser = _Parser(text, previous)
+def parse(text: str, previous: Formula | None = None, has_smooths: bool = True) -> Formula:
+    """Parse `response ~ terms`. A dot stands for the same side of the `previous` formula.
+
+    Unless it `has_smooths`, `s` and `te` are functions like any other, as they were for the earliest saved fits.
+    """
+    parser = _Parser(text, previous, has_smooths)
     tildes = parser.find(("~",), 0, len(parser.tokens))
     if len(tildes) != 1:
         place = parser.tokens[tildes[1]].start if tildes else 0
@@ -97,11 +100,12 @@ def read_membership(variable: str) -> Membership | None:
 class _Parser:
     """Each method reads the tokens from `start` up to `stop`."""
 
-    def __init__(self, text: str, previous: Formula | None) -> None:
+    def __init__(self, text: str, previous: Formula | None, has_smooths: bool = True) -> None:
         if not isinstance(text, str):
             raise FormulaError(f"A formula must be a string such as 'y ~ x + (1 | g)', not a {type(text).__name__}.")
         self.text = text
         self.previous = previous
+        self.has_smooths = has_smooths
         self.tokens = tokenise(text)
         self.closing = closing_brackets(text, self.tokens)
 
@@ -236,7 +240,7 @@ class _Parser:
         if self.closing.get(start + 1) == stop - 1 and self.tokens[start + 1].text == "(":
             if first.text == "offset":
                 return Sum(offsets=(spell(self.tokens[start:stop]),))
-            if first.text in FUNCTIONS and (smooth := self.smooth(start, stop)):
+            if self.has_smooths and first.text in FUNCTIONS and (smooth := self.smooth(start, stop)):
                 return smooth
             if first.text in (*kinds(), *_MMRM) and self.find(_BARS, start + 2, stop - 1):
                 return self.structured(start, stop)

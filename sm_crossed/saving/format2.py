@@ -12,6 +12,7 @@ from ..design.recipe import Recipe
 from ..design.rows import FittedRows, has_chosen_order, is_alphabetical
 from ..design.tables.values import are_same, examples
 from ..design.terms.times import ResidualRows, check_not_mmrm_spelling
+from ..formula import parse, variables_of
 from ..support.errors import CrossedError, CrossedWarning, Note, collected_notes
 
 
@@ -27,7 +28,7 @@ def cautions(contents: dict[str, Any]) -> tuple[Note, ...]:
     recipe = contents["recipe"]
     design = contents["design"]
     with collected_notes():  # They were given when it was fitted.
-        causes = [*_order(recipe, design), *_step(recipe, design), *_spelling(recipe), *_other_rows(recipe, design)]
+        causes = [*_order(recipe, design), *_step(recipe, design), *_spelling(recipe), *_smooths(recipe), *_other_rows(recipe, design)]
     opening = "This was saved by an earlier release, and keeps the numbers that it had there."
     return tuple(Note(f"{opening} {cause}", CrossedWarning) for cause in causes)
 
@@ -70,6 +71,13 @@ def _spelling(recipe: Recipe) -> Iterator[str]:
         check_not_mmrm_spelling(recipe.formula.random, recipe.levels)
     except CrossedError as error:
         yield f"They are not those of mmrm's model, and its formula is now refused. {error}"
+
+
+def _smooths(recipe: Recipe) -> Iterator[str]:
+    for text in variables_of(recipe.formula.fixed):
+        with suppress(CrossedError):
+            if parse(f"y ~ {text}").smooths:
+                yield f"Its {text} is a column with no penalty, whereas update() would now fit a smooth."
 
 
 def _other_rows(recipe: Recipe, design: Design | None) -> Iterator[str]:

@@ -89,8 +89,8 @@ class Formulas:
                 yield from membership.members
 
 
-def parse_all(source: Source) -> Formulas:
-    main = parse(source.formula)
+def parse_all(source: Source, has_smooths: bool = True) -> Formulas:
+    main = parse(source.formula, has_smooths=has_smooths)
     if source.groups is None and (source.re_formula is not None or source.vc_formula):
         raise FormulaError("re_formula and vc_formula need groups=. Or write the terms with bars: (1 + x | g).")
     components = {name: parse_terms(text) for name, text in source.vc_formula.items()}

@@ -23,7 +23,7 @@ from ..evaluator1 import earlier_variable, learn
 
 
 def earlier_design(source: Source) -> Design:
-    formulas = parse_all(source)
+    formulas = parse_all(source, has_smooths=False)
     formula = formulas.predictors[MEAN]
     columns = [quote(name) for name in (source.weights, source.offset, source.groups) if name]
     rows = _rows(source, variables_of([(formula.response, *formulas.variables, *columns)]))
