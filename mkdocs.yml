@@ -19,10 +19,12 @@ nav:
       - tutorial-trial.md
       - tutorial-dropout.md
       - tutorial-diary.md
+      - tutorial-time-course.md
   - Coming from:
       - from-lme4.md
       - from-glmer.md
       - from-nlme.md
+      - from-mgcv.md
       - from-statsmodels.md
   - Models:
       - formulas-and-data.md
@@ -30,6 +32,7 @@ nav:
       - generalised.md
       - further-families.md
       - residuals.md
+      - smooths.md
       - related-levels.md
       - several-outcomes.md
       - large-models.md

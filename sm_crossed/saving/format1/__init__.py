@@ -100,6 +100,9 @@ def _design(source: Source) -> tuple[Design, list[str]]:
         todays = build_quietly(source)
     except CrossedError as error:
         refusal = f"The same call is now refused. {error}"
+    if todays and todays.recipe.formula.smooths:
+        refusal = f"{todays.recipe.formula.smooths[0]} was a column with no penalty, and is now a smooth."
+        todays = None
     causes = adopt_todays_variables(design, todays)
     if todays is None:
         return design, causes or [str(refusal)]
