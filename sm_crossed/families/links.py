@@ -21,6 +21,12 @@ class Link(ABC):
     name: str
     ratio: str | None = None
     latent_variance: float | None = None
+
+    @property
+    def is_unit_free(self) -> bool:
+        """Whether a difference in η has none of the response's units."""
+        return bool(self.ratio or self.latent_variance)
+
     positive_from = -np.inf
 
     def __repr__(self) -> str:

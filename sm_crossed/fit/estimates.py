@@ -38,6 +38,8 @@ class Estimates:
         How many rows the fitted ones stand for, if their weights are frequencies.
     unbounded
         The fixed effects, by column, whose likelihood rises without end. They have no Wald test.
+    prior
+        The one under which the estimates were found, if any. `deviance` leaves its penalties out.
     """
 
     reml: bool
@@ -57,6 +59,7 @@ class Estimates:
     deviance_error: float = 0.0
     unbounded: tuple[int, ...] = ()
     counted: int | None = None
+    prior: str | None = None
 
     @classmethod
     def of(cls, design: Design, **found: Any) -> "Estimates":

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
+from copy import copy
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -468,12 +470,23 @@ class Fitted(ABC):
 
     @property
     def by_ml(self) -> "Fitted":
-        return self._refit_by_ml if self.estimates.reml else self
+        """By the likelihood itself, with no prior."""
+        return self._refit_by_ml if self.estimates.reml or self.estimates.prior else self
+
+    @property
+    def without_prior(self) -> "Fitted":
+        return self._forgetting_prior().refit(self.design) if self.estimates.prior else self
+
+    def _forgetting_prior(self) -> "Fitted":
+        """This fit, as the start of refits that have none."""
+        twin = copy(self)
+        twin.estimates = replace(self.estimates, prior=None)
+        return twin
 
     @cached_property
     def _refit_by_ml(self) -> "Fitted":
         try:
-            return self.refit(self.design, reml=False)
+            return self._forgetting_prior().refit(self.design, reml=False)
         except DataError:
             raise DataError(
                 "This needs a refit by ML, and that likelihood has no maximum: together, the fixed and random effects "

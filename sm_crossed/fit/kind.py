@@ -21,6 +21,7 @@ class Options(NamedTuple):
     most_steps: int = MOST_STEPS
     solver: str = "auto"
     reml: bool = True
+    prior: str | None = None
 
 
 class ModelKind(NamedTuple):

@@ -12,6 +12,8 @@ from ..support.types import Floats, Indices, Mask, record
 
 # A function has no part in a direction if its share is only what rounding and the optimiser's last step leave.
 LEAST_SHARE = 1e-5
+# More degrees of freedom than these are what rounding leaves of infinitely many.
+MOST_DEGREES = 1e9
 
 
 class OwnDegrees(Protocol):
@@ -166,7 +168,7 @@ class Uncertainty:
             spread += _quadratic_forms(in_fixed, slope) ** 2
         variances = _quadratic_forms(gradients, self.unadjusted if self.method == "kenward-roger" else self.covariance)
         with np.errstate(divide="ignore", invalid="ignore"):
-            return np.where(spread == 0, np.inf, 2 * variances**2 / spread)
+            return np.where(2 * variances**2 >= MOST_DEGREES * spread, np.inf, 2 * variances**2 / spread)
 
     def in_fixed(self, gradients: Floats) -> Floats:
         """The part of some gradients that `sensitivity` covers."""

@@ -13,11 +13,15 @@ from scipy import special
 
 from ..fit.estimates import Parameter
 from ..fit.fitted import Fitted, Profiles, relied_on
-from ..support.display import progress
+from ..support.display import noted, progress
 from ..support.errors import ConvergenceWarning, CrossedError, warn
 from ..support.types import Floats, Indices, Mask, record
 from .coefficients import check_alpha, coefficient_table
 from .resampling.bootstrap import Bootstrap
+from .resampling.pivots import bootstrap_intervals
+from .tests.ratios import notes_on_few_levels
+
+TOO_NARROW = "profile intervals may be too narrow. Use coef_table(), or confint('bootstrap')"
 
 
 def intervals(
@@ -37,21 +41,25 @@ def intervals(
     def t_intervals(method: str) -> pd.DataFrame:
         return coefficient_table(fit, method, alpha)[["lower", "upper"]]
 
-    match str(method).lower():
+    notes = []
+    method = str(method).lower()
+    match method:
         case "profile":
             table = profile_intervals(fit, alpha, wanted)
+            notes = notes_on_few_levels(fit.recipe, TOO_NARROW)
         case "bootstrap" | "boot":
-            table = resample().conf_int(alpha)
+            table = bootstrap_intervals(fit, resample(), ddf, alpha)
         case "wald":
             # As in lme4, Satterthwaite's df play no part. A method that changes the errors gives its own intervals.
             table = t_intervals(fit.method_for_errors(ddf))
         case _:
             raise CrossedError(f"method must be 'profile', 'bootstrap' or 'wald', not {method!r}.")
-    if fit.robust:
-        # The likelihood and its draws rely on the model's covariance, which robust errors do not.
-        robust = t_intervals(ddf).iloc[: len(fit.fixed_effects)]
-        table = pd.concat([table.drop(robust.index, errors="ignore"), robust])
-    return table if table.index.tolist() == wanted else table.reindex(wanted)
+    if fit.robust or (fit.estimates.prior and method == "profile"):
+        # The likelihood and its draws rely on the model's covariance, which robust errors do not. It has no prior.
+        own = t_intervals(ddf).iloc[: None if fit.estimates.prior else len(fit.fixed_effects)]
+        table = pd.concat([table.drop(own.index, errors="ignore"), own])
+    table = table if table.index.tolist() == wanted else table.reindex(wanted)
+    return noted(table, notes) if notes else table
 
 
 MOST_ROUNDS = 25

@@ -87,7 +87,7 @@ def _cause(part: GroupedTerm, covariance: Floats, is_zero: Mask) -> str:
 
 def singular_note(fit: Fitted) -> str:
     causes = "; ".join(f"in {found.term}, {found.cause}" for found in degenerate_terms(fit))
-    return f"The fit is singular: {causes}. See singularity() and simplify()."
+    return f"The fit is singular: {causes}. See singularity() and simplify(), or use fit(prior='weak')."
 
 
 def principal_components(fit: Fitted) -> pd.DataFrame:

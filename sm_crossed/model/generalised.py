@@ -11,6 +11,7 @@ from ..adapter.likelihood import roots_of
 from ..design.source import caller_names, source_of
 from ..families import Family, describe_family
 from ..fit.kind import Options
+from ..fit.prior import check_prior
 from ..fit.robust import robust_options
 from ..kinds import kind_of
 from ..kinds.generalised.optimum import deviance_at
@@ -26,6 +27,7 @@ from ..support.choices import (
     Nagq,
     NoOthers,
     OptimiserOptions,
+    Prior,
     Scheme,
     Solver,
 )
@@ -133,6 +135,7 @@ class CrossedGLM(CommonModel):
         *,
         reml: bool | None = None,
         ddf: Literal["auto", "satterthwaite", "asymptotic"] | None = None,
+        prior: Prior | None = None,
         solver: Solver = "auto",
         cov_type: CovType = "nonrobust",
         cluster: str | None = None,
@@ -154,6 +157,9 @@ class CrossedGLM(CommonModel):
         ddf : {"auto", "satterthwaite", "asymptotic"}, optional
             "auto" is "satterthwaite": errors that allow for few levels, with t and F tests. It changes no estimate.
             "asymptotic" gives z and χ² tests. The default is "auto", but `fit(nagq=1)` alone gives glmer's z tests.
+        prior : {"weak"}, optional
+            Weak penalties that keep coefficients finite under separation, and covariances off their
+            boundary. `llf` and all likelihood ratios leave them out.
         solver : {"auto", "exact", "iterative"}
             "auto" chooses by estimated cost. The iterative solver is for huge crossed factors; see `llf_error`.
         cov_type : {"nonrobust", "CR2"}
@@ -178,11 +184,12 @@ class CrossedGLM(CommonModel):
         options: dict[str, Any] = dict(optimiser)
         kind = kind_of(self._recipe)
         reml = kind.reml_for(self._recipe, reml)
-        kept: dict[str, Any] = {"nagq": nagq, "reml": reml, "ddf": ddf, "solver": solver}
+        kept: dict[str, Any] = {"nagq": nagq, "reml": reml, "ddf": ddf, "prior": prior, "solver": solver}
         kept |= robust_options(self._design_to_fit(), cov_type, cluster, ddf)
+        check_prior(prior)
         kind.ddf_for(self._recipe, kept)
         options.pop("start_params", None)  # statsmodels' MICE passes one, but the optimiser has its own.
-        fit = kind.fit(self._design_to_fit(), Options(nagq, most_steps_of(options), solver, reml))
+        fit = kind.fit(self._design_to_fit(), Options(nagq, most_steps_of(options), solver, reml, prior))
         warn_about(fit, "maxiter" in options)
         return cast(CrossedGLMResults, self._results(fit, kept, full_output))
 

@@ -14,11 +14,12 @@ from ..adapter.private import ModelArrays, results_inside
 from ..design.build import build_design
 from ..design.source import Source, caller_names, source_of
 from ..fit.kind import Options
+from ..fit.prior import check_prior
 from ..fit.robust import robust_options
 from ..kinds import kind_of
 from ..kinds.linear.fit import check_kenward_roger
 from ..results.fits import CrossedLMResults
-from ..support.choices import CovType, Ddf, Missing, NoOthers, OptimiserOptions, Scheme, Solver
+from ..support.choices import CovType, Ddf, Missing, NoOthers, OptimiserOptions, Prior, Scheme, Solver
 from ..support.errors import CrossedError
 from ..support.types import Floats
 from .common import warn_about
@@ -149,6 +150,7 @@ class CrossedLM(StockModel):
         method: Any = None,
         *,
         ddf: Ddf = "auto",
+        prior: Prior | None = None,
         solver: Solver = "auto",
         cov_type: CovType = "nonrobust",
         cluster: str | None = None,
@@ -163,6 +165,9 @@ class CrossedLM(StockModel):
         ddf : {"auto", "satterthwaite", "kenward-roger", "asymptotic"}
             The degrees of freedom for all tests of the fixed effects. "auto" is Kenward and Roger's method for a REML
             fit with `residual` and no smooths, and otherwise Satterthwaite's.
+        prior : {"weak"}, optional
+            Weak penalties that keep the random terms' covariances off their
+            boundary. `llf` and all likelihood ratios leave them out.
         solver : {"auto", "exact", "iterative"}
             "auto" chooses by estimated cost. The iterative solver is for huge crossed factors; see `llf_error`.
         cov_type : {"nonrobust", "CR2"}
@@ -194,13 +199,14 @@ class CrossedLM(StockModel):
                 "Penalties are not supported. Use model.to_statsmodels().fit(...) for fe_pen and cov_pen."
             )
         reml = kind.reml_for(self._recipe, reml)
-        options = {"reml": reml, "ddf": ddf, "solver": solver, "free": free}
+        options = {"reml": reml, "ddf": ddf, "prior": prior, "solver": solver, "free": free}
         options |= robust_options(self._design_to_fit(), cov_type, cluster, ddf)
+        check_prior(prior)
         if kind.ddf_for(self._recipe, options) == "kenward-roger":
             check_kenward_roger(self._recipe, reml)
         starts_correlated = check_start(self._layout, self.k_fe, start_params, not self._rows.source.is_plain_linear)
         design = with_free_pattern(self._design_to_fit(), self._layout, free, starts_correlated)
-        fit = kind.fit(design, Options(most_steps=most_steps, solver=solver, reml=reml))
+        fit = kind.fit(design, Options(most_steps=most_steps, solver=solver, reml=reml, prior=prior))
         warn_about(fit, "maxiter" in fit_kwargs)
         return self._results(fit, options, full_output)
 

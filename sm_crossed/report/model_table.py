@@ -286,6 +286,8 @@ def note_on(name: str, fit: Fitted, ddf: str, exponentiate: bool) -> str:
         facts.append(
             f"fixed effects as {fit.link.ratio or 'ratio'}s" if has_ratios(fit) else "fixed effects exponentiated"
         )
+    if fit.estimates.prior:
+        facts.append(f"a {fit.estimates.prior} prior")
     facts.append(tests_of(fit, ddf))
     if fit.is_singular():
         facts.append("singular")
@@ -305,7 +307,7 @@ def on_one_integration(fits: Sequence[Fitted]) -> list[Fitted]:
 
 def _are_rivals(*fits: Fitted) -> bool:
     """Whether they are approximated likelihoods of one response, and can be refitted."""
-    can_refit = all(fit.nagq and fit.has_rows for fit in fits)
+    can_refit = all(fit.nagq and fit.has_rows and not fit.estimates.reml for fit in fits)
     return can_refit and len({(fit.recipe.response_name, fit.estimates.rows) for fit in fits}) == 1
 
 

@@ -161,11 +161,13 @@ def _overview(fit: Fitted, response: str, formula: str | None) -> pd.DataFrame:
     estimates = fit.estimates
     recipe = fit.recipe
     error = f" ± {estimates.deviance_error:.2g} (sampling SE)" if estimates.deviance_error else ""
+    penalised = "covariances (log determinant)" + " and coefficients (normal, SD 2.5)" * fit.link.is_unit_free
     rows = {
         "Formula": " ".join((formula or "").split()),
         "Dependent variable": response if not formula or response != recipe.response_name else "",
         "Modelled outcome": recipe.outcome_name if recipe.outcome_name != recipe.response_name else "",
         **fit.details,
+        "Prior": f"{estimates.prior}, on {penalised}" if estimates.prior else "",
         "Weights": (recipe.weights or "").replace(SUPPLIED["weights"], "given"),
         "Offset": (recipe.offset or "").replace(SUPPLIED["offset"], "given"),
         "Observations": str(estimates.rows),

@@ -334,9 +334,10 @@ class CommonMethods(
         Parameters
         ----------
         method : {"profile", "bootstrap", "wald"}
-            Profiles are of the ML deviance, as in lme4. Wald intervals are NaN for SDs and correlations. They use
-            normal quantiles, or Kenward and Roger's errors and df if the fit has those. With robust errors, every
-            method gives the fixed effects their robust t intervals.
+            Profiles are of the ML deviance, as in lme4, and are too narrow with few groups. The bootstrap allows for
+            that. Wald intervals are NaN for SDs and correlations. They use normal quantiles, unless the fit's `ddf`
+            corrects its errors, as Kenward and Roger's method and a generalised model's default do. With robust
+            errors every method gives the fixed effects their t intervals, and so does "profile" under a prior.
         alpha : float
             0.05 gives 95% intervals.
         parameters : str or list, optional

@@ -233,7 +233,7 @@ PACKAGE_KINDS = [
     by_fields(
         Estimates,
         "reml deviance scale coefficients covariance transform roots eigenvalues rows missing weightless converged "
-        "gain steps deviance_error unbounded counted",
+        "gain steps deviance_error unbounded counted prior",
     ),
     by_fields(FitWithRows, "design state estimates fixed_effects", restored_fit),
     by_fields(StoredFit, "stored"),

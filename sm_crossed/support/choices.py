@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol, TypedDict
 Ddf = Literal["auto", "satterthwaite", "kenward-roger", "asymptotic"]
 Solver = Literal["auto", "exact", "iterative"]
 Nagq = int | Literal["auto", "ep"]
+Prior = Literal["weak"]
 CovType = Literal["nonrobust", "CR2"]
 Missing = Literal["drop", "raise", "none"]
 Scheme = Literal["treatment", "sum", "deviation", "helmert", "sdif", "poly"]
@@ -58,5 +59,6 @@ class Changes(OptimiserOptions, total=False):
     ddf: Ddf | None
     cov_type: CovType | None
     cluster: str | None
+    prior: Prior | None
     nagq: Nagq
     solver: Solver

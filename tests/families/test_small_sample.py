@@ -110,7 +110,7 @@ def test_cr2_allows_for_a_slope_that_the_model_lacks():
     assert_allclose(fit.coef_table().loc["x", TESTED], [slopes.std(ddof=1) / np.sqrt(30), 29], rtol=0.05)
 
 
-@pytest.mark.parametrize("options", [{}, {"cov_type": "CR2"}, {"reml": True}])
+@pytest.mark.parametrize("options", [{}, {"cov_type": "CR2"}, {"reml": True}, {"prior": "weak"}])
 def test_merged_rows_equal_counts_and_survive_saving(options):
     counts = trial(size=150)
     rows = counts.loc[counts.index.repeat(150)].reset_index(drop=True)

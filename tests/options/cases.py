@@ -117,7 +117,7 @@ class Case:
         return model.fit(**self.fitting | fitting)
 
     def fit_by_ml(self, data=None, formula=None):
-        return self.fit(data, formula, **{} if self.family else {"reml": False, "ddf": "satterthwaite"})
+        return self.fit(data, formula, reml=False, prior=None, ddf="satterthwaite")
 
 
 class Option(NamedTuple):
@@ -233,6 +233,9 @@ OPTIONS = {
     ),
     "exact": Option("solver", fitted_with(solver="exact")),
     "iterative": Option("solver", fitted_with(solver="iterative"), lambda case: can_iterate(case) and is_linear(case)),
+    "restricted": Option("estimates", fitted_with(reml=True, nagq=1), lambda case: case.family),
+    "prior": Option("estimates", fitted_with(prior="weak")),
+    "small_sample": Option("tests", fitted_with(ddf="auto"), lambda case: case.family),
 }
 CHANCE_OF_A_GROUP = 0.6
 

@@ -272,7 +272,7 @@ def the_bootstrap_and_power_fit_the_simulated_studies(case, fit):
         assert [fit.power("arm", 1, alpha=share * p, seed=4).power for share in (0.98, 1.02)] == [0, 1]
 
 
-@check(trusts_likelihood, every=3)
+@check(lambda case: trusts_likelihood(case) and not case.has("prior"), every=3)
 def a_profile_ends_where_an_offset_costs_the_quantile(case, fit):
     end = fit.confint(parameters="x").upper["x"]
     held = case.fit_by_ml(case.rows, case.formula.replace(" + x", f" + offset({float(end)!r} * x)"))
@@ -310,7 +310,7 @@ def a_linear_fit_is_dense_least_squares(case, fit):
     assert_allclose(fit.resid_pearson, sigma * (y - X @ beta - Z @ modes) / np.sqrt(R.diagonal()), atol=1e-4)
 
 
-@check(lambda case: case.family and is_bounded(case))
+@check(lambda case: case.family and is_bounded(case) and not case.has("restricted"))
 def a_generalised_fit_has_the_integral_and_the_residuals_of_its_density(case, fit):
     rows = case.rows
     response = definitions.Response(case, rows, definitions.other_coefficients(case, fit))
@@ -379,7 +379,7 @@ def a_predictions_error_is_the_delta_methods(case, fit):
         assert_allclose([found.predicted_mean, found.se_mean], [predicted(params, random), errors], rtol=1e-3)
 
 
-@check(lambda case: case.family and case.random == ONE and is_bounded(case))
+@check(lambda case: case.family and case.random == ONE and is_bounded(case) and not case.has("restricted"))
 def the_default_integration_is_within_a_tenth_of_an_error_of_the_exact_one(case, fit):
     default = case.fit(nagq="auto")
     assert (abs(default.params - case.fit(nagq=41).params) < 0.12 * default.bse).all()

@@ -86,6 +86,8 @@ class Bootstrap(Displayed):
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Percentile intervals. A correlation's uses the replicates in which it is defined.
 
+        With few groups they are too narrow, which a fit's `confint("bootstrap")` allows for.
+
         Parameters
         ----------
         alpha : float
@@ -104,7 +106,10 @@ class Bootstrap(Displayed):
     def sections(self) -> list[str | pd.DataFrame]:
         with np.errstate(invalid="ignore"):
             table = pd.DataFrame({"estimate": self.estimate, "se": self.draws.std()}).join(self.conf_int())
-        return [f"Parametric bootstrap: {len(self.draws):,} replicates, {self.failed:,} failed; 95% intervals", table]
+        return [
+            f"Parametric bootstrap: {len(self.draws):,} replicates, {self.failed:,} failed; 95% percentile intervals",
+            table,
+        ]
 
 
 def bootstrap(fit: Fitted, seeds: Seeds, n_jobs: int | None, statistic: Callable[[Fitted], Any] | None) -> Bootstrap:

@@ -43,7 +43,7 @@ class Tester:
         for known in self._type_three:
             if len(known) == test.num_df and _spans(gradients(known), gradients(rows)):
                 degrees = self.test_as_written(known, keep_basis=True).den_df
-                return test._replace(den_df=degrees, p=special.fdtrc(test.num_df, degrees, test.F))
+                return test._replace(den_df=degrees, p=_upper_tail(test.F, test.num_df, degrees))
         return test
 
     def test_as_written(self, rows: Floats, values: Floats | float = 0.0, *, keep_basis: bool = False) -> FTest:
@@ -67,7 +67,7 @@ class Tester:
             return FTest(rank, np.nan, np.nan, np.nan)
         statistic = float(excess @ np.linalg.solve(covariance, excess)) / rank
         if uncertainty.method == "asymptotic":
-            return FTest(rank, np.inf, statistic, special.chdtrc(rank, rank * statistic))
+            return FTest(rank, np.inf, statistic, _upper_tail(statistic, rank, np.inf))
         if uncertainty.method == "kenward-roger" and rank > 1:
             degrees, factor = self._kenward_roger(independent)
             statistic *= factor
@@ -83,7 +83,7 @@ class Tester:
         else:
             basis = rows if keep_basis or rank == 1 else self._echelon_form(whitening @ rows)
             degrees = self._pooled_degrees(uncertainty.gradients(basis), rank)
-        return FTest(rank, degrees, statistic, special.fdtrc(rank, degrees, statistic))
+        return FTest(rank, degrees, statistic, _upper_tail(statistic, rank, degrees))
 
     @cached_property
     def _type_three(self) -> Sequence[Floats]:
@@ -129,6 +129,11 @@ class Tester:
         rho = ((1 - a2 / rank) / (1 - c2 * b)) ** 2 * (1 + c1 * b) / (rank * (1 - c3 * b))
         degrees = 4 + (rank + 2) / (rank * rho - 1)
         return degrees, degrees * (1 - a2 / rank) / (degrees - 2)
+
+
+def _upper_tail(statistic: float, rank: int, degrees: float) -> float:
+    """Of the F distribution, whose denominator may have infinite df."""
+    return special.chdtrc(rank, rank * statistic) if np.isinf(degrees) else special.fdtrc(rank, degrees, statistic)
 
 
 def _whitening(rows: Floats) -> Floats:

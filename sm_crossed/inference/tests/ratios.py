@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import special
 
 from ...design.assembly import Design, check_comparable
+from ...design.recipe import Recipe
 from ...design.terms.predictors import GroupedTerm, TermRows, intercept_of, with_columns
 from ...fit.fitted import Criterion, Fitted, information_criteria, relied_on
 from ...formula import INTERCEPT, term_name
@@ -17,6 +18,20 @@ from ...support.types import Floats
 from .f_tests import notes_on_zeros
 from .hypotheses import term_columns, term_hypotheses
 from .nesting import part_not_nested
+
+# With this many clusters, a likelihood ratio for an effect between them rejects under 6% of true nulls.
+ENOUGH_LEVELS = 40
+TOO_SMALL = "these p-values may be too small. Use anova()'s F tests, or smc.anova(bootstrap=)"
+
+
+def notes_on_few_levels(recipe: Recipe, consequence: str) -> list[str]:
+    """For a table that refers likelihood ratios to χ²."""
+    few = [
+        f"{len(grouping)} levels of {name}"
+        for name, grouping in recipe.factors.items()
+        if len(grouping) < ENOUGH_LEVELS
+    ]
+    return [f"With only {' and '.join(few)}, {consequence}."] if few else []
 
 
 def criterion(fit: Fitted) -> Criterion:
@@ -99,7 +114,9 @@ def compare(fits: dict[str, Fitted]) -> pd.DataFrame:
                 CrossedWarning,
             )
     rows = next(iter(fits.values())).estimates.sample_size
-    return ratio_table(models, [None, *models[:-1]], pd.Index(list(fits), name="model"), rows)
+    table = ratio_table(models, [None, *models[:-1]], pd.Index(list(fits), name="model"), rows)
+    has_same_mean = len({len(fit.fixed_effects) for fit in fits.values()}) == 1
+    return noted(table, [] if has_same_mean else notes_on_few_levels(larger.recipe, TOO_SMALL))
 
 
 def drop_fixed_terms(fit: Fitted) -> pd.DataFrame:
@@ -114,10 +131,12 @@ def drop_fixed_terms(fit: Fitted) -> pd.DataFrame:
         rest = [term for term in fit.recipe.formula.fixed if term != dropped]
         smaller.append(criterion(full.refit(full.design.with_fixed(rest))))
     index = pd.Index([term_name(term) for term in droppable], name="term")
-    return ratio_table(smaller, [criterion(full)] * len(index), index, fit.estimates.sample_size)
+    table = ratio_table(smaller, [criterion(full)] * len(index), index, fit.estimates.sample_size)
+    return noted(table, notes_on_few_levels(fit.recipe, TOO_SMALL))
 
 
 def drop_random_terms(fit: Fitted) -> pd.DataFrame:
+    fit = fit.without_prior
     parts = list(zip(fit.recipe.random_terms, fit.design.random_rows, strict=True))
     smaller = {}
     for index in fit.recipe.noise_terms:
@@ -164,9 +183,8 @@ def likelihood_ratios(fit: Fitted) -> pd.DataFrame:
     smaller = [criterion(full.refit(constrained(full.design, rows))) for rows in hypotheses.values()]
     index = pd.Index([*map(term_name, hypotheses)], name="term")
     table = ratio_table(smaller, [criterion(full)] * len(index), index, fit.estimates.sample_size)
-    return noted(
-        table, ["Likelihood ratios by ML, a row for the model without each term.", *notes_on_zeros(fit.recipe)]
-    )
+    notes = [*notes_on_zeros(fit.recipe), *notes_on_few_levels(fit.recipe, TOO_SMALL)]
+    return noted(table, ["Likelihood ratios by ML, a row for the model without each term.", *notes])
 
 
 def constrained(design: Design, rows: Floats) -> Design:

@@ -111,7 +111,8 @@ def are_enough(at: Laplace, local: Local, to_data: Floats, points: int, leniency
         other = next((count for count in affordable_points(at.problem.pattern) if count > points), 4 * points // 3)
         worth = WORTH_MORE_POINTS
     sums = _sums(at, levels, panels_of(at.problem, levels, other**levels.width), other)
-    return _shift(at, local, to_data, _joined(at, sums) - local.gradient[0]) <= leniency * worth
+    by_prior = at.problem.prior.local(at.states).gradient[0] if at.problem.prior else 0
+    return _shift(at, local, to_data, _joined(at, sums) + by_prior - local.gradient[0]) <= leniency * worth
 
 
 def propagation_shift(at: Laplace, theta_root: Floats) -> float:

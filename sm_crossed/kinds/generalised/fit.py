@@ -61,7 +61,7 @@ class GeneralisedFit(Fitted):
         self.optimum = optimum
         self.options = options
         self.recipe = prepared.design.recipe
-        self.estimates = estimates_at(prepared, optimum)
+        self.estimates = estimates_at(prepared, optimum, options.prior)
         self.nagq = optimum.integrator.nagq
 
     @property
@@ -96,7 +96,7 @@ class GeneralisedFit(Fitted):
     @cached_property
     def notes(self) -> list[Note]:
         with self.threads():
-            return notes_on(self.prepared, self.optimum, _as_searched(self.options))
+            return notes_on(self.prepared, self.optimum, self.options)
 
     def threads(self) -> AbstractContextManager[None]:
         return quietly(self.prepared.problem)
@@ -314,13 +314,12 @@ class GeneralisedFit(Fitted):
     # ---- Other fits
 
     def refit(self, design: Design, reml: bool | None = None) -> "GeneralisedFit":
-        if reml in (None, self.options.reml):
-            return self._refit(design, self.nagq, self.options)
-        return self._refit(design, self.options.nagq, self.options._replace(reml=bool(reml)))
+        asked = self.options._replace(reml=self.options.reml if reml is None else reml, prior=self.estimates.prior)
+        return self._refit(design, self.nagq if asked.reml == self.options.reml else asked.nagq, asked)
 
     def _refit(self, design: Design, nagq: int | str, asked: Options) -> "GeneralisedFit":
         with collected_notes():
-            prepared = prepare(design, asked.solver, asked.reml)
+            prepared = prepare(design, asked.solver, asked.reml, asked.prior)
         start = None
         if self.has_terms_of(design):
             space = prepared.problem.space
@@ -423,7 +422,7 @@ class GeneralisedFit(Fitted):
 
 
 def fit_generalised(design: Design, options: Options) -> GeneralisedFit:
-    prepared = prepare(design, options.solver, options.reml)
+    prepared = prepare(design, options.solver, options.reml, options.prior)
     return GeneralisedFit(prepared, find_optimum(prepared, _as_searched(options)), options)
 
 
@@ -436,6 +435,11 @@ def _as_searched(options: Options) -> Options:
     return options._replace(nagq=1) if options.reml else options
 
 
+def _penalty(optimum: Optimum) -> float:
+    prior = optimum.at.problem.prior
+    return float(prior.local(optimum.at.states).value[0]) if prior else 0.0
+
+
 def _in_data_columns(prepared: Prepared) -> float:
     """What the REML criterion gains where β is integrated in the data's units, and not in the engine's."""
     width = prepared.problem.fixed.shape[1] * prepared.problem.is_restricted
@@ -445,7 +449,7 @@ def _in_data_columns(prepared: Prepared) -> float:
 def restore_generalised(design: Design, state: Mapping[str, Any]) -> GeneralisedFit:
     """The fit at the parameters of a `GeneralisedFit.state()`, without a search for the optimum."""
     options = Options(*state["options"])._replace(reml=state.get("reml", False))  # Earlier files are all by ML.
-    prepared = prepare(design, options.solver, options.reml)
+    prepared = prepare(design, options.solver, options.reml, options.prior)
     known = prepared.state_of(state["roots"], np.concatenate([state["fixed"], state["own"]]))
     optimum = optimum_at_state(prepared, known, Certificate(*state["certificate"]), state["nagq"], state["edge"])
     fit = GeneralisedFit(prepared, replace(optimum, runs_on=state.get("runs_on", False)), options)
@@ -453,7 +457,7 @@ def restore_generalised(design: Design, state: Mapping[str, Any]) -> Generalised
     return fit
 
 
-def estimates_at(prepared: Prepared, optimum: Optimum) -> Estimates:
+def estimates_at(prepared: Prepared, optimum: Optimum, prior: str | None) -> Estimates:
     design = prepared.design
     space = prepared.problem.space
     width = design.fixed.shape[1]
@@ -461,7 +465,8 @@ def estimates_at(prepared: Prepared, optimum: Optimum) -> Estimates:
     return Estimates.of(
         design,
         reml=prepared.problem.is_restricted,
-        deviance=float(optimum.local.value[0]) + _in_data_columns(prepared),
+        deviance=float(optimum.local.value[0]) - _penalty(optimum) + _in_data_columns(prepared),
+        prior=prior,
         scale=1.0,
         coefficients=space.rest(optimum.state)[0, :width] * np.sqrt(len(design)),
         covariance=optimum.information.covariance[:width, :width] * len(design),

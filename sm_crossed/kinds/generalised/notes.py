@@ -120,7 +120,8 @@ def _on_unbounded(prepared: Prepared, optimum: Optimum) -> list[Note]:
             f"The data put no bound on {examples(names, 8)}: the likelihood keeps rising as "
             f"{'they move' if many else 'it moves'} away from zero, as when a predictor or a cell separates the "
             f"responses. {'Their estimates are' if many else 'Its estimate is'} only where the search stopped, with "
-            "no Wald test. Use likelihood ratios, or confint(method='profile') for a one-sided interval."
+            "no Wald test. Use likelihood ratios, confint(method='profile') for a one-sided interval, or "
+            "fit(prior='weak') for finite estimates."
         )
         notes.append(Note(text, IdentifiabilityWarning))
     return notes

@@ -233,9 +233,12 @@ class LaplaceDeviance(SpaceObjective):
         return rows if self.responses is None else rows.with_values(self.responses[members])
 
     def local(self, states: Floats, members: Indices, exact: bool) -> Local:
-        if len(states) <= self.batch_size:
-            return self._local(states, members, exact)
-        return Local.joined(self._local(states[run], members[run], exact) for run in runs(len(states), self.batch_size))
+        if len(states) > self.batch_size:
+            return Local.joined(
+                self.local(states[run], members[run], exact) for run in runs(len(states), self.batch_size)
+            )
+        local = self._local(states, members, exact)
+        return local.plus(self.problem.penalty.local(states)) if self.problem.penalty else local
 
     def _local(self, states: Floats, members: Indices, exact: bool) -> Local:
         # Where the deviance is nearly level, the error of rough modes is more than its slope.

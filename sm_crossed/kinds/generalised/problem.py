@@ -6,20 +6,21 @@ from itertools import combinations
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import lapack
+from scipy.linalg import block_diag, lapack
 
 from ...algebra.factorisation import Factorisation
 from ...algebra.pattern import Pattern
 from ...algebra.reweighting import Reweighting
 from ...algebra.sparse_products import Summation
 from ...families import Family, Outcomes
+from ...fit.prior import WeakPrior, spread_precision
 from ...optimise.space import Charts, Space
 from ...support import costs
 from ...support.blocks import times_batch
 from ...support.types import Floats, Mask, record
 
-# Under REML, this precision for β keeps the mode of separated responses finite, and moves no other visibly.
-VAGUE = 1e-7
+# Under REML, this share of the weak prior keeps the mode of separated responses finite, and moves no other visibly.
+VAGUE = 1e-6
 
 
 @record
@@ -80,13 +81,14 @@ class GeneralisedProblem(Regression):
     """Z is scaled so that a typical row has a weight of 1, as in a linear model. `unit` is that row's SD in η.
 
     With a `barrier`, the deviance gains that multiple of −Σ log(each row's distance from the edge of valid means).
-    If it `is_restricted`, the criterion is REML's.
+    If it `is_restricted`, the criterion is REML's. The objectives add any `prior`.
     """
 
     maps: Reweighting
     unit: float
     barrier: float = 0.0
     is_restricted: bool = False
+    prior: WeakPrior | None = None
 
     @property
     def pattern(self) -> Pattern:
@@ -142,9 +144,27 @@ class GeneralisedProblem(Regression):
     def mean_precision(self) -> Floats:
         """That of the prior (p × p) under which their coefficients are integrated out."""
         width = self.fixed.shape[1]
-        precision = np.zeros((self.mean_columns.shape[1],) * 2)
-        precision[:width, :width] = VAGUE / self.bend**2 * np.eye(width)
-        return precision
+        precision = self.weak_precision[:width, :width] * (1 if self.prior else VAGUE)
+        return np.pad(precision, (0, self.mean_columns.shape[1] - width))
+
+    @cached_property
+    def weak_precision(self) -> Floats:
+        """That of the unbounded parameters under the weak prior. Where η has units, nothing can separate."""
+        family = self.family
+        weights = self.rows.weights_or_one * self.rows.trials_or_one
+        of_own = np.zeros((self.own_count,) * 2)
+        for columns in self.own_columns(self.rows) if family.has_intercept else ():  # Thresholds are always finite.
+            of_own += spread_precision(columns, weights)
+        return block_diag(family.link.is_unit_free * spread_precision(self.fixed, weights), of_own)
+
+    @cached_property
+    def penalty(self) -> WeakPrior | None:
+        """What an objective adds for the prior. The REML criterion has β's part already."""
+        if not (self.prior and self.is_restricted):
+            return self.prior
+        precision = self.prior.precision.copy()
+        precision[: self.fixed.shape[1]] = 0
+        return replace(self.prior, precision=precision)
 
     def rest_scale(self, covariance: Floats) -> Floats:
         """A long step in each unbounded parameter (batch × unbounded): for β, about a row's SD with its effects."""

@@ -14,6 +14,7 @@ from ...design.recipe import Recipe
 from ...families import Family, Outcomes, choose_family
 from ...fit.effects import pattern_of, threads_for
 from ...fit.estimates import pattern_covariance
+from ...fit.prior import WeakPrior
 from ...support import costs
 from ...support.errors import DataError
 from ...support.limits import require_memory
@@ -87,7 +88,7 @@ def family_of(recipe: Recipe) -> Family:
     return choose_family(recipe.own_family or recipe.family, recipe.link, **formulas, alpha=recipe.fixed_dispersion)
 
 
-def prepare(design: Design, solver: str = "auto", reml: bool = False) -> Prepared:
+def prepare(design: Design, solver: str = "auto", reml: bool = False, prior: str | None = None) -> Prepared:
     family, rows = family_of(design.recipe).observe(design)
     _check_row_effects(design, family, rows)
     pattern = pattern_of(design, solver)
@@ -112,6 +113,8 @@ def prepare(design: Design, solver: str = "auto", reml: bool = False) -> Prepare
         pattern = in_units(pattern, unit)
         merged = pattern if pooled is None else replace(pattern, random=pattern.random[kept])
         problem = replace(with_effects(regression, reweighting_of(merged), unit), is_restricted=reml)
+        if prior:
+            problem = replace(problem, prior=WeakPrior.of(design.recipe, problem.space, problem.weak_precision))
         start = rough_start(problem, rest, scores, weights)
     return Prepared(design, rows, pattern, problem, None if pooled is None else pooled.index, start)
 

@@ -26,6 +26,8 @@ MOST_STEPS = 30
 MANY_ROWS = 10_000
 # Beyond those, steps are dear, and this gain is left, which is a hundredth of a variance's standard error.
 ROUGH_TOLERANCE = 1e-4
+# Differences through more numbers than this cost more than a fit, and change the df by about a hundredth.
+MOST_NUMBERS = 1e6
 # Beside the working model's, a smaller variance than this is none: the direction is flat.
 NO_VARIANCE = 1e-6
 
@@ -87,7 +89,7 @@ class Restriction:
         space = self.problem.space
         moving = self.moving
         hessian = np.zeros((1, *(space.theta_count + space.unbounded,) * 2))
-        if exact and not self.problem.pattern.is_rough:
+        if exact and len(moving) * self.fixed.net.size < MOST_NUMBERS and not self.problem.pattern.is_rough:
             sizes = DIFFERENCE * np.append(self.charts.step_scale, np.ones(space.unbounded))[moving, None]
             steps = sizes * np.eye(hessian.shape[1])[moving]
             for run in runs(len(steps), self.problem.batch_size):
@@ -156,9 +158,12 @@ def working_rows(optimum: Optimum, covariance: Floats, to_joint: Floats) -> Work
     at = optimum.at
     problem = at.problem
     fixed = FixedInformation(problem, at.factorisation, at.charts, at.weights)
-    whitening = fixed.root[0]
+    weighted = at.weights[0, :, None] * fixed.net[0]
+    # The clusters share the data's information, without a prior's.
+    shares, axes = np.linalg.eigh(np.nan_to_num(fixed.root[0].T @ (problem.mean_columns.T @ weighted) @ fixed.root[0]))
+    whitening = fixed.root[0] @ axes / np.sqrt(shares.clip(NO_VARIANCE))
     columns = problem.mean_columns @ whitening
-    weighted = at.weights[0, :, None] * fixed.net[0] @ whitening
+    weighted = weighted @ whitening
     # Under another integration, or a prior, the scores do not quite sum to zero. A step in β makes them.
     scores = -at.row_terms(1)[0] / 2
     scores -= weighted @ (columns.T @ scores)

@@ -24,6 +24,7 @@ from ...fit.estimates import (
 from ...fit.fitted import Criterion, Fitted, Profiles, Refits
 from ...fit.kind import ModelKind, Options
 from ...fit.population import number
+from ...fit.prior import WeakPrior
 from ...fit.response import IndependentNormal
 from ...fit.uncertainty import Sensitivity, VarianceErrors
 from ...optimise.profile import ConstrainedProfile, Held, HeldExponential, HeldSD, Profile, held_entry
@@ -79,7 +80,9 @@ class NormalFit(Fitted):
 class LinearFit(NormalFit):
     """From the `likelihood` at an optimum, as a batch of one."""
 
-    def __init__(self, design: Design, likelihood: Likelihood, certificate: Certificate) -> None:
+    def __init__(
+        self, design: Design, likelihood: Likelihood, certificate: Certificate, prior: str | None = None
+    ) -> None:
         self._design = design
         self.recipe = design.recipe
         self.likelihood = likelihood
@@ -96,6 +99,7 @@ class LinearFit(NormalFit):
             roots=roots,
             eigenvalues=eigenvalues,
             deviance_error=float(likelihood.deviance_error[0]),
+            prior=prior,
             **certificate._asdict(),
         )
 
@@ -207,15 +211,16 @@ class LinearFit(NormalFit):
         start = None
         if self.has_terms_of(design):
             start = pattern_covariance(problem.pattern, self.estimates.roots, self.likelihood.scale[0])
-        optima = optimise(design, problem, reml, start=start)
-        return LinearFit(design, optima.likelihood, optima.found.certificate)
+        optima = optimise(design, problem, reml, start=start, prior=self.estimates.prior)
+        return LinearFit(design, optima.likelihood, optima.found.certificate, self.estimates.prior)
 
     def refit_responses(self, responses: Floats) -> Refits:
         problem = self.problem
         reml = self.estimates.reml
+        weak = WeakPrior.of(self.recipe, problem.space) if self.estimates.prior else None
         with self.threads():
             prepared = problem.responses(responses - self.design.offset_or_zero)
-            optima = find_optima(problem, prepared, reml, self.likelihood.covariance)
+            optima = find_optima(problem, prepared, reml, self.likelihood.covariance, weak)
         at = optima.likelihood
         random = [parameter for parameter in self.parameters if parameter.part == "random"]
         values = [
@@ -226,7 +231,7 @@ class LinearFit(NormalFit):
 
         def fit(member: int) -> LinearFit:
             design = self.design.with_response(responses[member])
-            return fit_at_covariance(design, problem, reml, at.covariance[member, None])
+            return fit_at_covariance(design, problem, reml, at.covariance[member, None], self.estimates.prior)
 
         return Refits(np.where(optima.found.certified, at.deviance, np.nan), np.column_stack(values), fit)
 
@@ -275,8 +280,8 @@ def check_kenward_roger(recipe: Recipe, reml: bool) -> None:
 
 
 def fit_linear(design: Design, options: Options) -> LinearFit:
-    optima = optimise(design, prepare(design, options.solver), options.reml, options.most_steps)
-    return LinearFit(design, optima.likelihood, optima.found.certificate)
+    optima = optimise(design, prepare(design, options.solver), options.reml, options.most_steps, prior=options.prior)
+    return LinearFit(design, optima.likelihood, optima.found.certificate, options.prior)
 
 
 def assumed_normal(design: Design, values: Mapping[str, float]) -> IndependentNormal:
@@ -291,13 +296,15 @@ def restore_linear(design: Design, state: Mapping[str, Any]) -> LinearFit:
     return fit_at_covariance(design, problem, state["reml"], covariance)
 
 
-def fit_at_covariance(design: Design, problem: LinearProblem, reml: bool, covariance: Floats) -> LinearFit:
+def fit_at_covariance(
+    design: Design, problem: LinearProblem, reml: bool, covariance: Floats, prior: str | None = None
+) -> LinearFit:
     """The fit at an optimum that is already known."""
     with threads_for(problem.pattern.plan):
         at = Likelihood(problem, problem.responses(design.net_response[None]), reml, covariance)
         while finer := at.refined():
             at = Likelihood(finer, at.responses, reml, covariance)
-    return LinearFit(design, at, Certificate(converged=True, gain=0.0, steps=0))
+    return LinearFit(design, at, Certificate(converged=True, gain=0.0, steps=0), prior)
 
 
 class LinearFixedProfile(Profile):

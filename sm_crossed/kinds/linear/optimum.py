@@ -7,6 +7,7 @@ import numpy as np
 from ...covariance import spectrum
 from ...design.assembly import Design
 from ...fit.effects import fitting_progress, pattern_of, threads_for
+from ...fit.prior import WeakPrior
 from ...optimise import search
 from ...optimise.levels import effective_counts, level_grams
 from ...optimise.search import best_minimum
@@ -74,21 +75,28 @@ def prepare(design: Design, solver: str = "auto") -> LinearProblem:
 
 
 def optimise(
-    design: Design, problem: LinearProblem, reml: bool, most_steps: int = MOST_STEPS, start: Floats | None = None
+    design: Design,
+    problem: LinearProblem,
+    reml: bool,
+    most_steps: int = MOST_STEPS,
+    start: Floats | None = None,
+    prior: str | None = None,
 ) -> Optima:
     name = design.recipe.response_name
+    weak = WeakPrior.of(design.recipe, problem.space) if prior else None
     with threads_for(problem.pattern.plan), fitting_progress(problem.pattern.expected_seconds) as advance:
         responses = problem.responses(design.net_response[None])
         left = responses.gram[0, -1, -1]
         check_variance_left(name, left, responses.fitted_part)
         is_costly = start is not None and problem.pattern.is_rough and problem.pattern.effort.is_refined
-        optima = find_optima(problem, responses, reml, start, advance, most_steps, is_costly)
+        optima = find_optima(problem, responses, reml, start, weak, advance, most_steps, is_costly)
         while finer := optima.likelihood.refined():
             start = optima.likelihood.covariance
             steps = optima.found.steps
             del optima  # Frees its factorisation before the next is made.
             with fitting_progress(finer.pattern.expected_seconds, "Refining") as advance:
-                optima = find_optima(finer, responses, reml, start, advance, max(most_steps - steps, 0), is_costly=True)
+                left_steps = max(most_steps - steps, 0)
+                optima = find_optima(finer, responses, reml, start, weak, advance, left_steps, is_costly=True)
             optima = Optima(optima.likelihood, optima.found.after(steps))
     least = LEAST_LEFT_BY_RANDOM if optima.found.certified[0] else LEAST_LEFT_UNCONVERGED
     if not optima.likelihood.residual_sum[0] > least * left:
@@ -112,6 +120,7 @@ def find_optima(
     responses: Responses,
     reml: bool,
     start: Floats | None = None,
+    prior: WeakPrior | None = None,
     on_step: Callable[[], object] = lambda: None,
     most_steps: int = MOST_STEPS,
     is_costly: bool = False,
@@ -137,6 +146,8 @@ def find_optima(
         if not is_costly:
             levels = objective.likelihood(found.states, members).levels()
             found = best_minimum(objective, found, levels, problem.batch_size, on_step, most_steps)
+        if prior:
+            found = prior.minimum(objective, found.states, on_step, most_steps).after(found.steps)
     snapped = space.covariance(space.snap(found.states, problem.pattern.is_rough))
     return Optima(objective.likelihood(found.states, members).nudged_to(snapped), found)
 

@@ -15,6 +15,7 @@ from ...design.assembly import Design
 from ...fit.estimates import Estimates, Parameter, mean_parameters, random_parameters, roots_and_eigenvalues
 from ...fit.fitted import Criterion, Fitted, Profiles
 from ...fit.kind import ModelKind, Options
+from ...fit.prior import WeakPrior
 from ...fit.response import Conditions, conditions_of
 from ...fit.uncertainty import Sensitivity, VarianceErrors
 from ...optimise.profile import ConstrainedProfile, Profile
@@ -48,13 +49,20 @@ def fit_residual(design: Design, options: Options) -> "ResidualFit":
         check_identified(setup, objective.expansion(start))
         at, certificate = find_optimum(objective, start, advance, options.most_steps)
         check_bounded(design.recipe, at, certificate.converged)
-    return ResidualFit(replace(setup, problem=at.problem), at, certificate)
+        if options.prior and design.recipe.random_terms:
+            objective = ResidualDeviance(at.problem, options.reml)
+            prior = WeakPrior.of(design.recipe, objective.space)
+            found = prior.minimum(objective, at.state[None], advance, options.most_steps).after(certificate.steps)
+            at, certificate = objective.expansion(found.states[0]).at, found.certificate
+    return ResidualFit(replace(setup, problem=at.problem), at, certificate, options.prior)
 
 
 class ResidualFit(NormalFit):
     """`Estimates.scale` is the mean residual variance of the rows, each taken at a weight of 1."""
 
-    def __init__(self, setup: Setup, likelihood: ResidualLikelihood, certificate: Certificate) -> None:
+    def __init__(
+        self, setup: Setup, likelihood: ResidualLikelihood, certificate: Certificate, prior: str | None = None
+    ) -> None:
         design = setup.design
         problem = setup.problem
         self.setup = setup
@@ -79,6 +87,7 @@ class ResidualFit(NormalFit):
             covariance=problem.unit * likelihood.fixed_covariance,
             roots=roots,
             eigenvalues=eigenvalues,
+            prior=prior,
             **certificate._asdict(),
         )
 
@@ -255,7 +264,8 @@ class ResidualFit(NormalFit):
 
     def refit(self, design: Design, reml: bool | None = None) -> "ResidualFit":
         """It starts afresh: the moments of new residuals are as near the optimum as this fit, and never on a bound."""
-        return fit_residual(design, Options(reml=self.estimates.reml if reml is None else reml))
+        reml = self.estimates.reml if reml is None else reml
+        return fit_residual(design, Options(reml=reml, prior=self.estimates.prior))
 
     def values_in(self, refit: Fitted) -> list[float]:
         assert isinstance(refit, ResidualFit)
