@@ -64,8 +64,8 @@ def costs(rows, name):
 
     fitted(data).impute(1)  # The first call imports modules.
     fitting, fit = seconds(fitted, data)
-    imputing, tables = seconds(fit.impute, IMPUTATIONS, 1)
-    found = {"impute": imputing / IMPUTATIONS / fitting}
+    imputing, tables = seconds(fit.impute)
+    found = {"impute": imputing / len(tables) / fitting}
     for label, table in TABLES.items():
         # Fresh fits, so that each table pays for its own degrees of freedom.
         fitting, fits = seconds(lambda: [*map(fitted, tables[:2])])

@@ -35,6 +35,7 @@ MOST_STEPS = 50
 SWEEPS = 15
 # In SDs. It is the best for a normal target in one dimension.
 PROPOSAL = 2.4
+FEW_EFFECTS = 500
 
 
 def impute(fit: Fitted, seeds: Seeds, shift: Any, n_jobs: int | None) -> list[pd.DataFrame]:
@@ -320,9 +321,8 @@ class Effects:
         count = rows.observed.count
         loadings = [sparse.csr_array((count, 0))]
         roots = [sparse.csr_array((0, 0))]
-        for term, (codes, columns), factor in zip(
-            fit.recipe.random_terms, rows.terms, fit.estimates.roots, strict=True
-        ):
+        terms = zip(fit.recipe.random_terms, rows.terms, fit.estimates.roots, strict=True)
+        for term, (codes, columns), factor in sorted(terms, key=lambda one: -len(one[0].grouping)):
             levels = max(len(term.grouping), codes.max() + 1)
             known = term.grouping.relatedness
             places = np.arange(count).repeat(codes.shape[1]), codes.ravel()
@@ -346,7 +346,11 @@ class Effects:
         information = self.information(weights)
         if self.is_iterative:
             return lambda right: cg(information, right, rtol=1e-8, M=sparse.diags_array(1 / information.diagonal()))[0]
-        return splu(information, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True}).solve
+        # The largest factor is first, and among few other effects no order could save much fill.
+        others = sum(map(len, self.blocks[1:]))
+        is_ordered = others <= FEW_EFFECTS and self.root.nnz == self.root.shape[0]
+        order = "NATURAL" if is_ordered else "MMD_AT_PLUS_A"
+        return splu(information, order, diag_pivot_thresh=0, options={"SymmetricMode": True}).solve
 
     def sampled(self, evidence: Evidence, linear: Floats, generator: np.random.Generator) -> Floats:
         """A draw of w given a response that is not normal. It starts from the normal approximation at the mode."""
