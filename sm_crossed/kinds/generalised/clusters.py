@@ -121,7 +121,7 @@ class Panel:
 
 def entry_columns(pattern: Pattern) -> Indices:
     """The column of Σ for each entry of a row of Z."""
-    columns = np.empty(pattern.effects, dtype=int)
+    columns = np.zeros(pattern.effects, dtype=int)
     for term in pattern.terms:
         columns[term.places] = np.arange(term.columns.start, term.columns.stop)
     return columns[pattern.random.indices[: pattern.random.indptr[1]]]

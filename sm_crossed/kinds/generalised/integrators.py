@@ -34,6 +34,8 @@ MOST_POINTS = 301
 MOST_NODES = 200_000
 # A start need not be nearer than this to its least deviance.
 NEAR_ENOUGH = 0.5
+# From Laplace's optimum, a search by propagation that takes more steps than this is failing.
+MOST_PROPAGATED = 60
 
 
 class Integrator(ABC):
@@ -194,11 +196,11 @@ def accurate_enough(
         return laplace, True
     choices = affordable_points(pattern)
     if not choices:
-        best = laplace.continued(PROPAGATION, on_step, most_steps)
+        best = laplace.continued(PROPAGATION, on_step, min(most_steps, MOST_PROPAGATED))
         return (best if best.found.certified[0] or best.runs_on else laplace), False
     best = laplace
     if len(pattern.plan.slots) > 1:  # Propagation's steps cost less, and end near the optimum.
-        near = laplace.continued(PROPAGATION, on_step, most_steps, NEAR_ENOUGH)
+        near = laplace.continued(PROPAGATION, on_step, min(most_steps, MOST_PROPAGATED), NEAR_ENOUGH)
         best = near if near.found.gain[0] <= NEAR_ENOUGH and np.isfinite(near.found.value[0]) else laplace
         least = POINTS_PER_SD * np.sqrt(abs(best.at.leverages).max()) / best.objective.problem.bend
         choices = [points for points in choices if points >= least] or choices[-1:]

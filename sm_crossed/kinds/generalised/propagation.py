@@ -15,7 +15,7 @@ from ...optimise.trust_region import Local
 from ...support.blocks import runs, stacked
 from ...support.types import Floats, Indices
 from .laplace import Laplace
-from .objective import DIFFERENCE, SAMPLED_DIFFERENCE, SMALL_OVERLAP, Hessian, LaplaceDeviance
+from .objective import DIFFERENCE, FEW_PARAMETERS, SAMPLED_DIFFERENCE, SMALL_OVERLAP, Hessian, LaplaceDeviance
 from .problem import GeneralisedProblem
 from .sites import Bends, Sites, Tilted
 
@@ -261,5 +261,6 @@ class PropagationDeviance(LaplaceDeviance):
         if exact and (self.space.unbounded <= FEW_COEFFICIENTS or at.own_columns or self._is_entangled):
             hessian = SiteHessian(at, count + self.space.unbounded)
             return hessian.local(hessian.exact())
-        hessian = SiteHessian(at, count)
+        # Steps do nearly as well without a factorisation for each of many θ.
+        hessian = SiteHessian(at, count if exact or count <= FEW_PARAMETERS else 0)
         return hessian.local(hessian.exact_in_theta() if exact or self._corrects_theta else hessian.rough)
