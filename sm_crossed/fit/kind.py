@@ -53,8 +53,9 @@ class ModelKind(NamedTuple):
     def ddf_for(self, recipe: Recipe, options: Mapping[str, Any]) -> str:
         """The method for the denominator df, under these arguments of `fit`."""
         ddf = options.get("ddf", "asymptotic")  # Only the saved generalised fits of earlier releases have none.
+        reml = self.reml_for(recipe, options.get("reml"))
         is_robust = options.get("cov_type") == "CR2"
-        if ddf is None and options.get("nagq") == 1 and not (options["reml"] or is_robust or options.get("prior")):
+        if ddf is None and options.get("nagq") == 1 and not (reml or is_robust or options.get("prior")):
             return "asymptotic"  # As in glmer.
         method = "auto" if ddf is None else str(ddf).lower()
         if method not in get_args(Ddf):
@@ -63,7 +64,7 @@ class ModelKind(NamedTuple):
             raise CrossedError("Kenward-Roger's method is for linear models. Use ddf='satterthwaite'.")
         if method != "auto":
             return method
-        is_repeated = recipe.residual and options["reml"] and not (is_robust or _has_smooths(recipe))
+        is_repeated = recipe.residual and reml and not (is_robust or _has_smooths(recipe))
         return "kenward-roger" if is_repeated else "satterthwaite"
 
 

@@ -183,12 +183,12 @@ class CrossedGLM(CommonModel):
         """
         options: dict[str, Any] = dict(optimiser)
         kind = kind_of(self._recipe)
-        reml = kind.reml_for(self._recipe, reml)
         kept: dict[str, Any] = {"nagq": nagq, "reml": reml, "ddf": ddf, "prior": prior, "solver": solver}
         kept |= robust_options(self._design_to_fit(), cov_type, cluster, ddf)
         check_prior(prior)
         kind.ddf_for(self._recipe, kept)
         options.pop("start_params", None)  # statsmodels' MICE passes one, but the optimiser has its own.
+        reml = kind.reml_for(self._recipe, reml)
         fit = kind.fit(self._design_to_fit(), Options(nagq, most_steps_of(options), solver, reml, prior))
         warn_about(fit, "maxiter" in options)
         return cast(CrossedGLMResults, self._results(fit, kept, full_output))

@@ -160,8 +160,7 @@ class AssumedModel(SimulationMethods, Displayed):
 
     def _method(self, ddf: str | None) -> str:
         recipe = self._assumed.design.recipe
-        kind = kind_of(recipe)
-        return kind.ddf_for(recipe, {"ddf": ddf, "reml": kind.reml_for(recipe, None)})
+        return kind_of(recipe).ddf_for(recipe, {"ddf": ddf})
 
     def sections(self) -> list[str | pd.DataFrame]:
         population = self._assumed

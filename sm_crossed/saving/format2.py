@@ -28,7 +28,13 @@ def cautions(contents: dict[str, Any]) -> tuple[Note, ...]:
     recipe = contents["recipe"]
     design = contents["design"]
     with collected_notes():  # They were given when it was fitted.
-        causes = [*_order(recipe, design), *_step(recipe, design), *_spelling(recipe), *_smooths(recipe), *_other_rows(recipe, design)]
+        causes = [
+            *_order(recipe, design),
+            *_step(recipe, design),
+            *_spelling(recipe),
+            *_smooths(recipe),
+            *_other_rows(recipe, design),
+        ]
     opening = "This was saved by an earlier release, and keeps the numbers that it had there."
     return tuple(Note(f"{opening} {cause}", CrossedWarning) for cause in causes)
 

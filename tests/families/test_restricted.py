@@ -95,3 +95,14 @@ def test_the_iterative_solver():
 def test_quadrature_is_refused():
     with pytest.raises(smc.CrossedError, match="REML takes Laplace's"):
         smc.mixedglm("hit ~ x + (1 | subject)", DATA, "binomial").fit(nagq=9, reml=True)
+
+
+@pytest.mark.parametrize(("response", "family"), [("count", "negativebinomial"), ("rating", "ordinal")])
+def test_the_bootstrap_refits_by_reml(response, family):
+    fit = smc.mixedglm(f"{response} ~ x + (1 | item)", DATA, family).fit(reml=True)
+    draws = fit.parametric_bootstrap(3, seed=1).draws
+    for replicate, values in fit.simulate(3, seed=1).items():
+        refit = fit.update(data=DATA.assign(**{response: values}))
+        assert_allclose(
+            draws.loc[replicate, ["sd_Intercept|item", "x"]], [*sds(refit), refit.fe_params["x"]], atol=1e-4
+        )

@@ -346,7 +346,7 @@ class GeneralisedFit(Fitted):
     def refit_responses(self, responses: Floats) -> Refits:
         prepared = self.prepared
         problem = prepared.problem
-        if prepared.merged_row is not None or problem.batch_size == 1 or problem.is_restricted:
+        if prepared.merged_row is not None or problem.batch_size == 1:
             return super().refit_responses(responses)
         values, is_usable = prepared.response_values(responses)
         # A response that cannot be fitted gives its place to the fit's own.
@@ -355,11 +355,15 @@ class GeneralisedFit(Fitted):
             objective = self.optimum.integrator.objective(problem, self.optimum.at.linear, values)
             start = restart(problem, self.optimum.state, prepared.start)
             found = minimise(WithLongTailSteps(objective, len(values)), start.repeat(len(values), axis=0))
-        states = problem.space.snap(found.states, problem.pattern.is_rough)
+            # Under REML, β is at its mode, which the search only foresees.
+            states = (
+                objective.at(found.states, np.arange(len(values))).at.states if problem.is_restricted else found.states
+            )
+        states = problem.space.snap(states, problem.pattern.is_rough)
         random = [parameter for parameter in self.parameters if parameter.part == "random"]
         fixed, own = np.split(prepared.in_data_units(states), [len(self.fixed_effects)], axis=1)
         table = np.hstack([random_values(random, prepared.pattern, problem.space.covariance(states)), own, fixed])
-        deviances = np.where(found.certified & is_usable, found.value, np.nan)
+        deviances = np.where(found.certified & is_usable, found.value + _in_data_columns(prepared), np.nan)
         is_failed = np.isnan(deviances)
         if is_failed.any():  # A fit on its own has more remedies.
             alone = super().refit_responses(responses[is_failed])
