@@ -83,7 +83,7 @@ class ClusterDegrees:
     shares: Floats
 
     def __call__(self, rows: Floats) -> Floats:
-        step = int(costs.NUMBERS_PER_CHUNK // (self.shares.size + len(self.root) ** 2)) + 1
+        step = int(costs.NUMBERS_PER_CHUNK // (self.shares.size + len(self.root) ** 2 + 1)) + 1
         parts = [self._degrees(rows[start : start + step] @ self.root) for start in range(0, len(rows), step)]
         return np.concatenate([np.empty(0), *parts])
 

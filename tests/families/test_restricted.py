@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -106,3 +107,17 @@ def test_the_bootstrap_refits_by_reml(response, family):
         assert_allclose(
             draws.loc[replicate, ["sd_Intercept|item", "x"]], [*sds(refit), refit.fe_params["x"]], atol=1e-4
         )
+
+
+@pytest.mark.parametrize(
+    ("formula", "arguments", "message"),
+    [
+        ("I(x > 0) ~ x + (1 | item)", {"family": "binomial"}, "no bound on"),
+        ("I(count + (b == 'yes')) ~ x + (1 | item)", {"family": "poisson", "hurdle": "~ b"}, "no bound on"),
+        ("hit ~ a + (1 | a)", {"family": "binomial"}, "cannot"),
+    ],
+)
+def test_what_the_data_cannot_determine_is_named(formula, arguments, message):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        smc.mixedglm(formula, DATA, **arguments).fit(nagq=1, reml=True)
+    assert any(message in str(one.message) for one in caught if one.category is smc.IdentifiabilityWarning)

@@ -13,6 +13,7 @@ from .accuracy import UNSETTLED, WORTH_A_WARNING, are_enough, laplace_shift, mee
 from .integrators import LAPLACE, Quadrature
 from .optimum import Optimum, expected_changes, offset_advice
 from .response import own_names
+from .restricted import RestrictedLaplace
 from .search import NEAR_EDGE
 from .setup import Prepared
 
@@ -191,9 +192,10 @@ def _exactly_fitted(columns: Floats, targets: Floats) -> int:
 
 
 def _on_hidden_variances(prepared: Prepared, optimum: Optimum) -> list[Note]:
-    if optimum.information.knows_theta or not optimum.certificate.converged:
-        return []
-    _, is_hidden = expected_changes(optimum.at)
+    at = optimum.at
+    is_hidden = at.absorbed if isinstance(at, RestrictedLaplace) else np.zeros(prepared.pattern.width, dtype=bool)
+    if optimum.certificate.converged and not optimum.information.knows_theta:
+        is_hidden |= expected_changes(at)[1]
     text = hidden_variances(prepared.design.recipe.random_terms, prepared.pattern, is_hidden)
     return [Note(text, IdentifiabilityWarning)] if text else []
 

@@ -18,6 +18,7 @@ from .integrators import LAPLACE, PROPAGATION, Integrated, Integrator, accurate_
 from .laplace import Laplace
 from .objective import LaplaceDeviance
 from .problem import GeneralisedProblem
+from .restricted import RestrictedLaplace
 from .search import ONLY, is_clear_of_edge, least_deviance
 from .setup import Prepared
 
@@ -197,6 +198,8 @@ def _is_saturated(at: Laplace, direction: Floats) -> bool:
 
     Little curvature alone does not show this: an outlying value of a predictor also gives that.
     """
+    if isinstance(at, RestrictedLaplace) and at.is_held_by_prior(direction):
+        return True
     problem = at.problem
     derivatives = at.derivatives
     width = problem.fixed.shape[1]

@@ -13,12 +13,16 @@ from ...algebra.factorisation import Factorisation
 from ...families import Outcomes
 from ...optimise.space import Charts
 from ...support.blocks import eigen, runs
-from ...support.types import Floats
+from ...support.types import Floats, Mask
 from .laplace import EPSILON, Laplace, Modes, ModeSearch, Step, settle
 from .problem import GeneralisedProblem
 
 # In units of `step_scale`. The differences are then good to about five digits.
 DIFFERENCE = 1e-5
+# The vague prior has this share of the information only where the data have none.
+HELD = 1e-3
+# And it leaves effects that β absorbs less than this share of theirs.
+ABSORBED = 1e-5
 
 
 class FixedInformation:
@@ -152,6 +156,22 @@ class RestrictedLaplace(Laplace):
         gradient = super().rest_gradient
         return gradient - gradient @ directions @ np.linalg.pinv(directions)
 
+    def is_held_by_prior(self, direction: Floats) -> bool:
+        """Whether only the vague prior keeps β finite along a direction of `rest`. For a batch of one."""
+        problem = self.problem
+        change = np.linalg.pinv(problem.mean_directions) @ direction
+        whitened = np.linalg.solve(self.fixed.root[0], change)
+        if problem.prior or np.linalg.norm(change) < np.linalg.norm(direction) / 2:
+            return False
+        return bool(change @ problem.mean_precision @ change > HELD * whitened @ whitened)
+
+    @property
+    def absorbed(self) -> Mask:
+        """For each column of Σ, whether β can do all that its effects do. For a batch of one."""
+        left = self.problem.pattern.level_sums(self.level_precisions)[0]
+        taken = self.problem.pattern.level_sums(self.fixed.level_products)[0]
+        return left.diagonal() < ABSORBED * taken.diagonal()
+
     def joint_hessian(self, rough: Floats, linear: Floats, step_scale: Floats, exact: bool) -> Floats:
         """The criterion's Hessian, with β following its mode, plus β's own information about that mode.
 
@@ -172,9 +192,11 @@ class RestrictedLaplace(Laplace):
         hessian = following.mT @ rough @ following
         if exact and not problem.pattern.is_rough:
             free = np.delete(np.arange(len(directions)), slice(count, count + width))
-            steps = following.mT[:, free] * step_scale[:, free, None]
+            scaled = following.mT[:, free] * step_scale[:, free, None]
+            # Along the rough Hessian's own axes, the differences' errors do not swamp a nearly flat direction.
+            _, axes = eigen(scaled @ rough @ scaled.mT)
             hessian = np.zeros(rough.shape)
-            hessian[:, free] = self._gradient_changes(steps, linear) / step_scale[:, free, None]
+            hessian[:, free] = axes @ self._gradient_changes(axes.mT @ scaled, linear) / step_scale[:, free, None]
         return (hessian + hessian.mT) / 2 + 2 * whitened.mT @ whitened
 
     def _gradient_changes(self, steps: Floats, linear: Floats) -> Floats:
