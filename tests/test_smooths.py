@@ -266,3 +266,15 @@ def test_averages_include_the_smooths(response, family):
     point = fit.emmeans("f", at={"x": 12}, random="average").table.loc["top"]
     curve = fit.get_prediction({"f": ["top"], "x": [12]}, random="average")
     assert_allclose([point.estimate, point.se], [curve.predicted_mean[0], curve.se_mean[0]], rtol=1e-4)
+
+
+def test_a_surface_has_slopes_where_some_of_its_columns_vanish():
+    fit = fitted("y ~ te(x, z)")
+    below, above = fit.predict({"x": [14.999, 15.001], "z": [ROWS.z.mean()] * 2})
+    assert fit.emtrends("x", at={"x": 15}).table.estimate.item() == pytest.approx((above - below) / 0.002, rel=1e-5)
+
+
+def test_statsmodels_arguments_can_stand_beside_a_smooth():
+    fit = smc.mixedlm("y ~ s(x)", DATA, groups="g", re_formula="1", vc_formula={"f": "0 + C(f)"}).fit()
+    assert fit.llf == pytest.approx(fitted("y ~ s(x) + (1 | g) + (1 | g:f)").llf)
+    assert len(fit.random_effects) == ROWS.g.nunique() + ROWS.groupby(["g", "f"]).ngroups

@@ -52,6 +52,8 @@ class ParamsLayout:
     def is_stock(self) -> bool:
         """Whether the labels and keys are stock's, which do not name each effect's factor."""
         noise = [part for part in self.parts if not part.in_population_mean]
+        if self.in_vcomp and any(part.is_smooth for part in self.parts):  # Those are not nested in stock's groups.
+            return False
         return len(noise) == 1 or all(part.origin in ("re", "vc") for part in noise)
 
     @cached_property

@@ -80,10 +80,14 @@ def _wald_test(fit: Fitted, position: int, rank: float, residual_df: float) -> t
     """Wood's (2013a) test that a smooth is zero, on its fitted values' leading components, to a fractional rank."""
     block = fit.recipe.smooths[position].block
     uncertainty = fit.mean_uncertainty()
-    points, places = distinct_points(block.points(fit.design.values))
+    multipliers = np.broadcast_to(block.multipliers(fit.design.values), (len(fit.design), 1))
+    own = np.flatnonzero(multipliers)
+    points, places = distinct_points(block.points(fit.design.values)[own])
     rows = smooth_rows(fit, position, points)
     used = np.flatnonzero(rows.any(axis=0))
-    weighted = fit.whiten(rows[:, used][places] * block.multipliers(fit.design.values))
+    columns = np.zeros((len(multipliers), len(used)))
+    columns[own] = rows[:, used][places] * multipliers[own]
+    weighted = fit.whiten(columns)
     sizes, axes = np.linalg.eigh(weighted.T @ weighted)
     root = np.zeros((len(used), rows.shape[1]))  # It has the cross-products of the rows.
     root[:, used] = (axes * np.sqrt(sizes.clip(0))).T

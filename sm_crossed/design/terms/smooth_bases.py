@@ -4,6 +4,7 @@ A basis is called on points (rows × variables) and gives its columns (rows × k
 no digits cancel. Each constructor takes distinct points, and gives a basis and its penalty.
 """
 
+from dataclasses import replace
 from functools import cached_property
 from itertools import combinations_with_replacement
 from math import factorial
@@ -20,7 +21,7 @@ from ...support.types import Floats, record
 MOST_KNOTS = 2000
 # Up to this many, finding all eigenvectors is quicker than iterating for a few.
 FEW_KNOTS = 120
-ROWS_AT_ONCE = 2000
+ROWS_AT_ONCE = 64
 # Points that differ by less than this many decimals of their range are one knot.
 KNOT_DECIMALS = 8
 
@@ -72,6 +73,10 @@ class ThinPlate:
         radial = np.vstack([_radial(chunk, self.knots, self.order) @ self.weights for chunk in chunks])
         return np.hstack([radial, polynomials(standard, self.order)])
 
+    def without_knots(self) -> "ThinPlate":
+        """With zeros for its radial columns, which are all of its cost."""
+        return replace(self, knots=self.knots[:0], weights=self.weights[:0])
+
 
 Margin = Spline | ThinPlate
 
@@ -85,11 +90,11 @@ def polynomials(points: Floats, order: int) -> Floats:
 
 def _radial(points: Floats, knots: Floats, order: int, unit: float = 1.0) -> Floats:
     """The thin plate spline's Green's function, up to a factor of either sign."""
-    distances = cdist(points, knots)
-    powers = distances.copy()
-    for _ in range(2 * order - points.shape[1] - 1):
-        powers *= distances
-    return powers if points.shape[1] % 2 else powers * np.log(unit * distances + 1e-300)
+    squares = cdist(points, knots, "sqeuclidean")
+    radial = np.sqrt(squares) if points.shape[1] % 2 else np.log(unit**2 * squares + 1e-300)
+    for _ in range((2 * order - points.shape[1]) // 2):
+        radial *= squares
+    return radial
 
 
 def thin_plate(points: Floats, size: int, order: int) -> tuple[Margin, Floats]:

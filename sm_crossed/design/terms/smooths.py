@@ -246,7 +246,8 @@ class Smooth:
         for level, label in labels.items():
             own = replace(whole, term=(label,), level=level)
             if count := fixed.stop - (fixed.start or 0):
-                blocks.append(replace(own, weights=own.weights[:, fixed], widths=(count,)))
+                margins = tuple(one.without_knots() if isinstance(one, bases.ThinPlate) else one for one in own.margins)
+                blocks.append(replace(own, margins=margins, weights=own.weights[:, fixed], widths=(count,)))
                 fixed_names += [f"{label}[trend{f' {n + 1}' if count > 1 else ''}]" for n in range(count)]
             weights = own.weights[:, free:]
             names = [f"{label}[{n + 1}]" for n in range(weights.shape[1])]

@@ -206,7 +206,8 @@ class Grid:
         here = recipe.columns(coding, table)
         below, above = slopes(step)
         gap = abs(above - below)
-        is_broken = gap > 1e-3 * (abs(above) + abs(below)) + 1e-13 * abs(here) / step[:, None]
+        sizes = abs(here) + 10 * bool(recipe.smooths)  # A smooth's column is a sum of parts near 1, which may cancel.
+        is_broken = gap > 1e-3 * (abs(above) + abs(below)) + 1e-13 * sizes / step[:, None]
         if is_broken.any():  # On a smooth curve, the gap between the two sides shrinks with the distance.
             is_broken &= gap > abs(np.subtract(*slopes(10 * step))) / 2
         if is_broken.any():
