@@ -13,7 +13,7 @@ from ..support.errors import CrossedError, DataError, Note, collected_notes
 from ..support.types import Floats, Indices, record
 from .coding.columns import Coding, Subterm, choose_coding
 from .recipe import Recipe
-from .rows import FittedRows
+from .rows import FittedRows, Response
 from .source import Source
 from .tables.table import is_renumbered
 from .tables.values import Values
@@ -96,17 +96,9 @@ class Design:
 
     @cached_property
     def counts(self) -> Floats | None:
-        """How many equal rows each one stands for (rows,), where a generalised model's weights are frequencies.
-
-        Those are whole weights, unless they are the trials of proportions.
-        """
-        weights = self.weights
-        if weights is None or self.recipe.family is None or not np.allclose(weights, np.rint(weights), rtol=2e-7):
-            return None
-        could_be_trials = self.recipe.response_form == "numbers" and self.recipe.family in ("binomial", "betabinomial")
-        # A binomial's zeros and ones have the same likelihood either way, unless a zero part takes whole rows.
-        is_tally = self.recipe.family == "binomial" and not self.submodels and np.isin(self.response, (0, 1)).all()
-        return None if could_be_trials and not is_tally else np.rint(weights)
+        """How many equal rows each one stands for (rows,), where a generalised model's weights are frequencies."""
+        response = Response(self.response, self.recipe.response_form)
+        return frequencies(self.weights, response, self.recipe.family, bool(self.submodels))
 
     @property
     def fixed_centre(self) -> Floats:
@@ -236,6 +228,16 @@ class Design:
         if lost:
             raise DataError(f"These rows do not determine all of the model's effects. {lost[0].message}")
         return design
+
+
+def frequencies(weights: Floats | None, response: Response, family: str | None, has_submodels: bool) -> Floats | None:
+    """A generalised model's whole weights, unless they are the trials of proportions."""
+    if weights is None or family is None or not np.allclose(weights, np.rint(weights), rtol=2e-7):
+        return None
+    could_be_trials = response.form == "numbers" and family in ("binomial", "betabinomial")
+    # A binomial's zeros and ones have the same likelihood either way, unless a zero part takes whole rows.
+    is_tally = family == "binomial" and not has_submodels and np.isin(response.values, (0, 1)).all()
+    return None if could_be_trials and not is_tally else np.rint(weights)
 
 
 def assemble(source: Source, recipe: Recipe, rows: FittedRows, observed: Observations) -> Design:

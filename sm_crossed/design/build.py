@@ -7,7 +7,7 @@ import numpy as np
 from ..formula import Term, quote
 from ..support.errors import CrossedError, FormulaError, collected_notes, issue
 from ..support.limits import limited_threads
-from .assembly import Design, assemble
+from .assembly import Design, assemble, frequencies
 from .expressions.variables import learn
 from .recipe import Recipe
 from .rows import FittedRows, evaluate_rows, read_response
@@ -56,9 +56,11 @@ def evaluate(source: Source, beside: Term | None = None) -> tuple[Source, Recipe
     if source.simulated is not None:
         response = replace(response, values=source.simulated[rows.fitted])
 
+    weights = rows.numbers(quote(source.weights), "Weights") if source.weights else None
+    counts = frequencies(weights, response, source.family, bool(source.submodels))
     builder = term_builder(source, formulas, rows)
     values = builder.values
-    predictors = {name: builder.predictor(name, formula) for name, formula in formulas.predictors.items()}
+    predictors = {name: builder.predictor(name, formula, counts) for name, formula in formulas.predictors.items()}
     names = [grouping.name for grouping in builder.groupings.values()]
     for name in source.covariances if is_new else ():
         if name not in names:
@@ -82,7 +84,6 @@ def evaluate(source: Source, beside: Term | None = None) -> tuple[Source, Recipe
         residual=residual,
         text=source.formula,
     )
-    weights = rows.numbers(quote(source.weights), "Weights") if source.weights else None
     offsets = {name: builder.offset(name, formula) for name, formula in formulas.predictors.items()}
     observed = Observations(
         response.values, response.trials, weights, values, builder.codes, builder.entries, offsets, residual_rows

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 
 import sm_crossed as smc
-from tests.options.cases import SLOPE
+from tests.options.cases import SLOPE, SMOOTH
 
 REFUSALS = (smc.CrossedError, NotImplementedError)
 
@@ -67,6 +67,10 @@ def trusts_likelihood(case):
 
 def has_effects(case):
     return bool(case.random)
+
+
+def has_smooth(case):
+    return SMOOTH in case.random
 
 
 def has_levels(case):
@@ -123,7 +127,9 @@ CALLS = {
     **members("random_effects random_effects_cov", "rows", has_effects),
     **members("fittedvalues resid resid_pearson", "rows table"),
     **members("resid_deviance", "rows table", is_linear),
-    **members("hessv", "rows", is_plain),
+    **members("hessv", "rows", lambda case: is_plain(case) and not has_smooth(case)),
+    **methods("smooth_table", traits="table", works=has_smooth),
+    **methods("plot_smooths", traits="rows table slow", works=has_smooth),
     **members("bsejac bsejhj covjac covjhj df_modelwc", "rows", never),
     **methods("bootstrap score_obsv", works=never),
     **methods("initialize", None, None, works=never),

@@ -19,6 +19,7 @@ from tests.options.definitions import draw_response
 ONE, SLOPE, CROSSED = "(1 | id)", "(x | id)", "(1 | id) + (1 | item)"
 MEMBERS = "(1 | id) + (1 | mm(item, other, weights = c(share, 1)))"
 UNSCALED = "(1 | id) + (1 | mm(item, other, weights = c(share, 1), scale = FALSE))"
+SMOOTH = "s(u, k = 5)"
 ITEMS = 8
 KINSHIP = pd.DataFrame(1.5 * 0.4 ** abs(np.arange(ITEMS + 1) - np.arange(ITEMS + 1)[:, None]))  # One has no rows.
 
@@ -29,6 +30,9 @@ KINDS = {
     "crossed": (CROSSED, {}),
     "related": (CROSSED, {"covariances": {"item": KINSHIP}}),
     "members": (MEMBERS, {}),
+    "smooth": (f"{SMOOTH} + {ONE}", {}),
+    "course": (f"{SMOOTH} + (1 | item)", {"residual": "ar1(visit | id)"}),
+    "additive": (f"{SMOOTH} + {ONE}", {"family": "poisson"}),
     "dispersion": (CROSSED, {"dispersion": "~ arm"}),
     "us": ("", {"residual": "us(visit | id)"}),
     "cs": ("", {"residual": "cs(visit | id, by = arm)"}),
@@ -190,11 +194,13 @@ def is_linear(case):
 
 
 def has_clusters(case):
+    if SMOOTH in case.random:
+        return False
     return ("id" in case.random or case.has("residual")) and "item" not in case.random
 
 
 def can_iterate(case):
-    return "+" in case.random and not case.has("kr", "dispersion")
+    return "+" in case.random and not case.has("kr", "dispersion", "residual")
 
 
 def can_separate(case):
@@ -267,6 +273,9 @@ def study(case, rng):
         eta += rng.normal(0, 0.6, ITEMS)[item]
     if case.random == SLOPE:
         eta += rng.normal(0, 0.4, subjects)[subject] * (data.x.to_numpy() - 1)
+    if SMOOTH in case.random:
+        data["u"] = rng.integers(0, 9, count)
+        eta += np.sin(data.u.to_numpy() / 1.5)
     return data.assign(y=draw_response(case, data, eta, rng))
 
 

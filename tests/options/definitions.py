@@ -152,6 +152,10 @@ def random_design(case, fit, rows):
         known = case.arguments.get("covariances", {}).get(group)
         blocks.append(within * (levels[:, None] == levels if known is None else known.loc[levels, levels].to_numpy()))
         modes.append(effects.estimate)
+    for position, term in fit._fit.recipe.smooths.items():  # Their bases are checked against mgcv's elsewhere.
+        columns.append(term.block.at(rows[["u"]].to_numpy(float)))
+        blocks.append(fit._fit.covariances[position])
+        modes.append(fit._fit.modes[position][0])
     return np.hstack(columns), linalg.block_diag(*blocks), np.concatenate(modes)
 
 

@@ -25,6 +25,7 @@ from tests.options.calls import (
     answer,
     assert_same,
     has_levels,
+    has_smooth,
     is_linear,
     names_of,
     trusts_likelihood,
@@ -235,6 +236,8 @@ def a_cells_mean_is_its_prediction(case, fit):
     means = fit.emmeans(["arm", "dose"], at={"x": 2.5}).table
     exposure = np.average(case.rows.exposure, weights=case.rows["count"] if has_counts(case) else None)
     cells = means.index.to_frame(index=False).assign(x=2.5, exposure=exposure, shift=0, w=1, count=1)
+    if has_smooth(case):
+        cells["u"] = np.average(case.rows.u, weights=case.rows["count"] if has_counts(case) else None)
     found = fit.get_prediction(cells, which="linear", **case.values_for(cells)).summary_frame()
     assert_allclose(found[["mean", "mean_se", "mean_ci_upper"]], means[["estimate", "se", "upper"]], rtol=1e-6)
 
@@ -310,7 +313,11 @@ def a_linear_fit_is_dense_least_squares(case, fit):
     assert_allclose(fit.resid_pearson, sigma * (y - X @ beta - Z @ modes) / np.sqrt(R.diagonal()), atol=1e-4)
 
 
-@check(lambda case: case.family and is_bounded(case) and not case.has("restricted"))
+@check(
+    lambda case: (
+        case.family and is_bounded(case) and not case.has("restricted") and not (has_smooth(case) and case.has("prior"))
+    )
+)
 def a_generalised_fit_has_the_integral_and_the_residuals_of_its_density(case, fit):
     rows = case.rows
     response = definitions.Response(case, rows, definitions.other_coefficients(case, fit))
@@ -320,6 +327,10 @@ def a_generalised_fit_has_the_integral_and_the_residuals_of_its_density(case, fi
     llf, step = definitions.laplace(response, weights, fixed_part, Z, G, modes)
     if fit.nagq > 1:
         llf = definitions.integrated(response, weights, fixed_part, Z, G)
+    if fit.reml:  # The fixed effects are integrated out too.
+        curvature = weights * fit.fittedvalues.to_numpy()  # A Poisson's.
+        information = fit.model.exog.T @ np.linalg.solve(Z @ G @ Z.T + np.diag(1 / curvature), fit.model.exog)
+        llf -= np.linalg.slogdet(information / (2 * np.pi))[1] / 2
     assert_allclose(step, 0, atol=1e-4)
     assert_allclose(fit.llf, llf, atol=2e-3 + 4 * fit.llf_error)
 
@@ -350,7 +361,7 @@ def leverages_are_the_hat_matrixs_under_working_weights(case, fit):
     assert_allclose(fit.influence(False).leverage, 1 - left.diagonal() / weights, atol=1e-5)
 
 
-@check(lambda case: case.family and is_bounded(case))
+@check(lambda case: case.family and is_bounded(case) and not has_smooth(case))
 def a_predictions_error_is_the_delta_methods(case, fit):
     rows = case.rows[:4].assign(x=3.0)
     X = fit.model.exog[:4].copy()

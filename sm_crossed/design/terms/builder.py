@@ -232,26 +232,23 @@ class TermBuilder:
     def _unused(self, name: str) -> str:
         return self._unused(f"{name}_") if name in self.codes else name
 
-    def predictor(self, name: str, formula: Formula) -> Predictor:
+    def predictor(self, name: str, formula: Formula, counts: Floats | None = None) -> Predictor:
+        """Its smooths are centred over the rows, each taken as often as its one of `counts` says."""
         has_thresholds = name == MEAN and self.source.family == "ordinal"
         coding = choose_coding(beside_thresholds(formula.fixed, has_thresholds), self.values)
         random = [self._random(item) for item in self.wanted if getattr(item, "predictor", MEAN) == name]
         for smooth in self.smooths.get(name, ()):
-            trends, terms = self._smooth(smooth)
+            trends, terms = self._smooth(smooth, counts)
             coding += trends
             random += terms
         return Predictor((FixedTerm.whole(coding, has_thresholds), *random), formula.offsets)
 
-    def _smooth(self, smooth: Smooth) -> tuple[Coding, list[SmoothTerm]]:
+    def _smooth(self, smooth: Smooth, counts: Floats | None) -> tuple[Coding, list[SmoothTerm]]:
         if smooth.factor is None:
             self.codes[WHOLE.name] = np.zeros((int(self.rows.fitted.sum()), 1), dtype=int)
         grouping = self.groupings[frozenset([smooth.factor])] if smooth.factor else WHOLE
-        return smooth.terms(self.values, grouping, bool(smooth.call.by) and self._is_ordered(str(smooth.call.by)))
-
-    def _is_ordered(self, text: str) -> bool:
-        """Whether a variable is an ordered Categorical, or a call of ordered()."""
-        is_call = text.startswith(("ordered(", "as.ordered(")) or re.search(r"ordered ?= ?T", text)
-        return bool(is_call or getattr(self.rows.found[text], "ordered", False))
+        is_ordered = smooth.call.by is not None and getattr(self.rows.found[smooth.call.by], "ordered", False)
+        return smooth.terms(self.values, counts, grouping, is_ordered)
 
     def offset(self, name: str, formula: Formula) -> Floats | None:
         """A predictor's summed offsets (rows,). The mean's include the argument `offset`."""

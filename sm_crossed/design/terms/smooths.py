@@ -227,13 +227,13 @@ class Smooth:
         return tuple(name for name in self.call.variables if name != self.factor)
 
     def terms(
-        self, values: Mapping[str, Values], grouping: Grouping, is_ordered: bool
+        self, values: Mapping[str, Values], counts: Floats | None, grouping: Grouping, is_ordered: bool
     ) -> tuple[Coding, list[SmoothTerm]]:
         """Its fixed columns and its terms: one, or one for each level of `by`. An ordered one's first has none."""
         by = values[self.call.by] if self.call.by else None
         if isinstance(by, np.ndarray) and by.shape[1] > 1:
             raise DataError(f"In {self.call}, by must be one column.")
-        whole, free, penalties = self._columns(values)
+        whole, free, penalties = self._columns(values, counts)
         # A smooth leaves its constant to the intercept, unless a number multiplies it.
         has_constant = self.call.function != "ti" and not (isinstance(by, np.ndarray) and np.ptp(by) > 0)
         fixed = slice(0) if self.factor else slice(int(has_constant), free)
@@ -265,7 +265,7 @@ class Smooth:
             )
         return Coding(tuple(blocks), tuple(fixed_names)), terms
 
-    def _columns(self, values: Mapping[str, Values]) -> tuple[SmoothColumns, int, Floats]:
+    def _columns(self, values: Mapping[str, Values], frequencies: Floats | None) -> tuple[SmoothColumns, int, Floats]:
         """All of its columns, how many of the first are unpenalised, and the penalties (margins × the others)."""
         for name in self.covariates:
             if isinstance(found := values[name], Labels):
@@ -276,7 +276,8 @@ class Smooth:
             if found.shape[1] > 1:
                 raise DataError(f"In {self.call}, {name} has {found.shape[1]} columns, and must have one.")
         points, places = distinct_points(np.hstack([values[name] for name in self.covariates]))  # type: ignore[misc]
-        counts = np.bincount(places) / len(places)
+        counts = np.bincount(places, frequencies)
+        counts = counts / counts.sum()
         shares = [points] if self.call.function == "s" else np.hsplit(points, points.shape[1])
         spectra = [self._spectrum(own, counts, place, len(shares)) for place, own in enumerate(shares)]
         margins, axes, by_margin = zip(*spectra, strict=True)
