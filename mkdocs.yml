@@ -20,6 +20,7 @@ nav:
       - tutorial-dropout.md
       - tutorial-diary.md
       - tutorial-time-course.md
+      - tutorial-meta-analysis.md
   - Coming from:
       - from-lme4.md
       - from-glmer.md
@@ -34,6 +35,7 @@ nav:
       - residuals.md
       - smooths.md
       - related-levels.md
+      - meta-analysis.md
       - several-outcomes.md
       - large-models.md
   - Results:

@@ -31,6 +31,7 @@ _ADVICE = {
     "reml": " Write .fit(reml=False) for ML.",
     "family": " For a generalised model, use smc.mixedglm.",
     "residual": " It is an argument of smc.mixedlm. In a generalised model, use a random term, such as ar1().",
+    "variances": " It is an argument of smc.mixedlm, for effect sizes such as log odds ratios.",
     "weights": " Give it to smc.mixedlm.",
     "offset": " Give it to smc.mixedlm.",
 }

@@ -6,15 +6,17 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
-from ..formula import INTERCEPT, Term
+from ..formula import INTERCEPT, Term, quote
 from ..support.basis import Basis
 from ..support.errors import CrossedError, DataError, Note, collected_notes
 from ..support.types import Floats, Indices, record
 from .coding.columns import Coding, Subterm, choose_coding
 from .recipe import Recipe
 from .rows import FittedRows, Response
-from .source import Source
+from .source import SUPPLIED, Source
+from .tables.sampling import correlation_among
 from .tables.table import is_renumbered
 from .tables.values import Values
 from .terms.builder import beside_thresholds
@@ -93,6 +95,14 @@ class Design:
     @property
     def mean_weight(self) -> float:
         return 1.0 if self.weights is None else float(self.weights.mean())
+
+    @cached_property
+    def sampling_correlation(self) -> sparse.csr_array | None:
+        """That of the known sampling errors (rows × rows), if they have any. `weights` are their precisions."""
+        matrix = self.source.sampling_matrix
+        if matrix is None:
+            return None
+        return correlation_among(matrix, self.rows.found[quote(SUPPLIED["sampling_places"])].astype(int), self.index)
 
     @cached_property
     def counts(self) -> Floats | None:
@@ -344,12 +354,27 @@ def check_comparable(first: Design, second: Design) -> Indices:
         raise DataError(
             f"The fits have different responses or rows ({' and '.join(names)}), so they cannot be compared."
         )
+    if (first.recipe.variances or second.recipe.variances) and not _has_same_errors(first, second, order):
+        raise DataError("The fits have different sampling variances, which are data, so they cannot be compared.")
     if first.recipe.family is None and second.recipe.family is None:
         # The residual variance absorbs the scale of a linear model's weights.
         their_weights = their_weights * our_weights.mean() / their_weights.mean()
     if not np.allclose(our_weights, their_weights[order], rtol=1e-9, atol=0):
         raise DataError("The fits have different weights or numbers of trials, so they cannot be compared.")
     return order
+
+
+def _has_same_errors(first: Design, second: Design, order: Indices) -> bool:
+    """Whether both have known sampling errors with one covariance, as far as one product with it shows."""
+
+    def times(design: Design, vector: Floats) -> Floats:
+        sds = _observed(design)[1] ** -0.5
+        correlation = design.sampling_correlation
+        return sds * (sds * vector if correlation is None else correlation @ (sds * vector))
+
+    probe = np.random.default_rng(0).uniform(1, 2, len(first))
+    is_same = np.allclose(times(first, probe[order]), times(second, probe)[order], rtol=1e-9, atol=0)
+    return bool(first.recipe.variances and second.recipe.variances and is_same)
 
 
 def _observed(design: Design) -> tuple[Floats, Floats]:

@@ -7,11 +7,13 @@ import numpy as np
 from ..formula import Term, quote
 from ..support.errors import CrossedError, FormulaError, collected_notes, issue
 from ..support.limits import limited_threads
+from ..support.types import Floats
 from .assembly import Design, assemble, frequencies
 from .expressions.variables import learn
 from .recipe import Recipe
 from .rows import FittedRows, evaluate_rows, read_response
 from .source import Source
+from .tables.sampling import precisions_of
 from .tables.values import Labels
 from .terms.builder import Formulas, check_levels, parse_all, term_builder
 from .terms.predictors import MEAN, Observations
@@ -56,7 +58,7 @@ def evaluate(source: Source, beside: Term | None = None) -> tuple[Source, Recipe
     if source.simulated is not None:
         response = replace(response, values=source.simulated[rows.fitted])
 
-    weights = rows.numbers(quote(source.weights), "Weights") if source.weights else None
+    weights = _weights(source, rows)
     counts = frequencies(weights, response, source.family, bool(source.submodels))
     builder = term_builder(source, formulas, rows)
     values = builder.values
@@ -83,12 +85,27 @@ def evaluate(source: Source, beside: Term | None = None) -> tuple[Source, Recipe
         response_levels=response.levels,
         residual=residual,
         text=source.formula,
+        variances=source.variances,
     )
     offsets = {name: builder.offset(name, formula) for name, formula in formulas.predictors.items()}
     observed = Observations(
         response.values, response.trials, weights, values, builder.codes, builder.entries, offsets, residual_rows
     )
     return source, recipe, rows, observed
+
+
+def _weights(source: Source, rows: FittedRows) -> Floats | None:
+    """Known sampling variances are the inverses of weights, beside a σ² of 1."""
+    if source.variances is None:
+        return rows.numbers(quote(source.weights), "Weights") if source.weights else None
+    for name in ("weights", "residual", "dispersion"):
+        if name in source.submodels or getattr(source, name, None):
+            raise CrossedError(
+                f"variances= gives the residuals' whole covariance, so it cannot go with {name}=. Give correlated "
+                "sampling errors as a matrix, and model the true effects with random terms, such as "
+                "us(0 + outcome | study) or diag(0 + group | study)."
+            )
+    return precisions_of(rows.numbers(quote(source.variances), "Sampling variances"), rows.table.index[rows.fitted])
 
 
 def _evaluate_variables(source: Source, formulas: Formulas, beside: Term) -> tuple[Source, FittedRows, Formulas]:
@@ -99,7 +116,8 @@ def _evaluate_variables(source: Source, formulas: Formulas, beside: Term) -> tup
         patsy_meanings = is_stock_call and source.is_plain_linear
     source = replace(source, table=source.table.copy(), patsy_meanings=patsy_meanings)
     texts = [formulas.predictors[MEAN].response] if source.has_response else []
-    arguments = [quote(column) for column in (source.weights, source.offset, source.groups) if column]
+    columns = (source.weights, source.offset, source.groups, source.variances, source.sampling_places)
+    arguments = [quote(column) for column in columns if column]
     texts += [*formulas.variables, *beside, *arguments]
     only = source.only
     if source.simulated is not None:

@@ -28,7 +28,8 @@ from .terms.times import Residual, ResidualRows
 class Recipe:
     """`predictors` has the mean first, and then any of the dispersion and of the zeros.
 
-    `levels` has those of each categorical variable. `weights` and `offset` name the columns of those arguments.
+    `levels` has those of each categorical variable. `weights`, `offset` and `variances` name those
+    arguments' columns.
     `response_form` is "numbers", "boolean", "text", "categorical" or "pair"; labels have `response_levels`.
     `text` is the formula as it was typed.
     """
@@ -48,6 +49,7 @@ class Recipe:
     residual: Residual | None = None
     text: str = ""
     own_family: Any = None
+    variances: str | None = None
 
     @cached_property
     def fixed_term(self) -> FixedTerm:

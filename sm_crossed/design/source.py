@@ -15,10 +15,11 @@ from ..support.errors import CrossedError, DataError, outside_frames
 from ..support.types import Floats, Indices, Mask, record
 from .expressions.reading import unknown_name
 from .tables.relatedness import Relatedness, read_covariances
+from .tables.sampling import is_matrix, read_matrix
 from .tables.table import Table, read_table
 
 # The columns that hold arguments given as vectors.
-SUPPLIED = {"groups": "(groups)", "weights": "(weights)", "offset": "(offset)"}
+SUPPLIED = {name: f"({name})" for name in ("groups", "weights", "offset", "variances", "sampling_places")}
 
 
 @record
@@ -44,6 +45,8 @@ class Source:
     if the family is not the package's. `submodels` has the formula of any
     "dispersion", "zero_inflation" or "hurdle". Unless it `has_response`, the table need not hold one.
     `covariances` has the known covariance among a grouping factor's levels, by the factor's name.
+    `variances` names the column of known sampling variances. If they are the diagonal of a `sampling_matrix`, the
+    column `sampling_places` has each row's place in that, and so follows any choice of rows.
     It `is_outdated` if its design was given levels or columns that the formula and the table do not describe.
     """
 
@@ -74,11 +77,14 @@ class Source:
     is_outdated: bool = False
     is_cut: bool = False
     own_family: Any = None
+    variances: str | None = None
+    sampling_matrix: sparse.csr_array | None = None
+    sampling_places: str | None = None
 
     @property
     def is_plain_linear(self) -> bool:
         """Whether the residuals are normal and independent, with one variance."""
-        return self.family is None and self.residual is None and not self.submodels
+        return self.family is None and self.residual is None and not self.submodels and self.variances is None
 
     @property
     def group_name(self) -> str:
@@ -109,7 +115,7 @@ class Source:
 def source_of(
     formula: str, data: Any, outside: Mapping[str, Any], vectors: Mapping[str, Any], subset: Any = None, **options: Any
 ) -> Source:
-    """`vectors` has the `groups`, `weights` and `offset` arguments: each None, a column's name, or a vector.
+    """`vectors` has arguments such as `weights`: each None, a column's name, or a vector.
 
     The `options` are other fields of `Source`, as the caller gave them.
     """
@@ -127,8 +133,12 @@ def source_of(
 
 
 def vector_columns(table: Table, vectors: Mapping[str, Any]) -> dict[str, Any]:
-    """The column that holds each argument that is not None. One that is a vector is added to the table."""
+    """The fields of `Source` for the arguments that are not None. One that is a vector is added to the table."""
     columns: dict[str, Any] = {}
+    if is_matrix(vectors.get("variances")):
+        matrix, places = read_matrix(table, vectors["variances"])
+        columns["sampling_matrix"] = matrix
+        vectors = {**vectors, "variances": matrix.diagonal()[places], "sampling_places": places}
     for argument, values in vectors.items():
         if isinstance(values, str) and values not in table:
             raise unknown_name(values, table)

@@ -53,6 +53,11 @@ def clusters_of(design: Design, cluster: str | None) -> Indices:
                 f"Cluster-robust errors need independent clusters, but the levels of {name!r} cross those of "
                 f"{cluster!r}. Cluster by a factor in which all the others are nested."
             )
+    known = design.sampling_correlation
+    if known is not None and (codes[known.tocoo().row] != codes[known.indices]).any():
+        raise DataError(
+            f"Cluster-robust errors need independent clusters, but the matrix of variances links levels of {cluster!r}."
+        )
     return codes
 
 

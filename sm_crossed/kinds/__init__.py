@@ -1,6 +1,6 @@
 """The kinds of model, a folder each, and the one place that chooses among them.
 
-`linear/` has independent normal residuals, `residual/` correlated or unequal ones, and `generalised/` a family.
+`linear/` has independent normal residuals, `residual/` correlated, unequal or known ones, and `generalised/` a family.
 Each folder's `fit.py` has its `Fitted` and its `KIND`.
 """
 
@@ -14,4 +14,4 @@ from .residual.fit import KIND as RESIDUAL
 def kind_of(recipe: Recipe) -> ModelKind:
     if recipe.family:
         return GENERALISED
-    return RESIDUAL if recipe.residual or recipe.submodels else LINEAR
+    return RESIDUAL if recipe.residual or recipe.submodels or recipe.variances else LINEAR

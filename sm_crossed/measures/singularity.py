@@ -257,7 +257,7 @@ def _step(original: Fitted, change: str, terms: Sequence[Descendant]) -> Simpler
     ordered = [*bars.values(), *(item for item in terms if isinstance(item.term, str))]
     source = source_with(original.design, [item.term for item in ordered])
     # Only a model for normal residuals can be fitted without random terms.
-    has_residual_model = original.response_model.is_normal and (source.residual or source.submodels)
+    has_residual_model = original.response_model.is_normal and not source.is_plain_linear
     if not (ordered or has_residual_model):
         return SimplerModel(change, [], None)
     return SimplerModel(change, ordered, original.refit(build_quietly(source)))

@@ -76,6 +76,7 @@ class CrossedLM(StockModel):
         residual: str | None = None,
         dispersion: str | None = None,
         covariances: Mapping[str, Any] | None = None,
+        variances: Any = None,
         eval_env: Any = None,
         use_sqrt: bool = True,
         like: "CrossedLM | None" = None,
@@ -110,6 +111,9 @@ class CrossedLM(StockModel):
         covariances
             For a grouping factor, a known covariance among its levels: a labelled square DataFrame, or the result of
             `smc.pedigree`, as in ``{"animal": A}``.
+        variances
+            Known sampling variances, in place of an estimated σ², for a meta-analysis: a column's name, a vector, or a
+            covariance matrix over the data's rows. That is an array, a sparse one, or a DataFrame labelled as they are.
         eval_env
             Where the formula finds names that are not columns: a dict, or a depth as in statsmodels.
 
@@ -120,7 +124,7 @@ class CrossedLM(StockModel):
         refuse_unknown("mixedlm", unknown)
         if like:
             return _Recoded(like, replace(like._rows.source.with_data(data), formula=formula))
-        vectors = {"groups": groups, "weights": weights, "offset": offset}
+        vectors = {"groups": groups, "weights": weights, "offset": offset, "variances": variances}
         source = source_of(
             formula,
             data,
@@ -218,7 +222,7 @@ class CrossedLM(StockModel):
         >>> model.to_statsmodels().fit_regularized(alpha=1)
         """
         if not self._rows.source.is_plain_linear:
-            raise CrossedError("statsmodels' MixedLM has no residual structures, and one residual variance.")
+            raise CrossedError("statsmodels' MixedLM has no residual structures, and estimates one residual variance.")
         return outwards.to_stock(self._rows, self.reml)
 
 

@@ -31,8 +31,8 @@ class StockModel(CommonModel, MixedLM):
     def _problem(self) -> LinearProblem:
         if not self._rows.source.is_plain_linear:
             raise NotImplementedError(
-                "statsmodels' parameters cannot describe a residual structure or a dispersion. Use the llf, "
-                "cov_params() and simulate() of a fit."
+                "statsmodels' parameters cannot describe a residual structure, a dispersion or known variances. "
+                "Use the llf, cov_params() and simulate() of a fit."
             )
         # Outside a fit, nothing would refine a sampled likelihood, or state its error.
         return prepare(self._rows, "exact")

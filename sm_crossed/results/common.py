@@ -23,6 +23,7 @@ from ..measures.singularity import Simplification, Singularity, simplify, singul
 from ..support.choices import Changes, Ddf
 from ..support.errors import CrossedError, CrossedWarning, warn
 from .means import MeansMethods
+from .meta import MetaMethods
 from .plots import PlotMethods
 from .prediction import PredictionMethods
 from .reliability import ReliabilityMethods
@@ -31,7 +32,7 @@ from .updating import MODEL_ARGUMENTS, updated_design
 
 
 class CommonMethods(
-    MeansMethods, PlotMethods, PredictionMethods, ReliabilityMethods, SimulationMethods, ImputationMethods
+    MeansMethods, MetaMethods, PlotMethods, PredictionMethods, ReliabilityMethods, SimulationMethods, ImputationMethods
 ):
     @property
     def _population(self) -> Population:

@@ -18,7 +18,8 @@ from ..support.types import Indices
 
 SUBMODELS = ("dispersion", "zero_inflation", "hurdle")
 ONLY_GENERALISED = ("family", "link", "zero_inflation", "hurdle")
-MODEL_ARGUMENTS = {"weights", "offset", "residual", "contrasts", "covariances", *SUBMODELS, *ONLY_GENERALISED}
+VECTORS = ("weights", "offset", "variances")
+MODEL_ARGUMENTS = {*VECTORS, "residual", "contrasts", "covariances", *SUBMODELS, *ONLY_GENERALISED}
 
 
 def updated_design(
@@ -34,7 +35,9 @@ def updated_design(
     if is_same and not design.recipe.scope.has_earlier_meanings:
         return design
     # An old vector that is replaced need not suit the new data.
-    replaced: dict[str, Any] = {name: None for name in ("weights", "offset") if name in arguments}
+    replaced: dict[str, Any] = {name: None for name in VECTORS if name in arguments}
+    if "variances" in arguments:
+        replaced |= {"sampling_matrix": None, "sampling_places": None}
     source = updated_source(replace(design, source=replace(design.source, **replaced)), formula, data, outside)
     if arguments:
         source = _with_arguments(replace(source, outside={**outside, **source.outside}), arguments)
@@ -53,12 +56,12 @@ def updated_design(
 
 
 def _with_arguments(source: Source, arguments: Mapping[str, Any]) -> Source:
-    for name in ("residual",) if source.family else ONLY_GENERALISED:
+    for name in ("residual", "variances") if source.family else ONLY_GENERALISED:
         if name in arguments:
             function = "smc.mixedlm" if source.family else "smc.mixedglm"
             raise CrossedError(f"{name}= is an argument of {function}. Build a new model with that.")
     table = source.table.copy()
-    changes = vector_columns(table, {name: arguments[name] for name in ("weights", "offset") if name in arguments})
+    changes = vector_columns(table, {name: arguments[name] for name in VECTORS if name in arguments})
     formulas = source.submodels | {name: arguments[name] for name in SUBMODELS if name in arguments}
     changes["submodels"] = {name: text for name, text in formulas.items() if text is not None}
     changes |= {name: deepcopy(arguments[name]) for name in ("residual", "contrasts") if name in arguments}

@@ -203,7 +203,7 @@ PACKAGE_KINDS = [
     by_fields(
         Recipe,
         "formula scope variables levels predictors weights offset family link fixed_dispersion response_form "
-        "response_levels residual text own_family",
+        "response_levels residual text own_family variances",
         _recipe,
     ),
     # The rows.
@@ -220,7 +220,7 @@ PACKAGE_KINDS = [
         Source,
         "formula table outside groups re_formula vc_formula weights offset missing subset only simulated "
         "patsy_meanings re_names components origin family link fixed_dispersion submodels residual contrasts "
-        "covariances has_response is_outdated is_cut own_family",
+        "covariances has_response is_outdated is_cut own_family variances sampling_matrix sampling_places",
     ),
     by_fields(FittedRows, "table scope variables found fitted missing weightless _groups", name="Rows"),
     by_fields(ResidualRows, "ids visits times by"),

@@ -56,6 +56,7 @@ class Changes(OptimiserOptions, total=False):
     residual: str | None
     contrasts: Scheme | dict[str, Any] | None
     covariances: dict[str, Any] | None
+    variances: Any
     ddf: Ddf | None
     cov_type: CovType | None
     cluster: str | None

@@ -54,7 +54,7 @@ def is_linear(case):
 
 
 def is_plain(case):
-    return not case.has("family", "residual", "dispersion")
+    return not case.has("family", "residual", "dispersion", "variances")
 
 
 def has_plain_groups(case):
@@ -146,6 +146,8 @@ CALLS = {
     **methods("overdispersion", traits="rows slow", works=attrgetter("family")),
     **methods("resid_quantile", 1, traits="rows table"),
     **methods("simulate", 2, 1, traits="rows table"),
+    **methods("heterogeneity", traits="rows", works=lambda case: case.has("variances")),
+    **methods("plot_forest", traits="rows slow", works=lambda case: case.has("variances")),
     **methods("plot_diagnostics", traits="rows table slow"),
     **methods("plot_ranef", traits="rows slow", works=has_effects),
     **methods("plot_correlation", "id", traits="rows slow", works=lambda case: case.random == SLOPE),

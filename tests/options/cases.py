@@ -59,6 +59,8 @@ KINDS = {
     "glm": ("", {"family": "poisson"}),
     "inflated_glm": ("", {"family": "negativebinomial", "zero_inflation": "~ 1"}),
     "clm": ("", {"family": "ordinal"}),
+    "meta": (CROSSED, {"variances": "v"}),
+    "common": ("", {"variances": "v"}),
 }
 
 
@@ -193,6 +195,10 @@ def is_linear(case):
     return not case.family
 
 
+def takes_weights(case):
+    return not case.has("family", "variances")
+
+
 def has_clusters(case):
     if SMOOTH in case.random:
         return False
@@ -200,7 +206,7 @@ def has_clusters(case):
 
 
 def can_iterate(case):
-    return "+" in case.random and not case.has("kr", "dispersion", "residual")
+    return "+" in case.random and not case.has("kr", "dispersion", "residual", "variances")
 
 
 def can_separate(case):
@@ -208,8 +214,8 @@ def can_separate(case):
 
 
 OPTIONS = {
-    "weights": Option("weights", argument("weights", "w"), is_linear),
-    "weight_vector": Option("weights", argument("weights", "w", as_vector=True), is_linear),
+    "weights": Option("weights", argument("weights", "w"), takes_weights),
+    "weight_vector": Option("weights", argument("weights", "w", as_vector=True), takes_weights),
     "counts": Option("weights", argument("weights", "count"), lambda case: case.family),
     "count_vector": Option("weights", argument("weights", "count", as_vector=True), lambda case: case.family),
     "fractions": Option("weights", argument("weights", "w"), lambda case: case.family),
@@ -267,6 +273,7 @@ def study(case, rng):
         "shift": rng.choice([-0.15, 0.2], count),
         "trials": rng.integers(4, 12, count),
     }
+    columns["v"] = 0.5 / columns["w"]
     data = pd.DataFrame(columns, rng.permutation(1000)[:count])
     eta = 0.4 * (subject % 2) + 0.3 * (data.x.to_numpy() - 1) + rng.normal(0, 0.6, subjects)[subject]
     if "item" in case.random:

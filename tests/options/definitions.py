@@ -161,6 +161,8 @@ def random_design(case, fit, rows):
 
 def residual_covariance(case, fit, rows):
     """R (rows × rows) of a linear model."""
+    if case.has("variances"):
+        return np.diag(rows.v)
     sds = weights_of(case, rows) ** -0.5
     if case.has("dispersion"):
         sds = sds * np.exp(other_predictor(case, fit.coef_table(part="dispersion").estimate, "dispersion", rows))

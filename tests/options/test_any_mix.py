@@ -194,6 +194,7 @@ def units_change_nothing(case, fit):
     data = case.data.assign(y=1000 * case.data.y, x=case.data.x / 50, visit=20 * case.data.visit)
     if case.family in (None, "t"):
         data["exposure"] *= 1000
+        data["v"] *= 1000**2
     known = {name: 1e4 * matrix for name, matrix in case.arguments.get("covariances", {}).items()}
     other = case.changed(covariances=known or None).fit(data)
     assert_same(other.fittedvalues / 1000, fit.fittedvalues, SEARCH)
@@ -309,7 +310,7 @@ def a_linear_fit_is_dense_least_squares(case, fit):
     assert_allclose(modes, G @ Z.T @ np.linalg.solve(V, y - X @ beta), atol=1e-5)
     if fit.ddf != "kenward-roger" and not case.has("cr2"):
         assert_allclose(fit.cov_params().iloc[: fit.k_fe, : fit.k_fe], covariance, atol=1e-6)
-    sigma = 1 if case.has("residual", "dispersion") else np.sqrt(fit.scale)
+    sigma = 1 if case.has("residual", "dispersion", "variances") else np.sqrt(fit.scale)
     assert_allclose(fit.resid_pearson, sigma * (y - X @ beta - Z @ modes) / np.sqrt(R.diagonal()), atol=1e-4)
 
 

@@ -308,8 +308,8 @@ def check_levels(part: GroupedTerm, rows: int, source: Source) -> None:
     if levels == 1 and not beside_components:
         level = part.grouping.labels.tolist()[0]
         raise DataError(f"The grouping factor {name!r} has one level, {level!r}, and so no variance.")
-    # Only some families have a residual variance, and levels that are related or shared can be told from it.
-    if source.family is not None or part.grouping.relatedness is not None or part.grouping.membership is not None:
+    # Only some models estimate a residual variance, and levels that are related or shared can be told from it.
+    if source.family or source.variances or part.grouping.relatedness or part.grouping.membership:
         return
     if levels == rows and INTERCEPT in part.term.terms:
         raise DataError(

@@ -265,7 +265,8 @@ class Grid:
         if not names:
             return np.ones(_count(cells))
         on_grid = self.rows_on_grid()
-        factors = [found for found in (self.design.weights, self.design.trials) if found is not None]
+        prior = None if self.design.recipe.variances else self.design.weights
+        factors = [found for found in (prior, self.design.trials) if found is not None]
         weights = np.prod(factors, axis=0)[on_grid] if factors else None
         size = prod(len(self.axes[name]) for name in names)
         return np.bincount(self._keys(_some_of(rows, on_grid), names), weights, size)[self._keys(cells, names)]

@@ -39,6 +39,8 @@ def predictor_given(
     assert first.table is not None
     response, trials = fit.recipe.response_on(first.table)
     frames = [_columns_of(first, first.weighted_conditions().weights)]
+    if np.isinf(frames[0][WEIGHTS]).any():
+        raise DataError("The rows of given= need sampling variances above zero. Give the fit's column, or weights=.")
     reopened, earlier = _earlier_rows(first, ~np.isnan(response))
     if len(earlier):
         table = fit.design.rows.fitted_table().take(earlier)

@@ -157,6 +157,14 @@ def cases_of(fit: Fitted, data: Any, transform: bool, offset: Any, weights: Any 
 
 
 def _weights(recipe: Recipe, table: Table | None, given: Any) -> Floats | float | None:
+    if given is None and recipe.variances is not None:
+        # A row that has no sampling variance stands for a true effect.
+        has_column = table is not None and recipe.variances in table
+        variances = _vector(table, recipe.variances if has_column else None, "variances", 0.0)
+        if np.less(variances, 0).any():
+            raise DataError(f"Sampling variances cannot be negative, but the new rows' {recipe.variances!r} is.")
+        with np.errstate(divide="ignore"):
+            return np.divide(1, variances)
     if given is None and recipe.weights is not None:
         if table is None or recipe.weights not in table:
             return None

@@ -11,7 +11,7 @@ from scipy import special
 from ...design.recipe import Recipe
 from ...design.terms.predictors import MEAN
 from ...fit.fitted import Fitted
-from ...fit.uncertainty import Uncertainty
+from ...fit.uncertainty import MOST_DEGREES, Uncertainty
 from ...formula import Term, term_name, variable_name
 from ...support.display import noted
 from ...support.errors import CrossedError
@@ -121,6 +121,8 @@ class Tester:
         changes = np.linalg.solve(gradients @ uncertainty.unadjusted @ gradients.T, slopes)
         a1 = (np.einsum("sii->s", changes) ** 2).sum()
         a2 = np.einsum("sij,sji->", changes, changes)
+        if a2 < 1 / MOST_DEGREES:  # The covariance is known, as in a meta-analysis without heterogeneity.
+            return np.inf, 1.0
         if abs(a1 - rank * a2) < 1e-9 * a1:  # The test is exact, and the general form can be 0/0.
             return 2 * rank / a2, 1.0
         b = (a1 + 6 * a2) / (2 * rank)

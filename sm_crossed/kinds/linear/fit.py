@@ -60,7 +60,7 @@ class NormalFit(Fitted):
         if not self.recipe.random_terms:
             return []
         with self.threads():
-            is_hidden = information.unidentified(self.plain)
+            is_hidden = information.unidentified(self.plain, knows_scale=bool(self.recipe.variances))
         text = hidden_variances(self.recipe.random_terms, self.plain.pattern, is_hidden, bool(is_hidden[-1]))
         return [Note(text, IdentifiabilityWarning)] if text else []
 

@@ -48,14 +48,16 @@ def inverse_root(information: Floats) -> Floats:
     return axes[:, known] / np.sqrt(values[known])
 
 
-def unidentified(likelihood: Likelihood) -> Mask:
+def unidentified(likelihood: Likelihood, knows_scale: bool) -> Mask:
     """For each column of Σ, and lastly σ²: whether it has part in a change that no response could detect."""
     pattern = likelihood.problem.pattern
-    if _is_plainly_identified(likelihood):
+    # To know σ² is to have information on it alone.
+    prior = np.diag(np.append(np.zeros(pattern.parameter_count), knows_scale * pattern.rows))
+    if _is_plainly_identified(likelihood, prior):
         return np.zeros(pattern.width + 1, dtype=bool)
     inside = likelihood.problem.inside(likelihood.covariance)
     directions = likelihood.problem.space.open_directions(likelihood.covariance)
-    information = _information_of_random_responses(likelihood, inside, directions)
+    information = _information_of_random_responses(likelihood, inside, directions) + prior
     values, axes = np.linalg.eigh(information)
     hidden = axes[:, values < _threshold(information)].T  # changes × (θ, log σ²)
     # Σ is relative to σ², so a term whose own variance stays put has a change that cancels σ²'s.
@@ -65,13 +67,13 @@ def unidentified(likelihood: Likelihood) -> Mask:
     return np.append(by_column, of_scale) > LEAST_PART
 
 
-def _is_plainly_identified(likelihood: Likelihood) -> bool:
+def _is_plainly_identified(likelihood: Likelihood, prior: Floats) -> bool:
     """By the average information, which is nearly free, and can only be regular if the expected information is."""
     lengths = np.sqrt((likelihood.charts.directions[0] ** 2).sum((1, 2))) + 1e-100
     # A direction that shrinks towards a boundary is stretched again, to the size of the sampling noise.
     noise = min(term.noise for term in likelihood.problem.pattern.terms)
     step_scale = np.append(np.maximum(likelihood.charts.step_scale, noise / lengths), 1)
-    information = likelihood.average_information()[0] * np.outer(step_scale, step_scale)
+    information = likelihood.average_information()[0] * np.outer(step_scale, step_scale) + prior
     values, _ = eigen(information[None])
     return values[0, 0] > _threshold(information)
 

@@ -1,8 +1,9 @@
-"""A linear model whose residuals are correlated, or have a model for their variance.
+"""A linear model whose residuals are correlated, have a model for their variance, or have a known covariance.
 
 `fit.fit_residual` goes from a design to its standard errors:
 
-1. `layout` says which parameters the residuals have, and gives their `correlation`: a `series`, or `visits`' matrices.
+1. `layout` says which parameters the residuals have, and gives their `correlation`: a `series`, `visits`' matrices,
+   or a `known` one. Known sampling variances are weights beside a σ² of 1, and have no parameters.
 2. `setup` turns the design into the engine's `problem`, and finds a start.
 3. `likelihood` is the deviance at one state, with its gradient. `tabled` is a faster form for plain trials.
 4. `objective` adds the Hessian and searches for the optimum. `checks` refuses a model that has none.

@@ -19,6 +19,8 @@ LITTLE_INFORMATION = 0.01
 
 def check_identified(setup: Setup, start: Expansion) -> None:
     """Refuse a model in which some change that involves the residuals' parameters leaves the likelihood the same."""
+    if setup.design.recipe.variances:
+        return
     values, axes = np.linalg.eigh(start.scaled_information)
     flat = axes[:, values < NO_INFORMATION + 1e-13 * values[-1]]
     hidden = flat @ flat.T  # The projection on the changes that leave V as it is (parameters × parameters).
@@ -50,6 +52,8 @@ def check_identified(setup: Setup, start: Expansion) -> None:
 
 def degeneracy(recipe: Recipe, at: ResidualLikelihood) -> str | None:
     """How the residuals' covariance is singular, if it is."""
+    if recipe.variances:
+        return None
     own = slice(at.problem.random_space.theta_count, None)
     # The optimiser stops short of a zero, once the data have nothing more to say about its logarithm.
     if (

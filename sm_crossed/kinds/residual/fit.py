@@ -12,6 +12,7 @@ from scipy import sparse
 from scipy.linalg import block_diag
 
 from ...design.assembly import Design
+from ...design.source import SUPPLIED
 from ...fit.estimates import Estimates, Parameter, mean_parameters, random_parameters, roots_and_eigenvalues
 from ...fit.fitted import Criterion, Fitted, Profiles
 from ...fit.kind import ModelKind, Options
@@ -39,7 +40,9 @@ from .setup import Setup, set_up, starting_point
 def fit_residual(design: Design, options: Options) -> "ResidualFit":
     """The whole way from a design to a fit. The package's docstring says where each step is."""
     if options.solver not in ("auto", "exact"):
-        raise CrossedError(f"With residual= or dispersion=, solver must be 'auto' or 'exact', not {options.solver!r}.")
+        raise CrossedError(
+            f"With residual=, dispersion= or variances=, solver must be 'auto' or 'exact', not {options.solver!r}."
+        )
     setup = set_up(design)
     size = setup.problem.rows.columns.size
     shown = progress("Fitting", "steps", None, size > costs.NOTICEABLE_NUMBERS, size > costs.SLOW_NUMBERS)
@@ -103,6 +106,9 @@ class ResidualFit(NormalFit):
     def details(self) -> dict[str, str]:
         source = self.design.source
         lines = {"Residuals": self.recipe.residual, "Dispersion": source.submodels.get(DISPERSION)}
+        if source.variances:
+            given = "given" if source.sampling_matrix is None else "given as a matrix"
+            lines["Known variances"] = source.variances.replace(SUPPLIED["variances"], given)
         return {name: str(text) for name, text in lines.items() if text is not None}
 
     @property
@@ -238,7 +244,8 @@ class ResidualFit(NormalFit):
 
     @property
     def row_precisions(self) -> Floats:
-        return 1 / self._variances if self.recipe.residual is None else super().row_precisions
+        is_independent = self.recipe.residual is None and self.design.sampling_correlation is None
+        return 1 / self._variances if is_independent else super().row_precisions
 
     @property
     def residual_precision(self) -> sparse.csr_array:
@@ -252,7 +259,17 @@ class ResidualFit(NormalFit):
 
     @property
     def residual_variance(self) -> float:
-        return float(self._variances.mean())
+        if not self.recipe.variances:
+            return float(self._variances.mean())
+        # Higgins and Thompson's (2002) typical sampling variance, (n − p) / tr(P), where P = R⁻¹ − R⁻¹X(X′R⁻¹X)⁻¹X′R⁻¹.
+        design = self.design
+        root = self.likelihood.root
+        basis = np.linalg.qr(root.solve(design.basis.columns))[0]
+        explained = root.solve(basis, transposed=True)  # rows × p
+        pairs = self.setup.correlation.pairs
+        diagonal = 1.0 if pairs is None else np.bincount(pairs[0], root.precision() * (pairs[0] == pairs[1]))
+        traces = diagonal - np.vecdot(explained, explained)
+        return (len(design) - basis.shape[1]) / float(traces @ (1 / self._variances))
 
     def carried_residuals(self, conditions: Conditions) -> tuple[sparse.csr_array, Floats]:
         return carried_residuals(self._model, self.design, self.setup.correlation, conditions)

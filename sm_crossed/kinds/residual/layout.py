@@ -15,6 +15,7 @@ from ...support import limits
 from ...support.errors import DataError
 from ...support.types import Indices, Mask, record
 from .correlation import Correlation, Independent, Occasions
+from .known import KnownCorrelation
 from .problem import NUGGET
 from .series import ClusterCorrelation, SeriesCorrelation
 from .visits import VisitMatrices
@@ -90,6 +91,11 @@ class ResidualLayout:
                 groups = self.residual.by.labels.get_indexer(theirs.by.labels)[groups]
         return Occasions(rows.ids, groups, self.columns[visits], self.residual.times[visits], np.ones(len(design)))
 
+    def correlation_on(self, design: Design) -> Correlation:
+        occasions = self.occasions_of(design)
+        known = design.sampling_correlation
+        return self.correlation(occasions) if known is None else KnownCorrelation(occasions, known, design.index)
+
     def correlation(self, occasions: Occasions) -> Correlation:
         if self.structure:
             return VisitMatrices(occasions, self.structure, self.groups)
@@ -110,7 +116,7 @@ def layout_of(design: Design) -> tuple[ResidualLayout, Correlation]:
     """With the correlation on the design's rows. Refuses a structure with a parameter that no rows inform."""
     residual = design.recipe.residual
     if residual is None or design.residual is None:
-        return ResidualLayout(), Independent(Occasions.unrelated(len(design)))
+        return ResidualLayout(), ResidualLayout().correlation_on(design)
     seen = np.bincount(design.residual.visits, minlength=len(residual.visits)) > 0
     if (residual.structure in SERIAL or _is_exchangeable(residual)) and seen.sum() > 1:
         return _series(design, residual, seen)

@@ -329,6 +329,8 @@ class MixedLikelihood(ResidualLikelihood):
     def average_information(self, directions: Directions) -> Floats:
         pattern = self._random.pattern
         count = len(self._random_information)
+        if count == len(directions.rest):  # The residuals have no parameters.
+            return self._random_information
         changes = self.residual_changes(self.residuals[:, -1:], directions.take(slice(count, None)))[..., 0]
         squares, with_fixed, scores = self._solve(changes)
         fitted = self.fixed_covariance @ with_fixed

@@ -9,6 +9,7 @@ from scipy import sparse
 
 from ...design.assembly import Design
 from ...design.recipe import Recipe
+from ...design.source import SUPPLIED
 from ...design.tables.values import Labels, examples
 from ...design.terms.times import ResidualRows
 from ...fit.response import (
@@ -21,7 +22,7 @@ from ...fit.response import (
     conditions_of,
     normal_evidence,
 )
-from ...formula import variable_name
+from ...formula import quote, variable_name
 from ...support.errors import CrossedError, DataError
 from ...support.limits import require_memory
 from ...support.types import Floats, Indices, Mask, record
@@ -69,10 +70,10 @@ class ResidualModel(ResponseModel):
         return variances
 
     def draw(self, design: Design, linear: Floats, generators: Generators) -> Floats:
-        occasions = self.layout.occasions_of(design)
+        correlation = self.layout.correlation_on(design)
         normal = np.column_stack([generator.standard_normal(len(design)) for generator in generators])
-        correlated = self.layout.correlation(occasions).root(self.values).times(normal)
-        return linear + self.scales(occasions, conditions_of(design)) * correlated.T
+        correlated = correlation.root(self.values).times(normal)
+        return linear + self.scales(correlation.occasions, conditions_of(design)) * correlated.T
 
     def draw_new(
         self, fitted: Design, new: Conditions, trials: Floats | None, generator: np.random.Generator, linear: Floats
@@ -97,6 +98,11 @@ class ResidualModel(ResponseModel):
         return super().has_density(conditions) & has_visit
 
     def observed(self, new: Observed, fitted: Callable[[], Design]) -> Evidence:
+        if quote(SUPPLIED["sampling_places"]) in self.recipe.variables:
+            raise CrossedError(
+                "With a matrix of variances, single rows cannot be given or imputed, since their sampling errors are "
+                "correlated. Add the rows with update(data=, variances=)."
+            )
         if self.layout.residual is None or not len(new.rows):
             return super().observed(new, fitted)
         return normal_evidence(new, *given_residuals(self, new.conditions, new.rows))
@@ -198,6 +204,8 @@ def _regression(
 def residual_cov(model: ResidualModel, design: Design, correlation: Correlation, level: Hashable) -> pd.DataFrame:
     """That of one subject's rows, or that of the visits in one group or in each, for a weight of 1."""
     residual = model.layout.residual
+    if design.recipe.variances:
+        raise CrossedError("This model's residual covariance is known: it is the one that was given as variances=.")
     if residual is None:
         return _independent(model, design, level)
     occasions = correlation.occasions

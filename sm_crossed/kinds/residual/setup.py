@@ -48,6 +48,8 @@ class Scales:
 def scales_of(design: Design, layout: ResidualLayout, correlation: Correlation) -> Scales:
     rows = len(design)
     given = design.submodels.get(DISPERSION)
+    if design.recipe.variances:
+        return Scales(np.empty((rows, 0)), np.empty((0, 0)), np.empty(0, dtype=int))
     if layout.residual is None:
         assert given is not None
         kept = np.arange(given.columns.shape[1])
@@ -133,7 +135,7 @@ class Setup:
 
     def merged(self) -> "Setup":
         problem = self.problem
-        if problem.random or (rows := problem.rows.merged()) is problem.rows:
+        if problem.random or self.design.recipe.variances or (rows := problem.rows.merged()) is problem.rows:
             return self
         return replace(self, problem=replace(problem, rows=rows, correlation=self.layout.correlation(rows.occasions)))
 
@@ -154,7 +156,8 @@ def set_up(design: Design) -> Setup:
         response = design.net_response * design.roots_or_one
         fitted_part = response @ fixed
         response = response - fixed @ fitted_part
-    check_variance_left(design.recipe.response_name, response @ response, fitted_part)
+    if not design.recipe.variances:
+        check_variance_left(design.recipe.response_name, response @ response, fitted_part)
     offset = np.zeros(len(design))
     dispersion = design.submodels.get(DISPERSION)
     if dispersion is not None and dispersion.offset is not None:
@@ -189,6 +192,8 @@ def _pairs_alike(correlation: Correlation, dispersion: list[Floats], roots: Floa
 def starting_point(setup: Setup, reml: bool) -> tuple[Setup, Floats]:
     """From the fit with independent residuals of one variance, which becomes σ². The rows are then merged."""
     design = setup.design
+    if design.recipe.variances:
+        return _beside_known_variances(setup.with_unit(1 / design.mean_weight))
     columns = setup.problem.rows.columns
     residuals = columns[:, -1]
     covariance = np.empty((0, 0))
@@ -206,3 +211,14 @@ def starting_point(setup: Setup, reml: bool) -> tuple[Setup, Floats]:
         unit = plain.scale[0]
     setup = setup.with_unit(float(unit))
     return setup.merged(), start_from(setup.problem, covariance, residuals)
+
+
+def _beside_known_variances(setup: Setup) -> tuple[Setup, Floats]:
+    """The random terms start with equal shares of the residuals' variance, or of the sampling errors' if more."""
+    problem = setup.problem
+    if problem.random is None:
+        return setup, np.empty(0)
+    residuals = problem.rows.columns[:, -1] / problem.random.root_weights
+    variance = max(np.mean(residuals**2) / problem.unit, 1) / len(problem.space.blocks)
+    start = problem.space.states(variance * np.eye(problem.space.width)[None])
+    return setup, problem.space.inside(start, CLEARANCE)[0]
