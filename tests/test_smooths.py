@@ -227,6 +227,7 @@ def test_te_of_patsys_bases_stays_patsys():
         ("s(x, k = 4.5)", "whole"),
         ("s(x, k = c(4, 5))", "one value"),
         ("s(x, period = c(0, 1))", "cyclic"),
+        ("te(x, z, bs = 'cc', period = c(0, 1))", "for each cycle"),
         ("s(x, z, bs = 'cr')", r"use te\(\)"),
         ("s(x, bs = 'cr', m = 1)", "m = 2"),
         ("s(x, z, m = 1)", "over half"),

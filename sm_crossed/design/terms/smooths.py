@@ -281,8 +281,6 @@ class Smooth:
         shares = [points] if self.call.function == "s" else np.hsplit(points, points.shape[1])
         spectra = [self._spectrum(own, counts, place, len(shares)) for place, own in enumerate(shares)]
         margins, axes, by_margin = zip(*spectra, strict=True)
-        if "period" in self.options and all(getattr(margin, "beyond", 0) is not None for margin in margins):
-            raise FormulaError(f"In {self.call}, period is for a cyclic smooth. Add bs = 'cc'.")
         # In the margins' axes, the penalty of each is diagonal in their products too.
         penalties = np.reshape(np.meshgrid(*by_margin, indexing="ij"), (len(margins), -1))
         limits.require_at_most(penalties.shape[1], limits.SMOOTH_COLUMNS, str(self.call), "columns", "Lower its k.")
@@ -303,11 +301,10 @@ class Smooth:
         wiggly = wiggly - free @ ((columns @ free).T @ (columns @ wiggly))
         wiggly /= np.linalg.norm(columns @ wiggly)  # So its SD is that of the wiggles that it gives a row.
 
-        ranges = np.array([points.min(axis=0), points.max(axis=0)])
-        ranges[:, [place for place, one in enumerate(margins) if getattr(one, "beyond", 0) is None]] = [
-            [-np.inf],
-            [np.inf],
-        ]
+        is_cyclic = np.resize(np.equal(self.options.get("bs", [""]), "cc"), points.shape[1])
+        if "period" in self.options and not is_cyclic.any():
+            raise FormulaError(f"In {self.call}, period is for a cyclic smooth. Add bs = 'cc'.")
+        ranges = np.where(is_cyclic, [[-np.inf], [np.inf]], [points.min(axis=0), points.max(axis=0)])
         weights = np.hstack([free, wiggly])
         whole = SmoothColumns((), (), (), (), frozenset(), self.covariates, margins, weights, ranges, self.call.by)
         return whole, free.shape[1], penalties
@@ -318,6 +315,16 @@ class Smooth:
         if given is not None and len(given) not in (1, count):
             raise FormulaError(f"In {self.call}, {name} needs one value{', or one for each variable' * (count > 1)}.")
         return None if given is None else given[place % len(given)].item()
+
+    def _period(self, place: int, count: int) -> Floats | None:
+        """The ends of a cyclic margin, if they are given."""
+        if "period" not in self.options:
+            return None
+        is_cyclic = np.resize(self.options["bs"] == "cc", count)
+        ends = self.options["period"]
+        if len(ends) != 2 * is_cyclic.sum() or (ends[::2] >= ends[1::2]).any():
+            raise FormulaError(f"In {self.call}, period needs a start and an end for each cycle, as in c(0, 12).")
+        return ends.reshape(-1, 2)[is_cyclic[:place].sum()]
 
     def _spectrum(self, points: Floats, counts: Floats, place: int, count: int) -> _Spectrum:
         """Of the margin at one `place` of `count`. `counts` are the shares of the rows that are at its `points`."""
@@ -353,11 +360,10 @@ class Smooth:
         orders = np.atleast_1d((variables + 3) // 2 if orders is None else orders).astype(int)
         degree, order = int(orders[0]) + 1, 1 if name == "cc" else int(orders[-1])
         if 2 * order <= variables or len(orders) > 2 or order > degree + 1:
-            raise FormulaError(
-                f"In {self.call}, m must be over half the number of variables, or for 'ps' c(2, 2) or such."
-            )
+            rule = "one order or two, as in c(2, 1)" if name == "ps" else "over half the number of variables"
+            raise FormulaError(f"In {self.call}, m must be {rule}.")
         free = comb(order + variables - 1, variables)
-        usual = free + (8, 27, 100)[min(variables, 3) - 1] if name == "tp" and variables > 1 else 10
+        usual = free + (8, 27, 100)[min(variables, 3) - 1] if name == "tp" else 10
         size = int(self._option("k", place, count) or (usual if self.call.function == "s" else 5))
         least = {"tp": free + 1, "cr": 3, "cc": 4, "ps": max(degree, order) + 1}[name]
         if size < least:
@@ -367,9 +373,7 @@ class Smooth:
         spans = np.ptp(points, axis=0)
         rounded = np.round((points - points.min(axis=0)) / np.where(spans > 0, spans, 1), bases.KNOT_DECIMALS)
         distinct = points[np.unique(rounded[:, 0] if variables == 1 else rounded, axis=0, return_index=True)[1]]
-        period = self.options.get("period") if name == "cc" else None
-        if period is not None and (len(period) != 2 or period[0] >= period[1]):
-            raise FormulaError(f"In {self.call}, period needs the start and the end of one cycle, as in c(0, 12).")
+        period = self._period(place, count) if name == "cc" else None
         if not spans.all():
             raise DataError(f"In {self.call}, a variable has the same value in every fitted row.")
         if (most := len(distinct) + (period is not None)) < size:
