@@ -129,10 +129,6 @@ class Fitted(ABC):
         """The setting in which its likelihood is evaluated."""
 
     @abstractmethod
-    def without_random(self) -> Criterion:
-        """That of the same model with no random terms."""
-
-    @abstractmethod
     def profile(self, parameters: Sequence[Parameter], highest_start: float) -> Profiles:
         """For parameters of one kind and part. A point that rises over `highest_start` starts no later search."""
 
@@ -245,6 +241,11 @@ class Fitted(ABC):
                 deviances[member] = fit.estimates.deviance
                 values[member] = self.values_in(fit)
         return Refits(deviances, values, fits.__getitem__)
+
+    def without_random(self) -> Criterion:
+        """That of the same model with no random terms, and no prior."""
+        fit = self._forgetting_prior().refit(self.design.with_random_terms([]))
+        return Criterion(fit.parameter_count, fit.estimates.deviance)
 
     def values_in(self, refit: "Fitted") -> Sequence[float]:
         """A refit's estimates of this fit's `parameters`."""

@@ -48,7 +48,7 @@ class ModelKind(NamedTuple):
         """The criterion that the caller names. The default is REML for normal residuals, and to choose smoothness."""
         if not isinstance(reml, bool | np.bool_ | int | None):
             raise CrossedError(f"reml must be True or False, not {reml!r}.")
-        return self.has_scale or _has_smooths(recipe) if reml is None else bool(reml)
+        return self.has_scale or bool(recipe.smooths | recipe.mean_smooths) if reml is None else bool(reml)
 
     def ddf_for(self, recipe: Recipe, options: Mapping[str, Any]) -> str:
         """The method for the denominator df, under these arguments of `fit`."""
@@ -64,9 +64,5 @@ class ModelKind(NamedTuple):
             raise CrossedError("Kenward-Roger's method is for linear models. Use ddf='satterthwaite'.")
         if method != "auto":
             return method
-        is_repeated = recipe.residual and reml and not (is_robust or _has_smooths(recipe))
+        is_repeated = recipe.residual and reml and not (is_robust or recipe.smooths or recipe.mean_smooths)
         return "kenward-roger" if is_repeated else "satterthwaite"
-
-
-def _has_smooths(recipe: Recipe) -> bool:
-    return bool(recipe.smooths or recipe.mean_smooths)

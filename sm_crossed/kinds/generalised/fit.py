@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from ...algebra.factorisation import factorise
-from ...algebra.reweighting import reweighting_of
 from ...design.assembly import Design
 from ...families import Family, Outcomes
 from ...families.family import normal_scores
@@ -27,7 +26,7 @@ from ...fit.estimates import (
     roots_and_eigenvalues,
     row_loadings,
 )
-from ...fit.fitted import SINGULAR_TOLERANCE, Criterion, Fitted, Profiles, Refits
+from ...fit.fitted import SINGULAR_TOLERANCE, Fitted, Profiles, Refits
 from ...fit.kind import ModelKind, Options
 from ...fit.uncertainty import Flat, Sensitivity, VarianceErrors, WorkingRows
 from ...formula import INTERCEPT
@@ -40,11 +39,10 @@ from . import small_sample
 from .cavity import Cavities
 from .integrators import common_integrator
 from .notes import flat_directions, notes_on, unbounded_parameters
-from .objective import DIFFERENCE, LaplaceDeviance, WithLongTailSteps
+from .objective import DIFFERENCE, WithLongTailSteps
 from .optimum import Optimum, expected_changes, find_optimum, optimum_at_state, quietly
-from .problem import in_units
 from .response import FamilyResponse, assumed_response, own_names
-from .search import fit_regression, restart
+from .search import restart
 from .setup import Prepared, prepare
 
 # An unbounded direction has less than this share of the information that the best-known one has.
@@ -370,17 +368,6 @@ class GeneralisedFit(Fitted):
             deviances[is_failed] = alone.deviances
             table[is_failed] = alone.values
         return Refits(deviances, table, lambda member: self.refit(self.design.with_response(responses[member])))
-
-    def without_random(self) -> Criterion:
-        problem = self.prepared.problem
-        with self.threads():
-            found = fit_regression(problem, 1e-10)
-            if problem.is_restricted:
-                # With Z all but zero, no variance matters.
-                bare = replace(problem, maps=reweighting_of(in_units(problem.pattern, 1e-12)))
-                start = problem.space.states(self.optimum.at.charts.covariance, found.states)
-                found = minimise(LaplaceDeviance(bare, problem.fixed_part(found.states)), start)
-        return Criterion(problem.space.unbounded, float(found.value[0]) + _in_data_columns(self.prepared))
 
     def comparable_with(self, others: Sequence[Fitted]) -> Fitted:
         """By ML, and by an integration that all can use, as accurate as any of theirs."""

@@ -28,18 +28,8 @@ ABSORBED = 1e-5
 class FixedInformation:
     """S = X′V⁻¹X for a batch of weights and covariances, with what the random effects do about each column of X.
 
-    X is `GeneralisedProblem.mean_columns`, and every attribute is batch × … × p.
-
-    Attributes
-    ----------
-    scores, effects
-        Z′V⁻¹X, and Σ times that.
-    net
-        What those effects leave of X. W times it is V⁻¹X.
-    root
-        S⁻¹ = root · root′. It is NaN where negative weights leave S indefinite.
-    rounding
-        How far rounding may take `log_determinant` (batch,).
+    X is the problem's `mean_columns`. `scores` are Z′V⁻¹X, `effects` are Σ times those, and `net` is what they leave of
+    X. S⁻¹ = root · root′, which is NaN where negative weights leave S indefinite. Each is batch × … × p.
     """
 
     def __init__(

@@ -14,7 +14,7 @@ from scipy.linalg import block_diag
 from ...design.assembly import Design
 from ...design.source import SUPPLIED
 from ...fit.estimates import Estimates, Parameter, mean_parameters, random_parameters, roots_and_eigenvalues
-from ...fit.fitted import Criterion, Fitted, Profiles
+from ...fit.fitted import Fitted, Profiles
 from ...fit.kind import ModelKind, Options
 from ...fit.prior import WeakPrior
 from ...fit.response import Conditions, conditions_of
@@ -287,10 +287,6 @@ class ResidualFit(NormalFit):
     def values_in(self, refit: Fitted) -> list[float]:
         assert isinstance(refit, ResidualFit)
         return [parameter.estimate for parameter in refit._parameters()]
-
-    def without_random(self) -> Criterion:
-        fit = self.refit(self.design.with_random_terms([]))
-        return Criterion(fit.parameter_count, fit.estimates.deviance)
 
     def profile(self, parameters: Sequence[Parameter], highest_start: float) -> Profiles:
         at = self.likelihood
