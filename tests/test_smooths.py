@@ -279,3 +279,11 @@ def test_statsmodels_arguments_can_stand_beside_a_smooth():
     fit = smc.mixedlm("y ~ s(x)", DATA, groups="g", re_formula="1", vc_formula={"f": "0 + C(f)"}).fit()
     assert fit.llf == pytest.approx(fitted("y ~ s(x) + (1 | g) + (1 | g:f)").llf)
     assert len(fit.random_effects) == ROWS.g.nunique() + ROWS.groupby(["g", "f"]).ngroups
+
+
+def test_a_cubic_spline_keeps_its_digits_on_very_uneven_knots():
+    """With a knot at each value it is the smoothing spline, as the full thin plate spline is."""
+    x = np.exp(np.linspace(-6, 6, 12)).repeat(5)
+    data = pd.DataFrame({"x": x, "y": np.sqrt(x) + np.random.default_rng(0).normal(0, 0.3, 60)})
+    cubic, thin = (smc.mixedlm(f"y ~ s(x, k = 12, bs = '{name}')", data).fit() for name in ("cr", "tp"))
+    assert_allclose(cubic.fittedvalues, thin.fittedvalues, atol=1e-4)

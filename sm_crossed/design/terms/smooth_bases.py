@@ -1,7 +1,8 @@
 """Bases with a penalty on wiggliness, from Wood (2003, 2017) and Eilers and Marx (1996).
 
 A basis is called on points (rows × variables) and gives its columns (rows × k). It works in standard units, where
-no digits cancel. Each constructor takes distinct points, and gives a basis and its penalty.
+no digits cancel. Each constructor takes distinct points, and gives a basis and a root R of its penalty R′R.
+Where the knots are very uneven, R′R would have no digits left for its small eigenvalues.
 """
 
 from dataclasses import replace
@@ -121,12 +122,12 @@ def thin_plate(points: Floats, size: int, order: int) -> tuple[Margin, Floats]:
     # Rotating to the penalty's axes and scaling them keeps the digits of its smallest eigenvalues.
     energies, axes = np.linalg.eigh(free.T * values @ free)
     free = free @ axes / np.sqrt(abs(energies))
-    penalty = np.diag(np.arange(size) < len(energies)).astype(float)
+    root = np.diag(np.arange(size) < len(energies)).astype(float)
     if points.shape[1] > 1:
-        return ThinPlate(origin, unit, knots, vectors @ free, order), penalty
+        return ThinPlate(origin, unit, knots, vectors @ free, order), root
     # In one variable it is a natural spline, whose cost for a row does not grow with the knots.
     at_knots = np.hstack([vectors * values @ free, unpenalised])
-    return _through(origin, unit, knots[:, 0], at_knots, order), penalty
+    return _through(origin, unit, knots[:, 0], at_knots, order), root
 
 
 def _through(origin: Floats, unit: float, knots: Floats, values: Floats, order: int = 2) -> Spline:
@@ -141,7 +142,7 @@ def cubic(points: Floats, size: int) -> tuple[Margin, Floats]:
     origin, unit = points.min(axis=0), float(np.ptp(points))
     knots = np.quantile((points - origin) / unit, np.linspace(0, 1, size))
     spline = _through(origin, unit, knots, np.eye(size))
-    return spline, _squared_curvature(spline, knots)
+    return spline, _curvature(spline, knots)
 
 
 def cyclic(points: Floats, size: int, period: Floats | None) -> tuple[Margin, Floats]:
@@ -153,14 +154,14 @@ def cyclic(points: Floats, size: int, period: Floats | None) -> tuple[Margin, Fl
     knots = np.quantile((points - origin) / unit, np.linspace(0, 1, size))
     curves = make_interp_spline(knots, np.eye(size - 1)[np.arange(size) % (size - 1)], bc_type="periodic")
     spline = Spline(origin, unit, curves.t, curves.c, 3, None)
-    return spline, _squared_curvature(spline, knots)
+    return spline, _curvature(spline, knots)
 
 
-def _squared_curvature(spline: Spline, knots: Floats) -> Floats:
-    """∫f″², by Simpson's rule, which is exact as f″ is linear between the knots."""
+def _curvature(spline: Spline, knots: Floats) -> Floats:
+    """A root of ∫f″², by Simpson's rule, which is exact as f″ is linear between the knots."""
     bends = spline.curves(knots, 2)
     left, right = bends[:-1], bends[1:]
-    return sum(part.T * np.diff(knots) / 6 @ part for part in (left, left + right, right))  # type: ignore[return-value]
+    return np.vstack([part * np.sqrt(np.diff(knots) / 6)[:, None] for part in (left, left + right, right)])
 
 
 def p_spline(points: Floats, size: int, degree: int, order: int) -> tuple[Margin, Floats]:
@@ -169,7 +170,7 @@ def p_spline(points: Floats, size: int, degree: int, order: int) -> tuple[Margin
     knots = -0.001 + 1.002 * np.arange(-degree, size + 1) / (size - degree)
     differences = np.diff(np.eye(size), order, axis=0)
     spline = Spline(points.min(axis=0), float(np.ptp(points)), knots, np.eye(size), degree, 1)
-    return spline, differences.T @ differences
+    return spline, differences
 
 
 def centring(columns: Floats, counts: Floats) -> Floats:

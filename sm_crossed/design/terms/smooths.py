@@ -330,14 +330,15 @@ class Smooth:
         """Of the margin at one `place` of `count`. `counts` are the shares of the rows that are at its `points`."""
         is_product = self.call.function != "s"
         name = self._option("bs", place, count) or ("cr" if is_product else "tp")
-        margin, penalty, order = self._margin(points, "tp" if name == "fs" else name, place, count)
+        margin, root, order = self._margin(points, "tp" if name == "fs" else name, place, count)
         columns = margin(points)
-        axes = bases.centring(columns, counts) if self.call.function == "ti" else np.eye(len(penalty))
+        axes = bases.centring(columns, counts) if self.call.function == "ti" else np.eye(columns.shape[1])
         if count > 1 and name in ("tp", "ps"):
             # So that a margin's penalty means the same whatever its basis, its coefficients are values at even steps.
             axes = axes @ np.linalg.inv(margin(np.linspace(points.min(), points.max(), len(axes.T))[:, None]) @ axes)
-        penalties, vectors = np.linalg.eigh(axes.T @ penalty @ axes)
-        axes = axes @ vectors
+        _, sizes, vectors = np.linalg.svd(root @ axes)
+        penalties = np.pad(sizes**2, (0, len(vectors) - len(sizes)))[::-1]
+        axes = axes @ vectors[::-1].T
 
         # The penalty leaves polynomials free, and those axes are turned to follow them, from the constant up.
         centred = points - counts @ points
@@ -350,7 +351,7 @@ class Smooth:
         return _Spectrum(margin, axes, penalties / penalties[free])
 
     def _margin(self, points: Floats, name: str, place: int, count: int) -> tuple[bases.Margin, Floats, int]:
-        """A basis, its penalty, and the degree of the lowest polynomial that this penalises."""
+        """A basis, a root of its penalty, and the degree of the lowest polynomial that this penalises."""
         variables = points.shape[1]
         orders = self.options.get("m") if name == "ps" and count == 1 else self._option("m", place, count)
         if variables > 1 and name != "tp":
