@@ -243,7 +243,7 @@ def test_proportional_means_count_effect_sizes():
 
 
 @pytest.mark.filterwarnings("ignore::sm_crossed.SingularFitWarning")
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(30), 445])  # The last has a second mode.
 def test_finds_the_optimum_with_very_unequal_variances(seed):
     rng = np.random.default_rng(seed)
     count = rng.choice([2, 3, 5, 30])

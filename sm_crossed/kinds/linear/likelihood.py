@@ -301,10 +301,12 @@ class Likelihood:
                 in_theta -= level_traces(directions[..., slots.columns, slots.columns], precisions, gradients)
         return hessian
 
-    def derivatives(self, exact: bool) -> tuple[Floats, Floats]:
-        """The gradient and Hessian in θ of the deviance with σ² profiled out."""
+    def derivatives(self, exact: bool, knows_scale: bool = False) -> tuple[Floats, Floats]:
+        """The gradient and Hessian in θ of the deviance, with σ² profiled out unless it is known."""
+        hessian = self.joint_hessian(exact)
+        hessian = hessian[:, :-1, :-1] if knows_scale else _profiled(hessian)
         gradient = self.covariance_gradient
-        return self.charts.slopes(gradient), _profiled(self.joint_hessian(exact)) + self.charts.curvature(gradient)
+        return self.charts.slopes(gradient), hessian + self.charts.curvature(gradient)
 
 
 def _profiled(hessian: Floats) -> Floats:

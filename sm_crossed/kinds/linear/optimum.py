@@ -42,10 +42,11 @@ class Optima:
 
 
 class Deviance(SpaceObjective):
-    """The deviance with β and σ² profiled out, as an objective. Each member is one of the `responses`."""
+    """The deviance with β profiled out, and σ² unless `scale` gives it. Each member is one of the `responses`."""
 
-    def __init__(self, problem: LinearProblem, responses: Responses, reml: bool) -> None:
+    def __init__(self, problem: LinearProblem, responses: Responses, reml: bool, scale: Floats | None = None) -> None:
         self.problem = problem
+        self.scale = scale
         self.responses = responses
         self.reml = reml
         self.space = problem.space
@@ -57,12 +58,14 @@ class Deviance(SpaceObjective):
         if key not in self._latest:
             self._latest.clear()  # A factorisation may fill much of the memory: never hold two.
             covariance = self.space.covariance(states).copy()
-            self._latest[key] = Likelihood(self.problem, self.responses.take(members), self.reml, covariance)
+            self._latest[key] = Likelihood(
+                self.problem, self.responses.take(members), self.reml, covariance, self.scale
+            )
         return self._latest[key]
 
     def local(self, states: Floats, members: Indices, exact: bool) -> Local:
         at = self.likelihood(states, members)
-        return Local(at.deviance, *at.derivatives(exact), at.charts.step_scale, at.rounding)
+        return Local(at.deviance, *at.derivatives(exact, self.scale is not None), at.charts.step_scale, at.rounding)
 
 
 def prepare(design: Design, solver: str = "auto") -> LinearProblem:

@@ -10,6 +10,7 @@ from ...optimise.search import best_minimum
 from ...optimise.space import Charts, SpaceObjective
 from ...optimise.trust_region import Certificate, Local, Minimum, minimise
 from ...support.types import Floats, Indices
+from ..linear.optimum import Deviance
 from .likelihood import Directions, MarginalLikelihood, MixedLikelihood, ResidualLikelihood
 from .problem import ResidualProblem
 from .tabled import TabledLikelihood, can_be_tabled
@@ -121,6 +122,8 @@ def find_optimum(
     objective: ResidualDeviance, start: Floats, on_step: Callable[[], object], most_steps: int
 ) -> tuple[ResidualLikelihood, Certificate]:
     """Newton's method, and then other starts. It gives the likelihood where the search ended."""
+    if objective.problem.random and not (objective.problem.residual_blocks or objective.space.unbounded):
+        return _beside_known(objective, start, on_step, most_steps)
     first_steps = min(most_steps, STEPS_BEFORE_FLOOR) if objective.problem.random else most_steps
     found = minimise(objective, start[None], on_step, first_steps)
     # A variance may first fall under the floor in the second stretch.
@@ -138,6 +141,19 @@ def find_optimum(
             if not there.is_unbounded:
                 found, at = other, there
     return at, found.certificate
+
+
+def _beside_known(
+    objective: ResidualDeviance, start: Floats, on_step: Callable[[], object], most_steps: int
+) -> tuple[ResidualLikelihood, Certificate]:
+    """R has no parameters, so the rows are whitened once. The linear engine then takes many starts side by side."""
+    at = objective.expansion(start).at
+    assert isinstance(at, MixedLikelihood)
+    whitened = Deviance(at.plain.problem, at.plain.responses, at.reml, at.plain.scale)
+    found = minimise(whitened, start[None], on_step, most_steps)
+    levels = objective.expansion(found.states[0]).at.levels()
+    found = best_minimum(whitened, found, levels, whitened.problem.batch_size, on_step, most_steps)
+    return objective.expansion(found.states[0]).at, found.certificate
 
 
 def _finish(
