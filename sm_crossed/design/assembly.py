@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from ..formula import INTERCEPT, Term, quote
 from ..support.basis import Basis
 from ..support.errors import CrossedError, DataError, Note, collected_notes
 from ..support.types import Floats, Indices, record
+from .censoring import ENDS
 from .coding.columns import Coding, Subterm, choose_coding
 from .recipe import Recipe
 from .rows import FittedRows, Response
@@ -34,6 +36,7 @@ class Design:
     """The fitted rows' arrays.
 
     `response` (rows,) holds numbers, 0 and 1 for Booleans, level codes for labels, or the successes out of `trials`.
+    A censored one has a value between each row's `ends`.
     It is NaN if the source has none. `root_weights` are the square roots of `weights` over their mean; a generalised
     model has none. `basis.columns` is root_weights · (fixed - fixed_centre) @ basis.transform.
     `predictors` has the rows of each of the recipe's. `notes` are the warnings that building it called for.
@@ -79,6 +82,11 @@ class Design:
     @property
     def submodels(self) -> dict[str, PredictorRows]:
         return {name: rows for name, rows in self.predictors.items() if name != MEAN}
+
+    @property
+    def ends(self) -> Floats | None:
+        """Those of a censored response (rows × 2)."""
+        return cast(Floats | None, self.values.get(ENDS))
 
     @property
     def offset_or_zero(self) -> Floats:
@@ -216,6 +224,11 @@ class Design:
 
     def with_response(self, values: Floats) -> "Design":
         """With a simulated response (rows,), in the form that `response` has."""
+        if self.recipe.is_censored:
+            raise CrossedError(
+                "Simulated responses cannot be refitted, since the model does not say how they would be censored. "
+                "Use confint() and likelihood ratios, or censor the draws of simulate() yourself."
+            )
         values = np.asarray(values, dtype=float)
         simulated = np.full(len(self.rows.table), np.nan)
         simulated[self.rows.fitted] = values
@@ -378,11 +391,11 @@ def _has_same_errors(first: Design, second: Design, order: Indices) -> bool:
 
 
 def _observed(design: Design) -> tuple[Floats, Floats]:
-    """The response and the weights, with successes out of trials as the proportion and weight that equal them."""
+    """The response's ends (rows × 2) and the weights, with successes out of trials as a proportion and its weight."""
     weights = np.ones(len(design)) if design.weights is None else design.weights
-    if design.trials is None:
-        return design.response, weights
-    return design.response / np.maximum(design.trials, 1), weights * design.trials
+    trials = np.ones(len(design)) if design.trials is None else design.trials
+    exact = design.response / np.maximum(trials, 1)
+    return np.column_stack([exact, exact]) if design.ends is None else design.ends, weights * trials
 
 
 def _matching_rows(first: Design, second: Design) -> Indices | None:

@@ -9,6 +9,7 @@ from ..support.errors import CrossedError, FormulaError, collected_notes, issue
 from ..support.limits import limited_threads
 from ..support.types import Floats
 from .assembly import Design, assemble, frequencies
+from .censoring import ENDS
 from .expressions.variables import learn
 from .recipe import Recipe
 from .rows import FittedRows, evaluate_rows, read_response
@@ -61,7 +62,7 @@ def evaluate(source: Source, beside: Term | None = None) -> tuple[Source, Recipe
     weights = _weights(source, rows)
     counts = frequencies(weights, response, source.family, bool(source.submodels))
     builder = term_builder(source, formulas, rows)
-    values = builder.values
+    values = builder.values if response.ends is None else builder.values | {ENDS: response.ends}
     predictors = {name: builder.predictor(name, formula, counts) for name, formula in formulas.predictors.items()}
     names = [grouping.name for grouping in builder.groupings.values()]
     for name in source.covariances if is_new else ():

@@ -12,6 +12,7 @@ import patsy
 from ..formula import Formula, Term, variable_name
 from ..support.errors import CrossedError, DataError
 from ..support.types import Floats, Indices, record
+from .censoring import read_ends
 from .coding.columns import Coding, design_info
 from .expressions.patsy_text import patsy_formula
 from .expressions.reading import Scope
@@ -30,7 +31,7 @@ class Recipe:
 
     `levels` has those of each categorical variable. `weights`, `offset` and `variances` name those
     arguments' columns.
-    `response_form` is "numbers", "boolean", "text", "categorical" or "pair"; labels have `response_levels`.
+    `response_form` is "numbers", "boolean", "text", "categorical", "pair" or "interval"; labels have `response_levels`.
     `text` is the formula as it was typed.
     """
 
@@ -63,6 +64,10 @@ class Recipe:
     @property
     def kept(self) -> Indices:
         return self.fixed_term.kept
+
+    @property
+    def is_censored(self) -> bool:
+        return self.response_form == "interval"
 
     @property
     def has_thresholds(self) -> bool:
@@ -194,11 +199,13 @@ class Recipe:
         return self.variables[name].on_new_rows(table, self.scope)
 
     def response_on(self, table: Table) -> tuple[Floats, Floats | None]:
-        """New rows' response (rows,) in the form of `Design.response`, with NaN where it is missing, and any trials."""
+        """New rows' response (rows,) as `Design.response` has it, NaN where it is missing, and any trials or ends."""
         variable = self.variables.get(self.formula.response)
         if variable is None:
             raise CrossedError("This model was built without a response, so it cannot read one from new rows.")
         found = variable.on_new_rows(table, self.scope)
+        if self.is_censored:
+            return read_ends(variable.name, found)
         if self.response_levels is not None:
             codes = _in_levels(variable.name, found, self.response_levels).codes
             return np.where(codes < 0, np.nan, codes), None

@@ -9,6 +9,7 @@ import pandas as pd
 
 from ..support.errors import DataError, DataWarning, warn
 from ..support.types import Floats, Mask, record
+from .censoring import note_missing_ends, read_ends
 from .expressions.reading import Expression, Scope
 from .expressions.variables import Variable, learn, learn_from_all_rows, sees_missing
 from .source import Source
@@ -170,11 +171,19 @@ class Response:
     form: str = "numbers"
     levels: pd.Index | None = None
     trials: Floats | None = None
+    ends: Floats | None = None
 
 
 def read_response(source: Source, text: str, rows: FittedRows) -> Response:
     if not source.has_response:
         return Response(np.full(int(rows.fitted.sum()), np.nan))
+    if text.startswith("interval(") and np.shape(rows.found[text])[1:] == (2,):
+        if source.family is None:
+            raise DataError(f"{text} is a censored response. Fit it with smc.mixedglm, and family='gaussian'.")
+        if rows.missing:
+            note_missing_ends(text, rows.variables[text].on_new_rows(rows.table, rows.scope))
+        values, ends = read_ends(text, rows.found[text])
+        return Response(values, "interval", ends=ends)
     if source.family is not None:
         response = _in_any_form(text, rows)
         if source.family == "ordinal" and response.levels is not None:

@@ -7,6 +7,7 @@ from statsmodels.genmod import families as stock
 
 from ..support.errors import CrossedError
 from .binomial import BetaBinomial, Binomial
+from .censored import Censored, CensoredGaussian, LogNormal, Weibull
 from .continuous import Beta, Gamma, Gaussian, InverseGaussian, OrderedBeta, Student
 from .counts import KnownNegativeBinomial, LinearNegativeBinomial, NegativeBinomial, Poisson
 from .family import Family
@@ -24,6 +25,8 @@ FAMILIES: dict[str, type[Family]] = {
     "gamma": Gamma,
     "inversegaussian": InverseGaussian,
     "gaussian": Gaussian,
+    "lognormal": LogNormal,
+    "weibull": Weibull,
     "t": Student,
     "tweedie": Tweedie,
     "beta": Beta,
@@ -48,6 +51,7 @@ def choose_family(
     hurdle: bool = False,
     dispersion: bool = False,
     alpha: float | None = None,
+    is_censored: bool = False,
 ) -> Family:
     """The flags say which formulas the model has. `alpha` fixes the negative binomial's, as its object does."""
     name, link_name, fixed_alpha = describe_family(family, link)
@@ -56,6 +60,12 @@ def choose_family(
     if not isinstance(family, Family):
         chosen_link = _choose_link(FAMILIES[name], link_name)
         base = FAMILIES[name](chosen_link) if alpha is None else KnownNegativeBinomial(chosen_link, alpha)
+    if is_censored:
+        base = CensoredGaussian(base.link) if name == "gaussian" else base
+        if not isinstance(base, Censored):
+            raise CrossedError(f"interval() is for the families 'gaussian', 'lognormal' and 'weibull', not {name!r}.")
+        if zero_inflation or hurdle:
+            raise CrossedError("A censored response takes no zero_inflation or hurdle: a zero may lie in an interval.")
     if dispersion and base.dispersion_name is None:
         raise CrossedError(
             f"The {name} family has no dispersion to model{'' if alpha is None else ' when alpha is given'}. "

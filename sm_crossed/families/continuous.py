@@ -45,6 +45,9 @@ class Gaussian(Dispersed):
     def moment_estimate(self, rows: Outcomes, mean: Floats) -> float:
         return max(np.sqrt(rows.weighted_mean((rows.values - mean) ** 2)), 1e-8 * rows.values.std())
 
+    def sigma_in_eta(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        return self.dispersion(rows, own) / (1.0 if self.link is IDENTITY else abs(self.link.slope(eta)))
+
     def law(self, rows: Outcomes, eta: Floats, own: Floats) -> Law:
         return Law(stats.norm, (self.link.inverse(eta), self.dispersion(rows, own)))
 
@@ -78,7 +81,7 @@ class Student(Shaped, Gaussian):
         return max(rows.weighted_mean(abs(rows.values - mean)), 1e-8 * rows.values.std())
 
     def bend(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
-        return self.dispersion(rows, own) / (1.0 if self.link is IDENTITY else abs(self.link.slope(eta)))
+        return self.sigma_in_eta(rows, eta, own)
 
     def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
         log_sigma, log_df = others

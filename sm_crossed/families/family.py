@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -160,7 +161,7 @@ class Family(ABC):
         first, index = distinct_rows(codes, rows.values, *trials, *rows.varying_columns())
         merged = rows.take(first)
         weights = np.bincount(index, rows.weights_or_one)
-        return Pooled(Outcomes(merged.values, merged.trials, weights, merged.submodels), first, index, 0.0)
+        return Pooled(replace(merged, weights=weights), first, index, 0.0)
 
     # Its own parameters
 

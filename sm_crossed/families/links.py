@@ -6,8 +6,8 @@ from math import prod
 import numpy as np
 from scipy import special
 
-from ..support.types import Floats
-from .jets import Jet, expansion_of
+from ..support.types import Floats, Mask
+from .jets import Jet, expansion_of, where
 from .special import LARGEST_EXPONENT, exp, log, log_gumbel_cdf, log_normal_cdf, log_one_minus_exp, softplus
 
 
@@ -55,6 +55,20 @@ class Link(ABC):
         """log μ and log(1 − μ)."""
         return self.log_mean(eta), self.log_complement(eta)
 
+    def log_between(self, lower: Jet, upper: Jet, is_bottom: Mask, is_top: Mask) -> Jet:
+        """log[F(u) − F(l)], where F is the inverse link. The masks say where l, and where u, stands for infinity.
+
+        It is F(u) · (1 − F(l)) · (1 − odds(l)/odds(u)), whose factors lose no digits in either tail.
+        """
+        below_upper, above_lower, log_odds_ratio = self._factors(lower, upper)
+        between = where(is_top | is_bottom, 0.0, log_odds_ratio.through(log_one_minus_exp))
+        return below_upper * ~is_top + above_lower * ~is_bottom + between
+
+    def _factors(self, lower: Jet, upper: Jet) -> tuple[Jet, Jet, Jet]:
+        below_upper, above_upper = self.logs(upper)
+        below_lower, above_lower = self.logs(lower)
+        return below_upper, above_lower, (below_lower - above_lower) - (below_upper - above_upper)
+
     def derivatives(self, eta: Floats, order: int) -> list[Floats]:
         """The mean and its derivatives in η, up to the fourth."""
         eta = np.asarray(eta, dtype=float)
@@ -86,6 +100,9 @@ class Logit(Link):
     def logs(self, eta: Jet) -> tuple[Jet, Jet]:
         log_complement = self.log_complement(eta)
         return eta + log_complement, log_complement
+
+    def _factors(self, lower: Jet, upper: Jet) -> tuple[Jet, Jet, Jet]:
+        return self.log_mean(upper), self.log_complement(lower), lower - upper
 
 
 class Probit(Link):

@@ -10,10 +10,10 @@ from ..design.assembly import Design
 from ..support.errors import CrossedError, DataError
 from ..support.types import Floats, Mask
 from .family import Family, OwnParameter
-from .jets import Jet, where
+from .jets import Jet
 from .links import CLOGLOG, LOGIT, PROBIT, Link
 from .outcomes import Outcomes, is_fractional, refuse, require_numbers
-from .special import log_one_minus_exp, look_up
+from .special import look_up
 
 MOST_CATEGORIES = 200
 
@@ -98,19 +98,9 @@ class Ordinal(Family):
         return self.link(np.cumsum(counts)[:-1] / counts.sum()) + rows.weighted_mean(eta)
 
     def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
-        """F(u) − F(l) = F(u) · (1 − F(l)) · (1 − odds(l)/odds(u)), whose factors lose no digits in either tail."""
         upper, lower = others
         is_top, is_bottom = self.separable(rows)
-        if self.link is LOGIT:
-            below_upper = LOGIT.log_mean(upper - eta)
-            above_lower = LOGIT.log_complement(lower - eta)
-            log_odds_ratio = lower - upper
-        else:
-            below_upper, above_upper = self.link.logs(upper - eta)
-            below_lower, above_lower = self.link.logs(lower - eta)
-            log_odds_ratio = (below_lower - above_lower) - (below_upper - above_upper)
-        between = where(is_top | is_bottom, 0.0, log_odds_ratio.through(log_one_minus_exp))
-        return below_upper * ~is_top + above_lower * ~is_bottom + between
+        return self.link.log_between(lower - eta, upper - eta, is_bottom, is_top)
 
     def _cumulative(self, eta: Floats, own: Floats) -> Floats:
         """P(Y ≤ k): (..., rows, categories − 1)."""

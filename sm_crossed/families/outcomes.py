@@ -67,12 +67,14 @@ class Outcomes:
     """`values` (..., rows) are successes where there are `trials`, and an ordinal's categories from zero.
 
     `weights` multiply the rows' log densities. `submodels` are by part: "dispersion", "zero_inflation" or "hurdle".
+    A censored response has `ends` (rows × 2), and its `values` lie between them.
     """
 
     values: Floats
     trials: Floats | None = None
     weights: Floats | None = None
     submodels: Mapping[str, OtherPredictor] = field(default_factory=dict)
+    ends: Floats | None = None
 
     @classmethod
     def for_new_rows(
@@ -97,6 +99,7 @@ class Outcomes:
             None if self.trials is None else self.trials[rows],
             None if self.weights is None else self.weights[rows],
             {part: submodel.take(rows) for part, submodel in self.submodels.items()},
+            None if self.ends is None else self.ends[rows],
         )
 
     def with_values(self, values: Floats) -> "Outcomes":
@@ -118,8 +121,10 @@ class Outcomes:
         return {}
 
     def varying_columns(self) -> list[Floats]:
-        """The submodels' columns and offsets that differ between rows."""
+        """The submodels' columns and offsets that differ between rows, and any ends as finite numbers."""
         columns = [column for part in self.submodels.values() for column in (*part.columns.T, part.offset)]
+        if self.ends is not None:
+            columns += [*np.isinf(self.ends).T, *np.nan_to_num(self.ends, posinf=0, neginf=0).T]
         return [column for column in columns if len(column) > 1]
 
     def weighted_mean(self, values: Floats) -> float:
@@ -139,6 +144,10 @@ class Outcomes:
         if self.weights is None or is_fractional(self.weights).any() or self.weights.max() < 1.5:
             return None
         return np.rint(self.weights)
+
+    @cached_property
+    def is_censored(self) -> Mask:
+        return np.zeros(len(self), dtype=bool) if self.ends is None else self.ends[:, 0] < self.ends[:, 1]
 
     @cached_property
     def has_large_counts(self) -> bool:

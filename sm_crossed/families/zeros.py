@@ -60,6 +60,9 @@ class WithZeros(Family):
     def eta_bounds(self) -> tuple[float, float]:
         return self.base.eta_bounds
 
+    def bend(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats | float:
+        return self.base.bend(rows, eta, self._split(rows, own)[0])
+
     def start_eta(self, rows: Outcomes) -> Floats:
         """A zero says little of its row's mean, so it starts at the others' average."""
         others = np.flatnonzero(rows.values)
@@ -122,12 +125,12 @@ class WithZeros(Family):
         return special.expit(-self._split(rows, own)[1])
 
     def mean(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
-        return self._base_share(rows, eta, own) * self.link.inverse(eta)
+        return self._base_share(rows, eta, own) * self.base.mean(rows, eta, self._split(rows, own)[0])
 
     def variance(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
         share = self._base_share(rows, eta, own)
-        base_variance = self.base.variance(rows, eta, self._split(rows, own)[0])
-        return share * (base_variance + (1 - share) * self.link.inverse(eta) ** 2)
+        at = rows, eta, self._split(rows, own)[0]
+        return share * (self.base.variance(*at) + (1 - share) * self.base.mean(*at) ** 2)
 
     def kurtosis(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
         share = self._base_share(rows, eta, own)

@@ -360,8 +360,10 @@ class Fitted(ABC):
 
     @property
     def response_residuals(self) -> Floats:
-        """The response less its fitted mean (rows,)."""
-        return self.design.response - self.fitted_values
+        """The response less its fitted mean (rows,). A censored row has none."""
+        ends = self.design.ends
+        residuals = self.design.response - self.fitted_values
+        return residuals if ends is None else np.where(ends[:, 0] < ends[:, 1], np.nan, residuals)
 
     @cached_property
     def residual_quantiles(self) -> Floats:

@@ -54,7 +54,7 @@ def conditions_of(design: Design) -> Conditions:
 
 @record
 class Observed:
-    """Of `count` new rows with these `conditions`, some `rows` have a `response`, and perhaps `trials`."""
+    """Of `count` new rows with these `conditions`, some `rows` have a `response`, and any ends or `trials`."""
 
     count: int
     conditions: Conditions

@@ -221,7 +221,7 @@ def _plain_model(fit: Fitted) -> OLS | WLS | GLM | None:
     if fit.response_model.is_normal:
         endog = pd.Series(design.net_response, design.index, name=recipe.response_name)
         return OLS(endog, exog) if design.weights is None else WLS(endog, exog, design.weights)
-    if name not in _GLM_FAMILIES or recipe.submodels or recipe.fixed_dispersion is not None:
+    if name not in _GLM_FAMILIES or recipe.submodels or recipe.is_censored or recipe.fixed_dispersion is not None:
         return None
     endog = pd.Series(design.response, design.index, name=recipe.response_name)
     weights = np.ones(len(design)) if design.weights is None or design.counts is not None else design.weights

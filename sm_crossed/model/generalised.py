@@ -73,12 +73,13 @@ class CrossedGLM(CommonModel):
         ----------
         formula : str
             Such as ``"correct ~ x + (x | subject) + (1 | item)"``. It is evaluated as Python code.
+            A censored response is ``interval(lower, upper)``.
         data : table
             A pandas, polars or Arrow table, or a dict of columns. It is never changed.
         family : str, statsmodels family or smc.Family
             "binomial", "betabinomial", "poisson", "negativebinomial", "nbinom1", "gamma", "inversegaussian",
-            "tweedie", "gaussian", "t", "beta", "orderedbeta" or "ordinal". An object brings its own link, and any
-            fixed `alpha`.
+            "lognormal", "weibull", "tweedie", "gaussian", "t", "beta", "orderedbeta" or "ordinal". An object brings
+            its own link, and any fixed `alpha`.
         link : str, optional
             By default the logit for proportions and ratings, the identity for "gaussian" and "t", and else the log.
         weights : str or vector, optional
@@ -238,9 +239,9 @@ class CrossedGLM(CommonModel):
     def predict(self, params: Any, exog: Any = None) -> Floats:
         """The mean at random effects of zero, as a fit's `predict` gives it. `exog` has the fixed columns."""
         recipe = self._recipe
-        if recipe.has_thresholds or recipe.submodels.keys() - {"dispersion"}:
+        if type(family_of(recipe)).mean is not Family.mean:
             raise NotImplementedError(
-                "With thresholds or a zero part, the fixed columns alone do not give the mean, so tools such as "
+                "In this family, or with a zero part, the fixed columns alone do not give the mean, so tools such as "
                 "marginaleffects cannot predict. Use the predict(), get_prediction() or emmeans() of a fit."
             )
         return family_of(recipe).link.inverse(super().predict(params, exog))

@@ -310,8 +310,8 @@ def _raw_means(means: MarginalMeans, labels: pd.DataFrame, unit: str) -> pd.Seri
     if not isinstance(unit, str) or unit not in design.rows.table:
         raise CrossedError(f"data must name a column, such as a grouping factor: {list(means.fit.recipe.groupings)}.")
     has_link = means.fit.link.name != "identity"
-    if means.slope_in or design.recipe.has_thresholds:
-        raise CrossedError("Slopes and latent means have no raw values to show. Leave out data=.")
+    if means.slope_in or design.recipe.has_thresholds or design.recipe.is_censored:
+        raise CrossedError("Slopes, latent means and censored responses have no raw values to show. Leave out data=.")
     if has_link and not (means.scale or means.population):
         raise CrossedError("Raw means go with means on the response's scale. For a link, call back_transform() first.")
     columns = [pd.Series(fitted_column(design, name)).astype(object) for name in labels]

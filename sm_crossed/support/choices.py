@@ -17,9 +17,8 @@ CellWeights = Literal["equal", "proportional", "outer", "cells"]
 Adjustment = Literal["tukey", "mvt", "dunnett", "holm", "bonferroni", "sidak", "fdr", "none"]
 LinkName = Literal["logit", "probit", "cloglog", "log", "sqrt", "identity", "inverse", "inverse_squared"]
 CountFamily = Literal["binomial", "betabinomial", "poisson", "negativebinomial", "nbinom1", "nbinom2"]
-FamilyName = (
-    CountFamily | Literal["gamma", "inversegaussian", "tweedie", "gaussian", "t", "beta", "orderedbeta", "ordinal"]
-)
+PositiveFamily = Literal["gamma", "inversegaussian", "lognormal", "weibull", "tweedie"]
+FamilyName = CountFamily | PositiveFamily | Literal["gaussian", "t", "beta", "orderedbeta", "ordinal"]
 
 
 class LinkObject(Protocol):

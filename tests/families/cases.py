@@ -36,4 +36,6 @@ def example(name, link, part="", count=40, varying=True, seed=1):
         own = generator.uniform(-0.3, 0.9, len(family.parameters(rows)))
         shapes = {"t": [2.2], "orderedbeta": [-1.5, 1.2]}.get(name, [])
         own[len(own) - len(shapes) :] = shapes
+        if name in ("lognormal", "weibull"):  # A larger σ leaves no moments that draws could check.
+            own[: 1 + varying] = [-0.8, 0.1][: 1 + varying]
     return family, rows.with_values(family.draw(rows, eta, own, generator)), eta, own

@@ -38,6 +38,8 @@ def scipy_distribution(name, mean, dispersion, trials, shapes):
         "gamma": lambda: stats.gamma(dispersion, scale=mean / dispersion),
         "inversegaussian": lambda: stats.invgauss(mean * dispersion, scale=1 / dispersion),
         "gaussian": lambda: stats.norm(mean, dispersion),
+        "lognormal": lambda: stats.lognorm(dispersion, scale=mean),
+        "weibull": lambda: stats.weibull_min(1 / dispersion, scale=mean),
         "t": lambda: stats.t(np.exp(shapes[0]), mean, dispersion),
         "tweedie": lambda: Tweedie(mean, dispersion, *shapes),
         "orderedbeta": lambda: OrderedBeta(mean, dispersion, *shapes),

@@ -98,8 +98,12 @@ def means(fit, case):
     return [found.table, found.pairs(), found.joint_tests(), found.contrast("poly")]
 
 
+def is_observed(case):
+    return not case.is_censored
+
+
 def can_impute(case):
-    return not case.has("separation", "counts", "count_vector")
+    return is_observed(case) and not case.has("separation", "counts", "count_vector")
 
 
 def imputed(fit, case):
@@ -143,7 +147,7 @@ CALLS = {
     ),
     **methods("drop1", traits="rows slow", works=trusts_likelihood),
     **methods("ranova", traits="rows slow", works=has_effects),
-    **methods("overdispersion", traits="rows slow", works=attrgetter("family")),
+    **methods("overdispersion", traits="rows slow", works=lambda case: case.family and is_observed(case)),
     **methods("resid_quantile", 1, traits="rows table"),
     **methods("simulate", 2, 1, traits="rows table"),
     **methods("heterogeneity", traits="rows", works=lambda case: case.has("variances")),
@@ -201,9 +205,11 @@ CALLS = {
         "rows slow",
         lambda case: is_plain(case) and case.random and "item" not in case.random,
     ),
-    "parametric_bootstrap": Call(lambda fit, case: fit.parametric_bootstrap(2, seed=1).draws, "rows slow draws"),
+    "parametric_bootstrap": Call(
+        lambda fit, case: fit.parametric_bootstrap(2, seed=1).draws, "rows slow draws", is_observed
+    ),
     "impute": Call(imputed, "rows slow draws table", can_impute),
-    "power": Call(lambda fit, case: fit.power("x", 3, effect=0.1, alpha=0.3, seed=1), "rows slow draws"),
+    "power": Call(lambda fit, case: fit.power("x", 3, effect=0.1, alpha=0.3, seed=1), "rows slow draws", is_observed),
     "influence": Call(lambda fit, case: fit.influence(factor_of(case)), "rows slow", has_levels),
     "influence: rows": Call(lambda fit, case: fit.influence(False), "rows table", is_plain),
 }

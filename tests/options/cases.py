@@ -54,6 +54,9 @@ KINDS = {
     "tweedie": (ONE, {"family": "tweedie", "dispersion": "~ arm"}),
     "t": (ONE, {"family": "t"}),
     "orderedbeta": (CROSSED, {"family": "orderedbeta"}),
+    "lognormal": (ONE, {"family": "lognormal", "hurdle": "~ arm"}),
+    "censored": (ONE, {"family": "weibull", "censored": True}),
+    "tobit": (CROSSED, {"family": "gaussian", "link": "identity", "dispersion": "~ arm", "censored": True}),
     "ordinal": (CROSSED, {"family": "ordinal"}),
     "lm": ("", {}),
     "glm": ("", {"family": "poisson"}),
@@ -78,6 +81,7 @@ class Case:
     fixed: str = "arm + dose + x"
     vectors: set = field(default_factory=set)
     options: set = field(default_factory=set)
+    is_censored: bool = False
 
     def __str__(self):
         return "-".join([self.kind, str(self.seed), *sorted(self.options)])
@@ -89,6 +93,8 @@ class Case:
     @property
     def formula(self):
         response = "cbind(y, trials - y)" if self.has_trials else "y"
+        if self.is_censored:
+            response = "interval(y - below * abs(y), y + above * abs(y))"
         return f"{response} ~ {self.fixed}" + (f" + {self.random}" if self.random else "")
 
     @property
@@ -293,7 +299,12 @@ def case_of(kind, seed, options=None):
     random, arguments = deepcopy(KINDS[kind])
     fitting = {"nagq": arguments.pop("nagq", 1)} if "family" in arguments else {}
     case = Case(kind, seed, random, arguments, arguments.pop("trials", False), fitting)
+    case.is_censored = arguments.pop("censored", False)
     case.data = study(case, rng)
+    if case.is_censored:  # Exact values, intervals, and limits on either side.
+        case.data[["below", "above"]] = rng.choice(
+            [[0, 0], [0, 0], [0.3, 0.2], [0, np.inf], [np.inf, 0]], len(case.data)
+        )
     for group in dict.fromkeys(option.group for option in OPTIONS.values()):
         names = [name for name, option in OPTIONS.items() if option.group == group and option.suits(case)]
         if options is not None:

@@ -18,6 +18,8 @@ LAWS = {
     "inversegaussian": (lambda mean, phi, n: (stats.invgauss, mean * phi, 0, 1 / phi), 0.03),
     "gaussian": (lambda mean, phi, n: (stats.norm, mean, phi), 0.7),
     "beta": (lambda mean, phi, n: (stats.beta, mean * phi, (1 - mean) * phi), 12),
+    "lognormal": (lambda mean, phi, n: (stats.lognorm, phi, 0, mean), 0.4),
+    "weibull": (lambda mean, phi, n: (stats.weibull_min, 1 / phi, 0, mean), 0.4),
     "t": (lambda mean, phi, n, log_df=1.6: (stats.t, np.exp(log_df), mean, phi), 0.7),
     "tweedie": (lambda mean, phi, n, logit=0: (Unfrozen(Tweedie), mean, phi, logit), 2),
     "orderedbeta": (lambda mean, phi, n, low=-2, high=2: (Unfrozen(OrderedBeta), mean, phi, low, high), 12),
@@ -114,6 +116,10 @@ class Response:
             return np.log(self._chances(eta)[..., np.arange(len(self.y)), self.y - 1])
         law, *shapes = law_of(self.case, self.rows, eta, self.phi, self.shapes)
         own = (law.logpmf if hasattr(law, "pmf") else law.logpdf)(self.y, *shapes) + np.log(self._share(law, shapes))
+        if self.case.is_censored:
+            lower, upper = self.y + abs(self.y) * [-self.rows.below, self.rows.above]
+            with np.errstate(divide="ignore"):
+                return np.where(lower < upper, np.log(law.sf(lower, *shapes) - law.sf(upper, *shapes)), own)
         if not np.any(self.zero):
             return own
         return np.where(self.y > 0, own, np.log(self.zero + np.exp(own) * (not self.case.has("hurdle"))))

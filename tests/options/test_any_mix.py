@@ -188,11 +188,11 @@ def order_and_coding_change_nothing(case, fit):
     assert_same(first.dropna(), second.dropna(), SEARCH)
 
 
-@check(lambda case: case.family in (None, "gamma", "inversegaussian", "gaussian", "t"))
+@check(lambda case: case.family in (None, "gamma", "inversegaussian", "gaussian", "t", "lognormal", "weibull"))
 def units_change_nothing(case, fit):
     """Those of the response, of a covariate, of a time and of a known covariance."""
     data = case.data.assign(y=1000 * case.data.y, x=case.data.x / 50, visit=20 * case.data.visit)
-    if case.family in (None, "t"):
+    if not case.family or definitions.link_of(case) == "identity":
         data["exposure"] *= 1000
         data["v"] *= 1000**2
     known = {name: 1e4 * matrix for name, matrix in case.arguments.get("covariances", {}).items()}
@@ -260,7 +260,7 @@ def a_subject_given_as_new_is_predicted_as_itself(case, fit):
     assert_same(found, fit.predict(later, random=True), 1e-4)
 
 
-@check(is_bounded, every=2)
+@check(lambda case: is_bounded(case) and not case.is_censored, every=2)
 def the_bootstrap_and_power_fit_the_simulated_studies(case, fit):
     long = case if is_tally(case) else written_out(case)
     rows = long.rows.reset_index(drop=True)
@@ -345,7 +345,8 @@ def a_generalised_fit_has_the_integral_and_the_residuals_of_its_density(case, fi
         "gaussian": response.phi**2,
     }
     scale = 1 if case.has("dispersion") else scales.get(case.family, 1)
-    assert_allclose(fit.resid_pearson, (response.y - mean) * np.sqrt(weights * scale / variance), atol=1e-5)
+    y = np.where(rows.below + rows.above, np.nan, response.y) if case.is_censored else response.y
+    assert_allclose(fit.resid_pearson, (y - mean) * np.sqrt(weights * scale / variance), atol=1e-5)
 
 
 @check(lambda case: case.family and is_bounded(case))

@@ -32,7 +32,7 @@ OWN_FUNCTIONS: dict[str, Any] = {
     **_by_name(factors.coded, factors.dummy, numeric.as_numeric, numeric.as_integer, wrap=Remembering),
     **_by_name(builtins.I, builtins.C, factors.interaction, factors.as_character),
     **_by_name(numeric.log, numeric.round_, numeric.plogis, numeric.qlogis, numeric.pmin, numeric.pmax),
-    **_by_name(numeric.ifelse, numeric.is_na, numeric.cbind, numeric.column),
+    **_by_name(numeric.ifelse, numeric.is_na, numeric.cbind, numeric.interval, numeric.column),
     **_by_name(numeric.mean, numeric.median, numeric.sd, numeric.min_, numeric.max_),
     "offset": builtins.I,
     "c": numeric.concatenate,

@@ -157,6 +157,11 @@ def cbind(*parts: Any, **named: Any) -> Any:
     return matrix if parts else pd.DataFrame(matrix, columns=list(named))
 
 
+def interval(lower: Any, upper: Any) -> Any:
+    """The ends of a censored response."""
+    return cbind(lower, upper)
+
+
 def column(matrix: Any, index: int) -> Any:
     """One column, counting from 0."""
     return numbers(matrix).reshape(len(matrix), -1)[:, index]

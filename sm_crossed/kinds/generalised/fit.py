@@ -176,7 +176,8 @@ class GeneralisedFit(Fitted):
 
     def _covariance_for_tests(self) -> Floats:
         """Of the engine's unbounded parameters. A linear model has the same tests, by whichever route it is fitted."""
-        if (self.family.name, self.link.name) == ("gaussian", "identity") and self.fixed_effects.size:
+        is_linear = (self.family.name, self.link.name) == ("gaussian", "identity")
+        if is_linear and self.fixed_effects.size and not self.prepared.rows.is_censored.any():
             return small_sample.orthogonal_covariance(self.optimum)
         return self.optimum.information.covariance
 
@@ -344,7 +345,7 @@ class GeneralisedFit(Fitted):
     def refit_responses(self, responses: Floats) -> Refits:
         prepared = self.prepared
         problem = prepared.problem
-        if prepared.merged_row is not None or problem.batch_size == 1:
+        if prepared.merged_row is not None or problem.batch_size == 1 or self.recipe.is_censored:
             return super().refit_responses(responses)
         values, is_usable = prepared.response_values(responses)
         # A response that cannot be fitted gives its place to the fit's own.

@@ -9,6 +9,7 @@ from scipy import special, stats
 
 from ...families import Outcomes
 from ...families.binomial import Binomial, Trials
+from ...support.errors import CrossedError
 from ...support.types import Floats
 from .fit import GeneralisedFit
 
@@ -19,6 +20,8 @@ LARGEST_VARIANCE = 10
 
 def overdispersion(fit: GeneralisedFit) -> pd.DataFrame:
     outcomes = _outcomes(fit)
+    if outcomes.is_censored.any():
+        raise CrossedError("Censored rows have no Pearson residuals to test. Use resid_quantile().")
     with fit.threads():
         *squares, of_zero = fit.cavities(outcomes).summarised(partial(_expectations, fit), 4)
         rows = {"dispersion": _dispersion(fit, outcomes, *squares), "zeros": _zeros(fit, outcomes, of_zero)}

@@ -9,6 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from ...design.assembly import Design
+from ...design.censoring import ENDS
 from ...design.tables.values import examples
 from ...design.terms.predictors import MEAN
 from ...families import Family, Link, Outcomes, OwnParameter
@@ -92,6 +93,8 @@ class FamilyResponse(ResponseModel):
             weights=stacked(design.weights, conditions.weights),
             predictors={MEAN: design.predictors[MEAN]},
         )
+        if design.ends is not None:
+            both = replace(both, values={ENDS: np.vstack([design.ends, np.asarray(trials)])})
         family, rows = self.family.observe(both)
         if family.levels is not None and len(unseen := family.levels.difference(self.family.levels)):
             raise DataError(

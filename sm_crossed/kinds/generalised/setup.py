@@ -85,7 +85,8 @@ class Prepared:
 
 def family_of(recipe: Recipe) -> Family:
     formulas = {part: part in recipe.submodels for part in ("zero_inflation", "hurdle", "dispersion")}
-    return choose_family(recipe.own_family or recipe.family, recipe.link, **formulas, alpha=recipe.fixed_dispersion)
+    family = recipe.own_family or recipe.family
+    return choose_family(family, recipe.link, **formulas, alpha=recipe.fixed_dispersion, is_censored=recipe.is_censored)
 
 
 def prepare(design: Design, solver: str = "auto", reml: bool = False, prior: str | None = None) -> Prepared:
