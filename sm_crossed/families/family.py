@@ -20,7 +20,8 @@ FAR = 30.0
 
 
 class OwnParameter(NamedTuple):
-    """One of a family's own parameters. `part` is "dispersion", "zero_inflation", "hurdle", "shape" or "thresholds"."""
+    """One of a family's own parameters. `part` is "dispersion", "zero_inflation", "hurdle", "shape", "thresholds"
+    or "nominal"."""
 
     name: str
     part: str
@@ -173,6 +174,10 @@ class Family(ABC):
     def parameters(self, rows: Outcomes) -> tuple[OwnParameter, ...]:
         return ()
 
+    def is_threshold(self, rows: Outcomes) -> Mask:
+        """Which of the own parameters move with the origin of η."""
+        return np.array([parameter.part == "thresholds" for parameter in self.parameters(rows)], dtype=bool)
+
     def columns(self, rows: Outcomes) -> list[Floats]:
         """For each other predictor, its derivatives in the own parameters: (rows or 1, k)."""
         return []
@@ -315,7 +320,7 @@ def normal_scores(cdf_range: Floats, generator: np.random.Generator) -> Floats:
 
 def predictors_of(design: Design) -> dict[str, OtherPredictor]:
     for part, rows in design.submodels.items():
-        if not rows.columns.shape[1]:
+        if not rows.columns.shape[1] and not design.recipe.has_thresholds:
             advice = (
                 "For counts that are never zero, use hurdle='~ 1'."
                 if part == "hurdle"

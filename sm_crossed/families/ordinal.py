@@ -1,4 +1,4 @@
-"""Ordered categories: P(Y ≤ k) = F(threshold k − η)."""
+"""Ordered categories: P(Y ≤ k) = F((threshold k − η) / scale), as in the package ordinal's `clm`."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -9,17 +9,20 @@ import pandas as pd
 from ..design.assembly import Design
 from ..support.errors import CrossedError, DataError
 from ..support.types import Floats, Mask
-from .family import Family, OwnParameter
+from .family import Family, OwnParameter, predictors_of
 from .jets import Jet
 from .links import CLOGLOG, LOGIT, PROBIT, Link
-from .outcomes import Outcomes, is_fractional, refuse, require_numbers
-from .special import look_up
+from .outcomes import OtherPredictor, Outcomes, is_fractional, refuse, require_numbers
+from .special import exp, look_up
 
 MOST_CATEGORIES = 200
+NO_COLUMNS = OtherPredictor.of(np.empty((1, 0)))
 
 
 class Ordinal(Family):
-    """The own parameters are the thresholds. A row's other predictors are those above and below its category.
+    """The own parameters are the thresholds, then each nominal column's effects on them, then the log scale's.
+
+    A row's other predictors are the thresholds above and below its category, and with any submodel its log scale.
 
     `levels` are the categories that some row has, and `codes` what stands for each in `Design.response`.
     """
@@ -53,11 +56,33 @@ class Ordinal(Family):
                 f"{MOST_CATEGORIES}. Use a family for counts or amounts."
             )
         family = Ordinal(self.link, levels, codes.tolist())
-        return family, family.outcomes(design)
+        rows = family.outcomes(design)
+        if "nominal" in design.submodels:
+            family._check_nominal(design, rows)
+        return family, rows
+
+    def _check_nominal(self, design: Design, rows: Outcomes) -> None:
+        nominal = design.submodels["nominal"]
+        if nominal.offset is not None:
+            raise CrossedError("nominal takes no offset. Put it in the formula, where it moves every threshold.")
+        columns = np.column_stack([np.ones(len(rows)), nominal.basis.columns])
+        both = np.hstack([columns, design.basis.columns])
+        if np.linalg.matrix_rank(both, 1e-7) < both.shape[1]:
+            raise DataError(
+                "The nominal effects already include some of the formula's fixed effects. A predictor that is nominal "
+                "cannot also be in the formula, even in an interaction that spans it."
+            )
+        for number, cut in enumerate(self.parameters(rows)[: len(self.levels) - 1]):
+            is_beside = np.isin(rows.values, (number, number + 1))
+            if np.linalg.matrix_rank(columns[is_beside], 1e-7) < columns.shape[1]:
+                raise DataError(
+                    f"The nominal effects on the threshold {cut.name} cannot be estimated: some level of a nominal "
+                    "predictor has no rows on either side of it. Merge categories or levels."
+                )
 
     def outcomes(self, design: Design) -> Outcomes:
         categories = np.searchsorted(self.codes, np.rint(design.response))
-        return Outcomes(categories.astype(float), None, design.weights)
+        return Outcomes(categories.astype(float), None, design.weights, predictors_of(design))
 
     def as_response(self, design: Design, values: Floats) -> Floats:
         return self.codes[values.astype(np.intp)]
@@ -78,15 +103,48 @@ class Ordinal(Family):
     def separable(self, rows: Outcomes) -> tuple[Mask, Mask]:
         return rows.values == len(self.levels) - 1, rows.values == 0
 
+    @property
+    def dispersion_name(self) -> str:
+        return "scale"
+
     def parameters(self, rows: Outcomes) -> tuple[OwnParameter, ...]:
-        return tuple(OwnParameter(f"{lower}|{upper}", "thresholds") for lower, upper in pairwise(self.levels))
+        cuts = [f"{lower}|{upper}" for lower, upper in pairwise(self.levels)]
+        nominal, scale = _submodels(rows)
+        return (
+            *(OwnParameter(cut, "thresholds") for cut in cuts),
+            *(OwnParameter(f"{cut}.{name}", "nominal") for name in nominal.names for cut in cuts),
+            *(OwnParameter(name, "dispersion") for name in scale.names),
+        )
+
+    def split(self, own: Floats, nominal_count: int) -> tuple[Floats, Floats]:
+        """The thresholds with their nominal effects (..., 1 + nominal columns, categories − 1), and the scale's."""
+        cuts, scale = np.split(own, [(1 + nominal_count) * (len(self.levels) - 1)], axis=-1)
+        return cuts.reshape(*own.shape[:-1], 1 + nominal_count, -1), scale
+
+    def _thresholds_and_log_scale(self, rows: Outcomes, own: Floats) -> tuple[Floats, Floats]:
+        """(..., rows or 1, categories − 1) and (..., rows or 1)."""
+        nominal, scale = _submodels(rows)
+        cuts, of_scale = self.split(own, nominal.columns.shape[1])
+        return cuts[..., :1, :] + nominal.columns @ cuts[..., 1:, :], scale.at(of_scale)
 
     def columns(self, rows: Outcomes) -> list[Floats]:
         count = len(self.levels)
-        return [np.eye(count, count - 1, -below)[rows.categories] for below in (0, 1)]
+        sides = [np.eye(count, count - 1, -below)[rows.categories] for below in (0, 1)]
+        if not rows.submodels:
+            return sides
+        nominal, scale = _submodels(rows)
+        zeros = np.zeros((*rows.values.shape, scale.columns.shape[1]))
+        sides = [
+            np.concatenate([side, *(side * each[:, None] for each in nominal.columns.T), zeros], axis=-1)
+            for side in sides
+        ]
+        return [*sides, np.pad(scale.columns, ((0, 0), (sides[0].shape[-1] - zeros.shape[-1], 0)))]
 
     def predictors(self, rows: Outcomes, own: Floats) -> list[Floats]:
         # The end categories get a finite threshold in place of an infinite one, and `jet` leaves it out.
+        if rows.submodels:
+            upper, lower, _ = (np.vecdot(columns, own[..., None, :]) for columns in self.columns(rows))
+            return [upper, lower, self._thresholds_and_log_scale(rows, own)[1]]
         padded = np.concatenate([own[..., :1] - 1, own, own[..., -1:] + 1], axis=-1)
         return [look_up(padded[..., 1:], rows.categories), look_up(padded, rows.categories)]
 
@@ -95,19 +153,27 @@ class Ordinal(Family):
 
     def start(self, rows: Outcomes, eta: Floats) -> Floats:
         counts = np.bincount(rows.categories, rows.weights, len(self.levels)) + 0.01
-        return self.link(np.cumsum(counts)[:-1] / counts.sum()) + rows.weighted_mean(eta)
+        thresholds = self.link(np.cumsum(counts)[:-1] / counts.sum()) + rows.weighted_mean(eta)
+        return np.pad(thresholds, (0, len(self.parameters(rows)) - len(thresholds)))
 
     def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
-        upper, lower = others
+        upper, lower, *log_scale = others
+        upper, lower = upper - eta, lower - eta
+        if log_scale:
+            precision = (-log_scale[0]).through(exp)
+            upper, lower = upper * precision, lower * precision
         is_top, is_bottom = self.separable(rows)
-        return self.link.log_between(lower - eta, upper - eta, is_bottom, is_top)
+        return self.link.log_between(lower, upper, is_bottom, is_top)
 
-    def _cumulative(self, eta: Floats, own: Floats) -> Floats:
-        """P(Y ≤ k): (..., rows, categories − 1)."""
-        return self.link.inverse(own[..., None, :] - eta[..., None])
+    def _cumulative(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        """P(Y ≤ k): (..., rows, categories − 1). NaN in a row whose nominal effects make its thresholds cross."""
+        thresholds, log_scale = self._thresholds_and_log_scale(rows, own)
+        if "nominal" in rows.submodels:
+            thresholds = np.where((np.diff(thresholds) < 0).any(axis=-1, keepdims=True), np.nan, thresholds)
+        return self.link.inverse((thresholds - eta[..., None]) * np.exp(-log_scale)[..., None])
 
     def probabilities(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
-        return np.diff(self._cumulative(eta, own), prepend=0.0, append=1.0)
+        return np.diff(self._cumulative(rows, eta, own), prepend=0.0, append=1.0)
 
     def mean(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
         return self.probabilities(rows, eta, own) @ self.scores
@@ -117,7 +183,9 @@ class Ordinal(Family):
         return np.vecdot(self.probabilities(rows, eta, own), errors**2)
 
     def draw(self, rows: Outcomes, eta: Floats, own: Floats, generator: np.random.Generator) -> Floats:
-        cumulative = self._cumulative(eta, own)
+        cumulative = self._cumulative(rows, eta, own)
+        if np.isnan(cumulative).any():
+            raise CrossedError("Nothing can be drawn for rows whose thresholds cross. Use fewer nominal effects.")
         uniform = generator.random(cumulative.shape[:-1])
         return (uniform[..., None] > cumulative).sum(axis=-1).astype(float)
 
@@ -128,8 +196,14 @@ class Ordinal(Family):
         raise CrossedError("An ordinal response has no count of zeros. Use predict(which='prob').")
 
     def unit_deviance(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
-        return -2 * self.log_density(Outcomes(rows.values), eta, own)
+        return -2 * self.log_density(Outcomes(rows.values, submodels=rows.submodels), eta, own)
 
     def link_variance(self, rows: Outcomes, own: Floats, null_eta: float, null_variance: float) -> float:
         assert self.link.latent_variance is not None
-        return self.link.latent_variance
+        log_scale = self._thresholds_and_log_scale(rows, own)[1]
+        return self.link.latent_variance * rows.weighted_mean(np.exp(2 * log_scale))
+
+
+def _submodels(rows: Outcomes) -> tuple[OtherPredictor, OtherPredictor]:
+    """The nominal one and the scale's. Neither has an intercept."""
+    return rows.submodels.get("nominal", NO_COLUMNS), rows.submodels.get("dispersion", NO_COLUMNS)

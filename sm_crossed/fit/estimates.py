@@ -111,7 +111,7 @@ def pattern_covariance(pattern: Pattern, roots: Sequence[Floats], scale: float =
     return covariance
 
 
-Part = Literal["mean", "random", "residual", "dispersion", "zero_inflation", "hurdle", "shape", "thresholds"]
+Part = Literal["mean", "random", "residual", "dispersion", "zero_inflation", "hurdle", "shape", "thresholds", "nominal"]
 
 
 @record

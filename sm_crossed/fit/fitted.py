@@ -413,8 +413,14 @@ class Fitted(ABC):
 
     def about_origin(self, rows: Floats) -> Floats:
         """Rows over β, continued over the other coefficients. An ordinal scale's origin is its mean threshold."""
-        count = len(self.other_names)
-        return np.hstack([rows, np.full((len(rows), count), -1 / count if self.recipe.has_thresholds else 0.0)])
+        origin = np.zeros(len(self.other_names))
+        if self.recipe.has_thresholds:
+            count = sum(parameter.part == "thresholds" for parameter in self.other_coefficients)
+            nominal = self.design.submodels.get("nominal")
+            typical = np.empty(0) if nominal is None else np.average(nominal.columns, 0, self.design.counts)
+            shares = np.append(1, typical).repeat(count) / count
+            origin[: len(shares)] = -shares
+        return np.hstack([rows, np.tile(origin, (len(rows), 1))])
 
     @property
     def hat_values(self) -> Floats:

@@ -168,7 +168,7 @@ class ResponseModel(ABC):
         """Those at the places of a residual structure's parameters."""
         return []
 
-    def probabilities(self, linear: Floats) -> Floats:
+    def probabilities(self, linear: Floats, conditions: Conditions) -> Floats:
         """Those of an ordinal response's categories (..., rows, categories)."""
         raise CrossedError("which='prob' is for ordinal responses. Use which='mean'.")
 

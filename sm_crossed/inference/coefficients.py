@@ -66,7 +66,7 @@ def part_table(fit: Fitted, part: str, ddf: str, alpha: float, exponentiate: boo
     table = t_tests(fit.uncertainty(ddf), np.eye(len(parts))[own], [labels[place] for place in own], alpha)
     if not exponentiate:
         return table
-    if part in ("mean", "thresholds") and not (fit.response_model.is_normal or fit.link.ratio):
+    if part in ("mean", "thresholds", "nominal") and not (fit.response_model.is_normal or fit.link.ratio):
         raise CrossedError(f"With the {fit.link.name} link, the exponentials are not ratios. Use emmeans().")
     with np.errstate(over="ignore"):
         ratios = np.exp(table[["estimate", "lower", "upper"]])

@@ -62,6 +62,7 @@ class CrossedGLM(CommonModel):
         dispersion: str | None = None,
         zero_inflation: str | None = None,
         hurdle: str | None = None,
+        nominal: str | None = None,
         contrasts: Scheme | Mapping[str, Any] | None = None,
         covariances: dict[str, Any] | None = None,
         eval_env: Any = None,
@@ -90,6 +91,8 @@ class CrossedGLM(CommonModel):
             As in `smc.mixedlm`.
         dispersion, zero_inflation, hurdle : str, optional
             One-sided formulas of fixed effects, as in glmmTMB.
+        nominal : str, optional
+            For "ordinal": a one-sided formula of predictors that move each threshold on its own, as in `clm`.
 
         Examples
         --------
@@ -109,7 +112,12 @@ class CrossedGLM(CommonModel):
             link=link_name,
             fixed_dispersion=alpha,
             own_family=family if isinstance(family, Family) else None,
-            submodels={"dispersion": dispersion, "zero_inflation": zero_inflation, "hurdle": hurdle},
+            submodels={
+                "dispersion": dispersion,
+                "zero_inflation": zero_inflation,
+                "hurdle": hurdle,
+                "nominal": nominal,
+            },
             contrasts=contrasts,
             covariances=covariances,
         )

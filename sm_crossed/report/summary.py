@@ -35,6 +35,7 @@ _PARTS = {
     "hurdle": "Hurdle model, as logits of a zero",
     "shape": "Shape of the distribution",
     "thresholds": "Thresholds",
+    "nominal": "Nominal effects, which add to the thresholds",
 }
 
 

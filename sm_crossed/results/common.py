@@ -50,7 +50,7 @@ class CommonMethods(
         ddf: Ddf | None = None,
         alpha: float = 0.05,
         *,
-        part: Literal["mean", "dispersion", "zero_inflation", "hurdle", "shape", "thresholds"] = "mean",
+        part: Literal["mean", "dispersion", "zero_inflation", "hurdle", "shape", "thresholds", "nominal"] = "mean",
         exponentiate: bool = False,
     ) -> pd.DataFrame:
         """The coefficients, with their tests and intervals.
@@ -61,7 +61,7 @@ class CommonMethods(
             By default the fit's own.
         alpha : float
             0.05 gives 95% intervals.
-        part : {"mean", "dispersion", "zero_inflation", "hurdle", "shape", "thresholds"}
+        part : {"mean", "dispersion", "zero_inflation", "hurdle", "shape", "thresholds", "nominal"}
             Whose coefficients. All but the mean's have z tests.
         exponentiate : bool
             Give odds or rate ratios, with standard errors by the delta method.

@@ -8,6 +8,7 @@ from statsmodels.regression.mixed_linear_model import MixedLMParams, MixedLMResu
 
 from ..adapter.likelihood import WithoutRowScores
 from ..inference.resampling.bootstrap import Seed, seeds_for
+from ..inference.tests.ratios import nominal_ratios
 from ..kinds.generalised.fit import GeneralisedFit
 from ..kinds.generalised.overdispersion import overdispersion
 from ..kinds.linear.fit import LinearFit
@@ -160,6 +161,21 @@ class CrossedGLMResults(CommonMethods, WithoutRowScores, InheritedMembers):
         >>> fit.overdispersion().loc["dispersion", ["ratio", "p"]]
         """
         return overdispersion(self._fit)
+
+    def nominal_test(self) -> pd.DataFrame:
+        """Test an ordinal model's proportional odds: whether each predictor moves all the thresholds alike.
+
+        Returns
+        -------
+        DataFrame
+            `chisq, df, p`: the likelihood ratio for making each term `nominal`. Interactions, and the terms within
+            them, are left out.
+
+        Examples
+        --------
+        >>> fit.nominal_test().p
+        """
+        return nominal_ratios(self._fit)
 
     def profile_re(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("profile_re is for linear models. Use confint().")

@@ -16,8 +16,8 @@ from ..families import Family, describe_family
 from ..support.errors import CrossedError
 from ..support.types import Indices
 
-SUBMODELS = ("dispersion", "zero_inflation", "hurdle")
-ONLY_GENERALISED = ("family", "link", "zero_inflation", "hurdle")
+SUBMODELS = ("dispersion", "zero_inflation", "hurdle", "nominal")
+ONLY_GENERALISED = ("family", "link", "zero_inflation", "hurdle", "nominal")
 VECTORS = ("weights", "offset", "variances")
 MODEL_ARGUMENTS = {*VECTORS, "residual", "contrasts", "covariances", *SUBMODELS, *ONLY_GENERALISED}
 

@@ -52,6 +52,7 @@ class Changes(OptimiserOptions, total=False):
     dispersion: str | None
     zero_inflation: str | None
     hurdle: str | None
+    nominal: str | None
     residual: str | None
     contrasts: Scheme | dict[str, Any] | None
     covariances: dict[str, Any] | None

@@ -25,7 +25,7 @@ def example(name, link, part="", count=40, varying=True, seed=1):
     eta = family.link(generator.uniform(0.15, 0.8, count) if is_proportion else generator.uniform(0.8, 6, count))
     trials = generator.integers(2, 12, count).astype(float) if name in ("binomial", "betabinomial") else None
     submodels = {}
-    if varying:
+    if varying and name != "ordinal":
         columns = np.column_stack([np.ones(count), generator.normal(size=count)])
         submodels = dict.fromkeys(("dispersion", part), OtherPredictor.of(columns, None, ("Intercept", "x")))
     rows = Outcomes(np.zeros(count), trials, None, submodels)

@@ -148,6 +148,7 @@ CALLS = {
     **methods("drop1", traits="rows slow", works=trusts_likelihood),
     **methods("ranova", traits="rows slow", works=has_effects),
     **methods("overdispersion", traits="rows slow", works=lambda case: case.family and is_observed(case)),
+    **methods("nominal_test", traits="rows slow", works=lambda case: case.kind == "ordinal" and not case.has("cr2")),
     **methods("resid_quantile", 1, traits="rows table"),
     **methods("simulate", 2, 1, traits="rows table"),
     **methods("heterogeneity", traits="rows", works=lambda case: case.has("variances")),

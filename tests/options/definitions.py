@@ -83,7 +83,7 @@ def other_coefficients(case, fit):
     """A Series for each part of the model beside its mean, in the order of `params`."""
     parts = [part for part in ("dispersion", "zero_inflation", "hurdle") if case.has(part)]
     if case.family == "ordinal":
-        parts.append("thresholds")
+        parts = ["thresholds", *["nominal"] * case.has("nominal"), *parts]
     elif case.family not in (None, "binomial", "poisson"):
         parts = ["dispersion", *["shape"] * (case.family in ("t", "tweedie", "orderedbeta")), *parts]
     return {part: fit.coef_table(part=part).estimate for part in parts}
@@ -96,7 +96,8 @@ class Response:
         self.case = case
         self.rows = rows
         self.thresholds = coefficients.get("thresholds")
-        parts = coefficients.keys() - {"thresholds", "shape"}
+        parts = coefficients.keys() - {"thresholds", "shape", "nominal"}
+        self.moves = np.outer(rows.side, coefficients.get("nominal", 0))
         self.shapes = list(coefficients.get("shape", ()))
         predictors = {part: other_predictor(case, coefficients[part], part, rows) for part in parts}
         self.phi = np.exp(predictors.get("dispersion", 0))
@@ -104,7 +105,9 @@ class Response:
         self.y = (rows.y.cat.codes + 1 if case.family == "ordinal" else rows.y).to_numpy()
 
     def _chances(self, eta):
-        below = special.expit(self.thresholds.to_numpy() - eta[..., None])
+        below = special.expit(
+            (self.thresholds.to_numpy() + self.moves - eta[..., None]) / np.reshape(self.phi, (-1, 1))
+        )
         return np.diff(below, prepend=0, append=1)
 
     def _share(self, law, shapes):

@@ -98,9 +98,20 @@ def parse_all(source: Source, has_smooths: bool = True) -> Formulas:
         if not terms:
             raise FormulaError(f"The variance component {name!r} has no columns.")
     predictors = {MEAN: main} | {name: parse_submodel(name, text) for name, text in source.submodels.items()}
+    if "nominal" in predictors:
+        predictors[MEAN] = _beside_nominal(source, main, predictors["nominal"].fixed)
     requests = [Request(term, predictor=name) for name, formula in predictors.items() for term in formula.random]
     residual = None if source.residual is None else parse_residual(source.residual)
     return Formulas(predictors, [*requests, *_re_formula_request(source, main)], components, residual)
+
+
+def _beside_nominal(source: Source, main: Formula, nominal: Sequence[Term]) -> Formula:
+    """A nominal term moves each threshold on its own, which includes all that it could do in the mean."""
+    if source.family != "ordinal":
+        raise FormulaError(f"nominal= is for family='ordinal', not {source.family!r}.")
+    outermost = [term for term in main.fixed if term and not any(set(other) > set(term) for other in main.fixed)]
+    repeated = [term for term in outermost if set(term) in map(set, nominal)]
+    return replace(main, fixed=tuple(term for term in main.fixed if term not in repeated))
 
 
 def _re_formula_request(source: Source, formula: Formula) -> list[Request]:
@@ -234,7 +245,7 @@ class TermBuilder:
 
     def predictor(self, name: str, formula: Formula, counts: Floats | None = None) -> Predictor:
         """Its smooths are centred over the rows, each taken as often as its one of `counts` says."""
-        has_thresholds = name == MEAN and self.source.family == "ordinal"
+        has_thresholds = self.source.family == "ordinal"  # They fix the origin and the unit of the latent scale.
         coding = choose_coding(beside_thresholds(formula.fixed, has_thresholds), self.values)
         random = [self._random(item) for item in self.wanted if getattr(item, "predictor", MEAN) == name]
         for smooth in self.smooths.get(name, ()):

@@ -235,6 +235,8 @@ def slopes_in_others(predictor: Predictions, uncertainty: Uncertainty, shape: tu
     conditions = predictor.conditions
     # One step in a predictor's offset serves all of its coefficients.
     for part, (columns, offset) in conditions.submodels.items():
+        if part == "nominal":  # It has coefficients for each threshold.
+            continue
         moved = ({**conditions.submodels, part: (columns, offset + step)} for step in (STEP, -STEP))
         up, down = (predictor.values(conditions=replace(conditions, submodels=submodels)) for submodels in moved)
         places = np.flatnonzero(parts == part)[: columns.shape[1]]

@@ -327,7 +327,7 @@ class Predictions:
     def _at(self, model: ResponseModel, conditions: Conditions, linear: Floats) -> Floats:
         if self.which == "zero":
             return model.zero_probability(linear, conditions, self.cases.trials)
-        return model.probabilities(linear) if self.which == "prob" else model.mean(linear, conditions)
+        return (model.probabilities if self.which == "prob" else model.mean)(linear, conditions)
 
     def _integrals(self, at: Callable[[Floats], Floats], linear: Floats, sds: Floats, count: int) -> Floats:
         """Over a standard normal z, the prediction at `linear` + z × `sds`, times the first `count` of 1, z and z² − 1.

@@ -27,6 +27,8 @@ def part_not_nested(smaller: Fitted, larger: Fitted) -> str | None:
         return "it has another family or link"
     # Thresholds stand for an intercept.
     columns = np.column_stack([outer.fixed, np.full(len(outer), outer.recipe.has_thresholds)])[order]
+    if "nominal" in outer.submodels:
+        columns = np.hstack([columns, outer.submodels["nominal"].columns[order]])
     if not _spans(columns, inner.fixed):
         return "it has fixed effects that the other lacks"
     if not _spans(columns, (inner.offset_or_zero - outer.offset_or_zero[order])[:, None]):
@@ -60,7 +62,7 @@ def _has_family(smaller: Fitted, larger: Fitted) -> bool:
 
 def _has_submodel(inner: Design, outer: Design, name: str, order: Indices) -> bool:
     if name not in inner.submodels and name != "dispersion":
-        return name == "zero_inflation"  # Extra zeros can vanish, whereas a hurdle replaces the family's own.
+        return name != "hurdle"  # Extra zeros and nominal effects can vanish, whereas a hurdle replaces the zeros.
 
     def predictor(design: Design) -> tuple[Floats, Floats]:
         own = design.submodels.get(name)
@@ -72,6 +74,7 @@ def _has_submodel(inner: Design, outer: Design, name: str, order: Indices) -> bo
     if name != "dispersion" and name not in outer.submodels:
         return False
     (wanted, our_offset), (columns, their_offset) = predictor(inner), predictor(outer)
+    columns = np.column_stack([columns, np.full(len(outer), outer.recipe.has_thresholds)])
     if outer.residual is not None and outer.recipe.residual is not None:
         # A structure has variances of its own.
         visits = outer.residual.visits * (not outer.recipe.residual.homogeneous)

@@ -1,6 +1,8 @@
 """Likelihood-ratio tests: between fits, of fixed terms, and of random terms."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -8,6 +10,7 @@ import pandas as pd
 from scipy import special
 
 from ...design.assembly import Design, check_comparable
+from ...design.build import build_quietly
 from ...design.recipe import Recipe
 from ...design.terms.predictors import GroupedTerm, TermRows, intercept_of, with_columns
 from ...fit.fitted import Criterion, Fitted, information_criteria, relied_on
@@ -133,6 +136,36 @@ def drop_fixed_terms(fit: Fitted) -> pd.DataFrame:
     index = pd.Index([term_name(term) for term in droppable], name="term")
     table = ratio_table(smaller, [criterion(full)] * len(index), index, fit.estimates.sample_size)
     return noted(table, notes_on_few_levels(fit.recipe, TOO_SMALL))
+
+
+def nominal_ratios(fit: Fitted) -> pd.DataFrame:
+    """Each main effect that is in no interaction is made nominal in turn."""
+    if not fit.recipe.has_thresholds:
+        raise CrossedError("Proportional odds are for family='ordinal'.")
+    if fit.robust:
+        raise CrossedError("Likelihood ratios rely on the model's covariance, which CR2 does not. Fit without it.")
+    fixed = fit.recipe.formula.fixed
+    terms = [term for term in fixed if len(term) == 1 and sum(term[0] in other for other in fixed) == 1]
+    if not terms:
+        raise CrossedError("No term stands outside an interaction. Compare a fit that has nominal= with smc.anova.")
+    full = fit.by_ml
+    source = full.design.source
+    larger = []
+    for (variable,) in terms:
+        nominal = f"{source.submodels.get('nominal', '~ 1')} + {variable}"
+        design = build_quietly(replace(source, submodels=source.submodels | {"nominal": nominal}))
+        refit = full.try_refit(partial(replace, design))
+        if refit is None:
+            warn(
+                f"{variable} has no test, since it cannot be fitted as nominal. Merge rare categories.", CrossedWarning
+            )
+        elif count := np.isnan(refit.fitted_values).sum():
+            text = f"With {variable} as nominal, the thresholds cross in {count:,} rows, so its p may be too small."
+            warn(text, CrossedWarning)
+        larger.append(None if refit is None else criterion(refit))
+    index = pd.Index([term_name(term) for term in terms], name="term")
+    table = ratio_table([criterion(full)] * len(terms), larger, index, fit.estimates.sample_size)
+    return table.loc[:, "chisq":]
 
 
 def drop_random_terms(fit: Fitted) -> pd.DataFrame:

@@ -333,10 +333,13 @@ class GeneralisedFit(Fitted):
         values = super().values_in(refit)
         if not (isinstance(self.family, Ordinal) and isinstance(refit.family, Ordinal)):
             return values
-        thresholds = np.concatenate([[-np.inf], refit.response_model.own, [np.inf]])
+        nominal = self.recipe.submodels.get("nominal")
+        cuts, of_scale = refit.family.split(refit.response_model.own, len(nominal.fixed.names) if nominal else 0)
+        cuts = np.pad(cuts, ((0, 0), (1, 1)), constant_values=np.nan)
+        cuts[0, [0, -1]] = -np.inf, np.inf
         below = np.searchsorted(refit.family.codes, self.family.codes[:-1], side="right")
         random = values[: len(values) - len(refit.joint_covariance)]
-        return [*random, *thresholds[below], *refit.fixed_effects]
+        return [*random, *cuts[:, below].ravel(), *of_scale, *refit.fixed_effects]
 
     def as_first_asked(self) -> "GeneralisedFit":
         """With the integration that its own rows and terms call for."""

@@ -47,6 +47,7 @@ def notes_on(prepared: Prepared, optimum: Optimum, options: Options) -> list[Not
         *_on_flat_modes(optimum),
         *_on_unbounded(prepared, optimum),
         *_on_constant_levels(prepared),
+        *_on_crossing_thresholds(prepared, optimum),
         *_on_collapsing_dispersion(prepared),
         *_on_hidden_variances(prepared, optimum),
         *_on_endless_variance(prepared, optimum),
@@ -148,6 +149,19 @@ def _on_constant_levels(prepared: Prepared) -> list[Note]:
             )
             notes.append(Note(text, IdentifiabilityWarning))
     return notes
+
+
+def _on_crossing_thresholds(prepared: Prepared, optimum: Optimum) -> list[Note]:
+    if "nominal" not in prepared.rows.submodels:
+        return []
+    own = prepared.in_data_units(optimum.state)[0, len(prepared.design.recipe.names) :]
+    count = np.isnan(prepared.problem.family.mean(prepared.rows, np.zeros(len(prepared.rows)), own)).sum()
+    text = (
+        f"The nominal effects make the thresholds cross in {count:,} rows, which gives some category a negative "
+        "probability. Their predictions are NaN, and the likelihood is too high. Merge categories that have few rows, "
+        "or use fewer nominal effects."
+    )
+    return [Note(text, IdentifiabilityWarning)] if count else []
 
 
 def _on_collapsing_dispersion(prepared: Prepared) -> list[Note]:

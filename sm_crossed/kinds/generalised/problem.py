@@ -137,7 +137,9 @@ class GeneralisedProblem(Regression):
         """The change in `rest` (unbounded × p) that does what each of those columns does."""
         directions = np.eye(self.space.unbounded, self.mean_columns.shape[1])
         if not self.family.has_intercept:
-            directions[self.fixed.shape[1] :, -1] = np.linalg.solve(self.own_transform, -np.ones(self.own_count))
+            directions[self.fixed.shape[1] :, -1] = np.linalg.solve(
+                self.own_transform, -1.0 * self.family.is_threshold(self.rows)
+            )
         return directions
 
     @cached_property
@@ -153,7 +155,7 @@ class GeneralisedProblem(Regression):
         family = self.family
         weights = self.rows.weights_or_one * self.rows.trials_or_one
         of_own = np.zeros((self.own_count,) * 2)
-        for columns in self.own_columns(self.rows) if family.has_intercept else ():  # Thresholds are always finite.
+        for columns in self.own_columns(self.rows)[0 if family.has_intercept else 2 :]:  # Thresholds are always finite.
             of_own += spread_precision(columns, weights)
         return block_diag(family.link.is_unit_free * spread_precision(self.fixed, weights), of_own)
 

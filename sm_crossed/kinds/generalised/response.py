@@ -110,8 +110,9 @@ class FamilyResponse(ResponseModel):
 
         return Evidence(density, by_row=lambda linear: self.family.log_density(rows, linear, self.own))
 
-    def probabilities(self, linear: Floats) -> Floats:
-        return self.family.probabilities(Outcomes.for_new_rows(linear.shape[-1]), linear, self.own)
+    def probabilities(self, linear: Floats, conditions: Conditions) -> Floats:
+        rows = Outcomes.for_new_rows(linear.shape[-1], conditions.submodels)  # type: ignore[arg-type]
+        return self.family.probabilities(rows, linear, self.own)
 
 
 def own_names(parameters: Sequence[OwnParameter]) -> list[str]:
@@ -122,15 +123,16 @@ def own_names(parameters: Sequence[OwnParameter]) -> list[str]:
 def assumed_response(design: Design, values: Mapping[str, float]) -> FamilyResponse:
     """From a value for each of the family's own parameters, under the name that `confint()` gives it."""
     family = family_of(design.recipe)
+    thresholds = sum(not name.startswith(("nominal: ", "dispersion: ")) for name in values)
     if design.recipe.has_thresholds:
-        family, _ = family.observe(_with_categories(design, len(values)))
+        family, _ = family.observe(_with_categories(design, thresholds))
     names = own_names(family.parameters(family.outcomes(design)))
     if set(values) != set(names):
         needed = f"a value for each of {', '.join(map(repr, names))} in others=" if names else "no further values"
         raise CrossedError(f"This {family.name} model takes {needed}, and was given {sorted(values) or 'none'}.")
     own = np.array([values[name] for name in names])
-    if design.recipe.has_thresholds and (np.diff(own) <= 0).any():
-        raise CrossedError(f"The thresholds {names} must rise, but are {own.tolist()}.")
+    if design.recipe.has_thresholds and (np.diff(own[:thresholds]) <= 0).any():
+        raise CrossedError(f"The thresholds {names[:thresholds]} must rise, but are {own[:thresholds].tolist()}.")
     return FamilyResponse(family, own)
 
 

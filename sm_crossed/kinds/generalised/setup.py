@@ -55,7 +55,9 @@ class Prepared:
         transform[: len(fixed), : len(fixed)] = fixed
         transform[len(fixed) :, len(fixed) :] = self.problem.own_transform
         # The engine's thresholds are those for centred columns.
-        transform[len(fixed) :, : len(fixed)] = design.fixed_centre @ fixed
+        transform[len(fixed) :, : len(fixed)] = np.outer(
+            self.problem.family.is_threshold(self.rows), design.fixed_centre @ fixed
+        )
         return transform
 
     def in_data_units(self, states: Floats) -> Floats:

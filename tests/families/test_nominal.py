@@ -1,0 +1,67 @@
+"""Ordinal models with nominal and scale effects, against the package ordinal."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import sm_crossed as smc
+from tests.families.test_shapes import DATA, R, assert_as_in_r
+
+PARTS = ("thresholds", "nominal", "mean", "dispersion")
+
+
+def test_fits_and_probabilities_are_clms():
+    fit = smc.mixedglm("rating ~ x", DATA, "ordinal", nominal="~ b", dispersion="~ a", weights="w").fit()
+    assert_as_in_r(fit, PARTS, R["clm"])
+    assert_allclose(fit.predict(DATA.dropna(subset="x")[:6], which="prob"), R["clm"]["prob"], atol=1e-4)
+    fit = smc.mixedglm("rating ~ x", DATA, "ordinal", link="cloglog", nominal="~ a", dispersion="~ b").fit()
+    assert_as_in_r(fit, PARTS, R["cloglog"])
+
+
+def test_a_random_intercept_is_clmm2s():
+    fit = smc.mixedglm("rating ~ x + (1 | subject)", DATA, "ordinal", nominal="~ b", dispersion="~ a").fit(nagq=15)
+    assert_as_in_r(fit, PARTS, R["clmm2"])
+
+
+def test_the_test_of_proportional_odds_is_ordinals_by_every_route():
+    fit = smc.mixedglm("rating ~ a + b + x", DATA, "ordinal", weights="w").fit()
+    with pytest.warns(smc.CrossedWarning, match="With x as nominal, the thresholds cross"):
+        table = fit.nominal_test()
+    assert_allclose(table, pd.DataFrame(R["odds"])[["chisq", "df", "p"]], rtol=1e-4)
+    by_hand = smc.anova(fit, fit.update(nominal="~ a"))
+    assert_allclose(by_hand[["chisq", "df"]].iloc[1], [R["odds"]["chisq"][0], R["odds"]["df"][0]], rtol=1e-4)
+    assert smc.anova(fit, fit.update(dispersion="~ a")).df.iloc[1] == 2
+    assert fit.update(nominal="~ a").update(nominal=None).llf == pytest.approx(fit.llf)
+
+
+def test_a_nominal_predictors_origin_changes_no_latent_mean():
+    fit = smc.mixedglm("rating ~ a + (1 | subject)", DATA, "ordinal", nominal="~ hours").fit(nagq=1, ddf="auto")
+    moved = fit.update(nominal="~ I(hours + 1000)")
+    assert_allclose(moved.emmeans("a").table, fit.emmeans("a").table, rtol=1e-3, atol=1e-4)
+
+
+def test_crossing_thresholds_are_reported():
+    data = DATA.query("b == 'no' or rating != 2")
+    with pytest.warns(smc.CrossedWarning) as caught:
+        fit = smc.mixedglm("rating ~ x + (1 | subject)", data, "ordinal", nominal="~ b").fit(nagq=1)
+    assert any("thresholds cross" in str(one.message) for one in caught)
+    assert np.isnan(fit.predict(data.dropna(subset="x")).groupby(data.b).mean()).tolist() == [False, True]
+    with pytest.warns(smc.CrossedWarning, match="b has no test"):
+        table = smc.mixedglm("rating ~ b + hours", data, "ordinal").fit().nominal_test()
+    assert table.p.isna().tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("formula", "family", "nominal", "message"),
+    [
+        ("rating ~ x", "poisson", "~ b", "is for family='ordinal'"),
+        ("rating ~ x * b", "ordinal", "~ b", "already include"),
+        ("rating ~ x", "ordinal", "~ b + offset(w)", "no offset"),
+        ("rating ~ x", "ordinal", "~ (1 | item)", "fixed effects"),
+        ("rating ~ x", "ordinal", "~ I(rating > 2 & b == 'no')", r"threshold 1\|2 cannot be estimated"),
+    ],
+)
+def test_refusals(formula, family, nominal, message):
+    with pytest.raises(smc.CrossedError, match=message):
+        smc.mixedglm(formula, DATA, family, nominal=nominal)
