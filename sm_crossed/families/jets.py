@@ -54,10 +54,13 @@ class Jet:
         """A jet of the same orders that depends on no variable."""
         return Jet({(): np.atleast_1d(value)}, self.orders)
 
+    def up_to(self, orders: Orders) -> "Jet":
+        return Jet({key: term for key, term in self.terms.items() if orders.allow(key)}, orders)
+
     def map(self, function: Callable[[Floats], Floats]) -> "Jet":
         """A linear function of the rows, such as a sum or a selection."""
-        shape = np.broadcast_shapes(*map(np.shape, self.terms.values()))
-        return Jet({key: function(np.broadcast_to(term, shape)) for key, term in self.terms.items()}, self.orders)
+        ones = np.ones(np.shape(self.value))
+        return Jet({key: function(term * ones) for key, term in self.terms.items()}, self.orders)
 
     def __add__(self, other: Any) -> "Jet":
         terms = dict(self.terms)

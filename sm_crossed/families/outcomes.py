@@ -3,7 +3,7 @@
 The checks' errors name the column and show the values at fault.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from ..design.assembly import Design
 from ..design.tables.values import examples
 from ..support.errors import DataError
 from ..support.types import Floats, Indices, Mask, record
-from .jets import Jet
+from .jets import Jet, Orders
 
 # A product such as 0.07 × 100 misses its whole number by a rounding error, in single precision at worst.
 ROUNDING = 2e-7
@@ -105,19 +105,21 @@ class Outcomes:
     def with_values(self, values: Floats) -> "Outcomes":
         return replace(self, values=np.asarray(values, dtype=float))
 
-    def remembered(self, function: Callable[..., Jet], *others: Jet) -> Jet:
+    def remembered(self, function: Callable[..., Sequence[Jet]], others: Sequence[Jet]) -> list[Jet]:
         """A costly function of the other predictors alone. The search for the modes asks again while those stand."""
         orders = others[0].orders
-        key = (min(orders), *((other.value.shape, other.value.tobytes()) for other in others))
+        most = max(orders.others, 2)
+        key = (most, *((other.value.shape, other.value.tobytes()) for other in others))
         if key not in self._memory:
-            stale = [old for old in self._memory if old[1:] != key[1:]]
-            for old in stale:
-                del self._memory[old]
-            self._memory[key] = function(*others)
-        return Jet(self._memory[key].terms, orders)
+            self._memory.clear()
+            variables = (
+                Jet.variable(other.value, number, Orders(most, most)) for number, other in enumerate(others, 1)
+            )
+            self._memory[key] = function(self, *variables)
+        return [jet.up_to(orders) for jet in self._memory[key]]
 
     @cached_property
-    def _memory(self) -> dict[tuple[object, ...], Jet]:
+    def _memory(self) -> dict[tuple[object, ...], Sequence[Jet]]:
         return {}
 
     def varying_columns(self) -> list[Floats]:

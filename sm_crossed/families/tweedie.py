@@ -4,7 +4,6 @@ The number has the mean λ = μ²⁻ᵖ/(φ(2 − p)), and each variable has the
 """
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 from scipy import special, stats
@@ -63,16 +62,10 @@ class Tweedie(Shaped, Positive):
 
     def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
         """The log density where μ = y, less the deviance over 2φ. A zero's terms are taken about ½."""
-        log_dispersion, logit = others
-        log_values = rows.without_zeros.log_values
-        rate = _log_rate(log_values, log_dispersion, logit).through(exp)
-        below_two = (-logit.through(softplus)).through(exp)
-        distance = self.link.log_mean(eta) - log_values
-        rising = (distance * below_two).through(expm1)
-        falling = (distance * (below_two - 1.0)).through(expm1) * (-logit).through(exp)
-        is_zero = rows.values == 0
-        at_peak = rows.remembered(partial(_peak, rows), log_dispersion, logit)
-        return at_peak * ~is_zero - rate * (rising + falling * ~is_zero + is_zero)
+        constant, below_two, of_rising, of_falling = rows.remembered(_apart_from_mean, others)
+        distance = self.link.log_mean(eta) - rows.without_zeros.log_values
+        rising = distance * below_two
+        return constant - of_rising * rising.through(expm1) - of_falling * (rising - distance).through(expm1)
 
     def _compound(self, rows: Outcomes, eta: Floats, own: Floats) -> tuple[Floats, Floats, Floats]:
         """λ, α and the gamma variables' scale."""
@@ -116,22 +109,23 @@ class Tweedie(Shaped, Positive):
         return 2 * self.dispersion(rows, own) * (at_peak - self.log_density(single, eta, own))
 
 
-def _log_rate(log_mean: Floats, log_dispersion: Jet, logit: Jet) -> Jet:
+def _apart_from_mean(rows: Outcomes, log_dispersion: Jet, logit: Jet) -> list[Jet]:
+    """The log density where μ = y; 2 − p; and λ and λα there. Rows that share a value and a φ share the work."""
+    values, places = rows.values, np.arange(len(rows))
+    if values.ndim == 1 and log_dispersion.value.shape[-1] == 1:
+        values, places = np.unique(values, return_inverse=True)
+    is_zero = values == 0
+    log_values = np.log(np.where(is_zero, 0.5, values))
     log_below_two = -logit.through(softplus)
-    return log_below_two.through(exp) * log_mean - log_below_two - log_dispersion
-
-
-def _peak(rows: Outcomes, log_dispersion: Jet, logit: Jet) -> Jet:
-    """The log density where μ = y. Rows that share a value and a dispersion share the work."""
-    log_values = rows.without_zeros.log_values
-    places = np.arange(len(rows))
-    if log_values.ndim == 1 and log_dispersion.value.shape[-1] == 1:
-        log_values, places = np.unique(log_values, return_inverse=True)
+    below_two = log_below_two.through(exp)
+    log_rate = below_two * log_values - log_below_two - log_dispersion
+    rate = log_rate.through(exp)
     # The series runs along the axis before the rows'.
-    log_rate = _log_rate(log_values, log_dispersion, logit).map(lambda term: term[..., None, :])
-    series = _log_series(log_rate, (-logit).map(lambda term: term[..., None, :]))
+    series = _log_series(*(each.map(lambda term: term[..., None, :]) for each in (log_rate, -logit)))
     peak = series.map(lambda term: term[..., 0, :]) - logit * 0.5 - (log_values + 2 * LOG_ROOT_TWO_PI)
-    return peak.map(lambda term: term[..., places])
+    by_value = where(is_zero, -rate, peak), rate, rate * (-logit).through(exp) * ~is_zero
+    constant, of_rising, of_falling = (each.map(lambda term: term[..., places]) for each in by_value)
+    return [constant, below_two, of_rising, of_falling]
 
 
 def _log_series(log_rate: Jet, log_shape: Jet) -> Jet:

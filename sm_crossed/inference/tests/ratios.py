@@ -155,12 +155,15 @@ def nominal_ratios(fit: Fitted) -> pd.DataFrame:
         nominal = f"{source.submodels.get('nominal', '~ 1')} + {variable}"
         design = build_quietly(replace(source, submodels=source.submodels | {"nominal": nominal}))
         refit = full.try_refit(partial(replace, design))
-        if refit is None:
+        crossed = 0 if refit is None else np.isnan(refit.fitted_values).sum()
+        # Where a level lacks a category, its thresholds run past each other without end.
+        if refit is None or (crossed and refit.flat):
+            refit = None
             warn(
                 f"{variable} has no test, since it cannot be fitted as nominal. Merge rare categories.", CrossedWarning
             )
-        elif count := np.isnan(refit.fitted_values).sum():
-            text = f"With {variable} as nominal, the thresholds cross in {count:,} rows, so its p may be too small."
+        elif crossed:
+            text = f"With {variable} as nominal, the thresholds cross in {crossed:,} rows, so its p may be too small."
             warn(text, CrossedWarning)
         larger.append(None if refit is None else criterion(refit))
     index = pd.Index([term_name(term) for term in terms], name="term")
