@@ -182,7 +182,9 @@ def valid_rest(regression: Regression) -> Floats:
     # With an offset, only a constant beyond the data's may be valid.
     safe = near.mean() - (np.min(regression.offset) if np.isfinite(lower) else np.max(regression.offset))
     targets = np.column_stack([near - regression.offset, np.full(len(near), safe)])
-    fitted, constant = np.linalg.solve(fixed.T @ fixed, fixed.T @ targets).T
+    # Weights that count rows must give the start of the rows written out, since a weak prior takes its scale from it.
+    weighted = fixed if rows.frequencies is None else fixed * rows.frequencies[:, None]
+    fitted, constant = np.linalg.solve(weighted.T @ fixed, weighted.T @ targets).T
     for share in (1, 0.7, 0.3, 0):
         coefficients = share * fitted + (1 - share) * constant
         linear = fixed @ coefficients + regression.offset
