@@ -30,7 +30,7 @@ def intervals(
     ddf: str,
     alpha: float,
     names: str | Sequence[str] | None,
-    resample: Callable[[], Bootstrap],
+    resample: Callable[[Fitted], Bootstrap],
 ) -> pd.DataFrame:
     check_alpha(alpha)
     known = [parameter.name for parameter in fit.parameters]
@@ -42,20 +42,20 @@ def intervals(
         return coefficient_table(fit, method, alpha)[["lower", "upper"]]
 
     notes = []
-    method = str(method).lower()
-    match method:
+    match str(method).lower():
         case "profile":
             table = profile_intervals(fit, alpha, wanted)
             notes = notes_on_few_levels(fit.recipe, TOO_NARROW)
         case "bootstrap" | "boot":
-            table = bootstrap_intervals(fit, resample(), ddf, alpha)
+            plain = fit.without_prior
+            table = bootstrap_intervals(plain, resample(plain), ddf, alpha)
         case "wald":
             # As in lme4, Satterthwaite's df play no part. A method that changes the errors gives its own intervals.
             table = t_intervals(fit.method_for_errors(ddf))
         case _:
             raise CrossedError(f"method must be 'profile', 'bootstrap' or 'wald', not {method!r}.")
-    if fit.robust or (fit.estimates.prior and method == "profile"):
-        # The likelihood and its draws rely on the model's covariance, which robust errors do not. It has no prior.
+    if fit.robust or fit.estimates.prior:
+        # The likelihood and its draws know nothing of a prior, and rely on the model's covariance, as CR2 does not.
         own = t_intervals(ddf).iloc[: None if fit.estimates.prior else len(fit.fixed_effects)]
         table = pd.concat([table.drop(own.index, errors="ignore"), own])
     table = table if table.index.tolist() == wanted else table.reindex(wanted)

@@ -338,7 +338,7 @@ class CommonMethods(
             Profiles are of the ML deviance, as in lme4, and are too narrow with few groups. The bootstrap allows for
             that. Wald intervals are NaN for SDs and correlations. They use normal quantiles, unless the fit's `ddf`
             corrects its errors, as Kenward and Roger's method and a generalised model's default do. With robust
-            errors every method gives the fixed effects their t intervals, and so does "profile" under a prior.
+            errors or a prior, every method gives the fixed effects their t intervals.
         alpha : float
             0.05 gives 95% intervals.
         parameters : str or list, optional
@@ -355,9 +355,8 @@ class CommonMethods(
         --------
         >>> fit.confint(parameters=["sigma", "so"])
         """
-        fit = self._fit
         return intervals(
-            fit, method, self.ddf, alpha, parameters, lambda: bootstrap(fit, seeds_for(n, seed), n_jobs, None)
+            self._fit, method, self.ddf, alpha, parameters, lambda fit: bootstrap(fit, seeds_for(n, seed), n_jobs, None)
         )
 
     def parametric_bootstrap(

@@ -47,6 +47,8 @@ def test_a_singular_fit_moves_to_the_mode_of_the_penalised_criterion():
     assert_allclose(fit.ranova().chisq, 0, atol=1e-6)
     assert_allclose(fit.drop1().deviance, plain.drop1().deviance)
     assert (fit.parametric_bootstrap(20, seed=0).draws["sd_Intercept|g"] > 0.01).all()
+    intervals = [one.confint("bootstrap", n=50, seed=0).loc["sd_Intercept|g"] for one in (fit, plain)]
+    assert_allclose(*intervals, atol=1e-4)
 
 
 @pytest.mark.parametrize(
