@@ -287,3 +287,9 @@ def test_a_cubic_spline_keeps_its_digits_on_very_uneven_knots():
     data = pd.DataFrame({"x": x, "y": np.sqrt(x) + np.random.default_rng(0).normal(0, 0.3, 60)})
     cubic, thin = (smc.mixedlm(f"y ~ s(x, k = 12, bs = '{name}')", data).fit() for name in ("cr", "tp"))
     assert_allclose(cubic.fittedvalues, thin.fittedvalues, atol=1e-4)
+
+
+def test_known_variances_are_not_rescaled_in_the_aic():
+    fit = smc.mixedlm("y ~ s(x)", ROWS.assign(vi=0.4 / ROWS.w), variances="vi").fit()
+    density = stats.norm.logpdf(fit.resid, scale=np.sqrt(0.4 / ROWS.w)).sum()
+    assert fit._fit.conditional_deviance == pytest.approx(-2 * density)

@@ -208,9 +208,10 @@ class Fitted(ABC):
 
     @property
     def conditional_deviance(self) -> float:
-        """Minus twice the log likelihood with all effects held at their modes, and at its best σ²."""
-        rows = len(self.design)
-        return self.residual_log_determinant + rows * float(np.log(2 * np.pi * np.mean(self.scaled_residuals**2)) + 1)
+        """Minus twice the log likelihood with all effects at their modes, and at its best σ² unless that is known."""
+        squares = self.scaled_residuals**2
+        scale = 1.0 if self.recipe.variances else squares.mean()
+        return self.residual_log_determinant + float((np.log(2 * np.pi * scale) + squares / scale).sum())
 
     def state(self) -> dict[str, Any]:
         """Plain values in the data's units, from which its kind's `restore` gives this fit again."""

@@ -55,7 +55,8 @@ def smooth_table(fit: Fitted) -> pd.DataFrame:
 def _from_rows(fit: Fitted) -> pd.DataFrame:
     recipe = fit.recipe
     is_normal = fit.response_model.is_normal
-    residual_df = max(fit.estimates.rows - len(fit.fixed_effects) - sum(fit.edf), 1) if is_normal else np.inf
+    has_scale = is_normal and not recipe.variances
+    residual_df = max(fit.estimates.rows - len(fit.fixed_effects) - sum(fit.edf), 1) if has_scale else np.inf
     residuals = fit.scaled_residuals if is_normal else fit.pearson_residuals
     rows = {}
     for position, term in recipe.smooths.items():

@@ -140,7 +140,7 @@ def plot_lines(fit: Fitted, grouping: Grouping, x: str | None, levels: Any, ax: 
     if grouping.name in recipe.groupings:  # The ids of a residual structure need have no effects.
         modes = _effects(fit, grouping).modes[present]
         lines["mixed model"] = fit.population_mean + np.vecdot(_columns(fit, grouping), modes[codes])
-    if fit.link.name == "identity":
+    if fit.link.name == "identity" and not recipe.smooths:  # With no penalty, a level's own curve would be noise.
         lines["own regression"] = fit.design.response
     else:
         lines["fixed effects"] = fit.population_mean
