@@ -43,6 +43,7 @@ KINDS = {
     "binomial": (UNSCALED, {"family": "binomial", "link": "probit", "trials": True}),
     "betabinomial": (ONE, {"family": "betabinomial", "trials": True}),
     "poisson": (CROSSED, {"family": "poisson"}),
+    "propagated": (CROSSED, {"family": "binomial", "trials": True, "nagq": "ep"}),
     "animal": ("(1 | item)", {"family": "poisson", "covariances": {"item": KINSHIP}}),
     "inflated": (ONE, {"family": "poisson", "zero_inflation": "~ x", "nagq": 15}),
     "hurdle": (ONE, {"family": "negativebinomial", "hurdle": "~ arm"}),

@@ -326,14 +326,15 @@ def a_generalised_fit_has_the_integral_and_the_residuals_of_its_density(case, fi
     fixed_part = fit.model.exog @ fit.fe_params.to_numpy() + definitions.offset_of(case, rows)
     Z, G, modes = definitions.random_design(case, fit, rows)
     llf, step = definitions.laplace(response, weights, fixed_part, Z, G, modes)
-    if fit.nagq > 1:
+    if fit.nagq not in (1, "ep"):
         llf = definitions.integrated(response, weights, fixed_part, Z, G)
     if fit.reml:  # The fixed effects are integrated out too.
         curvature = weights * fit.fittedvalues.to_numpy()  # A Poisson's.
         information = fit.model.exog.T @ np.linalg.solve(Z @ G @ Z.T + np.diag(1 / curvature), fit.model.exog)
         llf -= np.linalg.slogdet(information / (2 * np.pi))[1] / 2
     assert_allclose(step, 0, atol=1e-4)
-    assert_allclose(fit.llf, llf, atol=2e-3 + 4 * fit.llf_error)
+    by_modes = fit.model.loglike(fit.params) if fit.nagq == "ep" else fit.llf  # Its integral is checked on its own.
+    assert_allclose(by_modes, llf, atol=2e-3 + 4 * fit.llf_error)
 
     mean, variance = response.moments(fixed_part + Z @ modes)
     assert_allclose(fit.fittedvalues * (rows.trials if case.has_trials else 1), mean, rtol=1e-6)
