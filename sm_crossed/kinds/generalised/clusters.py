@@ -196,7 +196,8 @@ def _nested_panels(
     positions = firsts[:, None] + np.arange(size)
     clusters = rows[np.minimum(positions, lasts)]  # clusters × size
     outermost = np.flatnonzero(np.diff(levels.places[clusters[:, 0], -1], prepend=-1))
-    _, openers = np.unique(outermost * size * nodes // costs.LARGE_PANEL, return_index=True)
+    # The Hessian holds two copies of its largest array here, so a panel has half as many nodes.
+    _, openers = np.unique(2 * outermost * size * nodes // costs.LARGE_PANEL, return_index=True)
     for part in np.split(np.arange(len(clusters)), outermost[openers[1:]]):
         yield _panel(problem, levels, clusters[part], positions[part] <= lasts[part], np.full(len(part), count))
 
