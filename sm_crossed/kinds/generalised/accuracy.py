@@ -41,7 +41,7 @@ MOST_NUMBERS = 1e8
 # Nor more than this in one outermost level of nested factors, which is held in memory at once.
 MOST_IN_LEVEL = 5e6
 # A look by propagation stops at this gap, where its gradient is off by about 0.01 standard errors.
-LOOK_GAP = 2e-3
+LOOK_GAP = 5e-4
 # A shift is at most about this multiple of `_omitted_terms`.
 SHIFT_FOR_TERMS = 5
 # Against quadrature, propagation leaves a variance too low by about this share, times a typical row's posterior

@@ -23,8 +23,8 @@ MOST_SWEEPS = 100
 # A `gap` is the deviance that one more sweep could change. While the parameters still move, this share of the first
 # gap is near enough, up to the loosest. The tightest is for each thousand rows.
 TIGHT = 1e-10
-SHARE = 3e-3
-LOOSE = 0.01
+SHARE = 1e-4
+LOOSE = 1e-4
 # Sampled leverages come from solves of limited precision.
 SAMPLED = 1e-5
 # Under this gap the sites keep their numbers of points, so that none can go back and forth between two.
@@ -115,7 +115,7 @@ class Propagation(Laplace):
 
     @cached_property
     def rounding(self) -> Floats:
-        return RULE_ERROR + np.minimum(self.gap, LOOSE / 2)
+        return RULE_ERROR + self.gap
 
     @cached_property
     def covariance_gradient(self) -> Floats:
@@ -237,6 +237,7 @@ class PropagationDeviance(LaplaceDeviance):
         super().__init__(problem, guess, responses)
         self.tolerance = max(self.tolerance, TOLERANCE)
         self._natural: dict[int, Floats] = {}
+        self._corrects_theta |= any(problem.pattern.relations)
         self._is_entangled = any(problem.pattern.relations) or problem.overlap > SMALL_OVERLAP
 
     def propagated(self, states: Floats, members: Indices, tolerance: float | None) -> Propagation:
