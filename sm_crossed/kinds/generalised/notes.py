@@ -241,7 +241,7 @@ def _on_bias(prepared: Prepared, optimum: Optimum) -> list[Note]:
         return _on_unsettled(prepared, optimum, integrator.nagq)
     if integrator == LAPLACE:
         shift = laplace_shift(at, optimum.local, prepared.to_data)
-        cause = "No better integration has found an optimum"
+        cause = "Either no better integration found an optimum, or this fit keeps that of an earlier one"
         if at.problem.is_restricted:
             cause = "REML has no better integration, whereas reml=False does"
         elif meets_invalid_means(at):
