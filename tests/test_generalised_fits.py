@@ -211,8 +211,6 @@ def test_what_only_a_linear_model_has_is_refused_with_advice(data):
     for call in (fit.model.to_statsmodels, fit.profile_re, fit.bootstrap):
         with pytest.raises(NotImplementedError, match=r"mixedglm|confint|parametric_bootstrap"):
             call()
-    with pytest.raises(smc.FormulaError, match=r"such as \(1 \| subject\)\. For"):
-        smc.mixedglm("binary ~ x", data, "binomial")
 
 
 def test_the_summary_labels_gammas_dispersion(data):

@@ -89,7 +89,7 @@ def test_rs_values(text):
 
 
 def test_the_table_has_every_function_of_rs():
-    from_elsewhere = {"C", "center", "standardize", "coded", "column", "lag"}
+    from_elsewhere = {"C", "center", "standardize", "coded", "column", "lag", "interval"}
     called = {name for name in OWN_FUNCTIONS if any(f"{name}(" in text for text in R["values"])}
     assert called == set(OWN_FUNCTIONS) - from_elsewhere
 

@@ -219,7 +219,7 @@ def every_route_gives_a_coefficient_one_test(case, fit):
     assert_allclose(fit.conf_int().loc[fixed], table[["lower", "upper"]])
     tests = fit.t_test(np.eye(fit.k_fe))
     assert_allclose([tests.sd, tests.pvalue], [table.se, table.p], atol=UNDERFLOW)
-    is_corrected = fit.ddf == "kenward-roger" or case.has("cr2") or case.family
+    is_corrected = fit.ddf == "kenward-roger" or case.has("cr2", "prior") or case.family
     quantile = stats.t.isf(0.025, table.df) if is_corrected else stats.norm.isf(0.025)
     assert_allclose(fit.confint("wald").upper[fixed], table.estimate + quantile * table.se)
     shown = smc.table(fit).frame.rename(columns=lambda name: name.removeprefix("Model 1: "))

@@ -125,12 +125,14 @@ class Hessian:
         if not at.problem.pattern.terms:
             return total
         changes = at.problem.maps.level_blocks(self.weights)
-        factors = zip(at.problem.pattern.plan.slots, at.level_precisions, changes, strict=True)
-        for (_, slots), precision, change in factors:
+        blocks = at.problem.maps.level_blocks(at.weights[..., None])
+        factors = zip(at.problem.pattern.plan.slots, at.level_precisions, changes, blocks, strict=True)
+        for (_, slots), precision, change, block in factors:
             width = slots.width
             covariance = at.charts.covariance[:, None, slots.columns, slots.columns]
             directions = at.charts.directions[..., slots.columns, slots.columns]
-            shrinkage = np.eye(width) - product(precision, covariance)  # N = I − QΣ, and K = ΣN.
+            # N = (I + Z′WZΣ)⁻¹ and K = ΣN hold the other levels fixed, or their shared uncertainty would count for each.
+            shrinkage = np.linalg.inv(np.eye(width) + product(block[..., 0], covariance))
             wide = (batch, -1, width, width * count)
             tall = (batch, -1, width * count)
             shrunk = product(shrinkage, change.reshape(wide))

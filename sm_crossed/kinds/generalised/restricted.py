@@ -17,8 +17,8 @@ from ...support.types import Floats, Mask
 from .laplace import EPSILON, Laplace, Modes, ModeSearch, Step, settle
 from .problem import GeneralisedProblem
 
-# In units of `step_scale`. The differences are then good to about five digits.
-DIFFERENCE = 1e-5
+# In units of `step_scale`. The differences are then good to about four digits, even under separation.
+DIFFERENCE = 1e-4
 # The vague prior has this share of the information only where the data have none.
 HELD = 1e-3
 # And it leaves effects that β absorbs less than this share of theirs.
