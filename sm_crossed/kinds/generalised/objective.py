@@ -131,7 +131,7 @@ class Hessian:
             width = slots.width
             covariance = at.charts.covariance[:, None, slots.columns, slots.columns]
             directions = at.charts.directions[..., slots.columns, slots.columns]
-            # N = (I + Z′WZΣ)⁻¹ and K = ΣN hold the other levels fixed, or their shared uncertainty would count for each.
+            # N = (I + Z′WZΣ)⁻¹ and K = ΣN hold the other levels fixed, or what they share would count once for each.
             shrinkage = np.linalg.inv(np.eye(width) + product(block[..., 0], covariance))
             wide = (batch, -1, width, width * count)
             tall = (batch, -1, width * count)
