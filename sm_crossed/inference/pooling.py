@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -16,13 +16,11 @@ from ..fit.response import ResponseModel
 from ..fit.uncertainty import Uncertainty
 from ..support.errors import CrossedError, collected_notes, issue
 from ..support.types import Floats
-from .means.functions import Moments
-from .means.marginal_means import MarginalMeans
+from .means.functions import MeanFunctions
+from .means.marginal_means import Means
 from .rubin import Analysis, Rubin
 from .tests.f_tests import Tester
 from .tests.hypotheses import term_hypotheses
-
-Means = TypeVar("Means", bound=MarginalMeans)
 
 
 def _refuse(*arguments: Any, **options: Any) -> NoReturn:
@@ -128,8 +126,14 @@ class PooledFit(Fitted):
                 analyses.append(_analysis(means.fit, functions.uncertainty, functions.fitted_rows(), functions.offset))
         issue(dict.fromkeys(notes))
         rubin = Rubin.of(analyses)
-        pooled = each[0].with_moments(Moments(rubin.estimates, rubin.covariance, rubin))
-        return replace(pooled, fit=self, notes=[*pooled.notes, f"Pooled over {len(each)} imputations."])
+        # Each mean is its pooled estimate, plus an error whose own estimate is zero.
+        identity = np.eye(len(rubin.estimates))
+        errors = replace(rubin.uncertainty(identity), coefficients=np.zeros(len(identity)))
+        rows = np.where(np.isnan(rubin.estimates)[:, None], np.nan, identity)
+        functions = MeanFunctions(None, errors, rows, rubin.estimates)
+        return replace(
+            each[0], fit=self, functions=functions, notes=[*each[0].notes, f"Pooled over {len(each)} imputations."]
+        )
 
 
 def _analysis(fit: Fitted, uncertainty: Uncertainty, rows: Floats, offset: Floats | float = 0.0) -> Analysis:
@@ -137,7 +141,7 @@ def _analysis(fit: Fitted, uncertainty: Uncertainty, rows: Floats, offset: Float
     return Analysis(uncertainty, rows, offset, lambda tested: tester.f_test(tested).den_df)
 
 
-def _common_values(each: Sequence[MarginalMeans]) -> dict[str, Any]:
+def _common_values(each: Sequence[Means]) -> dict[str, Any]:
     """For each covariate that the fits hold at different values, the mean of those."""
     common = {}
     for name, axis in each[0].grid.axes.items():

@@ -1,4 +1,4 @@
-"""Explained variance: Snijders and Bosker's, Nakagawa and Schielzeth's, and the intraclass correlations."""
+"""Explained variance: Snijders and Bosker's, Nakagawa and Schielzeth's, the intraclass correlations, and I²."""
 
 from collections.abc import Mapping
 
@@ -234,3 +234,27 @@ def _changing_with(fit: Fitted, name: str) -> list[str]:
     codes = _codes(fit)
     outer = fit.design.codes_of(fit.recipe.grouping(name))
     return [other for other, inner in codes.items() if enclosing(inner, inner.max() + 1, outer) is not None]
+
+
+def check_meta_analysis(fit: Fitted, instead: str) -> None:
+    if not fit.recipe.variances:
+        raise CrossedError(
+            f"This is for a meta-analysis, whose sampling variances are known: smc.mixedlm(..., variances='vi'). "
+            f"For this model, use {instead}."
+        )
+
+
+def heterogeneity(fit: Fitted) -> pd.Series:
+    check_meta_analysis(fit, "icc() and ranova()")
+    if len(fit.recipe.noise_terms) < len(fit.recipe.random_terms):
+        raise CrossedError("Q has no known distribution beside a smooth. Use a fixed spline, such as ns(x, 3).")
+    design = relied_on(fit).design
+    whitened = fit.whiten(np.column_stack([design.basis.columns / design.roots_or_one[:, None], design.net_response]))
+    # The last entry of the triangle is the length of what least squares leaves of the response.
+    q = np.asarray(np.linalg.qr(whitened, mode="r"))[-1, -1] ** 2
+    df = len(design) - design.fixed.shape[1]
+    variances = pd.Series({f"I2|{name}": found.row for name, found in factor_variances(fit).items()}, dtype=float)
+    shares = variances / (variances.sum() + fit.residual_variance)
+    # With no variance to estimate, Q gives the moment estimate.
+    total = shares.sum() if len(shares) else 1 - df / max(q, df)
+    return pd.Series({"Q": q, "df": df, "p": special.chdtrc(df, q), "I2": total, **shares}, name="heterogeneity")

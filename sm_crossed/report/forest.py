@@ -12,7 +12,7 @@ from ..design.tables.values import Labels
 from ..fit.fitted import Fitted
 from ..inference.prediction.errors import predict_with_errors
 from ..inference.prediction.values import cases_of, predictor_for
-from ..measures.heterogeneity import check_meta_analysis
+from ..measures.explained import check_meta_analysis
 from ..support.types import Floats, Indices
 from .figures import BLUE, GREY, MANY_MARKS, ORANGE, finish, guides, new_axes, shortened
 

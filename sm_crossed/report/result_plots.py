@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ..inference.means.grid import fitted_column
-from ..inference.means.marginal_means import MarginalMeans, Names, names_in
+from ..inference.means.marginal_means import Means, Names, names_in
 from ..support.display import NotedFrame
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices
@@ -68,21 +68,25 @@ class Caption(NamedTuple):
     quantity: str
     null: float | None
 
-    @classmethod
-    def of(cls, means: MarginalMeans, null: float, is_ratio: bool, level: float) -> "Caption":
-        """For contrasts."""
-        quantity = f"Difference in {'the slope of ' * bool(means.slope_in)}{means.response_name}"
-        if is_ratio:
-            scale = None if means.population else means.scale or means.back_transform().scale
-            quantity = f"{scale.ratio} of {scale.name}" if scale else f"Ratio of {means.response_name}"
-        return cls(f"Contrasts with {100 * level:g}% intervals", quantity[0].upper() + quantity[1:], null)
-
 
 class Contrasts(NotedFrame):
     """A row for each contrast. Tables made from it have pandas' own `plot`."""
 
     _metadata = ["caption"]  # noqa: RUF012
     caption: Caption
+
+    @classmethod
+    def of(cls, table: pd.DataFrame, means: Means, null: float, is_ratio: bool, level: float) -> "Contrasts":
+        quantity = f"Difference in {'the slope of ' * bool(means.slope_in)}{means.response_name}"
+        if is_ratio:
+            scale = None if means.population else means.scale or means.back_transform().scale
+            quantity = f"{scale.ratio} of {scale.name}" if scale else f"Ratio of {means.response_name}"
+        contrasts = cls(table)
+        contrasts.attrs = table.attrs
+        contrasts.caption = Caption(
+            f"Contrasts with {100 * level:g}% intervals", quantity[0].upper() + quantity[1:], null
+        )
+        return contrasts
 
     def plot(
         self, x: str | None = None, trace: Names = None, panel: Names = None, *, ax: "Axes | None" = None
@@ -134,7 +138,7 @@ def _plot_rows(table: pd.DataFrame, caption: Caption, ax: Any) -> "Figure":
     return figure
 
 
-def plot_means(means: MarginalMeans, x: str | None, trace: Names, panel: Names, data: str | None, ax: Any) -> "Figure":
+def plot_means(means: Means, x: str | None, trace: Names, panel: Names, data: str | None, ax: Any) -> "Figure":
     table = means.table
     labels = table.index.to_frame(index=False)
     roles = _roles(_in_order(means, labels), x, trace, panel, one_panel=ax is not None)
@@ -191,7 +195,7 @@ def _plot_table(
     return figure
 
 
-def _in_order(means: MarginalMeans, labels: pd.DataFrame) -> list[str]:
+def _in_order(means: Means, labels: pd.DataFrame) -> list[str]:
     """The columns in the order that they take roles. With one factor and one `by`, the more like a time comes first."""
     if len(means.factors) != 1 or len(means.by) != 1 or labels[means.factors[0]].nunique() > len(COLOURS):
         return list(labels)
@@ -304,7 +308,7 @@ def _label_ticks(axes: Any, layout: Placement) -> None:
     axes.set_xlim(layout.ticks.min() - layout.gap / 2, layout.ticks.max() + layout.gap / 2)
 
 
-def _raw_means(means: MarginalMeans, labels: pd.DataFrame, unit: str) -> pd.Series:
+def _raw_means(means: Means, labels: pd.DataFrame, unit: str) -> pd.Series:
     """Each unit's mean response in each of the table's cells, on the table's scale, indexed by the cell's place."""
     design = means.fit.design
     if not isinstance(unit, str) or unit not in design.rows.table:

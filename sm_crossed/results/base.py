@@ -53,6 +53,16 @@ class ResultsBase:
         return self._grouping(group)
 
 
+def fit_inside(results: Any) -> Fitted:
+    inner = results_inside(results)
+    if not isinstance(inner, ResultsBase):
+        raise CrossedError(
+            f"Expected a fit from smc.mixedlm(...).fit(), not a {type(inner).__name__}. Convert a stock fit with "
+            "smc.from_statsmodels. To test against a model without random effects, use fit.ranova()."
+        )
+    return inner._fit
+
+
 class CrossedResultsWrapper(MixedLMResultsWrapper):
     """statsmodels' wrapper labels the results' arrays, and passes on all but these members."""
 

@@ -6,40 +6,43 @@ from typing import Any, Literal, Self, Unpack
 
 import pandas as pd
 
-from ..adapter.private import results_inside
 from ..design.assembly import Design
 from ..design.source import caller_names
 from ..fit.fitted import SINGULAR_TOLERANCE, Fitted
 from ..fit.population import Population
 from ..fit.robust import cluster_name, with_errors_of
 from ..inference.coefficients import part_table
+from ..inference.imputation import impute
 from ..inference.intervals import intervals
+from ..inference.means.marginal_means import Names
 from ..inference.resampling.bootstrap import Bootstrap, Seed, bootstrap, seeds_for
 from ..inference.resampling.influence import level_influence, row_influence
 from ..inference.smooths import smooth_table
 from ..inference.tests import ratios
-from ..measures import effects, explained
+from ..inference.tests.f_tests import term_table, type_named
+from ..measures import effects
 from ..measures.singularity import Simplification, Singularity, simplify, singularity
-from ..support.choices import Changes, Ddf
+from ..support.choices import Changes, Ddf, PartName
 from ..support.errors import CrossedError, CrossedWarning, warn
+from .marginal_means import MarginalMeans
 from .means import MeansMethods
-from .meta import MetaMethods
+from .measures import MeasureMethods
 from .plots import PlotMethods
 from .prediction import PredictionMethods
-from .reliability import ReliabilityMethods
-from .simulation import ImputationMethods, SimulationMethods
+from .simulation import SimulationMethods
 from .updating import MODEL_ARGUMENTS, updated_design
 
 
-class CommonMethods(
-    MeansMethods, MetaMethods, PlotMethods, PredictionMethods, ReliabilityMethods, SimulationMethods, ImputationMethods
-):
+class CommonMethods(MeansMethods, MeasureMethods, PlotMethods, PredictionMethods, SimulationMethods):
     @property
     def _population(self) -> Population:
         return self._fit.population
 
     def _fit_design(self, design: Design) -> Fitted:
         return with_errors_of(self._fit.refit(design), self._fit)
+
+    def _means(self, factors: Names, by: Names, at: Any, ddf: Ddf | None, alpha: float, **options: Any) -> Any:
+        return MarginalMeans.of(self._fit, factors, by, at, self._method(ddf), alpha, **options)
 
     def _sibling(self, **options: Any) -> Callable[[Fitted], Any]:
         """Makes results like these of another fit. It holds no rows, so a worker process can be sent it."""
@@ -267,40 +270,41 @@ class CommonMethods(
             options["cluster"] = cluster_name(fit.design, fit.robust.cluster)
         return simplify(fit, tol, alpha, self._sibling(**options))
 
-    def r2_snijders_bosker(self, null: Any = None, group: str | None = None, n: float | None = None) -> pd.DataFrame:
-        """The reduction in prediction error at levels 1 and 2, for a linear model. Negative values are kept.
+    def anova(
+        self,
+        type: Literal[1, 2, 3, "I", "II", "III"] = 3,
+        ddf: Ddf | None = None,
+        *,
+        test: Literal["F", "lrt"] = "F",
+        part: PartName = "mean",
+    ) -> pd.DataFrame:
+        """Tests of the fixed terms, a row a term: `num_df, den_df, F, p`.
 
         Parameters
         ----------
-        null : results, optional
-            By default an intercept and one random intercept for each factor.
-        group : str, optional
-            One grouping factor, in place of all.
-        n : float, optional
-            The group size at level 2, by default the harmonic mean.
-
-        Returns
-        -------
-        DataFrame
-            `n, level1, level2, mspe, mspe_null, level1_total`, a row a grouping factor.
+        type : {3, 2, 1}
+            Each term given all others, given those that do not contain it, or given those before it.
+        ddf : str, optional
+            The method for the df, by default the fit's. A generalised model has Wald's `chisq`, `num_df` × F.
+        test : {"F", "lrt"}
+            "lrt" refits by ML without each term of type 3, and gives the columns of `drop1`.
+        part : {"mean", "dispersion", "zero_inflation", "hurdle"}
+            The formula whose terms are tested. Those beside the mean have Wald's χ² tests.
 
         Examples
         --------
-        >>> fit.r2_snijders_bosker(group="school", n=30)
+        >>> fit.anova(3, test="lrt")
         """
-        grouping = None if group is None else self._grouping(group)
-        return explained.snijders_bosker(self._fit, None if null is None else fit_inside(null), grouping, n)
-
-    def r2_nakagawa(self) -> pd.Series:
-        """The share of the variance that the fixed effects explain (`marginal`), and all effects (`conditional`).
-
-        A generalised model's shares are on the scale of its link.
-
-        Examples
-        --------
-        >>> fit.r2_nakagawa().marginal
-        """
-        return explained.nakagawa(self._fit)
+        kind = type_named(type)
+        if str(test).lower() == "f":
+            return term_table(self._fit, kind, self._method(ddf), part)
+        if str(test).lower() != "lrt":
+            raise CrossedError(f"test must be 'F' or 'lrt', not {test!r}.")
+        if kind != 3 or ddf is not None or part != "mean":
+            raise CrossedError(
+                "test='lrt' is of type 3, for the mean, and has no ddf. For others, use drop1() or smc.anova()."
+            )
+        return ratios.likelihood_ratios(self._fit)
 
     def drop1(self) -> pd.DataFrame:
         """Likelihood-ratio tests by ML, a row for the model without each fixed term that no other contains.
@@ -388,6 +392,35 @@ class CommonMethods(
             )
         return found
 
+    def impute(self, n: int = 20, seed: Seed = None, *, shift: Any = 0.0, n_jobs: int | None = 1) -> list[pd.DataFrame]:
+        """Copies of the model's table, with its missing responses drawn from the model.
+
+        A draw is given the observed rows of its levels and of its subject, and each copy has parameters of its own.
+        Only rows that the table has are filled, so it needs one for each missed visit.
+
+        Parameters
+        ----------
+        n : int
+            The number of copies. Each costs a refit.
+        seed : int or numpy.random.Generator, optional
+            The same seed gives the same random numbers for any `shift` and any `n_jobs`.
+        shift : float, str or vector
+            Added to the linear predictor of each imputed row, for a tipping point: a number, or a column.
+        n_jobs : int
+            The number of processes, as in joblib.
+
+        Returns
+        -------
+        list of DataFrame
+            For `smc.pool`. The response's column keeps its form: for ``log(y)``, it holds y.
+
+        Examples
+        --------
+        >>> tables = fit.impute(50, seed=1, shift=2.0 * (data.arm == "active"))
+        >>> smc.pool([fit.update(data=table) for table in tables]).coef_table()
+        """
+        return impute(self._fit, seeds_for(n, seed), shift, n_jobs)
+
     def influence(self, group: str | bool | None = None, n_jobs: int | None = 1) -> pd.DataFrame:
         """How far each level of a factor, or each row, moves the fit.
 
@@ -420,13 +453,3 @@ class CommonMethods(
 
 def _measure(statistic: Callable[[Any], Any], as_results: Callable[[Fitted], Any], fit: Fitted) -> Any:
     return statistic(as_results(fit))
-
-
-def fit_inside(results: Any) -> Fitted:
-    inner = results_inside(results)
-    if not isinstance(inner, CommonMethods):
-        raise CrossedError(
-            f"Expected a fit from smc.mixedlm(...).fit(), not a {type(inner).__name__}. Convert a stock fit with "
-            "smc.from_statsmodels. To test against a model without random effects, use fit.ranova()."
-        )
-    return inner._fit

@@ -22,7 +22,7 @@ from ..report.model_table import (
 )
 from ..support.choices import Criterion
 from ..support.errors import CrossedError
-from .common import fit_inside
+from .base import fit_inside
 from .pooled import PooledResults
 
 

@@ -1,141 +1,20 @@
-"""The results' tests of terms, and their marginal means and trends."""
+"""The methods for marginal means and trends, which single fits share with pooled ones."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-import numpy as np
-import pandas as pd
-
-from ..inference.coefficients import t_table
-from ..inference.means import marginal_means
 from ..inference.means.marginal_means import Names
-from ..inference.tests.f_tests import term_table, type_named
-from ..inference.tests.ratios import likelihood_ratios
-from ..measures.explained import total_sd
-from ..report.result_plots import Caption, Contrasts, plot_means
-from ..support.choices import CellWeights, Ddf, PartName
-from ..support.display import noted
+from ..support.choices import CellWeights, Ddf
 from ..support.errors import CrossedError
-from .base import ResultsBase
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from .marginal_means import MarginalMeans
 
 
-class MarginalMeans(marginal_means.MarginalMeans):
-    """What `emmeans` and `emtrends` return: a `table`, the tests that follow it up, and a plot."""
-
-    def effect_size(
-        self, sigma: float | None = None, edf: float | None = None, *, reverse: bool = False
-    ) -> pd.DataFrame:
-        """Each difference of two means over an SD, as Cohen's d: `estimate, se, df, lower, upper`.
-
-        Parameters
-        ----------
-        sigma : float, optional
-            By default the SD of one observation, with all the random effects and the residual. Under a logit or probit
-            link, that is the latent response's.
-        edf : float, optional
-            The df of that SD, whose error counts too. By default Satterthwaite's, and for a given `sigma`, infinite.
-        reverse : bool
-            As for `pairs`.
-
-        Examples
-        --------
-        >>> fit.emmeans("arm").effect_size()
-        """
-        if self.slope_in:
-            raise CrossedError("Effect sizes are differences of means. For a slope, scale() its covariate.")
-        degrees = np.inf
-        if sigma is None:
-            if self.scale or self.functions.fixed is None:
-                raise CrossedError(
-                    "The model gives no SD for these means. Give sigma=, or use a fit's plain emmeans()."
-                )
-            sigma, degrees = total_sd(self.fit)
-        degrees = degrees if edf is None else edf
-        if not (0 < sigma < np.inf and degrees > 0):
-            raise CrossedError(f"sigma and edf must be positive numbers, not {sigma!r} and {degrees!r}.")
-        pairs = self.pairs("none", reverse=reverse)
-        size, se, df = pairs.to_numpy().T[:3]
-        table = t_table(size / sigma, np.sqrt(se**2 + size**2 / (2 * degrees)) / sigma, df, pairs.index, self.alpha)
-        return noted(
-            table.drop(columns=["t", "p"]), [*pairs.attrs["notes"], f"The SD is {sigma:.4g}, on {degrees:.4g} df."]
-        )
-
-    def _contrast_table(self, table: pd.DataFrame, null: float, ratios: bool, level: float) -> pd.DataFrame:
-        contrasts = Contrasts(table)
-        contrasts.attrs = table.attrs
-        contrasts.caption = Caption.of(self, null, ratios, level)
-        return contrasts
-
-    def plot(
-        self,
-        x: str | None = None,
-        trace: Names = None,
-        panel: Names = None,
-        *,
-        data: str | None = None,
-        ax: "Axes | None" = None,
-    ) -> "Figure":
-        """An interaction plot: the means with their intervals, joined along `x`.
-
-        Parameters
-        ----------
-        x : str, optional
-            The column along the axis. Columns that are not given a role take the free ones, in this order. Of one
-            factor and one `by`, the one that is more like a time goes along the axis.
-        trace, panel : str or list of str, optional
-            Those with a line, and with a panel, for each of their levels.
-        data : str, optional
-            A column such as "subject". Each of its levels' raw means is drawn behind the model's.
-        ax : Axes, optional
-            Where to draw a plot of one panel.
-
-        Examples
-        --------
-        >>> fit.emmeans(["frequency", "stimulus"], by="task").plot(data="id")
-        """
-        return plot_means(self, x, trace, panel, data, ax)
-
-
-class MeansMethods(ResultsBase):
-    def anova(
-        self,
-        type: Literal[1, 2, 3, "I", "II", "III"] = 3,
-        ddf: Ddf | None = None,
-        *,
-        test: Literal["F", "lrt"] = "F",
-        part: PartName = "mean",
-    ) -> pd.DataFrame:
-        """Tests of the fixed terms, a row a term: `num_df, den_df, F, p`.
-
-        Parameters
-        ----------
-        type : {3, 2, 1}
-            Each term given all others, given those that do not contain it, or given those before it.
-        ddf : str, optional
-            The method for the df, by default the fit's. A generalised model has Wald's `chisq`, `num_df` × F.
-        test : {"F", "lrt"}
-            "lrt" refits by ML without each term of type 3, and gives the columns of `drop1`.
-        part : {"mean", "dispersion", "zero_inflation", "hurdle"}
-            The formula whose terms are tested. Those beside the mean have Wald's χ² tests.
-
-        Examples
-        --------
-        >>> fit.anova(3, test="lrt")
-        """
-        kind = type_named(type)
-        if str(test).lower() == "f":
-            return term_table(self._fit, kind, self._method(ddf), part)
-        if str(test).lower() != "lrt":
-            raise CrossedError(f"test must be 'F' or 'lrt', not {test!r}.")
-        if kind != 3 or ddf is not None or part != "mean":
-            raise CrossedError(
-                "test='lrt' is of type 3, for the mean, and has no ddf. For others, use drop1() or smc.anova()."
-            )
-        return likelihood_ratios(self._fit)
+class MeansMethods:
+    def _means(
+        self, factors: Names, by: Names, at: Any, ddf: Ddf | None, alpha: float, **options: Any
+    ) -> MarginalMeans:
+        """The `options` are those of `Means.of`."""
+        raise NotImplementedError
 
     def emmeans(
         self,
@@ -174,8 +53,7 @@ class MeansMethods(ResultsBase):
         """
         if random not in (None, "average"):
             raise CrossedError(f"random must be 'average', not {random!r}. For a random factor's means, name it.")
-        population: Literal["grid"] | None = "grid" if random else None
-        return MarginalMeans.of(self._fit, factors, by, at, weights, self._method(ddf), alpha, None, population)
+        return self._means(factors, by, at, ddf, alpha, weights=weights, population="grid" if random else None)
 
     def average(
         self,
@@ -202,7 +80,7 @@ class MeansMethods(ResultsBase):
         --------
         >>> fit.average("arm", by="visit").pairs()
         """
-        return MarginalMeans.of(self._fit, factors, by, at, "equal", self._method(ddf), alpha, None, "rows")
+        return self._means(factors, by, at, ddf, alpha, population="rows")
 
     def average_slopes(
         self,
@@ -227,7 +105,7 @@ class MeansMethods(ResultsBase):
         --------
         >>> fit.average_slopes("age", "arm").test()
         """
-        return MarginalMeans.of(self._fit, factors, by, at, "equal", self._method(ddf), alpha, _covariate(var), "rows")
+        return self._means(factors, by, at, ddf, alpha, slope_in=_covariate(var), population="rows")
 
     def emtrends(
         self,
@@ -253,7 +131,7 @@ class MeansMethods(ResultsBase):
         --------
         >>> fit.emtrends("age", "sex").pairs()
         """
-        return MarginalMeans.of(self._fit, factors, by, at, weights, self._method(ddf), alpha, _covariate(var))
+        return self._means(factors, by, at, ddf, alpha, weights=weights, slope_in=_covariate(var))
 
 
 def _covariate(var: str) -> str:

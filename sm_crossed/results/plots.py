@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from ..inference.coefficients import check_alpha
-from ..report import plots, smooth_plots
+from ..report import forest, plots, smooth_plots
 from .base import ResultsBase
 
 if TYPE_CHECKING:
@@ -155,3 +155,28 @@ class PlotMethods(ResultsBase):
         if group is None and residual:
             group = residual.ids.name
         return plots.plot_acf(self._fit, self._factor(group), time, lags, ax)
+
+    def plot_forest(
+        self, labels: Any = None, *, exponentiate: bool = False, alpha: float = 0.05, ax: "Axes | None" = None
+    ) -> "Figure":
+        """Each effect size with its interval, the pooled mean, and the prediction interval for a new true effect.
+
+        Moderators that are factors get a mean for each combination. With others, each row has its own fitted mean.
+
+        Parameters
+        ----------
+        labels : str, list of str or vector, optional
+            The column or columns that name the rows, or the names themselves. By default, the data's index.
+        exponentiate : bool
+            Show log ratios as ratios, on a log axis.
+        alpha : float
+            0.05 gives 95% intervals.
+        ax : Axes, optional
+            Where to draw.
+
+        Examples
+        --------
+        >>> fit.plot_forest(["author", "year"], exponentiate=True)
+        """
+        check_alpha(alpha)
+        return forest.plot_forest(self._fit, labels, exponentiate, alpha, self.ddf, ax)

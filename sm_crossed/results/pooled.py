@@ -1,6 +1,6 @@
 """`smc.pool`, and what it returns."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Literal
 
@@ -13,11 +13,11 @@ from ..inference.pooling import PooledFit, check_poolable
 from ..inference.tests.f_tests import term_table, type_named
 from ..measures.effects import variance_table
 from ..report.summary import Summary, summarise_pooled
-from ..support.choices import CellWeights, Ddf
+from ..support.choices import Ddf
 from ..support.display import noted
 from ..support.errors import CrossedError
-from .common import fit_inside
-from .means import MarginalMeans
+from .base import fit_inside
+from .means import MeansMethods
 
 
 def pool(fits: Iterable[Any]) -> "PooledResults":
@@ -43,8 +43,10 @@ def pool(fits: Iterable[Any]) -> "PooledResults":
     return PooledResults(fits)
 
 
-class PooledResults:
+class PooledResults(MeansMethods):
     """What `smc.pool` returns. Its tests have Barnard and Rubin's df, which start from each fit's own.
+
+    Its marginal means are each fit's own, pooled. They hold an imputed covariate at its mean over all the tables.
 
     Attributes
     ----------
@@ -141,63 +143,5 @@ class PooledResults:
         table = term_table(fit, type_named(type), self.ddf)
         return noted(table.drop(columns="chisq", errors="ignore"), table.attrs["notes"])
 
-    def emmeans(
-        self,
-        factors: Names = None,
-        by: Names = None,
-        at: Mapping[str, Any] | None = None,
-        *,
-        weights: CellWeights = "equal",
-        random: Literal["average"] | None = None,
-        ddf: Ddf | None = None,
-        alpha: float = 0.05,
-    ) -> MarginalMeans:
-        """Pooled marginal means, with `.pairs()`, `.contrast()`, `.joint_tests()` and the rest.
-
-        Parameters
-        ----------
-        factors, by, at, weights, random, ddf, alpha
-            As for a single fit. An imputed covariate is held at its mean over all the tables.
-
-        Examples
-        --------
-        >>> pooled.emmeans("arm", by="visit").pairs()
-        """
-        return self._means("emmeans", factors, by, at=at, weights=weights, random=random, ddf=ddf, alpha=alpha)
-
-    def emtrends(
-        self, var: str, factors: Names = None, by: Names = None, at: Any = None, **options: Any
-    ) -> MarginalMeans:
-        """Pooled slopes in a covariate. The arguments are those of a single fit's `emtrends`.
-
-        Examples
-        --------
-        >>> pooled.emtrends("age", "arm").pairs()
-        """
-        return self._means("emtrends", var, factors, by, at=at, **options)
-
-    def average(self, factors: Names = None, by: Names = None, at: Any = None, **options: Any) -> MarginalMeans:
-        """Pooled population means, on the response's scale. The arguments are those of a single fit's `average`.
-
-        Examples
-        --------
-        >>> pooled.average("arm").pairs()
-        """
-        return self._means("average", factors, by, at=at, **options)
-
-    def average_slopes(
-        self, var: str, factors: Names = None, by: Names = None, at: Any = None, **options: Any
-    ) -> MarginalMeans:
-        """Pooled average marginal effects. The arguments are those of a single fit's `average_slopes`.
-
-        Examples
-        --------
-        >>> pooled.average_slopes("age").test()
-        """
-        return self._means("average_slopes", var, factors, by, at=at, **options)
-
-    def _means(self, method: str, *names: Names, at: Mapping[str, Any] | None, **options: Any) -> MarginalMeans:
-        def of_each(at: Mapping[str, Any] | None) -> list[MarginalMeans]:
-            return [getattr(results, method)(*names, at=at, **options) for results in self.fits]
-
-        return self._fit.means(of_each, at)
+    def _means(self, factors: Names, by: Names, at: Any, ddf: Ddf | None, alpha: float, **options: Any) -> Any:
+        return self._fit.means(lambda at: [fit._means(factors, by, at, ddf, alpha, **options) for fit in self.fits], at)

@@ -12,7 +12,6 @@ from ..design.build import build_quietly
 from ..fit.fitted import Fitted
 from ..fit.kind import Options
 from ..fit.population import Population, assumed_population, number
-from ..inference.imputation import impute
 from ..inference.resampling.bootstrap import Seed, seeds_for, simulate
 from ..inference.resampling.power import Study
 from ..kinds import kind_of
@@ -108,39 +107,6 @@ class SimulationMethods:
         curve = PowerCurve(study.curve(levels, seeds, n_jobs))
         curve.attrs["test"] = study.test
         return curve
-
-
-class ImputationMethods:
-    _fit: Fitted
-
-    def impute(self, n: int = 20, seed: Seed = None, *, shift: Any = 0.0, n_jobs: int | None = 1) -> list[pd.DataFrame]:
-        """Copies of the model's table, with its missing responses drawn from the model.
-
-        A draw is given the observed rows of its levels and of its subject, and each copy has parameters of its own.
-        Only rows that the table has are filled, so it needs one for each missed visit.
-
-        Parameters
-        ----------
-        n : int
-            The number of copies. Each costs a refit.
-        seed : int or numpy.random.Generator, optional
-            The same seed gives the same random numbers for any `shift` and any `n_jobs`.
-        shift : float, str or vector
-            Added to the linear predictor of each imputed row, for a tipping point: a number, or a column.
-        n_jobs : int
-            The number of processes, as in joblib.
-
-        Returns
-        -------
-        list of DataFrame
-            For `smc.pool`. The response's column keeps its form: for ``log(y)``, it holds y.
-
-        Examples
-        --------
-        >>> tables = fit.impute(50, seed=1, shift=2.0 * (data.arm == "active"))
-        >>> smc.pool([fit.update(data=table) for table in tables]).coef_table()
-        """
-        return impute(self._fit, seeds_for(n, seed), shift, n_jobs)
 
 
 class AssumedModel(SimulationMethods, Displayed):

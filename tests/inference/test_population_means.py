@@ -54,7 +54,7 @@ def test_means_differences_and_ratios(kind):
     expected, covariance = by_hand(fit, lambda params: np.array([average_of(kind, params, arm=arm) for arm in ARMS]))
     means = fit.average("arm", ddf="asymptotic")
     assert_allclose(means.table.estimate, expected, rtol=1e-8)
-    assert_allclose(means.moments.covariance, covariance, rtol=1e-5)
+    assert_allclose(means.functions.uncertainty.covariance_of(means.functions.rows), covariance, rtol=1e-5)
     for ratios, value, slopes in [
         (False, -np.diff(expected), [1, -1]),
         (True, expected[0] / expected[1], [1, -1] / expected),
@@ -150,11 +150,12 @@ def test_a_mean_that_needs_an_empty_cell_is_nan():
 
 
 @pytest.mark.parametrize("kind", ["linear", "binomial"])
-def test_means_are_rebuilt_from_their_moments(kind):
-    means = fit_of(kind).average("arm", "x", at={"x": [0, 1]})
-    rebuilt = means.with_moments(means.moments)
-    assert_allclose(rebuilt.table, means.table)
-    assert_allclose(rebuilt.pairs(ratios=True), means.pairs(ratios=True))
+def test_the_pooled_means_of_equal_fits_are_their_own(kind):
+    fit = fit_of(kind)
+    own, pooled = (one.average("arm", "x", at={"x": [0, 1]}) for one in (fit, smc.pool([fit, fit])))
+    columns = ["estimate", "se"]
+    assert_allclose(pooled.table[columns], own.table[columns])
+    assert_allclose(pooled.pairs(ratios=True)[columns], own.pairs(ratios=True)[columns])
 
 
 def test_means_against_a_value_and_within_a_margin():

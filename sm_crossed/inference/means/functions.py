@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,7 +16,7 @@ from ...design.terms.predictors import FixedTerm
 from ...families.links import Link
 from ...fit.effects import Posterior
 from ...fit.fitted import Fitted
-from ...fit.uncertainty import Flat, Sensitivity, Uncertainty
+from ...fit.uncertainty import Uncertainty
 from ...support.errors import CrossedError, IdentifiabilityWarning, warn
 from ...support.limits import require_memory
 from ...support.types import Floats, Indices, Mask, record
@@ -134,14 +133,6 @@ CANCELLED = 1e-13
 NO_BOUND = "An estimate without a standard error has no bound, and only shows where the search stopped."
 
 
-class Moments(NamedTuple):
-    """All that tests need of some means. `degrees` takes combinations of them (combinations × means) to their df."""
-
-    estimates: Floats
-    covariance: Floats
-    degrees: Any
-
-
 @record
 class MeanEffects:
     """The random effects in each mean: its one of `rows` (means × effects) times those that the `posterior` has.
@@ -189,28 +180,6 @@ class MeanFunctions:
     offset: Floats
     notes: tuple[str, ...] = ()
     effects: MeanEffects | None = None
-
-    @classmethod
-    def of_moments(cls, moments: Moments) -> "MeanFunctions":
-        """For `moments` whose `degrees` is an `OwnDegrees`."""
-        estimates, covariance, degrees = moments
-        identity = np.eye(len(estimates))
-        has_no_error = np.isnan(covariance.diagonal())
-        covariance = np.nan_to_num(covariance)
-        sensitivity = Sensitivity(np.empty((0, *covariance.shape)), covariance, degrees)
-        flat = Flat(identity[:, has_no_error], identity) if has_no_error.any() else None
-        errors = Uncertainty(
-            "given", np.zeros(len(estimates)), identity, covariance, covariance, sensitivity, flat, True
-        )
-        return cls(None, errors, np.where(np.isnan(estimates)[:, None], np.nan, identity), estimates)
-
-    @property
-    def moments(self) -> Moments:
-        uncertainty = self.in_full.uncertainty
-        rows = self.in_full.fitted_rows()
-        gradients = np.nan_to_num(uncertainty.gradients(rows))
-        estimates = uncertainty.estimates(rows) + self.offset
-        return Moments(estimates, uncertainty.covariance_of(rows), lambda sums: uncertainty.degrees(sums @ gradients))
 
     def table(self, index: pd.Index, alpha: float) -> pd.DataFrame:
         rows = self.fitted_rows()
