@@ -29,6 +29,7 @@ from .tables.values import (
 )
 
 FOR_PLANNING = "To plan a study with assume(), drop its column from the data."
+SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "overall", "pooled", "average", "mean")
 
 
 @record
@@ -69,6 +70,9 @@ class FittedRows:
             labels = as_group(self.variables[text].name, self.found[text], self.table.whole_limit)
             if labels.categorical and self.scope.patsy_meanings:  # statsmodels sorts its groups by value.
                 labels = as_labels(labels.levels.to_numpy()[labels.codes])
+            last = str(labels.levels[labels.codes[-1]])
+            if last.strip(" :").lower() in SUMMARY_ROWS and labels.codes[-1] not in labels.codes[:-1]:
+                warn(f"The last row's {text} is {last!r}. If that row sums up the others, remove it.", DataWarning)
             self._groups[text] = labels
         return self._groups[text]
 

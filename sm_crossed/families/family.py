@@ -178,6 +178,10 @@ class Family(ABC):
         """Which of the own parameters move with the origin of η."""
         return np.array([parameter.part == "thresholds" for parameter in self.parameters(rows)], dtype=bool)
 
+    def shifts(self, rows: Outcomes) -> tuple[Floats, Floats]:
+        """The changes in η (rows × m) that the own parameters can stand in for, and their changes (k × m) that do."""
+        return np.empty((len(rows), 0)), np.empty((len(self.parameters(rows)), 0))
+
     def columns(self, rows: Outcomes) -> list[Floats]:
         """For each other predictor, its derivatives in the own parameters: (rows or 1, k)."""
         return []

@@ -127,6 +127,14 @@ class Ordinal(Family):
         cuts, of_scale = self.split(own, nominal.columns.shape[1])
         return cuts[..., :1, :] + nominal.columns @ cuts[..., 1:, :], scale.at(of_scale)
 
+    def shifts(self, rows: Outcomes) -> tuple[Floats, Floats]:
+        """A constant, and each nominal column scaled from 0 to 1, which merging rows does not change."""
+        nominal, scale = _submodels(rows)
+        scaling = np.diag(np.append(1, 1 / np.ptp(nominal.columns, axis=0)))
+        scaling[0, 1:] = -nominal.columns.min(axis=0) * scaling.diagonal()[1:]
+        columns = scaling[0] + nominal.columns @ scaling[1:] + np.zeros((len(rows), 1))
+        return columns, np.pad(-scaling.repeat(len(self.levels) - 1, axis=0), ((0, scale.columns.shape[1]), (0, 0)))
+
     def columns(self, rows: Outcomes) -> list[Floats]:
         count = len(self.levels)
         sides = [np.eye(count, count - 1, -below)[rows.categories] for below in (0, 1)]

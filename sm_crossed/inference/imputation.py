@@ -51,7 +51,7 @@ def impute(fit: Fitted, seeds: Seeds, shift: Any, n_jobs: int | None) -> list[pd
     if not is_complete.all():
         message = (
             f"{(~is_complete).sum():,} of the {len(wanted):,} missing values of {column} cannot be imputed: their rows "
-            "lack a predictor, a level, a weight or a number of trials, or are in a cell that has no fitted row."
+            "lack a predictor, a level, a weight or another part of the response, or their cell has no fitted row."
         )
         if not is_complete.any():
             raise DataError(message)

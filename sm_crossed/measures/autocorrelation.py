@@ -39,7 +39,7 @@ def autocorrelations(fit: Fitted, grouping: Grouping, time: str | None, lags: in
 def _times(fit: Fitted, time: str | None) -> Floats | None:
     design = fit.design
     if time is None:
-        return None if design.residual is None else design.residual.times
+        return design.residual.times * fit.recipe.residual.step if design.residual and fit.recipe.residual else None
     if time not in design.rows.table:
         raise CrossedError(f"The data has no column {time!r}.")
     try:

@@ -65,3 +65,24 @@ def test_crossing_thresholds_are_reported():
 def test_refusals(formula, family, nominal, message):
     with pytest.raises(smc.CrossedError, match=message):
         smc.mixedglm(formula, DATA, family, nominal=nominal)
+
+
+def test_a_nominal_terms_wald_test_covers_every_threshold():
+    fit = smc.mixedglm("rating ~ x", DATA, "ordinal", nominal="~ a + b", dispersion="~ b").fit()
+    table = fit.anova(part="nominal")
+    cuts = DATA.rating.nunique() - 1
+    assert table.num_df.tolist() == [2 * cuts, cuts]
+    for term in "ab":
+        own = fit.params.index[fit.params.index.str.contains(f".{term}[", regex=False)]
+        wald = fit.params[own] @ np.linalg.solve(fit.cov_params().loc[own, own], fit.params[own])
+        assert table.chisq[term] == pytest.approx(wald)
+
+
+@pytest.mark.parametrize("reml", [False, True])
+def test_with_two_categories_a_nominal_effect_is_tested_as_one_of_the_mean(reml):
+    data = DATA.assign(high=1 * (DATA.rating > 2), year=2000 + pd.factorize(DATA.subject)[0] % 3)
+    plain = smc.mixedglm("high ~ x + year + (1 | subject)", data, "binomial").fit(reml=reml)
+    fit = smc.mixedglm("high ~ x + (1 | subject)", data, "ordinal", nominal="~ year").fit(reml=reml)
+    columns = ["se", "df", "p"]
+    assert_allclose(fit.coef_table(part="nominal")[columns].iloc[0], plain.coef_table().loc["year", columns], rtol=1e-3)
+    assert_allclose(fit.anova(part="nominal").loc["year"], plain.anova().loc["year"], rtol=1e-3)

@@ -182,3 +182,35 @@ def test_contrasts_are_drawn_as_rows_or_as_a_curve():
     axes = along.plot().axes[0]
     assert_allclose(axes.lines[0].get_ydata(), along.estimate)
     assert np.isfinite(axes.collections[0].get_paths()[0].vertices).all()
+
+
+def test_lags_are_labelled_with_the_step_of_the_residuals_time():
+    fit = smc.mixedlm("y ~ arm", one_way().assign(ms=np.tile(np.arange(6) * 50, 8)), residual="ar1(ms | g)").fit()
+    assert fit.plot_acf().axes[0].get_xlabel() == "Lag, in steps of 50"
+
+
+def test_a_meta_analysis_is_diagnosed_by_its_deleted_residuals():
+    data = one_way().assign(row=np.arange(48), vi=np.linspace(0.01, 0.2, 48))
+    fit = smc.mixedlm("y ~ 1 + (1 | row)", data, variances="vi").fit()
+    weights = 1 / (data.vi + fit.varcorr().vcov[0])
+    rest = weights.sum() - weights
+    deleted = (data.y - (weights @ data.y - weights * data.y) / rest) / np.sqrt(1 / weights + 1 / rest)
+    assert_allclose(fit.plot_diagnostics().axes[1].lines[0].get_ydata(), np.sort(deleted), rtol=1e-6)
+
+
+def test_a_dispersions_terms_are_tested_beside_a_residual_structure():
+    data = one_way().assign(visit=np.tile(np.arange(6), 8))
+    fit = smc.mixedlm("y ~ 1", data, residual="ar1(visit | g)", dispersion="~ arm + visit").fit()
+    assert_allclose(fit.anova(part="dispersion").chisq, fit.coef_table(part="dispersion").t ** 2)
+
+
+def test_a_lag_that_finds_no_row_says_why():
+    with pytest.raises(smc.FormulaError, match="no two rows of a series are 1 apart"):
+        smc.mixedlm("y ~ lag(y, by = g, time = ms)", one_way().assign(ms=np.tile(np.arange(6) * 50, 8)))
+
+
+def test_a_spreadsheets_last_row_of_totals_is_pointed_out():
+    data = pd.DataFrame({"study": [*"abc", "Total"], "yi": [0.1, 0.5, 0.9, 1.5], "vi": [0.01, 0.02, 0.03, 0.06]})
+    with pytest.warns(smc.DataWarning, match="The last row's study is 'Total'"):
+        smc.mixedlm("yi ~ 1 + (1 | study)", data, variances="vi")
+    smc.mixedlm("yi ~ 1 + (1 | study)", data.assign(study=["a", "Total"] * 2), variances="vi")

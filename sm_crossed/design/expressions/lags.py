@@ -23,14 +23,16 @@ def lag(memory: Memory, x: Any, k: Any = 1, *, by: Any = None, time: Any = None)
     times = time_numbers(memory.setdefault("time", {}), time)
     rows = pd.DataFrame({"series": "" if by is None else texts(by), "time": times.round(8), "value": values.array})
     known = rows.dropna().drop_duplicates()
+    wanted = pd.MultiIndex.from_arrays([rows["series"], (times - number(k, "k")).round(8)])
     earlier = memory.get(EARLIER_ROWS)
     if earlier is None:
+        if not wanted.isin(rows.set_index(KEY).index).any():
+            raise ValueError(f"no two rows of a series are {k} apart. k is in the time's own units, or days for dates")
         memory[EARLIER_ROWS] = known.to_dict("list")
     known = known.set_index(KEY)
     if earlier:
         fitted = pd.DataFrame(earlier).set_index(KEY)
         known = pd.concat([known, fitted[~fitted.index.isin(known.index)]]) if len(known) else fitted
-    wanted = pd.MultiIndex.from_arrays([rows["series"], (times - number(k, "k")).round(8)])
     is_repeated = known.index.duplicated(keep=False)
     if wanted.isin(known.index[is_repeated]).any():
         raise ValueError("two rows have the same id and time, but different values. Name each series in by=")

@@ -164,15 +164,19 @@ def type_named(kind: int | str) -> int:
 
 
 def term_table(fit: Fitted, kind: int, ddf: str, part: str = MEAN) -> pd.DataFrame:
-    """Another predictor's coefficients have no small-sample df, as in `coef_table`."""
+    """As in `coef_table`, only the mean's and the nominal coefficients have small-sample df."""
     if part not in fit.recipe.predictors:
         raise CrossedError(f"This model has no formula for {part!r}. Choose from {list(fit.recipe.predictors)}.")
-    tester = Tester(fit, fit.uncertainty(ddf if part == MEAN else "asymptotic"))
+    tester = Tester(fit, fit.uncertainty(ddf if part in (MEAN, "nominal") else "asymptotic"))
     design = fit.design if part == MEAN else as_mean(fit.design, part)
     hypotheses = term_hypotheses(design, kind)
     if part != MEAN:
-        before = len(fit.fixed_effects) + [str(one.part) for one in fit.other_coefficients].index(part)
-        hypotheses = {term: np.pad(rows, ((0, 0), (before, 0))) for term, rows in hypotheses.items()}
+        # A nominal column has an effect on each threshold, and beside `residual=` a constant has none of its own.
+        labels = [(one.part, one.label) for one in fit.other_coefficients]
+        cuts = [f"{label}." for owner, label in labels if owner == "thresholds"] if part == "nominal" else [""]
+        own = [[(part, cut + name) == label for label in labels] for name in design.recipe.names for cut in cuts]
+        for term, rows in hypotheses.items():
+            hypotheses[term] = np.pad(np.kron(rows, np.eye(len(cuts))) @ own, ((0, 0), (len(fit.fixed_effects), 0)))
     is_wald = part != MEAN or not fit.response_model.is_normal
     if kind == 2 and is_wald:
         hypotheses = {term: _apart_from_relatives(term, hypotheses, tester.uncertainty) for term in hypotheses}

@@ -129,18 +129,14 @@ class GeneralisedProblem(Regression):
 
     @cached_property
     def mean_columns(self) -> Floats:
-        """X (rows × p), with a last column of ones if thresholds do an intercept's work."""
-        return self.fixed if self.family.has_intercept else np.pad(self.fixed, ((0, 0), (0, 1)), constant_values=1)
+        """X (rows × p), and then the columns whose work thresholds do: an intercept, and any nominal ones."""
+        return self.fixed if self.family.has_intercept else np.hstack([self.fixed, self.family.shifts(self.rows)[0]])
 
     @cached_property
     def mean_directions(self) -> Floats:
         """The change in `rest` (unbounded × p) that does what each of those columns does."""
-        directions = np.eye(self.space.unbounded, self.mean_columns.shape[1])
-        if not self.family.has_intercept:
-            directions[self.fixed.shape[1] :, -1] = np.linalg.solve(
-                self.own_transform, -1.0 * self.family.is_threshold(self.rows)
-            )
-        return directions
+        of_own = np.linalg.solve(self.own_transform, self.family.shifts(self.rows)[1])
+        return block_diag(np.eye(self.fixed.shape[1]), of_own)
 
     @cached_property
     def mean_precision(self) -> Floats:

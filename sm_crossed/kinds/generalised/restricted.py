@@ -114,9 +114,9 @@ class RestrictedLaplace(Laplace):
         self._penalty = (prior_slopes * coefficients).sum(axis=(1, 2))
         change = np.where(joint.found[:, None], (coefficients - search.start)[..., 0], 0)
         self.states = space.states(self.charts.covariance, space.rest(self.states) + change @ problem.mean_directions.T)
-        # An ordinal model's intercept has gone into its thresholds, and so leaves η.
-        intercept = change[:, problem.fixed.shape[1] :].sum(axis=1, keepdims=True)
-        return replace(joint, linear=joint.linear - intercept, scores=scores, effects=effects)
+        # An ordinal model's intercept and nominal shifts have gone into its thresholds, and so leave η.
+        shifts = change[:, problem.fixed.shape[1] :] @ problem.mean_columns[:, problem.fixed.shape[1] :].T
+        return replace(joint, linear=joint.linear - shifts, scores=scores, effects=effects)
 
     @cached_property
     def value(self) -> Floats:

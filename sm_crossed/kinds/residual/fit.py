@@ -235,6 +235,13 @@ class ResidualFit(NormalFit):
         return self.whiten(self.response_residuals[:, None])[:, 0]
 
     @property
+    def diagnostic_rows(self) -> tuple[Floats, Floats]:
+        """In a meta-analysis each row's own effect takes up much of its residual, so the other rows predict it."""
+        if not self.recipe.variances:
+            return super().diagnostic_rows
+        return self.population_mean, np.nan_to_num(self.quantile_residuals(np.random.default_rng(0)))
+
+    @property
     def residual_log_determinant(self) -> float:
         return float(self.likelihood.log_determinant + len(self.design) * np.log(self.setup.problem.unit))
 
