@@ -86,3 +86,4 @@ def test_with_two_categories_a_nominal_effect_is_tested_as_one_of_the_mean(reml)
     columns = ["se", "df", "p"]
     assert_allclose(fit.coef_table(part="nominal")[columns].iloc[0], plain.coef_table().loc["year", columns], rtol=1e-3)
     assert_allclose(fit.anova(part="nominal").loc["year"], plain.anova().loc["year"], rtol=1e-3)
+    assert_allclose(fit.influence(False).leverage, plain.influence(False).leverage, rtol=1e-3)

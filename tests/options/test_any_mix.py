@@ -359,6 +359,7 @@ def leverages_are_the_hat_matrixs_under_working_weights(case, fit):
     weights = definitions.weights_of(case, rows) * slopes**2 / response.moments(eta)[1]
     Z, G, _ = definitions.random_design(case, fit, rows)
     X = np.column_stack([fit.model.exog, np.ones(len(rows))])  # An intercept, or the thresholds' common shift.
+    X = np.column_stack([X, rows.side]) if case.has("nominal") else X  # And its change with a nominal predictor.
     precision = np.linalg.inv(Z @ G @ Z.T + np.diag(1 / weights))
     left = precision - precision @ X @ np.linalg.pinv(X.T @ precision @ X, 1e-10) @ X.T @ precision
     assert_allclose(fit.influence(False).leverage, 1 - left.diagonal() / weights, atol=1e-5)
