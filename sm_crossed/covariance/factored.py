@@ -1,4 +1,4 @@
-"""`us` and `diag`: the structures whose parameters are the entries of a factor of Σ."""
+"""`us`, `rr` and `diag`: the structures whose parameters are the entries of a factor of Σ."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from ..support.blocks import eigen
-from ..support.types import Floats, Indices, Mask
+from ..support.types import Floats, Indices, Mask, record
 from .structure import LEAST_VARIANCE, Chart, Structure, StructureParameter, spectrum, with_floor
 
 
@@ -19,7 +19,7 @@ class Unstructured(Structure):
 
     @cached_property
     def parameter_count(self) -> int:
-        return self.size * (self.size + 1) // 2
+        return len(self._triangle[0])
 
     @cached_property
     def _triangle(self) -> tuple[Indices, ...]:
@@ -32,14 +32,19 @@ class Unstructured(Structure):
         return np.equal.outer(columns, columns)
 
     @cached_property
+    def _pairs(self) -> tuple[Indices, ...]:
+        """The row and column of each correlation that is a parameter."""
+        return np.tril_indices(self.size, -1)
+
+    @cached_property
     def correlation_entries(self) -> Mask:
-        rows, columns = np.tril_indices(self.size, -1)
+        rows, columns = self._pairs
         entries = np.zeros((len(rows), self.size, self.size), dtype=bool)
         entries[np.arange(len(rows)), rows, columns] = True
         return entries
 
     def correlation_names(self, names: Sequence[str]) -> list[str]:
-        return [f"cor_{names[row]}.{names[column]}" for row in range(self.size) for column in range(row)]
+        return [f"cor_{names[row]}.{names[column]}" for row, column in zip(*self._pairs, strict=True)]
 
     def linear_basis(self) -> Floats:
         rows, columns = self._triangle
@@ -95,6 +100,44 @@ class Unstructured(Structure):
         added = of_first * pair[0] + (of_itself - 1) * pair[1]
         change = self.identity + np.outer(np.linalg.pinv(pair)[:, 1], added)
         return change @ covariance @ change.T
+
+
+@record
+class ReducedRank(Unstructured):
+    """Any Σ of at most this `rank`, whose factor has only so many columns.
+
+    The SDs and each column's correlations with the first `rank` − 1 are as many as θ, and give the rest but for signs.
+    """
+
+    rank: int = 1
+    name = "rr"
+    is_free = False
+
+    @cached_property
+    def _triangle(self) -> tuple[Indices, ...]:
+        return np.tril_indices(self.size, 0, self.rank)
+
+    @cached_property
+    def _pairs(self) -> tuple[Indices, ...]:
+        return np.tril_indices(self.size, -1, self.rank - 1)
+
+    def linear_basis(self) -> None:  # type: ignore[override]
+        return None
+
+    def eigenvalues(self, root: Floats, gram: Floats) -> Floats:
+        return super().eigenvalues(root, gram)[: self.rank]
+
+    def _leading(self, covariance: Floats) -> Floats:
+        """The part of Σ along its first principal axes."""
+        axes, sds = spectrum(covariance)
+        factor = (axes * sds[:, None])[..., : self.rank]
+        return factor @ factor.mT
+
+    def move(self, covariance: Floats, step: Floats) -> Floats:
+        return self._leading(super().move(covariance, step))
+
+    def nearest(self, matrix: Floats, floor: Floats | float) -> Floats:
+        return self._leading(with_floor(matrix, floor))
 
 
 class Diagonal(Structure):

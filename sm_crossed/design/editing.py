@@ -43,7 +43,7 @@ def without_correlations(part: GroupedTerm, recipe: Recipe) -> BarTerm:
     """A freely correlated term becomes one that does not depend on reference levels or origins."""
     assert part.term is not None
     if not part.covariance_structure.is_free:
-        return replace(part.term, structure=Diagonal.name)
+        return replace(part.term, structure=Diagonal.name, rank=0)
     terms = _terms_with_columns(part, recipe)
     if INTERCEPT not in terms:
         # Only beside an intercept does || centre a factor by itself.
@@ -93,7 +93,8 @@ def correlated(part: GroupedTerm, recipe: Recipe, effects: Sequence[Effect], ori
     terms = tuple(dict.fromkeys(listed))
     # Where centring no longer changes the model, the covariate gets its own name back.
     names = {new: old for old, new in origin.centred.items() if has_free_origin(new, terms, recipe.levels)}
-    return BarTerm(_renamed(terms, names), part.term.group, origin.structure, origin.homogeneous)
+    rank = min(origin.term.rank if origin.term else 0, sum(len(effect.columns) for effect in effects))
+    return BarTerm(_renamed(terms, names), part.term.group, origin.structure, origin.homogeneous, rank=rank)
 
 
 def _plain_terms(part: GroupedTerm, recipe: Recipe, effects: Sequence[Effect], is_correlated: bool) -> list[Term]:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..algebra.pattern import Pattern
+from ..covariance import ReducedRank
 from ..design.assembly import Design
 from ..design.recipe import Recipe
 from ..design.terms.predictors import GroupedTerm
@@ -199,6 +200,8 @@ def _pair_in(part: GroupedTerm, pair: Any) -> tuple[int, int] | None:
 def _root(part: GroupedTerm, sds: Any, correlations: Any) -> Floats:
     """A factor of the term's covariance. One number stands for all of its SDs, or for all of its correlations."""
     structure = part.covariance_structure
+    if isinstance(structure, ReducedRank):
+        raise CrossedError(f"SDs and correlations do not fix the rank of {part}. Drop rr(), or use a pilot's power().")
     group = part.grouping.name
     variances = np.empty(structure.size)
     for column, spellings in enumerate(_sd_names(part)):

@@ -11,6 +11,7 @@ from typing import get_args
 
 import numpy as np
 
+from ..covariance import ReducedRank
 from ..design.recipe import Recipe
 from ..optimise.space import Charts, Space, SpaceObjective, WithTerm
 from ..optimise.trust_region import Local, Minimum, minimise
@@ -21,6 +22,8 @@ from ..support.types import Floats, record
 
 # The penalty on a variance fades from this multiple of its sampling noise.
 FADING = 100
+# The axes that a reduced rank leaves out count with this share of it, so that their penalty is a finite constant.
+ABSENT_AXIS = 1e-4
 # The prior SD of a coefficient, for a column with an SD of 1.
 COEFFICIENT_SD = 2.5
 # A search starts this share of each variance's sampling noise inside the boundary.
@@ -55,7 +58,8 @@ class WeakPrior:
             weight = len(block.structure.variance_of_column) / block.structure.size
             variances, axes = eigen(block.of(charts.covariance))
             directions = block.of(charts.directions[:, block.parameters])
-            for power, shift in ((-weight, 0), (weight, FADING * block.noise)):
+            least = ABSENT_AXIS * block.noise * isinstance(block.structure, ReducedRank)
+            for power, shift in ((-weight, least), (weight, FADING * block.noise)):
                 shifted = variances.clip(1e-30) + shift
                 inverse = (axes / shifted[:, None]) @ axes.mT
                 relative = inverse[:, None] @ directions

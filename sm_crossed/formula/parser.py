@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from itertools import pairwise
 
-from ..covariance import STRUCTURES, Diagonal, Unstructured, kinds
+from ..covariance import STRUCTURES, Diagonal, ReducedRank, Unstructured, kinds
 from ..support import limits
 from ..support.errors import CrossedWarning, FormulaError, warn
 from .smooths import FUNCTIONS, read_smooth
@@ -14,7 +14,7 @@ from .tokens import Token, closing_brackets, fault, spell, tokenise
 _BARS = ("|", "||")
 _COMPARISONS = ("<", ">", "<=", ">=", "==", "!=")
 _TRUTH = {"TRUE": True, "T": True, "True": True, "FALSE": False, "F": False, "False": False}
-_OPTION_FORMS = {"hom": "hom = TRUE or hom = FALSE", "by": "by = factor"}
+_OPTION_FORMS = {"hom": "hom = TRUE or hom = FALSE", "by": "by = factor", "d": "d = a whole number from 1"}
 # mmrm's own structures, each with the nearest of ours and its option.
 _MMRM = {
     "csh": ("cs", ""),
@@ -298,13 +298,21 @@ class _Parser:
             argument = f"residual='{ours}({inside}{option})'"
             advice = f"It is not offered, but {argument} includes it" if ours == "us" else f"Pass it as {argument}"
             raise self.fault(start, f"{name}() is a structure for the residuals. {advice}.")
-        end, options = self.options(start + 2, stop - 1, ("hom",))
-        return self.random(start + 2, end, name, self.homogeneous(name, options))
+        end, options = self.options(start + 2, stop - 1, ("d" if name == ReducedRank.name else "hom",))
+        rank = self.rank(options) if name == ReducedRank.name else 0
+        return self.random(start + 2, end, name, self.homogeneous(name, options), rank)
+
+    def rank(self, options: dict[str, tuple[int, int]]) -> int:
+        """It is 2 unless given, as in glmmTMB."""
+        text = spell(self.tokens[slice(*options["d"])]).removesuffix("L") if options else "2"
+        if not text.isdecimal() or not int(text):
+            raise self.fault(options["d"][0], f"The rank d must be a whole number from 1, not {text!r}.")
+        return int(text)
 
     def residual(self) -> ResidualTerm:
         stop = len(self.tokens)
         start = 1 if stop and self.tokens[0].text == "~" else 0
-        correlated = [name for name, kind in kinds().items() if kind.is_correlated]
+        correlated = [name for name, kind in kinds().items() if kind.is_correlated and kind is not ReducedRank]
         if self.closing.get(start + 1) != stop - 1 or self.tokens[start].text not in correlated:
             names = ", ".join(correlated)
             advice = (
@@ -354,7 +362,7 @@ class _Parser:
             raise self.fault(start - 2, f"The only option is {choices} in {structure}().")
         return value
 
-    def random(self, start: int, stop: int, structure: str | None, homogeneous: bool) -> Sum:
+    def random(self, start: int, stop: int, structure: str | None, homogeneous: bool, rank: int = 0) -> Sum:
         bar, *others = self.find(_BARS, start, stop)
         if others:
             raise self.fault(others[0], "A random term has one bar. For nesting, write (1 | school/class).")
@@ -373,5 +381,5 @@ class _Parser:
         nested = any(token.text == "/" for token in self.tokens[bar:stop])
         structure = structure or (Diagonal.name if double else Unstructured.name)
         named = (group[::-1] if nested else group for group in groups.terms)
-        terms = (BarTerm(effects.all_terms, group, structure, homogeneous, double) for group in named)
+        terms = (BarTerm(effects.all_terms, group, structure, homogeneous, double, rank) for group in named)
         return Sum(random=tuple(terms))

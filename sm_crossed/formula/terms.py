@@ -53,13 +53,17 @@ def terms_text(terms: Sequence[Term]) -> list[str]:
 
 @dataclass(frozen=True)
 class BarTerm:
-    """`structure(terms | group)`. A "diag" term that was written with a `double_bar` treats a factor's levels alike."""
+    """`structure(terms | group)`. A "diag" term that was written with a `double_bar` treats a factor's levels alike.
+
+    Only an "rr" term has a `rank`.
+    """
 
     terms: tuple[Term, ...]
     group: Term
     structure: str = Unstructured.name
     homogeneous: bool = False
     double_bar: bool = False
+    rank: int = 0
 
     def __str__(self) -> str:
         effects = " + ".join(terms_text(self.terms))
@@ -69,13 +73,14 @@ class BarTerm:
         if self.double_bar and not self.homogeneous:
             return f"({effects} || {group})"
         bar = "||" if self.double_bar else "|"
-        return f"{self.structure}({effects} {bar} {group}{_hom_text(self.structure, self.homogeneous)})"
+        option = f", d = {self.rank}" if self.rank else _hom_text(self.structure, self.homogeneous)
+        return f"{self.structure}({effects} {bar} {group}{option})"
 
     @property
     def identity(self) -> tuple[object, ...]:
         """Equal for terms that differ only in spelling."""
         shape = (Unstructured.name, False) if self.terms == (INTERCEPT,) else (self.structure, self.homogeneous)
-        return frozenset(map(frozenset, self.terms)), frozenset(self.group), shape
+        return frozenset(map(frozenset, self.terms)), frozenset(self.group), shape, self.rank
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from statsmodels.genmod import families
 from statsmodels.genmod.generalized_linear_model import GLM
 from statsmodels.regression.linear_model import OLS, WLS
 
+from ..covariance import ReducedRank
 from ..design.build import build_quietly
 from ..design.editing import (
     Written,
@@ -72,6 +73,8 @@ def degenerate_terms(fit: Fitted, tolerance: float = SINGULAR_TOLERANCE) -> list
 
 def _cause(part: GroupedTerm, covariance: Floats, is_zero: Mask) -> str:
     """`is_zero` marks the negligible eigenvalues, which for uncorrelated columns are in their order."""
+    if isinstance(part.covariance_structure, ReducedRank):
+        return f"the data support a rank of only {(~is_zero).sum()}"
     if part.covariance_structure.is_correlated and not is_zero.all():
         is_zero = covariance.diagonal() == 0
     if is_zero.any():

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..covariance import spectrum
+from ..covariance import ReducedRank, spectrum
 from ..covariance.penalties import Penalty
 from ..support.blocks import runs
 from ..support.types import Floats, Indices, Mask
@@ -114,6 +114,8 @@ class _Doubts:
         self.blocks = np.zeros((len(optima), len(space.blocks)), dtype=bool)
         for position, block in enumerate(space.blocks):
             self.blocks[:, position] = _hides_correlations(block, block.of(self.covariance))
+            # Too few axes for all of the variation can take up one part of it or another.
+            self.blocks[:, position] |= isinstance(block.structure, ReducedRank)
 
     @cached_property
     def charts(self) -> Charts:

@@ -176,7 +176,7 @@ PACKAGE_KINDS = [
     # The formula.
     by_fields(Formula, "response fixed random offsets smooths"),
     by_fields(SmoothCall, "function variables options by"),
-    by_fields(BarTerm, "terms group structure homogeneous double_bar", name="RandomTerm"),
+    by_fields(BarTerm, "terms group structure homogeneous double_bar rank", name="RandomTerm"),
     by_fields(ResidualTerm, "structure time group homogeneous by"),
     # How to code new rows.
     by_fields(Expression, "text source columns names callers_names"),

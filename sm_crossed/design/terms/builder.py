@@ -282,6 +282,8 @@ class TermBuilder:
         coding = coding_of(term, self.values, self.rows)
         width = len(coding.names)
         limits.require_at_most(width, limits.RANDOM_COLUMNS, f"The random term {term}", "columns")
+        if term.rank > width:
+            raise FormulaError(f"{term} asks for a rank of {term.rank}, but its columns allow at most d = {width}.")
         if grouping.membership is not None and width > 1:
             raise FormulaError(
                 f"{term} has {width} columns, but a term with mm() can have only one. Give each effect a term of its "

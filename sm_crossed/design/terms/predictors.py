@@ -242,7 +242,8 @@ class GroupedTerm(ModelTerm):
     @cached_property
     def covariance_structure(self) -> Structure:
         shared = None if self.variance_names == self.names else self.variance_names
-        return structure_named(self.structure, len(self.names), self.homogeneous, shared)
+        rank = self.term.rank if self.term else 0
+        return structure_named(self.structure, len(self.names), self.homogeneous, shared, rank)
 
     def on_rows(self, observed: Observations, root_weights: Floats | None, predictor: str) -> tuple[Self, TermRows]:
         codes = observed.codes[self.grouping.name]
