@@ -32,6 +32,7 @@ nav:
       - contrasts.md
       - generalised.md
       - further-families.md
+      - latent.md
       - residuals.md
       - smooths.md
       - related-levels.md

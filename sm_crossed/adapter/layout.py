@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import block_diag
 
-from ..covariance import Structure
+from ..covariance import Structure, Unstructured
 from ..design.terms.predictors import GroupedTerm
 from ..support.display import primed
 from ..support.errors import CrossedError
@@ -79,7 +79,7 @@ class ParamsLayout:
         prefix, names = self._names(part)
         parameters = structure.parameters(names)
         # A covariance that `free` holds at zero keeps its place, as in statsmodels.
-        has_covariances = structure.is_free or part.origin == "re"
+        has_covariances = isinstance(structure, Unstructured) or part.origin == "re"
         entries = []
         for sd in (parameter for parameter in parameters if parameter.kind == "sd"):
             row = sd.row

@@ -73,6 +73,11 @@ def has_smooth(case):
     return SMOOTH in case.random
 
 
+def is_additive(case):
+    """Whether its covariance is linear in its parameters."""
+    return not case.random.startswith(("rr(", "ou(", "ar1("))
+
+
 def has_levels(case):
     return has_effects(case) or case.has("residual")
 
@@ -131,7 +136,7 @@ CALLS = {
     **members("random_effects random_effects_cov", "rows", has_effects),
     **members("fittedvalues resid resid_pearson", "rows table"),
     **members("resid_deviance", "rows table", is_linear),
-    **members("hessv", "rows", lambda case: is_plain(case) and not has_smooth(case)),
+    **members("hessv", "rows", lambda case: is_plain(case) and not has_smooth(case) and is_additive(case)),
     **methods("smooth_table", traits="table", works=has_smooth),
     **methods("plot_smooths", traits="rows table slow", works=has_smooth),
     **members("bsejac bsejhj covjac covjhj df_modelwc", "rows", never),

@@ -29,6 +29,8 @@ KINDS = {
     "slopes": (SLOPE, {}),
     "crossed": (CROSSED, {}),
     "related": (CROSSED, {"covariances": {"item": KINSHIP}}),
+    "reduced": ("rr(x + side | id, d = 1)", {}),
+    "ordination": ("rr(x + side | id, d = 2)", {"family": "poisson"}),
     "members": (MEMBERS, {}),
     "smooth": (f"{SMOOTH} + {ONE}", {}),
     "course": (f"{SMOOTH} + (1 | item)", {"residual": "ar1(visit | id)"}),
@@ -203,6 +205,10 @@ def is_linear(case):
     return not case.family
 
 
+def can_adjust(case):
+    return is_linear(case) and not case.has("ml") and not case.random.startswith(("rr(", "ou(", "ar1("))
+
+
 def takes_weights(case):
     return not case.has("family", "variances")
 
@@ -214,7 +220,7 @@ def has_clusters(case):
 
 
 def can_iterate(case):
-    return "+" in case.random and not case.has("kr", "dispersion", "residual", "variances")
+    return "+ (" in case.random and not case.has("kr", "dispersion", "residual", "variances")
 
 
 def can_separate(case):
@@ -245,7 +251,7 @@ OPTIONS = {
     "sum": Option("contrasts", argument("contrasts", "sum")),
     "helmert": Option("contrasts", argument("contrasts", {"dose": "helmert"})),
     "ml": Option("criterion", fitted_with(reml=False), is_linear),
-    "kr": Option("errors", fitted_with(ddf="kenward-roger"), lambda case: is_linear(case) and not case.has("ml")),
+    "kr": Option("errors", fitted_with(ddf="kenward-roger"), can_adjust),
     "cr2": Option(
         "errors",
         fitted_with(cov_type="CR2"),

@@ -154,10 +154,12 @@ def random_design(case, fit, rows):
             member = member if "scale = FALSE" in case.random else member / (share + 1)
         else:
             member = rows[group].to_numpy()[:, None] == levels
-        is_slope = (effects.term == "x").to_numpy().astype(int)
-        columns.append(member * np.where(is_slope, rows.x.to_numpy()[:, None], 1))
-        entries = variances.vcov[variances.group == group].to_numpy()  # The variances, and then any covariance.
-        within = entries[np.where(is_slope[:, None] == is_slope, is_slope, -1)]
+        columns.append(member * rows.assign(Intercept=1)[effects.term].to_numpy())
+        own = variances[variances.group == group]
+        entries = dict(
+            zip(map(frozenset, zip(own.term1, own.term2.fillna(own.term1), strict=True)), own.vcov, strict=True)
+        )
+        within = np.array([[entries[frozenset([one, other])] for one in effects.term] for other in effects.term])
         known = case.arguments.get("covariances", {}).get(group)
         blocks.append(within * (levels[:, None] == levels if known is None else known.loc[levels, levels].to_numpy()))
         modes.append(effects.estimate)

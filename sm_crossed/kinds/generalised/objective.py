@@ -16,7 +16,7 @@ from ...algebra.reweighting import reweighting_of
 from ...families import Outcomes
 from ...optimise.space import Charts, SpaceObjective
 from ...optimise.trust_region import Local
-from ...support.blocks import diagonal, eigen, level_traces, product, runs, stacked
+from ...support.blocks import diagonal, eigen, product, runs, stacked
 from ...support.types import Floats, Indices
 from .laplace import Laplace
 from .problem import GeneralisedProblem
@@ -141,7 +141,10 @@ class Hessian:
             mixed = stacked(shrinkage.mT).mT @ shrunk.reshape(change.shape).swapaxes(2, 3).reshape(tall)
             flat = directions.reshape(batch, -1, width**2)
             total[:, self.theta] += 2 * flat @ mixed.reshape(batch, width**2, count)
-            total[:, self.theta, self.theta] -= level_traces(directions, precision, precision)
+            side_by_side = directions.transpose(0, 2, 3, 1).reshape(batch, 1, width, -1)
+            turned = product(precision, side_by_side).reshape(*change.shape[:-1], -1)  # QE
+            pairs = [one.reshape(batch, -1, self.theta.stop) for one in (turned, turned.swapaxes(2, 3))]
+            total[:, self.theta, self.theta] -= pairs[0].mT @ pairs[1]
         return (total + total.mT) / 2
 
     def correction(self, steps: Floats) -> Floats:
