@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -27,11 +28,13 @@ def _without_dot(formula: str, columns: pd.Index) -> str:
     return re.sub(r"(?<=[\s~+*:(])\.(?![\w.])", lambda _: f"({' + '.join(others) or 1})", formula)
 
 
+@dataclass(eq=False, repr=False)
 class _MixedEstimator(BaseEstimator):
-    formula: str
-    family: Any
-    model_options: Mapping[str, Any] | None
-    fit_options: Mapping[str, Any] | None
+    formula: str = "~ ."
+    _: KW_ONLY
+    family: Any = None
+    model_options: Mapping[str, Any] | None = None
+    fit_options: Mapping[str, Any] | None = None
 
     def _frame(self, X: Any, reset: bool) -> pd.DataFrame:
         """A frame keeps its columns' types. Those of an array are numbers, with scikit-learn's names x0, x1, ..."""
@@ -94,19 +97,6 @@ class MixedRegressor(RegressorMixin, _MixedEstimator):
     >>> cross_val_score(MixedRegressor("~ x + (1 | g)"), X, y, groups=X.g, cv=GroupKFold(5))
     """
 
-    def __init__(
-        self,
-        formula: str = "~ .",
-        *,
-        family: Any = None,
-        model_options: Mapping[str, Any] | None = None,
-        fit_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        self.formula = formula
-        self.family = family
-        self.model_options = model_options
-        self.fit_options = fit_options
-
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Rows of X and y are matched by position. `sample_weight` is the model's `weights`."""
         y = check_array(column_or_1d(y, warn=True), ensure_2d=False, input_name="y")
@@ -117,6 +107,7 @@ class MixedRegressor(RegressorMixin, _MixedEstimator):
         return self._predict(X).to_numpy(copy=True)
 
 
+@dataclass(eq=False, repr=False)
 class MixedClassifier(ClassifierMixin, _MixedEstimator):
     """A mixed model for two classes, or for ordered ones. A known level has its effects, and a new one has none.
 
@@ -139,18 +130,7 @@ class MixedClassifier(ClassifierMixin, _MixedEstimator):
     >>> MixedClassifier("~ x + (1 | g)").fit(X, y).predict_proba(new)
     """
 
-    def __init__(
-        self,
-        formula: str = "~ .",
-        *,
-        family: str = "binomial",
-        model_options: Mapping[str, Any] | None = None,
-        fit_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        self.formula = formula
-        self.family = family
-        self.model_options = model_options
-        self.fit_options = fit_options
+    family: str = field(default="binomial", kw_only=True)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -165,10 +145,8 @@ class MixedClassifier(ClassifierMixin, _MixedEstimator):
         check_classification_targets(labels)
         self.classes_, codes = np.unique(labels, return_inverse=True)
         check_consistent_length(labels, sample_weight)
-        if (
-            np.count_nonzero(np.bincount(codes, None if sample_weight is None else np.asarray(sample_weight, float)))
-            == 1
-        ):
+        weights = None if sample_weight is None else np.asarray(sample_weight, float)
+        if np.count_nonzero(np.bincount(codes, weights)) == 1:
             raise DataError("y has one class in the rows that have any weight, so there is nothing to explain.")
         if self.family == "ordinal":  # Only y itself knows the order of its labels.
             return self._fit(X, as_series(y).array, sample_weight)

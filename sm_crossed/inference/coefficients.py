@@ -38,12 +38,9 @@ def t_table(estimate: Floats, se: Floats, df: Floats, index: pd.Index | list[str
     with np.errstate(divide="ignore", invalid="ignore"):
         t = estimate / se
     half = critical_t(df, alpha) * se
-    columns = np.column_stack([estimate, se, df, t, two_sided_p(t, df), estimate - half, estimate + half])
+    p = 2 * special.stdtr(df, -abs(t))
+    columns = np.column_stack([estimate, se, df, t, p, estimate - half, estimate + half])
     return pd.DataFrame(columns, index, ["estimate", "se", "df", "t", "p", "lower", "upper"])
-
-
-def two_sided_p(t: Floats, df: Floats) -> Floats:
-    return 2 * special.stdtr(df, -abs(t))
 
 
 def critical_t(df: Floats, alpha: float) -> Floats:

@@ -140,8 +140,6 @@ class EndSearch:
 MARGIN = 1e-5
 # A profile that is still low so many standard errors away has no end.
 FARTHEST = 25
-# A search for the finite end of a coefficient without a bound gives up after so many halvings of its bracket.
-MOST_HALVINGS = 40
 # A deviance this far below the fit's is no error of rounding or sampling.
 NOTABLE_FALL = 0.1
 
@@ -275,12 +273,10 @@ def _finite_end(profile: Profiles, member: int, estimate: float, root: float) ->
         inside = outside
     else:
         return -np.sign(estimate) * np.inf
-    for _ in range(MOST_HALVINGS):
+    while abs(inside - outside) > 1e-6 * abs(estimate):
         middle = (inside + outside) / 2
-        if abs(inside - outside) < 1e-6 * abs(estimate):
-            break
         if is_outside(middle):
             outside = middle
         else:
             inside = middle
-    return float(middle)
+    return float(inside + outside) / 2

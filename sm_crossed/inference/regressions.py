@@ -12,12 +12,11 @@ REDUNDANT_SQUARE = 1e-11
 
 
 class Regressions(NamedTuple):
-    """A row for each group, but `fitted` for each of the data's rows."""
+    """A row for each group."""
 
     estimates: Floats
     errors: Floats
     scale: Floats
-    fitted: Floats
 
 
 def by_group(fixed: Floats, response: Floats, codes: Indices, weights: Floats | None) -> Regressions:
@@ -43,7 +42,7 @@ def by_group(fixed: Floats, response: Floats, codes: Indices, weights: Floats | 
     open_directions = to_data @ (np.eye(width) - inverse @ gram[:, :-1, :-1]) * ~kept[:, None]
     sizes = np.sqrt((fixed**2).mean(axis=0))
     known = (abs(open_directions) * sizes[:, None] < 1e-7 * sizes).all(axis=2)
-    return Regressions(np.where(known, estimates, np.nan), np.where(known, errors, np.nan), scale, response - residuals)
+    return Regressions(np.where(known, estimates, np.nan), np.where(known, errors, np.nan), scale)
 
 
 def _inverse_of_independent(gram: Floats, floors: Floats) -> tuple[Floats, Mask]:

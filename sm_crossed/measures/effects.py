@@ -30,7 +30,7 @@ def distinct_variances(part: GroupedTerm) -> dict[int, str]:
     return {part.variance_names.index(name): name for name in part.variance_names}
 
 
-def _variance_rows(recipe: Recipe, covariances: Sequence[Floats]) -> list[tuple[Any, ...]]:
+def covariance_table(recipe: Recipe, covariances: Sequence[Floats], residual: float | None = None) -> pd.DataFrame:
     rows: list[tuple[Any, ...]] = []
     for position, part in recipe.noise_terms.items():
         covariance = covariances[position]
@@ -43,19 +43,10 @@ def _variance_rows(recipe: Recipe, covariances: Sequence[Floats]) -> list[tuple[
             matrix = correlations(covariance)
             for first, second in combinations(range(len(names)), 2):
                 rows.append((group, names[first], names[second], covariance[first, second], matrix[first, second]))
-    return rows
-
-
-def covariance_table(recipe: Recipe, covariances: Sequence[Floats], residual: float | None = None) -> pd.DataFrame:
-    rows = _variance_rows(recipe, covariances)
     if residual is not None:
         rows.append(("Residual", None, None, residual, np.sqrt(residual)))
     table = pd.DataFrame(rows, columns=["group", "term1", "term2", "vcov", "sdcor"])
     return table.where(table.notna(), np.nan)  # Before version 3, pandas would keep None.
-
-
-def variance_table(fit: Fitted) -> pd.DataFrame:
-    return covariance_table(fit.recipe, fit.covariances, fit.residual_row)
 
 
 def parts_of(fit: Fitted, grouping: Grouping) -> Iterator[tuple[int, GroupedTerm]]:
@@ -160,11 +151,8 @@ def cullis_reliability(fit: Fitted, grouping: Grouping, effect: str | None) -> f
     (of_sum,) = posterior.covariance_blocks(sparse.csr_array(np.ones((1, count))) @ rows, [1])
     response = rows @ posterior.fixed_response  # levels × p
     response -= response.mean(axis=0)
-    errors = (
-        posterior.covariances(rows).sum()
-        - of_sum.item() / count
-        + np.sum(response @ fit.estimates.covariance * response)
-    )
+    given_fixed = posterior.covariances(rows).sum() - of_sum.item() / count
+    errors = given_fixed + np.sum(response @ fit.estimates.covariance * response)
     spread = count - 1.0
     if known := grouping.relatedness:
         sums = spsolve_triangular(known.root.T.tocsr(), np.ones(count), lower=False)

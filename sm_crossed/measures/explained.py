@@ -4,28 +4,19 @@ from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
-from scipy import sparse, special
+from scipy import special
 
 from ..design.assembly import check_comparable
 from ..design.tables.values import examples
-from ..design.terms.groupings import Grouping, enclosing
+from ..design.terms.groupings import Grouping, enclosing, is_within
 from ..design.terms.predictors import intercept_of
 from ..fit.estimates import row_loadings
 from ..fit.fitted import Fitted, relied_on
 from ..formula import INTERCEPT, variable_name
 from ..inference.prediction.errors import variance_changes
 from ..inference.prediction.values import cases_of, predictor_for
-from ..inference.resampling.bootstrap import Bootstrap
 from ..support.errors import CrossedError
-from ..support.types import Floats, Indices, record
-
-
-@record
-class Variances:
-    """What a factor's effects add to the variance of one `row`, and to that of a level's `mean`."""
-
-    row: float
-    mean: float
+from ..support.types import Floats, Indices
 
 
 def harmonic_mean(values: Floats) -> float:
@@ -37,23 +28,13 @@ def explained_at_level(scale: float, variance: float, null_scale: float, null_va
     return 1 - (scale / n + variance) / (null_scale / n + null_variance)
 
 
-def factor_variances(fit: Fitted) -> dict[str, Variances]:
-    """The mean of z′Gz over the rows, and over the levels' mean z. Related levels have their own multiples of G."""
-    found = dict.fromkeys(fit.recipe.groupings, Variances(0.0, 0.0))
-    by_term = row_loadings(fit.design, fit.estimates.roots)
+def factor_variances(fit: Fitted) -> pd.Series:
+    """For each factor, the mean of z′Gz over the rows. Related levels have their own multiples of G."""
+    loadings = row_loadings(fit.design, fit.estimates.roots)
+    found = dict.fromkeys(fit.recipe.groupings, 0.0)
     for position, part in fit.recipe.noise_terms.items():
-        rows = fit.design.random_rows[position]
-        loadings = by_term[position]
-        count = len(rows.codes)
-        of_mean = np.nan
-        if rows.codes.shape[1] == 1:
-            sizes = np.bincount(rows.codes[:, 0])
-            sums = sparse.csc_array((np.ones(count), rows.codes[:, 0], np.arange(count + 1))) @ loadings
-            of_mean = np.mean(np.vecdot(sums, sums)[sizes > 0] / sizes[sizes > 0] ** 2)
-        earlier = found[part.grouping.name]
-        of_row = np.average(np.vecdot(loadings, loadings), weights=fit.trials)
-        found[part.grouping.name] = Variances(earlier.row + of_row, earlier.mean + of_mean)
-    return found
+        found[part.grouping.name] += np.average((loadings[position] ** 2).sum(axis=1), weights=fit.trials)
+    return pd.Series(found, dtype=float)
 
 
 def _codes(fit: Fitted) -> dict[str, Indices]:
@@ -94,22 +75,21 @@ def snijders_bosker(fit: Fitted, null: Fitted | None, grouping: Grouping | None,
     null_variances = factor_variances(null)
     scale = fit.residual_variance
     null_scale = null.residual_variance
-    totals = [sum(v.row for v in found.values()) for found in (variances, null_variances)]
     rows = {}
     for name in [grouping.name] if grouping else codes:
         if name not in codes:
             raise CrossedError(f"A row has several levels of {name!r}, so there are no groups with means.")
         null_name = _matching(fit, name, null)
         size = harmonic_mean(np.bincount(codes[name])) if n is None else n
-        blur = _mean_variance(fit, variances, name)
-        null_blur = _mean_variance(null, null_variances, null_name)
+        blur = _mean_variance(fit, name)
+        null_blur = _mean_variance(null, null_name)
         rows[name] = {
             "n": float(size),
-            "level1": explained_at_level(scale, variances[name].row, null_scale, null_variances[null_name].row),
+            "level1": explained_at_level(scale, variances[name], null_scale, null_variances[null_name]),
             "level2": explained_at_level(scale, blur, null_scale, null_blur, size),
             "mspe": scale / size + blur,
             "mspe_null": null_scale / size + null_blur,
-            "level1_total": explained_at_level(scale, totals[0], null_scale, totals[1]),
+            "level1_total": explained_at_level(scale, variances.sum(), null_scale, null_variances.sum()),
         }
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("group")
 
@@ -126,29 +106,31 @@ def _check_null(fit: Fitted, null: Fitted) -> None:
 
 def _matching(fit: Fitted, name: str, null: Fitted) -> str:
     """The null model's factor of that name, or else the one that groups the rows alike."""
-    ours = pd.factorize(_codes(fit)[name])[0]
+    ours = _codes(fit)[name]
     for other, codes in sorted(_codes(null).items(), key=lambda pair: pair[0] != name):
-        if sorted(other.split(":")) == sorted(name.split(":")) or np.array_equal(pd.factorize(codes)[0], ours):
+        if sorted(other.split(":")) == sorted(name.split(":")) or np.array_equal(codes, ours):
             return other
     raise CrossedError(
         f"The null model has no random term for {name!r}. Add one, or choose another factor with group=."
     )
 
 
-def _mean_variance(fit: Fitted, variances: dict[str, Variances], name: str) -> float:
-    """A factor's own variance, plus what each factor nested in it adds to its group means."""
+def _mean_variance(fit: Fitted, name: str) -> float:
+    """What a factor's effects, and those of each factor nested in it, add to the variance of its groups' means."""
     codes = _codes(fit)
+    loadings = row_loadings(fit.design, fit.estimates.roots)
     total = 0.0
-    for other, inner in codes.items():
-        parents = enclosing(inner, inner.max() + 1, codes[name])
-        if parents is not None:
-            total += variances[other].mean / harmonic_mean(np.bincount(parents))
+    for position, part in fit.recipe.noise_terms.items():
+        inner = codes.get(part.grouping.name)
+        if inner is not None and (parents := enclosing(inner, inner.max() + 1, codes[name])) is not None:
+            means = pd.DataFrame(loadings[position]).groupby(inner).mean()  # levels × columns
+            total += (means**2).sum(axis=1).mean() / harmonic_mean(np.bincount(parents))
     return total
 
 
 def _shared_and_residual(fit: Fitted) -> tuple[pd.Series, float]:
     """The variance of each factor whose levels rows share, and the residual's, which includes effects for each row."""
-    variances = pd.Series({name: variance.row for name, variance in factor_variances(fit).items()}, dtype=float)
+    variances = factor_variances(fit)
     for_each_row = [
         name
         for name, codes in _codes(fit).items()
@@ -197,26 +179,11 @@ def intraclass_correlations(fit: Fitted, average: Mapping[str, float] | float | 
     return (variances / (variances.sum() + residual)).rename("icc").rename_axis("group")
 
 
-def accelerated_intervals(found: Bootstrap, alpha: float) -> pd.DataFrame:
-    """Efron's (1987) BCa, with the acceleration equal to the bias correction, as it is for one variance.
-
-    A variance's estimates are skewed, and with few levels the plain percentiles of its draws lie too low.
-    """
-    table = pd.DataFrame({"estimate": found.estimate, "lower": np.nan, "upper": np.nan})
-    for name, draws in found.draws.items():
-        below = (draws <= found.estimate[name] + 1e-9).mean()
-        bias = np.clip(special.ndtri(below), 0, 0.25)
-        shifted = bias + special.ndtri([alpha / 2, 1 - alpha / 2])
-        levels = special.ndtr(bias + shifted / np.maximum(1 - bias * shifted, 1e-9))
-        table.loc[name, ["lower", "upper"]] = draws.quantile(levels).to_numpy()
-    return table
-
-
 def total_sd(fit: Fitted) -> tuple[float, float]:
     """That of one row about the population's mean, on the scale of the linear predictor, and Satterthwaite's df."""
     if not (fit.response_model.is_normal or fit.link.latent_variance):
         raise CrossedError("This family has no one SD on its link's scale. Give sigma=, or use pairs(ratios=True).")
-    variance = fit.residual_variance + sum(found.row for found in factor_variances(fit).values())
+    variance = fit.residual_variance + factor_variances(fit).sum()
     errors = fit.variance_errors
     rows = predictor_for(cases_of(fit, None, True, None), "average", None, "linear")
     of_effects = np.array([np.average(change, weights=fit.trials) for change in variance_changes(rows, errors)])
@@ -231,9 +198,8 @@ def _changing_with(fit: Fitted, name: str) -> list[str]:
     found = [other for other, grouping in groupings.items() if name in map(variable_name, grouping.variables)]
     if found and name not in groupings:
         return found
-    codes = _codes(fit)
     outer = fit.design.codes_of(fit.recipe.grouping(name))
-    return [other for other, inner in codes.items() if enclosing(inner, inner.max() + 1, outer) is not None]
+    return [other for other, inner in _codes(fit).items() if is_within(inner, outer)]
 
 
 def check_meta_analysis(fit: Fitted, instead: str) -> None:
@@ -253,7 +219,7 @@ def heterogeneity(fit: Fitted) -> pd.Series:
     # The last entry of the triangle is the length of what least squares leaves of the response.
     q = np.asarray(np.linalg.qr(whitened, mode="r"))[-1, -1] ** 2
     df = len(design) - design.fixed.shape[1]
-    variances = pd.Series({f"I2|{name}": found.row for name, found in factor_variances(fit).items()}, dtype=float)
+    variances = factor_variances(fit).add_prefix("I2|")
     shares = variances / (variances.sum() + fit.residual_variance)
     # With no variance to estimate, Q gives the moment estimate.
     total = shares.sum() if len(shares) else 1 - df / max(q, df)

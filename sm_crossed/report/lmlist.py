@@ -12,7 +12,7 @@ from ..design.source import caller_names, source_of
 from ..design.terms.groupings import grouping_of
 from ..formula import term_name
 from ..formula.parser import parse_grouped
-from ..inference.coefficients import check_alpha, critical_t, two_sided_p
+from ..inference.coefficients import check_alpha, t_table
 from ..inference.regressions import by_group
 from ..support.display import Displayed
 from ..support.errors import FormulaError, IdentifiabilityWarning, warn
@@ -50,13 +50,8 @@ class LmList(Displayed):
         >>> smc.lmlist("logrt ~ so | subject", data).t_test()
         """
         check_alpha(alpha)
-        estimate = self.params.mean()
-        se = self.params.sem()
         df = self.params.count() - 1
-        t = estimate / se
-        half = critical_t(df, alpha) * se
-        columns = {"estimate": estimate, "se": se, "df": df, "t": t, "p": two_sided_p(t, df)}
-        return pd.DataFrame({**columns, "lower": estimate - half, "upper": estimate + half})
+        return t_table(self.params.mean(), self.params.sem(), df, df.index, alpha).assign(df=df)
 
     def plot(self, x: str | None = None, *, levels: Any = None, ax: "Axes | None" = None) -> "Figure":
         """A panel a group, with its rows, its own line and the pooled one.
@@ -99,7 +94,7 @@ def lmlist(formula: str, data: Any, *, subset: Any = None, weights: Any = None, 
     grouping, column = grouping_of(design.rows, group, term_name(group))
     codes = column[:, 0]
     labels = grouping.labels.rename(grouping.name)
-    estimates, errors, scale, _ = by_group(design.fixed, design.net_response, codes, design.weights)
+    estimates, errors, scale = by_group(design.fixed, design.net_response, codes, design.weights)
     lost = np.isnan(estimates).any(axis=1).sum()
     if lost:
         warn(

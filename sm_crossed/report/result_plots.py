@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..inference.means.grid import fitted_column
+from ..inference.means.grid import distinct, fitted_column
 from ..inference.means.marginal_means import Means, Names, names_in
 from ..support.display import NotedFrame
 from ..support.errors import CrossedError
@@ -22,10 +22,8 @@ from .figures import (
     guides,
     literal,
     new_axes,
-    new_figure,
     points,
     shortened,
-    shown_once,
     wrapped,
 )
 
@@ -182,7 +180,7 @@ def _plot_table(
 
     set_heading = figure.suptitle if panel else grid[0].set_title
     set_heading(literal(caption.heading), fontsize="medium")
-    _write_notes(figure, ax, table.attrs["notes"])
+    _write_notes(figure, ax, table.attrs.get("notes", []))
     if trace:
         entries = [handles[line] for line in range(len(trace_names))], trace_names
         look: dict[str, Any] = {"title": literal(", ".join(trace)), "frameon": False, "ncols": ceil(len(handles) / 12)}
@@ -260,11 +258,7 @@ def _roles(columns: list[str], x: str | None, trace: Names, panel: Names, one_pa
 
 def _combinations(labels: pd.DataFrame, names: list[str]) -> tuple[Indices, list[str]]:
     """Each mean's combination of some columns, and the combinations' names. The first column changes fastest."""
-    keys = np.zeros(len(labels), dtype=int)
-    for name in reversed(names):
-        codes, levels = pd.factorize(labels[name], use_na_sentinel=False)
-        keys = keys * len(levels) + codes
-    _, firsts, codes = np.unique(keys, return_index=True, return_inverse=True)
+    firsts, codes = distinct((labels[name] for name in reversed(names)), len(labels))
     return codes, [", ".join(shortened(labels[name][row]) for name in names) for row in firsts]
 
 
@@ -326,9 +320,8 @@ def _raw_means(means: Means, labels: pd.DataFrame, unit: str) -> pd.Series:
     weights = np.ones(len(design)) if design.weights is None else design.weights
     trials = 1.0 if design.trials is None else design.trials
     response = design.response
-    if (
-        design.recipe.has_offset and means.population != "rows"
-    ):  # Each row is brought to the offset that its mean is at.
+    if design.recipe.has_offset and means.population != "rows":
+        # Each row is brought to the offset that its mean is at.
         excess = design.offset_or_zero - means.grid.offsets()[cells]
         if means.fit.link.name == "log":
             trials = trials * np.exp(excess)
@@ -357,17 +350,10 @@ class PowerCurve(pd.DataFrame):
         --------
         >>> fit.power("so", levels={"subject": [20, 40, 60], "item": [16, 32]}).plot()
         """
-        ax = new_figure(5.5, 3.8).subplots() if ax is None else ax
-        table = pd.DataFrame(self).reset_index()
-        varied = [name for name in self.index.names if table[name].nunique() > 1]
-        across, *others = varied or self.index.names[:1]
-        for sizes, rows in table.sort_values(across).groupby(others) if others else [((), table.sort_values(across))]:
-            errors = [rows.power - rows.lower, rows.upper - rows.power]
-            ax.errorbar(rows[across], rows.power, errors, marker="o", capsize=3, label=", ".join(map(str, sizes)))
-        ax.set(ylim=(0, 1.02), xticks=table[across].unique(), ylabel="Power")
-        ax.set_xlabel(f"Levels of {across}", parse_math=False)
-        ax.set_title(self.attrs.get("test", ""), parse_math=False)
-        ax.grid(axis="y", alpha=0.3)
-        if others:
-            ax.legend(title=f"Levels of {', '.join(others)}").get_title().set_parse_math(False)
-        return shown_once(ax.figure.figure)
+        table = pd.DataFrame(self).rename(columns={"power": "estimate"})
+        table.index = table.index.set_names([f"Levels of {name}" for name in table.index.names])
+        sizes = table.index.to_frame()
+        across, *others = [name for name in sizes if sizes[name].nunique() > 1] or list(sizes)[:1]
+        figure = _plot_table(table, (across, others, []), Caption(self.attrs.get("test", ""), "Power", None), ax)
+        (ax or figure.axes[0]).set_ylim(0, 1.02)
+        return figure

@@ -9,7 +9,6 @@ import pandas as pd
 from ..design.assembly import Design
 from ..design.source import caller_names
 from ..fit.fitted import SINGULAR_TOLERANCE, Fitted
-from ..fit.population import Population
 from ..fit.robust import cluster_name, with_errors_of
 from ..inference.coefficients import part_table
 from ..inference.imputation import impute
@@ -34,9 +33,7 @@ from .updating import MODEL_ARGUMENTS, updated_design
 
 
 class CommonMethods(MeansMethods, MeasureMethods, PlotMethods, PredictionMethods, SimulationMethods):
-    @property
-    def _population(self) -> Population:
-        return self._fit.population
+    _population: Any = property(lambda self: self._fit.population)
 
     def _fit_design(self, design: Design) -> Fitted:
         return with_errors_of(self._fit.refit(design), self._fit)
@@ -107,7 +104,7 @@ class CommonMethods(MeansMethods, MeasureMethods, PlotMethods, PredictionMethods
         --------
         >>> fit.varcorr().query("group == 'subject'")
         """
-        return effects.variance_table(self._fit)
+        return effects.covariance_table(self._fit.recipe, self._fit.covariances, self._fit.residual_row)
 
     def ranef(self, group: str | None = None) -> pd.DataFrame:
         """Each level's effects: their conditional modes, and their SDs given the fixed effects.

@@ -8,6 +8,7 @@ import pandas as pd
 
 from ..inference.coefficients import check_alpha
 from ..inference.resampling.bootstrap import Seed, bootstrap, seeds_for
+from ..inference.resampling.pivots import accelerated_intervals
 from ..measures import effects, explained
 from ..support.display import noted
 from .base import ResultsBase, fit_inside
@@ -100,7 +101,7 @@ class MeasureMethods(ResultsBase):
         check_alpha(alpha)
         found = bootstrap(self._fit, seeds_for(n, seed), n_jobs, statistic)
         note = f"{100 * (1 - alpha):g}% intervals from {len(found.draws):,} replicates of a parametric bootstrap."
-        return noted(explained.accelerated_intervals(found, alpha), [note])
+        return noted(accelerated_intervals(found, alpha), [note])
 
     def reliability(self, group: str | None = None, effect: str | None = None) -> float:
         """Cullis's heritability: the share of the differences between levels that their predicted effects capture.

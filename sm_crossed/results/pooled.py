@@ -11,7 +11,7 @@ from ..inference.coefficients import part_table
 from ..inference.means.marginal_means import Names
 from ..inference.pooling import PooledFit, check_poolable
 from ..inference.tests.f_tests import term_table, type_named
-from ..measures.effects import variance_table
+from ..measures.effects import covariance_table
 from ..report.summary import Summary, summarise_pooled
 from ..support.choices import Ddf
 from ..support.display import noted
@@ -124,7 +124,7 @@ class PooledResults(MeansMethods):
         --------
         >>> pooled.varcorr()
         """
-        return variance_table(self._fit)
+        return covariance_table(self._fit.recipe, self._fit.covariances, self._fit.residual_row)
 
     def anova(self, type: Literal[1, 2, 3, "I", "II", "III"] = 3, ddf: Ddf | None = None) -> pd.DataFrame:
         """Tests of the fixed terms by the statistic D1, a row a term: `num_df, den_df, F, p`.

@@ -1,4 +1,4 @@
-"""The methods that simulate, which fits share with a model whose parameters are assumed, and a fit's `impute`."""
+"""The methods that simulate, which fits share with a model whose parameters are assumed."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -23,13 +23,8 @@ from ..support.errors import CrossedError, FormulaError
 
 
 class SimulationMethods:
-    @property
-    def _population(self) -> Population:
-        raise NotImplementedError
-
-    def _fit_design(self, design: Design) -> Fitted:
-        raise NotImplementedError
-
+    _population: Population
+    _fit_design: Callable[[Design], Fitted]
     _method: Callable[[str | None], str]
 
     def simulate(self, n: int = 1, seed: Seed = None) -> pd.DataFrame:
@@ -113,23 +108,19 @@ class AssumedModel(SimulationMethods, Displayed):
     """What `model.assume` returns. It has `simulate` and `power`, and analyses each study as `model.fit()` would."""
 
     def __init__(self, population: Population, others: dict[str, float]) -> None:
-        self._assumed = population
+        self._population = population
         self._others = others
-
-    @property
-    def _population(self) -> Population:
-        return self._assumed
 
     def _fit_design(self, design: Design) -> Fitted:
         kind = kind_of(design.recipe)
         return kind.fit(design, Options(reml=kind.reml_for(design.recipe, None)))
 
     def _method(self, ddf: str | None) -> str:
-        recipe = self._assumed.design.recipe
+        recipe = self._population.design.recipe
         return kind_of(recipe).ddf_for(recipe, {"ddf": ddf})
 
     def sections(self) -> list[str | pd.DataFrame]:
-        population = self._assumed
+        population = self._population
         recipe = population.design.recipe
         values = np.append(population.fixed_effects, list(self._others.values()))
         sections: list[str | pd.DataFrame] = [

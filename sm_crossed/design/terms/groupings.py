@@ -156,3 +156,8 @@ def enclosing(inner: Indices, count: int, outer: Indices) -> Indices | None:
     # The first rows settle most crossed factors.
     nested = all((parents[inner[rows]] == outer[rows]).all() for rows in (slice(1000), slice(1000, None)))
     return parents if nested else None
+
+
+def is_within(inner: Indices, outer: Indices) -> bool:
+    """Whether each `inner` code occurs with only one `outer` code. The code -1 counts as any other."""
+    return enclosing(inner, inner.max() + 2, outer) is not None

@@ -17,8 +17,8 @@ from ...design.expressions.vectors import Memory
 from ...design.recipe import Recipe
 from ...design.tables.table import Table
 from ...design.tables.values import Labels, as_labels
+from ...design.terms.groupings import is_within
 from ...support.errors import CrossedError, DataError
-from ...support.types import Indices
 from .grid import WEIGHTS, Axis, Grid, fitted_column, fitted_mean
 
 
@@ -163,7 +163,7 @@ def _axis(design: Design, name: str, factors: Sequence[str], is_group: bool) -> 
     codes[~missing] = labels.codes
     # As in f.fillna("none"), rows without a value join another's level or make one of their own.
     for factor in readers if missing.any() else ():
-        levels = _level_codes(design, factor)
+        levels = as_labels(design.values[factor]).codes
         code_of_level = np.full(levels.max() + 1, -1)
         code_of_level[levels[~missing]] = labels.codes
         codes[missing] = code_of_level[levels[missing]]
@@ -173,14 +173,10 @@ def _axis(design: Design, name: str, factors: Sequence[str], is_group: bool) -> 
     return Axis(labels.levels, None if is_covariate else codes)
 
 
-def _level_codes(design: Design, factor: str) -> Indices:
-    return as_labels(design.values[factor]).codes
-
-
 def _makes_levels_of(design: Design, factor: str, name: str) -> bool:
     """Whether a factor takes a numeric column's values for levels, as `C(dose)` does and `I(dose > 2)` does not."""
     values = pd.Series(fitted_column(design, name))
-    if _determines(_level_codes(design, factor), pd.factorize(values, use_na_sentinel=False)[0]):
+    if is_within(as_labels(design.values[factor]).codes, pd.factorize(values, use_na_sentinel=False)[0]):
         return True
     row = {column: fitted_column(design, column)[:1] for column in design.recipe.columns_read([factor])}
     try:
@@ -188,13 +184,6 @@ def _makes_levels_of(design: Design, factor: str, name: str) -> bool:
     except DataError:  # The mean is not in any level.
         return True
     return False
-
-
-def _determines(inner: Indices, outer: Indices) -> bool:
-    """Whether each code of `inner` occurs with only one code of `outer`."""
-    chosen = np.zeros(inner.max() + 2, dtype=int)
-    chosen[inner] = outer
-    return bool((chosen[inner] == outer).all())
 
 
 def _nests(recipe: Recipe, axes: Mapping[str, Axis], candidates: Sequence[str]) -> dict[str, list[str]]:
@@ -209,7 +198,7 @@ def _nests(recipe: Recipe, axes: Mapping[str, Axis], candidates: Sequence[str]) 
     for outer, inner in permutations(codes, 2):
         if inner not in candidates or inner in nests.get(outer, ()):
             continue
-        is_nested = _determines(codes[inner], codes[outer])
+        is_nested = is_within(codes[inner], codes[outer])
         if not is_nested and terms_with[inner] and terms_with[inner] < terms_with[outer]:
             filled = len(np.unique(codes[inner] * len(axes[outer]) + codes[outer]))
             is_nested = filled < len(axes[inner]) * len(axes[outer])

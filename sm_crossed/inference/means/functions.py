@@ -22,7 +22,7 @@ from ...support.limits import require_memory
 from ...support.types import Floats, Indices, Mask, record
 from ..coefficients import t_table, t_tests
 from ..tests.hypotheses import left_null_space
-from .grid import Grid, fitted_column
+from .grid import Grid, distinct, fitted_column
 
 Function = Callable[[Floats], Floats]
 
@@ -317,7 +317,7 @@ def _mean_effects(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str 
         terms[position] = codes, columns
         if (codes < 0).any():
             groups = [cells[name] for name in fit.recipe.columns_read(part.grouping.variables)]
-            levels = np.unique(groups, axis=1, return_inverse=True)[1].ravel()
+            levels = distinct(groups, len(table))[1]
             is_of_level = sparse.csr_array((1.0 * (codes[:, 0] < 0), (np.arange(len(table)), levels)))
             loadings = columns @ fit.estimates.roots[position]  # means × normals of a level
             unseen += [sparse.diags_array(loading) @ is_of_level for loading in loadings.T]

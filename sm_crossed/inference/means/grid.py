@@ -1,6 +1,6 @@
 """The grid of predictor values that marginal means average over, and the weight of each of its cells."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -15,6 +15,7 @@ from ...design.assembly import Design
 from ...design.coding.columns import Coding
 from ...design.tables.table import Table
 from ...design.terms.predictors import GroupedTerm
+from ...families.outcomes import distinct_rows
 from ...support.errors import CrossedError, DataError
 from ...support.limits import require_memory
 from ...support.types import Floats, Indices, Mask, record
@@ -293,6 +294,12 @@ def _count(cells: Cells) -> int:
 
 def _some_of(cells: Cells, chosen: Mask) -> Cells:
     return {name: codes[chosen] for name, codes in cells.items()}
+
+
+def distinct(columns: Iterable[Any], count: int) -> tuple[Indices, Indices]:
+    """The first row of each combination of some columns' values, and each row's. The last column changes fastest."""
+    codes = (pd.factorize(values, use_na_sentinel=False)[0] for values in columns)
+    return distinct_rows(np.zeros(count, dtype=int), *codes)
 
 
 def fitted_mean(design: Design, name: str) -> Any:

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ...families.outcomes import distinct_rows
 from ...fit.fitted import Fitted
 from ...support.display import Displayed, noted
 from ...support.errors import CrossedError, collected_notes
@@ -23,7 +22,7 @@ from .functions import (
     mean_functions,
     random_terms_of,
 )
-from .grid import Grid
+from .grid import Grid, distinct
 from .multiplicity import adjusted_table
 from .population import RowGrid, population_functions, population_variables
 
@@ -182,8 +181,8 @@ class Means(Displayed):
         """A code for each mean's level of `by`, in which all the values of a smooth's covariate count as one."""
         recipe = self.fit.recipe
         along = recipe.columns_read(name for term in recipe.smooths.values() for name in term.block.covariates)
-        others = [self.index.get_level_values(name).factorize()[0] for name in self.by if name not in along]
-        return distinct_rows(np.zeros(len(self.index), dtype=int), *others)[1]
+        others = [self.index.get_level_values(name) for name in self.by if name not in along]
+        return distinct(others, len(self.index))[1]
 
     def _tested(
         self,

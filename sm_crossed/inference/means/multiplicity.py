@@ -183,14 +183,10 @@ def _adjusted(
         return multipletests(single, method=method.replace("fdr", "fdr_bh"))[1], critical_t(df, 2 * each / tails)
     if method == "mvt" and count > LARGEST_MVT_FAMILY:
         raise LimitError(f"adjust='mvt' takes at most {LARGEST_MVT_FAMILY} tests, not {count:,}. Use 'holm'.")
-    tail = _tukey_tail(count) if method == "tukey" else multivariate_t_tail(covariance(), tails)
+    means = round((1 + np.sqrt(1 + 8 * count)) / 2)  # So many have `count` pairs.
+    tail: Tail = multivariate_t_tail(covariance(), tails) if method == "mvt" else lambda t, df: tukey_p(t, means, df)
     # Far in the tail, the bounds for one test and from Bonferroni are sharper than the integral.
     return tail(t, df).clip(single, count * single), _critical_values(tail, df, tails, alpha)
-
-
-def _tukey_tail(pairs: int) -> Tail:
-    means = round((1 + np.sqrt(1 + 8 * pairs)) / 2)
-    return lambda t, df: tukey_p(t, means, df)
 
 
 def _critical_values(tail: Tail, df: Floats, tails: int, alpha: float) -> Floats:

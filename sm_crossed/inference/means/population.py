@@ -1,25 +1,24 @@
 """The population's mean response, with the random effects integrated out: over the fitted rows, or on a grid."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
 from math import ceil
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
 from ...design.tables.table import Table
-from ...families.outcomes import distinct_rows
 from ...fit.fitted import Fitted
 from ...fit.uncertainty import Uncertainty
 from ...support.errors import CrossedError, collected_notes
-from ...support.types import Floats, Indices, record
+from ...support.types import Floats, record
 from ..prediction.errors import slopes_in_others, variance_changes
 from ..prediction.values import cases_of, predictor_for
 from .functions import NO_BOUND, MeanFunctions
-from .grid import SMALL_GRID, Grid, fitted_column
+from .grid import SMALL_GRID, Grid, distinct, fitted_column
 
 
 @record
@@ -51,16 +50,16 @@ class RowGrid(Grid):
 
     def average(self, columns: Sequence[str], evaluate: Callable[[Table], Floats]) -> Floats:
         own = {name: fitted_column(self.design, name) for name in columns if name not in self.axes}
-        rows, places = _distinct(own, len(self.design))
+        rows, places = distinct(own.values(), len(self.design))
         shares = np.bincount(places, self.counts)
         shares = shares / shares.sum()
         set_by_cells = [name for name in columns if name in self.axes]
 
         def over_rows(cells: Table) -> Floats:
             given = {name: cells[name] for name in set_by_cells}
-            distinct, of_cell = _distinct(given, len(cells))
+            firsts, of_cell = distinct(given.values(), len(cells))
             averages = []
-            for batch in np.array_split(distinct, ceil(len(distinct) / ceil(SMALL_GRID / len(rows)))):
+            for batch in np.array_split(firsts, ceil(len(firsts) / ceil(SMALL_GRID / len(rows)))):
                 crossed = {name: values[np.tile(rows, len(batch))] for name, values in own.items()}
                 crossed |= {name: values[batch.repeat(len(rows))] for name, values in given.items()}
                 found = evaluate(Table(pd.DataFrame(index=pd.RangeIndex(len(batch) * len(rows))), crossed))
@@ -68,11 +67,6 @@ class RowGrid(Grid):
             return np.vstack(averages)[of_cell]
 
         return super().average(set_by_cells, over_rows)
-
-
-def _distinct(columns: Mapping[str, Any], count: int) -> tuple[Indices, Indices]:
-    """The first of each set of equal rows, and each row's set."""
-    return distinct_rows(np.zeros(count, dtype=int), *(pd.factorize(values)[0] for values in columns.values()))
 
 
 def population_variables(fit: Fitted) -> list[str]:
@@ -117,9 +111,9 @@ def population_functions(fit: Fitted, grid: Grid, slope_in: str | None, ddf: str
         uncertainty = replace(extended, method=uncertainty.method)
     values, rows = np.split(found, [1], axis=1)
     errors = replace(uncertainty, coefficients=np.zeros(rows.shape[1]))
-    notes = ["These are the population's means, over the distribution of the random effects."] * bool(
-        recipe.noise_terms
-    )
+    notes = []
+    if recipe.noise_terms:
+        notes.append("These are the population's means, over the distribution of the random effects.")
     notes += grid.beyond_smooths(list(recipe.mean_smooths.values()))
     if recipe.submodels.keys() & {"zero_inflation", "hurdle"}:
         notes.append("They include the model for zeros.")

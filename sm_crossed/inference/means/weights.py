@@ -13,6 +13,7 @@ from scipy import sparse
 from ...support.errors import CrossedError
 from ...support.limits import require_memory
 from ...support.types import Floats, Indices, Mask
+from .grid import distinct
 
 NAMES = ("pairwise", "consec", "control", "eff", "poly", "interaction")
 DEGREES = ("linear", "quadratic", "cubic", "quartic", "degree 5", "degree 6")
@@ -121,17 +122,14 @@ def joint_weights(levels: pd.Index, nests: Mapping[str, Sequence[str]]) -> Itera
     varying = [name for name in codes if codes[name].any()]
     parents = {name: set(nests.get(name, ())).intersection(varying) for name in varying}
 
-    def cells(names: Iterable[str]) -> Indices:
-        """For each mean, a number for its combination of these factors."""
-        return reduce(
-            lambda keys, name: keys * (codes[name].max() + 1) + codes[name], names, np.zeros(len(levels), int)
-        )
+    def cells(names: Iterable[str]) -> tuple[Indices, Indices]:
+        return distinct((codes[name] for name in names), len(levels))
 
     # Each mean's share in an average over one factor: one over the number of its levels in that mean's parents.
     shares = {}
     for name in varying:
-        within = cells(parents[name])
-        _, firsts = np.unique(cells([name, *parents[name]]), return_index=True)
+        _, within = cells(parents[name])
+        firsts, _ = cells([name, *parents[name]])
         shares[name] = 1 / np.bincount(within[firsts])[within]
 
     for degree in range(1, len(varying) + 1):
@@ -140,7 +138,7 @@ def joint_weights(levels: pd.Index, nests: Mapping[str, Sequence[str]]) -> Itera
             if outer <= set(term):
                 average = prod((shares[name] for name in varying if name not in term), start=np.ones(len(levels)))
                 compared = [codes[name] for name in term if name not in outer]
-                within = cells(outer)
+                _, within = cells(outer)
                 rows = [average * _against_first(compared, within == cell) for cell in np.unique(within)]
                 yield ":".join(term), sparse.csr_array(np.vstack(rows))
 

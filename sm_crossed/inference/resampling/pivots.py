@@ -23,10 +23,8 @@ def bootstrap_intervals(fit: Fitted, found: Bootstrap, ddf: str, alpha: float) -
     """Correlations keep their percentile intervals."""
     table = found.conf_int(alpha)
     stretch = _stretch(fit, ddf, alpha)
-    estimates = found.estimate[stretch.index]
-    table.loc[stretch.index] = (
-        table.loc[stretch.index].sub(estimates, axis=0).mul(stretch, axis=0).add(estimates, axis=0)
-    )
+    for end in table:
+        table.loc[stretch.index, end] = found.estimate + stretch * (table[end] - found.estimate)
     for parameter in fit.parameters:
         if parameter.kind == "sd" and len(found.draws):
             table.loc[parameter.name] = _sd_interval(parameter, found.draws[parameter.name].to_numpy(), alpha)
@@ -57,3 +55,18 @@ def _sd_interval(parameter: Parameter, draws: Floats, alpha: float) -> Floats:
         low = min(low, np.polyval(np.polyfit(scores[hidden:], roots[hidden:], 1), special.ndtri(alpha / 2)))
     with np.errstate(divide="ignore"):
         return np.sqrt((variance / np.array([high, max(low, 0)]) ** 3 - noise**2).clip(0))
+
+
+def accelerated_intervals(found: Bootstrap, alpha: float) -> pd.DataFrame:
+    """Efron's (1987) BCa, with the acceleration equal to the bias correction, as it is for one variance.
+
+    A variance's estimates are skewed, and with few levels the plain percentiles of its draws lie too low.
+    """
+    table = pd.DataFrame({"estimate": found.estimate, "lower": np.nan, "upper": np.nan})
+    for name, draws in found.draws.items():
+        below = (draws <= found.estimate[name] + 1e-9).mean()
+        bias = np.clip(special.ndtri(below), 0, 0.25)
+        shifted = bias + special.ndtri([alpha / 2, 1 - alpha / 2])
+        levels = special.ndtr(bias + shifted / np.maximum(1 - bias * shifted, 1e-9))
+        table.loc[name, ["lower", "upper"]] = draws.quantile(levels).to_numpy()
+    return table

@@ -11,7 +11,7 @@ import pandas as pd
 from scipy import stats
 
 from ...design.assembly import Design
-from ...design.terms.groupings import enclosing
+from ...design.terms.groupings import is_within
 from ...fit.fitted import Fitted
 from ...fit.population import Population, Seeds, columns_named, is_name_of, with_effects
 from ...fit.robust import with_errors_of
@@ -139,7 +139,7 @@ def _copy_levels(codes: dict[str, Indices], name: str, count: int, fixed: Floats
     """The rows to repeat, and the new codes of the factor and of those nested in it."""
     own = codes[name]
     sizes = np.bincount(own)
-    nested = [other for other, values in codes.items() if enclosing(values, values.max() + 1, own) is not None]
+    nested = [other for other, values in codes.items() if is_within(values, own)]
     crossed = [values for other, values in codes.items() if other not in nested]
     order = _by_treatment(own, fixed, crossed)
     # An even spacing through that order keeps the conditions and lists in balance.

@@ -32,9 +32,12 @@ def term_hypotheses(design: Design, kind: int) -> Hypotheses:
         return {}
     # The three types agree on a lone term.
     rows_of = _type_one if len(terms) == 1 else {1: _type_one, 2: _type_two, 3: _type_three}[kind]
+    width = design.fixed.shape[1]
+    if design.recipe.has_thresholds:  # They hold the intercept, for which every hypothesis is adjusted.
+        design = design.with_fixed_term(design.recipe.fixed_term.with_intercept())
     with limited_threads():
-        rows = dict(rows_of(_with_intercept(design) if design.recipe.has_thresholds else design))
-    return {term: rows[term][:, -design.fixed.shape[1] :] for term in terms}
+        rows = dict(rows_of(design))
+    return {term: rows[term][:, -width:] for term in terms}
 
 
 def type_three_of(fit: Fitted) -> Sequence[Floats]:
@@ -54,11 +57,6 @@ def as_mean(design: Design, part: str) -> Design:
     formula = replace(recipe.formula, fixed=tuple(dict.fromkeys(predictor.fixed.coding.term_of_column)))
     recipe = replace(recipe, formula=formula, predictors={MEAN: predictor})
     return replace(design, recipe=recipe, predictors={MEAN: design.predictors[part]})
-
-
-def _with_intercept(design: Design) -> Design:
-    """An ordinal model's thresholds hold its intercept, for which every hypothesis is adjusted."""
-    return design.with_fixed_term(design.recipe.fixed_term.with_intercept())
 
 
 def term_columns(recipe: Recipe) -> dict[Term, Indices]:

@@ -8,7 +8,7 @@ from scipy.sparse.linalg import spsolve_triangular
 
 from ...covariance import kinds
 from ...design.assembly import Design, check_comparable
-from ...design.terms.groupings import enclosing
+from ...design.terms.groupings import is_within
 from ...design.terms.predictors import GroupedTerm, TermRows
 from ...fit.fitted import Fitted
 from ...support.types import Floats, Indices
@@ -66,10 +66,8 @@ def _has_submodel(inner: Design, outer: Design, name: str, order: Indices) -> bo
 
     def predictor(design: Design) -> tuple[Floats, Floats]:
         own = design.submodels.get(name)
-        zeros = np.zeros(len(design))
-        return (
-            (zeros[:, None] + 1, zeros) if own is None else (own.columns, zeros if own.offset is None else own.offset)
-        )
+        columns = np.ones((len(design), 1)) if own is None else own.columns
+        return columns, np.zeros(len(design)) if own is None or own.offset is None else own.offset
 
     if name != "dispersion" and name not in outer.submodels:
         return False
@@ -89,19 +87,14 @@ def _has_residuals(inner: Design, outer: Design, order: Indices) -> bool:
         return True  # Further random terms may give such correlations.
     if theirs is None or outer.residual is None:
         return False
-    if not (
-        _is_within(inner.residual.ids, outer.residual.ids[order])
-        and _is_within(outer.residual.by[order], inner.residual.by)
-    ):
+    if not is_within(inner.residual.ids, outer.residual.ids[order]):
+        return False
+    if not is_within(outer.residual.by[order], inner.residual.by):
         return False
     if not ours.homogeneous and theirs.homogeneous and "dispersion" not in outer.submodels:
         return False
     # Two visits have one correlation under any structure.
     return len(theirs.visits) <= 2 or kinds()[theirs.structure].includes(ours.structure)
-
-
-def _is_within(inner: Indices, outer: Indices) -> bool:
-    return enclosing(inner, inner.max() + 1, outer) is not None
 
 
 def _part_lacking(inner: Design, larger: Fitted, order: Indices) -> GroupedTerm | None:

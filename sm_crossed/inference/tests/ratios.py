@@ -49,10 +49,8 @@ def ratio_table(
 
     Where a deviance was estimated by sampling, `chisq_error` bounds the standard error that this leaves.
     """
-    no_test = (np.nan, np.nan, np.nan)
-    npar, deviance, error = np.array(models, dtype=float).reshape(-1, 3).T
-    known = [no_test if other is None else other for other in others]
-    other_npar, other_deviance, other_error = np.array(known, dtype=float).reshape(-1, 3).T
+    npar, deviance, error = np.reshape(models, (-1, 3)).T
+    other_npar, other_deviance, other_error = np.reshape([other or [np.nan] * 3 for other in others], (-1, 3)).T
     df = abs(npar - other_npar)
     gain = np.where(npar < other_npar, deviance - other_deviance, other_deviance - deviance)
     chisq = np.maximum(gain, 0)
@@ -72,6 +70,17 @@ def ratio_table(
     return pd.DataFrame(columns, index)
 
 
+def _against(fit: Fitted, smaller: Mapping[str, Criterion]) -> pd.DataFrame:
+    """A row for the model without each term."""
+    index = pd.Index(list(smaller), name="term")
+    return ratio_table(list(smaller.values()), [criterion(fit)] * len(smaller), index, fit.estimates.sample_size)
+
+
+def _refuse_robust(fit: Fitted, advice: str) -> None:
+    if fit.robust:
+        raise CrossedError(f"Likelihood ratios rely on the model's covariance, which CR2 does not. {advice}.")
+
+
 def on_one_criterion(named: Mapping[str, Fitted]) -> dict[str, Fitted]:
     """The fits by ML and by one integration, from the smallest."""
     fits = list(named.values())
@@ -84,11 +93,9 @@ def on_one_criterion(named: Mapping[str, Fitted]) -> dict[str, Fitted]:
             "One fit gives the response a probability and another a density, so neither their likelihoods nor their "
             "AIC can be compared. Compare their predictions for rows that they were not fitted to."
         )
-    if any(fit.robust for fit in fits) and len({fit.design.fixed.shape[1] for fit in fits}) > 1:
-        raise CrossedError(
-            "Likelihood ratios rely on the model's covariance, which CR2 does not. Test fixed effects with the larger "
-            "fit's anova() or f_test()."
-        )
+    if len({fit.design.fixed.shape[1] for fit in fits}) > 1:
+        for fit in fits:
+            _refuse_robust(fit, "Test fixed effects with the larger fit's anova() or f_test()")
     ordered = sorted(named, key=lambda name: named[name].parameter_count)
     return {name: named[name].comparable_with(fits) for name in ordered}
 
@@ -123,27 +130,23 @@ def compare(fits: dict[str, Fitted]) -> pd.DataFrame:
 
 
 def drop_fixed_terms(fit: Fitted) -> pd.DataFrame:
-    if fit.robust:
-        raise CrossedError("Likelihood ratios rely on the model's covariance, which CR2 does not. Use anova().")
+    _refuse_robust(fit, "Use anova()")
     full = fit.by_ml
     columns = term_columns(fit.recipe)
     droppable = [term for term in columns if term and not any(set(other) > set(term) for other in columns)]
-    smaller = []
+    smaller = {}
     for dropped in droppable:
         # The rest is coded anew: without an intercept, another factor may have to take over the column for the mean.
         rest = [term for term in fit.recipe.formula.fixed if term != dropped]
-        smaller.append(criterion(full.refit(full.design.with_fixed(rest))))
-    index = pd.Index([term_name(term) for term in droppable], name="term")
-    table = ratio_table(smaller, [criterion(full)] * len(index), index, fit.estimates.sample_size)
-    return noted(table, notes_on_few_levels(fit.recipe, TOO_SMALL))
+        smaller[term_name(dropped)] = criterion(full.refit(full.design.with_fixed(rest)))
+    return noted(_against(full, smaller), notes_on_few_levels(fit.recipe, TOO_SMALL))
 
 
 def nominal_ratios(fit: Fitted) -> pd.DataFrame:
     """Each main effect that is in no interaction is made nominal in turn."""
     if not fit.recipe.has_thresholds:
         raise CrossedError("Proportional odds are for family='ordinal'.")
-    if fit.robust:
-        raise CrossedError("Likelihood ratios rely on the model's covariance, which CR2 does not. Fit without it.")
+    _refuse_robust(fit, "Fit without it")
     fixed = fit.recipe.formula.fixed
     terms = [term for term in fixed if len(term) == 1 and sum(term[0] in other for other in fixed) == 1]
     if not terms:
@@ -179,8 +182,7 @@ def drop_random_terms(fit: Fitted) -> pd.DataFrame:
         for label, replacement in _reductions(*parts[index], fit.recipe.random_terms):
             rest = [*parts[:index], *replacement, *parts[index + 1 :]]
             smaller[label] = criterion(fit.refit(fit.design.with_random_terms(rest))) if rest else fit.without_random()
-    labels = pd.Index(list(smaller), name="term")
-    return ratio_table(list(smaller.values()), [criterion(fit)] * len(smaller), labels, fit.estimates.sample_size)
+    return _against(fit, smaller)
 
 
 def _reductions(
@@ -212,15 +214,12 @@ def _has_intercept(part: GroupedTerm, parts: Sequence[GroupedTerm]) -> bool:
 
 def likelihood_ratios(fit: Fitted) -> pd.DataFrame:
     """Each smaller model holds a type 3 hypothesis true, which is what dropping sum-coded columns does."""
-    if fit.robust:
-        raise CrossedError("Likelihood ratios rely on the model's covariance, which CR2 does not. Use test='F'.")
+    _refuse_robust(fit, "Use test='F'")
     full = fit.by_ml
-    hypotheses = term_hypotheses(fit.design, 3)
-    smaller = [criterion(full.refit(constrained(full.design, rows))) for rows in hypotheses.values()]
-    index = pd.Index([*map(term_name, hypotheses)], name="term")
-    table = ratio_table(smaller, [criterion(full)] * len(index), index, fit.estimates.sample_size)
+    hypotheses = term_hypotheses(fit.design, 3).items()
+    smaller = {term_name(term): criterion(full.refit(constrained(full.design, rows))) for term, rows in hypotheses}
     notes = [*notes_on_zeros(fit.recipe), *notes_on_few_levels(fit.recipe, TOO_SMALL)]
-    return noted(table, ["Likelihood ratios by ML, a row for the model without each term.", *notes])
+    return noted(_against(full, smaller), ["Likelihood ratios by ML, a row for the model without each term.", *notes])
 
 
 def constrained(design: Design, rows: Floats) -> Design:
