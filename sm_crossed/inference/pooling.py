@@ -175,6 +175,8 @@ def _traits(fit: Fitted) -> Iterator[tuple[tuple[str, str], Any]]:
         },
         "its residual structure": str(recipe.residual),
         "its weights": recipe.weights,
+        "its known variances": recipe.variances,
+        "its prior": fit.estimates.prior,
         "its offset": recipe.offset,
         "its criterion": "REML" if fit.estimates.reml else "ML",
         "its errors": f"CR2 by {fit.robust.cluster}" if fit.robust else "the model's",

@@ -113,6 +113,8 @@ def test_a_coefficient_that_is_unbounded_in_one_fit_has_no_error():
         ("a", {"contrasts": "sum"}, "its parameters"),
         ("x", {"reml": False}, "its criterion"),
         ("x", {"weights": "w"}, "its weights"),
+        ("x", {"prior": "weak"}, "its prior"),
+        ("x", {"variances": "w"}, "its known variances"),
         ("x", {"ddf": "kenward-roger"}, "their ddf"),
         ("x", {"dispersion": "~ arm"}, "its other formulas"),
         ("x", {"subset": np.arange(260) > 0}, "its number of rows"),

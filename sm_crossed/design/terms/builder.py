@@ -327,7 +327,7 @@ def check_levels(part: GroupedTerm, rows: int, source: Source) -> None:
     if levels == rows and INTERCEPT in part.term.terms:
         raise DataError(
             f"The grouping factor {name!r} has one row for each level, so its variance cannot be told from the "
-            "residual's. Remove the term, or fit the data before they were averaged."
+            "residual's. Remove the term, or fit the data before they were averaged. A meta-analysis needs variances=."
         )
     correlated_effects = levels * len(part.names) if part.covariance_structure.is_free else levels
     if part.origin == "bar" and correlated_effects >= rows:
