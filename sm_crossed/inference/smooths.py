@@ -112,9 +112,8 @@ def _wald_test(fit: Fitted, position: int, rank: float, residual_df: float) -> t
 def _variance_test(modes: Floats, covariance: Floats, residual_df: float) -> tuple[float, float]:
     """Wood's (2013b) test for a smooth that is penalised whole, from the posterior of its standardised effects."""
     variances, axes = np.linalg.eigh(covariance)
-    shares = (1 - variances).clip(min=0)
-    statistic = (modes @ axes) ** 2 @ (shares / variances)
-    return statistic, _tail(statistic, shares**2, residual_df)
+    statistic = (modes @ axes) ** 2 @ (1 / variances)
+    return statistic, _tail(statistic, (1 - variances).clip(min=0), residual_df)
 
 
 def _tail(statistic: float, weights: Floats, residual_df: float) -> float:
