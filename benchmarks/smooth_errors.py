@@ -67,6 +67,8 @@ def trial(design, generator):
         "rejected": fit.smooth_table().p.dropna().iloc[-1] < 0.05,
         "covered": np.mean((lower < truth(GRID)) & (truth(GRID) < upper)),
     }
+    found["straight"] = fit.smooth_table().edf["s(x)"] < 1.05
+    found["covered if curved"] = np.nan if found["straight"] else found["covered"]
     if "arm" in grid:
         found["band missed"] = (fit.emmeans("arm", by="x", at={"x": GRID}).pairs("mvt").p < 0.05).any()
     return found

@@ -20,7 +20,10 @@ from scipy import signal
 import sm_crossed as smc
 from benchmarks.timing import with_peak_memory
 
-LONGEST_SECONDS = 120
+# A peer is stopped once it is clearly the slower.
+LONGEST_SECONDS = {"bam": 60, "mssm": 18, "gamrs": 18}
+# So much of that may have gone on starting, on reading the data and on earlier repeats.
+LOST_SECONDS = 4
 
 
 def courses(subjects, items, points):
@@ -113,13 +116,13 @@ def fitted(formula, data, arguments):
     return (smc.mixedglm if "family" in arguments else smc.mixedlm)(formula, data, **arguments).fit()
 
 
-def ratio(command, ours):
+def ratio(command, ours, longest):
     try:
         # mgcv is many times slower where OpenBLAS's threads compete with its own.
         environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-        done = subprocess.run(command, capture_output=True, text=True, timeout=LONGEST_SECONDS, env=environment)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=longest, env=environment)
     except subprocess.TimeoutExpired:
-        return f"over {0.9 * LONGEST_SECONDS / ours:,.0f}×"  # The rest may have gone on starting.
+        return f"over {(longest - LOST_SECONDS) / ours:,.1f}×"
     return "no fit" if done.returncode else f"{float(done.stdout.split()[-1]) / ours:,.1f}×"
 
 
@@ -130,7 +133,7 @@ def compare(name, others):
     with tempfile.NamedTemporaryFile(suffix=".csv") as file:
         data.to_csv(file.name, index=False)
         given = [file.name, formula, arguments.get("family", "gaussian"), "ar1" if "residual" in arguments else "none"]
-        ratios = [f"{other} {ratio([*command, *given], ours)}" for other, command in others.items()]
+        ratios = [f"{other} {ratio([*start, *given], ours, LONGEST_SECONDS[other])}" for other, start in others.items()]
     print(f"{name:14}{len(data):9,} rows {ours:8.3f} s  ", "; ".join(ratios), flush=True)
 
 

@@ -245,6 +245,14 @@ def test_errors_name_the_cause(terms, message):
         smc.mixedlm(f"y ~ {terms}", DATA)
 
 
+def test_a_papers_table_tests_whole_smooths():
+    fit = fitted(BY)
+    table = smc.table(fit)
+    rows = table.frame.loc["edf: " + fit.smooth_table().index, ["Model 1: estimate", "Model 1: p"]]
+    assert_allclose(rows, fit.smooth_table()[["edf", "p"]])
+    assert "trend" not in str(table)
+
+
 def test_what_would_leave_out_a_smooth_is_refused():
     fit = fitted("y ~ s(x) + (1 | g)")
     for call in [

@@ -12,6 +12,7 @@ import pandas as pd
 from ..covariance import kinds
 from ..fit.fitted import Fitted
 from ..inference.coefficients import coefficient_parts, part_table
+from ..inference.smooths import smooth_table
 from ..measures.effects import correlations
 from ..measures.explained import nakagawa
 from ..support.display import html_of, primed
@@ -20,17 +21,8 @@ from .grid import TextTable, latex_float, latex_text, markdown_paragraph
 from .summary import tests_of, variance_names
 
 COLUMNS = ["estimate", "se", "lower", "upper", "p"]
-SECTIONS = (
-    "Fixed effects",
-    "Dispersion",
-    "Zero inflation",
-    "Hurdle",
-    "Thresholds",
-    "Random effects",
-    "Residual structure",
-    "Fit",
-)
 _SUBMODELS = ("Dispersion", "Zero inflation", "Hurdle")
+SECTIONS = ("Fixed effects", "Smooths", *_SUBMODELS, "Thresholds", "Random effects", "Residual structure", "Fit")
 WIDEST_LABEL = 44
 # So many significant digits are shown at least, however small the data's units.
 SIGNIFICANT = 2
@@ -111,10 +103,8 @@ class ModelTable:
             return [_number(estimate, self._decimals(estimate) if row.decimals is None else row.decimals), "", ""]
         _, se, lower, upper, p = row.values
         decimals = self._decimals(se)
-        if np.isnan(se):
-            return [_number(estimate, decimals), "", ""]
-        interval = f"[{_number(lower, decimals)}, {_number(upper, decimals)}]"
-        return [_number(estimate, decimals), interval, "<0.001" if p < 0.001 else f"{p:.3f}"]
+        interval = "" if np.isnan(se) else f"[{_number(lower, decimals)}, {_number(upper, decimals)}]"
+        return [_number(estimate, decimals), interval, "<0.001" if p < 0.001 else _number(p, 3)]
 
     def _decimals(self, size: float) -> int:
         if not 0 < abs(size) < np.inf:
@@ -175,14 +165,18 @@ def rows_of(
 ) -> list[Row]:
     """`criteria` are AIC and BIC. `labels` replace the names of predictors, coefficients, effects, factors and rows."""
     shown = partial(_renamed, labels)
-    rows = []
+    rows, trends = [], []
+    if fit.recipe.smooths and (fit.has_rows or fit.smooth_table is not None):  # Pooled fits have no such table.
+        for name, edf, p in smooth_table(fit)[["edf", "p"]].itertuples():
+            rows.append(Row("Smooths", f"edf: {shown(name)}", [edf, np.nan, np.nan, np.nan, p]))
+            trends.append(f"{name}[trend")  # Its test would be taken for the smooth's.
     for part in ["mean", *coefficient_parts(fit)]:
         section = "Fixed effects" if part == "mean" else part.replace("_", " ").capitalize()
         table = part_table(fit, part, ddf, alpha, exponentiate and part == "mean")
         for name, values in zip(table.index, table[COLUMNS].to_numpy(), strict=True):
             if np.isnan(table.se[name]) and _can_be_unbounded(fit, part):
                 rows.append(Row(section, shown(name), [np.nan], is_unbounded=True))
-            else:
+            elif part != "mean" or not name.startswith(tuple(trends)):
                 rows.append(Row(section, shown(name), values))
     others = [*_random_rows(fit, shown), *_residual_rows(fit, shown), *_fit_rows(fit, criteria, shown)]
     return rows + [replace(row, label=labels.get(row.label, row.label)) for row in others]

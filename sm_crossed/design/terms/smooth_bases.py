@@ -12,7 +12,6 @@ from math import factorial
 
 import numpy as np
 from scipy.interpolate import BSpline, make_interp_spline
-from scipy.linalg import null_space
 from scipy.sparse.linalg import eigsh
 from scipy.spatial.distance import cdist
 
@@ -171,8 +170,3 @@ def p_spline(points: Floats, size: int, degree: int, order: int) -> tuple[Margin
     differences = np.diff(np.eye(size), order, axis=0)
     spline = Spline(points.min(axis=0), float(np.ptp(points)), knots, np.eye(size), degree, 1)
     return spline, differences
-
-
-def centring(columns: Floats, counts: Floats) -> Floats:
-    """Orthonormal combinations of some columns (points × k) that sum to zero over the rows."""
-    return null_space((counts @ columns)[None])

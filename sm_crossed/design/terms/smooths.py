@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.linalg import solve_triangular
+from scipy.linalg import null_space, solve_triangular
 
 from ...covariance.penalties import Penalty, TensorPenalty
 from ...formula import INTERCEPT, BarTerm, SmoothCall, variable_name
@@ -332,7 +332,8 @@ class Smooth:
         name = self._option("bs", place, count) or ("cr" if is_product else "tp")
         margin, root, order = self._margin(points, "tp" if name == "fs" else name, place, count)
         columns = margin(points)
-        axes = bases.centring(columns, counts) if self.call.function == "ti" else np.eye(columns.shape[1])
+        # A margin of ti() has only the combinations of its columns that sum to zero over the rows.
+        axes = null_space((counts @ columns)[None]) if self.call.function == "ti" else np.eye(columns.shape[1])
         if count > 1 and name in ("tp", "ps"):
             # So that a margin's penalty means the same whatever its basis, its coefficients are values at even steps.
             axes = axes @ np.linalg.inv(margin(np.linspace(points.min(), points.max(), len(axes.T))[:, None]) @ axes)
