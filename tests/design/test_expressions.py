@@ -399,3 +399,9 @@ def test_rs_packages_may_be_named(data):
     named = fit("y ~ splines::ns(x, 2) + C(a, MASS::contr.sdif(3)[, 2:1]) + (1 | subject)", data)
     codes = np.array([[-1, -2], [-1, 1], [2, 1]]) / 3
     assert_same_fit(named, fit("y ~ ns(x, 2) + C(a, codes) + (1 | subject)", data, eval_env={"codes": codes}))
+
+
+@pytest.mark.parametrize("text", ["h.map(lambda word: word.upper())", "I([word.upper() for word in h])"])
+def test_a_name_that_the_code_binds_has_its_methods(text):
+    data = r_data()
+    assert as_texts(Term(text, data).values) == data.h.str.upper().tolist()

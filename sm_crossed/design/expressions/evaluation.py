@@ -311,8 +311,7 @@ class PythonCode:
 
     def _called(self, node: ast.Call, function: Any, arguments: list[Any], options: dict[str, Any]) -> Any:
         if hasattr(function, "__patsy_stateful_transform__"):
-            transform = function.__patsy_stateful_transform__()
-            return _transformed(transform, self.walk.memory(node), self.walk.learning, arguments, options)
+            return _transformed(vectors.remembering(function), self.walk.memory(node), arguments, options)
         if isinstance(function, np.ufunc) and function.signature is None:
             return _call_ufunc(function, arguments, options)
         if not _is_row_wise(function, options):
@@ -417,7 +416,7 @@ def _call_ufunc(function: np.ufunc, arguments: list[Any], options: dict[str, Any
     return result
 
 
-def _transformed(transform: Any, memory: Memory, learning: bool, arguments: list[Any], options: dict[str, Any]) -> Any:
+def _transformed(transform: Remembering, memory: Memory, arguments: list[Any], options: dict[str, Any]) -> Any:
     """By one of patsy's stateful transforms, such as `cr`. They cannot skip missing values."""
     columns = [value for value in arguments if np.ndim(value) and len(value) == len(arguments[0])]
     missing = np.zeros(len(arguments[0]), dtype=bool)
@@ -427,11 +426,6 @@ def _transformed(transform: Any, memory: Memory, learning: bool, arguments: list
     if missing.all():
         raise ValueError("all its values are missing")
     arguments = [value[~missing] if any(value is column for column in columns) else value for value in arguments]
-    if learning:
-        transform.memorize_chunk(*arguments, **options)
-        transform.memorize_finish()
-        memory.update(vars(transform))
-    vars(transform).update(memory)
-    result = transform.transform(*arguments, **options)
+    result = transform.function(memory, *arguments, **options)
     result = np.asarray(result) if np.ndim(result) > 1 else plain(as_series(result))
-    return vectors.taken(result, np.where(missing, -1, np.cumsum(~missing) - 1)) if missing.any() else result
+    return vectors.spread_over(result, ~missing)

@@ -98,9 +98,10 @@ def read_expression(text: str, columns: Container[str], outside: Mapping[str, An
     """`outside` holds the caller's names. A column comes before them, except where it would have to be called."""
     if text.isidentifier() and text in columns and not keyword.iskeyword(text):
         return Expression(text, "_c0", (text,), ())
-    tokens = with_q_as_backticks(tokenise(text))
+    tokens = _with_q_as_backticks(tokenise(text))
     used: dict[str, int] = {}
     names: dict[tuple[str, bool], int] = {}
+    bound = re.findall(r"\w+", " ".join(re.findall(r"\b(?:lambda|for)\b(.*?)(?::|\bin\b)", text)))
 
     def in_python(token: Token, after: str) -> str:
         word = unquote(token)
@@ -110,14 +111,15 @@ def read_expression(text: str, columns: Container[str], outside: Mapping[str, An
             return _IN_PYTHON.get(word, word)
         if token.kind == "name" and after == "=":
             return word.replace(".", "_")
-        column = word if token.kind == "quoted" else leading_column(word, after == "(", columns, outside)
+        column = word if token.kind == "quoted" else _leading_column(word, after == "(", columns, outside)
         if column:
             return f"_c{used.setdefault(column, len(used))}{word[len(column) :]}"
         if word.startswith(".") or keyword.iskeyword(word):
             return word
         head = word.partition(".")[0]
         # R's functions have dots in their names, and Python's objects have attributes.
-        name = head if word not in FUNCTIONS and (head in outside or head in FUNCTIONS or after != "(") else word
+        is_object = head in outside or head in FUNCTIONS or head in bound or after != "("
+        name = head if is_object and word not in FUNCTIONS else word
         is_called = after == "(" and name == word
         return f"_n{names.setdefault((name, is_called), len(names))}{word[len(name) :]}"
 
@@ -128,7 +130,7 @@ def read_expression(text: str, columns: Container[str], outside: Mapping[str, An
     return Expression(text, source, tuple(used), tuple(names), tuple(callers))
 
 
-def with_q_as_backticks(tokens: list[Token]) -> list[Token]:
+def _with_q_as_backticks(tokens: list[Token]) -> list[Token]:
     result: list[Token] = []
     for token in tokens:
         result.append(token)
@@ -138,7 +140,7 @@ def with_q_as_backticks(tokens: list[Token]) -> list[Token]:
     return result
 
 
-def leading_column(word: str, called: bool, columns: Container[str], outside: Mapping[str, Any]) -> str | None:
+def _leading_column(word: str, called: bool, columns: Container[str], outside: Mapping[str, Any]) -> str | None:
     """The longest column name that a dotted word starts with: `resp.RT` in `resp.RT.mean`."""
     if not called and word in columns:
         return word
@@ -167,10 +169,10 @@ def _bracketed(words: list[str], closing: Mapping[int, int], start: int, stop: i
     takes_columns = opening == "[" and items[:1] == [","]
     if takes_columns:
         items.insert(0, ALL_ROWS)
-    # Elsewhere a colon is Python's: a slice, a dict's entry or a lambda.
-    if (opening == "(" and "lambda" not in items) or takes_columns:
-        while ":" in items:
-            _bind(items, items.index(":"), _ENDS_SPECIAL, RANGE + " ( {} , {} )")
+    # Elsewhere a colon is Python's: a slice or a dict's entry.
+    if opening == "(" or takes_columns:
+        while ranges := [place for place, item in enumerate(items) if item == ":" and not _is_lambdas(items[:place])]:
+            _bind(items, ranges[0], _ENDS_SPECIAL, RANGE + " ( {} , {} )")
     while special := [place for place, item in enumerate(items) if item in _SPECIAL]:
         _bind(items, special[0], _ENDS_SPECIAL, "( {} " + _SPECIAL[items[special[0]]] + " {} )")
     for place in reversed(range(len(items))):
@@ -178,6 +180,11 @@ def _bracketed(words: list[str], closing: Mapping[int, int], start: int, stop: i
             end = _operand_end(items, place, 1, _ENDS_NOT)
             items[place : end + 1] = [f"( not {' '.join(items[place + 1 : end + 1])} )"]
     return " ".join(items)
+
+
+def _is_lambdas(before: list[str]) -> bool:
+    """Whether a colon after these items ends a lambda's arguments."""
+    return before.count("lambda") > before.count(":")
 
 
 def _bind(items: list[str], place: int, ends: set[str], template: str) -> None:

@@ -12,14 +12,14 @@ import pandas as pd
 
 from ...formula import variable_name
 from ...support.errors import CrossedError, DataError, DataWarning, FormulaError, collected_notes, warn
-from ...support.types import Indices, Mask, record
+from ...support.types import Mask, record
 from ..tables.table import Table, as_series, is_vector, plain
 from ..tables.values import Labels, are_same, as_labels, check_not_numbers_as_text, is_missing, is_numeric, is_text
 from .evaluation import TIME_UNIT, Evaluation
 from .functions import FACTOR_ARGUMENTS, OWN_FUNCTIONS, SEES_MISSING
 from .lags import EARLIER_ROWS
 from .reading import MEANINGS, Expression, Scope, unknown_name
-from .vectors import CategoricalBox, numbers, taken, unboxed
+from .vectors import CategoricalBox, numbers, spread_over, unboxed
 
 # Which of a function's arguments lists the levels.
 _PLACE_OF_LEVELS = {"factor": 1, "ordered": 1, "C": 2, "Categorical": 1, "CategoricalDtype": 0, "set_categories": 0}
@@ -195,7 +195,7 @@ def _evaluate(
     def attempt(rows: Mask | None) -> tuple[Any, Evaluation]:
         if learning:
             variable.state.clear()
-        return _evaluate_on(variable, table, scope, None if rows is None else np.flatnonzero(rows), learning)
+        return _evaluate_on(variable, table, scope, rows, learning)
 
     complete = np.ones(len(table), dtype=bool) if allowed is None else allowed.copy()
     offered = complete.sum()
@@ -223,11 +223,11 @@ def _evaluate(
 
 
 def _evaluate_on(
-    variable: Variable, table: Table, scope: Scope, rows: Indices | None, learning: bool
+    variable: Variable, table: Table, scope: Scope, rows: Mask | None, learning: bool
 ) -> tuple[Any, Evaluation]:
     """The other rows of the table are missing."""
     expression = variable.expression
-    count = len(table) if rows is None else len(rows)
+    count = len(table) if rows is None else int(rows.sum())
     columns = {name: table[name] if count == len(table) else table[name][rows] for name in expression.columns}
     evaluation = Evaluation(expression, columns, count, table, scope, variable.state, learning)
     if not count:
@@ -241,11 +241,7 @@ def _evaluate_on(
         raise
     except Exception as error:
         raise _explained(error, variable, table) from error
-    if count == len(table):
-        return values, evaluation
-    places = np.full(len(table), -1)
-    places[rows] = np.arange(count)
-    return taken(values, places), evaluation
+    return values if rows is None else spread_over(values, rows), evaluation
 
 
 def _as_column(result: Any, rows: int) -> Any:

@@ -39,6 +39,21 @@ class Remembering:
         return self.function({}, *arguments, **options)
 
 
+def remembering(function: Any) -> Remembering:
+    """One of ours, or one of patsy's stateful transforms, such as `cr`, which keep their memory as attributes."""
+
+    def transformed(memory: Memory, *arguments: Any, **options: Any) -> Any:
+        transform = function.__patsy_stateful_transform__()
+        if not memory:
+            transform.memorize_chunk(*arguments, **options)
+            transform.memorize_finish()
+            memory.update(vars(transform))
+        vars(transform).update(memory)
+        return transform.transform(*arguments, **options)
+
+    return function if isinstance(function, Remembering) else Remembering(transformed)
+
+
 def is_factor(x: Any) -> bool:
     return isinstance(x, CategoricalBox) or isinstance(getattr(x, "dtype", None), pd.CategoricalDtype)
 
@@ -155,6 +170,11 @@ def taken(values: Any, places: Indices) -> Any:
     if values.dtype.kind in "iub":
         values = pd.array(values)
     return pd.api.extensions.take(values, places, allow_fill=True)
+
+
+def spread_over(values: Any, present: Mask) -> Any:
+    """The values of the `present` rows, with missing ones for the others."""
+    return values if present.all() else taken(values, np.where(present, np.cumsum(present) - 1, -1))
 
 
 def texts(x: Any) -> Any:

@@ -6,33 +6,31 @@ such fits, and their copies in a later format, load this package.
 
 import ast
 import builtins
-import keyword
-import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 from types import CodeType
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ...design.expressions.reading import RANGE, Expression, Scope, leading_column, read_expression, with_q_as_backticks
+from ...design.expressions.reading import RANGE, Expression, Scope, read_expression
 from ...design.expressions.variables import Variable
-from ...design.expressions.vectors import CategoricalBox, Remembering, taken
+from ...design.expressions.vectors import CategoricalBox, Remembering, remembering, spread_over
 from ...design.tables.table import Table
 from ...design.tables.values import Labels, are_same, as_labels, examples, is_missing
-from ...formula.tokens import BRACKETS, Token, tokenise, unquote
+from ...formula.tokens import BRACKETS as BRACKETS
+from ...formula.tokens import Token as Token
+from ...formula.tokens import tokenise
+from ...formula.tokens import unquote as unquote
 from ...support.errors import CrossedError, DataWarning, FormulaError, warn
 from ...support.types import Indices, Mask, record
-from .functions import FUNCTIONS, OPERATORS, column_of, plain, todays_memory
+from .functions import FUNCTIONS, OPERATORS, column_of, listed_range, plain, todays_memory
 
 PROBED_ROWS = 6
 # Their results for one row depend on no other row, or they remember what they learned.
 _ROW_WISE = set(FUNCTIONS) - {"np", "pd"}
-_IN_PYTHON = {"^": "**", "%%": "%", "%/%": "//", "&": "and", "&&": "and", "|": "or", "||": "or", "!": "not"}
-_IN_PYTHON |= {"%in%": "in"}
-_LOOSER = {"*", "/", "+", "-", ",", "=", "<", ">", "<=", ">=", "==", "!=", "&", "&&", "|", "||", "!", "if", "else"}
 _SEES_MISSING = {"is.na", "ifelse", "isna", "isnull", "notna", "notnull", "isnan", "fillna", "nan_to_num"}
 _LOGICAL = {"&", "&&", "|", "||", "%in%"}
 # Code that may run many times cannot have one number for each of its calls.
@@ -40,9 +38,9 @@ UNTOUCHED = (ast.Lambda, ast.comprehension, ast.ListComp, ast.GeneratorExp, ast.
 
 
 class EarlierVariable(Variable):
-    """`earlier` has what `_read` gives, and under "learned" what each call learned, by the call's number.
+    """Under "learned", `earlier` has what each call learned, by the call's number.
 
-    It `is_factor` if the model uses only its labels.
+    It also says whether the variable "sees_missing" values, "is_logical", or "is_factor": used only for its labels.
     """
 
     earlier: dict[str, Any]
@@ -67,22 +65,21 @@ class EarlierVariable(Variable):
 
     @property
     def converts_numbers(self) -> bool:
-        return any(name in ("as.numeric", "as.integer") for name, _ in self.earlier["names"])
+        return any(name in ("as.numeric", "as.integer") for name, _ in self.expression.names)
 
 
 def earlier_variable(
     text: str, columns: Container[str], scope: Scope, learned: dict[int, Any] | None = None, row_wise: bool = True
 ) -> EarlierVariable:
-    """Its `expression` and `state` are in today's form, for the tools that read them and evaluate nothing."""
-    earlier = _read(text, columns, scope.names)
-    callers = tuple(name for name, _ in earlier["names"] if name in scope.names)
-    expression = Expression(text, earlier["source"], earlier["columns"], earlier["names"], callers)
-    today = read_expression(text, earlier["columns"], scope.names)
-    if today.columns == expression.columns:
-        expression = today
-    learned = learned or {}
-    state = _todays_state(expression, learned)
-    return EarlierVariable(expression, state, row_wise, meanings=1, earlier=earlier | {"learned": learned})
+    """Its `state` is in today's form, for the tools that read it and evaluate nothing."""
+    expression = read_expression(text, columns, scope.names)
+    words = [] if expression.is_column else [token.text for token in tokenise(text)]
+    earlier = {
+        "learned": learned or {},
+        "sees_missing": any(word in _SEES_MISSING or word.rpartition(".")[2] in _SEES_MISSING for word in words),
+        "is_logical": any(word in _LOGICAL for word in words),
+    }
+    return EarlierVariable(expression, _todays_state(expression, learned or {}), row_wise, meanings=1, earlier=earlier)
 
 
 def learn(variable: EarlierVariable, table: Table, scope: Scope, allowed: Mask | None) -> tuple[EarlierVariable, Any]:
@@ -90,8 +87,8 @@ def learn(variable: EarlierVariable, table: Table, scope: Scope, allowed: Mask |
     variable = replace(variable, earlier=variable.earlier | {"learned": {}})
     values = _evaluate(variable, table, scope, allowed, learning=True)
     variable = replace(variable, state=_todays_state(variable.expression, variable.earlier["learned"]))
-    names = [name for name, _ in variable.earlier["names"]]
-    if "." in variable.earlier["source"] or any(name not in _ROW_WISE or name in scope.names for name in names):
+    names = [name for name, _ in variable.expression.names]
+    if "." in variable.expression.source or any(name not in _ROW_WISE or name in scope.names for name in names):
         probes = probed_rows(variable, table, values)
         variable = replace(variable, row_wise=all(_repeats(variable, table, scope, values, rows) for rows in probes))
     return variable, values
@@ -117,6 +114,9 @@ def _repeats(variable: EarlierVariable, table: Table, scope: Scope, values: Any,
 
 def _lookup(scope: Scope, name: str, called: bool) -> Any:
     """None if nothing has this name, which a comprehension may then bind."""
+    if "." in name and name not in FUNCTIONS:
+        head, *attributes = name.split(".")
+        return reduce(getattr, attributes, _lookup(scope, head, called=False))
     if scope.is_callers(name, called):
         return scope.names[name]
     if name == "scale" and scope.patsy_meanings:
@@ -127,9 +127,13 @@ def _lookup(scope: Scope, name: str, called: bool) -> Any:
 def _evaluate(variable: EarlierVariable, table: Table, scope: Scope, allowed: Mask | None, learning: bool) -> Any:
     """Only the rows that have all of the variable's columns take part."""
     earlier = variable.earlier
-    columns = {name: column_of(table, name) for name in earlier["columns"]}
-    if earlier["source"] == "_c0":
-        return columns[earlier["columns"][0]]
+    # A copy in format 2 has the source and the names as 0.1.0 read them.
+    expression = replace(
+        variable.expression, **{part: earlier[part] for part in ("source", "names") if part in earlier}
+    )
+    columns = {name: column_of(table, name) for name in expression.columns}
+    if expression.is_column:
+        return columns[expression.columns[0]]
     present = np.ones(len(table), dtype=bool) if allowed is None else allowed.copy()
     if not (earlier["sees_missing"] or (earlier["is_logical"] and not scope.patsy_meanings)):
         for values in columns.values():
@@ -137,16 +141,16 @@ def _evaluate(variable: EarlierVariable, table: Table, scope: Scope, allowed: Ma
     count = int(present.sum())
     if not count:
         return np.full(len(table), np.nan)
-    namespace = {**OPERATORS, "_call": _Caller(earlier["learned"], count, learning)}
+    namespace = {**OPERATORS, RANGE: listed_range, "_call": _Caller(earlier["learned"], count, learning)}
     for number, (name, values) in enumerate(columns.items()):
         series = pd.Series(values[present], name=name, copy=False)
         namespace[f"_c{number}"] = series if isinstance(series.dtype, np.dtype) else pd.Series(plain(series), name=name)
-    for number, (name, called) in enumerate(earlier["names"]):
+    for number, (name, called) in enumerate(expression.names):
         namespace[f"_n{number}"] = _lookup(scope, name, called)
     try:
         with np.errstate(all="ignore"):
-            result = eval(_compiled(earlier["source"], variable.expression.text), namespace)
-            return _spread_over(_as_column(result, count), present)
+            result = eval(_compiled(expression.source, expression.text), namespace)
+            return spread_over(_as_column(result, count), present)
     except CrossedError:
         raise
     except Exception as error:
@@ -166,10 +170,6 @@ def _as_column(result: Any, rows: int) -> Any:
     if np.shape(result)[:1] != (rows,) or np.ndim(result) > 2:
         raise ValueError("it does not give one value for each row")
     return np.asarray(result, dtype=float) if np.ndim(result) == 2 else plain(pd.Series(result, copy=False))
-
-
-def _spread_over(values: Any, present: Mask) -> Any:
-    return values if present.all() else taken(values, np.where(present, np.cumsum(present) - 1, -1))
 
 
 @record
@@ -192,103 +192,17 @@ class _Caller:
         return result
 
     def _transform(self, number: int, function: Any, first: Any, /, *arguments: Any, **options: Any) -> Any:
-        """A function that learns sees no missing numbers. One of patsy's keeps what it learned in its attributes."""
+        """A function that learns sees no missing numbers."""
         present = np.ones(self.rows, dtype=bool)
         if np.ndim(first) == 1 and np.asarray(first).dtype.kind == "f":
             present = ~np.isnan(np.asarray(first))
             first = first if present.all() else first[present]
         memory = self.learned.setdefault(number, {}) if self.learning else self.learned[number]
-        if isinstance(function, Remembering):
-            result = function.function(memory, first, *arguments, **options)
-        else:
-            transform = function.__patsy_stateful_transform__()
-            if self.learning:
-                transform.memorize_chunk(first, *arguments, **options)
-                transform.memorize_finish()
-                memory.update(vars(transform))
-            vars(transform).update(memory)
-            result = transform.transform(first, *arguments, **options)
+        result = remembering(function).function(memory, first, *arguments, **options)
         if present.all():
             return result
-        result = _spread_over(_as_column(result, int(present.sum())), present)
+        result = spread_over(_as_column(result, int(present.sum())), present)
         return pd.Series(result) if result.ndim == 1 else result
-
-
-def _read(text: str, columns: Container[str], outside: Mapping[str, Any]) -> dict[str, Any]:
-    """In `source`, `_c0`, `_c1`, … are the `columns`, and `_n0`, `_n1`, … the `names`, as in `Expression`."""
-    if text.isidentifier() and text in columns and not keyword.iskeyword(text):
-        return {"source": "_c0", "columns": (text,), "names": (), "sees_missing": False, "is_logical": False}
-    tokens = _with_r_precedence(_with_ranges(with_q_as_backticks(tokenise(text))))
-    used: dict[str, int] = {}
-    names: dict[tuple[str, bool], int] = {}
-
-    def in_python(token: Token, after: str) -> str:
-        word = unquote(token)
-        if token.kind not in ("name", "quoted"):
-            return word.removesuffix("L") if token.kind == "number" else _IN_PYTHON.get(word, word)
-        if token.kind == "name" and after == "=":
-            return word.replace(".", "_")
-        column = word if token.kind == "quoted" else leading_column(word, after == "(", columns, outside)
-        if column:
-            return f"_c{used.setdefault(column, len(used))}{word[len(column) :]}"
-        if word.startswith(".") or keyword.iskeyword(word):
-            return word
-        name = word if word in FUNCTIONS else word.partition(".")[0]
-        is_called = after == "(" and name == word
-        return f"_n{names.setdefault((name, is_called), len(names))}{word[len(name) :]}"
-
-    words = [token.text for token in tokens]
-    return {
-        "source": " ".join(map(in_python, tokens, [*words[1:], ""])),
-        "columns": tuple(used),
-        "names": tuple(names),
-        "sees_missing": any(word in _SEES_MISSING or word.rpartition(".")[2] in _SEES_MISSING for word in words),
-        "is_logical": any(word in _LOGICAL for word in words),
-    }
-
-
-def _with_ranges(tokens: list[Token]) -> list[Token]:
-    """R's `2:4`, outside of subscripts, as a list."""
-    result: list[Token] = []
-    brackets: list[str] = []
-    for token in tokens:
-        if token.text in BRACKETS:
-            brackets.append(token.text)
-        elif token.text in BRACKETS.values():
-            del brackets[-1:]
-        result.append(token)
-        ends = re.fullmatch(r"(\d{1,4}):(\d{1,4})", "".join(one.text for one in result[-3:]))
-        if ends and brackets[-1:] in ([], ["("]):
-            first, last = map(int, ends.groups())
-            step = 1 if first <= last else -1
-            result[-3:] = [Token("symbol", str([*range(first, last + step, step)]), token.start)]
-    return result
-
-
-def _with_r_precedence(tokens: list[Token]) -> list[Token]:
-    """Bracket each %%, %/% and %in% with its operands."""
-    special = [place for place, token in enumerate(tokens) if token.text in ("%%", "%/%", "%in%")]
-    spans = {(_operand_end(tokens, place, -1), _operand_end(tokens, place, 1)) for place in special}
-    result = []
-    for place, token in enumerate(tokens):
-        result += [Token("symbol", "(", 0) for first, _ in spans if first == place]
-        result.append(token)
-        result += [Token("symbol", ")", 0) for _, last in spans if last == place]
-    return result
-
-
-def _operand_end(tokens: list[Token], place: int, step: int) -> int:
-    depth = 0
-    while 0 <= place + step < len(tokens):
-        token = tokens[place + step]
-        before = tokens[max(place + step - 1, 0)]
-        depth += step * ((token.text in BRACKETS) - (token.text in BRACKETS.values()))
-        follows_operator = token is before or (before.kind == "symbol" and before.text not in BRACKETS.values())
-        is_sign = token.text in ("+", "-") and follows_operator
-        if depth < 0 or (depth == 0 and token.text in _LOOSER and not is_sign):
-            break
-        place += step
-    return place
 
 
 @lru_cache(maxsize=512)
@@ -304,7 +218,12 @@ class _Rewriter(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, UNTOUCHED):
             return node
+        match node:
+            case ast.Call(func=ast.Name(name), args=[ast.BinOp(base, ast.Pow(), first), last]) if name == RANGE:
+                node = ast.BinOp(base, ast.Pow(), ast.Call(node.func, [first, last], []))  # `2^0:3` was `2^(0:3)`.
         match self.generic_visit(node):
+            case ast.Call(func=ast.Name(name)) if name == RANGE:
+                return node
             case ast.Call(func=function, args=arguments, keywords=keywords):
                 self.calls += 1
                 numbered = [ast.Constant(self.calls), function, *arguments]

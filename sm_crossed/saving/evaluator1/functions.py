@@ -6,7 +6,7 @@ A function that learns has the protocol of today's. Saved files hold its `memory
 import operator
 import re
 from collections.abc import Callable
-from functools import reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import pandas as pd
 from patsy import builtins
 from scipy import special
 
-from ...design.expressions import factors, transforms
+from ...design.expressions import factors, transforms, vectors
 from ...design.expressions.functions import CONSTANTS, ELEMENTWISE
 from ...design.expressions.vectors import CategoricalBox, Memory, Remembering
 from ...design.tables.table import Table
@@ -144,9 +144,8 @@ def _in_levels(x: Any, levels: list[Any]) -> pd.Series:
 
 def _coded(memory: Memory, x: Any, codes: dict[Any, float]) -> Floats:
     """A number for each level of a factor, and 0 for those not listed."""
-    x = _unboxed(x)
-    labels = as_labels(x)
-    examples = x.drop_duplicates()
+    examples = _unboxed(x).drop_duplicates()
+    labels = as_labels(_unboxed(x))
     typed = {like(examples, level): code for level, code in codes.items()}
     return np.array([*(typed.get(level, 0) for level in labels.levels.tolist()), np.nan])[labels.codes]
 
@@ -172,6 +171,10 @@ def _interaction(*parts: Any) -> pd.Series:
 
 def _concatenate(*items: Any) -> list[Any]:
     return [value for item in items for value in (item if isinstance(item, list) else [item])]
+
+
+def listed_range(first: int, last: int) -> list[int]:
+    return vectors.sequence(first, last).tolist()
 
 
 def _summary(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -238,18 +241,15 @@ def _arithmetic(function: Callable[..., Any], widened: str) -> Callable[..., Any
     )
 
 
-def _unknown_where(missing: Any, result: Any) -> Any:
-    if np.ndim(result) != 1:
-        return result
-    return pd.Series(result, dtype="boolean").mask(np.asarray(missing)) if missing.any() else result.astype(bool)
-
-
 def _comparison(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     """NumPy finds a missing value unequal to everything, and R finds the answer missing."""
 
     def apply(left: Any, right: Any) -> Any:
-        missing = np.logical_or(pd.isna(left), pd.isna(right))
-        return _unknown_where(missing, function(like(right, left), like(left, right)))
+        missing = np.asarray(pd.isna(left) | pd.isna(right))
+        result = function(like(right, left), like(left, right))
+        if np.ndim(result) != 1:
+            return result
+        return pd.Series(result, dtype="boolean").mask(missing) if missing.any() else result.astype(bool)
 
     return apply
 
@@ -262,18 +262,9 @@ def _is_in(values: Any, options: Any) -> pd.Series:
     return (found | (values.isna() & pd.isna(options).any())).astype(bool)
 
 
-def _logical(function: np.ufunc, settled_by: bool) -> Callable[..., Any]:
-    """A missing operand leaves the answer missing, unless another one settles it."""
-
-    def apply(*operands: Any) -> Any:
-        known = (
-            pd.Series(x).astype("Float64").fillna(1.0 - settled_by).astype(bool) if np.ndim(x) == 1 else x
-            for x in operands
-        )
-        result = reduce(function, known)
-        return _unknown_where(reduce(np.logical_or, map(pd.isna, operands)) & (result != settled_by), result)
-
-    return apply
+def _logical(settled_by: bool, *operands: Any) -> Any:
+    result = vectors.logical(settled_by, *operands)
+    return pd.Series(result) if result.ndim == 1 else result[()]
 
 
 OPERATORS = {
@@ -282,8 +273,8 @@ OPERATORS = {
     "_USub": _arithmetic(operator.neg, "b"),
     "_Mult": _arithmetic(operator.mul, "bi"),
     "_Pow": lambda base, exponent: np.power(base * 1.0, exponent),
-    "_And": _logical(np.logical_and, settled_by=False),
-    "_Or": _logical(np.logical_or, settled_by=True),
+    "_And": partial(_logical, False),
+    "_Or": partial(_logical, True),
     "_Not": lambda operand: _comparison(operator.eq)(operand, 0),
     "_Eq": _comparison(operator.eq),
     "_NotEq": _comparison(operator.ne),
