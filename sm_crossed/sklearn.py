@@ -24,7 +24,8 @@ RESPONSE = "_y"
 
 def _without_dot(formula: str, columns: pd.Index) -> str:
     """A dot stands for every column that the formula does not name, such as those that a pipeline makes."""
-    others = [quote(name) for name in columns if not re.search(rf"(?<![\w.]){re.escape(name)}(?![\w.(])", formula)]
+    named = re.sub(r"(?<=[,(])\s*\w+\s*=(?!=)", "", formula)  # The k of s(x, k = 5) is no column.
+    others = [quote(name) for name in columns if not re.search(rf"(?<![\w.]){re.escape(name)}(?![\w.(])", named)]
     return re.sub(r"(?<=[\s~+*:(])\.(?![\w.])", lambda _: f"({' + '.join(others) or 1})", formula)
 
 

@@ -89,3 +89,9 @@ def test_mistakes_are_refused():
 def test_the_package_does_not_import_scikit_learn():
     code = "import sys, sm_crossed; print('sklearn' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_a_dot_includes_a_column_that_is_named_like_an_argument():
+    frame = DATA[["x", "id"]].assign(degree=DATA.w)
+    estimator = MixedRegressor("~ . + poly(x, degree = 2) + (1 | id)").fit(frame, DATA.y)
+    assert "degree" in estimator.fit_.fe_params

@@ -31,7 +31,7 @@ class ResultsBase:
     def _groupings(self, group: str | None) -> list[Grouping]:
         recipe = self._fit.recipe
         if not recipe.noise_terms:
-            raise CrossedError("This model has no random terms. For its residuals' covariance, use residual_cov().")
+            raise CrossedError("This model has no random terms. Add one, such as (1 | id), or see residual_cov().")
         return list(recipe.groupings.values()) if group is None else [recipe.grouping(group)]
 
     def _grouping(self, group: str | None) -> Grouping:

@@ -285,8 +285,8 @@ class CommonMethods(MeansMethods, MeasureMethods, PlotMethods, PredictionMethods
             The method for the df, by default the fit's. A generalised model has Wald's `chisq`, `num_df` × F.
         test : {"F", "lrt"}
             "lrt" refits by ML without each term of type 3, and gives the columns of `drop1`.
-        part : {"mean", "dispersion", "zero_inflation", "hurdle"}
-            The formula whose terms are tested. Those beside the mean have Wald's χ² tests.
+        part : {"mean", "dispersion", "zero_inflation", "hurdle", "nominal"}
+            The formula whose terms are tested. A dispersion and a zero part have Wald's χ² tests.
 
         Examples
         --------

@@ -14,7 +14,6 @@ from ..design.source import Source, vector_columns
 from ..design.tables.relatedness import read_covariances
 from ..families import Family, describe_family
 from ..support.errors import CrossedError
-from ..support.types import Indices
 
 SUBMODELS = ("dispersion", "zero_inflation", "hurdle", "nominal")
 ONLY_GENERALISED = ("family", "link", "zero_inflation", "hurdle", "nominal")
@@ -45,13 +44,12 @@ def updated_design(
         return build_design(source)
     # The table's rows that the fit's own subset kept. `only` and `simulated` follow them.
     old = np.arange(len(source.table)) if source.subset is None else source.subset
-    if data is None and _is_mask_of(subset, len(design)):
+    if data is None and np.shape(subset) == (len(design),) and np.asarray(subset).dtype == bool:
         chosen = old[design.rows.fitted][design.rows.fitted_table().positions(subset)]
     else:
         chosen = source.table.positions(subset)
     kept = np.isin(old, chosen)
-    only = _among(source.only, kept)
-    simulated = _among(source.simulated, kept)
+    only, simulated = (None if values is None else values[kept] for values in (source.only, source.simulated))
     return build_design(replace(source, subset=old[kept], only=only, simulated=simulated))
 
 
@@ -78,11 +76,3 @@ def _with_arguments(source: Source, arguments: Mapping[str, Any]) -> Source:
     elif "link" in arguments:
         _, changes["link"], _ = describe_family(source.family, arguments["link"])
     return replace(source, table=table, **changes)
-
-
-def _is_mask_of(subset: Any, rows: int) -> bool:
-    return np.shape(subset) == (rows,) and np.asarray(subset).dtype == bool
-
-
-def _among(values: Any, kept: Indices) -> Any:
-    return None if values is None else values[kept]
