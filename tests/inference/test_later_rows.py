@@ -81,3 +81,9 @@ def test_power_keeps_studies_that_lack_a_rare_category():
     model = smc.mixedglm("y ~ arm + (1 | g)", design, "ordinal")
     plan = model.assume({"arm": 1}, sd={"g": 0.5}, others={"1|2": -4.5, "2|3": 0, "3|4": 5.5})
     assert plan.power("arm", 10, seed=1).failed == 0
+
+
+def test_the_last_row_may_be_of_a_new_id_after_a_known_one():
+    rows = [OWN[:1].assign(visit=12), NEW[:1]]
+    together, *apart = (fit_of("serial").get_prediction(one, new_levels="zero") for one in (pd.concat(rows), *rows))
+    assert_allclose(together.se_mean, [one.se_mean.item() for one in apart])

@@ -199,7 +199,8 @@ class Elimination:
     def conditional_products(self, rows: sparse.csr_array, others: sparse.csr_array | None = None) -> Floats:
         totals = np.zeros(rows.shape[0])
         # Rows of one level of the largest factor share most of their work, if they are in one chunk.
-        order = np.argsort(np.minimum.reduceat(rows.indices, rows.indptr[:-1]), kind="stable")
+        indices = np.append(rows.indices, rows.shape[1])  # The last row may be empty.
+        order = np.argsort(np.minimum.reduceat(indices, rows.indptr[:-1]), kind="stable")
         for run in chunks(len(totals), sum(pivot.stage.size for pivot in self.pivots)):
             chunk = order[run]
             found = list(self._conditional_factors(rows[chunk]))
