@@ -12,7 +12,7 @@ from scipy import sparse
 from ..inference.coefficients import t_table
 from ..inference.means.functions import BackTransform, exponential
 from ..inference.means.marginal_means import Means, Names
-from ..inference.means.multiplicity import adjustment_named, compact_letters
+from ..inference.means.multiplicity import adjusted_table, adjustment_named, compact_letters
 from ..inference.means.weights import Weights, joint_weights, weights_for
 from ..inference.tests.f_tests import FTest, Tester
 from ..measures.explained import total_sd
@@ -138,18 +138,20 @@ class MarginalMeans(Means):
             raise CrossedError("Tukey's method is for pairs(). For the means themselves, use adjust='mvt'.")
         functions, scale = self._on_scale_of_tests()
         _check_hypothesis(null, within)
+        functions = functions.in_full
+        table = functions.table(self.index, self.alpha)
         centre, margin = null or 0.0, within
         if scale:
             is_default = null is None and within is None
             with np.errstate(all="ignore"):
                 null = scale.inverse(np.zeros(1)).item() if null is None else null
-                is_falling = (scale.slope(functions.table(self.index, self.alpha).estimate.to_numpy()) < 0).any()
+                is_falling = (scale.slope(table.estimate.to_numpy()) < 0).any()
             if is_falling and alternative != "two-sided":
                 raise CrossedError("This scale reverses the means' order. Test one side before back_transform().")
             if not is_default:
                 centre, margin = _on_model_scale(scale, null, within)
         families = np.zeros(len(self.index), dtype=int)
-        table, remarks = self._tested(functions.in_full, self.index, families, method, alternative, centre, margin)
+        table, remarks = adjusted_table(table, functions, families, method, alternative, centre, margin, self.alpha)
         notes = [*self.notes, *_hypothesis_notes(null or 0.0, within), *remarks]
         return noted(scale.applied_to(table) if scale else table, notes)
 
@@ -298,14 +300,15 @@ class MarginalMeans(Means):
         functions, notes = self._on_scale_of_contrasts(ratios)
         weights = sparse.block_diag(matrices, format="csr")
         functions = functions.combined(weights)
-        # At the end of its range a mean has no slope, but it is not known for that.
-        has_ends = self.is_on_response_scale or (self.scale and not ratios)
-        lost = abs(weights) @ self.functions.is_unbounded > 0 if has_ends else False
+        table = functions.table(index, self.alpha)
+        if self.is_on_response_scale or (self.scale and not ratios):
+            # At the end of its range a mean has no slope, but it is not known for that.
+            table["se"] = table.se.mask(abs(weights) @ self.functions.is_unbounded > 0)
         _check_hypothesis(null, within, ratios)
         centre, margin = null or 0.0, within
         if ratios:
             centre, margin = np.log(null or 1.0), within and np.log(within)
-        table, remarks = self._tested(functions, index, families, method, alternative, centre, margin, lost)
+        table, remarks = adjusted_table(table, functions, families, method, alternative, centre, margin, self.alpha)
         notes = [*self.notes, *notes, *_hypothesis_notes(null, within), *remarks]
         table = noted(exponential(1.0).applied_to(table) if ratios else table, notes)
         level = 1 - self.alpha * (2 if within and alternative == "two-sided" else 1)

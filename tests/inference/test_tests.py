@@ -162,7 +162,7 @@ def test_drop1_without_an_intercept_keeps_the_mean(data):
 @pytest.mark.parametrize("count", [3, 6, 30])
 def test_tukeys_p_equals_scipys_double_integral(count):
     t, df = np.array([0.3, 2, 3.5, 6, 15, 3, 4.5]), np.array([7.5, 1.2, 20, 40, 2, np.inf, 900])
-    assert_allclose(tukey_p(t, count, df), stats.studentized_range.sf(np.sqrt(2) * t, count, df), rtol=1e-4)
+    assert_allclose(tukey_p(count, t, df), stats.studentized_range.sf(np.sqrt(2) * t, count, df), rtol=1e-4)
 
 
 def test_chi_squared_is_z_squared_under_kenward_roger(data):

@@ -11,8 +11,8 @@ from scipy import sparse
 from ...fit.fitted import Fitted
 from ...support.display import Displayed, noted
 from ...support.errors import CrossedError, collected_notes
-from ...support.types import Floats, Indices, Mask, record
-from ..coefficients import check_alpha, t_tests
+from ...support.types import Indices, record
+from ..coefficients import check_alpha
 from .axes import reference_grid, with_lags_as_columns
 from .functions import (
     BackTransform,
@@ -23,7 +23,6 @@ from .functions import (
     random_terms_of,
 )
 from .grid import Grid, distinct
-from .multiplicity import adjusted_table
 from .population import RowGrid, population_functions, population_variables
 
 Names = str | Sequence[str] | None
@@ -183,27 +182,6 @@ class Means(Displayed):
         along = recipe.columns_read(name for term in recipe.smooths.values() for name in term.block.covariates)
         others = [self.index.get_level_values(name) for name in self.by if name not in along]
         return distinct(others, len(self.index))[1]
-
-    def _tested(
-        self,
-        functions: MeanFunctions,
-        index: pd.Index,
-        families: Indices,
-        method: str,
-        alternative: str,
-        null: float,
-        margin: float | None,
-        lost: Mask | bool = False,
-    ) -> tuple[pd.DataFrame, list[str]]:
-        """Those that are `lost` have no standard error."""
-        rows = functions.fitted_rows()
-
-        def covariance(tested: Indices) -> Floats:
-            return functions.uncertainty.covariance_of(rows[tested])
-
-        table = t_tests(functions.uncertainty, rows, index, self.alpha, functions.offset)
-        table["se"] = np.where(lost, np.nan, table.se)
-        return adjusted_table(table, families, method, alternative, null, self.alpha, covariance, margin)
 
     def _on_scale_of_tests(self) -> tuple[MeanFunctions, BackTransform | None]:
         """The means where their errors are nearest to normal, and the way back to the table's scale."""

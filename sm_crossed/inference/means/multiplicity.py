@@ -14,6 +14,7 @@ from statsmodels.stats.multitest import multipletests
 from ...support.errors import CrossedError, LimitError
 from ...support.types import Floats, Indices, Mask
 from ..coefficients import critical_t
+from .functions import MeanFunctions
 
 # A family's p-value, from each test's statistic and df.
 Tail = Callable[[Floats, Floats], Floats]
@@ -38,7 +39,7 @@ def _log_range_tail(count: int) -> CubicSpline:
     return CubicSpline(ranges, np.log(-np.expm1((count - 1) * log_within) @ density))
 
 
-def tukey_p(t: Floats, count: int, df: Floats) -> Floats:
+def tukey_p(count: int, t: Floats, df: Floats) -> Floats:
     """SciPy's double integral is slow. Here, a table for a known SD is averaged over its estimate."""
     shape = np.minimum(df, MOST_DF)[:, None] / 2
     lowest = np.log(special.gammaincinv(shape, 1e-13) / shape)
@@ -117,18 +118,18 @@ def adjustment_named(method: str | None) -> str:
 
 def adjusted_table(
     table: pd.DataFrame,
+    functions: MeanFunctions,
     families: Indices,
     method: str,
     alternative: str,
     null: float,
+    margin: float | None,
     alpha: float,
-    covariance: Callable[[Indices], Floats],
-    margin: float | None = None,
 ) -> tuple[pd.DataFrame, list[str]]:
-    """A table of contrasts with its tests and intervals adjusted within each family, and sentences that say how.
+    """The `table` of some `functions` with its tests and intervals adjusted within each family, and notes on how.
 
-    `table` is from `t_tests`. `covariance` gives that of some rows. Rows that are not estimable do not count.
     With a `margin`, a two-sided test is of equivalence to the `null`, and a one-sided one of non-inferiority.
+    Rows that are not estimable do not count.
     """
     if alternative not in SIDES:
         raise CrossedError(f"alternative must be 'two-sided', 'greater' or 'less', not {alternative!r}.")
@@ -151,7 +152,7 @@ def adjusted_table(
         tested = np.flatnonzero((families == family) & np.isfinite(t))
         sizes.add(len(tested))
         p[tested], critical[tested] = _adjusted(
-            method, evidence[tested], df[tested], tails, alpha, partial(covariance, tested)
+            method, evidence[tested], df[tested], tails, alpha, functions.take(tested)
         )
     lower = estimate - (np.inf if side < 0 else critical * se)
     upper = estimate + (np.inf if side > 0 else critical * se)
@@ -168,7 +169,7 @@ def adjusted_table(
 
 
 def _adjusted(
-    method: str, t: Floats, df: Floats, tails: int, alpha: float, covariance: Callable[[], Floats]
+    method: str, t: Floats, df: Floats, tails: int, alpha: float, functions: MeanFunctions
 ) -> tuple[Floats, Floats]:
     """The p-value and the critical t of each test in one family. Large `t` speaks against the hypothesis.
 
@@ -183,8 +184,10 @@ def _adjusted(
         return multipletests(single, method=method.replace("fdr", "fdr_bh"))[1], critical_t(df, 2 * each / tails)
     if method == "mvt" and count > LARGEST_MVT_FAMILY:
         raise LimitError(f"adjust='mvt' takes at most {LARGEST_MVT_FAMILY} tests, not {count:,}. Use 'holm'.")
-    means = round((1 + np.sqrt(1 + 8 * count)) / 2)  # So many have `count` pairs.
-    tail: Tail = multivariate_t_tail(covariance(), tails) if method == "mvt" else lambda t, df: tukey_p(t, means, df)
+    if method == "mvt":
+        tail = multivariate_t_tail(functions.uncertainty.covariance_of(functions.fitted_rows()), tails)
+    else:
+        tail = partial(tukey_p, round((1 + np.sqrt(1 + 8 * count)) / 2))  # So many means have `count` pairs.
     # Far in the tail, the bounds for one test and from Bonferroni are sharper than the integral.
     return tail(t, df).clip(single, count * single), _critical_values(tail, df, tails, alpha)
 

@@ -77,7 +77,7 @@ def simulate(population: Population, seeds: Seeds) -> pd.DataFrame:
 
 @record
 class Bootstrap(Displayed):
-    """`draws` has a row for each replicate that converged, and `failed` counts the others."""
+    """A fit's `estimate`, and its `draws`: a row for each replicate that converged. `failed` counts the others."""
 
     draws: pd.DataFrame
     estimate: pd.Series
@@ -119,16 +119,12 @@ def bootstrap(fit: Fitted, seeds: Seeds, n_jobs: int | None, statistic: Callable
     else:
         estimate = _flattened(statistic(fit))
     found = in_parallel(partial(_replicates, fit, statistic), seeds, fit.batch_size, n_jobs, "Bootstrap")
-    converged = [replicate for replicate, values in enumerate(found) if values is not None]
-    failed = len(found) - len(converged)
+    kept = {replicate: values for replicate, values in enumerate(found) if values is not None}
+    failed = len(found) - len(kept)
     report_failures(failed, len(found))
-    rows = [found[replicate] for replicate in converged]
-    if statistic is None:
-        draws = pd.DataFrame(np.reshape(rows, (len(rows), len(estimate))), converged, estimate.index)
-        # Draws from an infinite coefficient only show where the searches stop.
+    draws = pd.DataFrame(list(kept.values()), list(kept), None if statistic else estimate.index, float)
+    if statistic is None:  # Draws from an infinite coefficient only show where the searches stop.
         draws[[one.name for one in fit.parameters if one.kind == "coefficient" and fit.is_unbounded(one)]] = np.nan
-    else:
-        draws = pd.DataFrame(rows, converged, dtype=float)
     return Bootstrap(draws.rename_axis("replicate"), estimate.rename("estimate"), failed)
 
 
