@@ -135,12 +135,8 @@ def design_of_stock(model: MixedLM) -> Design:
     exog_re = model.exog_re if model.k_re else None
     arrays = (model.groups, exog_re, model.exog_vc, names)
     if isinstance(frame, pd.DataFrame) and len(frame) == model.nobs:
-        source = Source(
-            model.formula,
-            Table(frame.copy(deep=False)),
-            {**caller_names(), **formula_names(model)},
-            patsy_meanings=True,
-        )
+        outside = {**caller_names(), **formula_names(model)}
+        source = Source(model.formula, Table(frame.copy(deep=False)), outside, patsy_meanings=True)
         with contextlib.suppress(CrossedError):
             design = build_design(_named(_with_random_arrays(source, *arrays), frame, names))
             # The formula engine, or a change to the frame since, can give other columns than the stock model has.

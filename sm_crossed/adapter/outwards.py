@@ -14,6 +14,7 @@ from ..design.terms.groupings import enclosing
 from ..design.terms.predictors import GroupedTerm, TermRows
 from ..formula import quote
 from ..formula.parser import parse_terms
+from ..support.blocks import with_equal_rows
 from ..support.errors import CrossedError
 from ..support.limits import require_memory
 from ..support.types import Floats, Indices
@@ -81,13 +82,8 @@ def to_stock(design: Design, reml: bool) -> MixedLM:
     components = _bar_components(design, groups, main) if recipe.formula.random else given_components(design, groups)
     endog = pd.Series(design.response, design.index, name=recipe.response_name)
     exog_re = None if main is None else np.array(design.random_rows[main].values)
-    model = MixedLM(
-        endog,
-        pd.DataFrame(design.fixed, design.index, recipe.names),
-        np.asarray(groups.levels[groups.codes]),
-        exog_re,
-        components,
-    )
+    exog = pd.DataFrame(design.fixed, design.index, recipe.names)
+    model = MixedLM(endog, exog, np.asarray(groups.levels[groups.codes]), exog_re, components)
     relabel(model, [] if main is None else ParamsLayout([recipe.random_terms[main]]).re_names)
     prepare_for_likelihood(model, reml)
     return model
@@ -114,9 +110,7 @@ def _main_term(design: Design, groups: Labels) -> int | None:
 
 def _bar_components(design: Design, groups: Labels, main: int | None) -> VCSpec:
     """One component for each variance of the terms other than `main`, in formula order."""
-    names = []
-    column_names = []
-    blocks = []
+    spec = VCSpec([], [], [])
     for position, (part, rows) in enumerate(zip(design.recipe.random_terms, design.random_rows, strict=True)):
         if position == main:
             continue
@@ -127,17 +121,14 @@ def _bar_components(design: Design, groups: Labels, main: int | None) -> VCSpec:
         for shared in sharing_a_variance:
             matrix = sparse.hstack([_effect_matrix(rows, column, len(levels)) for column in shared], format="csr")
             labels = pd.Index([f"{level}: {part.names[column]}" for column in shared for level in levels])
-            own_blocks, own_names = _by_group(matrix, np.tile(owners, len(shared)), labels, groups)
+            blocks, names = _by_group(matrix, np.tile(owners, len(shared)), labels, groups)
             effects = " = ".join(part.names[column] for column in shared)
-            names.append(part.component or f"{part.grouping.name}: {effects}")
-            blocks.append(own_blocks)
-            column_names.append(own_names)
-    return VCSpec(names, column_names, blocks)
+            spec.names.append(part.component or f"{part.grouping.name}: {effects}")
+            spec.mats.append(blocks)
+            spec.colnames.append(names)
+    return spec
 
 
 def _effect_matrix(rows: TermRows, column: int, levels: int) -> sparse.csr_array:
     """Z (rows × levels) for one of a term's columns. Where a row has several levels, it has a value for each."""
-    count, levels_a_row = rows.codes.shape
-    values = rows.values if levels_a_row > 1 else rows.values[:, column]
-    pointers = np.arange(count + 1) * levels_a_row
-    return sparse.csr_array((values.ravel(), rows.codes.ravel(), pointers), (count, levels))
+    return with_equal_rows(rows.values if rows.codes.shape[1] > 1 else rows.values[:, [column]], rows.codes, levels)

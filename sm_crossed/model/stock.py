@@ -4,14 +4,17 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
-from statsmodels.regression.mixed_linear_model import MixedLM, VCSpec
+from scipy.linalg import block_diag, solve_triangular
+from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMParams, VCSpec
 
 from ..adapter import outwards
-from ..adapter.likelihood import Distribution, StockLikelihood, roots_of
+from ..adapter.likelihood import Distribution, cholesky, roots_of
 from ..design.tables.values import Labels
+from ..fit.estimates import pattern_covariance
 from ..fit.population import Population
 from ..fit.response import IndependentNormal
 from ..formula import quote
+from ..kinds.linear.likelihood import Likelihood
 from ..kinds.linear.optimum import prepare
 from ..kinds.linear.problem import LinearProblem
 from ..support.types import Floats
@@ -39,12 +42,9 @@ class StockModel(CommonModel, MixedLM):
 
     @cached_property
     def exog_vc(self) -> VCSpec:
-        design = self._rows
-        return (
-            outwards.given_components(design, design.rows.group(quote(str(design.source.groups))))
-            if self.k_vc
-            else VCSpec([], [], [])
-        )
+        if not self.k_vc:
+            return VCSpec([], [], [])
+        return outwards.given_components(self._rows, self._rows.rows.group(quote(str(self._rows.source.groups))))
 
     @cached_property
     def _groups(self) -> Labels:
@@ -61,9 +61,7 @@ class StockModel(CommonModel, MixedLM):
 
     @cached_property
     def row_indices(self) -> dict[Any, list[int]]:
-        return {
-            label: rows.tolist() for label, rows in zip(self.group_labels, self._groups.rows_by_level(), strict=True)
-        }
+        return dict(zip(self.group_labels, map(np.ndarray.tolist, self._groups.rows_by_level()), strict=True))
 
     n_groups = property(lambda self: len(self._groups.levels))
     endog_li = cached_property(lambda self: self.group_list(self.endog))
@@ -76,23 +74,31 @@ class StockModel(CommonModel, MixedLM):
         formula = {"formula": self.crossed_formula} if self._origin == "formula" else {}
         return {"groups": self.groups, "use_sqrt": self.use_sqrt, "like": self, **formula}
 
-    @property
-    def _likelihood(self) -> StockLikelihood:
-        return StockLikelihood(self._rows, self._problem, self._layout, self.reml)
+    def _read(self, params: Any, use_sqrt: bool, has_fe: bool) -> tuple[Floats, list[Floats]]:
+        """The fixed effects, which are zero if a vector lacks them, and each random term's covariance over σ²."""
+        width = len(self._problem.fixed_transform)  # A model that stock cannot describe is refused here.
+        if isinstance(params, MixedLMParams):
+            return params.fe_params, self._layout.split(params.cov_re, params.vcomp)
+        fixed, packed = np.split(np.asarray(params, dtype=float), [width * has_fe])
+        return fixed if has_fe else np.zeros(width), self._layout.unpack(packed, use_sqrt)
 
-    def _read(self, params: Any, profile_fe: bool) -> tuple[Floats | None, list[Floats]]:
-        """As in stock, a packed vector has no fixed effects, so that they are zero unless profiled."""
-        _, covariances = self._likelihood.read(params, self.use_sqrt, has_fe=False)
-        return None if profile_fe else getattr(params, "fe_params", np.zeros(self.k_fe)), covariances
+    def _at(self, fixed: Floats | None, covariances: list[Floats]) -> Likelihood:
+        """σ² is profiled out. With no `fixed` effects given, so are they."""
+        problem = self._problem
+        held = None
+        if fixed is not None:
+            held = np.eye(self.k_fe)[None], solve_triangular(problem.fixed_transform, np.asarray(fixed, float))[None]
+        covariance = pattern_covariance(problem.pattern, roots_of(covariances), 1 / self._rows.mean_weight)
+        return Likelihood(problem, problem.responses(self._rows.net_response[None]), self.reml, covariance, held=held)
 
     def loglike(self, params: Any, profile_fe: bool = True) -> float:
         """The log likelihood with σ² profiled out, by the criterion in `reml`."""
-        return float(-self._likelihood.at(*self._read(params, profile_fe)).deviance[0] / 2)
+        fixed, covariances = self._read(params, self.use_sqrt, has_fe=False)
+        return float(-self._at(None if profile_fe else fixed, covariances).deviance[0] / 2)
 
     def score(self, params: Any, profile_fe: bool = True) -> Floats:
         """The gradient of `loglike`. The parameters are as in statsmodels."""
-        fixed, packed = self._likelihood.score(*self._read(params, profile_fe), self.use_sqrt)
-        return packed if profile_fe else np.append(fixed, packed)
+        return np.concatenate(self._scores(params, True, self.use_sqrt, profile_fe)[1 if profile_fe else 0 :])
 
     def score_full(self, params: Any, calc_fe: bool) -> tuple[Floats, Floats, Floats]:
         """The gradient in the fixed effects, in `cov_re` and in `vcomp`, as in statsmodels."""
@@ -102,37 +108,73 @@ class StockModel(CommonModel, MixedLM):
         """As `score_full`, in the square roots of the covariances."""
         return self._scores(params, calc_fe, use_sqrt=True)
 
-    def _scores(self, params: Any, calc_fe: bool, use_sqrt: bool) -> tuple[Floats, Floats, Floats]:
-        fixed, packed = self._likelihood.score(*self._read(params, profile_fe=False), use_sqrt)
-        return fixed * calc_fe, packed[: self.k_re2], packed[self.k_re2 :]
+    def _scores(
+        self, params: Any, calc_fe: bool, use_sqrt: bool, profile_fe: bool = False
+    ) -> tuple[Floats, Floats, Floats]:
+        fixed, covariances = self._read(params, self.use_sqrt, has_fe=False)
+        at = self._at(None if profile_fe else fixed, covariances)
+        packed = np.einsum("sij,ij->s", self._directions()[0], at.covariance_gradient[0]) / -2
+        if use_sqrt:
+            packed = packed @ self._sqrt_jacobian(covariances)
+        # The multiplier is −X′V⁻¹(y − Xβ), for the orthonormal X.
+        in_fixed = np.linalg.solve(self._problem.fixed_transform.T, -at.multiplier[0]) / at.scale[0]
+        return in_fixed * calc_fe, packed[: self.k_re2], packed[self.k_re2 :]
+
+    def _directions(self) -> Floats:
+        """The change in the engine's Σ for each packed parameter, in the engine's order."""
+        pattern = self._problem.pattern
+        directions = np.zeros((1, pattern.parameter_count, pattern.width, pattern.width))
+        for part, term in zip(self._recipe.random_terms, pattern.terms, strict=True):
+            basis = term.structure.linear_basis()
+            if basis is None or term.structure.shares_correlations:
+                raise NotImplementedError(
+                    f"score and hessian do not cover {part}. Use loglike, or cov_params() of a fit."
+                )
+            inverse = np.linalg.inv(term.transform)
+            directions[0, term.parameters, term.columns, term.columns] = inverse @ basis @ inverse.T
+        return directions * self._rows.mean_weight
+
+    def _sqrt_jacobian(self, covariances: list[Floats]) -> Floats:
+        """The packed values are quadratic in the factors' entries, so a central difference is exact."""
+        roots = self._layout.pack([cholesky(covariance) for covariance in covariances])
+
+        def packed(values: Floats) -> Floats:
+            return self._layout.pack(self._layout.unpack(values, use_sqrt=True))
+
+        return np.array([packed(roots + step) - packed(roots - step) for step in np.eye(len(roots))]).T / 2
 
     def hessian(self, params: Any) -> tuple[Floats, bool]:
-        """The Hessian, and whether the covariance is singular."""
-        likelihood = self._likelihood
-        fixed, covariances = likelihood.read(params, self.use_sqrt, has_fe=True)
+        """The Hessian, in the covariances themselves and not their roots, and whether one of them is singular."""
+        fixed, covariances = self._read(params, self.use_sqrt, has_fe=True)
+        at = self._at(fixed, covariances)
+        directions = self._directions()
+        quadratic, products = (part[0] for part in at.residual_products(directions))
+        with_fixed = products[:, :-1]  # covariance parameters × p
+        # The first and second derivatives of the residual sum of squares, whose logarithm is in the deviance.
+        slopes = np.append(-2 * at.multiplier[0], products[:, -1])
+        squares = np.block([[np.linalg.inv(at.fixed_covariance[0]), with_fixed.T], [with_fixed, quadratic]])
+        hessian = (2 * squares - np.outer(slopes, slopes) / at.residual_sum[0]) / at.scale[0]
+        hessian[self.k_fe :, self.k_fe :] -= at.trace_products(directions)[0]
+        to_data = block_diag(np.linalg.inv(self._problem.fixed_transform), np.eye(len(quadratic)))
         singular = any(np.linalg.matrix_rank(block) < len(block) for block in covariances)
-        return likelihood.hessian(fixed, covariances), singular
+        return to_data.T @ hessian @ to_data / -2, singular
 
     def get_fe_params(self, cov_re: Any, vcomp: Any, tol: float = 1e-10) -> tuple[Floats, bool]:
         """The estimates at these relative covariances. They are right at singular ones too, so the flag is False."""
-        at = self._likelihood.at(None, self._layout.split(cov_re, vcomp))
+        at = self._at(None, self._layout.split(cov_re, vcomp))
         return self._problem.fixed_transform @ at.fixed_effects[0], False
 
     def get_scale(self, fe_params: Any, cov_re: Any, vcomp: Any) -> float:
         """The estimate of σ² at these fixed effects and relative covariances."""
-        return float(
-            self._likelihood.at(fe_params, self._layout.split(cov_re, vcomp)).scale[0] * self._rows.mean_weight
-        )
+        return float(self._at(fe_params, self._layout.split(cov_re, vcomp)).scale[0] * self._rows.mean_weight)
 
     def get_distribution(self, params: Any, scale: float, exog: Any) -> Distribution:
         """An object whose `rvs` draws a response."""
-        likelihood = self._likelihood
-        fixed, covariances = likelihood.read(params, use_sqrt=False, has_fe=True)
-        design = self._rows
+        fixed, covariances = self._read(params, use_sqrt=False, has_fe=True)
         mean = np.asarray(self.exog if exog is None else exog) @ np.asarray(fixed)
         roots = [scale**0.5 * root for root in roots_of(covariances)]
-        pattern = self._problem.pattern
-        return Distribution(mean, Population(design, pattern, np.zeros(self.k_fe), roots, IndependentNormal(scale)))
+        noise = Population(self._rows, self._problem.pattern, np.zeros(self.k_fe), roots, IndependentNormal(scale))
+        return Distribution(mean, noise)
 
     def fit_regularized(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("Penalties are not supported. Use model.to_statsmodels().fit_regularized(...).")

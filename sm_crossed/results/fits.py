@@ -35,8 +35,7 @@ class CrossedLMResults(CommonMethods, WithoutRowScores, InheritedMembers, MixedL
 
     @property
     def hessv(self) -> Floats:
-        likelihood = self.model._likelihood
-        return likelihood.hessian(*likelihood.read(self.params_object, use_sqrt=False, has_fe=True))
+        return self.model.hessian(self.params_object)[0]
 
     @property
     def resid_pearson(self) -> pd.Series:

@@ -1,5 +1,6 @@
 """The names that a formula can use without importing them: patsy's, and R's common ones with R's meanings."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ ELEMENTWISE |= _KEEPING_WHOLE
 
 
 def _by_name(*functions: Any, wrap: Any = lambda function: function) -> dict[str, Any]:
-    """Under R's names, in which `as_factor` is as.factor and `min_` is min."""
+    """Under R's names, in which `as_factor` is as.factor and `round_` is round."""
     return {function.__name__.rstrip("_").replace("_", "."): wrap(function) for function in functions}
 
 
@@ -29,11 +30,17 @@ OWN_FUNCTIONS: dict[str, Any] = {
     **_by_name(transforms.scale, transforms.standardize, transforms.center, transforms.ave, wrap=Remembering),
     **_by_name(transforms.poly, transforms.bs, transforms.ns, lag, wrap=Remembering),
     **_by_name(factors.factor, factors.as_factor, factors.ordered, factors.relevel, wrap=Remembering),
-    **_by_name(factors.coded, factors.dummy, numeric.as_numeric, numeric.as_integer, wrap=Remembering),
+    **_by_name(factors.coded, factors.dummy, numeric.as_numeric, wrap=Remembering),
     **_by_name(builtins.I, builtins.C, factors.interaction, factors.as_character),
     **_by_name(numeric.log, numeric.round_, numeric.plogis, numeric.qlogis, numeric.pmin, numeric.pmax),
-    **_by_name(numeric.ifelse, numeric.is_na, numeric.cbind, numeric.interval, numeric.column),
-    **_by_name(numeric.mean, numeric.median, numeric.sd, numeric.min_, numeric.max_),
+    **_by_name(numeric.ifelse, numeric.is_na, numeric.cbind, numeric.column),
+    "mean": numeric.mean,
+    "median": lambda x, na_rm=True: numeric.summary("median", x, na_rm=na_rm),
+    "sd": lambda x, na_rm=True: numeric.summary("std", x, na_rm=na_rm),
+    "min": partial(numeric.summary, "min"),
+    "max": partial(numeric.summary, "max"),
+    "as.integer": Remembering(lambda memory, x: np.trunc(numeric.as_numeric(memory, x))),
+    "interval": lambda lower, upper: numeric.cbind(lower, upper),  # The ends of a censored response.
     "offset": builtins.I,
     "c": numeric.concatenate,
 }

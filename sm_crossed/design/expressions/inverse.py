@@ -10,6 +10,7 @@ from scipy import special
 from ...support.types import Floats, record
 from ..tables.table import Table
 from .evaluation import Evaluation
+from .functions import ELEMENTWISE
 from .reading import Scope
 from .variables import Variable
 
@@ -73,9 +74,7 @@ def _root(power: float) -> InverseStep:
 
 
 _LOGIT = InverseStep(special.expit, lambda v: special.expit(v) * special.expit(-v))
-_ARCSINE = InverseStep(np.sin, np.cos)
-_FISHER = InverseStep(np.tanh, lambda v: 1 / np.cosh(v) ** 2)
-# By R's name, and by NumPy's.
+# By NumPy's name, if it has one.
 _FUNCTIONS: dict[str, tuple[InverseStep, ...]] = {
     "I": (),
     "log": (_exponential(1.0),),
@@ -89,10 +88,21 @@ _FUNCTIONS: dict[str, tuple[InverseStep, ...]] = {
     "reciprocal": (_root(-1),),
     "qlogis": (_LOGIT,),
     "logit": (_LOGIT,),
-    "asin": (_ARCSINE,),
-    "arcsin": (_ARCSINE,),
-    "atanh": (_FISHER,),
-    "arctanh": (_FISHER,),
+    "arcsin": (InverseStep(np.sin, np.cos),),
+    "arctanh": (InverseStep(np.tanh, lambda v: 1 / np.cosh(v) ** 2),),
+}
+# Of y + c, y / c and the like, and then of c + y and c / y. Some constants leave no way back.
+_CONSTANT_AFTER: dict[type[ast.operator], Callable[[float], InverseStep | None]] = {
+    ast.Add: lambda c: _linear(1, -c),
+    ast.Sub: lambda c: _linear(1, c),
+    ast.Mult: lambda c: _linear(1 / c, 0) if c else None,
+    ast.Div: lambda c: _linear(c, 0) if c else None,
+    ast.Pow: lambda c: _root(c) if c else None,
+}
+_CONSTANT_BEFORE = _CONSTANT_AFTER | {
+    ast.Sub: lambda c: _linear(-1, c),
+    ast.Div: lambda c: InverseStep(lambda v: c / v, lambda v: -c / v**2),
+    ast.Pow: lambda c: _logarithm(np.log(c)) if c > 0 else None,
 }
 
 
@@ -127,39 +137,13 @@ def _undo(node: ast.expr, constants: Evaluation) -> tuple[ast.expr, tuple[Invers
     match node:
         case ast.UnaryOp(op=ast.USub(), operand=operand):
             return operand, (_linear(-1, 0),)
-        case ast.BinOp(left=left, op=op, right=right):
-            before = _constant(left, constants)
-            after = _constant(right, constants)
-            step = _undo_left(op, before) if after is None else _undo_right(op, after)
-            return None if step is None else (right if after is None else left, (step,))
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in _CONSTANT_AFTER:
+            for operand, other, inverses in (left, right, _CONSTANT_AFTER), (right, left, _CONSTANT_BEFORE):
+                if (c := _constant(other, constants)) is not None and (step := inverses[type(op)](c)):
+                    return operand, (step,)
         case ast.Call(args=[operand, *_]):
             steps = _undo_call(node, constants)
             return None if steps is None else (operand, steps)
-    return None
-
-
-def _undo_right(op: ast.operator, c: float) -> InverseStep | None:
-    """Of y + c, y / c and the like."""
-    if isinstance(op, ast.Add | ast.Sub):
-        return _linear(1, -c if isinstance(op, ast.Add) else c)
-    if isinstance(op, ast.Mult | ast.Div) and c:
-        return _linear(1 / c if isinstance(op, ast.Mult) else c, 0)
-    return _root(c) if isinstance(op, ast.Pow) and c else None
-
-
-def _undo_left(op: ast.operator, c: float | None) -> InverseStep | None:
-    """Of c + y, c / y and the like."""
-    if c is None:
-        return None
-    match op:
-        case ast.Add() | ast.Mult():
-            return _undo_right(op, c)
-        case ast.Sub():
-            return _linear(-1, c)
-        case ast.Div():
-            return InverseStep(lambda v: c / v, lambda v: -c / v**2)
-        case ast.Pow() if c > 0:
-            return _logarithm(np.log(c))
     return None
 
 
@@ -175,4 +159,4 @@ def _undo_call(node: ast.Call, constants: Evaluation) -> tuple[InverseStep, ...]
     if name is None and node.func not in constants.numbers:
         function = constants.operand(node.func)
         name = function.__name__ if isinstance(function, np.ufunc) else None
-    return None if others else _FUNCTIONS.get(str(name))
+    return None if others else _FUNCTIONS.get(ELEMENTWISE.get(str(name), str(name)))

@@ -77,7 +77,7 @@ def pmax(*parts: Any, na_rm: Any = False) -> Any:
     return whole_like(np.asarray(reduce(extreme, map(numbers, parts))), *parts)
 
 
-def _summary(name: str, parts: tuple[Any, ...], na_rm: Any) -> Any:
+def summary(name: str, *parts: Any, na_rm: Any = True) -> Any:
     """By pandas, which summarises dates too. Missing values are skipped unless `na.rm = FALSE` is written."""
     columns = [series(np.ravel(x) if np.ndim(x) == 2 else x) for x in parts]
     columns = [x if kind_of(x) == "time" else pd.Series(numbers(x)) for x in columns]
@@ -88,29 +88,13 @@ def _summary(name: str, parts: tuple[Any, ...], na_rm: Any) -> Any:
 def mean(x: Any, trim: Any = 0, na_rm: Any = True) -> Any:
     share = number(trim, "trim")
     if share <= 0:
-        return _summary("mean", (x,), na_rm)
+        return summary("mean", x, na_rm=na_rm)
     values = np.sort(numbers(x), axis=None)
     present = values[~np.isnan(values)]
     if share >= 0.5 or (len(present) < len(values) and not flag(na_rm, "na.rm")):
-        return median(x, na_rm)
+        return summary("median", x, na_rm=na_rm)
     cut = int(len(present) * share)
     return present[cut : len(present) - cut].mean()
-
-
-def median(x: Any, na_rm: Any = True) -> Any:
-    return _summary("median", (x,), na_rm)
-
-
-def sd(x: Any, na_rm: Any = True) -> Any:
-    return _summary("std", (x,), na_rm)
-
-
-def min_(*parts: Any, na_rm: Any = True) -> Any:
-    return _summary("min", parts, na_rm)
-
-
-def max_(*parts: Any, na_rm: Any = True) -> Any:
-    return _summary("max", parts, na_rm)
 
 
 def is_na(x: Any) -> Any:
@@ -155,11 +139,6 @@ def cbind(*parts: Any, **named: Any) -> Any:
     rows = max(map(len, columns))
     matrix = np.column_stack([np.repeat(part, rows, axis=0) if len(part) == 1 else part for part in columns])
     return matrix if parts else pd.DataFrame(matrix, columns=list(named))
-
-
-def interval(lower: Any, upper: Any) -> Any:
-    """The ends of a censored response."""
-    return cbind(lower, upper)
 
 
 def column(matrix: Any, index: int) -> Any:
@@ -207,10 +186,6 @@ def _read_numbers(words: pd.Series) -> Floats:
         raise ValueError(f"{error}. {advice}") from None
 
 
-def as_integer(memory: Memory, x: Any) -> Any:
-    return np.trunc(as_numeric(memory, x))
-
-
 def _natural_units(times: pd.Series) -> str:
     """pandas has one type for dates and times: a column that is all midnights holds dates."""
     seconds = _seconds(times, by_the_clock=True)
@@ -221,13 +196,9 @@ def _natural_units(times: pd.Series) -> str:
 def _seconds(times: pd.Series, by_the_clock: bool) -> Floats:
     """Since 1970 or since midnight, or a duration's length. `by_the_clock` ignores the time zone."""
     if times.dtype.kind == "O":
-        return np.array([_since_midnight(value) if isinstance(value, time) else np.nan for value in times])
+        times = pd.to_timedelta(times.map(lambda at: f"{at:%H:%M:%S.%f}" if isinstance(at, time) else None))
     if isinstance(times.dtype, pd.DatetimeTZDtype):
         times = times.dt.tz_localize(None) if by_the_clock else times.dt.tz_convert(None)
     values = times.to_numpy()
     elapsed = values - np.datetime64(0, "s") if values.dtype.kind == "M" else values
     return elapsed / np.timedelta64(1, "s")
-
-
-def _since_midnight(value: time) -> float:
-    return 3600 * value.hour + 60 * value.minute + value.second + value.microsecond / 1e6

@@ -135,7 +135,10 @@ COLUMNS_AT_ONCE = 64
 
 
 def pedigree(table: Any, *, id: str = "id", sire: str = "sire", dam: str = "dam") -> Relatedness:
-    """The additive genetic relationships among animals, with inbreeding, for the argument `covariances`.
+    """How closely animals are related, from a table of their parents, for an animal model.
+
+    Pass the result in the argument `covariances` of `mixedlm` or `mixedglm`. The variance of that factor's random
+    intercept is then the additive genetic variance. Inbreeding is allowed for.
 
     Parameters
     ----------
@@ -148,7 +151,7 @@ def pedigree(table: Any, *, id: str = "id", sire: str = "sire", dam: str = "dam"
     Returns
     -------
     Relatedness
-        A sparse form of the matrix, with `.inbreeding` and `.to_frame()`.
+        Its `inbreeding` is each animal's coefficient of inbreeding, and `to_frame()` gives the relationship matrix.
 
     Examples
     --------

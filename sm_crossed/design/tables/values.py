@@ -60,22 +60,11 @@ def as_labels(values: Any) -> Labels:
         return Labels(values.codes.astype(np.intp), values.categories, declared=True, categorical=True)
     if values.ndim > 1:
         raise DataError(f"A factor must be one column, not {values.shape[1]}.")
-    if values.dtype == np.int64 and len(values):
-        lowest = values.min()
-        if int(values.max()) - int(lowest) < len(values):
-            return _counted(values - lowest, lowest)
     try:
         codes, levels = pd.factorize(values, sort=True)
     except TypeError as error:
         raise DataError(f"These values cannot be used as labels: {error}.") from None
     return Labels(codes, pd.Index(levels))
-
-
-def _counted(offsets: Indices, lowest: int) -> Labels:
-    """Counting is much quicker than hashing, and ids are mostly small integers."""
-    used = np.bincount(offsets) > 0
-    codes = offsets if used.all() else (np.cumsum(used) - 1)[offsets]
-    return Labels(codes, pd.Index(np.flatnonzero(used) + lowest))
 
 
 def is_text(values: Any) -> bool:
