@@ -52,12 +52,24 @@ def test_the_correction_goes_on_from_the_accurate_likelihood():
     def arms(variance):
         return (1 / (variance + 1 / weights)).reshape(-1, 2).sum(axis=0)
 
+    expected_variance = 2 / np.sum((fit.params.iloc[2] + 1 / weights) ** -2.0)
+    share = expected_variance / fit.bse.iloc[2] ** 2
+
     def criterion(params):
-        return np.log(arms(params[2])).sum() - 2 * model.loglike(params, 25)
+        return share * np.log(arms(params[2])).sum() - 2 * model.loglike(params, 25)
 
     restricted = optimize.minimize(criterion, fit.params, method="BFGS", options={"eps": 1e-6, "gtol": 1e-5}).x[2]
     growth = (1 / arms(restricted) - 1 / arms(fit.params.iloc[2])).sum()
     assert_allclose(fit.coef_table(ddf="auto").se["x"] ** 2 - fit.bse_fe["x"] ** 2, growth, rtol=5e-3)
+
+
+@pytest.mark.parametrize(("family", "cuts"), [("binomial", [0]), ("ordinal", [-1, 1])])
+def test_a_few_rows_for_each_subject_give_about_the_df_of_the_subjects_means(family, cuts):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"g": np.arange(160).repeat(3), "x": np.arange(160).repeat(3) % 2})
+    data["y"] = np.digitize(rng.normal(0, 2, 160)[data.g] + rng.logistic(size=480), cuts)
+    fit = smc.mixedglm("y ~ x + (1 | g)", data, family).fit()
+    assert fit.coef_table().df["x"] == pytest.approx(158, rel=0.25)
 
 
 def test_which_fits_have_it():

@@ -10,13 +10,15 @@ from functools import cached_property
 import numpy as np
 
 from ...algebra.factorisation import factorise
+from ...families.binomial import Binomial
+from ...families.ordinal import Ordinal
 from ...fit.uncertainty import Sensitivity, WorkingRows
 from ...optimise.space import Charts, WithTerm
 from ...optimise.trust_region import Local, minimise
 from ...support.blocks import runs
 from ...support.types import Floats, Indices
 from .laplace import Laplace
-from .optimum import Curvature, Optimum, information_at
+from .optimum import Curvature, Optimum, expected_changes, information_at
 from .restricted import DIFFERENCE, FixedInformation
 from .search import ONLY
 
@@ -84,8 +86,21 @@ class Restriction:
         changes += [-net.T * slopes @ net for slopes in of_dispersion]
         return np.reshape(changes, (-1, *self.fixed.root.shape[1:]))
 
-    def local(self, exact: bool) -> Local:
-        """For a batch of one. The cheaper Hessian is exact in θ where the design is balanced."""
+    def spread_share(self, information: Curvature) -> float:
+        """The share of this term's sampling variance that the working model expects. For a batch of one.
+
+        For categories, the rest is doubt about the scale of η, which moves an estimate and its error alike. The
+        criterion counts the deviance 1 / share times, so that this doubt does not weaken a test.
+        """
+        if not isinstance(self.problem.family, Binomial | Ordinal) or not self.problem.pattern.terms:
+            return 1.0
+        in_covariance = self.gradients[0]
+        observed = np.sum((self.charts.slopes(in_covariance) @ information.theta_root) ** 2)
+        expected = np.sum(np.tensordot(expected_changes(self.at)[0], in_covariance[0]) ** 2)
+        return float(expected / observed) if 0 < expected < observed else 1.0
+
+    def local(self, exact: bool, share: float) -> Local:
+        """Of that `share` of it, for a batch of one. The cheaper Hessian is exact in θ where the design is balanced."""
         space = self.problem.space
         moving = self.moving
         hessian = np.zeros((1, *(space.theta_count + space.unbounded,) * 2))
@@ -99,8 +114,8 @@ class Restriction:
                 hessian[0, moving[run]] = np.hstack([in_theta, in_rest]) / sizes[run]
         else:
             hessian[0][np.ix_(moving, moving)] = np.tensordot(self.changes, self.changes, ((1, 2), (1, 2)))
-        fixed = self.fixed
-        return self.charts.local(fixed.log_determinant, *self.gradients, (hessian + hessian.mT) / 2, 1, fixed.rounding)
+        parts = self.fixed.log_determinant, *self.gradients, (hessian + hessian.mT) / 2
+        return self.charts.local(*(share * part for part in parts), 1, self.fixed.rounding)
 
 
 def satterthwaite(optimum: Optimum, covariance: Floats, to_joint: Floats) -> Sensitivity:
@@ -113,20 +128,21 @@ def satterthwaite(optimum: Optimum, covariance: Floats, to_joint: Floats) -> Sen
     directions = to_joint @ _bounded_directions(optimum)
     before = after = Restriction(at, at.states)
     information = optimum.information
+    share = before.spread_share(information)
     if not problem.is_restricted:
-        after, information = _restricted_optimum(optimum)
+        after, information = _restricted_optimum(optimum, share)
     old_root, root = (directions @ one.fixed.root[0] for one in (before, after))
-    errors = np.vstack([information.theta_root, information.rest_root])[after.moving]  # moving × errors
+    errors = np.vstack([information.theta_root, information.rest_root])[after.moving] * share**0.5  # moving × errors
     slopes = root @ np.tensordot(np.linalg.qr(errors.T, mode="r"), after.changes, 1) @ root.T
     corrected = uncorrected.covariance + root @ root.T - old_root @ old_root.T
     # Negative weights can leave the working model without information, and then there is nothing to correct by.
     return Sensitivity(slopes, corrected) if np.isfinite(slopes.sum() + corrected.sum()) else uncorrected
 
 
-def _restricted_optimum(optimum: Optimum) -> tuple[Restriction, Curvature]:
+def _restricted_optimum(optimum: Optimum, share: float) -> tuple[Restriction, Curvature]:
     at = optimum.at
     own = optimum.integrator.objective(at.problem, at.linear)
-    objective = WithTerm(own, lambda states, exact: Restriction(at, states).local(exact))
+    objective = WithTerm(own, lambda states, exact: Restriction(at, states).local(exact, share))
     is_large = at.problem.pattern.rows > MANY_ROWS
     if is_large:
         objective.tolerance = max(own.tolerance, ROUGH_TOLERANCE)
