@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 import timeit
 from functools import partial
+from signal import SIGKILL
 
 import numpy as np
 import pandas as pd
@@ -117,13 +118,16 @@ def fitted(formula, data, arguments):
 
 
 def ratio(command, ours, longest):
-    try:
-        # mgcv is many times slower where OpenBLAS's threads compete with its own.
-        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-        done = subprocess.run(command, capture_output=True, text=True, timeout=longest, env=environment)
-    except subprocess.TimeoutExpired:
-        return f"over {(longest - LOST_SECONDS) / ours:,.1f}×"
-    return "no fit" if done.returncode else f"{float(done.stdout.split()[-1]) / ours:,.1f}×"
+    # mgcv is many times slower where OpenBLAS's threads compete with its own.
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, env=environment, start_new_session=True, **pipes) as peer:
+        try:
+            printed, _ = peer.communicate(timeout=longest)
+        except subprocess.TimeoutExpired:
+            os.killpg(peer.pid, SIGKILL)  # With mssm's workers, which would slow the next case.
+            return f"over {(longest - LOST_SECONDS) / ours:,.1f}×"
+    return "no fit" if peer.returncode else f"{float(printed.split()[-1]) / ours:,.1f}×"
 
 
 def compare(name, others):
