@@ -15,8 +15,8 @@ from ..support.errors import CrossedError, DataError, outside_frames
 from ..support.types import Floats, Indices, Mask, record
 from .expressions.reading import unknown_name
 from .tables.relatedness import Relatedness, read_covariances
-from .tables.sampling import is_matrix, read_matrix
-from .tables.table import Table, read_table
+from .tables.sampling import read_matrix
+from .tables.table import Table, is_matrix, read_table
 
 # The columns that hold arguments given as vectors.
 SUPPLIED = {name: f"({name})" for name in ("groups", "weights", "offset", "variances", "sampling_places")}
@@ -94,17 +94,16 @@ class Source:
         table = read_table(data)
         if self.components:
             raise CrossedError("The variance components were given as arrays for the old rows. Build a new model.")
-        old_vectors = [name for name, column in SUPPLIED.items() if getattr(self, name) == column]
-        old_vectors += ["subset"] * (self.subset is not None)
+        supplied = {name: column for name, column in SUPPLIED.items() if getattr(self, name) == column}
+        old_vectors = [*supplied, *["subset"] * (self.subset is not None)]
         if old_vectors and not table.has_rows_of(self.table):
             raise DataError(
                 f"The fit's {old_vectors[0]} argument covers its own rows, and the new data has others, or has "
                 "renumbered them. Build a new model with smc.mixedlm."
             )
-        for argument, column in SUPPLIED.items():
-            if getattr(self, argument) == column:
-                old = pd.Series(self.table[column], self.table.index)
-                table.add(column, old, f"The {argument} argument of the old fit", by_label=True)
+        for argument, column in supplied.items():
+            old = pd.Series(self.table[column], self.table.index)
+            table.add(column, old, f"The {argument} argument of the old fit", by_label=True)
         subset = None
         if self.subset is not None:
             chosen = pd.Series(np.isin(np.arange(len(self.table)), self.subset), self.table.index)

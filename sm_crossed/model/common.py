@@ -11,6 +11,7 @@ from statsmodels.base.model import LikelihoodModel
 
 from .. import saving
 from ..adapter.private import ArrayData, FrameData, ModelArrays
+from ..covariance import spectrum
 from ..design.assembly import Design
 from ..design.build import build_design
 from ..design.source import Source
@@ -188,3 +189,16 @@ def warn_about(fit: Fitted, has_step_limit: bool) -> None:
     issue(fit.notes)
     if fit.is_singular():
         warn(singular_note(fit), SingularFitWarning)
+
+
+def roots_of(covariances: list[Floats]) -> list[Floats]:
+    """A factor of each of the caller's covariance matrices, whatever the units of its columns."""
+    roots = []
+    for covariance in covariances:
+        sizes = np.sqrt(abs(covariance.diagonal())) + 1e-300
+        scaled = covariance / sizes / sizes[:, None]
+        if np.linalg.eigvalsh(scaled)[0] < -1e-8:
+            raise CrossedError("A covariance matrix must be positive semidefinite, and a variance cannot be negative.")
+        axes, sds = spectrum(scaled)
+        roots.append(sizes[:, None] * axes * sds)
+    return roots

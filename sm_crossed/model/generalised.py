@@ -7,7 +7,6 @@ from typing import Any, Literal, NoReturn, Unpack, cast
 import numpy as np
 
 from ..adapter.inwards import most_steps_of, refuse_unknown
-from ..adapter.likelihood import roots_of
 from ..design.source import caller_names, source_of
 from ..families import Family, describe_family
 from ..fit.kind import Options
@@ -33,7 +32,7 @@ from ..support.choices import (
 )
 from ..support.errors import CrossedError
 from ..support.types import Floats
-from .common import CommonModel, warn_about
+from .common import CommonModel, roots_of, warn_about
 
 
 class CrossedGLM(CommonModel):

@@ -6,19 +6,34 @@ from typing import Any, NoReturn
 import numpy as np
 from scipy.linalg import block_diag, solve_triangular
 from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMParams, VCSpec
+from statsmodels.tools.rng_qrng import check_random_state
 
 from ..adapter import outwards
-from ..adapter.likelihood import Distribution, cholesky, roots_of
+from ..covariance import spectrum
 from ..design.tables.values import Labels
 from ..fit.estimates import pattern_covariance
 from ..fit.population import Population
 from ..fit.response import IndependentNormal
 from ..formula import quote
+from ..inference.resampling.bootstrap import seeds_for
 from ..kinds.linear.likelihood import Likelihood
 from ..kinds.linear.optimum import prepare
 from ..kinds.linear.problem import LinearProblem
-from ..support.types import Floats
-from .common import CommonModel
+from ..support.types import Floats, record
+from .common import CommonModel, roots_of
+
+
+@record
+class Distribution:
+    """`mean` is Xβ, and `noise` is a population with no fixed effects."""
+
+    mean: Floats
+    noise: Population
+
+    def rvs(self, n: Any = None, rng: Any = None) -> Floats:
+        """One draw of all the rows. As in statsmodels, `n` is ignored, and no `rng` means NumPy's global state."""
+        seed = int.from_bytes(check_random_state(rng).bytes(16))
+        return self.mean + self.noise.draw(seeds_for(1, seed))[0]
 
 
 class StockModel(CommonModel, MixedLM):
@@ -136,7 +151,7 @@ class StockModel(CommonModel, MixedLM):
 
     def _sqrt_jacobian(self, covariances: list[Floats]) -> Floats:
         """The packed values are quadratic in the factors' entries, so a central difference is exact."""
-        roots = self._layout.pack([cholesky(covariance) for covariance in covariances])
+        roots = self._layout.pack([_cholesky(covariance) for covariance in covariances])
 
         def packed(values: Floats) -> Floats:
             return self._layout.pack(self._layout.unpack(values, use_sqrt=True))
@@ -178,3 +193,10 @@ class StockModel(CommonModel, MixedLM):
 
     def fit_regularized(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("Penalties are not supported. Use model.to_statsmodels().fit_regularized(...).")
+
+
+def _cholesky(covariance: Floats) -> Floats:
+    """A lower triangular factor, which a singular matrix has too."""
+    axes, sds = spectrum(covariance)
+    upper = np.asarray(np.linalg.qr((axes * sds).T, mode="r"))
+    return upper.T * np.where(upper.diagonal() < 0, -1, 1)

@@ -8,7 +8,7 @@ each subset of them. A term gets the subspaces that no earlier term has, and the
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import combinations, product
 from math import prod
 from typing import Any, NamedTuple
@@ -180,64 +180,53 @@ def column_counts(terms: Sequence[Term], values: Mapping[str, Values]) -> list[i
 
 def choose_coding(terms: Sequence[Term], values: Mapping[str, Values], double_bar: bool = False) -> Coding:
     """With `double_bar`, as in `(terms || group)`: no level of a factor without a given coding is singled out."""
-    coder = _Coder(values, double_bar, () in terms, {})
-    coded = [coder.block(layout) for layout in lay_out(terms, factors_among(values))]
-    return Coding(tuple(block for block, _ in coded), tuple(name for _, names in coded for name in names))
-
-
-@record
-class _Coder:
-    values: Mapping[str, Values]
-    double_bar: bool
-    has_intercept: bool
-    # Each factor's columns, by its name and whether it is coded in full.
-    known: dict[tuple[str, bool], schemes.Columns]
-
-    def block(self, layout: SubtermPlan) -> tuple[Subterm, list[str]]:
-        variables = []
+    centres_factors = double_bar and () in terms
+    factor = cache(partial(_factor, values, centres_factors))
+    blocks = []
+    names = []
+    for layout in lay_out(terms, factors_among(values)):
+        variables = tuple(read_contrasts(text).variable for text in layout.variables)
         contrasts: list[Floats | None] = []
         labels = []
         exchangeable = set()
-        for text in layout.variables:
-            name = read_contrasts(text).variable
-            found = self.values[name]
+        for text, name in zip(layout.variables, variables, strict=True):
+            found = values[name]
             if isinstance(found, Labels) or text != name:
-                if (key := (text, text in layout.in_full)) not in self.known:
-                    self.known[key] = self.factor(*key)
-                matrix, suffixes = self.known[key]
+                matrix, suffixes = factor(text, text in layout.in_full)
                 contrasts.append(matrix)
-                if self.double_bar and self.is_symmetric(text):
+                if double_bar and _is_symmetric(values, centres_factors, text):
                     exchangeable.add(name)
             else:
                 suffixes = [f"[{column}]" for column in range(found.shape[1])] if found.shape[1] > 1 else [""]
                 contrasts.append(None)
-            variables.append(name)
             labels.append([variable_name(name) + suffix for suffix in suffixes])
         widths = tuple(map(len, labels))
-        block = Subterm(layout.term, tuple(variables), tuple(contrasts), widths, frozenset(exchangeable))
+        blocks.append(Subterm(layout.term, variables, tuple(contrasts), widths, frozenset(exchangeable)))
         # The first variable's columns vary fastest.
-        return block, [":".join(parts[::-1]) or "Intercept" for parts in product(*labels[::-1])]
+        names += [":".join(parts[::-1]) or "Intercept" for parts in product(*labels[::-1])]
+    return Coding(tuple(blocks), tuple(names))
 
-    def is_symmetric(self, text: str) -> bool:
-        """Whether a factor's contrasts are the centred orthonormal ones, which treat all its levels alike."""
-        name = read_contrasts(text).variable
-        is_given = getattr(self.values[name], "contrast", None) is not None
-        return not is_given and (text != name or (self.double_bar and self.has_intercept))
 
-    def factor(self, text: str, in_full: bool) -> schemes.Columns:
-        name, column = read_contrasts(text)
-        labels = self.values[name]
-        if not isinstance(labels, Labels):
-            raise FormulaError(f"{text} needs a factor, but {name} is numeric. Write contrasts(factor({name})).")
-        if self.is_symmetric(text) and not in_full:
-            columns = schemes.orthonormal(level_names(labels.levels))
-        else:
-            columns = factor_columns(variable_name(name), labels, in_full)
-        if column is None:
-            return columns
-        if not 1 <= column <= len(columns.suffixes):
-            raise FormulaError(f"{text} is out of range: {name} has the contrasts 1 to {len(columns.suffixes)}.")
-        return schemes.Columns(columns.matrix[:, [column - 1]], [columns.suffixes[column - 1]])
+def _is_symmetric(values: Mapping[str, Values], centres_factors: bool, text: str) -> bool:
+    """Whether a factor's contrasts are the centred orthonormal ones, which treat all its levels alike."""
+    name = read_contrasts(text).variable
+    return getattr(values[name], "contrast", None) is None and (text != name or centres_factors)
+
+
+def _factor(values: Mapping[str, Values], centres_factors: bool, text: str, in_full: bool) -> schemes.Columns:
+    name, column = read_contrasts(text)
+    labels = values[name]
+    if not isinstance(labels, Labels):
+        raise FormulaError(f"{text} needs a factor, but {name} is numeric. Write contrasts(factor({name})).")
+    if _is_symmetric(values, centres_factors, text) and not in_full:
+        columns = schemes.orthonormal(level_names(labels.levels))
+    else:
+        columns = factor_columns(variable_name(name), labels, in_full)
+    if column is None:
+        return columns
+    if not 1 <= column <= len(columns.suffixes):
+        raise FormulaError(f"{text} is out of range: {name} has the contrasts 1 to {len(columns.suffixes)}.")
+    return schemes.Columns(columns.matrix[:, [column - 1]], [columns.suffixes[column - 1]])
 
 
 @dataclass(frozen=True)

@@ -139,7 +139,7 @@ class Evaluation:
         if column is not None:
             values = self.columns[column]
             return values if values.ndim > 1 else wrapped(values, column)
-        name, called = self.expression.name_at(node) or (node.id, False)
+        name, called = self.expression.name_at(node)
         try:
             return self.scope.lookup(name, called)
         except KeyError:
@@ -178,7 +178,7 @@ class Evaluation:
 
     def own_name(self, node: ast.expr) -> str | None:
         """The name at a node, if it stands for one of our functions."""
-        name, called = self.expression.name_at(node) or ("", False)
+        name, called = self.expression.name_at(node)
         is_own = name in OWN_FUNCTIONS and any(self.scope.lookup(name, called) is own for own in OWN_FUNCTIONS.values())
         return name if is_own else None
 

@@ -77,7 +77,7 @@ class _Translator(ast.NodeTransformer):
         column = self.expression.column_at(node)
         if column is not None:
             return _column(column)
-        name, called = self.expression.name_at(node) or (node.id, False)
+        name, called = self.expression.name_at(node)
         if name in self.expression.callers_names:
             return name
         return (_CALLED if called else _UNCALLED).get(name, name.replace(".", "_"))

@@ -57,12 +57,17 @@ class Expression:
         return _parsed(self.source, self.text)
 
     def column_at(self, node: ast.AST) -> str | None:
-        is_column = isinstance(node, ast.Name) and node.id.startswith("_c")
-        return self.columns[int(node.id[2:])] if is_column else None  # type: ignore[attr-defined]
+        name = getattr(node, "id", "")
+        return self.columns[int(name[2:])] if name.startswith("_c") else None
 
-    def name_at(self, node: ast.AST) -> tuple[str, bool] | None:
-        is_name = isinstance(node, ast.Name) and node.id.startswith("_n")
-        return self.names[int(node.id[2:])] if is_name else None  # type: ignore[attr-defined]
+    def name_at(self, node: ast.AST) -> tuple[str, bool]:
+        """One of the `names`. Any other node has no name, unless it is one such as `_range`."""
+        name = getattr(node, "id", "")
+        return self.names[int(name[2:])] if name.startswith("_n") else (name, False)
+
+    @property
+    def calls(self) -> list[ast.Call]:
+        return [] if self.is_column else [node for node in ast.walk(self.tree.root) if isinstance(node, ast.Call)]
 
 
 @record

@@ -12,7 +12,7 @@ import pandas as pd
 
 from ...formula import variable_name
 from ...support.errors import CrossedError, DataError, DataWarning, FormulaError, collected_notes, warn
-from ...support.types import Mask, record
+from ...support.types import Indices, Mask, record
 from ..tables.table import Table, as_series, is_vector, plain
 from ..tables.values import Labels, are_same, as_labels, check_not_numbers_as_text, is_missing, is_numeric, is_text
 from .evaluation import TIME_UNIT, Evaluation
@@ -52,30 +52,25 @@ class Variable:
     @property
     def factor_columns(self) -> set[str]:
         """The columns that it reads as factors, whatever their type, as in `C(dose)` or `ave(x, school)`."""
-        expression = self.expression
-        found: set[str | None] = set()
-        for node in () if expression.is_column else ast.walk(expression.tree.root):
-            if isinstance(node, ast.Call):
-                name, _ = expression.name_at(node.func) or ("", False)
-                if name in FACTOR_ARGUMENTS:
-                    named = [option.value for option in node.keywords if option.arg == "by"]
-                    found.update(map(expression.column_at, node.args[FACTOR_ARGUMENTS[name]] + named))
-        return {column for column in found if column is not None}
+        arguments = []
+        for call in self.expression.calls:
+            if places := FACTOR_ARGUMENTS.get(self.expression.name_at(call.func)[0]):
+                arguments += call.args[places] + [option.value for option in call.keywords if option.arg == "by"]
+        return set(filter(None, map(self.expression.column_at, arguments)))
 
     @property
     def lists_levels(self) -> bool:
         """Whether it spells out a factor's levels, as `factor(x, levels = c("low", "high"))` does."""
-        for node in () if self.expression.is_column else ast.walk(self.expression.tree.root):
-            if isinstance(node, ast.Call):
-                name, _ = self.expression.name_at(node.func) or (getattr(node.func, "attr", ""), False)
-                is_named = any(option.arg in ("levels", "categories") for option in node.keywords)
-                if is_named or len(node.args) > _PLACE_OF_LEVELS.get(name, len(node.args)):
-                    return True
+        for call in self.expression.calls:
+            name = getattr(call.func, "attr", self.expression.name_at(call.func)[0])
+            is_named = any(option.arg in ("levels", "categories") for option in call.keywords)
+            if is_named or len(call.args) > _PLACE_OF_LEVELS.get(name, len(call.args)):
+                return True
         return False
 
     @property
     def has_lag(self) -> bool:
-        return _has_lag(self.expression)
+        return ("lag", True) in self.expression.names and "lag" not in self.expression.callers_names
 
     def without_rows(self) -> "Variable":
         """Less the fitted rows that `lag` looks back into."""
@@ -112,6 +107,14 @@ class Variable:
     def among(self, table: Table, scope: Scope) -> Any:
         """Its values on these rows, even if each depends on the others."""
         return _evaluate(self, table, scope, None, learning=False)[0]
+
+    def repeats(self, values: Any, table: Table, scope: Scope, rows: Indices) -> bool | None:
+        """Whether some rows get by themselves the `values` that they have in the `table`. None if it refuses them."""
+        columns = {name: table[name][rows] for name in self.expression.columns}
+        try:
+            return are_same(values[rows], self.among(Table(pd.DataFrame(index=range(len(rows))), columns), scope))
+        except CrossedError:
+            return None
 
     def _repeated(self, table: Table, scope: Scope) -> Any:
         if self.expression.is_column:
@@ -151,7 +154,7 @@ def learn(
 
 def learn_from_all_rows(expression: Expression, table: Table, scope: Scope) -> tuple[Variable, Any] | None:
     """As `learn`, with no row left out, if the variable `reads_other_rows`. Otherwise None."""
-    if expression.is_column or not (_has_lag(expression) or _has_python(expression, expression.tree.root)):
+    if expression.is_column or not (Variable(expression).has_lag or _has_python(expression, expression.tree.root)):
         return None
     try:
         with collected_notes():
@@ -161,13 +164,9 @@ def learn_from_all_rows(expression: Expression, table: Table, scope: Scope) -> t
     return (variable, values) if variable.reads_other_rows else None
 
 
-def _has_lag(expression: Expression) -> bool:
-    return ("lag", True) in expression.names and "lag" not in expression.callers_names
-
-
 def _has_python(expression: Expression, node: ast.AST) -> bool:
     called = [expression.name_at(below.func) for below in ast.walk(node) if isinstance(below, ast.Call)]
-    has_other_call = any(name and name[0] not in OWN_FUNCTIONS for name in called)
+    has_other_call = any(is_called and name not in OWN_FUNCTIONS for name, is_called in called)
     return has_other_call or any(isinstance(below, ast.Attribute) for below in ast.walk(node))
 
 
@@ -268,19 +267,9 @@ def _explained(error: Exception, variable: Variable, table: Table) -> CrossedErr
 
 def _is_row_wise(variable: Variable, table: Table, scope: Scope, values: Any) -> bool:
     """Python code is tried on some telling rows, one at a time. Each must get the value that it had among the rest."""
-    columns = {name: table[name] for name in variable.expression.columns}
-    if len(table) == 1:
-        return True
-    frame = pd.DataFrame(index=pd.RangeIndex(1))
-    for row in _telling_rows([values, *columns.values()], ~is_missing(values)):
-        alone = Table(frame, {name: x[row : row + 1] for name, x in columns.items()})
-        try:
-            again, _ = _evaluate(variable, alone, scope, None, learning=False)
-        except CrossedError:
-            return False
-        if not are_same(values[row : row + 1], again):
-            return False
-    return True
+    columns = [values, *(table[name] for name in variable.expression.columns)]
+    rows = _telling_rows(columns, ~is_missing(values)) if len(table) > 1 else []
+    return all(variable.repeats(values, table, scope, np.array([row])) for row in rows)
 
 
 def _telling_rows(columns: list[Any], present: Mask) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
+from scipy.sparse.linalg import splu
 
 from ...support import limits
 from ...support.display import Displayed
@@ -163,7 +164,8 @@ def pedigree(table: Any, *, id: str = "id", sire: str = "sire", dam: str = "dam"
     # From here on, animals are numbered in that order, so that parents come before their offspring.
     number = np.argsort(order)
     parents = np.where(parents == UNKNOWN, UNKNOWN, number[parents])[order]
-    halves = _halves(parents)
+    offspring, side = np.nonzero(parents != UNKNOWN)
+    halves = sparse.csr_array((np.full(len(side), 0.5), (offspring, parents[offspring, side])), (len(order),) * 2)  # P
     variances, deviations = _variances(parents, halves, generations[order])
     root = sparse.diags_array(deviations**-0.5) @ (sparse.eye_array(len(order)) - halves)
     return Relatedness(levels, variances[number], sparse.csr_array(root), order)
@@ -260,13 +262,6 @@ def _cycle_error(animal: int, parents: Indices, is_placed: Indices, levels: pd.I
     )
 
 
-def _halves(parents: Indices) -> sparse.csr_array:
-    """P (animals, animals)."""
-    offspring, side = np.nonzero(parents != UNKNOWN)
-    entries = (np.full(len(offspring), 0.5), (offspring, parents[offspring, side]))
-    return sparse.csr_array(entries, shape=(len(parents), len(parents)))
-
-
 def _variances(parents: Indices, halves: sparse.csr_array, generations: Indices) -> tuple[Floats, Floats]:
     """The diagonals of A and of D. An animal's inbreeding is half of its parents' relationship.
 
@@ -282,11 +277,11 @@ def _variances(parents: Indices, halves: sparse.csr_array, generations: Indices)
         deviations[start:stop] = np.maximum(1 - from_parents / 4, LEAST_EIGENVALUE)
         mated = start + np.flatnonzero((own != UNKNOWN).all(axis=1))
         if len(mated):
-            variances[mated] += _relationships(parents[mated], halves, deviations, generations) / 2
+            variances[mated] += _relationships(parents[mated], halves, deviations) / 2
     return variances, deviations
 
 
-def _relationships(pairs: Indices, halves: sparse.csr_array, deviations: Floats, generations: Indices) -> Floats:
+def _relationships(pairs: Indices, halves: sparse.csr_array, deviations: Floats) -> Floats:
     """A's entry for each of the `pairs` (count, 2). Its columns are T D T′ times indicators (Colleau, 2002)."""
     # Only the pairs' ancestors matter.
     is_needed = np.zeros(len(deviations), dtype=bool)
@@ -296,12 +291,8 @@ def _relationships(pairs: Indices, halves: sparse.csr_array, deviations: Floats,
         older = np.unique(halves[newest].indices)
         newest = older[~is_needed[older]]
     needed = np.flatnonzero(is_needed)
-    to_parents = halves[needed][:, needed]
-    to_offspring = to_parents.T.tocsr()
-    edges = np.searchsorted(generations[needed], np.arange(generations[needed[-1]] + 2))
-    spans = [slice(start, stop) for start, stop in pairwise(edges)]
-    upwards = [(span, to_offspring[span]) for span in spans[-2::-1]]
-    downwards = [(span, to_parents[span]) for span in spans[1:]]
+    inverse_of_t = sparse.eye_array(len(needed)) - halves[needed][:, needed]
+    times_t = splu(inverse_of_t.tocsc(), permc_spec="NATURAL", diag_pivot_thresh=0).solve
 
     # A column is needed for each parent on one side only: mostly the sires, who are fewer.
     fewer, more = sorted(np.searchsorted(needed, pairs).T, key=lambda side: len(np.unique(side)))
@@ -311,11 +302,7 @@ def _relationships(pairs: Indices, halves: sparse.csr_array, deviations: Floats,
         chosen = animals[first : first + COLUMNS_AT_ONCE]
         columns = np.zeros((len(needed), len(chosen)))
         columns[chosen, np.arange(len(chosen))] = 1
-        for span, links in upwards:
-            columns[span] += links @ columns
-        columns *= deviations[needed, None]
-        for span, links in downwards:
-            columns[span] += links @ columns
+        columns = times_t(deviations[needed, None] * times_t(columns, trans="T"))
         own = np.flatnonzero(column_of_pair // COLUMNS_AT_ONCE == first // COLUMNS_AT_ONCE)
         found[own] = columns[more[own], column_of_pair[own] - first]
     return found

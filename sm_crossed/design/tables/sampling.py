@@ -13,11 +13,6 @@ from .table import Table, is_renumbered
 from .values import examples, level_text
 
 
-def is_matrix(given: Any) -> bool:
-    shape: tuple[int, ...] = getattr(given, "shape", ())
-    return len(shape) == 2 and shape[1] > 1
-
-
 def read_matrix(table: Table, given: Any) -> tuple[sparse.csr_array, Indices]:
     """The matrix, and each of the table's rows' place in it. A DataFrame is matched by its labels."""
     is_labelled = isinstance(given, pd.DataFrame)

@@ -184,7 +184,7 @@ class Table:
         if pd.api.types.is_scalar(values):
             return plain(as_series([values] * len(self)))
         try:
-            column = np.array(values, dtype=float) if _is_matrix(values) else plain(as_series(values))
+            column = np.array(values, dtype=float) if is_matrix(values) else plain(as_series(values))
         except (TypeError, ValueError, NotImplementedError) as error:
             raise DataError(f"The column {name!r} cannot be read as one value for each row: {error}.") from None
         return column if self.chosen is None else column[self.chosen]
@@ -218,7 +218,7 @@ class Table:
 
     def _stored_type(self, name: str) -> Any:
         stored = self.foreign.get(name, self.frame.get(name))
-        return as_series(stored).dtype if is_vector(stored) and not _is_matrix(stored) else None
+        return as_series(stored).dtype if is_vector(stored) and not is_matrix(stored) else None
 
     def to_frame(self) -> pd.DataFrame:
         """All the columns that can be read, matrices apart, for tools that want pandas."""
@@ -229,11 +229,9 @@ class Table:
         table = self.copy()
         found = {}
         for name in dict.fromkeys([*self.frame.columns, *self.foreign, *self.columns]):
-            try:
+            with contextlib.suppress(DataError):
                 if table[name].ndim == 1:
                     found[name] = table[name]
-            except DataError:
-                continue
         return found
 
     def has_rows_of(self, old: "Table") -> bool:
@@ -323,8 +321,9 @@ def is_renumbered(index: pd.Index) -> bool:
     return bool(index.equals(pd.RangeIndex(len(index))))
 
 
-def _is_matrix(values: Any) -> bool:
-    return isinstance(values, np.ndarray) and values.ndim == 2 and values.shape[1] > 1
+def is_matrix(values: Any) -> bool:
+    shape: tuple[int, ...] = getattr(values, "shape", ())
+    return len(shape) == 2 and shape[1] > 1
 
 
 def _hashes(values: Any) -> Indices:

@@ -19,6 +19,7 @@ from ...support import limits
 from ...support.errors import DataError, FormulaError
 from ...support.types import Floats, Indices, record
 from ..coding.columns import Coding, Subterm
+from ..expressions.evaluation import Evaluation
 from ..expressions.reading import Scope
 from ..rows import FittedRows
 from ..tables.table import Table
@@ -170,13 +171,9 @@ def options_of(call: SmoothCall, rows: FittedRows, outside: Mapping[str, Any]) -
 
 
 def _constant(text: str, scope: Scope, outside: Mapping[str, Any]) -> Any:
-    expression = scope.read(text, Table(pd.DataFrame()), outside)
-    own = {"c": lambda *items: np.hstack(items), "pi": np.pi} | scope.names
-    names = {
-        f"_n{n}": own[name] if name in own else scope.lookup(name, called)
-        for n, (name, called) in enumerate(expression.names)
-    }
-    return eval(expression.source, names)
+    table = Table(pd.DataFrame())
+    expression = scope.read(text, table, outside)
+    return np.asarray(Evaluation(expression, {}, -1, table, scope, {}, False).operand(expression.tree.root)).tolist()
 
 
 def as_bar_term(call: SmoothCall, options: Mapping[str, Floats], rows: FittedRows) -> BarTerm | None:

@@ -19,7 +19,8 @@ from ...design.expressions.reading import RANGE, Expression, Scope, read_express
 from ...design.expressions.variables import Variable
 from ...design.expressions.vectors import CategoricalBox, Remembering, remembering, spread_over
 from ...design.tables.table import Table
-from ...design.tables.values import Labels, are_same, as_labels, examples, is_missing
+from ...design.tables.values import Labels, as_labels, examples, is_missing
+from ...design.tables.values import are_same as are_same
 from ...formula.tokens import BRACKETS as BRACKETS
 from ...formula.tokens import Token as Token
 from ...formula.tokens import tokenise
@@ -90,7 +91,7 @@ def learn(variable: EarlierVariable, table: Table, scope: Scope, allowed: Mask |
     names = [name for name, _ in variable.expression.names]
     if "." in variable.expression.source or any(name not in _ROW_WISE or name in scope.names for name in names):
         probes = probed_rows(variable, table, values)
-        variable = replace(variable, row_wise=all(_repeats(variable, table, scope, values, rows) for rows in probes))
+        variable = replace(variable, row_wise=all(variable.repeats(values, table, scope, rows) for rows in probes))
     return variable, values
 
 
@@ -103,13 +104,6 @@ def probed_rows(variable: Variable, table: Table, values: Any) -> list[Indices]:
             numbers = pd.Series(column[present]).to_numpy(float, na_value=np.nan)
             probes.append(present[np.argpartition(numbers, PROBED_ROWS)[:PROBED_ROWS]])
     return probes
-
-
-def _repeats(variable: EarlierVariable, table: Table, scope: Scope, values: Any, rows: Indices) -> bool:
-    try:
-        return are_same(values[rows], variable.among(table.take(rows), scope))
-    except CrossedError:
-        return False
 
 
 def _lookup(scope: Scope, name: str, called: bool) -> Any:

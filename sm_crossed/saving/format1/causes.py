@@ -72,7 +72,9 @@ def _compared(
             return None, None
         has_gaps = any(table.missing(name).any() for name in earlier.expression.columns)
         return None, f"{earlier.name} now has other values: {_fault_in(earlier, has_gaps)}."
-    if earlier.row_wise and not expression.is_column and not _repeats(earlier, table, scope, values):
+    single_rows = probed_rows(earlier, table, values)[0][:, None] if earlier.row_wise else []
+    # To refuse a row is not to mislead.
+    if any(earlier.repeats(values, table, scope, row) is False for row in single_rows):
         return None, f"{earlier.name} depends on the other rows, so its predictions for new rows are wrong."
     if earlier.row_wise and not variable.row_wise:
         return None, f"{earlier.name} depends on the other rows, so its predictions for new rows may be wrong."
@@ -84,17 +86,6 @@ def _are_relabelled(first: Any, second: Any) -> bool:
     if is_numeric(first) or is_numeric(second):
         return False
     return np.array_equal(as_labels(first).without_unused().codes, as_labels(second).without_unused().codes)
-
-
-def _repeats(earlier: EarlierVariable, table: Table, scope: Scope, values: Any) -> bool:
-    """Whether some single rows get the values that they had among the rest."""
-    for row in probed_rows(earlier, table, values)[0][:, None]:
-        try:
-            if not are_same(values[row], earlier.among(table.take(row), scope)):
-                return False
-        except CrossedError:
-            continue  # To refuse a row is not to mislead.
-    return True
 
 
 def coding_causes(recipe: Recipe, coding: Coding) -> Iterator[str]:
