@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @record
 class LmList(Displayed):
-    """`params` and `bse` have a row a group, with NaN for what a group's rows cannot estimate.
+    """What `smc.lmlist` returns. `params` and `bse` have a row a group, with NaN for what its rows cannot estimate.
 
     Each group's standard errors use its own residual variance, `scale`.
     """

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -10,18 +11,19 @@ import numpy as np
 import pandas as pd
 
 from ..covariance import kinds
-from ..fit.fitted import Fitted
+from ..fit.fitted import Fitted, relied_on
 from ..inference.coefficients import coefficient_parts, part_table
 from ..inference.smooths import smooth_table
 from ..measures.effects import correlations
 from ..measures.explained import nakagawa
 from ..support.display import html_of, primed
+from ..support.errors import CrossedError
 from ..support.types import record
 from .grid import TextTable, latex_float, latex_text, markdown_paragraph
 from .summary import tests_of, variance_names
 
 COLUMNS = ["estimate", "se", "lower", "upper", "p"]
-_SUBMODELS = ("Dispersion", "Zero inflation", "Hurdle")
+_SUBMODELS = ("Dispersion", "Shape", "Zero inflation", "Hurdle", "Nominal")
 SECTIONS = ("Fixed effects", "Smooths", *_SUBMODELS, "Thresholds", "Random effects", "Residual structure", "Fit")
 WIDEST_LABEL = 44
 # So many significant digits are shown at least, however small the data's units.
@@ -31,9 +33,9 @@ CORRELATION_DECIMALS = 2
 
 @record
 class Row:
-    """One model's part of a row. `values` follow `COLUMNS`, and may stop after the estimate.
+    """One model's part of a row. `values` follow `COLUMNS`, and may stop after the estimate. An unbounded one has none.
 
-    A row that `is_last` follows those of its section that later models bring. One that `is_unbounded` has no numbers.
+    A row that `is_last` follows those of its section that later models bring.
     """
 
     section: str
@@ -41,11 +43,10 @@ class Row:
     values: Sequence[float]
     decimals: int | None = None
     is_last: bool = False
-    is_unbounded: bool = False
 
 
 class ModelTable:
-    """Prints as text, and shows as HTML in a notebook.
+    """What `smc.table` returns. It prints as text, and shows as HTML in a notebook.
 
     Attributes
     ----------
@@ -96,7 +97,7 @@ class ModelTable:
     def _cells(self, row: Row | None) -> list[str]:
         if row is None:
             return ["", "", ""]
-        if row.is_unbounded:
+        if not len(row.values):
             return ["unbounded", "", ""]
         estimate = row.values[0]
         if len(row.values) == 1:
@@ -160,7 +161,34 @@ def _number(value: float, decimals: int) -> str:
     return f"{value:z.{decimals}f}" if decimals <= 7 else f"{value:.3g}"
 
 
-def rows_of(
+def model_table(
+    fits: Mapping[str, Fitted],
+    ddfs: Sequence[str],
+    alpha: float,
+    exponentiate: bool,
+    labels: Mapping[str, str],
+    digits: int,
+) -> ModelTable:
+    models, compared, notes = {}, {}, []
+    for (name, fit), ddf in zip(fits.items(), ddfs, strict=True):
+        # Approximations differ by more than models do, so the AIC and BIC of rivals come from one.
+        rivals = [other for other in fits.values() if other is not fit and _are_rivals(fit, other)]
+        compared[name] = fit.comparable_with(rivals) if rivals else fit
+        if compared[name] is not fit:
+            relied_on(compared[name])
+        as_ratios = exponentiate and (_has_ratios(fit) or not any(map(_has_ratios, fits.values())))
+        models[name] = _rows_of(fit, compared[name].criteria, ddf, alpha, as_ratios, labels)
+        notes.append(_note_on(name, fit, ddf, as_ratios))
+        if len({(row.section, row.label) for row in models[name]}) < len(models[name]) and labels:
+            raise CrossedError(f"labels gives two rows of {name} the same name.")
+    if any(not len(row.values) for rows in models.values() for row in rows):
+        notes.append("An unbounded coefficient has no finite estimate, as when a level has no events.")
+    notes += _notes_on_integration(compared)
+    notes += _notes_on_criteria([fit for fit in fits.values() if fit.estimates.deviance < np.inf])
+    return ModelTable(models, notes, alpha, digits)
+
+
+def _rows_of(
     fit: Fitted, criteria: Sequence[float], ddf: str, alpha: float, exponentiate: bool, labels: Mapping[str, str]
 ) -> list[Row]:
     """`criteria` are AIC and BIC. `labels` replace the names of predictors, coefficients, effects, factors and rows."""
@@ -173,20 +201,15 @@ def rows_of(
     for part in ["mean", *coefficient_parts(fit)]:
         section = "Fixed effects" if part == "mean" else part.replace("_", " ").capitalize()
         table = part_table(fit, part, ddf, alpha, exponentiate and part == "mean")
+        # A standard error is missing too where a fit merely stopped early, or where clusters are too few for CR2.
+        can_be_unbounded = fit.estimates.unbounded if part == "mean" else fit.estimates.converged
         for name, values in zip(table.index, table[COLUMNS].to_numpy(), strict=True):
-            if np.isnan(table.se[name]) and _can_be_unbounded(fit, part):
-                rows.append(Row(section, shown(name), [np.nan], is_unbounded=True))
+            if np.isnan(table.se[name]) and can_be_unbounded:
+                rows.append(Row(section, shown(name), []))
             elif part != "mean" or not name.startswith(tuple(trends)):
                 rows.append(Row(section, shown(name), values))
     others = [*_random_rows(fit, shown), *_residual_rows(fit, shown), *_fit_rows(fit, criteria, shown)]
     return rows + [replace(row, label=labels.get(row.label, row.label)) for row in others]
-
-
-def _can_be_unbounded(fit: Fitted, part: str) -> bool:
-    """A standard error is missing too where a fit merely stopped early, or where clusters are too few for CR2."""
-    if part == "mean":
-        return bool(fit.estimates.unbounded)
-    return fit.estimates.converged
 
 
 def _renamed(labels: Mapping[str, str], name: str) -> str:
@@ -252,18 +275,18 @@ def _fit_rows(fit: Fitted, criteria: Sequence[float], shown: Callable[[str], str
     for name, value in zip(("AIC", "BIC"), criteria, strict=True):
         if not np.isnan(value):  # Pooled fits have none.
             yield Row("Fit", name, [value], decimals=1, is_last=True)
-    if fit.has_rows and not fit.estimates.unbounded:
+    with suppress(CrossedError):  # There is no R² without rows, or where a variance is infinite.
         for name, value in nakagawa(fit).items():
             yield Row("Fit", f"R² {name}", [value], decimals=3, is_last=True)
 
 
-def has_ratios(fit: Fitted) -> bool:
+def _has_ratios(fit: Fitted) -> bool:
     """Whether the exponentials of the fixed effects are meant: under a link, or for a response's natural logarithm."""
     is_logarithm = re.fullmatch(r"(np\.|numpy\.)?log(1p)?\([^,]*\)", fit.recipe.response_name)
     return fit.link.name != "identity" or bool(is_logarithm)
 
 
-def note_on(name: str, fit: Fitted, ddf: str, exponentiate: bool) -> str:
+def _note_on(name: str, fit: Fitted, ddf: str, exponentiate: bool) -> str:
     recipe = fit.recipe
     facts = [f"{recipe.outcome_name} by {'REML' if fit.estimates.reml else 'ML'}"]
     is_normal = fit.response_model.is_normal
@@ -278,7 +301,7 @@ def note_on(name: str, fit: Fitted, ddf: str, exponentiate: bool) -> str:
         facts.append("zeros as log odds")
     if exponentiate:
         facts.append(
-            f"fixed effects as {fit.link.ratio or 'ratio'}s" if has_ratios(fit) else "fixed effects exponentiated"
+            f"fixed effects as {fit.link.ratio or 'ratio'}s" if _has_ratios(fit) else "fixed effects exponentiated"
         )
     if fit.estimates.prior:
         facts.append(f"a {fit.estimates.prior} prior")
@@ -290,22 +313,13 @@ def note_on(name: str, fit: Fitted, ddf: str, exponentiate: bool) -> str:
     return f"{name}: {', '.join(facts)}."
 
 
-def on_one_integration(fits: Sequence[Fitted]) -> list[Fitted]:
-    """The fits that give AIC and BIC. Approximations differ by more than models do, so rivals must share one."""
-    shared = []
-    for fit in fits:
-        rivals = [other for other in fits if other is not fit and _are_rivals(fit, other)]
-        shared.append(fit.comparable_with(rivals) if rivals else fit)
-    return shared
-
-
 def _are_rivals(*fits: Fitted) -> bool:
     """Whether they are approximated likelihoods of one response, and can be refitted."""
     can_refit = all(fit.nagq and fit.has_rows and not fit.estimates.reml for fit in fits)
     return can_refit and len({(fit.recipe.response_name, fit.estimates.rows) for fit in fits}) == 1
 
 
-def notes_on_integration(fits: Mapping[str, Fitted]) -> list[str]:
+def _notes_on_integration(fits: Mapping[str, Fitted]) -> list[str]:
     """For the named fits that give AIC and BIC."""
     methods = {name: fit.details["Integration"] for name, fit in fits.items() if "Integration" in fit.details}
     notes = []
@@ -318,7 +332,7 @@ def notes_on_integration(fits: Mapping[str, Fitted]) -> list[str]:
     return notes
 
 
-def notes_on_criteria(fits: Sequence[Fitted]) -> list[str]:
+def _notes_on_criteria(fits: Sequence[Fitted]) -> list[str]:
     """Side by side, AIC and BIC invite a comparison that is not always valid."""
     if len({(fit.recipe.response_name, fit.estimates.rows) for fit in fits}) > 1:
         return ["AIC and BIC cannot be compared between models of different responses or rows."]

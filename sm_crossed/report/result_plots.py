@@ -68,7 +68,7 @@ class Caption(NamedTuple):
 
 
 class Contrasts(NotedFrame):
-    """A row for each contrast. Tables made from it have pandas' own `plot`."""
+    """What `pairs` and `contrast` return: a row for each contrast. Tables made from it have pandas' own `plot`."""
 
     _metadata = ["caption"]  # noqa: RUF012
     caption: Caption
@@ -336,7 +336,7 @@ def _raw_means(means: Means, labels: pd.DataFrame, unit: str) -> pd.Series:
 
 
 class PowerCurve(pd.DataFrame):
-    """A row for each size. Tables made from it are plain DataFrames."""
+    """What `power` returns for several sizes: a row for each. Tables made from it are plain DataFrames."""
 
     def plot(self, *, ax: "Axes | None" = None) -> "Figure":
         """Power against the first factor's number of levels, with Monte Carlo intervals.

@@ -380,7 +380,8 @@ class CommonMethods(MeansMethods, MeasureMethods, PlotMethods, PredictionMethods
         --------
         >>> fit.parametric_bootstrap(1000, seed=1, statistic=lambda refit: refit.icc()).conf_int()
         """
-        measured = None if statistic is None else partial(_measure, statistic, self._sibling())
+        as_results = self._sibling()
+        measured = None if statistic is None else lambda fit: statistic(as_results(fit))
         found = bootstrap(self._fit, seeds_for(n, seed), n_jobs, measured)
         if self._fit.robust:
             warn(
@@ -438,15 +439,8 @@ class CommonMethods(MeansMethods, MeasureMethods, PlotMethods, PredictionMethods
         --------
         >>> fit.influence("subject").nlargest(3, "cooks_d")
         """
-        factors = self._fit.recipe.factors
-        if group is False or (group is None and not factors):
+        if group is False or (group is None and not self._fit.recipe.factors):
             return row_influence(self._fit)
-        if group in (None, True) and len(factors) == 1:
-            group = next(iter(factors))
-        grouping = factors[group] if group in factors else self._grouping(None if group is True else group)
+        grouping = self._factor(None if group is True else group)
         codes = self._fit.design.codes_of(grouping)
         return level_influence(self._fit, codes, grouping.labels.rename(grouping.name), n_jobs)
-
-
-def _measure(statistic: Callable[[Any], Any], as_results: Callable[[Fitted], Any], fit: Fitted) -> Any:
-    return statistic(as_results(fit))

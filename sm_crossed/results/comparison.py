@@ -7,19 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..fit.fitted import Fitted, relied_on
+from ..fit.fitted import Fitted
 from ..inference.coefficients import check_alpha
 from ..inference.resampling.bootstrap import Seed, bootstrap_p, seeds_for
 from ..inference.tests import ratios
-from ..report.model_table import (
-    ModelTable,
-    has_ratios,
-    note_on,
-    notes_on_criteria,
-    notes_on_integration,
-    on_one_integration,
-    rows_of,
-)
+from ..report.model_table import ModelTable, model_table
 from ..support.choices import Criterion
 from ..support.errors import CrossedError
 from .base import fit_inside
@@ -77,24 +69,8 @@ def table(
     if len(set(names)) != len(fits) or len(names) != len(fits):
         raise CrossedError(f"The {len(fits)} fits need as many different names, not {names}.")
     inside = [results._fit if isinstance(results, PooledResults) else fit_inside(results) for results in fits]
-    compared = dict(zip(names, on_one_integration(inside), strict=True))
-    models = {}
-    notes = []
-    for name, fit, results in zip(names, inside, fits, strict=True):
-        if compared[name] is not fit:
-            relied_on(compared[name])
-        as_ratios = exponentiate and (has_ratios(fit) or not any(map(has_ratios, inside)))
-        models[name] = rows_of(fit, compared[name].criteria, results.ddf, alpha, as_ratios, renamed)
-        notes.append(note_on(name, fit, results.ddf, as_ratios))
-        if len({(row.section, row.label) for row in models[name]}) < len(models[name]) and renamed:
-            raise CrossedError(f"labels gives two rows of {name} the same name.")
-    if any(row.is_unbounded for rows in models.values() for row in rows):
-        notes.append("An unbounded coefficient has no finite estimate, as when a level has no events.")
-    notes += [
-        *notes_on_integration(compared),
-        *notes_on_criteria([fit for fit in inside if fit.estimates.deviance < np.inf]),
-    ]
-    return ModelTable(models, notes, alpha, digits)
+    methods = [results.ddf for results in fits]
+    return model_table(dict(zip(names, inside, strict=True)), methods, alpha, exponentiate, renamed, digits)
 
 
 def anova(*fits: Any, bootstrap: int = 0, seed: Seed = None, n_jobs: int | None = 1) -> pd.DataFrame:

@@ -8,7 +8,7 @@ import pytest
 
 import sm_crossed as smc
 from tests.helpers import fit
-from tests.kinds import fit_of
+from tests.kinds import fit_of, study
 
 AWKWARD = r"<b>a_b% & $x$ |*\#"
 
@@ -123,3 +123,13 @@ def test_names_open_no_list_and_need_no_font(data):
     table = smc.table(smc.mixedlm("y ~ x + (1 | subject)", data).fit(), labels=["1. α ≥ 2--3"])
     assert "\n1\\. α" in table.as_markdown()
     assert r"1. \ensuremath{{}\alpha} \ensuremath{{}\geq} 2-{}-3" in table.as_latex()
+
+
+@pytest.mark.parametrize(
+    ("response", "arguments", "part"),
+    [("rating", {"family": "ordinal", "nominal": "~ arm"}, "nominal"), ("count", {"family": "t"}, "shape")],
+)
+def test_every_part_has_its_rows(response, arguments, part):
+    found = smc.mixedglm(f"{response} ~ x", study().dropna(), **arguments).fit()
+    expected = found.coef_table(part=part).estimate.add_prefix(f"{part.capitalize()}: ")
+    assert smc.table(found).frame["Model 1: estimate"][expected.index].tolist() == pytest.approx(expected.tolist())

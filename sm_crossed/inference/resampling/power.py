@@ -146,9 +146,8 @@ def _copy_levels(codes: dict[str, Indices], name: str, count: int, fixed: Floats
     sources = order[((np.arange(count) + 0.5) * len(sizes) / count).astype(int)]
 
     copy = np.repeat(np.arange(count), sizes[sources])  # each new row's level
-    starts = np.cumsum(sizes) - sizes
-    new_starts = np.cumsum(sizes[sources]) - sizes[sources]
-    rows = np.argsort(own, kind="stable")[np.arange(len(copy)) + (starts[sources] - new_starts)[copy]]
+    rows_of_level = np.split(np.argsort(own, kind="stable"), np.cumsum(sizes)[:-1])
+    rows = np.concatenate([rows_of_level[source] for source in sources])
     apart = {other: codes[other][rows] + copy * (codes[other].max() + 1) for other in nested}
     return rows, {other: np.unique(values, return_inverse=True)[1] for other, values in apart.items()}
 
