@@ -90,15 +90,11 @@ def pairwise_tests(
 ) -> MultiCompResult:
     """Each difference of two levels of a factor, from the coefficients of its main effect."""
     recipe = fit.recipe
-    starts = np.cumsum([0, *(block.width for block in recipe.fixed.blocks)])
-    blocks = {
-        term_name(block.term): (block, start)
-        for block, start in zip(recipe.fixed.blocks, starts[:-1], strict=True)
-        if len(block.term) == 1 and block.term[0] in recipe.levels
-    }
+    main_effects = (block for block in recipe.fixed.blocks if len(block.term) == 1 and block.term[0] in recipe.levels)
+    blocks = {term_name(block.term): block for block in main_effects}
     if name not in blocks:
         raise CrossedError(f"{name!r} is not a factor's main effect. Choose from {list(blocks)}, or use emmeans().")
-    block, start = blocks[name]
+    block = blocks[name]
     coding = block.contrasts[0]
     levels = recipe.levels[block.term[0]].tolist()
     assert coding is not None
@@ -106,7 +102,7 @@ def pairwise_tests(
         raise CrossedError(f"factor_labels should have length {len(levels)}.")
     first, second = np.triu_indices(len(levels), 1)
     rows = np.zeros((len(first), len(recipe.fixed.names)))
-    rows[:, start : start + block.width] = coding[second] - coding[first]
+    rows[:, [term == block.term for term in recipe.fixed.term_of_column]] = coding[second] - coding[first]
     if not recipe.fixed_term.estimable(rows).all():
         raise CrossedError(f"Some differences of {name!r} depend on columns that the fit dropped. Use emmeans().")
     shown = levels if labels is None else labels

@@ -112,8 +112,6 @@ def kind_of(x: Any) -> str:
 
 def numbers(x: Any) -> Floats:
     """In double precision, with NaN for what is missing. Booleans count as 0 and 1."""
-    if isinstance(x, pd.Series) and isinstance(x.dtype, np.dtype) and x.dtype.kind in "fiub":
-        return x.to_numpy(float)
     if isinstance(x, np.ndarray | int | float | np.number) and np.asarray(x).dtype.kind in "fiub":
         return np.asarray(x, dtype=float)
     if not isinstance(x, CategoricalBox) and np.ndim(x) == 2:
@@ -179,8 +177,6 @@ def spread_over(values: Any, present: Mask) -> Any:
 
 def texts(x: Any) -> Any:
     """An array of R's spelling of each value, with None for what is missing."""
-    if isinstance(x, str):
-        return np.array([x], dtype=object)
     found = labels(x)
     spelled = np.array([*map(level_text, found.levels.tolist()), None], dtype=object)
     return spelled[found.codes]
@@ -261,10 +257,6 @@ def _conformed(left: Any, right: Any) -> tuple[Any, Any]:
     return left, right
 
 
-def negative(x: Any) -> Any:
-    return -numbers(x) if kind_of(x) == "flag" else -x
-
-
 def comparison(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     """NumPy finds a missing value unequal to everything, and R finds the answer missing."""
     kinds = {kind_of(left), kind_of(right)}
@@ -274,8 +266,7 @@ def comparison(function: Callable[[Any, Any], Any], left: Any, right: Any) -> An
         right = as_typed(right, left) if left.ndim == 0 else right
     elif function in (operator.eq, operator.ne) and kinds & {"text", "factor"} and "time" not in kinds:
         # In R, 2 equals "2", and TRUE equals "TRUE".
-        left = _spelled(left)
-        right = _spelled(right)
+        left, right = (texts(x) if np.ndim(x) or is_factor(x) else texts(x)[0] for x in (left, right))
     elif "time" in kinds and kinds & _NUMERIC:
         raise ValueError("a date or a duration cannot be compared with a number. Convert it with as.numeric()")
     missing = np.asarray(pd.isna(left)) | np.asarray(pd.isna(right))
@@ -292,10 +283,6 @@ def as_typed(values: Floats, constants: Floats) -> Floats:
         if float(str(single)) == constant:
             values = np.where(values == float(single), constant, values)
     return values
-
-
-def _spelled(x: Any) -> Any:
-    return texts(x) if np.ndim(x) or kind_of(x) == "factor" else texts(x)[0]
 
 
 def is_in(values: Any, options: Any) -> Any:
@@ -342,7 +329,7 @@ OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Mod: partial(arithmetic, operator.mod),
     ast.Pow: partial(arithmetic, operator.pow),
     ast.MatMult: operator.matmul,
-    ast.USub: negative,
+    ast.USub: lambda x: -numbers(x) if kind_of(x) == "flag" else -x,
     ast.UAdd: operator.pos,
     ast.Invert: operator.invert,
     ast.Not: lambda x: comparison(operator.eq, numbers(x), 0.0),

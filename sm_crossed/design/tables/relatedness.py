@@ -25,12 +25,11 @@ LEAST_EIGENVALUE = 1e-8
 
 @record
 class Relatedness(Displayed):
-    """A covariance matrix A among the `levels`, whose diagonal is `variances`.
-
-    It is held as a sparse lower triangular `root` R with R′R = A⁻¹, whose rows and columns are the levels in `order`.
-    """
+    """The relationships among animals that `smc.pedigree` gives, for a model's argument `covariances`."""
 
     levels: pd.Index
+    # The matrix A has this diagonal. It is held as a sparse lower triangular `root` R with R′R = A⁻¹, whose rows and
+    # columns are the levels in `order`.
     variances: Floats
     root: sparse.csr_array
     order: Indices

@@ -316,8 +316,6 @@ class Table:
 
 
 def is_renumbered(index: pd.Index) -> bool:
-    if isinstance(index, pd.RangeIndex):
-        return range(index.start, index.stop, index.step) == range(len(index))
     return bool(index.equals(pd.RangeIndex(len(index))))
 
 

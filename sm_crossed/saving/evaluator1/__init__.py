@@ -27,7 +27,7 @@ from ...formula.tokens import tokenise
 from ...formula.tokens import unquote as unquote
 from ...support.errors import CrossedError, DataWarning, FormulaError, warn
 from ...support.types import Indices, Mask, record
-from .functions import FUNCTIONS, OPERATORS, column_of, listed_range, plain, todays_memory
+from .functions import FUNCTIONS, OPERATORS, column_of, plain, todays_memory
 
 PROBED_ROWS = 6
 # Their results for one row depend on no other row, or they remember what they learned.
@@ -135,7 +135,7 @@ def _evaluate(variable: EarlierVariable, table: Table, scope: Scope, allowed: Ma
     count = int(present.sum())
     if not count:
         return np.full(len(table), np.nan)
-    namespace = {**OPERATORS, RANGE: listed_range, "_call": _Caller(earlier["learned"], count, learning)}
+    namespace = {**OPERATORS, "_call": _Caller(earlier["learned"], count, learning)}
     for number, (name, values) in enumerate(columns.items()):
         series = pd.Series(values[present], name=name, copy=False)
         namespace[f"_c{number}"] = series if isinstance(series.dtype, np.dtype) else pd.Series(plain(series), name=name)

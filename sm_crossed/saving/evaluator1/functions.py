@@ -16,6 +16,7 @@ from scipy import special
 
 from ...design.expressions import factors, transforms, vectors
 from ...design.expressions.functions import CONSTANTS, ELEMENTWISE
+from ...design.expressions.reading import RANGE
 from ...design.expressions.vectors import CategoricalBox, Memory, Remembering
 from ...design.tables.table import Table
 from ...design.tables.table import plain as todays_plain
@@ -136,9 +137,8 @@ def _as_numeric(memory: Memory, x: Any) -> Any:
 
 def _in_levels(x: Any, levels: list[Any]) -> pd.Series:
     x = pd.Series(x).astype(object)
-    unlisted = x[~x.isin(levels) & x.notna()]
-    if len(unlisted):
-        raise ValueError(f"the value {unlisted.tolist()[0]!r} is not among the levels")
+    if unlisted := x[~x.isin(levels) & x.notna()].tolist():
+        raise ValueError(f"the value {unlisted[0]!r} is not among the levels")
     return pd.Series(pd.Categorical(x, levels))
 
 
@@ -171,14 +171,6 @@ def _interaction(*parts: Any) -> pd.Series:
 
 def _concatenate(*items: Any) -> list[Any]:
     return [value for item in items for value in (item if isinstance(item, list) else [item])]
-
-
-def listed_range(first: int, last: int) -> list[int]:
-    return vectors.sequence(first, last).tolist()
-
-
-def _summary(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, *, na_rm=True: function(np.asarray(x, dtype=float))
 
 
 def _if_else(test: Any, yes: Any, no: Any) -> pd.Series:
@@ -222,9 +214,9 @@ FUNCTIONS: dict[str, Any] = {
     "ifelse": _if_else,
     "is.na": pd.isna,
     "c": _concatenate,
-    "mean": _summary(np.nanmean),
-    "median": _summary(np.nanmedian),
-    "sd": _summary(lambda x: np.nanstd(x, ddof=1)),
+    "mean": lambda x, *, na_rm=True: np.nanmean(np.asarray(x, dtype=float)),
+    "median": lambda x, *, na_rm=True: np.nanmedian(np.asarray(x, dtype=float)),
+    "sd": lambda x, *, na_rm=True: np.nanstd(np.asarray(x, dtype=float), ddof=1),
     "min": lambda *parts, na_rm=True: np.nanmin(np.hstack(parts)),
     "max": lambda *parts, na_rm=True: np.nanmax(np.hstack(parts)),
     "contr.sum": lambda n=None: builtins.Sum(),
@@ -234,24 +226,18 @@ FUNCTIONS: dict[str, Any] = {
 }
 
 
-def _arithmetic(function: Callable[..., Any], widened: str) -> Callable[..., Any]:
+def _arithmetic(function: Callable[..., Any], widened: str, *operands: Any) -> Any:
     """NumPy adds Booleans as `or` and lets integers overflow, so arrays of the `widened` kinds become floats."""
-    return lambda *operands: function(
-        *(x * 1.0 if hasattr(x, "dtype") and x.dtype.kind in widened else x for x in operands)
-    )
+    return function(*(x * 1.0 if hasattr(x, "dtype") and x.dtype.kind in widened else x for x in operands))
 
 
-def _comparison(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _comparison(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     """NumPy finds a missing value unequal to everything, and R finds the answer missing."""
-
-    def apply(left: Any, right: Any) -> Any:
-        missing = np.asarray(pd.isna(left) | pd.isna(right))
-        result = function(like(right, left), like(left, right))
-        if np.ndim(result) != 1:
-            return result
-        return pd.Series(result, dtype="boolean").mask(missing) if missing.any() else result.astype(bool)
-
-    return apply
+    missing = np.asarray(pd.isna(left) | pd.isna(right))
+    result = function(like(right, left), like(left, right))
+    if np.ndim(result) != 1:
+        return result
+    return pd.Series(result, dtype="boolean").mask(missing) if missing.any() else result.astype(bool)
 
 
 def _is_in(values: Any, options: Any) -> pd.Series:
@@ -268,19 +254,20 @@ def _logical(settled_by: bool, *operands: Any) -> Any:
 
 
 OPERATORS = {
-    "_Add": _arithmetic(operator.add, "b"),
-    "_Sub": _arithmetic(operator.sub, "b"),
-    "_USub": _arithmetic(operator.neg, "b"),
-    "_Mult": _arithmetic(operator.mul, "bi"),
+    RANGE: lambda first, last: vectors.sequence(first, last).tolist(),
+    "_Add": partial(_arithmetic, operator.add, "b"),
+    "_Sub": partial(_arithmetic, operator.sub, "b"),
+    "_USub": partial(_arithmetic, operator.neg, "b"),
+    "_Mult": partial(_arithmetic, operator.mul, "bi"),
     "_Pow": lambda base, exponent: np.power(base * 1.0, exponent),
     "_And": partial(_logical, False),
     "_Or": partial(_logical, True),
-    "_Not": lambda operand: _comparison(operator.eq)(operand, 0),
-    "_Eq": _comparison(operator.eq),
-    "_NotEq": _comparison(operator.ne),
-    "_Lt": _comparison(operator.lt),
-    "_LtE": _comparison(operator.le),
-    "_Gt": _comparison(operator.gt),
-    "_GtE": _comparison(operator.ge),
+    "_Not": lambda operand: _comparison(operator.eq, operand, 0),
+    "_Eq": partial(_comparison, operator.eq),
+    "_NotEq": partial(_comparison, operator.ne),
+    "_Lt": partial(_comparison, operator.lt),
+    "_LtE": partial(_comparison, operator.le),
+    "_Gt": partial(_comparison, operator.gt),
+    "_GtE": partial(_comparison, operator.ge),
     "_In": _is_in,
 }

@@ -13,7 +13,7 @@ from ...design.expressions.reading import Scope
 from ...design.recipe import Recipe
 from ...design.rows import FittedRows
 from ...design.source import Component, Source
-from ...design.tables.values import Labels, Values, as_labels, as_predictor, is_missing, is_text
+from ...design.tables.values import Labels, as_labels, as_predictor, is_missing, is_text
 from ...design.terms import components
 from ...design.terms.builder import Request, TermBuilder, Wanted, component_requests, parse_all
 from ...design.terms.predictors import MEAN, Observations
@@ -31,14 +31,16 @@ def earlier_design(source: Source) -> Design:
     wanted: list[Wanted] = [*formulas.requests, *_component_requests(source, formulas.components, rows)]
     requests = [item for item in wanted if isinstance(item, Request)]
     coded = [*formula.fixed, *(term for request in requests for term in request.term.terms)]
-    values = {text: _predictor(text, rows) for text in variables_of(coded)}
+    values = {text: as_predictor(text, rows.found[text]) for text in variables_of(coded)}
+    factors = {text: found.without_unused() for text, found in values.items() if isinstance(found, Labels)}
+    values |= factors
     for text in variables_of(request.term.group for request in requests):
         if text not in rows.variables:  # The column inside a component's C().
             rows.variables[text] = earlier_variable(text, rows.table, rows.scope)
             rows.found[text] = rows.variables[text].among(rows.table, rows.scope)[rows.fitted]
         _group(text, rows)
     builder = _EarlierBuilder(source, rows, values, wanted)
-    levels = {text: found.levels for text, found in values.items() if isinstance(found, Labels)}
+    levels = {text: found.levels for text, found in factors.items()}
     predictors = {MEAN: builder.predictor(MEAN, formula)}
     recipe = Recipe(
         formula, rows.scope, rows.variables, levels, predictors, source.weights, source.offset, text=source.formula
@@ -95,11 +97,6 @@ def _rows(source: Source, texts: list[str]) -> FittedRows:
         is_plain_text = not isinstance(values, Labels) and is_text(values)
         found[text] = as_labels(values[fitted]) if is_plain_text else values[fitted]
     return FittedRows(table, scope, variables, found, fitted, int(missing.sum()), int(weightless.sum()))
-
-
-def _predictor(text: str, rows: FittedRows) -> Values:
-    values = as_predictor(text, rows.found[text])
-    return values.without_unused() if isinstance(values, Labels) else values
 
 
 def _group(text: str, rows: FittedRows) -> Labels:
