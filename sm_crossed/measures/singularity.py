@@ -9,6 +9,7 @@ import pandas as pd
 from scipy import special
 from scipy.linalg import block_diag
 from statsmodels.genmod import families
+from statsmodels.genmod.families import links
 from statsmodels.genmod.generalized_linear_model import GLM
 from statsmodels.regression.linear_model import OLS, WLS
 
@@ -35,8 +36,11 @@ from .effects import correlations, parts_of
 
 @record
 class Singularity(Displayed):
-    """`terms` has a row for each degenerate term. `components` are each factor's principal components, as in lme4's
-    `rePCA`: their `sd` is relative to the residual's. `suggestion` is the next simpler formula, if one is needed."""
+    """What `singularity()` returns. `terms` has a row for each degenerate term.
+
+    `components` are each factor's principal components, as in lme4's `rePCA`: their `sd` is relative to the
+    residual's. `suggestion` is the next simpler formula, if one is needed.
+    """
 
     terms: pd.DataFrame
     components: pd.DataFrame
@@ -146,28 +150,16 @@ def singularity(fit: Fitted, tolerance: float) -> Singularity:
     return Singularity(terms, principal_components(fit), suggestion)
 
 
-# The families and links that statsmodels' GLM has too.
-_GLM_FAMILIES = {
-    "binomial": families.Binomial,
-    "poisson": families.Poisson,
-    "gamma": families.Gamma,
-    "inversegaussian": families.InverseGaussian,
-    "gaussian": families.Gaussian,
-}
-_GLM_LINKS = {
-    "logit": families.links.Logit,
-    "probit": families.links.Probit,
-    "cloglog": families.links.CLogLog,
-    "log": families.links.Log,
-    "sqrt": families.links.Sqrt,
-    "identity": families.links.Identity,
-    "inverse": families.links.InversePower,
-}
+# The families and links that statsmodels' GLM has too, by our names.
+_FAMILIES = [families.Binomial, families.Poisson, families.Gamma, families.InverseGaussian, families.Gaussian]
+_LINKS = [links.Logit, links.Probit, links.CLogLog, links.Log, links.Sqrt, links.Identity]
+_STOCK = {one.__name__.lower(): one for one in _FAMILIES + _LINKS}
+_STOCK |= {"inverse": links.InversePower, "inverse_squared": links.InverseSquared}
 
 
 @record
 class Simplification(Displayed):
-    """`fit` is the last model. Each row of `steps` tests its model against the one before."""
+    """What `simplify()` returns: the last `fit`, its `formula`, and `steps`, each tested against the one before."""
 
     fit: Any
     steps: pd.DataFrame
@@ -224,7 +216,7 @@ def _plain_model(fit: Fitted) -> OLS | WLS | GLM | None:
     if fit.response_model.is_normal:
         endog = pd.Series(design.net_response, design.index, name=recipe.response_name)
         return OLS(endog, exog) if design.weights is None else WLS(endog, exog, design.weights)
-    if name not in _GLM_FAMILIES or recipe.submodels or recipe.is_censored or recipe.fixed_dispersion is not None:
+    if name not in _STOCK or recipe.submodels or recipe.is_censored or recipe.fixed_dispersion is not None:
         return None
     endog = pd.Series(design.response, design.index, name=recipe.response_name)
     weights = np.ones(len(design)) if design.weights is None or design.counts is not None else design.weights
@@ -233,15 +225,14 @@ def _plain_model(fit: Fitted) -> OLS | WLS | GLM | None:
     elif name == "binomial" and design.counts is None and design.weights is not None and not endog.isin([0, 1]).all():
         endog = pd.DataFrame({"successes": endog * weights, "failures": (1 - endog) * weights}).round()
         weights = np.ones(len(design))
-    family = _GLM_FAMILIES[name](_GLM_LINKS[fit.link.name]())
+    family = _STOCK[name](_STOCK[fit.link.name]())
     return GLM(endog, exog, family, offset=design.offset, var_weights=weights, freq_weights=design.counts)
 
 
 def simplification_steps(fit: Fitted, tolerance: float, alpha: float) -> list[SimplerModel]:
-    steps = [
-        SimplerModel("start", [Descendant(as_written(part, fit.recipe), part) for part in fit.recipe.random_terms], fit)
-    ]
-    last = steps[-1]
+    terms = [Descendant(as_written(part, fit.recipe), part) for part in fit.recipe.random_terms]
+    last = SimplerModel("start", terms, fit)
+    steps = [last]
     while last.fit is not None and last.fit.is_singular(tolerance):
         replacements, change = next_simpler(last.fit, tolerance)
         terms = [Descendant(new, old.origin) for old, own in zip(last.terms, replacements, strict=True) for new in own]
@@ -294,7 +285,7 @@ def _restorations(
         return
     groups = [[effect] for effect in part.effects]
     while len(groups) > 2 and origin.covariance_structure.is_free:
-        candidates = list(_joins(groups))
+        candidates = [_joined(groups, *pair) for pair in combinations(groups, 2)]
         steps = [with_groups(candidate) for candidate in candidates]
         p_values = [_p_value(last, step, tolerance) for step in steps]
         best = p_values.index(min(p_values))
@@ -305,10 +296,9 @@ def _restorations(
         yield last
 
 
-def _joins(groups: list[list[Effect]]) -> Iterator[list[list[Effect]]]:
-    for first, second in combinations(groups, 2):
-        joined = sorted(first + second, key=lambda effect: effect.columns)
-        yield [joined, *(group for group in groups if group not in (first, second))]
+def _joined(groups: list[list[Effect]], first: list[Effect], second: list[Effect]) -> list[list[Effect]]:
+    joined = sorted(first + second, key=lambda effect: effect.columns)
+    return [joined, *(group for group in groups if group not in (first, second))]
 
 
 def _p_value(smaller: SimplerModel, larger: SimplerModel, tolerance: float) -> float:
@@ -322,9 +312,8 @@ def _p_value(smaller: SimplerModel, larger: SimplerModel, tolerance: float) -> f
 
 def step_table(original: Fitted, steps: Sequence[SimplerModel], tolerance: float) -> pd.DataFrame:
     models = [criterion(step.fit) if step.fit else original.without_random() for step in steps]
-    table = ratio_table(
-        models, [None, *models[:-1]], pd.RangeIndex(len(steps), name="step"), original.estimates.sample_size
-    )
+    index = pd.RangeIndex(len(steps), name="step")
+    table = ratio_table(models, [None, *models[:-1]], index, original.estimates.sample_size)
     table.insert(0, "change", [step.change for step in steps])
     table["singular"] = [bool(step.fit and step.fit.is_singular(tolerance)) for step in steps]
     table["formula"] = [str(formula_with(original.recipe, [item.term for item in step.terms])) for step in steps]

@@ -107,6 +107,15 @@ def test_simplify_ends_at_least_squares_when_nothing_survives(arguments):
     assert "No random effect survives" in repr(result)
 
 
+@pytest.mark.parametrize("link", ["log", "inverse_squared"])
+def test_simplify_ends_at_a_glm_with_the_same_link(link):
+    data = pd.DataFrame({"g": np.arange(8).repeat(4), "y": [1.0, 2.0, 3.0, 6.0] * 8})
+    with pytest.warns(smc.SingularFitWarning):
+        found = smc.mixedglm("y ~ 1 + (1 | g)", data, "inversegaussian", link=link).fit(nagq=1)
+    expected = {"log": np.log(3), "inverse_squared": 1 / 9}[link]
+    assert found.simplify().fit.params.item() == pytest.approx(expected)
+
+
 def test_influence_is_an_exact_refit_with_weights(data):
     found = fit("y ~ x + (x | subject) + (1 | item)", data, weights="w")
     without = found.update(data=data[data.item != "i05"])
