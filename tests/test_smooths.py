@@ -50,6 +50,7 @@ def test_as_mgcv(case):
     assert fit._fit.conditional_deviance == pytest.approx(-2 * case["loglik"], abs=1e-2)
     # mgcv also counts a term of the second order in the variances' errors.
     assert fit.aic == pytest.approx(case["aic"], abs=2.5)
+    assert fit.aic > 2 * (case["total_edf"] - case["loglik"]) - 1e-2
     if "rank" not in formula:  # R codes an ordered factor by polynomials.
         assert fit.fe_params["Intercept"] == pytest.approx(case["intercept"], abs=1e-4)
 
@@ -251,6 +252,18 @@ def test_a_papers_table_tests_whole_smooths():
     rows = table.frame.loc["edf: " + fit.smooth_table().index, ["Model 1: estimate", "Model 1: p"]]
     assert_allclose(rows, fit.smooth_table()[["edf", "p"]])
     assert "trend" not in str(table)
+
+
+def test_a_generalised_model_counts_its_smooths_variances():
+    line, surface = (fitted(f"count ~ {terms}", "poisson") for terms in ("x + z", "te(x, z)"))
+    # The surface adds the product of the lines, and a variance for each margin.
+    assert smc.anova(line, surface).npar.tolist() == [3, 6]
+
+
+def test_a_smooth_that_the_data_cannot_identify_is_named_once():
+    data = ROWS.assign(f=np.where(np.arange(len(ROWS)) < 2, "rare", "usual"))
+    with pytest.warns(smc.IdentifiabilityWarning, match=r"variance of s\(x\):frare: other"):
+        smc.mixedlm("y ~ f + s(x, by = f)", data).fit()
 
 
 def test_what_would_leave_out_a_smooth_is_refused():

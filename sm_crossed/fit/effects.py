@@ -110,14 +110,14 @@ def hidden_variances(
 ) -> str | None:
     """A sentence on the columns of Σ that have part in a change which no response could detect, if there are any."""
     names = [
-        f"{name} by {part.grouping.name}"
+        str(part) if part.in_population_mean else f"{name} by {part.grouping.name}"
         for part, term in zip(parts, pattern.terms, strict=True)
         for name, unknown in zip(part.names, is_hidden[term.columns], strict=True)
         if unknown
     ]
     if not names:
         return None
-    names += ["the residual"] * with_residual
+    names = [*dict.fromkeys(names), *["the residual"] * with_residual]
     return (
         f"The data cannot identify the {'variances' if len(names) > 1 else 'variance'} of {', '.join(names)}: other "
         "values fit equally well. Look for a factor that is both fixed and random, one factor under two names, an "

@@ -298,7 +298,9 @@ class Fitted(ABC):
 
     @property
     def parameter_count(self) -> int:
-        return len(self.parameters)
+        """The smooths' variances count, although `parameters` leaves them out."""
+        smooths = self.recipe.mean_smooths.values()
+        return len(self.parameters) + sum(term.covariance_structure.parameter_count for term in smooths)
 
     @cached_property
     def criteria(self) -> tuple[float, float]:

@@ -82,9 +82,6 @@ def without_weights(design: Design, rows: Indices) -> Design:
 
 def assumed_population(design: Design, fixed: Any, sd: Any, cor: Any, response_model: ResponseModel) -> Population:
     recipe = design.recipe
-    recipe.refuse_smooths(
-        "assume() takes no curves", "Put the curve in an offset(), or use the power() of a pilot's fit"
-    )
     sds = _by_factor(recipe, sd, "sd")
     correlations = {name: _by_pair(value) for name, value in _by_factor(recipe, cor, "cor").items()}
     for name, grouping in recipe.groupings.items():

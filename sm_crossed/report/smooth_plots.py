@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 from ..fit.fitted import Fitted
 from ..formula import variable_name
 from ..inference.coefficients import critical_t
-from ..inference.smooths import smooth_rows
+from ..inference.smooths import smooth_rows, smooth_table
 from ..support.errors import CrossedError
 from ..support.types import Floats, Mask
 from .figures import BLUE, GREY, MANY_MARKS, finish, guides, new_axes, points
@@ -27,6 +27,7 @@ TOO_FAR = 0.12
 def plot_smooths(fit: Fitted, name: str | None, data: bool, alpha: float, ax: Any) -> "Figure":
     if not isinstance(data, bool | np.bool_):
         raise CrossedError("data says whether to show the rows, and must be True or False.")
+    edf = smooth_table(fit).edf
     chosen = _chosen(fit, name)
     figure, panels = new_axes(len(chosen), 2 if len(chosen) == 4 else min(len(chosen), 3), 3.6, 2.8, ax)
     by_call: dict[tuple[object, ...], Any] = {}
@@ -35,7 +36,7 @@ def plot_smooths(fit: Fitted, name: str | None, data: bool, alpha: float, ax: An
         block = term.block
         is_own = np.broadcast_to(block.multipliers(fit.design.values)[:, 0] != 0, len(fit.design))
         names = [variable_name(name) for name in block.covariates]
-        title = f"{term}, edf {fit.edf[position] + fit.recipe.owners.count(block.term):.1f}"
+        title = f"{term}, edf {edf[str(term)]:.1f}"
         if len(names) == 2:
             _surface(fit, position, is_own, data, axes)
             finish(axes, names[0], names[1], title)
@@ -53,8 +54,6 @@ def plot_smooths(fit: Fitted, name: str | None, data: bool, alpha: float, ax: An
 def _chosen(fit: Fitted, name: str | None) -> list[int]:
     """`name` is that of one smooth, or of all the levels of a `by`, as in "s(x)"."""
     smooths = fit.recipe.smooths
-    if not smooths:
-        raise CrossedError("This model has no smooths. Add one to its formula, as in y ~ s(x) + (1 | g).")
     labels = {position: str(term).replace(" ", "") for position, term in smooths.items()}
     wanted = str(name).replace(" ", "")
     chosen = [position for position, label in labels.items() if name is None or label == wanted]

@@ -152,6 +152,7 @@ def _with_trials(design: Design) -> Design:
 
 def assumed_model(design: Design, fixed: Any, sd: Any, cor: Any, sigma: float | None, others: Any) -> AssumedModel:
     """From the arguments of `model.assume`."""
+    design.recipe.refuse_smooths("assume() takes no curves", "Put the curve in an offset(), or use a pilot's power()")
     design = _with_trials(design)
     values = dict(others or {})
     if sigma is not None:
