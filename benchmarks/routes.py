@@ -22,7 +22,7 @@ from .data import herd
 from .features import drawn
 
 # Rows times the squared entries of a row of Z, times the kind's factor. This keeps a fit to a few seconds.
-MOST_WORK = 6e6
+MOST_WORK = 1e7
 # No route is tried whose dense blocks take longer than this, since a call into LAPACK cannot be abandoned.
 MOST_DENSE_EFFECTS = 5000
 # Fits that are quicker than this need no tuning, so they count as this long.
@@ -180,7 +180,7 @@ def timed(action, patience, cpu):
         start = clock()
         try:
             try:
-                signal.setitimer(timer, patience)
+                signal.setitimer(timer, patience, 0.1)  # Again, should a finaliser swallow the exception.
                 action()
             finally:
                 signal.setitimer(timer, 0)
@@ -213,7 +213,7 @@ def methods(design):
         "singularity": lambda fit: fit.singularity(),
         "simplify": lambda fit: fit.simplify(),
         "anova": lambda fit: fit.anova(),
-        "emmeans": lambda fit: fit.emmeans("f").pairs().table,
+        "emmeans": lambda fit: fit.emmeans("f").pairs(),
         "emtrends": lambda fit: fit.emtrends("x1", "f").table,
         "average": lambda fit: fit.average("f").table,
         "average_slopes": lambda fit: fit.average_slopes("x1").table,

@@ -50,6 +50,10 @@ class Slots:
         shape = blocks.shape
         return blocks[..., self.rows, :].reshape((*shape[:-2], self.count, self.width, shape[-1]))
 
+    def split_columns(self, blocks: Floats) -> Floats:
+        """The same for its columns."""
+        return blocks[..., self.rows].reshape((*blocks.shape[:-1], self.count, self.width))
+
     def by_level(self, blocks: Floats) -> Floats:
         """The factor's rows as a stack with a block for each level."""
         shape = blocks.shape
@@ -212,13 +216,9 @@ class PerLevel:
             return blocks * self._whole if self._whole.shape[-1] == 1 else product(blocks, self._whole.mT)
         result = self._room_for(blocks, overwrite)
         for slots in self._stage.slots:
-            own = blocks[..., slots.rows]
-            small = self._small[..., None, slots.columns, slots.columns]
-            if slots.width == 1:
-                np.multiply(own, small, out=result[..., slots.rows])
-            else:
-                turned = own.reshape(*own.shape[:-2], -1, slots.width) @ small.mT
-                result[..., slots.rows] = turned.reshape(*result.shape[:-1], -1)
+            small = self._small[..., None, None, slots.columns, slots.columns].mT.copy()
+            times = np.matmul if slots.width > 1 else np.multiply
+            times(slots.split_columns(blocks), small, out=slots.split_columns(result))
         return result
 
     def _room_for(self, blocks: Floats, overwrite: bool) -> Floats:
