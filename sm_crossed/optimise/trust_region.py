@@ -93,8 +93,9 @@ def minimise(
     on_step: Callable[[], object] = lambda: None,
     most_steps: int = MOST_STEPS,
     radius: float = 1.0,
+    exact_cost: float = 0,
 ) -> Minimum:
-    """From a state for each member. Members leave the batch as they finish."""
+    """From a state for each member, which leaves the batch as it finishes. An exact Hessian adds `exact_cost` steps."""
     batch = len(start)
     found = Minimum(start.copy(), np.empty(batch), np.empty(batch), np.empty(batch, dtype=bool), 0)
     count = 0
@@ -115,7 +116,7 @@ def minimise(
                 descent.keep(moving)
                 steps = steps[moving]
                 gain = gain[moving]
-            if count > MOST_CHEAP_STEPS or (count > 3 and descent.is_slow(gain)):
+            if count > MOST_CHEAP_STEPS or (count > 3 and descent.is_slow(gain, exact_cost)):
                 descent.exact = True
             descent.take(steps, gain)
             count += 1
@@ -149,9 +150,10 @@ class _Descent:
         is_stalled = (gain < self.here.rounding) & ((gain > self.last_gain / 2) | (gain < 1e-8))
         return (gain > self.objective.tolerance) & ~is_stalled
 
-    def is_slow(self, gain: Floats) -> bool:
-        """Whether gains shrink slowly near the optimum, as where the cheaper Hessian has too little data."""
-        return bool(np.mean((gain < 1e-3) & (gain > 0.15 * self.last_gain)) >= 0.5)
+    def is_slow(self, gain: Floats, exact_cost: float) -> bool:
+        """Whether gains shrink so slowly near the optimum that two steps with the exact Hessian would be quicker."""
+        rate = 1e-7 ** (1 / (8.5 + 2 * exact_cost))  # At which the last seven digits take that many steps.
+        return bool(np.mean((gain < 1e-3) & (gain > rate * self.last_gain)) >= 0.5)
 
     def record(self, found: Minimum, gain: Floats) -> None:
         """Write the present states into `found`, with their certificates."""

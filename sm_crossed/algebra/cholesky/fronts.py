@@ -85,10 +85,13 @@ class Fronts:
         later = np.maximum(self.rank[rows], self.rank[columns])
         front = self._front_of[earlier]
         wanted = front * len(self.rank) + later
-        found = np.minimum(np.searchsorted(self._keys, wanted), len(self._keys) - 1)
-        column = found - (np.cumsum(self.sizes) - self.sizes)[front]
-        places = self.offsets[front] + (earlier - self.starts[front]) * self.sizes[front] + column
-        return np.where(self._keys[found] == wanted, places, -1)
+        first_key = (np.cumsum(self.sizes) - self.sizes)[front]
+        # Most entries lie in a front's own run or in a dense last front, where members have no gaps to search.
+        found = first_key + later - self.starts[front]
+        missed = np.flatnonzero(self._keys.take(found, mode="clip") != wanted)
+        found[missed] = np.searchsorted(self._keys, wanted[missed])
+        places = self.offsets[front] + (earlier - self.starts[front]) * self.sizes[front] + found - first_key
+        return np.where(self._keys.take(found, mode="clip") == wanted, places, -1)
 
     def panel(self, values: Floats, front: int) -> Floats:
         """A view of one front's panel in the flat array."""

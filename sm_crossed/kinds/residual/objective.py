@@ -125,7 +125,8 @@ def find_optimum(
     if objective.problem.random and not (objective.problem.residual_blocks or objective.space.unbounded):
         return _beside_known(objective, start, on_step, most_steps)
     first_steps = min(most_steps, STEPS_BEFORE_FLOOR) if objective.problem.random else most_steps
-    found = minimise(objective, start[None], on_step, first_steps)
+    differenced = objective.space.theta_count - objective.problem.random_space.theta_count + objective.space.unbounded
+    found = minimise(objective, start[None], on_step, first_steps, exact_cost=differenced)
     # A variance may first fall under the floor in the second stretch.
     for _ in range(2):
         if objective.problem.random and not found.certified[0] and found.steps < most_steps:
