@@ -20,6 +20,8 @@ from .sparse_products import Summation
 RELATIVES = 8
 # A step that gains less deviance than this moves no estimate by 0.5% of its standard error.
 SAMPLED_TOLERANCE = 2e-5
+# And this, by 0.03%.
+COSTLY_TOLERANCE = 1e-7
 
 
 @record
@@ -194,7 +196,9 @@ class Pattern:
         """A gain in deviance that is not worth another step."""
         if self.is_rough:
             return SAMPLED_TOLERANCE
-        return 1e-11 * self.levels.min()  # About six digits of the worst determined variance.
+        is_costly = self.plan.solver == "auto" and self.expected_seconds > costs.UNNOTICED_SECONDS
+        # The second is about six digits of the worst determined variance.
+        return max(COSTLY_TOLERANCE * is_costly, 1e-11 * self.levels.min())
 
     @property
     def expected_seconds(self) -> float:

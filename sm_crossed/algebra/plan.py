@@ -1,6 +1,7 @@
 """The order of the effects: how they fall into stages, nodes and levels, and how arrays are laid out by them."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from math import prod
@@ -136,6 +137,14 @@ class Plan:
         """Each later stage's part of the later effects."""
         edges = self.starts[self.eliminated :] - self.starts[self.eliminated]
         return [slice(start, stop) for start, stop in pairwise(edges.tolist())]
+
+    def in_two_stages(self) -> "Plan":
+        """An iterative plan's effects in the same order, with all the later ones in one dense block."""
+        first, *later = self.stages
+        pairs = zip(later, self.later_spans, strict=True)
+        slots = tuple(Slots(span, stage.nodes, stage.own_columns, stage.size) for stage, span in pairs)
+        first = replace(first, ancestors=(np.zeros(first.nodes, dtype=int),))
+        return Plan((first, Stage(1, slots[-1].rows.stop, slots)), self.places, self.solver)
 
 
 def sum_levels(factors: Iterable[Slots], blocks: Sequence[Floats], width: int) -> Floats:

@@ -5,6 +5,7 @@ Each choice compares the times that the counts predict, at the prices in `costs`
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 from scipy import sparse
@@ -43,8 +44,8 @@ def routed_pattern(
     factors, _ = factors_of(effects)
     plan = choose_plan(factors, solver) if linked is None else _linked_plan(factors, linked)
     if plan.iterative:
-        pattern = build(plan)
-        return _with_cholesky(pattern, linked, costs.LONGEST_EXACT_SECONDS) if solver == "exact" else pattern
+        budget = costs.LONGEST_EXACT_SECONDS if solver == "exact" else _crossed_budget(plan, factors)
+        return _with_cholesky(build(plan), linked, budget) if budget else build(plan)
     budget = _crossed_budget(plan, factors) if linked is None else _chain_budget(plan, factors)
     if budget:
         rival = _iterative_plan(factors, solver)
@@ -62,7 +63,7 @@ def idle_pattern(rows: int) -> Pattern:
 
 
 def choose_plan(factors: Sequence[Factor], solver: str = "auto") -> Plan:
-    """Stages, unless they would take much longer than iterating, or would not fit in memory."""
+    """Stages, unless they would take long and iterating would not, or would not fit in memory."""
     iterative = _iterative_plan(factors, solver)
     if any(factor.is_related for factor in factors):
         return iterative
@@ -70,7 +71,7 @@ def choose_plan(factors: Sequence[Factor], solver: str = "auto") -> Plan:
         return replace(iterative, iterative=False)
     if solver == "iterative":
         return iterative
-    most_seconds = max(costs.STAGED_SECONDS, costs.STAGED_PREFERENCE * _iterative_seconds(factors))
+    most_seconds = max(costs.STAGED_SECONDS, _iterative_seconds(factors))
     if solver == "auto" and iterative.eliminated and _is_hopeless(factors, most_seconds):
         return iterative
     staged = replace(plan_elimination(factors), solver=solver)
@@ -107,10 +108,21 @@ def _iterative_plan(factors: Sequence[Factor], solver: str) -> Plan:
     return Plan(tuple(stages), in_order, solver, iterative=True, eliminated=int(factors[order[0]].is_plain))
 
 
+def _by_size(factors: Sequence[Factor]) -> list[Factor]:
+    return sorted(factors, key=lambda factor: -factor.effects)
+
+
+def _is_nearly_nested(inner: Factor, outer: Factor) -> bool:
+    """Whether most rows have the level of `outer` that the last row of their level of `inner` has."""
+    homes = np.empty(inner.levels, dtype=outer.codes.dtype)
+    homes[inner.codes[:, 0]] = outer.codes[:, 0]
+    return bool(np.mean(homes[inner.codes[:, 0]] == outer.codes[:, 0]) > costs.NESTED_SHARE)
+
+
 def _is_hopeless(factors: Sequence[Factor], most_seconds: float) -> bool:
     """Whether the first rows already connect too many effects for a dense block. Planning would read them all."""
     most_effects = (most_seconds / costs.STEPS / costs.FLOP) ** (1 / 3)
-    first, *others = sorted(factors, key=lambda factor: -factor.effects)
+    first, *others = _by_size(factors)
     rows = costs.SAMPLED_ROWS * sum(factor.levels for factor in factors)
     large = [factor for factor in others if factor.effects > most_effects]
     return any(largest_cluster(first, factor, rows) > most_effects for factor in large)
@@ -153,21 +165,27 @@ def _iterative_seconds(factors: Sequence[Factor]) -> float:
     """The expected time of an iterative fit. Weakly connected designs take longer, but have smaller products."""
     widths = sorted((factor.width * factor.codes.shape[1] for factor in factors), reverse=True)
     entries = len(factors[0].codes) * (sum(widths) ** 2 - sum(width**2 for width in widths))
-    later_effects = sum(factor.effects for factor in factors) - max(factor.effects for factor in factors)
+    later = _by_size(factors)[1:]
     parameters = sum(factor.width * (factor.width + 1) / 2 for factor in factors)
     products = costs.PRODUCTS * (1 + parameters / 10)
-    return products * (costs.SPARSE_ENTRY * entries / 2 + costs.ITERATION_EFFECT * later_effects)
+    if any(_is_nearly_nested(*pair) for pair in combinations(later, 2)):
+        products *= costs.NESTED_ITERATIONS
+    return products * (costs.SPARSE_ENTRY * entries / 2 + costs.ITERATION_EFFECT * sum(one.effects for one in later))
 
 
 def _crossed_budget(plan: Plan, factors: Sequence[Factor]) -> float:
-    """The seconds within which a sparse Cholesky factor would beat these stages, or 0 if none is worth planning."""
-    if plan.solver != "auto" or len(plan.stages) == 1 or plan.stages[-1].size < costs.THREADED_BLOCK:
+    """The seconds within which a sparse Cholesky factor would beat this plan, or 0 if none is worth planning."""
+    size = plan.later_spans[-1].stop if plan.iterative else plan.stages[-1].size
+    is_in_range = size <= costs.QUICKLY_PLANNED if plan.iterative else size >= costs.THREADED_BLOCK
+    if plan.solver != "auto" or not is_in_range or not (plan.iterative or plan.later_stages):
         return 0
-    first = max(factors, key=lambda factor: factor.effects)
-    # Only where levels have few rows do they link few others.
-    if not first.is_plain or len(first.codes) > costs.EXPLICIT_PAIRS_PER_ENTRY * first.levels:
-        return 0
-    seconds = _staged_seconds(plan, factors)
+    first, *later = _by_size(factors)
+    # Levels link few others only if they have few rows, or keep to one level of the next factor.
+    has_few_rows = len(first.codes) <= costs.EXPLICIT_PAIRS_PER_ENTRY * first.levels
+    is_sparse = any(one.is_related for one in factors) or has_few_rows or _is_nearly_nested(first, later[0])
+    if plan.iterative:
+        return is_sparse * costs.AFFORDABLE_SECONDS / 3
+    seconds = _staged_seconds(plan, factors) if is_sparse and first.is_plain else 0
     return costs.SPARSE_SHARE_OF_TIME * seconds / costs.STEPS if seconds > costs.SPARSE_FROM_SECONDS else 0
 
 

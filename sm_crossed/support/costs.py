@@ -79,6 +79,9 @@ NEGLIGIBLE_BORDER = 0.1  # A fit whose dense border takes less than this is char
 # ---- A typical fit has so many factorisations, and an iterative one so many products of the remainder with a column.
 STEPS = 5
 PRODUCTS = 1500
+# It has so many times more if one later factor is nested in another, in this share of the rows.
+NESTED_ITERATIONS = 3
+NESTED_SHARE = 0.6
 # So many rows for each level show whether a large design is too well connected for stages.
 SAMPLED_ROWS = 4
 
@@ -101,6 +104,7 @@ SPARSE_SHARE = 0.15
 # Up to this many entries, a matrix has a table of their places in its Cholesky factor.
 MOST_TABULATED_PLACES = 1e7
 MOST_FOR_SUPERLU = 3000  # Effects, in a graph that SuperLU orders within a second.
+QUICKLY_PLANNED = 5000  # Effects, in a Cholesky factor that is planned before any probe has been tried.
 LEAST_PIECE = 512  # Effects, in a piece of a large front.
 
 # ---- The order of a sparse Cholesky factor (algebra/cholesky/).
@@ -118,9 +122,7 @@ DENSE_SHARE = 0.9
 
 # ---- How long things may take, in expected seconds. These are choices, not measurements.
 # A staged fit that is expected to take less than this is never replaced by an iterative one.
-STAGED_SECONDS = 1.2
-# Nor is one that takes under this multiple of the iterative one's time, which leaves out any refinement at its end.
-STAGED_PREFERENCE = 2.5
+STAGED_SECONDS = 0.5
 # From this time on, it is replaced by a sparse Cholesky factor, if that is expected to take this share of it.
 SPARSE_FROM_SECONDS = 0.35
 SPARSE_SHARE_OF_TIME = 0.4
@@ -128,7 +130,9 @@ SPARSE_SHARE_OF_TIME = 0.4
 CHAIN_SECONDS = 0.01
 # A sparse Cholesky factor that is expected to take longer than this is not worth planning to its end.
 LONGEST_EXACT_SECONDS = 3600
-# An exact answer that takes no longer than this is preferred to a sampled one, however good.
+# An exact evaluation that takes no longer than the first is preferred to a sampled one, however good.
+# Within the second, it is preferred to more probes.
+INSTANT_SECONDS = 0.05
 AFFORDABLE_SECONDS = 0.3
 UNNOTICED_SECONDS = 1.0
 # What one evaluation may take where sampling would otherwise leave too large an error: this, or so many probes.

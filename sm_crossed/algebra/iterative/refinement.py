@@ -44,14 +44,13 @@ def refined(pattern: Pattern, sampled: Probes, loss: float) -> Pattern | None:
     # A few more probes are cheaper than a Cholesky factor's inverse, unless all is cheap.
     needs_few_more = probes < for_estimates < costs.FEW_PROBES and probes * seconds > costs.AFFORDABLE_SECONDS / 30
     if not effort.is_refined and not needs_few_more:
-        budget = max(costs.AFFORDABLE_SECONDS, SETS * seconds)
+        budget = max(costs.AFFORDABLE_SECONDS if for_both > probes else costs.INSTANT_SECONDS, SETS * seconds)
         if for_estimates > BEYOND_REACH * most:
             budget = max(budget, costs.LAST_RESORT_SECONDS)
         elif for_both > probes:
             budget = max(budget, min(2 * for_both * seconds, max(costs.PATIENT_SECONDS, most * seconds)))
-        exact = _exact_effort(pattern, remainder.products, budget, for_estimates > probes)
-        if exact:
-            return replace(pattern, effort=exact)
+        if exact := _exact(pattern, remainder.products, budget, for_estimates > probes):
+            return exact
         effort = replace(effort, slow=_slow_directions(sampled.solver) if for_both > probes else None, is_refined=True)
         if effort.slow is not None:
             return replace(pattern, effort=effort)
@@ -67,13 +66,21 @@ def refined(pattern: Pattern, sampled: Probes, loss: float) -> Pattern | None:
     return replace(pattern, effort=replace(effort, colours=shuffled % colours))
 
 
-def _exact_effort(pattern: Pattern, products: SparseProducts, most_seconds: float, needs_traces: bool) -> Effort | None:
+def _exact(pattern: Pattern, products: SparseProducts, most_seconds: float, needs_traces: bool) -> Pattern | None:
+    """The pattern with a Cholesky factor, or in stages if that factor would be dense and its inverse is wanted."""
     fronts = affordable_fronts(products, pattern.later_prior, most_seconds)
     if fronts is None:
         return None
     traces_seconds = 2 * fronts.seconds + costs.LOOKUP * products.pair_count
     affordable = 2 * most_seconds if needs_traces else costs.AFFORDABLE_SECONDS
-    return replace(pattern.effort, fronts=fronts, exact_traces=traces_seconds <= affordable, is_refined=True)
+    effort = replace(pattern.effort, fronts=fronts, exact_traces=traces_seconds <= affordable, is_refined=True)
+    size = len(fronts.rank)
+    is_dense = effort.exact_traces and costs.FLOP * size**3 < fronts.seconds + traces_seconds
+    if is_dense and pattern.plan.solver == "auto" and pattern.plan.eliminated and not any(pattern.relations):
+        of_rows = pattern.random.nnz**2 / pattern.rows  # The pairs of entries that `Reweighting` keeps.
+        if fits_in_memory(costs.PANEL_COPIES * size**2 + 4 * (products.pair_count + of_rows)):
+            return replace(pattern, plan=pattern.plan.in_two_stages(), summation=None, effort=Effort())
+    return replace(pattern, effort=effort)
 
 
 def _slow_directions(solver: ConjugateGradients) -> Floats | None:

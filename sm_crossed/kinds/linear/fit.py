@@ -303,7 +303,7 @@ def fit_at_covariance(
     with threads_for(problem.pattern.plan):
         at = Likelihood(problem, problem.responses(design.net_response[None]), reml, covariance)
         while finer := at.refined():
-            at = Likelihood(finer, at.responses, reml, covariance)
+            at = Likelihood(finer, finer.responses(design.net_response[None]), reml, covariance)
     return LinearFit(design, at, Certificate(converged=True, gain=0.0, steps=0), prior)
 
 

@@ -13,7 +13,7 @@ from ...optimise.levels import Levels
 from ...optimise.space import Charts
 from ...support.blocks import invert, level_traces, product, stacked
 from ...support.types import Floats
-from .problem import LinearProblem, Responses
+from .problem import LinearProblem, Responses, build_problem
 
 EPSILON = np.finfo(float).eps
 # Where the random effects explain all but this share of y′y, r² from cross-products has lost too many digits.
@@ -158,6 +158,8 @@ class Likelihood:
     def refined(self) -> LinearProblem | None:
         """At an optimum: the problem with less sampling error, if that is needed and affordable."""
         pattern = self.factorisation.refined(self.sampling_loss)
+        if pattern and not pattern.plan.iterative:
+            return build_problem(pattern, self.problem.basis, self.problem.root_weights)
         return replace(self.problem, pattern=pattern) if pattern else None
 
     # First derivatives.

@@ -97,6 +97,7 @@ def optimise(
             start = optima.likelihood.covariance
             steps = optima.found.steps
             del optima  # Frees its factorisation before the next is made.
+            responses = finer.responses(design.net_response[None])
             with fitting_progress(finer.pattern.expected_seconds, "Refining") as advance:
                 left_steps = max(most_steps - steps, 0)
                 optima = find_optima(finer, responses, reml, start, weak, advance, left_steps, is_costly=True)
