@@ -183,10 +183,8 @@ def _filled(original: pd.Series, places: Indices, values: Any) -> pd.Series:
 def _shifts(table: Table, shift: Any, places: Indices) -> Floats:
     if isinstance(shift, str) and shift not in table:
         raise DataError(f"The data has no column {shift!r} for shift.")
-    if isinstance(shift, str):
-        values = table[shift]
-    else:
-        values = plain(table.aligned(shift if np.ndim(shift) else [shift] * len(table), "shift"))
+    shift = shift if isinstance(shift, str) or np.ndim(shift) else [shift] * len(table)
+    values = table[shift] if isinstance(shift, str) else plain(table.aligned(shift, "shift"))
     shifts = as_numbers("shift", values[places], "shift")[:, 0]
     if not np.isfinite(shifts).all():
         raise DataError("shift needs a number for each row to impute. Give 0 where there is none.")

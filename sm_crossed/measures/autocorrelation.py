@@ -5,18 +5,18 @@ import pandas as pd
 
 from ..design.expressions.lags import time_numbers
 from ..design.expressions.vectors import series
-from ..design.terms.groupings import Grouping
 from ..fit.fitted import Fitted
 from ..inference.means.grid import fitted_column
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices
 
 
-def autocorrelations(fit: Fitted, grouping: Grouping, time: str | None, lags: int) -> tuple[pd.DataFrame, str]:
+def autocorrelations(fit: Fitted, group: str, time: str | None, lags: int) -> tuple[pd.DataFrame, str]:
     """A row for each lag that some `pairs` of rows have, and what the lags count."""
     if not isinstance(lags, int | np.integer) or lags < 1:
         raise CrossedError(f"lags must be a positive whole number, not {lags!r}.")
-    ids = fit.design.codes_of(grouping)
+    factors = fit.recipe.factors
+    ids = fit.design.codes_of(factors[group]) if group in factors else pd.factorize(_column(fit, group))[0]
     steps, unit = _steps(ids, _times(fit, time))
     residuals = {"Residuals": fit.scaled_residuals}
     if fit.recipe.residual:
@@ -24,7 +24,7 @@ def autocorrelations(fit: Fitted, grouping: Grouping, time: str | None, lags: in
     values = np.column_stack(list(residuals.values()))
     keys = pd.Index(ids * (steps.max() + 1 + lags) + steps)
     if keys.has_duplicates:
-        raise CrossedError(f"Some {grouping.name} has two rows at one time. Name the factor whose levels are series.")
+        raise CrossedError(f"Some {group} has two rows at one time. Name the column whose levels are series.")
     rows = {}
     for lag in range(1, min(lags, steps.max()) + 1):
         later = keys.get_indexer(keys + lag)
@@ -32,7 +32,7 @@ def autocorrelations(fit: Fitted, grouping: Grouping, time: str | None, lags: in
             products = values[later >= 0] * values[later[later >= 0]]
             rows[lag] = [*(products.mean(axis=0) / (values**2).mean(axis=0)), pairs]
     if not rows:
-        raise CrossedError(f"No {grouping.name} has two rows within {lags} steps of each other.")
+        raise CrossedError(f"No {group} has two rows within {lags} steps of each other.")
     return pd.DataFrame.from_dict(rows, orient="index", columns=[*residuals, "pairs"]), unit
 
 
@@ -40,15 +40,17 @@ def _times(fit: Fitted, time: str | None) -> Floats | None:
     design = fit.design
     if time is None:
         return design.residual.times * fit.recipe.residual.step if design.residual and fit.recipe.residual else None
-    if time not in design.rows.table:
-        raise CrossedError(f"The data has no column {time!r}.")
+    column = _column(fit, time)
     try:
-        times = time_numbers({}, series(fitted_column(design, time)))
+        return time_numbers({}, column)
     except ValueError:
         raise CrossedError(f"The time {time!r} must be numbers, dates, or a Categorical in its order.") from None
-    if np.isnan(times).any():
-        raise CrossedError(f"The time {time!r} is missing in some fitted rows.")
-    return times
+
+
+def _column(fit: Fitted, name: str) -> pd.Series:
+    if name not in fit.design.rows.table or (column := series(fitted_column(fit.design, name))).hasnans:
+        raise CrossedError(f"The data has no column {name!r} with a value in every fitted row.")
+    return column
 
 
 def _steps(ids: Indices, times: Floats | None) -> tuple[Indices, str]:

@@ -269,8 +269,8 @@ def plot_diagnostics(fit: Fitted, against: str | None) -> "Figure":
     return figure
 
 
-def plot_acf(fit: Fitted, grouping: Grouping, time: str | None, lags: int, ax: Any) -> "Figure":
-    table, unit = autocorrelations(fit, grouping, time, lags)
+def plot_acf(fit: Fitted, group: str, time: str | None, lags: int, ax: Any) -> "Figure":
+    table, unit = autocorrelations(fit, group, time, lags)
     figure, (axes,) = new_axes(1, 1, 4.2, 2.8, ax)
     bound = special.ndtri(0.975) / np.sqrt(table.pop("pairs"))
     axes.bar(table.index, 2 * bound, 1, -bound, color="0.9", label="95% bounds for independent residuals")
@@ -282,7 +282,7 @@ def plot_acf(fit: Fitted, grouping: Grouping, time: str | None, lags: int, ax: A
     guides(axes, y=0)
     axes.use_sticky_edges = False
     axes.locator_params("x", integer=True)
-    finish(axes, f"Lag, in {unit}", "Autocorrelation", f"Residuals within {grouping.name}")
+    finish(axes, f"Lag, in {unit}", "Autocorrelation", f"Residuals within {group}")
     axes.legend(frameon=False, fontsize=8)
     return figure
 

@@ -139,7 +139,7 @@ class PlotMethods(ResultsBase):
         Parameters
         ----------
         group : str, optional
-            The factor whose levels are series. By default the ids of `residual=`, or the only grouping factor.
+            Any column whose levels are series. By default the ids of `residual=`, or the only grouping factor.
         time : str, optional
             The column that orders each series. By default the time of `residual=`, or else the order of the rows.
         lags : int
@@ -152,9 +152,8 @@ class PlotMethods(ResultsBase):
         >>> fit.plot_acf("id", "day")
         """
         residual = self._fit.recipe.residual
-        if group is None and residual:
-            group = residual.ids.name
-        return plots.plot_acf(self._fit, self._factor(group), time, lags, ax)
+        group = group or (residual.ids if residual else self._grouping(None)).name
+        return plots.plot_acf(self._fit, group, time, lags, ax)
 
     def plot_forest(
         self, labels: Any = None, *, exponentiate: bool = False, alpha: float = 0.05, ax: "Axes | None" = None

@@ -184,6 +184,16 @@ def test_contrasts_are_drawn_as_rows_or_as_a_curve():
     assert np.isfinite(axes.collections[0].get_paths()[0].vertices).all()
 
 
+def test_autocorrelations_within_a_column_that_the_model_lacks():
+    data = one_way()
+    residuals = (data.y - data.y.mean()).to_numpy().reshape(8, 6)
+    fit = smc.mixedlm("y ~ 1", data).fit()
+    (found,) = fit.plot_acf("g", lags=1).axes[0].lines[0].get_ydata()
+    assert found == pytest.approx(np.mean(residuals[:, 1:] * residuals[:, :-1]) / np.mean(residuals**2))
+    with pytest.raises(smc.CrossedError, match="no column 'id'"):
+        fit.plot_acf("id")
+
+
 def test_lags_are_labelled_with_the_step_of_the_residuals_time():
     fit = smc.mixedlm("y ~ arm", one_way().assign(ms=np.tile(np.arange(6) * 50, 8)), residual="ar1(ms | g)").fit()
     assert fit.plot_acf().axes[0].get_xlabel() == "Lag, in steps of 50"
