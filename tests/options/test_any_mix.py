@@ -223,7 +223,8 @@ def every_route_gives_a_coefficient_one_test(case, fit):
     quantile = stats.t.isf(0.025, table.df) if is_corrected else stats.norm.isf(0.025)
     assert_allclose(fit.confint("wald").upper[fixed], table.estimate + quantile * table.se)
     shown = smc.table(fit).frame.rename(columns=lambda name: name.removeprefix("Model 1: "))
-    assert_allclose(shown.loc[fixed, ["lower", "upper", "p"]], table[["lower", "upper", "p"]])
+    plain = table.loc[~fixed.str.contains("[trend", regex=False), ["lower", "upper", "p"]]  # A smooth has its own row.
+    assert_allclose(shown.loc[plain.index, plain.columns], plain)
 
     x = table.loc["x"]
     p = [fit.f_test("x = 0").pvalue, fit.anova(2).p["x"], fit.anova(3).p["x"], fit.wald_test_terms().table.pvalue["x"]]
