@@ -11,7 +11,7 @@ from ..support.errors import DataError
 from ..support.types import Floats, Indices, Mask
 from .family import Dispersed, Family, Law, predictors_of
 from .jets import Jet
-from .links import CLOGLOG, LOGIT, PROBIT, Link, Log
+from .links import CLOGLOG, LOGIT, PROBIT, Log
 from .outcomes import Outcomes, Pooled, distinct_rows, is_fractional, refuse
 from .special import exp, log, log_beta_kernel, log_rising_ratio, softplus
 
@@ -87,6 +87,12 @@ class Trials(Family):
     def eta_bounds(self) -> tuple[float, float]:
         return -np.inf, 0.0 if self.link.name == "log" else np.inf
 
+    def variance(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
+        """μ(1 − μ)/n, which is infinite for a row with no trials."""
+        mean = self.link.inverse(eta)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return mean * (1 - mean) / rows.trials_or_one
+
     def link_variance(self, rows: Outcomes, own: Floats, null_eta: float, null_variance: float) -> float:
         """That of one trial, however the trials are gathered into rows."""
         if self.link.latent_variance is not None:
@@ -124,9 +130,6 @@ class Binomial(Trials):
     def law(self, rows: Outcomes, eta: Floats, own: Floats) -> Law:
         return Law(stats.binom, (np.asarray(rows.trials_or_one, dtype=np.int64), self.link.inverse(eta)))
 
-    def variance(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
-        return proportion_variance(self.link, rows, eta)
-
     def unit_deviance(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
         proportion = self.observed(rows)
         saturated = special.xlogy(rows.values, proportion) + special.xlog1py(rows.failures, -proportion)
@@ -138,13 +141,6 @@ def _binomial_of_large(rows: Outcomes, logit: Jet) -> Jet:
     """The log density is that of a beta distribution with shapes y + 1 and n − y + 1, over n + 1."""
     kernel = log_beta_kernel(logit.constant(rows.values + 1), logit.constant(rows.failures + 1), logit)
     return kernel + logit.through(softplus) + (-logit).through(softplus) - np.log1p(rows.trials_or_one)
-
-
-def proportion_variance(link: Link, rows: Outcomes, eta: Floats) -> Floats:
-    """μ(1 − μ)/n, which is infinite for a row with no trials."""
-    mean = link.inverse(eta)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return mean * (1 - mean) / rows.trials_or_one
 
 
 def _weights_as_trials(design: Design) -> Floats | None:
@@ -232,7 +228,7 @@ class BetaBinomial(Trials, Dispersed):
 
     def variance(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
         precision = self.dispersion(rows, own)
-        return proportion_variance(self.link, rows, eta) * (precision + rows.trials_or_one) / (precision + 1)
+        return super().variance(rows, eta, own) * (precision + rows.trials_or_one) / (precision + 1)
 
 
 def _chance_of_less(left: Floats, right: Floats) -> Floats:

@@ -6,13 +6,12 @@ from dataclasses import replace
 import numpy as np
 from scipy import special, stats
 
-from ..design.assembly import Design
 from ..support.types import Floats, Mask
 from .continuous import Gaussian
-from .family import Dispersed, Law, predictors_of
+from .family import Dispersed, Law
 from .jets import Jet, where
 from .links import CLOGLOG, PROBIT, Link, Log
-from .outcomes import Outcomes, refuse, require_numbers, require_positive
+from .outcomes import Outcomes, refuse, require_positive
 from .special import LOG_ROOT_TWO_PI, exp
 
 
@@ -21,10 +20,6 @@ class Censored(Dispersed):
 
     errors: Link = PROBIT
     lowest = -np.inf
-
-    def outcomes(self, design: Design) -> Outcomes:
-        require_numbers(design, self.name)
-        return Outcomes(design.response, None, design.weights, predictors_of(design), design.ends)
 
     def check(self, name: str, rows: Outcomes) -> None:
         if rows.ends is not None:
@@ -70,8 +65,7 @@ class Censored(Dispersed):
 
 
 class CensoredGaussian(Censored, Gaussian):
-    def bend(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
-        return self.sigma_in_eta(rows, eta, own)
+    bend = Gaussian.sigma_in_eta
 
     def unit_deviance(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
         return super().unit_deviance(replace(rows, values=self.observed(rows)), eta, own)

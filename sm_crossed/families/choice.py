@@ -66,7 +66,7 @@ def choose_family(
             raise CrossedError(f"interval() is for the families 'gaussian', 'lognormal' and 'weibull', not {name!r}.")
         if zero_inflation or hurdle:
             raise CrossedError("A censored response takes no zero_inflation or hurdle: a zero may lie in an interval.")
-    if dispersion and base.dispersion_name is None:
+    if dispersion and not base.takes_dispersion:
         raise CrossedError(
             f"The {name} family has no dispersion to model{'' if alpha is None else ' when alpha is given'}. "
             "For overdispersion, use family='betabinomial' for trials, or 'negativebinomial' for counts."

@@ -67,6 +67,7 @@ class Student(Shaped, Gaussian):
     shapes = ("log(df)",)
     has_long_tails = True
     takes_zero_part = False
+    bend = Gaussian.sigma_in_eta
 
     def reported(self, rows: Outcomes, own: Floats) -> list[Reported]:
         return [*super().reported(rows, own), Reported("df", float(np.exp(own[-1])), len(own) - 1, 1.0)]
@@ -79,9 +80,6 @@ class Student(Shaped, Gaussian):
 
     def moment_estimate(self, rows: Outcomes, mean: Floats) -> float:
         return max(rows.weighted_mean(abs(rows.values - mean)), 1e-8 * rows.values.std())
-
-    def bend(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:
-        return self.sigma_in_eta(rows, eta, own)
 
     def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
         log_sigma, log_df = others

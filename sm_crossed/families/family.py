@@ -113,6 +113,7 @@ class Family(ABC):
     levels: Any = None
     has_intercept = True
     takes_zero_part = True
+    takes_dispersion = False
     has_long_tails = False
     concave_links: tuple[str, ...] = ()
 
@@ -133,7 +134,7 @@ class Family(ABC):
     def outcomes(self, design: Design) -> Outcomes:
         """The rows, whose values may be missing or simulated."""
         require_numbers(design, self.name)
-        return Outcomes(design.response, None, design.weights, predictors_of(design))
+        return Outcomes(design.response, None, design.weights, predictors_of(design), design.ends)
 
     def as_response(self, design: Design, values: Floats) -> Floats:
         """Drawn values in the form of `design.response`."""
@@ -165,11 +166,6 @@ class Family(ABC):
         return Pooled(replace(merged, weights=weights), first, index, 0.0)
 
     # Its own parameters
-
-    @property
-    def dispersion_name(self) -> str | None:
-        """The quantity whose log a dispersion formula models, such as "shape". None if there is none to estimate."""
-        return None
 
     def parameters(self, rows: Outcomes) -> tuple[OwnParameter, ...]:
         return ()
@@ -346,10 +342,7 @@ class Dispersed(Family):
 
     powers: tuple[tuple[str, float], ...]
     limit: tuple[int, str] | None = None
-
-    @property
-    def dispersion_name(self) -> str:
-        return self.powers[0][0]
+    takes_dispersion = True
 
     def parameters(self, rows: Outcomes) -> tuple[OwnParameter, ...]:
         return tuple(OwnParameter(name, "dispersion") for name in rows.submodel("dispersion").names)

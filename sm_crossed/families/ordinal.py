@@ -31,6 +31,7 @@ class Ordinal(Family):
     concave_links = ("logit", "probit", "cloglog")
     links = (LOGIT, PROBIT, CLOGLOG)
     has_intercept = False
+    takes_dispersion = True
     is_discrete = True
     eta_bounds = (-np.inf, np.inf)
 
@@ -102,10 +103,6 @@ class Ordinal(Family):
 
     def separable(self, rows: Outcomes) -> tuple[Mask, Mask]:
         return rows.values == len(self.levels) - 1, rows.values == 0
-
-    @property
-    def dispersion_name(self) -> str:
-        return "scale"
 
     def parameters(self, rows: Outcomes) -> tuple[OwnParameter, ...]:
         cuts = [f"{lower}|{upper}" for lower, upper in pairwise(self.levels)]

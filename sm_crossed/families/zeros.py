@@ -77,10 +77,6 @@ class WithZeros(Family):
         first = own.shape[-1] - submodel.columns.shape[1]
         return own[..., :first], submodel.at(own[..., first:])
 
-    @property
-    def dispersion_name(self) -> str | None:
-        return self.base.dispersion_name
-
     def parameters(self, rows: Outcomes) -> tuple[OwnParameter, ...]:
         added = (OwnParameter(name, self.part) for name in rows.submodel(self.part).names)
         return (*self.base.parameters(rows), *added)
