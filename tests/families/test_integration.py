@@ -234,6 +234,31 @@ def test_propagation_serves_the_iterative_solver_profiles_refits_and_saving(spar
     assert_allclose(opened.bse, crossed.bse, rtol=1e-4)
 
 
+@pytest.mark.parametrize("arguments", [{}, {"nominal": "~ I(z > 0)"}, {"dispersion": "~ z"}])
+def test_propagation_finds_ratings_that_a_level_separates(arguments):
+    data = synthetic(seed=1)
+    data["arm"] = np.array(list("pqr"))[data.index % 3]
+    data.loc[data.arm == "q", "rating"] = 3
+    with pytest.warns(smc.IdentifiabilityWarning, match="no bound on 'arm.T.q.'"):
+        fit = smc.mixedglm("rating ~ arm + x + (1 | a) + (1 | c)", data, "ordinal", **arguments).fit(nagq="ep")
+    assert fit.bse_fe.isna().tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize(("family", "seed"), [("poisson", 2), ("poisson", 10), ("t", 11)])
+def test_propagation_settles_where_the_log_density_is_not_concave(family, seed):
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame({"a": np.arange(120).repeat(3), "b": rng.integers(0, 15, 360), "x": rng.normal(size=360)})
+    eta = 0.5 * data.x + rng.normal(0, 1.2, 120)[data.a] + rng.normal(0, 0.5, 15)[data.b]
+    if family == "t":
+        data["y"] = eta + 0.7 * rng.standard_t(3, 360)
+    else:
+        data["y"] = rng.poisson(np.exp(eta + 1)) * (rng.random(360) > 0.3)
+    zeros = None if family == "t" else "~ 1"
+    fit = smc.mixedglm("y ~ x + (1 | a) + (1 | b)", data, family, zero_inflation=zeros).fit()
+    assert (fit.nagq, fit.converged) == ("ep", True)
+    assert fit.fe_params["x"] == pytest.approx(0.5, abs=2.5 * fit.bse_fe["x"])
+
+
 def test_quadrature_is_refused_for_crossed_factors(crossed):
     with pytest.raises(smc.CrossedError, match="nagq='ep'"):
         crossed.model.fit(nagq=5)

@@ -43,10 +43,11 @@ class Cavities:
         self.rows = rows
         self._problem = problem = at.problem
         sites = Sites(problem, at.rows)
-        natural = sites.tangent(at.linear, problem.own(problem.space.rest(at.states)))
+        own = problem.own(problem.space.rest(at.states))
+        natural = sites.tangent(at.linear, own, -np.inf)
         posterior = at
         if problem.pattern.terms and not meets_invalid_means(at):
-            propagated = Propagation(problem, at.rows, at.states, natural, TIGHT)
+            propagated = Propagation(problem, at.rows, at.states, sites.tangent(at.linear, own), TIGHT)
             if np.isfinite(propagated.value[0]):  # Otherwise Laplace's sites serve.
                 posterior = propagated
                 natural = propagated.natural

@@ -147,8 +147,8 @@ class Hessian:
             total[:, self.theta, self.theta] -= pairs[0].mT @ pairs[1]
         return (total + total.mT) / 2
 
-    def correction(self, steps: Floats) -> Floats:
-        """What `rough` lacks, times each of some `steps` (batch × steps × parameters), from a factorisation each."""
+    def _differences(self, steps: Floats) -> tuple[Floats, Floats]:
+        """Along some `steps`, the slopes of the leverages and of the log determinant's gradient in θ."""
         at = self.at
         problem = at.problem
         batch, count, _ = steps.shape
@@ -156,7 +156,8 @@ class Hessian:
         directions = at.charts.directions.reshape(batch, self.theta.stop, problem.space.width**2)
         is_sampled = problem.pattern.plan.iterative and not problem.pattern.effort.exact_traces
         difference = SAMPLED_DIFFERENCE if is_sampled else DIFFERENCE
-        slopes = np.empty(steps.shape)
+        leverages = np.empty((batch, count, problem.pattern.rows))
+        changes = np.empty((batch, count, directions.shape[-1]))
         for run in runs(count, max(problem.batch_size // batch, 1)):
             small = difference * steps[:, run]
             states = problem.space.move(at.states.repeat(small.shape[1], axis=0), small.reshape(-1, small.shape[-1]))
@@ -164,12 +165,16 @@ class Hessian:
             charts = Charts(problem.space, problem.space.covariance(states))
             products = problem.maps.cross_products(weights.reshape(len(states), -1))
             factorisation = factorise(problem.pattern, products, charts.axes, charts.sds)
-            leverages = problem.maps.leverages(factorisation).reshape(weights.shape)
+            leverages[:, run] = problem.maps.leverages(factorisation).reshape(weights.shape)
             moved_traces = problem.pattern.level_sums(factorisation.level_precisions())
-            part = (leverages - at.leverages[:, None]) @ self.weights
-            change = moved_traces.reshape(*small.shape[:2], -1) - traces.reshape(batch, 1, -1)
-            part[..., self.theta] += change @ directions.mT
-            slopes[:, run] = part / difference
+            changes[:, run] = moved_traces.reshape(*small.shape[:2], -1) - traces.reshape(batch, 1, -1)
+        return (leverages - at.leverages[:, None]) / difference, changes @ directions.mT / difference
+
+    def correction(self, steps: Floats) -> Floats:
+        """What `rough` lacks, times each of some `steps` (batch × steps × parameters), from a factorisation each."""
+        in_leverages, in_theta = self._differences(steps)
+        slopes = in_leverages @ self.weights
+        slopes[..., self.theta] += in_theta
         return slopes - steps @ self._within_levels
 
     @cached_property

@@ -12,10 +12,10 @@ from ...algebra.factorisation import factorise
 from ...families import Outcomes
 from ...optimise.space import Charts
 from ...optimise.trust_region import Local
-from ...support.blocks import runs, stacked
+from ...support.blocks import stacked
 from ...support.types import Floats, Indices
 from .laplace import Laplace
-from .objective import DIFFERENCE, FEW_PARAMETERS, SAMPLED_DIFFERENCE, SMALL_OVERLAP, Hessian, LaplaceDeviance
+from .objective import FEW_PARAMETERS, SMALL_OVERLAP, Hessian, LaplaceDeviance
 from .problem import GeneralisedProblem
 from .sites import Bends, Sites, Tilted
 
@@ -27,8 +27,9 @@ SHARE = 1e-4
 LOOSE = 1e-4
 # Sampled leverages come from solves of limited precision.
 SAMPLED = 1e-5
-# Under this gap the sites keep their numbers of points, so that none can go back and forth between two.
+# Under this gap, or from this sweep, the sites keep their numbers of points, so that none goes to and fro between two.
 SETTLED = 1e-4
+LAST_REGROUPING = 20
 LEAST_DAMPING = 0.05
 # The rules' errors make the deviance's changes differ by about this much from those that its gradient implies.
 RULE_ERROR = 1e-4
@@ -63,9 +64,10 @@ class Propagation(Laplace):
         least = SAMPLED if problem.pattern.is_rough else TIGHT * max(problem.pattern.rows / 1000, 1)
         damping = np.ones(len(states))
         last = None
-        for _ in range(MOST_SWEEPS):
+        for sweep in range(MOST_SWEEPS):
             self._solve(natural)
-            self.tilted = Tilted(self.sites, self.natural, self.linear, self.leverages, own, self.gap.max() > SETTLED)
+            may_regroup = self.gap.max() > SETTLED and sweep < LAST_REGROUPING
+            self.tilted = Tilted(self.sites, self.natural, self.linear, self.leverages, own, may_regroup)
             mismatch = self.tilted.mismatch
             self.gap = np.vecdot(mismatch, mismatch).sum(axis=0)
             if tolerance is None:
@@ -162,12 +164,13 @@ class SiteHessian(Hessian):
         self._direct = np.zeros((*at.linear.shape, self.fixed.stop + problem.own_count))
         self._direct[..., self.theta] = problem.random_part(moved_scores)
         self._direct[..., self.fixed] = problem.fixed
-        self.linear = np.zeros(self._direct.shape)
+        self.linear = self._direct
         self.variances = np.zeros(self._direct.shape)
         self._move_means()
         self._move_variances(-(at.leverages[..., None] ** 2) * self.weights)
         found = -(at.leverages[..., None] ** 2) * self.weights
-        found[..., :count] = self._leverage_changes(count)
+        scale = self.step_scale[:, :count, None]
+        found[..., :count] = (self._differences(np.eye(count, found.shape[-1]) * scale)[0] / scale).mT
         self._move_variances(found)
         self._move_means()
 
@@ -199,24 +202,6 @@ class SiteHessian(Hessian):
         change = (found - self.variances) / (1 + self.at.leverages[..., None] ** 2 * bend)
         self.variances += change
         self.weights += bend * change
-
-    def _leverage_changes(self, count: int) -> Floats:
-        at = self.at
-        problem = at.problem
-        batch, rows, size = self.weights.shape
-        is_sampled = problem.pattern.plan.iterative and not problem.pattern.effort.exact_traces
-        lengths = (SAMPLED_DIFFERENCE if is_sampled else DIFFERENCE) * self.step_scale[:, :count, None]
-        steps = np.eye(count, size) * lengths
-        changes = np.empty((batch, count, rows))
-        for run in runs(count, max(problem.batch_size // batch, 1)):
-            small = steps[:, run]
-            states = problem.space.move(at.states.repeat(small.shape[1], axis=0), small.reshape(-1, size))
-            weights = at.weights[:, None] + small @ self.weights.mT
-            charts = Charts(problem.space, problem.space.covariance(states))
-            products = problem.maps.cross_products(weights.reshape(len(states), -1))
-            leverages = problem.maps.leverages(factorise(problem.pattern, products, charts.axes, charts.sds))
-            changes[:, run] = leverages.reshape(weights.shape) - at.leverages[:, None]
-        return (changes / lengths).mT
 
     def _apart_from_determinant(self) -> Floats:
         at = self.at

@@ -69,11 +69,15 @@ class Sites:
         totals = self.counts * values
         return totals if self.copies == 1 else np.add(*np.split(totals, 2, axis=-1))
 
-    def tangent(self, linear: Floats, own: Floats) -> Floats:
-        """τ and ν (2 × batch × sites) from the densities' slopes and curvatures at the rows' η, as Laplace has them."""
+    def tangent(self, linear: Floats, own: Floats, least: float = 0.0) -> Floats:
+        """τ and ν (2 × batch × sites) at the rows' η, as Laplace has them, but with no τ below `least`.
+
+        Negative ones can leave another row's cavity without a distribution, from which the sweeps do not recover.
+        """
         means = self.of_rows(linear)
         found = self.problem.family.derivatives(self.outcomes, means, own, 2)
-        return self.powers * np.stack([-found[2], found[1] - found[2] * means])
+        precisions = np.maximum(-found[2], least)
+        return self.powers * np.stack([precisions, found[1] + precisions * means])
 
     def runs(self, sds: Floats, may_change: bool) -> list[tuple[Indices, Outcomes, int]]:
         """Sites that need the same number of points, few enough to stay in the cache."""
@@ -175,7 +179,23 @@ class Tilted:
             oh=-2 * on_square / self.variances,
             oo=-2 * (curvatures - explained),
         )
+        if not self.sites.problem.family.has_intercept:
+            self._tie_thresholds(slopes, bends)
         return self.sites.summed(slopes), Bends._make(map(self.sites.summed, bends))
+
+    def _tie_thresholds(self, slopes: Floats, bends: Bends) -> None:
+        """Moving η and its two thresholds together changes nothing. Take the rule's errors out of that, in place.
+
+        They would otherwise hide a separation, along which the other rows move in just this way.
+        """
+        shares = np.zeros(slopes.shape)  # Of each error. An end category has only one threshold.
+        shares[:2] = np.nan_to_num(abs(slopes[:2]) / abs(slopes[:2]).sum(axis=0))
+        slopes -= shares * (self.slopes + slopes[:2].sum(axis=0))
+        bends.om[:] -= shares * (2 * self.precisions + bends.mm + bends.om[:2].sum(axis=0))
+        bends.oh[:] -= shares * (bends.mh + bends.oh[:2].sum(axis=0))
+        errors = bends.om + bends.oo[:2].sum(axis=0)
+        errors -= shares * errors[:2].sum(axis=0) / 2
+        bends.oo[:] -= shares[:, None] * errors + errors[:, None] * shares
 
     def _other_moments(self, count: int) -> tuple[Floats, Floats]:
         """Of the slopes in the other predictors: their means and their covariances with the standardised η and its
