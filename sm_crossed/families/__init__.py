@@ -1,10 +1,13 @@
 """The families of generalised models and their links, with what a family of one's own is built from."""
 
-from .choice import choose_family, describe_family
-from .family import Derivatives, Dispersed, Family, Law, Limit, OwnParameter, Reported
+from .choice import choose_family as choose_family
+from .choice import describe_family as describe_family
+from .family import Derivatives as Derivatives
+from .family import Dispersed, Family, Law
+from .family import OwnParameter as OwnParameter
 from .jets import Jet, where
 from .links import CLOGLOG, IDENTITY, INVERSE, LOGIT, PROBIT, SQRT, Link, Log
-from .outcomes import Outcomes, Pooled
+from .outcomes import Outcomes
 from .special import exp, log, log1p, log_normal_cdf, softplus, stirling_error
 
 __all__ = [
@@ -14,20 +17,13 @@ __all__ = [
     "LOGIT",
     "PROBIT",
     "SQRT",
-    "Derivatives",
     "Dispersed",
     "Family",
     "Jet",
     "Law",
-    "Limit",
     "Link",
     "Log",
     "Outcomes",
-    "OwnParameter",
-    "Pooled",
-    "Reported",
-    "choose_family",
-    "describe_family",
     "exp",
     "log",
     "log1p",

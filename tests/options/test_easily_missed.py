@@ -134,3 +134,8 @@ def test_separation_is_found_beside_a_variance_that_needs_quadrature(seed):
         fit = smc.mixedglm("y ~ a + x + (1 | g)", data, "binomial").fit()
     assert fit.nagq > 1
     assert list(fit.bse.index[fit.bse.isna()]) == ["a[T.c]"]
+
+
+def test_a_profile_finds_the_branch_on_which_the_dispersion_takes_a_slopes_place():
+    case = case_of("gamma", 1, ("gaps", "ties"))
+    checks.a_profile_ends_where_an_offset_costs_the_quantile(case, case.fit())

@@ -31,7 +31,6 @@ from ...fit.kind import ModelKind, Options
 from ...fit.uncertainty import Flat, Sensitivity, VarianceErrors, WorkingRows
 from ...formula import INTERCEPT
 from ...optimise.profile import ConstrainedProfile, Held, HeldLinear, held_entry
-from ...optimise.search import MOST_STARTS, may_have_branches
 from ...optimise.trust_region import MOST_STEPS, Certificate, minimise
 from ...support.errors import CrossedError, Note, collected_notes
 from ...support.types import Floats, Indices
@@ -42,7 +41,7 @@ from .notes import flat_directions, notes_on, unbounded_parameters
 from .objective import DIFFERENCE, WithLongTailSteps
 from .optimum import Optimum, expected_changes, find_optimum, optimum_at_state, quietly
 from .response import FamilyResponse, assumed_response, own_names
-from .search import restart
+from .search import has_branches, restart
 from .setup import Prepared, prepare
 
 # An unbounded direction has less than this share of the information that the best-known one has.
@@ -393,7 +392,7 @@ class GeneralisedFit(Fitted):
             profile.states[members] = restart(problem, profile.states[members], prepared.start, clearance=0)
             return profile.point(members, targets, thorough)
 
-        return Profiles(point, problem.batch_size >= MOST_STARTS and may_have_branches(problem.space))
+        return Profiles(point, has_branches(self.optimum.at))
 
     def _held(self, parameter: Parameter) -> Held:
         space = self.prepared.problem.space
