@@ -229,6 +229,11 @@ class Pattern:
         """Takes parameters from the stages' order to the terms'."""
         return np.argsort(np.concatenate(self.parameters_by_stage))
 
+    def scaled_by(self, scales: Floats) -> sparse.csr_array:
+        """Z with each effect's column times its one of `scales`, which a term's effects share. Zeros are stored."""
+        effects = self.random.indices.reshape(self.rows, -1)
+        return with_equal_rows(self.random.data.reshape(effects.shape) * scales[effects[0]], effects, self.effects)
+
     def by_stage(self, vectors: Floats) -> list[Floats]:
         """Views of (batch × effects × columns), as each stage's stack of blocks."""
         starts = self.plan.starts

@@ -74,10 +74,11 @@ class Design:
     def offset(self) -> Floats | None:
         return self.predictors[MEAN].offset
 
-    @property
+    @cached_property
     def random_rows(self) -> tuple[TermRows, ...]:
         """Those of each of the recipe's `random_terms`."""
-        return self.predictors[MEAN].random
+        own, *others = (rows.random for rows in self.predictors.values())
+        return sum(others, own)
 
     @property
     def submodels(self) -> dict[str, PredictorRows]:
@@ -161,11 +162,24 @@ class Design:
 
     def population_mean(self, fixed_effects: Floats, held: Mapping[int, Floats]) -> Floats:
         """The linear predictor (rows,) without noise. `held` has the effects of the mean's random terms by position."""
-        linear = self.fixed @ fixed_effects + self.offset_or_zero
+        return self.fixed @ fixed_effects + self.offset_or_zero + self.effects_on(MEAN, held)
+
+    def effects_on(self, predictor: str, held: Mapping[int, Floats]) -> Floats:
+        """What some smooths' effects, by position, add to one predictor (rows,)."""
+        added = np.zeros(len(self))
         for position, effects in held.items():
-            rows = self.random_rows[position]
-            linear += np.vecdot(effects[rows.codes[:, 0]], rows.values)
-        return linear
+            if self.recipe.random_terms[position].predictor == predictor:
+                rows = self.random_rows[position]
+                added += np.vecdot(effects[rows.codes[:, 0]], rows.values)
+        return added
+
+    def with_offsets(self, added: Mapping[str, Floats]) -> "Design":
+        """With these (rows,) added to some predictors' offsets."""
+        predictors = dict(self.predictors)
+        for name, values in added.items():
+            old = predictors[name]
+            predictors[name] = replace(old, offset=values if old.offset is None else old.offset + values)
+        return replace(self, predictors=predictors)
 
     def in_fixed_columns(self, position: int) -> Floats:
         """Each of a random term's columns as a combination of the fixed ones (columns, fixed), or zeros if it is none.
@@ -173,8 +187,10 @@ class Design:
         This carries effects on centred columns over to the coefficients that they change.
         """
         rows = self.random_rows[position]
-        if self.recipe.has_thresholds or rows.codes.shape[1] > 1:  # No intercept takes the centres, or no one level.
-            return np.zeros((len(self.recipe.random_terms[position].names), self.fixed.shape[1]))
+        term = self.recipe.random_terms[position]
+        # No intercept takes the centres, there is no one level, or the coefficients are another predictor's.
+        if self.recipe.has_thresholds or rows.codes.shape[1] > 1 or term.predictor != MEAN:
+            return np.zeros((len(term.names), self.fixed.shape[1]))
         columns = rows.values * self.roots_or_one[:, None]
         projections = self.basis.columns.T @ columns
         left = np.linalg.norm(columns - self.basis.columns @ projections, axis=0)
@@ -207,20 +223,23 @@ class Design:
         """Columns that the others determine are dropped without a warning."""
         with collected_notes():
             alone, rows = Predictor((term,)).on_rows(self.observations, self.root_weights, MEAN)
-        predictors = self.predictors | {MEAN: replace(rows, random=self.random_rows)}
+        predictors = self.predictors | {MEAN: replace(rows, random=self.predictors[MEAN].random)}
         return replace(self, recipe=self.recipe.with_mean(alone.fixed), predictors=predictors)
 
     def with_random_terms(self, pairs: Sequence[tuple[GroupedTerm, TermRows]]) -> "Design":
         """Each is given with its rows."""
         new = [part for part, _ in pairs]
-        written = tuple(part.term for part in new if part.origin == "bar" and part.term is not None)
+        written = tuple(part.term for part in new if part.origin == "bar" and part.term and part.predictor == MEAN)
         recipe = replace(self.recipe.with_mean(random=new), formula=replace(self.recipe.formula, random=written))
         source = self.source
         if [(part.term, part.names) for part in new] != [(part.term, part.names) for part in self.recipe.random_terms]:
             source = replace(source, is_outdated=True)
             recipe = replace(recipe, text=str(recipe.formula))
-        mean = replace(self.predictors[MEAN], random=tuple(rows for _, rows in pairs))
-        return replace(self, source=source, recipe=recipe, predictors=self.predictors | {MEAN: mean})
+        predictors = {
+            name: replace(old, random=tuple(rows for part, rows in pairs if part.predictor == name))
+            for name, old in self.predictors.items()
+        }
+        return replace(self, source=source, recipe=recipe, predictors=predictors)
 
     def with_response(self, values: Floats) -> "Design":
         """With a simulated response (rows,), in the form that `response` has."""

@@ -37,11 +37,11 @@ def build_quietly(source: Source, beside: Term | None = None) -> Design:
     """
     with limited_threads(large=len(source.table) > THREADED_ROWS), collected_notes() as notes:
         design = assemble(*evaluate(source, beside))
-    for name, predictor in design.recipe.submodels.items():
-        if any(term.is_smooth for term in predictor.terms[1:]):
-            raise FormulaError(f"{name} takes no smooths yet. For a curve of fixed complexity, write ns(x, df = 4).")
-        if len(predictor.terms) > 1:
-            raise FormulaError(f"{name} takes fixed effects and offsets only, not {predictor.terms[1]}.")
+    for term in design.recipe.random_terms:
+        if term.predictor == "nominal":
+            raise FormulaError(f"Nominal effects are fixed, so the model cannot have {term}.")
+        if term.predictor != MEAN and source.family is None:
+            raise FormulaError(f"In mixedlm the dispersion is fixed. For {term}, use smc.mixedglm(..., 'gaussian').")
     for term in design.recipe.noise_terms.values():
         check_levels(term, len(design), source)
     return replace(design, notes=tuple(dict.fromkeys(notes)))

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from ..covariance import STRUCTURES, Diagonal
-from ..formula import INTERCEPT, BarTerm, Formula, Term, parse, variables_of
+from ..formula import INTERCEPT, BarTerm, Term, parse, variables_of
+from ..formula.parser import parse_submodel
 from ..support.errors import CrossedError
 from ..support.types import Floats
 from .assembly import Design
@@ -16,11 +17,13 @@ from .coding.columns import Coding, Subterm, SubtermPlan, lay_out
 from .recipe import Recipe
 from .source import Source
 from .tables.values import level_text
-from .terms.predictors import GroupedTerm
+from .terms.predictors import MEAN, GroupedTerm
 from .terms.variances import Effect, has_free_origin
 
 # A random term as it is written, or the name of a variance component that no bar term equals.
 Written = BarTerm | str
+# With the name of its predictor.
+Placed = tuple[Written, str]
 
 
 def as_written(part: GroupedTerm, recipe: Recipe) -> Written:
@@ -113,18 +116,29 @@ def _plain_terms(part: GroupedTerm, recipe: Recipe, effects: Sequence[Effect], i
     return plain
 
 
-def formula_with(recipe: Recipe, terms: Sequence[Written]) -> Formula:
-    distinct = {term.identity: term for term in terms if isinstance(term, BarTerm)}
-    return replace(recipe.formula, random=tuple(distinct.values()))
+def _bars_in(predictor: str, terms: Sequence[Placed]) -> tuple[BarTerm, ...]:
+    distinct = {term.identity: term for term, name in terms if name == predictor and isinstance(term, BarTerm)}
+    return tuple(distinct.values())
 
 
-def source_with(design: Design, terms: Sequence[Written]) -> Source:
+def text_with(recipe: Recipe, terms: Sequence[Placed]) -> str:
+    """The formula with these random terms, and then those of any other predictor that has had some."""
+    others = {name: " + ".join(map(str, _bars_in(name, terms))) for name in recipe.submodels if recipe.noise_in(name)}
+    formula = replace(recipe.formula, random=_bars_in(MEAN, terms))
+    return str(formula) + "".join(f", with {text or 'no random term'} in {name}" for name, text in others.items())
+
+
+def source_with(design: Design, terms: Sequence[Placed]) -> Source:
     """The model with these random terms, on the same rows. statsmodels' arguments become bar terms where they can."""
     source = design.source
-    kept = {term for term in terms if isinstance(term, str)}
+    kept = {term for term, _ in terms if isinstance(term, str)}
+    submodels = dict(source.submodels)
+    for name in design.recipe.random_predictors:
+        submodels[name] = str(replace(parse_submodel(name, submodels[name]), random=_bars_in(name, terms))).strip()
     return replace(
         source,
-        formula=str(formula_with(design.recipe, terms)),
+        formula=str(replace(design.recipe.formula, random=_bars_in(MEAN, terms))),
+        submodels=submodels,
         groups=source.groups if kept else None,
         re_formula=None,
         re_names=None,

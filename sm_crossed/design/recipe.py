@@ -84,13 +84,21 @@ class Recipe:
 
     @cached_property
     def random_terms(self) -> tuple[GroupedTerm, ...]:
-        """The mean's terms whose effects the engine integrates out. A fit's roots and modes are in this order."""
-        return self.predictors[MEAN].terms[1:]
+        """Those whose effects the engine integrates out, the mean's first. A fit's roots and modes have this order."""
+        return tuple(term for predictor in self.predictors.values() for term in predictor.terms[1:])
+
+    @property
+    def random_predictors(self) -> list[str]:
+        """The predictors beside the mean that have such terms."""
+        return [name for name, predictor in self.submodels.items() if predictor.terms[1:]]
 
     @cached_property
     def noise_terms(self) -> dict[int, GroupedTerm]:
         """Those that are a grouping factor's noise, and not part of the population's mean, by their positions."""
         return {position: term for position, term in enumerate(self.random_terms) if not term.in_population_mean}
+
+    def noise_in(self, predictor: str) -> dict[int, GroupedTerm]:
+        return {position: term for position, term in self.noise_terms.items() if term.predictor == predictor}
 
     @cached_property
     def smooths(self) -> dict[int, SmoothTerm]:
@@ -99,7 +107,7 @@ class Recipe:
 
     @cached_property
     def mean_smooths(self) -> dict[int, GroupedTerm]:
-        """The random terms that are part of the population's mean."""
+        """The random terms, of any predictor, that are part of the population's mean."""
         return {position: term for position, term in enumerate(self.random_terms) if term.in_population_mean}
 
     def refuse_smooths(self, cause: str, advice: str) -> None:
@@ -129,10 +137,13 @@ class Recipe:
         return {name: predictor for name, predictor in self.predictors.items() if name != MEAN}
 
     def with_mean(self, fixed: FixedTerm | None = None, random: Iterable[GroupedTerm] | None = None) -> "Recipe":
-        """With other fixed effects or other random terms in the mean."""
-        random = self.random_terms if random is None else random
-        mean = replace(self.predictors[MEAN], terms=(fixed or self.fixed_term, *random))
-        return replace(self, predictors=self.predictors | {MEAN: mean})
+        """With other fixed effects in the mean, or with other random terms, each in its own predictor."""
+        terms = self.random_terms if random is None else tuple(random)
+        predictors = {}
+        for name, old in self.predictors.items():
+            first = fixed if fixed and name == MEAN else old.fixed
+            predictors[name] = replace(old, terms=(first, *(term for term in terms if term.predictor == name)))
+        return replace(self, predictors=predictors)
 
     @property
     def has_offset(self) -> bool:

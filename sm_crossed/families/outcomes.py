@@ -105,6 +105,11 @@ class Outcomes:
     def with_values(self, values: Floats) -> "Outcomes":
         return replace(self, values=np.asarray(values, dtype=float))
 
+    def with_offsets(self, added: Mapping[str, Floats]) -> "Outcomes":
+        """With these (rows,) added to some submodels' offsets."""
+        moved = {part: old._replace(offset=old.offset + added.get(part, 0)) for part, old in self.submodels.items()}
+        return replace(self, submodels=moved) if added else self
+
     def remembered(self, function: Callable[..., Sequence[Jet]], others: Sequence[Jet]) -> list[Jet]:
         """A costly function of the other predictors alone. The search for the modes asks again while those stand."""
         orders = others[0].orders

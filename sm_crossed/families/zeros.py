@@ -192,12 +192,14 @@ class Hurdle(WithZeros):
 
     def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
         *base_others, logit = others
-        if self.is_discrete:
-            log_above_zero = self.base.jet(rows.at_zero, eta, base_others).through(log_one_minus_exp)
-            beyond = self.base.jet(rows, eta, base_others) - log_above_zero
-        else:
-            beyond = self.base.jet(rows.without_zeros, eta, base_others)
-        return where(rows.values == 0, logit, beyond) - logit.through(softplus)
+        return where(rows.values == 0, logit, self.beyond(rows, eta, base_others)) - logit.through(softplus)
+
+    def beyond(self, rows: Outcomes, eta: Jet, base_others: Sequence[Jet]) -> Jet:
+        """The log density of a row that is not zero, given that."""
+        if not self.is_discrete:
+            return self.base.jet(rows.without_zeros, eta, base_others)
+        log_above_zero = self.base.jet(rows.at_zero, eta, base_others).through(log_one_minus_exp)
+        return self.base.jet(rows, eta, base_others) - log_above_zero
 
     def start(self, rows: Outcomes, eta: Floats) -> Floats:
         others = np.flatnonzero(rows.values)

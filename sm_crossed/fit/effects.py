@@ -12,7 +12,8 @@ from ..algebra.pattern import Pattern, RandomEffects, Relation, factors_of
 from ..algebra.plan import Plan
 from ..algebra.routes import SOLVERS, idle_pattern, routed_pattern
 from ..design.assembly import Design
-from ..design.terms.predictors import GroupedTerm, times_term
+from ..design.recipe import Recipe
+from ..design.terms.predictors import MEAN, GroupedTerm, times_term
 from ..support import costs, limits
 from ..support.display import progress
 from ..support.errors import ConvergenceWarning, CrossedError, LimitError, Note
@@ -36,6 +37,16 @@ def effects_of(design: Design) -> list[RandomEffects]:
         structure = part.covariance_structure
         effects.append(RandomEffects(name, rows.codes, levels, rows.values, structure, rows.basis, relations.get(name)))
     return effects
+
+
+def by_predictor(pattern: Pattern, recipe: Recipe) -> dict[str, sparse.csr_array]:
+    """The Z of the mean, and of each other predictor that has random terms. The pattern's own is their sum."""
+    if not recipe.random_predictors:
+        return {MEAN: pattern.random}
+    is_own = {name: np.zeros(pattern.effects) for name in (MEAN, *recipe.random_predictors)}
+    for part, term in zip(recipe.random_terms, pattern.terms, strict=True):
+        is_own[part.predictor][term.places] = 1
+    return {name: pattern.scaled_by(scales) for name, scales in is_own.items()}
 
 
 def threads_for(plan: Plan) -> AbstractContextManager[None]:

@@ -15,11 +15,12 @@ from scipy.linalg import block_diag
 
 from ..design.assembly import Design
 from ..design.recipe import Recipe
+from ..design.terms.predictors import MEAN
 from ..families.links import Link
 from ..fit.uncertainty import Sensitivity
 from ..support.errors import ConvergenceWarning, CrossedError, DataError, Note, warn
 from ..support.types import Floats, Indices, record
-from .effects import Posterior
+from .effects import Posterior, by_predictor
 from .estimates import Estimates, Parameter
 from .population import Population
 from .response import Conditions, ResponseModel
@@ -345,6 +346,11 @@ class Fitted(ABC):
         return self.posterior.term_modes() if self.recipe.random_terms else []
 
     @cached_property
+    def loadings(self) -> dict[str, sparse.csr_array]:
+        """The Z of each predictor that the posterior's effects enter."""
+        return by_predictor(self.posterior.pattern, self.recipe)
+
+    @cached_property
     def fixed_part(self) -> Floats:
         """Xβ with any offset (rows,)."""
         return self.design.fixed @ self.fixed_effects + self.design.offset_or_zero
@@ -354,7 +360,7 @@ class Fitted(ABC):
         """The fixed part plus the modes' part (rows,)."""
         if not self.recipe.random_terms:
             return self.fixed_part
-        return self.fixed_part + self.posterior.pattern.random @ self.posterior.modes
+        return self.fixed_part + self.loadings[MEAN] @ self.posterior.modes
 
     @cached_property
     def fitted_values(self) -> Floats:
@@ -384,7 +390,7 @@ class Fitted(ABC):
         """What the effects leave open of the rows' linear predictors, or of the combinations that `mixing` has."""
         if not self.recipe.random_terms:
             return 0.0
-        effects = self.posterior.pattern.random
+        effects = self.loadings[MEAN]
         return self.posterior.covariances(effects if mixing is None else mixing @ effects)
 
     def variances_from_coefficients(self, mixing: sparse.csr_array | None = None) -> Floats:
@@ -392,7 +398,7 @@ class Fitted(ABC):
         uncertainty = self.uncertainty()
         fixed = uncertainty.gradients(self.about_origin(self.design.fixed))  # rows × k
         if self.recipe.random_terms:
-            fixed = fixed - self.posterior.response(self.posterior.pattern.random, fixed.shape[1])
+            fixed = fixed - self.posterior.response(self.loadings[MEAN], fixed.shape[1])
         fixed = fixed if mixing is None else mixing @ fixed
         return np.vecdot(fixed @ uncertainty.unadjusted, fixed)
 

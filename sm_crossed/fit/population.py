@@ -11,11 +11,11 @@ from ..algebra.pattern import Pattern
 from ..covariance import ReducedRank
 from ..design.assembly import Design
 from ..design.recipe import Recipe
-from ..design.terms.predictors import GroupedTerm
+from ..design.terms.predictors import MEAN, GroupedTerm
 from ..formula import Term, term_name
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices, record
-from .effects import pattern_of
+from .effects import by_predictor, pattern_of
 from .estimates import pattern_covariance
 from .response import Generators, ResponseModel
 
@@ -51,20 +51,34 @@ class Population:
         generators = [np.random.default_rng(seed) for seed in seeds]
         fixed_part = self.design.population_mean(self.fixed_effects, self.held)
         linear = np.tile(fixed_part, (len(seeds), 1))
-        if self.pattern is not None:
-            linear = self._with_effects(self.pattern, linear, generators)
-        return self.response_model.draw(self.design, linear, generators)
+        if self.pattern is None:
+            return self.response_model.draw(self.design, linear, generators)
+        added = self._effects(self.pattern, linear, generators)
+        linear += added.pop(MEAN)
+        if not added:
+            return self.response_model.draw(self.design, linear, generators)
+        held = {name: self.design.effects_on(name, self.held) for name in added}
+        responses = []
+        for member, generator in enumerate(generators):
+            design = self.design.with_offsets({name: held[name] + added[name][member] for name in added})
+            responses.append(self.response_model.draw(design, linear[member, None], [generator]))
+        return np.vstack(responses)
 
-    def _with_effects(self, pattern: Pattern, fixed_part: Floats, generators: Generators) -> Floats:
-        """Effects that take a mean out of its range have no likelihood, so their levels are drawn again."""
+    def _effects(self, pattern: Pattern, fixed_part: Floats, generators: Generators) -> dict[str, Floats]:
+        """What new effects add to each predictor (draws × rows).
+
+        Effects that take a mean out of its range have no likelihood, so their levels are drawn again.
+        """
+        loadings = by_predictor(pattern, self.design.recipe)
         roots = [root * (position not in self.held) for position, root in enumerate(self.roots)]
         covariance = pattern_covariance(pattern, roots)
         normal = np.array([generator.standard_normal(pattern.effects) for generator in generators])
         for _ in range(MOST_REDRAWS):
-            linear = fixed_part + (pattern.random @ pattern.draw_effects(covariance, normal).T).T
-            is_invalid = ~self.response_model.is_valid(linear)  # draws × rows
+            effects = pattern.draw_effects(covariance, normal)
+            added = {name: (matrix @ effects.T).T for name, matrix in loadings.items()}
+            is_invalid = ~self.response_model.is_valid(fixed_part + added[MEAN])  # draws × rows
             if not is_invalid.any():
-                return linear
+                return added
             for member in np.flatnonzero(is_invalid.any(axis=1)).tolist():
                 places = np.unique(pattern.random[is_invalid[member]].indices)
                 normal[member, places] = generators[member].standard_normal(len(places))
@@ -166,7 +180,7 @@ def _by_factor(recipe: Recipe, given: Any, argument: str) -> dict[str, Any]:
 
 def _sd_names(part: GroupedTerm) -> list[list[str]]:
     """For each column, the names that its SD goes by: its variance's, its own and its term's."""
-    terms = [term_name(owner) for owner in part.owners] or list(part.names)
+    terms = [part.prefix + term_name(owner) for owner in part.owners] or list(part.names)
     return [list(names) for names in zip(part.variance_names, part.names, terms, strict=True)]
 
 

@@ -1,13 +1,15 @@
 """The response's distribution given the linear predictor, for simulation and prediction. It holds no rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import field, replace
+from itertools import product
+from math import ceil, prod
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
+from scipy import sparse, special
 
 from ..design.assembly import Design
 from ..design.recipe import Recipe
@@ -19,6 +21,7 @@ from ..support.types import Floats, Indices, Mask, record
 Generators = Sequence[np.random.Generator]
 # More times than this are a column of the caller's rows, not visits that subjects share.
 MOST_VISITS = 100
+MOST_NODES = 151
 
 
 @record
@@ -43,6 +46,28 @@ class Conditions:
         submodels = {name: (columns[rows], chosen(offset)) for name, (columns, offset) in self.submodels.items()}
         return Conditions(submodels, chosen(self.weights))
 
+    def with_offsets(self, added: Mapping[str, Floats | float]) -> "Conditions":
+        """With these added to some submodels' offsets."""
+        moved = {name: (columns, offset + added.get(name, 0)) for name, (columns, offset) in self.submodels.items()}
+        return replace(self, submodels=moved)
+
+
+def normal_nodes(normals: Mapping[str, Sequence[Any]]) -> Iterator[tuple[float, dict[str, Floats]]]:
+    """The weights and nodes of a Gauss-Hermite rule, for independent normals with these means and variances by name.
+
+    It gives the mean of a logistic or an exponential to about five digits.
+    """
+    rules = []
+    for mean, variance in normals.values():
+        largest = np.nanmax(variance, initial=0)
+        nodes, weights = special.roots_hermitenorm(min(ceil(5 + 6 * largest), MOST_NODES) if largest else 1)
+        rules.append(zip(weights / weights.sum(), [mean + node * np.sqrt(variance) for node in nodes], strict=True))
+    for chosen in product(*rules):
+        yield (
+            prod(weight for weight, _ in chosen),
+            {name: node for name, (_, node) in zip(normals, chosen, strict=True)},
+        )
+
 
 def conditions_of(design: Design) -> Conditions:
     """Those of the fitted rows."""
@@ -54,13 +79,17 @@ def conditions_of(design: Design) -> Conditions:
 
 @record
 class Observed:
-    """Of `count` new rows with these `conditions`, some `rows` have a `response`, and any ends or `trials`."""
+    """Of `count` new rows with these `conditions`, some `rows` have a `response`, and any ends or `trials`.
+
+    Their linear predictor is followed by what random effects add to each of some other predictors, the `parts`.
+    """
 
     count: int
     conditions: Conditions
     rows: Indices
     response: Floats
     trials: Floats | None
+    parts: Sequence[str] = ()
 
 
 class Evidence(NamedTuple):

@@ -20,7 +20,7 @@ from ..design.source import SUPPLIED
 from ..design.tables.table import Table, plain
 from ..design.tables.values import as_labels, as_numbers
 from ..design.terms.groupings import Grouping
-from ..design.terms.predictors import times_term
+from ..design.terms.predictors import MEAN, times_term
 from ..fit.fitted import Fitted, relied_on
 from ..fit.population import Population, Seeds
 from ..fit.response import Evidence, Observed
@@ -224,7 +224,9 @@ class Rows:
         for position, term in enumerate(recipe.random_terms):
             codes = recipe.term_codes(term, table)
             terms.append((_with_new_levels(fit, term.grouping, codes, table), cases.columns(position)))
-        observed = Observed(len(table), conditions, np.arange(len(design)), design.response, design.trials)
+        observed = Observed(
+            len(table), conditions, np.arange(len(design)), design.response, design.trials, recipe.random_predictors
+        )
         return cls(observed, cases.fixed, cases.offset, _trials(fit, table, column), terms)
 
 
@@ -274,16 +276,19 @@ def _given_observed(
     count = len(observed.rows)
     evidence = model.observed(observed, lambda: design)
     effects = Effects.of(refit, rows)
-    draw = partial(model.draw_new, design, observed.conditions, rows.trials, generator)
     linear = rows.fixed @ refit.fixed_effects + rows.offset
     if not model.is_normal:
         if not model.is_valid(linear).all():
             return None
-        linear = linear + effects.loadings @ effects.sampled(evidence, linear[:count], generator)
+        sampled = effects.sampled(evidence, np.pad(linear[:count], (0, count * len(observed.parts))), generator)
+        in_mean, *added = np.split(effects.loadings @ sampled, 1 + len(observed.parts))
+        linear = linear + in_mean
         linear[count:] += shifts
-        return draw(linear)[count:] if model.is_valid(linear).all() else None
+        conditions = observed.conditions.with_offsets(dict(zip(observed.parts, added, strict=True)))
+        is_valid = model.is_valid(linear).all()
+        return model.draw_new(design, conditions, rows.trials, generator, linear)[count:] if is_valid else None
     # With normal residuals, an exact draw is the estimate from data, and from a prior mean, that have noise added.
-    noise = draw(np.zeros(observed.count))
+    noise = model.draw_new(design, observed.conditions, rows.trials, generator, np.zeros(observed.count))
     linear += noise
     prior_scores = effects.prior_noise(generator)
     solve = effects.solver(evidence.density(linear[:count])[2])
@@ -305,6 +310,7 @@ def _given_observed(
 class Effects:
     """The random effects add `loadings` (rows × effects) times some w, for which `root` @ w is standard normal.
 
+    The rows are there once for each predictor that has effects.
     `observed` has the loadings of the observed rows. Each of the `blocks` is one column of a term, over its levels.
     """
 
@@ -317,20 +323,22 @@ class Effects:
     @classmethod
     def of(cls, fit: Fitted, rows: Rows) -> "Effects":
         count = rows.observed.count
-        loadings = [sparse.csr_array((count, 0))]
+        predictors = [MEAN, *rows.observed.parts]
+        stacked = np.arange(len(predictors) * count).reshape(-1, count)
+        loadings = [sparse.csr_array((stacked.size, 0))]
         roots = [sparse.csr_array((0, 0))]
         terms = zip(fit.recipe.random_terms, rows.terms, fit.estimates.roots, strict=True)
         for term, (codes, columns), factor in sorted(terms, key=lambda one: -len(one[0].grouping)):
             levels = max(len(term.grouping), codes.max() + 1)
             known = term.grouping.relatedness
-            places = np.arange(count).repeat(codes.shape[1]), codes.ravel()
+            places = stacked[predictors.index(term.predictor)].repeat(codes.shape[1]), codes.ravel()
             for values in times_term(columns, factor).reshape(codes.size, -1).T:
-                loadings.append(sparse.csr_array((values, places), (count, levels)))
+                loadings.append(sparse.csr_array((values, places), (stacked.size, levels)))
                 roots.append(sparse.eye_array(levels) if known is None else known.root[:, np.argsort(known.order)])
         every = sparse.hstack(loadings, format="csr")
         blocks = np.split(np.arange(every.shape[1]), np.cumsum([one.shape[1] for one in loadings]))[1:-1]
         is_iterative = bool(blocks) and fit.posterior.pattern.plan.iterative
-        observed = every[: len(rows.observed.rows)].tocsc()
+        observed = every[stacked[:, rows.observed.rows].ravel()].tocsc()
         return cls(every, observed, sparse.block_diag(roots, format="csr"), blocks, is_iterative)
 
     def prior_noise(self, generator: np.random.Generator) -> Floats:
@@ -383,10 +391,11 @@ class Effects:
         linear = linear + self.observed @ effects
         densities = evidence.by_row(linear)
         parts = []
+        to_rows = sparse.hstack([sparse.eye_array(len(densities))] * (len(linear) // len(densities)), format="csr")
         for block in self.blocks:
             loadings = self.observed[:, block]
             links = sparse.triu(abs(loadings).T @ abs(loadings) + abs(precision[block][:, block]), 1, format="coo")
-            parts.append((block, loadings, (loadings != 0).astype(float), links))
+            parts.append((block, loadings, to_rows @ (loadings != 0), links))
         for block, loadings, touched, links in parts * SWEEPS:
             steps = PROPOSAL * sds[block] * generator.standard_normal(len(block))
             ranks = generator.random(len(block))  # Of two levels that are related or share a row, one waits.

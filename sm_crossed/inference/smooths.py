@@ -8,6 +8,7 @@ from scipy import special
 from scipy.spatial import KDTree
 
 from ..design.tables.values import Values
+from ..design.terms.predictors import MEAN
 from ..design.terms.smooths import SmoothColumns, SmoothTerm, distinct_points
 from ..fit.fitted import Fitted
 from ..support.display import noted
@@ -20,21 +21,24 @@ NEIGHBOURS = 3
 
 
 def smooth_rows(fit: Fitted, position: int, points: Floats) -> Floats:
-    """A smooth of the mean at some points, as rows over the coefficients of `Fitted.mean_uncertainty`."""
+    """A population's smooth at some points, as rows over the coefficients of `Fitted.mean_uncertainty`."""
     recipe = fit.recipe
     term = recipe.smooths[position]
+    own = recipe.predictors[term.predictor].fixed
     fixed = [
         block.at(points)
         if isinstance(block, SmoothColumns) and block.term == term.block.term
         else np.zeros((len(points), block.width))
-        for block in recipe.fixed.blocks
+        for block in own.coding.blocks
     ]
     effects = [
         term.block.at(points) if other is term else np.zeros((len(points), len(other.names)))
         for other in recipe.mean_smooths.values()
     ]
-    others = np.zeros((len(points), len(fit.other_names)))
-    return np.hstack([np.hstack([others[:, :0], *fixed])[:, recipe.kept], others, *effects])
+    parts = np.array([MEAN] * len(recipe.names) + [parameter.part for parameter in fit.other_coefficients])
+    rows = np.zeros((len(points), len(parts)))
+    rows[:, parts == term.predictor] = np.hstack([rows[:, :0], *fixed])[:, own.kept]
+    return np.hstack([rows, *effects])
 
 
 def smooth_table(fit: Fitted) -> pd.DataFrame:
@@ -60,7 +64,7 @@ def _from_rows(fit: Fitted) -> pd.DataFrame:
     residuals = fit.scaled_residuals if is_normal else fit.pearson_residuals
     rows = {}
     for position, term in recipe.smooths.items():
-        trends = recipe.owners.count(term.block.term)
+        trends = recipe.predictors[term.predictor].fixed.owners.count(term.block.term)
         rank = statistic = p = index = index_p = np.nan
         if term.in_population_mean:
             modes, covariance, corrected = fit.standard_effects.of_smooth(position)
@@ -70,6 +74,7 @@ def _from_rows(fit: Fitted) -> pd.DataFrame:
             elif fit.estimates.converged:
                 rank = len(term.names)
                 statistic, p = _variance_test(modes, covariance, residual_df)
+        if term.in_population_mean and term.predictor == MEAN:  # The residuals say little of another's shape.
             index, index_p = _neighbour_check(term, fit.design.values, residuals)
         sizes = [trends + fit.edf[position], trends + len(term.names) * len(term.grouping)]
         rows[str(term)] = [*sizes, rank, statistic / rank if is_normal else statistic, p, index, index_p]
@@ -79,7 +84,8 @@ def _from_rows(fit: Fitted) -> pd.DataFrame:
 
 def _wald_test(fit: Fitted, position: int, rank: float, residual_df: float) -> tuple[float, float]:
     """Wood's (2013a) test that a smooth is zero, on its fitted values' leading components, to a fractional rank."""
-    block = fit.recipe.smooths[position].block
+    term = fit.recipe.smooths[position]
+    block = term.block
     uncertainty = fit.mean_uncertainty()
     multipliers = np.broadcast_to(block.multipliers(fit.design.values), (len(fit.design), 1))
     own = np.flatnonzero(multipliers)
@@ -88,7 +94,7 @@ def _wald_test(fit: Fitted, position: int, rank: float, residual_df: float) -> t
     used = np.flatnonzero(rows.any(axis=0))
     columns = np.zeros((len(multipliers), len(used)))
     columns[own] = rows[:, used][places] * multipliers[own]
-    weighted = fit.whiten(columns)
+    weighted = fit.whiten(columns) if term.predictor == MEAN else columns
     sizes, axes = np.linalg.eigh(weighted.T @ weighted)
     root = np.zeros((len(used), rows.shape[1]))  # It has the cross-products of the rows.
     root[:, used] = (axes * np.sqrt(sizes.clip(0))).T

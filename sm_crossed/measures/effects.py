@@ -86,9 +86,10 @@ def fixed_counterparts(fit: Fitted, names: Sequence[str]) -> Mask:
 
 
 def coefficients_by_level(fit: Fitted, grouping: Grouping) -> pd.DataFrame:
-    """An effect with no fixed counterpart stands alone, before the others."""
+    """An effect with no counterpart among the mean's coefficients comes first, with any in its own predictor."""
     values = np.tile(fit.fixed_effects, (len(grouping), 1))
     extra: dict[str, Floats] = {}
+    others = {parameter.name: parameter.estimate for parameter in fit.other_coefficients}
     for position, part in parts_of(fit, grouping):
         counterparts = fixed_counterparts(fit, part.names).astype(float)  # columns × fixed
         is_unmatched = ~counterparts.any(axis=1)
@@ -97,7 +98,8 @@ def coefficients_by_level(fit: Fitted, grouping: Grouping) -> pd.DataFrame:
             counterparts[is_unmatched] = fit.design.in_fixed_columns(position)[is_unmatched]
         values += fit.modes[position] @ counterparts
         for column in np.flatnonzero(~counterparts.any(axis=1)).tolist():
-            extra[part.names[column]] = extra.get(part.names[column], 0) + fit.modes[position][:, column]
+            name = part.names[column]
+            extra[name] = extra.get(name, others.get(name, 0)) + fit.modes[position][:, column]
     labels = grouping.labels.rename(grouping.name)
     return pd.DataFrame(np.column_stack([*extra.values(), values]), labels, [*extra, *fit.recipe.names])
 

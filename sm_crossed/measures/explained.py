@@ -9,7 +9,7 @@ from scipy import special
 from ..design.assembly import check_comparable
 from ..design.tables.values import examples
 from ..design.terms.groupings import Grouping, enclosing, is_within
-from ..design.terms.predictors import intercept_of
+from ..design.terms.predictors import MEAN, intercept_of
 from ..fit.estimates import row_loadings
 from ..fit.fitted import Fitted, relied_on
 from ..formula import INTERCEPT, variable_name
@@ -31,15 +31,16 @@ def explained_at_level(scale: float, variance: float, null_scale: float, null_va
 def factor_variances(fit: Fitted) -> pd.Series:
     """For each factor, the mean of z′Gz over the rows. Related levels have their own multiples of G."""
     loadings = row_loadings(fit.design, fit.estimates.roots)
-    found = dict.fromkeys(fit.recipe.groupings, 0.0)
-    for position, part in fit.recipe.noise_terms.items():
+    terms = fit.recipe.noise_in(MEAN)
+    found = {part.grouping.name: 0.0 for part in terms.values()}
+    for position, part in terms.items():
         found[part.grouping.name] += np.average((loadings[position] ** 2).sum(axis=1), weights=fit.trials)
     return pd.Series(found, dtype=float)
 
 
 def _codes(fit: Fitted) -> dict[str, Indices]:
     """Each row's level, among those that have rows, for the factors that give a row one level."""
-    pairs = [(part, fit.design.random_rows[position]) for position, part in fit.recipe.noise_terms.items()]
+    pairs = [(part, fit.design.random_rows[position]) for position, part in fit.recipe.noise_in(MEAN).items()]
     return {part.grouping.name: pd.factorize(rows.codes[:, 0])[0] for part, rows in pairs if rows.codes.shape[1] == 1}
 
 
@@ -158,6 +159,8 @@ def nakagawa(fit: Fitted) -> pd.Series:
 def intraclass_correlations(fit: Fitted, average: Mapping[str, float] | float | None = None) -> pd.Series:
     if not fit.recipe.noise_terms:
         raise CrossedError("This model has no random terms. For its residuals' correlations, use residual_cov().")
+    if not fit.recipe.noise_in(MEAN):
+        raise CrossedError("An ICC is a share of the variance on the scale of the mean, which has no random terms.")
     variances, residual = _shared_and_residual(fit)
     if variances.empty:
         raise CrossedError("This model has only effects for each row, so no two rows are correlated.")

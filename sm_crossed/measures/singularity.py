@@ -16,11 +16,12 @@ from statsmodels.regression.linear_model import OLS, WLS
 from ..covariance import ReducedRank
 from ..design.build import build_quietly
 from ..design.editing import (
+    Placed,
     Written,
     as_written,
     correlated,
-    formula_with,
     source_with,
+    text_with,
     with_effects,
     without_correlations,
 )
@@ -146,7 +147,8 @@ def singularity(fit: Fitted, tolerance: float) -> Singularity:
     suggestion = None
     if len(terms):
         replacements, _ = next_simpler(fit, tolerance)
-        suggestion = str(formula_with(fit.recipe, [term for own in replacements for term in own]))
+        pairs = zip(replacements, fit.recipe.random_terms, strict=True)
+        suggestion = text_with(fit.recipe, [(term, part.predictor) for own, part in pairs for term in own])
     return Singularity(terms, principal_components(fit), suggestion)
 
 
@@ -178,6 +180,10 @@ class Descendant(NamedTuple):
 
     term: Written
     origin: GroupedTerm
+
+    @property
+    def placed(self) -> Placed:
+        return self.term, self.origin.predictor
 
 
 @record
@@ -246,10 +252,11 @@ def simplification_steps(fit: Fitted, tolerance: float, alpha: float) -> list[Si
 
 
 def _step(original: Fitted, change: str, terms: Sequence[Descendant]) -> SimplerModel:
-    # A design has each distinct bar term first, and then the other variance components.
-    bars = {item.term.identity: item for item in terms if not isinstance(item.term, str)}
+    # Each predictor has each distinct bar term first, and then the other variance components.
+    bars = {(item.origin.predictor, item.term.identity): item for item in terms if not isinstance(item.term, str)}
     ordered = [*bars.values(), *(item for item in terms if isinstance(item.term, str))]
-    source = source_with(original.design, [item.term for item in ordered])
+    ordered.sort(key=lambda item: list(original.recipe.predictors).index(item.origin.predictor))
+    source = source_with(original.design, [item.placed for item in ordered])
     # Only a model for normal residuals can be fitted without random terms.
     has_residual_model = original.response_model.is_normal and not source.is_plain_linear
     if not (ordered or has_residual_model):
@@ -316,5 +323,5 @@ def step_table(original: Fitted, steps: Sequence[SimplerModel], tolerance: float
     table = ratio_table(models, [None, *models[:-1]], index, original.estimates.sample_size)
     table.insert(0, "change", [step.change for step in steps])
     table["singular"] = [bool(step.fit and step.fit.is_singular(tolerance)) for step in steps]
-    table["formula"] = [str(formula_with(original.recipe, [item.term for item in step.terms])) for step in steps]
+    table["formula"] = [text_with(original.recipe, [item.placed for item in step.terms]) for step in steps]
     return table

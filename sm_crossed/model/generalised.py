@@ -89,7 +89,7 @@ class CrossedGLM(CommonModel):
         subset, missing, contrasts, covariances, eval_env
             As in `smc.mixedlm`.
         dispersion, zero_inflation, hurdle : str, optional
-            One-sided formulas of fixed effects, as in glmmTMB.
+            One-sided formulas, as in glmmTMB. Their random effects and smooths are independent of the mean's.
         nominal : str, optional
             For "ordinal": a one-sided formula of predictors that move each threshold on its own, as in `clm`.
 

@@ -206,7 +206,7 @@ def _rows_of(
         for name, values in zip(table.index, table[COLUMNS].to_numpy(), strict=True):
             if np.isnan(table.se[name]) and can_be_unbounded:
                 rows.append(Row(section, shown(name), []))
-            elif part != "mean" or not name.startswith(tuple(trends)):
+            elif not (name if part == "mean" else f"{part}: {name}").startswith(tuple(trends)):
                 rows.append(Row(section, shown(name), values))
     others = [*_random_rows(fit, shown), *_residual_rows(fit, shown), *_fit_rows(fit, criteria, shown)]
     return rows + [replace(row, label=labels.get(row.label, row.label)) for row in others]

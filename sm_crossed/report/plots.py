@@ -12,6 +12,7 @@ from scipy import special
 from ..covariance import STRUCTURES
 from ..design.expressions.lags import time_numbers
 from ..design.terms.groupings import Grouping
+from ..design.terms.predictors import MEAN
 from ..fit.fitted import Fitted
 from ..inference.means.grid import fitted_column
 from ..inference.regressions import by_group
@@ -60,8 +61,9 @@ def _effects(fit: Fitted, grouping: Grouping) -> Effects:
 
 
 def _columns(fit: Fitted, grouping: Grouping) -> Floats:
-    """What a factor's effects multiply (rows × names)."""
-    return np.hstack([fit.design.random_rows[position].values for position, _ in parts_of(fit, grouping)])
+    """What a factor's effects multiply (rows × names) in the mean."""
+    rows = fit.design.random_rows
+    return np.hstack([rows[position].values * (part.predictor == MEAN) for position, part in parts_of(fit, grouping)])
 
 
 def _levels_with_rows(fit: Fitted, grouping: Grouping) -> tuple[Indices, Indices]:
@@ -158,6 +160,8 @@ def plot_shrinkage(fit: Fitted, grouping: Grouping, ax: Any) -> "Figure":
         raise CrossedError(
             f"Under a {fit.link.name} link, a level's own fit is often infinite. Use plot_ranef() or plot_groups()."
         )
+    if others := [part for _, part in parts_of(fit, grouping) if part.predictor != MEAN]:
+        raise CrossedError(f"A level's own regression has no counterpart of {others[0]}. Use plot_ranef().")
     design = fit.design
     names, modes, fixed = _effects(fit, grouping)
     columns = _columns(fit, grouping)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.spatial import KDTree
 
+from ..design.terms.predictors import MEAN
 from ..fit.fitted import Fitted
 from ..formula import variable_name
 from ..inference.coefficients import critical_t
@@ -44,7 +45,7 @@ def plot_smooths(fit: Fitted, name: str | None, data: bool, alpha: float, ax: An
         _curve(fit, position, is_own, data, alpha, axes)
         finish(axes, names[0], _quantity(fit, position), title)
         if block.level is not None and term.in_population_mean:  # The levels of one `by` are drawn on one scale.
-            first = by_call.setdefault(block.needs, axes)
+            first = by_call.setdefault((term.predictor, *block.needs), axes)
             if first is not axes:
                 axes.sharey(first)
                 axes.autoscale(axis="y")
@@ -69,9 +70,12 @@ def _chosen(fit: Fitted, name: str | None) -> list[int]:
 
 
 def _quantity(fit: Fitted, position: int) -> str:
-    block = fit.recipe.smooths[position].block
+    term = fit.recipe.smooths[position]
+    block = term.block
     link = "latent" if fit.recipe.has_thresholds else fit.link.name
     subject = f"Slope in {variable_name(block.by)}" if block.by and block.level is None else "Effect"
+    if term.predictor != MEAN:
+        return f"{subject} on {term.predictor} ({'log' if term.predictor == 'dispersion' else 'logit'} scale)"
     return f"{subject} on {fit.recipe.outcome_name}" + ("" if link == "identity" else f" ({link} scale)")
 
 

@@ -62,7 +62,7 @@ class CommonMethods(MeansMethods, MeasureMethods, PlotMethods, PredictionMethods
         alpha : float
             0.05 gives 95% intervals.
         part : {"mean", "dispersion", "zero_inflation", "hurdle", "shape", "thresholds", "nominal"}
-            Whose coefficients. All but the mean's have z tests.
+            Whose coefficients. A dispersion or a zero part has z tests, unless it has random effects.
         exponentiate : bool
             Give odds or rate ratios, with standard errors by the delta method.
 
@@ -286,7 +286,7 @@ class CommonMethods(MeansMethods, MeasureMethods, PlotMethods, PredictionMethods
         test : {"F", "lrt"}
             "lrt" refits by ML without each term of type 3, and gives the columns of `drop1`.
         part : {"mean", "dispersion", "zero_inflation", "hurdle", "nominal"}
-            The formula whose terms are tested. A dispersion and a zero part have Wald's χ² tests.
+            The formula whose terms are tested. Without random effects, a dispersion or zero part has χ² tests.
 
         Examples
         --------

@@ -92,6 +92,9 @@ def _coded(labels: Labels, in_full: bool) -> patsy.ContrastMatrix | None:
     return patsy.ContrastMatrix(matrix, suffixes)
 
 
+_TERM_FIELDS = "grouping names structure homogeneous term coding kept origin component centred predictor"
+
+
 def _variable(**fields: Any) -> Variable:
     if fields["meanings"] > 1:
         return Variable(**fields)
@@ -187,15 +190,13 @@ PACKAGE_KINDS = [
     by_fields(Spline, "origin unit knots coefficients degree beyond"),
     by_fields(ThinPlate, "origin unit knots weights order"),
     by_fields(SmoothColumns, "term variables contrasts widths exchangeable covariates margins weights ranges by level"),
-    by_fields(SmoothTerm, "grouping names structure homogeneous term coding kept origin component centred penalties"),
+    by_fields(SmoothTerm, f"{_TERM_FIELDS} penalties"),
     by_fields(Subterm, "term variables contrasts widths exchangeable", name="Block"),
     by_fields(Coding, "blocks names"),
     by_fields(Membership, "members weights is_scaled"),
     by_fields(Relatedness, "levels variances root order"),
     by_fields(Grouping, "name variables levels cells membership relatedness"),
-    by_fields(
-        GroupedTerm, "grouping names structure homogeneous term coding kept origin component centred", name="RandomPart"
-    ),
+    by_fields(GroupedTerm, _TERM_FIELDS, name="RandomPart"),
     by_fields(FixedTerm, "coding kept null_space has_thresholds"),
     by_fields(Predictor, "terms offsets"),
     SavedKind("Submodel", (), vars, lambda offsets, **fields: Predictor((FixedTerm(**fields),), offsets)),  # Only read.

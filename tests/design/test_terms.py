@@ -25,11 +25,11 @@ def test_a_bar_term_in_another_predictor_is_built_like_the_means_and_then_refuse
     source = source_of("y ~ x + (1 | subject)", data, {}, {}, submodels={"dispersion": "~ arm + (1 + x | subject)"})
     design = assemble(*evaluate(source))
     fixed, random = design.recipe.predictors["dispersion"].terms
-    assert (fixed.names, random.names) == (("Intercept", "arm[T.b]"), ("Intercept", "x"))
+    assert (fixed.names, random.names) == (("Intercept", "arm[T.b]"), ("dispersion: Intercept", "dispersion: x"))
     assert random.grouping is design.recipe.random_terms[0].grouping
     even = design.take(np.flatnonzero(data.subject % 4 < 2))
     assert_allclose(even.predictors["dispersion"].random[0].values[:, 1], data.x[data.subject % 4 < 2])
-    with pytest.raises(smc.FormulaError, match=r"dispersion takes fixed effects and offsets only, not \(1 \| item\)"):
+    with pytest.raises(smc.FormulaError, match=r"For dispersion: \(1 \| item\), use smc.mixedglm"):
         smc.mixedlm("y ~ x + (1 | subject)", data, dispersion="~ (1 | item)")
 
 

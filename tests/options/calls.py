@@ -70,7 +70,7 @@ def has_effects(case):
 
 
 def has_smooth(case):
-    return SMOOTH in case.random
+    return SMOOTH in case.random + case.arguments.get("dispersion", "")
 
 
 def is_additive(case):

@@ -49,6 +49,10 @@ KINDS = {
     "animal": ("(1 | item)", {"family": "poisson", "covariances": {"item": KINSHIP}}),
     "inflated": (ONE, {"family": "poisson", "zero_inflation": "~ x", "nagq": 15}),
     "hurdle": (ONE, {"family": "negativebinomial", "hurdle": "~ arm"}),
+    "zeros_by_level": (ONE, {"family": "poisson", "zero_inflation": f"~ x + {ONE}"}),
+    "hurdle_by_level": (ONE, {"family": "poisson", "hurdle": "~ arm + (1 | item)"}),
+    "location_scale": (CROSSED, {"family": "gaussian", "link": "identity", "dispersion": f"~ arm + {ONE}"}),
+    "smooth_scale": (ONE, {"family": "gamma", "dispersion": f"~ {SMOOTH}", "reml": False}),
     "nbinom1": (ONE, {"family": "nbinom1"}),
     "gamma": (SLOPE, {"family": "gamma", "dispersion": "~ arm"}),
     "inversegaussian": (ONE, {"family": "inversegaussian"}),
@@ -116,6 +120,12 @@ class Case:
     def has(self, *names):
         """Whether it has any of these options or arguments."""
         return any(name in self.options or name in self.arguments for name in names)
+
+    @property
+    def random_parts(self):
+        """The other predictors that have random effects or a smooth."""
+        texts = {part: self.arguments.get(part, "") for part in ("dispersion", "zero_inflation", "hurdle")}
+        return [part for part, text in texts.items() if "|" in text or SMOOTH in text]
 
     def values_for(self, rows, names=("offset", "weights")):
         """The arguments that go with some rows, since no column holds them."""
@@ -214,7 +224,7 @@ def takes_weights(case):
 
 
 def has_clusters(case):
-    if SMOOTH in case.random:
+    if SMOOTH in case.random or case.random_parts:
         return False
     return ("id" in case.random or case.has("residual")) and "item" not in case.random
 
@@ -298,7 +308,13 @@ def study(case, rng):
     if SMOOTH in case.random:
         data["u"] = rng.integers(0, 9, count)
         eta += np.sin(data.u.to_numpy() / 1.5)
-    return data.assign(y=draw_response(case, data, eta, rng))
+    other = 0
+    if case.random_parts:
+        data["u"] = rng.integers(0, 9, count)
+        text = case.arguments[case.random_parts[0]]
+        other = rng.normal(0, 0.8, ITEMS)[item] if "item" in text else rng.normal(0, 0.8, subjects)[subject]
+        other = np.sin(data.u.to_numpy() / 1.5) if SMOOTH in text else other
+    return data.assign(y=draw_response(case, data, eta, rng, other))
 
 
 @cache
@@ -307,6 +323,8 @@ def case_of(kind, seed, options=None):
     rng = np.random.default_rng([seed, crc32(kind.encode())])
     random, arguments = deepcopy(KINDS[kind])
     fitting = {"nagq": arguments.pop("nagq", 1)} if "family" in arguments else {}
+    if "reml" in arguments:
+        fitting["reml"] = arguments.pop("reml")
     case = Case(kind, seed, random, arguments, arguments.pop("trials", False), fitting)
     case.is_censored = arguments.pop("censored", False)
     case.data = study(case, rng)

@@ -46,7 +46,8 @@ def law_of(case, rows, eta, phi, shapes=()):
     return LAWS[case.family][0](INVERSE_LINKS[link_of(case)](eta), phi, trials, *shapes)
 
 
-def draw_response(case, rows, eta, rng):
+def draw_response(case, rows, eta, rng, other=0):
+    """`other` is what effects add to the dispersion or the zeros."""
     if not case.family:
         return 5 + eta + rng.normal(0, 0.7, len(rows))
     if case.family == "ordinal":
@@ -54,9 +55,11 @@ def draw_response(case, rows, eta, rng):
         return pd.Categorical.from_codes(codes, RATINGS, ordered=True)
     if case.family == "binomial" and not case.has_trials:
         eta = 2 * eta
-    law, *shapes = law_of(case, rows, eta + 1.6 * (link_of(case) == "log"), LAWS[case.family][1])
+    phi = LAWS[case.family][1] * np.exp(other)
+    law, *shapes = law_of(case, rows, eta + 1.6 * (link_of(case) == "log"), phi)
     values = law.rvs(*shapes, random_state=rng)
-    return values * (rng.random(len(rows)) > 0.25) if case.has("zero_inflation", "hurdle") else values
+    zeros = special.expit(special.logit(0.25) + 2 * other)
+    return values * (rng.random(len(rows)) > zeros) if case.has("zero_inflation", "hurdle") else values
 
 
 def weights_of(case, rows):
@@ -72,7 +75,9 @@ def other_predictor(case, coefficients, part, rows):
     total = rows["shift"].to_numpy() * ("offset" in case.arguments.get(part, ""))
     is_treated = (rows.arm == "treated").to_numpy()
     for name, value in coefficients.items():
-        if name.startswith("arm"):
+        if name.startswith("s(u)"):  # A smooth's trend, whose column is checked against mgcv's elsewhere.
+            total = total + value * rows[name].to_numpy()
+        elif name.startswith("arm"):
             total = total + value * (1 - 2 * is_treated if case.has("sum") else is_treated)
         else:
             total = total + value * (rows.x.to_numpy() if name == "x" else 1)
@@ -92,7 +97,8 @@ def other_coefficients(case, fit):
 class Response:
     """The distribution of the response in some rows of a generalised model, as a function of η (… × rows)."""
 
-    def __init__(self, case, rows, coefficients):
+    def __init__(self, case, rows, coefficients, added=0):
+        """Random effects have `added` this to the one other predictor that has some."""
         self.case = case
         self.rows = rows
         self.thresholds = coefficients.get("thresholds")
@@ -100,6 +106,7 @@ class Response:
         self.moves = np.outer(rows.side, coefficients.get("nominal", 0))
         self.shapes = list(coefficients.get("shape", ()))
         predictors = {part: other_predictor(case, coefficients[part], part, rows) for part in parts}
+        predictors |= {part: predictors[part] + added for part in case.random_parts}
         self.phi = np.exp(predictors.get("dispersion", 0))
         self.zero = special.expit(predictors.get("zero_inflation", predictors.get("hurdle", -np.inf)))
         self.y = (rows.y.cat.codes + 1 if case.family == "ordinal" else rows.y).to_numpy()
@@ -140,13 +147,19 @@ class Response:
         return first, second - first**2
 
 
-def random_design(case, fit, rows):
-    """Z (rows × effects), the effects' covariance G, and their modes."""
+def of_predictor(table, column, part):
+    """A table's rows for one predictor, without its name before their terms'."""
+    pieces = table[column].str.rpartition(": ")
+    return table.assign(**{column: pieces[2]})[pieces[0].replace("", "mean") == part]
+
+
+def random_design(case, fit, rows, part="mean"):
+    """A predictor's Z (rows × effects), the effects' covariance G, and their modes."""
+    columns, blocks, modes = [np.zeros((len(rows), 0))], [np.zeros((0, 0))], [np.zeros(0)]
     if not case.random:
-        return np.zeros((len(rows), 0)), np.zeros((0, 0)), np.zeros(0)
-    columns, blocks, modes = [], [], []
-    variances = fit.varcorr()
-    for group, effects in fit.ranef().groupby("group", sort=False):
+        return columns[0], blocks[0], modes[0]
+    variances = of_predictor(fit.varcorr(), "term1", part)
+    for group, effects in of_predictor(fit.ranef(), "term", part).groupby("group", sort=False):
         levels = effects.level.to_numpy()
         if group.startswith("mm("):
             share = rows.share.to_numpy()[:, None]
@@ -164,10 +177,26 @@ def random_design(case, fit, rows):
         blocks.append(within * (levels[:, None] == levels if known is None else known.loc[levels, levels].to_numpy()))
         modes.append(effects.estimate)
     for position, term in fit._fit.recipe.smooths.items():  # Their bases are checked against mgcv's elsewhere.
+        if term.predictor != part:
+            continue
         columns.append(term.block.at(rows[["u"]].to_numpy(float)))
         blocks.append(fit._fit.covariances[position])
         modes.append(fit._fit.modes[position][0])
     return np.hstack(columns), linalg.block_diag(*blocks), np.concatenate(modes)
+
+
+def other_design(case, fit, rows):
+    """As `random_design`, for the one other predictor that has effects, if any does."""
+    return random_design(case, fit, rows, "".join(case.random_parts))
+
+
+def with_trends(fit, rows):
+    """With a column for the trend of any smooth in the dispersion."""
+    recipe = fit._fit.recipe
+    if not any(term.predictor == "dispersion" for term in recipe.smooths.values()):
+        return rows
+    trend = recipe.predictors["dispersion"].fixed.coding.smooth_part
+    return rows.assign(**{trend.names[0]: trend.blocks[0].at(rows[["u"]].to_numpy(float))[:, 0]})
 
 
 def residual_covariance(case, fit, rows):
@@ -193,12 +222,24 @@ def residual_covariance(case, fit, rows):
     return R * np.outer(sds, sds)
 
 
-def laplace(response, weights, fixed_part, Z, G, modes):
-    """The log likelihood, and the step that would still take the `modes` to the integrand's peak."""
+def laplace(response_with, weights, fixed_part, mean, other):
+    """The log likelihood, and the step that would still take the modes to the integrand's peak.
+
+    `mean` and `other` are two predictors' Z, G and modes. `response_with` takes what the second's effects add.
+    """
     step = 1e-3
-    below, at, above = weights * response.log_density(fixed_part + Z @ modes + np.array([[-step], [0], [step]]))
-    score = Z.T @ (above - below) / (2 * step)
-    curvature = np.eye(len(G)) + G @ (Z.T * (2 * at - above - below) / step**2) @ Z
+    steps = np.array([[-step], [0], [step]])
+    eta = fixed_part + mean[0] @ mean[2] + steps
+    grid = weights * np.array([response_with(added).log_density(eta) for added in other[0] @ other[2] + steps])
+    at = grid[1, 1]
+    Z = linalg.block_diag(mean[0], other[0])
+    G, modes = linalg.block_diag(mean[1], other[1]), np.append(mean[2], other[2])
+    score = Z.T @ np.append(grid[1, 2] - grid[1, 0], grid[2, 1] - grid[0, 1]) / (2 * step)
+    mixed = np.diag(grid[0, 2] + grid[2, 0] - grid[0, 0] - grid[2, 2]) / 4
+    W = np.block(
+        [[np.diag(2 * at - grid[1, 0] - grid[1, 2]), mixed], [mixed, np.diag(2 * at - grid[0, 1] - grid[2, 1])]]
+    )
+    curvature = np.eye(len(G)) + G @ Z.T @ W @ Z / step**2
     penalty = modes @ np.linalg.pinv(G, hermitian=True) @ modes
     return at.sum() - (penalty + np.linalg.slogdet(curvature)[1]) / 2, np.linalg.solve(curvature, G @ score - modes)
 

@@ -7,7 +7,7 @@ import io
 import os
 from collections import Counter
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -30,7 +30,7 @@ from tests.options.calls import (
     names_of,
     trusts_likelihood,
 )
-from tests.options.cases import KINDS, ONE, OPTIONS, can_iterate, case_of
+from tests.options.cases import KINDS, ONE, OPTIONS, SMOOTH, can_iterate, case_of
 from tests.options.paths import paths
 
 # Untidy data earn our warnings. Any other, such as NumPy's, is still an error.
@@ -238,7 +238,7 @@ def a_cells_mean_is_its_prediction(case, fit):
     means = fit.emmeans(["arm", "dose"], at={"x": 2.5}).table
     exposure = np.average(case.rows.exposure, weights=case.rows["count"] if has_counts(case) else None)
     cells = means.index.to_frame(index=False).assign(x=2.5, exposure=exposure, shift=0, w=1, count=1)
-    if has_smooth(case):
+    if SMOOTH in case.random:
         cells["u"] = np.average(case.rows.u, weights=case.rows["count"] if has_counts(case) else None)
     found = fit.get_prediction(cells, which="linear", **case.values_for(cells)).summary_frame()
     assert_allclose(found[["mean", "mean_se", "mean_ci_upper"]], means[["estimate", "se", "upper"]], rtol=1e-6)
@@ -253,7 +253,13 @@ def fitted_rows_are_predicted_as_new_ones_are(case, fit):
     assert_same(own["mean"], fit.fittedvalues, 1e-6)
 
 
-@check(lambda case: has_levels(case) and not case.vectors and "mm(" not in case.random and not case.has("covariances"))
+@check(
+    lambda case: (
+        has_levels(case)
+        and not (case.vectors or "mm(" in case.random or case.has("covariances"))
+        and not any("|" in case.arguments[part] for part in case.random_parts)
+    )
+)
 def a_subject_given_as_new_is_predicted_as_itself(case, fit):
     rows = case.rows[case.rows.id == "s04"]
     later = rows.assign(x=rows.x + 1, visit=rows.visit + 4 * (case.kind in ("ar1", "ou")))
@@ -321,12 +327,14 @@ def a_linear_fit_is_dense_least_squares(case, fit):
     )
 )
 def a_generalised_fit_has_the_integral_and_the_residuals_of_its_density(case, fit):
-    rows = case.rows
-    response = definitions.Response(case, rows, definitions.other_coefficients(case, fit))
+    rows = definitions.with_trends(fit, case.rows)
+    response_with = partial(definitions.Response, case, rows, definitions.other_coefficients(case, fit))
+    other = definitions.other_design(case, fit, rows)
+    response = response_with(other[0] @ other[2])
     weights = definitions.weights_of(case, rows)
     fixed_part = fit.model.exog @ fit.fe_params.to_numpy() + definitions.offset_of(case, rows)
     Z, G, modes = definitions.random_design(case, fit, rows)
-    llf, step = definitions.laplace(response, weights, fixed_part, Z, G, modes)
+    llf, step = definitions.laplace(response_with, weights, fixed_part, (Z, G, modes), other)
     if fit.nagq not in (1, "ep"):
         llf = definitions.integrated(response, weights, fixed_part, Z, G)
     if fit.reml:  # The fixed effects are integrated out too.
@@ -353,8 +361,9 @@ def a_generalised_fit_has_the_integral_and_the_residuals_of_its_density(case, fi
 
 @check(lambda case: case.family and is_bounded(case))
 def leverages_are_the_hat_matrixs_under_working_weights(case, fit):
-    rows = case.rows
-    response = definitions.Response(case, rows, definitions.other_coefficients(case, fit))
+    rows = definitions.with_trends(fit, case.rows)
+    Z, _, modes = definitions.other_design(case, fit, rows)
+    response = definitions.Response(case, rows, definitions.other_coefficients(case, fit), Z @ modes)
     eta = fit.predict(random=True, which="linear").to_numpy()
     slopes = (response.moments(eta + 1e-5)[0] - response.moments(eta - 1e-5)[0]) / 2e-5
     weights = definitions.weights_of(case, rows) * slopes**2 / response.moments(eta)[1]
@@ -383,7 +392,10 @@ def a_predictions_error_is_the_delta_methods(case, fit):
             + definitions.offset_of(case, rows)
             + bool(random) * np.sqrt(abs(variances[:1].sum())) * nodes[:, None]
         )
-        mean = masses @ definitions.Response(case, rows, moved).moments(eta)[0] / masses.sum()
+        spread = bool(random) * np.sqrt(abs(variances[1:].sum()))  # That of another predictor's effects.
+        others = zip(*np.polynomial.hermite_e.hermegauss(30 if spread else 1), strict=True)
+        means = sum(mass * definitions.Response(case, rows, moved, spread * z).moments(eta)[0] for z, mass in others)
+        mean = masses @ means / (2 * np.pi)
         return mean / (rows.trials.to_numpy() if case.has_trials else 1)
 
     params = fit.params.to_numpy()
@@ -395,7 +407,11 @@ def a_predictions_error_is_the_delta_methods(case, fit):
         assert_allclose([found.predicted_mean, found.se_mean], [predicted(params, random), errors], rtol=1e-3)
 
 
-@check(lambda case: case.family and case.random == ONE and is_bounded(case) and not case.has("restricted"))
+@check(
+    lambda case: (
+        case.family and case.random == ONE and is_bounded(case) and not (case.has("restricted") or case.random_parts)
+    )
+)
 def the_default_integration_is_within_a_tenth_of_an_error_of_the_exact_one(case, fit):
     default = case.fit(nagq="auto")
     assert (abs(default.params - case.fit(nagq=41).params) < 0.12 * default.bse).all()

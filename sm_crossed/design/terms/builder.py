@@ -252,6 +252,7 @@ class TermBuilder:
             trends, terms = self._smooth(smooth, counts)
             coding += trends
             random += terms
+        random = [term.in_predictor(name) for term in random]
         return Predictor((FixedTerm.whole(coding, has_thresholds), *random), formula.offsets)
 
     def _smooth(self, smooth: Smooth, counts: Floats | None) -> tuple[Coding, list[SmoothTerm]]:

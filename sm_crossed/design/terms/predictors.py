@@ -191,7 +191,7 @@ class GroupedTerm(ModelTerm):
     `origin` is "bar", "re" (for `re_formula`) or "vc" (for the variance `component`).
     A component with arbitrary columns has no `term` or `coding`: each of its columns is a level of its `grouping`.
     `names` are those of the `kept` columns of `coding`. `centred` says how to write its covariates about their
-    centres, should its correlations be dropped.
+    centres, should its correlations be dropped. In a `predictor` other than the mean, its names start with that one's.
     """
 
     grouping: Grouping
@@ -204,8 +204,19 @@ class GroupedTerm(ModelTerm):
     origin: str = "bar"
     component: str = ""
     centred: dict[str, str] = field(default_factory=dict)
+    predictor: str = MEAN
     in_population_mean = False
     is_smooth = False
+
+    @property
+    def prefix(self) -> str:
+        return "" if self.predictor == MEAN else f"{self.predictor}: "
+
+    def in_predictor(self, name: str) -> Self:
+        """A term that was built as the mean's."""
+        prefix = (term := replace(self, predictor=name)).prefix
+        component = self.component and prefix + self.component
+        return replace(term, names=tuple(prefix + column for column in self.names), component=component)
 
     @property
     def is_recoded(self) -> bool:
@@ -228,7 +239,8 @@ class GroupedTerm(ModelTerm):
         for effect in effects_of(self.coding):
             present = [column for column in effect.columns if column in names]
             if present:
-                effects.append(effect if len(effect.columns) > 1 else effect._replace(name=names[present[0]]))
+                name = self.prefix + effect.name if len(effect.columns) > 1 else names[present[0]]
+                effects.append(effect._replace(name=name))
         return effects
 
     @cached_property
@@ -277,7 +289,7 @@ class GroupedTerm(ModelTerm):
         return replace(self, names=tuple(self.names[place] for place in places), kept=self.kept[places])
 
     def __str__(self) -> str:
-        return f"the variance component {self.component!r}" if self.component else str(self.term)
+        return f"the variance component {self.component!r}" if self.component else f"{self.prefix}{self.term}"
 
 
 @record
@@ -318,7 +330,7 @@ def intercept_of(part: GroupedTerm, rows: TermRows) -> tuple[GroupedTerm, TermRo
     intercept = GroupedTerm(
         part.grouping, ("Intercept",), Unstructured.name, False, term, coding, np.arange(1), part.origin, part.component
     )
-    return intercept, TermRows(rows.codes, np.ones((len(rows.codes), 1)))
+    return intercept.in_predictor(part.predictor), TermRows(rows.codes, np.ones((len(rows.codes), 1)))
 
 
 def times_term(values: Floats, matrix: Floats) -> Floats:

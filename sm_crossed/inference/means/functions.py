@@ -12,7 +12,7 @@ from ...design.expressions.inverse import inverse_of
 from ...design.expressions.variables import Variable
 from ...design.recipe import Recipe
 from ...design.tables.values import examples
-from ...design.terms.predictors import FixedTerm
+from ...design.terms.predictors import MEAN, FixedTerm
 from ...families.links import Link
 from ...fit.effects import Posterior
 from ...fit.fitted import Fitted
@@ -269,7 +269,7 @@ def random_terms_of(recipe: Recipe, named: Sequence[str]) -> list[int]:
         fixed |= set(variable.expression.columns) - set(() if name in recipe.levels else variable.factor_columns)
     groups = {place: set(recipe.columns_read(term.grouping.variables)) for place, term in recipe.noise_terms.items()}
     left_out = {position for position, columns in groups.items() if not columns <= set(named) or columns <= fixed}
-    return [position for position in range(len(recipe.random_terms)) if position not in left_out]
+    return [position for position in range(len(recipe.predictors[MEAN].terms[1:])) if position not in left_out]
 
 
 def mean_functions(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str | None, ddf: str) -> MeanFunctions:
@@ -285,6 +285,8 @@ def mean_functions(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str
     uncertainty = fit.uncertainty() if has_noise else fit.mean_uncertainty(ddf)
     if not has_noise:
         rows = np.hstack([rows, *(grid.columns(term.coding, slope_in) for term in terms if term.coding)])
+        elsewhere = [term for term in fit.recipe.mean_smooths.values() if term.predictor != MEAN]
+        rows = np.pad(rows, ((0, 0), (0, sum(len(term.names) for term in elsewhere))))
     functions = MeanFunctions(fit.recipe.fixed_term, uncertainty, rows, offsets)
     notes = grid.beyond_smooths(terms)
     if {"zero_inflation", "hurdle"} & set(fit.recipe.submodels):

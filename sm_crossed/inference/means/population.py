@@ -11,11 +11,12 @@ import numpy as np
 import pandas as pd
 
 from ...design.tables.table import Table
+from ...design.terms.predictors import MEAN
 from ...fit.fitted import Fitted
 from ...fit.uncertainty import Uncertainty
 from ...support.errors import CrossedError, collected_notes
 from ...support.types import Floats, record
-from ..prediction.errors import slopes_in_others, variance_changes
+from ..prediction.errors import scaled_effects, slope_in_part, slopes_in_others, through_variances
 from ..prediction.values import cases_of, predictor_for
 from .functions import NO_BOUND, MeanFunctions
 from .grid import SMALL_GRID, Grid, distinct, fitted_column
@@ -133,7 +134,9 @@ def _values_and_slopes(
     width = predictor.cases.fixed.shape[1]
     in_others = slopes_in_others(predictor, uncertainty, mean.shape)[:, width:]
     found = [mean, slope[:, None] * predictor.cases.fixed, in_others]
-    found += [slope[:, None] * columns for _, columns in predictor.included.values()]
+    parts = {term.predictor for term in fit.recipe.mean_smooths.values()} - {MEAN}
+    slopes = {MEAN: slope} | {part: slope_in_part(predictor, part) for part in parts}
+    found += [columns for _, columns in scaled_effects(predictor, slopes).values()]
     if fit.recipe.noise_terms:
-        found += [in_variance * change for change in variance_changes(predictor, fit.variance_errors)]
+        found += through_variances(predictor, in_variance)
     return np.column_stack(found)

@@ -1,22 +1,24 @@
 """The standard errors and intervals of predictions."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ...design.terms.predictors import MEAN
 from ...families.links import LOGIT, Link
 from ...fit.uncertainty import Uncertainty, VarianceErrors
 from ...support.display import Displayed
 from ...support.errors import CrossedError, IdentifiabilityWarning, warn
-from ...support.types import Floats, record
+from ...support.types import Floats, Indices, record
 from ..coefficients import check_alpha, critical_t
 from .values import Predictions
 
 # Slopes are central differences over this share of a standard error.
 STEP = 1e-4
+# And curvatures in a logit or a log over this much.
+WIDE_STEP = 1e-2
 
 
 @record
@@ -120,23 +122,37 @@ def _linear_errors(predictor: Predictions, uncertainty: Uncertainty) -> LinearEr
     gradients = uncertainty.gradients(predictor.cases.fixed)
     net = gradients.copy()
     in_fixed = uncertainty.in_fixed(net)  # A view.
-    of_effects = np.where(np.isnan(predictor.linear), np.nan, 0.0)
-    carried = predictor.carried[0] if predictor.carried else None
-    if carried is not None:
-        in_fixed -= carried @ (fit.design.fixed @ fit.estimates.transform)
-    if predictor.included and predictor.included.keys() == fit.recipe.mean_smooths.keys() and carried is None:
-        # The population's curve needs none of the fitted rows.
-        columns = np.hstack([columns for _, columns in predictor.included.values()])
-        net -= columns @ fit.smoothing.response
-        of_effects += np.vecdot(columns @ fit.smoothing.covariance, columns)
-    elif predictor.included:
-        posterior = fit.posterior
-        effects = posterior.design_rows(predictor.included, len(net))
-        if carried is not None:
-            effects = (effects - carried @ posterior.pattern.random).tocsr()
-        net -= posterior.response(effects, net.shape[1])
-        of_effects += posterior.covariances(effects)
-    return LinearErrors(uncertainty, gradients, net, of_effects)
+    if predictor.carried:
+        in_fixed -= predictor.carried[0] @ (fit.design.fixed @ fit.estimates.transform)
+    response, variances = _effect_errors(predictor, {MEAN: np.ones(len(net))}, net.shape[1])
+    return LinearErrors(uncertainty, gradients, net - response, np.where(np.isnan(predictor.linear), np.nan, variances))
+
+
+def scaled_effects(predictor: Predictions, slopes: Mapping[str, Floats]) -> dict[int, tuple[Indices, Floats]]:
+    """The included terms, with their columns times a function's `slopes` (rows,) in their own predictors."""
+    terms = predictor.cases.fit.recipe.random_terms
+    return {
+        position: (codes, columns * slopes.get(terms[position].predictor, np.zeros(1))[:, None])
+        for position, (codes, columns) in predictor.included.items()
+    }
+
+
+def _effect_errors(predictor: Predictions, slopes: Mapping[str, Floats], width: int) -> tuple[Any, Any]:
+    """How far the effects lower that function as each coefficient rises (rows × k), and the variance they add."""
+    fit = predictor.cases.fit
+    terms = scaled_effects(predictor, slopes)
+    if not terms:
+        return 0.0, 0.0
+    if terms.keys() <= fit.recipe.mean_smooths.keys() and not predictor.carried:
+        # The population's curve needs none of the fitted rows. Other predictors' smooths, if left out, come last.
+        columns = np.hstack([columns for _, columns in terms.values()])
+        columns = np.pad(columns, ((0, 0), (0, len(fit.smoothing.modes) - columns.shape[1])))
+        return columns @ fit.smoothing.response, np.vecdot(columns @ fit.smoothing.covariance, columns)
+    posterior = fit.posterior
+    effects = posterior.design_rows(terms, len(predictor.linear))
+    if predictor.carried:
+        effects = (effects - predictor.carried[0] @ posterior.pattern.random).tocsr()
+    return posterior.response(effects, width), posterior.covariances(effects)
 
 
 def _unexplained(predictor: Predictions) -> Floats:
@@ -202,25 +218,50 @@ def _delta_method(predictor: Predictions, linear: LinearErrors) -> tuple[Floats,
     slope = (predictor.values(shift=step) - predictor.values(shift=-step)).T / (2 * step)
     in_others = slopes_in_others(predictor, uncertainty, slope.shape)
     net = slope[..., None] * linear.net + in_others  # (categories ×) rows × k
-    total = np.vecdot(net @ uncertainty.covariance, net) + slope**2 * linear.of_effects
+    gradients = slope[..., None] * linear.gradients + in_others
+    of_effects = slope**2 * linear.of_effects
+    if fit.recipe.random_predictors:  # The errors of all the predictors' effects go together.
+        slopes = {MEAN: slope} | {name: slope_in_part(predictor, name) for name in fit.recipe.random_predictors}
+        for category in np.ndindex(slope.shape[:-1]):
+            own = {name: values[category] for name, values in slopes.items()}
+            response, of_effects[category] = _effect_errors(predictor, own, net.shape[-1])
+            net[category] = gradients[category] - response
+    total = np.vecdot(net @ uncertainty.covariance, net) + of_effects
     if predictor.is_average and fit.recipe.noise_terms:
         # The population's mean depends on the variances too, whose errors go with the coefficients'.
-        in_variance = predictor.expansion()[2]
-        errors = fit.variance_errors
-        for change, of_variance in zip(errors.coefficients, variance_changes(predictor, errors), strict=True):
-            through_variance = in_variance * of_variance
+        through = through_variances(predictor, predictor.expansion()[2])
+        for change, through_variance in zip(fit.variance_errors.coefficients, through, strict=True):
             total += through_variance * (through_variance + 2 * net @ change)
-    gradients = slope[..., None] * linear.gradients + in_others
     has_error = uncertainty.has_error(gradients)
     if uncertainty.flat:  # A mean that has run to the end of its range no longer shows a slope.
         has_error &= gradients.any(axis=-1)
     return np.where(has_error, np.sqrt(total.clip(0)), np.nan), slope
 
 
-def variance_changes(predictor: Predictions, errors: VarianceErrors) -> Iterator[Floats]:
-    """How the variance of each row's effects (rows,) changes along each of the `errors`."""
+def variance_changes(predictor: Predictions, errors: VarianceErrors, part: str = MEAN) -> Iterator[Floats]:
+    """How the variance of each row's effects in one predictor (rows,) changes along each of the `errors`."""
     for index in range(len(errors.coefficients)):
-        yield predictor.effect_variance_under([(left[index], right) for left, right in errors.factors])
+        yield predictor.effect_variance_under([(left[index], right) for left, right in errors.factors], part)
+
+
+def through_variances(predictor: Predictions, in_variance: Floats) -> Iterator[Floats]:
+    """How the population's means change along each of the variances' errors. `in_variance` is from `expansion`."""
+    slopes = {MEAN: in_variance}
+    for part in predictor.averaged_parts:  # A mean's slope in a normal's variance is half its curvature in the centre.
+        down, here, up = (_moved(predictor, part, step) for step in (-WIDE_STEP, 0, WIDE_STEP))
+        slopes[part] = (up - 2 * here + down) / (2 * WIDE_STEP**2)
+    errors = predictor.cases.fit.variance_errors
+    for changes in zip(*(variance_changes(predictor, errors, part) for part in slopes), strict=True):
+        yield np.sum([slope * change for slope, change in zip(slopes.values(), changes, strict=True)], axis=0)
+
+
+def _moved(predictor: Predictions, part: str, step: float) -> Floats:
+    return predictor.values(conditions=predictor.conditions.with_offsets({part: step})).T
+
+
+def slope_in_part(predictor: Predictions, part: str) -> Floats:
+    """That of the predictions in another predictor: (rows,), or categories × rows."""
+    return (_moved(predictor, part, STEP) - _moved(predictor, part, -STEP)) / (2 * STEP)
 
 
 def slopes_in_others(predictor: Predictions, uncertainty: Uncertainty, shape: tuple[int, ...]) -> Floats:
@@ -232,15 +273,12 @@ def slopes_in_others(predictor: Predictions, uncertainty: Uncertainty, shape: tu
     slopes = np.zeros((*shape, len(sizes)))
     parts = np.array([parameter.part for parameter in predictor.cases.fit.other_coefficients])
     is_left = np.ones(len(parts), dtype=bool)
-    conditions = predictor.conditions
     # One step in a predictor's offset serves all of its coefficients.
-    for part, (columns, offset) in conditions.submodels.items():
+    for part, (columns, _) in predictor.conditions.submodels.items():
         if part == "nominal":  # It has coefficients for each threshold.
             continue
-        moved = ({**conditions.submodels, part: (columns, offset + step)} for step in (STEP, -STEP))
-        up, down = (predictor.values(conditions=replace(conditions, submodels=submodels)) for submodels in moved)
         places = np.flatnonzero(parts == part)[: columns.shape[1]]
-        slopes[..., width + places] = (up - down).T[..., None] / (2 * STEP) * columns
+        slopes[..., width + places] = slope_in_part(predictor, part)[..., None] * columns
         is_left[places] = False
     for place in width + np.flatnonzero(is_left):
         change = STEP * sizes[place] * (np.arange(width, len(sizes)) == place)

@@ -11,7 +11,7 @@ from scipy.sparse.linalg import spsolve
 from ...design.source import SUPPLIED
 from ...design.tables.values import as_labels
 from ...design.terms.groupings import Grouping
-from ...design.terms.predictors import GroupedTerm, times_term
+from ...design.terms.predictors import MEAN, GroupedTerm, times_term
 from ...fit.fitted import Fitted
 from ...fit.response import Conditions, Evidence, Observed
 from ...support.errors import CrossedError, DataError, DataWarning, warn
@@ -32,6 +32,8 @@ def predictor_given(
         raise CrossedError(
             "given= needs the rows to predict as a table, with any offset and weights as columns of both tables."
         )
+    if parts := [term.predictor for term in fit.recipe.noise_terms.values() if term.predictor != MEAN]:
+        raise CrossedError(f"given= finds the mean's effects alone, not those of {parts[0]}=. Use update(data=).")
     random = True if random is None else random
     wanted = predictor_for(cases_of(fit, data, True, offset, weights), random, "zero", which)
     _check_independent(wanted)
@@ -51,11 +53,11 @@ def predictor_given(
     typical = frames[0][WEIGHTS].replace(0, np.nan).mean()
     own_weights = np.nan_to_num(np.array(wanted.cases.weights, dtype=float), nan=typical)
     both = pd.concat([*frames, _columns_of(wanted.cases, own_weights)], ignore_index=True)
-    every = predictor_for(cases_of(fit, both, True, OFFSET, WEIGHTS), random, "zero", "linear")
+    every = predictor_for(cases_of(fit, both, True, OFFSET, WEIGHTS), random, "zero", "mean")
     every = _with_reopened(replace(every, wants_residuals=False), reopened)
 
     count = len(response)
-    conditions = _with_new_ids(every.cases, reopened)
+    conditions = _with_new_ids(every.cases, reopened).with_offsets(every.other_effects)
     is_given = np.zeros(len(both), dtype=bool)
     is_given[:count] = ~np.isnan(response) & ~np.isnan(every.linear[:count])
     is_given &= fit.response_model.has_density(conditions)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from math import ceil
 from typing import Any
 
@@ -16,9 +16,9 @@ from ...design.source import SUPPLIED
 from ...design.tables.table import Table, plain, read_table
 from ...design.tables.values import as_numbers, examples
 from ...design.terms.groupings import Grouping
-from ...design.terms.predictors import GroupedTerm, times_term
+from ...design.terms.predictors import MEAN, GroupedTerm, times_term
 from ...fit.fitted import Fitted
-from ...fit.response import Conditions, ResponseModel, conditions_of
+from ...fit.response import Conditions, ResponseModel, conditions_of, normal_nodes
 from ...formula import quote
 from ...support.errors import CrossedError, DataError, DataWarning, FormulaError, IdentifiabilityWarning, warn
 from ...support.types import Floats, Indices, Mask, record
@@ -250,12 +250,7 @@ class Predictions:
     @cached_property
     def linear(self) -> Floats:
         fit = self.cases.fit
-        linear = self.cases.fixed @ fit.fixed_effects + self.cases.offset + self.shift
-        for position, (codes, columns) in self.included.items():
-            modes = fit.modes[position]
-            # The codes of a new level and of a missing id count from the end.
-            padded = np.vstack([modes, np.zeros(modes.shape[1]), np.full(modes.shape[1], np.nan)])
-            linear = linear + np.vecdot(padded[codes].reshape(columns.shape), columns)
+        linear = self.cases.fixed @ fit.fixed_effects + self.cases.offset + self.shift + self._effects_on(MEAN)
         if self.carried:
             linear = linear + self.carried[0] @ (fit.design.response - fit.linear_predictor)
             places = self.cases.conditions().residual
@@ -263,18 +258,46 @@ class Predictions:
             linear[(places.ids >= 0) & (places.visits == MISSING)] = np.nan
         return linear
 
+    def _effects_on(self, predictor: str) -> Floats | float:
+        """What the included effects add to it."""
+        fit = self.cases.fit
+        added: Floats | float = 0.0
+        for position, (codes, columns) in self.included.items():
+            if fit.recipe.random_terms[position].predictor == predictor:
+                modes = fit.modes[position]
+                # The codes of a new level and of a missing id count from the end.
+                padded = np.vstack([modes, np.zeros(modes.shape[1]), np.full(modes.shape[1], np.nan)])
+                added = added + np.vecdot(padded[codes].reshape(columns.shape), columns)
+        return added
+
+    @property
+    def other_effects(self) -> dict[str, Floats | float]:
+        return {name: self._effects_on(name) for name in self.cases.fit.recipe.random_predictors}
+
     @cached_property
     def conditions(self) -> Conditions:
-        return Conditions() if self.cases.fit.response_model.is_normal else self.cases.conditions()
+        is_normal = self.cases.fit.response_model.is_normal
+        return Conditions() if is_normal else self.cases.conditions().with_offsets(self.other_effects)
+
+    @cached_property
+    def averaged_parts(self) -> dict[str, Floats]:
+        """The variance of the effects in each other predictor that the predictions depend on and average over."""
+        fit = self.cases.fit
+        at = partial(self._given, fit.response_model, linear=self.linear)
+        found = {}
+        for name in fit.recipe.random_predictors if self.is_average and self.which != "linear" else ():
+            if not np.array_equal(at(self.conditions), at(self.conditions.with_offsets({name: 1})), equal_nan=True):
+                found[name] = self.effect_variance_under([(root, root) for root in fit.estimates.roots], name)
+        return found
 
     @cached_property
     def total_effect_variance(self) -> Floats:
         """The variance of each row's sum of effects."""
         return self.effect_variance_under([(root, root) for root in self.cases.fit.estimates.roots])
 
-    def effect_variance_under(self, factors: Sequence[tuple[Floats, Floats]]) -> Floats:
+    def effect_variance_under(self, factors: Sequence[tuple[Floats, Floats]], predictor: str = MEAN) -> Floats:
         """The same for other covariances AB′ of the terms, or its change for such changes in them."""
-        noise = self.cases.fit.recipe.noise_terms
+        noise = self.cases.fit.recipe.noise_in(predictor)
         by_term = (self._variances(position, *factors[position]).sum(axis=1) for position in noise)
         return sum(by_term, np.zeros(len(self.linear)))
 
@@ -289,8 +312,8 @@ class Predictions:
     def _variances(self, position: int, left: Floats, right: Floats) -> Floats:
         """Rows by memberships. A plain intercept needs no data. A related level has the levels' mean variance."""
         part = self.cases.fit.recipe.random_terms[position]
-        is_intercept = part.names == ("Intercept",) and part.grouping.membership is None and not self.cases.are_fitted
-        columns = np.ones((1, 1)) if is_intercept else self.cases.columns(position)
+        is_intercept = part.names == (f"{part.prefix}Intercept",) and part.grouping.membership is None
+        columns = np.ones((1, 1)) if is_intercept and not self.cases.are_fitted else self.cases.columns(position)
         # Through the whole covariance, the digits of a column far from zero would cancel.
         squares = times_term(columns, left) * times_term(columns, right)
         if part.grouping.relatedness is not None:
@@ -325,6 +348,12 @@ class Predictions:
         return mean + in_variance * (self.total_effect_variance - variances), first / np.sqrt(variances), in_variance
 
     def _at(self, model: ResponseModel, conditions: Conditions, linear: Floats) -> Floats:
+        """At a known linear predictor, with any other predictor's effects averaged over."""
+        nodes = normal_nodes({name: (0, variances) for name, variances in self.averaged_parts.items()})
+        values = (weight * self._given(model, conditions.with_offsets(added), linear) for weight, added in nodes)
+        return reduce(np.add, values)
+
+    def _given(self, model: ResponseModel, conditions: Conditions, linear: Floats) -> Floats:
         if self.which == "zero":
             return model.zero_probability(linear, conditions, self.cases.trials)
         return (model.probabilities if self.which == "prob" else model.mean)(linear, conditions)
@@ -368,7 +397,7 @@ def predictor_for(cases: Cases, random: Random, new_levels: str | None, which: s
     included = {
         position: (cases.codes(position, new_levels), cases.columns(position))
         for position, part in enumerate(recipe.random_terms)
-        if part.in_population_mean or part.grouping in wanted
+        if (part.in_population_mean or part.grouping in wanted) and (part.predictor == MEAN or which != "linear")
     }
     if cases.table is not None:
         for note in recipe.beyond_smooths(cases.table, (recipe.random_terms[position] for position in included)):

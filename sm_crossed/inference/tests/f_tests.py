@@ -164,10 +164,11 @@ def type_named(kind: int | str) -> int:
 
 
 def term_table(fit: Fitted, kind: int, ddf: str, part: str = MEAN) -> pd.DataFrame:
-    """As in `coef_table`, only the mean's and the nominal coefficients have small-sample df."""
+    """As in `coef_table`, small-sample df are for the nominal part, and for predictors that can have effects."""
     if part not in fit.recipe.predictors:
         raise CrossedError(f"This model has no formula for {part!r}. Choose from {list(fit.recipe.predictors)}.")
-    tester = Tester(fit, fit.uncertainty(ddf if part in (MEAN, "nominal") else "asymptotic"))
+    has_df = part in (MEAN, "nominal", *fit.recipe.random_predictors)
+    tester = Tester(fit, fit.uncertainty(ddf if has_df else "asymptotic"))
     design = fit.design if part == MEAN else as_mean(fit.design, part)
     hypotheses = term_hypotheses(design, kind)
     if part != MEAN:

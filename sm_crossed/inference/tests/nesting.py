@@ -9,7 +9,7 @@ from scipy.sparse.linalg import spsolve_triangular
 from ...covariance import kinds
 from ...design.assembly import Design, check_comparable
 from ...design.terms.groupings import is_within
-from ...design.terms.predictors import GroupedTerm, TermRows
+from ...design.terms.predictors import MEAN, GroupedTerm, TermRows
 from ...fit.fitted import Fitted
 from ...support.types import Floats, Indices
 
@@ -107,11 +107,11 @@ def _part_lacking(inner: Design, larger: Fitted, order: Indices) -> GroupedTerm 
         return None
     generator = np.random.default_rng(0)
     probe = generator.standard_normal(len(outer))
-    products = [probe * (larger.response_model.name == "gaussian")]  # What a normal residual adds.
+    products = {name: [0 * probe] for name in (*inner.predictors, *outer.predictors)}
+    products[MEAN] = [probe * (larger.response_model.name == "gaussian")]  # What a normal residual adds.
     for part, rows in zip(outer.recipe.random_terms, outer.random_rows, strict=True):
-        products += _covariances_times(part, rows, probe)
-    products += _residual_covariances_times(outer, probe)
-    columns = np.column_stack(products)[order]
+        products[part.predictor] += _covariances_times(part, rows, probe)
+    products[MEAN] += _residual_covariances_times(outer, probe)
     for part, rows in zip(inner.recipe.random_terms, inner.random_rows, strict=True):
         rivals = [other for other in outer.recipe.random_terms if other.grouping.name == part.grouping.name]
         if len(rivals) == 1 and _has_other_pattern(part, rivals[0]):
@@ -119,7 +119,7 @@ def _part_lacking(inner: Design, larger: Fitted, order: Indices) -> GroupedTerm 
         own = np.column_stack([*_covariances_times(part, rows, probe[order])])
         if part.covariance_structure.linear_basis() is None:
             own = own[:, : len(part.names)].sum(axis=1, keepdims=True)  # Equal variances, and no correlation.
-        if not _spans(columns, own):
+        if not _spans(np.column_stack(products[part.predictor])[order], own):
             return part
     return None
 

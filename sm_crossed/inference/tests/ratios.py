@@ -209,7 +209,8 @@ def _reductions(
 
 
 def _has_intercept(part: GroupedTerm, parts: Sequence[GroupedTerm]) -> bool:
-    return any(other.grouping is part.grouping and other.term and INTERCEPT in other.term.terms for other in parts)
+    alike = [other for other in parts if other.grouping is part.grouping and other.predictor == part.predictor]
+    return any(other.term and INTERCEPT in other.term.terms for other in alike)
 
 
 def likelihood_ratios(fit: Fitted) -> pd.DataFrame:

@@ -36,11 +36,19 @@ class Cavities:
     """The `means` and `variances` (rows,) for each of the `rows`. Where weights count rows, only one is left out.
 
     `places` has each one's row of the problem, `modes` its η at the modes, and `of_coefficients` the variance that β
-    adds to its posterior.
+    adds to its posterior. The rows come as `variants`, with their chances, if other predictors are uncertain too.
     """
 
-    def __init__(self, at: Laplace, rows: Outcomes, places: Indices, modes: Floats, of_coefficients: Floats) -> None:
-        self.rows = rows
+    def __init__(
+        self,
+        at: Laplace,
+        variants: list[tuple[float, Outcomes]],
+        places: Indices,
+        modes: Floats,
+        of_coefficients: Floats,
+    ) -> None:
+        self._variants = variants
+        self.rows = rows = variants[0][1]
         self._problem = problem = at.problem
         sites = Sites(problem, at.rows)
         own = problem.own(problem.space.rest(at.states))
@@ -79,7 +87,9 @@ class Cavities:
                 is_valid = self._problem.is_valid(linear)
                 weights = weights * is_valid + 1e-300
                 linear = np.where(is_valid, linear, self._centres[chosen])
-                found[:, chosen] = summary(self.rows.take(chosen), linear, weights / weights.sum(axis=0))
+                weights /= weights.sum(axis=0)
+                summaries = (chance * summary(rows.take(chosen), linear, weights) for chance, rows in self._variants)
+                found[:, chosen] = sum(summaries)
         return found
 
     def _plain_rule(self, chosen: Indices) -> tuple[Floats, Floats]:

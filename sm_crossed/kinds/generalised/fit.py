@@ -11,6 +11,7 @@ import pandas as pd
 
 from ...algebra.factorisation import factorise
 from ...design.assembly import Design
+from ...design.terms.predictors import MEAN
 from ...families import Family, Outcomes
 from ...families.family import normal_scores
 from ...families.ordinal import Ordinal
@@ -28,6 +29,7 @@ from ...fit.estimates import (
 )
 from ...fit.fitted import SINGULAR_TOLERANCE, Fitted, Profiles, Refits
 from ...fit.kind import ModelKind, Options
+from ...fit.response import normal_nodes
 from ...fit.uncertainty import Flat, Sensitivity, VarianceErrors, WorkingRows
 from ...formula import INTERCEPT
 from ...optimise.profile import ConstrainedProfile, Held, HeldLinear, held_entry
@@ -43,9 +45,12 @@ from .optimum import Optimum, expected_changes, find_optimum, optimum_at_state, 
 from .response import FamilyResponse, assumed_response, own_names
 from .search import has_branches, restart
 from .setup import Prepared, prepare
+from .stacked import predictor_places
 
 # An unbounded direction has less than this share of the information that the best-known one has.
 FLAT_SHARE = 1e-7
+# The other rows are taken to leave at least this share of the precision of a row's dispersion or zeros.
+LEAST_LEFT = 0.1
 
 
 class GeneralisedFit(Fitted):
@@ -85,7 +90,7 @@ class GeneralisedFit(Fitted):
         uncertainty = self.uncertainty()
         errors = uncertainty.errors(np.eye(len(uncertainty.coefficients))[len(self.fixed_effects) :])
         rows = {}
-        for quantity in self.family.reported(self.prepared.rows, self.response_model.own):
+        for quantity in self.family.reported(self.rows_at_modes, self.response_model.own):
             error = abs(quantity.power) * quantity.value * errors[quantity.position]
             rows[quantity.name] = [f"{quantity.value:.4g}", f"{error:.4g}"]
         return {"Dispersion": pd.DataFrame(rows, ["Estimate", "Std.Err."]).T} if rows else {}
@@ -107,7 +112,7 @@ class GeneralisedFit(Fitted):
     @cached_property
     def response_model(self) -> FamilyResponse:
         own = self.prepared.in_data_units(self.optimum.state)[0, len(self.fixed_effects) :]
-        return FamilyResponse(self.prepared.problem.family, own)
+        return FamilyResponse(self.prepared.family, own)
 
     @cached_property
     def _to_joint(self) -> Floats:
@@ -169,6 +174,8 @@ class GeneralisedFit(Fitted):
             return small_sample.satterthwaite(self.optimum, self._covariance_for_tests(), self._to_joint)
 
     def working_rows(self) -> WorkingRows:
+        if parts := self.recipe.random_predictors:
+            raise CrossedError(f"CR2 corrects the mean's equations alone, so {parts[0]}= must have only fixed effects.")
         with self.threads():
             rows = small_sample.working_rows(self.optimum, self._covariance_for_tests(), self._to_joint)
         return rows._replace(merged_row=self.prepared.merged_row)
@@ -176,6 +183,7 @@ class GeneralisedFit(Fitted):
     def _covariance_for_tests(self) -> Floats:
         """Of the engine's unbounded parameters. A linear model has the same tests, by whichever route it is fitted."""
         is_linear = (self.family.name, self.link.name) == ("gaussian", "identity")
+        is_linear &= not self.recipe.random_predictors
         if is_linear and self.fixed_effects.size and not self.prepared.rows.is_censored.any():
             return small_sample.orthogonal_covariance(self.optimum)
         return self.optimum.information.covariance
@@ -187,7 +195,8 @@ class GeneralisedFit(Fitted):
         at = self.optimum.at
         problem = at.problem
         design = self.design
-        columns = problem.fixed / np.sqrt(len(design)) + design.fixed_centre @ design.basis.transform
+        centres = np.outer(problem.ones, design.fixed_centre @ design.basis.transform)
+        columns = problem.fixed / np.sqrt(len(design)) + centres
         # How each row's score falls with each coefficient (rows × coefficients).
         in_own = np.zeros((len(columns), problem.own_count))
         for index, own_columns in enumerate(self.family.columns(at.rows)):
@@ -202,10 +211,43 @@ class GeneralisedFit(Fitted):
             self.prepared.pattern, at.factorisation, 1.0, modes[0, :, 0], *np.hsplit(response, [columns.shape[1]])
         )
 
+    @cached_property
+    def _other_effects(self) -> dict[str, Floats]:
+        """What the modes add to each predictor beside the mean (rows,)."""
+        return {name: self.loadings[name] @ self.posterior.modes for name in self.recipe.random_predictors}
+
+    @cached_property
+    def rows_at_modes(self) -> Outcomes:
+        return self.prepared.rows.with_offsets(self._other_effects)
+
+    @cached_property
+    def _given_others(self) -> "GeneralisedFit":
+        """The same estimates, with the modes of the other predictors' effects as known offsets."""
+        if not self.recipe.random_predictors:
+            return self
+        count = len(self.design.predictors[MEAN].random)
+        pairs = list(zip(self.recipe.random_terms, self.design.random_rows, strict=True))
+        design = self.design.with_random_terms(pairs[:count]).with_offsets(self._other_effects)
+        changes = {"roots": self.estimates.roots[:count], "nagq": 1, "reml": False, "edge": None}
+        return restore_generalised(design, self.state() | changes)
+
+    def _other_cavities(self) -> dict[str, tuple[Floats, Floats]]:
+        """What the other rows predict of `_other_effects`: a mean and a variance, from Laplace's posterior."""
+        if not (parts := self.recipe.random_predictors):
+            return {}
+        found = self.family.derivatives(*self._at_modes, 2, 2)
+        counts = 1 if self.rows_at_modes.frequencies is None else self.rows_at_modes.frequencies
+        cavities = {}
+        for name, place in zip(parts, predictor_places(self.family, self.rows_at_modes, parts), strict=True):
+            spreads = self.posterior.covariances(self.loadings[name]).clip(0)
+            variances = spreads / np.maximum(1 + found[0, place, place] / counts * spreads, LEAST_LEFT)
+            cavities[name] = self._other_effects[name] - variances * found[0, place] / counts, variances
+        return cavities
+
     @property
     def _at_modes(self) -> tuple[Outcomes, Floats, Floats]:
         """What each of a family's methods takes."""
-        return self.prepared.rows, self.linear_predictor, self.response_model.own
+        return self.rows_at_modes, self.linear_predictor, self.response_model.own
 
     @cached_property
     def fitted_values(self) -> Floats:
@@ -217,9 +259,11 @@ class GeneralisedFit(Fitted):
 
     def cavities(self, rows: Outcomes) -> Cavities:
         """For the design's rows, in some form of their responses."""
-        merged_row = self.prepared.merged_row
+        given = self._given_others
+        merged_row = given.prepared.merged_row
         places = np.arange(len(rows)) if merged_row is None else merged_row
-        return Cavities(self.optimum.at, rows, places, self.linear_predictor, self.variances_from_coefficients())
+        variants = [(chance, rows.with_offsets(added)) for chance, added in normal_nodes(self._other_cavities())]
+        return Cavities(given.optimum.at, variants, places, self.linear_predictor, self.variances_from_coefficients())
 
     @cached_property
     def _predicted_by_others(self) -> tuple[Floats, Floats]:
@@ -274,6 +318,8 @@ class GeneralisedFit(Fitted):
 
     @property
     def hat_values(self) -> Floats:
+        if self._given_others is not self:
+            return self._given_others.hat_values
         at = self.optimum.at
         problem = at.problem
         merged_row = self.prepared.merged_row
@@ -296,6 +342,8 @@ class GeneralisedFit(Fitted):
     @cached_property
     def residual_variance(self) -> float:
         rows, _, own = self._at_modes
+        if self.recipe.random_predictors:
+            rows = self._population_rows()
         # A latent variable's variance does not depend on the null model, which then need not be fitted.
         with np.errstate(all="ignore"):
             variance = self.family.link_variance(rows, own, np.nan, np.nan)
@@ -304,10 +352,24 @@ class GeneralisedFit(Fitted):
         design = self.design.with_fixed((INTERCEPT,), keeps_smooths=False)
         noise = [(term, design.random_rows[position]) for position, term in self.recipe.noise_terms.items()]
         null = self.refit(design.with_random_terms(noise) if self.recipe.mean_smooths else design)
-        by_term = row_loadings(null.design, null.estimates.roots)
+        by_term = row_loadings(null.design, null.estimates.roots)[: len(null.design.predictors[MEAN].random)]
         effects = sum((np.vecdot(loadings, loadings) for loadings in by_term), np.zeros(len(self.design)))
         null_eta, null_variance = np.average([null.fixed_part, effects], axis=1, weights=self.trials)
         return self.family.link_variance(rows, own, null_eta, null_variance)
+
+    def _population_rows(self) -> Outcomes:
+        """Each row at each node of a rule over the other predictors' noise, with the node's weight in its own."""
+        by_term = row_loadings(self.design, self.estimates.roots)
+        parts = self.recipe.random_predictors
+        normals: dict[str, list[Any]] = {name: [self.design.effects_on(name, self._mean_effects), 0] for name in parts}
+        for position, term in self.recipe.noise_terms.items():
+            if term.predictor != MEAN:
+                normals[term.predictor][1] += np.vecdot(by_term[position], by_term[position])
+        weights, added = zip(*normal_nodes(normals), strict=True)
+        rows = self.prepared.rows
+        tiled = rows.take(np.tile(np.arange(len(rows)), len(weights)))
+        offsets = {name: np.concatenate([node[name] for node in added]) for name in normals}
+        return replace(tiled, weights=np.kron(weights, rows.weights_or_one)).with_offsets(offsets)
 
     # ---- Other fits
 
@@ -347,7 +409,8 @@ class GeneralisedFit(Fitted):
     def refit_responses(self, responses: Floats) -> Refits:
         prepared = self.prepared
         problem = prepared.problem
-        if prepared.merged_row is not None or problem.batch_size == 1 or self.recipe.is_censored:
+        has_own_rows = prepared.merged_row is None and problem.unstacked is problem
+        if not has_own_rows or problem.batch_size == 1 or self.recipe.is_censored:
             return super().refit_responses(responses)
         values, is_usable = prepared.response_values(responses)
         # A response that cannot be fitted gives its place to the fit's own.
@@ -402,6 +465,7 @@ class GeneralisedFit(Fitted):
         return HeldLinear(space, self.prepared.to_data[parameter.place[0]])
 
     def state(self) -> dict[str, Any]:
+        at = self.optimum.at
         return {
             "roots": list(self.estimates.roots),
             "fixed": self.fixed_effects,
@@ -411,7 +475,7 @@ class GeneralisedFit(Fitted):
             "options": list(self.options),
             "certificate": list(self.optimum.certificate),
             "runs_on": self.optimum.runs_on,
-            "edge": self.optimum.at.modes.linear if self.optimum.is_on_edge else None,
+            "edge": at.modes.linear if self.optimum.is_on_edge or at.problem.is_coupled else None,
         }
 
 
@@ -446,6 +510,8 @@ def restore_generalised(design: Design, state: Mapping[str, Any]) -> Generalised
     prepared = prepare(design, options.solver, options.reml, options.prior)
     known = prepared.state_of(state["roots"], np.concatenate([state["fixed"], state["own"]]))
     optimum = optimum_at_state(prepared, known, Certificate(*state["certificate"]), state["nagq"], state["edge"])
+    if prepared.problem.is_coupled:  # Its modes were kept because a level can have several.
+        optimum = replace(optimum, is_on_edge=False)
     fit = GeneralisedFit(prepared, replace(optimum, runs_on=state.get("runs_on", False)), options)
     fit.response_model = replace(fit.response_model, own=state["own"])  # To the last digit.
     return fit

@@ -103,8 +103,14 @@ LAPLACE = LaplaceApproximation()
 PROPAGATION = ExpectationPropagation()
 
 
-def integrator_for(nagq: object, pattern: Pattern) -> Integrator:
-    """The one that a value of `nagq` other than "auto" asks for. It must apply to the pattern."""
+def integrator_for(nagq: object, problem: GeneralisedProblem) -> Integrator:
+    """The one that a value of `nagq` other than "auto" asks for. It must apply to the problem."""
+    pattern = problem.pattern
+    if problem.is_coupled and nagq != 1:
+        raise CrossedError(
+            f"Effects in the dispersion or the zeros that share a row's density with the mean take Laplace's "
+            f"approximation, and not nagq={nagq!r}. Use nagq=1 or 'auto'."
+        )
     if isinstance(nagq, str) and nagq == "ep":
         return PROPAGATION if pattern.terms else LAPLACE
     if isinstance(nagq, bool) or not isinstance(nagq, int | np.integer) or nagq < 1:
@@ -124,7 +130,7 @@ def common_integrator(optima: Sequence[tuple[Integrator, Laplace]]) -> Integrato
     used = {integrator for integrator, _ in optima}
     if len(used) <= 1:
         return next(iter(used), LAPLACE)
-    if any(integrator == LAPLACE and meets_invalid_means(at) for integrator, at in optima):
+    if any(integrator == LAPLACE and (at.problem.is_coupled or meets_invalid_means(at)) for integrator, at in optima):
         return LAPLACE
     if PROPAGATION in used:
         return PROPAGATION
@@ -187,7 +193,7 @@ def accurate_enough(
     `to_data` takes the unbounded parameters to those that are reported.
     """
     pattern = laplace.objective.problem.pattern
-    if meets_invalid_means(laplace.at):
+    if laplace.at.problem.is_coupled or meets_invalid_means(laplace.at):
         return laplace, False
     local = laplace.objective.local(laplace.found.states, ONLY, exact=False)
     # Laplace's search can end on a false optimum, or on none, where a mode has lost its curvature.

@@ -123,7 +123,7 @@ class ModeSearch:
             return
         self.is_definite = is_definite = np.isfinite(self.factorisation.log_determinant)
         if not is_definite.all():
-            self._factorise_with(np.where(is_definite[:, None], self.weights, abs(self.weights)))
+            self._factorise_with(np.where(is_definite[:, None], self.weights, self.problem.sizes(self.weights)))
 
     def _factorise_with(self, weights: Floats) -> None:
         self.weights = weights

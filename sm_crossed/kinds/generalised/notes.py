@@ -4,6 +4,7 @@ import numpy as np
 from scipy import optimize
 
 from ...design.tables.values import examples
+from ...design.terms.predictors import MEAN
 from ...fit.effects import hidden_variances, sampling_notes
 from ...fit.kind import Options
 from ...fit.uncertainty import LEAST_SHARE, Flat
@@ -57,7 +58,7 @@ def notes_on(prepared: Prepared, optimum: Optimum, options: Options) -> list[Not
 
 def _on_offset(prepared: Prepared) -> list[Note]:
     offset = prepared.design.offset
-    if offset is None or prepared.problem.family.link.name not in ("log", "cloglog"):
+    if offset is None or prepared.family.link.name not in ("log", "cloglog"):
         return []
     is_exposure = offset.min() >= 0 and np.ptp(offset) > WIDEST_LOG_OFFSET
     return [Note(offset_advice(offset), DataWarning)] if is_exposure else []
@@ -66,7 +67,7 @@ def _on_offset(prepared: Prepared) -> list[Note]:
 def _on_edge(prepared: Prepared, optimum: Optimum) -> list[Note]:
     if not optimum.is_on_edge:
         return []
-    family = prepared.problem.family
+    family = prepared.family
     distances = abs(prepared.problem.edge_distances(optimum.at.linear[0]))
     nearest = optimum.at.linear[0, distances.argmin()]
     with np.errstate(divide="ignore"):
@@ -104,7 +105,7 @@ def _on_unbounded(prepared: Prepared, optimum: Optimum) -> list[Note]:
     if not is_unbounded.any():
         return []
     recipe = prepared.design.recipe
-    family = prepared.problem.family
+    family = prepared.family
     width = len(recipe.names)
     own = prepared.in_data_units(optimum.state)[0, width:]
     notes = []
@@ -131,19 +132,24 @@ def _on_unbounded(prepared: Prepared, optimum: Optimum) -> list[Note]:
 
 def _on_constant_levels(prepared: Prepared) -> list[Note]:
     """Laplace's approximation has an optimum even where the likelihood has none."""
-    can_rise, can_fall = prepared.problem.family.separable(prepared.rows)
-    if not (can_rise | can_fall).all():
-        return []
+    is_zero = prepared.rows.values == 0
+    ends = {MEAN: prepared.family.separable(prepared.rows), "hurdle": (is_zero, ~is_zero)}
+    ends["zero_inflation"] = ends["hurdle"]
     notes = []
     design = prepared.design
     for part, rows in zip(design.recipe.random_terms, design.random_rows, strict=True):
+        can_rise, can_fall = ends.get(part.predictor, (np.False_, np.False_))
+        if not (can_rise | can_fall).all():
+            continue
         if part.grouping.relatedness is not None or rows.codes.shape[1] > 1:
             continue  # Relatives, or a row's other levels, tie each effect down.
         codes = rows.codes[:, 0]
         is_mixed = (np.bincount(codes, ~can_rise) > 0) & (np.bincount(codes, ~can_fall) > 0)
-        if "Intercept" in part.names and not is_mixed.any():
+        if f"{part.prefix}Intercept" in part.names and not is_mixed.any():
+            name = design.recipe.response_name
+            subject = name if part.predictor == MEAN else f"Whether {name} is zero"
             text = (
-                f"{design.recipe.response_name} never varies within a level of {part.grouping.name}, so the data put "
+                f"{subject} never varies within a level of {part.grouping.name}, so the data put "
                 "no bound on that factor's variance, and no estimate can be trusted. If the response was recorded "
                 "once for each level, keep one row for each."
             )
@@ -155,7 +161,7 @@ def _on_crossing_thresholds(prepared: Prepared, optimum: Optimum) -> list[Note]:
     if "nominal" not in prepared.rows.submodels:
         return []
     own = prepared.in_data_units(optimum.state)[0, len(prepared.design.recipe.names) :]
-    count = np.isnan(prepared.problem.family.mean(prepared.rows, np.zeros(len(prepared.rows)), own)).sum()
+    count = np.isnan(prepared.family.mean(prepared.rows, np.zeros(len(prepared.rows)), own)).sum()
     text = (
         f"The nominal effects make the thresholds cross in {count:,} rows, which gives some category a negative "
         "probability. Their predictions are NaN, and the likelihood is too high. Merge categories that have few rows, "
@@ -165,7 +171,7 @@ def _on_crossing_thresholds(prepared: Prepared, optimum: Optimum) -> list[Note]:
 
 
 def _on_collapsing_dispersion(prepared: Prepared) -> list[Note]:
-    family = prepared.problem.family
+    family = prepared.family
     rows = prepared.rows
     columns = rows.submodel("dispersion").columns
     if family.is_discrete or len(columns) == 1 or rows.weights_or_one.sum() > MOST_ROWS_FOR_COLLAPSE:
@@ -236,6 +242,8 @@ def _on_bias(prepared: Prepared, optimum: Optimum) -> list[Note]:
     if optimum.is_accurate or optimum.is_on_edge or optimum.runs_on or not optimum.certificate.converged:
         return []
     at = optimum.at
+    if at.problem.is_coupled:  # No other integration is at hand to measure the bias by.
+        return []
     integrator = optimum.integrator
     if isinstance(integrator, Quadrature):
         return _on_unsettled(prepared, optimum, integrator.nagq)

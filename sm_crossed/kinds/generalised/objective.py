@@ -90,7 +90,7 @@ class Hessian:
     def is_worth_correcting(self) -> bool:
         """For standard errors: where it matters, or costs little."""
         problem = self.at.problem
-        if any(problem.pattern.relations) or problem.maps.has_separate_levels:
+        if any(problem.pattern.relations) or problem.maps.has_separate_levels or problem.is_coupled:
             return True
         return self.weights.shape[-1] <= problem.batch_size or problem.overlap > SMALL_OVERLAP
 

@@ -79,7 +79,7 @@ def find_optimum(prepared: Prepared, options: Options, start: Floats | None = No
     """`start` (1 × state) is tried before the problem's own."""
     problem = prepared.problem
     is_automatic = isinstance(options.nagq, str) and options.nagq == "auto"
-    integrator = LAPLACE if is_automatic else integrator_for(options.nagq, prepared.pattern)
+    integrator = LAPLACE if is_automatic else integrator_for(options.nagq, problem)
     seconds = costs.LINEAR_FITS * problem.pattern.expected_seconds + costs.GENERALISED_ROW * problem.pattern.rows
     with quietly(problem), fitting_progress(seconds) as advance:
         for first in (prepared.start,) if start is None else (start, prepared.start):
@@ -110,7 +110,7 @@ def find_optimum(prepared: Prepared, options: Options, start: Floats | None = No
 
 
 def _no_modes(prepared: Prepared) -> str:
-    family = prepared.problem.family
+    family = prepared.family
     offset = prepared.design.offset
     text = f"The random effects have no modes that give valid means under the {family.link.name} link, even with very "
     if offset is not None and family.link.name == "log":
@@ -131,7 +131,7 @@ def deviance_at(prepared: Prepared, state: Floats, nagq: int | str) -> float:
     """Infinite where the effects have no modes that give valid means."""
     if isinstance(nagq, str) and nagq != "ep":
         raise CrossedError(f"Here nagq must be a number of points or 'ep', such as a fit's nagq, not {nagq!r}.")
-    integrator = integrator_for(nagq, prepared.pattern)
+    integrator = integrator_for(nagq, prepared.problem)
     with quietly(prepared.problem):
         objective = integrator.objective(prepared.problem, prepared.first_guess)
         objective.at(state, ONLY)  # Finds the modes to full precision.
@@ -142,7 +142,7 @@ def optimum_at_state(
     prepared: Prepared, state: Floats, certificate: Certificate, nagq: int | str, edge_guess: Floats | None
 ) -> Optimum:
     """At an optimum that is already known. On an edge of valid means, its modes are found only from a near guess."""
-    integrator = integrator_for(nagq, prepared.pattern)
+    integrator = integrator_for(nagq, prepared.problem)
     with quietly(prepared.problem):
         guess = prepared.first_guess if edge_guess is None else edge_guess
         objective = integrator.objective(prepared.problem, guess)

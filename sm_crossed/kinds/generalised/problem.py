@@ -1,5 +1,6 @@
 """A generalised model as the engine holds it: identical rows merged, and parameters free of units and origins."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import combinations
@@ -51,6 +52,11 @@ class Regression:
     def own_count(self) -> int:
         return len(self.own_transform)
 
+    @property
+    def unstacked(self) -> "Regression":
+        """On the rows themselves, where `stacked.py` has repeated those for several predictors."""
+        return self
+
     def fixed_part(self, rest: Floats) -> Floats:
         """Xβ with the offset (batch × rows)."""
         return rest[:, : self.fixed.shape[1]] @ self.fixed.T + self.offset
@@ -62,6 +68,10 @@ class Regression:
     def is_valid(self, linear: Floats) -> Mask:
         lower, upper = self.family.eta_bounds
         return (lower < linear) & (linear < upper)
+
+    def sizes(self, weights: Floats) -> Floats:
+        """Weights (batch × rows) like these, but never negative."""
+        return abs(weights)
 
     def edge_distances(self, linear: Floats) -> Floats:
         """From the nearest η without a valid mean: negative if that is above, and infinite if there is none."""
@@ -89,6 +99,21 @@ class GeneralisedProblem(Regression):
     barrier: float = 0.0
     is_restricted: bool = False
     prior: WeakPrior | None = None
+
+    @property
+    def is_coupled(self) -> bool:
+        """Whether a row's density is no function of its own η alone, as all integrations but Laplace's need."""
+        return False
+
+    @property
+    def for_tests(self) -> "GeneralisedProblem":
+        """The problem whose `mean_columns` are those of all the coefficients that share a predictor with effects."""
+        return self
+
+    @cached_property
+    def ones(self) -> Floats:
+        """What an intercept adds to each row's η."""
+        return np.ones(len(self.fixed))
 
     @property
     def pattern(self) -> Pattern:
@@ -130,7 +155,9 @@ class GeneralisedProblem(Regression):
     @cached_property
     def mean_columns(self) -> Floats:
         """X (rows × p), and then the columns whose work thresholds do: an intercept, and any nominal ones."""
-        return self.fixed if self.family.has_intercept else np.hstack([self.fixed, self.family.shifts(self.rows)[0]])
+        if self.family.has_intercept:
+            return self.fixed
+        return np.hstack([self.fixed, self.ones[:, None] * self.family.shifts(self.rows)[0]])
 
     @cached_property
     def mean_directions(self) -> Floats:
@@ -149,11 +176,12 @@ class GeneralisedProblem(Regression):
     def weak_precision(self) -> Floats:
         """That of the unbounded parameters under the weak prior. Where η has units, nothing can separate."""
         family = self.family
-        weights = self.rows.weights_or_one * self.rows.trials_or_one
+        single = self.unstacked
+        weights = single.rows.weights_or_one * single.rows.trials_or_one
         of_own = np.zeros((self.own_count,) * 2)
-        for columns in self.own_columns(self.rows)[0 if family.has_intercept else 2 :]:  # Thresholds are always finite.
+        for columns in self.own_columns(single.rows)[0 if family.has_intercept else 2 :]:  # Thresholds are finite.
             of_own += spread_precision(columns, weights)
-        return block_diag(family.link.is_unit_free * spread_precision(self.fixed, weights), of_own)
+        return block_diag(family.link.is_unit_free * spread_precision(single.fixed, weights), of_own)
 
     @cached_property
     def penalty(self) -> WeakPrior | None:
@@ -198,12 +226,16 @@ def with_effects(regression: Regression, maps: Reweighting, unit: float) -> Gene
     return GeneralisedProblem(**shared, maps=maps, unit=unit)
 
 
-def in_units(pattern: Pattern, unit: float) -> Pattern:
-    """The pattern whose effects are this one's over `unit`."""
-    terms = tuple(replace(term, transform=term.transform * unit) for term in pattern.terms)
-    random = pattern.random * unit
+def in_units(pattern: Pattern, units: Sequence[float] | float) -> Pattern:
+    """The pattern whose effects are this one's over `units`: one for all terms, or one for each."""
+    scales = np.ones(pattern.effects)
+    terms = []
+    for term, unit in zip(pattern.terms, np.broadcast_to(units, len(pattern.terms)), strict=True):
+        terms.append(replace(term, transform=term.transform * unit))
+        scales[term.places] = unit
+    random = pattern.scaled_by(scales)
     summation = pattern.summation and Summation(pattern.plan, random)
-    return replace(pattern, terms=terms, random=random, summation=summation)
+    return replace(pattern, terms=tuple(terms), random=random, summation=summation)
 
 
 def _own_transform(family: Family, rows: Outcomes) -> Floats:

@@ -18,6 +18,7 @@ from ...support.errors import CrossedError, DataError
 from ...support.limits import require_memory
 from ...support.types import Floats, Indices, Mask, record
 from .setup import NUMBERS_PER_ROW, family_of
+from .stacked import predictor_places
 
 
 @record
@@ -104,11 +105,19 @@ class FamilyResponse(ResponseModel):
         rows = rows.take(np.arange(len(design), len(both)))
         rows = replace(rows, submodels=Outcomes.for_new_rows(len(response), conditions.submodels).submodels)  # type: ignore[arg-type]
 
-        def density(linear: Floats) -> tuple[float, Floats, sparse.csr_array]:
-            found = self.family.derivatives(rows, linear, self.own, 2)
-            return found[0].sum(), found[1], sparse.diags_array(np.maximum(-found[2], 0), format="csr")
+        places = predictor_places(self.family, rows, new.parts)
 
-        return Evidence(density, by_row=lambda linear: self.family.log_density(rows, linear, self.own))
+        def at(linear: Floats) -> tuple[Outcomes, Floats, Floats]:
+            mean, *added = np.split(linear, 1 + len(places))
+            return rows.with_offsets(dict(zip(new.parts, added, strict=True))), mean, self.own
+
+        def density(linear: Floats) -> tuple[float, Floats, sparse.csr_array]:
+            found = self.family.derivatives(*at(linear), 2, 2 if places else 0)
+            scores = np.concatenate([found[1], *(found[0, place] for place in places)])
+            weights = -np.concatenate([found[2], *(found[0, place, place] for place in places)])
+            return found[0].sum(), scores, sparse.diags_array(np.maximum(weights, 0), format="csr")
+
+        return Evidence(density, by_row=lambda linear: self.family.log_density(*at(linear)))
 
     def probabilities(self, linear: Floats, conditions: Conditions) -> Floats:
         rows = Outcomes.for_new_rows(linear.shape[-1], conditions.submodels)  # type: ignore[arg-type]

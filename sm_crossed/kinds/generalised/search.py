@@ -124,7 +124,7 @@ def _along_edge(
 def _levels(at: Laplace) -> Levels:
     """Those of the linear model that has these modes' weights."""
     problem = at.problem
-    weights = abs(at.weights)
+    weights = problem.sizes(at.weights)
     weighted = weights[..., None] * problem.fixed
     values, axes = np.linalg.eigh(problem.fixed.T @ weighted[0])
     fixed = problem.effect_sums(weighted)[0] @ (axes / np.sqrt(abs(values) + 1e-10 * values.max(initial=0)))
@@ -208,7 +208,7 @@ def valid_rest(regression: Regression) -> Floats:
 def row_weights(regression: Regression, rest: Floats) -> tuple[Floats, Floats]:
     """The rows' scores and the sizes of their weights, each (1 × rows)."""
     found = regression.family.derivatives(regression.rows, regression.fixed_part(rest), regression.own(rest), 2)
-    return found[1], abs(found[2])
+    return found[1], regression.sizes(-found[2])
 
 
 def rough_start(problem: GeneralisedProblem, rest: Floats, scores: Floats, weights: Floats) -> Floats:
@@ -235,7 +235,7 @@ def rough_start(problem: GeneralisedProblem, rest: Floats, scores: Floats, weigh
 def _within_levels(problem: GeneralisedProblem, rest: Floats, variance: float) -> Floats:
     """The regression describes the population's mean. These give it when a row's effects have this `variance`."""
     link = problem.family.link
-    fixed = problem.fixed
+    fixed = problem.unstacked.fixed
     moved = rest.copy()
     coefficients = moved[0, : fixed.shape[1]]
     if link.latent_variance is not None:
@@ -282,7 +282,8 @@ def corner_starts(problem: GeneralisedProblem, found: Minimum, first: Floats) ->
     is_at_limit = (restart(problem, optimum, first, clearance=0) != optimum).any()
     if found.certified[0] and not (is_singular or is_at_limit):
         return []
-    regression = space.states(np.zeros((1, space.width, space.width)), fit_regression(problem, CORNER_TOLERANCE).states)
+    plain = fit_regression(problem.unstacked, CORNER_TOLERANCE)
+    regression = space.states(np.zeros((1, space.width, space.width)), plain.states)
     starts = [restart(problem, regression, first, clearance=0.01)]
     for limit in limits:
         own = problem.own(space.rest(first))[0]

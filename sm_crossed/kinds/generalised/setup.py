@@ -11,6 +11,7 @@ from ...algebra.pattern import Pattern
 from ...algebra.reweighting import reweighting_of
 from ...design.assembly import Design
 from ...design.recipe import Recipe
+from ...design.terms.predictors import MEAN
 from ...families import Family, Outcomes, choose_family
 from ...fit.effects import pattern_of, threads_for
 from ...fit.estimates import pattern_covariance
@@ -21,6 +22,7 @@ from ...support.limits import require_memory
 from ...support.types import Floats, Indices, Mask, record
 from .problem import GeneralisedProblem, in_units, regression_of, with_effects
 from .search import fit_regression, rough_start, row_weights
+from .stacked import stacked_problem, term_units
 
 # What a fit holds for each row at its peak, beside four numbers for each parameter.
 NUMBERS_PER_ROW = 32
@@ -42,6 +44,10 @@ class Prepared:
     start: Floats
 
     @property
+    def family(self) -> Family:
+        return self.problem.unstacked.family
+
+    @property
     def first_guess(self) -> Floats:
         """A valid η (1 × the problem's rows)."""
         return self.problem.fixed_part(self.problem.space.rest(self.start))
@@ -56,7 +62,7 @@ class Prepared:
         transform[len(fixed) :, len(fixed) :] = self.problem.own_transform
         # The engine's thresholds are those for centred columns.
         transform[len(fixed) :, : len(fixed)] = np.outer(
-            self.problem.family.is_threshold(self.rows), design.fixed_centre @ fixed
+            self.family.is_threshold(self.rows), design.fixed_centre @ fixed
         )
         return transform
 
@@ -71,7 +77,7 @@ class Prepared:
 
     def response_values(self, responses: Floats) -> tuple[Floats, Mask]:
         """A batch of responses (batch × rows) as the family holds them, and whether each suits this problem."""
-        family = self.problem.family
+        family = self.family
         values = np.empty(responses.shape)
         is_usable: Mask = np.isfinite(responses.sum(axis=1))
         for member in np.flatnonzero(is_usable):
@@ -113,9 +119,16 @@ def prepare(design: Design, solver: str = "auto", reml: bool = False, prior: str
         regression = replace(regression, bend=min(regression.bend, float(np.mean(bends))))
         scores, weights = row_weights(regression, rest)
         unit = float(np.sqrt(len(design) / weights.sum()))
-        pattern = in_units(pattern, unit)
+        is_stacked = bool(design.recipe.random_predictors)
+        pattern = in_units(pattern, term_units(regression, design.recipe, rest, len(design)) if is_stacked else unit)
         merged = pattern if pooled is None else replace(pattern, random=pattern.random[kept])
-        problem = replace(with_effects(regression, reweighting_of(merged), unit), is_restricted=reml)
+        problem: GeneralisedProblem
+        if is_stacked:
+            problem = stacked_problem(regression, merged, design.recipe, unit)
+            scores, weights = row_weights(problem, rest)
+        else:
+            problem = with_effects(regression, reweighting_of(merged), unit)
+        problem = replace(problem, is_restricted=reml)
         if prior:
             problem = replace(problem, prior=WeakPrior.of(design.recipe, problem.space, problem.weak_precision))
         start = rough_start(problem, rest, scores, weights)
@@ -134,7 +147,8 @@ def _equal_rows(design: Design) -> Indices | None:
 def _check_row_effects(design: Design, family: Family, rows: Outcomes) -> None:
     for part, own in zip(design.recipe.random_terms, design.random_rows, strict=True):
         is_independent = own.codes.shape[1] == 1 and part.grouping.relatedness is None
-        if is_independent and len(part.grouping) >= len(design) and not family.allows_row_effects(rows):
+        is_allowed = part.predictor == MEAN and family.allows_row_effects(rows)
+        if is_independent and len(part.grouping) >= len(design) and not is_allowed:
             raise DataError(
                 f"{part.grouping.name} has a level for each row, so the effects of {part} cannot be told from the "
                 f"variation of a single {family.name} response. Drop that term. An intercept for each row models "

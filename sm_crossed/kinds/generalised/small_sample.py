@@ -40,7 +40,7 @@ class Restriction:
     def __init__(self, at: Laplace, states: Floats) -> None:
         self.at = at
         self.states = states
-        self.problem = problem = at.problem
+        self.problem = problem = at.problem.for_tests
         space = problem.space
         parts = [parameter.part for parameter in problem.family.parameters(at.rows)]
         self._is_dispersion = np.array(["mean"] * problem.fixed.shape[1] + parts) == "dispersion"
@@ -121,7 +121,7 @@ class Restriction:
 def satterthwaite(optimum: Optimum, covariance: Floats, to_joint: Floats) -> Sensitivity:
     """Of all the coefficients, which `to_joint` gives from the engine's. `covariance` is the fit's own for those."""
     at = optimum.at
-    problem = at.problem
+    problem = at.problem.for_tests
     uncorrected = Sensitivity(np.empty((0, *covariance.shape)), to_joint @ covariance @ to_joint.T)
     if optimum.is_on_edge or optimum.runs_on or not optimum.certificate.converged or not problem.mean_columns.size:
         return uncorrected  # A warning has said that no test holds.
@@ -155,7 +155,7 @@ def _restricted_optimum(optimum: Optimum, share: float) -> tuple[Restriction, Cu
 def _bounded_directions(optimum: Optimum) -> Floats:
     """`GeneralisedProblem.mean_directions`, without their parts along which the data put no bound."""
     flat = optimum.information.flat
-    directions = optimum.at.problem.mean_directions
+    directions = optimum.at.problem.for_tests.mean_directions
     return directions - flat @ np.linalg.pinv(flat) @ directions
 
 
