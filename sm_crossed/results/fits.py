@@ -123,9 +123,9 @@ class CrossedGLMResults(CommonMethods, WithoutRowScores, InheritedMembers):
     def resid_pearson(self) -> pd.Series:
         """Each row's residual over its SD, given the modes. As in a GLM, a constant dispersion is left out of that."""
         fit = self._fit
-        return self._by_row(
-            fit.pearson_residuals * np.sqrt(fit.family.scale(fit.prepared.rows, fit.response_model.own))
-        )
+        is_random = "dispersion" in fit.recipe.random_predictors
+        scale = 1 if is_random else fit.family.scale(fit.prepared.rows, fit.response_model.own)
+        return self._by_row(fit.pearson_residuals * np.sqrt(scale))
 
     @property
     def resid_deviance(self) -> pd.Series:

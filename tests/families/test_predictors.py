@@ -83,6 +83,8 @@ def test_simulations_and_averages_take_every_predictors_effects():
 
 def test_r2_has_the_mean_residual_variance():
     fit = fit_of("restricted")
+    sds = np.exp(fit.coef("subject")["dispersion: Intercept"][DATA.subject].to_numpy())
+    assert_allclose(fit.resid_pearson, fit.resid / sds)
     between, of_log_sd = fit.varcorr().vcov
     residual = np.exp(2 * fit.coef_table(part="dispersion").estimate.item() + 2 * of_log_sd)
     assert fit.icc().item() == pytest.approx(between / (between + residual), rel=1e-4)
@@ -106,14 +108,15 @@ def test_residuals_and_imputations_follow_each_levels_own_spread():
 
 
 def test_a_smooth_in_the_dispersion_finds_its_curve():
-    fit = smc.mixedglm("wavy ~ s(x, k = 4) + (1 | subject)", DATA, "gaussian", dispersion="~ s(u, k = 7)").fit()
+    fit = smc.mixedglm("wavy ~ s(x, k = 4) + (1 | subject)", DATA, "gaussian", dispersion="~ arm + s(u, k = 7)").fit()
+    assert fit.anova(part="dispersion").p.item() == pytest.approx(fit.coef_table(part="dispersion").p["arm[T.treated]"])
     assert fit.smooth_table().p["dispersion: s(u)"] < 1e-10
     sds = fit.resid / fit.resid_pearson
     assert np.abs(np.log(sds) - np.sin(6 * DATA.u)).mean() < 0.25
     means = fit.emmeans("x", at={"x": [-1, 1]}).table
     assert_allclose(fit.get_prediction({"x": [-1, 1]}, which="linear").se_mean, means.se)
     x, curve = fit.plot_smooths("dispersion: s(u)").axes[0].lines[-1].get_data()
-    assert np.ptp(np.interp(DATA.u, x, curve) - np.log(sds)) < 0.01
+    assert np.ptp((np.interp(DATA.u, x, curve) - np.log(sds))[DATA.arm == "control"]) < 0.01
 
 
 def test_simplify_drops_a_term_from_its_own_formula():

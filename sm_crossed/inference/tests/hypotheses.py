@@ -54,7 +54,9 @@ def as_mean(design: Design, part: str) -> Design:
     """With another predictor in the mean's place, for the hypotheses of its terms."""
     recipe = design.recipe
     predictor = recipe.predictors[part]
-    formula = replace(recipe.formula, fixed=tuple(dict.fromkeys(predictor.fixed.coding.term_of_column)))
+    coding = predictor.fixed.coding
+    terms = [term for term in dict.fromkeys(coding.term_of_column) if term not in coding.smooth_part.term_of_column]
+    formula = replace(recipe.formula, fixed=tuple(terms))
     recipe = replace(recipe, formula=formula, predictors={MEAN: predictor})
     return replace(design, recipe=recipe, predictors={MEAN: design.predictors[part]})
 

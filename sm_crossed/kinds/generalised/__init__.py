@@ -3,4 +3,5 @@
 `setup` turns a design into the engine's `problem`. `laplace` finds the modes and the deviance at one state, `objective`
 adds its Hessian, and `search` finds its minimum. One of the `integrators` goes on from there, such as `quadrature` over
 `clusters`. `optimum` gathers what is known at the end, `notes` says what a user must be told, and `fit` is the result.
+Where the dispersion or the zeros have random effects, `stacked` makes the problem.
 """
