@@ -1,7 +1,7 @@
 import copy
 import datetime
-import inspect
 import io
+import json
 import pickle
 import pickletools
 import subprocess
@@ -21,6 +21,7 @@ import sm_crossed as smc
 from sm_crossed.design.expressions import functions, numeric
 from sm_crossed.saving.fields import PACKAGE_KINDS
 from sm_crossed.saving.plain import Reader, Writer
+from tests.data import FIXTURES
 from tests.helpers import fit
 from tests.kinds import study
 from tests.saved_kinds import MODELS, awkward_study
@@ -127,11 +128,11 @@ def test_without_rows_every_member_works_or_says_why(name):
             assert "required" in str(error), member
 
 
-def test_the_fields_of_the_format_are_those_of_the_records():
-    """A new field must be listed in saving/fields.py, with a default that means what earlier files meant."""
-    for kind in PACKAGE_KINDS:
-        if kind.fields and kind.name != "Structure":
-            assert sorted(kind.fields) == sorted(inspect.signature(kind.types).parameters), kind.name
+def test_the_records_keep_the_names_that_files_know_them_by():
+    """A record is saved under its fields' own names, so renaming one would stop earlier files from opening."""
+    kinds = {kind.name: kind for kind in PACKAGE_KINDS}
+    for name, fields in json.loads((FIXTURES / "saved_fields.json").read_text()).items():
+        assert set(fields.split()) <= set(kinds[name].fields), name
 
 
 ZONED = pd.date_range("2020-10-24", periods=3, tz="Europe/Berlin", name="day")

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 from statsmodels.regression.mixed_linear_model import MixedLMParams, MixedLMResults
 
-from ..adapter.likelihood import WithoutRowScores
 from ..inference.resampling.bootstrap import Seed, seeds_for
 from ..inference.tests.ratios import nominal_ratios
 from ..kinds.generalised.fit import GeneralisedFit
@@ -18,7 +17,7 @@ from .common import CommonMethods
 from .inherited import InheritedMembers
 
 
-class CrossedLMResults(CommonMethods, WithoutRowScores, InheritedMembers, MixedLMResults):
+class CrossedLMResults(CommonMethods, InheritedMembers, MixedLMResults):
     """A fitted linear mixed model. `model.fit()` returns it inside statsmodels' wrapper, which labels its arrays."""
 
     cov_pen = None
@@ -106,7 +105,7 @@ class CrossedLMResults(CommonMethods, WithoutRowScores, InheritedMembers, MixedL
         return self._fit.profile_at_ratios(position, row, (variance + steps) / self.scale)
 
 
-class CrossedGLMResults(CommonMethods, WithoutRowScores, InheritedMembers):
+class CrossedGLMResults(CommonMethods, InheritedMembers):
     """A fitted generalised mixed model. `model.fit()` returns it inside statsmodels' wrapper, which labels its arrays.
 
     Random effects and their SDs are on the scale of the link.

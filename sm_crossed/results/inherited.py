@@ -24,6 +24,15 @@ from ..support.types import Floats
 from .base import SavingMembers
 
 
+def _refused(name: str) -> Any:
+    def refuse(self: Any) -> NoReturn:
+        raise NotImplementedError(
+            f"{name} treats rows as independent, which they are not. Use cov_params() or parametric_bootstrap()."
+        )
+
+    return property(refuse)
+
+
 class InheritedMembers(SavingMembers, LikelihoodModelResults):
     """`params` has the fixed effects, the random terms' covariance parameters, then any other coefficients."""
 
@@ -279,6 +288,12 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
         >>> fit.t_test_pairwise("condition").result_frame
         """
         return hypotheses.pairwise_tests(self, self._fit, term_name, method, alpha, factor_labels)
+
+    # These need a likelihood that is a sum over rows.
+    score_obsv, covjac, covjhj, bsejac, bsejhj = map(_refused, ("score_obsv", "covjac", "covjhj", "bsejac", "bsejhj"))
+
+    def get_nlfun(self, fun: Any) -> NoReturn:
+        raise NotImplementedError("Use parametric_bootstrap(n, statistic=fun) for a function of the parameters.")
 
     def bootstrap(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("Resampling rows is wrong for grouped data. Use parametric_bootstrap().")

@@ -1,5 +1,6 @@
 """How a kind of object is taken apart for a saved record, and the kinds of NumPy, SciPy and pandas."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timezone, tzinfo
@@ -29,9 +30,11 @@ class SavedKind(NamedTuple):
     fields: tuple[str, ...] = ()
 
 
-def by_fields(cls: type, fields: str, build: Callable[..., Any] | None = None, name: str = "") -> SavedKind:
-    """A kind whose parts are the attributes in `fields`, with spaces between them."""
-    listed = tuple(fields.split())
+def by_fields(
+    cls: type, fields: str | None = None, build: Callable[..., Any] | None = None, name: str = ""
+) -> SavedKind:
+    """A kind whose parts are the attributes in `fields`, with spaces between them, or else the class's arguments."""
+    listed = tuple(inspect.signature(cls).parameters if fields is None else fields.split())
 
     def parts(value: Any) -> Parts:
         return {field: getattr(value, field) for field in listed}

@@ -121,7 +121,7 @@ def _code_parts(code: Any) -> Parts:
 
 
 NAME_KINDS = [
-    by_fields(Reference, "name module path", find),
+    by_fields(Reference, build=find),
     SavedKind("code", (type, FunctionType, BuiltinFunctionType, ModuleType), _code_parts, find),
     *(by_fields(cls, fields, name=f"patsy.{cls.__name__}") for cls, fields in _PATSY_CONTRASTS.items()),
 ]
