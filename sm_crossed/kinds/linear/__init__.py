@@ -1,1 +1,1 @@
-"""A linear model with independent residuals. docs/method.md follows one of its Newton steps."""
+"""A linear model with independent residuals. Read `problem`, `likelihood`, `optimum` and `fit`, with docs/method.md."""
