@@ -27,6 +27,7 @@ TABLES = {
     "smc.table": lambda fit: str(smc.table(fit)),
     "row influence": lambda fit: fit.influence(group=False),
     "icc of a mean": lambda fit: fit.icc(average={"item": 4}),
+    "icc with intervals": lambda fit: fit.icc(interval=True),
     "average": lambda fit: fit.average("dose", "group").pairs(),
     "average_slopes": lambda fit: fit.average_slopes("x", "dose").table,
     "test": lambda fit: fit.emtrends("x", "dose").test(within=0.1),

@@ -211,7 +211,9 @@ def has_chosen_order(text: str, rows: FittedRows) -> bool:
         return False
     # factor(rating) and its like take their order from the column.
     origins = [rows.table[column] for column in variable.factor_columns] or [rows.found[text]]
-    return all(getattr(values, "ordered", False) or not is_alphabetical(as_labels(values).levels) for values in origins)
+    unordered = [as_labels(values) for values in origins if not getattr(values, "ordered", False)]
+    # A category that was added later, and that no row has, says nothing of the others' order.
+    return not any(is_alphabetical(one.levels[: max(one.codes.max(initial=0) + 1, 3)]) for one in unordered)
 
 
 def is_alphabetical(levels: pd.Index) -> bool:

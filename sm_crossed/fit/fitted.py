@@ -137,6 +137,8 @@ class Fitted(ABC):
 
     has_rows = True
     robust: Robust | None = None
+    # That of `residual_variance` in the mean of the linear predictor.
+    residual_slope = property(lambda self: 0.0)
     # The value of that argument which gives this fit's integration, if its likelihood is approximated.
     nagq: int | str | None = None
     # The terms' hypotheses of type 3, which only a fit without rows has to keep.

@@ -113,6 +113,8 @@ class ClusterDegrees:
 
     def joint(self, rows: Floats) -> float:
         """Pustejovsky and Tipton's (2018) HTZ, which matches the total variance of the estimate's entries."""
+        if not (rows @ self.root).any():  # Only the mean's coefficients have robust df.
+            return np.inf
         count = len(rows)
         own, shared = self._parts(np.linalg.qr((rows @ self.root).T)[0].T)
         if (own**2).sum() < count - ALONE_IN_PART:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from ..design.assembly import Design
 from ..design.expressions.lags import EARLIER_ROWS
+from ..design.terms.predictors import MEAN
 from ..fit.estimates import Parameter
 from ..fit.fitted import Fitted
 from ..fit.response import ResponseModel
@@ -20,7 +21,7 @@ from .means.functions import MeanFunctions
 from .means.marginal_means import Means
 from .rubin import Analysis, Rubin
 from .tests.f_tests import Tester
-from .tests.hypotheses import term_hypotheses
+from .tests.hypotheses import as_mean, term_hypotheses
 
 
 def _refuse(*arguments: Any, **options: Any) -> NoReturn:
@@ -96,16 +97,14 @@ class PooledFit(Fitted):
         rows = np.linalg.inv(each[0].transform)
         return Rubin.of([_analysis(fit, own, rows) for fit, own in zip(self.fits, each, strict=True)])
 
-    def check_hypotheses(self, kind: int) -> None:
+    def check_hypotheses(self, kind: int, part: str) -> None:
         """Tests of types 1 and 2 weigh the coefficients by the predictors' values, which may have been imputed."""
-        differing = [fit.design for fit in self.fits if not np.array_equal(fit.design.fixed, self.design.fixed)]
-        if not differing:
-            return
-        gradients = self.uncertainty().gradients
-        first = term_hypotheses(self.design, kind)
+        designs = [fit.design if part == MEAN else as_mean(fit.design, part) for fit in self.fits]
+        differing = [design for design in designs if not np.array_equal(design.fixed, designs[0].fixed)]
+        first = term_hypotheses(designs[0], kind) if differing else {}
         for design in differing:
             for term, rows in term_hypotheses(design, kind).items():
-                bases = [np.linalg.qr(gradients(one).T)[0] for one in (first[term], rows)]
+                bases = [np.linalg.qr((one @ designs[0].basis.transform).T)[0] for one in (first[term], rows)]
                 if np.linalg.matrix_rank(np.hstack(bases), 1e-6) > len(rows):
                     raise CrossedError(
                         f"The hypotheses of type {kind} depend on the predictors' values, which differ among the "

@@ -1,6 +1,7 @@
 """Explained variance: Snijders and Bosker's, Nakagawa and Schielzeth's, the intraclass correlations, and I²."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,8 +14,6 @@ from ..design.terms.predictors import MEAN, intercept_of
 from ..fit.estimates import row_loadings
 from ..fit.fitted import Fitted, relied_on
 from ..formula import INTERCEPT, variable_name
-from ..inference.prediction.errors import variance_changes
-from ..inference.prediction.values import cases_of, predictor_for
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices
 
@@ -28,14 +27,26 @@ def explained_at_level(scale: float, variance: float, null_scale: float, null_va
     return 1 - (scale / n + variance) / (null_scale / n + null_variance)
 
 
-def factor_variances(fit: Fitted) -> pd.Series:
-    """For each factor, the mean of z′Gz over the rows. Related levels have their own multiples of G."""
-    loadings = row_loadings(fit.design, fit.estimates.roots)
+def factor_variances(fit: Fitted, factors: Sequence[tuple[Floats, Floats]] | None = None) -> pd.Series:
+    """For each factor, the mean over the rows of z′Gz, or of z′AB′z. Related levels have their own multiples of G."""
+    sides = zip(*factors, strict=True) if factors else [fit.estimates.roots] * 2
+    left, right = (row_loadings(fit.design, side) for side in sides)
     terms = fit.recipe.noise_in(MEAN)
     found = {part.grouping.name: 0.0 for part in terms.values()}
     for position, part in terms.items():
-        found[part.grouping.name] += np.average((loadings[position] ** 2).sum(axis=1), weights=fit.trials)
+        found[part.grouping.name] += np.average(np.vecdot(left[position], right[position]), weights=fit.trials)
     return pd.Series(found, dtype=float)
+
+
+def _changes(fit: Fitted, factors: pd.Index) -> Floats:
+    """The errors (errors × variances) in some factors' variances, and last in the rest of a row's variance."""
+    errors = fit.variance_errors
+    variances = factor_variances(fit)
+    found = np.outer(errors.log_scale * np.ones(len(errors.coefficients)), [*variances, fit.residual_variance])
+    for index, row in enumerate(found):
+        row[:-1] += fit.estimates.scale * factor_variances(fit, [(a[index], b) for a, b in errors.factors]).to_numpy()
+    own = found[:, variances.index.get_indexer(factors)]
+    return np.column_stack([own, found.sum(axis=1) - own.sum(axis=1)])
 
 
 def _codes(fit: Fitted) -> dict[str, Indices]:
@@ -156,7 +167,8 @@ def nakagawa(fit: Fitted) -> pd.Series:
     return pd.Series({"marginal": fixed / total, "conditional": (fixed + random) / total}, name="r2")
 
 
-def intraclass_correlations(fit: Fitted, average: Mapping[str, float] | float | None = None) -> pd.Series:
+def intraclass_correlations(fit: Fitted, average: Mapping[str, float] | float | None, alpha: float | None) -> Any:
+    """With `alpha`, a table that has their intervals too."""
     if not fit.recipe.noise_terms:
         raise CrossedError("This model has no random terms. For its residuals' correlations, use residual_cov().")
     if not fit.recipe.noise_in(MEAN):
@@ -166,20 +178,53 @@ def intraclass_correlations(fit: Fitted, average: Mapping[str, float] | float | 
         raise CrossedError("This model has only effects for each row, so no two rows are correlated.")
     counts = average if isinstance(average, Mapping) else {None: 1 if average is None else average}
     held = set(variances.index)
+    weights = np.ones(len(variances) + 1)  # The last is the residual's.
     for name, count in counts.items():
         if not isinstance(count, int | float | np.number) or not count >= 1:
             raise CrossedError(f"average needs counts of at least 1, as in {{'rater': 4}}, not {count!r}.")
-        residual /= count
-        if name is not None and name != "Residual":
-            changing = variances.index.intersection(_changing_with(fit, name))
-            variances[changing] /= count
-            held.difference_update(changing)
+        is_changing = variances.index.isin([] if name in (None, "Residual") else _changing_with(fit, name))
+        weights[np.append(is_changing, True)] /= count
+        held.difference_update(variances.index[is_changing])
     if not held:
         raise CrossedError(
             f"A mean over {' and '.join(map(str, counts))} belongs to no level of any factor, and so has no "
             "reliability. For the mean of a level's own rows, give their number, as in average=4."
         )
-    return (variances / (variances.sum() + residual)).rename("icc").rename_axis("group")
+    values = np.append(variances, residual)
+    shares = (variances * weights[:-1] / (weights @ values)).rename("icc").rename_axis("group")
+    if alpha is None:
+        return shares
+    lower, upper = np.transpose([*_intervals(relied_on(fit), shares.index, values, weights, alpha)])
+    return pd.DataFrame({"estimate": shares, "lower": lower, "upper": upper})
+
+
+def _intervals(fit: Fitted, factors: pd.Index, values: Floats, weights: Floats, alpha: float) -> Iterator[Floats]:
+    """For each factor's share in a weighted sum of the variances, by an F ratio on Satterthwaite's df.
+
+    A factor's mean square is the sum of its variance and multiples of the others that is uncorrelated with those. In a
+    balanced design it is the ANOVA's, and the interval is the exact one, or Fleiss and Shrout's (1978) for raters.
+    """
+    changes = _changes(fit, factors)
+    counts = np.array([len(fit.recipe.groupings[name]) for name in factors])
+    if not (fit.response_model.is_normal or (fit.response_model.is_discrete and fit.link.latent_variance)):
+        # The family's own variance has about the rows' df, and it follows the mean, which has an error too.
+        of_rows = 2 * values[-1] ** 2 / max(fit.estimates.sample_size - counts.max(), 1)
+        of_mean = fit.residual_slope**2 * (values[:-1] / counts).sum()
+        changes = np.vstack([changes, np.append(0 * counts, (of_rows + of_mean) ** 0.5)])
+    # Under a log link, the mean grows with half of each variance.
+    drift = changes[:, :-1].sum(axis=1) * fit.residual_slope / 2 * (fit.link.name == "log")
+    for place, levels in enumerate(counts):
+        is_other = np.arange(len(values)) != place
+        multiples = np.linalg.lstsq(changes * is_other, -changes[:, place], 1e-8)[0].clip(0)
+        # A known residual variance has no errors that would show its part.
+        multiples[-1] = max(multiples[-1], levels / fit.residual_precision.sum() / values[-1])
+        noise, rest = multiples @ values, weights * is_other @ values
+        square = values[place] + noise
+        below = multiples + weights * is_other * values[place] / rest  # The ratio's denominator, at the estimate.
+        errors = np.array([changes @ (multiples + ~is_other) - drift * below[-1], changes @ below])
+        df = 1 / np.maximum(np.vecdot(errors, errors) / (2 * square**2), [1 / (levels - 1), 1e-6])
+        ends = weights[place] * (square / special.fdtri(*df, [1 - alpha / 2, alpha / 2]) - noise).clip(0)
+        yield ends / (ends + rest)
 
 
 def total_sd(fit: Fitted) -> tuple[float, float]:
@@ -187,12 +232,8 @@ def total_sd(fit: Fitted) -> tuple[float, float]:
     if not (fit.response_model.is_normal or fit.link.latent_variance):
         raise CrossedError("This family has no one SD on its link's scale. Give sigma=, or use pairs(ratios=True).")
     variance = fit.residual_variance + factor_variances(fit).sum()
-    errors = fit.variance_errors
-    rows = predictor_for(cases_of(fit, None, True, None), "average", None, "linear")
-    of_effects = np.array([np.average(change, weights=fit.trials) for change in variance_changes(rows, errors)])
-    in_logs = errors.log_scale + fit.estimates.scale * of_effects / variance
     with np.errstate(divide="ignore"):
-        return variance**0.5, 2 / (in_logs @ in_logs)
+        return variance**0.5, 2 * variance**2 / (_changes(fit, pd.Index([])) ** 2).sum()
 
 
 def _changing_with(fit: Fitted, name: str) -> list[str]:

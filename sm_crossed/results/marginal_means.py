@@ -119,7 +119,7 @@ class MarginalMeans(Means):
         ----------
         null : float, optional
             The value under the hypothesis, in the table's units. By default it is 0 on the model's scale, which for a
-            probability under the logit link is 0.5.
+            probability under the logit link is 0.5. An explicit 0 means the same if no mean could be 0.
         alternative : {"two-sided", "greater", "less"}
             A one-sided test has a one-sided interval.
         within : float, optional
@@ -142,8 +142,10 @@ class MarginalMeans(Means):
         table = functions.table(self.index, self.alpha)
         centre, margin = null or 0.0, within
         if scale:
-            is_default = null is None and within is None
             with np.errstate(all="ignore"):
+                if null == 0 and not (scale.forward and np.isfinite(scale.forward(np.zeros(1)))):
+                    null = None  # No mean can be zero, so this is the model's zero.
+                is_default = null is None and within is None
                 null = scale.inverse(np.zeros(1)).item() if null is None else null
                 is_falling = (scale.slope(table.estimate.to_numpy()) < 0).any()
             if is_falling and alternative != "two-sided":

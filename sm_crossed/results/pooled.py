@@ -13,7 +13,7 @@ from ..inference.pooling import PooledFit, check_poolable
 from ..inference.tests.f_tests import term_table, type_named
 from ..measures.effects import covariance_table
 from ..report.summary import Summary, summarise_pooled
-from ..support.choices import Ddf
+from ..support.choices import Ddf, PartName
 from ..support.display import noted
 from ..support.errors import CrossedError
 from .base import fit_inside
@@ -126,12 +126,14 @@ class PooledResults(MeansMethods):
         """
         return covariance_table(self._fit.recipe, self._fit.covariances, self._fit.residual_row)
 
-    def anova(self, type: Literal[1, 2, 3, "I", "II", "III"] = 3, ddf: Ddf | None = None) -> pd.DataFrame:
+    def anova(
+        self, type: Literal[1, 2, 3, "I", "II", "III"] = 3, ddf: Ddf | None = None, *, part: PartName = "mean"
+    ) -> pd.DataFrame:
         """Tests of the fixed terms by the statistic D1, a row a term: `num_df, den_df, F, p`.
 
         Parameters
         ----------
-        type, ddf
+        type, ddf, part
             As for a single fit.
 
         Examples
@@ -139,8 +141,8 @@ class PooledResults(MeansMethods):
         >>> pooled.anova()
         """
         fit = self._with(ddf)
-        fit.check_hypotheses(type_named(type))
-        table = term_table(fit, type_named(type), self.ddf)
+        table = term_table(fit, type_named(type), self.ddf, part)
+        fit.check_hypotheses(type_named(type), part)
         return noted(table.drop(columns="chisq", errors="ignore"), table.attrs["notes"])
 
     def _means(self, factors: Names, by: Names, at: Any, ddf: Ddf | None, alpha: float, **options: Any) -> Any:

@@ -58,6 +58,24 @@ def test_a_generalised_model_agrees_with_mitml():
         assert_allclose(pooled.anova().loc["a", ["F", "num_df", "den_df", "p"]], R[name], rtol=2e-3)
 
 
+def test_another_predictors_terms_are_tested():
+    models = [smc.mixedlm("y ~ x + (1 | subject)", table, dispersion="~ a + x") for table in tables()[:3]]
+    pooled = smc.pool(model.fit() for model in models)
+    tests = pooled.anova(part="dispersion")
+    slope = pooled.coef_table(part="dispersion").loc["x"]
+    assert_allclose(tests.loc["x", ["F", "den_df", "p"]], [slope.t**2, slope.df, slope.p])
+    # Robust errors and df are for the mean alone.
+    assert_allclose(smc.pool(model.fit(cov_type="CR2") for model in models).anova(part="dispersion"), tests)
+    with pytest.raises(smc.CrossedError, match="depend on the predictors' values"):
+        pooled.anova(1, part="dispersion")
+
+
+def test_a_null_of_zero_is_the_default_where_no_mean_can_be_zero():
+    for means in (binary().average("a"), binary().fits[0].emmeans("a").back_transform()):
+        assert_allclose(means.test(0), means.test(0.5))
+        assert_allclose(means.test(0, within=0.1), means.test(0.5, within=0.1))
+
+
 def test_every_route_gives_one_number():
     pooled = linear()
     slope = pooled.coef_table().loc["x"]

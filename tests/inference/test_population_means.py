@@ -193,7 +193,7 @@ def test_equivalence_of_a_ratio():
         (lambda fit: fit.emmeans("arm", random=True), "random must be"),
         (lambda fit: fit.average_slopes("arm"), "not a covariate"),
         (lambda fit: fit.average_slopes("x", "arm").pairs(ratios=True), "Ratios are for means"),
-        (lambda fit: fit.average("arm").test(0), "cannot reach 0"),
+        (lambda fit: fit.average("arm").test(-1), "cannot reach -1"),
         (lambda fit: fit.average("arm").pairs(within=-1), "within must be"),
         (lambda fit: fit.average("arm").pairs(ratios=True, within=0.8), "within must be"),
     ],

@@ -54,12 +54,40 @@ def test_an_effect_size_under_a_link_is_latent():
             means.effect_size()
 
 
-def test_the_icc_has_nearly_its_exact_interval():
+@pytest.mark.parametrize("count", [1, 4])
+def test_the_icc_has_its_exact_interval(count):
     data = one_way()
     between, within = mean_squares(data, data.y, 40)
-    ratios = between / within / stats.f.ppf([0.95, 0.05], 7, 40)
-    table = smc.mixedlm("y ~ (1 | g)", data).fit().icc(interval=True, alpha=0.1, n=600)
-    assert_allclose(table.loc["g", ["lower", "upper"]], (ratios - 1) / (ratios + 5), atol=0.07)
+    ratios = (between / within / stats.f.ppf([0.95, 0.05], 7, 40) - 1) / 6
+    table = smc.mixedlm("y ~ (1 | g)", data).fit().icc(count, interval=True, alpha=0.1)
+    assert_allclose(table.loc["g", ["lower", "upper"]], ratios / (ratios + 1 / count), rtol=1e-5)
+
+
+def test_the_agreement_of_raters_has_fleiss_and_shrouts_interval():
+    data = one_way().assign(rater=np.tile(np.arange(6), 8))
+    data["y"] += data.rater / 2
+    raters = data.y.groupby(data.rater).transform("mean")
+    targets, error = mean_squares(data, data.y - raters, 35)
+    judges = ((raters - raters.mean()) ** 2).sum() / 5
+    rho, lower, upper = smc.mixedlm("y ~ (1 | g) + (1 | rater)", data).fit().icc(interval=True).loc["g"]
+    parts = np.array([6 * rho * judges, (8 * (1 + 5 * rho) - 6 * rho) * error])
+    f = stats.f.ppf([0.975, 0.025], 7, parts.sum() ** 2 / (parts**2 / [5, 35]).sum())
+    assert_allclose([lower, upper], 8 * (targets - f * error) / (f * (6 * judges + 34 * error) + 8 * targets), 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::sm_crossed.SingularFitWarning")
+def test_an_icc_of_zero_is_not_taken_as_known():
+    data = one_way().assign(vi=1.0)
+    data["y"] -= data.y.groupby(data.g).transform("mean")
+    ratio = (1 / stats.f.ppf(0.025, 7, 1e6) - 1) / 6
+    table = smc.mixedlm("y ~ (1 | g)", data, variances="vi").fit().icc(interval=True)
+    assert_allclose(table.loc["g"], [0, 0, ratio / (1 + ratio)], atol=1e-5)
+
+
+def test_a_category_added_later_gives_words_no_order():
+    words = pd.cut(ROWS.y, 3, labels=["poor", "fair", "good"]).astype(str).astype("category")
+    with pytest.raises(smc.DataError, match="no order but that of the alphabet"):
+        smc.mixedglm("word ~ x + (1 | id)", ROWS.assign(word=words.cat.add_categories("excellent")), "ordinal")
 
 
 @pytest.mark.parametrize("is_related", [False, True])

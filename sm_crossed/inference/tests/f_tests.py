@@ -77,7 +77,7 @@ class Tester:
             # As Hotelling's T². Pooling the rows' own df would reject 14% of true hypotheses of 5 df in 16 clusters.
             wishart = uncertainty.sensitivity.degrees.joint(uncertainty.in_fixed(independent))
             degrees = wishart - rank + 1 if wishart > rank - 1 else np.nan
-            statistic *= degrees / wishart
+            statistic *= degrees / wishart if wishart != np.inf else 1
         elif self._ignores_basis:
             degrees = self._pooled_degrees(independent, rank)
         else:

@@ -357,6 +357,14 @@ class GeneralisedFit(Fitted):
         null_eta, null_variance = np.average([null.fixed_part, effects], axis=1, weights=self.trials)
         return self.family.link_variance(rows, own, null_eta, null_variance)
 
+    @property
+    def residual_slope(self) -> float:
+        rows, eta, own = self._at_modes
+        centre = np.average(eta, weights=self.trials)
+        step = DIFFERENCE * self.prepared.problem.bend
+        down, up = (self.family.link_variance(rows, own, centre + move, eta.var()) for move in (-step, step))
+        return (up - down) / (2 * step)
+
     def _population_rows(self) -> Outcomes:
         """Each row at each node of a rule over the other predictors' noise, with the node's weight in its own."""
         by_term = row_loadings(self.design, self.estimates.roots)
