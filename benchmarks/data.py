@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy import signal
 
 
 def with_response(rng, factors, slopes=()):
@@ -43,6 +44,14 @@ def movers(workers, firms):
     steps *= rng.random(steps.shape) < 1 / 12
     firm = (rng.integers(firms, size=(workers, 1)) + steps.cumsum(axis=1)) % firms
     return with_response(rng, {"g": np.arange(workers).repeat(6), "h": firm.ravel()})
+
+
+def counts_in_time(length):
+    """One series of counts, whose log mean has a latent autoregression."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=length)
+    latent = signal.lfilter([0.3], [1, -0.9], rng.normal(size=length))
+    return pd.DataFrame({"g": 1, "t": np.arange(length), "x": x, "y": rng.poisson(np.exp(0.5 + 0.3 * x + latent))})
 
 
 def herd(animals, generations=10):

@@ -7,12 +7,13 @@ from functools import partial
 
 import sm_crossed as smc
 
-from .data import crossed, herd, movers, nested
+from .data import counts_in_time, crossed, herd, movers, nested
 from .timing import with_peak_memory
 
 TWO = partial(smc.mixedlm, "y ~ x + (1 | g) + (1 | h)")
 BINARY = partial(smc.mixedglm, "(y > 0) ~ x + (1 | g) + (1 | h)", family="binomial")
 THREE = partial(smc.mixedlm, "y ~ x + (x | pupil) + (x | room) + (x | school)")
+SERIES = partial(smc.mixedglm, "y ~ x + ar1(0 + factor(t) | g)", family="poisson")
 
 
 def animal_model(data):
@@ -32,6 +33,8 @@ CASES = {
     "binary": ("The same, with a binary response", lambda: crossed(25_000_000, 160_000, 60_000), BINARY),
     "movers": ("200,000 workers in 20,000 firms, weakly connected", lambda: movers(200_000, 20_000), TWO),
     "movers-5x": ("1,000,000 workers in 100,000 firms", lambda: movers(1_000_000, 100_000), TWO),
+    "series-1x": ("A latent series of 10,000 counts", lambda: counts_in_time(10_000), SERIES),
+    "series-10x": ("A latent series of 100,000 counts", lambda: counts_in_time(100_000), SERIES),
     "pedigree": ("A pedigree of 100,000 animals", lambda: herd(100_000), animal_model),
 }
 

@@ -1,13 +1,17 @@
 """Reduced-rank terms and latent series, against dense derivations on synthetic data."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import optimize, stats
+from scipy import optimize, signal, stats
 from statsmodels.tools.numdiff import approx_hess3
 
 import sm_crossed as smc
+from sm_crossed.design.terms import builder
+from sm_crossed.support import costs
 from tests.helpers import fit
 
 
@@ -77,3 +81,143 @@ def test_a_balanced_reduced_rank_is_principal_components(rank):
 def test_a_wrong_rank_is_refused(term, message):
     with pytest.raises(smc.FormulaError, match=message):
         smc.mixedlm(f"y ~ {term}", survey(0, 4))
+
+
+def correlations(first, second, kernel):
+    distances = abs(first.t.to_numpy()[:, None] - second.t.to_numpy())
+    return kernel(distances) * (first.g.to_numpy()[:, None] == second.g.to_numpy())
+
+
+def series(times, ids, kernel):
+    """Some times are left out and others repeated, in shuffled rows."""
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"g": np.arange(ids).repeat(len(times)), "t": np.tile(times, ids)})
+    data["u"] = np.linalg.cholesky(correlations(data, data, kernel)) @ rng.normal(0, 0.8, len(data))
+    data = data.sample(frac=1.3, replace=True, random_state=0, ignore_index=True)
+    return data.assign(y=rng.normal(data.u, 0.5), count=rng.poisson(np.exp(data.u)), h=rng.integers(0, 6, len(data)))
+
+
+UNEVEN = np.random.default_rng(1).exponential(size=30).cumsum()
+SERIES = {
+    "ou(t | g)": (UNEVEN, 3, lambda rate: lambda distance: np.exp(-rate * distance), 0.3),
+    "ar1(0 + factor(t, levels = 0:209) | g)": (np.arange(210), 1, lambda cor: lambda lag: cor**lag, -0.7),
+}
+
+
+@pytest.mark.parametrize("term", SERIES)
+def test_a_linear_series_is_the_gaussian_process_and_forecasts_as_that(term):
+    times, ids, kernel, truth = SERIES[term]
+    data = series(times, ids, kernel(truth))
+    found = fit(f"y ~ {term}", data, reml=False)
+
+    def covariance(values):
+        return values[0] ** 2 * correlations(data, data, kernel(values[1])) + values[2] ** 2 * np.eye(len(data))
+
+    def likelihood(values):
+        root = np.linalg.cholesky(covariance(values))
+        return (
+            stats.norm.logpdf(np.linalg.solve(root, data.y - found.fe_params.item())).sum()
+            - np.log(root.diagonal()).sum()
+        )
+
+    optimum = found.varcorr().sdcor.to_numpy()
+    assert_allclose(found.llf, likelihood(optimum), atol=1e-5)
+    assert all(likelihood(optimum + step) < found.llf for step in 0.003 * np.vstack([np.eye(3), -np.eye(3)]))
+
+    new = (
+        pd.DataFrame({"g": 0, "t": np.append(times[-12:], times[0])})
+        if ids == 1
+        else data[:6].assign(t=[-2, 0.5, 7, 12, 40, times[3]])
+    )
+    across = optimum[0] ** 2 * correlations(new, data, kernel(optimum[1]))
+    precision = np.linalg.inv(covariance(optimum))
+    weights = across @ precision
+    left = 1 - weights.sum(axis=1)
+    variances = optimum[0] ** 2 - np.vecdot(weights, across) + left**2 / precision.sum()
+    predicted = found.get_prediction(new, random=True)
+    assert_allclose(predicted.predicted_mean, weights @ data.y + left * found.fe_params.item(), atol=1e-5)
+    assert_allclose(predicted.se_mean**2, variances, rtol=1e-4)
+
+
+def test_counts_have_laplaces_likelihood_and_the_units_of_time_change_only_the_rate():
+    times, ids, kernel, truth = SERIES["ou(t | g)"]
+    data = series(times, ids, kernel(truth))
+    found = smc.mixedglm("count ~ ou(t | g)", data, family="poisson").fit(nagq=1)
+    points = data.drop_duplicates(["g", "t"])
+
+    def likelihood(values):
+        root = np.linalg.cholesky(values[1] * correlations(points, points, kernel(values[2])))
+        return laplace(data["count"].to_numpy(), values[0], correlations(data, points, np.logical_not) @ root)
+
+    assert_allclose(found.llf, likelihood(found.params.to_numpy()), atol=1e-5)
+    assert_allclose(
+        found.cov_params(), -np.linalg.inv(approx_hess3(found.params.to_numpy(), likelihood, 1e-3)), rtol=0.01
+    )
+    for rate in found.confint(parameters="rate|g:t").iloc[0]:
+        held = optimize.minimize(lambda two, rate=rate: -likelihood([two[0], np.exp(two[1]), rate]), [0, 0], tol=1e-3)
+        assert 2 * (found.llf + held.fun) == pytest.approx(stats.chi2.ppf(0.95, 1), abs=0.01)
+    dated = found.update(data=data.assign(t=pd.Timestamp("2020") + pd.to_timedelta(7 * data.t, "D")))
+    assert_allclose([dated.llf, *dated.params], [found.llf, *found.params / [1, 1, 7 * 86400]], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("formula", "arguments", "fitting", "border"),
+    [
+        ("y ~ (1 | g)", {}, {}, 0),
+        ("y ~ s(t, k = 4)", {}, {}, 60),
+        ("y ~ 1", {"dispersion": "~ h"}, {"ddf": "kenward-roger"}, 60),
+        ("y ~ h", {}, {"cov_type": "CR2"}, 60),
+        ("count ~ (1 | h)", {"family": "poisson"}, {"nagq": "ep"}, 60),
+    ],
+)
+def test_a_series_answers_as_a_column_for_each_time_does(monkeypatch, formula, arguments, fitting, border):
+    data = series(np.arange(12), 8, lambda lag: 0.6**lag)
+    new = pd.DataFrame({"g": [0, 1, 99], "t": [5, 11, 3], "h": 1})
+
+    def answers():
+        model = (smc.mixedglm if "family" in arguments else smc.mixedlm)(
+            f"{formula} + ar1(0 + factor(t) | g)", data, **arguments
+        )
+        with warnings.catch_warnings(action="ignore", category=smc.SingularFitWarning):
+            found = model.fit(**fitting)
+        predicted = found.get_prediction(new, new_levels="zero").summary_frame()
+        tables = [found.aic, found.coef_table()[["estimate", "se", "df"]], predicted, found.resid_quantile(1)]
+        return np.concatenate([np.ravel(table) for table in tables])
+
+    by_columns = answers()
+    monkeypatch.setattr(builder, "is_series", lambda term, rows: term.structure == "ar1")
+    monkeypatch.setattr(costs, "WIDEST_CHAIN_BORDER", border)
+    assert_allclose(answers(), by_columns, rtol=3e-3, atol=1e-3)
+
+
+def test_a_long_series_is_simulated_forecast_and_imputed_with_its_correlation():
+    rng = np.random.default_rng(0)
+    y = signal.lfilter([0.6], [1, -0.8], rng.normal(size=1500)) + rng.normal(0, 0.3, 1500)
+    data = pd.DataFrame({"g": 1, "t": 5 * np.arange(1500), "y": np.where(np.arange(1500) % 10 == 5, np.nan, y)})
+    found = fit("y ~ ar1(0 + factor(t) | g)", data)
+    sd, cor, _ = found.varcorr().sdcor
+    draws = found.simulate(20, seed=1).reindex(data.index) - found.fe_params.item()
+    assert np.nanmean(draws * draws.shift(2)) == pytest.approx((sd * cor) ** 2, rel=0.1)
+
+    later = found.predict(pd.DataFrame({"g": 1, "t": 5 * np.array([1499, 1502])}), random=True) - found.fe_params.item()
+    assert later[1] == pytest.approx(later[0] * cor**3, rel=1e-5)
+    with pytest.raises(smc.DataError, match="nor whole steps"):
+        found.predict(pd.DataFrame({"g": [1], "t": [7502]}), random=True)
+
+    gaps = data[data.y.isna()]
+    expected = found.get_prediction(gaps, random=True)
+    imputed = np.array([table.y[gaps.index] for table in found.impute(4, 1)])
+    assert np.std((imputed - expected.predicted_mean) / expected.se_obs) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("term", "message"),
+    [
+        ("ou(t + h | g)", "the one variable that holds the time"),
+        ("ou(factor(t) | g)", "needs numbers or dates"),
+        ("ou(g | g:h)", "has one time"),
+    ],
+)
+def test_a_series_without_times_is_refused(term, message):
+    with pytest.raises(smc.CrossedError, match=message):
+        smc.mixedlm(f"y ~ {term}", series(np.arange(5), 3, lambda lag: 0.5**lag))

@@ -85,13 +85,13 @@ class ParamsLayout:
             row = sd.row
             for column in range(row if has_covariances else 0):
                 entries.append(Entry(f"{prefix}{names[column]} x {names[row]} Cov", position, row, column))
-            sharing = [names[column] for column in np.flatnonzero(sd.entries.diagonal())]
+            sharing = [names[column] for column in np.flatnonzero(sd.entries.diagonal()[: len(names)])]
             name = structure.groups[row] if structure.groups and len(sharing) > 1 else " = ".join(sharing)
             entries.append(Entry(f"{prefix}{name} Var", position, row, row))
         if structure.shares_correlations:
             for index, name in enumerate(structure.correlation_names(names)):
-                which = name.removeprefix("cor").replace("_", " ")
-                entries.append(Entry(f"{prefix}{structure.name}{which} Corr", position, None, None, index))
+                which = " Rate" if name == "rate" else name.removeprefix("cor").replace("_", " ") + " Corr"
+                entries.append(Entry(f"{prefix}{structure.name}{which}", position, None, None, index))
         return entries
 
     @cached_property
@@ -114,7 +114,14 @@ class ParamsLayout:
         return [label if entry.row is None else f"{label}/scale" for entry, label in pairs]
 
     def cov_re(self, covariances: Sequence[Floats]) -> Floats:
-        return block_diag(np.empty((0, 0)), *(covariances[position] for position in self.in_cov_re))
+        return block_diag(
+            np.empty((0, 0)), *(self._among_effects(covariances, position) for position in self.in_cov_re)
+        )
+
+    def _among_effects(self, covariances: Sequence[Floats], position: int) -> Floats:
+        """Of a series, that is its variance alone."""
+        size = len(self.parts[position].names)
+        return covariances[position][:size, :size]
 
     def vcomp(self, covariances: Sequence[Floats]) -> Floats:
         return np.array([covariances[position][0, 0] for position in self.in_vcomp])
@@ -126,6 +133,8 @@ class ParamsLayout:
     def split(self, cov_re: Floats, vcomp: Floats) -> list[Floats]:
         """Each term's covariance, from the two that statsmodels has."""
         self._check_whole()
+        if any(part.grouping.series for part in self.parts):
+            raise CrossedError("cov_re leaves out how a series is correlated over time. Pass a vector such as params.")
         cov_re = np.asarray(cov_re, dtype=float)
         vcomp = np.asarray(vcomp, dtype=float)
         if cov_re.size != len(self.re_names) ** 2 or vcomp.size != len(self.in_vcomp):
@@ -149,7 +158,8 @@ class ParamsLayout:
         for entry in self.entries:
             covariance = covariances[entry.position]
             if entry.row is None:
-                values.append(self.structures[entry.position].correlations(covariance[None])[0, entry.correlation])
+                structure = self.structures[entry.position]
+                values.append(structure.reported(structure.correlations(covariance[None]))[0, entry.correlation])
             else:
                 values.append(covariance[entry.row, entry.column])
         return np.array(values)
@@ -175,7 +185,9 @@ class ParamsLayout:
             np.fill_diagonal(lower, columns.T @ columns @ lower.diagonal())
             covariance = lower @ lower.T if use_sqrt else lower + np.tril(lower, -1).T
             if shared:
-                covariance = structure.assemble(structure.variances(covariance[None]), np.array([shared]))[0]
+                covariance = structure.assemble(
+                    structure.variances(covariance[None]), structure.unreported(np.array([shared]))
+                )[0]
             covariances.append(covariance)
         return covariances
 
@@ -188,9 +200,11 @@ class ParamsLayout:
             if entry.row is not None:
                 rows.append(change[:, entry.row, entry.column])
                 continue
-            parameters = self.structures[entry.position].parameters(self.parts[entry.position].names, covariance)
+            structure = self.structures[entry.position]
+            slope = structure.unreported_slope(structure.reported(structure.correlations(covariance[None]))).flat[0]
+            parameters = structure.parameters(self.parts[entry.position].names, covariance)
             shared = [parameter for parameter in parameters if parameter.kind == "correlation"][entry.correlation]
-            rows.append(_correlation_change(covariance, change, shared.row, shared.column))
+            rows.append(_correlation_change(covariance, change, shared.row, shared.column) / slope)
         return np.reshape(rows, (len(rows), len(directions[0])))
 
 

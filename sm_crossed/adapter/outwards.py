@@ -76,6 +76,8 @@ def to_stock(design: Design, reml: bool) -> MixedLM:
     if design.weights is not None or design.offset is not None:
         raise CrossedError(f"statsmodels' MixedLM has no {'weights' if design.weights is not None else 'offset'}.")
     for name, grouping in recipe.groupings.items():
+        if grouping.series:
+            raise CrossedError(f"statsmodels' MixedLM has no latent series, as {name!r} is here.")
         if grouping.relatedness is not None:
             raise CrossedError(f"statsmodels' MixedLM has no known covariance among levels, as {name!r} has here.")
     main = _main_term(design, groups)

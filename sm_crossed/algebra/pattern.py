@@ -2,24 +2,30 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import product
+from typing import cast
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import SuperLU, splu
 
 from ..covariance import Structure, spectrum
+from ..covariance.structure import LEAST_VARIANCE
 from ..support import costs
 from ..support.basis import Basis, orthonormalise
 from ..support.blocks import stacked, with_equal_rows
 from ..support.types import Floats, Indices, record
 from .cholesky.fronts import Fronts
 from .plan import Factor, PerLevel, Plan, sum_levels
+from .series import SeriesRelation
 from .sparse_products import Summation
 
 # A related level is known about as well as if it had this many times its rows.
 RELATIVES = 8
 # A step that gains less deviance than this moves no estimate by 0.5% of its standard error.
 SAMPLED_TOLERANCE = 2e-5
+# A series often leaves the residuals no variance. This stops a search along that tail before rounding takes over.
+SERIES_TOLERANCE = 2e-7
 # And this, by 0.03%.
 COSTLY_TOLERANCE = 1e-7
 
@@ -43,10 +49,23 @@ class Relation:
         unit = mean_variance**0.5
         return cls(root * unit, order, unit)
 
+    def at(self, covariance: Floats) -> "Relation":
+        """It is the same whatever the term's Σ is."""
+        return self
+
+    @property
+    def whitening(self) -> sparse.csr_array:
+        """R, with a column for each level in its own order."""
+        return self.root[:, np.argsort(self.order)]
+
+    @property
+    def links(self) -> sparse.csr_array:
+        return self.precision
+
     @cached_property
     def precision(self) -> sparse.csr_array:
         """A⁻¹ (levels × levels)."""
-        by_level = self.root[:, np.argsort(self.order)]
+        by_level = self.whitening
         if by_level.nnz > len(self.order) ** 2 / 10:  # From a dense A.
             by_level = by_level.toarray()
         return sparse.csr_array(by_level.T @ by_level)
@@ -86,7 +105,7 @@ class RandomEffects:
     values: Floats
     structure: Structure
     basis: Basis | None = None
-    relation: Relation | None = None
+    relation: Relation | SeriesRelation | None = None
 
 
 @record
@@ -104,12 +123,21 @@ class ScaledTerm:
     places: Indices
     noise: float
     gram: Floats
-    relation: Relation | None = None
+    relation: Relation | SeriesRelation | None = None
+
+    @property
+    def size(self) -> int:
+        """The number of a level's effects that rows can have."""
+        return 1 if isinstance(self.relation, SeriesRelation) else self.structure.size
+
+    @property
+    def used_places(self) -> Indices:
+        return self.places[:, : self.size]
 
     @property
     def effect_transform(self) -> Floats:
         """Takes a level's effects to the data's units, as `transform` takes a root of Σ."""
-        return self.transform * self.relation.unit if self.relation else self.transform
+        return self.transform[: self.size, : self.size] * (self.relation.unit if self.relation else 1)
 
 
 @record
@@ -171,17 +199,30 @@ class Pattern:
         return levels
 
     @cached_property
-    def relations(self) -> list[Relation | None]:
+    def relations(self) -> list[Relation | SeriesRelation | None]:
         """For each stage, the covariance among its levels, if they are related."""
         by_column = {term.columns.start: term.relation for term in self.terms}
         return [by_column.get(stage.slots[0].columns.start) for stage in self.plan.stages]
 
+    def relations_at(self, covariance: Floats) -> list[Relation | SeriesRelation | None]:
+        """Under one Σ."""
+        pairs = zip(self.plan.stages, self.relations, strict=True)
+        return [relation and relation.at(covariance[stage.own_columns, stage.own_columns]) for stage, relation in pairs]
+
+    @cached_property
+    def series(self) -> list[ScaledTerm]:
+        return [term for term in self.terms if isinstance(term.relation, SeriesRelation)]
+
     @cached_property
     def later_prior(self) -> sparse.csr_array:
-        """For an iterative plan, the precision that the later effects would have if Σ were I."""
+        """For an iterative plan, the precision that the later effects would have if Σ were I, or a series' links."""
+        return self.prior_of([relation and relation.links for relation in self.relations[self.plan.eliminated :]])
+
+    def prior_of(self, precisions: Sequence[sparse.csr_array | None]) -> sparse.csr_array:
+        """From that among each later stage's levels, or None where they are independent."""
         parts = [
-            sparse.kron(relation.precision if relation else sparse.eye_array(stage.nodes), sparse.eye_array(stage.size))
-            for stage, relation in zip(self.plan.later_stages, self.relations[self.plan.eliminated :], strict=True)
+            sparse.kron(sparse.eye_array(stage.nodes) if own is None else own, sparse.eye_array(stage.size), "csr")
+            for stage, own in zip(self.plan.later_stages, precisions, strict=True)
         ]
         return sparse.block_diag(parts, format="csr")
 
@@ -198,7 +239,7 @@ class Pattern:
             return SAMPLED_TOLERANCE
         is_costly = self.plan.solver == "auto" and self.expected_seconds > costs.UNNOTICED_SECONDS
         # The second is about six digits of the worst determined variance.
-        return max(COSTLY_TOLERANCE * is_costly, 1e-11 * self.levels.min())
+        return max(COSTLY_TOLERANCE * is_costly, SERIES_TOLERANCE * bool(self.series), 1e-11 * self.levels.min())
 
     @property
     def expected_seconds(self) -> float:
@@ -247,17 +288,44 @@ class Pattern:
         """Vectors by stage as one array (batch × effects × columns)."""
         return np.concatenate([stacked(part) for part in parts], axis=1)
 
-    def related(self, parts: Sequence[Floats]) -> Sequence[Floats]:
-        """Vectors by stage, with each related factor's part multiplied by the covariance A among its levels."""
-        if not any(self.relations):
-            return parts
-        pairs = zip(parts, self.relations, strict=True)
-        return [_across_levels(relation.times, part) if relation else part for part, relation in pairs]
+    def related(self, parts: Sequence[Floats], covariance: Floats) -> Sequence[Floats]:
+        """Vectors by stage, with each related factor's part multiplied by the covariance A among its levels.
 
-    def along(self, matrix: Floats, parts: Sequence[Floats]) -> list[Floats]:
-        """Vectors by stage, times the covariance that the effects would have if Σ were `matrix`."""
-        pairs = zip(self.plan.stages, self.related(parts), strict=True)
+        A series has its `SeriesRelation.related` instead, under this batch of Σ.
+        """
+        found = list(parts)
+        for index, (stage, relation) in enumerate(zip(self.plan.stages, self.relations, strict=True)):
+            if isinstance(relation, SeriesRelation):
+                blocks = covariance[:, stage.own_columns, stage.own_columns]
+                members = range(max(len(blocks), len(parts[index])))
+                own = [(blocks[member % len(blocks)], parts[index][member % len(parts[index])]) for member in members]
+                found[index] = np.array([relation.at(block).related(scores) for block, scores in own])
+            elif relation:
+                found[index] = _across_levels(relation.times, parts[index])
+        return found
+
+    def along(self, matrix: Floats, parts: Sequence[Floats], around: Floats | None = None) -> list[Floats]:
+        """Vectors by stage, times the effects' covariance if Σ is `matrix`, or its change if that is one `around` Σ."""
+        pairs = zip(self.plan.stages, self.related(parts, matrix if around is None else around), strict=True)
         return [PerLevel(stage, matrix).times(part) for stage, part in pairs]
+
+    def bending(self, directions: Floats, left: Floats, right: Floats, covariance: Floats) -> Floats:
+        """tr(`left`′ C″ `right`) along each pair of `directions`, for the effects' covariance C. Only a series bends.
+
+        The vectors are batch × effects × columns, and the result is batch × θ × θ.
+        """
+        total = np.zeros((len(left), directions.shape[1], directions.shape[1]))
+        for term, member in product(self.series, range(len(left))):
+            block = covariance[member % len(covariance), term.columns, term.columns]
+            relation = cast(SeriesRelation, term.relation).at(block)
+            points = term.places[:, 0]
+            bend = np.vdot(left[member, points], relation.derivatives_times(right[member, points], 3)[2])
+            changes = directions[member % len(directions), :, term.columns.start, term.columns] @ [
+                -relation.persistence,
+                1,
+            ]
+            total[member] += bend * np.outer(changes, changes) / max(block[0, 0], LEAST_VARIANCE)
+        return total
 
     def by_level(self, parts: Sequence[Floats]) -> list[Floats]:
         """Vectors by stage, as an array for each of `Plan.slots` (batch × levels × width × columns)."""
@@ -271,9 +339,9 @@ class Pattern:
     def effect_rows(self, position: int) -> sparse.csr_array:
         """A term's effects in the data's units as combinations of the engine's, with a level's rows together."""
         term = self.terms[position]
-        levels, size = term.places.shape
+        levels, size = term.used_places.shape
         values = np.tile(term.effect_transform.ravel(), levels)
-        columns = np.repeat(term.places, size, axis=0).ravel()
+        columns = np.repeat(term.used_places, size, axis=0).ravel()
         return with_equal_rows(values.reshape(-1, size), columns, self.effects)
 
     def draw_effects(self, covariance: Floats, normal: Floats) -> Floats:
@@ -283,7 +351,8 @@ class Pattern:
             axes, sds = spectrum(covariance[0, term.columns, term.columns])
             # The symmetric root does not depend on the signs that LAPACK gives the axes.
             own = normal[:, term.places] @ (axes * sds @ axes.T)  # draws × levels × size
-            effects[:, term.places] = _across_levels(term.relation.correlate, own) if term.relation else own
+            relation = term.relation and term.relation.at(covariance[0, term.columns, term.columns])
+            effects[:, term.places] = _across_levels(relation.correlate, own) if relation else own
         return effects
 
 
@@ -354,6 +423,8 @@ def _condition(term: RandomEffects, root_weights: Floats | None) -> tuple[Floats
     weighted = term.values if root_weights is None else term.values * root_weights[:, None]
     gram = (weighted.T @ weighted if structure.size > 1 else np.full((1, 1), np.vdot(weighted, weighted))) / rows
     mean_squares = structure.variances(gram) @ structure.variance_of_column
+    if isinstance(term.relation, SeriesRelation):
+        mean_squares = np.full(2, gram[0, 0])
     # A point in time that no row has keeps its column.
     scales = np.where(mean_squares > 0, mean_squares, 1) ** -0.5
     return np.diag(scales), gram * np.outer(scales, scales), term.values * scales

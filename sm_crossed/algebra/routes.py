@@ -14,6 +14,7 @@ from ..support import costs
 from ..support.blocks import with_equal_rows
 from ..support.limits import fits_in_memory, limited_threads
 from ..support.types import Floats, Indices, Mask
+from .cholesky.chain import chain_fronts
 from .cholesky.fronts import affordable_fronts
 from .pattern import Effort, Pattern, RandomEffects, build_pattern, factors_of
 from .plan import Factor, Panels, Plan, Slots, Stage
@@ -203,6 +204,9 @@ def _chain_budget(plan: Plan, factors: Sequence[Factor]) -> float:
 def _with_cholesky(pattern: Pattern, linked: Indices | None, most_seconds: float) -> Pattern:
     """The pattern with a sparse Cholesky factor for every step, or as it is if that would take longer than given."""
     assert pattern.summation
+    is_chain = len(pattern.series) == 1 and not pattern.plan.eliminated and (linked is None or linked.shape[1] == 1)
+    if is_chain and (chain := chain_fronts(pattern.series[0].places, pattern.effects)):
+        return replace(pattern, effort=Effort(fronts=chain, exact_traces=True, is_refined=True))
     if linked is None or linked.shape[1] == 1:
         products = pattern.summation.products(None)
     else:  # The factor is planned as if each set were one row.

@@ -30,7 +30,7 @@ class StructureKind:
     shares_correlations: ClassVar[bool] = False
     # Whether its correlations depend on the distance between times, so that their order and any gaps matter.
     is_ordered: ClassVar[bool] = False
-    # Whether that distance may be any number. Such times are not columns, so only residuals can have them.
+    # Whether that distance may be any number. Such times are not columns.
     is_continuous: ClassVar[bool] = False
     # The other structures that are special cases of it.
     special_cases: ClassVar[tuple[str, ...]] = ()
@@ -49,7 +49,7 @@ class StructureKind:
 
 
 class ContinuousTime(StructureKind):
-    """`ou`, whose correlation is `residual.OrnsteinUhlenbeck`."""
+    """`ou`, which is `residual.OrnsteinUhlenbeck` for residuals and `series.DecayingChain` for a random term."""
 
     name = "ou"
     homogeneous_choices = (True,)
@@ -160,6 +160,16 @@ class Structure(StructureKind, ABC):
         if self.is_free:
             found.sort(key=lambda parameter: (parameter.column, parameter.row))
         return found
+
+    def reported(self, correlations: Floats) -> Floats:
+        """Correlations as users know them. They are themselves, unless they stand for a rate."""
+        return correlations
+
+    def unreported(self, values: Floats) -> Floats:
+        return values
+
+    def unreported_slope(self, values: Floats) -> Floats:
+        return np.ones(np.shape(values))
 
     def shown_correlations(self, row: int) -> Sequence[int]:
         """The columns whose correlations with `row` a table shows."""

@@ -145,12 +145,15 @@ class Design:
         It is for work that takes levels to be independent, and refuses those that are not.
         """
         for name, grouping in self.recipe.groupings.items():
-            if grouping.relatedness is not None:
+            if grouping.relatedness is not None and not grouping.series:
                 raise CrossedError(f"This needs independent levels, but those of {name!r} have a known covariance.")
-        return {name: self.codes_of(grouping) for name, grouping in self.recipe.factors.items()}
+        return {name: self.codes_of(grouping) for name, grouping in self.recipe.factors.items() if not grouping.series}
 
     def codes_of(self, grouping: Grouping) -> Indices:
-        """Each row's level of a factor, or of the residual structure's ids."""
+        """Each row's level of a factor, or of the ids of a series or of the residual structure."""
+        for points in self.recipe.groupings.values():
+            if points.series and points.series.axis.ids is grouping:
+                return points.series.ids[self.codes_of(points)]
         if grouping.name not in self.recipe.groupings and self.residual is not None:
             return self.residual.ids
         if grouping.membership is not None:

@@ -30,6 +30,8 @@ def as_written(part: GroupedTerm, recipe: Recipe) -> Written:
     """The term as it was fitted, without any effect whose columns the data left out."""
     if part.term is None:
         return part.component
+    if part.grouping.series:
+        return part.term
     term = replace(part.term, terms=_terms_with_columns(part, recipe))
     # `free` may have removed correlations that were written.
     return term if STRUCTURES[part.structure].is_correlated else replace(term, structure=part.structure)

@@ -166,10 +166,10 @@ class Recipe:
 
     @property
     def factors(self) -> dict[str, Grouping]:
-        """The grouping factors, then the ids of a residual structure if they are not among those."""
-        if self.residual is None or self.residual.ids.name in self.groupings:
-            return self.groupings
-        return {**self.groupings, self.residual.ids.name: self.residual.ids}
+        """The grouping factors, then the ids of any series and of a residual structure that are not among those."""
+        others = [grouping.series.axis.ids for grouping in self.groupings.values() if grouping.series]
+        others += [self.residual.ids] if self.residual else []
+        return self.groupings | {ids.name: ids for ids in others if ids.name not in self.groupings}
 
     def grouping(self, name: str) -> Grouping:
         for grouping in self.groupings.values():

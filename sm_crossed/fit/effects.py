@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import NoReturn
 
 import numpy as np
@@ -11,8 +12,10 @@ from ..algebra.factorisation import Factorisation
 from ..algebra.pattern import Pattern, RandomEffects, Relation, factors_of
 from ..algebra.plan import Plan
 from ..algebra.routes import SOLVERS, idle_pattern, routed_pattern
+from ..algebra.series import SeriesRelation
 from ..design.assembly import Design
 from ..design.recipe import Recipe
+from ..design.tables.relatedness import Relatedness
 from ..design.terms.predictors import MEAN, GroupedTerm, times_term
 from ..support import costs, limits
 from ..support.display import progress
@@ -28,14 +31,18 @@ def effects_of(design: Design) -> list[RandomEffects]:
     relations = {
         name: Relation.of(known.root, known.order, float(known.variances.mean()))
         for name, grouping in design.recipe.groupings.items()
-        if (known := grouping.relatedness) is not None
+        if isinstance(known := grouping.relatedness, Relatedness)
     }
     effects = []
     for part, rows in zip(design.recipe.random_terms, design.random_rows, strict=True):
         name = part.grouping.name
         levels = len(part.grouping)
         structure = part.covariance_structure
-        effects.append(RandomEffects(name, rows.codes, levels, rows.values, structure, rows.basis, relations.get(name)))
+        term = RandomEffects(name, rows.codes, levels, rows.values, structure, rows.basis, relations.get(name))
+        if series := part.grouping.series:
+            values = np.pad(rows.values, ((0, 0), (0, 1)))
+            term = replace(term, values=values, relation=SeriesRelation(series.structure, series.gaps))
+        effects.append(term)
     return effects
 
 
@@ -67,6 +74,8 @@ def pattern_of(
     effects = effects_of(design)
     if not effects:
         return idle_pattern(len(design))
+    if any(isinstance(term.relation, SeriesRelation) for term in effects):
+        solver = "exact"  # Its derivatives need entries of the inverse that only a sparse Cholesky factor gives.
     count = sum(term.structure.parameter_count for term in effects)
     limits.require_at_most(count, limits.COVARIANCE_PARAMETERS, "The random part", "variances and covariances")
     pattern = routed_pattern(effects, solver, root_weights, linked, lambda plan: _require_memory(plan, effects, design))
@@ -121,9 +130,9 @@ def hidden_variances(
 ) -> str | None:
     """A sentence on the columns of Σ that have part in a change which no response could detect, if there are any."""
     names = [
-        str(part) if part.in_population_mean else f"{name} by {part.grouping.name}"
+        str(part) if part.in_population_mean or part.grouping.series else f"{name} by {part.grouping.name}"
         for part, term in zip(parts, pattern.terms, strict=True)
-        for name, unknown in zip(part.names, is_hidden[term.columns], strict=True)
+        for name, unknown in zip(part.names, is_hidden[term.columns], strict=False)
         if unknown
     ]
     if not names:
@@ -170,7 +179,7 @@ class Posterior:
 
     def term_modes(self) -> list[Floats]:
         """Each term's modes (levels × columns), in the data's units."""
-        return [self.modes[term.places] @ term.effect_transform.T for term in self.pattern.terms]
+        return [self.modes[term.used_places] @ term.effect_transform.T for term in self.pattern.terms]
 
     def effect_rows(self, position: int) -> sparse.csr_array:
         """A term's effects in the data's units, as combinations of the pattern's. A level's rows are together."""
@@ -182,7 +191,7 @@ class Posterior:
         values = []
         for position, (codes, columns) in terms.items():
             term = self.pattern.terms[position]
-            places.append(term.places[np.maximum(codes, 0)].reshape(count, codes.shape[1] * term.places.shape[1]))
+            places.append(term.used_places[np.maximum(codes, 0)].reshape(count, codes.shape[1] * term.size))
             values.append(np.nan_to_num(times_term(columns, term.effect_transform)) * (codes >= 0))
         indices = np.hstack(places)
         pointers = np.arange(count + 1) * indices.shape[1]
@@ -199,4 +208,4 @@ class Posterior:
 
     def variances(self, position: int) -> Floats:
         """Those of a term's effects (levels × columns)."""
-        return self.covariances(self.effect_rows(position)).reshape(self.pattern.terms[position].places.shape)
+        return self.covariances(self.effect_rows(position)).reshape(self.pattern.terms[position].used_places.shape)

@@ -9,9 +9,13 @@ from scipy.linalg import solve_triangular
 
 from ..algebra.pattern import Pattern
 from ..covariance import Structure
+from ..covariance.series import DecayingChain
 from ..design.assembly import Design
 from ..design.terms.predictors import GroupedTerm, times_term
 from ..support.types import Floats, record
+
+# In a typical gap between a series' times, rates of decay beyond these are as good as none and as good as infinite.
+RATES = (1e-6, 1e6)
 
 
 @record
@@ -208,6 +212,12 @@ def structure_parameters(
         if entry.kind == "sd":
             rows.append(Parameter(name, "random", "sd", estimate, 0.7 / levels**0.5, place, sampling[row, row] ** 0.5))
             continue
+        if isinstance(structure, DecayingChain):  # A rate is searched for as an SD is, on the scale of its log.
+            rate = float(structure.reported(np.array(estimate)))
+            slowest, fastest = np.array(RATES) / structure.step
+            rate_row = Parameter(name, "random", "sd", rate, 3 / levels**0.5, place, slowest)
+            rows.append(replace(rate_row, highest=fastest))
+            continue
         # Columns far from zero have a correlation near ±1 whatever the data say.
         room = 1 - sampling[row, column] ** 2 / (sampling[row, row] * sampling[column, column])
         error = max(1 - np.nan_to_num(estimate) ** 2, 0.2 * room) / levels**0.5
@@ -231,5 +241,6 @@ def random_values(parameters: Sequence[Parameter], pattern: Pattern, covariance:
     values = np.empty((len(covariance), len(parameters)))
     for index, parameter in enumerate(parameters):
         position, row, column = parameter.place
-        values[:, index] = entry_values(blocks[position], row, column)
+        found = entry_values(blocks[position], row, column)
+        values[:, index] = found if row == column else pattern.terms[position].structure.reported(found)
     return values

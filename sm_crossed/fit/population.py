@@ -9,6 +9,7 @@ import pandas as pd
 
 from ..algebra.pattern import Pattern
 from ..covariance import ReducedRank
+from ..covariance.series import DecayingChain
 from ..design.assembly import Design
 from ..design.recipe import Recipe
 from ..design.terms.predictors import MEAN, GroupedTerm
@@ -221,13 +222,15 @@ def _root(part: GroupedTerm, sds: Any, correlations: Any) -> Floats:
             value = next((sds[spelling] for spelling in spellings if spelling in sds), None)
         if value is None:
             raise CrossedError(f"sd needs {spellings[0]!r} by {group}. Give 0 for an effect that does not vary.")
-        variances[column] = number(value, f"The SD of {spellings[0]} by {group}", 0) ** 2
+        variances[column:] = number(value, f"The SD of {spellings[0]} by {group}", 0) ** 2  # A series has one name.
     shared = structure.variances(np.diag(variances)[None])
     if not np.allclose(shared @ structure.variance_of_column, variances):
         raise CrossedError(f"In {part} some effects share one SD, but sd gives them different ones.")
 
     values = np.zeros(len(structure.correlation_entries))
-    if isinstance(correlations, Mapping):
+    if isinstance(structure, DecayingChain):
+        values[:] = structure.unreported(np.array(number(correlations, f"For {part}, cor gives the rate, which", 0)))
+    elif isinstance(correlations, Mapping):
         for pair, value in correlations.items():
             if place := _pair_in(part, pair):
                 values[structure.correlation_entries[:, *place]] = number(value, f"The correlation of {pair}", -1, 1)

@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+from ..algebra.series import SeriesRelation
 from ..support.types import Floats, record
 from .effects import Posterior, threads_for
 from .uncertainty import Uncertainty
@@ -58,7 +59,7 @@ class StandardEffects:
         """For each term, what standardises one level's effects in the pattern's units (rank × size)."""
         found = []
         for term, root in zip(self.posterior.pattern.terms, self.roots, strict=True):
-            axes, sds, _ = np.linalg.svd(np.linalg.solve(term.transform, root))
+            axes, sds, _ = np.linalg.svd(np.linalg.solve(term.transform, root)[: term.size], full_matrices=False)
             varies = sds > LEAST_SD * np.sqrt(term.noise * self.posterior.scale)
             found.append((axes[:, varies] / sds[varies]).T)
         return found
@@ -68,10 +69,9 @@ class StandardEffects:
         """Each term's, as combinations of the pattern's effects. A level's are together."""
         pattern = self.posterior.pattern
         found = []
-        for term, whitening in zip(pattern.terms, self._whitenings, strict=True):
-            known = term.relation
-            levels = known.root[:, np.argsort(known.order)] if known else sparse.eye_array(len(term.places))
-            own = sparse.eye_array(pattern.effects, format="csr")[term.places.ravel()]
+        for term, root, whitening in zip(pattern.terms, self.roots, self._whitenings, strict=True):
+            levels = term.relation.at(root @ root.T).whitening if term.relation else sparse.eye_array(len(term.places))
+            own = sparse.eye_array(pattern.effects, format="csr")[term.used_places.ravel()]
             found.append(sparse.csr_array(sparse.kron(levels, whitening) @ own))
         return found
 
@@ -108,8 +108,15 @@ class StandardEffects:
         `changes` has those of each term's covariance along independent errors (errors × size × size).
         """
         pulls = []
-        terms = zip(self.posterior.pattern.terms, self._whitenings, self.by_term, changes, strict=True)
-        for term, whitening, rows, change in terms:
+        terms = zip(self.posterior.pattern.terms, self._whitenings, self.by_term, self.roots, changes, strict=True)
+        for term, whitening, rows, root, change in terms:
+            if isinstance(term.relation, SeriesRelation):
+                own = rows[:, term.places[:, 0]] / term.transform[0, 0]  # Standardises effects in the data's units.
+                scores = own.T @ (rows @ self.posterior.modes)
+                pulls.append(
+                    own @ term.relation.at(root @ root.T).related(scores[:, None, None])[..., 0] @ change[:, 0].T
+                )
+                continue
             scaled = whitening @ np.linalg.inv(term.transform)
             modes = (rows @ self.posterior.modes).reshape(len(term.places), len(whitening))
             pulls.append((modes @ scaled @ change @ scaled.T).reshape(len(change), modes.size).T)

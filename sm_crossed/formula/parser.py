@@ -291,8 +291,8 @@ class _Parser:
 
     def structured(self, start: int, stop: int) -> Sum:
         name = self.tokens[start].text
-        if name not in STRUCTURES:
-            ours, option = _MMRM.get(name, (name, ""))
+        if name in _MMRM:
+            ours, option = _MMRM[name]
             # mmrm's arm / id gives each arm parameters of its own.
             inside = re.sub(r"\| (\S+) / ([^\s,]+)", r"| \2, by = \1", spell(self.tokens[start + 2 : stop - 1]))
             argument = f"residual='{ours}({inside}{option})'"
@@ -377,6 +377,10 @@ class _Parser:
             raise self.fault(start, "Before the bar, give the effects that vary: 1, 1 + x or 0 + x.")
         if not groups.is_plain or not groups.terms or groups.intercept is not None:
             raise self.fault(bar + 1, "After the bar, give the grouping factor: g, a:b or a/b.")
+        if structure and kinds()[structure].is_continuous:
+            if [*map(len, effects.terms)] != [1]:
+                raise self.fault(start, "Before the bar, name the one variable that holds the time, as in ou(t | g).")
+            effects = Sum(effects.terms, intercept=False)
         # lme4 names the inner factor of a/b "b:a".
         nested = any(token.text == "/" for token in self.tokens[bar:stop])
         structure = structure or (Diagonal.name if double else Unstructured.name)

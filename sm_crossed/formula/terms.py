@@ -7,7 +7,7 @@ from functools import reduce
 from itertools import accumulate
 from typing import NamedTuple
 
-from ..covariance import STRUCTURES, Unstructured, kinds
+from ..covariance import Unstructured, kinds
 from ..support import limits
 from ..support.errors import FormulaError
 from ..support.types import record
@@ -67,6 +67,7 @@ class BarTerm:
 
     def __str__(self) -> str:
         effects = " + ".join(terms_text(self.terms))
+        effects = effects.removeprefix("0 + ") if kinds()[self.structure].is_continuous else effects
         group = ":".join(self.group)
         if self.structure == Unstructured.name:
             return f"({effects} | {group})"
@@ -205,7 +206,7 @@ def _remove_random(present: tuple[BarTerm, ...], removed: BarTerm) -> tuple[BarT
         if term.identity == removed.identity:
             return present[:index] + present[index + 1 :]
         # (1 + x || g) is short for (1 | g) + (0 + x | g), so either part can go.
-        is_uncorrelated = not STRUCTURES[term.structure].is_correlated
+        is_uncorrelated = not kinds()[term.structure].is_correlated
         is_part = is_uncorrelated and set(term.group) == set(removed.group) and len(removed.terms) == 1
         rest = replace(term, terms=tuple(other for other in term.terms if set(other) != set(removed.terms[0])))
         if is_part and rest != term:

@@ -14,13 +14,16 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.linalg import cg, splu
 
+from ..algebra.series import SeriesRelation
 from ..design.assembly import Design
 from ..design.expressions.inverse import inverse_of
 from ..design.source import SUPPLIED
+from ..design.tables.relatedness import Relatedness
 from ..design.tables.table import Table, plain
 from ..design.tables.values import as_labels, as_numbers
 from ..design.terms.groupings import Grouping
 from ..design.terms.predictors import MEAN, times_term
+from ..design.terms.series import LatentSeries
 from ..fit.fitted import Fitted, relied_on
 from ..fit.population import Population, Seeds
 from ..fit.response import Evidence, Observed
@@ -206,6 +209,8 @@ class Rows:
     offset: Floats | float
     trials: Floats | None
     terms: list[tuple[Indices, Floats]]
+    # By the name of each series' factor, that series with the points of all these rows.
+    series: dict[str, LatentSeries]
 
     @classmethod
     def of(cls, fit: Fitted, table: Table, column: str) -> "Rows":
@@ -221,13 +226,20 @@ class Rows:
                 )
             conditions = replace(conditions, residual=replace(places, ids=ids))
         terms = []
+        extended = {}
         for position, term in enumerate(recipe.random_terms):
+            if series := term.grouping.series:
+                ids = _with_new_levels(fit, series.axis.ids, recipe.level_codes(series.axis.ids, table), table)
+                times = recipe.variables[series.axis.term.time].on_new_rows(table, recipe.scope)
+                extended[term.grouping.name], codes = series.through(ids, times)
+                terms.append((codes, np.ones(codes.shape)))
+                continue
             codes = recipe.term_codes(term, table)
             terms.append((_with_new_levels(fit, term.grouping, codes, table), cases.columns(position)))
         observed = Observed(
             len(table), conditions, np.arange(len(design)), design.response, design.trials, recipe.random_predictors
         )
-        return cls(observed, cases.fixed, cases.offset, _trials(fit, table, column), terms)
+        return cls(observed, cases.fixed, cases.offset, _trials(fit, table, column), terms, extended)
 
 
 def _with_new_levels(fit: Fitted, grouping: Grouping, codes: Indices, table: Table) -> Indices:
@@ -330,11 +342,17 @@ class Effects:
         terms = zip(fit.recipe.random_terms, rows.terms, fit.estimates.roots, strict=True)
         for term, (codes, columns), factor in sorted(terms, key=lambda one: -len(one[0].grouping)):
             levels = max(len(term.grouping), codes.max() + 1)
-            known = term.grouping.relatedness
+            prior = sparse.eye_array(levels)
+            if isinstance(known := term.grouping.relatedness, Relatedness):
+                prior = known.root[:, np.argsort(known.order)]
+            elif series := rows.series.get(term.grouping.name):
+                covariance = factor @ factor.T
+                prior = SeriesRelation(series.structure, series.gaps).at(covariance).whitening
+                levels, factor = len(series.ids), np.sqrt(covariance[:1, :1])
             places = stacked[predictors.index(term.predictor)].repeat(codes.shape[1]), codes.ravel()
             for values in times_term(columns, factor).reshape(codes.size, -1).T:
                 loadings.append(sparse.csr_array((values, places), (stacked.size, levels)))
-                roots.append(sparse.eye_array(levels) if known is None else known.root[:, np.argsort(known.order)])
+                roots.append(prior)
         every = sparse.hstack(loadings, format="csr")
         blocks = np.split(np.arange(every.shape[1]), np.cumsum([one.shape[1] for one in loadings]))[1:-1]
         is_iterative = bool(blocks) and fit.posterior.pattern.plan.iterative

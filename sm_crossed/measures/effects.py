@@ -10,6 +10,7 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve_triangular
 
 from ..design.recipe import Recipe
+from ..design.tables.relatedness import Relatedness
 from ..design.terms.groupings import Grouping
 from ..design.terms.predictors import GroupedTerm
 from ..fit.fitted import Fitted
@@ -39,6 +40,10 @@ def covariance_table(recipe: Recipe, covariances: Sequence[Floats], residual: fl
         for column, name in distinct_variances(part).items():
             variance = covariance[column, column]
             rows.append((group, name, None, variance, np.sqrt(variance)))
+        if series := part.grouping.series:
+            structure = series.structure
+            value = structure.reported(correlations(covariance)[1, 0])
+            rows.append((group, names[0], structure.correlation_names(names)[0], np.nan, float(value)))
         if part.covariance_structure.is_correlated:
             matrix = correlations(covariance)
             for first, second in combinations(range(len(names)), 2):
@@ -53,9 +58,14 @@ def parts_of(fit: Fitted, grouping: Grouping) -> Iterator[tuple[int, GroupedTerm
     return ((position, part) for position, part in fit.recipe.noise_terms.items() if part.grouping is grouping)
 
 
+def has_variance(fit: Fitted, position: int) -> Mask:
+    """For each of a term's columns."""
+    return fit.covariances[position].diagonal()[: len(fit.recipe.random_terms[position].names)] > 0
+
+
 def conditional_variances(fit: Fitted, position: int) -> Floats:
     """Those of a term's effects (levels × columns), given the response and β."""
-    return np.where(fit.covariances[position].diagonal() > 0, fit.posterior.variances(position), 0)
+    return np.where(has_variance(fit, position), fit.posterior.variances(position), 0)
 
 
 def effect_table(fit: Fitted, groupings: list[Grouping]) -> pd.DataFrame:
@@ -138,6 +148,8 @@ def cullis_reliability(fit: Fitted, grouping: Grouping, effect: str | None) -> f
 
     Over all pairs, the sum of a covariance's variances of differences is a multiple of its trace less its mean row sum.
     """
+    if grouping.series:
+        raise CrossedError(f"The levels of {grouping.name} are points of a series. Use the SDs of ranef().")
     places = {
         name: (position, part.names.index(name)) for position, part in parts_of(fit, grouping) for name in part.names
     }
@@ -156,7 +168,7 @@ def cullis_reliability(fit: Fitted, grouping: Grouping, effect: str | None) -> f
     given_fixed = posterior.covariances(rows).sum() - of_sum.item() / count
     errors = given_fixed + np.sum(response @ fit.estimates.covariance * response)
     spread = count - 1.0
-    if known := grouping.relatedness:
+    if isinstance(known := grouping.relatedness, Relatedness):
         sums = spsolve_triangular(known.root.T.tocsr(), np.ones(count), lower=False)
         spread = known.variances.sum() - sums @ sums / count
     return float(1 - errors / (variance * spread))

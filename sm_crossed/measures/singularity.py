@@ -101,7 +101,9 @@ def singular_note(fit: Fitted) -> str:
 def principal_components(fit: Fitted) -> pd.DataFrame:
     tables = {}
     for name, grouping in fit.recipe.groupings.items():
-        root = block_diag(*(fit.estimates.roots[position] for position, _ in parts_of(fit, grouping)))
+        root = block_diag(
+            *(fit.estimates.roots[position][: len(part.names)] for position, part in parts_of(fit, grouping))
+        )
         sds = np.linalg.svd(root, compute_uv=False) / fit.estimates.scale**0.5
         shares = sds**2 / (sds @ sds or np.nan)
         columns = {"sd": sds, "proportion": shares, "cumulative": shares.cumsum()}

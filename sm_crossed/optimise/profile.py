@@ -116,9 +116,14 @@ class HeldCorrelation(_HeldEntry):
         )
         return gradient / np.sqrt(a * b), hessian / np.sqrt(a * b)
 
+    def rate(self, target: float) -> float:
+        return float(self.block.structure.unreported_slope(np.array(target)))
+
     def restore(self, covariance: Floats, rest: Floats, target: float) -> None:
+        structure = self.block.structure
         own = self.block.of(covariance)
-        own[...] = self.block.structure.with_correlation(own, self.block.transform, self.parameter, target)
+        correlation = float(structure.unreported(np.array(target)))
+        own[...] = structure.with_correlation(own, self.block.transform, self.parameter, correlation)
 
 
 def held_entry(space: Space, position: int, row: int, column: int, weights: Floats | None = None) -> Held:

@@ -31,6 +31,8 @@ COLLINEAR = 1e-11
 MOST_MISFIT = 0.5 - np.log(0.5) - 1
 # A start keeps this share of each variance's sampling noise.
 CLEARANCE = 1e-4
+# A reduced rank's last axis is swapped for each of so many others.
+SWAPPED_AXES = 2
 # Other starts are followed only until it is clear which is best.
 ROUGH_TOLERANCE = 1e-5
 ROUGH_STEPS = 60
@@ -96,6 +98,7 @@ def other_starts(space: Space, optima: Floats, levels: Levels | None, capacity: 
         # This doubt would fall on every member of a batch, and multiply its cost for very little.
         if len(optima) == 1:
             doubts.blocks[:, : len(levels.pattern.terms)] |= _has_few_unequal_levels(levels, capacity >= MOST_STARTS)
+        doubts.swap_axes(levels.gradient)
     most = MOST_STARTS if len(optima) == 1 else MOST_STARTS_IN_BATCH
     doubts.scatter(min(4 + 4 * space.width, most, max(capacity, LEAST_STARTS)))
     return np.concatenate(doubts.starts), np.concatenate(doubts.owners)
@@ -114,8 +117,6 @@ class _Doubts:
         self.blocks = np.zeros((len(optima), len(space.blocks)), dtype=bool)
         for position, block in enumerate(space.blocks):
             self.blocks[:, position] = _hides_correlations(block, block.of(self.covariance))
-            # Too few axes for all of the variation can take up one part of it or another.
-            self.blocks[:, position] |= isinstance(block.structure, ReducedRank)
 
     @cached_property
     def charts(self) -> Charts:
@@ -125,6 +126,27 @@ class _Doubts:
         """Of the blocks that lie in some columns of Σ."""
         firsts = [block.columns.start for block in self.space.blocks]
         return [position for position, first in enumerate(firsts) if columns.start <= first < columns.stop]
+
+    def swap_axes(self, gradient: Floats | None) -> None:
+        """Too few axes can take up one part of the variation or another, so try those that a reduced rank left out.
+
+        That finds nearly all that scattered starts would, in a tenth of their time.
+        """
+        for position, block in enumerate(self.space.blocks):
+            if gradient is None or not isinstance(block.structure, ReducedRank):
+                continue
+            self.blocks[:, position] = False
+            rank = block.structure.rank
+            axes, sds = spectrum(block.of(self.covariance))
+            factor = (axes * sds[:, None])[..., :rank]
+            left_out = axes[..., rank:]
+            wanted = left_out @ spectrum(-left_out.mT @ block.of(gradient) @ left_out)[0]  # The steepest comes first.
+            for axis in range(min(SWAPPED_AXES, wanted.shape[-1])):
+                factor[..., -1] = wanted[..., axis] * sds[:, rank - 1, None]
+                covariance = self.covariance.copy()
+                block.of(covariance)[...] = factor @ factor.mT
+                self.starts.append(self.space.inside(self.space.states(covariance, self.space.rest(self.optima)), 0.05))
+                self.owners.append(np.arange(len(self.optima)))
 
     def check_structure(self, levels: Levels, factor: int) -> None:
         """Doubt a factor whose structure fits badly enough to offer more than one compromise."""

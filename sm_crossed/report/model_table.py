@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ..covariance import kinds
+from ..covariance.series import DecayingChain
 from ..fit.fitted import Fitted, relied_on
 from ..inference.coefficients import coefficient_parts, part_table
 from ..inference.smooths import smooth_table
@@ -233,7 +234,9 @@ def _random_rows(fit: Fitted, shown: Callable[[str], str]) -> Iterator[Row]:
         names = [shown(name) for name in part.names]
         matrix = correlations(covariance)
         for entry in structure.parameters(part.names, covariance):
-            if entry.kind == "correlation":
+            if isinstance(structure, DecayingChain) and entry.kind == "correlation":
+                yield Row("Random effects", f"Rate of decay{suffix}", [float(structure.reported(matrix[1, 0]))])
+            elif entry.kind == "correlation":
                 is_for_all = structure.shares_correlations and not structure.is_ordered
                 pair = (
                     "any two effects" if is_for_all else structure.pair_name(names, sorted([entry.row, entry.column]))

@@ -17,7 +17,14 @@ from ..fit.fitted import Fitted
 from ..inference.means.grid import fitted_column
 from ..inference.regressions import by_group
 from ..measures.autocorrelation import autocorrelations
-from ..measures.effects import coefficient_errors, conditional_variances, correlations, fixed_counterparts, parts_of
+from ..measures.effects import (
+    coefficient_errors,
+    conditional_variances,
+    correlations,
+    fixed_counterparts,
+    has_variance,
+    parts_of,
+)
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices
 from .figures import (
@@ -56,7 +63,7 @@ def _effects(fit: Fitted, grouping: Grouping) -> Effects:
     parts = list(parts_of(fit, grouping))
     names = [name for _, part in parts for name in part.names]
     # A variance of zero can leave modes of rounding error, which a plot would magnify.
-    modes = np.hstack([fit.modes[place] * (fit.covariances[place].diagonal() > 0) for place, _ in parts])
+    modes = np.hstack([fit.modes[place] * has_variance(fit, place) for place, _ in parts])
     return Effects(names, modes, fixed_counterparts(fit, names) @ fit.fixed_effects)
 
 

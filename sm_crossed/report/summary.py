@@ -230,6 +230,9 @@ def _random(fit: Fitted, renamed: Mapping[tuple[int, Any], str]) -> pd.DataFrame
             else:
                 shown = [(each.row, each.column) for each in structure.parameters(part.names) if each.kind != "sd"]
             cells = [f"{matrix[place]:.2f}" for place in shown]
+            if (series := part.grouping.series) and series.axis.structure == "ou":
+                unit = f" a {series.axis.units.removesuffix('s')}" if series.axis.units else ""
+                cells = [f"rate {structure.reported(matrix[1, 0]):.4g}{unit}"]
             if structure.shares_correlations and cells and row <= 1:
                 cells.append(f"({structure.name})")
             labels.append(("" if row else part.grouping.name, renamed.get((position, row), name)))

@@ -42,8 +42,12 @@ class ResultsBase:
         return first
 
     def _factor(self, group: str | None) -> Grouping:
-        """A grouping factor, or the ids of a residual structure."""
+        """A grouping factor, or the ids of a series or of a residual structure."""
         recipe = self._fit.recipe
+        if group in recipe.factors:
+            return recipe.factors[group]
+        if group is None and len(recipe.groupings) == 1 and (series := self._grouping(None).series):
+            return series.axis.ids
         if recipe.residual and (group == recipe.residual.ids.name or not recipe.noise_terms):
             if group not in (None, *recipe.factors):
                 raise CrossedError(

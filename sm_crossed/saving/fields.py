@@ -27,6 +27,7 @@ from ..design.tables.table import Table
 from ..design.tables.values import Labels
 from ..design.terms.groupings import Grouping
 from ..design.terms.predictors import MEAN, FixedTerm, GroupedTerm, Observations, Predictor
+from ..design.terms.series import LatentSeries
 from ..design.terms.smooth_bases import Spline, ThinPlate
 from ..design.terms.smooths import SmoothColumns, SmoothTerm
 from ..design.terms.times import Residual, ResidualRows
@@ -195,6 +196,7 @@ PACKAGE_KINDS = [
     by_fields(Coding, "blocks names"),
     by_fields(Membership, "members weights is_scaled"),
     by_fields(Relatedness, "levels variances root order"),
+    by_fields(LatentSeries, "axis ids times"),
     by_fields(Grouping, "name variables levels cells membership relatedness"),
     by_fields(GroupedTerm, _TERM_FIELDS, name="RandomPart"),
     by_fields(FixedTerm, "coding kept null_space has_thresholds"),

@@ -95,6 +95,7 @@ SPARSE_PAIR = 4e-9  # One multiplication in a product of two sparse matrices.
 GRAPH_ENTRY = 2e-8  # One entry of a large graph, in forming it or in a round of its ordering.
 ASSEMBLED_ENTRY = 1e-7  # Scaling one entry of the remainder, and placing it in its front.
 LOOKUP = 5e-8  # Finding one entry of the inverse.
+WIDEST_CHAIN_BORDER = 60  # With more other effects than this beside a series, dense fronts are quicker.
 FRONT = 1e-4  # Python's share of one front.
 FRONT_ENTRY = 3e-9
 # The remainder is formed if that takes no more than so many multiplications for each entry of the border.

@@ -91,11 +91,13 @@ def has_grid(case):
 
 
 def group_of(case):
+    if case.random.startswith("ou("):
+        return "id:wave"
     return "id" if has_subject_effects(case) else "item"
 
 
 def factor_of(case):
-    return "id" if case.has("residual") else group_of(case)
+    return "id" if case.has("residual") or has_subject_effects(case) else group_of(case)
 
 
 def means(fit, case):
@@ -161,7 +163,9 @@ CALLS = {
     **methods("plot_diagnostics", traits="rows table slow"),
     **methods("plot_ranef", traits="rows slow", works=has_effects),
     **methods("plot_correlation", "id", traits="rows slow", works=lambda case: case.random == SLOPE),
-    **methods("plot_shrinkage", "id", traits="rows slow", works=lambda case: is_linear(case) and "| id" in case.random),
+    **methods(
+        "plot_shrinkage", "id", traits="rows slow", works=lambda case: is_linear(case) and group_of(case) == "id"
+    ),
     "plot_groups": Call(
         lambda fit, case: fit.plot_groups(factor_of(case), "x", levels=case.rows[factor_of(case)][:1]),
         "rows table slow",
@@ -187,7 +191,9 @@ CALLS = {
     "emmeans: sizes": Call(lambda fit, case: fit.emmeans("dose").effect_size(), "rows", is_linear),
     "average": Call(lambda fit, case: [fit.average("dose", "arm").table, fit.average("dose").pairs()], "rows"),
     "average_slopes": Call(lambda fit, case: fit.average_slopes("x").table, "rows"),
-    "reliability": Call(lambda fit, case: fit.reliability(group_of(case)), "rows", has_effects),
+    "reliability": Call(
+        lambda fit, case: fit.reliability(group_of(case)), "rows", lambda case: case.random and "ou(" not in case.random
+    ),
     "plot_acf": Call(lambda fit, case: fit.plot_acf(factor_of(case)), "rows table slow", has_levels),
     "with_predictions": Call(
         lambda fit, case: fit.with_predictions(case.new_rows, **case.values_for(case.new_rows)).predicted

@@ -31,6 +31,8 @@ KINDS = {
     "related": (CROSSED, {"covariances": {"item": KINSHIP}}),
     "reduced": ("rr(x + side | id, d = 1)", {}),
     "ordination": ("rr(x + side | id, d = 2)", {"family": "poisson"}),
+    "latent": ("ou(wave | id)", {}),
+    "drifting": ("ou(wave | id) + (1 | item)", {"family": "poisson"}),
     "members": (MEMBERS, {}),
     "smooth": (f"{SMOOTH} + {ONE}", {}),
     "course": (f"{SMOOTH} + (1 | item)", {"residual": "ar1(visit | id)"}),
@@ -288,6 +290,7 @@ def study(case, rng):
         "item": item,
         "other": (item + 1 + subject % 3) % ITEMS,
         "side": visit % 2,
+        "wave": (visit // 2) ** 2 / 2,
         "share": 0.5 + subject % 4 / 2,
         "arm": np.where(subject % 2, "treated", "control"),
         "dose": np.array(["low", "mid", "high"])[(subject // 2 + visit) % 3],
@@ -303,6 +306,8 @@ def study(case, rng):
     eta = 0.4 * (subject % 2) + 0.3 * (data.x.to_numpy() - 1) + rng.normal(0, 0.6, subjects)[subject]
     if "item" in case.random:
         eta += rng.normal(0, 0.6, ITEMS)[item]
+    if case.random.startswith("ou("):
+        eta += 0.5 * rng.normal(size=(subjects, 3)).cumsum(axis=1)[subject, visit // 2]
     if case.random == SLOPE:
         eta += rng.normal(0, 0.4, subjects)[subject] * (data.x.to_numpy() - 1)
     if SMOOTH in case.random:

@@ -161,6 +161,14 @@ def random_design(case, fit, rows, part="mean"):
     variances = of_predictor(fit.varcorr(), "term1", part)
     for group, effects in of_predictor(fit.ranef(), "term", part).groupby("group", sort=False):
         levels = effects.level.to_numpy()
+        if group == "id:wave":  # A series.
+            ids, visits = np.array([level.split(":") for level in levels]).T
+            visits = visits.astype(float)
+            sd, rate = variances.sdcor[variances.group == group]
+            columns.append((rows.id.to_numpy()[:, None] == ids) & (rows.wave.to_numpy()[:, None] == visits))
+            blocks.append(sd**2 * np.exp(-rate * abs(visits[:, None] - visits)) * (ids[:, None] == ids))
+            modes.append(effects.estimate)
+            continue
         if group.startswith("mm("):
             share = rows.share.to_numpy()[:, None]
             member = share * (rows.item.to_numpy()[:, None] == levels) + (rows.other.to_numpy()[:, None] == levels)

@@ -256,7 +256,7 @@ def fitted_rows_are_predicted_as_new_ones_are(case, fit):
 @check(
     lambda case: (
         has_levels(case)
-        and not (case.vectors or "mm(" in case.random or case.has("covariances"))
+        and not (case.vectors or "mm(" in case.random or "ou(" in case.random or case.has("covariances"))
         and not any("|" in case.arguments[part] for part in case.random_parts)
     )
 )

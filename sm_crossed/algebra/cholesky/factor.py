@@ -110,6 +110,10 @@ class Cholesky:
                 whole[index][own:, own:] = corner
         return panels
 
+    def _entries(self, rows: Indices, columns: Indices) -> Floats:
+        """Of the inverse, or NaN where the factor lacks one."""
+        return self._inverse[self.fronts.locate(rows, columns)]
+
     def row_products(self, left: sparse.csr_array, right: sparse.csr_array) -> Floats:
         """The diagonal of left · inverse · right′."""
         return self.diagonal_blocks(left, right, 1)[:, 0, 0]
@@ -140,7 +144,7 @@ class Cholesky:
             own = counts[chunk]
             pointers = np.append(0, np.cumsum(own))
             partners = np.arange(pointers[-1]) + np.repeat(blocks.indptr[owners[chunk]] - pointers[:-1], own)
-            entries = self._inverse[self.fronts.locate(np.repeat(effects[chunk], own), blocks.indices[partners])]
+            entries = self._entries(np.repeat(effects[chunk], own), blocks.indices[partners])
             parts.append(sparse.csr_array((entries, partners, pointers), (len(chunk), len(values))) @ values)
         return np.concatenate(parts)
 

@@ -17,6 +17,7 @@ from ...support import costs
 from ...support.blocks import block_diagonal, chunks, product
 from ...support.types import Floats
 from ..cholesky.factor import Cholesky
+from ..series import SeriesRelation
 from .probes import Probes
 from .remainder import Remainder
 
@@ -30,9 +31,17 @@ def exact_precisions(remainder: Remainder, cholesky: Cholesky, border_blocks: Fl
         found.append(product(shrinkage, remainder.first_cross - product(border_blocks, shrinkage.mT)))
     left = block_diagonal(remainder.score_blocks)
     right = remainder.net_matrix @ remainder.scaling
-    for stage, span in zip(plan.later_stages, plan.later_spans, strict=True):
-        found.append(cholesky.diagonal_blocks(left[span], right[span], stage.size))
-    return [(blocks + blocks.mT) / 2 for blocks in found]
+    found = [(blocks + blocks.mT) / 2 for blocks in found]
+    for stage, span, relation in zip(plan.later_stages, plan.later_spans, remainder.relations, strict=True):
+        blocks = cholesky.diagonal_blocks(left[span], right[span], stage.size)
+        found.append((blocks + blocks.mT) / 2)
+        if isinstance(relation, SeriesRelation):  # Its blocks' first rows have the parts of M₀ and of M₁.
+            points = remainder.scaling[span][::2]
+            earlier = points[np.arange(stage.nodes) - np.isfinite(relation.gaps)]
+            entries = cholesky.row_products(points, points), cholesky.row_products(points, earlier)
+            slopes = relation.determinant_slopes(remainder.sds[stage.own_columns.start] ** 2, *entries)
+            found[-1][:, 0] += np.outer(slopes, [-relation.persistence, 1])
+    return found
 
 
 class SampledPrecisions:

@@ -37,13 +37,19 @@ class Remainder:
             self.known_log_determinant += pivot.log_determinant[0]
         self.posterior = block_diagonal([self.first_posterior])  # M
 
+        self.covariance = covariance = axes * sds**2 @ axes.T
+        self.relations = pattern.relations_at(covariance)[self.plan.eliminated :]
+        for term in pattern.series:  # Its second effect is in no row, and so may as well be independent of the first.
+            axes, sds = axes.copy(), sds.copy()
+            axes[term.columns, term.columns] = np.eye(2)
+            sds[term.columns] = np.sqrt(covariance.diagonal()[term.columns])
+        self.sds = sds
         root = axes * sds
         inverse_root = axes / sds  # Λ⁻ᵀ
         if not pattern.effort.exact_traces:
             # A probe must mean the same at nearby Σ, and the principal axes can flip or swap.
             root = root @ axes.T
             inverse_root = inverse_root @ axes.T
-        self.relations = pattern.relations[self.plan.eliminated :]
         # Each of these has a stack of blocks (levels × width × width) for each later stage.
         self.own_blocks = self._net_blocks()  # of R
         self.whitening: list[Floats] = []  # L⁻ᵀ
@@ -89,7 +95,10 @@ class Remainder:
         if not any(self.relations):
             return block_diagonal([product(blocks.mT, blocks) for blocks in self.whitening])
         whitening = block_diagonal(self.whitening)
-        return sparse.csr_array(whitening.T @ pattern.later_prior @ whitening)
+        prior = pattern.later_prior
+        if pattern.series:
+            prior = pattern.prior_of([relation and relation.precision for relation in self.relations])
+        return sparse.csr_array(whitening.T @ prior @ whitening)
 
     @cached_property
     def net_matrix(self) -> sparse.csr_array:

@@ -11,6 +11,7 @@ from ...covariance import spectrum
 from ...support import costs
 from ...support.blocks import block_diagonal, chunks
 from ...support.types import Floats
+from ..cholesky.chain import ChainCholesky, ChainFronts
 from ..cholesky.factor import Cholesky
 from ..pattern import Pattern
 from ..sparse_products import SparseProducts
@@ -25,6 +26,7 @@ TOLERANCE = 1e-7
 SOLVE_NOISE = 2e-4
 # Relative to Σ and its sampling noise.
 DIFFERENCE = 3e-7
+CENTRAL_DIFFERENCE = 1e-5
 # A factor's probes times its levels, for the Hessian's traces. Their relative error is at most √(2 / this).
 HESSIAN_SAMPLE = 40_000
 
@@ -44,7 +46,8 @@ class Solver:
 
     @cached_property
     def cholesky(self) -> Cholesky | None:
-        return Cholesky(self.effort.fronts, self.remainder.matrix) if self.effort.fronts else None
+        method = ChainCholesky if isinstance(self.effort.fronts, ChainFronts) else Cholesky
+        return method(self.effort.fronts, self.remainder.matrix) if self.effort.fronts else None
 
     @cached_property
     def probes(self) -> Probes:
@@ -231,19 +234,29 @@ class Iterative:
         return [np.array(blocks) for blocks in zip(*found, strict=True)]
 
     def trace_products(self, directions: Floats) -> Floats:
-        if self._pattern.effort.is_exact_within(costs.UNNOTICED_SECONDS / (directions.shape[1] + 1)):
-            return np.array([self._differenced(*member) for member in zip(self._covariance, directions, strict=True)])
+        is_quick = self._pattern.effort.is_exact_within(costs.UNNOTICED_SECONDS / (directions.shape[1] + 1))
+        if is_quick and not self._pattern.series:
+            return self.determinant_bends(directions)
         return np.array([_probed_trace_products(solver, own) for solver, own in self._members(directions)])
 
+    def determinant_bends(self, directions: Floats) -> Floats:
+        """Minus the Hessian of the log determinant, which is `trace_products` unless the model has a series."""
+        return np.array([self._differenced(*member) for member in zip(self._covariance, directions, strict=True)])
+
     def _differenced(self, covariance: Floats, directions: Floats) -> Floats:
-        """Minus the Hessian of the log determinant, to about five digits, from differences of its exact gradient."""
+        """To about five digits, from differences of the exact gradient."""
         pattern = self._pattern
+        difference = CENTRAL_DIFFERENCE if pattern.series else DIFFERENCE
         scale = covariance.copy()
+        inside = covariance.copy()  # So that no step leaves the positive definite matrices.
         for term in pattern.terms:
-            scale[term.columns, term.columns] += term.noise * term.structure.identity
-        sizes = np.linalg.norm(np.linalg.solve(scale, directions), axis=(1, 2))
-        steps = DIFFERENCE / np.maximum(sizes, 1e-100)
-        inside = covariance + 2 * DIFFERENCE * scale  # So that no step leaves the positive definite matrices.
+            own = term.columns, term.columns
+            if term in pattern.series:  # Its r is a ratio of entries, so steps must be in proportion to those.
+                scale[own] += 1e-3 * covariance[own][0, 0] * term.structure.identity
+            else:
+                scale[own] += term.noise * term.structure.identity
+                inside[own] += 2 * difference * term.noise * term.structure.identity
+        steps = difference / np.maximum(np.linalg.norm(np.linalg.solve(scale, directions), axis=(1, 2)), 1e-100)
 
         def gradient(at: Floats) -> Floats:
             axes = np.zeros(at.shape)
@@ -253,9 +266,13 @@ class Iterative:
             blocks = Solver(pattern, self._products, axes, sds).level_precisions()
             return pattern.level_sums([own[None] for own in blocks])[0]
 
-        base = gradient(inside)
-        changes = [(base - gradient(inside + step * one)) / step for step, one in zip(steps, directions, strict=True)]
-        traces = np.einsum("sij,tij->st", np.array(changes), directions)
+        moves = steps[:, None, None] * directions
+        after = np.array([gradient(inside + move) for move in moves])
+        if pattern.series:  # Where σ² tends to zero, the Hessian is a small difference and needs more digits.
+            changes = (np.array([gradient(inside - move) for move in moves]) - after) / 2
+        else:
+            changes = gradient(inside) - after
+        traces = np.einsum("sij,tij->st", changes, directions) / steps[:, None]
         return (traces + traces.T) / 2
 
     def conditional_products(self, rows: sparse.csr_array, others: sparse.csr_array | None = None) -> Floats:
@@ -323,15 +340,20 @@ def _probed_traces(solver: Solver, index: int, probes: Floats, directions: Float
     """Σ (Az ⊗ eₐ)′ Q (A ⊗ Eₜ) Q (z ⊗ e_b) over the probes z of one stage (parameters × width × width)."""
     pattern = solver.pattern
     width = pattern.plan.stages[index].size
-    relation = pattern.relations[index]
+    covariance = solver.remainder.covariance[None]
+    vectors = np.zeros((1, pattern.effects, probes.shape[1] * width))
+    vectors[0, pattern.plan.starts[index] : pattern.plan.starts[index + 1]] = np.kron(probes, np.eye(width))
 
-    def scores_of(by_level: Floats) -> list[Floats]:
-        vectors = np.zeros((pattern.effects, by_level.shape[1] * width))
-        vectors[pattern.plan.starts[index] : pattern.plan.starts[index + 1]] = np.kron(by_level, np.eye(width))
-        return pattern.by_stage(solver.solve(solver.gram_times(vectors))[0][None])
+    def scores() -> list[Floats]:
+        return pattern.by_stage(solver.solve(solver.gram_times(vectors[0]))[0][None])
 
-    right = scores_of(probes)
-    left = pattern.related(scores_of(relation.times(probes)) if relation else right)
+    right = left = scores()
+    if pattern.relations[index]:  # For a series, both M₀z and M₁z must be in the effect that the rows have.
+        related = pattern.related(pattern.by_stage(vectors), covariance)[index]
+        turned = related.reshape(len(probes), width, -1, width).swapaxes(1, 3)
+        pattern.by_stage(vectors)[index][...] = turned.reshape(related.shape)
+        left = scores()
+    left = list(pattern.related(left, covariance))
     traces = np.zeros((len(directions), width, width))
     for stage, one, other in zip(pattern.plan.stages, left, right, strict=True):
         shape = (stage.nodes, stage.size, -1, width)  # The third axis has the probes.

@@ -23,6 +23,7 @@ from ..tables.values import Labels, Values, as_predictor, factors_among
 from . import components
 from .groupings import Grouping, group_name, grouped_rows, membership_of, required_variables
 from .predictors import MEAN, FixedTerm, GroupedTerm, Predictor
+from .series import is_series, series_grouping
 from .smooths import WHOLE, Smooth, SmoothTerm, as_bar_term, curves_factor, options_of
 from .times import check_not_mmrm_spelling, coding_of, time_factor, with_declared_levels
 from .variances import centred_spellings
@@ -161,7 +162,7 @@ def component_requests(source: Source, formulas: Mapping[str, Sequence[Term]], r
 def term_builder(source: Source, formulas: Formulas, rows: FittedRows) -> "TermBuilder":
     """With the values of every variable that is coded into columns, once it is known that those will fit in memory."""
     wanted = [*formulas.requests, *(component_requests(source, formulas.components, rows) if source.groups else ())]
-    requests = [item for item in wanted if isinstance(item, Request)]
+    requests = [item for item in wanted if isinstance(item, Request) and not is_series(item.term, rows)]
     subjects = {name: "The fixed part" if name == MEAN else f"The {name} formula" for name in formulas.predictors}
     sized = [(subjects[name], formula.fixed, limits.FIXED_COLUMNS) for name, formula in formulas.predictors.items()]
     sized += [("A random term", request.term.terms, limits.RANDOM_COLUMNS) for request in requests]
@@ -227,7 +228,7 @@ class TermBuilder:
         self.codes: dict[str, Indices] = {}
         self.entries: dict[str, Floats] = {}
         self.groupings: dict[frozenset[str], Grouping] = {}
-        requests = [item for item in wanted if isinstance(item, Request)]
+        requests = [item for item in wanted if isinstance(item, Request) and not is_series(item.term, rows)]
         curves = [smooth.factor for own in smooths.values() for smooth in own if smooth.factor]
         requests += [Request(BarTerm((), (factor,))) for factor in curves]
         # A factor takes its name from its intercept's component.
@@ -268,7 +269,19 @@ class TermBuilder:
         offsets = [self.rows.numbers(text, "An offset") for text in (*formula.offsets, *argument)]
         return np.sum(offsets, axis=0) if offsets else None
 
+    def _series(self, request: Request) -> GroupedTerm:
+        term = request.term
+        if request.predictor != MEAN or membership_of(term.group) or group_name(term.group) in self.source.covariances:
+            raise FormulaError(f"The series {term} must be in the mean's formula, with one independent id to a row.")
+        grouping, codes = series_grouping(term, self.rows)
+        grouping = replace(grouping, name=self._unused(grouping.name))
+        self.codes[grouping.name] = codes
+        coding = choose_coding((INTERCEPT,), {})
+        return GroupedTerm(grouping, coding.names, term.structure, True, term, coding, np.arange(1))
+
     def _random(self, item: Wanted) -> GroupedTerm:
+        if isinstance(item, Request) and is_series(item.term, self.rows):
+            return self._series(item)
         if isinstance(item, Request):
             term = self.bar_term(item, self.groupings[frozenset(item.term.group)])
             return replace(term, names=self.source.re_names) if term.origin == "re" and self.source.re_names else term

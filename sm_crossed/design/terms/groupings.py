@@ -31,7 +31,12 @@ class Grouping:
     levels: tuple[pd.Index, ...]
     cells: Indices
     membership: Membership | None = None
-    relatedness: Relatedness | None = None
+    relatedness: Relatedness | Any | None = None
+
+    @property
+    def series(self) -> Any:
+        """The `series.LatentSeries` that relates its levels, if they are points in time."""
+        return None if isinstance(self.relatedness, Relatedness) else self.relatedness
 
     def __len__(self) -> int:
         return len(self.cells)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from ...covariance import STRUCTURES, Structure, Unstructured, structure_named
+from ...covariance import Structure, Unstructured, kinds, structure_named
 from ...formula import INTERCEPT, BarTerm, Term, variables_of
 from ...support import limits
 from ...support.basis import Basis, orthonormalise
@@ -253,6 +253,8 @@ class GroupedTerm(ModelTerm):
 
     @cached_property
     def covariance_structure(self) -> Structure:
+        if self.grouping.series:
+            return self.grouping.series.structure
         shared = None if self.variance_names == self.names else self.variance_names
         rank = self.term.rank if self.term else 0
         return structure_named(self.structure, len(self.names), self.homogeneous, shared, rank)
@@ -270,7 +272,7 @@ class GroupedTerm(ModelTerm):
         if self.covariance_structure.is_free:
             basis = self._basis(columns, observed.values, root_weights)
             usable = basis.kept
-        elif not STRUCTURES[self.structure].is_ordered:  # There, a column of zeros keeps later times in their places.
+        elif not kinds()[self.structure].is_ordered:  # There, a column of zeros keeps later times in their places.
             usable = np.flatnonzero(columns.any(axis=0))
         if not len(usable):
             raise DataError(f"The columns of {self} are zero in all the fitted rows. Remove the term.")
@@ -334,5 +336,8 @@ def intercept_of(part: GroupedTerm, rows: TermRows) -> tuple[GroupedTerm, TermRo
 
 
 def times_term(values: Floats, matrix: Floats) -> Floats:
-    """A term's values times a matrix of its size. A term of size 1 has a value for each of a row's levels."""
-    return values * matrix[0, 0] if len(matrix) == 1 else values @ matrix
+    """A term's values times a matrix of its size. A term of size 1 has a value for each of a row's levels.
+
+    A series has one value, and a second row of the matrix that goes with none.
+    """
+    return values * matrix[0, 0] if len(matrix) == 1 else values @ matrix[: values.shape[1]]

@@ -115,7 +115,7 @@ class ResidualRows:
 def read_residual(term: ResidualTerm, rows: FittedRows) -> tuple[Residual, ResidualRows]:
     ids, id_codes = grouping_of(rows, term.group, term_name(term.group))
     by, by_codes = grouping_of(rows, term.by, term_name(term.by)) if term.by else (None, np.zeros_like(id_codes))
-    visits, numbers, units = _visits(term, rows)
+    visits, numbers, units = read_visits(term, rows)
     times = np.arange(len(visits.levels), dtype=float) if numbers is None else numbers
     residual = Residual(term, ids, visits.levels, times, numbers is not None, by, units=units)
     places = ResidualRows(id_codes[:, 0], visits.codes, times[visits.codes], by_codes[:, 0])
@@ -124,7 +124,7 @@ def read_residual(term: ResidualTerm, rows: FittedRows) -> tuple[Residual, Resid
     return replace(residual, times=times / step, step=step), replace(places, times=places.times / step)
 
 
-def _visits(term: ResidualTerm, rows: FittedRows) -> tuple[Labels, Floats | None, str | None]:
+def read_visits(term: ResidualTerm, rows: FittedRows) -> tuple[Labels, Floats | None, str | None]:
     """Each row's visit, each visit's number (visits,) unless it is a level, and any units of dates or durations."""
     name = variable_name(term.time)
     found = rows.found[term.time]

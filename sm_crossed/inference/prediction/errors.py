@@ -152,7 +152,9 @@ def _effect_errors(predictor: Predictions, slopes: Mapping[str, Floats], width: 
     effects = posterior.design_rows(terms, len(predictor.linear))
     if predictor.carried:
         effects = (effects - predictor.carried[0] @ posterior.pattern.random).tocsr()
-    return posterior.response(effects, width), posterior.covariances(effects)
+    return posterior.response(effects, width), posterior.covariances(effects) + predictor.innovations * slopes[
+        MEAN
+    ] ** 2
 
 
 def _unexplained(predictor: Predictions) -> Floats:

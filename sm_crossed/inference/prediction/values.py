@@ -49,6 +49,8 @@ class Cases:
             return self.fit.design.random_rows[position].values
         part, table = self._coded(position)
         recipe = self.fit.recipe
+        if part.grouping.series:
+            return self.in_series(position)[1]
         columns = recipe.term_columns(part, table)
         return columns if part.grouping.membership is None else columns * recipe.members(part.grouping, table)[1]
 
@@ -62,12 +64,21 @@ class Cases:
             raise DataError(
                 f"groups was given as a vector. Put the new rows' groups in a column named {SUPPLIED['groups']!r}."
             )
-        codes = self.fit.recipe.term_codes(part, table)
+        codes = self.in_series(position)[0] if grouping.series else self.fit.recipe.term_codes(part, table)
         if new_levels is not None:
             codes = np.where(codes == MISSING, NEW, codes)
         if new_levels != "zero" and (codes == NEW).any():
-            raise self._unseen_error(grouping, table, (codes == NEW).any(axis=1))
+            ids = grouping.series.axis.ids if grouping.series else grouping
+            raise self._unseen_error(ids, table, (codes == NEW).any(axis=1))
         return codes
+
+    def in_series(self, position: int) -> tuple[Indices, Floats, Floats]:
+        """New rows' places among the points of a series, as `LatentSeries.between` gives them."""
+        part, table = self._coded(position)
+        recipe, series = self.fit.recipe, part.grouping.series
+        assert series is not None
+        times = recipe.variables[series.axis.term.time].on_new_rows(table, recipe.scope)
+        return series.between(recipe.level_codes(series.axis.ids, table), times, self.fit.covariances[position])
 
     def _unseen_error(self, grouping: Grouping, table: Table, is_new: Mask) -> DataError:
         columns = [table[name][is_new] for name in self.fit.recipe.columns_read(grouping.variables)]
@@ -308,6 +319,13 @@ class Predictions:
             return self._variances(position, root, root).sum(axis=1)
         is_new = self.included[position][0] == NEW
         return np.vecdot(self._variances(position, root, root), is_new) if is_new.any() else np.zeros(1)
+
+    @cached_property
+    def innovations(self) -> Floats | float:
+        """The variance that a series has at new times, beyond what follows from its fitted points."""
+        terms = self.cases.fit.recipe.random_terms
+        series = [position for position in self.included if terms[position].grouping.series]
+        return 0.0 if self.cases.are_fitted else sum(self.cases.in_series(position)[2] for position in series)
 
     def _variances(self, position: int, left: Floats, right: Floats) -> Floats:
         """Rows by memberships. A plain intercept needs no data. A related level has the levels' mean variance."""

@@ -20,13 +20,14 @@ LEAST_DRAWS = 5
 
 
 def bootstrap_intervals(fit: Fitted, found: Bootstrap, ddf: str, alpha: float) -> pd.DataFrame:
-    """Correlations keep their percentile intervals."""
+    """Correlations, and the rates of series, keep their percentile intervals."""
     table = found.conf_int(alpha)
     stretch = _stretch(fit, ddf, alpha)
     for end in table:
         table.loc[stretch.index, end] = found.estimate + stretch * (table[end] - found.estimate)
     for parameter in fit.parameters:
-        if parameter.kind == "sd" and len(found.draws):
+        is_rate = parameter.part == "random" and parameter.place[1] != parameter.place[2]
+        if parameter.kind == "sd" and not is_rate and len(found.draws):
             table.loc[parameter.name] = _sd_interval(parameter, found.draws[parameter.name].to_numpy(), alpha)
     return table
 

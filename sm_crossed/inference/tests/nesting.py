@@ -8,6 +8,7 @@ from scipy.sparse.linalg import spsolve_triangular
 
 from ...covariance import kinds
 from ...design.assembly import Design, check_comparable
+from ...design.tables.relatedness import Relatedness
 from ...design.terms.groupings import is_within
 from ...design.terms.predictors import MEAN, GroupedTerm, TermRows
 from ...fit.fitted import Fitted
@@ -113,6 +114,8 @@ def _part_lacking(inner: Design, larger: Fitted, order: Indices) -> GroupedTerm 
         products[part.predictor] += _covariances_times(part, rows, probe)
     products[MEAN] += _residual_covariances_times(outer, probe)
     for part, rows in zip(inner.recipe.random_terms, inner.random_rows, strict=True):
+        if part.grouping.series and not any(other.grouping.series for other in outer.recipe.random_terms):
+            return part
         rivals = [other for other in outer.recipe.random_terms if other.grouping.name == part.grouping.name]
         if len(rivals) == 1 and _has_other_pattern(part, rivals[0]):
             return part
@@ -161,8 +164,10 @@ def _covariances_times(part: GroupedTerm, rows: TermRows, vector: Floats) -> Ite
     shape = len(vector), len(part.grouping)
     by_column = [sparse.csr_array((values[..., column].ravel(), places), shape) for column in range(size)]
     sums = np.column_stack([vector @ matrix for matrix in by_column])  # levels × size
-    if related := part.grouping.relatedness:
+    if isinstance(related := part.grouping.relatedness, Relatedness):
         half = spsolve_triangular(related.root.T.tocsr(), sums[related.order], lower=False)
         sums[related.order] = spsolve_triangular(related.root, half, lower=True)
+    if series := part.grouping.series:  # It includes an intercept for each id, as well as one for each point.
+        yield np.bincount(series.ids, sums[:, 0])[series.ids[rows.codes[:, 0]]]
     for covariance in basis:
         yield np.sum([matrix @ effects for matrix, effects in zip(by_column, covariance @ sums.T, strict=True)], axis=0)

@@ -32,7 +32,7 @@ def notes_on_few_levels(recipe: Recipe, consequence: str) -> list[str]:
     few = [
         f"{len(grouping)} levels of {name}"
         for name, grouping in recipe.factors.items()
-        if len(grouping) < ENOUGH_LEVELS
+        if 1 < len(grouping) < ENOUGH_LEVELS
     ]
     return [f"With only {' and '.join(few)}, {consequence}."] if few else []
 

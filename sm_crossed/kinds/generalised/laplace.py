@@ -306,7 +306,7 @@ class Laplace:
         pattern = self.problem.pattern
         scores = self.modes.scores
         lefts = pattern.by_level(pattern.by_stage(self.adjoint[0] - scores))
-        rights = pattern.by_level(pattern.related(pattern.by_stage(scores)))
+        rights = pattern.by_level(pattern.related(pattern.by_stage(scores), self.charts.covariance))
         levels = zip(self.level_precisions, lefts, rights, strict=True)
         return pattern.level_sums([precision + left * right.mT for precision, left, right in levels])
 

@@ -61,7 +61,9 @@ class Hessian:
 
         # ∂Σ/∂θ times a and times c, each batch × effects × θ.
         both = pattern.by_stage(np.concatenate([at.modes.scores, at.adjoint[0]], axis=-1))
-        moved = np.concatenate([stacked(part) for part in pattern.along(at.charts.directions.swapaxes(0, 1), both)], -2)
+        along = pattern.along(at.charts.directions.swapaxes(0, 1), both, at.charts.covariance)
+        moved = np.concatenate([stacked(part) for part in along], -2)
+        self._gradient_scores = at.adjoint[0] - at.modes.scores, at.modes.scores
         moved_scores, self._moved_adjoint = moved.transpose(3, 1, 2, 0)
 
         # What each parameter does to the rows' scores while a stays as it is (batch × rows × parameters).
@@ -168,7 +170,9 @@ class Hessian:
             leverages[:, run] = problem.maps.leverages(factorisation).reshape(weights.shape)
             moved_traces = problem.pattern.level_sums(factorisation.level_precisions())
             changes[:, run] = moved_traces.reshape(*small.shape[:2], -1) - traces.reshape(batch, 1, -1)
-        return (leverages - at.leverages[:, None]) / difference, changes @ directions.mT / difference
+        bending = problem.pattern.bending(at.charts.directions, *self._gradient_scores, at.charts.covariance)
+        in_theta = changes @ directions.mT / difference + steps[..., self.theta] @ bending
+        return (leverages - at.leverages[:, None]) / difference, in_theta
 
     def correction(self, steps: Floats) -> Floats:
         """What `rough` lacks, times each of some `steps` (batch × steps × parameters), from a factorisation each."""
@@ -232,7 +236,7 @@ class LaplaceDeviance(SpaceObjective):
         self.batch_size = problem.batch_size
         self._first_guess = guess
         is_affordable = self.space.theta_count <= max(problem.batch_size, FEW_PARAMETERS)
-        self._corrects_theta = is_affordable and problem.overlap > LARGE_OVERLAP
+        self._corrects_theta = (is_affordable and problem.overlap > LARGE_OVERLAP) or bool(problem.pattern.series)
         self._guesses: tuple[Floats, Indices, Floats] | None = None
         self._least = _Lowest(np.inf, np.full((1, 1), np.inf), guess)
         self._latest: Hessian | None = None

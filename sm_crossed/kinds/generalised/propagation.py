@@ -124,9 +124,8 @@ class Propagation(Laplace):
         """The linear model's."""
         pattern = self.problem.pattern
         scores = pattern.by_stage(self.scores)
-        levels = zip(
-            self.level_precisions, pattern.by_level(scores), pattern.by_level(pattern.related(scores)), strict=True
-        )
+        related = pattern.related(scores, self.charts.covariance)
+        levels = zip(self.level_precisions, pattern.by_level(scores), pattern.by_level(related), strict=True)
         return pattern.level_sums([precision - left * right.mT for precision, left, right in levels])
 
     @cached_property
@@ -159,7 +158,8 @@ class SiteHessian(Hessian):
         self.own = slice(self.fixed.stop, None)
         self._bends = at.row_derivatives[1]
 
-        moved = pattern.along(at.charts.directions.swapaxes(0, 1), pattern.by_stage(at.scores))
+        moved = pattern.along(at.charts.directions.swapaxes(0, 1), pattern.by_stage(at.scores), at.charts.covariance)
+        self._gradient_scores = -at.scores, at.scores
         moved_scores = np.concatenate([stacked(part) for part in moved], -2)[..., 0].transpose(1, 2, 0)
         self._direct = np.zeros((*at.linear.shape, self.fixed.stop + problem.own_count))
         self._direct[..., self.theta] = problem.random_part(moved_scores)

@@ -46,6 +46,7 @@ class FixedInformation:
         self.log_determinant = np.log(values).sum(axis=1)
         self.rounding = EPSILON * (values[:, -1:] / values).sum(axis=1)
         self._pattern = problem.pattern
+        self._covariance = charts.covariance
 
     def solve(self, sums: Floats) -> Floats:
         """S⁻¹ times `sums` (batch × p × columns)."""
@@ -62,7 +63,9 @@ class FixedInformation:
         """What β takes from each level's block of Z′V⁻¹Z. Their sum is minus the gradient of log|S| in Σ."""
         pattern = self._pattern
         whitened = pattern.by_stage(self.scores @ self.root)
-        pairs = zip(pattern.by_level(whitened), pattern.by_level(pattern.related(whitened)), strict=True)
+        pairs = zip(
+            pattern.by_level(whitened), pattern.by_level(pattern.related(whitened, self._covariance)), strict=True
+        )
         return [left @ right.mT for left, right in pairs]
 
 
@@ -160,7 +163,10 @@ class RestrictedLaplace(Laplace):
         """For each column of Σ, whether β can do all that its effects do. For a batch of one."""
         left = self.problem.pattern.level_sums(self.level_precisions)[0]
         taken = self.problem.pattern.level_sums(self.fixed.level_products)[0]
-        return left.diagonal() < ABSORBED * taken.diagonal()
+        is_tested = np.zeros(len(left), dtype=bool)  # Not a column of zeros, nor a series, whose Σ mixes in r.
+        for term in self.problem.pattern.terms:
+            is_tested[term.columns] = (term.gram.diagonal() > 0) & (term not in self.problem.pattern.series)
+        return is_tested & (left.diagonal() < ABSORBED * taken.diagonal())
 
     def joint_hessian(self, rough: Floats, linear: Floats, step_scale: Floats, exact: bool) -> Floats:
         """The criterion's Hessian, with β following its mode, plus β's own information about that mode.

@@ -48,7 +48,9 @@ def least_deviance(
         return _along_edge(problem, on_step, most_steps, found.steps)
     if found.steps >= most_steps or not np.isfinite(found.value[0]):
         return objective, found
-    if problem.pattern.plan.iterative:
+    # A series whose variance vanishes under one correlation may have some under another.
+    is_hidden = problem.pattern.series and is_near_zero(problem.space, found.states, CLEAR_OF_ZERO)
+    if problem.pattern.plan.iterative and not is_hidden:
         return _refine(objective, found, on_step, most_steps)
     levels = _levels(objective.at(found.states, ONLY).at)
     # Each start costs work on every row, so clear variances get only the search that a large linear model does.

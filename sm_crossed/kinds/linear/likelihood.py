@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from ...algebra.factorisation import factorise
+from ...algebra.iterative.solver import Iterative
 from ...covariance import spectrum
 from ...optimise.levels import Levels
 from ...optimise.space import Charts
@@ -166,7 +167,7 @@ class Likelihood:
 
     @cached_property
     def _related_scores(self) -> Sequence[Floats]:
-        return self.pattern.related(self.scores)
+        return self.pattern.related(self.scores, self.covariance)
 
     @cached_property
     def _level_precisions(self) -> list[Floats]:
@@ -239,10 +240,17 @@ class Likelihood:
         return quadratic - with_fixed @ self._free_covariance @ with_fixed.mT, products
 
     def trace_products(self, directions: Floats) -> Floats:
-        """tr(P̃VₛP̃Vₜ)."""
+        """tr(P̃VₛP̃Vₜ), less what the bending of a series' covariance adds to the Hessian."""
         if not directions.size:
             return np.empty((len(directions), 0, 0))
-        total = self.factorisation.trace_products(directions)
+        if self.pattern.series and isinstance(self.factorisation, Iterative):
+            scores = self.pattern.joined(self.scores)
+            in_fixed = self.reml * scores[..., :-1] @ _root(np.nan_to_num(self.fixed_covariance))
+            scores = np.concatenate([in_fixed, scores[..., -1:] / self.scale[:, None, None] ** 0.5], axis=-1)
+            total = self.factorisation.determinant_bends(directions)
+            total = total + self.pattern.bending(directions, scores, scores, self.covariance)
+        else:
+            total = self.factorisation.trace_products(directions)
         if self.reml and self.fixed_covariance.size:
             root = _root(np.nan_to_num(self.fixed_covariance))
             first = self.fixed_products(directions, root)

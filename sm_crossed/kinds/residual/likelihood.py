@@ -285,7 +285,7 @@ class MixedLikelihood(ResidualLikelihood):
         pattern = self._random.pattern
         own = directions.covariance[:, : pattern.width, : pattern.width]
         scores = [part[..., :-1] for part in self.plain.scores]
-        effects = np.hstack([pattern.joined(pattern.along(one[None], scores))[0] for one in own])
+        effects = np.hstack([pattern.joined(pattern.along(one[None], scores, self.plain.covariance))[0] for one in own])
         return self._whitened.weighted((pattern.random @ effects).T).T.reshape(pattern.rows, len(own), -1)
 
     def _solve(self, vectors: Floats) -> tuple[Floats, Floats, list[Floats]]:
@@ -336,7 +336,7 @@ class MixedLikelihood(ResidualLikelihood):
         fitted = self.fixed_covariance @ with_fixed
         between = np.zeros((count, len(squares)))
         factors = zip(pattern.plan.slots, pattern.by_level(self.plain.scores), pattern.by_level(scores), strict=True)
-        related = pattern.by_level(pattern.related(self.plain.scores))
+        related = pattern.by_level(pattern.related(self.plain.scores, self.plain.covariance))
         for ((_, slots), own, moved), with_relatives in zip(factors, related, strict=True):
             projected = moved[0] - own[0, ..., :-1] @ fitted  # Z′P Rₛ P y: levels × width × directions
             products = with_relatives[0, ..., -1].T @ projected.reshape(len(projected), -1)
