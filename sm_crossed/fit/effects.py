@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from itertools import compress
 from typing import NoReturn
 
 import numpy as np
@@ -129,15 +130,13 @@ def hidden_variances(
     parts: Sequence[GroupedTerm], pattern: Pattern, is_hidden: Mask, with_residual: bool = False
 ) -> str | None:
     """A sentence on the columns of Σ that have part in a change which no response could detect, if there are any."""
-    names = [
-        str(part) if part.in_population_mean or part.grouping.series else f"{name} by {part.grouping.name}"
-        for part, term in zip(parts, pattern.terms, strict=True)
-        for name, unknown in zip(part.names, is_hidden[term.columns], strict=False)
-        if unknown
-    ]
+    names = []
+    for part, term in zip(parts, pattern.terms, strict=True):
+        own = [f"{name} by {part.grouping.name}" for name in compress(part.names, is_hidden[term.columns])]
+        names += [str(part)] if own and (part.in_population_mean or part.grouping.series) else own
     if not names:
         return None
-    names = [*dict.fromkeys(names), *["the residual"] * with_residual]
+    names += ["the residual"] * with_residual
     return (
         f"The data cannot identify the {'variances' if len(names) > 1 else 'variance'} of {', '.join(names)}: other "
         "values fit equally well. Look for a factor that is both fixed and random, one factor under two names, an "

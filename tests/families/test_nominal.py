@@ -58,7 +58,7 @@ def test_crossing_thresholds_are_reported():
         ("rating ~ x", "poisson", "~ b", "is for family='ordinal'"),
         ("rating ~ x * b", "ordinal", "~ b", "already include"),
         ("rating ~ x", "ordinal", "~ b + offset(w)", "no offset"),
-        ("rating ~ x", "ordinal", "~ (1 | item)", "fixed effects"),
+        ("rating ~ x", "ordinal", "~ (1 | item)", "Nominal effects are fixed"),
         ("rating ~ x", "ordinal", "~ I(rating > 2 & b == 'no')", r"threshold 1\|2 cannot be estimated"),
     ],
 )

@@ -79,7 +79,7 @@ class Restriction:
         pattern = self.problem.pattern
         scores = self.fixed.scores @ self.fixed.root
         by_stage = pattern.by_stage(scores)
-        moved = (pattern.along(direction[None], by_stage) for direction in self.charts.directions[0])
+        moved = (pattern.along(one[None], by_stage, self.charts.covariance) for one in self.charts.directions[0])
         changes = [scores[0].T @ pattern.joined(effects)[0] for effects in moved]
         net = self.fixed.net[0] @ self.fixed.root[0]
         of_dispersion = self.weight_slopes[0].T[self._is_dispersion[self.problem.fixed.shape[1] :]]
@@ -114,8 +114,10 @@ class Restriction:
                 hessian[0, moving[run]] = np.hstack([in_theta, in_rest]) / sizes[run]
         else:
             hessian[0][np.ix_(moving, moving)] = np.tensordot(self.changes, self.changes, ((1, 2), (1, 2)))
-        parts = self.fixed.log_determinant, *self.gradients, (hessian + hessian.mT) / 2
-        return self.charts.local(*(share * part for part in parts), 1, self.fixed.rounding)
+        value = share * self.fixed.log_determinant
+        in_covariance, in_rest = (share * gradient for gradient in self.gradients)
+        hessian = share * (hessian + hessian.mT) / 2
+        return self.charts.local(value, in_covariance, in_rest, hessian, 1, self.fixed.rounding)
 
 
 def satterthwaite(optimum: Optimum, covariance: Floats, to_joint: Floats) -> Sensitivity:

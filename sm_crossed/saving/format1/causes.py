@@ -72,7 +72,7 @@ def _compared(
             return None, None
         has_gaps = any(table.missing(name).any() for name in earlier.expression.columns)
         return None, f"{earlier.name} now has other values: {_fault_in(earlier, has_gaps)}."
-    single_rows = probed_rows(earlier, table, values)[0][:, None] if earlier.row_wise else []
+    single_rows: Any = probed_rows(earlier, table, values)[0][:, None] if earlier.row_wise else []
     # To refuse a row is not to mislead.
     if any(earlier.repeats(values, table, scope, row) is False for row in single_rows):
         return None, f"{earlier.name} depends on the other rows, so its predictions for new rows are wrong."
