@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import compress
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.linalg import cg, splu
 
 from ..algebra.factorisation import Factorisation
 from ..algebra.pattern import Pattern, RandomEffects, Relation, factors_of
@@ -18,14 +19,22 @@ from ..design.assembly import Design
 from ..design.recipe import Recipe
 from ..design.tables.relatedness import Relatedness
 from ..design.terms.predictors import MEAN, GroupedTerm, times_term
+from ..design.terms.series import LatentSeries
 from ..support import costs, limits
 from ..support.display import progress
 from ..support.errors import ConvergenceWarning, CrossedError, LimitError, Note
 from ..support.limits import limited_threads
 from ..support.types import Floats, Indices, Mask, record
+from .response import Evidence
 
 # In standard errors.
 MOST_SAMPLING_ERROR = 0.02
+MOST_NEWTON_STEPS = 50
+# Each sweep of Metropolis steps removes about two fifths of what is left of the normal approximation's error.
+SWEEPS = 15
+# In SDs. It is the best for a normal target in one dimension.
+PROPOSAL = 2.4
+FEW_EFFECTS = 500
 
 
 def effects_of(design: Design) -> list[RandomEffects]:
@@ -208,3 +217,124 @@ class Posterior:
     def variances(self, position: int) -> Floats:
         """Those of a term's effects (levels × columns)."""
         return self.covariances(self.effect_rows(position)).reshape(self.pattern.terms[position].used_places.shape)
+
+
+class CodedTerm(NamedTuple):
+    """A term, a `root` of its covariance, some rows' `codes` and `columns`, and any relation among those levels."""
+
+    term: GroupedTerm
+    root: Floats
+    codes: Indices
+    columns: Floats
+    relatedness: Relatedness | LatentSeries | None = None
+
+
+@record
+class RowEffects:
+    """Effects that are found from some observed rows, with the parameters held, for `given=` and for imputation.
+
+    They add `loadings` (rows × effects) times some w, for which `root` @ w is standard normal.
+
+    The rows are there once for each predictor that has effects.
+    `observed` has the loadings of the observed rows. Each of the `blocks` is one column of a term, over its levels.
+    """
+
+    loadings: sparse.csr_array
+    observed: sparse.csc_array
+    root: sparse.csr_array
+    blocks: list[Indices]
+    is_iterative: bool = False
+
+    @classmethod
+    def of(cls, terms: Sequence[CodedTerm], count: int, observed: Indices, parts: Sequence[str] = ()) -> "RowEffects":
+        """For `count` rows, of which some are `observed`. The predictors are the mean and the other `parts`."""
+        predictors = [MEAN, *parts]
+        stacked = np.arange(len(predictors) * count).reshape(-1, count)
+        loadings = [sparse.csr_array((stacked.size, 0))]
+        roots = [sparse.csr_array((0, 0))]
+        for term, factor, codes, columns, known in sorted(terms, key=lambda one: -len(one.term.grouping)):
+            prior = sparse.eye_array(max(codes.max() + 1, 0))
+            if isinstance(known, Relatedness):
+                prior = known.root[:, np.argsort(known.order)]
+            elif known is not None:
+                covariance = factor @ factor.T
+                prior = SeriesRelation(known.structure, known.gaps).at(covariance).whitening
+                factor = np.sqrt(covariance[:1, :1])
+            has_level = codes.ravel() >= 0
+            places = stacked[predictors.index(term.predictor)].repeat(codes.shape[1])[has_level], codes[codes >= 0]
+            for values in np.nan_to_num(times_term(columns, factor)).reshape(codes.size, -1)[has_level].T:
+                loadings.append(sparse.csr_array((values, places), (stacked.size, prior.shape[0])))
+                roots.append(prior)
+        every = sparse.hstack(loadings, format="csr")
+        blocks = np.split(np.arange(every.shape[1]), np.cumsum([one.shape[1] for one in loadings]))[1:-1]
+        return cls(every, every[stacked[:, observed].ravel()].tocsc(), sparse.block_diag(roots, format="csr"), blocks)
+
+    def prior_noise(self, generator: np.random.Generator) -> Floats:
+        """It has the prior's precision as its covariance."""
+        return self.root.T @ generator.standard_normal(self.root.shape[0])
+
+    def information(self, weights: sparse.csr_array) -> sparse.csc_array:
+        return sparse.csc_array(self.observed.T @ weights @ self.observed + self.root.T @ self.root)
+
+    def solver(self, weights: sparse.csr_array) -> Callable[[Floats], Floats]:
+        information = self.information(weights)
+        if self.is_iterative:
+            return lambda right: cg(information, right, rtol=1e-8, M=sparse.diags_array(1 / information.diagonal()))[0]
+        # The largest factor is first, and among few other effects no order could save much fill.
+        others = sum(map(len, self.blocks[1:]))
+        is_ordered = others <= FEW_EFFECTS and self.root.nnz == self.root.shape[0]
+        order = "NATURAL" if is_ordered else "MMD_AT_PLUS_A"
+        return splu(information, order, diag_pivot_thresh=0, options={"SymmetricMode": True}).solve
+
+    def mode(self, evidence: Evidence, linear: Floats, tolerance: float) -> tuple[Floats, sparse.csr_array]:
+        """The most probable w, by Newton's method with halved steps, and the rows' weights before the last step."""
+
+        def at(effects: Floats) -> tuple[float, Floats, sparse.csr_array]:
+            value, scores, weights = evidence.density(linear + self.observed @ effects)
+            standard = self.root @ effects
+            return value - standard @ standard / 2, self.observed.T @ scores - self.root.T @ standard, weights
+
+        effects = np.zeros(self.root.shape[0])
+        value, gradient, weights = at(effects)
+        for _ in range(MOST_NEWTON_STEPS):
+            step = self.solver(weights)(gradient)
+            while step @ gradient > tolerance and not (found := at(effects + step))[0] > value:
+                step /= 2
+            effects = effects + step
+            if not step @ gradient > tolerance:
+                break
+            value, gradient, weights = found
+        return effects, weights
+
+    def sampled(self, evidence: Evidence, linear: Floats, generator: np.random.Generator) -> Floats:
+        """A draw of w given a response that is not normal. It starts from the normal approximation at the mode.
+
+        Metropolis steps follow, for a level with few rows has a skewed effect. Levels that share nothing step together.
+        """
+        assert evidence.by_row is not None
+        effects, weights = self.mode(evidence, linear, 0.1)
+        noise = self.observed.T @ (np.sqrt(weights.diagonal()) * generator.standard_normal(len(linear)))
+        effects += self.solver(weights)(noise + self.prior_noise(generator))
+        precision = self.root.T @ self.root
+        sds = self.information(weights).diagonal() ** -0.5
+        linear = linear + self.observed @ effects
+        densities = evidence.by_row(linear)
+        parts = []
+        to_rows = sparse.hstack([sparse.eye_array(len(densities))] * (len(linear) // len(densities)), format="csr")
+        for block in self.blocks:
+            loadings = self.observed[:, block]
+            links = sparse.triu(abs(loadings).T @ abs(loadings) + abs(precision[block][:, block]), 1, format="coo")
+            parts.append((block, loadings, to_rows @ (loadings != 0), links))
+        for block, loadings, touched, links in parts * SWEEPS:
+            steps = PROPOSAL * sds[block] * generator.standard_normal(len(block))
+            ranks = generator.random(len(block))  # Of two levels that are related or share a row, one waits.
+            steps[np.where(ranks[links.row] < ranks[links.col], links.row, links.col)] = 0
+            proposed = evidence.by_row(linear + loadings @ steps)
+            with np.errstate(invalid="ignore"):
+                gains = touched.T @ (proposed - densities)
+            gains -= steps * ((precision @ effects)[block] + steps * precision.diagonal()[block] / 2)
+            steps[~(gains > -generator.exponential(size=len(block)))] = 0
+            effects[block] += steps
+            linear += loadings @ steps
+            densities = np.where(touched @ abs(steps) > 0, proposed, densities)
+        return effects

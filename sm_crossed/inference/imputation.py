@@ -11,34 +11,24 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
-from scipy.sparse.linalg import cg, splu
 
-from ..algebra.series import SeriesRelation
 from ..design.assembly import Design
 from ..design.expressions.inverse import inverse_of
 from ..design.source import SUPPLIED
-from ..design.tables.relatedness import Relatedness
 from ..design.tables.table import Table, plain
-from ..design.tables.values import as_labels, as_numbers
+from ..design.tables.values import as_numbers
 from ..design.terms.groupings import Grouping
-from ..design.terms.predictors import MEAN, times_term
-from ..design.terms.series import LatentSeries
+from ..fit.effects import CodedTerm, RowEffects
 from ..fit.fitted import Fitted, relied_on
 from ..fit.population import Population, Seeds
-from ..fit.response import Evidence, Observed
+from ..fit.response import Observed
 from ..support.errors import CrossedError, DataError, DataWarning, collected_notes, warn
 from ..support.types import Floats, Indices, Mask, record
-from .prediction.values import MISSING, NEW, Cases, cases_of
+from .prediction.given import cases_read, unseen_codes
+from .prediction.values import MISSING, NEW
 from .resampling.bootstrap import in_parallel
 
 MOST_ATTEMPTS = 30
-MOST_STEPS = 50
-# Each sweep of Metropolis steps removes about two fifths of what is left of the normal approximation's error.
-SWEEPS = 15
-# In SDs. It is the best for a normal target in one dimension.
-PROPOSAL = 2.4
-FEW_EFFECTS = 500
 
 
 def impute(fit: Fitted, seeds: Seeds, shift: Any, n_jobs: int | None) -> list[pd.DataFrame]:
@@ -88,10 +78,6 @@ def _response_column(fit: Fitted) -> str:
     return column
 
 
-def _cases(fit: Fitted, table: Table) -> Cases:
-    return cases_of(fit, {name: table[name] for name in fit.recipe.columns_read(fit.recipe.variables)}, True, None)
-
-
 def _with_value(table: Table, column: str, value: float) -> Table:
     return replace(table, columns=table.columns | {column: np.full(len(table), value)})
 
@@ -112,7 +98,7 @@ def _trials(fit: Fitted, table: Table, column: str) -> Floats | None:
 def _can_be_drawn(fit: Fitted, table: Table, column: str) -> Mask:
     recipe = fit.recipe
     with collected_notes():
-        cases = _cases(fit, table)
+        cases = cases_read(fit, table)
     conditions = cases.weighted_conditions()
     numbers = [cases.fixed, cases.offset, *map(cases.columns, range(len(recipe.random_terms)))]
     gaps = [np.isnan(np.column_stack(numbers)).any(axis=1)]
@@ -201,22 +187,20 @@ def _shifts(table: Table, shift: Any, places: Indices) -> Floats:
 class Rows:
     """The fitted rows, which are those `observed`, and then the rows to impute.
 
-    `terms` has each random term's level codes and columns. A level that has no fitted row follows the others.
+    In the `terms`, a level that has no fitted row follows the others, and a series has the points of all these rows.
     """
 
     observed: Observed
     fixed: Floats
     offset: Floats | float
     trials: Floats | None
-    terms: list[tuple[Indices, Floats]]
-    # By the name of each series' factor, that series with the points of all these rows.
-    series: dict[str, LatentSeries]
+    terms: list[CodedTerm]
 
     @classmethod
     def of(cls, fit: Fitted, table: Table, column: str) -> "Rows":
         design = fit.design
         recipe = fit.recipe
-        cases = _cases(fit, table)
+        cases = cases_read(fit, table)
         conditions = cases.weighted_conditions()
         if recipe.residual and (places := conditions.residual):
             ids = _with_new_levels(fit, recipe.residual.ids, places.ids, table)
@@ -226,20 +210,19 @@ class Rows:
                 )
             conditions = replace(conditions, residual=replace(places, ids=ids))
         terms = []
-        extended = {}
-        for position, term in enumerate(recipe.random_terms):
+        for position, (term, root) in enumerate(zip(recipe.random_terms, fit.estimates.roots, strict=True)):
             if series := term.grouping.series:
                 ids = _with_new_levels(fit, series.axis.ids, recipe.level_codes(series.axis.ids, table), table)
                 times = recipe.variables[series.axis.term.time].on_new_rows(table, recipe.scope)
-                extended[term.grouping.name], codes = series.through(ids, times)
-                terms.append((codes, np.ones(codes.shape)))
-                continue
-            codes = recipe.term_codes(term, table)
-            terms.append((_with_new_levels(fit, term.grouping, codes, table), cases.columns(position)))
+                series, codes = series.through(ids, times)
+                terms.append(CodedTerm(term, root, codes, np.ones(codes.shape), series))
+            else:
+                codes = _with_new_levels(fit, term.grouping, recipe.term_codes(term, table), table)
+                terms.append(CodedTerm(term, root, codes, cases.columns(position), term.grouping.relatedness))
         observed = Observed(
             len(table), conditions, np.arange(len(design)), design.response, design.trials, recipe.random_predictors
         )
-        return cls(observed, cases.fixed, cases.offset, _trials(fit, table, column), terms, extended)
+        return cls(observed, cases.fixed, cases.offset, _trials(fit, table, column), terms)
 
 
 def _with_new_levels(fit: Fitted, grouping: Grouping, codes: Indices, table: Table) -> Indices:
@@ -249,13 +232,8 @@ def _with_new_levels(fit: Fitted, grouping: Grouping, codes: Indices, table: Tab
         return codes
     if grouping.relatedness is not None or grouping.membership is not None:
         raise DataError(f"Some rows to impute have a level of {grouping.name} that the fit has not seen. Drop them.")
-    recipe = fit.recipe
-    labels = [as_labels(recipe.variables[name].on_new_rows(table, recipe.scope)).codes for name in grouping.variables]
-    codes = codes.copy()
-    codes[is_new] = (
-        len(grouping) + np.unique(np.column_stack(labels)[is_new.ravel()], axis=0, return_inverse=True)[1].ravel()
-    )
-    return codes
+    unseen = unseen_codes(fit, grouping, table, is_new.ravel()).reshape(codes.shape)
+    return np.where(is_new, len(grouping) + unseen, codes)
 
 
 def _draws(fit: Fitted, rows: Rows, shifts: Floats, seeds: Seeds) -> list[Floats]:
@@ -287,7 +265,9 @@ def _given_observed(
     observed = rows.observed
     count = len(observed.rows)
     evidence = model.observed(observed, lambda: design)
-    effects = Effects.of(refit, rows)
+    terms = [term._replace(root=root) for term, root in zip(rows.terms, refit.estimates.roots, strict=True)]
+    effects = RowEffects.of(terms, observed.count, observed.rows, observed.parts)
+    effects = replace(effects, is_iterative=bool(terms) and refit.posterior.pattern.plan.iterative)
     linear = rows.fixed @ refit.fixed_effects + rows.offset
     if not model.is_normal:
         if not model.is_valid(linear).all():
@@ -316,114 +296,3 @@ def _given_observed(
     if evidence.carried is not None:
         linear += evidence.carried @ (observed.response - linear[:count])
     return linear[count:] + shifts
-
-
-@record
-class Effects:
-    """The random effects add `loadings` (rows × effects) times some w, for which `root` @ w is standard normal.
-
-    The rows are there once for each predictor that has effects.
-    `observed` has the loadings of the observed rows. Each of the `blocks` is one column of a term, over its levels.
-    """
-
-    loadings: sparse.csr_array
-    observed: sparse.csc_array
-    root: sparse.csr_array
-    blocks: list[Indices]
-    is_iterative: bool
-
-    @classmethod
-    def of(cls, fit: Fitted, rows: Rows) -> "Effects":
-        count = rows.observed.count
-        predictors = [MEAN, *rows.observed.parts]
-        stacked = np.arange(len(predictors) * count).reshape(-1, count)
-        loadings = [sparse.csr_array((stacked.size, 0))]
-        roots = [sparse.csr_array((0, 0))]
-        terms = zip(fit.recipe.random_terms, rows.terms, fit.estimates.roots, strict=True)
-        for term, (codes, columns), factor in sorted(terms, key=lambda one: -len(one[0].grouping)):
-            levels = max(len(term.grouping), codes.max() + 1)
-            prior = sparse.eye_array(levels)
-            if isinstance(known := term.grouping.relatedness, Relatedness):
-                prior = known.root[:, np.argsort(known.order)]
-            elif series := rows.series.get(term.grouping.name):
-                covariance = factor @ factor.T
-                prior = SeriesRelation(series.structure, series.gaps).at(covariance).whitening
-                levels, factor = len(series.ids), np.sqrt(covariance[:1, :1])
-            places = stacked[predictors.index(term.predictor)].repeat(codes.shape[1]), codes.ravel()
-            for values in times_term(columns, factor).reshape(codes.size, -1).T:
-                loadings.append(sparse.csr_array((values, places), (stacked.size, levels)))
-                roots.append(prior)
-        every = sparse.hstack(loadings, format="csr")
-        blocks = np.split(np.arange(every.shape[1]), np.cumsum([one.shape[1] for one in loadings]))[1:-1]
-        is_iterative = bool(blocks) and fit.posterior.pattern.plan.iterative
-        observed = every[stacked[:, rows.observed.rows].ravel()].tocsc()
-        return cls(every, observed, sparse.block_diag(roots, format="csr"), blocks, is_iterative)
-
-    def prior_noise(self, generator: np.random.Generator) -> Floats:
-        """It has the prior's precision as its covariance."""
-        return self.root.T @ generator.standard_normal(self.root.shape[0])
-
-    def information(self, weights: sparse.csr_array) -> sparse.csc_array:
-        return sparse.csc_array(self.observed.T @ weights @ self.observed + self.root.T @ self.root)
-
-    def solver(self, weights: sparse.csr_array) -> Callable[[Floats], Floats]:
-        information = self.information(weights)
-        if self.is_iterative:
-            return lambda right: cg(information, right, rtol=1e-8, M=sparse.diags_array(1 / information.diagonal()))[0]
-        # The largest factor is first, and among few other effects no order could save much fill.
-        others = sum(map(len, self.blocks[1:]))
-        is_ordered = others <= FEW_EFFECTS and self.root.nnz == self.root.shape[0]
-        order = "NATURAL" if is_ordered else "MMD_AT_PLUS_A"
-        return splu(information, order, diag_pivot_thresh=0, options={"SymmetricMode": True}).solve
-
-    def sampled(self, evidence: Evidence, linear: Floats, generator: np.random.Generator) -> Floats:
-        """A draw of w given a response that is not normal. It starts from the normal approximation at the mode."""
-
-        def at(effects: Floats) -> tuple[float, Floats, sparse.csr_array]:
-            value, scores, weights = evidence.density(linear + self.observed @ effects)
-            standard = self.root @ effects
-            return value - standard @ standard / 2, self.observed.T @ scores - self.root.T @ standard, weights
-
-        effects = np.zeros(self.root.shape[0])
-        value, gradient, weights = at(effects)
-        for _ in range(MOST_STEPS):
-            solve = self.solver(weights)
-            step = solve(gradient)
-            while step @ gradient > 0.1 and not (found := at(effects + step))[0] > value:
-                step /= 2
-            if not step @ gradient > 0.1:
-                break
-            effects = effects + step
-            value, gradient, weights = found
-        noise = self.observed.T @ (np.sqrt(weights.diagonal()) * generator.standard_normal(len(linear)))
-        effects = effects + solve(gradient + noise + self.prior_noise(generator))
-        return self._corrected(evidence, linear, effects, self.information(weights), generator)
-
-    def _corrected(
-        self, evidence: Evidence, linear: Floats, effects: Floats, information: Any, generator: np.random.Generator
-    ) -> Floats:
-        """Metropolis steps, for a level with few rows has a skewed effect. Levels that share nothing step together."""
-        assert evidence.by_row is not None
-        precision = self.root.T @ self.root
-        sds = information.diagonal() ** -0.5
-        linear = linear + self.observed @ effects
-        densities = evidence.by_row(linear)
-        parts = []
-        to_rows = sparse.hstack([sparse.eye_array(len(densities))] * (len(linear) // len(densities)), format="csr")
-        for block in self.blocks:
-            loadings = self.observed[:, block]
-            links = sparse.triu(abs(loadings).T @ abs(loadings) + abs(precision[block][:, block]), 1, format="coo")
-            parts.append((block, loadings, to_rows @ (loadings != 0), links))
-        for block, loadings, touched, links in parts * SWEEPS:
-            steps = PROPOSAL * sds[block] * generator.standard_normal(len(block))
-            ranks = generator.random(len(block))  # Of two levels that are related or share a row, one waits.
-            steps[np.where(ranks[links.row] < ranks[links.col], links.row, links.col)] = 0
-            proposed = evidence.by_row(linear + loadings @ steps)
-            with np.errstate(invalid="ignore"):
-                gains = touched.T @ (proposed - densities)
-            gains -= steps * ((precision @ effects)[block] + steps * precision.diagonal()[block] / 2)
-            steps[~(gains > -generator.exponential(size=len(block)))] = 0
-            effects[block] += steps
-            linear += loadings @ steps
-            densities = np.where(touched @ abs(steps) > 0, proposed, densities)
-        return effects
