@@ -303,3 +303,18 @@ def test_quantile_residuals_are_standard_in_small_groups(response, family):
     fit = smc.mixedglm(f"{response} ~ I(x + 5) + (1 | a)", synthetic(900, 1, most_rows=3, sd=1.6), family).fit()
     assert stats.kstest(fit.resid_quantile(seed=1), "norm").pvalue > 0.01
     assert fit.resid_quantile(seed=1).std() == pytest.approx(1, abs=0.04)
+
+
+@pytest.mark.parametrize(("subjects", "expected"), [(100, 1), (2500, "ep")])
+def test_huge_data_keep_laplaces_fit_only_if_the_levels_are_well_known(monkeypatch, subjects, expected):
+    monkeypatch.setattr("sm_crossed.kinds.generalised.accuracy.HUGE_ROWS", 0)
+    monkeypatch.setattr("sm_crossed.kinds.generalised.accuracy.WORTH_LEAVING", 0)
+    monkeypatch.setattr("sm_crossed.kinds.generalised.integrators.WORTH_LEAVING", 0)
+    generator = np.random.default_rng(3)
+    data = pd.DataFrame({"a": generator.integers(subjects, size=10_000), "b": generator.integers(20, size=10_000)})
+    eta = generator.normal(0, 1.3, subjects)[data.a] + generator.normal(0, 0.7, 20)[data.b]
+    data["y"] = eta > generator.logistic(size=len(data))
+    model = smc.mixedglm("y ~ 1 + (1 | a) + (1 | b)", data, "binomial")
+    found = model.fit()
+    assert found.nagq == expected
+    assert_allclose(np.diag(found.cov_re), np.diag(model.fit("ep").cov_re), rtol=0.005)

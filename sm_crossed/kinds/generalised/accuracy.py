@@ -44,6 +44,10 @@ MOST_IN_LEVEL = 5e6
 LOOK_GAP = 5e-4
 # A shift is at most about this multiple of `_omitted_terms`.
 SHIFT_FOR_TERMS = 5
+# From so many rows, standard errors are so small that any bias shows in them, and propagation takes over 2 GB.
+HUGE_ROWS = 2e6
+# Laplace's variances are too low by about the square of `_level_uncertainty`. Under this, that is 0.5%.
+WELL_KNOWN = 0.07
 # Against quadrature, propagation leaves a variance too low by about this share, times a typical row's posterior
 # variance in units of `Regression.bend`². Where that is under 1, an SD is within about 7%.
 PROPAGATION_BIAS = 0.16
@@ -77,6 +81,8 @@ def laplace_shift(at: Laplace, local: Local, to_data: Floats) -> float:
         return 0.0
     if affordable_points(problem.pattern):
         return _by_quadrature(at, local, to_data)
+    if problem.pattern.rows > HUGE_ROWS and _level_uncertainty(at) < WELL_KNOWN:
+        return 0.0
     natural = Sites(problem, at.rows).tangent(at.linear, problem.own(problem.space.rest(at.states)))
     better = Propagation(problem, at.rows, at.states, natural, LOOK_GAP)
     if not np.isfinite(better.value[0]):
@@ -171,6 +177,17 @@ def _omitted_terms(at: Laplace) -> float:
     fourth = np.bincount(cluster, abs(at.derivatives[4][0]) * leverages**2)
     third = np.bincount(cluster, abs(at.derivatives[3][0]) * leverages * np.sqrt(leverages))
     return float(np.linalg.norm(fourth / 8 + 5 * third**2 / 24))
+
+
+def _level_uncertainty(at: Laplace) -> float:
+    """The posterior variance of η in units of `Regression.bend`², averaged over the least known factor's levels."""
+    pattern = at.problem.pattern
+    by_factor = []
+    for places in pattern.random.indices.reshape(pattern.rows, -1).T:
+        sizes = np.bincount(places)
+        totals = np.bincount(places, abs(at.leverages[0]))
+        by_factor.append(np.mean(totals[sizes > 0] / sizes[sizes > 0]))
+    return float(max(by_factor)) / at.problem.bend**2
 
 
 def _sums(at: Laplace, levels: RowEffects, panels: list[Panel], points: int, with_hessian: bool = False) -> Sums:
