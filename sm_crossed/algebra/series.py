@@ -14,7 +14,7 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
 
-from ..covariance.series import Chain
+from ..covariance.stationary import Chain
 from ..support.types import Floats, record
 
 # Under this variance, rounding swamps the log determinant's slope in r, which then moves the likelihood by nothing.

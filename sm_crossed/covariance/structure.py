@@ -49,7 +49,7 @@ class StructureKind:
 
 
 class ContinuousTime(StructureKind):
-    """`ou`, which is `residual.OrnsteinUhlenbeck` for residuals and `series.DecayingChain` for a random term."""
+    """`ou`, which is `residual.OrnsteinUhlenbeck` for residuals and `stationary.DecayingChain` for a random term."""
 
     name = "ou"
     homogeneous_choices = (True,)

@@ -13,12 +13,11 @@ from ..formula import INTERCEPT, Term, quote
 from ..support.basis import Basis
 from ..support.errors import CrossedError, DataError, Note, collected_notes
 from ..support.types import Floats, Indices, record
-from .censoring import ENDS
 from .coding.columns import Coding, Subterm, choose_coding
 from .recipe import Recipe
-from .rows import FittedRows, Response
+from .rows import ENDS, FittedRows, Response
 from .source import SUPPLIED, Source
-from .tables.sampling import correlation_among
+from .tables.relatedness import correlation_among
 from .tables.table import is_renumbered
 from .tables.values import Values
 from .terms.builder import beside_thresholds

@@ -9,12 +9,11 @@ from ..support.errors import CrossedError, FormulaError, collected_notes, issue
 from ..support.limits import limited_threads
 from ..support.types import Floats
 from .assembly import Design, assemble, frequencies
-from .censoring import ENDS
 from .expressions.variables import learn
 from .recipe import Recipe
-from .rows import FittedRows, evaluate_rows, read_response
+from .rows import ENDS, FittedRows, evaluate_rows, read_response
 from .source import Source
-from .tables.sampling import precisions_of
+from .tables.relatedness import precisions_of
 from .tables.values import Labels
 from .terms.builder import Formulas, check_levels, parse_all, term_builder
 from .terms.predictors import MEAN, Observations

@@ -13,12 +13,11 @@ from ..formula.parser import parse_submodel
 from ..support.errors import CrossedError
 from ..support.types import Floats
 from .assembly import Design
-from .coding.columns import Coding, Subterm, SubtermPlan, lay_out
+from .coding.columns import Coding, Effect, Subterm, SubtermPlan, has_free_origin, lay_out
 from .recipe import Recipe
 from .source import Source
 from .tables.values import level_text
 from .terms.predictors import MEAN, GroupedTerm
-from .terms.variances import Effect, has_free_origin
 
 # A random term as it is written, or the name of a variance component that no bar term equals.
 Written = BarTerm | str

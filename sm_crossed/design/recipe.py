@@ -12,11 +12,11 @@ import patsy
 from ..formula import Formula, Term, variable_name
 from ..support.errors import CrossedError, DataError
 from ..support.types import Floats, Indices, record
-from .censoring import read_ends
 from .coding.columns import Coding, design_info
 from .expressions.patsy_text import patsy_formula
 from .expressions.reading import Scope
 from .expressions.variables import Variable
+from .rows import read_ends
 from .tables.table import Table, read_table
 from .tables.values import Labels, Values, as_labels, as_numbers, check_same_type, examples
 from .terms.groupings import Grouping, read_members

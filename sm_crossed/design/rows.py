@@ -9,7 +9,6 @@ import pandas as pd
 
 from ..support.errors import DataError, DataWarning, warn
 from ..support.types import Floats, Mask, record
-from .censoring import note_missing_ends, read_ends
 from .expressions.reading import Expression, Scope
 from .expressions.variables import Variable, learn, learn_from_all_rows, sees_missing
 from .source import Source
@@ -29,6 +28,8 @@ from .tables.values import (
 )
 
 FOR_PLANNING = "To plan a study with assume(), drop its column from the data."
+# The variable among a design's values that holds a censored response's ends (rows × 2).
+ENDS = "(ends)"
 SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "overall", "pooled", "average", "mean")
 
 
@@ -257,3 +258,27 @@ def _in_any_form(text: str, rows: FittedRows) -> Response:
     if numbers.shape[1] == 2:
         return Response(numbers[:, 0].copy(), "pair", trials=numbers.sum(axis=1))
     return Response(numbers[:, 0], "boolean" if found.dtype.kind == "b" else "numbers")
+
+
+def read_ends(name: str, found: Any) -> tuple[Floats, Floats]:
+    """For `interval(lower, upper)`: each row's middle or its one finite end, and the ends. A missing end gives NaN."""
+    ends = np.asarray(found, dtype=float)
+    lower, upper = ends.T
+    faults = {
+        "a lower end above its upper one": lower > upper,
+        "no finite end, and so says nothing": np.isinf(ends).all(axis=1),
+    }
+    for fault, is_faulty in faults.items():
+        if is_faulty.any():
+            shown = examples([tuple(pair) for pair in np.unique(ends[is_faulty], axis=0).tolist()], 4)
+            raise DataError(f"In {is_faulty.sum():,} of {len(ends):,} rows, {name} has {fault}: {shown}.")
+    return np.where(np.isinf(ends), ends[:, ::-1], ends).mean(axis=1), ends
+
+
+def note_missing_ends(name: str, ends: Floats) -> None:
+    """R's `Surv` takes a missing end as open. Dropping just the censored rows would bias every estimate."""
+    if count := np.count_nonzero(np.isnan(ends).sum(axis=1) == 1):
+        text = (
+            f"{count:,} rows were dropped, since one end of {name} is missing. For an open end, give np.inf or -np.inf."
+        )
+        warn(text, DataWarning)

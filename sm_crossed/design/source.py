@@ -14,8 +14,7 @@ from scipy import sparse
 from ..support.errors import CrossedError, DataError, outside_frames
 from ..support.types import Floats, Indices, Mask, record
 from .expressions.reading import unknown_name
-from .tables.relatedness import Relatedness, read_covariances
-from .tables.sampling import read_matrix
+from .tables.relatedness import Relatedness, read_covariances, read_matrix
 from .tables.table import Table, is_matrix, read_table
 
 # The columns that hold arguments given as vectors.

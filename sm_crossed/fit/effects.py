@@ -19,7 +19,7 @@ from ..design.assembly import Design
 from ..design.recipe import Recipe
 from ..design.tables.relatedness import Relatedness
 from ..design.terms.predictors import MEAN, GroupedTerm, times_term
-from ..design.terms.series import LatentSeries
+from ..design.terms.times import LatentSeries
 from ..support import costs, limits
 from ..support.display import progress
 from ..support.errors import ConvergenceWarning, CrossedError, LimitError, Note

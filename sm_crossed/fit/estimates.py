@@ -9,7 +9,7 @@ from scipy.linalg import solve_triangular
 
 from ..algebra.pattern import Pattern
 from ..covariance import Structure
-from ..covariance.series import DecayingChain
+from ..covariance.stationary import DecayingChain
 from ..design.assembly import Design
 from ..design.terms.predictors import GroupedTerm, times_term
 from ..support.types import Floats, record

@@ -9,7 +9,7 @@ import pandas as pd
 
 from ..algebra.pattern import Pattern
 from ..covariance import ReducedRank
-from ..covariance.series import DecayingChain
+from ..covariance.stationary import DecayingChain
 from ..design.assembly import Design
 from ..design.recipe import Recipe
 from ..design.terms.predictors import MEAN, GroupedTerm

@@ -1,16 +1,16 @@
-"""Read lme4's formula language."""
+"""Read lme4's formula language, with mgcv's smooths."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from ..covariance import STRUCTURES, Diagonal, ReducedRank, Unstructured, kinds
 from ..support import limits
 from ..support.errors import CrossedWarning, FormulaError, warn
-from .smooths import FUNCTIONS, read_smooth
-from .terms import INTERCEPT, BarTerm, Formula, Membership, ResidualTerm, Sum, Term, add
+from .terms import INTERCEPT, BarTerm, Formula, Membership, ResidualTerm, SmoothCall, Sum, Term, add
 from .tokens import Token, closing_brackets, fault, spell, tokenise
 
+_SMOOTH_FUNCTIONS = ("s", "te", "ti", "t2")
 _BARS = ("|", "||")
 _COMPARISONS = ("<", ">", "<=", ">=", "==", "!=")
 _TRUTH = {"TRUE": True, "T": True, "True": True, "FALSE": False, "F": False, "False": False}
@@ -240,7 +240,7 @@ class _Parser:
         if self.closing.get(start + 1) == stop - 1 and self.tokens[start + 1].text == "(":
             if first.text == "offset":
                 return Sum(offsets=(spell(self.tokens[start:stop]),))
-            if self.has_smooths and first.text in FUNCTIONS and (smooth := self.smooth(start, stop)):
+            if self.has_smooths and first.text in _SMOOTH_FUNCTIONS and (smooth := self.smooth(start, stop)):
                 return smooth
             if first.text in (*kinds(), *_MMRM) and self.find(_BARS, start + 2, stop - 1):
                 return self.structured(start, stop)
@@ -387,3 +387,42 @@ class _Parser:
         named = (group[::-1] if nested else group for group in groups.terms)
         terms = (BarTerm(effects.all_terms, group, structure, homogeneous, double, rank) for group in named)
         return Sum(random=tuple(terms))
+
+
+# Of these, te() is patsy's product of columns, which has no penalty.
+_PATSY_BASES = ("cr", "cc", "bs", "ns", "poly")
+# mgcv's other arguments, each with what to do instead.
+_LACKING = {
+    "fx": "For a spline with no penalty, write ns(x, df = 5).",
+    "sp": "Smoothness is always estimated. For a curve of fixed complexity, write ns(x, df = 5).",
+    "id": "For curves that share their smoothness, write s(x, g, bs = 'fs').",
+    "knots": "For the ends of a cyclic smooth, write period = c(0, 12).",
+    "d": "Each variable is a margin of its own. For a map with one scale, write s(x, z).",
+    "pc": "Smooths are centred. For differences from one point, use emmeans().contrast('control').",
+}
+
+
+def read_smooth(function: str, arguments: Sequence[Sequence[Token]]) -> SmoothCall | None:
+    """From the tokens of each argument. None for patsy's `te`."""
+    calls = [argument[0].text for argument in arguments if len(argument) > 1 and argument[1].text == "("]
+    if function == "te" and set(calls).intersection(_PATSY_BASES):
+        return None
+    if function == "t2":
+        raise FormulaError("t2() is not offered. Write te(), whose smoothness is estimated in each direction too.")
+    variables = []
+    options: dict[str, str] = {}
+    for argument in arguments:
+        if len(argument) > 2 and argument[1].text == "=":
+            name = argument[0].text
+            if name not in ("k", "bs", "m", "by", "period") or name in options:
+                cause = f"has {name} twice" if name in options else f"has no argument {name}"
+                raise FormulaError(f"{function}() {cause}. It takes k, bs, m, by, period. {_LACKING.get(name, '')}")
+            options[name] = spell(argument[2:])
+        elif argument and not (len(argument) == 1 and argument[0].kind in ("number", "string")):
+            variables.append(spell(argument))
+        else:
+            raise FormulaError(f"{function}() takes variables, and then options by name, as in {function}(x, k = 20).")
+    if not variables or len(set(variables)) < len(variables):
+        raise FormulaError(f"{function}() needs one or more variables, each named once.")
+    by = options.pop("by", None)
+    return SmoothCall(function, tuple(variables), tuple(options.items()), by)

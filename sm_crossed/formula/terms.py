@@ -11,7 +11,6 @@ from ..covariance import Unstructured, kinds
 from ..support import limits
 from ..support.errors import FormulaError
 from ..support.types import record
-from .smooths import SmoothCall
 from .tokens import closing_brackets, tokenise, unquote
 
 Term = tuple[str, ...]
@@ -104,6 +103,30 @@ class ResidualTerm:
 def _hom_text(structure: str, homogeneous: bool) -> str:
     default = kinds()[structure].homogeneous_choices[0]
     return "" if homogeneous == default else f", hom = {str(homogeneous).upper()}"
+
+
+@dataclass(frozen=True)
+class SmoothCall:
+    """`function(variables, options, by = by)`. Each option is a name and the text of its value."""
+
+    function: str
+    variables: tuple[str, ...]
+    options: tuple[tuple[str, str], ...] = ()
+    by: str | None = None
+
+    def __str__(self) -> str:
+        options = [*self.options, *([("by", self.by)] if self.by else [])]
+        return f"{self.function}({', '.join([*self.variables, *map(' = '.join, options)])})"
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for smooths that a model could not tell apart, and that `update` takes for the same."""
+        return self.function, frozenset(self.variables), self.by
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """All the variables that it reads."""
+        return (*self.variables, self.by) if self.by else self.variables
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..design.assembly import Design
-from ..design.expressions.lags import EARLIER_ROWS
+from ..design.expressions.transforms import EARLIER_ROWS
 from ..design.terms.predictors import MEAN
 from ..fit.estimates import Parameter
 from ..fit.fitted import Fitted

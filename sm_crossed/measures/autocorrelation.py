@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from ..design.expressions.lags import time_numbers
+from ..design.expressions.transforms import time_numbers
 from ..design.expressions.vectors import series
 from ..fit.fitted import Fitted
 from ..inference.means.grid import fitted_column

@@ -15,6 +15,7 @@ from statsmodels.regression.linear_model import OLS, WLS
 
 from ..covariance import ReducedRank
 from ..design.build import build_quietly
+from ..design.coding.columns import Effect
 from ..design.editing import (
     Placed,
     Written,
@@ -27,7 +28,6 @@ from ..design.editing import (
 )
 from ..design.tables.values import examples
 from ..design.terms.predictors import GroupedTerm
-from ..design.terms.variances import Effect
 from ..fit.fitted import SINGULAR_TOLERANCE, Fitted
 from ..inference.tests.ratios import criterion, ratio_table
 from ..support.display import Displayed

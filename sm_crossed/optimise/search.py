@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from ..covariance import ReducedRank, spectrum
-from ..covariance.penalties import Penalty
+from ..covariance.factored import Penalty
 from ..support.blocks import runs
 from ..support.types import Floats, Indices, Mask
 from .levels import Levels, effective_counts

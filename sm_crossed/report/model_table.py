@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ..covariance import kinds
-from ..covariance.series import DecayingChain
+from ..covariance.stationary import DecayingChain
 from ..fit.fitted import Fitted, relied_on
 from ..inference.coefficients import coefficient_parts, part_table
 from ..inference.smooths import smooth_table

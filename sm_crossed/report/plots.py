@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import special
 
 from ..covariance import STRUCTURES
-from ..design.expressions.lags import time_numbers
+from ..design.expressions.transforms import time_numbers
 from ..design.terms.groupings import Grouping
 from ..design.terms.predictors import MEAN
 from ..fit.fitted import Fitted

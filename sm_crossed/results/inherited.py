@@ -10,7 +10,7 @@ import pandas as pd
 from statsmodels.base.model import LikelihoodModelResults
 from statsmodels.stats.contrast import ContrastResults, MultiCompResult, WaldTestResults
 
-from ..adapter import effects, hypotheses
+from ..adapter import hypotheses, outwards
 from ..adapter.layout import ParamsLayout
 from ..adapter.private import prepare_results
 from ..fit.fitted import Fitted
@@ -140,11 +140,11 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
 
     @cached_property
     def random_effects(self) -> dict[Hashable, pd.Series]:
-        return effects.random_effects(self._fit, self._layout)
+        return outwards.random_effects(self._fit, self._layout)
 
     @cached_property
     def random_effects_cov(self) -> dict[Hashable, pd.DataFrame]:
-        return effects.random_effects_cov(self._fit, self._layout)
+        return outwards.random_effects_cov(self._fit, self._layout)
 
     def summary(
         self,

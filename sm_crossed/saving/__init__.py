@@ -17,7 +17,7 @@ from ..inference.smooths import smooth_table
 from ..inference.tests.hypotheses import type_three_of
 from ..support.errors import CrossedError, LimitError, issue
 from . import format2
-from .fits import FitWithRows, for_new_rows, with_used_columns
+from .fields import FitWithRows, for_new_rows, with_used_columns
 from .names import check_witnesses, witnesses_of
 from .plain import Reader, Writer
 

@@ -1,15 +1,23 @@
-"""The package's own records in formats 2 and 3, field by field.
+"""What is saved of each kind of object in formats 2 and 3, field by field, and how it is built again.
 
 A file from an earlier release lacks any field that was added since, so a new field needs a default that means what
 those files meant. To rename a field or a class, keep its saved name here. Any other change needs a new format.
 """
 
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from datetime import UTC, datetime, timezone, tzinfo
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
 import patsy
+from pandas.api.extensions import ExtensionArray
+from scipy import sparse
 from scipy.linalg import block_diag
 
 from ..covariance import Structure, structure_named
@@ -27,21 +35,20 @@ from ..design.tables.table import Table
 from ..design.tables.values import Labels
 from ..design.terms.groupings import Grouping
 from ..design.terms.predictors import MEAN, FixedTerm, GroupedTerm, Observations, Predictor
-from ..design.terms.series import LatentSeries
 from ..design.terms.smooth_bases import Spline, ThinPlate
 from ..design.terms.smooths import SmoothColumns, SmoothTerm
-from ..design.terms.times import Residual, ResidualRows
+from ..design.terms.times import LatentSeries, Residual, ResidualRows
 from ..families.ordinal import Ordinal
 from ..fit.estimates import Estimates, Parameter
-from ..fit.fitted import Robust
+from ..fit.fitted import Fitted, Robust
 from ..fit.response import IndependentNormal
 from ..fit.robust import ClusterDegrees
 from ..fit.smoothing import Smoothing
 from ..fit.stored import Stored, StoredFit
 from ..fit.uncertainty import Flat, Sensitivity
 from ..formula import BarTerm, Formula
-from ..formula.smooths import SmoothCall
-from ..formula.terms import Membership, ResidualTerm
+from ..formula.terms import Membership, ResidualTerm, SmoothCall
+from ..kinds import kind_of
 from ..kinds.generalised.response import FamilyResponse
 from ..kinds.generalised.setup import family_of
 from ..kinds.residual.correlation import Values
@@ -50,10 +57,250 @@ from ..kinds.residual.response import ResidualModel
 from ..support import errors
 from ..support.errors import CrossedError, FormulaError, Note, collected_notes
 from ..support.limits import limited_threads
-from ..support.types import record
-from .fits import FitWithRows, restored_fit
-from .kinds import Parts, SavedKind, by_fields
-from .names import Witness, with_references
+from ..support.types import Floats, record
+from .names import PATSY_CONTRASTS, Reference, Witness, find, reference_to, with_references
+
+Parts = dict[str, Any]
+_MISSING = {"NaT": pd.NaT, "NA": pd.NA}
+_MASKED = (pd.arrays.IntegerArray, pd.arrays.BooleanArray, pd.arrays.FloatingArray)
+
+
+class SavedKind(NamedTuple):
+    """`build` takes the `parts` of an object as keywords. Saved files hold the `name`, so it must never change.
+
+    `fields` names the parts if they are just attributes.
+    """
+
+    name: str
+    types: type | tuple[type, ...]
+    parts: Callable[[Any], Parts]
+    build: Callable[..., Any]
+    fields: tuple[str, ...] = ()
+
+
+def by_fields(
+    cls: type, fields: str | None = None, build: Callable[..., Any] | None = None, name: str = ""
+) -> SavedKind:
+    """A kind whose parts are the attributes in `fields`, with spaces between them, or else the class's arguments."""
+    listed = tuple(inspect.signature(cls).parameters if fields is None else fields.split())
+
+    def parts(value: Any) -> Parts:
+        return {field: getattr(value, field) for field in listed}
+
+    return SavedKind(name or cls.__name__, cls, parts, build or cls, listed)
+
+
+def objects(items: list[Any]) -> np.ndarray:
+    """A vector of these, even if they are tuples."""
+    return np.fromiter(items, dtype=object, count=len(items))
+
+
+def _object_parts(array: np.ndarray) -> Parts:
+    flat = array.ravel()
+    if pd.api.types.infer_dtype(flat) != "string":
+        return {"items": flat.tolist(), "codes": None, "shape": array.shape}
+    codes, texts = pd.factorize(flat)
+    return {"items": [*texts, None], "codes": codes, "shape": array.shape}
+
+
+def _object_array(items: list[Any], codes: np.ndarray | None, shape: tuple[int, ...]) -> np.ndarray:
+    return (objects(items) if codes is None else objects(items)[codes]).reshape(shape)
+
+
+def _zone_parts(zone: tzinfo) -> Parts:
+    """By its name, or else by its offset. Zones from pytz and dateutil become the standard library's."""
+    name = getattr(zone, "key", None) or getattr(zone, "zone", None)
+    name = name or getattr(zone, "_filename", "").partition("zoneinfo/")[2]
+    offset = zone.utcoffset(None)
+    if name and name != "UTC":
+        return {"name": name, "offset": None}
+    return {"name": None, "offset": datetime.now(zone).utcoffset() if offset is None else offset}
+
+
+def _times_parts(times: Any) -> Parts:
+    return {"values": (times.tz_convert(None) if times.tz else times).to_numpy(), "zone": times.tz}
+
+
+def _zoned(times: Any, zone: tzinfo | None) -> Any:
+    """By the zone's name where it has one, since pandas 2 makes that pytz's, and finds ZoneInfo's unequal to it."""
+    return times if zone is None else times.tz_localize(UTC).tz_convert(getattr(zone, "key", zone))
+
+
+def _datetime_parts(time: datetime) -> Parts:
+    return {"text": time.replace(tzinfo=None).isoformat(), "zone": time.tzinfo, "fold": time.fold}
+
+
+def _masked_parts(array: Any) -> Parts:
+    values = array.to_numpy(array.dtype.numpy_dtype, na_value=array.dtype.numpy_dtype.type(0))
+    return {"values": values, "missing": array.isna()}
+
+
+def _masked_array(values: np.ndarray, missing: np.ndarray) -> Any:
+    kinds = {"b": pd.arrays.BooleanArray, "f": pd.arrays.FloatingArray}
+    return kinds.get(values.dtype.kind, pd.arrays.IntegerArray)(values, missing)
+
+
+def _other_array(values: np.ndarray, dtype: str) -> Any:
+    """Text, or Arrow's types. They stay objects where this pandas, or the lack of pyarrow, has no such type."""
+    with suppress(TypeError, ValueError, ImportError, NotImplementedError):
+        if isinstance(pd.api.types.pandas_dtype(dtype), pd.api.extensions.ExtensionDtype):
+            return pd.array(values, dtype=dtype)
+    return values
+
+
+def _values(labelled: pd.Index | pd.Series) -> Any:
+    is_plain = isinstance(labelled.dtype, np.dtype)
+    return labelled.to_numpy() if is_plain else labelled.array
+
+
+def _index_parts(index: pd.Index) -> Parts:
+    has_frequency = isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex)
+    return {"values": _values(index), "name": index.name, "frequency": index.freqstr if has_frequency else None}
+
+
+def _index(values: Any, name: Any, frequency: str | None) -> pd.Index:
+    index = pd.Index(values, dtype=values.dtype, name=name, tupleize_cols=False)
+    if frequency:
+        with suppress(ValueError):  # pandas renames its frequencies from time to time.
+            index.freq = frequency
+    return index
+
+
+def _multi_index_parts(index: pd.MultiIndex) -> Parts:
+    used = index.remove_unused_levels()
+    return {"levels": list(used.levels), "codes": [np.asarray(codes) for codes in used.codes], "names": [*used.names]}
+
+
+def _frame_parts(frame: pd.DataFrame) -> Parts:
+    values = [_values(column) for _, column in frame.items()]
+    return {"values": values, "index": frame.index, "columns": frame.columns, "attrs": dict(frame.attrs)}
+
+
+def _frame(values: list[Any], index: pd.Index, columns: pd.Index, attrs: dict[Any, Any]) -> pd.DataFrame:
+    by_place = {place: pd.Series(column, dtype=column.dtype) for place, column in enumerate(values)}
+    frame = pd.DataFrame(by_place, pd.RangeIndex(len(index))).set_axis(index).set_axis(columns, axis=1)
+    frame.attrs = attrs
+    return frame
+
+
+def _sparse_parts(matrix: Any) -> Parts:
+    rows = sparse.csr_array(matrix)
+    return {"values": rows.data, "columns": rows.indices, "starts": rows.indptr, "shape": rows.shape}
+
+
+# The first that a value is an instance of is its kind.
+TABLE_KINDS = [
+    SavedKind("objects", np.ndarray, _object_parts, _object_array),
+    SavedKind(
+        "sparse",
+        (sparse.sparray, sparse.spmatrix),
+        _sparse_parts,
+        lambda values, columns, starts, shape: sparse.csr_array((values, columns, starts), shape),
+    ),
+    SavedKind(
+        "missing",
+        (type(pd.NaT), type(pd.NA)),
+        lambda value: {"name": "NA" if value is pd.NA else "NaT"},
+        lambda name: _MISSING[name],
+    ),
+    SavedKind("zone", tzinfo, _zone_parts, lambda name, offset: ZoneInfo(name) if name else timezone(offset)),
+    SavedKind("Timestamp", pd.Timestamp, _times_parts, lambda values, zone: _zoned(pd.Timestamp(values), zone)),
+    SavedKind("Timedelta", pd.Timedelta, lambda span: {"value": span.to_numpy()}, pd.Timedelta),
+    SavedKind(
+        "datetime",
+        datetime,
+        _datetime_parts,
+        lambda text, zone, fold: datetime.fromisoformat(text).replace(tzinfo=zone, fold=fold),
+    ),
+    SavedKind("Period", pd.Period, lambda period: {"ordinal": period.ordinal, "freq": period.freqstr}, pd.Period),
+    by_fields(pd.Interval, "left right closed"),
+    by_fields(pd.Categorical, "codes categories ordered", pd.Categorical.from_codes),
+    SavedKind("times", pd.arrays.DatetimeArray, _times_parts, lambda values, zone: _zoned(pd.array(values), zone)),
+    SavedKind("durations", pd.arrays.TimedeltaArray, lambda spans: {"data": spans.to_numpy()}, pd.array),
+    by_fields(pd.arrays.IntervalArray, "left right closed", pd.arrays.IntervalArray.from_arrays),
+    SavedKind("masked", _MASKED, _masked_parts, _masked_array),
+    SavedKind(
+        "other array",
+        ExtensionArray,
+        lambda array: {"values": np.asarray(array, dtype=object), "dtype": str(array.dtype)},
+        _other_array,
+    ),
+    by_fields(pd.RangeIndex, "start stop step name"),
+    SavedKind("MultiIndex", pd.MultiIndex, _multi_index_parts, pd.MultiIndex),
+    SavedKind("Index", pd.Index, _index_parts, _index),
+    SavedKind(
+        "Series",
+        pd.Series,
+        lambda series: {"values": _values(series), "index": series.index, "name": series.name},
+        lambda values, index, name: pd.Series(values, index, values.dtype, name),
+    ),
+    SavedKind("DataFrame", pd.DataFrame, _frame_parts, _frame),
+]
+
+
+class FitWithRows(NamedTuple):
+    """The arguments of `restored_fit`. `state` is the fit's own."""
+
+    design: Design
+    state: dict[str, Any]
+    estimates: Estimates
+    fixed_effects: Floats
+
+
+def with_used_columns(design: Design, cluster: str | None = None) -> Design:
+    """With only the columns that the call named, and the rows that any `subset` kept unless a variable reads others."""
+    rows = design.rows
+    used = design.recipe.columns_read(design.recipe.variables)
+    coded = design.source.contrasts if isinstance(design.source.contrasts, Mapping) else ()
+    used += [name for name in (cluster, *coded) if name is not None and name in rows.table]
+    table = _with_columns(rows.table, used)
+    # The recipe's scope has the caller's names, and the design's values have the contrasts.
+    source = replace(design.source, table=table, outside={})
+    if source.subset is not None and any(variable.reads_other_rows for variable in rows.variables.values()):
+        source = replace(source, table=_with_columns(design.source.table, used))
+    elif source.subset is not None:
+        is_cut = source.is_cut or len(table) < len(design.source.table)
+        source = replace(source, subset=np.arange(len(table)), is_cut=is_cut)
+    found = {text: _uncoded(values) for text, values in rows.found.items()}
+    groups = {text: _uncoded(labels) for text, labels in rows._groups.items()}
+    return replace(design, source=source, rows=replace(rows, table=table, found=found, _groups=groups))
+
+
+def _with_columns(table: Table, names: list[str]) -> Table:
+    return Table(pd.DataFrame(index=table.index), {name: table[name] for name in names})
+
+
+def _uncoded(values: Any) -> Any:
+    return replace(values, contrast=None) if isinstance(values, Labels) and values.contrast is not None else values
+
+
+def for_new_rows(recipe: Recipe) -> Recipe:
+    """A variable that cannot be repeated on new rows needs no constants and no state, which may hold fitted rows."""
+    variables = {
+        text: variable.without_rows() if variable.row_wise else replace(variable, state={}, earlier=None)
+        for text, variable in recipe.variables.items()
+    }
+    needed = {name for one in variables.values() if one.row_wise for name in one.expression.callers_names}
+    names = {name: value for name, value in recipe.scope.names.items() if name in needed}
+    return replace(recipe, variables=variables, scope=Scope(names, recipe.scope.patsy_meanings, recipe.scope.meanings))
+
+
+def restored_fit(design: Design, state: dict[str, Any], estimates: Estimates, fixed_effects: Floats) -> Fitted:
+    """The fit at the saved parameters. Nothing is optimised again."""
+    return with_estimates(kind_of(design.recipe).restore(design, state), estimates, fixed_effects)
+
+
+def with_estimates(fit: Fitted, saved: Estimates, fixed_effects: Floats) -> Fitted:
+    """A fit that was just made again, with the numbers that were saved, to the last digit."""
+    own = fit.estimates
+    sizes = abs(own.transform).max(axis=1, keepdims=True, initial=0)
+    if not (abs(own.transform - saved.transform) <= 1e-9 * sizes).all():
+        # The saved coefficients belong to another basis than the one that the rest of this fit uses.
+        saved = replace(saved, coefficients=own.coefficients, covariance=own.covariance, transform=own.transform)
+    fit.estimates = saved
+    fit.fixed_effects = fixed_effects
+    return fit
+
 
 THREADED_ROWS = 20_000
 
@@ -174,6 +421,10 @@ def _flat_along_coefficients(estimates: Estimates, others: list[Parameter]) -> F
     return Flat(axes[:, columns], axes)
 
 
+def _code_parts(code: Any) -> Parts:
+    return reference_to(code, code.__name__)._asdict()
+
+
 _LABELS = by_fields(Labels, "codes levels declared categorical contrast")
 _SCOPE = by_fields(Scope, "names patsy_meanings meanings")
 PACKAGE_KINDS = [
@@ -263,4 +514,9 @@ PACKAGE_KINDS = [
         "smoothing smooth_table criteria type_three flat",
         _stored,
     ),
+]
+NAME_KINDS = [
+    by_fields(Reference, build=find),
+    SavedKind("code", (type, FunctionType, BuiltinFunctionType, ModuleType), _code_parts, find),
+    *(by_fields(cls, fields, name=f"patsy.{cls.__name__}") for cls, fields in PATSY_CONTRASTS.items()),
 ]

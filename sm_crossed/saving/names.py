@@ -11,7 +11,7 @@ from dataclasses import replace
 from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import reduce
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,9 +25,8 @@ from ..design.tables.table import Table
 from ..design.tables.values import are_same, as_labels, is_numeric
 from ..support.errors import CrossedError, CrossedWarning, FormulaError, collected_notes, outside_frames, warn
 from ..support.types import record
-from .kinds import Parts, SavedKind, by_fields
 
-_PATSY_CONTRASTS = {
+PATSY_CONTRASTS = {
     patsy.Treatment: "reference",
     patsy.Sum: "omit",
     patsy.Poly: "scores",
@@ -61,7 +60,7 @@ def is_constant(value: Any) -> bool:
     if isinstance(value, dict):
         has_own_default = isinstance(getattr(value, "default_factory", None), FunctionType)
         return not has_own_default and all(map(is_constant, value.items()))
-    return value is None or value is pd.NA or isinstance(value, _SCALARS + _TABLES) or type(value) in _PATSY_CONTRASTS
+    return value is None or value is pd.NA or isinstance(value, _SCALARS + _TABLES) or type(value) in PATSY_CONTRASTS
 
 
 def with_references(names: Mapping[str, Any]) -> dict[str, Any]:
@@ -114,17 +113,6 @@ def _loading_names() -> list[Mapping[str, Any]]:
         if frame.f_globals.get("__name__", "").partition(".")[0] not in _LOADERS:
             return [frame.f_locals, frame.f_globals, script]
     return [script]
-
-
-def _code_parts(code: Any) -> Parts:
-    return reference_to(code, code.__name__)._asdict()
-
-
-NAME_KINDS = [
-    by_fields(Reference, build=find),
-    SavedKind("code", (type, FunctionType, BuiltinFunctionType, ModuleType), _code_parts, find),
-    *(by_fields(cls, fields, name=f"patsy.{cls.__name__}") for cls, fields in _PATSY_CONTRASTS.items()),
-]
 
 
 @record

@@ -20,9 +20,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from ..support.errors import CrossedError
-from .fields import PACKAGE_KINDS
-from .kinds import TABLE_KINDS
-from .names import NAME_KINDS
+from .fields import NAME_KINDS, PACKAGE_KINDS, TABLE_KINDS
 
 KIND = "(kind)"
 KINDS = {kind.name: kind for kind in [*PACKAGE_KINDS, *TABLE_KINDS, *NAME_KINDS]}

@@ -7,9 +7,8 @@ import numpy as np
 import pandas as pd
 from patsy import builtins
 
-from ..coding.schemes import R_CONTRASTS
+from ..coding.contrasts import R_CONTRASTS
 from . import factors, numeric, transforms
-from .lags import lag
 from .vectors import Remembering
 
 # R's functions of one argument, and NumPy's names for them.
@@ -28,7 +27,7 @@ def _by_name(*functions: Any, wrap: Any = lambda function: function) -> dict[str
 OWN_FUNCTIONS: dict[str, Any] = {
     **{name: numeric.elementwise(getattr(np, ufunc), name in _KEEPING_WHOLE) for name, ufunc in ELEMENTWISE.items()},
     **_by_name(transforms.scale, transforms.standardize, transforms.center, transforms.ave, wrap=Remembering),
-    **_by_name(transforms.poly, transforms.bs, transforms.ns, lag, wrap=Remembering),
+    **_by_name(transforms.poly, transforms.bs, transforms.ns, transforms.lag, wrap=Remembering),
     **_by_name(factors.factor, factors.as_factor, factors.ordered, factors.relevel, wrap=Remembering),
     **_by_name(factors.coded, factors.dummy, numeric.as_numeric, wrap=Remembering),
     **_by_name(builtins.I, builtins.C, factors.interaction, factors.as_character),

@@ -17,8 +17,8 @@ from ..tables.table import Table, as_series, is_vector, plain
 from ..tables.values import Labels, are_same, as_labels, check_not_numbers_as_text, is_missing, is_numeric, is_text
 from .evaluation import TIME_UNIT, Evaluation
 from .functions import FACTOR_ARGUMENTS, OWN_FUNCTIONS, SEES_MISSING
-from .lags import EARLIER_ROWS
 from .reading import MEANINGS, Expression, Scope, unknown_name
+from .transforms import EARLIER_ROWS
 from .vectors import CategoricalBox, numbers, spread_over, unboxed
 
 # Which of a function's arguments lists the levels.

@@ -15,7 +15,7 @@ from ...formula.terms import ResidualTerm
 from ...support import limits
 from ...support.errors import DataError, FormulaError
 from ...support.types import Floats, Indices, record
-from ..coding.columns import Coding, choose_coding, column_counts, evaluated_variables
+from ..coding.columns import Coding, centred_spellings, choose_coding, column_counts, evaluated_variables
 from ..coding.contrasts import check_argument, with_contrast
 from ..rows import FittedRows
 from ..source import Component, Source
@@ -23,10 +23,8 @@ from ..tables.values import Labels, Values, as_predictor, factors_among
 from . import components
 from .groupings import Grouping, group_name, grouped_rows, membership_of, required_variables
 from .predictors import MEAN, FixedTerm, GroupedTerm, Predictor
-from .series import is_series, series_grouping
 from .smooths import WHOLE, Smooth, SmoothTerm, as_bar_term, curves_factor, options_of
-from .times import check_not_mmrm_spelling, coding_of, time_factor, with_declared_levels
-from .variances import centred_spellings
+from .times import check_not_mmrm_spelling, coding_of, is_series, series_grouping, time_factor, with_declared_levels
 
 
 @record

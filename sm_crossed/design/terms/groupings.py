@@ -35,7 +35,7 @@ class Grouping:
 
     @property
     def series(self) -> Any:
-        """The `series.LatentSeries` that relates its levels, if they are points in time."""
+        """The `times.LatentSeries` that relates its levels, if they are points in time."""
         return None if isinstance(self.relatedness, Relatedness) else self.relatedness
 
     def __len__(self) -> int:

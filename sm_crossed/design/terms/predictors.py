@@ -15,11 +15,10 @@ from ...support import limits
 from ...support.basis import Basis, orthonormalise
 from ...support.errors import DataError, IdentifiabilityWarning, warn
 from ...support.types import Floats, Indices, Mask, record
-from ..coding.columns import Coding, choose_coding
+from ..coding.columns import Coding, Effect, choose_coding, effects_of
 from ..tables.values import Values, examples
 from .groupings import Grouping
 from .times import ResidualRows
-from .variances import Effect, effects_of
 
 # The other predictors are "dispersion", "zero_inflation" and "hurdle".
 MEAN = "mean"

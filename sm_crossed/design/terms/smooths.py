@@ -13,12 +13,13 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import null_space, solve_triangular
 
-from ...covariance.penalties import Penalty, TensorPenalty
-from ...formula import INTERCEPT, BarTerm, SmoothCall, variable_name
+from ...covariance.factored import Penalty, TensorPenalty
+from ...formula import INTERCEPT, BarTerm, variable_name
+from ...formula.terms import SmoothCall
 from ...support import limits
 from ...support.errors import DataError, FormulaError
 from ...support.types import Floats, Indices, record
-from ..coding.columns import Coding, Subterm
+from ..coding.columns import Coding, Effect, Subterm
 from ..expressions.evaluation import Evaluation
 from ..expressions.reading import Scope
 from ..rows import FittedRows
@@ -27,7 +28,6 @@ from ..tables.values import Labels, Values
 from . import smooth_bases as bases
 from .groupings import Grouping
 from .predictors import GroupedTerm, Observations, TermRows
-from .variances import Effect
 
 BASES = ("tp", "cr", "cc", "ps", "fs", "re")
 # The smooths of the population's mean are the effects of this factor's one level.

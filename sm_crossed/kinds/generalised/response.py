@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from ...design.assembly import Design
-from ...design.censoring import ENDS
+from ...design.rows import ENDS
 from ...design.tables.values import examples
 from ...design.terms.predictors import MEAN
 from ...families import Family, Link, Outcomes, OwnParameter

@@ -23,14 +23,12 @@ from ...fit.kind import Options
 from ...kinds.linear.fit import LinearFit, fit_linear, restore_linear
 from ...support import errors
 from ...support.errors import CrossedError, Note, collected_notes
-from ..evaluator1 import earlier_variable
-from ..evaluator1.functions import is_read_alike, plain
-from ..fits import for_new_rows, with_estimates
+from ..evaluator1 import earlier_variable, is_read_alike, plain
+from ..fields import for_new_rows, with_estimates
 from ..format2 import unseen_row_causes
 from ..names import find
 from ..plain import built
-from .building import earlier_design, mark_factors
-from .causes import adopt_todays_variables, causes_without_rows, design_causes
+from .design import adopt_todays_variables, causes_without_rows, design_causes, earlier_design, mark_factors
 
 # Up to these sizes, a new search for the optimum adds little to the time that loading takes.
 MOST_ROWS = 100_000
