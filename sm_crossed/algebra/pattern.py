@@ -109,19 +109,33 @@ class RandomEffects:
 
 
 @record
-class ScaledTerm:
-    """A term inside the engine, whose columns are the caller's times `effect_transform`.
+class Block:
+    """One covariance matrix on Σ's diagonal. In the data's units it is T · block · T′, where T is `transform`.
 
-    `columns` and `parameters` are its parts of Σ and θ, `places` (levels × size) those of its effects, and `noise` is
-    the typical sampling variance of one effect. `gram` is Z′Z/n for its columns.
+    `columns` and `parameters` are its parts of Σ and θ. It describes `levels` vectors, each entry of which is observed
+    with a sampling variance of about `noise`.
     """
 
     structure: Structure
     columns: slice
     parameters: slice
     transform: Floats
-    places: Indices
     noise: float
+    levels: int
+
+    def of(self, matrix: Floats) -> Floats:
+        """A view of this block, in an array whose last two axes are Σ's."""
+        return matrix[..., self.columns, self.columns]
+
+
+@record
+class ScaledTerm(Block):
+    """A term inside the engine, whose columns are the caller's times `effect_transform`.
+
+    `places` (levels × size) are those of its effects, and `gram` is Z′Z/n for its columns.
+    """
+
+    places: Indices
     gram: Floats
     relation: Relation | SeriesRelation | None = None
 
@@ -142,7 +156,7 @@ class ScaledTerm:
 
 @record
 class Effort:
-    """A fit takes its first steps with the least effort, and `refinement` then decides what more the optimum needs.
+    """A fit takes its first steps with the least effort, and `solver.refined` then decides what more the optimum needs.
 
     `colours` part the later effects for the probes, and `slow` has directions to eliminate before probing.
     With `fronts` the log determinant is exact, and with `exact_traces` too, nothing is sampled.
@@ -195,7 +209,7 @@ class Pattern:
         """The number of levels that each column of Σ has."""
         levels = np.ones(self.width)
         for term in self.terms:
-            levels[term.columns] = len(term.places)
+            levels[term.columns] = term.levels
         return levels
 
     @cached_property
@@ -203,11 +217,6 @@ class Pattern:
         """For each stage, the covariance among its levels, if they are related."""
         by_column = {term.columns.start: term.relation for term in self.terms}
         return [by_column.get(stage.slots[0].columns.start) for stage in self.plan.stages]
-
-    def relations_at(self, covariance: Floats) -> list[Relation | SeriesRelation | None]:
-        """Under one Σ."""
-        pairs = zip(self.plan.stages, self.relations, strict=True)
-        return [relation and relation.at(covariance[stage.own_columns, stage.own_columns]) for stage, relation in pairs]
 
     @cached_property
     def series(self) -> list[ScaledTerm]:
@@ -316,14 +325,12 @@ class Pattern:
         """
         total = np.zeros((len(left), directions.shape[1], directions.shape[1]))
         for term, member in product(self.series, range(len(left))):
-            block = covariance[member % len(covariance), term.columns, term.columns]
+            block = term.of(covariance[member % len(covariance)])
             relation = cast(SeriesRelation, term.relation).at(block)
             points = term.places[:, 0]
             bend = np.vdot(left[member, points], relation.derivatives_times(right[member, points], 3)[2])
-            changes = directions[member % len(directions), :, term.columns.start, term.columns] @ [
-                -relation.persistence,
-                1,
-            ]
+            own = directions[member % len(directions), :, term.columns.start, term.columns]  # θ × 2
+            changes = own @ [-relation.persistence, 1]
             total[member] += bend * np.outer(changes, changes) / max(block[0, 0], LEAST_VARIANCE)
         return total
 
@@ -348,10 +355,10 @@ class Pattern:
         """Effects (draws × effects) with one covariance Σ, from standard `normal` numbers of that shape."""
         effects = np.zeros(normal.shape)
         for term in self.terms:
-            axes, sds = spectrum(covariance[0, term.columns, term.columns])
+            axes, sds = spectrum(term.of(covariance[0]))
             # The symmetric root does not depend on the signs that LAPACK gives the axes.
             own = normal[:, term.places] @ (axes * sds @ axes.T)  # draws × levels × size
-            relation = term.relation and term.relation.at(covariance[0, term.columns, term.columns])
+            relation = term.relation and term.relation.at(term.of(covariance[0]))
             effects[:, term.places] = _across_levels(relation.correlate, own) if relation else own
         return effects
 
@@ -403,7 +410,7 @@ def build_pattern(plan: Plan, effects: Sequence[RandomEffects], root_weights: Fl
             parameters = slice(parameter_starts[index], parameter_starts[index + 1])
             noise = term.levels / rows / (RELATIVES if term.relation else 1)
             terms[index] = ScaledTerm(
-                term.structure, columns, parameters, transform, places, noise, gram, term.relation
+                term.structure, columns, parameters, transform, noise, term.levels, places, gram, term.relation
             )
             column = columns.stop
             filled = entries.stop

@@ -14,8 +14,7 @@ from ..support import costs
 from ..support.blocks import with_equal_rows
 from ..support.limits import fits_in_memory, limited_threads
 from ..support.types import Floats, Indices, Mask
-from .cholesky.chain import chain_fronts
-from .cholesky.fronts import affordable_fronts
+from .cholesky.fronts import affordable_fronts, chain_fronts
 from .pattern import Effort, Pattern, RandomEffects, build_pattern, factors_of
 from .plan import Factor, Panels, Plan, Slots, Stage
 from .sparse_products import split_gram

@@ -49,15 +49,16 @@ class Levels:
     `fixed` (effects × columns) is Z′WX, for an X that is orthonormal under W.
     If σ² is estimated and Σ is relative to it, σ² is `residual_sum` (batch) over `degrees`.
     `gradient` is the deviance's in Σ, with the entries between any two columns of one factor.
+    Factors are numbered as in `Plan.slots`.
     """
 
     pattern: Pattern
     products: CrossProducts
     scores: Floats
     fixed: Floats
+    gradient: Floats
     residual_sum: Floats | None = None
     degrees: float = 1.0
-    gradient: Floats | None = None
 
     @cached_property
     def grams(self) -> list[Floats]:
@@ -67,10 +68,6 @@ class Levels:
     def _scores_by_level(self) -> list[Floats]:
         """For each of `Plan.slots` (batch × levels × width)."""
         return [own[..., 0] for own in self.pattern.by_level(self.pattern.by_stage(self.scores[..., None]))]
-
-    def columns(self, factor: int) -> slice:
-        """A factor's part of Σ. Factors are numbered as in `Plan.slots`."""
-        return self.pattern.plan.slots[factor][1].columns
 
     def independence(self, factor: int) -> float:
         """The least eigenvalue of a factor's scaled Z′Z: 1 for orthogonal columns, and 0 for collinear ones."""
@@ -83,11 +80,11 @@ class Levels:
     def misfit(self, factor: int) -> Floats:
         """For each member, the deviance that a level would lose if the factor's covariance could be any matrix.
 
-        It is infinite where it is not known: without a `gradient`, or for related levels.
+        It is infinite for related levels, where it is not known.
         """
         scores = self._scores_by_level[factor]
         stage, slots = self.pattern.plan.slots[factor]
-        if self.gradient is None or self.pattern.relations[stage] is not None:
+        if self.pattern.relations[stage] is not None:
             return np.full(len(scores), np.inf)
         observed = scores.mT @ scores
         if self.residual_sum is not None:
@@ -202,14 +199,12 @@ def level_grams(pattern: Pattern, products: CrossProducts) -> list[Floats]:
 
 def effective_counts(pattern: Pattern, grams: Sequence[Floats]) -> Floats:
     """Kish's count for each column of Σ: fewer than its levels if some of them dominate."""
-    counts = np.empty(pattern.width)
+    counts = pattern.levels.copy()
     for (_, slots), own in zip(pattern.plan.slots, grams, strict=True):
         sizes = own[0].diagonal(0, -2, -1).T  # width × levels
         squares = np.vecdot(sizes, sizes)
-        # A column of zeros, as for a time that no row has, gives no reason for doubt.
-        counts[slots.columns] = np.divide(
-            sizes.sum(axis=1) ** 2, squares, out=pattern.levels[slots.columns].copy(), where=squares > 0
-        )
+        # A column of zeros, as for a time that no row has, gives no reason for doubt, and keeps its levels.
+        np.divide(sizes.sum(axis=1) ** 2, squares, out=counts[slots.columns], where=squares > 0)
     return counts
 
 

@@ -81,9 +81,6 @@ class _HeldEntry(Held):
 class HeldSD(_HeldEntry):
     """The SD of a block's column, times exp(`weights` · the unbounded parameters) if Σ is relative to a scale."""
 
-    def __init__(self, space: Space, position: int, row: int, weights: Floats | None = None) -> None:
-        super().__init__(space, position, row, row, weights)
-
     def derivatives(self, a: float, b: float, c: float) -> tuple[Floats, Floats]:
         """f is log(a) / 2."""
         return np.array([0.5 / a, 0, 0]), np.diag([-0.5 / a**2, 0, 0])
@@ -100,9 +97,6 @@ class HeldSD(_HeldEntry):
 
 class HeldCorrelation(_HeldEntry):
     """The correlation of two of a block's columns."""
-
-    def __init__(self, space: Space, position: int, row: int, column: int) -> None:
-        super().__init__(space, position, row, column, None)
 
     def derivatives(self, a: float, b: float, c: float) -> tuple[Floats, Floats]:
         """f is c / √(ab)."""
@@ -129,8 +123,8 @@ class HeldCorrelation(_HeldEntry):
 def held_entry(space: Space, position: int, row: int, column: int, weights: Floats | None = None) -> Held:
     """An SD if `row` is `column`, and otherwise a correlation, which no scale changes."""
     if row == column:
-        return HeldSD(space, position, row, weights)
-    return HeldCorrelation(space, position, row, column)
+        return HeldSD(space, position, row, column, weights)
+    return HeldCorrelation(space, position, row, column, None)
 
 
 class Profile(ABC):

@@ -5,13 +5,15 @@ from functools import cached_property
 
 import numpy as np
 
+from ..algebra.cross_products import CrossProducts
+from ..algebra.pattern import Block, Pattern
 from ..covariance import ReducedRank, spectrum
 from ..covariance.factored import Penalty
 from ..support.blocks import runs
 from ..support.types import Floats, Indices, Mask
-from .levels import Levels, effective_counts
-from .space import Block, Charts, Space, SpaceObjective
-from .trust_region import CERTIFIED_GAIN, MOST_STEPS, Local, Minimum, minimise
+from .levels import Levels, effective_counts, level_grams
+from .space import Charts, Space, SpaceObjective
+from .trust_region import CERTIFIED_GAIN, MOST_STEPS, Minimum, minimise
 
 # With fewer levels than this beyond its size, a block may have several modes.
 FEW_LEVELS = 10
@@ -34,7 +36,7 @@ CLEARANCE = 1e-4
 # A reduced rank's last axis is swapped for each of so many others.
 SWAPPED_AXES = 2
 # Other starts are followed only until it is clear which is best.
-ROUGH_TOLERANCE = 1e-5
+ROUGH_GAIN = 1e-5
 ROUGH_STEPS = 60
 # A longer first step may pass over the mode that a start was meant to find.
 FIRST_RADIUS = 0.3
@@ -58,10 +60,11 @@ def best_minimum(
     values = found.value - CERTIFIED_GAIN
     states = found.states.copy()
     is_improved = np.zeros(len(values), dtype=bool)
+    rough_steps = min(most_steps, ROUGH_STEPS)
     for batch in runs(len(starts), capacity):
-        rough = _Members(objective, owners[batch], max(objective.tolerance, ROUGH_TOLERANCE))
-        ends = minimise(rough, starts[batch], on_step, min(most_steps, ROUGH_STEPS), FIRST_RADIUS)
-        for owner, value, state in zip(owners[batch], ends.value, ends.states, strict=True):
+        own = owners[batch]
+        ends = minimise(objective, starts[batch], on_step, rough_steps, FIRST_RADIUS, members=own, tolerance=ROUGH_GAIN)
+        for owner, value, state in zip(own, ends.value, ends.states, strict=True):
             if value < values[owner]:
                 values[owner] = value
                 states[owner] = state
@@ -69,23 +72,8 @@ def best_minimum(
     if not is_improved.any():
         return found
     members = np.flatnonzero(is_improved)
-    better = minimise(_Members(objective, members, objective.tolerance), states[members], on_step, most_steps)
+    better = minimise(objective, states[members], on_step, most_steps, members=members)
     return found.with_members(members, better)
-
-
-class _Members:
-    """An objective for a batch that is made of some `members` of another's."""
-
-    def __init__(self, objective: SpaceObjective, members: Indices, tolerance: float) -> None:
-        self.objective = objective
-        self.members = members
-        self.tolerance = tolerance
-
-    def local(self, states: Floats, members: Indices, exact: bool) -> Local:
-        return self.objective.local(states, self.members[members], exact)
-
-    def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:
-        return self.objective.move(states, steps, self.members[members])
 
 
 def other_starts(space: Space, optima: Floats, levels: Levels | None, capacity: int) -> tuple[Floats, Indices]:
@@ -127,13 +115,13 @@ class _Doubts:
         firsts = [block.columns.start for block in self.space.blocks]
         return [position for position, first in enumerate(firsts) if columns.start <= first < columns.stop]
 
-    def swap_axes(self, gradient: Floats | None) -> None:
+    def swap_axes(self, gradient: Floats) -> None:
         """Too few axes can take up one part of the variation or another, so try those that a reduced rank left out.
 
         That finds nearly all that scattered starts would, in a tenth of their time.
         """
         for position, block in enumerate(self.space.blocks):
-            if gradient is None or not isinstance(block.structure, ReducedRank):
+            if not isinstance(block.structure, ReducedRank):
                 continue
             self.blocks[:, position] = False
             rank = block.structure.rank
@@ -150,7 +138,7 @@ class _Doubts:
 
     def check_structure(self, levels: Levels, factor: int) -> None:
         """Doubt a factor whose structure fits badly enough to offer more than one compromise."""
-        own = self._positions(levels.columns(factor))
+        own = self._positions(levels.pattern.plan.slots[factor][1].columns)
         structures = [self.space.blocks[position].structure for position in own]
         if (len(own) == 1 and structures[0].is_saturated) or all(isinstance(one, Penalty) for one in structures):
             return
@@ -163,7 +151,7 @@ class _Doubts:
 
     def check_sizes(self, levels: Levels, factor: int) -> None:
         """Doubt a factor whose small and large levels disagree, and start where its curves point."""
-        columns = levels.columns(factor)
+        columns = levels.pattern.plan.slots[factor][1].columns
         curves = levels.curves(factor, self.charts)
         if curves is None:
             return
@@ -211,7 +199,7 @@ def _has_few_unequal_levels(levels: Levels, is_small: bool) -> Mask:
     counts = effective_counts(pattern, levels.grams)
     evenness = counts / pattern.levels
     is_few = np.array([counts[term.columns].min() < FEW_LEVELS + term.structure.size for term in pattern.terms])
-    is_few &= [len(term.places) > 1 or not isinstance(term.structure, Penalty) for term in pattern.terms]  # A smooth.
+    is_few &= [term.levels > 1 or not isinstance(term.structure, Penalty) for term in pattern.terms]  # A smooth.
     if is_small:
         return np.full(len(is_few), is_few.any() and evenness.min() < 1 - 1e-9)
     # Each start costs a fit here, so it takes more to warrant them.
@@ -237,16 +225,16 @@ def scattered_starts(space: Space, optimum: Floats, count: int) -> Floats:
     return space.inside(space.states(roots @ roots.mT, rest), CLEARANCE)
 
 
-def may_have_branches(space: Space, counts: Floats | None = None) -> bool:
-    """Whether a profile is worth searching from several starts. Away from the optimum, modes arise more easily.
+def may_have_branches(pattern: Pattern, products: CrossProducts, capacity: int, others: int = 0) -> bool:
+    """Whether a profile is worth searching from several starts, which only a small model can afford.
 
-    `counts` has the effective number of levels for each column of Σ, if that is known.
+    Away from the optimum, modes arise more easily. Each of some `others`, a family's parameters, costs a level.
     """
-    for block in space.blocks:
-        structure = block.structure
-        levels = block.levels if counts is None else counts[block.columns].min()
-        if structure.shares_correlations and not structure.homogeneous:
-            return True
-        if space.width > 1 and levels < FEW_LEVELS + structure.size:
+    if capacity < MOST_STARTS:
+        return False
+    counts = effective_counts(pattern, level_grams(pattern, products)) - others
+    for term in pattern.terms:
+        is_few = pattern.width > 1 and counts[term.columns].min() < FEW_LEVELS + term.structure.size
+        if is_few or (term.structure.shares_correlations and not term.structure.homogeneous):
             return True
     return False

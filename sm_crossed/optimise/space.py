@@ -6,13 +6,13 @@ so a step means something only beside the state that it starts from.
 Every array has a leading batch axis.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from ..algebra.pattern import ScaledTerm
+from ..algebra.pattern import Block
 from ..covariance import Structure
 from ..support.types import Floats, Indices, record
 from .trust_region import Local, Objective
@@ -21,27 +21,6 @@ from .trust_region import Local, Objective
 NEGLIGIBLE = 1e-9
 # And one of about this share of its standard error costs less than a rough search can see.
 ROUGHLY_NEGLIGIBLE = 1e-3
-
-
-@record
-class Block:
-    """One covariance matrix on Σ's diagonal. In the data's units it is T · block · T′.
-
-    T is `transform`. `columns` and `parameters` are the block's parts of Σ and of a step.
-    It describes `levels` independent vectors, each entry of which is observed with a sampling
-    variance of about `noise`.
-    """
-
-    structure: Structure
-    columns: slice
-    parameters: slice
-    transform: Floats
-    noise: float
-    levels: int
-
-    def of(self, matrix: Floats) -> Floats:
-        """A view of this block, in an array whose last two axes are Σ's."""
-        return matrix[..., self.columns, self.columns]
 
 
 @record
@@ -56,20 +35,15 @@ class Space:
     least_width: int = 0
 
     @classmethod
-    def of(cls, terms: Iterable[ScaledTerm], unbounded: int = 0) -> "Space":
+    def of(cls, terms: tuple[Block, ...], unbounded: int = 0) -> "Space":
         """The space whose Σ is that of a pattern's terms."""
-        blocks = (
-            Block(term.structure, term.columns, term.parameters, term.transform, term.noise, len(term.places))
-            for term in terms
-        )
-        return cls(tuple(blocks), unbounded, least_width=1)
+        return cls(terms, unbounded, least_width=1)
 
-    def with_block(self, structure: Structure, noise: float, levels: int, transform: Floats | None = None) -> "Space":
+    def with_block(self, structure: Structure, noise: float, levels: int) -> "Space":
         """With one more block, which comes last in Σ and in θ."""
         columns = slice(self.width, self.width + structure.size)
         parameters = slice(self.theta_count, self.theta_count + structure.parameter_count)
-        transform = structure.identity if transform is None else transform
-        block = Block(structure, columns, parameters, transform, noise, levels)
+        block = Block(structure, columns, parameters, structure.identity, noise, levels)
         return replace(self, blocks=(*self.blocks, block))
 
     @cached_property

@@ -94,19 +94,24 @@ def minimise(
     most_steps: int = MOST_STEPS,
     radius: float = 1.0,
     exact_cost: float = 0,
+    members: Indices | None = None,
+    tolerance: float = 0,
 ) -> Minimum:
-    """From a state for each member, which leaves the batch as it finishes. An exact Hessian adds `exact_cost` steps."""
+    """From a state for each of the objective's `members`, or for all. Each leaves the batch as it finishes.
+
+    An exact Hessian adds `exact_cost` steps. A `tolerance` above the objective's own ends the search sooner.
+    """
     batch = len(start)
     found = Minimum(start.copy(), np.empty(batch), np.empty(batch), np.empty(batch, dtype=bool), 0)
     count = 0
     with np.errstate(all="ignore"):
-        descent = _Descent(objective, start, radius)
+        descent = _Descent(objective, start, np.arange(batch) if members is None else members, radius)
         while True:
             steps, gain = _best_steps(descent.here, descent.radius)
-            moving = descent.is_worth(gain) & (count < most_steps)
+            moving = descent.is_worth(gain) & (gain > tolerance) & (count < most_steps)
             if not moving.all():
                 descent.record(found, gain)
-                is_stuck = ~moving & ~found.certified[descent.members] & (descent.radius < CERTIFIED_RADIUS)
+                is_stuck = ~moving & ~found.certified[descent.places] & (descent.radius < CERTIFIED_RADIUS)
                 if is_stuck.any() and not descent.exact and count < most_steps:
                     # Along a flat ridge the cheaper Hessian promises gains that are not there.
                     descent.restart_exactly(is_stuck)
@@ -126,11 +131,12 @@ def minimise(
 class _Descent:
     """The members that are still moving: where they are, and how their last steps went."""
 
-    def __init__(self, objective: Objective, start: Floats, radius: float) -> None:
+    def __init__(self, objective: Objective, start: Floats, members: Indices, radius: float) -> None:
         batch = len(start)
         self.objective = objective
         self.exact = False
-        self.members = np.arange(batch)
+        self.members = members
+        self.places = np.arange(batch)  # In the batch.
         self.states = start
         self.here = self._model_at(start)
         self.radius = np.full(batch, radius)
@@ -161,10 +167,10 @@ class _Descent:
         # A step can also promise little because the region has shrunk, which certifies nothing.
         if self.radius.min() < CERTIFIED_RADIUS:
             _, gain = _best_steps(self.here, np.maximum(self.radius, CERTIFIED_RADIUS))
-        found.states[self.members] = self.states
-        found.value[self.members] = self.here.value
-        found.gain[self.members] = gain
-        found.certified[self.members] = (gain <= CERTIFIED_GAIN + rounding) & (rounding < MOST_ROUNDING)
+        found.states[self.places] = self.states
+        found.value[self.places] = self.here.value
+        found.gain[self.places] = gain
+        found.certified[self.places] = (gain <= CERTIFIED_GAIN + rounding) & (rounding < MOST_ROUNDING)
 
     def restart_exactly(self, is_stuck: Mask) -> None:
         self.exact = True
@@ -174,6 +180,7 @@ class _Descent:
 
     def keep(self, moving: Mask) -> None:
         self.members = self.members[moving]
+        self.places = self.places[moving]
         self.states = self.states[moving]
         self.here = Local._make(part[moving] for part in self.here)
         self.radius = self.radius[moving]

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from scipy import linalg, sparse
 
-from sm_crossed.algebra.cholesky.fronts import affordable_fronts
-from sm_crossed.algebra.cholesky.ordering import _with_cliques, sparing_order
+from sm_crossed.algebra.cholesky.fronts import _with_cliques, affordable_fronts, sparing_order
 from sm_crossed.algebra.cross_products import cross_products, from_gram
 from sm_crossed.algebra.factorisation import factorise
 from sm_crossed.algebra.pattern import Effort, RandomEffects, Relation

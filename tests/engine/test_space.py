@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from sm_crossed.covariance import structure_named
-from sm_crossed.optimise.profile import ConstrainedProfile, HeldCorrelation, HeldExponential, HeldLinear, HeldSD
+from sm_crossed.optimise.profile import ConstrainedProfile, HeldExponential, HeldLinear, held_entry
 from sm_crossed.optimise.space import Charts, Space
 from sm_crossed.optimise.trust_region import minimise
 
@@ -70,8 +70,8 @@ def test_profiles_equal_their_closed_forms(thorough):
     found = objective.fitted()
     space = objective.space
     held = [
-        HeldSD(space, 0, 1),
-        HeldCorrelation(space, 0, 2, 0),
+        held_entry(space, 0, 1, 1),
+        held_entry(space, 0, 2, 0),
         HeldLinear(space, [1, -1, 0]),
         HeldExponential(space, [0, 0, 1], unit=2),
     ]

@@ -18,8 +18,7 @@ from ...support.blocks import block_diagonal, chunks, product
 from ...support.types import Floats
 from ..cholesky.factor import Cholesky
 from ..series import SeriesRelation
-from .probes import Probes
-from .remainder import Remainder
+from .remainder import Probes, Remainder
 
 
 def exact_precisions(remainder: Remainder, cholesky: Cholesky, border_blocks: Floats) -> list[Floats]:
@@ -61,14 +60,14 @@ class SampledPrecisions:
             self.blocks.append(np.zeros(cross.shape) if relation else product(shrinkage, cross))
 
         for blocks, (left, right) in zip(self.blocks, self._sides(probes.solver.root, probes.solver.root), strict=True):
-            blocks -= _outer(left, right)
+            blocks -= np.einsum("lic,ljc->lij", left, right)
         by_set = np.zeros((probes.sets, width, width))
-        for sample in probes:
-            sides = self._sides(sample.left, sample.right)
+        for _, solved, projected, sets in probes:
+            sides = self._sides(solved, projected)
             for stage, blocks, (left, right) in zip(remainder.plan.stages, self.blocks, sides, strict=True):
-                blocks -= _outer(left, right) / probes.sets
+                blocks -= np.einsum("lic,ljc->lij", left, right) / probes.sets
                 own = by_set[:, stage.own_columns, stage.own_columns]
-                np.subtract.at(own, sample.sets, np.einsum("lic,ljc->cij", left, right))
+                np.subtract.at(own, sets, np.einsum("lic,ljc->cij", left, right))
         self.blocks = [(blocks + blocks.mT) / 2 for blocks in self.blocks]
         self.deviations = by_set - by_set.mean(axis=0)
 
@@ -97,10 +96,6 @@ class SampledPrecisions:
                 scores = product(to_scores, left[span].reshape(shape))
                 sides[plan.eliminated + index] = (-scores, net[span, columns:].reshape(shape))
         return sides
-
-
-def _outer(left: Floats, right: Floats) -> Floats:
-    return np.einsum("lic,ljc->lij", left, right)
 
 
 def row_products(rows: sparse.csr_array, middle: sparse.csr_array, others: sparse.csr_array) -> Floats:
@@ -159,13 +154,13 @@ def by_sampling(
     scaling = sparse.vstack([sparse.csr_array((first, remainder.size)), remainder.scaling], format="csr")
     if has_several:
         totals += row_products(rows, sparse.csr_array(scaling @ scaling.T), others)
-    for index, sample in enumerate(probes):
-        sides = [(remainder.effects(sample.left), remainder.effects(sample.right))]
+    for index, (signs, solved, projected, sets) in enumerate(probes):
+        sides = [(remainder.effects(solved), remainder.effects(projected))]
         if has_several:
-            direct = scaling @ sample.probes
+            direct = scaling @ signs
             sides.append((-direct, direct))
-        in_set = sample.sets == np.arange(probes.sets)[:, None]  # sets × probes
-        for chunk in chunks(len(totals), 8 * len(sample.sets)):
+        in_set = sets == np.arange(probes.sets)[:, None]  # sets × probes
+        for chunk in chunks(len(totals), 8 * len(sets)):
             own = rows[chunk]
             other = own if others is rows else others[chunk]
             if index == 0:
@@ -173,7 +168,7 @@ def by_sampling(
             for left, right in sides:
                 terms = own @ left  # rows × probes
                 terms *= other @ right
-                totals[chunk] += terms @ np.full(len(sample.sets), 1 / probes.sets)
+                totals[chunk] += terms @ np.full(len(sets), 1 / probes.sets)
                 if by_set is not None:
                     by_set[:, chunk] += in_set @ terms.T
     return totals

@@ -1,6 +1,10 @@
-"""V = W⁻¹ + ZΣZ′ factorised iteratively: the first stage is eliminated exactly, and the remainder stays sparse."""
+"""V = W⁻¹ + ZΣZ′ factorised iteratively: the first stage is eliminated exactly, and the remainder stays sparse.
+
+At an optimum, `refined` decides what more effort is needed. It reads no clock, so a fit can be repeated exactly.
+"""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -10,15 +14,14 @@ from scipy import sparse
 from ...covariance import spectrum
 from ...support import costs
 from ...support.blocks import block_diagonal, chunks
+from ...support.limits import fits_in_memory
 from ...support.types import Floats
-from ..cholesky.chain import ChainCholesky, ChainFronts
-from ..cholesky.factor import Cholesky
-from ..pattern import Pattern
+from ..cholesky.factor import ChainCholesky, Cholesky
+from ..cholesky.fronts import ChainFronts, affordable_fronts
+from ..pattern import Effort, Pattern
 from ..sparse_products import SparseProducts
 from . import inverse
-from .probes import SETS, ConjugateGradients, Probes
-from .refinement import refined
-from .remainder import Remainder
+from .remainder import SETS, ConjugateGradients, Probes, Remainder
 
 # Of a solve's residual. Quadratic forms have twice as many digits.
 TOLERANCE = 1e-7
@@ -29,6 +32,15 @@ DIFFERENCE = 3e-7
 CENTRAL_DIFFERENCE = 1e-5
 # A factor's probes times its levels, for the Hessian's traces. Their relative error is at most √(2 / this).
 HESSIAN_SAMPLE = 40_000
+# The aims: the estimates' squared sampling errors, in units of their standard errors, and the deviance's error.
+LOSS = 0.007**2
+DEVIANCE_ERROR = 0.03
+# Errors are estimated roughly, so this many times the probes that seem needed are taken.
+MARGIN = 1.3
+# For the same reason, once probes have been added, this many times the loss is near enough.
+SLACK = 1.5
+# With this many times too few probes, errors are three times the aims, which is the most that we promise.
+BEYOND_REACH = 9
 
 
 class Solver:
@@ -63,10 +75,6 @@ class Solver:
         assert self.cholesky
         rows = self.remainder.border @ self.remainder.scaling
         return self.cholesky.diagonal_blocks(rows, rows, self.remainder.first_cross.shape[-1])
-
-    @property
-    def log_determinant(self) -> float:
-        return self.remainder.known_log_determinant + (self.cholesky or self.probes).log_determinant
 
     def _solve_remainder(self, vectors: Floats) -> Floats:
         if self.effort.exact_traces and self.cholesky:
@@ -106,11 +114,7 @@ class Solver:
         remainder = self.remainder
         first, later = np.split(vectors, [self._first_effects])
         first_part = block_diagonal([remainder.first_cross]) @ first + remainder.border @ later
-        return np.concatenate([first_part, remainder.border.T @ first + remainder.products.later @ later])
-
-    def quadratic_form(self, vectors: Floats) -> Floats:
-        with_effects = self.gram_times(vectors)
-        return vectors.T @ with_effects - self.solve(with_effects)[1]
+        return np.concatenate([first_part, remainder.border.T @ first + remainder.later @ later])
 
     def level_precisions(self) -> list[Floats]:
         if self.effort.exact_traces and self.cholesky:
@@ -136,9 +140,8 @@ class Solver:
 
     def leverages(self) -> Floats:
         """zᵢ′Kzᵢ for each row of Z. Single ones may be noisy, but their weighted sums are unbiased."""
-        rows = self.pattern.random
         if self.effort.exact_traces:
-            return self.conditional_products(rows, None)
+            return self.conditional_products(self.pattern.random, None)
         return self._sampled_leverages[0]
 
     @cached_property
@@ -182,14 +185,6 @@ class Solver:
             return self.probes
         return Probes(self.gradients, self._conditional_probe_count)
 
-    def conditional_blocks(self, rows: sparse.csr_array, sizes: Sequence[int]) -> Iterator[Floats]:
-        step = max(int(5 * costs.NUMBERS_PER_CHUNK // self.pattern.effects), 8)
-        for start, stop in pairwise(np.cumsum([0, *sizes])):
-            own = rows[start:stop]
-            parts = [own @ self.modes(own[first : first + step].T.toarray()) for first in range(0, stop - start, step)]
-            block = np.hstack(parts) if parts else np.empty((0, 0))
-            yield (block + block.T) / 2
-
 
 class Iterative:
     """The iterative `Factorisation`. Its models are too large to share a pass, so a batch is a list of solvers."""
@@ -202,7 +197,8 @@ class Iterative:
 
     @cached_property
     def log_determinant(self) -> Floats:
-        return np.array([solver.log_determinant for solver in self.solvers])
+        known = np.array([solver.remainder.known_log_determinant for solver in self.solvers])
+        return known + [(solver.cholesky or solver.probes).log_determinant for solver in self.solvers]
 
     @cached_property
     def log_determinant_error(self) -> Floats:
@@ -227,7 +223,8 @@ class Iterative:
         whole = np.zeros((len(vectors[0]), self._pattern.effects, vectors[-1].shape[-1]))
         for part, given in zip(self._pattern.by_stage(whole), vectors, strict=True):
             part[..., : given.shape[-1]] = given
-        return np.array([solver.quadratic_form(own) for solver, own in self._members(whole)])
+        with_effects = np.array([self.solvers[0].gram_times(own) for own in whole])
+        return whole.mT @ with_effects - self.solve(self._pattern.by_stage(with_effects))[1]
 
     def level_precisions(self) -> list[Floats]:
         found = [solver.level_precisions() for solver in self.solvers]
@@ -279,7 +276,13 @@ class Iterative:
         return self.solvers[0].conditional_products(rows, others)
 
     def conditional_blocks(self, rows: sparse.csr_array, sizes: Sequence[int]) -> Iterator[Floats]:
-        return self.solvers[0].conditional_blocks(rows, sizes)
+        modes = self.solvers[0].modes
+        step = max(int(5 * costs.NUMBERS_PER_CHUNK // self._pattern.effects), 8)
+        for start, stop in pairwise(np.cumsum([0, *sizes])):
+            own = rows[start:stop]
+            parts = [own @ modes(own[first : first + step].T.toarray()) for first in range(0, stop - start, step)]
+            block = np.hstack(parts) if parts else np.empty((0, 0))
+            yield (block + block.T) / 2
 
     def sampling_loss(self, directions: Floats, information: Floats, weight_changes: Floats | None = None) -> Floats:
         losses = np.zeros(len(self.solvers))
@@ -360,3 +363,81 @@ def _probed_traces(solver: Solver, index: int, probes: Floats, directions: Float
         pairs = np.tensordot(one.reshape(shape), other.reshape(shape), ((0, 2), (0, 2)))
         traces += np.einsum("tij,iajb->tab", directions[:, stage.own_columns, stage.own_columns], pairs)
     return traces
+
+
+def refined(pattern: Pattern, sampled: Probes, loss: float) -> Pattern | None:
+    """The pattern with more effort, or None if this is enough, or all that is affordable."""
+    effort = pattern.effort
+    remainder = sampled.solver.remainder
+    size = remainder.size
+    probes = sampled.count
+    seconds = sampled.seconds_each
+    deviance_error = 0 if effort.fronts else sampled.log_determinant_error
+    # The numbers of probes that would meet the aims, and the most that there is time and memory for.
+    for_estimates = probes * loss / LOSS
+    if effort.colours is not None and loss < SLACK * LOSS:
+        for_estimates = min(for_estimates, probes)
+    for_both = max(for_estimates, probes * (deviance_error / DEVIANCE_ERROR) ** 2)
+    most = min(max(costs.PATIENT_SECONDS / seconds, costs.PATIENT_PROBES), costs.MOST_PROBE_NUMBERS / size)
+
+    # A few more probes are cheaper than a Cholesky factor's inverse, unless all is cheap.
+    needs_few_more = probes < for_estimates < costs.FEW_PROBES and probes * seconds > costs.AFFORDABLE_SECONDS / 30
+    if not effort.is_refined and not needs_few_more:
+        budget = max(costs.AFFORDABLE_SECONDS if for_both > probes else costs.INSTANT_SECONDS, SETS * seconds)
+        if for_estimates > BEYOND_REACH * most:
+            budget = max(budget, costs.LAST_RESORT_SECONDS)
+        elif for_both > probes:
+            budget = max(budget, min(2 * for_both * seconds, max(costs.PATIENT_SECONDS, most * seconds)))
+        if exact := _exact(pattern, remainder.products, budget, for_estimates > probes):
+            return exact
+        effort = replace(effort, slow=_slow_directions(sampled.solver) if for_both > probes else None, is_refined=True)
+        if effort.slow is not None:
+            return replace(pattern, effort=effort)
+
+    # A deviance that is out of reach is not worth the wait: its error is reported.
+    wanted = for_both if effort.is_refined and for_both <= BEYOND_REACH * most else for_estimates
+    colours = int(min(np.ceil(MARGIN * wanted / SETS), most // SETS, size))
+    while not fits_in_memory(2.0 * colours * SETS * size):
+        colours //= 2
+    if wanted <= probes or colours * SETS < MARGIN * probes:
+        return None
+    shuffled = np.random.default_rng(0).permutation(size)
+    return replace(pattern, effort=replace(effort, colours=shuffled % colours))
+
+
+def _exact(pattern: Pattern, products: SparseProducts, most_seconds: float, needs_traces: bool) -> Pattern | None:
+    """The pattern with a Cholesky factor, or in stages if that factor would be dense and its inverse is wanted."""
+    fronts = affordable_fronts(products, pattern.later_prior, most_seconds)
+    if fronts is None:
+        return None
+    traces_seconds = 2 * fronts.seconds + costs.LOOKUP * products.pair_count
+    affordable = 2 * most_seconds if needs_traces else costs.AFFORDABLE_SECONDS
+    effort = replace(pattern.effort, fronts=fronts, exact_traces=traces_seconds <= affordable, is_refined=True)
+    size = len(fronts.rank)
+    is_dense = effort.exact_traces and costs.FLOP * size**3 < fronts.seconds + traces_seconds
+    if is_dense and pattern.plan.solver == "auto" and pattern.plan.eliminated and not any(pattern.relations):
+        of_rows = pattern.random.nnz**2 / pattern.rows  # The pairs of entries that `Reweighting` keeps.
+        if fits_in_memory(costs.PANEL_COPIES * size**2 + 4 * (products.pair_count + of_rows)):
+            return replace(pattern, plan=pattern.plan.in_two_stages(), summation=None, effort=Effort())
+    return replace(pattern, effort=effort)
+
+
+def _slow_directions(solver: ConjugateGradients) -> Floats | None:
+    """Eigenvectors of T whose eigenvalues are far from 1, if they are few enough to eliminate.
+
+    Clusters of levels, such as departments, give one each. They are found by subspace iteration with T + T⁻¹ − 2I.
+    """
+    remainder = solver.remainder
+    for block in costs.SEARCH_BLOCKS:
+        if 2 * block > remainder.size or block * remainder.size > costs.MOST_PROBE_NUMBERS / 4:
+            return None
+        basis = np.random.default_rng(0).standard_normal((remainder.size, block))
+        for _ in range(2):
+            basis = np.linalg.qr(solver.solve(basis, 1e-2) + remainder.times(basis) - 2 * basis)[0]
+        eigenvalues, axes = np.linalg.eigh(basis.T @ remainder.times(basis))
+        is_slow = abs(np.log(eigenvalues)) > np.log(costs.SLOW_RATIO)
+        if is_slow.mean() < 0.8:
+            return basis @ axes[:, is_slow] if is_slow.any() else None
+        if remainder.is_explicit:  # Levels that meet few others are slow in very many directions.
+            return None
+    return None

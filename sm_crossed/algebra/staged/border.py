@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
-from typing import Protocol
 
 import numpy as np
 from scipy import sparse
@@ -22,29 +21,9 @@ from ..plan import Ancestry, Panels, Stage
 TOO_DENSE = "Its two largest grouping factors cross too densely."
 
 
-class Border(Protocol):
-    def downdates(self, middle: Floats) -> list[Floats]:
-        """B′ M B as panels of the later stages, for symmetric blocks M (… × nodes × size × size)."""
-
-    def quadratic(self, inverse: Sequence[Floats]) -> Floats:
-        """H, the diagonal blocks of B K B′ (batch × nodes × size × size), from the later stages' panels of K."""
-
-    def inverse_border(self, posterior: Floats, inverse: Sequence[Floats]) -> Floats:
-        """−M B K, which is K's own border. It is shaped like this border's values."""
-
-    def times(self, vectors: Sequence[Floats]) -> Floats:
-        """B v."""
-
-    def transposed_times(self, vectors: Floats) -> list[Floats]:
-        """B′ u."""
-
-    def matrices(self) -> list[sparse.csr_array]:
-        """B itself, for a batch of one."""
-
-
 @record
 class DenseBorder:
-    """A `Border` whose `values` are batch × nodes × size × the later stages' sizes together."""
+    """Its `values` are batch × nodes × size × the later stages' sizes together."""
 
     values: Floats
     ancestries: Sequence[Ancestry]
@@ -55,6 +34,7 @@ class DenseBorder:
         return alone and self.values.size * self.values.shape[-1] > 10 * costs.HEAVY_PRODUCT
 
     def downdates(self, middle: Floats) -> list[Floats]:
+        """B′ M B as panels of the later stages, for symmetric blocks M (… × nodes × size × size)."""
         if self._is_one_heavy_matrix(middle):
             with suppress(np.linalg.LinAlgError):  # A change in M, which is given for the Hessian, has no root.
                 half = product(np.linalg.cholesky(middle).mT, self.values)
@@ -84,9 +64,11 @@ class DenseBorder:
         return np.concatenate([block, -product(posterior, border_inverse)], axis=-1), quadratic
 
     def inverse_border(self, posterior: Floats, inverse: Sequence[Floats]) -> Floats:
+        """−M B K, which is K's own border. It is shaped like this border's values."""
         return -product(posterior, self.times_inverse(self.values, inverse))
 
     def quadratic(self, inverse: Sequence[Floats]) -> Floats:
+        """H, the diagonal blocks of B K B′ (batch × nodes × size × size), from the later stages' panels of K."""
         if self._is_one_heavy_matrix(inverse[0]):
             border_half = times_half(stacked(self.values)[0], inverse[0][0, 0])
             half = product(border_half.reshape(self.values.shape), self.values.mT)
@@ -102,6 +84,7 @@ class DenseBorder:
         return [ancestry.up(self.values[..., ancestry.own], vectors) for ancestry in self.ancestries]
 
     def matrices(self) -> list[sparse.csr_array]:
+        """B itself, for a batch of one."""
         return [block_rows(self.values[0, ..., one.own], one.ancestors, one.later.nodes) for one in self.ancestries]
 
 
@@ -152,7 +135,7 @@ class BorderEntries:
 
 
 class SparseBorder:
-    """A `Border` with these `values` (entries × size) at its `entries`. One B serves a whole batch of Σ."""
+    """It does what a `DenseBorder` does, from `values` (entries × size) at its `entries`. One B serves a batch of Σ."""
 
     def __init__(self, entries: BorderEntries, values: Floats) -> None:
         self._entries = entries
@@ -226,6 +209,9 @@ class SparseBorder:
 
     def matrices(self) -> list[sparse.csr_array]:
         return [self._matrix[:, start:stop] for start, stop in pairwise([0, *self._later_starts, None])]
+
+
+Border = DenseBorder | SparseBorder
 
 
 def _flattened(panels: Sequence[Floats]) -> Floats:

@@ -33,6 +33,7 @@ from ...fit.response import normal_nodes
 from ...fit.uncertainty import Flat, Sensitivity, VarianceErrors, WorkingRows
 from ...formula import INTERCEPT
 from ...optimise.profile import ConstrainedProfile, Held, HeldLinear, held_entry
+from ...optimise.search import may_have_branches
 from ...optimise.trust_region import MOST_STEPS, Certificate, minimise
 from ...support.errors import CrossedError, Note, collected_notes
 from ...support.types import Floats, Indices
@@ -43,7 +44,7 @@ from .notes import flat_directions, notes_on, unbounded_parameters
 from .objective import DIFFERENCE, WithLongTailSteps
 from .optimum import Optimum, expected_changes, find_optimum, optimum_at_state, quietly
 from .response import FamilyResponse, assumed_response, own_names
-from .search import has_branches, restart
+from .search import restart
 from .setup import Prepared, prepare
 from .stacked import predictor_places
 
@@ -463,7 +464,8 @@ class GeneralisedFit(Fitted):
             profile.states[members] = restart(problem, profile.states[members], prepared.start, clearance=0)
             return profile.point(members, targets, thorough)
 
-        return Profiles(point, has_branches(self.optimum.at))
+        products = problem.maps.cross_products(problem.sizes(self.optimum.at.weights))
+        return Profiles(point, may_have_branches(problem.pattern, products, problem.batch_size, problem.own_count))
 
     def _held(self, parameter: Parameter) -> Held:
         space = self.prepared.problem.space

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...optimise.levels import Levels, effective_counts
-from ...optimise.search import MOST_STARTS, best_minimum, may_have_branches
+from ...optimise.levels import Levels
+from ...optimise.search import MOST_STARTS, best_minimum
 from ...optimise.space import Space, SpaceObjective
 from ...optimise.trust_region import CERTIFIED_GAIN, Local, Minimum, minimise
 from ...support.errors import DataError
@@ -132,14 +132,6 @@ def _levels(at: Laplace) -> Levels:
     fixed = problem.effect_sums(weighted)[0] @ (axes / np.sqrt(abs(values) + 1e-10 * values.max(initial=0)))
     products = problem.maps.cross_products(weights)
     return Levels(problem.pattern, products, at.modes.scores[..., 0], fixed, gradient=at.covariance_gradient)
-
-
-def has_branches(at: Laplace) -> bool:
-    """Whether to search a profile from several starts. Each of the family's own parameters counts as a level less."""
-    problem = at.problem
-    if problem.batch_size < MOST_STARTS or not problem.space.blocks:
-        return False
-    return may_have_branches(problem.space, effective_counts(problem.pattern, _levels(at).grams) - problem.own_count)
 
 
 class RegressionDeviance(SpaceObjective):

@@ -27,7 +27,8 @@ from ...fit.population import number
 from ...fit.prior import WeakPrior
 from ...fit.response import IndependentNormal
 from ...fit.uncertainty import Sensitivity, VarianceErrors
-from ...optimise.profile import ConstrainedProfile, Held, HeldExponential, HeldSD, Profile, held_entry
+from ...optimise.profile import ConstrainedProfile, Held, HeldExponential, Profile, held_entry
+from ...optimise.search import may_have_branches
 from ...optimise.space import Space, SpaceObjective
 from ...optimise.trust_region import Certificate, Local
 from ...support.errors import CrossedError, IdentifiabilityWarning, Note
@@ -35,7 +36,7 @@ from ...support.limits import require_memory
 from ...support.types import Floats, Indices
 from . import information
 from .likelihood import Likelihood
-from .optimum import find_optima, may_have_branches, optimise, prepare
+from .optimum import find_optima, optimise, prepare
 from .problem import LinearProblem
 
 # σ is exp(log σ² / 2).
@@ -248,7 +249,7 @@ class LinearFit(NormalFit):
         else:
             joint = JointDeviance(self.likelihood)
             profile = joint.profile([self._held(joint.space, one.place) for one in parameters], highest_start)
-        return Profiles(profile.point, may_have_branches(self.problem))
+        return Profiles(profile.point, may_have_branches(self.problem.pattern, self.problem.cross, self.batch_size))
 
     def _held(self, space: Space, place: tuple[int, ...]) -> Held:
         """An SD or a correlation in the data's units, at a term's position, row and column. σ has no place."""
@@ -260,7 +261,7 @@ class LinearFit(NormalFit):
         """Rows of a variance and the log likelihood, with that variance held at each of some multiples of σ²."""
         ratios = ratios * self.design.mean_weight
         joint = JointDeviance(self.likelihood)
-        profile = joint.profile([HeldSD(joint.space, position, row)] * len(ratios))
+        profile = joint.profile([held_entry(joint.space, position, row, row)] * len(ratios))
         with self.threads():
             rises, _ = profile.point(np.arange(len(ratios)), np.sqrt(ratios))
         scales = np.exp(joint.space.rest(profile.states)[:, 0])

@@ -129,7 +129,7 @@ class Likelihood:
         scores = self.pattern.joined([part[..., -1:] for part in self.scores])[..., 0]
         fixed = problem.fixed_with_effects
         gradient = self.covariance_gradient
-        return Levels(self.pattern, problem.cross, scores, fixed, self.residual_sum, self.residual_df, gradient)
+        return Levels(self.pattern, problem.cross, scores, fixed, gradient, self.residual_sum, self.residual_df)
 
     # What cannot be trusted.
 

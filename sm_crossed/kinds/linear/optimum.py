@@ -4,14 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ...algebra.pattern import Block
 from ...covariance import spectrum
 from ...design.assembly import Design
 from ...fit.effects import fitting_progress, pattern_of, threads_for
 from ...fit.prior import WeakPrior
-from ...optimise import search
-from ...optimise.levels import effective_counts, level_grams
 from ...optimise.search import best_minimum
-from ...optimise.space import Block, SpaceObjective
+from ...optimise.space import SpaceObjective
 from ...optimise.trust_region import MOST_ROUNDING, MOST_STEPS, Local, Minimum, minimise
 from ...support import costs
 from ...support.blocks import diagonal, eigen, product
@@ -185,15 +184,6 @@ def rough_start(problem: LinearProblem, responses: Responses) -> Floats:
     # A column of zeros has no sums either.
     scales = np.maximum(problem.squared_sizes * variance, 1e-300) ** -0.5  # batch × width
     return problem.inside(2 * squares * scales[:, None] * scales[..., None])
-
-
-def may_have_branches(problem: LinearProblem) -> bool:
-    """Whether a profile is worth searching from several starts, which only a small model can afford."""
-    if problem.batch_size < search.MOST_STARTS:
-        return False
-    pattern = problem.pattern
-    counts = effective_counts(pattern, level_grams(pattern, problem.cross))
-    return search.may_have_branches(problem.space, counts)
 
 
 def is_worth_another_leap(at: Likelihood, last_gain: float) -> bool:

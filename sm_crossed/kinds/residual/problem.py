@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import lapack
 
-from ...algebra.pattern import Pattern
+from ...algebra.pattern import Block, Pattern
 from ...algebra.reweighting import Reweighting
-from ...optimise.space import Block, Space
+from ...optimise.space import Space
 from ...support import costs
 from ...support.types import Floats, Indices, record
 from .correlation import NO_MATRICES, Correlation, Occasions, Values

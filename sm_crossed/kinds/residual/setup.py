@@ -6,8 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ...algebra.cells import combined
-from ...algebra.reweighting import reweighting_of
+from ...algebra.reweighting import combined, reweighting_of
 from ...design.assembly import Design
 from ...design.tables.values import examples
 from ...fit.effects import pattern_of, threads_for
