@@ -189,9 +189,9 @@ class Posterior:
         """Each term's modes (levels × columns), in the data's units."""
         return [self.modes[term.used_places] @ term.effect_transform.T for term in self.pattern.terms]
 
-    def effect_rows(self, position: int) -> sparse.csr_array:
-        """A term's effects in the data's units, as combinations of the pattern's. A level's rows are together."""
-        return self.pattern.effect_rows(position)
+    def effect_rows(self, *positions: int) -> sparse.csr_array:
+        """Some terms' effects in the data's units, as combinations of the pattern's. A level's rows are together."""
+        return sparse.vstack([self.pattern.effect_rows(position) for position in positions], format="csr")
 
     def design_rows(self, terms: Mapping[int, tuple[Indices, Floats]], count: int) -> sparse.csr_array:
         """Z for `count` rows, from the level codes and columns of some terms. A negative code has no effect."""
@@ -213,10 +213,6 @@ class Posterior:
     def covariance_blocks(self, rows: sparse.csr_array, sizes: Sequence[int]) -> Iterator[Floats]:
         """The covariance matrix of each run of `rows`, for runs of these `sizes`."""
         return (self.scale * block for block in self.factorisation.conditional_blocks(rows, sizes))
-
-    def variances(self, position: int) -> Floats:
-        """Those of a term's effects (levels × columns)."""
-        return self.covariances(self.effect_rows(position)).reshape(self.pattern.terms[position].used_places.shape)
 
 
 class CodedTerm(NamedTuple):

@@ -326,7 +326,8 @@ class Fitted(ABC):
 
     @cached_property
     def smoothing(self) -> Smoothing:
-        return Smoothing.of(self.posterior, self.recipe.mean_smooths, len(self.uncertainty().coefficients))
+        rows = self.posterior.effect_rows(*self.recipe.mean_smooths)
+        return Smoothing.of(self.posterior, rows, len(self.uncertainty().coefficients))
 
     def mean_uncertainty(self, ddf: str = "asymptotic") -> Uncertainty:
         """As `uncertainty`, with the effects of the smooths of the population's mean after the coefficients."""
@@ -465,10 +466,6 @@ class Fitted(ABC):
     def method_for_errors(self, ddf: str) -> str:
         """`ddf` if it changes the errors as well as the df, and otherwise the method that costs nothing."""
         return ddf if ddf == "kenward-roger" or self.recipe.family else "asymptotic"
-
-    def uncertainty_for_errors(self, ddf: str) -> Uncertainty:
-        """For errors without their df, which can cost more than the fit."""
-        return self.uncertainty(self.method_for_errors(ddf))
 
     @property
     def _mean_effects(self) -> dict[int, Floats]:

@@ -111,20 +111,26 @@ class ClusterDegrees:
         degrees[~rows.any(axis=1)] = np.inf
         return np.where(variances.sum(axis=0) >= (1 - ALONE_IN_PART) * np.vecdot(rows, rows), degrees, np.nan)
 
-    def joint(self, rows: Floats) -> float:
-        """Pustejovsky and Tipton's (2018) HTZ, which matches the total variance of the estimate's entries."""
-        if not (rows @ self.root).any():  # Only the mean's coefficients have robust df.
-            return np.inf
+    def joint(self, rows: Floats, excess: Floats, statistic: float) -> tuple[float, float]:
+        """Pustejovsky and Tipton's (2018) HTZ: Hotelling's T², for a Wishart with the estimate's total variance.
+
+        Pooling the rows' own df would reject 14% of true hypotheses of 5 df in 16 clusters.
+        """
+        rows = rows[:, : len(self.root)] @ self.root
+        if not rows.any():  # Only the mean's coefficients have robust df.
+            return statistic, np.inf
         count = len(rows)
-        own, shared = self._parts(np.linalg.qr((rows @ self.root).T)[0].T)
+        own, shared = self._parts(np.linalg.qr(rows.T)[0].T)
         if (own**2).sum() < count - ALONE_IN_PART:
-            return np.nan
+            return np.nan, np.nan
         # Each pair of clusters, with the covariance P, adds tr(P²) + tr(P)².
         total = _trace_terms(own.mT @ own) - _trace_terms(shared.mT @ shared)
         for column in range(shared.shape[1]):
             products = np.tensordot(shared[:, column], shared, (0, 0))  # rows × p × rows
             total += np.einsum("sbt,tbs", products, products) + (products**2).sum()
-        return count * (count + 1) / total
+        wishart = count * (count + 1) / total
+        degrees = wishart - count + 1 if wishart > count - 1 else np.nan
+        return statistic * degrees / wishart, degrees
 
 
 def _trace_terms(symmetric: Floats) -> float:
@@ -132,20 +138,13 @@ def _trace_terms(symmetric: Floats) -> float:
     return float((symmetric**2).sum() + (symmetric.trace(0, 1, 2) ** 2).sum())
 
 
-def with_cr2(fit: Fitted, cluster: str | None) -> Fitted:
-    """The same fit, whose tests of β do not rely on the model's covariance."""
-    robust = copy(fit)
-    robust.robust = Robust(cluster, _robust_sensitivity(fit, cluster))
-    return robust
-
-
 def with_errors_of(fit: Fitted, original: Fitted) -> Fitted:
     """A refit, with the kind of errors that the `original` has."""
     return with_cr2(fit, original.robust.cluster) if original.robust else fit
 
 
-def _robust_sensitivity(fit: Fitted, cluster: str | None) -> Sensitivity:
-    """What tests of the coefficients need, in place of `Fitted.sensitivity`."""
+def with_cr2(fit: Fitted, cluster: str | None) -> Fitted:
+    """The same fit, whose tests of β do not rely on the model's covariance."""
     clusters = clusters_of(fit.design, cluster)
     numbers = 4.0 * (clusters.max() + 1) * fit.estimates.covariance.size
     require_memory(numbers, "That is for cluster-robust errors of so many fixed effects.")
@@ -161,7 +160,9 @@ def _robust_sensitivity(fit: Fitted, cluster: str | None) -> Sensitivity:
         scores = (axes @ (corrections[..., None] * (axes.mT @ products[..., -1:])))[..., 0] @ root.T
     degrees = ClusterDegrees(np.where(is_mean, root.T, 0).T, axes, shares)
     covariance = scores.T @ scores + apart
-    return Sensitivity(np.empty((0, *covariance.shape)), covariance, degrees)
+    robust = copy(fit)
+    robust.robust = Robust(cluster, Sensitivity(np.empty((0, *covariance.shape)), covariance, degrees))
+    return robust
 
 
 def _by_cluster(left: Floats, right: Floats, clusters: Indices) -> Floats:

@@ -4,7 +4,7 @@ Each effect is measured in its prior SD. With V the effects' posterior covarianc
 I − V, and the edf that allow for smoothing bias that of I − V² (Wood 2017, section 6.1.2).
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -21,7 +21,7 @@ LEAST_SD = 1e-5
 
 @record
 class Smoothing:
-    """The effects of the smooths of the population's mean, side by side.
+    """Some combinations of the effects: those of the smooths of the population's mean, or those in marginal means.
 
     `modes` (m,) have the `covariance` (m × m) given β, and fall by `response` (m × k) as each coefficient rises.
     """
@@ -31,16 +31,15 @@ class Smoothing:
     response: Floats
 
     @classmethod
-    def of(cls, posterior: Posterior, positions: Iterable[int], width: int) -> "Smoothing":
-        rows = sparse.vstack([posterior.effect_rows(position) for position in positions], format="csr")
+    def of(cls, posterior: Posterior, rows: sparse.csr_array, width: int) -> "Smoothing":
         (covariance,) = posterior.covariance_blocks(rows, [rows.shape[0]])
         return cls(rows @ posterior.modes, covariance, posterior.response(rows, width))
 
-    def joined(self, uncertainty: Uncertainty) -> Uncertainty:
-        """With these effects after the coefficients. A function keeps the df of its part in those."""
+    def joined(self, uncertainty: Uncertainty, are_smooths: bool = True) -> Uncertainty:
+        """With these effects after the coefficients. Beside smooths, a function keeps the df of its part in those."""
         with_coefficients = -self.response @ uncertainty.covariance
         among = self.covariance - with_coefficients @ self.response.T
-        return uncertainty.extended(self.modes, with_coefficients, among, are_smooths=True)
+        return uncertainty.extended(self.modes, with_coefficients, among, are_smooths)
 
 
 @record

@@ -22,8 +22,8 @@ class OwnDegrees(Protocol):
     def __call__(self, rows: Floats) -> Floats:
         """For each of some contrasts."""
 
-    def joint(self, rows: Floats) -> float:
-        """Those of the Wishart distribution that the covariance of some independent contrasts is nearest to."""
+    def joint(self, rows: Floats, excess: Floats, statistic: float) -> tuple[float, float]:
+        """F and its df for independent contrasts, which are `excess` from the null and have this Wald `statistic`."""
 
 
 @record

@@ -31,7 +31,7 @@ def coefficient_table(fit: Fitted, ddf: str, alpha: float) -> pd.DataFrame:
 
 
 def fixed_covariance(fit: Fitted, ddf: str) -> Floats:
-    return fit.uncertainty_for_errors(ddf).covariance_of(np.eye(len(fit.fixed_effects)))
+    return fit.uncertainty(fit.method_for_errors(ddf)).covariance_of(np.eye(len(fit.fixed_effects)))
 
 
 def t_table(estimate: Floats, se: Floats, df: Floats, index: pd.Index | list[str], alpha: float) -> pd.DataFrame:
@@ -50,8 +50,7 @@ def critical_t(df: Floats, alpha: float) -> Floats:
 
 def coefficient_parts(fit: Fitted) -> list[str]:
     """Those beside the mean."""
-    parts = (parameter.part for parameter in fit.other_coefficients)
-    return list(dict.fromkeys(parts))
+    return list(dict.fromkeys(parameter.part for parameter in fit.other_coefficients))
 
 
 def part_table(fit: Fitted, part: str, ddf: str, alpha: float, exponentiate: bool = False) -> pd.DataFrame:

@@ -53,11 +53,11 @@ def impute(fit: Fitted, seeds: Seeds, shift: Any, n_jobs: int | None) -> list[pd
     table = design.rows.table.take(np.append(np.flatnonzero(design.rows.fitted), wanted))
     to_column = _writer(fit, table, column)
     rows = Rows.of(fit, table, column)
-    work = partial(_draws, fit, rows, _shifts(whole, shift, places[wanted]))
+    draw = partial(_draw, fit, fit.population.written_out(), rows, _shifts(whole, shift, places[wanted]))
     frame = whole.to_frame().drop(columns=list(SUPPLIED.values()), errors="ignore")
     original = pd.Series(whole[column], whole.index)
     copies = []
-    for drawn in in_parallel(work, seeds, 5, n_jobs, "Imputing"):
+    for drawn in in_parallel(lambda batch: [*map(draw, batch)], seeds, 5, n_jobs, "Imputing"):
         values = to_column(np.append(design.response, drawn))[len(design) :]
         copies.append(frame.assign(**{column: _filled(original, places[wanted], values).array}))
     return copies
@@ -234,11 +234,6 @@ def _with_new_levels(fit: Fitted, grouping: Grouping, codes: Indices, table: Tab
         raise DataError(f"Some rows to impute have a level of {grouping.name} that the fit has not seen. Drop them.")
     unseen = unseen_codes(fit, grouping, table, is_new.ravel()).reshape(codes.shape)
     return np.where(is_new, len(grouping) + unseen, codes)
-
-
-def _draws(fit: Fitted, rows: Rows, shifts: Floats, seeds: Seeds) -> list[Floats]:
-    population = fit.population.written_out()
-    return [_draw(fit, population, rows, shifts, seed) for seed in seeds]
 
 
 def _draw(fit: Fitted, population: Population, rows: Rows, shifts: Floats, seed: np.random.SeedSequence) -> Floats:

@@ -1,6 +1,7 @@
 """Confidence intervals for the parameters, by the method that the caller names.
 
-Each end of a profile interval is where the ML deviance has risen by a χ² quantile.
+Each end of a profile interval is where the ML deviance has risen by a χ² quantile. Bootstrap intervals keep their
+level with few groups, unlike percentile ones, whose draws take the fitted variances for the true ones.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +19,6 @@ from ..support.errors import ConvergenceWarning, CrossedError, warn
 from ..support.types import Floats, Indices, Mask, record
 from .coefficients import check_alpha, coefficient_table
 from .resampling.bootstrap import Bootstrap
-from .resampling.pivots import bootstrap_intervals
 from .tests.ratios import notes_on_few_levels
 
 TOO_NARROW = "profile intervals may be too narrow. Use coef_table(), or confint('bootstrap')"
@@ -154,10 +154,7 @@ def profile_intervals(fit: Fitted, alpha: float, names: Sequence[str]) -> pd.Dat
     coefficients = [parameter for parameter in wanted if parameter.kind == "coefficient"]
     ends: dict[str, Floats] = {}
     falls: dict[str, float] = {}
-    with (
-        fit.threads(),
-        progress("Profiling", "parameters", len(sds) + len(correlations) + len(coefficients)) as advance,
-    ):
+    with fit.threads(), progress("Profiling", "parameters", len([*sds, *correlations, *coefficients])) as advance:
 
         def run(search: Callable[[Profiles, Sequence[Parameter], float], Floats], chosen: Sequence[Parameter]) -> None:
             for batch in _batches(chosen, max(fit.batch_size // 2, 1)):
@@ -275,8 +272,50 @@ def _finite_end(profile: Profiles, member: int, estimate: float, root: float) ->
         return -np.sign(estimate) * np.inf
     while abs(inside - outside) > 1e-6 * abs(estimate):
         middle = (inside + outside) / 2
-        if is_outside(middle):
-            outside = middle
-        else:
-            inside = middle
+        inside, outside = (inside, middle) if is_outside(middle) else (middle, outside)
     return float(inside + outside) / 2
+
+
+# Under this share of its sampling noise, an SD is on the boundary.
+VANISHED = 0.01
+# A line through fewer draws than this says nothing of those that the boundary hides.
+LEAST_DRAWS = 5
+
+
+def bootstrap_intervals(fit: Fitted, found: Bootstrap, ddf: str, alpha: float) -> pd.DataFrame:
+    """Correlations, and the rates of series, keep their percentile intervals."""
+    table = found.conf_int(alpha)
+    stretch = _stretch(fit, ddf, alpha)
+    for end in table:
+        table.loc[stretch.index, end] = found.estimate + stretch * (table[end] - found.estimate)
+    for parameter in fit.parameters:
+        is_rate = parameter.part == "random" and parameter.place[1] != parameter.place[2]
+        if parameter.kind == "sd" and not is_rate and len(found.draws):
+            table.loc[parameter.name] = _sd_interval(parameter, found.draws[parameter.name].to_numpy(), alpha)
+    return table
+
+
+def _stretch(fit: Fitted, ddf: str, alpha: float) -> pd.Series:
+    """How many times wider each coefficient's small-sample t interval is than its z interval (Hesterberg 2015)."""
+    method = "kenward-roger" if ddf == "kenward-roger" else "satterthwaite"
+    allows_for_fixed = fit.estimates.reml or fit.method_for_errors(method) == method
+    small = coefficient_table(fit if allows_for_fixed else fit.refit(fit.design, reml=True), method, alpha)
+    large = coefficient_table(fit, "asymptotic", alpha)
+    return ((small.upper - small.lower) / (large.upper - large.lower)).fillna(1)
+
+
+def _sd_interval(parameter: Parameter, draws: Floats, alpha: float) -> Floats:
+    """The variance of a level's mean is SD² + noise². Its estimate over its true value has a distribution that does
+    not depend on that value in a balanced design, and the draws give that distribution."""
+    noise = parameter.noise
+    variance = parameter.estimate**2 + noise**2
+    # A χ² is nearly normal in its cube root (Wilson and Hilferty 1931).
+    roots = np.cbrt((np.sort(draws) ** 2 + noise**2) / variance)
+    high, low = np.quantile(roots, [1 - alpha / 2, alpha / 2])
+    hidden = np.count_nonzero(draws < VANISHED * noise)
+    if alpha / 2 * len(draws) < hidden <= len(draws) - LEAST_DRAWS:
+        # The lower tail is piled up on the boundary. The other draws' normal plot shows where it would lie.
+        scores = special.ndtri((np.arange(len(draws)) + 0.5) / len(draws))
+        low = min(low, np.polyval(np.polyfit(scores[hidden:], roots[hidden:], 1), special.ndtri(alpha / 2)))
+    with np.errstate(divide="ignore"):
+        return np.sqrt((variance / np.array([high, max(low, 0)]) ** 3 - noise**2).clip(0))

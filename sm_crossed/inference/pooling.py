@@ -1,4 +1,4 @@
-"""The fits of one model to several imputed tables as one `Fitted`, so that it is tested and shown as any fit is."""
+"""Rubin's rules: the fits of one model to several imputed tables as one `Fitted`, tested and shown as any fit is."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,14 +14,129 @@ from ..design.terms.predictors import MEAN
 from ..fit.estimates import Parameter
 from ..fit.fitted import Fitted
 from ..fit.response import ResponseModel
-from ..fit.uncertainty import Uncertainty
+from ..fit.uncertainty import Sensitivity, Uncertainty
 from ..support.errors import CrossedError, collected_notes, issue
-from ..support.types import Floats
+from ..support.types import Floats, record
 from .means.functions import MeanFunctions
 from .means.marginal_means import Means
-from .rubin import Analysis, Rubin
 from .tests.f_tests import Tester
 from .tests.hypotheses import as_mean, term_hypotheses
+
+
+@record
+class Analysis:
+    """One fit's k quantities, which are its `rows` (k × coefficients) as `uncertainty` takes them, plus `offset`."""
+
+    fit: Fitted
+    uncertainty: Uncertainty
+    rows: Floats
+    offset: Floats | float = 0.0
+
+    @cached_property
+    def gradients(self) -> Floats:
+        """A quantity that is not estimable has a NaN estimate, and must not spread that to the others' errors."""
+        return np.nan_to_num(self.uncertainty.gradients(self.rows))
+
+    def degrees(self, weights: Floats) -> Floats:
+        """For combinations (functions × k) of the quantities. It is NaN for one that has no error in this fit."""
+        gradients = weights @ self.gradients
+        return np.where(self.uncertainty.has_error(gradients), self.uncertainty.degrees(gradients), np.nan)
+
+    def joint_degrees(self, weights: Floats) -> float:
+        return Tester(self.fit, self.uncertainty).f_test(weights @ np.nan_to_num(self.rows)).den_df
+
+
+@record
+class Rubin:
+    """The mean `estimates` (k,), and the two parts (k × k) of their covariance.
+
+    `within` is the mean of the fits' own, and `between` is 1 + 1/m times the covariance of their m estimates.
+    It is an `OwnDegrees`, whose `rows` or `weights` (functions × k) combine the quantities.
+    """
+
+    analyses: Sequence[Analysis]
+    estimates: Floats
+    within: Floats
+    between: Floats
+
+    @classmethod
+    def of(cls, analyses: Sequence[Analysis]) -> "Rubin":
+        count = len(analyses)
+        each = np.array([one.uncertainty.estimates(one.rows) + one.offset for one in analyses])  # m × k
+        estimates = each.mean(axis=0)
+        deviations = np.nan_to_num(each - estimates)
+        within = sum(one.gradients @ one.uncertainty.covariance @ one.gradients.T for one in analyses)
+        between = (1 + 1 / count) * deviations.T @ deviations / (count - 1)
+        return cls(analyses, estimates, np.divide(within, count), between)
+
+    @cached_property
+    def covariance(self) -> Floats:
+        return self.within + self.between
+
+    def uncertainty(self, transform: Floats) -> Uncertainty:
+        """For quantities that `transform` takes to the data's coefficients."""
+        covariance = self.covariance
+        sensitivity = Sensitivity(np.empty((0, *covariance.shape)), covariance, self)
+        return Uncertainty("rubin", self.estimates, transform, covariance, covariance, sensitivity, None, True)
+
+    def __call__(self, rows: Floats) -> Floats:
+        """Barnard and Rubin's (1999) df. Those of the complete data are the mean of the fits' own."""
+        complete = np.mean([one.degrees(rows) for one in self.analyses], axis=0)
+        share = self._missing_share(rows)
+        with np.errstate(divide="ignore"):
+            return 1 / (share**2 / (len(self.analyses) - 1) + 1 / ((1 - share) * _shrunk(complete)))
+
+    def missing_information(self, weights: Floats) -> Floats:
+        """The fraction of the information on each function that the missing values would have given."""
+        share = self._missing_share(weights)
+        return share + (1 - share) * 2 / (self(weights) + 3)
+
+    def _missing_share(self, weights: Floats) -> Floats:
+        total = np.vecdot(weights @ self.covariance, weights)
+        return np.vecdot(weights @ self.between, weights) / np.where(total > 0, total, 1)
+
+    def joint(self, rows: Floats, excess: Floats, statistic: float) -> tuple[float, float]:
+        """The statistic D1. Few imputations say little of `between`, so it is taken to be a multiple of `within`."""
+        within = rows @ self.within @ rows.T
+        # The mean relative increase in variance that the missing values cause.
+        increase = np.trace(np.linalg.solve(within, rows @ self.between @ rows.T)) / len(rows)
+        wald = excess @ np.linalg.solve(within, excess)
+        return float(wald / len(rows) / (1 + increase)), self._joint_degrees(rows, increase)
+
+    def _joint_degrees(self, rows: Floats, increase: np.float64) -> float:
+        rank = len(rows)
+        complete = _shrunk(np.mean([one.joint_degrees(rows) for one in self.analyses]))
+        t = rank * (len(self.analyses) - 1)
+        with np.errstate(divide="ignore"):
+            if t <= 4:  # Li, Raghunathan and Rubin's (1991), for large samples.
+                large = t * (1 + 1 / rank) * (1 + 1 / increase) ** 2 / 2
+            else:
+                large = 4 + (t - 4) * (1 + (1 - 2 / t) / increase) ** 2
+                a = increase * t / (t - 2)
+                if 4 * (1 + a) < complete < np.inf:
+                    return _reiter(t, a, complete)
+            # Where Reiter's expansion does not exist, the two are combined as in Barnard and Rubin's.
+            return float(1 / (1 / large + (1 + increase) / complete))
+
+
+def _shrunk(degrees: Any) -> Any:
+    """ν(ν + 1)/(ν + 3), in a form that takes infinity."""
+    return degrees * (1 - 2 / (degrees + 3))
+
+
+def _reiter(t: int, a: np.float64, complete: float) -> float:
+    """Reiter's (2007) df for small samples, in his notation."""
+    c1 = complete - 2 * (1 + a)
+    c2 = complete - 4 * (1 + a)
+    terms = [
+        c1 / ((1 + a) ** 2 * c2),
+        8 * c1 / ((1 + a) * c2**2),
+        4 / ((1 + a) * c2),
+        4 / (c1 * c2),
+        16 * c1 / c2**3,
+        8 / c2**2,
+    ]
+    return float(4 + 1 / (1 / c2 + a**2 * sum(terms) / (t - 4)))
 
 
 def _refuse(*arguments: Any, **options: Any) -> NoReturn:
@@ -95,7 +210,7 @@ class PooledFit(Fitted):
         """Of the coefficients of the first fit's well-conditioned columns."""
         each = [fit.uncertainty(method) for fit, method in zip(self.fits, self.methods, strict=True)]
         rows = np.linalg.inv(each[0].transform)
-        return Rubin.of([_analysis(fit, own, rows) for fit, own in zip(self.fits, each, strict=True)])
+        return Rubin.of([Analysis(fit, own, rows) for fit, own in zip(self.fits, each, strict=True)])
 
     def check_hypotheses(self, kind: int, part: str) -> None:
         """Tests of types 1 and 2 weigh the coefficients by the predictors' values, which may have been imputed."""
@@ -122,7 +237,7 @@ class PooledFit(Fitted):
                 if not means.index.equals(each[0].index):
                     raise CrossedError(f"The fits have means for different levels of {list(means.index.names)}.")
                 functions = means.functions.in_full
-                analyses.append(_analysis(means.fit, functions.uncertainty, functions.fitted_rows(), functions.offset))
+                analyses.append(Analysis(means.fit, functions.uncertainty, functions.fitted_rows(), functions.offset))
         issue(dict.fromkeys(notes))
         rubin = Rubin.of(analyses)
         # Each mean is its pooled estimate, plus an error whose own estimate is zero.
@@ -133,11 +248,6 @@ class PooledFit(Fitted):
         return replace(
             each[0], fit=self, functions=functions, notes=[*each[0].notes, f"Pooled over {len(each)} imputations."]
         )
-
-
-def _analysis(fit: Fitted, uncertainty: Uncertainty, rows: Floats, offset: Floats | float = 0.0) -> Analysis:
-    tester = Tester(fit, uncertainty)
-    return Analysis(uncertainty, rows, offset, lambda tested: tester.f_test(tested).den_df)
 
 
 def _common_values(each: Sequence[Means]) -> dict[str, Any]:

@@ -65,7 +65,8 @@ def has_variance(fit: Fitted, position: int) -> Mask:
 
 def conditional_variances(fit: Fitted, position: int) -> Floats:
     """Those of a term's effects (levels × columns), given the response and β."""
-    return np.where(has_variance(fit, position), fit.posterior.variances(position), 0)
+    variances = fit.posterior.covariances(fit.posterior.effect_rows(position))
+    return np.where(has_variance(fit, position), variances.reshape(fit.modes[position].shape), 0)
 
 
 def effect_table(fit: Fitted, groupings: list[Grouping]) -> pd.DataFrame:
@@ -130,7 +131,7 @@ def prediction_error_covariance(fit: Fitted, grouping: Grouping) -> pd.DataFrame
     """Of all of a factor's effects, with a level's together."""
     posterior = fit.posterior
     own = list(parts_of(fit, grouping))
-    rows = sparse.vstack([posterior.effect_rows(position) for position, _ in own], format="csr")
+    rows = posterior.effect_rows(*dict(own))
     require_memory(3.0 * rows.shape[0] ** 2, f"That is for every pair of {grouping.name}'s effects: use ranef().")
     levels = np.concatenate([np.arange(len(grouping)).repeat(len(part.names)) for _, part in own])
     rows = rows[np.argsort(levels, kind="stable")]

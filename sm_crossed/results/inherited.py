@@ -110,7 +110,7 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
     @property
     def _joint_uncertainty(self) -> Uncertainty:
         """That of all the `params`, with the covariance parameters last."""
-        uncertainty = self._fit.uncertainty_for_errors(self.ddf)
+        uncertainty = self._fit.uncertainty(self._fit.method_for_errors(self.ddf))
         with_coefficients, among = np.hsplit(self._parameter_covariance, [len(uncertainty.coefficients)])
         return uncertainty.extended(self._layout.pack(self._relative_covariances), with_coefficients, among)
 

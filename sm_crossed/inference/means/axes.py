@@ -51,7 +51,8 @@ def reference_grid(
     observed = {name: _axis(design, name, factors, name in grouping) for name in columns}
     # Groups that only give a covariate its centre or its mean are not averaged over: one typical group stands in.
     in_own_right = {*shown, *at, *groups, *recipe.columns_read(factors)}
-    typical = sorted(_summarised_within(recipe, variables) - in_own_right)
+    summarised = [recipe.variables[name] for name in variables if _group_memories(recipe.variables[name])]
+    typical = sorted({column for variable in summarised for column in variable.factor_columns} - in_own_right)
     if typical:
         design = _with_typical_groups(design, variables, typical)
         observed |= {name: Axis(observed[name].values[:1]) for name in typical}
@@ -118,12 +119,6 @@ def _check_slope(design: Design, name: str, columns: Sequence[str], labelled: se
 def _group_memories(variable: Variable) -> list[Memory]:
     """What its calls of `ave(x, g)` and `center(x, by = g)` have learned."""
     return [memory for call in variable.state.values() for memory in call.values() if "summaries" in memory]
-
-
-def _summarised_within(recipe: Recipe, names: Sequence[str]) -> set[str]:
-    """The columns within whose levels these variables take means or other summaries."""
-    variables = [recipe.variables[name] for name in names]
-    return {column for variable in variables if _group_memories(variable) for column in variable.factor_columns}
 
 
 def _with_typical_groups(design: Design, names: Sequence[str], groups: Sequence[str]) -> Design:

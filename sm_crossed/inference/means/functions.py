@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,16 +12,17 @@ from scipy import sparse
 from ...design.expressions.inverse import inverse_of
 from ...design.expressions.variables import Variable
 from ...design.recipe import Recipe
-from ...design.tables.values import examples
 from ...design.terms.predictors import MEAN, FixedTerm
 from ...families.links import Link
 from ...fit.effects import Posterior
 from ...fit.fitted import Fitted
+from ...fit.smoothing import Smoothing
 from ...fit.uncertainty import Uncertainty
-from ...support.errors import CrossedError, IdentifiabilityWarning, warn
+from ...support.errors import CrossedError
 from ...support.limits import require_memory
 from ...support.types import Floats, Indices, Mask, record
 from ..coefficients import t_table, t_tests
+from ..prediction.values import warn_unless_estimable
 from ..tests.hypotheses import left_null_space
 from .grid import Grid, distinct, fitted_column
 
@@ -133,8 +135,7 @@ CANCELLED = 1e-13
 NO_BOUND = "An estimate without a standard error has no bound, and only shows where the search stopped."
 
 
-@record
-class MeanEffects:
+class MeanEffects(NamedTuple):
     """The random effects in each mean: its one of `rows` (means × effects) times those that the `posterior` has.
 
     `unseen` (means × normals) loads standard normals for the combinations that no fitted row has.
@@ -143,25 +144,6 @@ class MeanEffects:
     posterior: Posterior
     rows: sparse.csr_array
     unseen: sparse.csr_array
-
-    @property
-    def modes(self) -> Floats:
-        return self.rows @ self.posterior.modes
-
-    def response(self, width: int) -> Floats:
-        """How far they fall as each of `width` estimates rises (means × width), for the effects fit what β leaves."""
-        return self.posterior.response(self.rows, width)
-
-    def variances(self) -> Floats:
-        """Given β."""
-        return self.posterior.covariances(self.rows) + (self.unseen**2).sum(axis=1)
-
-    def covariance(self) -> Floats:
-        """Given β."""
-        count = self.rows.shape[0]
-        require_memory(8.0 * count**2, f"That is for the covariances of {count:,} means. Choose some with at=.")
-        (conditional,) = self.posterior.covariance_blocks(self.rows, [count])
-        return conditional + (self.unseen @ self.unseen.T).toarray()
 
 
 @record
@@ -186,21 +168,25 @@ class MeanFunctions:
         uncertainty = self.uncertainty
         if self.effects is None:
             return t_tests(uncertainty, rows, index, alpha, self.offset)
+        posterior, effects, unseen = self.effects
         gradients = uncertainty.gradients(rows)
-        variances = uncertainty.variances(gradients - self.effects.response(rows.shape[1])) + self.effects.variances()
+        of_effects = posterior.covariances(effects) + (unseen**2).sum(axis=1)
+        variances = uncertainty.variances(gradients - posterior.response(effects, rows.shape[1])) + of_effects
         se = np.where(uncertainty.has_error(gradients), np.sqrt(variances), np.nan)
-        estimate = uncertainty.estimates(rows) + self.offset + self.effects.modes
+        estimate = uncertainty.estimates(rows) + self.offset + effects @ posterior.modes
         return t_table(estimate, se, np.full(len(rows), np.inf), index, alpha)
 
     @cached_property
     def in_full(self) -> "MeanFunctions":
         if self.effects is None:
             return replace(self)
-        response = self.effects.response(len(self.uncertainty.coefficients))
-        with_coefficients = -response @ self.uncertainty.covariance
-        among = self.effects.covariance() - with_coefficients @ response.T
-        uncertainty = self.uncertainty.extended(self.effects.modes, with_coefficients, among)
-        return replace(self, uncertainty=uncertainty, rows=np.hstack([self.rows, np.eye(len(among))]), effects=None)
+        posterior, effects, unseen = self.effects
+        count = len(self.rows)
+        require_memory(8.0 * count**2, f"That is for the covariances of {count:,} means. Choose some with at=.")
+        found = Smoothing.of(posterior, effects, len(self.uncertainty.coefficients))
+        found = replace(found, covariance=found.covariance + (unseen @ unseen.T).toarray())
+        uncertainty = found.joined(self.uncertainty, are_smooths=False)
+        return replace(self, uncertainty=uncertainty, rows=np.hstack([self.rows, np.eye(count)]), effects=None)
 
     def take(self, places: Indices) -> "MeanFunctions":
         return replace(self, rows=self.rows[places], offset=self.offset[places])
@@ -232,14 +218,7 @@ class MeanFunctions:
     def fitted_rows(self) -> Floats:
         """The rows as `uncertainty` takes them: NaN, with a warning, where the data do not determine a value."""
         estimable = self.estimable
-        if not estimable.all():
-            dropped = self.fixed and self.fixed.dropped
-            cause = f"{examples(dropped)}, which the fit dropped" if dropped else "a cell that has no rows"
-            warn(
-                f"{(~estimable).sum():,} of {len(estimable):,} values are not estimable, and are NaN: they depend on "
-                f"{cause}.",
-                IdentifiabilityWarning,
-            )
+        warn_unless_estimable(estimable, self.fixed)
         return np.where(estimable[:, None], self._kept(self.rows), np.nan)
 
     def estimable_part(self) -> tuple[Floats, Floats]:
@@ -281,13 +260,12 @@ def mean_functions(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str
     rows = fit.about_origin(rows) if has_origin else np.pad(rows, ((0, 0), (0, len(fit.other_names))))
     offsets = np.zeros(len(rows)) if slope_in else grid.offsets()
     terms = [fit.recipe.random_terms[position] for position in random]
-    has_noise = any(position in fit.recipe.noise_terms for position in random)
-    uncertainty = fit.uncertainty() if has_noise else fit.mean_uncertainty(ddf)
-    if not has_noise:
+    groups = dict.fromkeys(term.grouping.name for place, term in fit.recipe.noise_terms.items() if place in random)
+    uncertainty = fit.uncertainty() if groups else fit.mean_uncertainty(ddf)
+    if not groups:
         rows = np.hstack([rows, *(grid.columns(term.coding, slope_in) for term in terms if term.coding)])
         elsewhere = [term for term in fit.recipe.mean_smooths.values() if term.predictor != MEAN]
         rows = np.pad(rows, ((0, 0), (0, sum(len(term.names) for term in elsewhere))))
-    functions = MeanFunctions(fit.recipe.fixed_term, uncertainty, rows, offsets)
     notes = grid.beyond_smooths(terms)
     if {"zero_inflation", "hurdle"} & set(fit.recipe.submodels):
         notes.append("These are of the count model alone, without the model for zeros.")
@@ -295,12 +273,10 @@ def mean_functions(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str
         notes.append("The latent scale has its zero at the mean of the thresholds.")
     if fit.estimates.unbounded:
         notes.append(NO_BOUND)
-    if has_noise:
-        functions = replace(functions, effects=_mean_effects(fit, grid, random, slope_in))
-    noise = fit.recipe.noise_terms
-    if groups := dict.fromkeys(noise[position].grouping.name for position in random if position in noise):
+    if groups:
         notes.append(f"With the predicted effects (BLUPs) of {', '.join(groups)}, taking the variances as known.")
-    return replace(functions, notes=tuple(notes))
+    effects = _mean_effects(fit, grid, random, slope_in) if groups else None
+    return MeanFunctions(fit.recipe.fixed_term, uncertainty, rows, offsets, tuple(notes), effects)
 
 
 def _mean_effects(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str | None) -> MeanEffects:

@@ -88,23 +88,11 @@ def _polynomials(count: int) -> Weights:
     return Weights(names, sparse.csr_array(np.array(rows, dtype=float)[1:]))
 
 
-def _factor_levels(levels: pd.Index) -> list[pd.Index] | None:
-    """Each factor's own levels, if the means are a full crossing of them."""
-    factors = [levels.get_level_values(place).unique() for place in range(levels.nlevels)]
-    return factors if prod(map(len, factors)) == len(levels) else None
-
-
-def _crossed(matrices: Sequence[Floats]) -> sparse.csr_array:
-    """Products of a row of each factor's matrix. The first factor changes fastest, in both directions."""
-    require_memory(
-        4.0 * prod(matrix.size for matrix in matrices), "That is for these contrasts: choose fewer with at=."
-    )
-    return sparse.csr_array(reduce(np.kron, matrices[::-1]))
-
-
 def _interaction(levels: pd.Index, names: Sequence[str], sign: str) -> Weights:
-    factors = _factor_levels(levels)
-    if factors is None or len(factors) < 2 or len(names) != len(factors):
+    """Products of a contrast for each factor. The first factor changes fastest, in both directions."""
+    factors = [levels.get_level_values(place).unique() for place in range(levels.nlevels)]
+    is_crossed = prod(map(len, factors)) == len(levels)
+    if not is_crossed or len(factors) < 2 or len(names) != len(factors):
         raise CrossedError(
             "Interaction contrasts need the means of two or more crossed factors, as in emmeans(['a', 'b']), and "
             f"'interaction' or one kind of contrast for each. These means are of {list(levels.names)}."
@@ -112,7 +100,9 @@ def _interaction(levels: pd.Index, names: Sequence[str], sign: str) -> Weights:
     parts = [_named(factor, name, sign) for factor, name in zip(factors, names, strict=True)]
     labels = product(*(part.names for part in parts[::-1]))
     joined = [" × ".join(f"({label})" for label in row[::-1]) for row in labels]
-    return Weights(joined, _crossed([part.matrix.toarray() for part in parts]))
+    matrices = [part.matrix.toarray() for part in parts[::-1]]
+    require_memory(4.0 * prod(one.size for one in matrices), "That is for these contrasts: choose fewer with at=.")
+    return Weights(joined, sparse.csr_array(reduce(np.kron, matrices)))
 
 
 def joint_weights(levels: pd.Index, nests: Mapping[str, Sequence[str]]) -> Iterator[tuple[str, sparse.csr_array]]:

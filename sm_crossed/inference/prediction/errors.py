@@ -8,7 +8,7 @@ import pandas as pd
 
 from ...design.terms.predictors import MEAN
 from ...families.links import LOGIT, Link
-from ...fit.uncertainty import Uncertainty, VarianceErrors
+from ...fit.uncertainty import Uncertainty
 from ...support.display import Displayed
 from ...support.errors import CrossedError, IdentifiabilityWarning, warn
 from ...support.types import Floats, Indices, record
@@ -88,10 +88,8 @@ def predict_with_errors(predictor: Predictions, ddf: str) -> Prediction:
     cases = predictor.cases
     linear = _linear_errors(predictor, cases.fit.uncertainty(ddf))
     degrees = linear.uncertainty.degrees(linear.gradients)
-    if predictor.which == "prob":
-        return _of_categories(predictor, linear, degrees)
     is_normal = cases.fit.response_model.is_normal
-    if predictor.which == "zero" or (predictor.which == "mean" and not is_normal):
+    if predictor.which in ("prob", "zero") or (predictor.which == "mean" and not is_normal):
         return _through_link(predictor, linear, degrees)
     mean = predictor.linear
     se = np.where(linear.uncertainty.has_error(linear.gradients), np.sqrt(linear.variance), np.nan)
@@ -152,9 +150,8 @@ def _effect_errors(predictor: Predictions, slopes: Mapping[str, Floats], width: 
     effects = posterior.design_rows(terms, len(predictor.linear))
     if predictor.carried:
         effects = (effects - predictor.carried[0] @ posterior.pattern.random).tocsr()
-    return posterior.response(effects, width), posterior.covariances(effects) + predictor.innovations * slopes[
-        MEAN
-    ] ** 2
+    variances = posterior.covariances(effects) + predictor.innovations * slopes[MEAN] ** 2
+    return posterior.response(effects, width), variances
 
 
 def _unexplained(predictor: Predictions) -> Floats:
@@ -175,33 +172,25 @@ def _unexplained(predictor: Predictions) -> Floats:
 
 
 def _through_link(predictor: Predictions, linear: LinearErrors, degrees: Floats) -> Prediction:
-    fit = predictor.cases.fit
+    """With "prob", it has a row for each case and category."""
+    fit, index = predictor.cases.fit, predictor.cases.index
     mean = predictor.values()
     se, slope = _delta_method(predictor, linear)
-    if predictor.which == "zero":
-        return Prediction(mean, se, None, degrees, predictor.cases.index, _bound_on_link(LOGIT, mean, se))
+    if predictor.which == "prob":
+        rows, count = mean.shape
+        labels = (pd.RangeIndex(rows) if index is None else index).repeat(count)
+        categories = pd.Index(np.tile(np.asarray(fit.response_model.categories), rows), name="category")
+        index = pd.DataFrame(index=labels).set_index(categories, append=True).index
+        mean, se, degrees = mean.ravel(), se.T.ravel(), degrees.repeat(count)
+    if predictor.which != "mean":
+        return Prediction(mean, se, None, degrees, index, _bound_on_link(LOGIT, mean, se))
     if fit.recipe.submodels.keys() & {"zero_inflation", "hurdle"}:
         # With the zeros' probability held, the linear predictor alone cannot reach every possible mean.
-        return Prediction(mean, se, None, degrees, predictor.cases.index, _bound_on_link(fit.link, mean, se))
+        return Prediction(mean, se, None, degrees, index, _bound_on_link(fit.link, mean, se))
     # All of the error is carried to the linear predictor, where it is nearest to normal.
     with np.errstate(divide="ignore", invalid="ignore"):
         linear_se = np.where(slope == 0, np.sqrt(linear.variance) + se, se / abs(slope))
-    return Prediction(
-        mean, se, None, degrees, predictor.cases.index, lambda errors: predictor.values(shift=errors * linear_se)
-    )
-
-
-def _of_categories(predictor: Predictions, linear: LinearErrors, degrees: Floats) -> Prediction:
-    """A row for each case and category."""
-    chances = predictor.values()  # rows × categories
-    rows, count = chances.shape
-    se = _delta_method(predictor, linear)[0].T.ravel()
-    cases = predictor.cases
-    labels = pd.RangeIndex(rows) if cases.index is None else cases.index
-    categories = np.tile(np.asarray(cases.fit.response_model.categories), rows)
-    index = pd.DataFrame(index=labels.repeat(count)).set_index(pd.Index(categories, name="category"), append=True).index
-    mean = chances.ravel()
-    return Prediction(mean, se, None, degrees.repeat(count), index, _bound_on_link(LOGIT, mean, se))
+    return Prediction(mean, se, None, degrees, index, lambda errors: predictor.values(shift=errors * linear_se))
 
 
 def _bound_on_link(link: Link, mean: Floats, se: Floats) -> Callable[[Floats], Floats]:
@@ -240,12 +229,6 @@ def _delta_method(predictor: Predictions, linear: LinearErrors) -> tuple[Floats,
     return np.where(has_error, np.sqrt(total.clip(0)), np.nan), slope
 
 
-def variance_changes(predictor: Predictions, errors: VarianceErrors, part: str = MEAN) -> Iterator[Floats]:
-    """How the variance of each row's effects in one predictor (rows,) changes along each of the `errors`."""
-    for index in range(len(errors.coefficients)):
-        yield predictor.effect_variance_under([(left[index], right) for left, right in errors.factors], part)
-
-
 def through_variances(predictor: Predictions, in_variance: Floats) -> Iterator[Floats]:
     """How the population's means change along each of the variances' errors. `in_variance` is from `expansion`."""
     slopes = {MEAN: in_variance}
@@ -253,8 +236,9 @@ def through_variances(predictor: Predictions, in_variance: Floats) -> Iterator[F
         down, here, up = (_moved(predictor, part, step) for step in (-WIDE_STEP, 0, WIDE_STEP))
         slopes[part] = (up - 2 * here + down) / (2 * WIDE_STEP**2)
     errors = predictor.cases.fit.variance_errors
-    for changes in zip(*(variance_changes(predictor, errors, part) for part in slopes), strict=True):
-        yield np.sum([slope * change for slope, change in zip(slopes.values(), changes, strict=True)], axis=0)
+    for index in range(len(errors.coefficients)):
+        change = [(left[index], right) for left, right in errors.factors]
+        yield np.sum([slope * predictor.effect_variance_under(change, part) for part, slope in slopes.items()], axis=0)
 
 
 def _moved(predictor: Predictions, part: str, step: float) -> Floats:

@@ -16,7 +16,7 @@ from ...design.source import SUPPLIED
 from ...design.tables.table import Table, plain, read_table
 from ...design.tables.values import as_numbers, examples
 from ...design.terms.groupings import Grouping
-from ...design.terms.predictors import MEAN, GroupedTerm, times_term
+from ...design.terms.predictors import MEAN, FixedTerm, GroupedTerm, times_term
 from ...fit.fitted import Fitted
 from ...fit.response import Conditions, ResponseModel, conditions_of, normal_nodes
 from ...formula import quote
@@ -140,31 +140,31 @@ class Cases:
 
 def cases_of(fit: Fitted, data: Any, transform: bool, offset: Any, weights: Any = None) -> Cases:
     """`offset` and `weights` are by default the fit's own, or the new rows' columns of the same names."""
+    recipe = fit.recipe
     if data is None:
         design = fit.design
         if offset is not None:
             raise CrossedError("offset= is for new rows. Pass the data too.")
         table = None if weights is None else design.rows.fitted_table()
-        own = _weights(fit.recipe, table, design.weights if weights is None else weights)
+        own = _weights(recipe, table, design.weights if weights is None else weights)
         return Cases(fit, design.fixed, design.offset_or_zero, design.index, are_fitted=True, weights=own)
     if not transform:
-        return replace(_bare_cases(fit, data, offset), weights=_weights(fit.recipe, None, weights))
+        if offset is None and recipe.has_offset:
+            raise CrossedError("The model has an offset, which a bare matrix does not give. Pass offset= too.")
+        fixed = np.atleast_2d(bare_rows(recipe, data))
+        index = data.index if isinstance(data, pd.DataFrame | pd.Series) and len(data) == len(fixed) else None
+        offset = 0.0 if offset is None else np.asarray(offset, dtype=float)
+        return Cases(fit, fixed, offset, index, weights=_weights(recipe, None, weights))
     if isinstance(data, pd.Series):
-        used = fit.recipe.columns_read(fit.recipe.variables)
+        used = recipe.columns_read(recipe.variables)
         data = data.to_frame() if data.name in used else data.to_frame().T.infer_objects()
-    recipe = fit.recipe
     table = data if isinstance(data, Table) else read_table(data)
     if offset is None and recipe.offset and recipe.offset not in table:
         raise DataError(f"The fit has an offset, and the new rows have no column {recipe.offset!r}. Pass offset=.")
     given = _vector(table, recipe.offset if offset is None else offset, "offset", 0.0)
-    return Cases(
-        fit,
-        estimable_rows(recipe, recipe.columns(recipe.fixed, table)),
-        recipe.offsets(table) + given,
-        table.index,
-        table,
-        weights=_weights(recipe, table, weights),
-    )
+    fixed = estimable_rows(recipe, recipe.columns(recipe.fixed, table))
+    offset = recipe.offsets(table) + given
+    return Cases(fit, fixed, offset, table.index, table, weights=_weights(recipe, table, weights))
 
 
 def _weights(recipe: Recipe, table: Table | None, given: Any) -> Floats | float | None:
@@ -198,14 +198,6 @@ def bare_rows(recipe: Recipe, data: Any) -> Floats:
     return rows if rows.shape[-1] == len(recipe.names) else estimable_rows(recipe, np.atleast_2d(rows))
 
 
-def _bare_cases(fit: Fitted, data: Any, offset: Any) -> Cases:
-    if offset is None and fit.recipe.has_offset:
-        raise CrossedError("The model has an offset, which a bare matrix does not give. Pass offset= too.")
-    fixed = np.atleast_2d(bare_rows(fit.recipe, data))
-    index = data.index if isinstance(data, pd.DataFrame | pd.Series) and len(data) == len(fixed) else None
-    return Cases(fit, fixed, 0.0 if offset is None else np.asarray(offset, dtype=float), index)
-
-
 def _vector(table: Table | None, given: Any, argument: str, default: float) -> Floats | float:
     """An argument that is a number, a column's name or a vector. A bare matrix has no `table`."""
     if not isinstance(given, str) and (table is None or np.ndim(given) == 0):
@@ -221,13 +213,16 @@ def estimable_rows(recipe: Recipe, rows: Floats) -> Floats:
     if len(recipe.kept) == rows.shape[1]:
         return rows
     estimable = recipe.fixed_term.estimable(rows)
-    if not estimable.all():
-        warn(
-            f"{(~estimable).sum():,} of {len(rows):,} values are not estimable, and are NaN: they depend on "
-            f"{examples(recipe.fixed_term.dropped)}, which the fit dropped.",
-            IdentifiabilityWarning,
-        )
+    warn_unless_estimable(estimable, recipe.fixed_term)
     return np.where(estimable[:, None], rows[:, recipe.kept], np.nan)
+
+
+def warn_unless_estimable(estimable: Mask, fixed: FixedTerm | None) -> None:
+    if lost := (~estimable).sum():
+        dropped = fixed and fixed.dropped
+        cause = f"{examples(dropped)}, which the fit dropped" if dropped else "a cell that has no rows"
+        message = f"{lost:,} of {len(estimable):,} values are not estimable, and are NaN: they depend on {cause}."
+        warn(message, IdentifiabilityWarning)
 
 
 Random = bool | str | Sequence[str] | None

@@ -16,7 +16,6 @@ from ...formula import Term, term_name, variable_name
 from ...support.display import noted
 from ...support.errors import CrossedError
 from ...support.types import Floats, record
-from ..rubin import Rubin
 from .hypotheses import as_mean, pivot_columns, term_columns, term_hypotheses, type_three_of
 
 
@@ -71,13 +70,8 @@ class Tester:
         if uncertainty.method == "kenward-roger" and rank > 1:
             degrees, factor = self._kenward_roger(independent)
             statistic *= factor
-        elif isinstance(rubin := uncertainty.sensitivity.degrees, Rubin) and rank > 1:
-            statistic, degrees = rubin.d1(independent, excess), rubin.joint(independent)
         elif uncertainty.sensitivity.degrees is not None and rank > 1:
-            # As Hotelling's T². Pooling the rows' own df would reject 14% of true hypotheses of 5 df in 16 clusters.
-            wishart = uncertainty.sensitivity.degrees.joint(uncertainty.in_fixed(independent))
-            degrees = wishart - rank + 1 if wishart > rank - 1 else np.nan
-            statistic *= degrees / wishart if wishart != np.inf else 1
+            statistic, degrees = uncertainty.sensitivity.degrees.joint(independent, excess, statistic)
         elif self._ignores_basis:
             degrees = self._pooled_degrees(independent, rank)
         else:
