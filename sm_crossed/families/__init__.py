@@ -3,11 +3,12 @@
 from .choice import choose_family as choose_family
 from .choice import describe_family as describe_family
 from .family import Derivatives as Derivatives
-from .family import Dispersed, Family, Law
+from .family import Dispersed, Law
+from .family import Family as Family
 from .family import OwnParameter as OwnParameter
-from .jets import Jet, where
-from .links import CLOGLOG, IDENTITY, INVERSE, LOGIT, PROBIT, SQRT, Link, Log
-from .outcomes import Outcomes
+from .links import CLOGLOG, IDENTITY, INVERSE, LOGIT, PROBIT, SQRT, Log
+from .links import Link as Link
+from .outcomes import Outcomes as Outcomes
 from .special import exp, log, log1p, log_normal_cdf, softplus, stirling_error
 
 __all__ = [
@@ -18,17 +19,12 @@ __all__ = [
     "PROBIT",
     "SQRT",
     "Dispersed",
-    "Family",
-    "Jet",
     "Law",
-    "Link",
     "Log",
-    "Outcomes",
     "exp",
     "log",
     "log1p",
     "log_normal_cdf",
     "softplus",
     "stirling_error",
-    "where",
 ]

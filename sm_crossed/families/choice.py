@@ -16,23 +16,9 @@ from .ordinal import Ordinal
 from .tweedie import Tweedie
 from .zeros import Hurdle, ZeroInflated
 
-FAMILIES: dict[str, type[Family]] = {
-    "binomial": Binomial,
-    "betabinomial": BetaBinomial,
-    "poisson": Poisson,
-    "negativebinomial": NegativeBinomial,
-    "nbinom1": LinearNegativeBinomial,
-    "gamma": Gamma,
-    "inversegaussian": InverseGaussian,
-    "gaussian": Gaussian,
-    "lognormal": LogNormal,
-    "weibull": Weibull,
-    "t": Student,
-    "tweedie": Tweedie,
-    "beta": Beta,
-    "orderedbeta": OrderedBeta,
-    "ordinal": Ordinal,
-}
+_COUNTS = (Binomial, BetaBinomial, Poisson, NegativeBinomial, LinearNegativeBinomial)
+_MEASUREMENTS = (Gamma, InverseGaussian, Gaussian, LogNormal, Weibull, Student, Tweedie, Beta, OrderedBeta)
+FAMILIES: dict[str, type[Family]] = {family.name: family for family in (*_COUNTS, *_MEASUREMENTS, Ordinal)}
 # R's names, once they are in lower case and have no punctuation.
 OTHER_NAMES = {
     "nbinom2": "negativebinomial",

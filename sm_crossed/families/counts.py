@@ -11,7 +11,7 @@ from ..support.types import Floats, Mask
 from .family import Dispersed, Family, Law
 from .jets import Jet
 from .links import IDENTITY, SQRT, Link, Log
-from .outcomes import Outcomes, require_counts, require_variation
+from .outcomes import Outcomes, is_fractional, refuse, require_variation
 from .special import LOG_ROOT_TWO_PI, exp, expm1, log, log_beta_kernel, log_rising_ratio, softplus, stirling_error
 
 # Beyond this multiple of the mean, SciPy's distribution loses its digits, and is the Poisson anyway.
@@ -34,7 +34,10 @@ class Counts(Family):
         return family, rows.with_values(np.rint(rows.values))
 
     def check(self, name: str, rows: Outcomes) -> None:
-        require_counts(name, rows.values, self.name)
+        fault = f"The response {name} must hold counts for the {self.name} family"
+        refuse(rows.values < 0, rows.values, fault, "A count cannot be negative.")
+        advice = "For a rate, model the count with offset(log(exposure)); for positive amounts, use family='gamma'."
+        refuse(is_fractional(rows.values), rows.values, fault, advice)
         # Equal counts above zero can be fitted, as with one event a row and an offset for its waiting time.
         if not rows.values.any():
             require_variation(name, rows.values)
@@ -77,8 +80,13 @@ class Overdispersed(Counts):
     @abstractmethod
     def size(self, rows: Outcomes, mean: Floats, own: Floats) -> Floats | float: ...
 
-    def jet_at_size(self, rows: Outcomes, log_mean: Jet, log_size: Jet, log_ratio: Jet) -> Jet:
-        """`log_ratio` is log(μ/θ)."""
+    def log_size_and_ratio(self, log_mean: Jet, other: Jet) -> tuple[Jet, Jet]:
+        """log θ and log(μ/θ), from the other predictor."""
+        return other, log_mean - other
+
+    def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
+        log_mean = self.link.log_mean(eta)
+        log_size, log_ratio = self.log_size_and_ratio(log_mean, *others)
         size = log_size.through(exp)
         total = size + rows.values
         if rows.has_large_counts:
@@ -112,11 +120,6 @@ class NegativeBinomial(Overdispersed, Dispersed):
     def size(self, rows: Outcomes, mean: Floats, own: Floats) -> Floats:
         return self.dispersion(rows, own)
 
-    def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
-        (log_size,) = others
-        log_mean = self.link.log_mean(eta)
-        return self.jet_at_size(rows, log_mean, log_size, log_mean - log_size)
-
     def moment_estimate(self, rows: Outcomes, mean: Floats) -> float:
         alpha = rows.weighted_mean((rows.values - mean) ** 2 - mean) / rows.weighted_mean(mean**2)
         return 1 / float(np.clip(alpha, 0.05, 5))
@@ -136,9 +139,7 @@ class KnownNegativeBinomial(Overdispersed):
         return 1 / self.alpha
 
     def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
-        log_size = eta.constant(-np.log(self.alpha))
-        log_mean = self.link.log_mean(eta)
-        return self.jet_at_size(rows, log_mean, log_size, log_mean - log_size)
+        return super().jet(rows, eta, [eta.constant(-np.log(self.alpha))])
 
 
 class LinearNegativeBinomial(Overdispersed, Dispersed):
@@ -149,10 +150,8 @@ class LinearNegativeBinomial(Overdispersed, Dispersed):
     def size(self, rows: Outcomes, mean: Floats, own: Floats) -> Floats:
         return mean / self.dispersion(rows, own)
 
-    def jet(self, rows: Outcomes, eta: Jet, others: Sequence[Jet]) -> Jet:
-        (log_phi,) = others
-        log_mean = self.link.log_mean(eta)
-        return self.jet_at_size(rows, log_mean, log_mean - log_phi, log_phi)
+    def log_size_and_ratio(self, log_mean: Jet, other: Jet) -> tuple[Jet, Jet]:
+        return log_mean - other, other
 
     def moment_estimate(self, rows: Outcomes, mean: Floats) -> float:
         phi = rows.weighted_mean((rows.values - mean) ** 2) / rows.weighted_mean(mean) - 1

@@ -321,11 +321,8 @@ def normal_scores(cdf_range: Floats, generator: np.random.Generator) -> Floats:
 def predictors_of(design: Design) -> dict[str, OtherPredictor]:
     for part, rows in design.submodels.items():
         if not rows.columns.shape[1] and not design.recipe.has_thresholds:
-            advice = (
-                "For counts that are never zero, use hurdle='~ 1'."
-                if part == "hurdle"
-                else "Leave it out, or use '~ 1'."
-            )
+            never_zero = "For counts that are never zero, use hurdle='~ 1'."
+            advice = never_zero if part == "hurdle" else "Leave it out, or use '~ 1'."
             raise CrossedError(f"The {part} formula has no coefficient to estimate. {advice}")
     return {
         part: OtherPredictor.of(rows.columns, rows.offset, tuple(design.recipe.submodels[part].fixed.names))

@@ -21,13 +21,12 @@ class Link(ABC):
     name: str
     ratio: str | None = None
     latent_variance: float | None = None
+    positive_from = -np.inf
 
     @property
     def is_unit_free(self) -> bool:
         """Whether a difference in η has none of the response's units."""
         return bool(self.ratio or self.latent_variance)
-
-    positive_from = -np.inf
 
     def __repr__(self) -> str:
         return f"<{self.name} link>"
@@ -169,13 +168,13 @@ class Power(Link):
         return np.power(mean, self.power)
 
     def inverse(self, eta: Floats) -> Floats:
-        return np.power(eta, 1 / self.power)
+        return eta if self.power == 1 else np.power(eta, 1 / self.power)
 
     def log_mean(self, eta: Jet) -> Jet:
         return eta.through(log) * (1 / self.power)
 
     def mean(self, eta: Jet) -> Jet:
-        return eta.through(self._powers)
+        return eta if self.power == 1 else eta.through(self._powers)
 
     def _powers(self, eta: Floats, order: int) -> list[Floats | float]:
         exponent = 1 / self.power
@@ -183,21 +182,10 @@ class Power(Link):
         return [factor * eta ** (exponent - n) if factor else 0.0 for n, factor in enumerate(factors)]
 
 
-class Identity(Power):
-    def __init__(self) -> None:
-        super().__init__("identity", 1.0)
-
-    def inverse(self, eta: Floats) -> Floats:
-        return eta
-
-    def mean(self, eta: Jet) -> Jet:
-        return eta
-
-
 LOGIT = Logit()
 PROBIT = Probit()
 CLOGLOG = ComplementaryLogLog()
-IDENTITY = Identity()
+IDENTITY = Power("identity", 1.0)
 SQRT = Power("sqrt", 0.5)
 INVERSE = Power("inverse", -1.0)
 INVERSE_SQUARED = Power("inverse_squared", -2.0)

@@ -257,13 +257,6 @@ def require_variation(name: str, values: Floats) -> None:
         raise DataError(f"The response {name} is {values[0]:g} in every fitted row: there is nothing to explain.")
 
 
-def require_counts(name: str, values: Floats, family: str) -> None:
-    fault = f"The response {name} must hold counts for the {family} family"
-    refuse(values < 0, values, fault, "A count cannot be negative.")
-    advice = "For a rate, model the count with offset(log(exposure)); for positive amounts, use family='gamma'."
-    refuse(is_fractional(values), values, fault, advice)
-
-
 def require_positive(name: str, values: Floats, family: str) -> None:
     fault = f"The response {name} must be positive for the {family} family"
     refuse(values < 0, values, fault)

@@ -185,10 +185,6 @@ class Posterior:
         found = np.hstack([rows @ part for part in (self.fixed_response, self.other_response) if part is not None])
         return np.pad(found, ((0, 0), (0, width - found.shape[1])))
 
-    def term_modes(self) -> list[Floats]:
-        """Each term's modes (levels × columns), in the data's units."""
-        return [self.modes[term.used_places] @ term.effect_transform.T for term in self.pattern.terms]
-
     def effect_rows(self, *positions: int) -> sparse.csr_array:
         """Some terms' effects in the data's units, as combinations of the pattern's. A level's rows are together."""
         return sparse.vstack([self.pattern.effect_rows(position) for position in positions], format="csr")

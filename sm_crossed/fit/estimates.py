@@ -12,6 +12,7 @@ from ..covariance import Structure
 from ..covariance.stationary import DecayingChain
 from ..design.assembly import Design
 from ..design.terms.predictors import GroupedTerm, times_term
+from ..support.display import primed
 from ..support.types import Floats, record
 
 # In a typical gap between a series' times, rates of decay beyond these are as good as none and as good as infinite.
@@ -194,12 +195,7 @@ def structure_parameters(
 ) -> list[Parameter]:
     """The rows of one structure, whose places are entries of its `covariance`. A name that is `taken` gains a prime."""
     own = structure.parameters(columns, covariance)
-    names: list[str] = []
-    for entry in own:
-        name = f"{entry.name}|{group}"
-        while name in taken or name in names:
-            name += "'"
-        names.append(name)
+    names = primed([*taken, *(f"{entry.name}|{group}" for entry in own)])[len(taken) :]
     sd_of_column = {
         column: name
         for name, entry in zip(names, own, strict=True)

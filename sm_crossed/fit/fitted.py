@@ -345,8 +345,9 @@ class Fitted(ABC):
 
     @cached_property
     def modes(self) -> list[Floats]:
-        """Each term's conditional modes (levels × columns)."""
-        return self.posterior.term_modes() if self.recipe.random_terms else []
+        """Each term's conditional modes (levels × columns), in the data's units."""
+        terms = self.posterior.pattern.terms if self.recipe.random_terms else ()
+        return [self.posterior.modes[term.used_places] @ term.effect_transform.T for term in terms]
 
     @cached_property
     def loadings(self) -> dict[str, sparse.csr_array]:
@@ -386,18 +387,18 @@ class Fitted(ABC):
     @cached_property
     def leverages(self) -> Floats:
         """How far each row's linear predictor follows its own response (rows,), with the variances held."""
-        precisions = self.row_precisions
-        return precisions * (self.variances_from_effects() + self.variances_from_coefficients())
+        return self.row_precisions * self._linear_variances()
 
-    def variances_from_effects(self, mixing: sparse.csr_array | None = None) -> Floats | float:
-        """What the effects leave open of the rows' linear predictors, or of the combinations that `mixing` has."""
+    def _linear_variances(self, mixing: sparse.csr_array | None = None) -> Floats:
+        """What the fit leaves open of the rows' linear predictors, or of the combinations that `mixing` has."""
+        variances = self.variances_from_coefficients(mixing)
         if not self.recipe.random_terms:
-            return 0.0
+            return variances
         effects = self.loadings[MEAN]
-        return self.posterior.covariances(effects if mixing is None else mixing @ effects)
+        return self.posterior.covariances(effects if mixing is None else mixing @ effects) + variances
 
     def variances_from_coefficients(self, mixing: sparse.csr_array | None = None) -> Floats:
-        """And what the coefficients add to that."""
+        """The part of `_linear_variances` that the coefficients' errors cause."""
         uncertainty = self.uncertainty()
         fixed = uncertainty.gradients(self.about_origin(self.design.fixed))  # rows × k
         if self.recipe.random_terms:
@@ -415,7 +416,7 @@ class Fitted(ABC):
         precision = self.residual_precision
         own = precision.diagonal()
         mixing = sparse.diags_array(own**-0.5) @ precision
-        left = 1 - self.variances_from_effects(mixing) - self.variances_from_coefficients(mixing)
+        left = 1 - self._linear_variances(mixing)
         return mixing @ self.response_residuals / np.sqrt(np.where(left > NO_SHARE, left, np.nan))
 
     @property

@@ -52,10 +52,8 @@ class Population:
         generators = [np.random.default_rng(seed) for seed in seeds]
         fixed_part = self.design.population_mean(self.fixed_effects, self.held)
         linear = np.tile(fixed_part, (len(seeds), 1))
-        if self.pattern is None:
-            return self.response_model.draw(self.design, linear, generators)
-        added = self._effects(self.pattern, linear, generators)
-        linear += added.pop(MEAN)
+        added = {} if self.pattern is None else self._effects(self.pattern, linear, generators)
+        linear += added.pop(MEAN, 0)
         if not added:
             return self.response_model.draw(self.design, linear, generators)
         held = {name: self.design.effects_on(name, self.held) for name in added}
@@ -120,13 +118,6 @@ def _as_dict(given: Any, argument: str, example: str) -> dict[Any, Any]:
     if given is not None and not isinstance(given, Mapping | pd.Series):
         raise CrossedError(f"{argument} must be a dict, such as {example}.")
     return {} if given is None else dict(given.items())
-
-
-def _column_named(names: Sequence[str], owners: Sequence[tuple[str, ...]]) -> dict[str, int]:
-    """A column goes by its label, and by its term's name if the term has no other."""
-    terms = [term_name(owner) for owner in owners]
-    alone = {term: column for column, term in enumerate(terms) if terms.count(term) == 1}
-    return alone | {name: column for column, name in enumerate(names)}
 
 
 def columns_named(recipe: Recipe, name: Any) -> Indices:
@@ -203,7 +194,10 @@ def _check_factor(name: str, parts: Sequence[GroupedTerm], sds: Any, correlation
 
 
 def _pair_in(part: GroupedTerm, pair: Any) -> tuple[int, int] | None:
-    columns = _column_named(part.names, part.owners)
+    """A column goes by its label, and by its term's name if the term has no other."""
+    terms = [term_name(owner) for owner in part.owners]
+    columns = {term: column for column, term in enumerate(terms) if terms.count(term) == 1}
+    columns |= {name: column for column, name in enumerate(part.names)}
     if not isinstance(pair, tuple) or len(set(pair)) != 2 or not all(name in columns for name in pair):
         return None
     return max(columns[name] for name in pair), min(columns[name] for name in pair)

@@ -63,10 +63,8 @@ def normal_nodes(normals: Mapping[str, Sequence[Any]]) -> Iterator[tuple[float, 
         nodes, weights = special.roots_hermitenorm(min(ceil(5 + 6 * largest), MOST_NODES) if largest else 1)
         rules.append(zip(weights / weights.sum(), [mean + node * np.sqrt(variance) for node in nodes], strict=True))
     for chosen in product(*rules):
-        yield (
-            prod(weight for weight, _ in chosen),
-            {name: node for name, (_, node) in zip(normals, chosen, strict=True)},
-        )
+        factors = (weight for weight, _ in chosen)
+        yield prod(factors), {name: node for name, (_, node) in zip(normals, chosen, strict=True)}
 
 
 def conditions_of(design: Design) -> Conditions:
@@ -213,9 +211,7 @@ class IndependentNormal(ResponseModel):
         return {"sigma": self.scale**0.5}
 
     def draw(self, design: Design, linear: Floats, generators: Generators) -> Floats:
-        normal = np.empty(linear.shape)
-        for row, generator in zip(normal, generators, strict=True):
-            generator.standard_normal(out=row)
+        normal = np.array([generator.standard_normal(linear.shape[-1]) for generator in generators])
         weights = 1.0 if design.weights is None else design.weights
         return linear + np.sqrt(self.scale / weights) * normal
 

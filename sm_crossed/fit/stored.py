@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from dataclasses import field
-from typing import Any, NoReturn
+from dataclasses import field, fields
+from typing import Any, NoReturn, cast
 
 import pandas as pd
 
@@ -52,42 +52,21 @@ class Stored:
     criteria: tuple[float, float] | None = None
 
 
-def _stored(name: str) -> Any:
-    return property(lambda fit: getattr(fit.stored, name))
-
-
 def _refuse(*arguments: Any, **options: Any) -> NoReturn:
     raise without_rows()
 
 
 class StoredFit(Fitted):
     has_rows = False
+    # These hide the properties of `Fitted`, in favour of the stored values.
+    title = details = tables = notes = residual_row = response_model = cast(Any, None)
+    parameter_count = joint_covariance = flat = cast(Any, None)
 
     def __init__(self, stored: Stored) -> None:
         self.stored = stored
-        self.recipe = stored.recipe
-        self.estimates = stored.estimates
-        self.robust = stored.robust
-        self.nagq = stored.nagq
-        self.type_three = stored.type_three
-        self.smooth_table = stored.smooth_table
-        if stored.criteria:
-            self.criteria = stored.criteria
-
-    title = _stored("title")
-    details = _stored("details")
-    tables = _stored("tables")
-    notes = _stored("notes")
-    fixed_effects = _stored("fixed_effects")
-    modes = _stored("modes")
-    residual_quantiles = _stored("residual_quantiles")
-    residual_row = _stored("residual_row")
-    response_model = _stored("response_model")
-    parameter_count = _stored("parameter_count")
-    joint_covariance = _stored("joint_covariance")
-    other_coefficients = _stored("other_coefficients")
-    flat = _stored("flat")
-    smoothing = _stored("smoothing")
+        vars(self).update(vars(stored))
+        if stored.criteria is None:  # Without smooths, they follow from the estimates.
+            del self.criteria
 
     design = posterior = scaled_residuals = residual_variance = variance_errors = property(_refuse)
     row_precisions = diagnostic_rows = property(_refuse)
@@ -115,30 +94,17 @@ class StoredFit(Fitted):
 def stored_values(fit: Fitted, ddf: str, recipe: Recipe) -> Stored:
     """`ddf` is the method that the fit's tests use. The `recipe` is its own, less what only fitted rows need."""
     response_model, recipe = fit.response_model.without_rows(recipe)
-    return Stored(
-        recipe=recipe,
-        estimates=fit.estimates,
-        title=fit.title,
-        fixed_effects=fit.fixed_effects,
-        modes=fit.modes,
-        residual_quantiles=fit.residual_quantiles,
-        residual_row=fit.residual_row,
-        response_model=response_model,
-        parameter_count=fit.parameter_count,
-        notes=fit.notes,
-        sensitivities={method: fit.sensitivity(method) for method in _methods(fit, ddf)},
-        joint_covariance=fit.joint_covariance,
-        other_coefficients=fit.other_coefficients,
-        parameters=fit.parameters,
-        details=fit.details,
-        tables=fit.tables,
-        residual_covs=_residual_covs(fit),
-        robust=fit.robust,
-        nagq=fit.nagq,
-        flat=fit.flat,
-        smoothing=fit.smoothing if recipe.mean_smooths else None,
-        criteria=fit.criteria if recipe.smooths else None,
-    )
+    values: dict[str, Any] = {
+        "recipe": recipe,
+        "response_model": response_model,
+        "sensitivities": {method: fit.sensitivity(method) for method in _methods(fit, ddf)},
+        "residual_covs": _residual_covs(fit),
+        "type_three": list(fit.type_three),
+        "smoothing": fit.smoothing if recipe.mean_smooths else None,
+        "criteria": fit.criteria if recipe.smooths else None,
+    }
+    members = {one.name: getattr(fit, one.name) for one in fields(Stored) if one.name not in values}
+    return Stored(**values | members)
 
 
 def _methods(fit: Fitted, ddf: str) -> list[str]:

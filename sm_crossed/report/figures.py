@@ -18,7 +18,10 @@ from ..support.errors import CrossedError
 from ..support.types import Floats, Indices
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from matplotlib.axes import Axes as Axes
+    from matplotlib.figure import Figure as Figure
+else:
+    Axes = Figure = Any
 
 # From Okabe and Ito's palette, which survives colour blindness and greyscale.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -31,7 +34,7 @@ MOST_PANELS = 48
 LINE_COLOURS = {"pooled regression": GREY, "fixed effects": GREY, "mixed model": BLUE, "own regression": ORANGE}
 
 
-def new_figure(width: float, height: float, layout: str | None = "constrained") -> "Figure":
+def new_figure(width: float, height: float, layout: str | None = "constrained") -> Figure:
     try:
         from matplotlib import pyplot
     except ImportError as error:
@@ -39,13 +42,13 @@ def new_figure(width: float, height: float, layout: str | None = "constrained") 
     return shown_once(pyplot.figure(figsize=(width, height), layout=layout))
 
 
-def shown_once(figure: Any) -> "Figure":
+def shown_once(figure: Any) -> Figure:
     """A notebook shows the value of a cell's last line, and then each figure that is still open."""
     figure._repr_mimebundle_ = partial(_close_if_inline, figure)  # IPython calls this whenever it shows the figure.
     return figure
 
 
-def _close_if_inline(figure: "Figure", **formats: Any) -> None:
+def _close_if_inline(figure: Figure, **formats: Any) -> None:
     from matplotlib import pyplot
 
     if "inline" in pyplot.get_backend():
@@ -54,7 +57,7 @@ def _close_if_inline(figure: "Figure", **formats: Any) -> None:
 
 def new_axes(
     count: int, columns: int, width: float, height: float, ax: Any, share: bool = False, beside: float = 0.0
-) -> tuple["Figure", list[Any]]:
+) -> tuple[Figure, list[Any]]:
     """`count` panels of a size in inches, with room `beside` them for a legend, or else the user's own axes."""
     if ax is not None:
         if count > 1 or not hasattr(ax, "plot"):
@@ -127,7 +130,7 @@ def plot_panels(
     ax: Any,
     slopes: Sequence[str] = (),
     link: Link = IDENTITY,
-) -> "Figure":
+) -> Figure:
     """`lines` holds each model's linear predictor, with any offset. By default, `x` is the first of the `slopes`."""
     x, positions, ticks = abscissa(design, x, slopes)
     chosen = _chosen(labels, levels)
@@ -174,7 +177,7 @@ def plot_panels(
     return figure
 
 
-def _small_panels(count: int, columns: int) -> tuple["Figure", list[Any]]:
+def _small_panels(count: int, columns: int) -> tuple[Figure, list[Any]]:
     """With fixed margins, since a layout engine is slow for so many."""
     rows = ceil(count / columns)
     width = max(1.05 * columns + 0.8, 5)

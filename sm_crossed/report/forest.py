@@ -1,6 +1,6 @@
 """The forest plot of a meta-analysis."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,10 +14,7 @@ from ..inference.prediction.errors import predict_with_errors
 from ..inference.prediction.values import cases_of, predictor_for
 from ..measures.explained import check_meta_analysis
 from ..support.types import Floats, Indices
-from .figures import BLUE, GREY, MANY_MARKS, ORANGE, finish, guides, new_axes, shortened
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from .figures import BLUE, GREY, MANY_MARKS, ORANGE, Figure, finish, guides, new_axes, shortened
 
 MOST_LABELS = 120
 MOST_DIAMONDS = 12
@@ -27,7 +24,7 @@ LINE_HEIGHT = 0.16
 PALE_ORANGE = "#F0B88C"
 
 
-def plot_forest(fit: Fitted, labels: Any, exponentiate: bool, alpha: float, ddf: str, ax: Any) -> "Figure":
+def plot_forest(fit: Fitted, labels: Any, exponentiate: bool, alpha: float, ddf: str, ax: Any) -> Figure:
     check_meta_analysis(fit, "plot_ranef()")
     design = fit.design
     assert design.weights is not None

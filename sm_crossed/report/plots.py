@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import combinations
 from math import ceil
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,12 +11,11 @@ from scipy import special
 
 from ..covariance import STRUCTURES
 from ..design.expressions.transforms import time_numbers
+from ..design.expressions.vectors import series
 from ..design.terms.groupings import Grouping
 from ..design.terms.predictors import MEAN
 from ..fit.fitted import Fitted
 from ..inference.means.grid import fitted_column
-from ..inference.regressions import by_group
-from ..measures.autocorrelation import autocorrelations
 from ..measures.effects import (
     coefficient_errors,
     conditional_variances,
@@ -32,6 +31,7 @@ from .figures import (
     GREY,
     MANY_MARKS,
     ORANGE,
+    Figure,
     abscissa,
     colours_for,
     finish,
@@ -43,9 +43,7 @@ from .figures import (
     points,
     shortened,
 )
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from .lmlist import by_group
 
 MOST_LABELS = 60
 PANELS_IN_A_ROW = 4
@@ -84,10 +82,8 @@ def _thinned(count: int) -> Indices:
     return ranks[(ranks < 500) | (ranks >= count - 500) | (ranks % (count // 3000 + 1) == 0)]
 
 
-def plot_effects(fit: Fitted, groupings: Sequence[Grouping], add_fixed: bool, alpha: float, ax: Any) -> "Figure":
+def plot_effects(fit: Fitted, groupings: Sequence[Grouping], add_fixed: bool, alpha: float, ax: Any) -> Figure:
     """Caterpillar plots: each factor starts a new row of panels."""
-    if not groupings:
-        raise CrossedError("The model has no random effects. For its residuals, use plot_diagnostics().")
     widths = [len(_effects(fit, grouping).names) for grouping in groupings]
     columns = min(max(widths), PANELS_IN_A_ROW)
     if ax is not None:
@@ -137,7 +133,7 @@ def _caterpillars(panels: Sequence[Any], fit: Fitted, grouping: Grouping, add_fi
             axes.set_ylim(-1, len(places))
 
 
-def plot_lines(fit: Fitted, grouping: Grouping, x: str | None, levels: Any, ax: Any) -> "Figure":
+def plot_lines(fit: Fitted, grouping: Grouping, x: str | None, levels: Any, ax: Any) -> Figure:
     """By default along the factor's first random slope, or else the time of the residual structure."""
     recipe = fit.recipe
     if recipe.has_thresholds:
@@ -157,11 +153,11 @@ def plot_lines(fit: Fitted, grouping: Grouping, x: str | None, levels: Any, ax: 
     return plot_panels(fit.design, codes, labels, lines, x, levels, ax, slopes, fit.link)
 
 
-def _pair_axes(count: int, ax: Any) -> tuple["Figure", list[Any]]:
+def _pair_axes(count: int, ax: Any) -> tuple[Figure, list[Any]]:
     return new_axes(count, min(count, 3 if count < 7 else PANELS_IN_A_ROW), 3.2, 2.9, ax)
 
 
-def plot_shrinkage(fit: Fitted, grouping: Grouping, ax: Any) -> "Figure":
+def plot_shrinkage(fit: Fitted, grouping: Grouping, ax: Any) -> Figure:
     """Both points are a level's regression on the factor's columns: of its responses, and of the model's values."""
     if fit.link.name != "identity":
         raise CrossedError(
@@ -219,7 +215,7 @@ def _draw_shrinkage(axes: Any, own: Floats, mixed: Floats) -> None:
         axes.set(xlim=x_limits, ylim=y_limits)
 
 
-def plot_correlation(fit: Fitted, grouping: Grouping, ax: Any) -> "Figure":
+def plot_correlation(fit: Fitted, grouping: Grouping, ax: Any) -> Figure:
     names, modes, _ = _effects(fit, grouping)
     if len(names) < 2:
         raise CrossedError(f"{grouping.name!r} has one random effect, so there is no pair to plot. See plot_ranef().")
@@ -241,7 +237,7 @@ def plot_correlation(fit: Fitted, grouping: Grouping, ax: Any) -> "Figure":
     return figure
 
 
-def plot_diagnostics(fit: Fitted, against: str | None) -> "Figure":
+def plot_diagnostics(fit: Fitted, against: str | None) -> Figure:
     fitted, residuals = fit.diagnostic_rows
     ticks = None
     along = "Fitted value" if fit.link.name == "identity" else "Linear predictor"
@@ -280,8 +276,8 @@ def plot_diagnostics(fit: Fitted, against: str | None) -> "Figure":
     return figure
 
 
-def plot_acf(fit: Fitted, group: str, time: str | None, lags: int, ax: Any) -> "Figure":
-    table, unit = autocorrelations(fit, group, time, lags)
+def plot_acf(fit: Fitted, group: str, time: str | None, lags: int, ax: Any) -> Figure:
+    table, unit = _autocorrelations(fit, group, time, lags)
     figure, (axes,) = new_axes(1, 1, 4.2, 2.8, ax)
     bound = special.ndtri(0.975) / np.sqrt(table.pop("pairs"))
     axes.bar(table.index, 2 * bound, 1, -bound, color="0.9", label="95% bounds for independent residuals")
@@ -322,3 +318,58 @@ def _normal_plot(axes: Any, values: Floats, colour: Any = BLUE, **style: Any) ->
 def _finish_normal_plot(axes: Any, quantity: str, title: str) -> None:
     axes.axline((0, 0), slope=1, color=GREY, linewidth=0.8, linestyle="--", zorder=1)
     finish(axes, "Normal quantile", quantity, title)
+
+
+def _autocorrelations(fit: Fitted, group: str, time: str | None, lags: int) -> tuple[pd.DataFrame, str]:
+    """As nlme's `ACF` defines them: a row for each lag that some `pairs` of rows have, and what the lags count."""
+    if not isinstance(lags, int | np.integer) or lags < 1:
+        raise CrossedError(f"lags must be a positive whole number, not {lags!r}.")
+    factors = fit.recipe.factors
+    ids = fit.design.codes_of(factors[group]) if group in factors else pd.factorize(_column(fit, group))[0]
+    steps, unit = _steps(ids, _times(fit, time))
+    residuals = {"Residuals": fit.scaled_residuals}
+    if fit.recipe.residual:
+        residuals = {"Before whitening": fit.pearson_residuals, "After whitening": fit.scaled_residuals}
+    values = np.column_stack(list(residuals.values()))
+    keys = pd.Index(ids * (steps.max() + 1 + lags) + steps)
+    if keys.has_duplicates:
+        raise CrossedError(f"Some {group} has two rows at one time. Name the column whose levels are series.")
+    rows = {}
+    for lag in range(1, min(lags, steps.max()) + 1):
+        later = keys.get_indexer(keys + lag)
+        if pairs := (later >= 0).sum():
+            products = values[later >= 0] * values[later[later >= 0]]
+            rows[lag] = [*(products.mean(axis=0) / (values**2).mean(axis=0)), pairs]
+    if not rows:
+        raise CrossedError(f"No {group} has two rows within {lags} steps of each other.")
+    return pd.DataFrame.from_dict(rows, orient="index", columns=[*residuals, "pairs"]), unit
+
+
+def _times(fit: Fitted, time: str | None) -> Floats | None:
+    design = fit.design
+    if time is None:
+        return design.residual.times * fit.recipe.residual.step if design.residual and fit.recipe.residual else None
+    column = _column(fit, time)
+    try:
+        return time_numbers({}, column)
+    except ValueError:
+        raise CrossedError(f"The time {time!r} must be numbers, dates, or a Categorical in its order.") from None
+
+
+def _column(fit: Fitted, name: str) -> pd.Series:
+    if name not in fit.design.rows.table or (column := series(fitted_column(fit.design, name))).hasnans:
+        raise CrossedError(f"The data has no column {name!r} with a value in every fitted row.")
+    return column
+
+
+def _steps(ids: Indices, times: Floats | None) -> tuple[Indices, str]:
+    """Each row's place in its series. Times on a common step keep their gaps, and others give only an order."""
+    if times is not None:
+        since_first = times - pd.Series(times).groupby(ids).transform("min").to_numpy()
+        gaps = np.diff(since_first[np.lexsort((times, ids))])
+        step = gaps[gaps > 0].min(initial=np.inf)
+        steps = since_first / step
+        if np.allclose(steps, np.rint(steps), rtol=0, atol=1e-4):
+            return np.rint(steps).astype(int), f"steps of {step:.4g}"
+    order = pd.Series(np.arange(len(ids)) if times is None else times)
+    return order.groupby(ids).rank(method="dense").to_numpy(int), "rows"

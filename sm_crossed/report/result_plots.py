@@ -5,7 +5,7 @@ The means have one column along the axis, a line for others, and panels for the 
 
 import textwrap
 from math import ceil
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,9 @@ from ..support.errors import CrossedError
 from ..support.types import Floats, Indices
 from .figures import (
     COLOURS,
+    MOST_PANELS,
+    Axes,
+    Figure,
     colours_for,
     finish,
     guides,
@@ -27,12 +30,7 @@ from .figures import (
     wrapped,
 )
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
 MARKERS = "osD^vPX"
-MOST_PANELS = 48
 # More values of a number than this make a curve with a band.
 MOST_POINTS = 6
 # More levels than this are a list, such as varieties, which a line would only clutter.
@@ -86,9 +84,7 @@ class Contrasts(NotedFrame):
         )
         return contrasts
 
-    def plot(
-        self, x: str | None = None, trace: Names = None, panel: Names = None, *, ax: "Axes | None" = None
-    ) -> "Figure":
+    def plot(self, x: str | None = None, trace: Names = None, panel: Names = None, *, ax: Axes | None = None) -> Figure:
         """The contrasts with their intervals and a line at the null. Along a covariate, a curve in a band.
 
         Parameters
@@ -118,7 +114,7 @@ class Contrasts(NotedFrame):
         )
 
 
-def _plot_rows(table: pd.DataFrame, caption: Caption, ax: Any) -> "Figure":
+def _plot_rows(table: pd.DataFrame, caption: Caption, ax: Any) -> Figure:
     """A forest of estimates, from the top down."""
     if len(table) > MOST_ROWS:
         raise CrossedError(f"That would be {len(table):,} rows. Choose some levels with at=, or other contrasts.")
@@ -136,7 +132,7 @@ def _plot_rows(table: pd.DataFrame, caption: Caption, ax: Any) -> "Figure":
     return figure
 
 
-def plot_means(means: Means, x: str | None, trace: Names, panel: Names, data: str | None, ax: Any) -> "Figure":
+def plot_means(means: Means, x: str | None, trace: Names, panel: Names, data: str | None, ax: Any) -> Figure:
     table = means.table
     labels = table.index.to_frame(index=False)
     roles = _roles(_in_order(means, labels), x, trace, panel, one_panel=ax is not None)
@@ -152,7 +148,7 @@ def plot_means(means: Means, x: str | None, trace: Names, panel: Names, data: st
 
 def _plot_table(
     table: pd.DataFrame, roles: Roles, caption: Caption, ax: Any, raw: pd.Series | None = None, is_random: bool = False
-) -> "Figure":
+) -> Figure:
     x, trace, panel = roles
     labels = table.index.to_frame(index=False)
     traces, trace_names = _combinations(labels, trace)
@@ -211,7 +207,7 @@ def _in_order(means: Means, labels: pd.DataFrame) -> list[str]:
     return sorted(labels, key=likeness, reverse=True)
 
 
-def _write_notes(figure: "Figure", ax: Any, notes: list[str]) -> None:
+def _write_notes(figure: Figure, ax: Any, notes: list[str]) -> None:
     """Under the figure, which grows to hold them, or under the user's own axes."""
     if not notes:
         return
@@ -338,7 +334,7 @@ def _raw_means(means: Means, labels: pd.DataFrame, unit: str) -> pd.Series:
 class PowerCurve(pd.DataFrame):
     """What `power` returns for several sizes: a row for each. Tables made from it are plain DataFrames."""
 
-    def plot(self, *, ax: "Axes | None" = None) -> "Figure":
+    def plot(self, *, ax: Axes | None = None) -> Figure:
         """Power against the first factor's number of levels, with Monte Carlo intervals.
 
         Parameters

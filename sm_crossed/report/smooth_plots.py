@@ -1,6 +1,6 @@
 """Smooths as curves in bands, surfaces as contours, and a factor's curves as thin lines."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -12,10 +12,7 @@ from ..inference.coefficients import critical_t
 from ..inference.smooths import smooth_rows, smooth_table
 from ..support.errors import CrossedError
 from ..support.types import Floats, Mask
-from .figures import BLUE, GREY, MANY_MARKS, finish, guides, new_axes, points
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from .figures import BLUE, GREY, MANY_MARKS, Figure, finish, guides, new_axes, points
 
 CURVE_POINTS = 200
 SURFACE_POINTS = 80
@@ -25,7 +22,7 @@ MOST_CURVES = 100
 TOO_FAR = 0.12
 
 
-def plot_smooths(fit: Fitted, name: str | None, data: bool, alpha: float, ax: Any) -> "Figure":
+def plot_smooths(fit: Fitted, name: str | None, data: bool, alpha: float, ax: Any) -> Figure:
     if not isinstance(data, bool | np.bool_):
         raise CrossedError("data says whether to show the rows, and must be True or False.")
     edf = smooth_table(fit).edf

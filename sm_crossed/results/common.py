@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, Literal, Self, Unpack
 
+import numpy as np
 import pandas as pd
 
 from ..design.assembly import Design
@@ -23,6 +24,7 @@ from ..measures import effects
 from ..measures.singularity import Simplification, Singularity, simplify, singularity
 from ..support.choices import Changes, Ddf, PartName
 from ..support.errors import CrossedError, CrossedWarning, warn
+from ..support.types import Floats
 from .marginal_means import MarginalMeans
 from .means import MeansMethods
 from .measures import MeasureMethods
@@ -418,6 +420,25 @@ class CommonMethods(MeansMethods, MeasureMethods, PlotMethods, PredictionMethods
         >>> smc.pool([fit.update(data=table) for table in tables]).coef_table()
         """
         return impute(self._fit, seeds_for(n, seed), shift, n_jobs)
+
+    def resid_quantile(self, seed: Seed = None) -> pd.Series:
+        """Each response against its prediction from the other rows, as a score that is standard normal under the model.
+
+        In a linear model, it is NaN for a row that has a coefficient of its own.
+
+        Parameters
+        ----------
+        seed : int or numpy.random.Generator, optional
+            For the randomisation that a discrete response needs.
+
+        Examples
+        --------
+        >>> fit.resid_quantile(seed=1).groupby(data.condition).std()
+        """
+        return self._by_row(self._fit.quantile_residuals(np.random.default_rng(seeds_for(1, seed)[0])))
+
+    def _by_row(self, values: Floats) -> Any:
+        return pd.Series(values, self._fit.design.index)
 
     def influence(self, group: str | bool | None = None, n_jobs: int | None = 1) -> pd.DataFrame:
         """How far each level of a factor, or each row, moves the fit.

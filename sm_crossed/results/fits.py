@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 from statsmodels.regression.mixed_linear_model import MixedLMParams, MixedLMResults
 
-from ..inference.resampling.bootstrap import Seed, seeds_for
 from ..inference.tests.ratios import nominal_ratios
 from ..kinds.generalised.fit import GeneralisedFit
 from ..kinds.generalised.overdispersion import overdispersion
@@ -40,25 +39,9 @@ class CrossedLMResults(CommonMethods, InheritedMembers, MixedLMResults):
     def resid_pearson(self) -> pd.Series:
         """Each residual over its SD, as in nlme. Without `residual` or `dispersion`, σ is left out, as in lme4."""
         sigma = np.sqrt(self.scale) if isinstance(self._fit, LinearFit) else 1.0
-        return pd.Series(sigma * self._fit.pearson_residuals, self._fit.design.index)
+        return self._by_row(sigma * self._fit.pearson_residuals)
 
     resid_deviance = resid_pearson
-
-    def resid_quantile(self, seed: Any = None) -> pd.Series:
-        """Each response less its prediction from the other rows, over the SD of that: standard normal under the model.
-
-        It is NaN for a row that has a coefficient of its own.
-
-        Parameters
-        ----------
-        seed : optional
-            Not needed for a continuous response.
-
-        Examples
-        --------
-        >>> fit.resid_quantile().abs().nlargest(3)
-        """
-        return pd.Series(self._fit.quantile_residuals(np.random.default_rng(0)), self._fit.design.index)
 
     def overdispersion(self) -> NoReturn:
         raise NotImplementedError("A linear model estimates its dispersion. Check it with plot_diagnostics().")
@@ -131,20 +114,6 @@ class CrossedGLMResults(CommonMethods, InheritedMembers):
         """The signed root of each row's deviance, given the modes."""
         return self._by_row(self._fit.deviance_residuals)
 
-    def resid_quantile(self, seed: Seed = None) -> pd.Series:
-        """Each response against its prediction from the other rows, as a score that is standard normal under the model.
-
-        Parameters
-        ----------
-        seed : int or numpy.random.Generator, optional
-            For the randomisation that a discrete response needs.
-
-        Examples
-        --------
-        >>> fit.resid_quantile(seed=1).groupby(data.condition).std()
-        """
-        return self._by_row(self._fit.quantile_residuals(np.random.default_rng(seeds_for(1, seed)[0])))
-
     def overdispersion(self) -> pd.DataFrame:
         """Whether the response varies as much as the family says, and has as many zeros.
 
@@ -177,6 +146,3 @@ class CrossedGLMResults(CommonMethods, InheritedMembers):
 
     def profile_re(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("profile_re is for linear models. Use confint().")
-
-    def _by_row(self, values: Floats) -> Any:
-        return pd.Series(values, self._fit.design.index)

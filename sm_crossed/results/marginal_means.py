@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -16,14 +16,11 @@ from ..inference.means.multiplicity import adjusted_table, adjustment_named, com
 from ..inference.means.weights import Weights, joint_weights, weights_for
 from ..inference.tests.f_tests import FTest, Tester
 from ..measures.explained import total_sd
+from ..report.figures import Axes, Figure
 from ..report.result_plots import Contrasts, plot_means
 from ..support.choices import Adjustment
 from ..support.display import noted
 from ..support.errors import CrossedError
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 
 class MarginalMeans(Means):
@@ -255,8 +252,8 @@ class MarginalMeans(Means):
         panel: Names = None,
         *,
         data: str | None = None,
-        ax: "Axes | None" = None,
-    ) -> "Figure":
+        ax: Axes | None = None,
+    ) -> Figure:
         """An interaction plot: the means with their intervals, joined along `x`.
 
         Parameters

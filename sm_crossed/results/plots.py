@@ -1,20 +1,17 @@
 """The results' plots. Each returns a matplotlib figure."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..inference.coefficients import check_alpha
 from ..report import forest, plots, smooth_plots
+from ..report.figures import Axes, Figure
 from .base import ResultsBase
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 
 class PlotMethods(ResultsBase):
     def plot_ranef(
-        self, group: str | None = None, *, add_fixed: bool = False, alpha: float = 0.05, ax: "Axes | None" = None
-    ) -> "Figure":
+        self, group: str | None = None, *, add_fixed: bool = False, alpha: float = 0.05, ax: Axes | None = None
+    ) -> Figure:
         """Each level's effects with intervals, a panel an effect.
 
         Parameters
@@ -36,8 +33,8 @@ class PlotMethods(ResultsBase):
         return plots.plot_effects(self._fit, self._groupings(group), add_fixed, alpha, ax)
 
     def plot_groups(
-        self, group: str | None = None, x: str | None = None, *, levels: Any = None, ax: "Axes | None" = None
-    ) -> "Figure":
+        self, group: str | None = None, x: str | None = None, *, levels: Any = None, ax: Axes | None = None
+    ) -> Figure:
         """A panel a level: its rows, its own regression on `x`, and the mixed model's line.
 
         Parameters
@@ -57,7 +54,7 @@ class PlotMethods(ResultsBase):
         """
         return plots.plot_lines(self._fit, self._factor(group), x, levels, ax)
 
-    def plot_shrinkage(self, group: str | None = None, *, ax: "Axes | None" = None) -> "Figure":
+    def plot_shrinkage(self, group: str | None = None, *, ax: Axes | None = None) -> Figure:
         """Each level's own regression coefficients, as `lmlist` gives them, joined to the mixed model's.
 
         Both include what the other fixed effects add to that level, such as those of its arm.
@@ -75,7 +72,7 @@ class PlotMethods(ResultsBase):
         """
         return plots.plot_shrinkage(self._fit, self._grouping(group), ax)
 
-    def plot_correlation(self, group: str | None = None, *, ax: "Axes | None" = None) -> "Figure":
+    def plot_correlation(self, group: str | None = None, *, ax: Axes | None = None) -> Figure:
         """Each pair of a factor's random effects against each other, such as slopes against intercepts.
 
         Parameters
@@ -92,8 +89,8 @@ class PlotMethods(ResultsBase):
         return plots.plot_correlation(self._fit, self._grouping(group), ax)
 
     def plot_smooths(
-        self, term: str | None = None, *, data: bool = True, alpha: float = 0.05, ax: "Axes | None" = None
-    ) -> "Figure":
+        self, term: str | None = None, *, data: bool = True, alpha: float = 0.05, ax: Axes | None = None
+    ) -> Figure:
         """A panel a smooth, centred and on the scale of the link: curves in pointwise bands, and surfaces as contours.
 
         Parameters
@@ -114,7 +111,7 @@ class PlotMethods(ResultsBase):
         check_alpha(alpha)
         return smooth_plots.plot_smooths(self._fit, term, data, alpha, ax)
 
-    def plot_diagnostics(self, against: str | None = None) -> "Figure":
+    def plot_diagnostics(self, against: str | None = None) -> Figure:
         """Residuals and their spread against the linear predictor, and normal plots of residuals and effects.
 
         The residuals are standard normal if the model holds: quantile residuals in a generalised model, and
@@ -132,8 +129,8 @@ class PlotMethods(ResultsBase):
         return plots.plot_diagnostics(self._fit, against)
 
     def plot_acf(
-        self, group: str | None = None, time: str | None = None, *, lags: int = 10, ax: "Axes | None" = None
-    ) -> "Figure":
+        self, group: str | None = None, time: str | None = None, *, lags: int = 10, ax: Axes | None = None
+    ) -> Figure:
         """The residuals' autocorrelation within ids: with `residual=`, both before and after whitening.
 
         Parameters
@@ -156,8 +153,8 @@ class PlotMethods(ResultsBase):
         return plots.plot_acf(self._fit, group, time, lags, ax)
 
     def plot_forest(
-        self, labels: Any = None, *, exponentiate: bool = False, alpha: float = 0.05, ax: "Axes | None" = None
-    ) -> "Figure":
+        self, labels: Any = None, *, exponentiate: bool = False, alpha: float = 0.05, ax: Axes | None = None
+    ) -> Figure:
         """Each effect size with its interval, the pooled mean, and the prediction interval for a new true effect.
 
         Moderators that are factors get a mean for each combination. With others, each row has its own fitted mean.

@@ -14,14 +14,7 @@ from ...support.errors import CrossedError, collected_notes
 from ...support.types import Indices, record
 from ..coefficients import check_alpha
 from .axes import reference_grid, with_lags_as_columns
-from .functions import (
-    BackTransform,
-    MeanFunctions,
-    back_transform_of,
-    exponential,
-    mean_functions,
-    random_terms_of,
-)
+from .functions import BackTransform, MeanFunctions, back_transform_of, exponential, mean_functions, random_terms_of
 from .grid import Grid, distinct
 from .population import RowGrid, population_functions, population_variables
 
