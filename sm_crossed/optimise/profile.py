@@ -12,7 +12,7 @@ import numpy as np
 from ..support.blocks import runs
 from ..support.types import Floats, Indices
 from .search import scattered_starts
-from .space import Charts, Space, SpaceObjective
+from .space import Space, SpaceObjective
 from .trust_region import Local, minimise
 
 MOST_STEPS = 80
@@ -120,8 +120,9 @@ class HeldCorrelation(_HeldEntry):
         own[...] = structure.with_correlation(own, self.block.transform, self.parameter, correlation)
 
 
-def held_entry(space: Space, position: int, row: int, column: int, weights: Floats | None = None) -> Held:
-    """An SD if `row` is `column`, and otherwise a correlation, which no scale changes."""
+def held_entry(space: Space, place: Sequence[int], weights: Floats | None = None) -> Held:
+    """At a block's position, row and column: an SD, or else a correlation, which no scale changes."""
+    position, row, column = place
     if row == column:
         return HeldSD(space, position, row, column, weights)
     return HeldCorrelation(space, position, row, column, None)
@@ -239,7 +240,7 @@ class ConstrainedProfile(Profile):
 
     def _constraint(self, states: Floats, members: Indices) -> tuple[Floats, Floats]:
         """The gradient and Hessian of each member's held function, in a step's parameters."""
-        charts = Charts(self.space, self.space.covariance(states))
+        charts = self.space.charts(states)
         functionals = self.functionals[members]
         entries = np.einsum("bfij,bij->bf", functionals, charts.covariance)
         slopes = np.empty((len(members), 3))

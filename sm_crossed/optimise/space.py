@@ -69,6 +69,9 @@ class Space:
         """The unbounded parameters (batch × unbounded)."""
         return states[:, self.width**2 :]
 
+    def charts(self, states: Floats) -> "Charts":
+        return Charts(self, self.covariance(states))
+
     def by_block(self, states: Floats, change: Callable[[Block, Floats], Floats]) -> Floats:
         """New states, in which each block is a function of itself and its present matrices."""
         old = self.covariance(states)
@@ -96,7 +99,7 @@ class Space:
 
     def open_directions(self, covariance: Floats) -> Floats:
         """∂Σ/∂θ a little inside the boundary, in units of `step_scale`. They span a linear structure."""
-        charts = Charts(self, self.covariance(self.inside(self.states(covariance))))
+        charts = self.charts(self.inside(self.states(covariance)))
         return charts.directions * charts.step_scale[..., None, None]
 
     def snap(self, states: Floats, is_rough: bool = False) -> Floats:

@@ -70,8 +70,8 @@ def test_profiles_equal_their_closed_forms(thorough):
     found = objective.fitted()
     space = objective.space
     held = [
-        held_entry(space, 0, 1, 1),
-        held_entry(space, 0, 2, 0),
+        held_entry(space, (0, 1, 1)),
+        held_entry(space, (0, 2, 0)),
         HeldLinear(space, [1, -1, 0]),
         HeldExponential(space, [0, 0, 1], unit=2),
     ]

@@ -335,11 +335,11 @@ def test_the_log_likelihood_at_other_parameters_is_the_integral(data):
 
 
 def test_the_default_warns_when_it_cannot_afford_enough_points(monkeypatch):
-    monkeypatch.setattr("sm_crossed.kinds.generalised.accuracy.MOST_NUMBERS", 1)
+    monkeypatch.setattr("sm_crossed.kinds.generalised.integrators.MOST_NUMBERS", 1)
     model = smc.mixedglm("obese ~ gender + age + (1 | id)", load("geepack:muscatine"), "binomial")
     with pytest.warns(smc.CrossedWarning, match="too little data each for expectation propagation"):
         rows = model.fit()._fit.prepared.problem.pattern.rows
-    monkeypatch.setattr("sm_crossed.kinds.generalised.accuracy.MOST_NUMBERS", 11 * rows)
+    monkeypatch.setattr("sm_crossed.kinds.generalised.integrators.MOST_NUMBERS", 11 * rows)
     with pytest.warns(smc.IdentifiabilityWarning, match="Even 11 quadrature points"):
         model.fit()
 

@@ -307,8 +307,8 @@ def test_quantile_residuals_are_standard_in_small_groups(response, family):
 
 @pytest.mark.parametrize(("subjects", "expected"), [(100, 1), (2500, "ep")])
 def test_huge_data_keep_laplaces_fit_only_if_the_levels_are_well_known(monkeypatch, subjects, expected):
-    monkeypatch.setattr("sm_crossed.kinds.generalised.accuracy.HUGE_ROWS", 0)
-    monkeypatch.setattr("sm_crossed.kinds.generalised.accuracy.WORTH_LEAVING", 0)
+    monkeypatch.setattr("sm_crossed.kinds.generalised.integrators.HUGE_ROWS", 0)
+    monkeypatch.setattr("sm_crossed.kinds.generalised.integrators.WORTH_LEAVING", 0)
     monkeypatch.setattr("sm_crossed.kinds.generalised.integrators.WORTH_LEAVING", 0)
     generator = np.random.default_rng(3)
     data = pd.DataFrame({"a": generator.integers(subjects, size=10_000), "b": generator.integers(20, size=10_000)})

@@ -13,10 +13,9 @@ from ...families import Outcomes
 from ...support import costs
 from ...support.blocks import runs
 from ...support.types import Floats, Indices
-from .accuracy import meets_invalid_means, row_variances
+from .integrators import meets_invalid_means, row_variances
 from .laplace import Laplace
-from .propagation import TIGHT, Propagation
-from .sites import Sites
+from .propagation import TIGHT, Propagation, Sites
 
 # Where the data put no bound on a row's η, its SD is taken as this multiple of `Regression.bend`.
 LARGEST_SD = 3
@@ -51,11 +50,10 @@ class Cavities:
         self.rows = rows = variants[0][1]
         self._problem = problem = at.problem
         sites = Sites(problem, at.rows)
-        own = problem.own(problem.space.rest(at.states))
-        natural = sites.tangent(at.linear, own, -np.inf)
+        natural = sites.tangent(at.linear, at.own, -np.inf)
         posterior = at
         if problem.pattern.terms and not meets_invalid_means(at):
-            propagated = Propagation(problem, at.rows, at.states, sites.tangent(at.linear, own), TIGHT)
+            propagated = Propagation(problem, at.rows, at.states, sites.tangent(at.linear, at.own), TIGHT)
             if np.isfinite(propagated.value[0]):  # Otherwise Laplace's sites serve.
                 posterior = propagated
                 natural = propagated.natural

@@ -83,25 +83,14 @@ class Panel:
     """Clusters of about one size. A short one is filled up with copies of its last row, which have no weight.
 
     With nested factors, a panel has whole levels of the outermost, and a large innermost level is several clusters.
-
-    Attributes
-    ----------
-    rows
-        The problem's rows (clusters × size). `outcomes` has the same rows in one run.
-    fixed, random
-        X and Z (clusters × size × columns).
-    places
-        Those of the clusters' effects (clusters × width).
-    counts
-        How many of the factor's levels each cluster stands for.
     """
 
-    rows: Indices
-    outcomes: Outcomes
-    fixed: Floats
+    rows: Indices  # The problem's (clusters × size).
+    outcomes: Outcomes  # The same rows in one run.
+    fixed: Floats  # X (clusters × size × columns), and then Z.
     random: Floats
-    places: Indices
-    counts: Floats
+    places: Indices  # Those of the clusters' effects (clusters × width).
+    counts: Floats  # How many of the factor's levels each cluster stands for.
     tiers: list[Tier]
 
     @cached_property

@@ -9,7 +9,6 @@ from typing import Any, Literal, cast
 import numpy as np
 import pandas as pd
 
-from ...algebra.factorisation import factorise
 from ...design.assembly import Design
 from ...design.terms.predictors import MEAN
 from ...families import Family, Outcomes
@@ -40,7 +39,7 @@ from ...support.types import Floats, Indices
 from . import small_sample
 from .cavity import Cavities
 from .integrators import common_integrator
-from .notes import flat_directions, notes_on, unbounded_parameters
+from .notes import notes_on, unbounded_parameters
 from .objective import DIFFERENCE, WithLongTailSteps
 from .optimum import Optimum, expected_changes, find_optimum, optimum_at_state, quietly
 from .response import FamilyResponse, assumed_response, own_names
@@ -129,7 +128,7 @@ class GeneralisedFit(Fitted):
 
     @cached_property
     def flat(self) -> Flat | None:
-        flat = flat_directions(self.prepared, self.optimum)
+        flat = self.optimum.flat
         return flat and Flat(self._to_joint @ flat.directions, self._to_joint @ flat.axes)
 
     @cached_property
@@ -328,8 +327,7 @@ class GeneralisedFit(Fitted):
         with self.threads():
             weights = self._working_weights
             merged = np.bincount(places, weights)[None]  # 1 × the problem's rows
-            products = problem.maps.cross_products(merged)
-            factorisation = factorise(problem.pattern, products, at.charts.axes, at.charts.sds)
+            factorisation = problem.factorise(merged, at.charts)
             fixed = problem.mean_columns
             weighted = merged[..., None] * fixed
             # What the effects do not make up for, of a change in each coefficient (rows × p).
@@ -394,7 +392,7 @@ class GeneralisedFit(Fitted):
             space = prepared.problem.space
             covariance = pattern_covariance(prepared.pattern, self.estimates.roots)
             start = space.inside(space.states(covariance, space.rest(prepared.start)), 0.05)
-        options = _as_searched(asked._replace(nagq=nagq, most_steps=MOST_STEPS))
+        options = asked._replace(nagq=nagq, most_steps=MOST_STEPS)
         return GeneralisedFit(prepared, find_optimum(prepared, options, start), asked)
 
     def values_in(self, refit: Fitted) -> Sequence[float]:
@@ -470,8 +468,7 @@ class GeneralisedFit(Fitted):
     def _held(self, parameter: Parameter) -> Held:
         space = self.prepared.problem.space
         if parameter.part == "random":
-            position, row, column = parameter.place
-            return held_entry(space, position, row, column)
+            return held_entry(space, parameter.place)
         return HeldLinear(space, self.prepared.to_data[parameter.place[0]])
 
     def state(self) -> dict[str, Any]:
@@ -491,21 +488,7 @@ class GeneralisedFit(Fitted):
 
 def fit_generalised(design: Design, options: Options) -> GeneralisedFit:
     prepared = prepare(design, options.solver, options.reml, options.prior)
-    return GeneralisedFit(prepared, find_optimum(prepared, _as_searched(options)), options)
-
-
-def _as_searched(options: Options) -> Options:
-    """REML has Laplace's approximation only. The fit keeps the `nagq` that was asked for, for its refits by ML."""
-    if options.reml and options.nagq not in ("auto", 1):
-        raise CrossedError(
-            f"REML takes Laplace's approximation, and not nagq={options.nagq!r}. Leave out one or the other."
-        )
-    return options._replace(nagq=1) if options.reml else options
-
-
-def _penalty(optimum: Optimum) -> float:
-    prior = optimum.at.problem.prior
-    return float(prior.local(optimum.at.states).value[0]) if prior else 0.0
+    return GeneralisedFit(prepared, find_optimum(prepared, options), options)
 
 
 def _in_data_columns(prepared: Prepared) -> float:
@@ -531,11 +514,12 @@ def estimates_at(prepared: Prepared, optimum: Optimum, prior: str | None) -> Est
     design = prepared.design
     space = prepared.problem.space
     width = design.fixed.shape[1]
+    penalty = prepared.problem.prior.local(optimum.at.states).value[0] if prepared.problem.prior else 0
     roots, eigenvalues = roots_and_eigenvalues(prepared.pattern, space.covariance(optimum.state))
     return Estimates.of(
         design,
         reml=prepared.problem.is_restricted,
-        deviance=float(optimum.local.value[0]) - _penalty(optimum) + _in_data_columns(prepared),
+        deviance=float(optimum.local.value[0]) - float(penalty) + _in_data_columns(prepared),
         prior=prior,
         scale=1.0,
         coefficients=space.rest(optimum.state)[0, :width] * np.sqrt(len(design)),

@@ -1,5 +1,7 @@
 """The conditional modes of the random effects, by Newton's method, and Laplace's deviance and its gradient there.
 
+Under long-tailed errors a level's effects can have several modes: it can side with some of its rows and call the others
+outliers, or call them all outliers and stay near zero. The search then climbs to the highest.
 docs/method-generalised.md has the algebra and the symbols.
 """
 
@@ -8,13 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...algebra.factorisation import Factorisation, factorise
+from ...algebra.factorisation import Factorisation
 from ...families import Derivatives, Outcomes
 from ...families.outcomes import LARGE_COUNT
 from ...optimise.space import Charts
-from ...support.types import Floats, Mask, record
+from ...support.types import Floats, Indices, Mask, record
 from .problem import GeneralisedProblem
-from .rivals import climbing_weights, higher_start
 
 MOST_UPDATES = 60
 MOST_HALVINGS = 12
@@ -33,6 +34,12 @@ TRUSTED = 0.5
 NEWTON_ORDERS = (2, 0)
 ALL_ORDERS = (4, 2)
 EPSILON = np.finfo(float).eps
+# A level is examined if this share of its rows are outliers, or if its effects are this many SDs from zero.
+OUTLYING_SHARE = 0.2
+FAR_SDS = 2.0
+ROWS_TRIED = 4
+CLIMBS = 6
+LEAST_GAIN = 1e-6
 
 
 @record
@@ -42,6 +49,8 @@ class Modes:
     The modes are `effects` = Σ · `scores`, both batch × effects × 1. Nothing holds for a member that is not `found`.
     """
 
+    charts: Charts
+    own: Floats  # The family's own parameters.
     linear: Floats
     remainder: Floats
     scores: Floats
@@ -61,48 +70,18 @@ class Step(NamedTuple):
     sizes: Floats
 
 
-def find_modes(
-    problem: GeneralisedProblem, rows: Outcomes, charts: Charts, rest: Floats, guess: Floats, is_rough: bool = False
-) -> Modes:
-    """Start from any valid η, `guess` (batch × rows), whether or not some effects would give it.
-
-    With `is_rough`, modes that lie far from the guess are found less precisely: the parameters are still moving.
-    """
-    return settle(ModeSearch(problem, rows, charts, rest, guess), is_rough)
-
-
-def settle(search: "ModeSearch", is_rough: bool) -> Modes:
-    step = search.newton_step()
-    tolerance: Floats | float = TIGHT
-    if search.problem.barrier:
-        tolerance = NEAR_BARRIER
-    elif search.problem.family.is_discrete and search.rows.has_large_counts:
-        tolerance = UNDER_LARGE_COUNTS
-    elif is_rough:
-        tolerance = np.clip(0.3 * step.sizes, TIGHT, LOOSE)
-    for _ in range(MOST_UPDATES):
-        if not (step.sizes > tolerance)[search.alive].any():
-            break
-        # Newton's method squares the error, so it is known in advance which update will be the last.
-        is_last = (step.sizes**2 < 3 * tolerance)[search.alive].all()
-        if search.problem.family.has_long_tails:
-            step = search.cautious(step)
-        search.take(step, ALL_ORDERS if is_last else NEWTON_ORDERS)
-        search.factorise()
-        step = search.newton_step()
-    return search.modes(step, step.sizes <= tolerance)
-
-
 class ModeSearch:
-    """Where a batch of searches stands. A member is no longer `alive` once its arithmetic or line search has failed."""
+    """Where a batch of searches stands. A member is no longer `alive` once its arithmetic or line search has failed.
+
+    It starts from any valid η, `guess` (batch × rows), whether or not some effects would give it.
+    """
 
     factorisation: Factorisation
 
-    def __init__(
-        self, problem: GeneralisedProblem, rows: Outcomes, charts: Charts, rest: Floats, guess: Floats
-    ) -> None:
+    def __init__(self, problem: GeneralisedProblem, rows: Outcomes, states: Floats, guess: Floats) -> None:
+        rest = problem.space.rest(states)
         self.problem = problem
-        self.charts = charts
+        self.charts = problem.space.charts(states)
         self.rows = rows
         self.derivatives_at = partial(problem.family.derivatives, rows)
         self.own = problem.own(rest)
@@ -114,6 +93,41 @@ class ModeSearch:
         self.orders = NEWTON_ORDERS
         self.derivatives = self.derivatives_at(guess, self.own, *self.orders)
         self.factorise()
+
+    def settle(self, is_rough: bool = False) -> Modes:
+        """With `is_rough`, modes far from the guess are found less precisely: the parameters are still moving."""
+        step = self.newton_step()
+        tolerance: Floats | float = TIGHT
+        if self.problem.barrier:
+            tolerance = NEAR_BARRIER
+        elif self.problem.family.is_discrete and self.rows.has_large_counts:
+            tolerance = UNDER_LARGE_COUNTS
+        elif is_rough:
+            tolerance = np.clip(0.3 * step.sizes, TIGHT, LOOSE)
+        for _ in range(MOST_UPDATES):
+            if not (step.sizes > tolerance)[self.alive].any():
+                break
+            # Newton's method squares the error, so it is known in advance which update will be the last.
+            is_last = (step.sizes**2 < 3 * tolerance)[self.alive].all()
+            if self.problem.family.has_long_tails:
+                step = self.cautious(step)
+            self.take(step, ALL_ORDERS if is_last else NEWTON_ORDERS)
+            self.factorise()
+            step = self.newton_step()
+        if self.orders != ALL_ORDERS:
+            self.derivatives = self.derivatives_at(self.linear, self.own, *ALL_ORDERS)
+        return Modes(
+            charts=self.charts,
+            own=self.own,
+            linear=self.linear,
+            remainder=step.linear,
+            scores=self.scores + step.scores,
+            effects=self.effects + step.effects,
+            derivatives=self.derivatives,
+            factorisation=self.factorisation,
+            found=self.alive & (step.sizes <= tolerance) & self.is_definite,
+            is_tight=bool((step.sizes <= TIGHT)[self.alive].all()),
+        )
 
     def factorise(self) -> None:
         """Where negative weights leave the curvature indefinite, their sizes give a step that still descends."""
@@ -127,10 +141,8 @@ class ModeSearch:
 
     def _factorise_with(self, weights: Floats) -> None:
         self.weights = weights
-        if hasattr(self, "factorisation"):
-            del self.factorisation  # It may fill much of the memory: never hold two.
-        products = self.problem.maps.cross_products(weights)
-        self.factorisation = factorise(self.problem.pattern, products, self.charts.axes, self.charts.sds)
+        vars(self).pop("factorisation", None)  # It may fill much of the memory: never hold two.
+        self.factorisation = self.problem.factorise(weights, self.charts)
 
     def newton_step(self) -> Step:
         problem = self.problem
@@ -172,20 +184,6 @@ class ModeSearch:
         self.scores += shares[..., None] * step.scores
         self.effects += shares[..., None] * step.effects
 
-    def modes(self, last: Step, is_near: Mask) -> Modes:
-        if self.orders != ALL_ORDERS:
-            self.derivatives = self.derivatives_at(self.linear, self.own, *ALL_ORDERS)
-        return Modes(
-            linear=self.linear,
-            remainder=last.linear,
-            scores=self.scores + last.scores,
-            effects=self.effects + last.effects,
-            derivatives=self.derivatives,
-            factorisation=self.factorisation,
-            found=self.alive & is_near & self.is_definite,
-            is_tight=bool((last.sizes <= TIGHT)[self.alive].all()),
-        )
-
 
 def _overshoots(here: Derivatives, weights: Floats, trial: Derivatives, step: Step, shares: Floats) -> Mask:
     """Whether a share of the step leaves the valid means, or meets so much more curvature that it gains nothing."""
@@ -211,12 +209,12 @@ class Laplace:
         self.problem = problem
         self.rows = rows
         self.states = states
-        self.charts = Charts(problem.space, problem.space.covariance(states))
         self.modes = self._find_modes(guess, is_rough)
         for _ in range(MOST_RIVALS if problem.family.has_long_tails else 0):
             if (higher := self._higher_start()) is None:
                 break
             self.modes = self._find_modes(higher, is_rough)
+        self.charts = self.modes.charts
         self.factorisation = self.modes.factorisation
         self.derivatives = self.modes.derivatives
         self.weights = -self.derivatives[2]  # batch × rows
@@ -226,19 +224,22 @@ class Laplace:
         self.determinant_slopes = -self.leverages * self.derivatives[3]
 
     def _find_modes(self, guess: Floats, is_rough: bool) -> Modes:
-        return find_modes(self.problem, self.rows, self.charts, self.problem.space.rest(self.states), guess, is_rough)
+        return ModeSearch(self.problem, self.rows, self.states, guess).settle(is_rough)
 
     def _higher_start(self) -> Floats | None:
         """An η (batch × rows) nearer to the highest modes, if some member has stopped at lower ones."""
-        problem = self.problem
-        linear = self.modes.linear + self.modes.remainder
-        own = problem.own(problem.space.rest(self.states))
+        modes = self.modes
+        linear = modes.linear + modes.remainder
         values = np.broadcast_to(self.rows.values, linear.shape)
         higher = linear.copy()
-        for member in np.flatnonzero(self.modes.found):
-            at = own[member], self.charts.covariance[member], linear[member], self.modes.effects[member, :, 0]
-            higher[member] = higher_start(problem, self.rows.with_values(values[member]), *at)
+        for member in np.flatnonzero(modes.found):
+            at = self.own[member], modes.charts.covariance[member], linear[member], modes.effects[member, :, 0]
+            higher[member] = higher_start(self.problem, self.rows.with_values(values[member]), *at)
         return None if np.array_equal(higher, linear, equal_nan=True) else higher
+
+    @property
+    def own(self) -> Floats:
+        return self.problem.own(self.problem.space.rest(self.states))
 
     def barrier(self, times: int) -> Floats:
         """Each row's barrier against the edge of valid means, or its first or second derivative in η."""
@@ -300,13 +301,18 @@ class Laplace:
     def level_precisions(self) -> list[Floats]:
         return self.factorisation.level_precisions()
 
+    @property
+    def gradient_scores(self) -> tuple[Floats, Floats]:
+        """The two vectors (batch × effects × 1) whose products, with the level precisions, make up the gradient."""
+        return self.adjoint[0] - self.modes.scores, self.modes.scores
+
     @cached_property
     def covariance_gradient(self) -> Floats:
         """G, the gradient in Σ."""
         pattern = self.problem.pattern
-        scores = self.modes.scores
-        lefts = pattern.by_level(pattern.by_stage(self.adjoint[0] - scores))
-        rights = pattern.by_level(pattern.related(pattern.by_stage(scores), self.charts.covariance))
+        one, other = map(pattern.by_stage, self.gradient_scores)
+        lefts = pattern.by_level(one)
+        rights = pattern.by_level(pattern.related(other, self.charts.covariance))
         levels = zip(self.level_precisions, lefts, rights, strict=True)
         return pattern.level_sums([precision + left * right.mT for precision, left, right in levels])
 
@@ -324,3 +330,75 @@ class Laplace:
             slopes = self.row_terms(0, index) - 2 * self.derivatives[1, index] * remainder
             in_own += (slopes[:, None] @ columns)[:, 0]
         return np.concatenate([in_fixed, in_own], axis=1)
+
+
+def climbing_weights(problem: GeneralisedProblem, rows: Outcomes, linear: Floats, found: Derivatives) -> Floats:
+    """Those of iteratively reweighted least squares: each row's score over its residual."""
+    errors = problem.family.start_eta(rows) - linear
+    return abs(np.where(abs(errors) > 1e-6 * problem.bend, found[1] / errors, found[2]))
+
+
+def higher_start(
+    problem: GeneralisedProblem, rows: Outcomes, own: Floats, covariance: Floats, linear: Floats, effects: Floats
+) -> Floats:
+    """For one search that ended at `effects` and η (rows,): an η at which the joint density is higher, or the same."""
+    random = problem.pattern.random
+    is_outlier = problem.family.derivatives(rows, linear, own, 2)[2] > 0
+    for term in problem.pattern.terms:
+        width = term.places.shape[1]
+        entries = np.flatnonzero(np.isin(random.indices, term.places, kind="table"))
+        if term.relation or len(entries) != len(rows) * width:
+            continue
+        places, values = random.indices[entries].reshape(-1, width), random.data[entries].reshape(-1, width)
+        pulled = values @ covariance[term.columns, term.columns]
+        variances = np.vecdot(pulled, values)
+        present = np.vecdot(values, effects[places])
+        level = places[:, 0]
+        is_suspect = np.bincount(level, is_outlier - OUTLYING_SHARE) >= 0
+        is_suspect[level[present**2 > FAR_SDS**2 * variances]] = True
+        chosen = np.flatnonzero(is_suspect[level] & (variances > 0))
+        if not len(chosen):
+            continue
+        chosen = chosen[np.lexsort((~is_outlier[chosen], level[chosen]))]
+        starts = np.unique(level[chosen], return_index=True)[1]
+        arrays = (each[chosen] for each in (linear, values, pulled, present))
+        moves = _best_moves(problem, rows.take(chosen), own, starts, *arrays)
+        if moves.any():  # One term at a time, since two could each make up for the same rows.
+            return linear + np.bincount(chosen, moves, len(rows))
+    return linear
+
+
+def _best_moves(
+    problem: GeneralisedProblem,
+    rows: Outcomes,
+    own: Floats,
+    starts: Indices,
+    linear: Floats,
+    values: Floats,
+    pulled: Floats,
+    present: Floats,
+) -> Floats:
+    """The changes in η, for rows in order of level, with each level's outliers first and its first row in `starts`.
+
+    `values` has each row's z, `pulled` Σz and `present` z′b. A try moves one row's η by `shift` at the least cost to
+    the prior, starting from that row's response or from no effect, and climbs by iteratively reweighted least squares.
+    """
+    family = problem.family
+    sizes = np.diff(starts, append=len(rows))
+    tried = starts + np.append(0, np.arange(ROWS_TRIED))[:, None] % sizes  # tries × levels
+    variances = np.vecdot(pulled, values)[tried]
+    along = np.vecdot((pulled[tried] / variances[..., None]).repeat(sizes, axis=1), values)  # tries × rows
+    errors = family.start_eta(rows) - linear
+    shift = np.vstack([-present[tried[:1]], errors[tried[1:]]])
+    for _ in range(CLIMBS):
+        moves = along * shift.repeat(sizes, axis=1)
+        found = family.derivatives(rows, linear + moves, own, 2)
+        weights = climbing_weights(problem, rows, linear + moves, found)
+        slope = np.add.reduceat(found[1] * along, starts, axis=1) - (present[tried] + shift) / variances
+        shift = shift + slope / (np.add.reduceat(weights * along**2, starts, axis=1) + 1 / variances)
+    moves = along * shift.repeat(sizes, axis=1)
+    changes = family.log_density(rows, linear + moves, own) - family.log_density(rows, linear, own)
+    gains = np.add.reduceat(changes, starts, axis=1) - shift * (present[tried] + shift / 2) / variances
+    gains = np.where((gains > LEAST_GAIN) & (abs(shift) > 0.1 * problem.bend), gains, 0)
+    best = gains.argmax(axis=0).repeat(sizes)
+    return moves[best, np.arange(len(rows))] * (gains.max(axis=0) > 0).repeat(sizes)

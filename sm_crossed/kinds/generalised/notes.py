@@ -7,11 +7,19 @@ from ...design.tables.values import examples
 from ...design.terms.predictors import MEAN
 from ...fit.effects import hidden_variances, sampling_notes
 from ...fit.kind import Options
-from ...fit.uncertainty import LEAST_SHARE, Flat
+from ...fit.uncertainty import LEAST_SHARE
 from ...support.errors import ConvergenceWarning, CrossedWarning, DataWarning, IdentifiabilityWarning, Note
 from ...support.types import Floats, Mask
-from .accuracy import UNSETTLED, WORTH_A_WARNING, are_enough, laplace_shift, meets_invalid_means, propagation_shift
-from .integrators import LAPLACE, Quadrature
+from .integrators import (
+    LAPLACE,
+    PROPAGATION,
+    UNSETTLED,
+    WORTH_A_WARNING,
+    are_enough,
+    laplace_shift,
+    meets_invalid_means,
+    propagation_shift,
+)
 from .optimum import Optimum, expected_changes, offset_advice
 from .response import own_names
 from .restricted import RestrictedLaplace
@@ -26,17 +34,9 @@ WIDEST_LOG_OFFSET = 25
 MOST_ROWS_FOR_COLLAPSE = 500
 
 
-def flat_directions(prepared: Prepared, optimum: Optimum) -> Flat | None:
-    """Among the engine's own parameters."""
-    directions = optimum.information.flat
-    if not directions.size:
-        return None
-    return Flat(directions, np.diag(prepared.problem.rest_scale(optimum.at.charts.covariance)[0]))
-
-
 def unbounded_parameters(prepared: Prepared, optimum: Optimum) -> Mask:
     """For each of β and the family's own parameters, whether the likelihood rises without end as it grows or falls."""
-    flat = flat_directions(prepared, optimum)
+    flat = optimum.flat
     return flat.moves(prepared.to_data) if flat else np.zeros(len(prepared.to_data), dtype=bool)
 
 
@@ -245,8 +245,6 @@ def _on_bias(prepared: Prepared, optimum: Optimum) -> list[Note]:
     if at.problem.is_coupled:  # No other integration is at hand to measure the bias by.
         return []
     integrator = optimum.integrator
-    if isinstance(integrator, Quadrature):
-        return _on_unsettled(prepared, optimum, integrator.nagq)
     if integrator == LAPLACE:
         shift = laplace_shift(at, optimum.local, prepared.to_data)
         cause = "Either no better integration found an optimum, or this fit keeps that of an earlier one"
@@ -254,9 +252,11 @@ def _on_bias(prepared: Prepared, optimum: Optimum) -> list[Note]:
             cause = "REML has no better integration, whereas reml=False does"
         elif meets_invalid_means(at):
             cause = f"No better integration applies under the {at.problem.family.link.name} link"
-    else:
+    elif integrator == PROPAGATION:
         shift = propagation_shift(at, optimum.information.theta_root)
         cause = "Both are probably too near zero, and quadrature cannot take a model of this design or size"
+    else:
+        return _on_unsettled(prepared, optimum, int(integrator.nagq))
     if shift <= WORTH_A_WARNING:
         return []
     text = (

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...algebra.factorisation import factorise
 from ...algebra.reweighting import reweighting_of
 from ...families import Outcomes
-from ...optimise.space import Charts, SpaceObjective
+from ...optimise.space import SpaceObjective
 from ...optimise.trust_region import Local
 from ...support.blocks import diagonal, eigen, product, runs, stacked
 from ...support.types import Floats, Indices
@@ -51,26 +50,9 @@ class Hessian:
     """`theta`, `fixed` and `own` are the parts of the parameters. Every matrix is batch × parameters × parameters."""
 
     def __init__(self, at: Laplace) -> None:
-        self.at = at
         problem = at.problem
-        pattern = problem.pattern
-        batch = len(at.states)
-        self.theta = slice(problem.space.theta_count)
-        self.fixed = slice(self.theta.stop, self.theta.stop + problem.fixed.shape[1])
-        self.own = slice(self.fixed.stop, None)
-
-        # ∂Σ/∂θ times a and times c, each batch × effects × θ.
-        both = pattern.by_stage(np.concatenate([at.modes.scores, at.adjoint[0]], axis=-1))
-        along = pattern.along(at.charts.directions.swapaxes(0, 1), both, at.charts.covariance)
-        moved = np.concatenate([stacked(part) for part in along], -2)
-        self._gradient_scores = at.adjoint[0] - at.modes.scores, at.modes.scores
-        moved_scores, self._moved_adjoint = moved.transpose(3, 1, 2, 0)
-
+        direct = self._direct_moves(at, at.modes.scores, at.adjoint[0])
         # What each parameter does to the rows' scores while a stays as it is (batch × rows × parameters).
-        direct = np.empty((batch, pattern.rows, self.fixed.stop + problem.own_count))
-        direct[..., self.theta] = problem.random_part(moved_scores)
-        direct[..., self.fixed] = problem.fixed
-        direct[..., self.own] = 0
         pulls = direct * at.derivatives[2][..., None]
         for index, columns in enumerate(at.own_columns):
             pulls[..., self.own] += at.derivatives[1, index][..., None] * columns
@@ -81,6 +63,26 @@ class Hessian:
         self.weights = np.multiply(self.linear, -at.derivatives[3][..., None], out=pulls)
         for index, columns in enumerate(at.own_columns):
             self.weights[..., self.own] -= at.derivatives[2, index][..., None] * columns
+
+    def _direct_moves(self, at: Laplace, scores: Floats, adjoint: Floats) -> Floats:
+        """Lay out the parameters, and give what each does to η while a stays as it is (batch × rows × parameters)."""
+        self.at = at
+        problem = at.problem
+        pattern = problem.pattern
+        self.theta = slice(problem.space.theta_count)
+        self.fixed = slice(self.theta.stop, self.theta.stop + problem.fixed.shape[1])
+        self.own = slice(self.fixed.stop, None)
+
+        # ∂Σ/∂θ times a and times c, each batch × effects × θ.
+        both = pattern.by_stage(np.concatenate([scores, adjoint], axis=-1))
+        along = pattern.along(at.charts.directions.swapaxes(0, 1), both, at.charts.covariance)
+        moved = np.concatenate([stacked(part) for part in along], -2)
+        moved_scores, self._moved_adjoint = moved.transpose(3, 1, 2, 0)
+
+        direct = np.zeros((len(at.states), pattern.rows, self.fixed.stop + problem.own_count))
+        direct[..., self.theta] = problem.random_part(moved_scores)
+        direct[..., self.fixed] = problem.fixed
+        return direct
 
     @cached_property
     def rough(self) -> Floats:
@@ -164,13 +166,11 @@ class Hessian:
             small = difference * steps[:, run]
             states = problem.space.move(at.states.repeat(small.shape[1], axis=0), small.reshape(-1, small.shape[-1]))
             weights = at.weights[:, None] + small @ self.weights.mT  # batch × steps × rows
-            charts = Charts(problem.space, problem.space.covariance(states))
-            products = problem.maps.cross_products(weights.reshape(len(states), -1))
-            factorisation = factorise(problem.pattern, products, charts.axes, charts.sds)
+            factorisation = problem.factorise(weights.reshape(len(states), -1), problem.space.charts(states))
             leverages[:, run] = problem.maps.leverages(factorisation).reshape(weights.shape)
             moved_traces = problem.pattern.level_sums(factorisation.level_precisions())
             changes[:, run] = moved_traces.reshape(*small.shape[:2], -1) - traces.reshape(batch, 1, -1)
-        bending = problem.pattern.bending(at.charts.directions, *self._gradient_scores, at.charts.covariance)
+        bending = problem.pattern.bending(at.charts.directions, *at.gradient_scores, at.charts.covariance)
         in_theta = changes @ directions.mT / difference + steps[..., self.theta] @ bending
         return (leverages - at.leverages[:, None]) / difference, in_theta
 
@@ -200,9 +200,8 @@ class Hessian:
 
     def refined(self) -> GeneralisedProblem | None:
         """At an optimum: the problem with more precise traces, if it samples them and they are too coarse."""
-        at = self.at
-        pattern = at.factorisation.refined(self.sampling_loss)
-        return None if pattern is None else replace(at.problem, maps=reweighting_of(pattern))
+        pattern = self.at.factorisation.refined(self.sampling_loss)
+        return None if pattern is None else replace(self.at.problem, maps=reweighting_of(pattern))
 
     def exact(self) -> Floats:
         """The differences run along `rough`'s own axes, so that their errors do not swamp a nearly flat direction."""

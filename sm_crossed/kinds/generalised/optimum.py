@@ -8,6 +8,7 @@ import numpy as np
 
 from ...fit.effects import fitting_progress, threads_for
 from ...fit.kind import Options
+from ...fit.uncertainty import Flat
 from ...optimise.trust_region import Certificate, Local
 from ...support import costs
 from ...support.blocks import eigen
@@ -19,7 +20,7 @@ from .laplace import Laplace
 from .objective import LaplaceDeviance
 from .problem import GeneralisedProblem
 from .restricted import RestrictedLaplace
-from .search import ONLY, is_clear_of_edge, least_deviance
+from .search import NEAR_EDGE, ONLY, least_deviance
 from .setup import Prepared
 
 # With the parameters in units of their `step_scale`, less curvature than this is none.
@@ -67,6 +68,12 @@ class Optimum:
     runs_on: bool = False
     is_accurate: bool = False
 
+    @property
+    def flat(self) -> Flat | None:
+        """Among the engine's own parameters."""
+        scales = self.at.problem.rest_scale(self.at.charts.covariance)[0]
+        return Flat(self.information.flat, np.diag(scales)) if self.information.flat.size else None
+
 
 @contextmanager
 def quietly(problem: GeneralisedProblem) -> Iterator[None]:
@@ -78,6 +85,12 @@ def quietly(problem: GeneralisedProblem) -> Iterator[None]:
 def find_optimum(prepared: Prepared, options: Options, start: Floats | None = None) -> Optimum:
     """`start` (1 × state) is tried before the problem's own."""
     problem = prepared.problem
+    if options.reml:  # The fit keeps the `nagq` that was asked for, for its refits by ML.
+        if options.nagq not in ("auto", 1):
+            raise CrossedError(
+                f"REML takes Laplace's approximation, and not nagq={options.nagq!r}. Leave out one or the other."
+            )
+        options = options._replace(nagq=1)
     is_automatic = isinstance(options.nagq, str) and options.nagq == "auto"
     integrator = LAPLACE if is_automatic else integrator_for(options.nagq, problem)
     seconds = costs.LINEAR_FITS * problem.pattern.expected_seconds + costs.GENERALISED_ROW * problem.pattern.rows
@@ -91,7 +104,7 @@ def find_optimum(prepared: Prepared, options: Options, start: Floats | None = No
         is_on_edge = False
         if objective.problem.barrier:
             at = objective.at(found.states, ONLY).at
-            is_on_edge = not is_clear_of_edge(at)
+            is_on_edge = not abs(problem.edge_distances(at.linear)).min() > NEAR_EDGE * problem.bend
             objective = LaplaceDeviance(problem, at.modes.linear)
         if is_on_edge and integrator != LAPLACE:
             raise DataError(

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import block_diag, lapack
 
-from ...algebra.factorisation import Factorisation
+from ...algebra.factorisation import Factorisation, factorise
 from ...algebra.pattern import Pattern
 from ...algebra.reweighting import Reweighting
 from ...algebra.sparse_products import Summation
@@ -26,27 +26,15 @@ VAGUE = 1e-6
 
 @record
 class Regression:
-    """The model without its random effects. A vector `rest` holds β and then the family's own parameters.
-
-    Attributes
-    ----------
-    fixed
-        X (rows × p), orthogonal and with a mean square of 1 before any rows were merged.
-    own_transform
-        Takes the last part of `rest` to the family's own parameters.
-    constant
-        What merging rows took from the log likelihood.
-    bend
-        The change in η over which the link bends: about 1, unless η has the response's units.
-    """
+    """The model without its random effects. A vector `rest` holds β and then the family's own parameters."""
 
     family: Family
     rows: Outcomes
-    fixed: Floats
+    fixed: Floats  # X (rows × p), orthogonal and with a mean square of 1 before any rows were merged.
     offset: Floats | float
-    own_transform: Floats
-    constant: float
-    bend: float
+    own_transform: Floats  # Takes the last part of `rest` to the family's own parameters.
+    constant: float  # What merging rows took from the log likelihood.
+    bend: float  # The change in η over which the link bends: about 1, unless η has the response's units.
 
     @property
     def own_count(self) -> int:
@@ -207,6 +195,9 @@ class GeneralisedProblem(Regression):
         """Z times (batch × effects × columns)."""
         return times_batch(self.pattern.random, effects)
 
+    def factorise(self, weights: Floats, charts: Charts) -> Factorisation:
+        return factorise(self.pattern, self.maps.cross_products(weights), charts.axes, charts.sds)
+
     def solve(self, factorisation: Factorisation, charts: Charts, sums: Floats) -> tuple[Floats, Floats]:
         """(I + Z′WZΣ)⁻¹ times `sums` (batch × effects × columns), and Σ times that."""
         pattern = self.pattern
@@ -218,12 +209,6 @@ def regression_of(
     family: Family, rows: Outcomes, fixed: Floats, offset: Floats | float, constant: float = 0.0
 ) -> Regression:
     return Regression(family, rows, fixed, offset, _own_transform(family, rows), constant, _bend(family, rows))
-
-
-def with_effects(regression: Regression, maps: Reweighting, unit: float) -> GeneralisedProblem:
-    """The pattern of `maps` has been multiplied by `unit`."""
-    shared = {name: getattr(regression, name) for name in Regression.__dataclass_fields__}
-    return GeneralisedProblem(**shared, maps=maps, unit=unit)
 
 
 def in_units(pattern: Pattern, units: Sequence[float] | float) -> Pattern:

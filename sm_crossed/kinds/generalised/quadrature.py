@@ -6,14 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ...families import Outcomes
-from ...optimise.space import Charts
 from ...optimise.trust_region import Local
 from ...support import costs
 from ...support.blocks import eigen, runs
 from ...support.limits import require_memory
 from ...support.types import Floats, Indices
 from .clusters import Centre, Integrals, Panel, Rule, hermite_rule, levels_of, panels_of, through_cholesky
-from .laplace import Laplace, Modes, find_modes
+from .laplace import Laplace, Modes, ModeSearch
 from .objective import LaplaceDeviance
 from .problem import GeneralisedProblem
 
@@ -64,7 +63,7 @@ class QuadratureDeviance(LaplaceDeviance):
     def _local(self, states: Floats, members: Indices, exact: bool) -> Local:
         at = self.at(states, members).at
         if self._latest_sums is None or self._latest_sums[0] != self._latest_key:
-            self._latest_sums = self._latest_key, self._sums(at.rows, states, at.charts, at.modes, with_hessian=True)
+            self._latest_sums = self._latest_key, self._sums(at.rows, at.modes, with_hessian=True)
         sums = self._latest_sums[1]
         rest_scale = self.problem.rest_scale(at.charts.covariance)
         local = at.charts.local(*sums, rest_scale, at.rounding)
@@ -86,10 +85,10 @@ class QuadratureDeviance(LaplaceDeviance):
         errors = (self._times_hessian(at, members, step) - step @ hessian) @ root
         return bool(abs(errors).max() < LOUIS_ERROR)
 
-    def _sums(self, rows: Outcomes, states: Floats, charts: Charts, modes: Modes, with_hessian: bool) -> Sums:
+    def _sums(self, rows: Outcomes, modes: Modes, with_hessian: bool) -> Sums:
         problem = self.problem
         responses = None if self.responses is None else rows.values
-        sums = integrate(problem, self.panels, self.rule, self.order, states, charts, modes, responses, with_hessian)
+        sums = integrate(problem, self.panels, self.rule, self.order, modes, responses, with_hessian)
         value = sums.value - 2 * problem.constant
         return sums._replace(value=np.where(modes.found & np.isfinite(value), value, np.inf))
 
@@ -103,9 +102,8 @@ class QuadratureDeviance(LaplaceDeviance):
         found = []
         for part in runs(len(moved), self.batch_size):
             rows = self.rows(members[source[part]])
-            there = Charts(space, space.covariance(moved[part]))
-            modes = find_modes(self.problem, rows, there, space.rest(moved[part]), at.linear[source[part]])
-            sums = self._sums(rows, moved[part], there, modes, with_hessian=False)
+            modes = ModeSearch(self.problem, rows, moved[part], at.linear[source[part]]).settle()
+            sums = self._sums(rows, modes, with_hessian=False)
             in_theta = np.einsum("btij,bij->bt", at.charts.directions[source[part]], sums.covariance_gradient)
             found.append(np.concatenate([in_theta, sums.rest_gradient], axis=1))
         gradients = np.concatenate(found).reshape(batch, 2, count, parameters)
@@ -117,30 +115,28 @@ def integrate(
     panels: Sequence[Panel],
     rule: Rule,
     order: Indices,
-    states: Floats,
-    charts: Charts,
     modes: Modes,
     responses: Floats | None = None,
     with_hessian: bool = False,
 ) -> Sums:
     """The panels have the columns of Σ in this `order`."""
+    charts = modes.charts
     # The nodes follow Σ's Cholesky root, which is smooth where its principal axes are not.
     axes = charts.axes[..., order[:, None], order]
     sds = charts.sds[:, order]
     rotation, triangle = np.linalg.qr((axes * sds[:, None]).mT)
     root = triangle.mT
-    own = problem.own(problem.space.rest(states))
-    at = Centre(root, own, modes.linear + modes.remainder, modes.scores[..., 0])
+    at = Centre(root, modes.own, modes.linear + modes.remainder, modes.scores[..., 0])
     if with_hessian:
         # Any root serves for Louis's identity. The symmetric one's changes solve a Lyapunov equation.
         on_axes = axes.mT[:, None] @ charts.directions[..., order[:, None], order] @ axes[:, None]
         root_changes = axes[:, None] @ (on_axes / (sds[:, :, None] + sds[:, None])[:, None]) @ rotation[:, None]
 
     count = problem.space.theta_count
-    value = np.zeros(len(states))
+    value = np.zeros(len(root))
     in_root = np.zeros(root.shape)
-    in_rest = np.zeros((len(states), problem.space.unbounded))
-    hessian = np.zeros((len(states), count + in_rest.shape[1], count + in_rest.shape[1]))
+    in_rest = np.zeros((len(root), problem.space.unbounded))
+    hessian = np.zeros((len(root), count + in_rest.shape[1], count + in_rest.shape[1]))
     for panel in panels:
         outcomes = panel.outcomes if responses is None else panel.outcomes.with_values(responses[:, panel.rows.ravel()])
         integrals = Integrals(problem, panel, outcomes, rule, at, 2 if with_hessian else 1)

@@ -14,7 +14,7 @@ from ...families import Outcomes
 from ...optimise.space import Charts
 from ...support.blocks import eigen, runs
 from ...support.types import Floats, Mask
-from .laplace import EPSILON, Laplace, Modes, ModeSearch, Step, settle
+from .laplace import EPSILON, Laplace, Modes, ModeSearch, Step
 from .problem import GeneralisedProblem
 
 # In units of `step_scale`. The differences are then good to about four digits, even under separation.
@@ -63,21 +63,17 @@ class FixedInformation:
         """What β takes from each level's block of Z′V⁻¹Z. Their sum is minus the gradient of log|S| in Σ."""
         pattern = self._pattern
         whitened = pattern.by_stage(self.scores @ self.root)
-        pairs = zip(
-            pattern.by_level(whitened), pattern.by_level(pattern.related(whitened, self._covariance)), strict=True
-        )
-        return [left @ right.mT for left, right in pairs]
+        related = pattern.by_level(pattern.related(whitened, self._covariance))
+        return [left @ right.mT for left, right in zip(pattern.by_level(whitened), related, strict=True)]
 
 
 class JointSearch(ModeSearch):
     """For the modes of the effects and of β, which follows them in `effects`. Its `scores` are its prior's slopes."""
 
-    def __init__(
-        self, problem: GeneralisedProblem, rows: Outcomes, charts: Charts, rest: Floats, guess: Floats
-    ) -> None:
-        super().__init__(problem, rows, charts, rest, guess)
-        self.start = np.zeros((len(rest), problem.mean_columns.shape[1], 1))
-        self.start[:, : problem.fixed.shape[1], 0] = rest[:, : problem.fixed.shape[1]]
+    def __init__(self, problem: GeneralisedProblem, rows: Outcomes, states: Floats, guess: Floats) -> None:
+        super().__init__(problem, rows, states, guess)
+        self.start = np.zeros((len(states), problem.mean_columns.shape[1], 1))
+        self.start[:, : problem.fixed.shape[1], 0] = problem.space.rest(states)[:, : problem.fixed.shape[1]]
         self.effects = np.concatenate([self.effects, self.start], axis=1)
         self.scores = np.concatenate([self.scores, problem.mean_precision @ self.start], axis=1)
 
@@ -109,14 +105,15 @@ class RestrictedLaplace(Laplace):
     def _find_modes(self, guess: Floats, is_rough: bool) -> Modes:
         problem = self.problem
         space = problem.space
-        search = JointSearch(problem, self.rows, self.charts, space.rest(self.states), guess)
-        joint = settle(search, is_rough)
+        search = JointSearch(problem, self.rows, self.states, guess)
+        joint = search.settle(is_rough)
         self.fixed = search.fixed
         scores, prior_slopes = np.split(joint.scores, [problem.pattern.effects], axis=1)
         effects, coefficients = np.split(joint.effects, [problem.pattern.effects], axis=1)
         self._penalty = (prior_slopes * coefficients).sum(axis=(1, 2))
         change = np.where(joint.found[:, None], (coefficients - search.start)[..., 0], 0)
-        self.states = space.states(self.charts.covariance, space.rest(self.states) + change @ problem.mean_directions.T)
+        rest = space.rest(self.states) + change @ problem.mean_directions.T
+        self.states = space.states(joint.charts.covariance, rest)
         # An ordinal model's intercept and nominal shifts have gone into its thresholds, and so leave η.
         shifts = change[:, problem.fixed.shape[1] :] @ problem.mean_columns[:, problem.fixed.shape[1] :].T
         return replace(joint, linear=joint.linear - shifts, scores=scores, effects=effects)

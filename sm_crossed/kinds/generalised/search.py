@@ -76,10 +76,6 @@ def _better(problem: GeneralisedProblem, found: Minimum, other: Minimum) -> Mini
     return other if other.value[0] < found.value[0] - CERTIFIED_GAIN else found
 
 
-def is_clear_of_edge(at: Laplace) -> bool:
-    return bool(abs(at.problem.edge_distances(at.linear)).min() > NEAR_EDGE * at.problem.bend)
-
-
 def _descend(objective: LaplaceDeviance, start: Floats, on_step: Callable[[], object], most_steps: int) -> Minimum:
     """Large variances can leave the effects with no valid mode, and small enough ones cannot."""
     members = np.arange(len(start))
@@ -166,12 +162,7 @@ class RegressionDeviance(SpaceObjective):
 
 
 def fit_regression(regression: Regression, tolerance: float = ROUGH_TOLERANCE) -> Minimum:
-    objective = RegressionDeviance(regression, tolerance)
-    start = valid_rest(regression)
-    if start.size:
-        return minimise(objective, start, most_steps=100)
-    value = objective.local(start, np.zeros(1, dtype=int), exact=True).value
-    return Minimum(start, value, np.zeros(1), np.ones(1, dtype=bool), 0)
+    return minimise(RegressionDeviance(regression, tolerance), valid_rest(regression), most_steps=100)
 
 
 def valid_rest(regression: Regression) -> Floats:

@@ -20,7 +20,7 @@ from ...support import costs
 from ...support.errors import DataError
 from ...support.limits import require_memory
 from ...support.types import Floats, Indices, Mask, record
-from .problem import GeneralisedProblem, in_units, regression_of, with_effects
+from .problem import GeneralisedProblem, in_units, regression_of
 from .search import fit_regression, rough_start, row_weights
 from .stacked import stacked_problem, term_units
 
@@ -127,7 +127,7 @@ def prepare(design: Design, solver: str = "auto", reml: bool = False, prior: str
             problem = stacked_problem(regression, merged, design.recipe, unit)
             scores, weights = row_weights(problem, rest)
         else:
-            problem = with_effects(regression, reweighting_of(merged), unit)
+            problem = GeneralisedProblem(**vars(regression), maps=reweighting_of(merged), unit=unit)
         problem = replace(problem, is_restricted=reml)
         if prior:
             problem = replace(problem, prior=WeakPrior.of(design.recipe, problem.space, problem.weak_precision))

@@ -9,11 +9,10 @@ from functools import cached_property
 
 import numpy as np
 
-from ...algebra.factorisation import factorise
 from ...families.binomial import Binomial
 from ...families.ordinal import Ordinal
 from ...fit.uncertainty import Sensitivity, WorkingRows
-from ...optimise.space import Charts, WithTerm
+from ...optimise.space import WithTerm
 from ...optimise.trust_region import Local, minimise
 from ...support.blocks import runs
 from ...support.types import Floats, Indices
@@ -47,11 +46,9 @@ class Restriction:
         rest = np.where(self._is_dispersion, space.rest(states), space.rest(at.states))
         linear = at.linear.repeat(len(states), axis=0)
         self.derivatives = problem.family.derivatives(at.rows, linear, problem.own(rest), 3, 1)
-        self.charts = Charts(space, space.covariance(states))
+        self.charts = space.charts(states)
         weights = -self.derivatives[2]
-        products = problem.maps.cross_products(weights)
-        factorisation = factorise(problem.pattern, products, self.charts.axes, self.charts.sds)
-        self.fixed = FixedInformation(problem, factorisation, self.charts, weights)
+        self.fixed = FixedInformation(problem, problem.factorise(weights, self.charts), self.charts, weights)
 
     @cached_property
     def weight_slopes(self) -> Floats:

@@ -254,14 +254,14 @@ class LinearFit(NormalFit):
     def _held(self, space: Space, place: tuple[int, ...]) -> Held:
         """An SD or a correlation in the data's units, at a term's position, row and column. σ has no place."""
         if place:
-            return held_entry(space, place[0], place[1], place[2], HALF)
+            return held_entry(space, place, HALF)
         return HeldExponential(space, HALF, np.sqrt(self.design.mean_weight))
 
     def profile_at_ratios(self, position: int, row: int, ratios: Floats) -> Floats:
         """Rows of a variance and the log likelihood, with that variance held at each of some multiples of σ²."""
         ratios = ratios * self.design.mean_weight
         joint = JointDeviance(self.likelihood)
-        profile = joint.profile([held_entry(joint.space, position, row, row)] * len(ratios))
+        profile = joint.profile([held_entry(joint.space, (position, row, row))] * len(ratios))
         with self.threads():
             rises, _ = profile.point(np.arange(len(ratios)), np.sqrt(ratios))
         scales = np.exp(joint.space.rest(profile.states)[:, 0])

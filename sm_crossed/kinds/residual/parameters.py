@@ -182,13 +182,13 @@ def held_for(setup: Setup, parameter: Parameter) -> Held:
         return np.append(np.zeros(problem.correlation.unbounded), setup.scales.transform[row])
 
     if parameter.part == "random":
-        return held_entry(space, parameter.place[0], parameter.place[1], parameter.place[2])
+        return held_entry(space, parameter.place)
     if parameter.part == "dispersion":
         return HeldLinear(space, weights(setup.scales.leading + parameter.place[0]))
     group, *within = parameter.place
     if layout.serial is None:
         position = len(problem.random_space.blocks) + group
-        return held_entry(space, position, within[0], within[1], weights(0))
+        return held_entry(space, (position, *within), weights(0))
     if within:
         return HeldExponential(space, weights(group * layout.size + within[0]))
     return HeldSerial(space, group, layout.serial)
