@@ -3,6 +3,7 @@
 Saved files name `restore_results` and `restore_model` in this module, so those two names must stay.
 """
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,12 +13,14 @@ from statsmodels.regression.mixed_linear_model import MixedLMParams
 
 from ..adapter.private import ModelArrays, results_inside
 from ..design.assembly import Design
+from ..design.tables.table import Table
+from ..design.tables.values import Labels
 from ..fit.stored import StoredFit, stored_values
 from ..inference.smooths import smooth_table
 from ..inference.tests.hypotheses import type_three_of
 from ..support.errors import CrossedError, LimitError, issue
 from . import format2
-from .fields import FitWithRows, for_new_rows, with_used_columns
+from .fields import FitWithRows, for_new_rows
 from .names import check_witnesses, witnesses_of
 from .plain import Reader, Writer
 
@@ -28,12 +31,12 @@ MODELS: dict[str, Any] = {}
 
 
 def model_record(model: Any) -> Record:
-    return _written(_model_contents(model, model._arrays.design))
+    return {"format": FORMAT, **Writer()(_model_contents(model, model._arrays.design))}
 
 
 def results_record(results: Any, with_rows: bool, wrapped: bool = False) -> Record:
     """A record that is `wrapped` opens inside statsmodels' wrapper."""
-    return _written(_results_contents(results, with_rows) | {"wrapped": wrapped})
+    return {"format": FORMAT, **Writer()(_results_contents(results, with_rows)), "wrapped": wrapped}
 
 
 def restore_model(record: Record) -> Any:
@@ -52,10 +55,6 @@ def restore_results(record: Record) -> Any:
 def without_rows(results: Any) -> Any:
     """New results, as they would open if they were saved without their rows."""
     return results_inside(_results(_results_contents(results, with_rows=False)))
-
-
-def _written(contents: Record) -> Record:
-    return {"format": FORMAT, **Writer()(contents)}
 
 
 def _read(record: Record) -> Record:
@@ -84,7 +83,7 @@ def _model_contents(model: Any, design: Design | None, cluster: str | None = Non
     return {
         "model": model._saved_as,
         "recipe": recipe,
-        "design": design and with_used_columns(design, cluster),
+        "design": design and _with_used_columns(design, cluster),
         "origin": model._origin,
         "rows": model.nobs,
         "witnesses": witnesses,
@@ -93,6 +92,33 @@ def _model_contents(model: Any, design: Design | None, cluster: str | None = Non
         "missing_response": model._missing_response,
         "model_cautions": model._cautions,
     }
+
+
+def _with_used_columns(design: Design, cluster: str | None = None) -> Design:
+    """With only the columns that the call named, and the rows that any `subset` kept unless a variable reads others."""
+    rows = design.rows
+    used = design.recipe.columns_read(design.recipe.variables)
+    coded = design.source.contrasts if isinstance(design.source.contrasts, Mapping) else ()
+    used += [name for name in (cluster, *coded) if name is not None and name in rows.table]
+    table = _with_columns(rows.table, used)
+    # The recipe's scope has the caller's names, and the design's values have the contrasts.
+    source = replace(design.source, table=table, outside={})
+    if source.subset is not None and any(variable.reads_other_rows for variable in rows.variables.values()):
+        source = replace(source, table=_with_columns(design.source.table, used))
+    elif source.subset is not None:
+        is_cut = source.is_cut or len(table) < len(design.source.table)
+        source = replace(source, subset=np.arange(len(table)), is_cut=is_cut)
+    found = {text: _uncoded(values) for text, values in rows.found.items()}
+    groups = {text: _uncoded(labels) for text, labels in rows._groups.items()}
+    return replace(design, source=source, rows=replace(rows, table=table, found=found, _groups=groups))
+
+
+def _with_columns(table: Table, names: list[str]) -> Table:
+    return Table.of(table.index, {name: table[name] for name in names})
+
+
+def _uncoded(values: Any) -> Any:
+    return replace(values, contrast=None) if isinstance(values, Labels) and values.contrast is not None else values
 
 
 def _model(contents: Record) -> Any:
@@ -118,7 +144,7 @@ def _results_contents(results: Any, with_rows: bool) -> Record:
     contents |= {"options": options, "hist": results.hist, "cautions": results._cautions}
     if with_rows:
         # `free` gives the fit other random terms than its model has.
-        design = contents["design"] if fit.design is model._rows else with_used_columns(fit.design, cluster)
+        design = contents["design"] if fit.design is model._rows else _with_used_columns(fit.design, cluster)
         return contents | {"fit": FitWithRows(design, fit.state(), fit.estimates, fit.fixed_effects)}
     contents["parameter_covariance"] = None
     with suppress(LimitError):  # A fit that is too large for these errors can still lose its rows.

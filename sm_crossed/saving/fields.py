@@ -1,11 +1,12 @@
 """What is saved of each kind of object in formats 2 and 3, field by field, and how it is built again.
 
-A file from an earlier release lacks any field that was added since, so a new field needs a default that means what
-those files meant. To rename a field or a class, keep its saved name here. Any other change needs a new format.
+A record is saved under its own fields' names. A file from an earlier release lacks any field that was added since, so a
+new field needs a default that means what those files meant. To rename a field or a class, keep its saved name here.
+Any other change needs a new format.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timezone, tzinfo
@@ -23,6 +24,7 @@ from scipy.linalg import block_diag
 from ..covariance import Structure, structure_named
 from ..covariance.residual import Autoregression, Exchangeable, OrnsteinUhlenbeck, PositiveAutoregression
 from ..design.assembly import Design, assemble
+from ..design.build import THREADED_ROWS
 from ..design.coding.columns import Coding, Subterm
 from ..design.coding.contrasts import factor_columns
 from ..design.expressions.reading import Expression, Scope
@@ -247,33 +249,6 @@ class FitWithRows(NamedTuple):
     fixed_effects: Floats
 
 
-def with_used_columns(design: Design, cluster: str | None = None) -> Design:
-    """With only the columns that the call named, and the rows that any `subset` kept unless a variable reads others."""
-    rows = design.rows
-    used = design.recipe.columns_read(design.recipe.variables)
-    coded = design.source.contrasts if isinstance(design.source.contrasts, Mapping) else ()
-    used += [name for name in (cluster, *coded) if name is not None and name in rows.table]
-    table = _with_columns(rows.table, used)
-    # The recipe's scope has the caller's names, and the design's values have the contrasts.
-    source = replace(design.source, table=table, outside={})
-    if source.subset is not None and any(variable.reads_other_rows for variable in rows.variables.values()):
-        source = replace(source, table=_with_columns(design.source.table, used))
-    elif source.subset is not None:
-        is_cut = source.is_cut or len(table) < len(design.source.table)
-        source = replace(source, subset=np.arange(len(table)), is_cut=is_cut)
-    found = {text: _uncoded(values) for text, values in rows.found.items()}
-    groups = {text: _uncoded(labels) for text, labels in rows._groups.items()}
-    return replace(design, source=source, rows=replace(rows, table=table, found=found, _groups=groups))
-
-
-def _with_columns(table: Table, names: list[str]) -> Table:
-    return Table(pd.DataFrame(index=table.index), {name: table[name] for name in names})
-
-
-def _uncoded(values: Any) -> Any:
-    return replace(values, contrast=None) if isinstance(values, Labels) and values.contrast is not None else values
-
-
 def for_new_rows(recipe: Recipe) -> Recipe:
     """A variable that cannot be repeated on new rows needs no constants and no state, which may hold fitted rows."""
     variables = {
@@ -300,9 +275,6 @@ def with_estimates(fit: Fitted, saved: Estimates, fixed_effects: Floats) -> Fitt
     fit.estimates = saved
     fit.fixed_effects = fixed_effects
     return fit
-
-
-THREADED_ROWS = 20_000
 
 
 @record
@@ -334,13 +306,9 @@ def _labels_parts(labels: Labels) -> Parts:
 
 def _coded(labels: Labels, in_full: bool) -> patsy.ContrastMatrix | None:
     try:
-        matrix, suffixes = factor_columns("", labels, in_full)
+        return patsy.ContrastMatrix(*factor_columns("", labels, in_full))
     except (FormulaError, AttributeError):
         return None
-    return patsy.ContrastMatrix(matrix, suffixes)
-
-
-_TERM_FIELDS = "grouping names structure homogeneous term coding kept origin component centred predictor"
 
 
 def _variable(**fields: Any) -> Variable:
@@ -366,16 +334,6 @@ def _observations(**fields: Any) -> Observations:
     if "offsets" not in fields:
         fields["offsets"] = {MEAN: fields.pop("offset")} | fields.pop("submodel_offsets")
     return Observations(**fields)
-
-
-def _design_parts(design: Design) -> Parts:
-    return {
-        "source": design.source,
-        "recipe": design.recipe,
-        "rows": design.rows,
-        "observations": design.observations,
-        "notes": design.notes,
-    }
 
 
 def _design(
@@ -421,102 +379,47 @@ def _flat_along_coefficients(estimates: Estimates, others: list[Parameter]) -> F
     return Flat(axes[:, columns], axes)
 
 
-def _code_parts(code: Any) -> Parts:
-    return reference_to(code, code.__name__)._asdict()
-
-
-_LABELS = by_fields(Labels, "codes levels declared categorical contrast")
-_SCOPE = by_fields(Scope, "names patsy_meanings meanings")
+_LABELS = by_fields(Labels)
+_SCOPE = by_fields(Scope)
+# A class comes before any that it extends.
 PACKAGE_KINDS = [
     # The formula.
-    by_fields(Formula, "response fixed random offsets smooths"),
-    by_fields(SmoothCall, "function variables options by"),
-    by_fields(BarTerm, "terms group structure homogeneous double_bar rank", name="RandomTerm"),
-    by_fields(ResidualTerm, "structure time group homogeneous by"),
+    *map(by_fields, (Formula, SmoothCall, ResidualTerm, Membership)),
+    by_fields(BarTerm, name="RandomTerm"),
     # How to code new rows.
-    by_fields(Expression, "text source columns names callers_names"),
-    by_fields(Variable, "expression state row_wise row_shape meanings earlier has_changed", _variable),
-    by_fields(Witness, "inputs outputs"),
+    *map(by_fields, (Expression, Witness, Coding, FixedTerm, Predictor)),
+    *map(by_fields, (Spline, ThinPlate, SmoothColumns, SmoothTerm)),
+    *map(by_fields, (Grouping, Relatedness, LatentSeries, Residual)),
+    by_fields(Variable, build=_variable),
     _SCOPE._replace(parts=lambda scope: _SCOPE.parts(scope) | {"names": with_references(scope.names)}),
-    # The smooths' kinds come before those that they extend.
-    by_fields(Spline, "origin unit knots coefficients degree beyond"),
-    by_fields(ThinPlate, "origin unit knots weights order"),
-    by_fields(SmoothColumns, "term variables contrasts widths exchangeable covariates margins weights ranges by level"),
-    by_fields(SmoothTerm, f"{_TERM_FIELDS} penalties"),
-    by_fields(Subterm, "term variables contrasts widths exchangeable", name="Block"),
-    by_fields(Coding, "blocks names"),
-    by_fields(Membership, "members weights is_scaled"),
-    by_fields(Relatedness, "levels variances root order"),
-    by_fields(LatentSeries, "axis ids times"),
-    by_fields(Grouping, "name variables levels cells membership relatedness"),
-    by_fields(GroupedTerm, _TERM_FIELDS, name="RandomPart"),
-    by_fields(FixedTerm, "coding kept null_space has_thresholds"),
-    by_fields(Predictor, "terms offsets"),
+    by_fields(Subterm, name="Block"),
+    by_fields(GroupedTerm, name="RandomPart"),
     SavedKind("Submodel", (), vars, lambda offsets, **fields: Predictor((FixedTerm(**fields),), offsets)),  # Only read.
-    by_fields(Residual, "term ids visits times is_numeric by step units"),
-    by_fields(
-        Recipe,
-        "formula scope variables levels predictors weights offset family link fixed_dispersion response_form "
-        "response_levels residual text own_family variances",
-        _recipe,
-    ),
+    by_fields(Recipe, build=_recipe),
     # The rows.
-    SavedKind(
-        "Table",
-        Table,
-        lambda table: {"index": table.index, "columns": table.columns},
-        lambda index, columns: Table(pd.DataFrame(index=index), columns),
-    ),
+    *map(by_fields, (Source, Component, SavedContrast, ResidualRows)),
+    by_fields(Table, "index columns", Table.of),
     _LABELS._replace(parts=_labels_parts),
-    by_fields(SavedContrast, "contrasts in_full"),
-    by_fields(Component, "matrix groups names"),
-    by_fields(
-        Source,
-        "formula table outside groups re_formula vc_formula weights offset missing subset only simulated "
-        "patsy_meanings re_names components origin family link fixed_dispersion submodels residual contrasts "
-        "covariances has_response is_outdated is_cut own_family variances sampling_matrix sampling_places",
-    ),
-    by_fields(FittedRows, "table scope variables found fitted missing weightless _groups", name="Rows"),
-    by_fields(ResidualRows, "ids visits times by"),
-    by_fields(Observations, "response trials weights values codes entries offsets residual", _observations),
-    SavedKind("Design", Design, _design_parts, _design),
+    by_fields(FittedRows, name="Rows"),
+    by_fields(Observations, build=_observations),
+    by_fields(Design, "source recipe rows observations notes", _design),
     SavedKind(
         "Note", Note, _note_parts, lambda message, category: Note(message, category and getattr(errors, category))
     ),
     # The fit.
-    by_fields(
-        Estimates,
-        "reml deviance scale coefficients covariance transform roots eigenvalues rows missing weightless converged "
-        "gain steps deviance_error unbounded counted prior",
-    ),
-    by_fields(FitWithRows, "design state estimates fixed_effects", restored_fit),
-    by_fields(StoredFit, "stored"),
-    by_fields(Parameter, "name part kind estimate error place noise lowest pairs label highest"),
-    by_fields(Sensitivity, "slopes covariance degrees"),
-    by_fields(ClusterDegrees, "root axes shares"),
-    by_fields(Smoothing, "modes covariance response"),
-    by_fields(Flat, "directions axes"),
-    by_fields(Robust, "cluster sensitivity"),
-    by_fields(IndependentNormal, "scale"),
+    *map(by_fields, (Estimates, Parameter, Sensitivity, ClusterDegrees, Smoothing, Flat, Robust, StoredFit)),
+    by_fields(FitWithRows, build=restored_fit),
+    by_fields(Stored, build=_stored),
+    # Its response's distribution.
+    *map(by_fields, (IndependentNormal, ResidualModel, ResidualLayout)),
+    *map(by_fields, (Autoregression, PositiveAutoregression, OrnsteinUhlenbeck, Exchangeable)),
     SavedKind("FamilyResponse", FamilyResponse, _family_parts, dict),
-    by_fields(ResidualModel, "recipe layout values log_sds kept coefficients"),
-    by_fields(ResidualLayout, "residual columns structure serial"),
-    by_fields(Values, "matrices unbounded", name="CorrelationValues"),
+    by_fields(Values, name="CorrelationValues"),
     by_fields(Structure, "name size homogeneous groups", structure_named),
-    by_fields(Autoregression, "step"),
-    by_fields(PositiveAutoregression, ""),
-    by_fields(OrnsteinUhlenbeck, ""),
-    by_fields(Exchangeable, "size least"),
-    by_fields(
-        Stored,
-        "recipe estimates title fixed_effects modes residual_quantiles residual_row response_model parameter_count "
-        "notes sensitivities joint_covariance other_coefficients parameters details tables residual_covs robust nagq "
-        "smoothing smooth_table criteria type_three flat",
-        _stored,
-    ),
 ]
+_CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)
 NAME_KINDS = [
     by_fields(Reference, build=find),
-    SavedKind("code", (type, FunctionType, BuiltinFunctionType, ModuleType), _code_parts, find),
+    SavedKind("code", _CODE, lambda code: reference_to(code, code.__name__)._asdict(), find),
     *(by_fields(cls, fields, name=f"patsy.{cls.__name__}") for cls, fields in PATSY_CONTRASTS.items()),
 ]

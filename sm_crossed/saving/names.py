@@ -176,7 +176,7 @@ def _outputs(variable: Variable, inputs: dict[str, Any], scope: Scope) -> Any:
     rows = len(next(iter(inputs.values())))
     try:
         with collected_notes():
-            outputs = variable.among(Table(pd.DataFrame(index=pd.RangeIndex(rows)), dict(inputs)), scope)
+            outputs = variable.among(Table.of(range(rows), inputs), scope)
     except CrossedError:
         return None
     return outputs if is_numeric(outputs) else replace(as_labels(outputs), contrast=None)

@@ -162,6 +162,11 @@ class Table:
     foreign: Mapping[str, Any] = field(default_factory=dict)
     chosen: Indices | None = None
 
+    @classmethod
+    def of(cls, index: pd.Index | Indices | range, columns: Mapping[str, Any]) -> "Table":
+        """From columns that are converted already."""
+        return cls(pd.DataFrame(index=index), dict(columns))
+
     def __len__(self) -> int:
         return len(self.frame)
 
