@@ -101,27 +101,30 @@ def _with_random_arrays(
 
 def source_like(design: Design, endog: Any, exog: Any) -> Source:
     """Another response and fixed part for a design's fitted rows, with its random terms, weights and offset."""
+    if _are_resampled(design, endog, exog):
+        raise NotImplementedError(
+            "These are the model's own rows, moved away from their groups. Resampling rows is wrong for grouped data. "
+            "Use Mediation's method='parametric', or parametric_bootstrap()."
+        )
     if design.recipe.smooths:
         raise NotImplementedError("A model with smooths cannot be rebuilt from arrays. Use a fit's update().")
     response, names, index = names_and_index(endog, exog)
-    source = design.source
     table = design.rows.fitted_table().copy()
-    rows = np.flatnonzero(design.rows.fitted)
     formula = _fixed_formula(table, np.asarray(endog), np.asarray(exog), response, names)
     formula = replace(formula, random=design.recipe.formula.random, offsets=design.recipe.formula.offsets)
-    components = {name: replace(old, matrix=old.matrix[rows]) for name, old in source.components.items()}
+    source = design.source.on_rows(table, np.flatnonzero(design.rows.fitted))
+    is_cut = source.is_cut or len(table) < len(design.source.table)
     origin = "arrays" if index is None else "frames"
-    return replace(
-        source,
-        formula=str(formula),
-        table=table,
-        subset=None,
-        only=None,
-        simulated=None,
-        components=components,
-        origin=origin,
-        is_cut=source.is_cut or len(table) < len(source.table),
-    )
+    return replace(source, formula=str(formula), simulated=None, origin=origin, is_cut=is_cut)
+
+
+def _are_resampled(design: Design, endog: Any, exog: Any) -> bool:
+    """`Mediation`'s bootstrap moves the rows, and leaves their groups where they were."""
+    own = design.fixed
+    if np.shape(exog) != own.shape or np.array_equal(exog, own) or np.array_equal(endog, design.response):
+        return False
+    known = set(map(tuple, np.column_stack([design.response, own])))
+    return known.issuperset(map(tuple, np.column_stack([endog, exog])))
 
 
 def design_of_stock(model: MixedLM) -> Design:

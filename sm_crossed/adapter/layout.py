@@ -101,27 +101,18 @@ class ParamsLayout:
         return entries + components
 
     @cached_property
-    def unscaled_labels(self) -> list[str]:
-        """The labels of the entries in the data's units."""
-        return primed([entry.label for entry in self.entries])
-
-    @cached_property
     def labels(self) -> list[str]:
         """The labels in `params`. Only a model that statsmodels could have fitted keeps its ratios unmarked."""
+        unscaled = primed([entry.label for entry in self.entries])
         if not self.ratios or all(part.origin in ("re", "vc") for part in self.parts):
-            return self.unscaled_labels
-        pairs = zip(self.entries, self.unscaled_labels, strict=True)
+            return unscaled
+        pairs = zip(self.entries, unscaled, strict=True)
         return [label if entry.row is None else f"{label}/scale" for entry, label in pairs]
 
     def cov_re(self, covariances: Sequence[Floats]) -> Floats:
-        return block_diag(
-            np.empty((0, 0)), *(self._among_effects(covariances, position) for position in self.in_cov_re)
-        )
-
-    def _among_effects(self, covariances: Sequence[Floats], position: int) -> Floats:
-        """Of a series, that is its variance alone."""
-        size = len(self.parts[position].names)
-        return covariances[position][:size, :size]
+        """Of a series, it has the variance alone."""
+        sizes = {position: len(self.parts[position].names) for position in self.in_cov_re}
+        return block_diag(np.empty((0, 0)), *(covariances[position][:size, :size] for position, size in sizes.items()))
 
     def vcomp(self, covariances: Sequence[Floats]) -> Floats:
         return np.array([covariances[position][0, 0] for position in self.in_vcomp])

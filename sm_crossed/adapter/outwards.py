@@ -24,7 +24,7 @@ from ..support.errors import CrossedError
 from ..support.limits import require_memory
 from ..support.types import Floats, Indices
 from .layout import ParamsLayout
-from .private import prepare_for_likelihood, relabel
+from .private import prepare_stock
 
 
 def stock_groups(design: Design) -> Labels:
@@ -62,10 +62,7 @@ def given_components(design: Design, groups: Labels) -> VCSpec:
     """The components of `vc_formula` or `exog_vc`, with the columns and names that stock would have."""
     source = design.source
     rows = design.rows
-    found = {}
-    expressions = {text: variable.expression for text, variable in rows.variables.items()}
-    for name, text in source.vc_formula.items():
-        found[name] = coded_by_group(parse_terms(text), expressions, rows.fitted_table(), rows.scope, groups)
+    found = {name: coded_by_group(parse_terms(text), rows, groups) for name, text in source.vc_formula.items()}
     for name, component in source.components.items():
         owners = groups.levels.get_indexer(component.groups)
         matrix = component.matrix[np.flatnonzero(rows.fitted)][:, np.flatnonzero(owners >= 0)]
@@ -91,8 +88,7 @@ def to_stock(design: Design, reml: bool) -> MixedLM:
     exog_re = None if main is None else np.array(design.random_rows[main].values)
     exog = pd.DataFrame(design.fixed, design.index, recipe.names)
     model = MixedLM(endog, exog, np.asarray(groups.levels[groups.codes]), exog_re, components)
-    relabel(model, [] if main is None else ParamsLayout([recipe.random_terms[main]]).re_names)
-    prepare_for_likelihood(model, reml)
+    prepare_stock(model, [] if main is None else ParamsLayout([recipe.random_terms[main]]).re_names, reml)
     return model
 
 
@@ -219,9 +215,8 @@ def _nested(fit: Fitted, layout: ParamsLayout) -> Iterator[tuple[Hashable, Indic
         else:
             labels += [f"{part.component}[{column}]" for column in _column_names(fit, part)]
     by_group = Labels(np.concatenate(owners), groups.levels).rows_by_level()
-    stock = (
-        given_components(design, groups) if any(_may_have_gaps(fit, part) for part in fit.recipe.random_terms) else None
-    )
+    has_gaps = any(_may_have_gaps(fit, part) for part in fit.recipe.random_terms)
+    stock = given_components(design, groups) if has_gaps else None
     for number, (key, places) in enumerate(zip(groups.levels.tolist(), by_group, strict=True)):
         names = [labels[place] for place in places]
         if stock:

@@ -54,7 +54,8 @@ class ModelArrays:
     def formula(self) -> str:
         if self.origin != "formula":
             raise AttributeError("A model built from arrays has no formula.")
-        return _with_contrasts(self.recipe, self.recipe.patsy_formula(self.given_formula))
+        stock_text = self.given_formula if self.recipe.scope.patsy_meanings else None
+        return _with_contrasts(self.recipe, patsy_formula(self.recipe.formula, self.recipe.variables, stock_text))
 
     @property
     def endog(self) -> Floats | None:
@@ -166,13 +167,10 @@ def prepare_results(results: Any) -> None:
     results._cache, results._data_attr, results._data_in_cache = {}, [], []
 
 
-def relabel(model: MixedLM, re_names: list[str]) -> None:
+def prepare_stock(model: MixedLM, re_names: list[str], reml: bool) -> None:
+    """Label its parameters, and set the attributes that `loglike` and `score` read, which only its `fit` would."""
     data = model.data
     data.param_names, data.exog_re_names, data.exog_re_names_full = model._make_param_names(re_names)
-
-
-def prepare_for_likelihood(model: MixedLM, reml: bool) -> None:
-    """Stock's `loglike` and `score` read attributes that only its `fit` sets."""
     model.reml, model.cov_pen, model._freepat, model._cov_sing = reml, None, None, 0
 
 

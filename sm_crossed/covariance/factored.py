@@ -27,11 +27,6 @@ class Unstructured(Structure):
         return np.tril_indices(self.size)
 
     @cached_property
-    def _same_column(self) -> Mask:
-        columns = self._triangle[1]
-        return np.equal.outer(columns, columns)
-
-    @cached_property
     def _pairs(self) -> tuple[Indices, ...]:
         """The row and column of each correlation that is a parameter."""
         return np.tril_indices(self.size, -1)
@@ -61,7 +56,7 @@ class Unstructured(Structure):
         half = added[..., None] * present[:, :, None]
 
         def curvature(gradient: Floats) -> Floats:
-            return 2 * (added @ gradient @ added.mT) * self._same_column
+            return 2 * (added @ gradient @ added.mT) * np.equal.outer(columns, columns)
 
         return Chart(axes, sds, half + half.mT, curvature, np.sqrt(sds**2 + noise).take(rows, 1))
 
@@ -156,13 +151,8 @@ class Diagonal(Structure):
     def root(self, covariance: Floats) -> Floats:
         return np.sqrt(covariance)
 
-    @cached_property
-    def _basis(self) -> Floats:
-        """∂Σ/∂variance (variances × size × size)."""
-        return self.variance_of_column[:, None] * self.identity
-
     def linear_basis(self) -> Floats:
-        return self._basis
+        return self.variance_of_column[:, None] * self.identity
 
     def _with_variances(self, variances: Floats) -> Floats:
         return (variances @ self.variance_of_column)[:, None] * self.identity
@@ -175,7 +165,7 @@ class Diagonal(Structure):
         def curvature(gradient: Floats) -> Floats:
             return 2 * columns * gradient.diagonal(0, -2, -1)[:, None] @ columns.T
 
-        directions = 2 * sds[..., None, None] * self._basis
+        directions = 2 * sds[..., None, None] * columns[:, None] * self.identity
         return Chart(self.identity, sds @ columns, directions, curvature, np.sqrt(variances + noise))
 
     def move(self, covariance: Floats, step: Floats) -> Floats:

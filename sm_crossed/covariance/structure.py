@@ -181,13 +181,9 @@ class Structure(StructureKind, ABC):
     def identity(self) -> Floats:
         return np.eye(self.size)
 
-    @cached_property
-    def _averaging(self) -> Floats:
-        return self.variance_of_column.T / self.variance_of_column.sum(axis=1)
-
     def variances(self, matrix: Floats) -> Floats:
         """The mean of the diagonal over each variance's columns (batch × variances)."""
-        return matrix.diagonal(0, -2, -1) @ self._averaging
+        return matrix.diagonal(0, -2, -1) @ (self.variance_of_column.T / self.variance_of_column.sum(axis=1))
 
     def correlations(self, covariance: Floats) -> Floats:
         """Batch × correlations. Large variances count most, and zero ones leave a correlation of 0."""

@@ -128,11 +128,10 @@ class Design:
         """What `assemble` needs, beside the recipe, to give this design again."""
         codes = {}
         entries = {}
-        for name, predictor in self.recipe.predictors.items():
-            for term, rows in zip(predictor.terms[1:], self.predictors[name].random, strict=True):
-                codes[term.grouping.name] = rows.codes
-                if (own := rows.values if term.coding is None else rows.member_weights) is not None:
-                    entries[term.grouping.name] = own
+        for term, rows in zip(self.recipe.random_terms, self.random_rows, strict=True):
+            codes[term.grouping.name] = rows.codes
+            if (own := rows.values if term.coding is None else rows.member_weights) is not None:
+                entries[term.grouping.name] = own
         offsets = {name: rows.offset for name, rows in self.predictors.items()}
         response = (self.response, self.trials, self.weights)
         return Observations(*response, self.values, codes, entries, offsets, self.residual)
@@ -329,11 +328,7 @@ def selected_rows(source: Source, rows: FittedRows, chosen: Indices) -> tuple[So
     else:
         table = rows.table.take(places)
         fitted = np.ones(len(table), dtype=bool)
-        simulated = None if source.simulated is None else source.simulated[places]
-        components = {name: replace(old, matrix=old.matrix[places]) for name, old in source.components.items()}
-        source = replace(
-            source, table=table, subset=None, only=None, simulated=simulated, components=components, is_cut=True
-        )
+        source = replace(source.on_rows(table, places), is_cut=True)
     return source, FittedRows(table, rows.scope, rows.variables, found, fitted, rows.missing, rows.weightless)
 
 
@@ -341,15 +336,11 @@ def with_present_levels(
     recipe: Recipe, observed: Observations, new_codes: Mapping[str, Indices]
 ) -> tuple[Recipe, Observations]:
     """Each factor with only the levels that have rows. One that is named in `new_codes` has those as its levels."""
-    groupings = {}
+    groupings = {term.grouping.name: term.grouping for term in recipe.random_terms}
     codes = {}
-    predictors = {}
-    for predictor_name, predictor in recipe.predictors.items():
-        for term in predictor.terms[1:]:
-            if (name := term.grouping.name) not in groupings:
-                groupings[name], codes[name] = _renumbered(term.grouping, observed.codes[name], new_codes.get(name))
-        random = [replace(term, grouping=groupings[term.grouping.name]) for term in predictor.terms[1:]]
-        predictors[predictor_name] = replace(predictor, terms=(predictor.fixed, *random))
+    for name, grouping in groupings.items():
+        groupings[name], codes[name] = _renumbered(grouping, observed.codes[name], new_codes.get(name))
+    random = [replace(term, grouping=groupings[term.grouping.name]) for term in recipe.random_terms]
     residual = recipe.residual
     places = observed.residual
     if residual is not None and places is not None:
@@ -358,7 +349,7 @@ def with_present_levels(
         ids, id_codes = _renumbered(residual.ids, places.ids, new_codes.get(residual.ids.name))
         residual = replace(residual, ids=ids)
         places = replace(places, ids=id_codes)
-    return replace(recipe, predictors=predictors, residual=residual), replace(observed, codes=codes, residual=places)
+    return replace(recipe.with_mean(random=random), residual=residual), replace(observed, codes=codes, residual=places)
 
 
 def _renumbered(grouping: Grouping, codes: Indices, new_codes: Indices | None) -> tuple[Grouping, Indices]:

@@ -13,7 +13,6 @@ from ..formula import Formula, Term, variable_name
 from ..support.errors import CrossedError, DataError
 from ..support.types import Floats, Indices, record
 from .coding.columns import Coding, design_info
-from .expressions.patsy_text import patsy_formula
 from .expressions.reading import Scope
 from .expressions.variables import Variable
 from .rows import read_ends
@@ -266,10 +265,6 @@ class Recipe:
         assert grouping.membership is not None
         members, weights = read_members(grouping.membership, lambda text: self._on(text, table))
         return _among(grouping.name, members, grouping.labels), weights
-
-    def patsy_formula(self, given: str) -> str:
-        """The response and fixed part, spelled so that patsy reads the same columns."""
-        return patsy_formula(self.formula, self.variables, given if self.scope.patsy_meanings else None)
 
     @cached_property
     def design_info(self) -> patsy.DesignInfo:

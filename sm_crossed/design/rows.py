@@ -278,7 +278,5 @@ def read_ends(name: str, found: Any) -> tuple[Floats, Floats]:
 def note_missing_ends(name: str, ends: Floats) -> None:
     """R's `Surv` takes a missing end as open. Dropping just the censored rows would bias every estimate."""
     if count := np.count_nonzero(np.isnan(ends).sum(axis=1) == 1):
-        text = (
-            f"{count:,} rows were dropped, since one end of {name} is missing. For an open end, give np.inf or -np.inf."
-        )
-        warn(text, DataWarning)
+        cause = f"{count:,} rows were dropped, since one end of {name} is missing."
+        warn(f"{cause} For an open end, give np.inf or -np.inf.", DataWarning)

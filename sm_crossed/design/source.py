@@ -89,6 +89,12 @@ class Source:
     def group_name(self) -> str:
         return "Group" if self.groups in (None, SUPPLIED["groups"]) else str(self.groups)
 
+    def on_rows(self, table: Table, places: Indices) -> "Source":
+        """With a `table` of just the rows at these `places` among those that any `subset` kept."""
+        simulated = None if self.simulated is None else self.simulated[places]
+        components = {name: replace(old, matrix=old.matrix[places]) for name, old in self.components.items()}
+        return replace(self, table=table, subset=None, only=None, simulated=simulated, components=components)
+
     def with_data(self, data: Any) -> "Source":
         table = read_table(data)
         if self.components:

@@ -252,14 +252,12 @@ class _Parser:
     def smooth(self, start: int, stop: int) -> Sum | None:
         ends = [start + 1, *self.find((",",), start + 2, stop - 1), stop - 1]
         call = read_smooth(self.tokens[start].text, [self.tokens[first + 1 : last] for first, last in pairwise(ends)])
-        if (
-            call
-            and call.function == "s"
-            and len(call.needs) == 1
-            and call.options in ((("bs", "'re'"),), (("bs", '"re"'),))
-        ):
+        if call is None:
+            return None
+        is_random_effect = call.options in ((("bs", "'re'"),), (("bs", '"re"'),))
+        if is_random_effect and call.function == "s" and len(call.needs) == 1:
             return Sum(random=(BarTerm((INTERCEPT,), call.variables),))
-        return Sum(smooths=(call,)) if call else None
+        return Sum(smooths=(call,))
 
     def check_variable(self, start: int, stop: int) -> None:
         """A variable is a name, with any calls, subscripts and attributes after it."""

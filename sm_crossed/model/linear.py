@@ -243,7 +243,6 @@ class CrossedLM(StockModel):
         if like:
             if groups is not like.groups or exog_re is not None or exog_vc is not None:
                 raise CrossedError("A clone keeps its model's random effects. For others, build a new model.")
-            _refuse_resampled_rows(like, endog, exog)
             source = inwards.source_like(like._rows, endog, exog)
         else:
             source = inwards.source_of_arrays(endog, exog, groups, exog_re, exog_vc, missing)
@@ -416,18 +415,6 @@ class CrossedLM(StockModel):
         if not self._rows.source.is_plain_linear:
             raise CrossedError("statsmodels' MixedLM has no residual structures, and estimates one residual variance.")
         return outwards.to_stock(self._rows, self.reml)
-
-
-def _refuse_resampled_rows(like: CrossedLM, endog: Any, exog: Any) -> None:
-    """`Mediation`'s bootstrap moves the rows, and leaves their groups where they were."""
-    if np.shape(exog) != like.exog.shape or np.array_equal(exog, like.exog) or np.array_equal(endog, like.endog):
-        return
-    known = set(map(tuple, np.column_stack([like.endog, like.exog])))
-    if known.issuperset(map(tuple, np.column_stack([endog, exog]))):
-        raise NotImplementedError(
-            "These are the model's own rows, moved away from their groups. Resampling rows is wrong for grouped data. "
-            "Use Mediation's method='parametric', or parametric_bootstrap()."
-        )
 
 
 class _Recoded(CrossedLM):

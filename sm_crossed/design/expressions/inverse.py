@@ -17,11 +17,10 @@ from .variables import Variable
 
 @record
 class InverseStep:
-    """The inverse of one operation, and its derivative. `log_base_factor` is ln(base), for a logarithm."""
+    """The inverse of one operation, and its derivative."""
 
     undo: Callable[[Floats], Floats]
     slope: Callable[[Floats], Floats]
-    log_base_factor: float | None = None
 
 
 @record
@@ -44,18 +43,13 @@ class Inverse:
             values = step.undo(values)
         return slope
 
-    @property
-    def log_base_factor(self) -> float | None:
-        """For a logarithm, c such that a difference d is a ratio of exp(c × d) in what the logarithm is taken of."""
-        return self.steps[0].log_base_factor
-
 
 def _linear(times: float, plus: float) -> InverseStep:
     return InverseStep(lambda v: v * times + plus, lambda v: np.full(np.shape(v), times))
 
 
 def _exponential(log_base: float) -> InverseStep:
-    return InverseStep(lambda v: np.exp(log_base * v), lambda v: log_base * np.exp(log_base * v), log_base)
+    return InverseStep(lambda v: np.exp(log_base * v), lambda v: log_base * np.exp(log_base * v))
 
 
 def _logarithm(log_base: float) -> InverseStep:

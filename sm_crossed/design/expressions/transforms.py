@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.interpolate import BSpline
 
 from ...support import limits
 from ...support.errors import DataWarning, warn
@@ -235,8 +236,6 @@ def _inner_knots(values: Floats, lower: float, upper: float, knots: Any, df: Any
 
 
 def _b_splines(knots: Floats, degree: int, values: Floats, derivative: int = 0) -> Floats:
-    from scipy.interpolate import BSpline  # Slow to import, and few models need it.
-
     return BSpline(knots, np.eye(len(knots) - degree - 1), degree)(values, nu=derivative)
 
 

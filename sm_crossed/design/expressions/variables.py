@@ -4,6 +4,7 @@ import ast
 import re
 from copy import deepcopy
 from dataclasses import field, replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -112,7 +113,7 @@ class Variable:
         """Whether some rows get by themselves the `values` that they have in the `table`. None if it refuses them."""
         columns = {name: table[name][rows] for name in self.expression.columns}
         try:
-            return are_same(values[rows], self.among(Table(pd.DataFrame(index=range(len(rows))), columns), scope))
+            return are_same(values[rows], self.among(Table.of(range(len(rows)), columns), scope))
         except CrossedError:
             return None
 
@@ -190,12 +191,7 @@ def _evaluate(
     With statsmodels' meanings all code does, unless it `keeps_gaps`.
     """
     expression = variable.expression
-
-    def attempt(rows: Mask | None) -> tuple[Any, Evaluation]:
-        if learning:
-            variable.state.clear()
-        return _evaluate_on(variable, table, scope, rows, learning)
-
+    attempt = partial(_evaluate_on, variable, table, scope, learning)
     complete = np.ones(len(table), dtype=bool) if allowed is None else allowed.copy()
     offered = complete.sum()
     for column in expression.columns:
@@ -222,9 +218,11 @@ def _evaluate(
 
 
 def _evaluate_on(
-    variable: Variable, table: Table, scope: Scope, rows: Mask | None, learning: bool
+    variable: Variable, table: Table, scope: Scope, learning: bool, rows: Mask | None
 ) -> tuple[Any, Evaluation]:
     """The other rows of the table are missing."""
+    if learning:
+        variable.state.clear()
     expression = variable.expression
     count = len(table) if rows is None else int(rows.sum())
     columns = {name: table[name] if count == len(table) else table[name][rows] for name in expression.columns}

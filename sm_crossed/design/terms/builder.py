@@ -145,9 +145,7 @@ def component_requests(source: Source, formulas: Mapping[str, Sequence[Term]], r
         outer = (groups_text,) * (len(groups.levels) > 1)
         by_group = any(components.differs_by_group(rows.variables[text]) for text in values)
         if (by_group and outer) or not components.has_plain_contrasts(terms, values):
-            expressions = {text: rows.variables[text].expression for text in values}
-            coded = components.coded_by_group(terms, expressions, rows.fitted_table(), rows.scope, groups)
-            yield name, components.from_blocks(name, *coded, groups)
+            yield name, components.from_blocks(name, *components.coded_by_group(terms, rows, groups), groups)
         elif term := components.as_random_term(terms, values, outer):
             group = tuple(dict.fromkeys(grouped_column(text, rows) for text in term.group))
             yield Request(replace(term, group=group), "vc", name, source.group_name if group == outer else name)

@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ...formula import INTERCEPT, BarTerm, Term, variable_name
+from ...formula import INTERCEPT, BarTerm, Term, variable_name, variables_of
 from ...support.errors import DataError
 from ...support.types import Floats, Indices
 from ..coding.columns import SubtermPlan, choose_coding, lay_out
-from ..expressions.reading import Expression, Scope
+from ..expressions.reading import Expression
 from ..expressions.variables import Variable, learn
+from ..rows import FittedRows
 from ..source import Component
 from ..tables.table import Table
 from ..tables.values import Labels, Values, as_predictor, check_finite, combine, factors_among
@@ -143,22 +144,20 @@ def differs_by_group(variable: Variable) -> bool:
     return bool(variable.state or not variable.row_wise) and not _names_levels(variable.expression)
 
 
-def coded_by_group(
-    terms: Sequence[Term], expressions: Mapping[str, Expression], table: Table, scope: Scope, groups: Labels
-) -> tuple[list[Floats], list[list[str]]]:
+def coded_by_group(terms: Sequence[Term], rows: FittedRows, groups: Labels) -> tuple[list[Floats], list[list[str]]]:
     """Each group's matrix and column names, from evaluating the formula on that group alone, as statsmodels does."""
-    used = {name: expressions[name] for term in terms for name in term}
-    overall = {name: learn(used[name], table, scope, None)[1] for name in used if _names_levels(used[name])}
+    table = rows.fitted_table()
+    used = {name: rows.variables[name].expression for name in variables_of(terms)}
+    overall = {name: learn(used[name], table, rows.scope, None)[1] for name in used if _names_levels(used[name])}
     blocks = []
     names = []
-    for rows in groups.rows_by_level():
-        columns = {column: table[column][rows] for expression in used.values() for column in expression.columns}
-        own = Table(pd.DataFrame(index=rows), columns)
+    for places in groups.rows_by_level():
+        own = Table.of(places, {column: table[column][places] for one in used.values() for column in one.columns})
         values = {}
         for name, expression in used.items():
-            found = overall[name][rows] if name in overall else learn(expression, own, scope, None)[1]
+            found = overall[name][places] if name in overall else learn(expression, own, rows.scope, None)[1]
             values[name] = as_predictor(name, found)
         coding = choose_coding(terms, values)
-        blocks.append(coding.matrix(values, len(rows)))
+        blocks.append(coding.matrix(values, len(places)))
         names.append(list(coding.names))
     return blocks, names

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, reduce
 from math import comb
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -203,14 +203,6 @@ def curves_factor(call: SmoothCall, options: Mapping[str, Floats], rows: FittedR
     return next((name for name in call.variables if _is_factor(name, rows)), call.variables[-1])
 
 
-class _Spectrum(NamedTuple):
-    """A `margin`'s columns times `axes` have a diagonal penalty, `penalties`. The unpenalised ones come first."""
-
-    margin: bases.Margin
-    axes: Floats
-    penalties: Floats
-
-
 @record
 class Smooth:
     """A `call` with its evaluated `options`, and the variable whose levels each have a curve, if any."""
@@ -323,8 +315,11 @@ class Smooth:
             raise FormulaError(f"In {self.call}, period needs a start and an end for each cycle, as in c(0, 12).")
         return ends.reshape(-1, 2)[is_cyclic[:place].sum()]
 
-    def _spectrum(self, points: Floats, counts: Floats, place: int, count: int) -> _Spectrum:
-        """Of the margin at one `place` of `count`. `counts` are the shares of the rows that are at its `points`."""
+    def _spectrum(self, points: Floats, counts: Floats, place: int, count: int) -> tuple[bases.Margin, Floats, Floats]:
+        """The margin at one `place` of `count`, axes in which its penalty is diagonal, and that diagonal, zeros first.
+
+        `counts` are the shares of the rows that are at its `points`.
+        """
         is_product = self.call.function != "s"
         name = self._option("bs", place, count) or ("cr" if is_product else "tp")
         margin, root, order = self._margin(points, "tp" if name == "fs" else name, place, count)
@@ -346,7 +341,7 @@ class Smooth:
         rotation, triangle = np.linalg.qr(np.linalg.lstsq(columns @ axes[:, :free], trends)[0])
         axes[:, :free] = axes[:, :free] @ rotation * np.sign(triangle.diagonal())
         penalties[:free] = 0
-        return _Spectrum(margin, axes, penalties / penalties[free])
+        return margin, axes, penalties / penalties[free]
 
     def _margin(self, points: Floats, name: str, place: int, count: int) -> tuple[bases.Margin, Floats, int]:
         """A basis, a root of its penalty, and the degree of the lowest polynomial that this penalises."""

@@ -218,7 +218,7 @@ def _source(saved: Record) -> Source:
         matrix = sparse.csr_array(component["entries"], (len(index), len(names)))
         components[name] = Component(matrix, _index(component["groups"]), names)
     return Source(
-        table=Table(pd.DataFrame(index=index), columns),
+        table=Table.of(index, columns),
         subset=np.arange(len(index)) if saved["is_subset"] else None,
         is_cut=saved["is_subset"],
         outside=_names(saved["names"]),

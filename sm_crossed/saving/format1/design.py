@@ -275,23 +275,19 @@ def double_bar_causes(recipe: Recipe) -> Iterator[str]:
 def design_causes(design: Design, todays: Design) -> Iterator[str]:
     """For variables whose values have not changed."""
     recipe = design.recipe
-    if not _are_equal(design.fixed, todays.fixed):
+    if not are_same(design.fixed, todays.fixed):
         yield from list(coding_causes(recipe, recipe.fixed)) or ["The fixed effects are now coded otherwise."]
     triples = zip(recipe.random_terms, design.random_rows, todays.random_rows, strict=True)
     for part, rows, todays_rows in triples:
         # Today's term may end in columns of zeros, for times that it can forecast.
         within, ahead = np.hsplit(todays_rows.values, [rows.values.shape[1]])
-        if _are_equal(rows.values, within) and not ahead.any():
+        if are_same(rows.values, within) and not ahead.any():
             continue
         found = [*double_bar_causes(recipe.with_mean(random=(part,)))]
         found += coding_causes(recipe, part.coding) if part.coding else []
         if part.structure == "ar1" or (part.term and part.term.structure == "ar1"):
             found = found or [f"{part} gave no place in time to a level that has no rows."]
         yield from found or [f"The columns of {part} are now coded otherwise."]
-
-
-def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
-    return first.shape == second.shape and are_same(first, second)
 
 
 def causes_without_rows(recipe: Recipe, estimates: Estimates | None) -> Iterator[str]:
@@ -323,7 +319,7 @@ def _differs_on_made_up_rows(earlier: EarlierVariable, scope: Scope, has_gaps: b
         columns = {name: draw(0, 9, 60) for name in earlier.expression.columns}
         if has_gaps:
             columns = {name: np.where(generator.random(60) < 0.15, np.nan, x) for name, x in columns.items()}
-        table = Table(pd.DataFrame(index=pd.RangeIndex(60)), columns)
+        table = Table.of(range(60), columns)
         try:
             with collected_notes():
                 values = learn(earlier, table, scope, None)[1]
