@@ -157,16 +157,12 @@ def by_cholesky(effects, solver, root_weights, linked, check):
 
 
 def other_routes(design):
-    """Each is a way to fit the design. With one factor of independent levels there is only one route."""
+    """Each is a router and the fit's options. With one factor of independent levels there is only one route."""
     if "," not in design.layout and design.kind not in ("pedigree", "smooth"):
         return {}
-
-    def forced(route):
-        with patch("sm_crossed.fit.effects.routed_pattern", route):
-            design.fit()
-
-    found = {"stages": partial(forced, by_stages), "cholesky": partial(forced, by_cholesky)}
-    return found if design.kind in RESIDUAL_KINDS else {"probes": partial(design.fit, solver="iterative"), **found}
+    found = {"stages": (by_stages, {}), "cholesky": (by_cholesky, {})}
+    probes = routes.routed_pattern, {"solver": "iterative"}
+    return found if design.kind in RESIDUAL_KINDS else {"probes": probes, **found}
 
 
 def timed(action, patience, cpu):
@@ -272,8 +268,11 @@ def main():
         design = random_design(options.seed, number, options.rows)
         default = timed(design.fit, options.patience, options.cpu)
         best, winner = default, ""
-        for name, route in other_routes(design).items() if default > FLOOR else ():
-            if (seconds := timed(route, min(best, options.patience), options.cpu)) < best:
+        for name, (router, forced) in other_routes(design).items() if default > FLOOR else ():
+            # Outside the timer, whose exception could keep the patch from being undone.
+            with patch("sm_crossed.fit.effects.routed_pattern", router):
+                seconds = timed(partial(design.fit, **forced), min(best, options.patience), options.cpu)
+            if seconds < best:
                 best, winner = seconds, f"{name}, {seconds:.3f}"
         # A design that no route finishes is a failure too.
         ratios.append(max(default, FLOOR) / max(best, FLOOR) if np.isfinite(default) else np.inf)
