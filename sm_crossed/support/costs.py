@@ -104,7 +104,7 @@ EXPLICIT_PAIRS_PER_ENTRY = 8
 SPARSE_SHARE = 0.15
 # Up to this many entries, a matrix has a table of their places in its Cholesky factor.
 MOST_TABULATED_PLACES = 1e7
-MOST_FOR_SUPERLU = 3000  # Effects, in a graph that SuperLU orders within a second.
+MOST_FOR_SUPERLU = 1000  # Effects, in a graph that SuperLU orders quickly however dense it is.
 QUICKLY_PLANNED = 5000  # Effects, in a Cholesky factor that is planned before any probe has been tried.
 LEAST_PIECE = 512  # Effects, in a piece of a large front.
 
