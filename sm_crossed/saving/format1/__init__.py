@@ -23,7 +23,8 @@ from ...fit.kind import Options
 from ...kinds.linear.fit import LinearFit, fit_linear, restore_linear
 from ...support import errors
 from ...support.errors import CrossedError, Note, collected_notes
-from ..evaluator1 import earlier_variable, is_read_alike, plain
+from ..evaluator1 import earlier_variable
+from ..evaluator1.functions import is_read_alike, plain
 from ..fields import for_new_rows, with_estimates
 from ..format2 import unseen_row_causes
 from ..names import find

@@ -27,7 +27,8 @@ from ...fit.estimates import Estimates
 from ...formula import INTERCEPT, Term, quote, variable_name, variables_of
 from ...support.errors import CrossedError, collected_notes
 from ...support.types import Mask
-from ..evaluator1 import EarlierVariable, earlier_variable, is_read_alike, learn, probed_rows
+from ..evaluator1 import EarlierVariable, earlier_variable, learn, probed_rows
+from ..evaluator1.functions import is_read_alike
 
 
 def earlier_design(source: Source) -> Design:
