@@ -67,16 +67,11 @@ class SmoothColumns(Subterm):
         by = values[self.by] if self.by else np.ones((1, 1))
         return np.where(by.codes < 0, np.nan, by.codes == self.level)[:, None] if isinstance(by, Labels) else by
 
-    def on(self, values: Mapping[str, Values]) -> Floats:
-        """The columns (rows × width)."""
-        points, places = distinct_points(self.points(values))
-        columns = self.at(np.where(np.isfinite(points), points, np.nan)).take(places, axis=0)
-        if self.by:
-            columns *= self.multipliers(values)
-        return columns
-
     def fill(self, target: Floats, values: Mapping[str, Values]) -> None:
-        target[...] = self.on(values).T
+        points, places = distinct_points(self.points(values))
+        target[...] = self.at(np.where(np.isfinite(points), points, np.nan)).T.take(places, axis=1)
+        if self.by:
+            target *= self.multipliers(values).T
 
 
 def distinct_points(points: Floats) -> tuple[Floats, Indices]:
@@ -131,9 +126,6 @@ class SmoothTerm(GroupedTerm):
         if len(self.block.margins) > 1:
             return TensorPenalty(len(self.names), True, None, self.penalties)
         return Penalty(len(self.names), False, self.variance_names)
-
-    def columns(self, values: Mapping[str, Values], rows: int) -> Floats:
-        return self.block.on(values)
 
     def on_rows(self, observed: Observations, root_weights: Floats | None, predictor: str) -> tuple[Any, TermRows]:
         codes = observed.codes[self.grouping.name]
