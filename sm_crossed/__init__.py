@@ -10,9 +10,8 @@ from .families import Family
 from .model.generalised import CrossedGLM
 from .model.linear import CrossedLM, from_statsmodels
 from .report.lmlist import lmlist
-from .results.comparison import anova, compare, table
 from .results.fits import CrossedGLMResults, CrossedLMResults
-from .results.pooled import pool
+from .results.several import anova, compare, pool, table
 from .support.errors import (
     ConvergenceWarning,
     CrossedError,

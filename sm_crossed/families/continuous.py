@@ -212,7 +212,7 @@ class Beta(Dispersed):
         (log_precision,) = others
         log_mean, log_complement = self.link.logs(eta)
         first = _side(log_mean, log_precision, rows.log_values)
-        second = _side(log_complement, log_precision, rows.log_complements)
+        second = _side(log_complement, log_precision, np.log1p(-rows.values))
         return first + second + (log_precision * 0.5 + log_precision.through(exp).through(stirling_error))
 
     def moment_estimate(self, rows: Outcomes, mean: Floats) -> float:
@@ -269,7 +269,8 @@ class OrderedBeta(Shaped, Beta):
         # As an ordinal response's three categories. Each factor's sign says which side of its cutpoint the row is on.
         past_lower = ((eta - lower) * np.where(is_zero, 1.0, -1.0)).through(softplus) * ~is_one
         past_upper = ((eta - upper) * np.where(is_one, -1.0, 1.0)).through(softplus) * ~is_zero
-        between = super().jet(rows.interior, eta, [log_precision]) + (lower - upper).through(log_one_minus_exp)
+        interior = rows.with_values(np.where(is_zero | is_one, 0.5, rows.values))
+        between = super().jet(interior, eta, [log_precision]) + (lower - upper).through(log_one_minus_exp)
         return where(is_zero | is_one, 0.0, between) - past_lower - past_upper
 
     def zero_probability(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats:

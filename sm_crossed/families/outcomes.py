@@ -179,10 +179,6 @@ class Outcomes:
         return np.log(self.values)
 
     @cached_property
-    def log_complements(self) -> Floats:
-        return np.log1p(-self.values)
-
-    @cached_property
     def categories(self) -> Indices:
         return self.values.astype(np.intp)
 
@@ -190,11 +186,6 @@ class Outcomes:
     def at_zero(self) -> "Outcomes":
         """With no weights, and every value zero."""
         return replace(self, values=np.zeros(len(self)), weights=None)
-
-    @cached_property
-    def interior(self) -> "Outcomes":
-        """With ½ for each zero or one."""
-        return self.with_values(np.where(self.values == 1, 0.5, self.without_zeros.values))
 
     @cached_property
     def without_zeros(self) -> "Outcomes":

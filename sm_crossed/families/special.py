@@ -157,7 +157,7 @@ def _stirling_error_of_small(x: Floats, order: int) -> Floats:
 
 def _formula_slope(x: Floats, n: int) -> Floats:
     """The nth derivative of Stirling's formula, from the second on, over (−1)ⁿ (n − 2)!."""
-    return (x + 0.5 * (n - 1)) / _whole_power(x, n)
+    return (x + 0.5 * (n - 1)) / x**n
 
 
 def _stirling_series(x: Floats, order: int) -> Floats:
@@ -172,11 +172,6 @@ def _stirling_series(x: Floats, order: int) -> Floats:
     for n in range(1, order + 1):
         result[n:] *= inverse
     return result
-
-
-def _whole_power(x: Floats, n: int) -> Floats:
-    """Several times as fast as `x ** n`."""
-    return x if n == 1 else x * _whole_power(x, n - 1)
 
 
 def log_beta_kernel(first: Jet, second: Jet, logit: Jet) -> Jet:

@@ -26,7 +26,7 @@ from ..support.errors import CrossedError, DataError, DataWarning, collected_not
 from ..support.types import Floats, Indices, Mask, record
 from .prediction.given import cases_read, unseen_codes
 from .prediction.values import MISSING, NEW
-from .resampling.bootstrap import in_parallel
+from .resampling import in_parallel
 
 MOST_ATTEMPTS = 30
 

@@ -18,7 +18,7 @@ from ..support.display import noted, progress
 from ..support.errors import ConvergenceWarning, CrossedError, warn
 from ..support.types import Floats, Indices, Mask, record
 from .coefficients import check_alpha, coefficient_table
-from .resampling.bootstrap import Bootstrap
+from .resampling import Bootstrap
 from .tests.ratios import notes_on_few_levels
 
 TOO_NARROW = "profile intervals may be too narrow. Use coef_table(), or confint('bootstrap')"

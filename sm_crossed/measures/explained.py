@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import special, stats
 
 from ..design.assembly import check_comparable
 from ..design.tables.values import examples
@@ -16,10 +16,6 @@ from ..fit.fitted import Fitted, relied_on
 from ..formula import INTERCEPT, variable_name
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices
-
-
-def harmonic_mean(values: Floats) -> float:
-    return float(1 / np.mean(1 / values))
 
 
 def explained_at_level(scale: float, variance: float, null_scale: float, null_variance: float, n: float = 1) -> float:
@@ -92,7 +88,7 @@ def snijders_bosker(fit: Fitted, null: Fitted | None, grouping: Grouping | None,
         if name not in codes:
             raise CrossedError(f"A row has several levels of {name!r}, so there are no groups with means.")
         null_name = _matching(fit, name, null)
-        size = harmonic_mean(np.bincount(codes[name])) if n is None else n
+        size = stats.hmean(np.bincount(codes[name])) if n is None else n
         blur = _mean_variance(fit, name)
         null_blur = _mean_variance(null, null_name)
         rows[name] = {
@@ -136,7 +132,7 @@ def _mean_variance(fit: Fitted, name: str) -> float:
         inner = codes.get(part.grouping.name)
         if inner is not None and (parents := enclosing(inner, inner.max() + 1, codes[name])) is not None:
             means = pd.DataFrame(loadings[position]).groupby(inner).mean()  # levels × columns
-            total += (means**2).sum(axis=1).mean() / harmonic_mean(np.bincount(parents))
+            total += (means**2).sum(axis=1).mean() / stats.hmean(np.bincount(parents))
     return total
 
 

@@ -14,18 +14,10 @@ from statsmodels.genmod.generalized_linear_model import GLM
 from statsmodels.regression.linear_model import OLS, WLS
 
 from ..covariance import ReducedRank
+from ..design import editing
 from ..design.build import build_quietly
 from ..design.coding.columns import Effect
-from ..design.editing import (
-    Placed,
-    Written,
-    as_written,
-    correlated,
-    source_with,
-    text_with,
-    with_effects,
-    without_correlations,
-)
+from ..design.editing import Placed, Written
 from ..design.tables.values import examples
 from ..design.terms.predictors import GroupedTerm
 from ..fit.fitted import SINGULAR_TOLERANCE, Fitted
@@ -117,12 +109,12 @@ def next_simpler(fit: Fitted, tolerance: float) -> tuple[list[list[Written]], st
     """What takes the place of each of a singular fit's random terms in the next model, and what has changed."""
     recipe = fit.recipe
     are_zero = [eigenvalues < tolerance**2 for eigenvalues in fit.estimates.eigenvalues]
-    terms = [[as_written(part, recipe)] for part in recipe.random_terms]
+    terms = [[editing.as_written(part, recipe)] for part in recipe.random_terms]
 
     groups = []
     for place, part in enumerate(recipe.random_terms):
         if part.covariance_structure.is_correlated and are_zero[place].any():
-            terms[place] = [without_correlations(part, recipe)]
+            terms[place] = [editing.without_correlations(part, recipe)]
             groups.append(part.grouping.name)
     if groups:
         return terms, f"drop the correlations by {' and '.join(dict.fromkeys(groups))}"
@@ -133,7 +125,9 @@ def next_simpler(fit: Fitted, tolerance: float) -> tuple[list[list[Written]], st
     for place, part in enumerate(recipe.random_terms):
         dropped = [effect for effect in vanished[place] if part.homogeneous or len(effect.owner) == highest]
         if dropped:
-            terms[place] = with_effects(part, recipe, [effect for effect in part.effects if effect not in dropped])
+            terms[place] = editing.with_effects(
+                part, recipe, [effect for effect in part.effects if effect not in dropped]
+            )
             names += [f"{effect.name} by {part.grouping.name}" for effect in dropped]
     return terms, f"drop {', '.join(names)}"
 
@@ -150,7 +144,7 @@ def singularity(fit: Fitted, tolerance: float) -> Singularity:
     if len(terms):
         replacements, _ = next_simpler(fit, tolerance)
         pairs = zip(replacements, fit.recipe.random_terms, strict=True)
-        suggestion = text_with(fit.recipe, [(term, part.predictor) for own, part in pairs for term in own])
+        suggestion = editing.text_with(fit.recipe, [(term, part.predictor) for own, part in pairs for term in own])
     return Singularity(terms, principal_components(fit), suggestion)
 
 
@@ -238,7 +232,7 @@ def _plain_model(fit: Fitted) -> OLS | WLS | GLM | None:
 
 
 def simplification_steps(fit: Fitted, tolerance: float, alpha: float) -> list[SimplerModel]:
-    terms = [Descendant(as_written(part, fit.recipe), part) for part in fit.recipe.random_terms]
+    terms = [Descendant(editing.as_written(part, fit.recipe), part) for part in fit.recipe.random_terms]
     last = SimplerModel("start", terms, fit)
     steps = [last]
     while last.fit is not None and last.fit.is_singular(tolerance):
@@ -258,7 +252,7 @@ def _step(original: Fitted, change: str, terms: Sequence[Descendant]) -> Simpler
     bars = {(item.origin.predictor, item.term.identity): item for item in terms if not isinstance(item.term, str)}
     ordered = [*bars.values(), *(item for item in terms if isinstance(item.term, str))]
     ordered.sort(key=lambda item: list(original.recipe.predictors).index(item.origin.predictor))
-    source = source_with(original.design, [item.placed for item in ordered])
+    source = editing.source_with(original.design, [item.placed for item in ordered])
     # Only a model for normal residuals can be fitted without random terms.
     has_residual_model = original.response_model.is_normal and not source.is_plain_linear
     if not (ordered or has_residual_model):
@@ -283,8 +277,8 @@ def _restorations(
 
     def with_groups(groups: list[list[Effect]]) -> SimplerModel:
         """The effects in each group are correlated. The first group is the newest."""
-        terms: list[Written] = [correlated(part, recipe, group, origin) for group in groups if len(group) > 1]
-        terms += with_effects(part, recipe, [effect for effect in part.effects if [effect] in groups])
+        terms: list[Written] = [editing.correlated(part, recipe, group, origin) for group in groups if len(group) > 1]
+        terms += editing.with_effects(part, recipe, [effect for effect in part.effects if [effect] in groups])
         change = f"correlate {', '.join(effect.name for effect in groups[0])} by {part.grouping.name}"
         return _step(original, change, [*before, *(Descendant(term, origin) for term in terms), *after])
 
@@ -325,5 +319,5 @@ def step_table(original: Fitted, steps: Sequence[SimplerModel], tolerance: float
     table = ratio_table(models, [None, *models[:-1]], index, original.estimates.sample_size)
     table.insert(0, "change", [step.change for step in steps])
     table["singular"] = [bool(step.fit and step.fit.is_singular(tolerance)) for step in steps]
-    table["formula"] = [text_with(original.recipe, [item.placed for item in step.terms]) for step in steps]
+    table["formula"] = [editing.text_with(original.recipe, [item.placed for item in step.terms]) for step in steps]
     return table

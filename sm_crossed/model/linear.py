@@ -24,7 +24,7 @@ from ..fit.prior import check_prior
 from ..fit.response import IndependentNormal
 from ..fit.robust import robust_options
 from ..formula import quote
-from ..inference.resampling.bootstrap import seeds_for
+from ..inference.resampling import seeds_for
 from ..kinds import kind_of
 from ..kinds.linear.fit import check_kenward_roger
 from ..kinds.linear.likelihood import Likelihood

@@ -16,33 +16,12 @@ from ..design.terms.groupings import Grouping
 from ..design.terms.predictors import MEAN
 from ..fit.fitted import Fitted
 from ..inference.means.grid import fitted_column
-from ..measures.effects import (
-    coefficient_errors,
-    conditional_variances,
-    correlations,
-    fixed_counterparts,
-    has_variance,
-    parts_of,
-)
+from ..measures import effects
+from ..measures.effects import parts_of
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices
-from .figures import (
-    BLUE,
-    GREY,
-    MANY_MARKS,
-    ORANGE,
-    Figure,
-    abscissa,
-    colours_for,
-    finish,
-    guides,
-    literal,
-    new_axes,
-    new_figure,
-    plot_panels,
-    points,
-    shortened,
-)
+from . import figures
+from .figures import BLUE, GREY, MANY_MARKS, ORANGE, Figure, finish, guides, new_axes, points, shortened
 from .lmlist import by_group
 
 MOST_LABELS = 60
@@ -61,8 +40,8 @@ def _effects(fit: Fitted, grouping: Grouping) -> Effects:
     parts = list(parts_of(fit, grouping))
     names = [name for _, part in parts for name in part.names]
     # A variance of zero can leave modes of rounding error, which a plot would magnify.
-    modes = np.hstack([fit.modes[place] * has_variance(fit, place) for place, _ in parts])
-    return Effects(names, modes, fixed_counterparts(fit, names) @ fit.fixed_effects)
+    modes = np.hstack([fit.modes[place] * effects.has_variance(fit, place) for place, _ in parts])
+    return Effects(names, modes, effects.fixed_counterparts(fit, names) @ fit.fixed_effects)
 
 
 def _columns(fit: Fitted, grouping: Grouping) -> Floats:
@@ -92,7 +71,7 @@ def plot_effects(fit: Fitted, groupings: Sequence[Grouping], add_fixed: bool, al
         return figure
     rows = [ceil(width / columns) for width in widths]
     heights = np.repeat([0.9 + 0.125 * len(g) if len(g) <= MOST_LABELS else 3.2 for g in groupings], rows)
-    figure = new_figure(1.2 + 2.6 * columns, heights.sum())
+    figure = figures.new_figure(1.2 + 2.6 * columns, heights.sum())
     grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
     for number, grouping in enumerate(groupings):
         first = sum(rows[:number]) * columns
@@ -105,9 +84,9 @@ def _caterpillars(panels: Sequence[Any], fit: Fitted, grouping: Grouping, add_fi
     names, modes, fixed = _effects(fit, grouping)
     positions = [position for position, _ in parts_of(fit, grouping)]
     if add_fixed:
-        errors = np.hstack([coefficient_errors(fit, position) for position in positions])
+        errors = np.hstack([effects.coefficient_errors(fit, position) for position in positions])
     else:
-        errors = np.hstack([np.sqrt(conditional_variances(fit, position)) for position in positions])
+        errors = np.hstack([np.sqrt(effects.conditional_variances(fit, position)) for position in positions])
     labelled = len(grouping) <= MOST_LABELS
     places = _thinned(len(grouping))
     lines = {"color": BLUE, "linewidth": 1.0} if labelled else {"color": "#9CC7E0", "linewidth": 0.4}
@@ -150,7 +129,7 @@ def plot_lines(fit: Fitted, grouping: Grouping, x: str | None, levels: Any, ax: 
     else:
         lines["fixed effects"] = fit.population_mean
     labels = grouping.labels[present].rename(grouping.name)
-    return plot_panels(fit.design, codes, labels, lines, x, levels, ax, slopes, fit.link)
+    return figures.plot_panels(fit.design, codes, labels, lines, x, levels, ax, slopes, fit.link)
 
 
 def _pair_axes(count: int, ax: Any) -> tuple[Figure, list[Any]]:
@@ -222,7 +201,7 @@ def plot_correlation(fit: Fitted, grouping: Grouping, ax: Any) -> Figure:
     titles = {}
     start = 0
     for position, part in parts_of(fit, grouping):
-        matrix = correlations(fit.covariances[position])
+        matrix = effects.correlations(fit.covariances[position])
         if STRUCTURES[part.structure].is_correlated:
             for row, column in combinations(range(len(matrix)), 2):
                 titles[start + row, start + column] = f"estimated correlation {matrix[row, column]:.2f}"
@@ -242,15 +221,15 @@ def plot_diagnostics(fit: Fitted, against: str | None) -> Figure:
     ticks = None
     along = "Fitted value" if fit.link.name == "identity" else "Linear predictor"
     if against is not None:
-        along, fitted, ticks = abscissa(fit.design, against, ())
+        along, fitted, ticks = figures.abscissa(fit.design, against, ())
         column = pd.Series(fitted_column(fit.design, against))
         if column.dtype.kind in "Mm":
             fitted, ticks = time_numbers({}, column), None
             fitted, along = fitted - np.nanmin(fitted), f"{against}, in days from the first"
     # Fixed margins save a third of the time.
-    figure = new_figure(7.2, 6.2, None)
+    figure = figures.new_figure(7.2, 6.2, None)
     margins = {"left": 0.1, "right": 0.97, "bottom": 0.08, "top": 0.95, "wspace": 0.28, "hspace": 0.36}
-    (trend, normal), (spread, effects) = figure.subplots(2, 2, gridspec_kw=margins)
+    (trend, normal), (spread, of_effects) = figure.subplots(2, 2, gridspec_kw=margins)
     order = np.argsort(fitted)[: np.isfinite(fitted).sum()]
     distinct, starts = np.unique(fitted[order], return_index=True)
     bins = np.array_split(order, int(np.clip(len(order) // 50, 3, 20)))
@@ -272,7 +251,7 @@ def plot_diagnostics(fit: Fitted, against: str | None) -> Figure:
     finish(spread, along, "√|scaled residual|", "Spread of the residuals")
     _normal_plot(normal, residuals)
     _finish_normal_plot(normal, "Scaled residual", "Normality of the residuals")
-    _effects_normal_plot(effects, fit)
+    _effects_normal_plot(of_effects, fit)
     return figure
 
 
@@ -296,13 +275,13 @@ def plot_acf(fit: Fitted, group: str, time: str | None, lags: int, ax: Any) -> F
 
 def _effects_normal_plot(axes: Any, fit: Fitted) -> None:
     groupings = fit.recipe.groupings.values()
-    for grouping, colour in zip(groupings, colours_for(len(groupings)), strict=False):
+    for grouping, colour in zip(groupings, figures.colours_for(len(groupings)), strict=False):
         modes = _effects(fit, grouping).modes
         varying = modes[:, modes.std(axis=0) > 0]
         if varying.size:
             standardised = varying / np.sqrt((varying**2).mean(axis=0))
             # The space keeps matplotlib from hiding a name that starts with an underscore.
-            _normal_plot(axes, standardised.ravel(), colour, label=literal(f" {grouping.name}"))
+            _normal_plot(axes, standardised.ravel(), colour, label=figures.literal(f" {grouping.name}"))
     if not axes.lines:
         axes.remove()
         return

@@ -15,20 +15,8 @@ from ..inference.means.marginal_means import Means, Names, names_in
 from ..support.display import NotedFrame
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices
-from .figures import (
-    COLOURS,
-    MOST_PANELS,
-    Axes,
-    Figure,
-    colours_for,
-    finish,
-    guides,
-    literal,
-    new_axes,
-    points,
-    shortened,
-    wrapped,
-)
+from . import figures
+from .figures import COLOURS, Axes, Figure, finish, guides, literal, new_axes, points, shortened
 
 MARKERS = "osD^vPX"
 # More values of a number than this make a curve with a band.
@@ -153,13 +141,13 @@ def _plot_table(
     labels = table.index.to_frame(index=False)
     traces, trace_names = _combinations(labels, trace)
     panels, panel_names = _combinations(labels, panel)
-    if len(panel_names) > MOST_PANELS:
+    if len(panel_names) > figures.MOST_PANELS:
         raise CrossedError(f"That would be {len(panel_names):,} panels. Choose some levels of {panel} with at=.")
     layout = _layout(labels[x], traces, is_random)
     columns = _panels_in_a_row(labels, panel, len(panel_names))
     width = 3.2 if layout.is_curve else min(1.6 + 0.45 * len(layout.levels), 8)
     figure, grid = new_axes(len(panel_names), columns, width, 2.8, ax, share=True, beside=1.3 if trace else 0)
-    colours = colours_for(len(trace_names))
+    colours = figures.colours_for(len(trace_names))
     handles = {}
     for number, axes in enumerate(grid):
         for line in np.unique(traces[panels == number]):
@@ -291,7 +279,7 @@ def _label_ticks(axes: Any, layout: Placement) -> None:
     if layout.is_curve:
         return
     count = len(layout.levels)
-    names = [shortened(level, 30) if count > 8 else wrapped(level, 12) for level in layout.levels]
+    names = [shortened(level, 30) if count > 8 else figures.wrapped(level, 12) for level in layout.levels]
     step = ceil(count / 60)
     rotation = 90 if count > 8 and count * max(map(len, names)) > 60 else 0
     axes.set_xticks(layout.ticks[::step], names[::step], rotation=rotation, fontsize=8 if count > 20 else "medium")

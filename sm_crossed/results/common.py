@@ -15,8 +15,7 @@ from ..inference.coefficients import part_table
 from ..inference.imputation import impute
 from ..inference.intervals import intervals
 from ..inference.means.marginal_means import Names
-from ..inference.resampling.bootstrap import Bootstrap, Seed, bootstrap, seeds_for
-from ..inference.resampling.influence import level_influence, row_influence
+from ..inference.resampling import Bootstrap, Seed, bootstrap, level_influence, row_influence, seeds_for
 from ..inference.smooths import smooth_table
 from ..inference.tests import ratios
 from ..inference.tests.f_tests import term_table, type_named
@@ -25,8 +24,7 @@ from ..measures.singularity import Simplification, Singularity, simplify, singul
 from ..support.choices import Changes, Ddf, PartName
 from ..support.errors import CrossedError, CrossedWarning, warn
 from ..support.types import Floats
-from .marginal_means import MarginalMeans
-from .means import MeansMethods
+from .means import MarginalMeans, MeansMethods
 from .measures import MeasureMethods
 from .plots import PlotMethods
 from .prediction import PredictionMethods

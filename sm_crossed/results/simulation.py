@@ -12,8 +12,7 @@ from ..design.build import build_quietly
 from ..fit.fitted import Fitted
 from ..fit.kind import Options
 from ..fit.population import Population, assumed_population, number
-from ..inference.resampling.bootstrap import Seed, seeds_for, simulate
-from ..inference.resampling.power import Study
+from ..inference.resampling import Seed, Study, seeds_for, simulate
 from ..kinds import kind_of
 from ..measures.effects import covariance_table
 from ..report.result_plots import PowerCurve

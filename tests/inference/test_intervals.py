@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
 import sm_crossed as smc
-from sm_crossed.inference.resampling.power import resized
+from sm_crossed.inference.resampling import resized
 from sm_crossed.kinds.linear import fit as linear
 from tests import dense
 from tests.data import load

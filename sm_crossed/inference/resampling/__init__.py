@@ -1,1 +1,0 @@
-"""What rests on many refits: the bootstrap, power and influence."""
