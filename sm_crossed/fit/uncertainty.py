@@ -152,7 +152,8 @@ class Uncertainty:
         """Not if the fit did not converge, if the data put no bound on it, or if a robust one rests on one cluster."""
         has_error = ~self.is_unbounded(gradients) & self.converged
         if self.sensitivity.degrees is not None:
-            has_error &= ~np.isnan(self.sensitivity.degrees(self.in_fixed(gradients)))
+            rows = self.in_fixed(gradients).reshape(has_error.size, len(self.sensitivity.covariance))
+            has_error &= ~np.isnan(self.sensitivity.degrees(rows)).reshape(has_error.shape)
         return has_error
 
     def degrees(self, gradients: Floats) -> Floats:

@@ -41,6 +41,14 @@ def test_a_nominal_predictors_origin_changes_no_latent_mean():
     assert_allclose(moved.emmeans("a").table, fit.emmeans("a").table, rtol=1e-3, atol=1e-4)
 
 
+def test_the_probabilities_of_categories_have_robust_errors():
+    fit = smc.mixedglm("rating ~ x + (1 | subject)", DATA, "ordinal").fit(nagq=1)
+    rows = DATA.dropna(subset="x")[:3]
+    own, robust = (one.get_prediction(rows, which="prob").summary_frame() for one in (fit, fit.update(cov_type="CR2")))
+    assert_allclose(robust["mean"], own["mean"], rtol=1e-4)
+    assert_allclose(robust.mean_se, own.mean_se, rtol=0.5)
+
+
 def test_crossing_thresholds_are_reported():
     data = DATA.query("b == 'no' or rating != 2")
     with pytest.warns(smc.CrossedWarning) as caught:
