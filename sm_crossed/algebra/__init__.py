@@ -1,7 +1,7 @@
 """The linear algebra of V = W⁻¹ + ZΣZ′, for every kind of model. docs/method.md follows one step through it.
 
-`routes` chooses a `Plan`, which orders the effects, and `pattern` lays Z out in that order. `cross_products` forms Z′WZ
-once, or `reweighting` does at each step. `factorisation` then hands it to `staged` or to `iterative`, which may use
+`routes` chooses a `Plan`, which orders the effects, and `pattern` lays Z out in that order. `factorisation` forms Z′WZ
+once, or `reweighting` does at each step. `factorise` then hands it to `staged` or to `iterative`, which may use
 `cholesky`. To change what an objective can ask of V, start from the `Factorisation` protocol.
 
 The shapes below are for 42 subjects with an intercept and a slope, crossed with 16 items with an intercept.

@@ -16,8 +16,7 @@ from ..support import costs
 from ..support.blocks import chunks, product, times_batch, with_equal_rows
 from ..support.limits import require_memory
 from ..support.types import Floats, Indices, record
-from .cross_products import CrossProducts, cross_products, from_gram
-from .factorisation import Factorisation
+from .factorisation import CrossProducts, Factorisation, cross_products, from_gram
 from .iterative.solver import Iterative
 from .pattern import Pattern
 from .plan import Panels

@@ -27,9 +27,8 @@ from ..formula import quote
 from ..inference.resampling import seeds_for
 from ..kinds import kind_of
 from ..kinds.linear.fit import check_kenward_roger
-from ..kinds.linear.likelihood import Likelihood
+from ..kinds.linear.likelihood import Likelihood, LinearProblem
 from ..kinds.linear.optimum import prepare
-from ..kinds.linear.problem import LinearProblem
 from ..results.fits import CrossedLMResults
 from ..support.choices import CovType, Ddf, Missing, NoOthers, OptimiserOptions, Prior, Scheme, Solver
 from ..support.errors import CrossedError

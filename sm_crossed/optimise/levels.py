@@ -18,7 +18,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..algebra.cross_products import CrossProducts
+from ..algebra.factorisation import CrossProducts
 from ..algebra.pattern import Pattern
 from ..covariance import spectrum
 from ..support.blocks import diagonal

@@ -1,18 +1,17 @@
 """Look for better optima than those that have been found: when there is reason to, and from where."""
 
 from collections.abc import Callable
-from functools import cached_property
 
 import numpy as np
 
-from ..algebra.cross_products import CrossProducts
+from ..algebra.factorisation import CrossProducts
 from ..algebra.pattern import Block, Pattern
 from ..covariance import ReducedRank, spectrum
 from ..covariance.factored import Penalty
 from ..support.blocks import runs
 from ..support.types import Floats, Indices, Mask
 from .levels import Levels, effective_counts, level_grams
-from .space import Charts, Space, SpaceObjective
+from .space import Space, SpaceObjective
 from .trust_region import CERTIFIED_GAIN, MOST_STEPS, Minimum, minimise
 
 # With fewer levels than this beyond its size, a block may have several modes.
@@ -99,16 +98,13 @@ class _Doubts:
         self.space = space
         self.optima = optima
         self.covariance = space.covariance(optima)
+        self.charts = space.charts(optima)
         self.starts = [optima[:0]]
         self.owners = [np.arange(0)]
         self.independence = np.ones(len(space.blocks))
         self.blocks = np.zeros((len(optima), len(space.blocks)), dtype=bool)
         for position, block in enumerate(space.blocks):
             self.blocks[:, position] = _hides_correlations(block, block.of(self.covariance))
-
-    @cached_property
-    def charts(self) -> Charts:
-        return Charts(self.space, self.covariance)
 
     def _positions(self, columns: slice) -> list[int]:
         """Of the blocks that lie in some columns of Σ."""

@@ -93,13 +93,17 @@ class Space:
         """
         return self.by_block(states, lambda block, own: block.structure.inside(own, clearance * block.noise))
 
+    def clear_of_boundary(self, covariance: Floats, clearance: float = 1) -> Floats:
+        """The same for a batch of Σ alone."""
+        return self.covariance(self.inside(self.states(covariance), clearance))
+
     def in_data_units(self, changes: Floats) -> list[tuple[Floats, Floats]]:
         """Changes in Σ, as two factors of those in each block in the data's units."""
         return [(block.transform @ block.of(changes), block.transform) for block in self.blocks]
 
     def open_directions(self, covariance: Floats) -> Floats:
         """∂Σ/∂θ a little inside the boundary, in units of `step_scale`. They span a linear structure."""
-        charts = self.charts(self.inside(self.states(covariance)))
+        charts = Charts(self, self.clear_of_boundary(covariance))
         return charts.directions * charts.step_scale[..., None, None]
 
     def snap(self, states: Floats, is_rough: bool = False) -> Floats:

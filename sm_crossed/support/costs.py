@@ -30,7 +30,6 @@ LARGEST_BATCH = 250  # Of fits that run side by side.
 NUMBERS_PER_DIRECTIONS = 3e5  # Of a residual model's changes in V, along the directions that are taken together.
 NUMBERS_PER_CHUNK = 2e6
 ENTRIES_PER_GRAM = 8e5  # Of Z, in one sparse product Z′Z.
-PAIRS_PER_CHUNK = 2**15  # Of a sparse border, in one gathering.
 # So many copies of each panel are alive at the peak of a step.
 PANEL_COPIES = 7
 # And in the iterative solver, so many numbers for each effect.

@@ -7,13 +7,11 @@ import pytest
 from scipy import linalg, sparse
 
 from sm_crossed.algebra.cholesky.fronts import _with_cliques, affordable_fronts, sparing_order
-from sm_crossed.algebra.cross_products import cross_products, from_gram
-from sm_crossed.algebra.factorisation import factorise
+from sm_crossed.algebra.factorisation import cross_products, factorise, from_gram
 from sm_crossed.algebra.pattern import Effort, RandomEffects, Relation
 from sm_crossed.covariance import structure_named
-from sm_crossed.kinds.linear.likelihood import Likelihood
+from sm_crossed.kinds.linear.likelihood import Likelihood, build_problem
 from sm_crossed.kinds.linear.optimum import Deviance
-from sm_crossed.kinds.linear.problem import build_problem
 from sm_crossed.optimise.space import Charts, Space
 from sm_crossed.support import costs
 from sm_crossed.support.basis import orthonormalise

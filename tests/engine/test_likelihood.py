@@ -10,9 +10,8 @@ from scipy import sparse
 
 from sm_crossed.algebra.pattern import RandomEffects
 from sm_crossed.covariance import structure_named
-from sm_crossed.kinds.linear.likelihood import Likelihood
+from sm_crossed.kinds.linear.likelihood import Likelihood, build_problem
 from sm_crossed.kinds.linear.optimum import Deviance
-from sm_crossed.kinds.linear.problem import build_problem
 from sm_crossed.support import blocks, costs
 from sm_crossed.support.basis import orthonormalise
 from tests import dense
@@ -21,7 +20,7 @@ from tests.engine.patterns import by_term, pattern_of
 ROWS = 90
 # Small designs take the routes of large ones when the thresholds are lowered.
 SPLIT = {"STAGE_OVERHEAD": 0, "NODE_OVERHEAD": 0}
-SPARSE = {"SPARSE_BORDER": -np.inf, "BORDER_PAIR": 0, "PAIRS_PER_CHUNK": 7}
+SPARSE = {"SPARSE_BORDER": -np.inf, "BORDER_PAIR": 0}
 # A node is crowded if it meets more than about half of the later effects.
 CROWDED = {**SPARSE, "BORDER_ELEMENT": 0, "BORDER_FLOP": 1, "BORDER_PAIR": 8}
 # Each route's thresholds, and functions that one evaluation calls only if it takes that route.

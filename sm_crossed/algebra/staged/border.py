@@ -130,7 +130,7 @@ class BorderEntries:
         # For each pair: its other entry, and its place in the later stages' flattened panels.
         self.partners = np.repeat((self.leaders - self.pointers[:-1]).astype(index_type), led)
         self.partners += np.arange(pairs, dtype=index_type)
-        self.places = _gather(self.later.column[self.effect].astype(index_type), self.partners)
+        self.places = self.later.column[self.effect].astype(index_type)[self.partners]
         self.places += np.repeat(self.later.row_start[self.effect[self.leaders]].astype(index_type), led)
 
 
@@ -152,7 +152,7 @@ class SparseBorder:
         self._paired = []
         shape = (len(entries.leaders), entries.later.offsets[-1])
         for own_values in np.ascontiguousarray(values.T):
-            of_partners = _gather(own_values, entries.partners)
+            of_partners = own_values[entries.partners]
             of_partners[entries.pointers[:-1]] /= 2  # An entry with itself belongs to both triangles.
             self._paired.append(sparse.csr_array((of_partners, entries.places, entries.pointers), shape))
 
@@ -187,7 +187,7 @@ class SparseBorder:
 
     def inverse_border(self, posterior: Floats, inverse: Sequence[Floats]) -> Floats:
         entries = self._entries
-        of_pairs = _gather(_flattened(inverse)[0], entries.places)
+        of_pairs = _flattened(inverse)[0][entries.places]
         of_pairs[entries.pointers[:-1]] /= 2
         upper = sparse.csr_array((of_pairs, entries.partners, entries.pointers), (len(entries.leaders), entries.count))
         with_inverse = upper.T @ self._values[entries.leaders]  # B K (entries × size)
@@ -218,12 +218,3 @@ def _flattened(panels: Sequence[Floats]) -> Floats:
     """The panels end to end (batch × numbers). A single one may be large, and is not copied."""
     flat = [panel.reshape(len(panel), -1) for panel in panels]
     return np.concatenate(flat, axis=1) if len(flat) > 1 else flat[0]
-
-
-def _gather(values: np.ndarray, places: Indices) -> np.ndarray:
-    """`values[places]`, twice as fast: NumPy would first copy all the places to a wider type."""
-    result = np.empty(len(places), dtype=values.dtype)
-    for start in range(0, len(places), costs.PAIRS_PER_CHUNK):
-        chunk = slice(start, start + costs.PAIRS_PER_CHUNK)
-        values.take(places[chunk], out=result[chunk], mode="clip")
-    return result

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -49,13 +48,6 @@ def eliminate(stage: Stage, cross: Floats, border: Border | None, axes: Floats, 
     posterior = root.times(work)
     shrinkage = inverse_root.times(work, overwrite=True)
     return Pivot(stage, cross, border, posterior, shrinkage, log_determinant)
-
-
-class SelectedInverse(NamedTuple):
-    """The parts of K = (Σ⁻¹ + Z′Z)⁻¹ that derivatives need."""
-
-    panels: list[Floats]  # Of K, for each stage after the first.
-    quadratics: list[Floats | None]  # For every stage, the diagonal blocks H of B K B′. The last has no B.
 
 
 class Elimination:
@@ -135,8 +127,8 @@ class Elimination:
         return total
 
     @cached_property
-    def inverse(self) -> SelectedInverse:
-        """From the last stage back to the first."""
+    def inverse(self) -> tuple[list[Floats], list[Floats | None]]:
+        """K's panels for the stages after the first, and every stage's blocks H of B K B′. The last has no B."""
         panels: list[Floats] = []
         quadratics: list[Floats | None] = []
         for pivot in self.pivots[:0:-1]:
@@ -148,11 +140,12 @@ class Elimination:
                 panels.append(pivot.posterior)
                 quadratics.append(None)
         first = self.pivots[0].border
-        return SelectedInverse(panels, [first.quadratic(panels) if first else None, *quadratics])
+        return panels, [first.quadratic(panels) if first else None, *quadratics]
 
     def level_precisions(self) -> list[Floats]:
         precisions = []
-        for pivot, quadratic in zip(self.pivots, self.inverse.quadratics, strict=True):
+        _, quadratics = self.inverse
+        for pivot, quadratic in zip(self.pivots, quadratics, strict=True):
             net = pivot.cross if quadratic is None else pivot.cross - product(pivot.shrinkage, quadratic)
             precisions += [slots.level_products(pivot.shrinkage, net) for slots in pivot.stage.slots]
         return precisions

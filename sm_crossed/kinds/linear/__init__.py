@@ -1,1 +1,1 @@
-"""A linear model with independent residuals. Read `problem`, `likelihood`, `optimum` and `fit`, with docs/method.md."""
+"""A linear model with independent residuals. Read `likelihood`, `optimum` and `fit`, with docs/method.md."""

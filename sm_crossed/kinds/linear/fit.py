@@ -35,9 +35,8 @@ from ...support.errors import CrossedError, IdentifiabilityWarning, Note
 from ...support.limits import require_memory
 from ...support.types import Floats, Indices
 from . import information
-from .likelihood import Likelihood
+from .likelihood import Likelihood, LinearProblem
 from .optimum import find_optima, optimise, prepare
-from .problem import LinearProblem
 
 # σ is exp(log σ² / 2).
 HALF = np.array([0.5])
@@ -99,7 +98,7 @@ class LinearFit(NormalFit):
             covariance=scale * likelihood.fixed_covariance[0],
             roots=roots,
             eigenvalues=eigenvalues,
-            deviance_error=float(likelihood.deviance_error[0]),
+            deviance_error=float(likelihood.factorisation.log_determinant_error[0]),
             prior=prior,
             **certificate._asdict(),
         )

@@ -55,7 +55,7 @@ def unidentified(likelihood: Likelihood, knows_scale: bool) -> Mask:
     prior = np.diag(np.append(np.zeros(pattern.parameter_count), knows_scale * pattern.rows))
     if _is_plainly_identified(likelihood, prior):
         return np.zeros(pattern.width + 1, dtype=bool)
-    inside = likelihood.problem.inside(likelihood.covariance)
+    inside = likelihood.problem.space.clear_of_boundary(likelihood.covariance)
     directions = likelihood.problem.space.open_directions(likelihood.covariance)
     information = _information_of_random_responses(likelihood, inside, directions) + prior
     values, axes = np.linalg.eigh(information)
@@ -85,11 +85,12 @@ def _information_of_random_responses(likelihood: Likelihood, covariance: Floats,
     """
     problem = likelihood.problem
     pattern = problem.pattern
-    count = 2 + max(
-        2 * term.structure.size // max(len(term.places) - problem.fixed.shape[1], 1) for term in pattern.terms
-    )
+    width = problem.fixed.shape[1]
+    count = 2 + max(2 * term.structure.size // max(term.levels - width, 1) for term in pattern.terms)
     normal = np.random.default_rng(0).standard_normal((count, pattern.rows + pattern.effects))
-    responses = problem.responses(problem.random_part(covariance, normal))
+    effects = pattern.draw_effects(covariance, normal[:, : pattern.effects])
+    errors = normal[:, pattern.effects :] / (1 if problem.root_weights is None else problem.root_weights)
+    responses = problem.responses((pattern.random @ effects.T).T + errors)
     at = Likelihood(problem, responses, likelihood.reml, covariance)  # One factorisation serves them all.
     return at.average_information(directions.repeat(count, axis=0)).mean(axis=0)
 

@@ -9,6 +9,7 @@ from ...covariance import spectrum
 from ...design.assembly import Design
 from ...fit.effects import fitting_progress, pattern_of, threads_for
 from ...fit.prior import WeakPrior
+from ...optimise.levels import level_grams
 from ...optimise.search import best_minimum
 from ...optimise.space import SpaceObjective
 from ...optimise.trust_region import MOST_ROUNDING, MOST_STEPS, Local, Minimum, minimise
@@ -16,8 +17,7 @@ from ...support import costs
 from ...support.blocks import diagonal, eigen, product
 from ...support.errors import DataError
 from ...support.types import Floats, Indices, record
-from .likelihood import Likelihood
-from .problem import LinearProblem, Responses, build_problem
+from .likelihood import Likelihood, LinearProblem, Responses, build_problem
 
 MOST_LEAPS = 20
 # A leap changes no variance by more than this factor.
@@ -181,17 +181,16 @@ def rough_start(problem: LinearProblem, responses: Responses) -> Floats:
     sums = pattern.by_level([part[..., -1:] for part in responses.with_effects])
     squares = pattern.level_sums([product(own, own.mT) for own in sums])
     variance = responses.gram[:, -1:, -1] / problem.rows  # batch × 1
+    sizes = pattern.level_sums([gram**2 for gram in level_grams(pattern, problem.cross)]).diagonal(0, 1, 2)
     # A column of zeros has no sums either.
-    scales = np.maximum(problem.squared_sizes * variance, 1e-300) ** -0.5  # batch × width
-    return problem.inside(2 * squares * scales[:, None] * scales[..., None])
+    scales = np.maximum(sizes * variance, 1e-300) ** -0.5  # batch × width
+    return problem.space.clear_of_boundary(2 * squares * scales[:, None] * scales[..., None])
 
 
 def is_worth_another_leap(at: Likelihood, last_gain: float) -> bool:
     """After a long leap that met no boundary, or if some effects vary more than twice as much as Σ predicts."""
-    terms = at.problem.pattern.terms
-    if last_gain > LONG_LEAP and all(
-        (at.charts.sds[:, t.columns] ** 2 > 1.01 * CLEARANCE * t.noise).all() for t in terms
-    ):
+    are_clear = ((at.charts.sds[:, t.columns] ** 2 > 1.01 * CLEARANCE * t.noise).all() for t in at.pattern.terms)
+    if last_gain > LONG_LEAP and all(are_clear):
         return True
     # The gradient is the expected squared scores, which the determinants give, less the observed ones.
     room = (at.covariance_gradient + at.determinant_gradient).diagonal(0, 1, 2)

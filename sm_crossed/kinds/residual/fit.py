@@ -28,10 +28,17 @@ from ...support.types import Floats, Indices
 from ..linear.fit import NormalFit, check_kenward_roger
 from ..linear.information import inverse_root
 from ..linear.likelihood import Likelihood
-from .checks import check_bounded, check_identified, degeneracy
 from .correlation import Values
 from .likelihood import Directions, MixedLikelihood, ResidualLikelihood
-from .objective import Expansion, ResidualDeviance, find_optimum, likelihood_at
+from .objective import (
+    Expansion,
+    ResidualDeviance,
+    check_bounded,
+    check_identified,
+    degeneracy,
+    find_optimum,
+    likelihood_at,
+)
 from .parameters import ResidualFixedProfile, assumed_residuals, held_for, residual_parameters, residual_table, unit_of
 from .response import DISPERSION, ResidualModel, carried_residuals, residual_cov
 from .setup import Setup, set_up, starting_point
@@ -200,9 +207,8 @@ class ResidualFit(NormalFit):
         changes = self._changes.covariance - in_logs[:, None, None] * self.likelihood.covariance
         changes *= problem.unit / self.estimates.scale
         factors = problem.random_space.in_data_units(changes)
-        return VarianceErrors(
-            np.pad(self._dispersion_changes, ((0, 0), (len(self.fixed_effects), 0))), factors, in_logs
-        )
+        coefficients = np.pad(self._dispersion_changes, ((0, 0), (len(self.fixed_effects), 0)))
+        return VarianceErrors(coefficients, factors, in_logs)
 
     def sensitivity(self, ddf: str) -> Sensitivity:
         if ddf == "kenward-roger":

@@ -14,8 +14,7 @@ from ...design.terms.times import Residual
 from ...support import limits
 from ...support.errors import DataError
 from ...support.types import Indices, Mask, record
-from .correlation import Correlation, Independent, Occasions
-from .known import KnownCorrelation
+from .correlation import Correlation, Independent, KnownCorrelation, Occasions
 from .problem import NUGGET
 from .series import ClusterCorrelation, SeriesCorrelation
 from .visits import VisitMatrices

@@ -15,8 +15,7 @@ from ...support import costs
 from ...support.basis import Basis
 from ...support.blocks import chunks, invert
 from ...support.types import Floats, record
-from ..linear.likelihood import Likelihood
-from ..linear.problem import LinearProblem, Responses
+from ..linear.likelihood import Likelihood, LinearProblem, Responses
 from .correlation import Root, Values
 from .problem import ResidualProblem
 
@@ -171,11 +170,7 @@ class ResidualLikelihood(ABC):
         problem = self.problem
         root = self.root
         whitened = root.solve(residuals)
-        values = problem.values(*directions)
-        if values.matrices.size or values.unbounded.size:
-            changes = root.changes(whitened, values)
-        else:
-            changes = np.zeros((len(residuals), len(directions.rest), residuals.shape[1]))
+        changes = root.changes(whitened, problem.values(*directions))
         dispersion = problem.dispersion(directions.rest)
         scaling = np.flatnonzero(dispersion.any(axis=1))
         if len(scaling):
@@ -225,15 +220,6 @@ class _Whitened(LinearProblem):
 
     root: Root
     scales: Floats  # rows × 1
-    log_determinants: tuple[float, float]
-
-    @property
-    def weights_log_determinant(self) -> float:
-        return self.log_determinants[0]
-
-    @property
-    def fixed_log_determinant(self) -> float:
-        return self.log_determinants[1]
 
     def weighted(self, values: Floats) -> Floats:
         return self.root.solve(self.scales * values.T).T
@@ -243,7 +229,7 @@ class _Whitened(LinearProblem):
 
 
 class MixedLikelihood(ResidualLikelihood):
-    """`plain` is the likelihood of the whitened rows, as a batch of one."""
+    """`plain` is the likelihood of the whitened rows, without what whitening adds to it, as a batch of one."""
 
     def __init__(self, problem: ResidualProblem, reml: bool, state: Floats) -> None:
         super().__init__(problem, reml, state)
@@ -256,14 +242,13 @@ class MixedLikelihood(ResidualLikelihood):
         precision = self._pair_scales * self.root.precision()
         products = problem.random.reweighting.cross_products(precision[None])
         empty = np.empty(0)
-        basis = Basis(empty, empty, self.whitened[:, :-1], empty)
-        log_determinants = (self.log_determinant, problem.fixed_log_determinant)
-        self._whitened = _Whitened(pattern, products, basis, None, self.root, scales, log_determinants)
+        basis = Basis(empty, np.eye(len(problem.fitted_part)), self.whitened[:, :-1], empty)
+        self._whitened = _Whitened(pattern, products, basis, None, self.root, scales)
         with_effects = pattern.by_stage(self._whitened.effect_sums(self.whitened.T).T[None])
         responses = Responses(self.whitened[None, :, -1], problem.fitted_part[None], with_effects, self.gram[None])
         covariance = self.covariance[None, : pattern.width, : pattern.width]
         self.plain = Likelihood(self._whitened, responses, reml, covariance, np.array([problem.unit]))
-        self.deviance = self.plain.deviance[0]
+        self.deviance = self.plain.deviance[0] + self.log_determinant + reml * problem.fixed_log_determinant
         # The plain likelihood takes its weights to have a mean of 1. Larger ones cancel more in Z′V⁻¹Z.
         self.rounding = self.plain.rounding[0] + 8 * EPSILON * abs(precision).sum() * covariance.max()
         self.gradient_rounding = EPSILON * abs(precision).max() ** 2
@@ -296,8 +281,7 @@ class MixedLikelihood(ResidualLikelihood):
         return vectors.T @ vectors - explained[0], with_fixed, scores
 
     def inverse_products(self, vectors: Floats) -> tuple[Floats, Floats]:
-        squares, with_fixed, _ = self._solve(vectors)
-        return squares, with_fixed
+        return self._solve(vectors)[:2]
 
     def levels(self) -> Levels:
         whitened = self._whitened

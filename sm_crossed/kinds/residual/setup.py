@@ -15,8 +15,8 @@ from ...support.basis import orthonormalise
 from ...support.errors import DataError
 from ...support.limits import limited_threads, require_memory
 from ...support.types import Floats, Indices, record
+from ..linear.likelihood import LinearProblem
 from ..linear.optimum import check_variance_left, optimise
-from ..linear.problem import LinearProblem
 from .correlation import Correlation, Values
 from .layout import ResidualLayout, layout_of
 from .problem import RandomTerms, ResidualData, ResidualProblem, start_from
@@ -200,13 +200,11 @@ def starting_point(setup: Setup, reml: bool) -> tuple[Setup, Floats]:
     if random := setup.problem.random:
         left, right = setup.correlation.pairs or (np.arange(len(design)),) * 2
         cross = random.reweighting.cross_products(((left == right) * random.root_weights[left] ** 2)[None])
-        plain = optimise(
-            design, LinearProblem(random.pattern, cross, design.basis, design.root_weights), reml
-        ).likelihood
+        independent = LinearProblem(random.pattern, cross, design.basis, design.root_weights)
+        plain = optimise(design, independent, reml).likelihood
         effects = random.pattern.random @ plain.modes[0, :, -1]
         residuals = residuals - columns[:, :-1] @ plain.fixed_change[0] - random.root_weights * effects
-        inside = setup.problem.random_space.inside(plain.covariance.reshape(1, -1), CLEARANCE)
-        covariance = inside.reshape(plain.covariance[0].shape)
+        covariance = setup.problem.random_space.clear_of_boundary(plain.covariance, CLEARANCE)[0]
         unit = plain.scale[0]
     setup = setup.with_unit(float(unit))
     return setup.merged(), start_from(setup.problem, covariance, residuals)
