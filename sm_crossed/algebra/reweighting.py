@@ -60,6 +60,8 @@ class Cells:
         effects = pattern.random.indices.reshape(pattern.rows, -1)
         if not costs.WIDE_ROW <= effects.shape[1] == pattern.width:
             return None
+        if not pairs and pattern.rows * pattern.width**2 < costs.MANY_ROW_PRODUCTS:
+            return None
         # A level's effects are side by side, so the first of each run tells the rest.
         of_rows = combined(effects[:, 0], *effects[:, 1:][:, (np.diff(effects, axis=1) != 1).any(axis=0)].T)
         left, right = pairs or (np.arange(pattern.rows),) * 2

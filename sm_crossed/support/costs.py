@@ -160,6 +160,7 @@ BAND_ROWS = 256
 # With so many effects in a row, and so many rows to each set of effects, Z′WZ is quicker from dense products.
 WIDE_ROW = 8
 LARGE_CELL = 4
+MANY_ROW_PRODUCTS = 5e6  # With fewer, independent rows keep them all, which serves many weights at once.
 LONGEST_RUN = 256
 # Cross-products are kept for each kind of pair of rows, if there are fewer kinds than this.
 MOST_KINDS = 300

@@ -43,6 +43,7 @@ def test_the_same_fit_as_row_by_row(data, arguments, expected, monkeypatch):
         fit = smc.mixedlm(f"y ~ arm + {CURVES}", data, **arguments).fit()
         return fit, type(fit._fit.setup.problem.random.reweighting)
 
+    monkeypatch.setattr(costs, "MANY_ROW_PRODUCTS", 0)
     fit, route = fitted()
     monkeypatch.setattr(costs, "WIDE_ROW", 1000)
     plain, plain_route = fitted()
