@@ -12,6 +12,7 @@ from statsmodels.tools.numdiff import approx_hess3
 import sm_crossed as smc
 from sm_crossed.design.terms import builder
 from sm_crossed.support import costs
+from tests.data import real
 from tests.helpers import fit
 
 
@@ -81,6 +82,43 @@ def test_a_balanced_reduced_rank_is_principal_components(rank):
 def test_a_wrong_rank_is_refused(term, message):
     with pytest.raises(smc.FormulaError, match=message):
         smc.mixedlm(f"y ~ {term}", survey(0, 4))
+
+
+def test_a_reduced_rank_finds_the_better_of_two_ordinations():
+    """The log likelihood and the slope are glmmTMB's. Another optimum has −902.57 and −3.01."""
+    data = real("salamanders", "the R package glmmTMB")
+    found = smc.mixedglm("count ~ spp + mined + rr(0 + spp | site, d = 2)", data, "poisson").fit(nagq=1)
+    assert found.llf == pytest.approx(-898.563, abs=1e-3)
+    assert found.fe_params.iloc[-1] == pytest.approx(-1.94, abs=0.01)
+
+
+def test_a_reduced_rank_starts_where_the_data_show_no_variance():
+    data = survey(0, 3).assign(count=np.tile([2, 3], 36))
+    with pytest.warns(smc.SingularFitWarning):
+        found = smc.mixedglm("count ~ rr(0 + f | g, d = 1)", data, "poisson").fit()
+    assert found.llf == pytest.approx(stats.poisson.logpmf(data["count"], 2.5).sum())
+
+
+def test_simplify_lowers_a_rank_and_keeps_one_beside_a_singular_term():
+    data = survey(1, 7, sites=4)  # Four sites about their mean span at most three axes.
+    wide = fit("y ~ f + rr(0 + f | g, d = 5)", data)
+    simpler = wide.simplify()
+    rank = np.linalg.matrix_rank(wide.cov_re, 1e-6)
+    assert 0 < rank <= 3
+    assert simpler.formula == f"y ~ f + rr(0 + f | g, d = {rank})"
+    assert simpler.fit.llf == pytest.approx(wide.llf, abs=1e-5)
+    assert "no χ² distribution" in str(smc.anova(simpler.fit, wide))
+    beside = fit(f"{simpler.formula} + (1 | g)", data)
+    assert beside.singularity().suggestion == simpler.formula
+
+
+def test_the_reliability_of_an_effect_in_two_terms_is_that_of_their_sum():
+    """With two columns, a rank of 1 and a variance for each make any covariance."""
+    data = survey(1, 2, sites=30)
+    expected = fit("y ~ f + (0 + f | g)", data).reliability("g", "f[0]")
+    for terms in ("rr(0 + f | g, d = 1) + diag(0 + f | g)", "diag(0 + f | g) + rr(0 + f | g, d = 1)"):
+        with warnings.catch_warnings(action="ignore", category=smc.IdentifiabilityWarning):
+            assert fit(f"y ~ f + {terms}", data).reliability("g", "f[0]") == pytest.approx(expected, rel=1e-4)
 
 
 def correlations(first, second, kernel):
@@ -221,3 +259,21 @@ def test_a_long_series_is_simulated_forecast_and_imputed_with_its_correlation():
 def test_a_series_without_times_is_refused(term, message):
     with pytest.raises(smc.CrossedError, match=message):
         smc.mixedlm(f"y ~ {term}", series(np.arange(5), 3, lambda lag: 0.5**lag))
+
+
+@pytest.mark.parametrize("ids", [1, 4])
+def test_a_series_that_would_close_its_gaps_says_so(ids):
+    data = series(np.arange(30), ids, lambda lag: 0.5**lag).query("t != 7")
+    with pytest.warns(smc.DataWarning, match="closes the gap after .*6"):
+        smc.mixedlm("y ~ ar1(0 + factor(t) | g)", data)
+    smc.mixedlm("y ~ ar1(0 + factor(t, levels = 0:29) | g)", data)
+
+
+def test_what_a_series_has_no_answer_for_is_refused():
+    found = fit("y ~ ou(t | g)", series(UNEVEN, 3, lambda distance: np.exp(-0.3 * distance)))
+    with pytest.raises(smc.CrossedError, match="gives the rate"):
+        found.model.assume({}, sd={"g:t": 1}, sigma=1)
+    with pytest.raises(smc.CrossedError, match="only at its fitted points"):
+        found.emmeans(["g", "t"])
+    with pytest.raises(smc.CrossedError, match="latent series"):
+        found.r2_snijders_bosker()

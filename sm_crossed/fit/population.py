@@ -223,7 +223,8 @@ def _root(part: GroupedTerm, sds: Any, correlations: Any) -> Floats:
 
     values = np.zeros(len(structure.correlation_entries))
     if isinstance(structure, DecayingChain):
-        values[:] = structure.unreported(np.array(number(correlations, f"For {part}, cor gives the rate, which", 0)))
+        rate = number(correlations or None, f"For {part}, cor gives the rate, which is needed and", 0)
+        values[:] = structure.unreported(np.array(rate))
     elif isinstance(correlations, Mapping):
         for pair, value in correlations.items():
             if place := _pair_in(part, pair):

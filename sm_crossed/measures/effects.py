@@ -151,18 +151,19 @@ def cullis_reliability(fit: Fitted, grouping: Grouping, effect: str | None) -> f
     """
     if grouping.series:
         raise CrossedError(f"The levels of {grouping.name} are points of a series. Use the SDs of ranef().")
-    places = {
-        name: (position, part.names.index(name)) for position, part in parts_of(fit, grouping) for name in part.names
-    }
+    places: dict[str, list[tuple[int, int]]] = {}  # An effect that is in several terms is the sum of its parts.
+    for position, part in parts_of(fit, grouping):
+        for column, name in enumerate(part.names):
+            places.setdefault(name, []).append((position, column))
     if effect is not None and effect not in places:
         raise CrossedError(f"{effect!r} does not vary by {grouping.name}. Choose from {list(places)}.")
-    position, column = places[effect or next(iter(places))]
-    variance = fit.covariances[position][column, column]
+    parts = places[effect or next(iter(places))]
+    variance = sum(fit.covariances[position][column, column] for position, column in parts)
     if not variance:
         return 0.0
     count = len(grouping)
     posterior = fit.posterior
-    rows = posterior.effect_rows(position)[column :: len(fit.covariances[position])]
+    rows: Any = sum(posterior.effect_rows(at)[column :: len(fit.covariances[at])] for at, column in parts)
     (of_sum,) = posterior.covariance_blocks(sparse.csr_array(np.ones((1, count))) @ rows, [1])
     response = rows @ posterior.fixed_response  # levels × p
     response -= response.mean(axis=0)

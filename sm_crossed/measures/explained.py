@@ -67,6 +67,8 @@ def snijders_bosker(fit: Fitted, null: Fitted | None, grouping: Grouping | None,
         raise CrossedError("Snijders and Bosker's R² is for linear models. Use r2_nakagawa().")
     if not fit.recipe.noise_terms:
         raise CrossedError("Snijders and Bosker's R² needs a random term. Use r2_nakagawa().")
+    if any(grouping.series for grouping in fit.recipe.groupings.values()):
+        raise CrossedError("Snijders and Bosker's R² is for groups, and not for a latent series. Use r2_nakagawa().")
     if n is not None and not (isinstance(n, int | float | np.number) and n > 0):
         raise CrossedError(
             "n is a representative group size, and must be one positive number (choose its factor with group=)."

@@ -1,6 +1,7 @@
 """Which random terms are degenerate, and the way from there to a model that the data support."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -111,6 +112,12 @@ def next_simpler(fit: Fitted, tolerance: float) -> tuple[list[list[Written]], st
     are_zero = [eigenvalues < tolerance**2 for eigenvalues in fit.estimates.eigenvalues]
     terms = [[editing.as_written(part, recipe)] for part in recipe.random_terms]
 
+    for place, part in enumerate(recipe.random_terms):
+        rank = int((~are_zero[place]).sum())
+        if part.term and 0 < rank < part.term.rank:
+            terms[place] = [replace(part.term, rank=rank)]
+            return terms, f"lower the rank by {part.grouping.name} to {rank}"
+
     groups = []
     for place, part in enumerate(recipe.random_terms):
         if part.covariance_structure.is_correlated and are_zero[place].any():
@@ -134,7 +141,7 @@ def next_simpler(fit: Fitted, tolerance: float) -> tuple[list[list[Written]], st
 
 def _vanished(part: GroupedTerm, is_zero: Mask) -> list[Effect]:
     """The effects of an uncorrelated term that have no variance."""
-    columns = set(part.kept[is_zero].tolist())
+    columns = set(part.kept[np.flatnonzero(is_zero)].tolist())
     return [effect for effect in part.effects if columns.intersection(effect.columns)]
 
 

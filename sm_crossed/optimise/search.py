@@ -19,8 +19,8 @@ FEW_LEVELS = 10
 # A model that can run so many starts side by side is small: they cost it little more than one.
 MOST_STARTS = 32
 LEAST_STARTS = 3
-# A batch is full already, so there each start costs a whole refit.
-MOST_STARTS_IN_BATCH = 8
+# Each start costs about a whole refit in a batch, which is full already, and under a reduced rank.
+FEW_STARTS = 8
 # Small and large levels whose spreads differ by more than this ratio may favour different covariances.
 MOST_DISAGREEMENT = 4
 # The least eigenvalue of a factor's scaled Z′Z, for columns that count as orthogonal.
@@ -86,7 +86,8 @@ def other_starts(space: Space, optima: Floats, levels: Levels | None, capacity: 
         if len(optima) == 1:
             doubts.blocks[:, : len(levels.pattern.terms)] |= _has_few_unequal_levels(levels, capacity >= MOST_STARTS)
         doubts.swap_axes(levels.gradient)
-    most = MOST_STARTS if len(optima) == 1 else MOST_STARTS_IN_BATCH
+    has_rank = any(isinstance(block.structure, ReducedRank) for block in space.blocks)
+    most = MOST_STARTS if len(optima) == 1 and not has_rank else FEW_STARTS
     doubts.scatter(min(4 + 4 * space.width, most, max(capacity, LEAST_STARTS)))
     return np.concatenate(doubts.starts), np.concatenate(doubts.owners)
 
@@ -112,14 +113,11 @@ class _Doubts:
         return [position for position, first in enumerate(firsts) if columns.start <= first < columns.stop]
 
     def swap_axes(self, gradient: Floats) -> None:
-        """Too few axes can take up one part of the variation or another, so try those that a reduced rank left out.
-
-        That finds nearly all that scattered starts would, in a tenth of their time.
-        """
+        """Too few axes can take up one part of the variation or another, so try those that a reduced rank left out."""
         for position, block in enumerate(self.space.blocks):
             if not isinstance(block.structure, ReducedRank):
                 continue
-            self.blocks[:, position] = False
+            self.blocks[:, position] = len(self.optima) == 1  # A few scattered starts find what the swaps miss.
             rank = block.structure.rank
             axes, sds = spectrum(block.of(self.covariance))
             factor = (axes * sds[:, None])[..., :rank]

@@ -109,3 +109,12 @@ def test_refusals(ends, family, message):
 def test_mixedlm_points_to_mixedglm():
     with pytest.raises(smc.DataError, match="mixedglm"):
         smc.mixedlm(FORMULA, TIMES)
+
+
+@pytest.mark.parametrize("family", ["lognormal", "weibull"])
+def test_a_duration_with_a_random_dispersion_has_no_population_mean(family):
+    rng = np.random.default_rng(1)
+    g = np.arange(20).repeat(15)
+    data = pd.DataFrame({"g": g, "y": np.exp(rng.normal(0, np.exp(rng.normal(0, 0.5, 20))[g]))})
+    with pytest.raises(smc.CrossedError, match="infinite"):
+        smc.mixedglm("y ~ 1", data, family, dispersion="~ (1 | g)").fit().average()

@@ -48,6 +48,7 @@ _BASELINE = re.compile(r"base|bl\b|screen|pre", re.IGNORECASE)
 _DATE = re.compile(r"(\d{1,4}([-/.])\d\d?\2\d{1,4}|\d\d?[-/.]\d{4})([ T]\d.*)?")
 # Each time that can be forecast costs a column, and a filtered Categorical may declare hundreds.
 MOST_AHEAD = 30
+LONG_SERIES = 10
 
 
 @record
@@ -275,13 +276,18 @@ def coding_of(term: BarTerm, values: Mapping[str, Values], rows: FittedRows) -> 
         warn(f"{term} takes the intercept and each contrast for a point in time. {advice}", CrossedWarning)
     coding = _with_declared_times(term, coding, values, rows)
     for name in coding.variables if kind.is_ordered and len(coding.names) > 2 else ():
-        check_order(term.structure, name, values[name])
+        found = values[name]
+        is_declared = isinstance(found, Labels) and found.categorical and name == time_factor(term, values)
+        check_order(term.structure, name, as_labels(rows.found[name]) if is_declared else found)
     return coding
 
 
 def check_order(structure: str, name: str, values: Values) -> None:
     """In a structure over time the order of the levels is the model, and text sorts "10" before "2"."""
-    if not isinstance(values, Labels) or values.levels.dtype.kind != "O":
+    if not isinstance(values, Labels):
+        return
+    if values.levels.dtype.kind != "O":
+        _check_gaps(structure, name, values.levels)
         return
     texts = [str(level) for level in values.levels]
     if values.categorical and texts != sorted(texts):
@@ -296,6 +302,20 @@ def check_order(structure: str, name: str, values: Values) -> None:
     if doubt:
         warn(
             f"{structure} takes the levels of {name} in the order {examples(texts)}, which {doubt}. {advice}",
+            DataWarning,
+        )
+
+
+def _check_gaps(structure: str, name: str, levels: pd.Index) -> None:
+    """A few uneven visits may be counted alike on purpose. A long, regular series that skips some times is not."""
+    if levels.dtype.kind not in "iuf" or len(levels) < LONG_SERIES:
+        return
+    spacings = abs(np.diff(levels.to_numpy(float)))
+    is_gap = spacings > (1 + NEARLY_EQUAL) * spacings.min()
+    if 0 < is_gap.mean() < 0.5:
+        warn(
+            f"{structure} counts the levels of {name} as equally spaced, and so closes the gap after "
+            f"{examples(levels[:-1][is_gap].tolist())}. Declare every time with factor(..., levels = ), or use ou().",
             DataWarning,
         )
 

@@ -294,6 +294,8 @@ def _mean_effects(fit: Fitted, grid: Grid, random: Sequence[int], slope_in: str 
         columns = grid.columns(part.coding, slope_in)[:, part.kept]
         terms[position] = codes, columns
         if (codes < 0).any():
+            if part.grouping.series:
+                raise CrossedError(f"{part} has means only at its fitted points. Between them, use get_prediction().")
             groups = [cells[name] for name in fit.recipe.columns_read(part.grouping.variables)]
             levels = distinct(groups, len(table))[1]
             is_of_level = sparse.csr_array((1.0 * (codes[:, 0] < 0), (np.arange(len(table)), levels)))

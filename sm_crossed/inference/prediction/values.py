@@ -402,6 +402,8 @@ def predictor_for(cases: Cases, random: Random, new_levels: str | None, which: s
     is_average = isinstance(random, str) and random == "average" and random not in recipe.groupings
     if is_average and cases.fit.link.name == "inverse":
         raise CrossedError("With the inverse link, the mean over normal effects does not exist. Use random=False.")
+    if is_average and cases.fit.response_model.name in ("lognormal", "weibull") and recipe.noise_in("dispersion"):
+        raise CrossedError("With a random dispersion, this family's population mean is infinite. Use random=False.")
     wants_all = isinstance(random, bool | np.bool_) and bool(random)
     if is_average or isinstance(random, bool | np.bool_):
         wanted = list(recipe.groupings.values()) if wants_all else []

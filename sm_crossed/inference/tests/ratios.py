@@ -126,7 +126,11 @@ def compare(fits: dict[str, Fitted]) -> pd.DataFrame:
     rows = next(iter(fits.values())).estimates.sample_size
     table = ratio_table(models, [None, *models[:-1]], pd.Index(list(fits), name="model"), rows)
     has_same_mean = len({len(fit.fixed_effects) for fit in fits.values()}) == 1
-    return noted(table, [] if has_same_mean else notes_on_few_levels(larger.recipe, TOO_SMALL))
+    notes = [] if has_same_mean else notes_on_few_levels(larger.recipe, TOO_SMALL)
+    ranks = {sum(part.term.rank for part in fit.recipe.random_terms if part.term) for fit in fits.values()}
+    if len(ranks) > 1:
+        notes.append("A likelihood ratio between ranks has no χ² distribution. Compare the AICs, or use bootstrap=.")
+    return noted(table, notes)
 
 
 def drop_fixed_terms(fit: Fitted) -> pd.DataFrame:

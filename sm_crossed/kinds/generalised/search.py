@@ -208,7 +208,7 @@ def rough_start(problem: GeneralisedProblem, rest: Floats, scores: Floats, weigh
     scales = (pattern.level_sums([gram**2 for gram in grams]).diagonal(0, 1, 2) + 1e-100) ** -0.5
     spread = space.covariance(space.inside(space.states(excess * scales[:, None] * scales[..., None], rest), 0.2))
     # Beyond the link's bend, residuals grow faster than the effects that cause them.
-    relative = spread.diagonal(0, 1, 2) * (problem.unit / problem.bend) ** 2
+    relative = spread.diagonal(0, 1, 2) * (problem.unit / problem.bend) ** 2 + EPSILON  # A low rank can leave a zero.
     damping = np.sqrt(np.log1p(relative) / relative)
     spread *= damping[:, None] * damping[..., None]
     # Nested factors have each been credited with the others' variance too.
