@@ -154,21 +154,17 @@ def design_of_stock(model: MixedLM) -> Design:
 
 
 def _same_numbers(design: Design, model: MixedLM) -> bool:
-    pairs = (design.response, model.endog), (design.fixed, model.exog[:, design.recipe.kept])
-    return all(
-        ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=1e-10, atol=1e-12) for ours, theirs in pairs
-    )
+    ours = np.column_stack([design.response, design.fixed])
+    theirs = np.column_stack([model.endog, model.exog[:, design.recipe.kept]])
+    return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=1e-10, atol=1e-12)
 
 
 def _named(source: Source, frame: pd.DataFrame, re_names: Sequence[str]) -> Source:
     """Stock forgets the name of the `groups` column, and calls the random intercept by it."""
     table = source.table
     groups = table[SUPPLIED["groups"]]
-    matches = [
-        name
-        for name in [*re_names[:1], *frame.columns]
-        if name in frame and isinstance(name, str) and np.array_equal(frame[name], groups)
-    ]
+    candidates = [name for name in [*re_names[:1], *frame.columns] if isinstance(name, str) and name in frame]
+    matches = [name for name in candidates if np.array_equal(frame[name], groups)]
     terms = (source.re_formula or "0").split(" + ")[1:]
     if terms and re_names[0] in ("Group", *matches[:1]) and (table[variable_name(terms[0])] == 1).all():
         named = re_names[0] != "Group"

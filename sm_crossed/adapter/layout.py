@@ -40,9 +40,8 @@ class ParamsLayout:
 
     @cached_property
     def in_cov_re(self) -> list[int]:
-        return [
-            position for position, part in enumerate(self.parts) if part.origin != "vc" and not part.in_population_mean
-        ]
+        noise = (position for position, part in enumerate(self.parts) if not part.in_population_mean)
+        return [position for position in noise if position not in self.in_vcomp]
 
     @cached_property
     def in_vcomp(self) -> list[int]:
@@ -176,9 +175,8 @@ class ParamsLayout:
             np.fill_diagonal(lower, columns.T @ columns @ lower.diagonal())
             covariance = lower @ lower.T if use_sqrt else lower + np.tril(lower, -1).T
             if shared:
-                covariance = structure.assemble(
-                    structure.variances(covariance[None]), structure.unreported(np.array([shared]))
-                )[0]
+                variances = structure.variances(covariance[None])
+                covariance = structure.assemble(variances, structure.unreported(np.array([shared])))[0]
             covariances.append(covariance)
         return covariances
 

@@ -14,7 +14,7 @@ from ..design.assembly import Design
 from ..design.tables.values import Labels, as_predictor
 from ..design.terms.components import coded_by_group, column_names
 from ..design.terms.groupings import enclosing
-from ..design.terms.predictors import GroupedTerm, TermRows
+from ..design.terms.predictors import GroupedTerm
 from ..fit.fitted import Fitted
 from ..formula import quote
 from ..formula.parser import parse_terms
@@ -122,7 +122,9 @@ def _bar_components(design: Design, groups: Labels, main: int | None) -> VCSpec:
         columns = list(range(len(part.names)))
         sharing_a_variance = [columns] if part.homogeneous else [[column] for column in columns]
         for shared in sharing_a_variance:
-            matrix = sparse.hstack([_effect_matrix(rows, column, len(levels)) for column in shared], format="csr")
+            # Where a row has several levels, the term has one column, with a value for each of those.
+            values = [rows.values] if rows.codes.shape[1] > 1 else [rows.values[:, [column]] for column in shared]
+            matrix = sparse.hstack([with_equal_rows(own, rows.codes, len(levels)) for own in values], format="csr")
             labels = pd.Index([f"{level}: {part.names[column]}" for column in shared for level in levels])
             blocks, names = _by_group(matrix, np.tile(owners, len(shared)), labels, groups)
             effects = " = ".join(part.names[column] for column in shared)
@@ -130,11 +132,6 @@ def _bar_components(design: Design, groups: Labels, main: int | None) -> VCSpec:
             spec.mats.append(blocks)
             spec.colnames.append(names)
     return spec
-
-
-def _effect_matrix(rows: TermRows, column: int, levels: int) -> sparse.csr_array:
-    """Z (rows × levels) for one of a term's columns. Where a row has several levels, it has a value for each."""
-    return with_equal_rows(rows.values if rows.codes.shape[1] > 1 else rows.values[:, [column]], rows.codes, levels)
 
 
 def _factors(fit: Fitted, layout: ParamsLayout) -> Iterator[tuple[list[Any], list[int], list[str]]]:
@@ -171,23 +168,21 @@ def random_effects_cov(fit: Fitted, layout: ParamsLayout) -> dict[Hashable, pd.D
         blocks = np.empty((len(keys), len(names), len(names)))
         index = pd.Index(names)
         for i, j in zip(*np.tril_indices(len(names)), strict=True):
-            blocks[:, i, j] = fit.posterior.covariances(columns[i], columns[j])
-            blocks[:, j, i] = blocks[:, i, j]
+            blocks[:, i, j] = blocks[:, j, i] = fit.posterior.covariances(columns[i], columns[j])
         found.add(keys, blocks, partial(pd.DataFrame, index=index, columns=index, copy=False))
     return found
 
 
 def _nested_covariances(fit: Fitted, layout: ParamsLayout) -> dict[Hashable, pd.DataFrame]:
     groups = list(_nested(fit, layout))
-    require_memory(
-        2.0 * sum(len(places) ** 2 for _, places, _ in groups), "Use ranef() for the standard deviations alone."
-    )
+    sizes = [len(places) for _, places, _ in groups]
+    require_memory(2.0 * sum(size**2 for size in sizes), "Use ranef() for the standard deviations alone.")
     rows = sparse.vstack([fit.posterior.effect_rows(position) for position in range(len(fit.modes))], format="csr")
     components = [fit.recipe.random_terms[position].component for position in layout.in_vcomp]
     priors = dict(zip(components, layout.vcomp(fit.covariances), strict=True))
     found = {}
     order = np.maximum(np.concatenate([places for _, places, _ in groups]), 0)
-    blocks = fit.posterior.covariance_blocks(rows[order], [len(places) for _, places, _ in groups])
+    blocks = fit.posterior.covariance_blocks(rows[order], sizes)
     for (key, places, names), block in zip(groups, blocks, strict=True):
         # An effect that no row has is independent of the rest, and keeps its component's variance.
         block[places < 0] = 0

@@ -10,9 +10,11 @@ from ..support.types import Floats, Indices, Mask, record
 from .structure import LEAST_VARIANCE, Chart, Structure, StructureParameter, spectrum, with_floor
 
 
+@record
 class Unstructured(Structure):
     """Any Σ. θ is a Cholesky factor in its principal axes, whose zero pivots come last and so hide no direction."""
 
+    rank: int | None = None  # The factor's columns, if they are fewer than its rows.
     name = "us"
     homogeneous_choices = (False,)
     is_free = True
@@ -24,12 +26,12 @@ class Unstructured(Structure):
     @cached_property
     def _triangle(self) -> tuple[Indices, ...]:
         """The row and column of each θ in the factor."""
-        return np.tril_indices(self.size)
+        return np.tril_indices(self.size, 0, self.rank)
 
     @cached_property
     def _pairs(self) -> tuple[Indices, ...]:
         """The row and column of each correlation that is a parameter."""
-        return np.tril_indices(self.size, -1)
+        return np.tril_indices(self.size, -1, (self.rank or self.size) - 1)
 
     @cached_property
     def correlation_entries(self) -> Mask:
@@ -108,14 +110,6 @@ class ReducedRank(Unstructured):
     name = "rr"
     is_free = False
 
-    @cached_property
-    def _triangle(self) -> tuple[Indices, ...]:
-        return np.tril_indices(self.size, 0, self.rank)
-
-    @cached_property
-    def _pairs(self) -> tuple[Indices, ...]:
-        return np.tril_indices(self.size, -1, self.rank - 1)
-
     def linear_basis(self) -> None:  # type: ignore[override]
         return None
 
@@ -140,13 +134,6 @@ class Diagonal(Structure):
 
     name = "diag"
     is_correlated = False
-
-    @property
-    def correlation_entries(self) -> Mask:
-        return np.empty((0, self.size, self.size), dtype=bool)
-
-    def correlation_names(self, names: Sequence[str]) -> list[str]:
-        return []
 
     def root(self, covariance: Floats) -> Floats:
         return np.sqrt(covariance)

@@ -27,10 +27,7 @@ class Serial(ABC):
 
     name: ClassVar[str]
     kind: ClassVar[Literal["sd", "correlation"]]
-
-    @property
-    def lowest(self) -> float:
-        return 0.0
+    lowest = 0.0
 
     @abstractmethod
     def correlation(self, z: Floats, distance: Floats) -> Floats: ...
@@ -86,7 +83,6 @@ class OrnsteinUhlenbeck(Serial):
         return 1 / reported
 
 
-@dataclass(frozen=True)
 class PositiveAutoregression(OrnsteinUhlenbeck):
     """ρ to the power of the distance, where the distances leave a negative ρ undefined or indistinguishable."""
 
@@ -114,10 +110,7 @@ class Autoregression(Serial):
     step: int = 1
     name = "cor"
     kind = "correlation"
-
-    @property
-    def lowest(self) -> float:
-        return -1.0
+    lowest = -1.0
 
     def correlation(self, z: Floats, distance: Floats) -> Floats:
         steps = in_whole_steps(distance) / self.step
@@ -156,7 +149,7 @@ class Exchangeable(Serial):
     kind = "correlation"
 
     @property
-    def lowest(self) -> float:
+    def lowest(self) -> float:  # type: ignore[override]
         return -1 / (self.size - 1)
 
     def correlation(self, z: Floats, distance: Floats) -> Floats:

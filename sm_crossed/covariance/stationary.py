@@ -162,7 +162,7 @@ class CompoundSymmetric(OneCorrelation):
     name = "cs"
 
     @property
-    def lowest_correlation(self) -> float:
+    def lowest_correlation(self) -> float:  # type: ignore[override]
         return -1 / (self.size - 1)
 
     @cached_property
@@ -317,10 +317,7 @@ class DecayingChain(Chain):
 
     step: float = 1.0
     name = "ou"
-
-    @property
-    def lowest_correlation(self) -> float:
-        return 0.0
+    lowest_correlation = 0.0
 
     def correlation_names(self, names: Sequence[str]) -> list[str]:
         return ["rate"]

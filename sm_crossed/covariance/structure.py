@@ -106,6 +106,7 @@ class Structure(StructureKind, ABC):
     size: int
     homogeneous: bool = False
     groups: tuple[str, ...] | None = None
+    lowest_correlation = -1.0
 
     # Which parameters there are.
 
@@ -120,17 +121,13 @@ class Structure(StructureKind, ABC):
         return np.array([[own == label for own in self.groups] for label in labels], dtype=float)
 
     @property
-    @abstractmethod
     def correlation_entries(self) -> Mask:
-        """The entries below the diagonal that equal each correlation (correlations × size × size)."""
+        """The entries below the diagonal that equal each correlation (correlations × size × size). By default, none."""
+        return np.empty((0, self.size, self.size), dtype=bool)
 
-    @abstractmethod
     def correlation_names(self, names: Sequence[str]) -> list[str]:
         """The names of the correlations, from those of the columns."""
-
-    @property
-    def lowest_correlation(self) -> float:
-        return -1.0
+        return []
 
     @cached_property
     def parameter_count(self) -> int:

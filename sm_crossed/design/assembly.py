@@ -76,8 +76,7 @@ class Design:
     @cached_property
     def random_rows(self) -> tuple[TermRows, ...]:
         """Those of each of the recipe's `random_terms`."""
-        own, *others = (rows.random for rows in self.predictors.values())
-        return sum(others, own)
+        return tuple(rows for predictor in self.predictors.values() for rows in predictor.random)
 
     @property
     def submodels(self) -> dict[str, PredictorRows]:
@@ -375,10 +374,8 @@ def check_comparable(first: Design, second: Design) -> Indices:
     our_response, our_weights = _observed(first)
     their_response, their_weights = _observed(second)
     if not np.allclose(our_response, their_response[order], rtol=1e-12, atol=0):
-        names = dict.fromkeys(design.recipe.response_name for design in (first, second))
-        raise DataError(
-            f"The fits have different responses or rows ({' and '.join(names)}), so they cannot be compared."
-        )
+        names = " and ".join(dict.fromkeys(design.recipe.response_name for design in (first, second)))
+        raise DataError(f"The fits have different responses or rows ({names}), so they cannot be compared.")
     if (first.recipe.variances or second.recipe.variances) and not _has_same_errors(first, second, order):
         raise DataError("The fits have different sampling variances, which are data, so they cannot be compared.")
     if first.recipe.family is None and second.recipe.family is None:

@@ -109,13 +109,12 @@ def _weights(source: Source, rows: FittedRows) -> Floats | None:
 
 
 def _evaluate_variables(source: Source, formulas: Formulas, beside: Term) -> tuple[Source, FittedRows, Formulas]:
-    patsy_meanings = source.patsy_meanings
-    if patsy_meanings is None:
-        mean = formulas.predictors[MEAN]
+    mean = formulas.predictors[MEAN]
+    if source.patsy_meanings is None:
         is_stock_call = source.groups is not None and not (mean.random or mean.smooths)
-        patsy_meanings = is_stock_call and source.is_plain_linear
-    source = replace(source, table=source.table.copy(), patsy_meanings=patsy_meanings)
-    texts = [formulas.predictors[MEAN].response] if source.has_response else []
+        source = replace(source, patsy_meanings=is_stock_call and source.is_plain_linear)
+    source = replace(source, table=source.table.copy())
+    texts = [mean.response] if source.has_response else []
     columns = (source.weights, source.offset, source.groups, source.variances, source.sampling_places)
     arguments = [quote(column) for column in columns if column]
     texts += [*formulas.variables, *beside, *arguments]
@@ -124,7 +123,7 @@ def _evaluate_variables(source: Source, formulas: Formulas, beside: Term) -> tup
         is_simulated = ~np.isnan(source.simulated)
         only = is_simulated if only is None else only & is_simulated
     weights = quote(source.weights) if source.weights else None
-    rows = evaluate_rows(replace(source, simulated=None, only=only), texts, weights, patsy_meanings)
+    rows = evaluate_rows(replace(source, simulated=None, only=only), texts, weights)
     for text in formulas.further_variables(rows):
         if text not in rows.variables:
             expression = rows.scope.read(text, rows.table, source.outside)

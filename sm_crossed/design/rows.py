@@ -81,12 +81,12 @@ class FittedRows:
         return self.table if self.fitted.all() else self.table.take(np.flatnonzero(self.fitted))
 
 
-def evaluate_rows(source: Source, texts: Iterable[str], weights: str | None, patsy_meanings: bool) -> FittedRows:
+def evaluate_rows(source: Source, texts: Iterable[str], weights: str | None) -> FittedRows:
     """A row is fitted if it has every variable, and a weight over zero.
 
     The variables' `texts` start with any response, and `weights` is one of them.
     """
-    scope = Scope({}, patsy_meanings)
+    scope = Scope({}, bool(source.patsy_meanings))
     expressions = {text: scope.read(text, source.table, source.outside) for text in dict.fromkeys(texts)}
     # Reading a column copies it, which must happen before any rows are taken.
     columns = {column: source.table[column] for expression in expressions.values() for column in expression.columns}
@@ -94,7 +94,7 @@ def evaluate_rows(source: Source, texts: Iterable[str], weights: str | None, pat
     if not len(table):
         raise DataError("The data has no rows." if source.subset is None else "subset selects no rows.")
 
-    drops_early = patsy_meanings and any(table.missing(column).any() for column in columns)
+    drops_early = scope.patsy_meanings and any(table.missing(column).any() for column in columns)
     variables, found = _learn_all(expressions, source, table, scope, drops_early or source.subset is not None)
     # Coding text finds its missing values too, and nothing later then needs to read it.
     coded = [text for text, values in found.items() if not isinstance(values, Labels) and is_text(values)]
@@ -185,8 +185,11 @@ def read_response(source: Source, text: str, rows: FittedRows) -> Response:
     if text.startswith("interval(") and np.shape(rows.found[text])[1:] == (2,):
         if source.family is None:
             raise DataError(f"{text} is a censored response. Fit it with smc.mixedglm, and family='gaussian'.")
-        if rows.missing:
-            note_missing_ends(text, rows.variables[text].on_new_rows(rows.table, rows.scope))
+        if rows.missing:  # R's Surv takes a missing end as open. Dropping just the censored rows would bias the fit.
+            all_ends = rows.variables[text].on_new_rows(rows.table, rows.scope)
+            if count := np.count_nonzero(np.isnan(all_ends).sum(axis=1) == 1):
+                cause = f"{count:,} rows were dropped, since one end of {text} is missing."
+                warn(f"{cause} For an open end, give np.inf or -np.inf.", DataWarning)
         values, ends = read_ends(text, rows.found[text])
         return Response(values, "interval", ends=ends)
     if source.family is not None:
@@ -273,10 +276,3 @@ def read_ends(name: str, found: Any) -> tuple[Floats, Floats]:
             shown = examples([tuple(pair) for pair in np.unique(ends[is_faulty], axis=0).tolist()], 4)
             raise DataError(f"In {is_faulty.sum():,} of {len(ends):,} rows, {name} has {fault}: {shown}.")
     return np.where(np.isinf(ends), ends[:, ::-1], ends).mean(axis=1), ends
-
-
-def note_missing_ends(name: str, ends: Floats) -> None:
-    """R's `Surv` takes a missing end as open. Dropping just the censored rows would bias every estimate."""
-    if count := np.count_nonzero(np.isnan(ends).sum(axis=1) == 1):
-        cause = f"{count:,} rows were dropped, since one end of {name} is missing."
-        warn(f"{cause} For an open end, give np.inf or -np.inf.", DataWarning)

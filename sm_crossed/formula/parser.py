@@ -42,8 +42,7 @@ def parse(text: str, previous: Formula | None = None, has_smooths: bool = True) 
         place = parser.tokens[tildes[1]].start if tildes else 0
         raise fault(text, place, "A formula needs one ~ between the response and the terms, as in y ~ x + (1 | g).")
     response = parser.response(tildes[0])
-    right = parser.sum(tildes[0] + 1, len(parser.tokens))
-    return right.formula(response)
+    return parser.sum(tildes[0] + 1, len(parser.tokens)).formula(response)
 
 
 def parse_grouped(text: str) -> tuple[Formula, Term]:
@@ -197,11 +196,8 @@ class _Parser:
 
     def check_multipliable(self, side: Sum, start: int, stop: int, place: int) -> None:
         if not side.is_plain and not any(token.text == "." for token in self.tokens[start:stop]):
-            if side.smooths:
-                raise self.fault(
-                    place, "Smooths can only be added. For one at each level of f, write f + s(x, by = f)."
-                )
-            raise self.fault(place, "Random terms and offsets can only be added, with +.")
+            smooths = "Smooths can only be added. For one at each level of f, write f + s(x, by = f)."
+            raise self.fault(place, smooths if side.smooths else "Random terms and offsets can only be added, with +.")
         if not side.terms:
             raise self.fault(place, "A number cannot be part of an interaction. For arithmetic, write I(1 / x).")
 

@@ -94,10 +94,9 @@ class ResidualTerm:
     by: Term = ()
 
     def __str__(self) -> str:
-        options = _hom_text(self.structure, self.homogeneous)
-        if self.by:
-            options += f", by = {':'.join(self.by)}"
-        return f"{self.structure}({self.time} | {':'.join(self.group)}{options})"
+        hom = _hom_text(self.structure, self.homogeneous)
+        by = f", by = {':'.join(self.by)}" if self.by else ""
+        return f"{self.structure}({self.time} | {':'.join(self.group)}{hom}{by})"
 
 
 def _hom_text(structure: str, homogeneous: bool) -> str:

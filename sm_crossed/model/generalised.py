@@ -100,6 +100,7 @@ class CrossedGLM(CommonModel):
         """
         refuse_unknown("mixedglm", unknown)
         name, link_name, alpha = describe_family(family, link)
+        submodels = {"dispersion": dispersion, "zero_inflation": zero_inflation, "hurdle": hurdle, "nominal": nominal}
         source = source_of(
             formula,
             data,
@@ -111,12 +112,7 @@ class CrossedGLM(CommonModel):
             link=link_name,
             fixed_dispersion=alpha,
             own_family=family if isinstance(family, Family) else None,
-            submodels={
-                "dispersion": dispersion,
-                "zero_inflation": zero_inflation,
-                "hurdle": hurdle,
-                "nominal": nominal,
-            },
+            submodels=submodels,
             contrasts=contrasts,
             covariances=covariances,
         )
@@ -168,17 +164,10 @@ class CrossedGLM(CommonModel):
         prior : {"weak"}, optional
             Weak penalties that keep coefficients finite under separation, and covariances off their
             boundary. `llf` and all likelihood ratios leave them out.
-        solver : {"auto", "exact", "iterative"}
-            "auto" chooses by estimated cost. The iterative solver is for huge crossed factors; see `llf_error`.
-        cov_type : {"nonrobust", "CR2"}
-            "CR2" gives cluster-robust errors with Satterthwaite's df, to every test and interval of the fixed effects.
-        cluster : str, optional
-            The column whose levels are independent. By default, the factor that holds all the others.
-        full_output : bool
-            Keep the optimiser's record in `hist`.
+        solver, cov_type, cluster, full_output
+            As in the `fit` of a model from `smc.mixedlm`.
         **optimiser
-            `maxiter` caps its steps. `start_params`
-            changes nothing.
+            `maxiter` caps its steps. `start_params` changes nothing.
 
         Returns
         -------

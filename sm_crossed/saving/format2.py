@@ -28,13 +28,8 @@ def cautions(contents: dict[str, Any]) -> tuple[Note, ...]:
     recipe = contents["recipe"]
     design = contents["design"]
     with collected_notes():  # They were given when it was fitted.
-        causes = [
-            *_order(recipe, design),
-            *_step(recipe, design),
-            *_spelling(recipe),
-            *_smooths(recipe),
-            *_other_rows(recipe, design),
-        ]
+        checks = (_order, _step, _spelling, _smooths, _other_rows)
+        causes = [cause for check in checks for cause in check(recipe, design)]
     opening = "This was saved by an earlier release, and keeps the numbers that it had there."
     return tuple(Note(f"{opening} {cause}", CrossedWarning) for cause in causes)
 
@@ -72,14 +67,14 @@ def _step(recipe: Recipe, design: Design | None) -> Iterator[str]:
         )
 
 
-def _spelling(recipe: Recipe) -> Iterator[str]:
+def _spelling(recipe: Recipe, design: Design | None) -> Iterator[str]:
     try:
         check_not_mmrm_spelling(recipe.formula.random, recipe.levels)
     except CrossedError as error:
         yield f"They are not those of mmrm's model, and its formula is now refused. {error}"
 
 
-def _smooths(recipe: Recipe) -> Iterator[str]:
+def _smooths(recipe: Recipe, design: Design | None) -> Iterator[str]:
     for text in variables_of(recipe.formula.fixed):
         with suppress(CrossedError):
             if parse(f"y ~ {text}").smooths:

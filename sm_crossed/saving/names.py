@@ -7,6 +7,7 @@ import importlib
 import pickle
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -92,12 +93,10 @@ def _at(module: ModuleType | None, path: str) -> Any:
 
 def find(name: str, module: str | None, path: str | None) -> Any:
     """In its module, or else under its name in the code that is loading the fit."""
-    try:
+    with suppress(ImportError):
         found = None if path is None else _at(importlib.import_module(_public(module) or "builtins"), path)
-    except ImportError:
-        found = None
-    if found is not None:
-        return found
+        if found is not None:
+            return found
     for names in _loading_names():
         if name in names and (not is_constant(names[name]) or path == "<instance>"):
             return names[name]

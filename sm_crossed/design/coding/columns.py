@@ -9,7 +9,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, partial, reduce
 from itertools import combinations, product
 from math import prod
 from typing import Any, NamedTuple
@@ -94,10 +94,9 @@ class Subterm:
         rows = target.shape[1]
         pairs = zip(self.variables, self.contrasts, strict=True)
         factors = [_columns(values[name], contrast) for name, contrast in pairs]  # each (columns, rows)
-        *others, last = factors or [np.ones((1, 1))]
-        earlier = others[0] if others else np.ones((1, 1))
-        for other in others[1:]:
-            earlier = (other[:, None] * earlier).reshape(-1, rows)
+        one = np.ones((1, 1))
+        *others, last = factors or [one]
+        earlier = reduce(lambda fast, slow: (slow[:, None] * fast).reshape(-1, rows), others or [one])
         np.multiply(last[:, None], earlier, out=target.reshape(len(last), len(earlier), rows))
 
     def combinations(self) -> Iterator[tuple[int, ...]]:
@@ -317,10 +316,8 @@ def centred_spellings(terms: Sequence[Term], values: Mapping[str, Values]) -> di
     for name in variables_of(terms):
         numbers = values.get(name)
         if isinstance(numbers, np.ndarray) and has_free_origin(name, terms, factors_among(values)):
-            spelling = _about_its_centre(name, numbers)
-            if spelling != name:
-                spellings[name] = spelling
-    return spellings
+            spellings[name] = _about_its_centre(name, numbers)
+    return {name: spelling for name, spelling in spellings.items() if spelling != name}
 
 
 def has_free_origin(name: str, terms: Sequence[Term], factors: Container[str]) -> bool:

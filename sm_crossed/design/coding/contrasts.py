@@ -32,10 +32,6 @@ def bracketed(matrix: Floats, labels: Sequence[str]) -> Columns:
     return Columns(matrix, [f"[{label}]" for label in labels])
 
 
-def indicators(levels: Sequence[str]) -> Columns:
-    return bracketed(np.eye(len(levels)), levels)
-
-
 def treatment(levels: Sequence[str], base: int = 0) -> Columns:
     """Each level less the `base`, which is also the intercept."""
     others = [*levels[:base], *levels[base + 1 :]]
@@ -241,9 +237,8 @@ def check_argument(argument: Any, factors: Container[str], numbers: Container[st
     for given in [argument] if isinstance(argument, str) else argument.values():
         if isinstance(given, str):
             _scheme_named(given)
-    for name in () if isinstance(argument, str) else argument:
-        if name in factors:
-            continue
+    others = [] if isinstance(argument, str) else [name for name in argument if name not in factors]
+    for name in others:
         if name in numbers:
             raise CrossedError(
                 f"contrasts names {name!r}, which is numeric. To make it a factor, write factor({name})."
@@ -267,12 +262,10 @@ def with_contrast(labels: Labels, names: Sequence[str], argument: Any, patsy_mea
 
 def factor_columns(name: str, labels: Labels, in_full: bool) -> Columns:
     """The columns of the factor called `name`: one for each level if it is coded `in_full`, and else its contrasts."""
-    given = labels.contrast
+    given: Any = RContrast("contr.treatment") if labels.contrast is None else labels.contrast
     texts = level_names(labels.levels)
     if any(given is function for function in R_CONTRASTS.values()):
         given = given()
-    if given is None:
-        given = RContrast("contr.treatment")
     try:
         if isinstance(given, str):
             contrasts = SCHEMES[_scheme_named(given)](texts)
@@ -287,7 +280,7 @@ def factor_columns(name: str, labels: Labels, in_full: bool) -> Columns:
             f"The contrasts of {name} do not suit the {len(texts)} levels that the fitted rows have "
             f"({examples(labels.levels.tolist(), 6)}): {str(error).rstrip('.')}."
         ) from error
-    return indicators(texts) if in_full else contrasts
+    return bracketed(np.eye(len(texts)), texts) if in_full else contrasts
 
 
 def level_names(levels: pd.Index) -> list[str]:

@@ -249,9 +249,8 @@ class PythonCode:
 
     def run(self) -> Any:
         result = self._evaluated(self.node)
-        if not self.walk.has_rows(self.node, result):
-            return result
-        if isinstance(result, pd.Series) and not is_renumbered(result.index):
+        is_relabelled = isinstance(result, pd.Series) and not is_renumbered(result.index)
+        if is_relabelled or not self.walk.has_rows(self.node, result):
             return result
         # A Boolean or an integer has no way to be missing, so it is made so wherever its input is.
         can_be_missing = kind_of(result) not in ("flag", "whole")
@@ -328,10 +327,8 @@ class PythonCode:
             is_rs = walk.expression.column_at(target) is not None and value.ndim == 1
         is_position = isinstance(key, slice) or (not isinstance(key, tuple) and kind_of(key) != "flag")
         # statsmodels looks up the rows' labels, and here a row is labelled by its position.
-        as_in_statsmodels = (
-            walk.scope.patsy_meanings and is_renumbered(walk.table.index) and walk.rows == len(walk.table)
-        )
-        if is_rs and is_position and not as_in_statsmodels:
+        are_labels_positions = is_renumbered(walk.table.index) and walk.rows == len(walk.table)
+        if is_rs and is_position and not (walk.scope.patsy_meanings and are_labels_positions):
             raise ValueError("R counts positions from 1, and Python from 0. Use .iloc[...], or store a column")
         return value[key]
 

@@ -55,20 +55,9 @@ FUNCTIONS: dict[str, Any] = {
 # In a call without bar terms, these mean what they do in statsmodels.
 WITH_PATSY_MEANINGS: dict[str, Any] = {"scale": OWN_FUNCTIONS["standardize"], "round": round}
 
-# The functions and methods that are there to deal with missing values.
-SEES_MISSING = {
-    "is.na",
-    "ifelse",
-    "isna",
-    "isnull",
-    "notna",
-    "notnull",
-    "isnan",
-    "isfinite",
-    "fillna",
-    "nan_to_num",
-    "lag",
-}
+# The functions and methods that are there to deal with missing values: those that find them, and those that fill them.
+SEES_MISSING = {"is.na", "isna", "isnull", "notna", "notnull", "isnan", "isfinite"}
+SEES_MISSING |= {"ifelse", "fillna", "nan_to_num", "lag"}
 # For the functions that read some arguments as factors, those arguments' positions.
 FACTOR_ARGUMENTS = {
     **dict.fromkeys(["C", "factor", "as.factor", "ordered", "relevel", "coded", "dummy", "as.character"], slice(1)),

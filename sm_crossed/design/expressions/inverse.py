@@ -58,13 +58,10 @@ def _logarithm(log_base: float) -> InverseStep:
 
 def _root(power: float) -> InverseStep:
     """An odd power keeps the sign. Any other is taken to be of a positive response, and stops at zero."""
+    root = 1 / power
     if power % 2 == 1:
-        return InverseStep(
-            lambda v: np.sign(v) * np.abs(v) ** (1 / power), lambda v: np.abs(v) ** (1 / power - 1) / power
-        )
-    return InverseStep(
-        lambda v: np.maximum(v, 0.0) ** (1 / power), lambda v: np.maximum(v, 0.0) ** (1 / power - 1) / power
-    )
+        return InverseStep(lambda v: np.sign(v) * np.abs(v) ** root, lambda v: np.abs(v) ** (root - 1) / power)
+    return InverseStep(lambda v: np.maximum(v, 0.0) ** root, lambda v: np.maximum(v, 0.0) ** (root - 1) / power)
 
 
 _LOGIT = InverseStep(special.expit, lambda v: special.expit(v) * special.expit(-v))

@@ -85,9 +85,8 @@ class Variable:
         """Whether Python code in it does, as `x.shift(1)` and `x - x.mean()` do. Of our own, only `lag` counts."""
         if self.expression.is_column or self.earlier:
             return not self.row_wise
-        summaries = [
-            node for node, number in self.expression.tree.numbers.items() if "summary" in self.state.get(number, {})
-        ]
+        numbered = self.expression.tree.numbers
+        summaries = [node for node, number in numbered.items() if "summary" in self.state.get(number, {})]
         return not self.row_wise or self.has_lag or any(_has_python(self.expression, node) for node in summaries)
 
     def on_new_rows(self, table: Table, scope: Scope) -> Any:
@@ -98,11 +97,9 @@ class Variable:
         if self.has_changed:
             raise FormulaError(f"A function in {self.name} has changed since this fit was saved. Fit the model again.")
         values = self._repeated(table, scope)
-        if self.row_shape is not None and prod(_row_shape(values)) != prod(self.row_shape):
-            raise DataError(
-                f"{self.name} has {prod(_row_shape(values))} columns in the new rows, "
-                f"and {prod(self.row_shape)} in the fit."
-            )
+        width = prod(_row_shape(values))
+        if self.row_shape is not None and width != prod(self.row_shape):
+            raise DataError(f"{self.name} has {width} columns in the new rows, and {prod(self.row_shape)} in the fit.")
         return values
 
     def among(self, table: Table, scope: Scope) -> Any:
@@ -177,10 +174,8 @@ def _row_shape(values: Any) -> tuple[int, ...]:
 
 def sees_missing(expression: Expression) -> bool:
     """Whether it calls something that is there to deal with missing values."""
-    return not expression.is_column and any(
-        word in SEES_MISSING or word.rpartition(".")[2] in SEES_MISSING
-        for word in re.findall(r"[\w.]+(?=\()", expression.text)
-    )
+    called = [] if expression.is_column else re.findall(r"[\w.]+(?=\()", expression.text)
+    return any(word in SEES_MISSING or word.rpartition(".")[2] in SEES_MISSING for word in called)
 
 
 def _evaluate(

@@ -247,11 +247,8 @@ class Table:
             return True
         places = old.index.get_indexer(self.index)
         theirs = old._readable()
-        pairs = [
-            (_hashes(values), _hashes(theirs[name][places]))
-            for name, values in self._readable().items()
-            if name in theirs
-        ]
+        ours = self._readable()
+        pairs = [(_hashes(ours[name]), _hashes(theirs[name][places])) for name in ours if name in theirs]
         changed = [pair for pair in pairs if not np.array_equal(*pair)]
         if len(self) < len(old) or len(changed) == len(pairs):
             return not changed
@@ -361,9 +358,8 @@ def read_table(data: Any) -> Table:
 
 def _from_mapping(data: Mapping[str, Any]) -> Table:
     # As objects, so that a None does not turn integers into floats.
-    foreign = dict(data) | {
-        name: pd.Series(cells, dtype=object) for name, cells in data.items() if isinstance(cells, Mapping)
-    }
+    nested = {name: pd.Series(cells, dtype=object) for name, cells in data.items() if isinstance(cells, Mapping)}
+    foreign = dict(data) | nested
     series = {name: values for name, values in foreign.items() if isinstance(values, pd.Series)}
     lengths = {name: len(values) for name, values in foreign.items() if is_vector(values)}
     index = next(iter(series.values())).index if series else None

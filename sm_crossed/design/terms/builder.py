@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import field, replace
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -159,8 +158,9 @@ def term_builder(source: Source, formulas: Formulas, rows: FittedRows) -> "TermB
     """With the values of every variable that is coded into columns, once it is known that those will fit in memory."""
     wanted = [*formulas.requests, *(component_requests(source, formulas.components, rows) if source.groups else ())]
     requests = [item for item in wanted if isinstance(item, Request) and not is_series(item.term, rows)]
-    subjects = {name: "The fixed part" if name == MEAN else f"The {name} formula" for name in formulas.predictors}
-    sized = [(subjects[name], formula.fixed, limits.FIXED_COLUMNS) for name, formula in formulas.predictors.items()]
+    fixed = {name: formula.fixed for name, formula in formulas.predictors.items() if formula.fixed}
+    subjects = {name: "The fixed part" if name == MEAN else f"The {name} formula" for name in fixed}
+    sized = [(subjects[name], terms, limits.FIXED_COLUMNS) for name, terms in fixed.items()]
     sized += [("A random term", request.term.terms, limits.RANDOM_COLUMNS) for request in requests]
     all_terms = [term for _, terms, _ in sized for term in terms]
     for smooth in (smooth for own in formulas.smooths.values() for smooth in own):
@@ -176,8 +176,6 @@ def term_builder(source: Source, formulas: Formulas, rows: FittedRows) -> "TermB
             values[name] = with_declared_levels(name, values[name], rows, forecasts)  # type: ignore[arg-type]
     for subject, terms, limit in sized:
         counts = column_counts(terms, values)
-        if not counts:
-            continue
         total = sum(counts)
         widest = f"{term_name(terms[counts.index(max(counts))])} alone has {max(counts):,}."
         limits.require_at_most(total, limit, subject, "or more columns", f"{widest} Is it meant as a grouping factor?")
@@ -202,37 +200,33 @@ def _with_contrasts(values: dict[str, Values], source: Source, rows: FittedRows)
     return coded
 
 
+@record
 class TermBuilder:
     """Makes each predictor's terms with all their columns, from the variables' `values` on the fitted `rows`.
 
     Its random terms share their grouping factors. Those leave the `codes` and `entries` of `Observations`.
     """
 
-    def __init__(
-        self,
-        source: Source,
-        rows: FittedRows,
-        values: dict[str, Values],
-        wanted: Sequence[Wanted],
-        smooths: Mapping[str, Sequence[Smooth]] = MappingProxyType({}),
-    ) -> None:
-        self.smooths = smooths
-        self.source = source
-        self.rows = rows
-        self.values = values
-        self.wanted = wanted
-        self.codes: dict[str, Indices] = {}
-        self.entries: dict[str, Floats] = {}
-        self.groupings: dict[frozenset[str], Grouping] = {}
-        requests = [item for item in wanted if isinstance(item, Request) and not is_series(item.term, rows)]
-        curves = [smooth.factor for own in smooths.values() for smooth in own if smooth.factor]
+    source: Source
+    rows: FittedRows
+    values: dict[str, Values]
+    wanted: Sequence[Wanted]
+    smooths: Mapping[str, Sequence[Smooth]] = field(default_factory=dict)
+    codes: dict[str, Indices] = field(default_factory=dict)
+    entries: dict[str, Floats] = field(default_factory=dict)
+    groupings: dict[frozenset[str], Grouping] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        requests = [item for item in self.wanted if isinstance(item, Request) and not is_series(item.term, self.rows)]
+        curves = [smooth.factor for own in self.smooths.values() for smooth in own if smooth.factor]
         requests += [Request(BarTerm((), (factor,))) for factor in curves]
         # A factor takes its name from its intercept's component.
         for request in sorted(requests, key=lambda request: INTERCEPT not in request.term.terms):
             group = request.term.group
             if frozenset(group) not in self.groupings:
                 name = self._unused(request.group_name or group_name(group))
-                grouping, self.codes[name], weights = grouped_rows(rows, group, name, source.covariances.get(name))
+                relatedness = self.source.covariances.get(name)
+                grouping, self.codes[name], weights = grouped_rows(self.rows, group, name, relatedness)
                 self.groupings[frozenset(group)] = grouping
                 if weights is not None:
                     self.entries[name] = weights

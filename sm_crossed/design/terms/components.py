@@ -29,7 +29,7 @@ def as_random_term(terms: Sequence[Term], values: Mapping[str, Values], group: T
     factors = tuple(name for name in terms[0] if isinstance(values[name], Labels))
     slope = tuple(name for name in terms[0] if name not in factors)
     wide = any(np.shape(values[name])[1] > 1 for name in slope)  # type: ignore[arg-type]
-    if wide or not (group or factors) or not has_plain_contrasts(terms, values):
+    if wide or not (group or factors):
         return None
     return BarTerm((slope or INTERCEPT,), tuple(dict.fromkeys(group + factors)))
 

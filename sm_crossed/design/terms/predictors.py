@@ -70,7 +70,7 @@ class TermRows:
 class ModelTerm(ABC):
     """One summand of a predictor: the `kept` columns of a `coding`, which have these `names`.
 
-    Its effects are parameters if it has no `covariance_structure`, and are integrated out if it has one. Unless it is
+    Its effects are parameters if it is fixed, and are otherwise integrated out. Unless it is
     `in_population_mean` they are noise, which population predictions leave out and simulations draw anew.
     Each subclass has its saved form in `saving/fields.py`.
     """
@@ -79,10 +79,6 @@ class ModelTerm(ABC):
     kept: Indices
     names: tuple[str, ...]
     in_population_mean: ClassVar[bool]
-
-    @property
-    def covariance_structure(self) -> Structure | None:
-        return None
 
     @property
     def variables(self) -> list[str]:

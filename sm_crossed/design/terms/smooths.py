@@ -239,11 +239,8 @@ class Smooth:
                 precisions = np.pad(penalties, ((0, 0), (0, free)))
             coding = Coding((replace(own, weights=weights, widths=(len(names),)),), tuple(names))
             kept = np.arange(len(names))
-            terms.append(
-                SmoothTerm(
-                    grouping, coding.names, "diag", False, None, coding, kept, "smooth", label, penalties=precisions
-                )
-            )
+            term = SmoothTerm(grouping, coding.names, "diag", False, None, coding, kept, "smooth", label)
+            terms.append(replace(term, penalties=precisions))
         return Coding(tuple(blocks), tuple(fixed_names)), terms
 
     def _columns(self, values: Mapping[str, Values], frequencies: Floats | None) -> tuple[SmoothColumns, int, Floats]:

@@ -125,9 +125,8 @@ def _fit(design: Design, saved: Estimates) -> LinearFit:
     fixed_effects = saved.transform @ saved.coefficients
     sizes = [len(part.names) for part in design.recipe.random_terms]
     if [len(root) for root in saved.roots] == sizes and len(fixed_effects) == design.fixed.shape[1]:
-        fit = restore_linear(
-            design, {"reml": saved.reml, "scale": saved.scale, "roots": saved.roots, "solver": "exact"}
-        )
+        state = {"reml": saved.reml, "scale": saved.scale, "roots": saved.roots, "solver": "exact"}
+        fit = restore_linear(design, state)
         ses = np.sqrt(np.vecdot(saved.transform @ saved.covariance, saved.transform))
         has_deviance = abs(fit.estimates.deviance - saved.deviance) < 1e-3 + 100 * fit.likelihood.rounding[0]
         if has_deviance and (abs(fit.fixed_effects - fixed_effects) <= 1e-3 * ses + 1e-9 * abs(fixed_effects)).all():
