@@ -46,21 +46,14 @@ def t_results(effect: Floats, values: Floats, errors: Floats, degrees: Floats | 
 def wald_results(statistic: Any, rank: float, degrees: float | None, scalar: bool) -> ContrastResults:
     """`statistic` is F. With no `degrees`, it is reported as χ²."""
     statistic = statistic if scalar else np.full((1, 1), statistic)
-    chi_square = ContrastResults(
-        chi2=statistic * rank, df_denom=rank, statistic=statistic * rank, distribution="chi2", distargs=(rank,)
-    )
+    total = statistic * rank
+    chi_square = ContrastResults(chi2=total, df_denom=rank, statistic=total, distribution="chi2", distargs=(rank,))
     if degrees is None:
         return chi_square
     results = ContrastResults(F=statistic, df_denom=degrees, df_num=rank)
     if np.isinf(degrees):
         results.pvalue = chi_square.pvalue
     return results
-
-
-def plain_wald(excess: Floats, covariance: Floats, inverse: Floats | None, rank: float | None) -> tuple[float, float]:
-    """F and its numerator df, from a covariance that is not the fit's own for its fixed effects."""
-    rank = rank or np.linalg.matrix_rank(covariance)
-    return float(excess @ (np.linalg.pinv(covariance) if inverse is None else inverse) @ excess / rank), rank
 
 
 def term_tests(
@@ -76,11 +69,10 @@ def term_tests(
     rows = {}
     for name, constraint in [*constraints, *extra]:
         test = results.wald_test(constraint)
+        rank = test.df_num if results.use_t else test.df_denom  # Stock keeps the df of χ² in df_denom.
+        rows[name] = {"statistic": test.statistic, "pvalue": test.pvalue, "df_constraint": int(rank)}
         if results.use_t:
-            degrees = {"df_constraint": int(test.df_num), "df_denom": test.df_denom}
-        else:  # Stock keeps the df of χ² in df_denom.
-            degrees = {"df_constraint": int(test.df_denom)}
-        rows[name] = {"statistic": test.statistic, "pvalue": test.pvalue, **degrees}
+            rows[name]["df_denom"] = test.df_denom
     table = pd.DataFrame.from_dict(rows, orient="index")
     return WaldTestResults(None, "F" if results.use_t else "chi2", None, table=table)
 

@@ -87,10 +87,9 @@ def _with_random_arrays(
         terms = _add_columns(table, re_names, np.asarray(exog_re) if bare else exog_re, "exog_re")
         re_formula = " + ".join(["0", *(name for (name,) in terms)])
     exog_vc = as_vcspec(exog_vc)
-    labels = as_labels(table[column])
     components = {}
     for name, blocks, names in zip(exog_vc.names, exog_vc.mats, exog_vc.colnames, strict=True) if exog_vc else ():
-        if (labels.codes < 0).any():
+        if table.missing(column).any():
             raise DataError("groups has missing values, so the rows of exog_vc cannot be matched to it.")
         # statsmodels sorts the groups by value, even if they are a Categorical in another order.
         components[name] = from_blocks(name, blocks, names, as_labels(np.asarray(table[column])))
@@ -130,7 +129,7 @@ def _are_resampled(design: Design, endog: Any, exog: Any) -> bool:
 def design_of_stock(model: MixedLM) -> Design:
     """A stock model keeps its random part only as arrays, but its formula lets the fit predict from new data."""
     data = model.data
-    frame = getattr(model.data, "frame", None)
+    frame = getattr(data, "frame", None)
     names = list(data.exog_re_names)
     if model.k_re == 1 and not hasattr(model, "formula"):
         names = [name.removesuffix(" Var") for name in names]

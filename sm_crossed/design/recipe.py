@@ -28,8 +28,7 @@ from .terms.times import Residual, ResidualRows
 class Recipe:
     """`predictors` has the mean first, and then any of the dispersion and of the zeros.
 
-    `levels` has those of each categorical variable. `weights`, `offset` and `variances` name those
-    arguments' columns.
+    `levels` has those of each categorical variable. `weights`, `offset` and `variances` name those arguments' columns.
     `response_form` is "numbers", "boolean", "text", "categorical", "pair" or "interval"; labels have `response_levels`.
     `text` is the formula as it was typed.
     """
@@ -184,12 +183,11 @@ class Recipe:
         """Predictors on new rows, with factors in the fit's levels."""
         values: dict[str, Values] = {}
         for name in names:
-            variable = self.variables[name]
-            found = variable.on_new_rows(table, self.scope)
+            found = self._on(name, table)
             if name in self.levels:
-                values[name] = _in_levels(variable.name, found, self.levels[name])
+                values[name] = _in_levels(variable_name(name), found, self.levels[name])
             else:
-                values[name] = as_numbers(variable.name, found, "This predictor")
+                values[name] = as_numbers(variable_name(name), found, "This predictor")
         return values
 
     def columns(self, coding: Coding, table: Table) -> Floats:

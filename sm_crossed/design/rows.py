@@ -195,8 +195,7 @@ def read_response(source: Source, text: str, rows: FittedRows) -> Response:
     if source.family is not None:
         response = _in_any_form(text, rows)
         if source.family == "ordinal" and response.levels is not None:
-            _check_chosen_order(text, rows, response.levels)
-            _note_unused_levels(text, rows)
+            _check_scale(text, rows, response.levels)
         return response
     values = rows.numbers(text, "The response")
     if np.ptp(values) == 0:
@@ -226,24 +225,22 @@ def is_alphabetical(levels: pd.Index) -> bool:
     return bool(words) and words in (sorted(words), sorted(words, key=str.casefold))
 
 
-def _check_chosen_order(text: str, rows: FittedRows, levels: pd.Index) -> None:
+def _check_scale(text: str, rows: FittedRows, levels: pd.Index) -> None:
+    """An ordinal response's labels need an order, and lose those that no row has."""
+    variable = rows.variables[text]
+    name = variable.name
     if not has_chosen_order(text, rows):
-        variable = rows.variables[text]
-        column = next(iter(variable.expression.columns), variable.name)
+        column = next(iter(variable.expression.columns), name)
         raise DataError(
-            f"The response {variable.name} has no order but that of the alphabet or of its storage: "
+            f"The response {name} has no order but that of the alphabet or of its storage: "
             f"{examples(levels.tolist(), 8)}. List its levels from lowest to highest, as in data[{column!r}] = "
             f"pd.Categorical(data[{column!r}], categories=['low', 'middle', 'high'], ordered=True). In polars, cast it "
             "to pl.Enum([...]); in the formula, write ordered(..., levels = c(...))."
         )
-
-
-def _note_unused_levels(text: str, rows: FittedRows) -> None:
     labels = as_labels(rows.found[text])
     unused = labels.levels[np.bincount(labels.codes, minlength=len(labels.levels)) == 0].tolist()
     if unused:
         which = "those levels were" if len(unused) > 1 else "that level was"
-        name = rows.variables[text].name
         warn(f"No fitted row has {examples(unused)} as its {name}, so {which} dropped from the scale.", DataWarning)
 
 

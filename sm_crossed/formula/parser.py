@@ -293,15 +293,12 @@ class _Parser:
             advice = f"It is not offered, but {argument} includes it" if ours == "us" else f"Pass it as {argument}"
             raise self.fault(start, f"{name}() is a structure for the residuals. {advice}.")
         end, options = self.options(start + 2, stop - 1, ("d" if name == ReducedRank.name else "hom",))
-        rank = self.rank(options) if name == ReducedRank.name else 0
+        rank = 2 if name == ReducedRank.name else 0  # As in glmmTMB.
+        if "d" in options:
+            text = spell(self.tokens[slice(*options["d"])]).removesuffix("L")
+            if not text.isdecimal() or not (rank := int(text)):
+                raise self.fault(options["d"][0], f"The rank d must be a whole number from 1, not {text!r}.")
         return self.random(start + 2, end, name, self.homogeneous(name, options), rank)
-
-    def rank(self, options: dict[str, tuple[int, int]]) -> int:
-        """It is 2 unless given, as in glmmTMB."""
-        text = spell(self.tokens[slice(*options["d"])]).removesuffix("L") if options else "2"
-        if not text.isdecimal() or not int(text):
-            raise self.fault(options["d"][0], f"The rank d must be a whole number from 1, not {text!r}.")
-        return int(text)
 
     def residual(self) -> ResidualTerm:
         stop = len(self.tokens)

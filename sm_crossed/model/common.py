@@ -1,7 +1,6 @@
 """What the models of every kind share."""
 
 from collections.abc import Mapping, Sequence
-from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, NoReturn, Self
@@ -75,11 +74,6 @@ class CommonModel(LikelihoodModel):
         if fit.other_names:
             self.data = FrameData(self._arrays, fit.other_names)
         return CrossedResultsWrapper(self._results_class(self, fit, options, full_output))
-
-    def _with_criterion(self, reml: bool) -> Self:
-        model = copy(self)
-        model.reml = reml
-        return model
 
     def _design_to_fit(self) -> Design:
         if self._missing_response:

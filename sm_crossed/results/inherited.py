@@ -1,6 +1,7 @@
 """The members that all results inherit from statsmodels, each made to work on any fit or to name its replacement."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, cast
@@ -72,7 +73,8 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
     def model(self) -> Any:
         """Once a later fit has set the model to another criterion, these results keep a copy with their own."""
         if self._model.reml != self.reml:
-            self._model = self._model._with_criterion(self.reml)
+            self._model = copy(self._model)
+            self._model.reml = self.reml
         return self._model
 
     @property
@@ -254,8 +256,10 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
             return hypotheses.wald_results(statistic, rank, degrees if use_f else None, scalar)
         covariance = np.asarray(self.cov_params() if cov_p is None else cov_p)
         covariance = rows[:, : len(covariance)] @ covariance @ rows[:, : len(covariance)].T
-        test = hypotheses.plain_wald(rows @ self.params - values, covariance, invcov, df_constraints)
-        return hypotheses.wald_results(*test, np.inf if use_f else None, scalar)
+        excess = rows @ self.params - values
+        inverse = np.linalg.pinv(covariance) if invcov is None else invcov
+        rank = df_constraints or np.linalg.matrix_rank(covariance)
+        return hypotheses.wald_results(float(excess @ inverse @ excess / rank), rank, np.inf if use_f else None, scalar)
 
     def wald_test_terms(
         self, skip_single: bool = False, extra_constraints: Any = None, combine_terms: Any = None, scalar: bool = True

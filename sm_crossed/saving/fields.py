@@ -151,8 +151,7 @@ def _other_array(values: np.ndarray, dtype: str) -> Any:
 
 
 def _values(labelled: pd.Index | pd.Series) -> Any:
-    is_plain = isinstance(labelled.dtype, np.dtype)
-    return labelled.to_numpy() if is_plain else labelled.array
+    return labelled.to_numpy() if isinstance(labelled.dtype, np.dtype) else labelled.array
 
 
 def _index_parts(index: pd.Index) -> Parts:

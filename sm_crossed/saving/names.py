@@ -75,11 +75,9 @@ def reference_to(value: Any, name: str) -> Reference:
     module = getattr(value, "__module__", None)
     if isinstance(value, np.ufunc):  # It may not know its module.
         module = pickle.whichmodule(value, paths[0])  # type: ignore[attr-defined]
-    for path in paths:
-        # A bound method has its class's path, and a lambda has none of its own.
-        if _at(sys.modules.get(module or ""), path) is value:
-            return Reference(name, _public(module), path)
-    return Reference(name, _public(module), None)
+    # A bound method has its class's path, and a lambda has none of its own.
+    found = next((path for path in paths if _at(sys.modules.get(module or ""), path) is value), None)
+    return Reference(name, _public(module), found)
 
 
 def _public(module: str | None) -> str | None:

@@ -88,19 +88,13 @@ class Evaluation:
             return value
         if node not in self.numbers:
             self._check_constant(node, value)
-        elif self._remember(node, value):
+        elif (summary := _as_summary(value)) is not None:
+            # A summary of the fitted rows, such as a mean, is remembered in place of all that led to it.
+            for below in ast.walk(node):
+                self.state.pop(self.numbers.get(below, -1), None)
+            self.state[self.numbers[node]] = {"summary": summary}
             self.is_opaque = was_opaque
         return value
-
-    def _remember(self, node: ast.expr, value: Any) -> bool:
-        """A summary of the fitted rows, such as a mean, is remembered in place of all that led to it."""
-        summary = _as_summary(value)
-        if summary is None:
-            return False
-        for below in ast.walk(node):
-            self.state.pop(self.numbers.get(below, -1), None)
-        self.state[self.numbers[node]] = {"summary": summary}
-        return True
 
     def _check_constant(self, node: ast.expr, value: Any) -> None:
         """One with a value for each fitted row suits no other rows."""

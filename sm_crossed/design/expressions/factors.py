@@ -35,8 +35,13 @@ def factor(memory: Memory, x: Any, levels: Any = None, labels: Any = None, *, or
         codes = codes_among(x, memory["levels"])
     if labels is None:
         return in_levels(x, memory["levels"], memory["ordered"])
-    # Levels with one label merge.
-    merged, names = pd.factorize(pd.Index(_names(_listed(labels), len(memory["levels"]))))
+    given = _listed(labels)
+    count = len(memory["levels"])
+    if len(given) not in (1, count):
+        raise ValueError(f"it has {len(given)} labels for {count} levels")
+    if len(given) != count:
+        given = [f"{level_text(given[0])}{number}" for number in range(1, count + 1)]
+    merged, names = pd.factorize(pd.Index(given))  # Levels with one label merge.
     return pd.Series(pd.Categorical.from_codes(np.append(merged, -1)[codes], names, memory["ordered"]))
 
 
@@ -51,14 +56,6 @@ def _given_levels(levels: Any) -> list[Any]:
 
 def _is_ordered(x: Any) -> bool:
     return bool(getattr(getattr(x, "dtype", None), "ordered", False))
-
-
-def _names(labels: list[Any], count: int) -> list[Any]:
-    if len(labels) == count:
-        return labels
-    if len(labels) == 1:
-        return [f"{level_text(labels[0])}{number}" for number in range(1, count + 1)]
-    raise ValueError(f"it has {len(labels)} labels for {count} levels")
 
 
 def ordered(memory: Memory, x: Any, levels: Any = None, labels: Any = None) -> pd.Series:

@@ -132,9 +132,8 @@ def _undo(node: ast.expr, constants: Evaluation) -> tuple[ast.expr, tuple[Invers
             for operand, other, inverses in (left, right, _CONSTANT_AFTER), (right, left, _CONSTANT_BEFORE):
                 if (c := _constant(other, constants)) is not None and (step := inverses[type(op)](c)):
                     return operand, (step,)
-        case ast.Call(args=[operand, *_]):
-            steps = _undo_call(node, constants)
-            return None if steps is None else (operand, steps)
+        case ast.Call(args=[operand, *_]) if (steps := _undo_call(node, constants)) is not None:
+            return operand, steps
     return None
 
 

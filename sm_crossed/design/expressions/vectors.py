@@ -112,9 +112,8 @@ def kind_of(x: Any) -> str:
 
 def numbers(x: Any) -> Floats:
     """In double precision, with NaN for what is missing. Booleans count as 0 and 1."""
-    if isinstance(x, np.ndarray | int | float | np.number) and np.asarray(x).dtype.kind in "fiub":
-        return np.asarray(x, dtype=float)
-    if not isinstance(x, CategoricalBox) and np.ndim(x) == 2:
+    is_plain = isinstance(x, np.ndarray | int | float | np.number) and np.asarray(x).dtype.kind in "fiub"
+    if is_plain or (not isinstance(x, CategoricalBox) and np.ndim(x) == 2):
         return np.asarray(x, dtype=float)
     values = series(x)
     if not is_numeric(values):
@@ -227,11 +226,12 @@ _EXACT = (operator.add, operator.sub, operator.mod, operator.floordiv)
 def arithmetic(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     operands = (left, right)
     if not any(isinstance(x, pd.Series) for x in operands):
-        return _among_constants(function, left, right)
+        # Python's own lists keep Python's meanings, and so do contrasts. But NumPy would add Booleans as `or`.
+        if function is operator.pow:
+            return np.power(left * 1.0, right)
+        return function(*(x * 1 if getattr(x, "dtype", None) == np.bool_ else x for x in operands))
     kinds = {kind_of(x) for x in operands}
-    if kinds == {"text"} and function is operator.add:
-        return left + right
-    if kinds & {"time", "other"}:
+    if kinds & {"time", "other"} or (kinds == {"text"} and function is operator.add):
         return function(left, right)
     result = function(*_conformed(numbers(left), numbers(right)))
     if kinds == {"whole"} and function in _EXACT:
@@ -240,14 +240,6 @@ def arithmetic(function: Callable[[Any, Any], Any], left: Any, right: Any) -> An
         if not ((numbers(right) == 0).any() if is_division else may_overflow):
             return function(left, right)
     return result
-
-
-def _among_constants(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-    """Python's own lists keep Python's meanings, and so do the matrices of contrasts."""
-    if function is operator.pow:
-        return np.power(left * 1.0, right)
-    # NumPy would add Booleans as `or`.
-    return function(*(x * 1 if getattr(x, "dtype", None) == np.bool_ else x for x in (left, right)))
 
 
 def _conformed(left: Any, right: Any) -> tuple[Any, Any]:

@@ -115,9 +115,7 @@ def check_exact(subject: str, levels: pd.Index, limit: int = FLOAT_WHOLE_LIMIT) 
 
 def check_same_type(name: str, unseen: Sequence[Any], levels: pd.Index) -> None:
     """The id "2" must not pass for a new level when the fit knows 2."""
-    if not unseen:
-        return
-    if levels.dtype.kind in "fiu" and all(isinstance(value, int | float) for value in unseen):
+    if not unseen or (levels.dtype.kind in "fiu" and all(isinstance(value, int | float) for value in unseen)):
         return
     known = {loosely(level): level for level in levels.tolist()}
     for value in unseen:
@@ -324,10 +322,8 @@ def as_numbers(name: str, values: Any, role: str) -> Floats:
         check_not_numbers_as_text(name, labels)
         found = examples(labels.levels.tolist())
         raise DataError(f"{role} must be numeric, but {name!r} holds {found}. Convert it, with pd.to_numeric for text.")
-    if isinstance(values, np.ndarray):
-        numbers = values.astype(float, copy=False)
-    else:
-        numbers = values.to_numpy(float, na_value=np.nan)
+    is_numpy = isinstance(values, np.ndarray)
+    numbers = values.astype(float, copy=False) if is_numpy else values.to_numpy(float, na_value=np.nan)
     check_finite(repr(name), numbers)
     return numbers if numbers.ndim == 2 else numbers[:, None]
 

@@ -113,14 +113,10 @@ def _beside_nominal(source: Source, main: Formula, nominal: Sequence[Term]) -> F
 
 
 def _re_formula_request(source: Source, formula: Formula) -> list[Request]:
-    if source.groups is None:
-        return []
-    text = source.re_formula
-    if text is None:
-        text = "0" if source.vc_formula or source.components else "1"
+    usual = "0" if source.vc_formula or source.components else "1"
+    text = usual if source.re_formula is None else source.re_formula
     # To patsy, an empty formula is an intercept.
-    terms = parse_terms("1" if text == "" else text)
-    if not terms:
+    if source.groups is None or not (terms := parse_terms("1" if text == "" else text)):
         return []
     term = BarTerm(terms, (quote(source.groups),))
     if any(term.identity == other.identity for other in formula.random):
@@ -187,15 +183,13 @@ def _with_contrasts(values: dict[str, Values], source: Source, rows: FittedRows)
     """The argument `contrasts` knows `factor(dose)` by that name, and also as `dose`."""
     coded = dict(values)
     factors = set()
-    numbers = set()
     for text, found in values.items():
         columns = rows.variables[text].expression.columns
         names = [variable_name(text), *(columns if len(columns) == 1 else ())]
         if isinstance(found, Labels):
             coded[text] = with_contrast(found, names, source.contrasts, rows.scope.patsy_meanings)
             factors.update(names)
-        else:
-            numbers.add(variable_name(text))
+    numbers = {variable_name(text) for text, found in values.items() if not isinstance(found, Labels)}
     check_argument(source.contrasts, factors, numbers, source.table)
     return coded
 

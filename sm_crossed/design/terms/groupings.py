@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from fractions import Fraction
 from functools import cached_property, reduce
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -132,26 +133,20 @@ def read_members(membership: Membership, values_of: Callable[[str], Any]) -> tup
         constant = _constant(text)
         weights[:, place] = as_numbers(text, values_of(text), "A weight")[:, 0] if constant is None else constant
     if membership.is_scaled:
-        weights = _scaled(membership, weights)
-    for later in range(1, len(names)):
-        for earlier in range(later):
-            is_same = codes[:, earlier] == codes[:, later]
-            weights[is_same, earlier] += weights[is_same, later]
-            weights[is_same, later] = 0
+        totals = weights.sum(axis=1)
+        if wrong := np.count_nonzero((weights < 0).any(axis=1) | (totals == 0)):
+            raise DataError(
+                f"The weights of {membership.name} are negative, or all zero, in {wrong:,} rows, so they cannot "
+                "be scaled to sum to 1. To use them as they are, add scale = FALSE."
+            )
+        weights /= totals[:, None]
+    for earlier, later in combinations(range(len(names)), 2):
+        is_same = codes[:, earlier] == codes[:, later]
+        weights[is_same, earlier] += weights[is_same, later]
+        weights[is_same, later] = 0
     # A place without weight repeats the row's main level, so that it adds no level and no link between levels.
     main = np.take_along_axis(codes, abs(np.nan_to_num(weights)).argmax(axis=1)[:, None], axis=1)
     return Labels(np.where(weights == 0, main, codes), levels), weights
-
-
-def _scaled(membership: Membership, weights: Floats) -> Floats:
-    totals = weights.sum(axis=1, keepdims=True)
-    is_wrong = (weights < 0).any(axis=1) | (totals[:, 0] == 0)
-    if is_wrong.any():
-        raise DataError(
-            f"The weights of {membership.name} are negative, or all zero, in {is_wrong.sum():,} rows, so they cannot "
-            "be scaled to sum to 1. To use them as they are, add scale = FALSE."
-        )
-    return weights / totals
 
 
 def enclosing(inner: Indices, count: int, outer: Indices) -> Indices | None:

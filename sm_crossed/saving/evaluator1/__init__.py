@@ -118,9 +118,8 @@ def _evaluate(variable: EarlierVariable, table: Table, scope: Scope, allowed: Ma
     """Only the rows that have all of the variable's columns take part."""
     earlier = variable.earlier
     # A copy in format 2 has the source and the names as 0.1.0 read them.
-    expression = replace(
-        variable.expression, **{part: earlier[part] for part in ("source", "names") if part in earlier}
-    )
+    as_read = {part: earlier[part] for part in ("source", "names") if part in earlier}
+    expression = replace(variable.expression, **as_read)
     columns = {name: column_of(table, name) for name in expression.columns}
     if expression.is_column:
         return columns[expression.columns[0]]
@@ -202,8 +201,7 @@ def _compiled(source: str, text: str) -> CodeType:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self) -> None:
-        self.calls = 0
+    calls = 0
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, UNTOUCHED):

@@ -93,19 +93,14 @@ def _cautions(causes: Iterable[str]) -> tuple[Note, ...]:
 def _design(source: Source) -> tuple[Design, list[str]]:
     """The design that was fitted, and why the same call would now give another."""
     design = earlier_design(source)
-    todays = None
-    refusal = None
     try:
         todays = build_quietly(source)
     except CrossedError as error:
-        refusal = f"The same call is now refused. {error}"
-    if todays and todays.recipe.formula.smooths:
-        refusal = f"{todays.recipe.formula.smooths[0]} was a column with no penalty, and is now a smooth."
-        todays = None
-    causes = adopt_todays_variables(design, todays)
-    if todays is None:
-        return design, causes or [str(refusal)]
-    causes = causes or list(unseen_row_causes(design.rows, todays.rows))
+        return design, adopt_todays_variables(design, None) or [f"The same call is now refused. {error}"]
+    if smooths := todays.recipe.formula.smooths:
+        refusal = f"{smooths[0]} was a column with no penalty, and is now a smooth."
+        return design, adopt_todays_variables(design, None) or [refusal]
+    causes = adopt_todays_variables(design, todays) or list(unseen_row_causes(design.rows, todays.rows))
     if not causes and np.array_equal(design.rows.fitted, todays.rows.fitted):
         causes = list(design_causes(design, todays))
     elif not causes:
@@ -243,10 +238,8 @@ def _recipe(saved: Record) -> Recipe:
     levels = {text: _index(index) for text, index in saved["levels"].items()}
     groupings = {}
     for name, one in saved["groupings"].items():
-        own_levels = tuple(map(_index, one["levels"]))
-        groupings[name] = built(
-            "Grouping", name=name, variables=one["variables"], levels=own_levels, cells=one["cells"]
-        )
+        own = tuple(map(_index, one["levels"]))
+        groupings[name] = built("Grouping", name=name, variables=one["variables"], levels=own, cells=one["cells"])
     parts = tuple(
         built(
             "RandomPart",

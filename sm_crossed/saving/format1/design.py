@@ -235,13 +235,11 @@ def coding_causes(recipe: Recipe, coding: Coding) -> Iterator[str]:
     """Those that the saved matrices of contrasts show."""
     for block in coding.blocks:
         for text, matrix in zip(block.variables, block.contrasts, strict=True):
-            if matrix is None:
+            is_from_r = "contr." in text
+            if matrix is None or not (is_from_r or (not recipe.scope.patsy_meanings and _has_matrix(text, recipe))):
                 continue
             name = variable_name(text)
-            is_from_r = "contr." in text
             levels, columns = matrix.shape
-            if not is_from_r and (recipe.scope.patsy_meanings or not _has_matrix(text, recipe)):
-                continue
             if columns < levels - 1:
                 yield f"{name} had too few contrasts, and was not completed as in R."
             elif _is_in_full(text, block.term, coding, matrix) and not np.array_equal(matrix, np.eye(levels)):
