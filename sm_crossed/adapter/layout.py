@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -132,11 +133,9 @@ class ParamsLayout:
                 f"cov_re must have {len(self.re_names)} rows and columns, and vcomp {len(self.in_vcomp)} items."
             )
         found = dict(zip(self.in_vcomp, vcomp.reshape(-1, 1, 1), strict=True))
-        start = 0
-        for position in self.in_cov_re:
-            stop = start + self.structures[position].size
+        ends = np.cumsum([0, *(self.structures[position].size for position in self.in_cov_re)])
+        for position, (start, stop) in zip(self.in_cov_re, pairwise(ends), strict=True):
             found[position] = np.atleast_2d(cov_re)[start:stop, start:stop]
-            start = stop
         covariances = [found[position] for position in range(len(self.parts))]
         allowed = self.cov_re(self.unpack(self.pack(covariances)))
         if not np.allclose(allowed.ravel(), cov_re.ravel(), rtol=1e-6, atol=1e-9 * abs(cov_re).max(initial=0)):

@@ -19,7 +19,7 @@ from .rows import read_ends
 from .tables.table import Table, read_table
 from .tables.values import Labels, Values, as_labels, as_numbers, check_same_type, examples
 from .terms.groupings import Grouping, read_members
-from .terms.predictors import MEAN, FixedTerm, GroupedTerm, ModelTerm, Predictor
+from .terms.predictors import MEAN, FixedTerm, GroupedTerm, Predictor
 from .terms.smooths import SmoothTerm
 from .terms.times import Residual, ResidualRows
 
@@ -192,9 +192,6 @@ class Recipe:
 
     def columns(self, coding: Coding, table: Table) -> Floats:
         return coding.matrix(self.values(coding.variables, table), len(table))
-
-    def term_columns(self, term: ModelTerm, table: Table) -> Floats:
-        return term.columns(self.values(term.variables, table), len(table))
 
     def offsets(self, table: Table, predictor: str = MEAN) -> Floats:
         """The sum of a formula's `offset()` terms."""

@@ -175,7 +175,6 @@ class CommonModel(LikelihoodModel):
 
 
 def warn_about(fit: Fitted, has_step_limit: bool) -> None:
-    """The warnings that a new fit calls for."""
     if not fit.estimates.converged:
         advice = " Raise maxiter, or leave it out." if has_step_limit else ""
         message = f"The fit did not converge in {fit.estimates.steps} steps. Do not rely on its estimates.{advice}"

@@ -86,13 +86,10 @@ class StockModel(CommonModel, MixedLM):
         return np.asarray(self._groups.levels[self._groups.codes])
 
     @cached_property
-    def group_labels(self) -> list[Any]:
-        return self._groups.levels.tolist()
-
-    @cached_property
     def row_indices(self) -> dict[Any, list[int]]:
         return dict(zip(self.group_labels, map(np.ndarray.tolist, self._groups.rows_by_level()), strict=True))
 
+    group_labels = cached_property(lambda self: self._groups.levels.tolist())
     n_groups = property(lambda self: len(self._groups.levels))
     endog_li = cached_property(lambda self: self.group_list(self.endog))
     exog_li = cached_property(lambda self: self.group_list(self.exog))

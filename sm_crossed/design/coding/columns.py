@@ -287,26 +287,24 @@ class Effect(NamedTuple):
 def effects_of(coding: Coding) -> list[Effect]:
     """A term's columns share a variance if they differ only in its exchangeable factors."""
     shared: dict[tuple[object, ...], list[int]] = {}
-    names = {}
-    for column, (block, parts) in enumerate(coding.cells):
-        own = dict(zip(block.variables, parts, strict=True))
-        distinct = [(name, part) for name, part in own.items() if name not in block.exchangeable]
-        key: tuple[object, ...] = (block.term, *distinct) if block.exchangeable else (block.term, column)
-        shared.setdefault(key, []).append(column)
-        names[key] = _shared_name(block, own)
+    cells = coding.cells
+    for column, (block, parts) in enumerate(cells):
+        own = zip(block.variables, parts, strict=True)
+        distinct = [(name, part) for name, part in own if name not in block.exchangeable]
+        shared.setdefault((block.term, *distinct) if block.exchangeable else (block.term, column), []).append(column)
     effects = []
-    for key, columns in shared.items():
-        name = names[key] if len(columns) > 1 else coding.names[columns[0]]
+    for columns in shared.values():
+        name = _shared_name(*cells[columns[-1]]) if len(columns) > 1 else coding.names[columns[0]]
         effects.append(Effect(name, coding.term_of_column[columns[0]], tuple(columns)))
     return effects
 
 
-def _shared_name(block: Subterm, parts: Mapping[str, int]) -> str:
+def _shared_name(block: Subterm, parts: Sequence[int]) -> str:
     """The term's own name, with the number of the column of any variable whose columns have separate variances."""
     labels = []
-    for name, width in zip(block.variables, block.widths, strict=True):
+    for name, width, part in zip(block.variables, block.widths, parts, strict=True):
         is_split = width > 1 and name not in block.exchangeable
-        labels.append(variable_name(name) + (f"[{parts[name]}]" if is_split else ""))
+        labels.append(variable_name(name) + (f"[{part}]" if is_split else ""))
     return ":".join(labels)
 
 

@@ -144,9 +144,8 @@ class Evaluation:
 
     def _as_rows(self, node: ast.AST, value: Any) -> Any:
         """Our own results are Series too, since a method may be called on them."""
-        if self.has_rows(node, value) and value.ndim == 1 and not isinstance(value, pd.Series):
-            return wrapped(value)
-        return value
+        is_bare = self.has_rows(node, value) and value.ndim == 1 and not isinstance(value, pd.Series)
+        return wrapped(value) if is_bare else value
 
     def _operate(self, node: ast.expr, op: ast.AST, operands: list[ast.expr]) -> Any:
         values = [self.operand(operand) for operand in operands]
@@ -339,7 +338,6 @@ class PythonCode:
 
 
 def arguments_of(node: ast.Call, evaluate: Callable[[ast.expr], Any]) -> tuple[list[Any], dict[str, Any]]:
-    """A call's positional and named arguments."""
     arguments: list[Any] = []
     for argument in node.args:
         arguments.extend(evaluate(argument.value) if isinstance(argument, ast.Starred) else [evaluate(argument)])

@@ -1,6 +1,6 @@
 """The functions that remember the fitted rows: centring, scaling, bases for curves (rows × columns), and `lag`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -65,23 +65,19 @@ def center(memory: Memory, x: Any, by: Any = None) -> Floats:
     """Less its mean, or less the mean of its group."""
     if by is None:
         return scale(memory, x, scale=False)
-    return numbers(x) - _group_summaries(memory, x, [by], numeric.mean)
+    return numbers(x) - ave(memory, x, by)
 
 
 def ave(memory: Memory, x: Any, *groups: Any, FUN: Callable[[Any], Any] = numeric.mean) -> Floats:
-    """For each row, the mean of its group, or another summary."""
-    return _group_summaries(memory, x, groups or [np.zeros(len(x))], FUN)
-
-
-def _group_summaries(memory: Memory, x: Any, groups: Sequence[Any], summary: Callable[[Any], Any]) -> Floats:
-    """A fitted group keeps its fitted value. A new group gets that of its own rows."""
+    """Each row's group mean, or another summary. A fitted group keeps its own, and a new one gets that of its rows."""
+    groups = groups or (np.zeros(len(x)),)
     values = finite_numbers(x)
     if values.ndim > 1 or any(not is_factor(group) and np.shape(group) != values.shape for group in groups):
         raise ValueError("it takes one column, and groups that are columns too, named without quotes")
     cells = as_labels(interaction(*groups, drop=True)).without_unused()
     grouped = cells.codes >= 0
     by_group = pd.Series(values[grouped]).groupby(cells.codes[grouped])
-    own = by_group.agg("mean" if summary is numeric.mean else lambda rows: number(summary(rows), "FUN's value"))
+    own = by_group.agg("mean" if FUN is numeric.mean else lambda rows: number(FUN(rows), "FUN's value"))
     names = list(map(level_text, cells.levels.tolist()))
     if not memory:
         memory.update(groups=names, summaries=own.to_numpy(float))

@@ -65,8 +65,6 @@ def series(x: Any) -> pd.Series:
         return pd.Series(pd.Categorical.from_codes(found.codes, found.levels))
     if isinstance(x, pd.Series) and (isinstance(x.dtype, pd.CategoricalDtype | pd.StringDtype) or x.dtype in _PLAIN):
         return x
-    if isinstance(x, str | float | bool):
-        return wrapped(np.array([x], dtype=object if isinstance(x, str) else None))
     return wrapped(plain(as_series(x if is_vector(x) else [x])))
 
 
@@ -124,7 +122,6 @@ def numbers(x: Any) -> Floats:
 
 
 def number(x: Any, name: str) -> float:
-    """An argument that must be a single number."""
     if np.size(x) != 1 or kind_of(x) not in ("whole", "number", "flag"):
         raise ValueError(f"{name} must be one number")
     return float(np.asarray(x).item())
@@ -137,7 +134,6 @@ def whole_number(x: Any, name: str) -> int:
 
 
 def flag(x: Any, name: str) -> bool:
-    """An argument that must be TRUE or FALSE."""
     if np.ndim(x) or x not in (True, False):
         raise ValueError(f"{name} must be TRUE or FALSE")
     return bool(x)

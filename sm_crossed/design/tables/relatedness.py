@@ -56,7 +56,6 @@ class Relatedness(Displayed):
 
 
 def read_covariances(covariances: Any) -> dict[str, Relatedness]:
-    """From the argument `covariances`."""
     if covariances is None:
         return {}
     if not isinstance(covariances, Mapping):

@@ -292,10 +292,9 @@ class Table:
             return True
         if isinstance(values.name, str) and values.name in self:
             namesake = _hashes(self.copy()[values.name])
-            if np.array_equal(namesake, by_label):
-                return True
-            if np.array_equal(namesake, by_position):
-                return False
+            is_by_label = np.array_equal(namesake, by_label)
+            if is_by_label or np.array_equal(namesake, by_position):
+                return is_by_label
         # A named Series comes from a table, and data with labels of its own was sorted or filtered from that one.
         return values.name is not None and not is_renumbered(self.index)
 

@@ -51,7 +51,7 @@ class Cases:
         recipe = self.fit.recipe
         if part.grouping.series:
             return self.in_series(position)[1]
-        columns = recipe.term_columns(part, table)
+        columns = part.columns(recipe.values(part.variables, table), len(table))
         return columns if part.grouping.membership is None else columns * recipe.members(part.grouping, table)[1]
 
     def codes(self, position: int, new_levels: str | None) -> Indices:

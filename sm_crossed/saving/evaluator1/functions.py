@@ -58,7 +58,6 @@ def is_read_alike(values: Any) -> bool:
 
 
 def level_text(level: Any) -> str:
-    """As R spells it, so that 2 and 2.0 read alike."""
     if isinstance(level, bool | np.bool_):
         return str(level).upper()
     return str(level).removesuffix(".0") if isinstance(level, float) else str(level)
@@ -126,7 +125,6 @@ def _relevel(memory: Memory, x: Any, ref: Any) -> pd.Series:
 
 
 def _as_numeric(memory: Memory, x: Any) -> Any:
-    """As in R, a factor gives the positions of its levels."""
     if not memory:
         is_factor = isinstance(getattr(x, "dtype", None), pd.CategoricalDtype)
         memory["levels"] = list(x.cat.categories) if is_factor else None
@@ -143,7 +141,6 @@ def _in_levels(x: Any, levels: list[Any]) -> pd.Series:
 
 
 def _coded(memory: Memory, x: Any, codes: dict[Any, float]) -> Floats:
-    """A number for each level of a factor, and 0 for those not listed."""
     examples = _unboxed(x).drop_duplicates()
     labels = as_labels(_unboxed(x))
     typed = {like(examples, level): code for level, code in codes.items()}
@@ -151,7 +148,6 @@ def _coded(memory: Memory, x: Any, codes: dict[Any, float]) -> Floats:
 
 
 def _dummy(memory: Memory, x: Any, level: Any = None) -> Floats:
-    """lme4's `dummy`: a column for each of some levels, by default all but the first."""
     if not memory:
         memory["levels"] = as_labels(_unboxed(x)).levels.tolist()[1:]
     columns = [_coded({}, x, {one: 1}) for one in (memory["levels"] if level is None else _concatenate(level))]
@@ -232,7 +228,6 @@ def _arithmetic(function: Callable[..., Any], widened: str, *operands: Any) -> A
 
 
 def _comparison(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-    """NumPy finds a missing value unequal to everything, and R finds the answer missing."""
     missing = np.asarray(pd.isna(left) | pd.isna(right))
     result = function(like(right, left), like(left, right))
     if np.ndim(result) != 1:
