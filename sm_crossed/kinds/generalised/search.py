@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...optimise.levels import Levels
-from ...optimise.search import MOST_STARTS, best_minimum
+from ...optimise.search import MOST_STARTS, Levels, best_minimum
 from ...optimise.space import Space, SpaceObjective
 from ...optimise.trust_region import CERTIFIED_GAIN, Local, Minimum, minimise
 from ...support.errors import DataError

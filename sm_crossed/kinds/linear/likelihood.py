@@ -14,7 +14,7 @@ from ...algebra.factorisation import CrossProducts, cross_products, factorise
 from ...algebra.iterative.solver import Iterative
 from ...algebra.pattern import Pattern
 from ...covariance import spectrum
-from ...optimise.levels import Levels
+from ...optimise.search import Levels
 from ...optimise.space import Charts, Space
 from ...support import costs
 from ...support.basis import Basis

@@ -9,8 +9,7 @@ from ...covariance import spectrum
 from ...design.assembly import Design
 from ...fit.effects import fitting_progress, pattern_of, threads_for
 from ...fit.prior import WeakPrior
-from ...optimise.levels import level_grams
-from ...optimise.search import best_minimum
+from ...optimise.search import best_minimum, level_grams
 from ...optimise.space import SpaceObjective
 from ...optimise.trust_region import MOST_ROUNDING, MOST_STEPS, Local, Minimum, minimise
 from ...support import costs

@@ -13,17 +13,20 @@ from scipy.linalg import block_diag
 
 from ...design.assembly import Design
 from ...design.source import SUPPLIED
+from ...design.tables.values import Labels, examples
 from ...fit.estimates import Estimates, Parameter, mean_parameters, random_parameters, roots_and_eigenvalues
 from ...fit.fitted import Fitted, Profiles
 from ...fit.kind import ModelKind, Options
 from ...fit.prior import WeakPrior
 from ...fit.response import Conditions, conditions_of
 from ...fit.uncertainty import Sensitivity, VarianceErrors
+from ...formula import variable_name
 from ...optimise.profile import ConstrainedProfile, Profile
 from ...optimise.trust_region import Certificate
 from ...support import costs
 from ...support.display import progress
 from ...support.errors import CrossedError, Note, SingularFitWarning
+from ...support.limits import require_memory
 from ...support.types import Floats, Indices
 from ..linear.fit import NormalFit, check_kenward_roger
 from ..linear.information import inverse_root
@@ -40,7 +43,7 @@ from .objective import (
     likelihood_at,
 )
 from .parameters import ResidualFixedProfile, assumed_residuals, held_for, residual_parameters, residual_table, unit_of
-from .response import DISPERSION, ResidualModel, carried_residuals, residual_cov
+from .response import DISPERSION, ResidualModel, carried_slopes
 from .setup import Setup, set_up, starting_point
 
 
@@ -79,6 +82,7 @@ class ResidualFit(NormalFit):
         self.likelihood = likelihood
         self.recipe = design.recipe
         self._model = setup.model(likelihood.state)
+        self._scales = self._model.scales(setup.correlation.occasions, conditions_of(design))
         self._variances = self._model.variances(setup.correlation.occasions, conditions_of(design))
         scale = float(np.mean(self._variances * design.roots_or_one**2))  # For weights with a mean of 1.
         roots: tuple[Floats, ...] = ()
@@ -230,10 +234,7 @@ class ResidualFit(NormalFit):
     # ---- Rows
 
     def whiten(self, vectors: Floats) -> Floats:
-        """Vectors (rows × columns) times the inverse of a root of the residuals' covariance."""
-        correlation = self.setup.correlation
-        scales = self._model.scales(correlation.occasions, conditions_of(self.design))
-        return correlation.root(self._model.values).solve(vectors / scales[:, None])
+        return self.setup.correlation.root(self._model.values).solve(vectors / self._scales[:, None])
 
     @cached_property
     def scaled_residuals(self) -> Floats:
@@ -266,8 +267,7 @@ class ResidualFit(NormalFit):
         if correlation.pairs is None:
             return sparse.diags_array(1 / self._variances, format="csr")
         left, right = correlation.pairs
-        scales = self._model.scales(correlation.occasions, conditions_of(self.design))
-        values = correlation.root(self._model.values).precision() / (scales[left] * scales[right])
+        values = correlation.root(self._model.values).precision() / (self._scales[left] * self._scales[right])
         return sparse.csr_array((values, (left, right)))
 
     @property
@@ -285,10 +285,85 @@ class ResidualFit(NormalFit):
         return (len(design) - basis.shape[1]) / float(traces @ (1 / self._variances))
 
     def carried_residuals(self, conditions: Conditions) -> tuple[sparse.csr_array, Floats]:
-        return carried_residuals(self._model, self.design, self.setup.correlation, conditions)
+        """Nothing is carried to a new subject, or to a visit that was fitted: its prediction stays its fitted value."""
+        assert conditions.residual is not None
+        new, is_known = self._model.new_occasions(conditions.residual)
+        chosen = np.flatnonzero(is_known & (new.subjects >= 0))
+        slopes, shares = carried_slopes(self._model, self.setup.correlation, new, chosen)
+        slopes.data *= self._model.scales(new, conditions)[slopes.row] / self._scales[slopes.col]
+        return slopes.tocsr(), shares
 
     def residual_cov(self, level: Hashable = None) -> pd.DataFrame:
-        return residual_cov(self._model, self.design, self.setup.correlation, level)
+        """That of one subject's rows, or that of the visits in one group or in each, for a weight of 1."""
+        residual = self._model.layout.residual
+        if self.recipe.variances:
+            raise CrossedError("This model's residual covariance is known: it is the one that was given as variances=.")
+        if residual is None:
+            return self._diagonal_cov(level)
+        occasions = self.setup.correlation.occasions
+        groups = pd.Index([None]) if residual.by is None else residual.by.labels
+        if level is None:
+            tables = [self._cov_of_group(group) for group in range(len(groups))]
+            return tables[0] if residual.by is None else pd.concat(tables, keys=groups, names=[residual.by.name])
+        if level in groups:
+            return self._cov_of_group(groups.get_loc(level))
+        if level not in residual.ids.labels:
+            choices = f"{residual.ids.name!r}, such as {examples(residual.ids.labels.tolist(), 3)}"
+            if residual.by is not None:
+                choices = f"{residual.by.name!r} ({examples(groups.tolist(), 8)}) or of {choices}"
+            raise CrossedError(f"{level!r} is not a level of {choices}.")
+        rows = occasions.order[occasions.subjects[occasions.order] == residual.ids.labels.get_loc(level)]
+        return self._cov_of_rows(rows, self._scales[rows])
+
+    def _cov_of_group(self, group: int) -> pd.DataFrame:
+        assert self.design.residual is not None and self.recipe.residual is not None
+        occasions = self.setup.correlation.occasions
+        scales = self._model.scales(occasions, replace(conditions_of(self.design), weights=1.0))
+        own = np.flatnonzero(occasions.groups == group)
+        _, first, visits = np.unique(self.design.residual.visits[own], return_index=True, return_inverse=True)
+        if not np.allclose(scales[own], scales[own[first]][visits], rtol=1e-10, atol=0):
+            ids = self.recipe.residual.ids
+            raise CrossedError(
+                f"With this dispersion formula, the residual covariance differs among the levels of {ids.name!r}. "
+                f"Name one, as in residual_cov({ids.labels.tolist()[0]!r})."
+            )
+        return self._cov_of_rows(own[first], scales[own[first]])
+
+    def _cov_of_rows(self, rows: Indices, scales: Floats) -> pd.DataFrame:
+        assert self.design.residual is not None and self.recipe.residual is not None
+        require_memory(4.0 * len(rows) ** 2, f"That is for a table of {len(rows):,} times.")
+        occasions = self.setup.correlation.occasions
+        matrix = self.setup.correlation.between(self._model.values, occasions.take(rows[:, None]), occasions.take(rows))
+        residual = self.recipe.residual
+        labels = residual.visits[self.design.residual.visits[rows]].rename(variable_name(residual.term.time))
+        return pd.DataFrame(matrix * np.outer(scales, scales), labels, labels)
+
+    def _diagonal_cov(self, level: Hashable) -> pd.DataFrame:
+        """A diagonal matrix: over the rows of a level of a grouping factor, or over the dispersion formula's cells."""
+        design = self.design
+        if level is not None:
+            for grouping in self.recipe.groupings.values():
+                if level in grouping.labels:
+                    rows = design.codes_of(grouping) == grouping.labels.get_loc(level)
+                    labels = design.index[rows]
+                    return pd.DataFrame(np.diag(self._variances[rows]), labels, labels)
+            raise CrossedError(f"{level!r} is not a level of any of the model's grouping factors.")
+        variances = pd.Series(
+            self._model.variances(self.setup.correlation.occasions, replace(conditions_of(design), weights=1.0))
+        )
+        values = {name: design.values[name] for name in self.recipe.submodels[DISPERSION].fixed.coding.variables}
+        found = {name: value for name, value in values.items() if isinstance(value, Labels)}
+        if design.submodels[DISPERSION].offset is not None or len(found) < len(values):
+            raise CrossedError(
+                "With this dispersion formula, each row has its own residual variance. "
+                "See coef_table(part='dispersion'), or name a level of a grouping factor."
+            )
+        factors = [
+            pd.Series(pd.Categorical.from_codes(v.codes, v.levels), name=variable_name(name))
+            for name, v in found.items()
+        ]
+        cells = variances.groupby(factors or np.full(len(design), "Residual"), observed=True).first()
+        return pd.DataFrame(np.diag(cells), cells.index, cells.index)
 
     # ---- Other fits
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...optimise.levels import Levels
+from ...optimise.search import Levels
 from ...support import costs
 from ...support.basis import Basis
 from ...support.blocks import chunks, invert

@@ -1,6 +1,6 @@
-"""The residuals' distribution at known parameters, in the data's units, and their covariances among particular rows."""
+"""The residuals' distribution at known parameters, in the data's units, and what some rows tell of others."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +10,7 @@ from scipy import sparse
 from ...design.assembly import Design
 from ...design.recipe import Recipe
 from ...design.source import SUPPLIED
-from ...design.tables.values import Labels, examples
+from ...design.tables.values import examples
 from ...design.terms.times import ResidualRows
 from ...fit.response import (
     MOST_VISITS,
@@ -22,9 +22,8 @@ from ...fit.response import (
     conditions_of,
     normal_evidence,
 )
-from ...formula import quote, variable_name
+from ...formula import quote
 from ...support.errors import CrossedError, DataError
-from ...support.limits import require_memory
 from ...support.types import Floats, Indices, Mask, record
 from .correlation import Correlation, Occasions, Values
 from .layout import ResidualLayout
@@ -143,21 +142,6 @@ class ResidualModel(ResponseModel):
         return occasions, is_known
 
 
-def carried_residuals(
-    model: ResidualModel, design: Design, correlation: Correlation, conditions: Conditions
-) -> tuple[sparse.csr_array, Floats]:
-    """The regression (new × fitted) of new rows' residuals on their subjects', and the shares of variance left.
-
-    Nothing is carried to a new subject, or to a visit that was fitted: its prediction stays its fitted value.
-    """
-    assert conditions.residual is not None
-    new, is_known = model.new_occasions(conditions.residual)
-    slopes, shares = _regression(model, correlation, new, np.flatnonzero(is_known & (new.subjects >= 0)))
-    slopes.data *= model.scales(new, conditions)[slopes.row]
-    slopes.data /= model.scales(correlation.occasions, conditions_of(design))[slopes.col]
-    return slopes.tocsr(), shares
-
-
 def given_residuals(
     model: ResidualModel, conditions: Conditions, rows: Indices
 ) -> tuple[sparse.csr_array, sparse.csr_array]:
@@ -175,15 +159,15 @@ def given_residuals(
     entries = correlation.root(model.values).precision() / scales[rows[left]] / scales[rows[right]]
     is_wanted = is_known & (new.subjects >= 0)
     is_wanted[rows] = False
-    slopes, _ = _regression(model, correlation, new, np.flatnonzero(is_wanted))
+    slopes, _ = carried_slopes(model, correlation, new, np.flatnonzero(is_wanted))
     slopes.data *= scales[slopes.row] / scales[rows[slopes.col]]
     return sparse.csr_array((entries, (left, right)), (len(rows), len(rows))), slopes.tocsr()
 
 
-def _regression(
+def carried_slopes(
     model: ResidualModel, correlation: Correlation, new: Occasions, chosen: Indices
 ) -> tuple[sparse.coo_array, Floats]:
-    """That of the `chosen` new rows on the `correlation`'s own, apart from their scales, and the shares left."""
+    """The regression of the `chosen` new rows on the `correlation`'s own, without scales, and the shares left."""
     rows = correlation.informative(new.take(chosen))  # chosen × most
     fitted = correlation.occasions
     if ((fitted.groups[rows] != new.groups[chosen, None]) & (rows >= 0)).any():
@@ -199,79 +183,3 @@ def _regression(
     shares[chosen] -= np.vecdot(slopes, with_new) / correlation.between(values, new.take(chosen), new.take(chosen))
     places = chosen[np.nonzero(used)[0]], rows[used]
     return sparse.coo_array((slopes[used], places), shape=(len(new), len(fitted))), shares.clip(0)
-
-
-def residual_cov(model: ResidualModel, design: Design, correlation: Correlation, level: Hashable) -> pd.DataFrame:
-    """That of one subject's rows, or that of the visits in one group or in each, for a weight of 1."""
-    residual = model.layout.residual
-    if design.recipe.variances:
-        raise CrossedError("This model's residual covariance is known: it is the one that was given as variances=.")
-    if residual is None:
-        return _independent(model, design, level)
-    occasions = correlation.occasions
-    groups = pd.Index([None]) if residual.by is None else residual.by.labels
-    if level is None:
-        tables = [_of_group(model, design, correlation, group) for group in range(len(groups))]
-        return tables[0] if residual.by is None else pd.concat(tables, keys=groups, names=[residual.by.name])
-    if level in groups:
-        return _of_group(model, design, correlation, groups.get_loc(level))
-    if level not in residual.ids.labels:
-        choices = f"{residual.ids.name!r}, such as {examples(residual.ids.labels.tolist(), 3)}"
-        if residual.by is not None:
-            choices = f"{residual.by.name!r} ({examples(groups.tolist(), 8)}) or of {choices}"
-        raise CrossedError(f"{level!r} is not a level of {choices}.")
-    rows = occasions.order[occasions.subjects[occasions.order] == residual.ids.labels.get_loc(level)]
-    return _labelled(model, design, correlation, rows, model.scales(occasions, conditions_of(design))[rows])
-
-
-def _of_group(model: ResidualModel, design: Design, correlation: Correlation, group: int) -> pd.DataFrame:
-    assert design.residual is not None and design.recipe.residual is not None
-    occasions = correlation.occasions
-    scales = model.scales(occasions, replace(conditions_of(design), weights=1.0))
-    own = np.flatnonzero(occasions.groups == group)
-    _, first, visits = np.unique(design.residual.visits[own], return_index=True, return_inverse=True)
-    if not np.allclose(scales[own], scales[own[first]][visits], rtol=1e-10, atol=0):
-        ids = design.recipe.residual.ids
-        raise CrossedError(
-            f"With this dispersion formula, the residual covariance differs among the levels of {ids.name!r}. "
-            f"Name one, as in residual_cov({ids.labels.tolist()[0]!r})."
-        )
-    return _labelled(model, design, correlation, own[first], scales[own[first]])
-
-
-def _labelled(
-    model: ResidualModel, design: Design, correlation: Correlation, rows: Indices, scales: Floats
-) -> pd.DataFrame:
-    assert design.residual is not None and design.recipe.residual is not None
-    require_memory(4.0 * len(rows) ** 2, f"That is for a table of {len(rows):,} times.")
-    occasions = correlation.occasions
-    matrix = correlation.between(model.values, occasions.take(rows[:, None]), occasions.take(rows))
-    residual = design.recipe.residual
-    labels = residual.visits[design.residual.visits[rows]].rename(variable_name(residual.term.time))
-    return pd.DataFrame(matrix * np.outer(scales, scales), labels, labels)
-
-
-def _independent(model: ResidualModel, design: Design, level: Hashable) -> pd.DataFrame:
-    """A diagonal matrix: over the rows of a level of a grouping factor, or over the dispersion formula's cells."""
-    occasions = Occasions.unrelated(len(design))
-    conditions = conditions_of(design)
-    if level is not None:
-        for grouping in design.recipe.groupings.values():
-            if level in grouping.labels:
-                rows = design.codes_of(grouping) == grouping.labels.get_loc(level)
-                labels = design.index[rows]
-                return pd.DataFrame(np.diag(model.variances(occasions, conditions)[rows]), labels, labels)
-        raise CrossedError(f"{level!r} is not a level of any of the model's grouping factors.")
-    variances = pd.Series(model.variances(occasions, replace(conditions, weights=1.0)))
-    values = {name: design.values[name] for name in design.recipe.submodels[DISPERSION].fixed.coding.variables}
-    found = {name: value for name, value in values.items() if isinstance(value, Labels)}
-    if design.submodels[DISPERSION].offset is not None or len(found) < len(values):
-        raise CrossedError(
-            "With this dispersion formula, each row has its own residual variance. "
-            "See coef_table(part='dispersion'), or name a level of a grouping factor."
-        )
-    factors = [
-        pd.Series(pd.Categorical.from_codes(v.codes, v.levels), name=variable_name(name)) for name, v in found.items()
-    ]
-    cells = variances.groupby(factors or np.full(len(design), "Residual"), observed=True).first()
-    return pd.DataFrame(np.diag(cells), cells.index, cells.index)
