@@ -7,7 +7,7 @@ from scipy import special, stats
 
 from ..support.errors import CrossedError, DataError
 from ..support.types import Floats, Mask
-from .family import FAR, Dispersed, Law, Limit, Reported, Shaped
+from .family import FAR, Dispersed, Law, Limit, Reported
 from .jets import Jet, where
 from .links import CLOGLOG, IDENTITY, INVERSE, INVERSE_SQUARED, LOGIT, PROBIT, Link, Log
 from .outcomes import Outcomes, refuse, require_positive, require_variation
@@ -58,7 +58,7 @@ class Gaussian(Dispersed):
         return (rows.values - self.link.inverse(eta)) ** 2
 
 
-class Student(Shaped, Gaussian):
+class Student(Gaussian):
     """Errors that are σ times a t variable, whose long tails leave outliers little pull."""
 
     name = "t"
@@ -233,7 +233,7 @@ class Beta(Dispersed):
         return mean * (1 - mean) / (1 + self.dispersion(rows, own))
 
 
-class OrderedBeta(Shaped, Beta):
+class OrderedBeta(Beta):
     """Proportions with exact zeros and ones (Kubinec, 2023).
 
     η plus a logistic variable gives 0 below one cutpoint and 1 above another. Between them, the response is beta.

@@ -331,24 +331,31 @@ def predictors_of(design: Design) -> dict[str, OtherPredictor]:
 
 
 class Dispersed(Family):
-    """A family with a dispersion. Its one other predictor is the log of the first quantity in `powers`, as in glmmTMB.
+    """A family with a dispersion. Its other predictor is the log of the first quantity in `powers`, as in glmmTMB.
 
     `powers` names each quantity to report, with the power of the first that it is.
     `limit` is a direction of the predictor, and the simpler model that lies that way.
+    Any `shapes` are further parameters that all rows share. They follow the dispersion's, and each is a predictor too.
     """
 
     powers: tuple[tuple[str, float], ...]
     limit: tuple[int, str] | None = None
+    shapes: tuple[str, ...] = ()
     takes_dispersion = True
 
     def parameters(self, rows: Outcomes) -> tuple[OwnParameter, ...]:
-        return tuple(OwnParameter(name, "dispersion") for name in rows.submodel("dispersion").names)
+        of_dispersion = (OwnParameter(name, "dispersion") for name in rows.submodel("dispersion").names)
+        return (*of_dispersion, *(OwnParameter(name, "shape") for name in self.shapes))
 
     def columns(self, rows: Outcomes) -> list[Floats]:
-        return [rows.submodel("dispersion").columns]
+        dispersion = rows.submodel("dispersion").columns
+        padded = np.hstack([dispersion, np.zeros((len(dispersion), len(self.shapes)))])
+        return [padded, *np.eye(padded.shape[1])[dispersion.shape[1] :, None]]
 
     def predictors(self, rows: Outcomes, own: Floats) -> list[Floats]:
-        return [rows.submodel("dispersion").at(own)]
+        first = own.shape[-1] - len(self.shapes)
+        shapes = (own[..., place, None] for place in range(first, own.shape[-1]))
+        return [rows.submodel("dispersion").at(own[..., :first]), *shapes]
 
     def dispersion(self, rows: Outcomes, own: Floats) -> Floats:
         """The first quantity in `powers`: (..., rows or 1)."""
@@ -371,36 +378,15 @@ class Dispersed(Family):
 
     def start(self, rows: Outcomes, eta: Floats) -> Floats:
         estimate = self.moment_estimate(rows, self.link.inverse(eta))
-        return rows.submodel("dispersion").nearest(float(np.log(estimate)))
+        return np.append(rows.submodel("dispersion").nearest(float(np.log(estimate))), self.start_shapes(rows))
 
-    @abstractmethod
-    def moment_estimate(self, rows: Outcomes, mean: Floats) -> float:
-        """A rough value of the first quantity in `powers`, given the rows' means."""
-
-
-class Shaped(Dispersed):
-    """Further parameters, which all rows share, follow the dispersion's. Each of these `shapes` is a predictor."""
-
-    shapes: tuple[str, ...]
-
-    @abstractmethod
-    def start_shapes(self, rows: Outcomes) -> list[float]: ...
-
-    def parameters(self, rows: Outcomes) -> tuple[OwnParameter, ...]:
-        return (*super().parameters(rows), *(OwnParameter(name, "shape") for name in self.shapes))
-
-    def columns(self, rows: Outcomes) -> list[Floats]:
-        count = len(self.shapes)
-        dispersion = np.pad(rows.submodel("dispersion").columns, ((0, 0), (0, count)))
-        return [dispersion, *np.eye(dispersion.shape[1])[-count:, None]]
-
-    def predictors(self, rows: Outcomes, own: Floats) -> list[Floats]:
-        count = len(self.shapes)
-        return [rows.submodel("dispersion").at(own[..., :-count]), *np.moveaxis(own[..., -count:, None], -2, 0)]
-
-    def start(self, rows: Outcomes, eta: Floats) -> Floats:
-        return np.append(super().start(rows, eta), self.start_shapes(rows))
+    def start_shapes(self, rows: Outcomes) -> list[float]:
+        return [0.0] * len(self.shapes)
 
     def shape_limit(self, rows: Outcomes, index: int, direction: int, description: str) -> Limit:
         position = len(rows.submodel("dispersion").names) + index
         return Limit("shape", np.array([position]), direction, np.array([direction * FAR]), description)
+
+    @abstractmethod
+    def moment_estimate(self, rows: Outcomes, mean: Floats) -> float:
+        """A rough value of the first quantity in `powers`, given the rows' means."""

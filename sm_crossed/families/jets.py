@@ -7,7 +7,7 @@ sorted variables, so (0, 0, 1) is ∂³/∂η²∂τ₁ and () is the value. One
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, product
 from math import comb, prod
 from typing import Any, NamedTuple
 
@@ -145,12 +145,11 @@ def _product(scale: float, *factors: Any) -> Any:
 def _leibniz(lefts: tuple[Key, ...], rights: tuple[Key, ...], orders: Orders) -> list[tuple[Key, float, Key, Key]]:
     """Each summand of a product's derivatives: where it goes, its binomial count and its two factors."""
     summands = []
-    for left in lefts:
-        for right in rights:
-            key = tuple(sorted(left + right))
-            if orders.allow(key):
-                count = prod(comb(key.count(variable), left.count(variable)) for variable in set(key))
-                summands.append((key, float(count), left, right))
+    for left, right in product(lefts, rights):
+        key = tuple(sorted(left + right))
+        if orders.allow(key):
+            count = prod(comb(key.count(variable), left.count(variable)) for variable in set(key))
+            summands.append((key, float(count), left, right))
     return summands
 
 

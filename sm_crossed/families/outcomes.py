@@ -54,8 +54,6 @@ class OtherPredictor(NamedTuple):
     def nearest(self, target: float) -> Floats:
         """The coefficients whose predictor is closest to a constant."""
         columns, wanted = np.broadcast_arrays(self.columns, (target - self.offset)[:, None])
-        if self.columns.shape == (1, 1):
-            return wanted.mean(axis=0) / self.columns[0]
         return np.linalg.lstsq(columns, wanted[:, 0])[0]
 
 
@@ -75,6 +73,7 @@ class Outcomes:
     weights: Floats | None = None
     submodels: Mapping[str, OtherPredictor] = field(default_factory=dict)
     ends: Floats | None = None
+    _memory: dict[tuple[object, ...], Sequence[Jet]] = field(default_factory=dict, init=False)
 
     @classmethod
     def for_new_rows(
@@ -117,15 +116,10 @@ class Outcomes:
         key = (most, *((other.value.shape, other.value.tobytes()) for other in others))
         if key not in self._memory:
             self._memory.clear()
-            variables = (
-                Jet.variable(other.value, number, Orders(most, most)) for number, other in enumerate(others, 1)
-            )
+            wanted = Orders(most, most)
+            variables = (Jet.variable(other.value, number, wanted) for number, other in enumerate(others, 1))
             self._memory[key] = function(self, *variables)
         return [jet.up_to(orders) for jet in self._memory[key]]
-
-    @cached_property
-    def _memory(self) -> dict[tuple[object, ...], Sequence[Jet]]:
-        return {}
 
     def varying_columns(self) -> list[Floats]:
         """The submodels' columns and offsets that differ between rows, and any ends as finite numbers."""

@@ -10,7 +10,7 @@ from scipy import special, stats
 
 from ..support.types import Floats, Mask
 from .continuous import Positive
-from .family import Limit, Reported, Shaped
+from .family import Limit, Reported
 from .jets import Jet, where
 from .outcomes import Outcomes, refuse, require_variation
 from .special import LOG_ROOT_TWO_PI, exp, expm1, log, softplus, stirling_error
@@ -24,7 +24,7 @@ MOST_TERMS = 2000
 _NODES, _WEIGHTS = (each[:, None] for each in special.roots_hermitenorm(10))
 
 
-class Tweedie(Shaped, Positive):
+class Tweedie(Positive):
     """The other predictors are log φ and logit(p − 1), which is −log α, as in glmmTMB."""
 
     name = "tweedie"
@@ -51,9 +51,6 @@ class Tweedie(Shaped, Positive):
 
     def start_eta(self, rows: Outcomes) -> Floats:
         return self.link(rows.values + 0.1 * rows.values.mean())
-
-    def start_shapes(self, rows: Outcomes) -> list[float]:
-        return [0.0]
 
     def moment_estimate(self, rows: Outcomes, mean: Floats) -> float:
         """The mean deviance at a power of 1.5."""

@@ -21,6 +21,7 @@ from ..design.tables.relatedness import Relatedness
 from ..design.terms.predictors import MEAN, GroupedTerm, times_term
 from ..design.terms.times import LatentSeries
 from ..support import costs, limits
+from ..support.blocks import with_equal_rows
 from ..support.display import progress
 from ..support.errors import ConvergenceWarning, CrossedError, LimitError, Note
 from ..support.limits import limited_threads
@@ -99,20 +100,18 @@ def _require_memory(plan: Plan, effects: Sequence[RandomEffects], design: Design
     parts = design.recipe.random_terms
     counts = [term.structure.parameter_count for term in effects]
     widest = parts[int(np.argmax(counts))]
+    width = len(widest.names)
     entries = sum(term.values.shape[1] for term in effects)
     columns = design.fixed.shape[1]
     largest = int(np.argmax(plan.panel_sizes))
     slots = max(plan.stages[largest].slots, key=lambda slots: slots.count * slots.width)
     factors, members = factors_of(effects)
-    crossed = next(
-        parts[own[0]] for factor, own in zip(factors, members, strict=True) if factor.columns == slots.columns
-    )
+    place = [factor.columns for factor in factors].index(slots.columns)
+    crossed = parts[members[place][0]]
 
     # Each need, in numbers, by its cause.
     for_rows = f"The cause is its {len(design):,} rows, each with {entries} random and {columns} fixed columns."
-    for_width = (
-        f"The cause is {widest}, whose {len(widest.names)} columns have {max(counts):,} variances and covariances."
-    )
+    for_width = f"The cause is {widest}, whose {width} columns have {max(counts):,} variances and covariances."
     for_levels = f"The cause is {crossed}, whose {len(crossed.grouping):,} levels cross with those of another factor."
     needs = {
         for_rows: len(design) * (1.5 * entries + 2) + 5.0 * plan.starts[-1] * columns,
@@ -197,9 +196,7 @@ class Posterior:
             term = self.pattern.terms[position]
             places.append(term.used_places[np.maximum(codes, 0)].reshape(count, codes.shape[1] * term.size))
             values.append(np.nan_to_num(times_term(columns, term.effect_transform)) * (codes >= 0))
-        indices = np.hstack(places)
-        pointers = np.arange(count + 1) * indices.shape[1]
-        return sparse.csr_array((np.hstack(values).ravel(), indices.ravel(), pointers), (count, self.pattern.effects))
+        return with_equal_rows(np.hstack(values), np.hstack(places), self.pattern.effects)
 
     def covariances(self, rows: sparse.csr_array, others: sparse.csr_array | None = None) -> Floats:
         """The covariance of each of `rows` with the same one of `others`, or with itself."""

@@ -69,16 +69,9 @@ class Estimates:
     @classmethod
     def of(cls, design: Design, **found: Any) -> "Estimates":
         """What a kind of model has `found`, with what the design says."""
-        rows = design.rows
+        found |= {"rows": len(design), "missing": design.rows.missing, "weightless": design.rows.weightless}
         counted = None if design.counts is None else int(design.counts.sum())
-        return cls(
-            transform=design.basis.transform,
-            rows=len(design),
-            missing=rows.missing,
-            weightless=rows.weightless,
-            counted=counted,
-            **found,
-        )
+        return cls(transform=design.basis.transform, counted=counted, **found)
 
     @property
     def sample_size(self) -> int:
@@ -211,8 +204,7 @@ def structure_parameters(
         if isinstance(structure, DecayingChain):  # A rate is searched for as an SD is, on the scale of its log.
             rate = float(structure.reported(np.array(estimate)))
             slowest, fastest = np.array(RATES) / structure.step
-            rate_row = Parameter(name, "random", "sd", rate, 3 / levels**0.5, place, slowest)
-            rows.append(replace(rate_row, highest=fastest))
+            rows.append(Parameter(name, "random", "sd", rate, 3 / levels**0.5, place, slowest, highest=fastest))
             continue
         # Columns far from zero have a correlation near ±1 whatever the data say.
         room = 1 - sampling[row, column] ** 2 / (sampling[row, row] * sampling[column, column])

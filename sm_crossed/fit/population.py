@@ -38,9 +38,8 @@ class Population:
 
     def on(self, design: Design) -> "Population":
         """The same parameters for other rows."""
-        return replace(
-            self, design=design, pattern=self.pattern and pattern_of(design, root_weights=design.root_weights)
-        )
+        pattern = self.pattern and pattern_of(design, root_weights=design.root_weights)
+        return replace(self, design=design, pattern=pattern)
 
     def written_out(self) -> "Population":
         """With a row for each one that the weights count, since each of those has a response of its own."""
@@ -104,7 +103,10 @@ def assumed_population(design: Design, fixed: Any, sd: Any, cor: Any, response_m
         _root(part, sds[part.grouping.name], correlations.get(part.grouping.name, 0.0)) for part in recipe.random_terms
     ]
     pattern = pattern_of(design, root_weights=design.root_weights) if recipe.random_terms else None
-    return Population(design, pattern, _fixed_effects(recipe, fixed), roots, response_model)
+    fixed_effects = np.zeros(len(recipe.names))
+    for name, effect in _as_dict(fixed, "fixed", "{'x': 0.5}").items():
+        fixed_effects = with_effects(recipe, fixed_effects, name, effect)
+    return Population(design, pattern, fixed_effects, roots, response_model)
 
 
 def number(value: Any, subject: str, lowest: float = -np.inf, highest: float = np.inf) -> float:
@@ -150,13 +152,6 @@ def with_effects(recipe: Recipe, fixed_effects: Floats, name: Any, effect: Any) 
     return changed
 
 
-def _fixed_effects(recipe: Recipe, given: Any) -> Floats:
-    values = np.zeros(len(recipe.names))
-    for name, effect in _as_dict(given, "fixed", "{'x': 0.5}").items():
-        values = with_effects(recipe, values, name, effect)
-    return values
-
-
 def _by_pair(correlations: Any) -> Any:
     """A labelled matrix as a dict of its pairs."""
     if isinstance(correlations, pd.DataFrame):
@@ -188,8 +183,7 @@ def _check_factor(name: str, parts: Sequence[GroupedTerm], sds: Any, correlation
     if correlations and not correlated:
         raise CrossedError(f"The model has no correlation by {name}, so cor cannot give one.")
     for pair in correlations if isinstance(correlations, Mapping) else ():
-        places = [_pair_in(part, pair) for part in correlated]
-        if not any(places):
+        if not any(_pair_in(part, pair) for part in correlated):
             raise CrossedError(f"{pair!r} is not a pair of correlated effects by {name}. Choose two of {columns}.")
 
 
@@ -231,7 +225,7 @@ def _root(part: GroupedTerm, sds: Any, correlations: Any) -> Floats:
                 values[structure.correlation_entries[:, *place]] = number(value, f"The correlation of {pair}", -1, 1)
     else:
         values[:] = number(correlations, f"The correlation by {group}", -1, 1)
-    if np.linalg.eigvalsh(structure.correlation_matrix(values[None])[0])[0] < -1e-10:
+    matrix = structure.correlation_matrix(values[None])
+    if np.linalg.eigvalsh(matrix[0])[0] < -1e-10:
         raise CrossedError(f"No effects can have the correlations that cor gives for {part}. Make them weaker.")
-    sizes = np.sqrt(variances)[:, None]
-    return sizes * structure.root(structure.correlation_matrix(values[None]))[0]
+    return np.sqrt(variances)[:, None] * structure.root(matrix)[0]

@@ -65,9 +65,8 @@ class WeakPrior:
                 relative = inverse[:, None] @ directions
                 value += power * np.log(shifted).sum(axis=1)
                 block.of(gradient)[...] += power * inverse
-                hessian[:, block.parameters, block.parameters] -= power * np.einsum(
-                    "bsij,btji->bst", relative, relative
-                )
+                traces = np.einsum("bsij,btji->bst", relative, relative)
+                hessian[:, block.parameters, block.parameters] -= power * traces
         return charts.local(value, gradient, 2 * rest @ self.precision, hessian, 1, np.zeros(len(states)))
 
     def minimum(

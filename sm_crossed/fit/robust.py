@@ -12,7 +12,7 @@ import pandas as pd
 from ..design.assembly import Design
 from ..design.tables.values import as_labels
 from ..fit.uncertainty import Sensitivity
-from ..support import costs
+from ..support.blocks import chunks
 from ..support.errors import CrossedError, DataError
 from ..support.limits import limited_threads, require_memory
 from ..support.types import Floats, Indices, record
@@ -88,9 +88,8 @@ class ClusterDegrees:
     shares: Floats
 
     def __call__(self, rows: Floats) -> Floats:
-        step = int(costs.NUMBERS_PER_CHUNK // (self.shares.size + len(self.root) ** 2 + 1)) + 1
-        parts = [self._degrees(rows[start : start + step] @ self.root) for start in range(0, len(rows), step)]
-        return np.concatenate([np.empty(0), *parts])
+        runs = chunks(len(rows), self.shares.size + len(self.root) ** 2 + 1)
+        return np.concatenate([np.empty(0), *(self._degrees(rows[run] @ self.root) for run in runs)])
 
     def _parts(self, rows: Floats) -> tuple[Floats, Floats]:
         """The estimated covariance is a sum of outer products of normal vectors, one a cluster. Those of clusters

@@ -112,9 +112,8 @@ class StandardEffects:
             if isinstance(term.relation, SeriesRelation):
                 own = rows[:, term.places[:, 0]] / term.transform[0, 0]  # Standardises effects in the data's units.
                 scores = own.T @ (rows @ self.posterior.modes)
-                pulls.append(
-                    own @ term.relation.at(root @ root.T).related(scores[:, None, None])[..., 0] @ change[:, 0].T
-                )
+                related = term.relation.at(root @ root.T).related(scores[:, None, None])[..., 0]
+                pulls.append(own @ related @ change[:, 0].T)
                 continue
             scaled = whitening @ np.linalg.inv(term.transform)
             modes = (rows @ self.posterior.modes).reshape(len(term.places), len(whitening))

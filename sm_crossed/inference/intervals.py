@@ -14,6 +14,7 @@ from scipy import special
 
 from ..fit.estimates import Parameter
 from ..fit.fitted import Fitted, Profiles, relied_on
+from ..support.blocks import runs
 from ..support.display import noted, progress
 from ..support.errors import ConvergenceWarning, CrossedError, warn
 from ..support.types import Floats, Indices, Mask, record
@@ -21,6 +22,7 @@ from .coefficients import check_alpha, coefficient_table
 from .resampling import Bootstrap
 from .tests.ratios import notes_on_few_levels
 
+ENDS = ["lower", "upper"]
 TOO_NARROW = "profile intervals may be too narrow. Use coef_table(), or confint('bootstrap')"
 
 
@@ -38,9 +40,6 @@ def intervals(
     if unknown := [name for name in wanted if name not in known]:
         raise CrossedError(f"{unknown[0]!r} is not a parameter. Choose from {known}.")
 
-    def t_intervals(method: str) -> pd.DataFrame:
-        return coefficient_table(fit, method, alpha)[["lower", "upper"]]
-
     notes = []
     match str(method).lower():
         case "profile":
@@ -51,12 +50,12 @@ def intervals(
             table = bootstrap_intervals(plain, resample(plain), ddf, alpha)
         case "wald":
             # As in lme4, Satterthwaite's df play no part. A method that changes the errors gives its own intervals.
-            table = t_intervals(fit.method_for_errors(ddf))
+            table = coefficient_table(fit, fit.method_for_errors(ddf), alpha)[ENDS]
         case _:
             raise CrossedError(f"method must be 'profile', 'bootstrap' or 'wald', not {method!r}.")
     if fit.robust or fit.estimates.prior:
         # The likelihood and its draws know nothing of a prior, and rely on the model's covariance, as CR2 does not.
-        own = t_intervals(ddf).iloc[: None if fit.estimates.prior else len(fit.fixed_effects)]
+        own = coefficient_table(fit, ddf, alpha)[ENDS].iloc[: None if fit.estimates.prior else len(fit.fixed_effects)]
         table = pd.concat([table.drop(own.index, errors="ignore"), own])
     table = table if table.index.tolist() == wanted else table.reindex(wanted)
     return noted(table, notes) if notes else table
@@ -81,21 +80,17 @@ class EndSearch:
     units: Floats
     bounds: Floats
 
-    @property
-    def _room(self) -> Floats:
-        return (self.bounds - self.centres) / self.units
-
     def find(self, root: float, thorough: bool) -> Floats:
         """Each x at which ζ is `root`: the bound if it stays lower, or NaN if the search fails.
 
         An end that seems found is searched from other starts if `thorough`, in case a lower branch passes it.
         """
-        room = self._room
+        room = (self.bounds - self.centres) / self.units
         distances = np.minimum(root, room)
         settled = room <= 0
         for _ in range(MOST_SEARCHES):
             active = np.flatnonzero(~settled)
-            settled[active] = self._follow(active, distances, root)
+            settled[active] = self._follow(active, distances, room, root)
             is_inside = distances[active] < room[active]
             doubted = active[is_inside & (thorough | ~settled[active])]
             if not len(doubted):
@@ -107,9 +102,8 @@ class EndSearch:
         ends = np.where(distances < room, self.centres + self.units * distances, self.bounds)
         return np.where(settled, ends, np.nan)
 
-    def _follow(self, members: Indices, distances: Floats, root: float) -> Mask:
+    def _follow(self, members: Indices, distances: Floats, room: Floats, root: float) -> Mask:
         """Newton's method on ζ, within a bracket. Moves `distances`, and says which members arrived."""
-        room = self._room
         active = members
         arrived = np.zeros(len(distances), dtype=bool)
         inside = np.zeros(len(distances))
@@ -157,7 +151,8 @@ def profile_intervals(fit: Fitted, alpha: float, names: Sequence[str]) -> pd.Dat
     with fit.threads(), progress("Profiling", "parameters", len([*sds, *correlations, *coefficients])) as advance:
 
         def run(search: Callable[[Profiles, Sequence[Parameter], float], Floats], chosen: Sequence[Parameter]) -> None:
-            for batch in _batches(chosen, max(fit.batch_size // 2, 1)):
+            by_part = [list(found) for _, found in groupby(chosen, lambda parameter: parameter.part)]
+            for batch in (own[span] for own in by_part for span in runs(len(own), max(fit.batch_size // 2, 1))):
                 # Each parameter has two members: a search downwards, and one upwards.
                 members = [parameter for parameter in batch for _ in range(2)]
                 profile = _noting_falls(fit.profile(members, (root + 0.1) ** 2), members, falls)
@@ -174,7 +169,7 @@ def profile_intervals(fit: Fitted, alpha: float, names: Sequence[str]) -> pd.Dat
         run(_coefficient_ends, [parameter for parameter in coefficients if not fit.is_unbounded(parameter)])
         run(_one_sided_ends, [parameter for parameter in coefficients if fit.is_unbounded(parameter)])
     shown = [parameter.name for parameter in wanted]
-    table = pd.DataFrame([ends[name] for name in shown], shown, ["lower", "upper"], dtype=float)
+    table = pd.DataFrame([ends[name] for name in shown], shown, ENDS, dtype=float)
     if len(lost := table.index[table.isna().any(axis=1)]):
         warn(f"The profile of {', '.join(lost)} could not be followed to an end, which is NaN.", ConvergenceWarning)
     if falls:
@@ -199,11 +194,6 @@ def _noting_falls(profile: Profiles, members: Sequence[Parameter], falls: dict[s
         return rises, slopes
 
     return replace(profile, point=point)
-
-
-def _batches(parameters: Sequence[Parameter], size: int) -> list[list[Parameter]]:
-    by_part = [list(found) for _, found in groupby(parameters, lambda parameter: parameter.part)]
-    return [found[start : start + size] for found in by_part for start in range(0, len(found), size)]
 
 
 def _column(members: Sequence[Parameter], field: str) -> Floats:

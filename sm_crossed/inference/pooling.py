@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,6 @@ from ..design.expressions.transforms import EARLIER_ROWS
 from ..design.terms.predictors import MEAN
 from ..fit.estimates import Parameter
 from ..fit.fitted import Fitted
-from ..fit.response import ResponseModel
 from ..fit.uncertainty import Sensitivity, Uncertainty
 from ..support.errors import CrossedError, collected_notes, issue
 from ..support.types import Floats, record
@@ -41,9 +40,6 @@ class Analysis:
         """For combinations (functions × k) of the quantities. It is NaN for one that has no error in this fit."""
         gradients = weights @ self.gradients
         return np.where(self.uncertainty.has_error(gradients), self.uncertainty.degrees(gradients), np.nan)
-
-    def joint_degrees(self, weights: Floats) -> float:
-        return Tester(self.fit, self.uncertainty).f_test(weights @ np.nan_to_num(self.rows)).den_df
 
 
 @record
@@ -105,7 +101,8 @@ class Rubin:
 
     def _joint_degrees(self, rows: Floats, increase: np.float64) -> float:
         rank = len(rows)
-        complete = _shrunk(np.mean([one.joint_degrees(rows) for one in self.analyses]))
+        tests = [Tester(one.fit, one.uncertainty).f_test(rows @ np.nan_to_num(one.rows)) for one in self.analyses]
+        complete = _shrunk(np.mean([test.den_df for test in tests]))
         t = rank * (len(self.analyses) - 1)
         with np.errstate(divide="ignore"):
             if t <= 4:  # Li, Raghunathan and Rubin's (1991), for large samples.
@@ -151,6 +148,8 @@ class PooledFit(Fitted):
 
     has_rows = False
     criteria = (np.nan, np.nan)
+    # These hide the properties of `Fitted`.
+    title = details = response_model = residual_row = cast(Any, None)
 
     def __init__(self, fits: Sequence[Fitted], methods: Sequence[str]) -> None:
         self.fits = fits
@@ -158,6 +157,12 @@ class PooledFit(Fitted):
         first = fits[0]
         self.recipe = first.recipe
         self.robust = first.robust
+        self.response_model = first.response_model
+        self.title = f"{first.title}, pooled over {len(fits)} imputations"
+        shared = set.intersection(*(set(fit.details.items()) for fit in fits))
+        self.details = dict(line for line in first.details.items() if line in shared)
+        if first.residual_row is not None:
+            self.residual_row = float(np.mean([cast(float, fit.residual_row) for fit in fits]))
         self.covariances = [np.mean(each, axis=0) for each in zip(*(fit.covariances for fit in fits), strict=True)]
         self.fixed_effects = np.mean([fit.fixed_effects for fit in fits], axis=0)
         unbounded = sorted({column for fit in fits for column in fit.estimates.unbounded})
@@ -167,27 +172,8 @@ class PooledFit(Fitted):
     refit = without_random = profile = threads = _refuse
 
     @property
-    def title(self) -> str:
-        return f"{self.fits[0].title}, pooled over {len(self.fits)} imputations"
-
-    @property
-    def details(self) -> dict[str, str]:
-        """The lines that all the fits share."""
-        first, *others = (fit.details for fit in self.fits)
-        return {name: text for name, text in first.items() if all(other.get(name) == text for other in others)}
-
-    @property
     def design(self) -> Design:
         return self.fits[0].design
-
-    @property
-    def response_model(self) -> ResponseModel:
-        return self.fits[0].response_model
-
-    @property
-    def residual_row(self) -> float | None:
-        each: list[Any] = [fit.residual_row for fit in self.fits]
-        return None if each[0] is None else float(np.mean(each))
 
     @cached_property
     def parameters(self) -> list[Parameter]:
@@ -245,9 +231,8 @@ class PooledFit(Fitted):
         errors = replace(rubin.uncertainty(identity), coefficients=np.zeros(len(identity)))
         rows = np.where(np.isnan(rubin.estimates)[:, None], np.nan, identity)
         functions = MeanFunctions(None, errors, rows, rubin.estimates)
-        return replace(
-            each[0], fit=self, functions=functions, notes=[*each[0].notes, f"Pooled over {len(each)} imputations."]
-        )
+        remarks = [*each[0].notes, f"Pooled over {len(each)} imputations."]
+        return replace(each[0], fit=self, functions=functions, notes=remarks)
 
 
 def _common_values(each: Sequence[Means]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from ..design.terms.groupings import is_within
 from ..fit.fitted import Fitted, relied_on
 from ..fit.population import Population, Seeds, columns_named, is_name_of, with_effects, without_weights
 from ..fit.robust import with_errors_of
+from ..support.blocks import chunks, runs
 from ..support.display import Displayed, progress
 from ..support.errors import ConvergenceWarning, CrossedError, DataError, IdentifiabilityWarning, warn
 from ..support.types import Floats, Indices, record
@@ -48,7 +49,7 @@ def in_parallel(
     """`work` gives one result for each of a batch of `items`. The batches are the same for any `n_jobs`."""
     import joblib  # Slow to import, and not needed for a fit.
 
-    batches = (items[start : start + batch_size] for start in range(0, len(items), batch_size))
+    batches = (items[run] for run in runs(len(items), batch_size))
     backend, _ = joblib.parallel.get_active_backend()
     return_as = "generator"
     if not backend.supports_return_generator:
@@ -73,10 +74,9 @@ def _count_failures(has_failed: Any) -> int:
 def simulate(population: Population, seeds: Seeds) -> pd.DataFrame:
     """A column a draw. Labels are drawn as labels, and `cbind(successes, failures)` as the successes."""
     design = population.design
-    size = int(NUMBERS_PER_BATCH // len(design)) + 1
     responses = np.empty((len(seeds), len(design)))
-    for start in range(0, len(seeds), size):
-        responses[start : start + size] = population.draw(seeds[start : start + size])
+    for run in chunks(len(seeds), len(design), NUMBERS_PER_BATCH):
+        responses[run] = population.draw(seeds[run])
     levels = design.recipe.response_levels
     if design.recipe.response_form == "boolean":
         return pd.DataFrame(responses.T > 0, design.index)
@@ -118,10 +118,8 @@ class Bootstrap(Displayed):
     def sections(self) -> list[str | pd.DataFrame]:
         with np.errstate(invalid="ignore"):
             table = pd.DataFrame({"estimate": self.estimate, "se": self.draws.std()}).join(self.conf_int())
-        return [
-            f"Parametric bootstrap: {len(self.draws):,} replicates, {self.failed:,} failed; 95% percentile intervals",
-            table,
-        ]
+        counts = f"{len(self.draws):,} replicates, {self.failed:,} failed"
+        return [f"Parametric bootstrap: {counts}; 95% percentile intervals", table]
 
 
 def bootstrap(fit: Fitted, seeds: Seeds, n_jobs: int | None, statistic: Measure | None) -> Bootstrap:

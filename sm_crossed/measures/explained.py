@@ -53,11 +53,10 @@ def _codes(fit: Fitted) -> dict[str, Indices]:
 
 def null_model(fit: Fitted) -> Fitted:
     """An intercept, and one random intercept for each factor. A component with arbitrary columns stays as it is."""
-    pairs = [(part, fit.design.random_rows[position]) for position, part in fit.recipe.noise_terms.items()]
-    parts = {
-        part.grouping.name: intercept_of(part, rows) if rows.codes.shape[1] == 1 else (part, rows)
-        for part, rows in pairs
-    }
+    parts = {}
+    for position, part in fit.recipe.noise_terms.items():
+        rows = fit.design.random_rows[position]
+        parts[part.grouping.name] = intercept_of(part, rows) if rows.codes.shape[1] == 1 else (part, rows)
     design = fit.design.with_fixed([INTERCEPT], keeps_smooths=False).with_random_terms(list(parts.values()))
     return fit.refit(design)
 

@@ -18,7 +18,7 @@ from ..covariance import ReducedRank
 from ..design import editing
 from ..design.build import build_quietly
 from ..design.coding.columns import Effect
-from ..design.editing import Placed, Written
+from ..design.editing import Written
 from ..design.tables.values import examples
 from ..design.terms.predictors import GroupedTerm
 from ..fit.fitted import SINGULAR_TOLERANCE, Fitted
@@ -94,10 +94,8 @@ def singular_note(fit: Fitted) -> str:
 def principal_components(fit: Fitted) -> pd.DataFrame:
     tables = {}
     for name, grouping in fit.recipe.groupings.items():
-        root = block_diag(
-            *(fit.estimates.roots[position][: len(part.names)] for position, part in parts_of(fit, grouping))
-        )
-        sds = np.linalg.svd(root, compute_uv=False) / fit.estimates.scale**0.5
+        roots = [fit.estimates.roots[position][: len(part.names)] for position, part in parts_of(fit, grouping)]
+        sds = np.linalg.svd(block_diag(*roots), compute_uv=False) / fit.estimates.scale**0.5
         shares = sds**2 / (sds @ sds or np.nan)
         columns = {"sd": sds, "proportion": shares, "cumulative": shares.cumsum()}
         tables[name] = pd.DataFrame(columns, range(1, len(sds) + 1))
@@ -132,9 +130,8 @@ def next_simpler(fit: Fitted, tolerance: float) -> tuple[list[list[Written]], st
     for place, part in enumerate(recipe.random_terms):
         dropped = [effect for effect in vanished[place] if part.homogeneous or len(effect.owner) == highest]
         if dropped:
-            terms[place] = editing.with_effects(
-                part, recipe, [effect for effect in part.effects if effect not in dropped]
-            )
+            kept = [effect for effect in part.effects if effect not in dropped]
+            terms[place] = editing.with_effects(part, recipe, kept)
             names += [f"{effect.name} by {part.grouping.name}" for effect in dropped]
     return terms, f"drop {', '.join(names)}"
 
@@ -183,10 +180,6 @@ class Descendant(NamedTuple):
 
     term: Written
     origin: GroupedTerm
-
-    @property
-    def placed(self) -> Placed:
-        return self.term, self.origin.predictor
 
 
 @record
@@ -259,7 +252,7 @@ def _step(original: Fitted, change: str, terms: Sequence[Descendant]) -> Simpler
     bars = {(item.origin.predictor, item.term.identity): item for item in terms if not isinstance(item.term, str)}
     ordered = [*bars.values(), *(item for item in terms if isinstance(item.term, str))]
     ordered.sort(key=lambda item: list(original.recipe.predictors).index(item.origin.predictor))
-    source = editing.source_with(original.design, [item.placed for item in ordered])
+    source = editing.source_with(original.design, [(term, origin.predictor) for term, origin in ordered])
     # Only a model for normal residuals can be fitted without random terms.
     has_residual_model = original.response_model.is_normal and not source.is_plain_linear
     if not (ordered or has_residual_model):
@@ -326,5 +319,6 @@ def step_table(original: Fitted, steps: Sequence[SimplerModel], tolerance: float
     table = ratio_table(models, [None, *models[:-1]], index, original.estimates.sample_size)
     table.insert(0, "change", [step.change for step in steps])
     table["singular"] = [bool(step.fit and step.fit.is_singular(tolerance)) for step in steps]
-    table["formula"] = [editing.text_with(original.recipe, [item.placed for item in step.terms]) for step in steps]
+    placed = [[(term, origin.predictor) for term, origin in step.terms] for step in steps]
+    table["formula"] = [editing.text_with(original.recipe, terms) for terms in placed]
     return table

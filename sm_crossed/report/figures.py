@@ -12,7 +12,7 @@ import pandas as pd
 from ..design.assembly import Design
 from ..design.tables.values import as_labels
 from ..families.links import IDENTITY, Link
-from ..inference.means.grid import fitted_column
+from ..inference.means.grid import fitted_column, spelled
 from ..support.basis import orthonormalise
 from ..support.errors import CrossedError
 from ..support.types import Floats, Indices
@@ -88,13 +88,12 @@ def literal(text: object) -> str:
 
 def wrapped(text: object, width: int = 30) -> str:
     """An interaction's name may break after a colon."""
-    text = f"{text:g}" if isinstance(text, float) else str(text)
-    return literal(textwrap.fill(text.replace(":", ": "), width).replace(": ", ":"))
+    return literal(textwrap.fill(spelled(text).replace(":", ": "), width).replace(": ", ":"))
 
 
 def shortened(level: object, width: int = 22) -> str:
     """A level's label, with the middle of a long one left out."""
-    text = f"{level:g}" if isinstance(level, float) else str(level)
+    text = spelled(level)
     return literal(text if len(text) <= width else f"{text[: width // 2 - 1]}…{text[-(width // 2) :]}")
 
 

@@ -23,26 +23,22 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "`": r"\textasciigrave{}",
 }
 # pdfLaTeX stops at these, and other engines' default fonts leave them out.
-_SYMBOLS = dict(
-    zip(
-        "±×÷·µ→≤≥≠≈−∞′αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ",
-        r"""\pm \times \div \cdot \mu \rightarrow \leq \geq \neq \approx - \infty ' \alpha \beta \gamma \delta
-        \varepsilon \zeta \eta \theta \iota \kappa \lambda \mu \nu \xi \pi \rho \sigma \tau \upsilon \varphi \chi \psi
-        \omega \Gamma \Delta \Theta \Lambda \Xi \Pi \Sigma \Phi \Psi \Omega""".split(),  # noqa: SIM905
-        strict=True,
-    )
-) | {subscript: f"_{digit}" for digit, subscript in enumerate("₀₁₂₃₄₅₆₇₈₉")}
-_LATEX |= {character: rf"\ensuremath{{{{}}{symbol}}}" for character, symbol in _SYMBOLS.items()}
-_LATEX |= {raised: rf"\textsuperscript{{{sign}}}" for raised, sign in zip("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-", strict=True)}
-_COMMANDS = dict(
-    zip(
-        "ßæÆœŒøØłŁı°€£‰§…–—‘’“”",
-        """ss ae AE oe OE o O l L i textdegree texteuro pounds textperthousand S dots textendash textemdash
-        textquoteleft textquoteright textquotedblleft textquotedblright""".split(),  # noqa: SIM905
-        strict=True,
-    )
+_SYMBOLS = zip(
+    "±×÷·µ→≤≥≠≈−∞′αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ₀₁₂₃₄₅₆₇₈₉",
+    r"""\pm \times \div \cdot \mu \rightarrow \leq \geq \neq \approx - \infty ' \alpha \beta \gamma \delta
+    \varepsilon \zeta \eta \theta \iota \kappa \lambda \mu \nu \xi \pi \rho \sigma \tau \upsilon \varphi \chi \psi
+    \omega \Gamma \Delta \Theta \Lambda \Xi \Pi \Sigma \Phi \Psi \Omega _0 _1 _2 _3 _4 _5 _6 _7 _8 _9""".split(),  # noqa: SIM905
+    strict=True,
 )
-_LATEX |= {character: rf"\{command}{{}}" for character, command in _COMMANDS.items()}
+_LATEX |= {character: rf"\ensuremath{{{{}}{symbol}}}" for character, symbol in _SYMBOLS}
+_LATEX |= {raised: rf"\textsuperscript{{{sign}}}" for raised, sign in zip("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-", strict=True)}
+_COMMANDS = zip(
+    "ßæÆœŒøØłŁı°€£‰§…–—‘’“”",
+    """ss ae AE oe OE o O l L i textdegree texteuro pounds textperthousand S dots textendash textemdash
+    textquoteleft textquoteright textquotedblleft textquotedblright""".split(),  # noqa: SIM905
+    strict=True,
+)
+_LATEX |= {character: rf"\{command}{{}}" for character, command in _COMMANDS}
 # Unicode's combining marks, and LaTeX's accents.
 _ACCENTS = dict(
     zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0323\u0327", "`'^~=u.\"rHvdc", strict=True)

@@ -1,7 +1,7 @@
 """One least-squares regression for each group."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -91,8 +91,7 @@ def lmlist(formula: str, data: Any, *, subset: Any = None, weights: Any = None, 
     codes = column[:, 0]
     labels = grouping.labels.rename(grouping.name)
     estimates, errors, scale = by_group(design.fixed, design.net_response, codes, design.weights)
-    lost = np.isnan(estimates).any(axis=1).sum()
-    if lost:
+    if lost := np.isnan(estimates).any(axis=1).sum():
         warn(
             f"{lost:,} of {len(labels):,} groups have too few distinct rows for some coefficients, which are NaN.",
             IdentifiabilityWarning,
@@ -105,15 +104,8 @@ def lmlist(formula: str, data: Any, *, subset: Any = None, weights: Any = None, 
 REDUNDANT_SQUARE = 1e-11
 
 
-class Regressions(NamedTuple):
-    """A row for each group."""
-
-    estimates: Floats
-    errors: Floats
-    scale: Floats
-
-
-def by_group(fixed: Floats, response: Floats, codes: Indices, weights: Floats | None) -> Regressions:
+def by_group(fixed: Floats, response: Floats, codes: Indices, weights: Floats | None) -> tuple[Floats, Floats, Floats]:
+    """Each group's estimates, their errors (both groups × columns), and its residual variance."""
     (rows, width), groups = fixed.shape, codes.max() + 1
     sums = sparse.csc_array((np.ones(rows) if weights is None else weights, codes, np.arange(rows + 1)), (groups, rows))
     columns, uncentre = np.column_stack([fixed, response]), np.tile(np.eye(width, width + 1), (groups, 1, 1))
@@ -136,7 +128,7 @@ def by_group(fixed: Floats, response: Floats, codes: Indices, weights: Floats | 
     open_directions = to_data @ (np.eye(width) - inverse @ gram[:, :-1, :-1]) * ~kept[:, None]
     sizes = np.sqrt((fixed**2).mean(axis=0))
     known = (abs(open_directions) * sizes[:, None] < 1e-7 * sizes).all(axis=2)
-    return Regressions(np.where(known, estimates, np.nan), np.where(known, errors, np.nan), scale)
+    return np.where(known, estimates, np.nan), np.where(known, errors, np.nan), scale
 
 
 def _inverse_of_independent(gram: Floats, floors: Floats) -> tuple[Floats, Mask]:

@@ -238,9 +238,8 @@ def _random_rows(fit: Fitted, shown: Callable[[str], str]) -> Iterator[Row]:
                 yield Row("Random effects", f"Rate of decay{suffix}", [float(structure.reported(matrix[1, 0]))])
             elif entry.kind == "correlation":
                 is_for_all = structure.shares_correlations and not structure.is_ordered
-                pair = (
-                    "any two effects" if is_for_all else structure.pair_name(names, sorted([entry.row, entry.column]))
-                )
+                pair = structure.pair_name(names, sorted([entry.row, entry.column]))
+                pair = "any two effects" if is_for_all else pair
                 value = matrix[entry.row, entry.column]
                 yield Row("Random effects", f"Correlation: {pair}{suffix}", [value], CORRELATION_DECIMALS)
     if fit.residual_row is not None:
@@ -303,9 +302,8 @@ def _note_on(name: str, fit: Fitted, ddf: str, exponentiate: bool) -> str:
     if "zero_inflation" in parts or "hurdle" in parts:
         facts.append("zeros as log odds")
     if exponentiate:
-        facts.append(
-            f"fixed effects as {fit.link.ratio or 'ratio'}s" if _has_ratios(fit) else "fixed effects exponentiated"
-        )
+        form = f"as {fit.link.ratio or 'ratio'}s" if _has_ratios(fit) else "exponentiated"
+        facts.append(f"fixed effects {form}")
     if fit.estimates.prior:
         facts.append(f"a {fit.estimates.prior} prior")
     facts.append(tests_of(fit, ddf))

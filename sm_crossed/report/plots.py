@@ -148,11 +148,11 @@ def plot_shrinkage(fit: Fitted, grouping: Grouping, ax: Any) -> Figure:
     names, modes, fixed = _effects(fit, grouping)
     columns = _columns(fit, grouping)
     present, codes = _levels_with_rows(fit, grouping)
-    own = by_group(columns, design.net_response, codes, design.weights).estimates
+    own, _, _ = by_group(columns, design.net_response, codes, design.weights)
     expected = np.tile(fixed, (len(present), 1))
     others = design.fixed @ fit.fixed_effects - columns @ fixed
     if abs(others).max() > 1e-9 * abs(design.response).max():
-        expected += by_group(columns, others, codes, design.weights).estimates
+        expected += by_group(columns, others, codes, design.weights)[0]
     mixed = expected + modes[present]
     centres: list[float | None] = list(np.ma.masked_invalid(expected).mean(axis=0).filled(np.nan))
     if len(names) == 1:

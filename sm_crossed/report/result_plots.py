@@ -67,9 +67,8 @@ class Contrasts(NotedFrame):
             quantity = f"{scale.ratio} of {scale.name}" if scale else f"Ratio of {means.response_name}"
         contrasts = cls(table)
         contrasts.attrs = table.attrs
-        contrasts.caption = Caption(
-            f"Contrasts with {100 * level:g}% intervals", quantity[0].upper() + quantity[1:], null
-        )
+        heading = f"Contrasts with {100 * level:g}% intervals"
+        contrasts.caption = Caption(heading, quantity[0].upper() + quantity[1:], null)
         return contrasts
 
     def plot(self, x: str | None = None, trace: Names = None, panel: Names = None, *, ax: Axes | None = None) -> Figure:
@@ -79,10 +78,8 @@ class Contrasts(NotedFrame):
         ----------
         x : str, optional
             The column along the axis, by default the first of `by`. With "contrast", or no `by`, each has a row.
-        trace, panel : str or list of str, optional
-            Those with a line, and with a panel, for each of their levels.
-        ax : Axes, optional
-            Where to draw a plot of one panel.
+        trace, panel, ax
+            As for the `plot` of the means.
 
         Examples
         --------
@@ -97,9 +94,8 @@ class Contrasts(NotedFrame):
         contrast, *by = table.index.names
         if x == contrast or (x is None and not by):
             return _plot_rows(table, self.caption, ax)
-        return _plot_table(
-            table, _roles([*by[:1], contrast, *by[1:]], x, trace, panel, ax is not None), self.caption, ax
-        )
+        roles = _roles([*by[:1], contrast, *by[1:]], x, trace, panel, one_panel=ax is not None)
+        return _plot_table(table, roles, self.caption, ax)
 
 
 def _plot_rows(table: pd.DataFrame, caption: Caption, ax: Any) -> Figure:
@@ -144,7 +140,9 @@ def _plot_table(
     if len(panel_names) > figures.MOST_PANELS:
         raise CrossedError(f"That would be {len(panel_names):,} panels. Choose some levels of {panel} with at=.")
     layout = _layout(labels[x], traces, is_random)
-    columns = _panels_in_a_row(labels, panel, len(panel_names))
+    # With several columns for the panels, the first runs across and the others down.
+    across = labels[panel[0]].nunique(dropna=False) if len(panel) > 1 else len(panel_names)
+    columns = across if across <= 4 else max(ceil(len(panel_names) ** 0.5), 3)
     width = 3.2 if layout.is_curve else min(1.6 + 0.45 * len(layout.levels), 8)
     figure, grid = new_axes(len(panel_names), columns, width, 2.8, ax, share=True, beside=1.3 if trace else 0)
     colours = figures.colours_for(len(trace_names))
@@ -159,7 +157,8 @@ def _plot_table(
         _label_ticks(axes, layout)
         is_lowest = number + columns >= len(grid)
         finish(axes, x if is_lowest else "", "" if number % columns else caption.quantity)
-        axes.set_title(_panel_title(labels[panel][panels == number]), fontsize="medium")
+        own = labels[panels == number]
+        axes.set_title("\n".join(f"{literal(name)}: {shortened(own[name].iloc[0])}" for name in panel), size="medium")
         axes.tick_params(labelbottom=is_lowest)
 
     set_heading = figure.suptitle if panel else grid[0].set_title
@@ -244,16 +243,6 @@ def _combinations(labels: pd.DataFrame, names: list[str]) -> tuple[Indices, list
     """Each mean's combination of some columns, and the combinations' names. The first column changes fastest."""
     firsts, codes = distinct((labels[name] for name in reversed(names)), len(labels))
     return codes, [", ".join(shortened(labels[name][row]) for name in names) for row in firsts]
-
-
-def _panels_in_a_row(labels: pd.DataFrame, panel: list[str], count: int) -> int:
-    """With several columns, the first runs across and the others down."""
-    across = labels[panel[0]].nunique(dropna=False) if len(panel) > 1 else count
-    return across if across <= 4 else max(ceil(count**0.5), 3)
-
-
-def _panel_title(labels: pd.DataFrame) -> str:
-    return "\n".join(f"{literal(name)}: {shortened(labels[name].iloc[0])}" for name in labels)
 
 
 def _draw_means(axes: Any, layout: Placement, table: pd.DataFrame, rows: Indices, colour: Any, marker: str) -> Any:

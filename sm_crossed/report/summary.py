@@ -102,13 +102,12 @@ def summarise(
     names = fit.recipe.names if names is None else list(names)
     notes = notes_on(fit)
     quantiles = [f"{quantile:.3f}" for quantile in fit.residual_quantiles]
+    residuals = pd.DataFrame([quantiles], columns=["Min", "1Q", "Median", "3Q", "Max"])
     tables = {
         "": _overview(fit, response or fit.recipe.response_name, formula),
         f"Fixed effects, with {tests_of(fit, ddf)}": _coefficients(fit, "mean", ddf, alpha).set_axis(names),
         "Random effects": _random(fit, renamed),
-        "Scaled residuals" if fit.response_model.is_normal else "Quantile residuals": pd.DataFrame(
-            [quantiles], columns=["Min", "1Q", "Median", "3Q", "Max"]
-        ),
+        "Scaled residuals" if fit.response_model.is_normal else "Quantile residuals": residuals,
     }
     if fit.recipe.smooths:
         smooths = smooth_table(fit)
@@ -216,9 +215,7 @@ def variance_names(part: GroupedTerm) -> dict[int, str]:
 
 
 def _random(fit: Fitted, renamed: Mapping[tuple[int, Any], str]) -> pd.DataFrame:
-    labels = []
-    variances = []
-    correlation_cells = []
+    lines = []  # Each has its labels, a variance, and the cells of its correlations.
     for position, part in fit.recipe.noise_terms.items():
         covariance = fit.covariances[position]
         structure = part.covariance_structure
@@ -235,15 +232,13 @@ def _random(fit: Fitted, renamed: Mapping[tuple[int, Any], str]) -> pd.DataFrame
                 cells = [f"rate {structure.reported(matrix[1, 0]):.4g}{unit}"]
             if structure.shares_correlations and cells and row <= 1:
                 cells.append(f"({structure.name})")
-            labels.append(("" if row else part.grouping.name, renamed.get((position, row), name)))
-            variances.append(covariance[row, row])
-            correlation_cells.append(cells)
+            label = "" if row else part.grouping.name, renamed.get((position, row), name)
+            lines.append((label, covariance[row, row], cells))
     if fit.residual_row is not None:
-        labels.append(("Residual", ""))
-        variances.append(fit.residual_row)
-        correlation_cells.append([])
-    if not labels:
+        lines.append((("Residual", ""), fit.residual_row, []))
+    if not lines:
         return pd.DataFrame()
+    labels, variances, correlation_cells = zip(*lines, strict=True)
     sds = np.sqrt(variances)
     index = pd.MultiIndex.from_tuples(labels, names=["Groups", "Name"])
     width = max(map(len, correlation_cells))
@@ -275,10 +270,8 @@ def notes_on(fit: Fitted) -> list[str]:
         notes.append(f"{estimates.missing} of {total} rows dropped for missing values.")
     if estimates.weightless:
         notes.append(f"{estimates.weightless} rows dropped for a weight of zero.")
-    if fit.recipe.fixed_term.dropped:
-        notes.append(
-            f"Fixed effects dropped as collinear with earlier ones: {', '.join(fit.recipe.fixed_term.dropped)}."
-        )
+    if dropped := fit.recipe.fixed_term.dropped:
+        notes.append(f"Fixed effects dropped as collinear with earlier ones: {', '.join(dropped)}.")
     if fit.recipe.response_form == "boolean" and fit.response_model.is_normal:
         notes.append("The response is Boolean, and was fitted as 0 and 1. For a logistic model, use smc.mixedglm.")
     if fit.is_singular():

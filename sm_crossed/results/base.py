@@ -48,13 +48,11 @@ class ResultsBase:
             return recipe.factors[group]
         if group is None and len(recipe.groupings) == 1 and (series := self._grouping(None).series):
             return series.axis.ids
-        if recipe.residual and (group == recipe.residual.ids.name or not recipe.noise_terms):
-            if group not in (None, *recipe.factors):
-                raise CrossedError(
-                    f"{group!r} is not a grouping factor of this model. Choose from {list(recipe.factors)}."
-                )
-            return recipe.factors[recipe.residual.ids.name]
-        return self._grouping(group)
+        if recipe.noise_terms or not recipe.residual:
+            return self._grouping(group)
+        if group is not None:
+            raise CrossedError(f"{group!r} is not a grouping factor of this model. Choose from {list(recipe.factors)}.")
+        return recipe.residual.ids
 
 
 def fit_inside(results: Any) -> Fitted:

@@ -208,9 +208,8 @@ class CommonMethods(MeansMethods, MeasureMethods, PlotMethods, PredictionMethods
         of_model = {name: value for name, value in arguments.items() if name in MODEL_ARGUMENTS}
         design = updated_design(self.model._rows, formula, data, subset, of_model, caller_names())
         options = dict(self._options) if reml is None else {**self._options, "reml": reml}
-        if str(options.get("ddf")).lower() == "kenward-roger" and (
-            not options["reml"] or arguments.get("cov_type") == "CR2"
-        ):
+        forbids_correction = not options.get("reml", True) or arguments.get("cov_type") == "CR2"
+        if str(options.get("ddf")).lower() == "kenward-roger" and forbids_correction:
             options["ddf"] = "satterthwaite"
         if "cov_type" in arguments:
             options.pop("cluster", None)

@@ -174,9 +174,8 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
         if xname_re is not None:
             if len(xname_re) != len(layout.entries):
                 raise CrossedError(f"xname_re should be a list of length {len(layout.entries)}.")
-            names = {
-                (e.position, e.row): name for e, name in zip(layout.entries, xname_re, strict=True) if e.row == e.column
-            }
+            pairs = zip(layout.entries, xname_re, strict=True)
+            names = {(entry.position, entry.row): name for entry, name in pairs if entry.row == entry.column}
         formula = None
         if self.model._origin == "formula":
             # The caller's own text is the shortest, unless an argument has added or changed a random term.

@@ -95,9 +95,8 @@ class MarginalMeans(Means):
         >>> fit.emmeans("arm").contrast("control", "mvt", control="placebo", alternative="greater")
         """
         method = adjustment_named(adjust)
-        if method == "tukey" and not (
-            isinstance(weights, str) and weights == "pairwise" and alternative == "two-sided"
-        ):
+        is_pairwise = isinstance(weights, str) and weights == "pairwise"
+        if method == "tukey" and not (is_pairwise and alternative == "two-sided"):
             raise CrossedError("Tukey's method is for two-sided pairs(). For other contrasts, use adjust='mvt'.")
         choose = partial(weights_for, request=weights, control=control)
         return self._contrasted(choose, method, across_by, alternative, null, ratios, within)
@@ -241,9 +240,8 @@ class MarginalMeans(Means):
         pairs = self.pairs("none", reverse=reverse)
         size, se, df = pairs.to_numpy().T[:3]
         table = t_table(size / sigma, np.sqrt(se**2 + size**2 / (2 * degrees)) / sigma, df, pairs.index, self.alpha)
-        return noted(
-            table.drop(columns=["t", "p"]), [*pairs.attrs["notes"], f"The SD is {sigma:.4g}, on {degrees:.4g} df."]
-        )
+        notes = [*pairs.attrs["notes"], f"The SD is {sigma:.4g}, on {degrees:.4g} df."]
+        return noted(table.drop(columns=["t", "p"]), notes)
 
     def plot(
         self,
@@ -397,10 +395,8 @@ class MeansMethods:
 
         Parameters
         ----------
-        factors, by, at
-            As for `emmeans`. Every row takes each of their values, and keeps its other columns and its offset.
-        ddf, alpha
-            As for `emmeans`.
+        factors, by, at, ddf, alpha
+            As for `emmeans`. Every row takes each value of the first three, and keeps its other columns and its offset.
 
         Examples
         --------

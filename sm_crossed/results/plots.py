@@ -99,10 +99,8 @@ class PlotMethods(ResultsBase):
             One smooth, named as in `smooth_table`, or "s(x)" for all the levels of its `by`.
         data : bool
             Show the rows: as partial residuals if the response is normal, and otherwise where they lie.
-        alpha : float
-            0.05 gives 95% bands.
-        ax : Axes, optional
-            Where to draw one smooth.
+        alpha, ax
+            As in `plot_ranef`.
 
         Examples
         --------
@@ -165,10 +163,8 @@ class PlotMethods(ResultsBase):
             The column or columns that name the rows, or the names themselves. By default, the data's index.
         exponentiate : bool
             Show log ratios as ratios, on a log axis.
-        alpha : float
-            0.05 gives 95% intervals.
-        ax : Axes, optional
-            Where to draw.
+        alpha, ax
+            As in `plot_ranef`.
 
         Examples
         --------

@@ -8,7 +8,7 @@ import pandas as pd
 
 from ..inference.prediction.errors import Prediction, predict_with_errors
 from ..inference.prediction.given import predictor_given
-from ..inference.prediction.values import Predictions, Random, cases_of, predictor_for
+from ..inference.prediction.values import Cases, Random, cases_of, predictor_for
 from ..support.choices import NewLevels, Which
 from ..support.errors import CrossedError, collected_notes, issue
 from .base import ResultsBase
@@ -78,7 +78,7 @@ class PredictionMethods(ResultsBase):
         >>> fit.predict(later_visits, given=first_visits)
         """
         if given is None:
-            predictor = self._predictor(exog, transform, offset, weights, random, new_levels, which)
+            predictor = predictor_for(self._cases(exog, transform, offset, weights), random, new_levels, which)
         else:
             with collected_notes() as notes:  # The tables are read apart and together, and one warning will do.
                 predictor = predictor_given(self._fit, exog, given, random, new_levels, which, offset, weights)
@@ -145,11 +145,8 @@ class PredictionMethods(ResultsBase):
         --------
         >>> fit.get_prediction(new, random=True).summary_frame()
         """
-        predictor = self._predictor(exog, transform, offset, weights, random, new_levels, which)
+        predictor = predictor_for(self._cases(exog, transform, offset, weights), random, new_levels, which)
         return predict_with_errors(predictor, self.ddf)
 
-    def _predictor(
-        self, exog: Any, transform: bool, offset: Any, weights: Any, random: Random, new_levels: str | None, which: str
-    ) -> Predictions:
-        cases = cases_of(self._fit, exog, transform and self.model._origin == "formula", offset, weights)
-        return predictor_for(cases, random, new_levels, which)
+    def _cases(self, exog: Any, transform: bool, offset: Any, weights: Any) -> Cases:
+        return cases_of(self._fit, exog, transform and self.model._origin == "formula", offset, weights)

@@ -76,10 +76,8 @@ class SimulationMethods:
             The test's level.
         ddf : str, optional
             The method for the test's degrees of freedom.
-        seed : int or numpy.random.Generator, optional
-            The same seed gives the same result for any `n_jobs`.
-        n_jobs : int
-            The number of processes, as in joblib.
+        seed, n_jobs
+            As in a fit's `parametric_bootstrap`.
 
         Returns
         -------

@@ -228,9 +228,7 @@ class MeanFunctions:
         fixed = self.rows[known, : len(null_space)]
         sizes = (abs(fixed) @ abs(null_space)).max(axis=0, initial=0) + 1e-5 * abs(fixed).max(initial=1e-100)
         combinations = left_null_space(fixed @ null_space / sizes) if null_space.size else np.eye(len(fixed))
-        part = replace(self, rows=self.rows[known], offset=self.offset[known]).combined(
-            sparse.csr_array(combinations * (abs(combinations) > 1e-12))
-        )
+        part = self.take(np.flatnonzero(known)).combined(sparse.csr_array(combinations * (abs(combinations) > 1e-12)))
         return self._kept(part.rows), part.offset
 
     def _kept(self, rows: Floats) -> Floats:

@@ -94,7 +94,7 @@ class Grid:
         notes = []
         if averaged := [name for name, values in hidden.items() if len(values) > 1]:
             notes.append(f"Averaged over {', '.join(averaged)}, with {WEIGHTS[self.weights]}.")
-        if held := [f"{name} = {_spelled(values[0])}" for name, values in hidden.items() if len(values) == 1]:
+        if held := [f"{name} = {spelled(values[0])}" for name, values in hidden.items() if len(values) == 1]:
             notes.append(f"At {', '.join(held)}.")
         if self.typical:
             notes.append(f"Means within {', '.join(self.typical)} are held at their average over the rows.")
@@ -284,7 +284,7 @@ def _moved(table: Table, name: str, distance: Floats) -> Table:
     return replace(table, columns=table.columns | {name: np.asarray(table[name], dtype=float) + distance})
 
 
-def _spelled(value: Any) -> str:
+def spelled(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 

@@ -151,9 +151,8 @@ def adjusted_table(
     for family in np.unique(families):
         tested = np.flatnonzero((families == family) & np.isfinite(t))
         sizes.add(len(tested))
-        p[tested], critical[tested] = _adjusted(
-            method, evidence[tested], df[tested], tails, alpha, functions.take(tested)
-        )
+        own = functions.take(tested)
+        p[tested], critical[tested] = _adjusted(method, evidence[tested], df[tested], tails, alpha, own)
     lower = estimate - (np.inf if side < 0 else critical * se)
     upper = estimate + (np.inf if side > 0 else critical * se)
     notes = ["p-values and intervals are not adjusted."]

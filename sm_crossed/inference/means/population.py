@@ -84,13 +84,12 @@ def population_functions(fit: Fitted, grid: Grid, slope_in: str | None, ddf: str
     recipe = grid.design.recipe
     columns = recipe.columns_read(population_variables(fit))
     for grouping in recipe.groupings.values():
-        if grouping.membership is not None:
-            if not isinstance(grid, RowGrid):
-                raise CrossedError(
-                    f"The variance of {grouping.name} differs by row, and so has no grid. Use average()."
-                )
-            weights = [name for name in grouping.membership.weights if name in recipe.variables]
-            columns += recipe.columns_read([*grouping.variables, *weights])
+        if grouping.membership is None:
+            continue
+        if not isinstance(grid, RowGrid):
+            raise CrossedError(f"The variance of {grouping.name} differs by row, and so has no grid. Use average().")
+        weights = [name for name in grouping.membership.weights if name in recipe.variables]
+        columns += recipe.columns_read([*grouping.variables, *weights])
     if recipe.offset and grid.held_offset is None:
         columns.append(recipe.offset)
     # The grid's own recipe may hold some groups' means at their average.
@@ -103,7 +102,9 @@ def population_functions(fit: Fitted, grid: Grid, slope_in: str | None, ddf: str
     with collected_notes():  # The table of means says which of them are not estimable.
         found = grid.average(list(dict.fromkeys(columns)), evaluate)
     uncertainty = fit.mean_uncertainty(ddf)
+    notes = []
     if recipe.noise_terms:
+        notes.append("These are the population's means, over the distribution of the random effects.")
         with_variances = fit.variance_errors.coefficients  # errors × k
         if recipe.mean_smooths:
             with_variances = np.hstack([with_variances, -with_variances @ fit.smoothing.response.T])
@@ -112,9 +113,6 @@ def population_functions(fit: Fitted, grid: Grid, slope_in: str | None, ddf: str
         uncertainty = replace(extended, method=uncertainty.method)
     values, rows = np.split(found, [1], axis=1)
     errors = replace(uncertainty, coefficients=np.zeros(rows.shape[1]))
-    notes = []
-    if recipe.noise_terms:
-        notes.append("These are the population's means, over the distribution of the random effects.")
     notes += grid.beyond_smooths(list(recipe.mean_smooths.values()))
     if recipe.submodels.keys() & {"zero_inflation", "hurdle"}:
         notes.append("They include the model for zeros.")

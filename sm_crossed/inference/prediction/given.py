@@ -131,9 +131,8 @@ def _earlier_rows(given: Cases, has_response: Mask) -> tuple[Indices, Indices]:
         return np.empty(0, dtype=int), np.empty(0, dtype=int)
     new, fitted = given.conditions().residual, given.fit.design.residual
     assert new is not None and fitted is not None
-    is_replaced = pd.MultiIndex.from_arrays([fitted.ids, fitted.visits]).isin(
-        list(zip(ids[is_further], new.visits[is_further], strict=True))
-    )
+    further = list(zip(ids[is_further], new.visits[is_further], strict=True))
+    is_replaced = pd.MultiIndex.from_arrays([fitted.ids, fitted.visits]).isin(further)
     return np.unique(ids[is_further]), np.flatnonzero(np.isin(fitted.ids, ids[is_further]) & ~is_replaced)
 
 

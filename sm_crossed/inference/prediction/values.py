@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial, reduce
 from math import ceil
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,7 @@ from ...design.terms.predictors import MEAN, FixedTerm, GroupedTerm, times_term
 from ...fit.fitted import Fitted
 from ...fit.response import Conditions, ResponseModel, conditions_of, normal_nodes
 from ...formula import quote
+from ...support.choices import Which
 from ...support.errors import CrossedError, DataError, DataWarning, FormulaError, IdentifiabilityWarning, warn
 from ...support.types import Floats, Indices, Mask, record
 
@@ -130,11 +131,11 @@ class Cases:
 
     def _coded(self, position: int) -> tuple[GroupedTerm, Table]:
         part = self.fit.recipe.random_terms[position]
-        if self.table is None or part.coding is None:
-            cause = (
-                "a bare matrix has no groups or smooths" if self.table is None else f"{part} is tied to the fitted rows"
-            )
-            raise CrossedError(f"The random effects cannot be applied to these rows: {cause}.")
+        fault = "The random effects cannot be applied to these rows"
+        if self.table is None:
+            raise CrossedError(f"{fault}: a bare matrix has no groups or smooths.")
+        if part.coding is None:
+            raise CrossedError(f"{fault}: {part} is tied to the fitted rows.")
         return part, self.table
 
 
@@ -226,7 +227,6 @@ def warn_unless_estimable(estimable: Mask, fixed: FixedTerm | None) -> None:
 
 
 Random = bool | str | Sequence[str] | None
-WHICH = ("mean", "linear", "prob", "zero")
 
 
 @record
@@ -394,7 +394,7 @@ class Predictions:
 def predictor_for(cases: Cases, random: Random, new_levels: str | None, which: str) -> Predictions:
     if new_levels not in (None, "raise", "zero"):
         raise CrossedError(f"new_levels must be 'raise' or 'zero', not {new_levels!r}.")
-    if which not in WHICH:
+    if which not in get_args(Which):
         raise CrossedError(f"which must be 'mean', 'linear', 'prob' or 'zero', not {which!r}.")
     recipe = cases.fit.recipe
     if random is None:

@@ -66,8 +66,8 @@ class Tester:
             return FTest(rank, np.nan, np.nan, np.nan)
         statistic = float(excess @ np.linalg.solve(covariance, excess)) / rank
         if uncertainty.method == "asymptotic":
-            return FTest(rank, np.inf, statistic, _upper_tail(statistic, rank, np.inf))
-        if uncertainty.method == "kenward-roger" and rank > 1:
+            degrees = np.inf
+        elif uncertainty.method == "kenward-roger" and rank > 1:
             degrees, factor = self._kenward_roger(independent)
             statistic *= factor
         elif uncertainty.sensitivity.degrees is not None and rank > 1:
@@ -206,11 +206,8 @@ def notes_on_zeros(recipe: Recipe) -> list[str]:
     notes = []
     for covariate in covariates:
         interactions = [set(term) for term in terms if covariate in term]
-        affected = [
-            term_name(term)
-            for term in terms
-            if covariate not in term and any(set(term) < interaction for interaction in interactions)
-        ]
+        others = [term for term in terms if covariate not in term]
+        affected = [term_name(term) for term in others if any(set(term) < wider for wider in interactions)]
         if affected:
             name = variable_name(covariate)
             tests = "those terms are tested" if len(affected) > 1 else "that term is tested"

@@ -117,7 +117,10 @@ def _part_lacking(inner: Design, larger: Fitted, order: Indices) -> GroupedTerm 
         if part.grouping.series and not any(other.grouping.series for other in outer.recipe.random_terms):
             return part
         rivals = [other for other in outer.recipe.random_terms if other.grouping.name == part.grouping.name]
-        if len(rivals) == 1 and _has_other_pattern(part, rivals[0]):
+        # Among the same columns, its correlations may have a form that the other term's cannot have.
+        has_pattern = len(part.names) > 2 and part.covariance_structure.is_correlated
+        is_comparable = has_pattern and len(rivals) == 1 and part.names == rivals[0].names
+        if is_comparable and not rivals[0].covariance_structure.includes(part.structure):
             return part
         own = np.column_stack([*_covariances_times(part, rows, probe[order])])
         if part.covariance_structure.linear_basis() is None:
@@ -125,12 +128,6 @@ def _part_lacking(inner: Design, larger: Fitted, order: Indices) -> GroupedTerm 
         if not _spans(np.column_stack(products[part.predictor])[order], own):
             return part
     return None
-
-
-def _has_other_pattern(part: GroupedTerm, other: GroupedTerm) -> bool:
-    """Whether the correlations of one term have a form that those of another, of the same columns, cannot have."""
-    is_comparable = part.names == other.names and len(part.names) > 2 and part.covariance_structure.is_correlated
-    return is_comparable and not other.covariance_structure.includes(part.structure)
 
 
 def _residual_covariances_times(design: Design, vector: Floats) -> Iterator[Floats]:

@@ -198,6 +198,8 @@ def _reductions(
         yield part.component or str(part), []
         return
     owners = part.owners
+    alike = [other for other in parts if other.grouping is part.grouping and other.predictor == part.predictor]
+    has_intercept = any(other.term and INTERCEPT in other.term.terms for other in alike)
     for term in dict.fromkeys(owners):
         if structure.is_correlated and any(set(other) > set(term) for other in owners):
             continue
@@ -205,16 +207,11 @@ def _reductions(
         label = f"{term_name(term)} in {part}"
         if kept.any():
             yield label, [with_columns(part, rows, kept)]
-        elif structure.is_free and (rows.values.sum(axis=1) == 1).all() and not _has_intercept(part, parts):
+        elif structure.is_free and (rows.values.sum(axis=1) == 1).all() and not has_intercept:
             # The dummies of (0 + f | g) hold an intercept, which stays when f goes.
             yield label, [intercept_of(part, rows)]
         else:
             yield label, []
-
-
-def _has_intercept(part: GroupedTerm, parts: Sequence[GroupedTerm]) -> bool:
-    alike = [other for other in parts if other.grouping is part.grouping and other.predictor == part.predictor]
-    return any(other.term and INTERCEPT in other.term.terms for other in alike)
 
 
 def likelihood_ratios(fit: Fitted) -> pd.DataFrame:
