@@ -59,7 +59,7 @@ MOST_TABLED_NUMBERS = 2500
 NOTICEABLE_NUMBERS = 2e6
 SLOW_NUMBERS = 3e7
 
-# ---- The stages, in floating-point operations or the time that so many take (algebra/staged/planning.py).
+# ---- The stages, in floating-point operations or the time that so many take (algebra/routes.py).
 STAGE_OVERHEAD = 6e6
 NODE_OVERHEAD = 2e3
 ELEMENT_OVERHEAD = 1e3
