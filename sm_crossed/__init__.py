@@ -12,7 +12,7 @@ from .model.linear import CrossedLM, from_statsmodels
 from .report.lmlist import lmlist
 from .results.fits import CrossedGLMResults, CrossedLMResults
 from .results.several import anova, compare, pool, table
-from .support.errors import (
+from .support import (
     ConvergenceWarning,
     CrossedError,
     CrossedWarning,

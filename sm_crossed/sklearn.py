@@ -15,8 +15,7 @@ from .design.tables.table import as_series, read_table
 from .formula import quote
 from .model.generalised import CrossedGLM
 from .model.linear import CrossedLM
-from .support.errors import DataError, FormulaError
-from .support.types import Floats
+from .support import DataError, Floats, FormulaError
 
 __all__ = ["MixedClassifier", "MixedRegressor"]
 RESPONSE = "_y"

@@ -11,8 +11,7 @@ from statsmodels.stats.multitest import multipletests
 
 from ..fit.fitted import Fitted
 from ..formula import term_name
-from ..support.errors import CrossedError
-from ..support.types import Floats
+from ..support import CrossedError, Floats
 
 
 def read_constraints(constraints: Any, names: list[str], width: int) -> tuple[Floats, Floats]:

@@ -13,16 +13,11 @@ import numpy as np
 import pandas as pd
 from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMParams
 
-from ..design.assembly import Design
-from ..design.build import build_design
-from ..design.source import SUPPLIED, Source, caller_names
-from ..design.tables.table import Table, plain
-from ..design.tables.values import as_labels
+from ..design import SUPPLIED, Design, GroupedTerm, Source, Table, as_labels, build_design, caller_names, plain
 from ..design.terms.components import from_blocks
-from ..design.terms.predictors import GroupedTerm
 from ..formula import Formula, quote, variable_name
 from ..optimise.trust_region import MOST_STEPS
-from ..support.errors import CrossedError, DataError, DataWarning, warn
+from ..support import CrossedError, DataError, DataWarning, warn
 from .layout import ParamsLayout
 from .private import as_vcspec, formula_names, names_and_index
 

@@ -8,10 +8,8 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from ..covariance import Structure, Unstructured
-from ..design.terms.predictors import GroupedTerm
-from ..support.display import primed
-from ..support.errors import CrossedError
-from ..support.types import Floats, record
+from ..design import GroupedTerm
+from ..support import CrossedError, Floats, primed, record
 
 
 @record

@@ -10,19 +10,15 @@ import pandas as pd
 from scipy import sparse
 from statsmodels.regression.mixed_linear_model import MixedLM, VCSpec
 
-from ..design.assembly import Design
+from ..design import Design, GroupedTerm, enclosing
 from ..design.tables.values import Labels, as_predictor
 from ..design.terms.components import coded_by_group, column_names
-from ..design.terms.groupings import enclosing
-from ..design.terms.predictors import GroupedTerm
 from ..fit.fitted import Fitted
 from ..formula import quote
 from ..formula.parser import parse_terms
 from ..measures.effects import parts_of
+from ..support import CrossedError, Floats, Indices, require_memory
 from ..support.blocks import with_equal_rows
-from ..support.errors import CrossedError
-from ..support.limits import require_memory
-from ..support.types import Floats, Indices
 from .layout import ParamsLayout
 from .private import prepare_stock
 

@@ -11,15 +11,12 @@ import patsy
 from statsmodels.base.data import ModelData, PandasData, handle_data
 from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMResultsWrapper, _convert_vc
 
-from ..design.assembly import Design
+from ..design import Design, Recipe, read_table
 from ..design.expressions.patsy_text import patsy_formula
-from ..design.recipe import Recipe
-from ..design.tables.table import read_table
 from ..fit.fitted import without_rows
 from ..formula import Formula
 from ..kinds import kind_of
-from ..support.errors import DataError
-from ..support.types import Floats, record
+from ..support import DataError, Floats, record
 from .layout import ParamsLayout
 
 

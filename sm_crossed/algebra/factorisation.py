@@ -10,9 +10,8 @@ from typing import Protocol
 import numpy as np
 from scipy import sparse
 
-from ..support import costs
+from ..support import Floats, Indices, costs, record
 from ..support.blocks import with_equal_rows
-from ..support.types import Floats, Indices, record
 from .iterative.solver import Iterative
 from .pattern import Pattern
 from .plan import Panels, Plan

@@ -11,10 +11,9 @@ from scipy.sparse.linalg import SuperLU, splu
 
 from ..covariance import Structure, spectrum
 from ..covariance.structure import LEAST_VARIANCE
-from ..support import costs
+from ..support import Floats, Indices, costs, record
 from ..support.basis import Basis, orthonormalise
 from ..support.blocks import stacked, with_equal_rows
-from ..support.types import Floats, Indices, record
 from .cholesky.fronts import Fronts
 from .plan import Factor, PerLevel, Plan, sum_levels
 from .series import SeriesRelation

@@ -9,9 +9,8 @@ from math import prod
 import numpy as np
 from scipy import sparse
 
-from ..support import costs
+from ..support import Floats, Indices, costs, record
 from ..support.blocks import level_sum, multiply, product, stacked, summed_product
-from ..support.types import Floats, Indices, record
 
 
 @record

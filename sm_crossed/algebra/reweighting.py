@@ -12,10 +12,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..support import costs
+from ..support import Floats, Indices, costs, record, require_memory
 from ..support.blocks import chunks, product, times_batch, with_equal_rows
-from ..support.limits import require_memory
-from ..support.types import Floats, Indices, record
 from .factorisation import CrossProducts, Factorisation, cross_products, from_gram
 from .iterative.solver import Iterative
 from .pattern import Pattern

@@ -11,11 +11,9 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from ..design.terms.groupings import enclosing
-from ..support import costs
+from ..design import enclosing
+from ..support import Floats, Indices, Mask, costs, fits_in_memory, limited_threads, record
 from ..support.blocks import with_equal_rows
-from ..support.limits import fits_in_memory, limited_threads
-from ..support.types import Floats, Indices, Mask, record
 from .cholesky.fronts import affordable_fronts, chain_fronts
 from .pattern import Effort, Pattern, RandomEffects, build_pattern, factors_of
 from .plan import Factor, Panels, Plan, Slots, Stage

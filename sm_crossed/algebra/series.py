@@ -15,7 +15,7 @@ from scipy import sparse
 from scipy.linalg import lapack
 
 from ..covariance.stationary import Chain
-from ..support.types import Floats, record
+from ..support import Floats, record
 
 # Under this variance, rounding swamps the log determinant's slope in r, which then moves the likelihood by nothing.
 NO_VARIANCE = 1e-13

@@ -6,8 +6,8 @@ from itertools import combinations_with_replacement, pairwise
 import numpy as np
 from scipy import sparse
 
+from ..support import Floats, Indices, record
 from ..support.blocks import block_diagonal, diagonal_blocks, sums_by
-from ..support.types import Floats, Indices, record
 from .plan import Plan
 
 

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
+from ..support import Floats, Indices, Mask, record
 from ..support.blocks import eigen
-from ..support.types import Floats, Indices, Mask, record
 from .structure import LEAST_VARIANCE, Chart, Structure, StructureParameter, spectrum, with_floor
 
 

@@ -10,7 +10,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from ..support.types import Floats
+from ..support import Floats
 
 # Times are often rounded, as 0, 16.7, 33.3 are. A distance this close to a whole number of steps is that number.
 STEP_TOLERANCE = 0.02

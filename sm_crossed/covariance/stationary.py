@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
+from ..support import Floats, Indices, Mask, record
 from ..support.blocks import diagonal
-from ..support.types import Floats, Indices, Mask, record
 from .structure import LEAST_VARIANCE, Chart, Structure, StructureParameter, spectrum, with_floor
 
 # A start keeps its correlations this share of the way to their bounds, at most.

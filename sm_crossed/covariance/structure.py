@@ -12,8 +12,8 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
+from ..support import Floats, Mask, record
 from ..support.blocks import eigen
-from ..support.types import Floats, Mask, record
 
 
 class StructureKind:

@@ -10,9 +10,8 @@ import pandas as pd
 from scipy import sparse
 
 from ..formula import INTERCEPT, Term, quote
+from ..support import CrossedError, DataError, Floats, Indices, Note, collected_notes, record
 from ..support.basis import Basis
-from ..support.errors import CrossedError, DataError, Note, collected_notes
-from ..support.types import Floats, Indices, record
 from .coding.columns import Coding, Subterm, choose_coding
 from .recipe import Recipe
 from .rows import ENDS, FittedRows, Response

@@ -5,9 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..formula import Term, quote
-from ..support.errors import CrossedError, FormulaError, collected_notes, issue
-from ..support.limits import limited_threads
-from ..support.types import Floats
+from ..support import CrossedError, Floats, FormulaError, collected_notes, issue, limited_threads
 from .assembly import Design, assemble, frequencies
 from .expressions.variables import learn
 from .recipe import Recipe

@@ -10,8 +10,7 @@ import pandas as pd
 from ..covariance import STRUCTURES, Diagonal
 from ..formula import INTERCEPT, BarTerm, Term, parse, variables_of
 from ..formula.parser import parse_submodel
-from ..support.errors import CrossedError
-from ..support.types import Floats
+from ..support import CrossedError, Floats
 from .assembly import Design
 from .coding.columns import Coding, Effect, Subterm, SubtermPlan, has_free_origin, lay_out
 from .recipe import Recipe

@@ -10,8 +10,7 @@ import pandas as pd
 import patsy
 
 from ..formula import Formula, Term, variable_name
-from ..support.errors import CrossedError, DataError
-from ..support.types import Floats, Indices, record
+from ..support import CrossedError, DataError, Floats, Indices, record
 from .coding.columns import Coding, design_info
 from .expressions.reading import Scope
 from .expressions.variables import Variable

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..support.errors import DataError, DataWarning, warn
-from ..support.types import Floats, Mask, record
+from ..support import DataError, DataWarning, Floats, Mask, record, warn
 from .expressions.reading import Expression, Scope
 from .expressions.variables import Variable, learn, learn_from_all_rows, sees_missing
 from .source import Source

@@ -11,8 +11,7 @@ import pandas as pd
 import patsy
 from scipy import sparse
 
-from ..support.errors import CrossedError, DataError, outside_frames
-from ..support.types import Floats, Indices, Mask, record
+from ..support import CrossedError, DataError, Floats, Indices, Mask, outside_frames, record
 from .expressions.reading import unknown_name
 from .tables.relatedness import Relatedness, read_covariances, read_matrix
 from .tables.table import Table, is_matrix, read_table

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special, stats
 
-from ..design.assembly import Design
-from ..design.tables.values import examples
-from ..support.errors import DataError
-from ..support.types import Floats, Indices, Mask
+from ..design import Design, examples
+from ..support import DataError, Floats, Indices, Mask
 from .family import Dispersed, Family, Law, predictors_of
 from .jets import Jet
 from .links import CLOGLOG, LOGIT, PROBIT, Log

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import special, stats
 
-from ..support.types import Floats, Mask
+from ..support import Floats, Mask
 from .continuous import Gaussian
 from .family import Dispersed, Law
 from .jets import Jet, where

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from statsmodels.genmod import families as stock
 
-from ..support.errors import CrossedError
+from ..support import CrossedError
 from .binomial import BetaBinomial, Binomial
 from .censored import Censored, CensoredGaussian, LogNormal, Weibull
 from .continuous import Beta, Gamma, Gaussian, InverseGaussian, OrderedBeta, Student

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special, stats
 
-from ..support.errors import CrossedError, DataError
-from ..support.types import Floats, Mask
+from ..support import CrossedError, DataError, Floats, Mask
 from .family import FAR, Dispersed, Law, Limit, Reported
 from .jets import Jet, where
 from .links import CLOGLOG, IDENTITY, INVERSE, INVERSE_SQUARED, LOGIT, PROBIT, Link, Log

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special, stats
 
-from ..design.assembly import Design
-from ..support.types import Floats, Mask
+from ..design import Design
+from ..support import Floats, Mask
 from .family import Dispersed, Family, Law
 from .jets import Jet
 from .links import IDENTITY, SQRT, Link, Log

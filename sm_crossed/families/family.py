@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from ..design.assembly import Design
-from ..support.errors import CrossedError
-from ..support.types import Floats, Indices, Mask
+from ..design import Design
+from ..support import CrossedError, Floats, Indices, Mask
 from .jets import Jet, Orders
 from .links import Link
 from .outcomes import OtherPredictor, Outcomes, Pooled, distinct_rows, require_numbers, require_variation

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..support.types import Floats, Mask
+from ..support import Floats, Mask
 
 Key = tuple[int, ...]
 # f(x, order) gives [f(x), f′(x), ...] up to that order.

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 from scipy import special
 
-from ..support.types import Floats, Mask
+from ..support import Floats, Mask
 from .jets import Jet, expansion_of, where
 from .special import LARGEST_EXPONENT, exp, log, log_gumbel_cdf, log_normal_cdf, log_one_minus_exp, softplus
 

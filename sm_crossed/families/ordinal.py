@@ -6,9 +6,8 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from ..design.assembly import Design
-from ..support.errors import CrossedError, DataError
-from ..support.types import Floats, Mask
+from ..design import Design
+from ..support import CrossedError, DataError, Floats, Mask
 from .family import Family, OwnParameter, predictors_of
 from .jets import Jet
 from .links import CLOGLOG, LOGIT, PROBIT, Link

@@ -11,10 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
-from ..design.assembly import Design
-from ..design.tables.values import examples
-from ..support.errors import DataError
-from ..support.types import Floats, Indices, Mask, record
+from ..design import Design, examples
+from ..support import DataError, Floats, Indices, Mask, record
 from .jets import Jet, Orders
 
 # A product such as 0.07 × 100 misses its whole number by a rounding error, in single precision at worst.

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from ..support.types import Floats
+from ..support import Floats
 from .jets import Jet, expansion_of, where
 
 LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special, stats
 
-from ..support.types import Floats, Mask
+from ..support import Floats, Mask
 from .continuous import Positive
 from .family import Limit, Reported
 from .jets import Jet, where

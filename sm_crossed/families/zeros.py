@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
-from ..design.assembly import Design
-from ..support.errors import CrossedError, DataError
-from ..support.types import Floats, Mask
+from ..design import Design
+from ..support import CrossedError, DataError, Floats, Mask
 from .family import FAR, Family, Limit, OwnParameter, Reported
 from .jets import Jet, where
 from .outcomes import Outcomes

@@ -15,17 +15,23 @@ from ..algebra.pattern import Pattern, RandomEffects, Relation, factors_of
 from ..algebra.plan import Plan
 from ..algebra.routes import SOLVERS, idle_pattern, routed_pattern
 from ..algebra.series import SeriesRelation
-from ..design.assembly import Design
-from ..design.recipe import Recipe
-from ..design.tables.relatedness import Relatedness
-from ..design.terms.predictors import MEAN, GroupedTerm, times_term
+from ..design import MEAN, Design, GroupedTerm, Recipe, Relatedness, times_term
 from ..design.terms.times import LatentSeries
-from ..support import costs, limits
+from ..support import (
+    ConvergenceWarning,
+    CrossedError,
+    Floats,
+    Indices,
+    LimitError,
+    Mask,
+    Note,
+    costs,
+    limited_threads,
+    limits,
+    progress,
+    record,
+)
 from ..support.blocks import with_equal_rows
-from ..support.display import progress
-from ..support.errors import ConvergenceWarning, CrossedError, LimitError, Note
-from ..support.limits import limited_threads
-from ..support.types import Floats, Indices, Mask, record
 from .response import Evidence
 
 # In standard errors.

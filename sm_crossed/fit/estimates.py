@@ -10,10 +10,8 @@ from scipy.linalg import solve_triangular
 from ..algebra.pattern import Pattern
 from ..covariance import Structure
 from ..covariance.stationary import DecayingChain
-from ..design.assembly import Design
-from ..design.terms.predictors import GroupedTerm, times_term
-from ..support.display import primed
-from ..support.types import Floats, record
+from ..design import Design, GroupedTerm, times_term
+from ..support import Floats, primed, record
 
 # In a typical gap between a series' times, rates of decay beyond these are as good as none and as good as infinite.
 RATES = (1e-6, 1e6)

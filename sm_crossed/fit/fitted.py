@@ -13,13 +13,10 @@ import pandas as pd
 from scipy import sparse
 from scipy.linalg import block_diag
 
-from ..design.assembly import Design
-from ..design.recipe import Recipe
-from ..design.terms.predictors import MEAN
+from ..design import MEAN, Design, Recipe
 from ..families.links import Link
 from ..fit.uncertainty import Sensitivity
-from ..support.errors import ConvergenceWarning, CrossedError, DataError, Note, warn
-from ..support.types import Floats, Indices, record
+from ..support import ConvergenceWarning, CrossedError, DataError, Floats, Indices, Note, record, warn
 from .effects import Posterior, by_predictor
 from .estimates import Estimates, Parameter
 from .population import Population

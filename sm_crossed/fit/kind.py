@@ -5,11 +5,10 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from ..design.assembly import Design
-from ..design.recipe import Recipe
+from ..design import Design, Recipe
 from ..optimise.trust_region import MOST_STEPS
+from ..support import CrossedError
 from ..support.choices import Ddf
-from ..support.errors import CrossedError
 from .fitted import Fitted
 from .response import ResponseModel
 

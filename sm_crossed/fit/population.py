@@ -10,12 +10,9 @@ import pandas as pd
 from ..algebra.pattern import Pattern
 from ..covariance import ReducedRank
 from ..covariance.stationary import DecayingChain
-from ..design.assembly import Design
-from ..design.recipe import Recipe
-from ..design.terms.predictors import MEAN, GroupedTerm
+from ..design import MEAN, Design, GroupedTerm, Recipe
 from ..formula import Term, term_name
-from ..support.errors import CrossedError
-from ..support.types import Floats, Indices, record
+from ..support import CrossedError, Floats, Indices, record
 from .effects import by_predictor, pattern_of
 from .estimates import pattern_covariance
 from .response import Generators, ResponseModel

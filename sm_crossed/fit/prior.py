@@ -12,13 +12,12 @@ from typing import get_args
 import numpy as np
 
 from ..covariance import ReducedRank
-from ..design.recipe import Recipe
+from ..design import Recipe
 from ..optimise.space import Charts, Space, SpaceObjective, WithTerm
 from ..optimise.trust_region import Local, Minimum, minimise
+from ..support import CrossedError, Floats, record
 from ..support.blocks import eigen
 from ..support.choices import Prior
-from ..support.errors import CrossedError
-from ..support.types import Floats, record
 
 # The penalty on a variance fades from this multiple of its sampling noise.
 FADING = 100

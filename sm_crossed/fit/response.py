@@ -11,12 +11,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse, special
 
-from ..design.assembly import Design
-from ..design.recipe import Recipe
-from ..design.terms.times import ResidualRows
+from ..design import Design, Recipe, ResidualRows
 from ..families.links import IDENTITY, Link
-from ..support.errors import CrossedError
-from ..support.types import Floats, Indices, Mask, record
+from ..support import CrossedError, Floats, Indices, Mask, record
 
 Generators = Sequence[np.random.Generator]
 # More times than this are a column of the caller's rows, not visits that subjects share.

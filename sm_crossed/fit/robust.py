@@ -9,13 +9,10 @@ from copy import copy
 import numpy as np
 import pandas as pd
 
-from ..design.assembly import Design
-from ..design.tables.values import as_labels
+from ..design import Design, as_labels
 from ..fit.uncertainty import Sensitivity
+from ..support import CrossedError, DataError, Floats, Indices, limited_threads, record, require_memory
 from ..support.blocks import chunks
-from ..support.errors import CrossedError, DataError
-from ..support.limits import limited_threads, require_memory
-from ..support.types import Floats, Indices, record
 from .fitted import Fitted, Robust
 
 # A cluster that has all but this share of some direction's information is alone in determining it.

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from ..algebra.series import SeriesRelation
-from ..support.types import Floats, record
+from ..support import Floats, record
 from .effects import Posterior, threads_for
 from .uncertainty import Uncertainty
 

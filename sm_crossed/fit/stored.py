@@ -7,10 +7,9 @@ from typing import Any, NoReturn, cast
 
 import pandas as pd
 
-from ..design.recipe import Recipe
+from ..design import Recipe
 from ..fit.uncertainty import Sensitivity
-from ..support.errors import CrossedError, Note
-from ..support.types import Floats, record
+from ..support import CrossedError, Floats, Note, record
 from .estimates import Estimates, Parameter
 from .fitted import Fitted, Robust, without_rows
 from .response import MOST_VISITS, ResponseModel

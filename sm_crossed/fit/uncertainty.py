@@ -7,8 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from scipy.linalg import block_diag
 
-from ..support import costs
-from ..support.types import Floats, Indices, Mask, record
+from ..support import Floats, Indices, Mask, costs, record
 
 # A function has no part in a direction if its share is only what rounding and the optimiser's last step leave.
 LEAST_SHARE = 1e-5

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from ..covariance import STRUCTURES, Diagonal, ReducedRank, Unstructured, kinds
-from ..support import limits
-from ..support.errors import CrossedWarning, FormulaError, warn
+from ..support import CrossedWarning, FormulaError, limits, warn
 from .terms import INTERCEPT, BarTerm, Formula, Membership, ResidualTerm, SmoothCall, Sum, Term, add
 from .tokens import Token, closing_brackets, fault, spell, tokenise
 

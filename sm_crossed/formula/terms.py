@@ -8,9 +8,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from ..covariance import Unstructured, kinds
-from ..support import limits
-from ..support.errors import FormulaError
-from ..support.types import record
+from ..support import FormulaError, limits, record
 from .tokens import closing_brackets, tokenise, unquote
 
 Term = tuple[str, ...]

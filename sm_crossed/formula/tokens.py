@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import patsy
 
-from ..support import limits
-from ..support.errors import FormulaError
+from ..support import FormulaError, limits
 
 NAME = r"(?:[^\W\d]|\.(?!\d))[\w.]*"
 _TOKEN = re.compile(

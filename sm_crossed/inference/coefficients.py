@@ -6,8 +6,7 @@ from scipy import special
 
 from ..fit.fitted import Fitted
 from ..fit.uncertainty import Uncertainty
-from ..support.errors import CrossedError
-from ..support.types import Floats
+from ..support import CrossedError, Floats
 
 
 def check_alpha(alpha: float) -> None:

@@ -12,18 +12,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..design.assembly import Design
+from ..design import SUPPLIED, Design, Grouping, Table, plain
 from ..design.expressions.inverse import inverse_of
-from ..design.source import SUPPLIED
-from ..design.tables.table import Table, plain
 from ..design.tables.values import as_numbers
-from ..design.terms.groupings import Grouping
 from ..fit.effects import CodedTerm, RowEffects
 from ..fit.fitted import Fitted, relied_on
 from ..fit.population import Population, Seeds
 from ..fit.response import Observed
-from ..support.errors import CrossedError, DataError, DataWarning, collected_notes, warn
-from ..support.types import Floats, Indices, Mask, record
+from ..support import CrossedError, DataError, DataWarning, Floats, Indices, Mask, collected_notes, record, warn
 from .prediction.given import cases_read, unseen_codes
 from .prediction.values import MISSING, NEW
 from .resampling import in_parallel

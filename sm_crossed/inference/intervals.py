@@ -14,10 +14,8 @@ from scipy import special
 
 from ..fit.estimates import Parameter
 from ..fit.fitted import Fitted, Profiles, relied_on
+from ..support import ConvergenceWarning, CrossedError, Floats, Indices, Mask, noted, progress, record, warn
 from ..support.blocks import runs
-from ..support.display import noted, progress
-from ..support.errors import ConvergenceWarning, CrossedError, warn
-from ..support.types import Floats, Indices, Mask, record
 from .coefficients import check_alpha, coefficient_table
 from .resampling import Bootstrap
 from .tests.ratios import notes_on_few_levels

@@ -8,14 +8,12 @@ from typing import Any, NoReturn, cast
 import numpy as np
 import pandas as pd
 
-from ..design.assembly import Design
+from ..design import MEAN, Design
 from ..design.expressions.transforms import EARLIER_ROWS
-from ..design.terms.predictors import MEAN
 from ..fit.estimates import Parameter
 from ..fit.fitted import Fitted
 from ..fit.uncertainty import Sensitivity, Uncertainty
-from ..support.errors import CrossedError, collected_notes, issue
-from ..support.types import Floats, record
+from ..support import CrossedError, Floats, collected_notes, issue, record
 from .means.functions import MeanFunctions
 from .means.marginal_means import Means
 from .tests.f_tests import Tester

@@ -10,15 +10,23 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from ..design.assembly import Design
-from ..design.terms.groupings import is_within
+from ..design import Design, is_within
 from ..fit.fitted import Fitted, relied_on
 from ..fit.population import Population, Seeds, columns_named, is_name_of, with_effects, without_weights
 from ..fit.robust import with_errors_of
+from ..support import (
+    ConvergenceWarning,
+    CrossedError,
+    DataError,
+    Displayed,
+    Floats,
+    IdentifiabilityWarning,
+    Indices,
+    progress,
+    record,
+    warn,
+)
 from ..support.blocks import chunks, runs
-from ..support.display import Displayed, progress
-from ..support.errors import ConvergenceWarning, CrossedError, DataError, IdentifiabilityWarning, warn
-from ..support.types import Floats, Indices, record
 from .coefficients import check_alpha
 from .tests.f_tests import Tester
 from .tests.hypotheses import term_hypotheses

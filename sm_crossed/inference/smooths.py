@@ -7,13 +7,11 @@ import pandas as pd
 from scipy import special
 from scipy.spatial import KDTree
 
+from ..design import MEAN
 from ..design.tables.values import Values
-from ..design.terms.predictors import MEAN
 from ..design.terms.smooths import SmoothColumns, SmoothTerm, distinct_points
 from ..fit.fitted import Fitted
-from ..support.display import noted
-from ..support.errors import CrossedError
-from ..support.types import Floats
+from ..support import CrossedError, Floats, noted
 
 # A smooth that uses more than this share of its basis may want a larger one.
 CROWDED = 0.8

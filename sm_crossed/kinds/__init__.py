@@ -4,7 +4,7 @@
 Each folder's `fit.py` has its `Fitted` and its `KIND`.
 """
 
-from ..design.recipe import Recipe
+from ..design import Recipe
 from ..fit.kind import ModelKind
 from .generalised.fit import KIND as GENERALISED
 from .linear.fit import KIND as LINEAR

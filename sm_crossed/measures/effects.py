@@ -9,14 +9,9 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.linalg import spsolve_triangular
 
-from ..design.recipe import Recipe
-from ..design.tables.relatedness import Relatedness
-from ..design.terms.groupings import Grouping
-from ..design.terms.predictors import GroupedTerm
+from ..design import GroupedTerm, Grouping, Recipe, Relatedness
 from ..fit.fitted import Fitted
-from ..support.errors import CrossedError
-from ..support.limits import require_memory
-from ..support.types import Floats, Mask
+from ..support import CrossedError, Floats, Mask, require_memory
 
 
 def correlations(covariance: Floats) -> Floats:

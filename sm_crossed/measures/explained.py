@@ -7,15 +7,12 @@ import numpy as np
 import pandas as pd
 from scipy import special, stats
 
-from ..design.assembly import check_comparable
-from ..design.tables.values import examples
-from ..design.terms.groupings import Grouping, enclosing, is_within
+from ..design import Grouping, check_comparable, enclosing, examples, is_within
 from ..design.terms.predictors import MEAN, intercept_of
 from ..fit.estimates import row_loadings
 from ..fit.fitted import Fitted, relied_on
 from ..formula import INTERCEPT, variable_name
-from ..support.errors import CrossedError
-from ..support.types import Floats, Indices
+from ..support import CrossedError, Floats, Indices
 
 
 def explained_at_level(scale: float, variance: float, null_scale: float, null_variance: float, n: float = 1) -> float:

@@ -15,16 +15,12 @@ from statsmodels.genmod.generalized_linear_model import GLM
 from statsmodels.regression.linear_model import OLS, WLS
 
 from ..covariance import ReducedRank
-from ..design import editing
-from ..design.build import build_quietly
+from ..design import GroupedTerm, build_quietly, editing, examples
 from ..design.coding.columns import Effect
 from ..design.editing import Written
-from ..design.tables.values import examples
-from ..design.terms.predictors import GroupedTerm
 from ..fit.fitted import SINGULAR_TOLERANCE, Fitted
 from ..inference.tests.ratios import criterion, ratio_table
-from ..support.display import Displayed
-from ..support.types import Floats, Mask, record
+from ..support import Displayed, Floats, Mask, record
 from .effects import correlations, parts_of
 
 

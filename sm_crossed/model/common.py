@@ -11,17 +11,14 @@ from statsmodels.base.model import LikelihoodModel
 from .. import saving
 from ..adapter.private import ArrayData, FrameData, ModelArrays
 from ..covariance import spectrum
-from ..design.assembly import Design
-from ..design.build import build_design
-from ..design.source import Source
+from ..design import Design, Source, build_design
 from ..fit.fitted import Fitted
 from ..fit.robust import with_cr2
 from ..inference.prediction.values import bare_rows
 from ..measures.singularity import singular_note
 from ..results.base import CrossedResultsWrapper
 from ..results.simulation import AssumedModel, assumed_model
-from ..support.errors import ConvergenceWarning, CrossedError, FormulaError, Note, SingularFitWarning, issue, warn
-from ..support.types import Floats
+from ..support import ConvergenceWarning, CrossedError, Floats, FormulaError, Note, SingularFitWarning, issue, warn
 
 
 class CommonModel(LikelihoodModel):

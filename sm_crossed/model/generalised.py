@@ -7,7 +7,7 @@ from typing import Any, Literal, NoReturn, Unpack, cast
 import numpy as np
 
 from ..adapter.inwards import most_steps_of, refuse_unknown
-from ..design.source import caller_names, source_of
+from ..design import caller_names, source_of
 from ..families import Family, describe_family
 from ..fit.kind import Options
 from ..fit.prior import check_prior
@@ -16,6 +16,7 @@ from ..kinds import kind_of
 from ..kinds.generalised.optimum import deviance_at
 from ..kinds.generalised.setup import Prepared, family_of, prepare
 from ..results.fits import CrossedGLMResults
+from ..support import CrossedError, Floats
 from ..support.choices import (
     CovType,
     FamilyName,
@@ -30,8 +31,6 @@ from ..support.choices import (
     Scheme,
     Solver,
 )
-from ..support.errors import CrossedError
-from ..support.types import Floats
 from .common import CommonModel, roots_of, warn_about
 
 

@@ -14,9 +14,7 @@ from ..adapter import inwards, outwards
 from ..adapter.inwards import check_start, most_steps_of, refuse_unknown, with_free_pattern
 from ..adapter.private import ModelArrays, results_inside
 from ..covariance import spectrum
-from ..design.build import build_design
-from ..design.source import Source, caller_names, source_of
-from ..design.tables.values import Labels
+from ..design import Labels, Source, build_design, caller_names, source_of
 from ..fit.estimates import pattern_covariance
 from ..fit.kind import Options
 from ..fit.population import Population
@@ -30,9 +28,8 @@ from ..kinds.linear.fit import check_kenward_roger
 from ..kinds.linear.likelihood import Likelihood, LinearProblem
 from ..kinds.linear.optimum import prepare
 from ..results.fits import CrossedLMResults
+from ..support import CrossedError, Floats, record
 from ..support.choices import CovType, Ddf, Missing, NoOthers, OptimiserOptions, Prior, Scheme, Solver
-from ..support.errors import CrossedError
-from ..support.types import Floats, record
 from .common import CommonModel, roots_of, warn_about
 
 

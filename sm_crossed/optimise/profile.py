@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..support import Floats, Indices
 from ..support.blocks import runs
-from ..support.types import Floats, Indices
 from .search import scattered_starts
 from .space import Space, SpaceObjective
 from .trust_region import Local, minimise

@@ -23,8 +23,8 @@ from ..algebra.factorisation import CrossProducts
 from ..algebra.pattern import Block, Pattern
 from ..covariance import ReducedRank, spectrum
 from ..covariance.factored import Penalty
+from ..support import Floats, Indices, Mask, record
 from ..support.blocks import diagonal, runs
-from ..support.types import Floats, Indices, Mask, record
 from .space import Charts, Space, SpaceObjective
 from .trust_region import CERTIFIED_GAIN, MOST_STEPS, Minimum, minimise
 

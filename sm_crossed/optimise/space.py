@@ -14,7 +14,7 @@ import numpy as np
 
 from ..algebra.pattern import Block
 from ..covariance import Structure
-from ..support.types import Floats, Indices, record
+from ..support import Floats, Indices, record
 from .trust_region import Local, Objective
 
 # A variance this small beside its sampling noise costs no likelihood to drop.

@@ -10,8 +10,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from ..support import Floats, Indices, Mask, record
 from ..support.blocks import eigen
-from ..support.types import Floats, Indices, Mask, record
 
 MOST_STEPS = 300
 # A descent that takes longer than this is crawling, on a cheaper Hessian that is far too stiff.

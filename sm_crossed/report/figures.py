@@ -9,13 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ..design.assembly import Design
-from ..design.tables.values import as_labels
+from ..design import Design, as_labels
 from ..families.links import IDENTITY, Link
 from ..inference.means.grid import fitted_column, spelled
+from ..support import CrossedError, Floats, Indices
 from ..support.basis import orthonormalise
-from ..support.errors import CrossedError
-from ..support.types import Floats, Indices
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes as Axes

@@ -6,14 +6,13 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from ..design.assembly import Design
+from ..design import Design, Labels
 from ..design.expressions.reading import unknown_name
-from ..design.tables.values import Labels
 from ..fit.fitted import Fitted
 from ..inference.prediction.errors import predict_with_errors
 from ..inference.prediction.values import cases_of, predictor_for
 from ..measures.explained import check_meta_analysis
-from ..support.types import Floats, Indices
+from ..support import Floats, Indices
 from .figures import BLUE, GREY, MANY_MARKS, ORANGE, Figure, finish, guides, new_axes, shortened
 
 MOST_LABELS = 120

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from html import escape
 
-from ..support.types import record
+from ..support import record
 
 INDENT = "    "
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {

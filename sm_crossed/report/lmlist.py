@@ -7,16 +7,12 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..design.assembly import Design
-from ..design.build import build_design
-from ..design.source import caller_names, source_of
+from ..design import Design, build_design, caller_names, source_of
 from ..design.terms.groupings import grouping_of
 from ..formula import term_name
 from ..formula.parser import parse_grouped
 from ..inference.coefficients import check_alpha, t_table
-from ..support.display import Displayed
-from ..support.errors import FormulaError, IdentifiabilityWarning, warn
-from ..support.types import Floats, Indices, Mask, record
+from ..support import Displayed, Floats, FormulaError, IdentifiabilityWarning, Indices, Mask, record, warn
 from .figures import Axes, Figure, plot_panels
 
 

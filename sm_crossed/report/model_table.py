@@ -17,9 +17,7 @@ from ..inference.coefficients import coefficient_parts, part_table
 from ..inference.smooths import smooth_table
 from ..measures.effects import correlations
 from ..measures.explained import nakagawa
-from ..support.display import html_of, primed
-from ..support.errors import CrossedError
-from ..support.types import record
+from ..support import CrossedError, html_of, primed, record
 from .grid import TextTable, latex_float, latex_text, markdown_paragraph
 from .summary import tests_of, variance_names
 

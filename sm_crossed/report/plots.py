@@ -10,16 +10,14 @@ import pandas as pd
 from scipy import special
 
 from ..covariance import STRUCTURES
+from ..design import MEAN, Grouping
 from ..design.expressions.transforms import time_numbers
 from ..design.expressions.vectors import series
-from ..design.terms.groupings import Grouping
-from ..design.terms.predictors import MEAN
 from ..fit.fitted import Fitted
 from ..inference.means.grid import fitted_column
 from ..measures import effects
 from ..measures.effects import parts_of
-from ..support.errors import CrossedError
-from ..support.types import Floats, Indices
+from ..support import CrossedError, Floats, Indices
 from . import figures
 from .figures import BLUE, GREY, MANY_MARKS, ORANGE, Figure, finish, guides, new_axes, points, shortened
 from .lmlist import by_group

@@ -12,9 +12,7 @@ import pandas as pd
 
 from ..inference.means.grid import distinct, fitted_column
 from ..inference.means.marginal_means import Means, Names, names_in
-from ..support.display import NotedFrame
-from ..support.errors import CrossedError
-from ..support.types import Floats, Indices
+from ..support import CrossedError, Floats, Indices, NotedFrame
 from . import figures
 from .figures import COLOURS, Axes, Figure, finish, guides, literal, new_axes, points, shortened
 

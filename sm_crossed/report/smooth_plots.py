@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 from scipy.spatial import KDTree
 
-from ..design.terms.predictors import MEAN
+from ..design import MEAN
 from ..fit.fitted import Fitted
 from ..formula import variable_name
 from ..inference.coefficients import critical_t
 from ..inference.smooths import smooth_rows, smooth_table
-from ..support.errors import CrossedError
-from ..support.types import Floats, Mask
+from ..support import CrossedError, Floats, Mask
 from .figures import BLUE, GREY, MANY_MARKS, Figure, finish, guides, new_axes, points
 
 CURVE_POINTS = 200

@@ -9,16 +9,13 @@ import numpy as np
 import pandas as pd
 from statsmodels.iolib import summary2
 
-from ..design.source import SUPPLIED
-from ..design.terms.predictors import GroupedTerm
+from ..design import SUPPLIED, GroupedTerm
 from ..fit.fitted import Fitted
 from ..inference.coefficients import coefficient_parts, fixed_covariance, part_table
 from ..inference.smooths import smooth_table
 from ..measures.effects import correlations, distinct_variances
 from ..measures.singularity import singular_note
-from ..support.display import html_of
-from ..support.errors import CrossedError
-from ..support.types import Floats
+from ..support import CrossedError, Floats, html_of
 from .grid import TextTable, latex_float, latex_text
 
 MOST_CORRELATED = 12

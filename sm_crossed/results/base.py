@@ -8,11 +8,11 @@ from statsmodels.regression.mixed_linear_model import MixedLMResultsWrapper
 
 from .. import saving
 from ..adapter.private import prepare_results, results_inside
-from ..design.terms.groupings import Grouping
+from ..design import Grouping
 from ..fit.fitted import Fitted
 from ..kinds import kind_of
 from ..saving import plain
-from ..support.errors import CrossedError, Note
+from ..support import CrossedError, Note
 
 
 class ResultsBase:

@@ -7,8 +7,7 @@ from typing import Any, Literal, Self, Unpack
 import numpy as np
 import pandas as pd
 
-from ..design.assembly import Design
-from ..design.source import caller_names
+from ..design import Design, caller_names
 from ..fit.fitted import SINGULAR_TOLERANCE, Fitted
 from ..fit.robust import cluster_name, with_errors_of
 from ..inference.coefficients import part_table
@@ -21,9 +20,8 @@ from ..inference.tests import ratios
 from ..inference.tests.f_tests import term_table, type_named
 from ..measures import effects
 from ..measures.singularity import Simplification, Singularity, simplify, singularity
+from ..support import CrossedError, CrossedWarning, Floats, warn
 from ..support.choices import Changes, Ddf, PartName
-from ..support.errors import CrossedError, CrossedWarning, warn
-from ..support.types import Floats
 from .means import MarginalMeans, MeansMethods
 from .measures import MeasureMethods
 from .plots import PlotMethods

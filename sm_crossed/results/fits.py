@@ -10,8 +10,7 @@ from ..inference.tests.ratios import nominal_ratios
 from ..kinds.generalised.fit import GeneralisedFit
 from ..kinds.generalised.overdispersion import overdispersion
 from ..kinds.linear.fit import LinearFit
-from ..support.errors import CrossedError
-from ..support.types import Floats
+from ..support import CrossedError, Floats
 from .common import CommonMethods
 from .inherited import InheritedMembers
 

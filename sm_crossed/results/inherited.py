@@ -20,8 +20,7 @@ from ..inference.coefficients import fixed_covariance
 from ..inference.tests.f_tests import Tester
 from ..kinds import kind_of
 from ..report.summary import Summary, summarise
-from ..support.errors import CrossedError
-from ..support.types import Floats
+from ..support import CrossedError, Floats
 from .base import SavingMembers
 
 

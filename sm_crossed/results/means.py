@@ -18,9 +18,8 @@ from ..inference.tests.f_tests import FTest, Tester
 from ..measures.explained import total_sd
 from ..report.figures import Axes, Figure
 from ..report.result_plots import Contrasts, plot_means
+from ..support import CrossedError, noted
 from ..support.choices import Adjustment, CellWeights, Ddf
-from ..support.display import noted
-from ..support.errors import CrossedError
 
 
 class MarginalMeans(Means):

@@ -9,8 +9,8 @@ import pandas as pd
 from ..inference.prediction.errors import Prediction, predict_with_errors
 from ..inference.prediction.given import predictor_given
 from ..inference.prediction.values import Cases, Random, cases_of, predictor_for
+from ..support import CrossedError, collected_notes, issue
 from ..support.choices import NewLevels, Which
-from ..support.errors import CrossedError, collected_notes, issue
 from .base import ResultsBase
 
 

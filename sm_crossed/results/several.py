@@ -18,9 +18,8 @@ from ..inference.tests.f_tests import term_table, type_named
 from ..measures.effects import covariance_table
 from ..report.model_table import ModelTable, model_table
 from ..report.summary import Summary, summarise_pooled
+from ..support import CrossedError, noted
 from ..support.choices import Criterion, Ddf, PartName
-from ..support.display import noted
-from ..support.errors import CrossedError
 from .base import fit_inside
 from .means import MeansMethods
 

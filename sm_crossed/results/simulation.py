@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..design.assembly import Design
-from ..design.build import build_quietly
+from ..design import Design, build_quietly
 from ..fit.fitted import Fitted
 from ..fit.kind import Options
 from ..fit.population import Population, assumed_population, number
@@ -16,9 +15,8 @@ from ..inference.resampling import Seed, Study, seeds_for, simulate
 from ..kinds import kind_of
 from ..measures.effects import covariance_table
 from ..report.result_plots import PowerCurve
+from ..support import CrossedError, Displayed, FormulaError
 from ..support.choices import Ddf
-from ..support.display import Displayed
-from ..support.errors import CrossedError, FormulaError
 
 
 class SimulationMethods:

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ..design.assembly import Design
-from ..design.build import build_design
+from ..design import Design, build_design
 from ..design.editing import updated_source
 from ..design.source import Source, vector_columns
 from ..design.tables.relatedness import read_covariances
 from ..families import Family, describe_family
-from ..support.errors import CrossedError
+from ..support import CrossedError
 
 SUBMODELS = ("dispersion", "zero_inflation", "hurdle", "nominal")
 ONLY_GENERALISED = ("family", "link", "zero_inflation", "hurdle", "nominal")

@@ -12,13 +12,11 @@ import numpy as np
 from statsmodels.regression.mixed_linear_model import MixedLMParams
 
 from ..adapter.private import ModelArrays, results_inside
-from ..design.assembly import Design
-from ..design.tables.table import Table
-from ..design.tables.values import Labels
+from ..design import Design, Labels, Table
 from ..fit.stored import StoredFit, stored_values
 from ..inference.smooths import smooth_table
 from ..inference.tests.hypotheses import type_three_of
-from ..support.errors import CrossedError, LimitError, issue
+from ..support import CrossedError, LimitError, issue
 from . import format2
 from .fields import FitWithRows, for_new_rows
 from .names import check_witnesses, witnesses_of

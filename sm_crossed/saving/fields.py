@@ -23,19 +23,23 @@ from scipy.linalg import block_diag
 
 from ..covariance import Structure, structure_named
 from ..covariance.residual import Autoregression, Exchangeable, OrnsteinUhlenbeck, PositiveAutoregression
+from ..design import (
+    Component,
+    Expression,
+    FittedRows,
+    Grouping,
+    Labels,
+    Recipe,
+    Relatedness,
+    Scope,
+    Source,
+    Table,
+    Variable,
+)
 from ..design.assembly import Design, assemble
 from ..design.build import THREADED_ROWS
 from ..design.coding.columns import Coding, Subterm
 from ..design.coding.contrasts import factor_columns
-from ..design.expressions.reading import Expression, Scope
-from ..design.expressions.variables import Variable
-from ..design.recipe import Recipe
-from ..design.rows import FittedRows
-from ..design.source import Component, Source
-from ..design.tables.relatedness import Relatedness
-from ..design.tables.table import Table
-from ..design.tables.values import Labels
-from ..design.terms.groupings import Grouping
 from ..design.terms.predictors import MEAN, FixedTerm, GroupedTerm, Observations, Predictor
 from ..design.terms.smooth_bases import Spline, ThinPlate
 from ..design.terms.smooths import SmoothColumns, SmoothTerm
@@ -56,10 +60,7 @@ from ..kinds.generalised.setup import family_of
 from ..kinds.residual.correlation import Values
 from ..kinds.residual.layout import ResidualLayout
 from ..kinds.residual.response import ResidualModel
-from ..support import errors
-from ..support.errors import CrossedError, FormulaError, Note, collected_notes
-from ..support.limits import limited_threads
-from ..support.types import Floats, record
+from ..support import CrossedError, Floats, FormulaError, Note, collected_notes, errors, limited_threads, record
 from .names import PATSY_CONTRASTS, Reference, Witness, find, reference_to, with_references
 
 Parts = dict[str, Any]

@@ -6,14 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..design.assembly import Design
-from ..design.build import build_quietly
-from ..design.recipe import Recipe
+from ..design import Design, Recipe, are_same, build_quietly, examples
 from ..design.rows import FittedRows, has_chosen_order, is_alphabetical
-from ..design.tables.values import are_same, examples
 from ..design.terms.times import ResidualRows, check_not_mmrm_spelling
 from ..formula import parse, variables_of
-from ..support.errors import CrossedError, CrossedWarning, Note, collected_notes
+from ..support import CrossedError, CrossedWarning, Note, collected_notes
 
 
 def with_todays_fields(record: dict[str, Any]) -> dict[str, Any]:

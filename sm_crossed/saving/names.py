@@ -19,13 +19,9 @@ import numpy as np
 import pandas as pd
 import patsy
 
-from ..design.expressions.reading import Scope
-from ..design.expressions.variables import Variable
-from ..design.recipe import Recipe
-from ..design.tables.table import Table
+from ..design import Recipe, Scope, Table, Variable
 from ..design.tables.values import are_same, as_labels, is_numeric
-from ..support.errors import CrossedError, CrossedWarning, FormulaError, collected_notes, outside_frames, warn
-from ..support.types import record
+from ..support import CrossedError, CrossedWarning, FormulaError, collected_notes, outside_frames, record, warn
 
 PATSY_CONTRASTS = {
     patsy.Treatment: "reference",

@@ -19,7 +19,7 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from ..support.errors import CrossedError
+from ..support import CrossedError
 from .fields import NAME_KINDS, PACKAGE_KINDS, TABLE_KINDS
 
 KIND = "(kind)"

@@ -6,9 +6,8 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import blas, lapack
 
-from ...support import costs
+from ...support import Floats, Indices, costs
 from ...support.blocks import chunks, invert, mirror, multiply, sums_by
-from ...support.types import Floats, Indices
 from .fronts import Fronts
 
 

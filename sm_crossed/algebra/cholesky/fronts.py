@@ -12,10 +12,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import spilu
 
-from ...support import costs
+from ...support import Floats, Indices, Mask, costs, fits_in_memory, record
 from ...support.blocks import block_diagonal
-from ...support.limits import fits_in_memory
-from ...support.types import Floats, Indices, Mask, record
 from ..sparse_products import SparseProducts
 
 

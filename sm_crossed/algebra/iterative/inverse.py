@@ -13,9 +13,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy import sparse
 
-from ...support import costs
+from ...support import Floats, costs
 from ...support.blocks import block_diagonal, chunks, product
-from ...support.types import Floats
 from ..cholesky.factor import Cholesky
 from ..series import SeriesRelation
 from .remainder import Probes, Remainder

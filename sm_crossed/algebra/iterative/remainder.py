@@ -10,10 +10,8 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import eigh_tridiagonal
 
-from ...support import costs
+from ...support import Floats, Indices, LimitError, costs
 from ...support.blocks import add_identity, block_diagonal, diagonal, product, runs
-from ...support.errors import LimitError
-from ...support.types import Floats, Indices
 from ..pattern import Pattern
 from ..sparse_products import SparseProducts
 from ..staged.elimination import eliminate

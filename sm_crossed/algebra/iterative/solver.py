@@ -12,10 +12,8 @@ import numpy as np
 from scipy import sparse
 
 from ...covariance import spectrum
-from ...support import costs
+from ...support import Floats, costs, fits_in_memory
 from ...support.blocks import block_diagonal, chunks
-from ...support.limits import fits_in_memory
-from ...support.types import Floats
 from ..cholesky.factor import ChainCholesky, Cholesky
 from ..cholesky.fronts import ChainFronts, affordable_fronts
 from ..pattern import Effort, Pattern

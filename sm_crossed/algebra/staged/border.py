@@ -12,10 +12,8 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
-from ...support import costs
+from ...support import Floats, Indices, Mask, costs, record, require_memory
 from ...support.blocks import block_rows, diagonal, mirror, product, stacked, symmetric_square, times_batch, times_half
-from ...support.limits import require_memory
-from ...support.types import Floats, Indices, Mask, record
 from ..plan import Ancestry, Panels, Stage
 
 TOO_DENSE = "Its two largest grouping factors cross too densely."

@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
+from ...support import Floats, record
 from ...support.blocks import add_identity, block_rows, chunks, invert, product, summed_product
-from ...support.types import Floats, record
 from ..pattern import Pattern
 from ..plan import PerLevel, Stage, sum_levels
 from .border import Border, DenseBorder

@@ -20,8 +20,7 @@ import patsy
 
 from ...formula import Term, variable_name, variables_of
 from ...formula.terms import read_contrasts
-from ...support.errors import FormulaError
-from ...support.types import Floats, Indices, record
+from ...support import Floats, FormulaError, Indices, record
 from ..tables.values import Labels, Values, factors_among
 from .contrasts import Columns, factor_columns, level_names, orthonormal
 

@@ -14,8 +14,7 @@ import pandas as pd
 import patsy
 from patsy.contrasts import code_contrast_matrix
 
-from ...support.errors import CrossedError, FormulaError
-from ...support.types import Floats, record
+from ...support import CrossedError, Floats, FormulaError, record
 from ..tables.values import Labels, examples, level_text
 
 _DEGREES = ("linear", "quadratic", "cubic", "quartic")

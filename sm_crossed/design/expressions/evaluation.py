@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...support.types import Mask
+from ...support import Mask
 from ..tables.table import Table, as_series, is_renumbered, is_vector, plain
 from . import vectors
 from .factors import as_factor

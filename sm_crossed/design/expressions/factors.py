@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...support.types import Floats
+from ...support import Floats
 from ..tables.table import is_vector
 from ..tables.values import combine, level_text
 from . import vectors

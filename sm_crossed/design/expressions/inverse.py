@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from ...support.types import Floats, record
+from ...support import Floats, record
 from ..tables.table import Table
 from .evaluation import Evaluation
 from .functions import ELEMENTWISE

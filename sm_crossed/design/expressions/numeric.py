@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from ...support.types import Floats
+from ...support import Floats
 from ..tables.table import is_vector, plain
 from . import vectors
 from .vectors import Memory, flag, is_factor, kind_of, number, numbers, series, whole_like

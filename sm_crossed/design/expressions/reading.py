@@ -16,8 +16,7 @@ import pandas as pd
 
 from ...formula import quote
 from ...formula.tokens import Token, closing_brackets, tokenise, unquote
-from ...support.errors import FormulaError
-from ...support.types import record
+from ...support import FormulaError, record
 from ..tables.table import Table, is_vector
 from ..tables.values import examples
 from .functions import FUNCTIONS, SUBSTITUTES, WITH_PATSY_MEANINGS

@@ -7,9 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.interpolate import BSpline
 
-from ...support import limits
-from ...support.errors import DataWarning, warn
-from ...support.types import Floats
+from ...support import DataWarning, Floats, limits, warn
 from ..tables.values import as_labels, check_finite, examples, level_text
 from . import numeric
 from .factors import as_factor, interaction

@@ -12,8 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ...formula import variable_name
-from ...support.errors import CrossedError, DataError, DataWarning, FormulaError, collected_notes, warn
-from ...support.types import Indices, Mask, record
+from ...support import CrossedError, DataError, DataWarning, FormulaError, Indices, Mask, collected_notes, record, warn
 from ..tables.table import Table, as_series, is_vector, plain
 from ..tables.values import Labels, are_same, as_labels, check_not_numbers_as_text, is_missing, is_numeric, is_text
 from .evaluation import TIME_UNIT, Evaluation

@@ -15,8 +15,7 @@ import numpy as np
 import pandas as pd
 from patsy import builtins
 
-from ...support.errors import LimitError
-from ...support.types import Floats, Indices, Mask, record
+from ...support import Floats, Indices, LimitError, Mask, record
 from ..tables.table import as_series, is_vector, plain
 from ..tables.values import FLOAT_WHOLE_LIMIT, Labels, as_labels, check_exact, examples, is_numeric, level_text
 

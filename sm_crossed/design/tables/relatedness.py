@@ -10,10 +10,7 @@ import pandas as pd
 from scipy import linalg, sparse
 from scipy.sparse.linalg import splu
 
-from ...support import limits
-from ...support.display import Displayed
-from ...support.errors import CrossedError, DataError
-from ...support.types import Floats, Indices, record
+from ...support import CrossedError, DataError, Displayed, Floats, Indices, limits, record
 from .table import Table, is_renumbered, read_table
 from .values import Labels, as_labels, as_seen, examples, in_common_levels, level_text, loosely
 

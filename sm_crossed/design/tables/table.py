@@ -14,8 +14,7 @@ import narwhals as nw
 import numpy as np
 import pandas as pd
 
-from ...support.errors import DataError
-from ...support.types import Indices, Mask, record
+from ...support import DataError, Indices, Mask, record
 from .values import FLOAT_WHOLE_LIMIT, is_missing
 
 

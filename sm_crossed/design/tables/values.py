@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...support.errors import DataError, DataWarning, warn
-from ...support.types import Floats, Indices, Mask, record
+from ...support import DataError, DataWarning, Floats, Indices, Mask, record, warn
 
 # From here on, neighbouring whole numbers share a float.
 FLOAT_WHOLE_LIMIT = 2**53

@@ -11,9 +11,7 @@ from ...covariance import STRUCTURES, Autoregressive, Unstructured
 from ...formula import INTERCEPT, BarTerm, Formula, Term, parse, quote, term_name, variable_name, variables_of
 from ...formula.parser import parse_residual, parse_submodel, parse_terms
 from ...formula.terms import ResidualTerm
-from ...support import limits
-from ...support.errors import DataError, FormulaError
-from ...support.types import Floats, Indices, record
+from ...support import DataError, Floats, FormulaError, Indices, limits, record
 from ..coding.columns import Coding, centred_spellings, choose_coding, column_counts, evaluated_variables
 from ..coding.contrasts import check_argument, with_contrast
 from ..rows import FittedRows

@@ -9,8 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from ...formula import INTERCEPT, BarTerm, Term, variable_name, variables_of
-from ...support.errors import DataError
-from ...support.types import Floats, Indices
+from ...support import DataError, Floats, Indices
 from ..coding.columns import SubtermPlan, choose_coding, lay_out
 from ..expressions.reading import Expression
 from ..expressions.variables import Variable, learn

@@ -12,8 +12,7 @@ import pandas as pd
 from ...formula import Term, term_name, variable_name
 from ...formula.parser import read_membership
 from ...formula.terms import Membership
-from ...support.errors import CrossedError, DataError, FormulaError
-from ...support.types import Floats, Indices, record
+from ...support import CrossedError, DataError, Floats, FormulaError, Indices, record
 from ..rows import FittedRows
 from ..tables.relatedness import Relatedness
 from ..tables.values import Labels, as_numbers, check_same_type, check_spelling, combine, examples, in_common_levels

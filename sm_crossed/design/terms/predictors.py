@@ -11,10 +11,8 @@ import numpy as np
 
 from ...covariance import Structure, Unstructured, kinds, structure_named
 from ...formula import INTERCEPT, BarTerm, Term, variables_of
-from ...support import limits
+from ...support import DataError, Floats, IdentifiabilityWarning, Indices, Mask, limits, record, warn
 from ...support.basis import Basis, orthonormalise
-from ...support.errors import DataError, IdentifiabilityWarning, warn
-from ...support.types import Floats, Indices, Mask, record
 from ..coding.columns import Coding, Effect, choose_coding, effects_of
 from ..tables.values import Values, examples
 from .groupings import Grouping

@@ -15,7 +15,7 @@ from scipy.interpolate import BSpline, make_interp_spline
 from scipy.sparse.linalg import eigsh
 from scipy.spatial.distance import cdist
 
-from ...support.types import Floats, record
+from ...support import Floats, record
 
 # As in mgcv, a thin plate spline is built from no more points than this.
 MOST_KNOTS = 2000

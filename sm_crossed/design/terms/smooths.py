@@ -16,9 +16,7 @@ from scipy.linalg import null_space, solve_triangular
 from ...covariance.factored import Penalty, TensorPenalty
 from ...formula import INTERCEPT, BarTerm, variable_name
 from ...formula.terms import SmoothCall
-from ...support import limits
-from ...support.errors import DataError, FormulaError
-from ...support.types import Floats, Indices, record
+from ...support import DataError, Floats, FormulaError, Indices, limits, record
 from ..coding.columns import Coding, Effect, Subterm
 from ..expressions.evaluation import Evaluation
 from ..expressions.reading import Scope

@@ -15,9 +15,7 @@ from ...covariance.residual import STEP_TOLERANCE
 from ...covariance.stationary import Chain, DecayingChain, SteppedChain
 from ...formula import INTERCEPT, BarTerm, term_name, variable_name, variables_of
 from ...formula.terms import ResidualTerm
-from ...support import limits
-from ...support.errors import CrossedWarning, DataError, DataWarning, FormulaError, warn
-from ...support.types import Floats, Indices, record
+from ...support import CrossedWarning, DataError, DataWarning, Floats, FormulaError, Indices, limits, record, warn
 from ..coding.columns import Coding, choose_coding
 from ..expressions.numeric import as_numeric
 from ..expressions.vectors import Memory

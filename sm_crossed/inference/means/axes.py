@@ -9,16 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...design.assembly import Design
-from ...design.expressions.reading import Expression
+from ...design import Design, Expression, Labels, Recipe, Table, Variable, as_labels, is_within
 from ...design.expressions.transforms import TYPICAL
-from ...design.expressions.variables import Variable
 from ...design.expressions.vectors import Memory
-from ...design.recipe import Recipe
-from ...design.tables.table import Table
-from ...design.tables.values import Labels, as_labels
-from ...design.terms.groupings import is_within
-from ...support.errors import CrossedError, DataError
+from ...support import CrossedError, DataError
 from .grid import WEIGHTS, Axis, Grid, fitted_column, fitted_mean
 
 

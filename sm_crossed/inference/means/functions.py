@@ -9,18 +9,14 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from ...design import MEAN, FixedTerm, Recipe, Variable
 from ...design.expressions.inverse import inverse_of
-from ...design.expressions.variables import Variable
-from ...design.recipe import Recipe
-from ...design.terms.predictors import MEAN, FixedTerm
 from ...families.links import Link
 from ...fit.effects import Posterior
 from ...fit.fitted import Fitted
 from ...fit.smoothing import Smoothing
 from ...fit.uncertainty import Uncertainty
-from ...support.errors import CrossedError
-from ...support.limits import require_memory
-from ...support.types import Floats, Indices, Mask, record
+from ...support import CrossedError, Floats, Indices, Mask, record, require_memory
 from ..coefficients import t_table, t_tests
 from ..prediction.values import warn_unless_estimable
 from ..tests.hypotheses import left_null_space

@@ -11,14 +11,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ...design.assembly import Design
-from ...design.coding.columns import Coding
-from ...design.tables.table import Table
-from ...design.terms.predictors import GroupedTerm
+from ...design import Coding, Design, GroupedTerm, Table
 from ...families.outcomes import distinct_rows
-from ...support.errors import CrossedError, DataError
-from ...support.limits import require_memory
-from ...support.types import Floats, Indices, Mask, record
+from ...support import CrossedError, DataError, Floats, Indices, Mask, record, require_memory
 
 WEIGHTS = {
     "equal": "equal weights",

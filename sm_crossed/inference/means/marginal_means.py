@@ -9,9 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from ...fit.fitted import Fitted
-from ...support.display import Displayed, noted
-from ...support.errors import CrossedError, collected_notes
-from ...support.types import Indices, record
+from ...support import CrossedError, Displayed, Indices, collected_notes, noted, record
 from ..coefficients import check_alpha
 from .axes import reference_grid, with_lags_as_columns
 from .functions import BackTransform, MeanFunctions, back_transform_of, exponential, mean_functions, random_terms_of

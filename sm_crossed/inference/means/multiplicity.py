@@ -11,8 +11,7 @@ from scipy import special, stats
 from scipy.interpolate import CubicSpline
 from statsmodels.stats.multitest import multipletests
 
-from ...support.errors import CrossedError, LimitError
-from ...support.types import Floats, Indices, Mask
+from ...support import CrossedError, Floats, Indices, LimitError, Mask
 from ..coefficients import critical_t
 from .functions import MeanFunctions
 

@@ -10,12 +10,10 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from ...design.tables.table import Table
-from ...design.terms.predictors import MEAN
+from ...design import MEAN, Table
 from ...fit.fitted import Fitted
 from ...fit.uncertainty import Uncertainty
-from ...support.errors import CrossedError, collected_notes
-from ...support.types import Floats, record
+from ...support import CrossedError, Floats, collected_notes, record
 from ..prediction.errors import scaled_effects, slope_in_part, slopes_in_others, through_variances
 from ..prediction.values import cases_of, predictor_for
 from .functions import NO_BOUND, MeanFunctions

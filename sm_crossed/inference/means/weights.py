@@ -10,9 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ...support.errors import CrossedError
-from ...support.limits import require_memory
-from ...support.types import Floats, Indices, Mask
+from ...support import CrossedError, Floats, Indices, Mask, require_memory
 from .grid import distinct
 
 NAMES = ("pairwise", "consec", "control", "eff", "poly", "interaction")

@@ -6,12 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...design.terms.predictors import MEAN
+from ...design import MEAN
 from ...families.links import LOGIT, Link
 from ...fit.uncertainty import Uncertainty
-from ...support.display import Displayed
-from ...support.errors import CrossedError, IdentifiabilityWarning, warn
-from ...support.types import Floats, Indices, record
+from ...support import CrossedError, Displayed, Floats, IdentifiabilityWarning, Indices, record, warn
 from ..coefficients import check_alpha, critical_t
 from .values import Predictions
 

@@ -7,16 +7,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ...design.source import SUPPLIED
-from ...design.tables.table import Table
-from ...design.tables.values import as_labels
-from ...design.terms.groupings import Grouping
-from ...design.terms.predictors import MEAN
+from ...design import MEAN, SUPPLIED, Grouping, Table, as_labels
 from ...fit.effects import CodedTerm, RowEffects
 from ...fit.fitted import Fitted
 from ...fit.response import Conditions, Observed
-from ...support.errors import CrossedError, DataError, DataWarning, warn
-from ...support.types import Floats, Indices, Mask
+from ...support import CrossedError, DataError, DataWarning, Floats, Indices, Mask, warn
 from .values import NEW, Cases, Predictions, Random, cases_of, predictor_for
 
 TOLERANCE = 1e-10

@@ -11,18 +11,24 @@ import numpy as np
 import pandas as pd
 from scipy import sparse, special
 
-from ...design.recipe import Recipe
-from ...design.source import SUPPLIED
-from ...design.tables.table import Table, plain, read_table
+from ...design import MEAN, SUPPLIED, FixedTerm, GroupedTerm, Grouping, Recipe, Table, plain, read_table, times_term
 from ...design.tables.values import as_numbers, examples
-from ...design.terms.groupings import Grouping
-from ...design.terms.predictors import MEAN, FixedTerm, GroupedTerm, times_term
 from ...fit.fitted import Fitted
 from ...fit.response import Conditions, ResponseModel, conditions_of, normal_nodes
 from ...formula import quote
+from ...support import (
+    CrossedError,
+    DataError,
+    DataWarning,
+    Floats,
+    FormulaError,
+    IdentifiabilityWarning,
+    Indices,
+    Mask,
+    record,
+    warn,
+)
 from ...support.choices import Which
-from ...support.errors import CrossedError, DataError, DataWarning, FormulaError, IdentifiabilityWarning, warn
-from ...support.types import Floats, Indices, Mask, record
 
 # The codes of a missing id, and of a level that the fit has not seen.
 MISSING = -1

@@ -8,14 +8,11 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from ...design.recipe import Recipe
-from ...design.terms.predictors import MEAN
+from ...design import MEAN, Recipe
 from ...fit.fitted import Fitted
 from ...fit.uncertainty import MOST_DEGREES, Uncertainty
 from ...formula import Term, term_name, variable_name
-from ...support.display import noted
-from ...support.errors import CrossedError
-from ...support.types import Floats, record
+from ...support import CrossedError, Floats, noted, record
 from .hypotheses import as_mean, pivot_columns, term_columns, term_hypotheses, type_three_of
 
 

@@ -10,17 +10,12 @@ from math import prod
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from ...design.assembly import Design
+from ...design import MEAN, Design, Labels, Recipe
 from ...design.coding.columns import Coding, Subterm
-from ...design.recipe import Recipe
-from ...design.tables.values import Labels
-from ...design.terms.predictors import MEAN
 from ...fit.fitted import Fitted
 from ...formula import Term, term_name
+from ...support import Floats, Indices, LimitError, Mask, limited_threads, record, require_memory
 from ...support.basis import orthonormalise
-from ...support.errors import LimitError
-from ...support.limits import limited_threads, require_memory
-from ...support.types import Floats, Indices, Mask, record
 
 Hypotheses = dict[Term, Floats]
 

@@ -7,12 +7,10 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve_triangular
 
 from ...covariance import kinds
-from ...design.assembly import Design, check_comparable
-from ...design.tables.relatedness import Relatedness
-from ...design.terms.groupings import is_within
+from ...design import Design, Relatedness, check_comparable, is_within
 from ...design.terms.predictors import MEAN, GroupedTerm, TermRows
 from ...fit.fitted import Fitted
-from ...support.types import Floats, Indices
+from ...support import Floats, Indices
 
 # The families that each one has as limits.
 LIMITS = {"negativebinomial": "poisson", "nbinom1": "poisson", "betabinomial": "binomial", "t": "gaussian"}

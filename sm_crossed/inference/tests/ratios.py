@@ -9,15 +9,11 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from ...design.assembly import Design, check_comparable
-from ...design.build import build_quietly
-from ...design.recipe import Recipe
+from ...design import Design, Recipe, build_quietly, check_comparable
 from ...design.terms.predictors import GroupedTerm, TermRows, intercept_of, with_columns
 from ...fit.fitted import Criterion, Fitted, information_criteria, relied_on
 from ...formula import INTERCEPT, term_name
-from ...support.display import noted
-from ...support.errors import CrossedError, CrossedWarning, warn
-from ...support.types import Floats
+from ...support import CrossedError, CrossedWarning, Floats, noted, warn
 from .f_tests import notes_on_zeros
 from .hypotheses import term_columns, term_hypotheses
 from .nesting import part_not_nested

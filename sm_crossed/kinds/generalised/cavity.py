@@ -10,9 +10,8 @@ import numpy as np
 from scipy import special
 
 from ...families import Outcomes
-from ...support import costs
+from ...support import Floats, Indices, costs
 from ...support.blocks import runs
-from ...support.types import Floats, Indices
 from .integrators import meets_invalid_means, row_variances
 from .laplace import Laplace
 from .propagation import TIGHT, Propagation, Sites

@@ -18,9 +18,8 @@ from scipy import sparse, special
 
 from ...algebra.pattern import Pattern
 from ...families import Outcomes
-from ...support import costs
+from ...support import Floats, Indices, Mask, costs, record
 from ...support.blocks import runs, times_batch
-from ...support.types import Floats, Indices, Mask, record
 from .problem import GeneralisedProblem
 from .setup import equal_row_codes
 

@@ -9,8 +9,7 @@ from typing import Any, Literal, cast
 import numpy as np
 import pandas as pd
 
-from ...design.assembly import Design
-from ...design.terms.predictors import MEAN
+from ...design import MEAN, Design
 from ...families import Family, Outcomes
 from ...families.family import normal_scores
 from ...families.ordinal import Ordinal
@@ -34,8 +33,7 @@ from ...formula import INTERCEPT
 from ...optimise.profile import ConstrainedProfile, Held, HeldLinear, held_entry
 from ...optimise.search import may_have_branches
 from ...optimise.trust_region import MOST_STEPS, Certificate, minimise
-from ...support.errors import CrossedError, Note, collected_notes
-from ...support.types import Floats, Indices
+from ...support import CrossedError, Floats, Indices, Note, collected_notes
 from . import small_sample
 from .cavity import Cavities
 from .integrators import common_integrator

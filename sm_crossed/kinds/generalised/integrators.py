@@ -13,9 +13,8 @@ import numpy as np
 
 from ...algebra.pattern import Pattern
 from ...optimise.trust_region import Local, Minimum, minimise
+from ...support import CrossedError, Floats
 from ...support.blocks import eigen
-from ...support.errors import CrossedError
-from ...support.types import Floats
 from .clusters import (
     MOST_EFFECTS,
     MOST_NESTED_EFFECTS,

@@ -14,7 +14,7 @@ from ...algebra.factorisation import Factorisation
 from ...families import Derivatives, Outcomes
 from ...families.outcomes import LARGE_COUNT
 from ...optimise.space import Charts
-from ...support.types import Floats, Indices, Mask, record
+from ...support import Floats, Indices, Mask, record
 from .problem import GeneralisedProblem
 
 MOST_UPDATES = 60

@@ -3,13 +3,11 @@
 import numpy as np
 from scipy import optimize
 
-from ...design.tables.values import examples
-from ...design.terms.predictors import MEAN
+from ...design import MEAN, examples
 from ...fit.effects import hidden_variances, sampling_notes
 from ...fit.kind import Options
 from ...fit.uncertainty import LEAST_SHARE
-from ...support.errors import ConvergenceWarning, CrossedWarning, DataWarning, IdentifiabilityWarning, Note
-from ...support.types import Floats, Mask
+from ...support import ConvergenceWarning, CrossedWarning, DataWarning, Floats, IdentifiabilityWarning, Mask, Note
 from .integrators import (
     LAPLACE,
     PROPAGATION,

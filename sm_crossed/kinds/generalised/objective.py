@@ -15,8 +15,8 @@ from ...algebra.reweighting import reweighting_of
 from ...families import Outcomes
 from ...optimise.space import SpaceObjective
 from ...optimise.trust_region import Local
+from ...support import Floats, Indices
 from ...support.blocks import diagonal, eigen, product, runs, stacked
-from ...support.types import Floats, Indices
 from .laplace import Laplace
 from .problem import GeneralisedProblem
 from .restricted import RestrictedLaplace

@@ -10,10 +10,8 @@ from ...fit.effects import fitting_progress, threads_for
 from ...fit.kind import Options
 from ...fit.uncertainty import Flat
 from ...optimise.trust_region import Certificate, Local
-from ...support import costs
+from ...support import CrossedError, DataError, Floats, Mask, costs, record
 from ...support.blocks import eigen
-from ...support.errors import CrossedError, DataError
-from ...support.types import Floats, Mask, record
 from ..linear.information import inverse_root
 from .integrators import LAPLACE, PROPAGATION, Integrated, Integrator, accurate_enough, integrator_for
 from .laplace import Laplace

@@ -9,8 +9,7 @@ from scipy import special, stats
 
 from ...families import Outcomes
 from ...families.binomial import Binomial, Trials
-from ...support.errors import CrossedError
-from ...support.types import Floats
+from ...support import CrossedError, Floats
 from .fit import GeneralisedFit
 
 # A row whose squared residual has a larger variance than this counts for less, in proportion. Otherwise one rare

@@ -16,9 +16,8 @@ from ...algebra.sparse_products import Summation
 from ...families import Family, Outcomes
 from ...fit.prior import WeakPrior, spread_precision
 from ...optimise.space import Charts, Space
-from ...support import costs
+from ...support import Floats, Mask, costs, record
 from ...support.blocks import times_batch
-from ...support.types import Floats, Mask, record
 
 # Under REML, this share of the weak prior keeps the mode of separated responses finite, and moves no other visibly.
 VAGUE = 1e-6

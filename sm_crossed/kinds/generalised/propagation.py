@@ -16,9 +16,8 @@ import numpy as np
 from ...families import Derivatives, Outcomes
 from ...families.binomial import Binomial
 from ...optimise.trust_region import Local
-from ...support import costs
+from ...support import Floats, Indices, costs
 from ...support.blocks import runs
-from ...support.types import Floats, Indices
 from .clusters import hermite_rule
 from .laplace import Laplace
 from .objective import FEW_PARAMETERS, SMALL_OVERLAP, Hessian, LaplaceDeviance

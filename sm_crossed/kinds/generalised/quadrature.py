@@ -7,10 +7,8 @@ import numpy as np
 
 from ...families import Outcomes
 from ...optimise.trust_region import Local
-from ...support import costs
+from ...support import Floats, Indices, costs, require_memory
 from ...support.blocks import eigen, runs
-from ...support.limits import require_memory
-from ...support.types import Floats, Indices
 from .clusters import Centre, Integrals, Panel, Rule, hermite_rule, levels_of, panels_of, through_cholesky
 from .laplace import Laplace, Modes, ModeSearch
 from .objective import LaplaceDeviance

@@ -8,15 +8,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ...design.assembly import Design
+from ...design import MEAN, Design, examples
 from ...design.rows import ENDS
-from ...design.tables.values import examples
-from ...design.terms.predictors import MEAN
 from ...families import Family, Link, Outcomes, OwnParameter
 from ...fit.response import Conditions, Evidence, Generators, Observed, ResponseModel
-from ...support.errors import CrossedError, DataError
-from ...support.limits import require_memory
-from ...support.types import Floats, Indices, Mask, record
+from ...support import CrossedError, DataError, Floats, Indices, Mask, record, require_memory
 from .setup import NUMBERS_PER_ROW, family_of
 from .stacked import predictor_places
 

@@ -12,8 +12,8 @@ import numpy as np
 from ...algebra.factorisation import Factorisation
 from ...families import Outcomes
 from ...optimise.space import Charts
+from ...support import Floats, Mask
 from ...support.blocks import eigen, runs
-from ...support.types import Floats, Mask
 from .laplace import EPSILON, Laplace, Modes, ModeSearch, Step
 from .problem import GeneralisedProblem
 

@@ -8,8 +8,7 @@ import numpy as np
 from ...optimise.search import MOST_STARTS, Levels, best_minimum
 from ...optimise.space import Space, SpaceObjective
 from ...optimise.trust_region import CERTIFIED_GAIN, Local, Minimum, minimise
-from ...support.errors import DataError
-from ...support.types import Floats, Indices
+from ...support import DataError, Floats, Indices
 from .laplace import EPSILON, Laplace
 from .objective import FromAfar, LaplaceDeviance
 from .problem import GeneralisedProblem, Regression

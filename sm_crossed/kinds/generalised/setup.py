@@ -9,17 +9,12 @@ import pandas as pd
 
 from ...algebra.pattern import Pattern
 from ...algebra.reweighting import reweighting_of
-from ...design.assembly import Design
-from ...design.recipe import Recipe
-from ...design.terms.predictors import MEAN
+from ...design import MEAN, Design, Recipe
 from ...families import Family, Outcomes, choose_family
 from ...fit.effects import pattern_of, threads_for
 from ...fit.estimates import pattern_covariance
 from ...fit.prior import WeakPrior
-from ...support import costs
-from ...support.errors import DataError
-from ...support.limits import require_memory
-from ...support.types import Floats, Indices, Mask, record
+from ...support import DataError, Floats, Indices, Mask, costs, record, require_memory
 from .problem import GeneralisedProblem, in_units, regression_of
 from .search import fit_regression, rough_start, row_weights
 from .stacked import stacked_problem, term_units

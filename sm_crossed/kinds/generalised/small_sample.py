@@ -14,8 +14,8 @@ from ...families.ordinal import Ordinal
 from ...fit.uncertainty import Sensitivity, WorkingRows
 from ...optimise.space import WithTerm
 from ...optimise.trust_region import Local, minimise
+from ...support import Floats, Indices
 from ...support.blocks import runs
-from ...support.types import Floats, Indices
 from .laplace import Laplace
 from .optimum import Curvature, Optimum, expected_changes, information_at
 from .restricted import DIFFERENCE, FixedInformation

@@ -14,17 +14,15 @@ import numpy as np
 
 from ...algebra.pattern import Pattern
 from ...algebra.reweighting import reweighting_of
-from ...design.recipe import Recipe
-from ...design.terms.predictors import MEAN
+from ...design import MEAN, Recipe
 from ...families import Derivatives, Family, Outcomes
 from ...families.jets import Jet, Key, Orders, where
 from ...families.outcomes import OtherPredictor
 from ...families.special import softplus
 from ...families.zeros import Hurdle
 from ...fit.effects import by_predictor
+from ...support import CrossedError, Floats, record
 from ...support.blocks import with_equal_rows
-from ...support.errors import CrossedError
-from ...support.types import Floats, record
 from .problem import GeneralisedProblem, Regression, in_units
 
 # A row's SD in the log of a dispersion or the logit of a zero is taken to be at most this.

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...design.assembly import Design
-from ...design.recipe import Recipe
+from ...design import Design, Recipe
 from ...fit.effects import Posterior, hidden_variances, sampling_notes, threads_for
 from ...fit.estimates import (
     Estimates,
@@ -31,9 +30,7 @@ from ...optimise.profile import ConstrainedProfile, Held, HeldExponential, Profi
 from ...optimise.search import may_have_branches
 from ...optimise.space import Space, SpaceObjective
 from ...optimise.trust_region import Certificate, Local
-from ...support.errors import CrossedError, IdentifiabilityWarning, Note
-from ...support.limits import require_memory
-from ...support.types import Floats, Indices
+from ...support import CrossedError, Floats, IdentifiabilityWarning, Indices, Note, require_memory
 from . import information
 from .likelihood import Likelihood, LinearProblem
 from .optimum import find_optima, optimise, prepare

@@ -6,8 +6,8 @@ The parameters are the terms' θ, then log σ².
 import numpy as np
 
 from ...fit.uncertainty import Sensitivity
+from ...support import Floats, Mask, record
 from ...support.blocks import eigen
-from ...support.types import Floats, Mask, record
 from .likelihood import Likelihood
 
 # With the parameters in units of their step_scale, less information than this is none.

@@ -16,10 +16,9 @@ from ...algebra.pattern import Pattern
 from ...covariance import spectrum
 from ...optimise.search import Levels
 from ...optimise.space import Charts, Space
-from ...support import costs
+from ...support import Floats, Indices, costs, record
 from ...support.basis import Basis
 from ...support.blocks import invert, level_traces, product, stacked
-from ...support.types import Floats, Indices, record
 
 EPSILON = np.finfo(float).eps
 # Where the random effects explain all but this share of y′y, r² from cross-products has lost too many digits.

@@ -6,16 +6,14 @@ import numpy as np
 
 from ...algebra.pattern import Block
 from ...covariance import spectrum
-from ...design.assembly import Design
+from ...design import Design
 from ...fit.effects import fitting_progress, pattern_of, threads_for
 from ...fit.prior import WeakPrior
 from ...optimise.search import best_minimum, level_grams
 from ...optimise.space import SpaceObjective
 from ...optimise.trust_region import MOST_ROUNDING, MOST_STEPS, Local, Minimum, minimise
-from ...support import costs
+from ...support import DataError, Floats, Indices, costs, record
 from ...support.blocks import diagonal, eigen, product
-from ...support.errors import DataError
-from ...support.types import Floats, Indices, record
 from .likelihood import Likelihood, LinearProblem, Responses, build_problem
 
 MOST_LEAPS = 20

@@ -14,10 +14,8 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from ...covariance import Structure
-from ...design.tables.values import examples
-from ...support.errors import DataError
-from ...support.limits import require_memory
-from ...support.types import Floats, Indices, record
+from ...design import examples
+from ...support import DataError, Floats, Indices, record, require_memory
 
 NO_MATRICES = np.empty((0, 0, 0))
 # With a smaller eigenvalue, some of a block's rows determine another to within rounding.

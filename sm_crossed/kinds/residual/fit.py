@@ -11,9 +11,7 @@ import pandas as pd
 from scipy import sparse
 from scipy.linalg import block_diag
 
-from ...design.assembly import Design
-from ...design.source import SUPPLIED
-from ...design.tables.values import Labels, examples
+from ...design import SUPPLIED, Design, Labels, examples
 from ...fit.estimates import Estimates, Parameter, mean_parameters, random_parameters, roots_and_eigenvalues
 from ...fit.fitted import Fitted, Profiles
 from ...fit.kind import ModelKind, Options
@@ -23,11 +21,7 @@ from ...fit.uncertainty import Sensitivity, VarianceErrors
 from ...formula import variable_name
 from ...optimise.profile import ConstrainedProfile, Profile
 from ...optimise.trust_region import Certificate
-from ...support import costs
-from ...support.display import progress
-from ...support.errors import CrossedError, Note, SingularFitWarning
-from ...support.limits import require_memory
-from ...support.types import Floats, Indices
+from ...support import CrossedError, Floats, Indices, Note, SingularFitWarning, costs, progress, require_memory
 from ..linear.fit import NormalFit, check_kenward_roger
 from ..linear.information import inverse_root
 from ..linear.likelihood import Likelihood

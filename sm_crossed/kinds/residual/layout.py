@@ -8,12 +8,10 @@ import numpy as np
 from ...covariance import STRUCTURES, Structure, Unstructured, structure_named
 from ...covariance.residual import SERIAL, STEP_TOLERANCE, Exchangeable, Serial, serial_named
 from ...covariance.stationary import CompoundSymmetric
-from ...design.assembly import Design
+from ...design import Design
 from ...design.tables.values import level_text
 from ...design.terms.times import Residual
-from ...support import limits
-from ...support.errors import DataError
-from ...support.types import Indices, Mask, record
+from ...support import DataError, Indices, Mask, limits, record
 from .correlation import Correlation, Independent, KnownCorrelation, Occasions
 from .problem import NUGGET
 from .series import ClusterCorrelation, SeriesCorrelation

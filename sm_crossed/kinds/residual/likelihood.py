@@ -11,10 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...optimise.search import Levels
-from ...support import costs
+from ...support import Floats, costs, record
 from ...support.basis import Basis
 from ...support.blocks import chunks, invert
-from ...support.types import Floats, record
 from ..linear.likelihood import Likelihood, LinearProblem, Responses
 from .correlation import Root, Values
 from .problem import ResidualProblem

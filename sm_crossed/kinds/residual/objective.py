@@ -6,12 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from ...design.recipe import Recipe
+from ...design import Recipe
 from ...optimise.search import best_minimum
 from ...optimise.space import Charts, SpaceObjective
 from ...optimise.trust_region import Certificate, Local, Minimum, minimise
-from ...support.errors import DataError
-from ...support.types import Floats, Indices
+from ...support import DataError, Floats, Indices
 from ..linear.information import NO_INFORMATION
 from ..linear.optimum import Deviance
 from .likelihood import Directions, MarginalLikelihood, MixedLikelihood, ResidualLikelihood

@@ -8,13 +8,12 @@ import pandas as pd
 from scipy.linalg import null_space
 
 from ...covariance.residual import Serial
-from ...design.assembly import Design
+from ...design import Design
 from ...fit.estimates import Parameter, structure_parameters
 from ...optimise.profile import Held, HeldExponential, HeldLinear, Profile, held_entry
 from ...optimise.space import Space
 from ...optimise.trust_region import Local
-from ...support.errors import CrossedError
-from ...support.types import Floats, Indices
+from ...support import CrossedError, Floats, Indices
 from .correlation import NO_MATRICES, Values
 from .layout import layout_of
 from .likelihood import ResidualLikelihood

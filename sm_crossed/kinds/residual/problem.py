@@ -14,8 +14,7 @@ from scipy.linalg import lapack
 from ...algebra.pattern import Block, Pattern
 from ...algebra.reweighting import Reweighting
 from ...optimise.space import Space
-from ...support import costs
-from ...support.types import Floats, Indices, record
+from ...support import Floats, Indices, costs, record
 from .correlation import NO_MATRICES, Correlation, Occasions, Values
 
 # A column is dropped when the others leave no more of its sum of squares than rounding does.

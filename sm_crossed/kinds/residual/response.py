@@ -7,11 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ...design.assembly import Design
-from ...design.recipe import Recipe
-from ...design.source import SUPPLIED
-from ...design.tables.values import examples
-from ...design.terms.times import ResidualRows
+from ...design import SUPPLIED, Design, Recipe, ResidualRows, examples
 from ...fit.response import (
     MOST_VISITS,
     Conditions,
@@ -23,8 +19,7 @@ from ...fit.response import (
     normal_evidence,
 )
 from ...formula import quote
-from ...support.errors import CrossedError, DataError
-from ...support.types import Floats, Indices, Mask, record
+from ...support import CrossedError, DataError, Floats, Indices, Mask, record
 from .correlation import Correlation, Occasions, Values
 from .layout import ResidualLayout
 

@@ -11,8 +11,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from ...covariance.residual import Serial
-from ...support.limits import require_memory
-from ...support.types import Floats, Indices, record
+from ...support import Floats, Indices, record, require_memory
 from .correlation import NO_MATRICES, Correlation, Occasions, Root, Values
 
 # A start is chosen on no more pairs of neighbours than this.

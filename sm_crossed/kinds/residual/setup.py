@@ -7,14 +7,11 @@ from functools import partial
 import numpy as np
 
 from ...algebra.reweighting import combined, reweighting_of
-from ...design.assembly import Design
-from ...design.tables.values import examples
+from ...design import Design, examples
 from ...fit.effects import pattern_of, threads_for
 from ...fit.estimates import pattern_covariance
+from ...support import DataError, Floats, Indices, limited_threads, record, require_memory
 from ...support.basis import orthonormalise
-from ...support.errors import DataError
-from ...support.limits import limited_threads, require_memory
-from ...support.types import Floats, Indices, record
 from ..linear.likelihood import LinearProblem
 from ..linear.optimum import check_variance_left, optimise
 from .correlation import Correlation, Values

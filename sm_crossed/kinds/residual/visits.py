@@ -10,8 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from ...covariance import Structure
-from ...support import costs
-from ...support.types import Floats, Indices, Mask, record
+from ...support import Floats, Indices, Mask, costs, record
 from .correlation import Correlation, Occasions, Root, Values
 from .likelihood import Directions, MarginalLikelihood
 from .problem import ResidualProblem

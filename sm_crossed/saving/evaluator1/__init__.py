@@ -15,14 +15,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ...design import Table, Variable
 from ...design.expressions.reading import RANGE, Expression, Scope, read_expression
-from ...design.expressions.variables import Variable
 from ...design.expressions.vectors import CategoricalBox, Remembering, remembering, spread_over
-from ...design.tables.table import Table
 from ...design.tables.values import Labels, as_labels, examples, is_missing
 from ...formula.tokens import tokenise
-from ...support.errors import CrossedError, DataWarning, FormulaError, warn
-from ...support.types import Indices, Mask, record
+from ...support import CrossedError, DataWarning, FormulaError, Indices, Mask, record, warn
 from .functions import FUNCTIONS, OPERATORS, column_of, plain, todays_memory
 
 PROBED_ROWS = 6

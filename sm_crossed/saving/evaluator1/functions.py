@@ -14,14 +14,13 @@ import pandas as pd
 from patsy import builtins
 from scipy import special
 
+from ...design import Table, as_labels
+from ...design import plain as todays_plain
 from ...design.expressions import factors, transforms, vectors
 from ...design.expressions.functions import CONSTANTS, ELEMENTWISE
 from ...design.expressions.reading import RANGE
 from ...design.expressions.vectors import CategoricalBox, Memory, Remembering
-from ...design.tables.table import Table
-from ...design.tables.table import plain as todays_plain
-from ...design.tables.values import as_labels
-from ...support.types import Floats
+from ...support import Floats
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 

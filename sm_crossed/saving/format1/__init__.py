@@ -11,18 +11,11 @@ import pandas as pd
 from scipy import sparse
 
 from ...adapter.inwards import uncorrelated, without_correlations
-from ...design.assembly import Design
-from ...design.build import build_quietly
-from ...design.expressions.reading import Scope
-from ...design.expressions.variables import Variable
-from ...design.recipe import Recipe
-from ...design.source import Component, Source
-from ...design.tables.table import Table
+from ...design import Component, Design, Recipe, Scope, Source, Table, Variable, build_quietly
 from ...fit.estimates import Estimates
 from ...fit.kind import Options
 from ...kinds.linear.fit import LinearFit, fit_linear, restore_linear
-from ...support import errors
-from ...support.errors import CrossedError, Note, collected_notes
+from ...support import CrossedError, Note, collected_notes, errors
 from ..evaluator1 import earlier_variable
 from ..evaluator1.functions import is_read_alike, plain
 from ..fields import for_new_rows, with_estimates

@@ -11,22 +11,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ...design import Component, FittedRows, Recipe, Scope, Source, Table
 from ...design.assembly import Design, assemble
 from ...design.coding.columns import Coding, choose_coding
 from ...design.expressions import variables as today
-from ...design.expressions.reading import Scope
-from ...design.recipe import Recipe
-from ...design.rows import FittedRows
-from ...design.source import Component, Source
-from ...design.tables.table import Table
 from ...design.tables.values import Labels, are_same, as_labels, as_predictor, is_missing, is_numeric, is_text
 from ...design.terms import components
 from ...design.terms.builder import Request, TermBuilder, Wanted, component_requests, parse_all
 from ...design.terms.predictors import MEAN, Observations
 from ...fit.estimates import Estimates
 from ...formula import INTERCEPT, Term, quote, variable_name, variables_of
-from ...support.errors import CrossedError, collected_notes
-from ...support.types import Mask
+from ...support import CrossedError, Mask, collected_notes
 from ..evaluator1 import EarlierVariable, earlier_variable, learn, probed_rows
 from ..evaluator1.functions import is_read_alike
 
