@@ -38,8 +38,8 @@ class InheritedMembers(SavingMembers, LikelihoodModelResults):
 
     # These hide statsmodels' lazy properties.
     llf: float = np.nan
-    aic = cast(float, property(lambda self: self._fit.criteria[0]))
-    bic = cast(float, property(lambda self: self._fit.criteria[1]))
+    aic: float = cast(Any, property(lambda self: self._fit.criteria[0]))
+    bic: float = cast(Any, property(lambda self: self._fit.criteria[1]))
     if TYPE_CHECKING:  # statsmodels computes these, and its wrapper labels them.
         bse: pd.Series
         tvalues: pd.Series
