@@ -7,7 +7,6 @@ import argparse
 import multiprocessing
 import tempfile
 import time
-import tracemalloc
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -110,16 +109,14 @@ def ranef(options):
 
 
 def binary(options):
-    if options.huge:
-        data = crossed(25_000_000, 160_000, 60_000)
-        time_taken, gigabytes = with_peak_memory(lambda: scale.BINARY(data).fit().bse_fe)
-        yield "25,000,000 binary rows: GB beyond the data", f"{time_taken:.0f} s", f"{gigabytes:.1f}", "≤ 6"
-        return
-    data = crossed(1_000_000, 6400, 2400)
-    tracemalloc.start()
-    time_taken, _ = seconds(options, lambda: scale.BINARY(data).fit(solver="iterative").bse_fe)
-    each = tracemalloc.get_traced_memory()[1] / len(data)
-    yield "1,000,000 binary rows: bytes a row", f"{time_taken:.0f} s", f"{each:.0f}", "≤ 240"
+    data = crossed(25_000_000, 160_000, 60_000) if options.huge else crossed(2_500_000, 16_000, 6000)
+    time_taken, gigabytes = with_peak_memory(lambda: scale.BINARY(data).fit().bse_fe)
+    yield (
+        f"{len(data):,} binary rows: bytes a row",
+        f"{time_taken:.0f} s",
+        f"{1e9 * gigabytes / len(data):.0f}",
+        "≤ 240",
+    )
 
 
 CASES = {case.__name__: case for case in (insteval, ratings, serial, refits, ranef, binary)}

@@ -33,6 +33,17 @@ def test_the_gaussian_family_has_the_linear_models_tests(reml):
     assert_allclose(fit.anova().den_df, linear.anova().den_df, rtol=1e-3)
 
 
+def test_one_step_gives_the_errors_of_reml_where_levels_are_many():
+    """The errors of ML are 0.8% smaller here."""
+    rng = np.random.default_rng(2)
+    data = pd.DataFrame({"g": np.arange(120).repeat(100), "x": np.arange(120).repeat(100) % 2})
+    data["y"] = rng.normal(size=120)[data.g] + rng.normal(size=len(data))
+    linear = smc.mixedlm("y ~ x + (1 | g)", data).fit().coef_table()
+    table = smc.mixedglm("y ~ x + (1 | g)", data, "gaussian").fit().coef_table()
+    assert_allclose(table.se, linear.se, rtol=5e-4)
+    assert_allclose(table.df, 118, atol=5)
+
+
 def test_large_clusters_give_the_t_test_of_their_logits():
     data = trial(size=200_000)
     table = smc.mixedglm("cbind(k, n - k) ~ x + (1 | g)", data, "binomial").fit().coef_table()

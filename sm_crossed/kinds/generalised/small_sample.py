@@ -27,6 +27,9 @@ MOST_STEPS = 30
 MANY_ROWS = 10_000
 # Beyond those, steps are dear, and this gain is left, which is a hundredth of a variance's standard error.
 ROUGH_TOLERANCE = 1e-4
+# With these levels too, the fit's own Hessian gives the REML variances in one step, if it is this short.
+MANY_LEVELS = 100
+SHORT_STEP = 0.25
 # Differences through more numbers than this cost more than a fit, and change the df by about a hundredth.
 MOST_NUMBERS = 1e6
 # Beside the working model's, a smaller variance than this is none: the direction is flat.
@@ -43,11 +46,13 @@ class Restriction:
         space = problem.space
         parts = [parameter.part for parameter in problem.family.parameters(at.rows)]
         self._is_dispersion = np.array(["mean"] * problem.fixed.shape[1] + parts) == "dispersion"
-        rest = np.where(self._is_dispersion, space.rest(states), space.rest(at.states))
-        linear = at.linear.repeat(len(states), axis=0)
-        self.derivatives = problem.family.derivatives(at.rows, linear, problem.own(rest), 3, 1)
+        shape = len(states), problem.pattern.rows
+        self.derivatives = at.derivatives
+        if self._is_dispersion.any():
+            own = problem.own(np.where(self._is_dispersion, space.rest(states), space.rest(at.states)))
+            self.derivatives = problem.family.derivatives(at.rows, np.broadcast_to(at.linear, shape), own, 3, 1)
         self.charts = space.charts(states)
-        weights = -self.derivatives[2]
+        weights = -np.broadcast_to(self.derivatives[2], shape)
         self.fixed = FixedInformation(problem, problem.factorise(weights, self.charts), self.charts, weights)
 
     @cached_property
@@ -129,7 +134,7 @@ def satterthwaite(optimum: Optimum, covariance: Floats, to_joint: Floats) -> Sen
     information = optimum.information
     share = before.spread_share(information)
     if not problem.is_restricted:
-        after, information = _restricted_optimum(optimum, share)
+        after, information = _restricted_optimum(optimum, before, share)
     old_root, root = (directions @ one.fixed.root[0] for one in (before, after))
     errors = np.vstack([information.theta_root, information.rest_root])[after.moving] * share**0.5  # moving × errors
     slopes = root @ np.tensordot(np.linalg.qr(errors.T, mode="r"), after.changes, 1) @ root.T
@@ -138,11 +143,17 @@ def satterthwaite(optimum: Optimum, covariance: Floats, to_joint: Floats) -> Sen
     return Sensitivity(slopes, corrected) if np.isfinite(slopes.sum() + corrected.sum()) else uncorrected
 
 
-def _restricted_optimum(optimum: Optimum, share: float) -> tuple[Restriction, Curvature]:
+def _restricted_optimum(optimum: Optimum, before: Restriction, share: float) -> tuple[Restriction, Curvature]:
     at = optimum.at
+    is_large = at.problem.pattern.rows > MANY_ROWS
+    if is_large and all(len(term.places) >= MANY_LEVELS for term in at.problem.pattern.terms):
+        root = np.vstack([optimum.information.theta_root, optimum.information.rest_root])
+        in_covariance, in_rest = before.gradients
+        step = -share / 2 * np.hstack([at.charts.slopes(in_covariance), in_rest]) @ root  # In standard errors.
+        if np.linalg.norm(step) < SHORT_STEP:
+            return Restriction(at, at.problem.space.move(at.states, step @ root.T)), optimum.information
     own = optimum.integrator.objective(at.problem, at.linear)
     objective = WithTerm(own, lambda states, exact: Restriction(at, states).local(exact, share))
-    is_large = at.problem.pattern.rows > MANY_ROWS
     if is_large:
         objective.tolerance = max(own.tolerance, ROUGH_TOLERANCE)
     states = minimise(objective, own.space.inside(at.states, CLEARANCE), most_steps=MOST_STEPS).states
