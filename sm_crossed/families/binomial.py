@@ -67,9 +67,7 @@ class Trials(Family):
             raise DataError(f"{fault} {_advice_for_sum(name)}".strip())
 
     def observed(self, rows: Outcomes) -> Floats:
-        if rows.trials is None:
-            return rows.values
-        return rows.values / np.maximum(rows.trials, 1)
+        return rows.values / np.maximum(rows.trials_or_one, 1)
 
     def allows_row_effects(self, rows: Outcomes) -> bool:
         return rows.trials is not None and bool((rows.trials > 1).any())

@@ -107,8 +107,6 @@ class Student(Gaussian):
 
 
 class Positive(Dispersed):
-    """What the gamma, the inverse Gaussian and the Tweedie share."""
-
     links: tuple[Link, ...] = (Log(), IDENTITY, INVERSE)
     is_discrete = False
 

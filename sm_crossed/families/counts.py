@@ -20,8 +20,6 @@ POISSON = "the Poisson model: the data show no overdispersion"
 
 
 class Counts(Family):
-    """What the Poisson and the negative binomials share."""
-
     links = (Log("rate ratio"), SQRT, IDENTITY)
     is_discrete = True
 

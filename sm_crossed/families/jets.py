@@ -42,9 +42,8 @@ class Jet:
 
     @classmethod
     def variable(cls, value: Floats, number: int, orders: Orders) -> "Jet":
-        if orders.allow((number,)):
-            return cls({(): value, (number,): 1.0}, orders)
-        return cls({(): value}, orders)
+        slope: dict[Key, Any] = {(number,): 1.0} if orders.allow((number,)) else {}
+        return cls({(): value, **slope}, orders)
 
     @property
     def value(self) -> Floats:

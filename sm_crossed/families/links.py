@@ -83,12 +83,8 @@ class Logit(Link):
     name = "logit"
     ratio = "odds ratio"
     latent_variance = np.pi**2 / 3
-
-    def __call__(self, mean: Floats) -> Floats:
-        return special.logit(mean)
-
-    def inverse(self, eta: Floats) -> Floats:
-        return special.expit(eta)
+    __call__ = staticmethod(special.logit)
+    inverse = staticmethod(special.expit)
 
     def log_mean(self, eta: Jet) -> Jet:
         return -(-eta).through(softplus)
@@ -107,12 +103,8 @@ class Logit(Link):
 class Probit(Link):
     name = "probit"
     latent_variance = 1.0
-
-    def __call__(self, mean: Floats) -> Floats:
-        return special.ndtri(mean)
-
-    def inverse(self, eta: Floats) -> Floats:
-        return special.ndtr(eta)
+    __call__ = staticmethod(special.ndtri)
+    inverse = staticmethod(special.ndtr)
 
     def log_mean(self, eta: Jet) -> Jet:
         return eta.through(log_normal_cdf)
@@ -141,15 +133,12 @@ class ComplementaryLogLog(Link):
 
 
 class Log(Link):
+    __call__ = staticmethod(np.log)  # type: ignore[assignment]
+    inverse = staticmethod(np.exp)  # type: ignore[assignment]
+
     def __init__(self, ratio: str = "ratio") -> None:
         self.name = "log"
         self.ratio = ratio
-
-    def __call__(self, mean: Floats) -> Floats:
-        return np.log(mean)
-
-    def inverse(self, eta: Floats) -> Floats:
-        return np.exp(eta)
 
     def log_mean(self, eta: Jet) -> Jet:
         return eta

@@ -6,7 +6,7 @@ The checks' errors name the column and show the values at fault.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import gammaln
@@ -74,14 +74,9 @@ class Outcomes:
     _memory: dict[tuple[object, ...], Sequence[Jet]] = field(default_factory=dict, init=False)
 
     @classmethod
-    def for_new_rows(
-        cls,
-        count: int,
-        submodels: Mapping[str, tuple[Floats, Floats | None]] | None = None,
-        trials: Floats | None = None,
-    ) -> "Outcomes":
+    def for_new_rows(cls, count: int, submodels: Mapping[str, Any], trials: Floats | None = None) -> "Outcomes":
         """Rows with no response, to predict or simulate. Each submodel is given by its columns and offset."""
-        parts = {part: OtherPredictor.of(*arrays) for part, arrays in (submodels or {}).items()}
+        parts = {part: OtherPredictor.of(*arrays) for part, arrays in submodels.items()}
         return cls(np.zeros(count), trials, None, parts)
 
     def __len__(self) -> int:
@@ -176,7 +171,6 @@ class Outcomes:
 
     @cached_property
     def at_zero(self) -> "Outcomes":
-        """With no weights, and every value zero."""
         return replace(self, values=np.zeros(len(self)), weights=None)
 
     @cached_property
@@ -207,7 +201,6 @@ def distinct_rows(codes: Indices, *columns: Floats) -> tuple[Indices, Indices]:
 
 
 def refuse(faulty: Mask, values: Floats, fault: str, advice: str = "") -> None:
-    """Raise a DataError if any row is faulty."""
     count = int(faulty.sum())
     if not count:
         return

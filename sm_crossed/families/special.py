@@ -5,7 +5,7 @@ The ratio of gamma functions in the negative binomial and beta-binomial densitie
 """
 
 from functools import partial
-from math import factorial, prod
+from math import comb, factorial, prod
 from typing import Any
 
 import numpy as np
@@ -109,16 +109,11 @@ def log_gumbel_cdf(x: Floats, order: int) -> list[Floats]:
 
 def _log_cdf_slopes(slope: Floats, density: tuple[Any, Any, Any], order: int) -> list[Floats]:
     """The derivatives of log F, from its slope f / F and the first three derivatives of log f."""
-    slopes = [slope]
-    if order >= 2:
-        first = density[0] - slope
-        slopes.append(slope * first)
-    if order >= 3:
-        second = density[1] - slopes[1]
-        slopes.append(slopes[1] * first + slope * second)
-    if order >= 4:
-        third = density[2] - slopes[2]
-        slopes.append(slopes[2] * first + 2 * slopes[1] * second + slope * third)
+    slopes: list[Any] = [slope]
+    of_ratio = []  # The derivatives of log(f / F), by which Leibniz's rule multiplies those of f / F.
+    for n in range(order - 1):
+        of_ratio.append(density[n] - slopes[n])
+        slopes.append(sum(comb(n, k) * slopes[n - k] * of_ratio[k] for k in range(n + 1)))
     return slopes
 
 

@@ -31,11 +31,11 @@ class WithZeros(Family):
     def __repr__(self) -> str:
         return f"<{self.name} family, {self.link.name} link, with {self.part}>"
 
-    def outcomes(self, design: Design) -> Outcomes:
-        return self.base.outcomes(design)
-
-    def as_response(self, design: Design, values: Floats) -> Floats:
-        return self.base.as_response(design, values)
+    outcomes = property(lambda self: self.base.outcomes)
+    as_response = property(lambda self: self.base.as_response)
+    observed = property(lambda self: self.base.observed)
+    allows_row_effects = property(lambda self: self.base.allows_row_effects)
+    eta_bounds = property(lambda self: self.base.eta_bounds)
 
     def observe(self, design: Design) -> tuple[Family, Outcomes]:
         if self.is_discrete:
@@ -46,18 +46,8 @@ class WithZeros(Family):
         super().check(name, rows)
         self.base.check(name, rows.take(np.flatnonzero(rows.values)))
 
-    def observed(self, rows: Outcomes) -> Floats:
-        return self.base.observed(rows)
-
-    def allows_row_effects(self, rows: Outcomes) -> bool:
-        return self.base.allows_row_effects(rows)
-
     def separable(self, rows: Outcomes) -> tuple[Mask, Mask]:
         return self.base.separable(rows)
-
-    @property
-    def eta_bounds(self) -> tuple[float, float]:
-        return self.base.eta_bounds
 
     def bend(self, rows: Outcomes, eta: Floats, own: Floats) -> Floats | float:
         return self.base.bend(rows, eta, self._split(rows, own)[0])
@@ -94,15 +84,12 @@ class WithZeros(Family):
 
     def limits(self, rows: Outcomes) -> tuple[Limit, ...]:
         submodel = rows.submodel(self.part)
-        if not self._can_vanish(rows) or not submodel.can_be_constant():
+        can_vanish = isinstance(self, ZeroInflated) or rows.values.all()  # Whether π = 0 could give these rows.
+        if not can_vanish or not submodel.can_be_constant():
             return self.base.limits(rows)
         indices = len(self.base.parameters(rows)) + np.arange(submodel.columns.shape[1])
         description = "the model without extra zeros: the data show none"
         return (*self.base.limits(rows), Limit(self.part, indices, -1, submodel.nearest(-FAR), description))
-
-    def _can_vanish(self, rows: Outcomes) -> bool:
-        """Whether π = 0 could give these rows."""
-        return bool(rows.values.all())
 
     def link_variance(self, rows: Outcomes, own: Floats, null_eta: float, null_variance: float) -> float:
         """Under the log link the extra zeros add to it, as they do in R. Otherwise it is the base family's."""
@@ -158,9 +145,6 @@ class ZeroInflated(WithZeros):
         base = self.base.jet(rows, eta, base_others)
         either_zero = logit + (base - logit).through(softplus)
         return where(rows.values == 0, either_zero, base) - logit.through(softplus)
-
-    def _can_vanish(self, rows: Outcomes) -> bool:
-        return True
 
     def start(self, rows: Outcomes, eta: Floats) -> Floats:
         base_own = self.base.start(rows, eta)

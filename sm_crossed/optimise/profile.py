@@ -243,10 +243,8 @@ class ConstrainedProfile(Profile):
         charts = self.space.charts(states)
         functionals = self.functionals[members]
         entries = np.einsum("bfij,bij->bf", functionals, charts.covariance)
-        slopes = np.empty((len(members), 3))
-        bends = np.empty((len(members), 3, 3))
-        for index, member in enumerate(members):
-            slopes[index], bends[index] = self.held[member].derivatives(*entries[index])
+        by_member = [self.held[member].derivatives(*own) for member, own in zip(members, entries, strict=True)]
+        slopes, bends = map(np.array, zip(*by_member, strict=True))
         jacobian = np.einsum("bfij,bsij->bfs", functionals, charts.directions)  # batch × 3 × θ
         gradient = np.einsum("bf,bfij->bij", slopes, functionals)
         count = self.space.theta_count

@@ -15,18 +15,19 @@ near 1. Levels of like size are pooled, so the whole curve costs one pass over t
 """
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from functools import cached_property
 
 import numpy as np
 
 from ..algebra.factorisation import CrossProducts
-from ..algebra.pattern import Block, Pattern
+from ..algebra.pattern import Pattern
 from ..covariance import ReducedRank, spectrum
 from ..covariance.factored import Penalty
 from ..support import Floats, Indices, Mask, record
 from ..support.blocks import diagonal, runs
 from .space import Charts, Space, SpaceObjective
-from .trust_region import CERTIFIED_GAIN, MOST_STEPS, Minimum, minimise
+from .trust_region import CERTIFIED_GAIN, Minimum, minimise
 
 # With fewer levels than this beyond its size, a block may have several modes.
 FEW_LEVELS = 10
@@ -145,8 +146,12 @@ class Levels:
         modes = variances * scores
         sums = scores + sizes * modes  # Of the residuals, with this axis's modes put back.
         # With no variance on this axis, the fixed effects would take up part of its modes.
-        fixed = slots.by_level(self.pattern.by_stage(self.fixed[None])[stage])[0]
-        taken, taken_sums = _fixed_share(modes, axes, fixed)
+        fixed = slots.by_level(self.pattern.by_stage(self.fixed[None])[stage])[0]  # levels × width × columns
+        flat = fixed.reshape(len(fixed), -1)
+        by_column = (modes @ flat).reshape(*axes.shape, -1)
+        taken = (axes[:, :, None] @ by_column)[:, :, 0]  # The regression's coefficients (batch × axes × columns).
+        spread = (axes[..., None] * taken[:, :, None]).reshape(*axes.shape[:2], -1)
+        taken_sums = spread @ flat.T  # Its sums by level.
         sizes = np.where(is_used, sizes, largest)
         classes = np.log2(largest / sizes).astype(int)
         counts = _pooled(is_used, classes)
@@ -236,25 +241,13 @@ def effective_counts(pattern: Pattern, grams: Sequence[Floats]) -> Floats:
     return counts
 
 
-def _fixed_share(modes: Floats, axes: Floats, fixed: Floats) -> tuple[Floats, Floats]:
-    """The regression on X of each axis's part of the response: its coefficients, and its sums by level.
-
-    `modes` is batch × axes × levels, and `fixed` is levels × width × columns.
-    """
-    flat = fixed.reshape(len(fixed), -1)
-    by_column = (modes @ flat).reshape(*axes.shape, -1)
-    coefficients = (axes[:, :, None] @ by_column)[:, :, 0]  # batch × axes × columns
-    spread = (axes[..., None] * coefficients[:, :, None]).reshape(*axes.shape[:2], -1)
-    return coefficients, spread @ flat.T
-
-
 def best_minimum(
     objective: SpaceObjective,
     found: Minimum,
     levels: Levels | None,
     capacity: int,
-    on_step: Callable[[], object] = lambda: None,
-    most_steps: int = MOST_STEPS,
+    on_step: Callable[[], object],
+    most_steps: int,
 ) -> Minimum:
     """Each member's minimum, or a lower one if other starts lead to it.
 
@@ -263,9 +256,9 @@ def best_minimum(
     """
     with np.errstate(all="ignore"):  # A column of zeros has a curve of NaN, which raises no doubt.
         starts, owners = other_starts(objective.space, found.states, levels, capacity)
-    values = found.value - CERTIFIED_GAIN
+    to_beat = found.value - CERTIFIED_GAIN
+    values = to_beat.copy()
     states = found.states.copy()
-    is_improved = np.zeros(len(values), dtype=bool)
     rough_steps = min(most_steps, ROUGH_STEPS)
     for batch in runs(len(starts), capacity):
         own = owners[batch]
@@ -274,12 +267,14 @@ def best_minimum(
             if value < values[owner]:
                 values[owner] = value
                 states[owner] = state
-                is_improved[owner] = True
-    if not is_improved.any():
+    members = np.flatnonzero(values < to_beat)
+    if not len(members):
         return found
-    members = np.flatnonzero(is_improved)
     better = minimise(objective, states[members], on_step, most_steps, members=members)
-    return found.with_members(members, better)
+    merged = deepcopy(found).after(better.steps)
+    for name in ("states", "value", "gain", "certified"):
+        getattr(merged, name)[members] = getattr(better, name)
+    return merged
 
 
 def other_starts(space: Space, optima: Floats, levels: Levels | None, capacity: int) -> tuple[Floats, Indices]:
@@ -312,7 +307,8 @@ class _Doubts:
         self.independence = np.ones(len(space.blocks))
         self.blocks = np.zeros((len(optima), len(space.blocks)), dtype=bool)
         for position, block in enumerate(space.blocks):
-            self.blocks[:, position] = _hides_correlations(block, block.of(self.covariance))
+            if block.structure.shares_correlations:  # On a boundary, a shared correlation could change unseen.
+                self.blocks[:, position] = spectrum(block.of(self.covariance))[1][:, -1] ** 2 < 1e-6 * block.noise
 
     def _positions(self, columns: slice) -> list[int]:
         """Of the blocks that lie in some columns of Σ."""
@@ -356,20 +352,17 @@ class _Doubts:
         curves = levels.curves(factor, self.charts)
         if curves is None:
             return
-        members, axes, variances = curves.other_variances()
-        is_doubted = np.zeros(len(self.optima), dtype=bool)
-        if len(members):
-            is_doubted[members] = True
-            self._start_with_variances(members, columns.start + axes, variances)
+        members, numbers, variances = curves.other_variances()
+        is_doubted = np.isin(np.arange(len(self.optima)), members)
         if columns.stop - columns.start > 1:
             # One axis can hide what another would show, by taking up the small levels' spread.
             is_doubted |= curves.disagreement() > MOST_DISAGREEMENT
         self.blocks[:, self._positions(columns)] |= is_doubted[:, None]
-
-    def _start_with_variances(self, members: Indices, columns: Indices, variances: Floats) -> None:
-        """Add starts that each differ from a member's optimum in the variance along one principal axis."""
-        axes = self.charts.axes[members, :, columns]  # starts × width
-        changes = variances - self.charts.sds[members, columns] ** 2
+        if not len(members):
+            return
+        # Each start differs from its member's optimum in the variance along one principal axis.
+        axes = self.charts.axes[members, :, columns.start + numbers]  # starts × width
+        changes = variances - self.charts.sds[members, columns.start + numbers] ** 2
         covariance = self.covariance[members] + changes[:, None, None] * axes[:, :, None] * axes[:, None]
         states = self.space.states(covariance, self.space.rest(self.optima[members]))
         self.starts.append(self.space.inside(states, CLEARANCE))
@@ -405,11 +398,6 @@ def _has_few_unequal_levels(levels: Levels, is_small: bool) -> Mask:
         return np.full(len(is_few), is_few.any() and evenness.min() < 1 - 1e-9)
     # Each start costs a fit here, so it takes more to warrant them.
     return is_few & [evenness[term.columns].min() < 0.5 for term in pattern.terms]
-
-
-def _hides_correlations(block: Block, covariance: Floats) -> Mask | bool:
-    """Whether each Σ is on a boundary at which a shared correlation could change unseen."""
-    return block.structure.shares_correlations and spectrum(covariance)[1][:, -1] ** 2 < 1e-6 * block.noise
 
 
 def scattered_starts(space: Space, optimum: Floats, count: int) -> Floats:

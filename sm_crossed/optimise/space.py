@@ -48,7 +48,6 @@ class Space:
 
     @cached_property
     def width(self) -> int:
-        """The size of Σ."""
         return max((block.columns.stop for block in self.blocks), default=self.least_width)
 
     @cached_property

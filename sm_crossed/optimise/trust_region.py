@@ -4,7 +4,6 @@ Steps, their lengths and the region's radius are all in units of each parameter'
 """
 
 from collections.abc import Callable, Iterable
-from copy import deepcopy
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
@@ -76,15 +75,6 @@ class Minimum:
     def after(self, steps: int) -> "Minimum":
         """With the steps of an earlier search counted too."""
         return replace(self, steps=steps + self.steps)
-
-    def with_members(self, members: Indices, others: "Minimum") -> "Minimum":
-        """With some members replaced by `others`."""
-        merged = deepcopy(self).after(others.steps)
-        merged.states[members] = others.states
-        merged.value[members] = others.value
-        merged.gain[members] = others.gain
-        merged.certified[members] = others.certified
-        return merged
 
 
 def minimise(
@@ -197,15 +187,11 @@ class _Descent:
         grown = np.where(reduction_ratio > 0.7, np.maximum(self.radius, 2 * length), self.radius)
         self.radius = np.where(reduction_ratio > 0.25, grown, length / 3)
         helped = reduction_ratio > 0
-        if not helped.all():
-            moved = _either(helped, moved, self.states)
-            there = _either_model(helped, there, self.here)
-        self.states = moved
-        self.here = there
+        self.states = _either(helped, moved, self.states)
+        self.here = there if helped.all() else _either_model(helped, there, self.here)
 
 
 def _either(chosen: Mask, first: Floats, second: Floats) -> Floats:
-    """`first` for the `chosen` members, and `second` for the others."""
     return np.where(chosen, first.T, second.T).T
 
 

@@ -20,7 +20,7 @@ from .propagation import TIGHT, Propagation, Sites
 LARGEST_SD = 3
 # A cavity whose variance is under this share of the row's own is integrated by one plain rule.
 NARROW = 0.3
-_NODES, _WEIGHTS = special.roots_hermitenorm(7)
+_PLAIN_RULE = [each[:, None] for each in special.roots_hermitenorm(7)]
 # A wider one is cut at so many posterior SDs, since the row's density may change within a small part of it.
 CUTS = np.array([-np.inf, -6, -3, -1, 1, 3, 6, np.inf])
 FARTHEST = 9
@@ -75,11 +75,11 @@ class Cavities:
     def summarised(self, summary: Summary, count: int) -> Floats:
         """A summary's `count` numbers for each row (count × rows)."""
         found = np.empty((count, len(self.rows)))
-        for alike, rule in ((self._is_narrow, self._plain_rule), (~self._is_narrow, self._rule_by_pieces)):
-            indices = np.flatnonzero(alike)
+        for is_narrow in (True, False):
+            indices = np.flatnonzero(self._is_narrow == is_narrow)
             for run in runs(len(indices), costs.SMALL_PANEL // 4):
                 chosen = indices[run]
-                normal, weights = rule(chosen)
+                normal, weights = _PLAIN_RULE if is_narrow else self._rule_by_pieces(chosen)
                 linear = self.means[chosen] + normal * np.sqrt(self.variances[chosen])
                 is_valid = self._problem.is_valid(linear)
                 weights = weights * is_valid + 1e-300
@@ -89,11 +89,8 @@ class Cavities:
                 found[:, chosen] = sum(summaries)
         return found
 
-    def _plain_rule(self, chosen: Indices) -> tuple[Floats, Floats]:
-        """Nodes for a standard normal, and their weights: both nodes × (1 or the chosen rows)."""
-        return _NODES[:, None], _WEIGHTS[:, None]
-
     def _rule_by_pieces(self, chosen: Indices) -> tuple[Floats, Floats]:
+        """Nodes for a standard normal, and their weights: both nodes × the chosen rows."""
         cuts = self._centres[chosen] + CUTS[:, None] * self._sds[chosen]
         cuts = ((cuts - self.means[chosen]) / np.sqrt(self.variances[chosen])).clip(-FARTHEST, FARTHEST)
         nodes = []

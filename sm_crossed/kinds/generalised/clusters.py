@@ -20,6 +20,7 @@ from ...algebra.pattern import Pattern
 from ...families import Outcomes
 from ...support import Floats, Indices, Mask, costs, record
 from ...support.blocks import runs, times_batch
+from .laplace import Modes
 from .problem import GeneralisedProblem
 from .setup import equal_row_codes
 
@@ -41,10 +42,6 @@ class RowEffects:
     factors: list[slice]
     places: Indices
     values: Floats
-
-    @property
-    def width(self) -> int:
-        return self.values.shape[1]
 
 
 class Runs:
@@ -91,6 +88,7 @@ class Panel:
     places: Indices  # Those of the clusters' effects (clusters × width).
     counts: Floats  # How many of the factor's levels each cluster stands for.
     tiers: list[Tier]
+    order: Indices  # The effects' columns of Σ.
 
     @cached_property
     def shares(self) -> Floats:
@@ -102,8 +100,6 @@ class Panel:
 
     def pooled(self, values: Floats) -> Floats:
         """Values for each effect (batch × clusters × … × width), summed over the clusters that have that effect."""
-        if len(self.tiers) == 1:
-            return values
         return np.concatenate([tier.clusters.pooled(values[..., tier.columns]) for tier in self.tiers], axis=-1)
 
 
@@ -135,13 +131,14 @@ def levels_of(pattern: Pattern) -> RowEffects | None:
     return RowEffects(order, [slice(*pair) for pair in pairwise(edges)], places, values)
 
 
-def panels_of(
-    problem: GeneralisedProblem, levels: RowEffects, nodes: int, may_merge: bool = True, most_rows: float = np.inf
-) -> list[Panel]:
+def panels_of(problem: GeneralisedProblem, points: int, may_merge: bool, most_rows: float = np.inf) -> list[Panel]:
     """With `may_merge`, a single factor's identical clusters are kept once.
 
     If there are over `most_rows`, an even sample of the outermost levels stands for them all.
     """
+    levels = levels_of(problem.pattern)
+    assert levels is not None
+    nodes = points**problem.pattern.width
     cluster = levels.places[:, -1]
     sizes = np.bincount(cluster)
     starts = np.cumsum(sizes) - sizes
@@ -161,7 +158,9 @@ def panels_of(
         rows = order[starts[chosen, None] + np.minimum(positions, sizes[chosen, None] - 1)]
         counts = np.full(len(rows), len(by_size) / len(sample))
         if codes is not None:
-            first, repeats = _distinct(np.where(is_real, codes[rows], -1))
+            padded = np.where(is_real, codes[rows], -1)
+            whole = padded.view(np.dtype((np.void, padded[0].nbytes)))  # A cluster's codes, as one item.
+            _, first, repeats = np.unique(whole[:, 0], return_index=True, return_counts=True)
             rows = rows[first]
             is_real = is_real[first]
             counts = counts[first] * repeats
@@ -209,13 +208,6 @@ def _row_codes(problem: GeneralisedProblem, levels: RowEffects) -> Indices | Non
     return equal_row_codes([problem.fixed, levels.values, others])
 
 
-def _distinct(codes: Indices) -> tuple[Indices, Indices]:
-    """The first of each distinct row of a matrix, and how often it occurs."""
-    whole_rows = np.ascontiguousarray(codes).view(np.dtype((np.void, codes.shape[1] * codes.itemsize)))
-    _, first, repeats = np.unique(whole_rows[:, 0], return_index=True, return_counts=True)
-    return first, repeats
-
-
 def _panel(problem: GeneralisedProblem, levels: RowEffects, rows: Indices, is_real: Floats, counts: Floats) -> Panel:
     outcomes = problem.rows.take(rows.ravel())
     if not is_real.all():
@@ -228,7 +220,7 @@ def _panel(problem: GeneralisedProblem, levels: RowEffects, rows: Indices, is_re
         codes = np.cumsum(is_first) - 1
         tiers.append(Tier(columns, Runs(codes[is_unit]), Runs(codes)))
         is_unit = is_first
-    return Panel(rows, outcomes, problem.fixed[rows], levels.values[rows], places, counts, tiers)
+    return Panel(rows, outcomes, problem.fixed[rows], levels.values[rows], places, counts, tiers, levels.order)
 
 
 class Rule(NamedTuple):
@@ -248,15 +240,6 @@ def hermite_rule(points: int, width: int) -> Rule:
     return Rule(points, line[grid], log_weights[grid])
 
 
-class Centre(NamedTuple):
-    """A batch of parameters with their modes: L, the family's own, η̂ for all rows and a = Σ⁻¹b for all effects."""
-
-    root: Floats
-    own: Floats
-    linear: Floats
-    scores: Floats
-
-
 class _Channel(NamedTuple):
     """Some `parameters` move a `predictor` (η is None) by `columns` (batch or 1 × clusters × size × parameters),
     times `multiplier` at each node."""
@@ -270,25 +253,31 @@ class _Channel(NamedTuple):
 class Integrals:
     """For one panel. Arrays begin with batch × clusters, then have any of nodes, rows and effects, in that order.
 
-    The derivatives at the nodes go to this `order`: 1 for the gradient, and 2 for `hessian` too.
+    `root` is L. The derivatives at the nodes go to this `order`: 1 for the gradient, and 2 for `hessian` too.
     """
 
     def __init__(
-        self, problem: GeneralisedProblem, panel: Panel, outcomes: Outcomes, rule: Rule, at: Centre, order: int
+        self,
+        problem: GeneralisedProblem,
+        panel: Panel,
+        outcomes: Outcomes,
+        rule: Rule,
+        at: Modes,
+        root: Floats,
+        order: int,
     ) -> None:
         self.panel = panel
         self.rule = rule
-        self.shape = (len(at.root), *panel.rows.shape)
-        self.own_columns = [
-            each.reshape(-1, *panel.rows.shape, problem.own_count) for each in problem.own_columns(outcomes)
-        ]
-        self.loadings = panel.random @ at.root[:, None]  # v
-        self.modes = at.scores[:, panel.places] @ at.root  # û
+        self.shape = (len(root), *panel.rows.shape)
+        self.own_count = count = problem.own_count
+        self.own_columns = [each.reshape(-1, *panel.rows.shape, count) for each in problem.own_columns(outcomes)]
+        self.loadings = panel.random @ root[:, None]  # v
+        self.modes = at.scores[:, panel.places, 0] @ root  # û
 
-        linear = at.linear[:, panel.rows.ravel()]
+        linear = at.linear[:, panel.rows.ravel()] + at.remainder[:, panel.rows.ravel()]
         self._at_modes = problem.family.derivatives(outcomes, linear, at.own, 3, 1)
         self.weights = -self.at_modes(2)
-        prior = np.eye(at.root.shape[-1]) * panel.shares[:, None]
+        prior = np.eye(root.shape[-1]) * panel.shares[:, None]
         self._root = _inverse_root(prior + self.loadings.mT @ (self.loadings * self.weights[..., None]), panel)
         self.spread = self._root  # C
         self._counted: Mask | bool = True
@@ -300,15 +289,14 @@ class Integrals:
         self.nodes = self.modes[:, :, None] + rule.nodes @ self.spread.mT  # u
 
         moves = rule.nodes @ (self.loadings @ self.spread).reshape(-1, rule.nodes.shape[1]).T
-        self._at_nodes = problem.family.derivatives(
-            outcomes, linear + moves.reshape(-1, *linear.shape), at.own, order, order
-        )
+        at_nodes = linear + moves.reshape(-1, *linear.shape)
+        self._at_nodes = problem.family.derivatives(outcomes, at_nodes, at.own, order, order)
         logs = self.at_nodes(0) @ np.ones(self.shape[-1]) + panel.shares @ rule.log_weights.T
         logs -= (self.nodes**2 @ panel.shares[..., None])[..., 0] / 2
         self._is_valid = np.isfinite(logs)
         outermost = self._integrate(logs)[:, panel.tiers[-1].clusters.codes, 0]
         log_volume = np.vecdot(np.log(self.spread.diagonal(0, -2, -1)), panel.shares)
-        self.log_likelihoods = outermost * panel.shares[:, -1] + log_volume
+        self.deviance = -2 * (outermost * panel.shares[:, -1] + log_volume) @ panel.counts
 
     def _integrate(self, logs: Floats) -> Floats:
         """Sum over each factor's nodes in turn, and find each node's `posterior` share of its cluster's likelihood.
@@ -346,10 +334,6 @@ class Integrals:
         """The posterior mean over the nodes, of values with one more axis, each times its node's `multiplier`."""
         return ((self.posterior * multiplier)[:, :, None] @ values)[:, :, 0]
 
-    @property
-    def deviance(self) -> Floats:
-        return -2 * self.log_likelihoods @ self.panel.counts
-
     @cached_property
     def gradient(self) -> tuple[Floats, Floats]:
         """The deviance's, in L and in the unbounded parameters. It allows for the nodes' moving with both."""
@@ -380,7 +364,7 @@ class Integrals:
             + 2 * self.weights[..., None] * bent
         )
         in_fixed = self._summed((self.expected(scores) + in_linear)[..., None], self.panel.fixed)[:, 0]
-        in_own = np.zeros((self.shape[0], self.own_columns[0].shape[-1] if self.own_columns else 0))
+        in_own = np.zeros((self.shape[0], self.own_count))
         for index, columns in enumerate(self.own_columns):
             through_nodes = in_scores * self.at_modes(1, index) - in_weights * self.at_modes(2, index)
             in_own += self._summed((self.expected(self.at_nodes(0, index)) + through_nodes)[..., None], columns)[:, 0]

@@ -30,7 +30,7 @@ from ...fit.kind import ModelKind, Options
 from ...fit.response import normal_nodes
 from ...fit.uncertainty import Flat, Sensitivity, VarianceErrors, WorkingRows
 from ...formula import INTERCEPT
-from ...optimise.profile import ConstrainedProfile, Held, HeldLinear, held_entry
+from ...optimise.profile import ConstrainedProfile, HeldLinear, held_entry
 from ...optimise.search import may_have_branches
 from ...optimise.trust_region import MOST_STEPS, Certificate, minimise
 from ...support import CrossedError, Floats, Indices, Note, collected_notes
@@ -132,18 +132,14 @@ class GeneralisedFit(Fitted):
     @cached_property
     def parameters(self) -> list[Parameter]:
         random = random_parameters(self.recipe.random_terms, self.prepared.pattern, self.covariances, 1.0)
-        return [*random, *self._own_parameters(), *mean_parameters(self.recipe.names, self.estimates)]
-
-    def _own_parameters(self) -> list[Parameter]:
-        """The family's own, whose places follow β's."""
         errors = np.sqrt(self.joint_covariance.diagonal().clip(0)).tolist()
         own = self.family.parameters(self.prepared.rows)
         rows = []
-        places = range(len(errors) - len(own), len(errors))
+        places = range(len(errors) - len(own), len(errors))  # They follow β's.
         for place, name, one, value in zip(places, own_names(own), own, self.response_model.own.tolist(), strict=True):
             part = cast(Part, one.part)
             rows.append(Parameter(name, part, "coefficient", value, errors[place], (place,), label=one.name))
-        return rows
+        return [*random, *rows, *mean_parameters(self.recipe.names, self.estimates)]
 
     @cached_property
     def variance_errors(self) -> VarianceErrors:
@@ -205,9 +201,8 @@ class GeneralisedFit(Fitted):
         sums = at.problem.pattern.by_stage(at.modes.scores)
         # With the variances as they are reported, a zero one has effects of exactly zero.
         modes = problem.pattern.joined(problem.pattern.along(problem.space.covariance(self.optimum.state), sums))
-        return Posterior(
-            self.prepared.pattern, at.factorisation, 1.0, modes[0, :, 0], *np.hsplit(response, [columns.shape[1]])
-        )
+        to_fixed, to_own = np.hsplit(response, [columns.shape[1]])
+        return Posterior(self.prepared.pattern, at.factorisation, 1.0, modes[0, :, 0], to_fixed, to_own)
 
     @cached_property
     def _other_effects(self) -> dict[str, Floats]:
@@ -244,7 +239,6 @@ class GeneralisedFit(Fitted):
 
     @property
     def _at_modes(self) -> tuple[Outcomes, Floats, Floats]:
-        """What each of a family's methods takes."""
         return self.rows_at_modes, self.linear_predictor, self.response_model.own
 
     @cached_property
@@ -307,14 +301,6 @@ class GeneralisedFit(Fitted):
         return -self.family.derivatives(*self._at_modes, 2)[2]
 
     @property
-    def _working_weights(self) -> Floats:
-        """A GLM's (rows,). Unlike `row_precisions`, they do not depend on the response, and are never negative."""
-        rows, eta, own = self._at_modes
-        step = DIFFERENCE * self.prepared.problem.bend
-        slopes = (self.family.mean(rows, eta + step, own) - self.family.mean(rows, eta - step, own)) / (2 * step)
-        return np.nan_to_num(rows.weights_or_one * slopes**2 / self.family.variance(rows, eta, own), posinf=0)
-
-    @property
     def hat_values(self) -> Floats:
         if self._given_others is not self:
             return self._given_others.hat_values
@@ -322,8 +308,12 @@ class GeneralisedFit(Fitted):
         problem = at.problem
         merged_row = self.prepared.merged_row
         places = np.arange(len(self.design)) if merged_row is None else merged_row
+        rows, eta, own = self._at_modes
         with self.threads():
-            weights = self._working_weights
+            # A GLM's weights (rows,). Unlike `row_precisions`, they do not depend on the response, nor fall below zero.
+            step = DIFFERENCE * self.prepared.problem.bend
+            slopes = (self.family.mean(rows, eta + step, own) - self.family.mean(rows, eta - step, own)) / (2 * step)
+            weights = np.nan_to_num(rows.weights_or_one * slopes**2 / self.family.variance(rows, eta, own), posinf=0)
             merged = np.bincount(places, weights)[None]  # 1 × the problem's rows
             factorisation = problem.factorise(merged, at.charts)
             fixed = problem.mean_columns
@@ -424,10 +414,9 @@ class GeneralisedFit(Fitted):
             objective = self.optimum.integrator.objective(problem, self.optimum.at.linear, values)
             start = restart(problem, self.optimum.state, prepared.start)
             found = minimise(WithLongTailSteps(objective, len(values)), start.repeat(len(values), axis=0))
-            # Under REML, β is at its mode, which the search only foresees.
-            states = (
-                objective.at(found.states, np.arange(len(values))).at.states if problem.is_restricted else found.states
-            )
+            states = found.states
+            if problem.is_restricted:  # β is at its mode, which the search only foresees.
+                states = objective.at(states, np.arange(len(values))).at.states
         states = problem.space.snap(states, problem.pattern.is_rough)
         random = [parameter for parameter in self.parameters if parameter.part == "random"]
         fixed, own = np.split(prepared.in_data_units(states), [len(self.fixed_effects)], axis=1)
@@ -451,7 +440,11 @@ class GeneralisedFit(Fitted):
         prepared = self.prepared
         problem = self.optimum.at.problem
         objective = self.optimum.integrator.objective(problem, self.optimum.at.linear)
-        held = [self._held(parameter) for parameter in parameters]
+        space = prepared.problem.space
+        held = [
+            held_entry(space, one.place) if one.part == "random" else HeldLinear(space, prepared.to_data[one.place[0]])
+            for one in parameters
+        ]
         profile = ConstrainedProfile(
             objective, self.optimum.state, self.estimates.deviance, held, highest_start, capacity=problem.batch_size
         )
@@ -462,12 +455,6 @@ class GeneralisedFit(Fitted):
 
         products = problem.maps.cross_products(problem.sizes(self.optimum.at.weights))
         return Profiles(point, may_have_branches(problem.pattern, products, problem.batch_size, problem.own_count))
-
-    def _held(self, parameter: Parameter) -> Held:
-        space = self.prepared.problem.space
-        if parameter.part == "random":
-            return held_entry(space, parameter.place)
-        return HeldLinear(space, self.prepared.to_data[parameter.place[0]])
 
     def state(self) -> dict[str, Any]:
         at = self.optimum.at

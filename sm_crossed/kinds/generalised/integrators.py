@@ -15,16 +15,7 @@ from ...algebra.pattern import Pattern
 from ...optimise.trust_region import Local, Minimum, minimise
 from ...support import CrossedError, Floats
 from ...support.blocks import eigen
-from .clusters import (
-    MOST_EFFECTS,
-    MOST_NESTED_EFFECTS,
-    Panel,
-    RowEffects,
-    entry_columns,
-    hermite_rule,
-    levels_of,
-    panels_of,
-)
+from .clusters import MOST_EFFECTS, MOST_NESTED_EFFECTS, entry_columns, levels_of, panels_of
 from .laplace import Laplace
 from .objective import LaplaceDeviance, WithLongTailSteps
 from .problem import GeneralisedProblem
@@ -87,7 +78,7 @@ def affordable_points(pattern: Pattern) -> list[int]:
     if len(levels.factors) > 1:
         most = min(most, MOST_IN_LEVEL / np.bincount(levels.places[:, -1]).max())
         choices = NESTED_POINTS
-    return [count for count in choices[levels.width] if count**levels.width <= most]
+    return [count for count in choices[pattern.width] if count**pattern.width <= most]
 
 
 def laplace_shift(at: Laplace, local: Local, to_data: Floats) -> float:
@@ -113,32 +104,30 @@ def laplace_shift(at: Laplace, local: Local, to_data: Floats) -> float:
 
 
 def _by_quadrature(at: Laplace, local: Local, to_data: Floats) -> float:
-    levels = levels_of(at.problem.pattern)
-    assert levels is not None
-    points = FIRST_POINTS[levels.width]
-    panels = panels_of(at.problem, levels, points**levels.width, may_merge=False, most_rows=SAMPLE_ROWS[levels.width])
+    problem = at.problem
+    width = problem.pattern.width
+    points = FIRST_POINTS[width]
+    panels = panels_of(problem, points, may_merge=False, most_rows=SAMPLE_ROWS[width])
     is_whole = all((panel.counts == 1).all() for panel in panels)
-    by_laplace = _joined(at, at if is_whole else _sums(at, levels, panels, 1))
-    shift = _shift(at, local, to_data, _joined(at, _sums(at, levels, panels, points)) - by_laplace)
+    by_laplace = _joined(at, at if is_whole else integrate(problem, panels, 1, at.modes))
+    shift = _shift(at, local, to_data, _joined(at, integrate(problem, panels, points, at.modes)) - by_laplace)
     if not IN_DOUBT[0] < shift < IN_DOUBT[1]:
         return shift
-    points = SECOND_POINTS[levels.width]
-    sums = _sums(at, levels, panels_of(at.problem, levels, points**levels.width), points, with_hessian=True)
+    points = SECOND_POINTS[width]
+    sums = integrate(problem, panels_of(problem, points, may_merge=True), points, at.modes, with_hessian=True)
     better = at.charts.local(*sums, at.problem.rest_scale(at.charts.covariance), local.rounding)
     return _shift(at, better, to_data, better.gradient[0] - _joined(at, at))
 
 
 def are_enough(at: Laplace, local: Local, to_data: Floats, points: int, leniency: float = 1) -> bool:
     """Whether more points would make no difference to the optimum with so many, or under `leniency` times that."""
-    levels = levels_of(at.problem.pattern)
-    assert levels is not None
-    if len(levels.factors) > 1:  # More would cost as much as the fit, and a fifth fewer are further off.
+    if len(at.problem.pattern.plan.slots) > 1:  # More would cost as much as the fit, and a fifth fewer are further off.
         other = round(0.8 * points)
         worth = WORTH_MORE_NESTED
     else:
         other = next((count for count in affordable_points(at.problem.pattern) if count > points), 4 * points // 3)
         worth = WORTH_MORE_POINTS
-    sums = _sums(at, levels, panels_of(at.problem, levels, other**levels.width), other)
+    sums = integrate(at.problem, panels_of(at.problem, other, may_merge=True), other, at.modes)
     by_prior = at.problem.prior.local(at.states).gradient[0] if at.problem.prior else 0
     return _shift(at, local, to_data, _joined(at, sums) + by_prior - local.gradient[0]) <= leniency * worth
 
@@ -212,11 +201,6 @@ def _level_uncertainty(at: Laplace) -> float:
     return float(max(by_factor)) / at.problem.bend**2
 
 
-def _sums(at: Laplace, levels: RowEffects, panels: list[Panel], points: int, with_hessian: bool = False) -> Sums:
-    rule = hermite_rule(points, levels.width)
-    return integrate(at.problem, panels, rule, levels.order, at.modes, None, with_hessian)
-
-
 def _joined(at: Laplace, better: Sums | Laplace) -> Floats:
     """Its gradient in θ and then the unbounded parameters."""
     return np.concatenate([at.charts.slopes(better.covariance_gradient)[0], better.rest_gradient[0]])
@@ -253,7 +237,6 @@ class Integrator:
         return "Laplace's approximation" if self.nagq == 1 else f"adaptive quadrature, {self.nagq} points"
 
     def objective(self, problem: GeneralisedProblem, guess: Floats, responses: Floats | None = None) -> LaplaceDeviance:
-        """The deviance as the optimiser sees it, with the arguments of `LaplaceDeviance`."""
         if self.nagq == "ep":
             return PropagationDeviance(problem, guess, responses)
         if self.nagq == 1:

@@ -308,7 +308,6 @@ class Laplace:
 
     @cached_property
     def covariance_gradient(self) -> Floats:
-        """G, the gradient in Σ."""
         pattern = self.problem.pattern
         one, other = map(pattern.by_stage, self.gradient_scores)
         lefts = pattern.by_level(one)

@@ -8,16 +8,8 @@ from ...fit.effects import hidden_variances, sampling_notes
 from ...fit.kind import Options
 from ...fit.uncertainty import LEAST_SHARE
 from ...support import ConvergenceWarning, CrossedWarning, DataWarning, Floats, IdentifiabilityWarning, Mask, Note
-from .integrators import (
-    LAPLACE,
-    PROPAGATION,
-    UNSETTLED,
-    WORTH_A_WARNING,
-    are_enough,
-    laplace_shift,
-    meets_invalid_means,
-    propagation_shift,
-)
+from . import integrators
+from .integrators import LAPLACE, PROPAGATION, UNSETTLED, WORTH_A_WARNING
 from .optimum import Optimum, expected_changes, offset_advice
 from .response import own_names
 from .restricted import RestrictedLaplace
@@ -244,17 +236,24 @@ def _on_bias(prepared: Prepared, optimum: Optimum) -> list[Note]:
         return []
     integrator = optimum.integrator
     if integrator == LAPLACE:
-        shift = laplace_shift(at, optimum.local, prepared.to_data)
+        shift = integrators.laplace_shift(at, optimum.local, prepared.to_data)
         cause = "Either no better integration found an optimum, or this fit keeps that of an earlier one"
         if at.problem.is_restricted:
             cause = "REML has no better integration, whereas reml=False does"
-        elif meets_invalid_means(at):
+        elif integrators.meets_invalid_means(at):
             cause = f"No better integration applies under the {at.problem.family.link.name} link"
     elif integrator == PROPAGATION:
-        shift = propagation_shift(at, optimum.information.theta_root)
+        shift = integrators.propagation_shift(at, optimum.information.theta_root)
         cause = "Both are probably too near zero, and quadrature cannot take a model of this design or size"
+    elif integrators.are_enough(at, optimum.local, prepared.to_data, int(integrator.nagq), UNSETTLED):
+        return []
     else:
-        return _on_unsettled(prepared, optimum, int(integrator.nagq))
+        text = (
+            f"Even {integrator.nagq} quadrature points do not settle the estimates. Try a larger nagq. The variance of "
+            f"{_widest_factor(prepared, optimum)} may have no bound, as when nearly every level's responses are all "
+            "alike, and then neither it nor the coefficients can be trusted."
+        )
+        return [Note(text, IdentifiabilityWarning)]
     if shift <= WORTH_A_WARNING:
         return []
     text = (
@@ -263,14 +262,3 @@ def _on_bias(prepared: Prepared, optimum: Optimum) -> list[Note]:
         f"with parametric_bootstrap(). nagq={integrator.nagq!r} accepts the approximation."
     )
     return [Note(text, CrossedWarning)]
-
-
-def _on_unsettled(prepared: Prepared, optimum: Optimum, points: int) -> list[Note]:
-    if are_enough(optimum.at, optimum.local, prepared.to_data, points, UNSETTLED):
-        return []
-    text = (
-        f"Even {points} quadrature points do not settle the estimates. Try a larger nagq. The variance of "
-        f"{_widest_factor(prepared, optimum)} may have no bound, as when nearly every level's responses are all "
-        "alike, and then neither it nor the coefficients can be trusted."
-    )
-    return [Note(text, IdentifiabilityWarning)]

@@ -7,7 +7,6 @@ differences where it matters.
 
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -192,7 +191,6 @@ class Hessian:
         return self.at.factorisation.sampling_loss(self.at.charts.directions, self.rough, self.weights)
 
     def local(self, hessian: Floats) -> Local:
-        """The optimiser's quadratic model, with one of this object's matrices."""
         at = self.at
         rest_scale = self.step_scale[:, self.theta.stop :]
         rounding = at.rounding + at.factorisation.noise(self.sampling_loss)
@@ -215,12 +213,6 @@ class Hessian:
         return self.rough + axes @ (lacking + lacking.mT) @ axes.mT / (2 * scales)
 
 
-class _Lowest(NamedTuple):
-    value: float
-    state: Floats
-    linear: Floats
-
-
 class LaplaceDeviance(SpaceObjective):
     """For one response, or for a batch of `responses` (members × rows) in place of the problem's own.
 
@@ -237,7 +229,8 @@ class LaplaceDeviance(SpaceObjective):
         is_affordable = self.space.theta_count <= max(problem.batch_size, FEW_PARAMETERS)
         self._corrects_theta = (is_affordable and problem.overlap > LARGE_OVERLAP) or bool(problem.pattern.series)
         self._guesses: tuple[Floats, Indices, Floats] | None = None
-        self._least = _Lowest(np.inf, np.full((1, 1), np.inf), guess)
+        self._least_value = np.inf
+        self._at_least = np.full((1, 1), np.inf), guess  # Its state and its η.
         self._latest: Hessian | None = None
         self._latest_key = b""
 
@@ -247,9 +240,8 @@ class LaplaceDeviance(SpaceObjective):
 
     def local(self, states: Floats, members: Indices, exact: bool) -> Local:
         if len(states) > self.batch_size:
-            return Local.joined(
-                self.local(states[run], members[run], exact) for run in runs(len(states), self.batch_size)
-            )
+            batches = runs(len(states), self.batch_size)
+            return Local.joined(self.local(states[run], members[run], exact) for run in batches)
         local = self._local(states, members, exact)
         return local.plus(self.problem.penalty.local(states)) if self.problem.penalty else local
 
@@ -275,8 +267,9 @@ class LaplaceDeviance(SpaceObjective):
             self._guesses = states, members, at.modes.linear
         elif found.any():
             self._guesses = states[found], members[found], at.modes.linear[found]
-        if len(states) == 1 and at.value[0] < self._least.value:
-            self._least = _Lowest(at.value[0], states, at.modes.linear)
+        if len(states) == 1 and at.value[0] < self._least_value:
+            self._least_value = at.value[0]
+            self._at_least = states, at.modes.linear
         self._latest = Hessian(at)
         self._latest_key = states.tobytes() + members.tobytes()
         return self._latest
@@ -304,8 +297,9 @@ class LaplaceDeviance(SpaceObjective):
             return linear
         # Beside an edge, the modes may not be found from those of a trial that went too far.
         is_alone = self.responses is None and len(states) == 1
-        if is_alone and abs(states - self._least.state).sum() < abs(states - known_states).sum(axis=1).min():
-            return self._least.linear
+        least_state, least_linear = self._at_least
+        if is_alone and abs(states - least_state).sum() < abs(states - known_states).sum(axis=1).min():
+            return least_linear
         is_same = members[:, None] == known_members
         distances = np.where(is_same, abs(states[:, None] - known_states).sum(axis=-1), np.inf)
         return np.where(is_same.any(axis=1, keepdims=True), linear[distances.argmin(axis=1)], self._first_guess)

@@ -168,16 +168,9 @@ def _optimum(
     hessian = objective.at(state, ONLY)
     at = hessian.at
     local = objective.local(state, ONLY, exact=integrator != LAPLACE or hessian.is_worth_correcting)
-    return Optimum(
-        state=objective.space.snap(at.states, objective.problem.pattern.is_rough),
-        integrator=integrator,
-        at=at,
-        local=local,
-        information=information_at(at, local),
-        certificate=certificate,
-        is_on_edge=is_on_edge,
-        sampling_loss=float(hessian.sampling_loss[0]),
-    )
+    snapped = objective.space.snap(at.states, objective.problem.pattern.is_rough)
+    sampling_loss = float(hessian.sampling_loss[0])
+    return Optimum(snapped, integrator, at, local, information_at(at, local), certificate, is_on_edge, sampling_loss)
 
 
 def information_at(at: Laplace, local: Local) -> Curvature:

@@ -18,7 +18,11 @@ LARGEST_VARIANCE = 10
 
 
 def overdispersion(fit: GeneralisedFit) -> pd.DataFrame:
-    outcomes = _outcomes(fit)
+    outcomes = fit.prepared.rows
+    design = fit.design
+    # Zeros and ones with whole weights are fitted as trials, but they are a tally of binary rows.
+    if isinstance(fit.family, Binomial) and design.trials is None and np.isin(design.response, (0, 1)).all():
+        outcomes = Outcomes(design.response, None, design.weights)
     if outcomes.is_censored.any():
         raise CrossedError("Censored rows have no Pearson residuals to test. Use resid_quantile().")
     with fit.threads():
@@ -27,15 +31,6 @@ def overdispersion(fit: GeneralisedFit) -> pd.DataFrame:
     table = pd.DataFrame.from_dict(rows, orient="index", columns=["observed", "expected", "p"])
     table.insert(2, "ratio", table.observed / table.expected)
     return table
-
-
-def _outcomes(fit: GeneralisedFit) -> Outcomes:
-    """Zeros and ones with whole weights are fitted as trials, but they are a tally of binary rows."""
-    rows = fit.prepared.rows
-    design = fit.design
-    if isinstance(fit.family, Binomial) and design.trials is None and np.isin(design.response, (0, 1)).all():
-        return Outcomes(design.response, None, design.weights)
-    return rows
 
 
 def _expectations(fit: GeneralisedFit, outcomes: Outcomes, linear: Floats, chances: Floats) -> Floats:

@@ -123,10 +123,6 @@ class GeneralisedProblem(Regression):
     def overlap(self) -> float:
         """The largest mean squared canonical correlation of two grouping factors: 1 if one is nested in the other."""
         pattern = self.pattern
-        if not pattern.plan.iterative and any(
-            stage.nodes > 1 and stage.size == stage.slots[0].width for stage in pattern.plan.stages[1:]
-        ):
-            return 1.0  # A later stage has a block for each level only if the earlier factors are nested in it.
         effects = pattern.random.indices.reshape(pattern.rows, -1)
         places = pattern.by_level(pattern.by_stage(np.arange(pattern.effects).reshape(1, -1, 1)))
         # One effect of each row stands for its level.
@@ -204,10 +200,12 @@ class GeneralisedProblem(Regression):
         return pattern.joined(scores), pattern.joined(pattern.along(charts.covariance, scores))
 
 
-def regression_of(
-    family: Family, rows: Outcomes, fixed: Floats, offset: Floats | float, constant: float = 0.0
-) -> Regression:
-    return Regression(family, rows, fixed, offset, _own_transform(family, rows), constant, _bend(family, rows))
+def regression_of(family: Family, rows: Outcomes, fixed: Floats, offset: Floats | float, constant: float) -> Regression:
+    own_transform = np.empty((0, 0))
+    if family.parameters(rows):  # Make the other predictors' columns orthogonal, with a mean square of 1.
+        stack = np.vstack([columns / np.sqrt(len(columns)) for columns in family.columns(rows)])
+        own_transform = lapack.dtrtri(np.linalg.qr(stack, mode="r"))[0]
+    return Regression(family, rows, fixed, offset, own_transform, constant, _bend(family, rows))
 
 
 def in_units(pattern: Pattern, units: Sequence[float] | float) -> Pattern:
@@ -220,14 +218,6 @@ def in_units(pattern: Pattern, units: Sequence[float] | float) -> Pattern:
     random = pattern.scaled_by(scales)
     summation = pattern.summation and Summation(pattern.plan, random)
     return replace(pattern, terms=tuple(terms), random=random, summation=summation)
-
-
-def _own_transform(family: Family, rows: Outcomes) -> Floats:
-    """Makes the other predictors' columns orthogonal, with a mean square of 1."""
-    if not family.parameters(rows):
-        return np.empty((0, 0))
-    stack = np.vstack([columns / np.sqrt(len(columns)) for columns in family.columns(rows)])
-    return lapack.dtrtri(np.linalg.qr(stack, mode="r"))[0]
 
 
 def _bend(family: Family, rows: Outcomes) -> float:

@@ -318,7 +318,6 @@ class Propagation(Laplace):
 
     @property
     def gradient_scores(self) -> tuple[Floats, Floats]:
-        """The linear model's."""
         return -self.scores, self.scores
 
     @cached_property
@@ -406,7 +405,7 @@ class PropagationDeviance(LaplaceDeviance):
         self._corrects_theta |= any(problem.pattern.relations)
         self._is_entangled = any(problem.pattern.relations) or problem.overlap > SMALL_OVERLAP
 
-    def propagated(self, states: Floats, members: Indices, tolerance: float | None) -> Propagation:
+    def _local(self, states: Floats, members: Indices, exact: bool) -> Local:
         problem = self.problem
         rows = self.rows(members)
         if all(member in self._natural for member in members):
@@ -415,15 +414,11 @@ class PropagationDeviance(LaplaceDeviance):
             linear = self.at(states, members, is_rough=True).at.linear
             natural = Sites(problem, rows).tangent(linear, problem.own(problem.space.rest(states)))
         self._latest = None  # A factorisation may fill much of the memory: never hold two.
-        at = Propagation(problem, rows, states, natural, tolerance)
+        at = Propagation(problem, rows, states, natural, TIGHT if exact else None)
         found = np.isfinite(at.value)
         self._natural.update(zip(members[found], at.natural.swapaxes(0, 1)[found], strict=True))
         if found.all():
             self._guesses = states, members, at.linear
-        return at
-
-    def _local(self, states: Floats, members: Indices, exact: bool) -> Local:
-        at = self.propagated(states, members, TIGHT if exact else None)
         count = self.space.theta_count
         if exact and (self.space.unbounded <= FEW_COEFFICIENTS or at.own_columns or self._is_entangled):
             hessian = SiteHessian(at, count + self.space.unbounded)

@@ -9,7 +9,7 @@ from ...families import Outcomes
 from ...optimise.trust_region import Local
 from ...support import Floats, Indices, costs, require_memory
 from ...support.blocks import eigen, runs
-from .clusters import Centre, Integrals, Panel, Rule, hermite_rule, levels_of, panels_of, through_cholesky
+from .clusters import Integrals, Panel, hermite_rule, panels_of, through_cholesky
 from .laplace import Laplace, Modes, ModeSearch
 from .objective import LaplaceDeviance
 from .problem import GeneralisedProblem
@@ -42,20 +42,16 @@ class QuadratureDeviance(LaplaceDeviance):
         self, problem: GeneralisedProblem, guess: Floats, responses: Floats | None = None, *, points: int
     ) -> None:
         super().__init__(problem, guess, responses)
-        levels = levels_of(problem.pattern)
-        assert levels is not None
         self.points = points
-        self.order = levels.order
         self._latest_sums: tuple[bytes, Sums] | None = None
-        is_nested = len(levels.factors) > 1
+        is_nested = len(problem.pattern.plan.slots) > 1
         self._trusts_louis = is_nested and points >= POINTS_TO_TRUST
         if is_nested:
             self.tolerance = max(self.tolerance, NESTED_TOLERANCE)
-        nodes = points**levels.width
-        self.panels = panels_of(problem, levels, nodes, may_merge=responses is None)
+        nodes = points**problem.pattern.width
+        self.panels = panels_of(problem, points, may_merge=responses is None)
         largest = nodes * max(panel.rows.size for panel in self.panels)
         require_memory(30.0 * largest, f"nagq={points} gives {nodes:,} nodes for each level.")
-        self.rule = hermite_rule(points, levels.width)
         self.batch_size = min(max(costs.NODES_PER_BATCH // largest, 1), problem.batch_size)
 
     def _local(self, states: Floats, members: Indices, exact: bool) -> Local:
@@ -86,7 +82,7 @@ class QuadratureDeviance(LaplaceDeviance):
     def _sums(self, rows: Outcomes, modes: Modes, with_hessian: bool) -> Sums:
         problem = self.problem
         responses = None if self.responses is None else rows.values
-        sums = integrate(problem, self.panels, self.rule, self.order, modes, responses, with_hessian)
+        sums = integrate(problem, self.panels, self.points, modes, responses, with_hessian)
         value = sums.value - 2 * problem.constant
         return sums._replace(value=np.where(modes.found & np.isfinite(value), value, np.inf))
 
@@ -111,20 +107,19 @@ class QuadratureDeviance(LaplaceDeviance):
 def integrate(
     problem: GeneralisedProblem,
     panels: Sequence[Panel],
-    rule: Rule,
-    order: Indices,
+    points: int,
     modes: Modes,
     responses: Floats | None = None,
     with_hessian: bool = False,
 ) -> Sums:
-    """The panels have the columns of Σ in this `order`."""
+    order = panels[0].order
+    rule = hermite_rule(points, len(order))
     charts = modes.charts
     # The nodes follow Σ's Cholesky root, which is smooth where its principal axes are not.
     axes = charts.axes[..., order[:, None], order]
     sds = charts.sds[:, order]
     rotation, triangle = np.linalg.qr((axes * sds[:, None]).mT)
     root = triangle.mT
-    at = Centre(root, modes.own, modes.linear + modes.remainder, modes.scores[..., 0])
     if with_hessian:
         # Any root serves for Louis's identity. The symmetric one's changes solve a Lyapunov equation.
         on_axes = axes.mT[:, None] @ charts.directions[..., order[:, None], order] @ axes[:, None]
@@ -137,7 +132,7 @@ def integrate(
     hessian = np.zeros((len(root), count + in_rest.shape[1], count + in_rest.shape[1]))
     for panel in panels:
         outcomes = panel.outcomes if responses is None else panel.outcomes.with_values(responses[:, panel.rows.ravel()])
-        integrals = Integrals(problem, panel, outcomes, rule, at, 2 if with_hessian else 1)
+        integrals = Integrals(problem, panel, outcomes, rule, modes, root, 2 if with_hessian else 1)
         value += integrals.deviance
         in_root += integrals.gradient[0]
         in_rest += integrals.gradient[1]

@@ -5,12 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
 from ...design import MEAN, Design, examples
 from ...design.rows import ENDS
-from ...families import Family, Link, Outcomes, OwnParameter
+from ...families import Family, Outcomes, OwnParameter
 from ...fit.response import Conditions, Evidence, Generators, Observed, ResponseModel
 from ...support import CrossedError, DataError, Floats, Indices, Mask, record, require_memory
 from .setup import NUMBERS_PER_ROW, family_of
@@ -26,10 +25,8 @@ class FamilyResponse(ResponseModel):
     is_normal = False
     name = property(lambda self: self.family.name)
     is_discrete = property(lambda self: self.family.is_discrete)
-
-    @property
-    def link(self) -> Link:
-        return self.family.link
+    link = property(lambda self: self.family.link)
+    categories = property(lambda self: self.family.levels)
 
     def shifted(self, change: Floats) -> "FamilyResponse":
         return replace(self, own=self.own + change)
@@ -37,9 +34,8 @@ class FamilyResponse(ResponseModel):
     def draw(self, design: Design, linear: Floats, generators: Generators) -> Floats:
         family = self.family
         rows = family.outcomes(design)
-        values = [
-            family.draw(rows, one, self.own, generator) for one, generator in zip(linear, generators, strict=True)
-        ]
+        pairs = zip(linear, generators, strict=True)
+        values = [family.draw(rows, one, self.own, generator) for one, generator in pairs]
         return family.as_response(design, np.array(values))
 
     def is_valid(self, linear: Floats) -> Mask:
@@ -56,20 +52,13 @@ class FamilyResponse(ResponseModel):
         return np.arange(len(design)).repeat(counts.astype(int))
 
     def mean(self, linear: Floats, conditions: Conditions) -> Floats:
-        return self.family.mean(Outcomes.for_new_rows(linear.shape[-1], conditions.submodels), linear, self.own)  # type: ignore[arg-type]
+        return self.family.mean(Outcomes.for_new_rows(linear.shape[-1], conditions.submodels), linear, self.own)
 
     def zero_probability(self, linear: Floats, conditions: Conditions, trials: Floats | float | None) -> Floats:
         counts = None if trials is None else np.broadcast_to(trials, linear.shape[-1])
-        rows = Outcomes.for_new_rows(linear.shape[-1], conditions.submodels, counts)  # type: ignore[arg-type]
-        return np.where(
-            np.isnan(linear + (0 if counts is None else counts)),
-            np.nan,
-            self.family.zero_probability(rows, linear, self.own),
-        )
-
-    @property
-    def categories(self) -> pd.Index | None:
-        return self.family.levels
+        rows = Outcomes.for_new_rows(linear.shape[-1], conditions.submodels, counts)
+        is_missing = np.isnan(linear + (0 if counts is None else counts))
+        return np.where(is_missing, np.nan, self.family.zero_probability(rows, linear, self.own))
 
     def has_density(self, conditions: Conditions) -> Mask:
         totals = sum(columns.sum(axis=1) + offset for columns, offset in conditions.submodels.values())
@@ -99,7 +88,7 @@ class FamilyResponse(ResponseModel):
                 f"{examples(self.family.levels.tolist(), 8)}."
             )
         rows = rows.take(np.arange(len(design), len(both)))
-        rows = replace(rows, submodels=Outcomes.for_new_rows(len(response), conditions.submodels).submodels)  # type: ignore[arg-type]
+        rows = replace(rows, submodels=Outcomes.for_new_rows(len(response), conditions.submodels).submodels)
 
         places = predictor_places(self.family, rows, new.parts)
 
@@ -116,7 +105,7 @@ class FamilyResponse(ResponseModel):
         return Evidence(density, by_row=lambda linear: self.family.log_density(*at(linear)))
 
     def probabilities(self, linear: Floats, conditions: Conditions) -> Floats:
-        rows = Outcomes.for_new_rows(linear.shape[-1], conditions.submodels)  # type: ignore[arg-type]
+        rows = Outcomes.for_new_rows(linear.shape[-1], conditions.submodels)
         return self.family.probabilities(rows, linear, self.own)
 
 
@@ -130,7 +119,12 @@ def assumed_response(design: Design, values: Mapping[str, float]) -> FamilyRespo
     family = family_of(design.recipe)
     thresholds = sum(not name.startswith(("nominal: ", "dispersion: ")) for name in values)
     if design.recipe.has_thresholds:
-        family, _ = family.observe(_with_categories(design, thresholds))
+        observed = design
+        if not design.source.has_response:  # The categories are then 1, 2, ...: one more than there are thresholds.
+            if not thresholds:
+                raise CrossedError("An ordinal model needs its thresholds, as in others={'1|2': -1, '2|3': 0.5}.")
+            observed = design.with_response(1 + np.arange(len(design)) % (thresholds + 1))
+        family, _ = family.observe(observed)
     names = own_names(family.parameters(family.outcomes(design)))
     if set(values) != set(names):
         needed = f"a value for each of {', '.join(map(repr, names))} in others=" if names else "no further values"
@@ -139,12 +133,3 @@ def assumed_response(design: Design, values: Mapping[str, float]) -> FamilyRespo
     if design.recipe.has_thresholds and (np.diff(own[:thresholds]) <= 0).any():
         raise CrossedError(f"The thresholds {names[:thresholds]} must rise, but are {own[:thresholds].tolist()}.")
     return FamilyResponse(family, own)
-
-
-def _with_categories(design: Design, thresholds: int) -> Design:
-    """Where the data have no response, its categories are 1, 2, ...: one more than there are thresholds."""
-    if design.source.has_response:
-        return design
-    if not thresholds:
-        raise CrossedError("An ordinal model needs its thresholds, as in others={'1|2': -1, '2|3': 0.5}.")
-    return design.with_response(1 + np.arange(len(design)) % (thresholds + 1))

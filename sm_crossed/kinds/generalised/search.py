@@ -49,7 +49,10 @@ def least_deviance(
     # A series whose variance vanishes under one correlation may have some under another.
     is_hidden = problem.pattern.series and is_near_zero(problem.space, found.states, CLEAR_OF_ZERO)
     if problem.pattern.plan.iterative and not is_hidden:
-        return _refine(objective, found, on_step, most_steps)
+        while finer := objective.at(found.states, ONLY).refined():
+            objective = LaplaceDeviance(finer, objective.at(found.states, ONLY).at.modes.linear)
+            found = minimise(objective, found.states, on_step, max(most_steps - found.steps, 0)).after(found.steps)
+        return objective, found
     levels = _levels(objective.at(found.states, ONLY).at)
     # Each start costs work on every row, so clear variances get only the search that a large linear model does.
     is_clear = found.certified[0] and not is_near_zero(problem.space, found.states, CLEAR_OF_ZERO)
@@ -83,15 +86,6 @@ def _descend(objective: LaplaceDeviance, start: Floats, on_step: Callable[[], ob
             break
         start = np.where(has_modes[:, None], start, objective.space.by_block(start, lambda _, block: block / 10))
     return minimise(FromAfar(objective, len(start)), start, on_step, most_steps)
-
-
-def _refine(
-    objective: LaplaceDeviance, found: Minimum, on_step: Callable[[], object], most_steps: int
-) -> tuple[LaplaceDeviance, Minimum]:
-    while finer := objective.at(found.states, ONLY).refined():
-        objective = LaplaceDeviance(finer, objective.at(found.states, ONLY).at.modes.linear)
-        found = minimise(objective, found.states, on_step, max(most_steps - found.steps, 0)).after(found.steps)
-    return objective, found
 
 
 def _along_edge(

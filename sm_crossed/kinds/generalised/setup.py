@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+from scipy.linalg import block_diag
 
 from ...algebra.pattern import Pattern
 from ...algebra.reweighting import reweighting_of
@@ -52,13 +53,10 @@ class Prepared:
         """Takes the engine's unbounded parameters to β and the family's own, in the data's units."""
         design = self.design
         fixed = design.basis.transform * np.sqrt(len(design))
-        transform = np.zeros((self.problem.space.unbounded,) * 2)
-        transform[: len(fixed), : len(fixed)] = fixed
-        transform[len(fixed) :, len(fixed) :] = self.problem.own_transform
+        transform = block_diag(fixed, self.problem.own_transform)
         # The engine's thresholds are those for centred columns.
-        transform[len(fixed) :, : len(fixed)] = np.outer(
-            self.family.is_threshold(self.rows), design.fixed_centre @ fixed
-        )
+        is_threshold = self.family.is_threshold(self.rows)
+        transform[len(fixed) :, : len(fixed)] = np.outer(is_threshold, design.fixed_centre @ fixed)
         return transform
 
     def in_data_units(self, states: Floats) -> Floats:
@@ -98,17 +96,18 @@ def prepare(design: Design, solver: str = "auto", reml: bool = False, prior: str
     pattern = pattern_of(design, solver)
     parameters = pattern.parameter_count + design.fixed.shape[1] + len(family.parameters(rows))
     with threads_for(pattern.plan), np.errstate(all="ignore"):
-        codes = None if pattern.plan.iterative else _equal_rows(design)
+        matrices = [design.fixed, *(matrix for part in design.random_rows for matrix in (part.codes, part.values))]
+        if design.offset is not None:
+            matrices.append(design.offset[:, None])
+        codes = None if pattern.plan.iterative else equal_row_codes(matrices)
         pooled = None if codes is None else family.pool(rows, codes)
         kept = slice(None) if pooled is None else pooled.first
         fixed = design.basis.columns[kept] * np.sqrt(len(design))
         numbers = len(fixed) * (NUMBERS_PER_ROW + 4.0 * parameters)
         require_memory(numbers, f"It has {parameters:,} parameters for {len(fixed):,} rows.")
         offset = 0.0 if design.offset is None else design.offset[kept]
-        if pooled is None:
-            regression = regression_of(family, rows, fixed, offset)
-        else:
-            regression = regression_of(family, pooled.rows, fixed, offset, pooled.constant)
+        kept_rows, constant = (rows, 0.0) if pooled is None else (pooled.rows, pooled.constant)
+        regression = regression_of(family, kept_rows, fixed, offset, constant)
         rest = fit_regression(regression).states
         bends = family.bend(regression.rows, regression.fixed_part(rest), regression.own(rest))
         regression = replace(regression, bend=min(regression.bend, float(np.mean(bends))))
@@ -128,15 +127,6 @@ def prepare(design: Design, solver: str = "auto", reml: bool = False, prior: str
             problem = replace(problem, prior=WeakPrior.of(design.recipe, problem.space, problem.weak_precision))
         start = rough_start(problem, rest, scores, weights)
     return Prepared(design, rows, pattern, problem, None if pooled is None else pooled.index, start)
-
-
-def _equal_rows(design: Design) -> Indices | None:
-    matrices = [design.fixed]
-    for part in design.random_rows:
-        matrices += [part.codes, part.values]
-    if design.offset is not None:
-        matrices.append(design.offset[:, None])
-    return equal_row_codes(matrices)
 
 
 def _check_row_effects(design: Design, family: Family, rows: Outcomes) -> None:
@@ -167,6 +157,5 @@ def equal_row_codes(matrices: Sequence[Floats | Indices]) -> Indices | None:
     example = np.empty(len(distinct), dtype=np.intp)
     example[codes] = np.arange(count)
     others = example[codes]
-    if all(np.array_equal(matrix, matrix.take(others, axis=0)) for matrix in matrices):
-        return codes
-    return None
+    are_equal = all(np.array_equal(matrix, matrix.take(others, axis=0)) for matrix in matrices)
+    return codes if are_equal else None

@@ -14,7 +14,7 @@ from ...families.ordinal import Ordinal
 from ...fit.uncertainty import Sensitivity, WorkingRows
 from ...optimise.space import WithTerm
 from ...optimise.trust_region import Local, minimise
-from ...support import Floats, Indices
+from ...support import Floats
 from ...support.blocks import runs
 from .laplace import Laplace
 from .optimum import Curvature, Optimum, expected_changes, information_at
@@ -46,6 +46,8 @@ class Restriction:
         space = problem.space
         parts = [parameter.part for parameter in problem.family.parameters(at.rows)]
         self._is_dispersion = np.array(["mean"] * problem.fixed.shape[1] + parts) == "dispersion"
+        # The places in a step of θ and of the dispersion's parameters.
+        self.moving = np.flatnonzero(np.append(np.ones(space.theta_count), self._is_dispersion))
         shape = len(states), problem.pattern.rows
         self.derivatives = at.derivatives
         if self._is_dispersion.any():
@@ -69,11 +71,6 @@ class Restriction:
         in_own = (self.fixed.leverages[:, None] @ self.weight_slopes)[:, 0]
         in_rest = np.pad(in_own, ((0, 0), (self.problem.fixed.shape[1], 0)))
         return -self.problem.pattern.level_sums(self.fixed.level_products), in_rest
-
-    @cached_property
-    def moving(self) -> Indices:
-        """The places in a step of θ and of the dispersion's parameters."""
-        return np.flatnonzero(np.append(np.ones(self.problem.space.theta_count), self._is_dispersion))
 
     @cached_property
     def changes(self) -> Floats:

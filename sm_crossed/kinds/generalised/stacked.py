@@ -188,14 +188,13 @@ def stacked_problem(single: Regression, pattern: Pattern, recipe: Recipe, unit: 
     if isinstance(family, Hurdle) and parts == ("hurdle",) and np.isinf(family.eta_bounds).all():
         stacked = HurdleApart(family.base, family.part)
         directions = np.diag([1, bend])
-        scales = OtherPredictor.of(np.empty((1, 0)), np.repeat([0, 1 / bend], len(rows)))
+        added = {"logit": OtherPredictor.of(np.empty((1, 0)), np.repeat([0, 1 / bend], len(rows)))}
     else:
         stacked = Ridges(family, rows, places, bend)
         directions = stacked.directions
-        scales = None
+        added = {}
     tiled = rows.take(np.tile(np.arange(len(rows)), len(directions)))
-    if scales is not None:
-        tiled = replace(tiled, submodels={**tiled.submodels, "logit": scales})
+    tiled = replace(tiled, submodels={**tiled.submodels, **added})
 
     loadings = by_predictor(pattern, recipe)
     values = np.tensordot(directions, [loadings[name].data.reshape(len(rows), -1) for name in (MEAN, *parts)], 1)
