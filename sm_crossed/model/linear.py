@@ -100,7 +100,7 @@ class StockModel(CommonModel, MixedLM):
 
     def _read(self, params: Any, use_sqrt: bool, has_fe: bool) -> tuple[Floats, list[Floats]]:
         """The fixed effects, which are zero if a vector lacks them, and each random term's covariance over σ²."""
-        width = len(self._problem.fixed_transform)  # A model that stock cannot describe is refused here.
+        width = len(self._problem.basis.transform)  # A model that stock cannot describe is refused here.
         if isinstance(params, MixedLMParams):
             return params.fe_params, self._layout.split(params.cov_re, params.vcomp)
         fixed, packed = np.split(np.asarray(params, dtype=float), [width * has_fe])
@@ -111,7 +111,7 @@ class StockModel(CommonModel, MixedLM):
         problem = self._problem
         held = None
         if fixed is not None:
-            held = np.eye(self.k_fe)[None], solve_triangular(problem.fixed_transform, np.asarray(fixed, float))[None]
+            held = np.eye(self.k_fe)[None], solve_triangular(problem.basis.transform, np.asarray(fixed, float))[None]
         covariance = pattern_covariance(problem.pattern, roots_of(covariances), 1 / self._rows.mean_weight)
         return Likelihood(problem, problem.responses(self._rows.net_response[None]), self.reml, covariance, held=held)
 
@@ -141,7 +141,7 @@ class StockModel(CommonModel, MixedLM):
         if use_sqrt:
             packed = packed @ self._sqrt_jacobian(covariances)
         # The multiplier is −X′V⁻¹(y − Xβ), for the orthonormal X.
-        in_fixed = np.linalg.solve(self._problem.fixed_transform.T, -at.multiplier[0]) / at.scale[0]
+        in_fixed = np.linalg.solve(self._problem.basis.transform.T, -at.multiplier[0]) / at.scale[0]
         return in_fixed * calc_fe, packed[: self.k_re2], packed[self.k_re2 :]
 
     def _directions(self) -> Floats:
@@ -179,14 +179,14 @@ class StockModel(CommonModel, MixedLM):
         squares = np.block([[np.linalg.inv(at.fixed_covariance[0]), with_fixed.T], [with_fixed, quadratic]])
         hessian = (2 * squares - np.outer(slopes, slopes) / at.residual_sum[0]) / at.scale[0]
         hessian[self.k_fe :, self.k_fe :] -= at.trace_products(directions)[0]
-        to_data = block_diag(np.linalg.inv(self._problem.fixed_transform), np.eye(len(quadratic)))
+        to_data = block_diag(np.linalg.inv(self._problem.basis.transform), np.eye(len(quadratic)))
         singular = any(np.linalg.matrix_rank(block) < len(block) for block in covariances)
         return to_data.T @ hessian @ to_data / -2, singular
 
     def get_fe_params(self, cov_re: Any, vcomp: Any, tol: float = 1e-10) -> tuple[Floats, bool]:
         """The estimates at these relative covariances. They are right at singular ones too, so the flag is False."""
         at = self._at(None, self._layout.split(cov_re, vcomp))
-        return self._problem.fixed_transform @ at.fixed_effects[0], False
+        return self._problem.basis.transform @ at.fixed_effects[0], False
 
     def get_scale(self, fe_params: Any, cov_re: Any, vcomp: Any) -> float:
         """The estimate of σ² at these fixed effects and relative covariances."""

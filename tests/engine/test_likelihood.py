@@ -121,7 +121,7 @@ def test_deviance_and_fixed_effects_equal_the_dense_ones(seed, layout, weighted,
     for member in range(2):
         total = dense_covariance(problem, terms, weights, covariance[member])
         assert likelihood.deviance[member] == pytest.approx(dense.deviance(y[member], fixed, total, reml), rel=1e-11)
-        estimates = problem.fixed_transform @ likelihood.fixed_effects[member]
+        estimates = problem.basis.transform @ likelihood.fixed_effects[member]
         assert estimates == pytest.approx(dense.gls(y[member], fixed, total)[0], abs=1e-9)
 
 

@@ -1,6 +1,5 @@
 """A fitted linear model with independent residuals, what it shares with one whose are not, and its profiles."""
 
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -42,10 +41,8 @@ HALF = np.array([0.5])
 class NormalFit(Fitted):
     """A fit whose residuals are normal, with any covariance."""
 
-    @property
-    @abstractmethod
-    def plain(self) -> Likelihood:
-        """Beside random terms: the likelihood of rows that have been made independent, with one variance."""
+    # Beside random terms: the likelihood of rows that have been made independent, with one variance.
+    plain: Likelihood
 
     @property
     def title(self) -> str:
@@ -53,7 +50,6 @@ class NormalFit(Fitted):
         return f"{kind} fit by {'REML' if self.estimates.reml else 'maximum likelihood'}"
 
     def identifiability_notes(self) -> list[Note]:
-        """One on the variances that the data cannot identify, if there are any."""
         if not self.recipe.random_terms:
             return []
         with self.threads():
@@ -82,7 +78,7 @@ class LinearFit(NormalFit):
     ) -> None:
         self._design = design
         self.recipe = design.recipe
-        self.likelihood = likelihood
+        self.likelihood = self.plain = likelihood
         self.problem = likelihood.problem
         scale = float(likelihood.scale[0])
         roots, eigenvalues = roots_and_eigenvalues(likelihood.pattern, likelihood.covariance, scale)
@@ -103,10 +99,6 @@ class LinearFit(NormalFit):
     @property
     def design(self) -> Design:
         return self._design
-
-    @property
-    def plain(self) -> Likelihood:
-        return self.likelihood
 
     @property
     def residual_row(self) -> float:
@@ -147,8 +139,7 @@ class LinearFit(NormalFit):
 
     @cached_property
     def scaled_residuals(self) -> Floats:
-        weights = 1.0 if self.design.weights is None else self.design.weights
-        return (self.design.response - self.fitted_values) * np.sqrt(weights / self.estimates.scale)
+        return self.response_residuals * np.sqrt(self.row_precisions)
 
     @property
     def residual_variance(self) -> float:
@@ -208,7 +199,7 @@ class LinearFit(NormalFit):
         start = None
         if self.has_terms_of(design):
             start = pattern_covariance(problem.pattern, self.estimates.roots, self.likelihood.scale[0])
-        optima = optimise(design, problem, reml, start=start, prior=self.estimates.prior)
+        optima = optimise(design, problem, Options(reml=reml, prior=self.estimates.prior), start)
         return LinearFit(design, optima.likelihood, optima.found.certificate, self.estimates.prior)
 
     def refit_responses(self, responses: Floats) -> Refits:
@@ -223,7 +214,7 @@ class LinearFit(NormalFit):
         values = [
             random_values(random, problem.pattern, at.scale[:, None, None] * at.covariance),
             np.sqrt(at.scale * self.design.mean_weight),
-            at.fixed_effects @ problem.fixed_transform.T,
+            at.fixed_effects @ problem.basis.transform.T,
         ]
 
         def fit(member: int) -> LinearFit:
@@ -277,7 +268,7 @@ def check_kenward_roger(recipe: Recipe, reml: bool) -> None:
 
 
 def fit_linear(design: Design, options: Options) -> LinearFit:
-    optima = optimise(design, prepare(design, options.solver), options.reml, options.most_steps, prior=options.prior)
+    optima = optimise(design, prepare(design, options.solver), options)
     return LinearFit(design, optima.likelihood, optima.found.certificate, options.prior)
 
 

@@ -4,7 +4,6 @@ The model is held as cross-products, so that a step of the optimiser touches no 
 """
 
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import replace
 from functools import cached_property
 
@@ -65,10 +64,6 @@ class LinearProblem:
         """√W X (rows × columns)."""
         return self.basis.columns
 
-    @property
-    def fixed_transform(self) -> Floats:
-        return self.basis.transform
-
     @cached_property
     def fixed_with_effects(self) -> Floats:
         """Z′WX (effects × columns)."""
@@ -93,7 +88,7 @@ class LinearProblem:
 
     @cached_property
     def fixed_log_determinant(self) -> float:
-        return -2 * np.log(abs(self.fixed_transform.diagonal())).sum()
+        return -2 * np.log(abs(self.basis.transform.diagonal())).sum()
 
     def effect_sums(self, values: Floats) -> Floats:
         """Z′√W times a batch of weighted rows (batch × rows), as batch × effects."""
@@ -168,9 +163,8 @@ class Likelihood:
         determinants = self.factorisation.log_determinant + problem.weights_log_determinant
         if reml:
             determinants = determinants + fixed_log_determinant + problem.fixed_log_determinant
-        self.deviance = (
-            determinants + self.residual_df * np.log(2 * np.pi * self.scale) + self.residual_sum / self.scale
-        )
+        normalising = determinants + self.residual_df * np.log(2 * np.pi * self.scale)
+        self.deviance = normalising + self.residual_sum / self.scale
 
     def _move_fixed(self, change: Floats) -> None:
         self.fixed_change = self.fixed_change + change
@@ -188,8 +182,6 @@ class Likelihood:
 
     def _has_lost_digits(self) -> bool:
         share = self.residual_sum / self.responses.gram[:, -1, -1]
-        if share.min() >= SOME_CANCELLATION:
-            return False
         magnification = np.maximum(self.charts.sds.max(-1) ** 2 / 10, 1)
         return bool((share < np.minimum(CANCELLATION * magnification, SOME_CANCELLATION)).any())
 
@@ -217,12 +209,6 @@ class Likelihood:
     def modes(self) -> Floats:
         """The conditional modes of the effects, in the last column; in the others, their response to X."""
         return self.pattern.joined(self.pattern.along(self.covariance, self.scores))
-
-    def nudged_to(self, covariance: Floats) -> "Likelihood":
-        """The same factorisation for a Σ too near to this one to need its own."""
-        nudged = copy(self)
-        nudged.covariance = covariance
-        return nudged
 
     def levels(self) -> Levels:
         """What the search for other modes reads of the random terms."""
@@ -273,8 +259,7 @@ class Likelihood:
             return precisions
         found = []
         for precision, (own, related) in zip(precisions, self._level_scores, strict=True):
-            fixed = own[..., :-1]
-            weighted = (stacked(fixed) @ self.fixed_covariance).reshape(fixed.shape)
+            weighted = _recoded(own[..., :-1], self.fixed_covariance)
             found.append(precision - product(weighted, related[..., :-1].mT))
         return found
 
@@ -351,8 +336,7 @@ class Likelihood:
             root = _root(np.nan_to_num(self.fixed_covariance))
             first = self.fixed_products(directions, root)
             total += np.einsum("bsij,btij->bst", first, first)
-            fixed_scores = [part[..., :-1] for part in self._related_scores]
-            whitened = [_recoded(part, root) for part in fixed_scores]
+            whitened = [_recoded(part[..., :-1], root) for part in self._related_scores]
             for column in range(root.shape[-1]):
                 total -= 2 * self._along_directions(directions, [part[..., column, None] for part in whitened])[1]
         return total

@@ -1,6 +1,7 @@
 """Find the best optimum of the deviance: leap towards it, take Newton steps, and look for a better one."""
 
 from collections.abc import Callable
+from copy import copy
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from ...algebra.pattern import Block
 from ...covariance import spectrum
 from ...design import Design
 from ...fit.effects import fitting_progress, pattern_of, threads_for
+from ...fit.kind import Options
 from ...fit.prior import WeakPrior
 from ...optimise.search import best_minimum, level_grams
 from ...optimise.space import SpaceObjective
@@ -54,9 +56,8 @@ class Deviance(SpaceObjective):
         if key not in self._latest:
             self._latest.clear()  # A factorisation may fill much of the memory: never hold two.
             covariance = self.space.covariance(states).copy()
-            self._latest[key] = Likelihood(
-                self.problem, self.responses.take(members), self.reml, covariance, self.scale
-            )
+            responses = self.responses.take(members)
+            self._latest[key] = Likelihood(self.problem, responses, self.reml, covariance, self.scale)
         return self._latest[key]
 
     def local(self, states: Floats, members: Indices, exact: bool) -> Local:
@@ -73,30 +74,23 @@ def prepare(design: Design, solver: str = "auto") -> LinearProblem:
             return build_problem(pattern, design.basis, design.root_weights)
 
 
-def optimise(
-    design: Design,
-    problem: LinearProblem,
-    reml: bool,
-    most_steps: int = MOST_STEPS,
-    start: Floats | None = None,
-    prior: str | None = None,
-) -> Optima:
+def optimise(design: Design, problem: LinearProblem, options: Options, start: Floats | None = None) -> Optima:
     name = design.recipe.response_name
-    weak = WeakPrior.of(design.recipe, problem.space) if prior else None
+    weak = WeakPrior.of(design.recipe, problem.space) if options.prior else None
     with threads_for(problem.pattern.plan), fitting_progress(problem.pattern.expected_seconds) as advance:
         responses = problem.responses(design.net_response[None])
         left = responses.gram[0, -1, -1]
         check_variance_left(name, left, responses.fitted_part)
         is_costly = start is not None and problem.pattern.is_rough and problem.pattern.effort.is_refined
-        optima = find_optima(problem, responses, reml, start, weak, advance, most_steps, is_costly)
+        optima = find_optima(problem, responses, options.reml, start, weak, advance, options.most_steps, is_costly)
         while finer := optima.likelihood.refined():
             start = optima.likelihood.covariance
             steps = optima.found.steps
             del optima  # Frees its factorisation before the next is made.
             responses = finer.responses(design.net_response[None])
             with fitting_progress(finer.pattern.expected_seconds, "Refining") as advance:
-                left_steps = max(most_steps - steps, 0)
-                optima = find_optima(finer, responses, reml, start, weak, advance, left_steps, is_costly=True)
+                left_steps = max(options.most_steps - steps, 0)
+                optima = find_optima(finer, responses, options.reml, start, weak, advance, left_steps, is_costly=True)
             optima = Optima(optima.likelihood, optima.found.after(steps))
     least = LEAST_LEFT_BY_RANDOM if optima.found.certified[0] else LEAST_LEFT_UNCONVERGED
     if not optima.likelihood.residual_sum[0] > least * left:
@@ -148,8 +142,9 @@ def find_optima(
             found = best_minimum(objective, found, levels, problem.batch_size, on_step, most_steps)
         if prior:
             found = prior.minimum(objective, found.states, on_step, most_steps).after(found.steps)
-    snapped = space.covariance(space.snap(found.states, problem.pattern.is_rough))
-    return Optima(objective.likelihood(found.states, members).nudged_to(snapped), found)
+    at = copy(objective.likelihood(found.states, members))  # The snapped Σ is too near to need its own factorisation.
+    at.covariance = space.covariance(space.snap(found.states, problem.pattern.is_rough))
+    return Optima(at, found)
 
 
 def _approach(objective: Deviance, states: Floats, members: Indices, on_step: Callable[[], object]) -> Floats:
@@ -157,8 +152,7 @@ def _approach(objective: Deviance, states: Floats, members: Indices, on_step: Ca
     gain = 0.0
     for count in range(MOST_LEAPS):
         at = objective.likelihood(states, members)
-        is_first = count == 0
-        if not is_first and not (is_worth_another_leap(at, gain) and at.rounding.max() <= MOST_ROUNDING):
+        if count and not (is_worth_another_leap(at, gain) and at.rounding.max() <= MOST_ROUNDING):
             break
         deviance = at.deviance
         landing = leap(at)
@@ -166,7 +160,7 @@ def _approach(objective: Deviance, states: Floats, members: Indices, on_step: Ca
         on_step()
         gain = (deviance - objective.likelihood(landing, members).deviance).mean()
         # The first landing is kept even if it is worse, as the start's factorisation is gone by now.
-        if not gain > (-np.inf if is_first else 0):
+        if not gain > (0 if count else -np.inf):
             break
         states = landing
     return states

@@ -55,7 +55,6 @@ class Occasions:
 
     @cached_property
     def sizes(self) -> Indices:
-        """The number of rows of each subject."""
         return np.bincount(self.subjects)
 
     @cached_property
@@ -123,8 +122,9 @@ class Root(ABC):
         return np.zeros((len(vectors), len(directions.unbounded), vectors.shape[1]))  # If C has no parameters.
 
 
-class Correlation(ABC):
-    """A residual structure on some `occasions`. Each is a frozen record, so `replace` puts it on others."""
+@record
+class Correlation:
+    """Independent residuals on some `occasions`. Any other structure is a subclass."""
 
     occasions: Occasions
 
@@ -153,23 +153,23 @@ class Correlation(ABC):
         """Sets of rows (sets × members) such that each of the `pairs` is within a set."""
         return np.arange(len(self.occasions))[:, None]
 
-    @abstractmethod
-    def root(self, values: Values) -> Root: ...
+    def root(self, values: Values) -> Root:
+        return _IdentityRoot()
 
-    @abstractmethod
     def start(self, residuals: Floats, least: float) -> Values:
         """Estimates from residuals (rows,), whose correlations have no eigenvalue much under `least`."""
+        return Values(NO_MATRICES, np.empty(0))
 
-    @abstractmethod
     def between(self, values: Values, left: Occasions, right: Occasions) -> Floats:
         """C's entries between occasions of one subject. The arrays of `left` and `right` are broadcast."""
+        return 1.0 * (left.subjects == right.subjects)
 
-    @abstractmethod
     def informative(self, new: Occasions) -> Indices:
         """For new occasions of known subjects, the rows (new × most) that tell all there is about their residuals.
 
         Spare places have -1.
         """
+        return np.empty((len(new), 0), dtype=int)
 
     def regression(self, values: Values, rows: Indices, covariances: Floats) -> Floats:
         """That of new residuals on their `informative` rows, with which they have these `covariances`."""
@@ -177,23 +177,6 @@ class Correlation(ABC):
         among = self.between(values, self.occasions.take(rows[:, :, None]), self.occasions.take(rows[:, None]))
         among = np.where(used[:, :, None] & used[:, None], among, np.eye(rows.shape[1]))
         return np.linalg.solve(among, covariances[..., None])[..., 0]
-
-
-@record
-class Independent(Correlation):
-    occasions: Occasions
-
-    def root(self, values: Values) -> Root:
-        return _IdentityRoot()
-
-    def start(self, residuals: Floats, least: float) -> Values:
-        return Values(NO_MATRICES, np.empty(0))
-
-    def between(self, values: Values, left: Occasions, right: Occasions) -> Floats:
-        return 1.0 * (left.subjects == right.subjects)
-
-    def informative(self, new: Occasions) -> Indices:
-        return np.empty((len(new), 0), dtype=int)
 
 
 class _IdentityRoot(Root):
@@ -214,7 +197,7 @@ class _IdentityRoot(Root):
 
 
 @record
-class KnownCorrelation(Independent):
+class KnownCorrelation(Correlation):
     """That of sampling errors, which fall into independent blocks such as studies.
 
     `matrix` is over the rows, which have these `labels`. Each is its own subject, since nothing is estimated.

@@ -24,21 +24,13 @@ from ...optimise.trust_region import Certificate
 from ...support import CrossedError, Floats, Indices, Note, SingularFitWarning, costs, progress, require_memory
 from ..linear.fit import NormalFit, check_kenward_roger
 from ..linear.information import inverse_root
-from ..linear.likelihood import Likelihood
 from .correlation import Values
 from .likelihood import Directions, MixedLikelihood, ResidualLikelihood
-from .objective import (
-    Expansion,
-    ResidualDeviance,
-    check_bounded,
-    check_identified,
-    degeneracy,
-    find_optimum,
-    likelihood_at,
-)
+from .objective import Expansion, ResidualDeviance, check_bounded, check_identified, degeneracy, find_optimum
 from .parameters import ResidualFixedProfile, assumed_residuals, held_for, residual_parameters, residual_table, unit_of
 from .response import DISPERSION, ResidualModel, carried_slopes
 from .setup import Setup, set_up, starting_point
+from .visits import likelihood_at
 
 
 def fit_residual(design: Design, options: Options) -> "ResidualFit":
@@ -81,11 +73,12 @@ class ResidualFit(NormalFit):
         scale = float(np.mean(self._variances * design.roots_or_one**2))  # For weights with a mean of 1.
         roots: tuple[Floats, ...] = ()
         eigenvalues: tuple[Floats, ...] = ()
-        if problem.random:
-            width = problem.random.pattern.width
+        if isinstance(likelihood, MixedLikelihood):
+            self.plain = likelihood.plain
+            width = self.plain.pattern.width
             snapped = problem.random_space.snap(likelihood.covariance[:width, :width].reshape(1, -1))
             relative = snapped.reshape(1, width, width) * problem.unit / scale
-            roots, eigenvalues = roots_and_eigenvalues(problem.random.pattern, relative, scale)
+            roots, eigenvalues = roots_and_eigenvalues(self.plain.pattern, relative, scale)
         self.estimates = Estimates.of(
             design,
             reml=likelihood.reml,
@@ -136,11 +129,6 @@ class ResidualFit(NormalFit):
     def threads(self) -> AbstractContextManager[None]:
         return self.setup.threads()
 
-    @property
-    def plain(self) -> Likelihood:
-        assert isinstance(self.likelihood, MixedLikelihood)
-        return self.likelihood.plain
-
     # ---- Parameters
 
     @cached_property
@@ -149,10 +137,9 @@ class ResidualFit(NormalFit):
 
     def _parameters(self, errors: Floats | None = None) -> list[Parameter]:
         """The dispersion's `errors` need second derivatives, which some callers can do without."""
-        problem = self.setup.problem
-        random = []
-        if problem.random:
-            random = random_parameters(self.recipe.random_terms, problem.random.pattern, self.covariances, problem.unit)
+        terms = self.recipe.random_terms
+        unit = self.setup.problem.unit
+        random = random_parameters(terms, self.plain.pattern, self.covariances, unit) if terms else []
         residual = residual_parameters(self._model, errors)
         return [*random, *residual, *mean_parameters(self.recipe.names, self.estimates)]
 
@@ -342,9 +329,7 @@ class ResidualFit(NormalFit):
                     labels = design.index[rows]
                     return pd.DataFrame(np.diag(self._variances[rows]), labels, labels)
             raise CrossedError(f"{level!r} is not a level of any of the model's grouping factors.")
-        variances = pd.Series(
-            self._model.variances(self.setup.correlation.occasions, replace(conditions_of(design), weights=1.0))
-        )
+        variances = self._model.variances(self.setup.correlation.occasions, replace(conditions_of(design), weights=1.0))
         values = {name: design.values[name] for name in self.recipe.submodels[DISPERSION].fixed.coding.variables}
         found = {name: value for name, value in values.items() if isinstance(value, Labels)}
         if design.submodels[DISPERSION].offset is not None or len(found) < len(values):
@@ -356,7 +341,7 @@ class ResidualFit(NormalFit):
             pd.Series(pd.Categorical.from_codes(v.codes, v.levels), name=variable_name(name))
             for name, v in found.items()
         ]
-        cells = variances.groupby(factors or np.full(len(design), "Residual"), observed=True).first()
+        cells = pd.Series(variances).groupby(factors or np.full(len(design), "Residual"), observed=True).first()
         return pd.DataFrame(np.diag(cells), cells.index, cells.index)
 
     # ---- Other fits
@@ -408,7 +393,6 @@ class ResidualFit(NormalFit):
 
 
 def restore_residual(design: Design, state: Mapping[str, Any]) -> ResidualFit:
-    """The fit at an optimum that is already known."""
     setup = set_up(design).with_unit(state["scale"] / design.mean_weight)
     setup = replace(setup, problem=replace(setup.problem, least_log_sd=state["least_log_sd"]))
     values = Values(state["matrices"], state["serial"])

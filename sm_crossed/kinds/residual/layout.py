@@ -12,7 +12,7 @@ from ...design import Design
 from ...design.tables.values import level_text
 from ...design.terms.times import Residual
 from ...support import DataError, Indices, Mask, limits, record
-from .correlation import Correlation, Independent, KnownCorrelation, Occasions
+from .correlation import Correlation, KnownCorrelation, Occasions
 from .problem import NUGGET
 from .series import ClusterCorrelation, SeriesCorrelation
 from .visits import VisitMatrices
@@ -69,11 +69,6 @@ class ResidualLayout:
         """Whether visits only tell a subject's rows apart."""
         return isinstance(self.serial, Exchangeable)
 
-    @property
-    def serial_sds(self) -> int:
-        """How many SDs each group's series has."""
-        return self.size if self.serial else 0
-
     def occasions_of(self, design: Design) -> Occasions:
         """For the fit's own design, or one that was made from some of its rows."""
         rows = design.residual
@@ -99,7 +94,7 @@ class ResidualLayout:
         if self.serial:
             kind = ClusterCorrelation if self.is_exchangeable else SeriesCorrelation
             return kind(occasions, self.serial, self.groups)
-        return Independent(occasions)
+        return Correlation(occasions)
 
     def variance_codes(self, occasions: Occasions) -> Indices:
         """Which of the structure's variances each row has."""

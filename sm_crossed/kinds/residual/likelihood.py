@@ -14,11 +14,10 @@ from ...optimise.search import Levels
 from ...support import Floats, costs, record
 from ...support.basis import Basis
 from ...support.blocks import chunks, invert
-from ..linear.likelihood import Likelihood, LinearProblem, Responses
+from ..linear.likelihood import EPSILON, Likelihood, LinearProblem, Responses
 from .correlation import Root, Values
 from .problem import ResidualProblem
 
-EPSILON = np.finfo(float).eps
 # Where V is regular, the deviance's slope in the log of the nugget is about the nugget itself.
 LEAST_NUGGET_SLOPE = 0.25
 
@@ -62,9 +61,8 @@ class ResidualLikelihood(ABC):
         self.standardised = rows.columns * self.inverse_sds
         self.whitened = self.root.solve(self.standardised)
         self.gram = self.whitened.T @ self.whitened
-        self.log_determinant = (
-            self.root.log_determinant + 2 * rows.occasions.counts @ log_sds + problem.weights_log_determinant
-        )
+        of_rows = self.root.log_determinant + 2 * rows.occasions.counts @ log_sds
+        self.log_determinant = of_rows + problem.weights_log_determinant
 
     @property
     def fixed_effects(self) -> Floats:
@@ -325,9 +323,6 @@ class MixedLikelihood(ResidualLikelihood):
             products = with_relatives[0, ..., -1].T @ projected.reshape(len(projected), -1)
             blocks = directions.covariance[:count, slots.columns, slots.columns]
             between += blocks.reshape(count, -1) @ products.reshape(-1, len(squares))
-        information = np.empty((len(directions.rest),) * 2)
-        information[:count, :count] = self._random_information
-        information[:count, count:] = between / self.problem.unit
-        information[count:, :count] = information[:count, count:].T
-        information[count:, count:] = (squares - with_fixed.T @ fitted) / self.problem.unit
-        return information
+        between /= self.problem.unit
+        among = (squares - with_fixed.T @ fitted) / self.problem.unit
+        return np.block([[self._random_information, between], [between.T, among]])

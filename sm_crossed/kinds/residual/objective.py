@@ -13,10 +13,10 @@ from ...optimise.trust_region import Certificate, Local, Minimum, minimise
 from ...support import DataError, Floats, Indices
 from ..linear.information import NO_INFORMATION
 from ..linear.optimum import Deviance
-from .likelihood import Directions, MarginalLikelihood, MixedLikelihood, ResidualLikelihood
+from .likelihood import Directions, MixedLikelihood, ResidualLikelihood
 from .problem import ResidualProblem
 from .setup import Setup
-from .visits import TabledLikelihood, can_be_tabled
+from .visits import likelihood_at
 
 # A long step in the log of an SD, and in a serial correlation's parameter.
 LONG_STEP = 0.7
@@ -34,13 +34,6 @@ LEAST_SHARE = 2e-6
 TINY_VARIANCE = 1e-4
 # In a long step of a log SD. One degree of freedom gives about 2.
 LITTLE_INFORMATION = 0.01
-
-
-def likelihood_at(problem: ResidualProblem, reml: bool, state: Floats) -> ResidualLikelihood:
-    if problem.random:
-        return MixedLikelihood(problem, reml, state)
-    kind = TabledLikelihood if can_be_tabled(problem) else MarginalLikelihood
-    return kind(problem, reml, state)
 
 
 class Expansion:
@@ -66,13 +59,11 @@ class Expansion:
 
     def local(self, exact: bool) -> Local:
         at = self.at
-        gradient = at.gradient
+        covariance, rest = at.gradient
         hessian = self._exact_hessian if exact else self.average_information - at.shortfall(self.directions)
         value = np.array([at.deviance])
         rounding = np.array([at.rounding])
-        return self.charts.local(
-            value, gradient.covariance[None], gradient.rest[None], hessian[None], LONG_STEP, rounding
-        )
+        return self.charts.local(value, covariance[None], rest[None], hessian[None], LONG_STEP, rounding)
 
     @cached_property
     def _exact_hessian(self) -> Floats:
@@ -218,10 +209,8 @@ def degeneracy(recipe: Recipe, at: ResidualLikelihood) -> str | None:
         return None
     own = slice(at.problem.random_space.theta_count, None)
     # The optimiser stops short of a zero, once the data have nothing more to say about its logarithm.
-    if (
-        _has_tiny_variance(at)
-        and np.linalg.eigvalsh(Expansion(at).scaled_information[own, own])[0] < LITTLE_INFORMATION
-    ):
+    is_suspect = _has_tiny_variance(at)
+    if is_suspect and np.linalg.eigvalsh(Expansion(at).scaled_information[own, own])[0] < LITTLE_INFORMATION:
         return "The residual variance of some rows is estimated as zero."
     return f"The covariance of {recipe.residual} is estimated as singular." if _is_singular(at) else None
 

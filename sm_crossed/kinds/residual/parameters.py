@@ -40,9 +40,8 @@ def residual_parameters(model: ResidualModel, errors: Floats | None = None) -> l
         label = model.recipe.submodels[DISPERSION].fixed.names[column]
         estimate = float(model.coefficients[position])
         error = np.nan if errors is None else float(errors[position])
-        rows.append(
-            Parameter(f"{DISPERSION}: {label}", "dispersion", "coefficient", estimate, error, (position,), label=label)
-        )
+        name = f"{DISPERSION}: {label}"
+        rows.append(Parameter(name, "dispersion", "coefficient", estimate, error, (position,), label=label))
     return [replace(row, name="sigma") if row.name == "sd|residual" else row for row in rows]
 
 
@@ -104,9 +103,8 @@ def assumed_residuals(design: Design, values: Mapping[str, float]) -> ResidualMo
     structure = layout.structure
     matrices = np.tile(structure.identity, (layout.groups, 1, 1)) if structure else NO_MATRICES
     blank = Values(matrices, np.ones(correlation.unbounded))
-    model = ResidualModel(
-        design.recipe, layout, blank, np.zeros(layout.groups * layout.serial_sds), kept, np.zeros(len(kept))
-    )
+    log_sds = np.zeros(layout.groups * layout.size if layout.serial else 0)
+    model = ResidualModel(design.recipe, layout, blank, log_sds, kept, np.zeros(len(kept)))
     rows = residual_parameters(model)
     values = _completed(rows, values)
     _check_values(rows, values)

@@ -61,8 +61,7 @@ class ResidualData:
         kept = np.flatnonzero(~is_merged[patterns][occasions.subjects])
         parts = [(kept, self.columns[kept], occasions.subjects[kept], np.ones(len(kept)))]
         by_pattern = np.split(np.argsort(patterns, kind="stable"), np.cumsum(counts)) if is_merged.any() else []
-        for pattern in np.flatnonzero(is_merged):
-            parts.append(self._stand_ins(by_pattern[pattern]))
+        parts += [self._stand_ins(by_pattern[pattern]) for pattern in np.flatnonzero(is_merged)]
         sources, columns, subjects, shares = map(np.concatenate, zip(*parts, strict=True))
         subjects = np.unique(subjects, return_inverse=True)[1]
         merged = replace(occasions.take(sources), subjects=subjects, counts=shares)
@@ -80,12 +79,8 @@ class ResidualData:
         rows = occasions.order[occasions.starts[subjects, None] + np.arange(size)]  # subjects × visits
         root = _gram_root(self.columns.take(rows, axis=0).reshape(len(subjects), -1))[: len(subjects)]
         count = len(root)
-        return (
-            rows[:count].ravel(),
-            root.reshape(count * size, -1),
-            subjects[:count].repeat(size),
-            np.full(count * size, len(subjects) / count),
-        )
+        shares = np.full(count * size, len(subjects) / count)
+        return rows[:count].ravel(), root.reshape(count * size, -1), subjects[:count].repeat(size), shares
 
 
 def _gram_root(matrix: Floats) -> Floats:

@@ -24,7 +24,6 @@ CLEAR_OF_BOUND = 0.9
 class SeriesCorrelation(Correlation):
     """Each of a number of `groups` has its own parameter of the one `serial` correlation."""
 
-    occasions: Occasions
     serial: Serial
     groups: int
 

@@ -10,6 +10,7 @@ from ...algebra.reweighting import combined, reweighting_of
 from ...design import Design, examples
 from ...fit.effects import pattern_of, threads_for
 from ...fit.estimates import pattern_covariance
+from ...fit.kind import Options
 from ...support import DataError, Floats, Indices, limited_threads, record, require_memory
 from ...support.basis import orthonormalise
 from ..linear.likelihood import LinearProblem
@@ -102,8 +103,7 @@ class Setup:
         return self.problem.unit * self.design.mean_weight
 
     def threads(self) -> AbstractContextManager[None]:
-        random = self.problem.random
-        return threads_for(random.pattern.plan) if random else limited_threads(large=False)
+        return threads_for(self.problem.random.pattern.plan) if self.problem.random else limited_threads()
 
     def model(self, state: Floats) -> ResidualModel:
         problem = self.problem
@@ -198,7 +198,7 @@ def starting_point(setup: Setup, reml: bool) -> tuple[Setup, Floats]:
         left, right = setup.correlation.pairs or (np.arange(len(design)),) * 2
         cross = random.reweighting.cross_products(((left == right) * random.root_weights[left] ** 2)[None])
         independent = LinearProblem(random.pattern, cross, design.basis, design.root_weights)
-        plain = optimise(design, independent, reml).likelihood
+        plain = optimise(design, independent, Options(reml=reml)).likelihood
         effects = random.pattern.random @ plain.modes[0, :, -1]
         residuals = residuals - columns[:, :-1] @ plain.fixed_change[0] - random.root_weights * effects
         covariance = setup.problem.random_space.clear_of_boundary(plain.covariance, CLEARANCE)[0]

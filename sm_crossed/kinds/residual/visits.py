@@ -12,7 +12,7 @@ import numpy as np
 from ...covariance import Structure
 from ...support import Floats, Indices, Mask, costs, record
 from .correlation import Correlation, Occasions, Root, Values
-from .likelihood import Directions, MarginalLikelihood
+from .likelihood import Directions, MarginalLikelihood, MixedLikelihood, ResidualLikelihood
 from .problem import ResidualProblem
 
 
@@ -20,7 +20,6 @@ from .problem import ResidualProblem
 class VisitMatrices(Correlation):
     """Each of a number of `groups` has its own matrix of the one `structure`."""
 
-    occasions: Occasions
     structure: Structure
     groups: int
 
@@ -59,17 +58,7 @@ class VisitMatrices(Correlation):
 
     @cached_property
     def patterns(self) -> "_Patterns":
-        occasions = self.occasions
-        first, of_subject = occasions.patterns(occasions.groups * self.structure.size + occasions.visits)
-        order = np.argsort(of_subject, kind="stable")
-        return _Patterns(
-            of_subject=of_subject,
-            groups=occasions.groups[occasions.first_rows[first]],
-            seen_together=_together(self.seen[first]),
-            counts=np.bincount(of_subject, occasions.counts[occasions.first_rows]),
-            order=order,
-            starts=np.searchsorted(of_subject[order], np.arange(len(first))),
-        )
+        return _Patterns(self)
 
     @cached_property
     def seen_together(self) -> Mask:
@@ -117,16 +106,17 @@ class VisitMatrices(Correlation):
         return self.rows_on_grid[new.subjects]
 
 
-@record
 class _Patterns:
     """Sets of subjects with the same group and visits. In `order`, each pattern's subjects begin at its `starts`."""
 
-    of_subject: Indices
-    groups: Indices
-    seen_together: Mask  # patterns × visits × visits
-    counts: Floats
-    order: Indices
-    starts: Indices
+    def __init__(self, layout: VisitMatrices) -> None:
+        occasions = layout.occasions
+        first, self.of_subject = occasions.patterns(occasions.groups * layout.structure.size + occasions.visits)
+        self.groups = occasions.groups[occasions.first_rows[first]]
+        self.seen_together = _together(layout.seen[first])  # patterns × visits × visits
+        self.counts = np.bincount(self.of_subject, occasions.counts[occasions.first_rows])
+        self.order = np.argsort(self.of_subject, kind="stable")
+        self.starts = np.searchsorted(self.of_subject[self.order], np.arange(len(first)))
 
     def sums(self, values: Floats) -> Floats:
         """From an array for each subject to one for each pattern."""
@@ -154,14 +144,13 @@ class VisitRoot(Root):
     def by_subject(self, matrices: Floats) -> Floats:
         return matrices if len(matrices) == 1 else matrices.take(self.layout.patterns.of_subject, axis=0)
 
-    def _apply(self, matrices: Floats, vectors: Floats, transposed: bool) -> Floats:
-        return self.layout.off_grid((matrices.mT if transposed else matrices) @ self.layout.on_grid(vectors))
-
     def solve(self, vectors: Floats, transposed: bool = False) -> Floats:
-        return self._apply(self._whiteners, vectors, transposed)
+        whiteners = self._whiteners.mT if transposed else self._whiteners
+        return self.layout.off_grid(whiteners @ self.layout.on_grid(vectors))
 
     def times(self, vectors: Floats, transposed: bool = False) -> Floats:
-        return self._apply(self.by_subject(self._roots), vectors, transposed)
+        roots = self.by_subject(self._roots)
+        return self.layout.off_grid((roots.mT if transposed else roots) @ self.layout.on_grid(vectors))
 
     def precision(self) -> Floats:
         return self.precisions[self.layout.patterns.of_subject][self.layout.seen_together]
@@ -192,11 +181,15 @@ class VisitRoot(Root):
         return whitened.reshape(len(vectors), count, vectors.shape[1])
 
 
-def can_be_tabled(problem: ResidualProblem) -> bool:
-    if problem.random or problem.rows.dispersion.size or not problem.correlation.structures:
-        return False
-    size = problem.correlation.structures[0].size
-    return size <= costs.MOST_TABLED_VISITS and size * problem.rows.columns.shape[1] <= costs.MOST_TABLED_NUMBERS
+def likelihood_at(problem: ResidualProblem, reml: bool, state: Floats) -> ResidualLikelihood:
+    """In the tabled form wherever that applies, and repays its tables."""
+    if problem.random:
+        return MixedLikelihood(problem, reml, state)
+    if problem.correlation.structures and not problem.rows.dispersion.size:
+        size = problem.correlation.structures[0].size
+        if size <= costs.MOST_TABLED_VISITS and size * problem.rows.columns.shape[1] <= costs.MOST_TABLED_NUMBERS:
+            return TabledLikelihood(problem, reml, state)
+    return MarginalLikelihood(problem, reml, state)
 
 
 class TabledLikelihood(MarginalLikelihood):
