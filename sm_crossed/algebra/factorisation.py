@@ -38,17 +38,15 @@ def cross_products(pattern: Pattern, weights: Floats | None = None) -> CrossProd
     """Under one weight for each row, which may be negative."""
     if pattern.summation:
         return _for_iterating(pattern.summation.products(weights))
-    random = pattern.random
     stages = pattern.plan.stages
-    values = random.data.reshape(pattern.rows, -1)  # rows × entries
-    if weights is not None:
-        values = values * weights[:, None]
-    if len(stages) == 1 and stages[0].size == stages[0].slots[0].width == values.shape[1]:
+    values = pattern.random.data.reshape(pattern.rows, -1)  # rows × entries
+    weighted = values if weights is None else values * weights[:, None]
+    size = stages[0].size
+    if len(stages) == 1 and size == stages[0].slots[0].width == values.shape[1]:
         # All of a row's values belong to one block.
-        size = stages[0].size
-        return CrossProducts([(pattern.transposed @ values).reshape(1, -1, size, size)])
-    unweighted = random.data.reshape(values.shape)
-    return from_gram(pattern.plan, _gram(unweighted, values, random.indices.reshape(values.shape), pattern.effects))
+        return CrossProducts([(pattern.transposed @ weighted).reshape(1, -1, size, size)])
+    effects = pattern.random.indices.reshape(values.shape)
+    return from_gram(pattern.plan, _gram(values, weighted, effects, pattern.effects))
 
 
 def _gram(left: Floats, right: Floats, effects: Indices, count: int) -> sparse.csc_array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import product
+from itertools import pairwise, product
 from typing import cast
 
 import numpy as np
@@ -285,12 +285,9 @@ class Pattern:
 
     def by_stage(self, vectors: Floats) -> list[Floats]:
         """Views of (batch × effects × columns), as each stage's stack of blocks."""
-        starts = self.plan.starts
         batch, _, columns = vectors.shape
-        return [
-            vectors[:, starts[index] : starts[index + 1]].reshape(batch, stage.nodes, stage.size, columns)
-            for index, stage in enumerate(self.plan.stages)
-        ]
+        spans = zip(self.plan.stages, pairwise(self.plan.starts), strict=True)
+        return [vectors[:, start:stop].reshape(batch, one.nodes, one.size, columns) for one, (start, stop) in spans]
 
     def joined(self, parts: Sequence[Floats]) -> Floats:
         """Vectors by stage as one array (batch × effects × columns)."""

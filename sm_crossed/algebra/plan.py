@@ -47,8 +47,7 @@ class Slots:
 
     def split(self, blocks: Floats) -> Floats:
         """A view of the factor's rows, with one axis for its levels and one for a level's effects."""
-        shape = blocks.shape
-        return blocks[..., self.rows, :].reshape((*shape[:-2], self.count, self.width, shape[-1]))
+        return blocks[..., self.rows, :].reshape((*blocks.shape[:-2], self.count, self.width, blocks.shape[-1]))
 
     def split_columns(self, blocks: Floats) -> Floats:
         """The same for its columns."""
@@ -208,7 +207,6 @@ class PerLevel:
             self._whole = small[..., None, stage.own_columns, stage.own_columns]
 
     def times(self, blocks: Floats, overwrite: bool = False) -> Floats:
-        """This matrix times `blocks`."""
         if self._whole is not None:
             return product(self._whole, blocks)
         result = self._room_for(blocks, overwrite)

@@ -219,16 +219,13 @@ class Reweighting:
         There is an array (batch × levels × width × width × columns) for each of `Plan.slots`.
         """
         batch, _, columns = weights.shape
-        blocks = []
-        for matrix, (_, slots) in zip(self._to_levels, self.pattern.plan.slots, strict=True):
-            blocks.append(times_batch(matrix, weights).reshape(batch, -1, slots.width, slots.width, columns))
-        return blocks
+        pairs = zip(self._to_levels, (slots.width for _, slots in self.pattern.plan.slots), strict=True)
+        return [times_batch(matrix, weights).reshape(batch, -1, width, width, columns) for matrix, width in pairs]
 
     @cached_property
     def _to_levels(self) -> list[sparse.sparray]:
         pattern = self.pattern
-        plan = pattern.plan
-        if self.has_separate_levels and not plan.iterative:
+        if self.has_separate_levels and not pattern.plan.iterative:
             return [self._from_rows]
         values = pattern.random.data.reshape(pattern.rows, -1)
         effects = pattern.random.indices.reshape(values.shape)

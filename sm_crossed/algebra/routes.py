@@ -123,8 +123,11 @@ def _is_hopeless(factors: Sequence[Factor], most_seconds: float) -> bool:
     most_effects = (most_seconds / costs.STEPS / costs.FLOP) ** (1 / 3)
     first, *others = _by_size(factors)
     rows = costs.SAMPLED_ROWS * sum(factor.levels for factor in factors)
-    large = [factor for factor in others if factor.effects > most_effects]
-    return any(largest_cluster(first, factor, rows) > most_effects for factor in large)
+    for other in (factor for factor in others if factor.effects > most_effects):
+        _, labels = _components(first.codes[:rows, 0], first.levels, other.codes[:rows], other.levels)
+        if np.bincount(labels[first.levels :]).max() * other.width > most_effects:
+            return True
+    return False
 
 
 def _staged_seconds(plan: Plan, factors: Sequence[Factor]) -> float:
@@ -264,12 +267,6 @@ def plan_elimination(factors: Sequence[Factor]) -> Plan:
         whole = _Partition(np.zeros(rows, dtype=np.int8), 1, of_level)
         chosen += _dissect(chosen[0].of_row if chosen else np.arange(rows), whole, 0, factors)
     return _lay_out(chosen, factors)
-
-
-def largest_cluster(first: Factor, other: Factor, rows: int) -> int:
-    """The most effects of `other` that the first `rows` connect through the levels of `first`."""
-    _, labels = _components(first.codes[:rows, 0], first.levels, other.codes[:rows], other.levels)
-    return int(np.bincount(labels[first.levels :]).max()) * other.width
 
 
 def _dissect(of_row: Indices, whole: _Partition, border: float, factors: Sequence[Factor]) -> list[_Partition]:

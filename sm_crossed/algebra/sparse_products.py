@@ -1,7 +1,7 @@
 """Z′WZ as sparse matrices, for a plan that gives each factor a stage."""
 
 from functools import cached_property
-from itertools import combinations_with_replacement, pairwise
+from itertools import combinations_with_replacement, pairwise, product
 
 import numpy as np
 from scipy import sparse
@@ -94,7 +94,6 @@ class Summation:
             self._runs.append([slice(start, stop) for start, stop in pairwise(edges)])
 
     def products(self, weights: Floats | None) -> SparseProducts:
-        """Under one weight for each row."""
         plan = self._plan
         later = range(plan.eliminated, len(plan.stages))
         upper = {pair: self._between(*pair, weights) for pair in combinations_with_replacement(later, 2)}
@@ -122,17 +121,16 @@ class Summation:
         """The part of Z′WZ between two stages."""
         shape = (self._plan.stages[row].nodes, self._plan.stages[column].nodes)
         parts = []
-        for left in self._runs[row]:
-            for right in self._runs[column]:
-                if left == right:
-                    parts.append(block_diagonal([self._own_blocks(row, left, weights)]))
-                    continue
-                key = (left.start, right.start)
-                if key not in self._meetings:
-                    pairs = self._levels(row, left).astype(np.int64) * shape[1] + self._levels(column, right)
-                    self._meetings[key] = Meetings(pairs, shape)
-                    del pairs
-                parts.append(self._meetings[key].sums(self._values(left, weights), self._values(right)))
+        for left, right in product(self._runs[row], self._runs[column]):
+            if left == right:
+                parts.append(block_diagonal([self._own_blocks(row, left, weights)]))
+                continue
+            key = (left.start, right.start)
+            if key not in self._meetings:
+                pairs = self._levels(row, left).astype(np.int64) * shape[1] + self._levels(column, right)
+                self._meetings[key] = Meetings(pairs, shape)
+                del pairs
+            parts.append(self._meetings[key].sums(self._values(left, weights), self._values(right)))
         return sum(parts[1:], parts[0])
 
 

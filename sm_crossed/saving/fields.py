@@ -23,23 +23,12 @@ from scipy.linalg import block_diag
 
 from ..covariance import Structure, structure_named
 from ..covariance.residual import Autoregression, Exchangeable, OrnsteinUhlenbeck, PositiveAutoregression
-from ..design import (
-    Component,
-    Expression,
-    FittedRows,
-    Grouping,
-    Labels,
-    Recipe,
-    Relatedness,
-    Scope,
-    Source,
-    Table,
-    Variable,
-)
+from ..design import Component, FittedRows, Grouping, Labels, Recipe, Relatedness, Source, Table, Variable
 from ..design.assembly import Design, assemble
 from ..design.build import THREADED_ROWS
 from ..design.coding.columns import Coding, Subterm
 from ..design.coding.contrasts import factor_columns
+from ..design.expressions.reading import Expression, Scope
 from ..design.terms.predictors import MEAN, FixedTerm, GroupedTerm, Observations, Predictor
 from ..design.terms.smooth_bases import Spline, ThinPlate
 from ..design.terms.smooths import SmoothColumns, SmoothTerm
@@ -64,7 +53,7 @@ from ..support import CrossedError, Floats, FormulaError, Note, collected_notes,
 from .names import PATSY_CONTRASTS, Reference, Witness, find, reference_to, with_references
 
 Parts = dict[str, Any]
-_MISSING = {"NaT": pd.NaT, "NA": pd.NA}
+_MISSING = (type(pd.NaT), type(pd.NA))
 _MASKED = (pd.arrays.IntegerArray, pd.arrays.BooleanArray, pd.arrays.FloatingArray)
 
 
@@ -108,6 +97,10 @@ def _object_parts(array: np.ndarray) -> Parts:
 
 def _object_array(items: list[Any], codes: np.ndarray | None, shape: tuple[int, ...]) -> np.ndarray:
     return (objects(items) if codes is None else objects(items)[codes]).reshape(shape)
+
+
+def _missing_parts(value: Any) -> Parts:
+    return {"name": "NA" if value is pd.NA else "NaT"}
 
 
 def _zone_parts(zone: tzinfo) -> Parts:
@@ -190,21 +183,15 @@ def _sparse_parts(matrix: Any) -> Parts:
     return {"values": rows.data, "columns": rows.indices, "starts": rows.indptr, "shape": rows.shape}
 
 
+def _sparse(values: Floats, columns: np.ndarray, starts: np.ndarray, shape: tuple[int, int]) -> sparse.csr_array:
+    return sparse.csr_array((values, columns, starts), shape)
+
+
 # The first that a value is an instance of is its kind.
 TABLE_KINDS = [
     SavedKind("objects", np.ndarray, _object_parts, _object_array),
-    SavedKind(
-        "sparse",
-        (sparse.sparray, sparse.spmatrix),
-        _sparse_parts,
-        lambda values, columns, starts, shape: sparse.csr_array((values, columns, starts), shape),
-    ),
-    SavedKind(
-        "missing",
-        (type(pd.NaT), type(pd.NA)),
-        lambda value: {"name": "NA" if value is pd.NA else "NaT"},
-        lambda name: _MISSING[name],
-    ),
+    SavedKind("sparse", (sparse.sparray, sparse.spmatrix), _sparse_parts, _sparse),
+    SavedKind("missing", _MISSING, _missing_parts, lambda name: getattr(pd, name)),
     SavedKind("zone", tzinfo, _zone_parts, lambda name, offset: ZoneInfo(name) if name else timezone(offset)),
     SavedKind("Timestamp", pd.Timestamp, _times_parts, lambda values, zone: _zoned(pd.Timestamp(values), zone)),
     SavedKind("Timedelta", pd.Timedelta, lambda span: {"value": span.to_numpy()}, pd.Timedelta),

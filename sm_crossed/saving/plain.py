@@ -25,7 +25,6 @@ from .fields import NAME_KINDS, PACKAGE_KINDS, TABLE_KINDS
 KIND = "(kind)"
 KINDS = {kind.name: kind for kind in [*PACKAGE_KINDS, *TABLE_KINDS, *NAME_KINDS]}
 _AS_THEY_ARE = {type(None), bool, int, float, complex, str, bytes, range, date, time, timedelta}
-_CONTAINERS = (list, tuple, set, frozenset)
 # Shorter arrays are not worth shrinking.
 LONG = 100
 _BUILT_IN: dict[str, Callable[..., Any]] = {
@@ -54,7 +53,7 @@ class Writer:
             return value  # As a plain array or dict, one of the caller's constants would mean something else.
         if isinstance(value, np.ndarray) and value.dtype != object:
             return self._array(np.asarray(value))
-        if type(value) in _CONTAINERS:
+        if type(value) in (list, tuple, set, frozenset):
             items = [self(item) for item in value]
             return type(value)(items) if isinstance(value, list | tuple) else {KIND: "set", "items": items}
         if isinstance(value, dict):

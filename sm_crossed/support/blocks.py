@@ -1,7 +1,6 @@
 """Algebra on stacks of matrices, shaped (..., nodes, rows, columns)."""
 
 from collections.abc import Iterator
-from functools import cache
 from math import prod
 
 import numpy as np
@@ -78,8 +77,8 @@ def mirror(blocks: Floats) -> Floats:
 
 def stacked(blocks: Floats) -> Floats:
     """The blocks one above another, as one tall matrix."""
-    shape = blocks.shape
-    return blocks.reshape(shape[:-3] + (shape[-3] * shape[-2], shape[-1]))  # noqa: RUF005 (called very often)
+    *batch, nodes, rows, columns = blocks.shape
+    return blocks.reshape(*batch, nodes * rows, columns)
 
 
 def summed_product(left: Floats, right: Floats) -> Floats:
@@ -95,15 +94,10 @@ def level_sum(blocks: Floats) -> Floats:
     return (np.ones(shape[-3]) @ blocks.reshape(*shape[:-2], -1)).reshape(shape[:-3] + shape[-2:])
 
 
-@cache
-def _small_identity(size: int) -> Floats:
-    return np.eye(size)
-
-
 def add_identity(blocks: Floats) -> Floats:
     """In place."""
     if blocks.shape[-1] < costs.LARGE_BLOCK:
-        blocks += _small_identity(blocks.shape[-1])
+        blocks += np.eye(blocks.shape[-1])
     else:
         diagonal(blocks)[...] += 1
     return blocks
@@ -140,7 +134,7 @@ def invert(blocks: Floats) -> tuple[Floats, Floats]:
         determinants = blocks[..., :1, :1] * blocks[..., 1:, 1:] - blocks[..., :1, 1:] ** 2
         return blocks[..., ::-1, ::-1] * _COFACTOR_SIGNS / determinants, np.log(determinants).sum((-3, -2, -1))
     if size < costs.LARGE_BLOCK and blocks.size == size**2:
-        factor, inverse, failed = lapack.dposv(blocks.reshape(size, size), _small_identity(size))
+        factor, inverse, failed = lapack.dposv(blocks.reshape(size, size), np.eye(size))
         log_determinant = np.nan if failed else 2 * np.log(factor.diagonal()).sum()
         return inverse.reshape(blocks.shape), np.full(blocks.shape[:-3], log_determinant)
     if 2 * size > costs.LARGE_BLOCK:
@@ -207,9 +201,8 @@ def with_equal_rows(values: Floats, columns: Indices, width: int) -> sparse.csr_
     """The sparse matrix whose rows have these `values` in these `columns` (both rows × entries)."""
     index_type = sparse.get_index_dtype(maxval=max(values.size, width))
     pointers = np.arange(0, values.size + 1, values.shape[1], dtype=index_type)
-    return sparse.csr_array(
-        (values.ravel(), columns.astype(index_type, copy=False).ravel(), pointers), (len(values), width)
-    )
+    indices = columns.astype(index_type, copy=False).ravel()
+    return sparse.csr_array((values.ravel(), indices, pointers), (len(values), width))
 
 
 def block_diagonal(stacks: list[Floats]) -> sparse.csr_array:
@@ -237,8 +230,6 @@ def block_rows(blocks: Floats, places: Indices, width: int) -> sparse.csr_array:
 def times_batch(matrix: sparse.sparray, vectors: Floats) -> Floats:
     """A sparse matrix times each member of a batch (… × rows × columns)."""
     *batch, rows, columns = vectors.shape
-    if batch == [1]:
-        return (matrix @ vectors[0])[None]
     side_by_side = np.moveaxis(vectors, -2, 0).reshape(rows, prod(batch) * columns)
     found = (matrix @ side_by_side).reshape(matrix.shape[0], *batch, columns)
     return np.ascontiguousarray(np.moveaxis(found, 0, -2))

@@ -9,6 +9,7 @@ from html import escape
 import pandas as pd
 
 MOST_ROWS = 60
+SECONDS_BEFORE_SHOWING = 2.0
 NUMBER = "{:.6g}".format
 
 
@@ -75,9 +76,6 @@ def primed(labels: Iterable[str]) -> list[str]:
     return list(found)
 
 
-SECONDS_BEFORE_SHOWING = 2.0
-
-
 @contextmanager
 def progress(
     label: str, unit: str, total: int | None = None, wanted: bool = True, at_once: bool = False
@@ -90,12 +88,6 @@ def progress(
 
     # A notebook's stream is not a terminal, but redraws a line as one does.
     hidden = False if "ipykernel" in sys.modules else None
-    with tqdm(
-        desc=label,
-        total=total,
-        unit=f" {unit}",
-        delay=0 if at_once else SECONDS_BEFORE_SHOWING,
-        leave=False,
-        disable=hidden,
-    ) as bar:
+    delay = 0 if at_once else SECONDS_BEFORE_SHOWING
+    with tqdm(desc=label, total=total, unit=f" {unit}", delay=delay, leave=False, disable=hidden) as bar:
         yield bar.update

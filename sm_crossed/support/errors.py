@@ -55,6 +55,7 @@ class Note(NamedTuple):
 
 
 _notes: ContextVar[list[Note] | None] = ContextVar("notes", default=None)
+_PASSED_OVER = ("sm_crossed", "statsmodels", "functools")
 
 
 @contextmanager
@@ -82,9 +83,6 @@ def warn(message: str, category: type[Warning]) -> None:
         return
     depth, _ = next(outside_frames(), (1, None))
     warnings.warn(message, category, stacklevel=depth)
-
-
-_PASSED_OVER = ("sm_crossed", "statsmodels", "functools")
 
 
 def outside_frames() -> Iterator[tuple[int, FrameType]]:

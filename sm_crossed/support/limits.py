@@ -28,6 +28,7 @@ _CONTROL_GROUPS = {
     "": ("", "memory.max", "memory.current", ""),
     "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
+_lock = threading.Lock()
 
 
 def require_at_most(count: float, limit: int, subject: str, unit: str, advice: str = "") -> None:
@@ -83,9 +84,6 @@ def _read(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
-
-
-_lock = threading.Lock()
 
 
 def is_numpys_own(library: str) -> bool:

@@ -8,8 +8,6 @@ from numpy.typing import NDArray
 Floats = NDArray[Any]
 Indices = NDArray[Any]
 Mask = NDArray[Any]
-
-
 T = TypeVar("T")
 
 

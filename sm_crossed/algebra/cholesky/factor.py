@@ -187,9 +187,8 @@ class ChainCholesky(Cholesky):
         self._order = np.argsort(fronts.rank)
         self._length = length = fronts.starts[2]
         ordered = matrix[self._order][:, self._order]
-        self._pivots, self._multiples, failed = lapack.dpttrf(
-            ordered.diagonal()[:length], ordered.diagonal(1)[: length - 1]
-        )
+        bands = ordered.diagonal()[:length], ordered.diagonal(1)[: length - 1]
+        self._pivots, self._multiples, failed = lapack.dpttrf(*bands)
         if failed:
             self._pivots[:] = np.nan
         border = ordered[:, length:].toarray()

@@ -51,11 +51,6 @@ class Fronts:
         own = np.diff(self.starts).astype(float)
         return float(_seconds(own, self.sizes - own).sum())
 
-    @property
-    def numbers(self) -> float:
-        """The most numbers that the factor, the inverse and their fronts hold at once."""
-        return 3.0 * self.offsets[-1] + 2.0 * float(self.sizes.max()) ** 2
-
     @cached_property
     def _keys(self) -> Indices:
         return np.concatenate(self.members) + np.repeat(np.arange(len(self.members)) * len(self.rank), self.sizes)
@@ -66,10 +61,8 @@ class Fronts:
 
     def locate(self, rows: Indices, columns: Indices) -> Indices:
         """The places in the panels of some entries of a symmetric matrix, or −1 for those that the factor lacks."""
-        size = len(self.rank)
-        if size**2 > costs.MOST_TABULATED_PLACES:
-            return self._search(rows, columns)
-        return self._places.take(rows * size + columns)
+        is_tabulated = len(self.rank) ** 2 <= costs.MOST_TABULATED_PLACES
+        return self._places.take(rows * len(self.rank) + columns) if is_tabulated else self._search(rows, columns)
 
     @cached_property
     def _places(self) -> Indices:
@@ -162,7 +155,8 @@ def affordable_fronts(products: SparseProducts, prior: sparse.csr_array, most_se
     if order is None or not roots:
         return None
     fronts = _number(roots, order)
-    return fronts if fronts.seconds <= most_seconds and fits_in_memory(fronts.numbers) else None
+    numbers = 3.0 * fronts.offsets[-1] + 2.0 * float(fronts.sizes.max()) ** 2  # The factor, its inverse, and fronts.
+    return fronts if fronts.seconds <= most_seconds and fits_in_memory(numbers) else None
 
 
 def _grow_fronts(upper: sparse.csr_array, most_seconds: float) -> list[_Front]:
@@ -271,10 +265,8 @@ def remainder_graph(products: SparseProducts, prior: sparse.csr_array) -> sparse
     graph = levels @ (_ones(products.later) + _ones(prior)) @ levels
     if plan.eliminated:
         border = _ones(products.border)
-        by_level = sparse.csr_array(
-            (border.data, border.indices, border.indptr[:: plan.stages[0].size]),
-            (plan.stages[0].nodes, border.shape[1]),
-        )
+        shape = (plan.stages[0].nodes, border.shape[1])
+        by_level = sparse.csr_array((border.data, border.indices, border.indptr[:: plan.stages[0].size]), shape)
         graph = _with_cliques(graph, by_level @ levels)
     return graph
 

@@ -190,7 +190,6 @@ class Iterative:
     def __init__(self, pattern: Pattern, products: SparseProducts, axes: Floats, sds: Floats) -> None:
         self._pattern = pattern
         self._products = products
-        self._covariance = axes * sds[:, None] ** 2 @ axes.mT
         self.solvers = [Solver(pattern, products, *member) for member in zip(axes, sds, strict=True)]
 
     @cached_property
@@ -236,7 +235,8 @@ class Iterative:
 
     def determinant_bends(self, directions: Floats) -> Floats:
         """Minus the Hessian of the log determinant, which is `trace_products` unless the model has a series."""
-        return np.array([self._differenced(*member) for member in zip(self._covariance, directions, strict=True)])
+        covariances = [solver.remainder.covariance for solver in self.solvers]
+        return np.array([self._differenced(*member) for member in zip(covariances, directions, strict=True)])
 
     def _differenced(self, covariance: Floats, directions: Floats) -> Floats:
         """To about five digits, from differences of the exact gradient."""

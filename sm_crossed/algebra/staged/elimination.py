@@ -132,13 +132,11 @@ class Elimination:
         panels: list[Floats] = []
         quadratics: list[Floats | None] = []
         for pivot in self.pivots[:0:-1]:
+            panel, quadratic = pivot.posterior, None  # Those of the last stage.
             if isinstance(pivot.border, DenseBorder):
                 panel, quadratic = pivot.border.inverse_panel(pivot.posterior, panels)
-                panels.insert(0, panel)
-                quadratics.insert(0, quadratic)
-            else:  # The last stage.
-                panels.append(pivot.posterior)
-                quadratics.append(None)
+            panels.insert(0, panel)
+            quadratics.insert(0, quadratic)
         first = self.pivots[0].border
         return panels, [first.quadratic(panels) if first else None, *quadratics]
 
@@ -157,7 +155,7 @@ class Elimination:
         Such changes have a parameter axis before the batch axis.
         """
         inverse, quadratics = self.inverse
-        batch, count = directions.shape[:2]
+        batch, count, width, _ = directions.shape
         total = np.zeros((batch, count, count))
         changes: list[Floats] = []  # In each later panel, along the earlier parameters.
         earlier = np.empty(0, dtype=int)
@@ -166,9 +164,7 @@ class Elimination:
             per_level = PerLevel(pivot.stage, own_directions)
             total[:, own[:, None], own] += _own_products(pivot, per_level, quadratics[index])
             if index:
-                among, gradients, passed_on = _inherited_products(
-                    pivot, changes.pop(0), inverse[index:], self._pattern.width
-                )
+                among, gradients, passed_on = _inherited_products(pivot, changes.pop(0), inverse[index:], width)
                 total[:, earlier[:, None], earlier] += among
                 mixed = -np.einsum("sbij,tbij->bst", own_directions, gradients)
                 total[:, own[:, None], earlier] += mixed
