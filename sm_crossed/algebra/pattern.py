@@ -405,9 +405,8 @@ def build_pattern(plan: Plan, effects: Sequence[RandomEffects], root_weights: Fl
             indices[:, entries] = places.take(term.codes, axis=0).reshape(rows, -1)
             parameters = slice(parameter_starts[index], parameter_starts[index + 1])
             noise = term.levels / rows / (RELATIVES if term.relation else 1)
-            terms[index] = ScaledTerm(
-                term.structure, columns, parameters, transform, noise, term.levels, places, gram, term.relation
-            )
+            block = (term.structure, columns, parameters, transform, noise, term.levels)
+            terms[index] = ScaledTerm(*block, places, gram, term.relation)
             column = columns.stop
             filled = entries.stop
     random = with_equal_rows(values, indices, plan.starts[-1])

@@ -41,7 +41,7 @@ def test_the_same_fit_as_row_by_row(data, arguments, expected, monkeypatch):
             fit = smc.mixedglm(f"count ~ arm + {CURVES}", data, **arguments).fit()
             return fit, type(fit._fit.prepared.problem.maps)
         fit = smc.mixedlm(f"y ~ arm + {CURVES}", data, **arguments).fit()
-        return fit, type(fit._fit.setup.problem.random.reweighting)
+        return fit, type(fit._fit.setup.problem.random)
 
     monkeypatch.setattr(costs, "MANY_ROW_PRODUCTS", 0)
     fit, route = fitted()

@@ -176,7 +176,7 @@ def test_merging_subjects_changes_nothing(residual, dispersion, monkeypatch):
 def test_a_sparse_border_takes_pairs_of_rows(random, monkeypatch):
     monkeypatch.setattr(reweighting, "crowded_nodes", lambda stages, _: np.zeros(stages[0].nodes, dtype=bool))
     fit = smc.mixedlm(f"y ~ x + week {random}", DATA, residual="ou(week | id)", weights="w").fit()
-    assert not fit._fit.setup.problem.random.reweighting.takes_batches
+    assert not fit._fit.setup.problem.random.takes_batches
     monkeypatch.undo()
     model = Dense(fit, "ou(", reml=True)
     assert_allclose(-2 * fit.llf, model.deviance(model.optimum), rtol=0, atol=1e-7)

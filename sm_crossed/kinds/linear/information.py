@@ -114,8 +114,7 @@ def adjusted_sensitivity(likelihood: Likelihood, uncertainty: VarianceRoot) -> S
     independent = np.tensordot(uncertainty.root[:-1].T, uncertainty.directions[0], 1)
     first = likelihood.fixed_products(independent[None])[0]
     scores = [part[..., :-1] for part in likelihood.scores]
-    second = sum(
-        likelihood.factorisation.quadratic_form(likelihood.pattern.along(one[None], scores))[0] for one in independent
-    )
+    moved = (likelihood.pattern.along(one[None], scores) for one in independent)
+    second = sum(likelihood.factorisation.quadratic_form(vectors)[0] for vectors in moved)
     bias = second - (first @ unscaled @ first).sum(axis=0)
     return Sensitivity(plain.slopes, plain.covariance + 2 * plain.covariance @ bias @ unscaled)

@@ -51,10 +51,6 @@ class LinearProblem:
     basis: Basis
     root_weights: Floats | None
 
-    @property
-    def rows(self) -> int:
-        return self.pattern.rows
-
     @cached_property
     def space(self) -> Space:
         return Space.of(self.pattern.terms)
@@ -79,7 +75,7 @@ class LinearProblem:
         if self.pattern.plan.iterative:
             return 1
         vectors = self.pattern.effects * (self.fixed.shape[1] + self.pattern.parameter_count)
-        numbers = sum(self.pattern.plan.panel_sizes) + vectors + self.rows
+        numbers = sum(self.pattern.plan.panel_sizes) + vectors + self.pattern.rows
         return int(min(max(costs.NUMBERS_PER_BATCH // numbers, 1), costs.LARGEST_BATCH))
 
     @cached_property
@@ -140,7 +136,7 @@ class Likelihood:
         self.responses = responses
         self.reml = reml
         self.covariance = covariance
-        self.residual_df = problem.rows - reml * problem.fixed.shape[1]
+        self.residual_df = self.pattern.rows - reml * problem.fixed.shape[1]
         self.charts = Charts(problem.space, covariance)
         self.factorisation = factorise(self.pattern, problem.cross, self.charts.axes, self.charts.sds)
 
@@ -212,11 +208,10 @@ class Likelihood:
 
     def levels(self) -> Levels:
         """What the search for other modes reads of the random terms."""
-        problem = self.problem
         scores = self.pattern.joined([part[..., -1:] for part in self.scores])[..., 0]
-        fixed = problem.fixed_with_effects
+        fixed = self.problem.fixed_with_effects
         gradient = self.covariance_gradient
-        return Levels(self.pattern, problem.cross, scores, fixed, gradient, self.residual_sum, self.residual_df)
+        return Levels(self.pattern, self.problem.cross, scores, fixed, gradient, self.residual_sum, self.residual_df)
 
     # What cannot be trusted.
 
@@ -235,7 +230,7 @@ class Likelihood:
         """
         in_residuals = np.minimum(self.responses.gram[:, -1, -1] / self.residual_sum, 1 / CANCELLATION)
         in_products = (self.charts.sds**2 / self.pattern.levels**0.5).max(-1)
-        rounding = 8 * EPSILON * self.problem.rows * (in_residuals + in_products)
+        rounding = 8 * EPSILON * self.pattern.rows * (in_residuals + in_products)
         return rounding + self.factorisation.noise(self.sampling_loss)
 
     def refined(self) -> LinearProblem | None:

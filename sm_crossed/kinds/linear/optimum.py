@@ -171,7 +171,7 @@ def rough_start(problem: LinearProblem, responses: Responses) -> Floats:
     pattern = problem.pattern
     sums = pattern.by_level([part[..., -1:] for part in responses.with_effects])
     squares = pattern.level_sums([product(own, own.mT) for own in sums])
-    variance = responses.gram[:, -1:, -1] / problem.rows  # batch × 1
+    variance = responses.gram[:, -1:, -1] / pattern.rows  # batch × 1
     sizes = pattern.level_sums([gram**2 for gram in level_grams(pattern, problem.cross)]).diagonal(0, 1, 2)
     # A column of zeros has no sums either.
     scales = np.maximum(sizes * variance, 1e-300) ** -0.5  # batch × width

@@ -4,7 +4,6 @@ C has a block for each subject. Its parameters are a matrix for each group, some
 Nothing here has a batch axis, and vectors are rows × columns.
 """
 
-from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import NamedTuple
 
@@ -89,33 +88,34 @@ class Values(NamedTuple):
     unbounded: Floats
 
 
-class Root(ABC):
-    """C = LL′ at some parameters, where L is lower triangular in the order of time.
+class Root:
+    """C = LL′ at some parameters, where L is lower triangular in the order of time. This base has C = I.
 
     No variance is more than `inflation` times what the subject's other rows leave of it.
     """
 
-    log_determinant: float
-    inflation: float
+    log_determinant = 0.0
+    inflation = 1.0
 
-    @abstractmethod
     def solve(self, vectors: Floats, transposed: bool = False) -> Floats:
         """L⁻¹, or its transpose, times vectors. The first whitens them."""
+        return vectors
 
-    @abstractmethod
     def times(self, vectors: Floats, transposed: bool = False) -> Floats:
         """L, or its transpose, times vectors."""
+        return vectors
 
-    @abstractmethod
     def precision(self) -> Floats:
         """C⁻¹ on the `Correlation.pairs`."""
+        return np.ones(1)
 
-    @abstractmethod
     def gradient(self, vectors: Floats, extra: Floats | None) -> tuple[Values, Floats]:
         """That of log|C| + tr(C⁻¹M), and the diagonal of C⁻¹M (rows,).
 
         M is vectors · vectors′, plus any `extra` on the `Correlation.pairs`.
         """
+        squares = np.einsum("ij,ij->i", vectors, vectors)
+        return Values(NO_MATRICES, np.empty(0)), squares if extra is None else squares + extra
 
     def changes(self, vectors: Floats, directions: Values) -> Floats:
         """L⁻¹ Cₛ L⁻ᵀ times vectors (rows × directions × columns), where Cₛ is C's change along a direction."""
@@ -135,7 +135,6 @@ class Correlation:
 
     @property
     def unbounded(self) -> int:
-        """The number of unbounded parameters."""
         return 0
 
     @property
@@ -154,7 +153,7 @@ class Correlation:
         return np.arange(len(self.occasions))[:, None]
 
     def root(self, values: Values) -> Root:
-        return _IdentityRoot()
+        return Root()
 
     def start(self, residuals: Floats, least: float) -> Values:
         """Estimates from residuals (rows,), whose correlations have no eigenvalue much under `least`."""
@@ -177,23 +176,6 @@ class Correlation:
         among = self.between(values, self.occasions.take(rows[:, :, None]), self.occasions.take(rows[:, None]))
         among = np.where(used[:, :, None] & used[:, None], among, np.eye(rows.shape[1]))
         return np.linalg.solve(among, covariances[..., None])[..., 0]
-
-
-class _IdentityRoot(Root):
-    log_determinant = 0.0
-    inflation = 1.0
-
-    def solve(self, vectors: Floats, transposed: bool = False) -> Floats:
-        return vectors
-
-    times = solve
-
-    def precision(self) -> Floats:
-        return np.ones(1)
-
-    def gradient(self, vectors: Floats, extra: Floats | None) -> tuple[Values, Floats]:
-        squares = np.einsum("ij,ij->i", vectors, vectors)
-        return Values(NO_MATRICES, np.empty(0)), squares if extra is None else squares + extra
 
 
 @record
@@ -255,9 +237,9 @@ class _KnownRoot(Root):
     def __init__(self, roots: list[Floats], pairs: tuple[Indices, Indices]) -> None:
         inverses = [np.linalg.inv(root) for root in roots]
         self._pairs = pairs
-        self._root = sparse.csr_array((_flat(roots), pairs))
-        self._inverse = sparse.csr_array((_flat(inverses), pairs))
-        self._precision = _flat([inverse.mT @ inverse for inverse in inverses])
+        self._root = sparse.csr_array((np.concatenate(roots, axis=None), pairs))
+        self._inverse = sparse.csr_array((np.concatenate(inverses, axis=None), pairs))
+        self._precision = np.concatenate([inverse.mT @ inverse for inverse in inverses], axis=None)
         self.log_determinant = 2 * np.log(self._root.diagonal()).sum()
         self.inflation = self._precision.max()
 
@@ -275,7 +257,3 @@ class _KnownRoot(Root):
         if extra is not None:
             diagonal += np.bincount(self._pairs[0], self._precision * extra)
         return Values(NO_MATRICES, np.empty(0)), diagonal
-
-
-def _flat(stacks: list[Floats]) -> Floats:
-    return np.concatenate([stack.ravel() for stack in stacks])

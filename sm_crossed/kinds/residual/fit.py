@@ -337,10 +337,8 @@ class ResidualFit(NormalFit):
                 "With this dispersion formula, each row has its own residual variance. "
                 "See coef_table(part='dispersion'), or name a level of a grouping factor."
             )
-        factors = [
-            pd.Series(pd.Categorical.from_codes(v.codes, v.levels), name=variable_name(name))
-            for name, v in found.items()
-        ]
+        categories = {name: pd.Categorical.from_codes(value.codes, value.levels) for name, value in found.items()}
+        factors = [pd.Series(column, name=variable_name(name)) for name, column in categories.items()]
         cells = pd.Series(variances).groupby(factors or np.full(len(design), "Residual"), observed=True).first()
         return pd.DataFrame(np.diag(cells), cells.index, cells.index)
 

@@ -4,7 +4,6 @@ With R = S L L′S, rows are *standardised* once they are divided by S, and *whi
 A *direction* is a change in the state's two parts: Σ (directions × width × width) and the unbounded parameters.
 """
 
-from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import NamedTuple
 
@@ -30,9 +29,10 @@ class Directions(NamedTuple):
         return Directions(self.covariance[chosen], self.rest[chosen])
 
 
-class ResidualLikelihood(ABC):
-    """`fixed_covariance` is Φ = (X′V⁻¹X)⁻¹, and `fixed_change` how far β is from the least-squares fit.
+class ResidualLikelihood:
+    """Its methods are for a model with no random terms, and `MixedLikelihood` replaces those that such terms change.
 
+    `fixed_covariance` is Φ = (X′V⁻¹X)⁻¹, and `fixed_change` how far β is from the least-squares fit.
     `rounding` bounds the deviance's error, and `gradient_rounding` is what random terms add to the gradient's.
     """
 
@@ -75,10 +75,12 @@ class ResidualLikelihood(ABC):
         occasions = self.problem.rows.occasions
         return self.problem.correlation.between(self.values, occasions, occasions) / self.inverse_sds[:, 0] ** 2
 
-    @property
-    @abstractmethod
+    @cached_property
     def residuals(self) -> Floats:
         """What the random effects leave of the standardised [X, y − Xβ]. Whitened, that is V⁻¹ times them."""
+        residuals = self.standardised.copy()
+        residuals[:, -1] -= residuals[:, :-1] @ self.fixed_change
+        return residuals
 
     def random_gradient(self) -> tuple[Floats, Floats | None]:
         """The gradient in the random terms' Σ, and the standardised Z K Z′ on the correlation's pairs."""
@@ -88,9 +90,9 @@ class ResidualLikelihood(ABC):
         """The whitened Z Eₛ Z′V⁻¹X (rows × directions × p)."""
         return 0.0
 
-    @abstractmethod
     def inverse_products(self, vectors: Floats) -> tuple[Floats, Floats]:
         """U′V⁻¹U and X′V⁻¹U, from a whitened U."""
+        return vectors.T @ vectors, self.whitened[:, :-1].T @ vectors
 
     def levels(self) -> Levels | None:
         """What the search for other modes reads of the random terms."""
@@ -100,9 +102,11 @@ class ResidualLikelihood(ABC):
         """The exact Hessian along as many of the first directions as have it in closed form."""
         return np.empty((0, 0))
 
-    @abstractmethod
     def average_information(self, directions: Directions) -> Floats:
         """The mean of the observed and expected Hessians, along the directions of all the parameters in turn."""
+        changes = self.residual_changes(self.residuals[:, -1:], directions)[..., 0]
+        squares, with_fixed = self.inverse_products(changes)
+        return (squares - with_fixed.T @ self.fixed_covariance @ with_fixed) / self.problem.unit
 
     def shortfall(self, directions: Directions) -> Floats | float:
         """A cheap estimate of how far that exceeds the Hessian."""
@@ -132,11 +136,10 @@ class ResidualLikelihood(ABC):
 
         Each singular axis of V adds 1 to the deviance's slope in the log of those.
         """
-        problem = self.problem
-        if problem.random is None:
+        if self.problem.random is None:
             return False
         _, values, by_row = self._gradients
-        added = self.values.matrices * (problem.nugget - 1) + problem.floor
+        added = self.values.matrices * (self.problem.nugget - 1) + self.problem.floor
         return bool((values.matrices * added).sum() + by_row[self._is_held].sum() / 2 > LEAST_NUGGET_SLOPE)
 
     def fixed_products(self, directions: Directions) -> tuple[Floats, Floats]:
@@ -196,20 +199,6 @@ class MarginalLikelihood(ResidualLikelihood):
             self.deviance += float(fixed_log_determinant) + problem.fixed_log_determinant
         self.rounding = 8 * EPSILON * (problem.size * self.root.inflation + abs(self.deviance))
 
-    @cached_property
-    def residuals(self) -> Floats:
-        residuals = self.standardised.copy()
-        residuals[:, -1] -= residuals[:, :-1] @ self.fixed_change
-        return residuals
-
-    def inverse_products(self, vectors: Floats) -> tuple[Floats, Floats]:
-        return vectors.T @ vectors, self.whitened[:, :-1].T @ vectors
-
-    def average_information(self, directions: Directions) -> Floats:
-        changes = self.residual_changes(self.residuals[:, -1:], directions)[..., 0]
-        squares, with_fixed = self.inverse_products(changes)
-        return (squares - with_fixed.T @ self.fixed_covariance @ with_fixed) / self.problem.unit
-
 
 @record
 class _Whitened(LinearProblem):
@@ -233,11 +222,11 @@ class MixedLikelihood(ResidualLikelihood):
         assert problem.random is not None
         self._random = problem.random
         pattern = problem.random.pattern
-        scales = problem.random.root_weights[:, None] * self.inverse_sds
+        scales = problem.root_weights[:, None] * self.inverse_sds
         pairs = problem.correlation.pairs
         self._pair_scales = scales[:, 0] ** 2 if pairs is None else scales[pairs[0], 0] * scales[pairs[1], 0]
         precision = self._pair_scales * self.root.precision()
-        products = problem.random.reweighting.cross_products(precision[None])
+        products = problem.random.cross_products(precision[None])
         empty = np.empty(0)
         basis = Basis(empty, np.eye(len(problem.fitted_part)), self.whitened[:, :-1], empty)
         self._whitened = _Whitened(pattern, products, basis, None, self.root, scales)
@@ -260,7 +249,7 @@ class MixedLikelihood(ResidualLikelihood):
         return residuals
 
     def random_gradient(self) -> tuple[Floats, Floats]:
-        leverages = self._random.reweighting.leverages(self.plain.factorisation)[0]
+        leverages = self._random.leverages(self.plain.factorisation)[0]
         return self.plain.covariance_gradient[0], self._pair_scales * leverages
 
     def random_changes(self, directions: Directions) -> Floats:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import lapack
 
-from ...algebra.pattern import Block, Pattern
+from ...algebra.pattern import Block
 from ...algebra.reweighting import Reweighting
 from ...optimise.space import Space
 from ...support import Floats, Indices, costs, record
@@ -94,17 +94,8 @@ def _gram_root(matrix: Floats) -> Floats:
 
 
 @record
-class RandomTerms:
-    """Z, the map from R⁻¹ to Z′R⁻¹Z, and the square roots (rows,) of the weights."""
-
-    pattern: Pattern
-    reweighting: Reweighting
-    root_weights: Floats
-
-
-@record
 class ResidualProblem:
-    """`correlation` is on the occasions of `rows`. `unit` is σ².
+    """`correlation` is on the occasions of `rows`. `unit` is σ². `random` has Z, and takes R⁻¹ to Z′R⁻¹Z.
 
     `size` is the number of the data's rows, and `fitted_part` (p,) the least-squares fit that was taken out of y.
     The log determinants are what the weights, and the orthonormalising of X, add to the deviance.
@@ -115,7 +106,8 @@ class ResidualProblem:
 
     rows: ResidualData
     correlation: Correlation
-    random: RandomTerms | None
+    random: Reweighting | None
+    root_weights: Floats  # Only beside random terms.
     unit: float
     size: int
     fitted_part: Floats

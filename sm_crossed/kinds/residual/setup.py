@@ -17,7 +17,7 @@ from ..linear.likelihood import LinearProblem
 from ..linear.optimum import check_variance_left, optimise
 from .correlation import Correlation, Values
 from .layout import ResidualLayout, layout_of
-from .problem import RandomTerms, ResidualData, ResidualProblem, start_from
+from .problem import ResidualData, ResidualProblem, start_from
 from .response import DISPERSION, ResidualModel
 
 # A start keeps this share of each variance's sampling noise, since Newton's method is slow to leave a zero.
@@ -164,11 +164,12 @@ def set_up(design: Design) -> Setup:
     if design.recipe.random_terms:
         pattern = pattern_of(design, "exact", design.root_weights, correlation.linked)
         alike = partial(_pairs_alike, correlation, [offset, *scales.columns.T], design.roots_or_one)
-        random = RandomTerms(pattern, reweighting_of(pattern, correlation.pairs, alike), design.roots_or_one)
+        random = reweighting_of(pattern, correlation.pairs, alike)
     problem = ResidualProblem(
         rows=ResidualData(np.column_stack([fixed, response]), scales.columns, offset, correlation.occasions),
         correlation=correlation,
         random=random,
+        root_weights=design.roots_or_one if random else np.empty(0),
         unit=1.0,
         size=len(design),
         fitted_part=fitted_part,
@@ -196,11 +197,11 @@ def starting_point(setup: Setup, reml: bool) -> tuple[Setup, Floats]:
     unit = residuals @ residuals / (len(design) - design.fixed.shape[1])
     if random := setup.problem.random:
         left, right = setup.correlation.pairs or (np.arange(len(design)),) * 2
-        cross = random.reweighting.cross_products(((left == right) * random.root_weights[left] ** 2)[None])
+        cross = random.cross_products(((left == right) * design.roots_or_one[left] ** 2)[None])
         independent = LinearProblem(random.pattern, cross, design.basis, design.root_weights)
         plain = optimise(design, independent, Options(reml=reml)).likelihood
         effects = random.pattern.random @ plain.modes[0, :, -1]
-        residuals = residuals - columns[:, :-1] @ plain.fixed_change[0] - random.root_weights * effects
+        residuals = residuals - columns[:, :-1] @ plain.fixed_change[0] - design.roots_or_one * effects
         covariance = setup.problem.random_space.clear_of_boundary(plain.covariance, CLEARANCE)[0]
         unit = plain.scale[0]
     setup = setup.with_unit(float(unit))
@@ -212,7 +213,7 @@ def _beside_known_variances(setup: Setup) -> tuple[Setup, Floats]:
     problem = setup.problem
     if problem.random is None:
         return setup, np.empty(0)
-    residuals = problem.rows.columns[:, -1] / problem.random.root_weights
+    residuals = problem.rows.columns[:, -1] / problem.root_weights
     variance = max(np.mean(residuals**2) / problem.unit, 1) / len(problem.space.blocks)
     start = problem.space.states(variance * np.eye(problem.space.width)[None])
     return setup, problem.space.inside(start, CLEARANCE)[0]

@@ -63,7 +63,7 @@ class VisitMatrices(Correlation):
     @cached_property
     def seen_together(self) -> Mask:
         """Subjects × visits × visits. Its true entries are the `pairs`."""
-        return _together(self.seen)
+        return self.seen[:, :, None] & self.seen[:, None]
 
     @cached_property
     def pairs(self) -> tuple[Indices, Indices]:
@@ -113,7 +113,7 @@ class _Patterns:
         occasions = layout.occasions
         first, self.of_subject = occasions.patterns(occasions.groups * layout.structure.size + occasions.visits)
         self.groups = occasions.groups[occasions.first_rows[first]]
-        self.seen_together = _together(layout.seen[first])  # patterns × visits × visits
+        self.seen_together = layout.seen[first, :, None] & layout.seen[first, None]  # patterns × visits × visits
         self.counts = np.bincount(self.of_subject, occasions.counts[occasions.first_rows])
         self.order = np.argsort(self.of_subject, kind="stable")
         self.starts = np.searchsorted(self.of_subject[self.order], np.arange(len(first)))
@@ -121,10 +121,6 @@ class _Patterns:
     def sums(self, values: Floats) -> Floats:
         """From an array for each subject to one for each pattern."""
         return np.add.reduceat(values.take(self.order, axis=0), self.starts)
-
-
-def _together(seen: Mask) -> Mask:
-    return seen[:, :, None] & seen[:, None]
 
 
 class VisitRoot(Root):

@@ -74,13 +74,11 @@ def migrated(record: Record) -> Record:
 
 def _cautions(causes: Iterable[str]) -> tuple[Note, ...]:
     listed = " ".join(dict.fromkeys(causes))
-    if not listed:
-        return ()
     message = (
         f"This was saved by release 0.1.0, and keeps the numbers that it had there, which came from a fault. {listed} "
         "Fit the model again, as with update(), for the right ones."
     )
-    return (Note(message, errors.CrossedWarning),)
+    return (Note(message, errors.CrossedWarning),) if listed else ()
 
 
 def _design(source: Source) -> tuple[Design, list[str]]:
