@@ -380,6 +380,8 @@ def check_comparable(first: Design, second: Design) -> Indices:
     if first.recipe.family is None and second.recipe.family is None:
         # The residual variance absorbs the scale of a linear model's weights.
         their_weights = their_weights * our_weights.mean() / their_weights.mean()
+    elif None in (first.recipe.family, second.recipe.family) and (our_weights != 1).any():
+        raise DataError("mixedlm's weights are precisions and mixedglm's count rows, so the fits cannot be compared.")
     if not np.allclose(our_weights, their_weights[order], rtol=1e-9, atol=0):
         raise DataError("The fits have different weights or numbers of trials, so they cannot be compared.")
     return order

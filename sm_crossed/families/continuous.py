@@ -239,6 +239,7 @@ class OrderedBeta(Beta):
     name = "orderedbeta"
     links = (LOGIT,)
     shapes = ("lower cutpoint", "upper cutpoint")
+    point_masses = (0.0, 1.0)
     takes_zero_part = False
 
     def check(self, name: str, rows: Outcomes) -> None:

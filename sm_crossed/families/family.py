@@ -109,6 +109,7 @@ class Family(ABC):
     name: str
     links: tuple[Link, ...]
     is_discrete: bool
+    point_masses: tuple[float, ...] = ()
     levels: Any = None
     has_intercept = True
     takes_zero_part = True
@@ -176,6 +177,10 @@ class Family(ABC):
     def shifts(self, rows: Outcomes) -> tuple[Floats, Floats]:
         """The changes in η (rows × m) that the own parameters can stand in for, and their changes (k × m) that do."""
         return np.empty((len(rows), 0)), np.empty((len(self.parameters(rows)), 0))
+
+    def unit_slopes(self, rows: Outcomes) -> Floats:
+        """Where the own parameters set the unit of η: the slopes (k,) of its log, for the average row."""
+        return np.zeros(len(self.parameters(rows)))
 
     def columns(self, rows: Outcomes) -> list[Floats]:
         """For each other predictor, its derivatives in the own parameters: (rows or 1, k)."""

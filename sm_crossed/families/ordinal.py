@@ -131,6 +131,10 @@ class Ordinal(Family):
         columns = scaling[0] + nominal.columns @ scaling[1:] + np.zeros((len(rows), 1))
         return columns, np.pad(-scaling.repeat(len(self.levels) - 1, axis=0), ((0, scale.columns.shape[1]), (0, 0)))
 
+    def unit_slopes(self, rows: Outcomes) -> Floats:
+        means = [rows.weighted_mean(column) for column in _submodels(rows)[1].columns.T]
+        return np.append(np.zeros(len(self.parameters(rows)) - len(means)), means)
+
     def columns(self, rows: Outcomes) -> list[Floats]:
         count = len(self.levels)
         sides = [np.eye(count, count - 1, -below)[rows.categories] for below in (0, 1)]

@@ -31,6 +31,7 @@ class Tweedie(Positive):
     concave_links = ("log",)
     powers = (("dispersion", 1.0),)
     shapes = ("logit(power - 1)",)
+    point_masses = (0.0,)
     takes_zero_part = False
 
     def check(self, name: str, rows: Outcomes) -> None:

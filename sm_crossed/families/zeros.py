@@ -27,6 +27,7 @@ class WithZeros(Family):
         self.name = base.name
         self.links = base.links
         self.is_discrete = base.is_discrete
+        self.point_masses = () if base.is_discrete else (0.0,)
 
     def __repr__(self) -> str:
         return f"<{self.name} family, {self.link.name} link, with {self.part}>"

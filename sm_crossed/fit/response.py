@@ -116,6 +116,7 @@ class ResponseModel(ABC):
     name = "gaussian"
     is_normal = True
     is_discrete = False
+    point_masses: tuple[float, ...] = ()  # The values of a continuous response that have a probability.
 
     @property
     def defaults(self) -> dict[str, float]:

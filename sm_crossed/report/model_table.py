@@ -337,6 +337,10 @@ def _notes_on_criteria(fits: Sequence[Fitted]) -> list[str]:
         return ["AIC and BIC cannot be compared between models of different responses or rows."]
     if len({fit.response_model.is_discrete for fit in fits}) > 1:
         return ["AIC and BIC cannot be compared between a discrete family and a continuous one."]
+    if len({fit.response_model.point_masses for fit in fits}) > 1:
+        return ["AIC and BIC cannot be compared if one model gives exact zeros a probability and another a density."]
+    if len({fit.estimates.sample_size for fit in fits}) > 1:
+        return ["AIC and BIC cannot be compared between models whose weights count different numbers of rows."]
     if any(fit.recipe.smooths for fit in fits):
         is_mixed = not all(fit.recipe.smooths for fit in fits)
         caution = ", and cannot be compared with those of a model without. Use smc.anova" * is_mixed

@@ -147,7 +147,7 @@ class PlotMethods(ResultsBase):
         >>> fit.plot_acf("id", "day")
         """
         residual = self._fit.recipe.residual
-        group = group or (residual.ids if residual else self._grouping(None)).name
+        group = group or (residual.ids if residual else self._factor(None)).name
         return plots.plot_acf(self._fit, group, time, lags, ax)
 
     def plot_forest(

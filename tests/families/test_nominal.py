@@ -95,3 +95,28 @@ def test_with_two_categories_a_nominal_effect_is_tested_as_one_of_the_mean(reml)
     assert_allclose(fit.coef_table(part="nominal")[columns].iloc[0], plain.coef_table().loc["year", columns], rtol=1e-3)
     assert_allclose(fit.anova(part="nominal").loc["year"], plain.anova().loc["year"], rtol=1e-3)
     assert_allclose(fit.influence(False).leverage, plain.influence(False).leverage, rtol=1e-3)
+
+
+def rated_over_years():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"g": np.arange(400) % 20, "x": rng.normal(size=400), "year": rng.integers(-5, 6, 400)})
+    latent = data.x + rng.normal(0, 0.7, 20)[data.g] + rng.logistic(size=400) * np.exp(0.06 * data.year)
+    return data.assign(y=np.digitize(latent, [-1, 0, 1.5]))
+
+
+@pytest.mark.parametrize(("mean", "reml"), [("x", False), ("x", True), ("s(x)", True)])
+@pytest.mark.parametrize("scales", [("year", "I(year + 30)"), ("I(year > 0)", "I(year <= 0)")])
+def test_a_scale_predictors_origin_or_reference_changes_no_probability(mean, reml, scales):
+    data = rated_over_years()
+    one, other = (
+        smc.mixedglm(f"y ~ {mean} + (1 | g)", data, "ordinal", dispersion=f"~ {scale}").fit(nagq=1, reml=reml)
+        for scale in scales
+    )
+    assert_allclose(one.predict(data, which="prob"), other.predict(data, which="prob"), atol=1e-4)
+
+
+@pytest.mark.parametrize(("shift", "prior"), [(2015, None), (30, "weak")])
+def test_a_scale_is_not_extrapolated_to_a_far_origin(shift, prior):
+    data = rated_over_years().eval(f"year = year + {shift}")
+    with pytest.raises(smc.DataError, match=f"year runs from {shift - 5} to {shift + 5}. Centre it"):
+        smc.mixedglm("y ~ x + (1 | g)", data, "ordinal", dispersion="~ year").fit(prior=prior)

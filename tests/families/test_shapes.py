@@ -119,3 +119,22 @@ def test_a_t_without_a_variance_refuses_what_needs_one():
 def test_refusals(response, family, options, message):
     with pytest.raises(smc.CrossedError, match=message):
         smc.mixedglm(f"{response} ~ x + (1 | subject)", DATA, family, **options)
+
+
+def test_likelihoods_in_different_measures_are_not_ranked():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"g": np.arange(120) % 12, "w": rng.integers(1, 4, 120)})
+    data["y"] = rng.gamma(rng.poisson(np.exp(rng.normal(0, 0.7, 12))[data.g]))
+    formula = "y ~ (1 | g)"
+    linear = smc.mixedlm(formula, data).fit(reml=False)
+    tweedie = smc.mixedglm(formula, data, "tweedie").fit()
+    hurdle = smc.mixedglm(formula, data, "gamma", hurdle="~ 1").fit()
+    assert len(smc.compare(tweedie, hurdle)) == 2
+    for with_zeros in tweedie, hurdle:
+        with pytest.raises(smc.CrossedError, match="a probability and another a density"):
+            smc.compare(linear, with_zeros)
+        assert "exact zeros" in str(smc.table(linear, with_zeros))
+    weighted = smc.mixedlm(formula, data, weights="w").fit(), smc.mixedglm(formula, data, "gaussian", weights="w").fit()
+    with pytest.raises(smc.DataError, match="precisions"):
+        smc.anova(*weighted)
+    assert "weights count" in str(smc.table(*weighted))

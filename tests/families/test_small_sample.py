@@ -179,3 +179,14 @@ def test_repeated_measures_have_kenward_and_rogers_method():
     fit = smc.mixedlm("amount ~ b + x", DATA, residual="cs(item | subject)").fit()
     others = [fit.update(reml=False), fit.update(cov_type="CR2", cluster="subject")]
     assert [one.ddf for one in (fit, *others)] == ["kenward-roger", "satterthwaite", "satterthwaite"]
+
+
+def test_robust_errors_claim_nothing_of_an_estimate_that_a_prior_holds():
+    """No event in five rows, beside one in five elsewhere: Fisher's p is over 0.5."""
+    data = pd.DataFrame({"g": np.arange(200) % 20, "rare": np.arange(200) < 5})
+    rng = np.random.default_rng(1)
+    data["y"] = ~data.rare & (rng.normal(-1.5, 0.7, 20)[data.g] + rng.logistic(size=200) > 0)
+    model = smc.mixedglm("y ~ rare + (1 | g)", data, "binomial")
+    plain, robust = (model.fit(prior="weak", cov_type=kind) for kind in ("nonrobust", "CR2"))
+    assert robust.pvalues.iloc[1] > 0.4
+    assert robust.bse.iloc[1] == pytest.approx(plain.bse.iloc[1], rel=0.01)

@@ -84,7 +84,9 @@ def on_one_criterion(named: Mapping[str, Fitted]) -> dict[str, Fitted]:
         raise CrossedError("This compares two or more fits. For the F tests of one fit's terms, use fit.anova().")
     for fit in fits[1:]:
         check_comparable(fits[0].design, fit.design)
-    if len({fit.response_model.is_discrete for fit in fits}) > 1:
+    values = fits[0].design.response
+    models = [fit.response_model for fit in fits]
+    if len({(model.is_discrete | np.isin(values, model.point_masses)).sum() for model in models}) > 1:
         raise CrossedError(
             "One fit gives the response a probability and another a density, so neither their likelihoods nor their "
             "AIC can be compared. Compare their predictions for rows that they were not fitted to."

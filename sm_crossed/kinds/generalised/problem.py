@@ -149,6 +149,16 @@ class GeneralisedProblem(Regression):
         return block_diag(np.eye(self.fixed.shape[1]), of_own)
 
     @cached_property
+    def unit_slopes(self) -> Floats:
+        """Those of a term that is linear in `rest`, and makes REML's flat prior flat in the average row's unit of η.
+
+        Without it, an ordinal model's scale effects would depend on their predictors' origins.
+        """
+        single = self.unstacked
+        of_own = single.family.unit_slopes(single.rows) @ self.own_transform
+        return 2 * self.mean_columns.shape[1] * np.append(np.zeros(self.fixed.shape[1]), of_own)
+
+    @cached_property
     def mean_precision(self) -> Floats:
         """That of the prior (p × p) under which their coefficients are integrated out."""
         width = self.fixed.shape[1]

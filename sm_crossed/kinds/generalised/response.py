@@ -27,6 +27,7 @@ class FamilyResponse(ResponseModel):
     is_discrete = property(lambda self: self.family.is_discrete)
     link = property(lambda self: self.family.link)
     categories = property(lambda self: self.family.levels)
+    point_masses = property(lambda self: self.family.point_masses)
 
     def shifted(self, change: Floats) -> "FamilyResponse":
         return replace(self, own=self.own + change)

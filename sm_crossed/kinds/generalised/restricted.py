@@ -122,6 +122,7 @@ class RestrictedLaplace(Laplace):
     def value(self) -> Floats:
         constant = self.problem.mean_columns.shape[1] * np.log(2 * np.pi)
         value = super().value + self.fixed.log_determinant + self._penalty - constant
+        value += self.problem.space.rest(self.states) @ self.problem.unit_slopes
         return np.where(np.isfinite(value), value, np.inf)
 
     @cached_property
@@ -143,7 +144,7 @@ class RestrictedLaplace(Laplace):
     def rest_gradient(self) -> Floats:
         """It has no part along the directions that are integrated out."""
         directions = self.problem.mean_directions
-        gradient = super().rest_gradient
+        gradient = super().rest_gradient + self.problem.unit_slopes
         return gradient - gradient @ directions @ np.linalg.pinv(directions)
 
     def is_held_by_prior(self, direction: Floats) -> bool:

@@ -12,6 +12,7 @@ from ...algebra.pattern import Pattern
 from ...algebra.reweighting import reweighting_of
 from ...design import MEAN, Design, Recipe
 from ...families import Family, Outcomes, choose_family
+from ...families.outcomes import OtherPredictor
 from ...fit.effects import pattern_of, threads_for
 from ...fit.estimates import pattern_covariance
 from ...fit.prior import WeakPrior
@@ -22,6 +23,8 @@ from .stacked import stacked_problem, term_units
 
 # What a fit holds for each row at its peak, beside four numbers for each parameter.
 NUMBERS_PER_ROW = 32
+# An ordinal scale is extrapolated to a predictor's zero over at most this multiple of its range.
+FARTHEST_ORIGIN = 5
 
 
 @record
@@ -93,6 +96,8 @@ def family_of(recipe: Recipe) -> Family:
 def prepare(design: Design, solver: str = "auto", reml: bool = False, prior: str | None = None) -> Prepared:
     family, rows = family_of(design.recipe).observe(design)
     _check_row_effects(design, family, rows)
+    if family.unit_slopes(rows).any():  # A prior needs a unit that some row could have.
+        _check_origins(rows.submodel("dispersion"), 0 if prior else FARTHEST_ORIGIN)
     pattern = pattern_of(design, solver)
     parameters = pattern.parameter_count + design.fixed.shape[1] + len(family.parameters(rows))
     with threads_for(pattern.plan), np.errstate(all="ignore"):
@@ -127,6 +132,15 @@ def prepare(design: Design, solver: str = "auto", reml: bool = False, prior: str
             problem = replace(problem, prior=WeakPrior.of(design.recipe, problem.space, problem.weak_precision))
         start = rough_start(problem, rest, scores, weights)
     return Prepared(design, rows, pattern, problem, None if pooled is None else pooled.index, start)
+
+
+def _check_origins(scale: OtherPredictor, farthest: float) -> None:
+    for name, column in zip(scale.names, scale.columns.T, strict=True):
+        if max(column.min(), -column.max()) > farthest * np.ptp(column):
+            raise DataError(
+                f"The coefficients are in the units of a row whose dispersion predictors are 0, but {name} runs from "
+                f"{column.min():.4g} to {column.max():.4g}. Centre it."
+            )
 
 
 def _check_row_effects(design: Design, family: Family, rows: Outcomes) -> None:

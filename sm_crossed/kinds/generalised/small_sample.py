@@ -34,6 +34,9 @@ SHORT_STEP = 0.25
 MOST_NUMBERS = 1e6
 # Beside the working model's, a smaller variance than this is none: the direction is flat.
 NO_VARIANCE = 1e-6
+# Where a prior has this share of the information, as under separation, the residuals are too small to show an error.
+# The model's own variance then stays.
+HELD_BY_PRIOR = 0.04
 
 
 class Restriction:
@@ -69,7 +72,7 @@ class Restriction:
     def gradients(self) -> tuple[Floats, Floats]:
         """In Σ, and in the unbounded parameters."""
         in_own = (self.fixed.leverages[:, None] @ self.weight_slopes)[:, 0]
-        in_rest = np.pad(in_own, ((0, 0), (self.problem.fixed.shape[1], 0)))
+        in_rest = np.pad(in_own, ((0, 0), (self.problem.fixed.shape[1], 0))) + self.problem.unit_slopes
         return -self.problem.pattern.level_sums(self.fixed.level_products), in_rest
 
     @cached_property
@@ -113,7 +116,7 @@ class Restriction:
                 hessian[0, moving[run]] = np.hstack([in_theta, in_rest]) / sizes[run]
         else:
             hessian[0][np.ix_(moving, moving)] = np.tensordot(self.changes, self.changes, ((1, 2), (1, 2)))
-        value = share * self.fixed.log_determinant
+        value = share * (self.fixed.log_determinant + space.rest(self.states) @ self.problem.unit_slopes)
         in_covariance, in_rest = (share * gradient for gradient in self.gradients)
         hessian = share * (hessian + hessian.mT) / 2
         return self.charts.local(value, in_covariance, in_rest, hessian, 1, self.fixed.rounding)
@@ -195,6 +198,7 @@ def working_rows(optimum: Optimum, covariance: Floats, to_joint: Floats) -> Work
     variances, axes = np.linalg.eigh(np.nan_to_num(coordinates @ covariance @ coordinates.T))
     sds = np.sqrt(np.where(variances > NO_VARIANCE, variances, np.inf))
     root = covariance @ coordinates.T @ (axes / sds) @ axes.T
+    root[:, shares < 1 - HELD_BY_PRIOR] = 0
     apart = to_joint @ (covariance - root @ root.T) @ to_joint.T
     is_mean = np.linalg.norm(problem.mean_directions, axis=1) > 0
     return WorkingRows(to_joint @ root, columns, np.column_stack([weighted, scores]), apart, is_mean)
