@@ -324,8 +324,12 @@ def _autocorrelations(fit: Fitted, group: str, time: str | None, lags: int) -> t
 
 def _times(fit: Fitted, time: str | None) -> Floats | None:
     design = fit.design
+    if time is None and design.residual and fit.recipe.residual:
+        return design.residual.times * fit.recipe.residual.step
     if time is None:
-        return design.residual.times * fit.recipe.residual.step if design.residual and fit.recipe.residual else None
+        groupings = fit.recipe.groupings.values()
+        along = (one.series.times[design.codes_of(one)] * one.series.axis.step for one in groupings if one.series)
+        return next(along, None)
     column = _column(fit, time)
     try:
         return time_numbers({}, column)

@@ -136,7 +136,8 @@ class PlotMethods(ResultsBase):
         group : str, optional
             Any column whose levels are series. By default the ids of `residual=`, or the only grouping factor.
         time : str, optional
-            The column that orders each series. By default the time of `residual=`, or else the order of the rows.
+            The column that orders each series. By default the time of `residual=` or of a latent series, or else
+            the order of the rows.
         lags : int
             The longest lag.
         ax : Axes, optional

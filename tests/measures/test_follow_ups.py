@@ -252,3 +252,13 @@ def test_a_spreadsheets_last_row_of_totals_is_pointed_out():
     with pytest.warns(smc.DataWarning, match="The last row's study is 'Total'"):
         smc.mixedlm("yi ~ 1 + (1 | study)", data, variances="vi")
     smc.mixedlm("yi ~ 1 + (1 | study)", data.assign(study=["a", "Total"] * 2), variances="vi")
+
+
+def test_autocorrelations_follow_a_latent_series_own_ids_and_times():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"g": np.arange(90) // 30, "t": 2 * (np.arange(90) % 30)})
+    data["y"] = np.sin(data.t / 6 + data.g) + rng.normal(0, 0.5, 90)
+    fit = smc.mixedlm("y ~ ou(t | g)", data.sample(frac=1, random_state=0)).fit()
+    residuals = fit.resid.sort_index().to_numpy().reshape(3, 30)
+    (found,) = fit.plot_acf(lags=1).axes[0].lines[0].get_ydata()
+    assert found == pytest.approx(np.mean(residuals[:, 1:] * residuals[:, :-1]) / np.mean(residuals**2))
