@@ -145,14 +145,10 @@ def _stirling_error_of_small(x: Floats, order: int) -> Floats:
         result[2:] = _stirling_series(shifted, order)[2:]
         for n in range(2, order + 1):
             powers = powers * inverses
-            formulas = _formula_slope(shifted, n) - _formula_slope(x, n)
+            # The change in the nth derivative of Stirling's formula, over (−1)ⁿ (n − 2)!.
+            formulas = (shifted + 0.5 * (n - 1)) / shifted**n - (x + 0.5 * (n - 1)) / x**n
             result[n] += (-1) ** n * (factorial(n - 2) * formulas + factorial(n - 1) * powers.sum(axis=0))
     return result
-
-
-def _formula_slope(x: Floats, n: int) -> Floats:
-    """The nth derivative of Stirling's formula, from the second on, over (−1)ⁿ (n − 2)!."""
-    return (x + 0.5 * (n - 1)) / x**n
 
 
 def _stirling_series(x: Floats, order: int) -> Floats:
@@ -237,8 +233,6 @@ def _from_stirling(counts: Floats, log_size: Jet) -> Jet:
 
 def look_up(table: Floats, positions: Floats) -> Floats:
     """Each row's entry of a table (..., entries), where either may have batch axes."""
-    if positions.ndim == 1:
-        return table.take(positions, axis=-1)
     batch = np.broadcast_shapes(table.shape[:-1], positions.shape[:-1])
     table = np.broadcast_to(table, (*batch, table.shape[-1]))
     return np.take_along_axis(table, np.broadcast_to(positions, (*batch, positions.shape[-1])), axis=-1)

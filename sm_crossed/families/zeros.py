@@ -41,11 +41,9 @@ class WithZeros(Family):
     def observe(self, design: Design) -> tuple[Family, Outcomes]:
         if self.is_discrete:
             return self, self.base.observe(design)[1]
-        return super().observe(design)
-
-    def check(self, name: str, rows: Outcomes) -> None:
-        super().check(name, rows)
-        self.base.check(name, rows.take(np.flatnonzero(rows.values)))
+        _, rows = super().observe(design)
+        self.base.check(design.recipe.response_name, rows.take(np.flatnonzero(rows.values)))
+        return self, rows
 
     def separable(self, rows: Outcomes) -> tuple[Mask, Mask]:
         return self.base.separable(rows)

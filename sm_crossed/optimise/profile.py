@@ -168,7 +168,11 @@ class Profile(ABC):
         for together in runs(len(starts), max(self.capacity // count, 1)):
             some = starts[together]
             search = _HeldSearch(self, np.tile(members, len(some)), np.tile(targets, len(some)))
-            ends.append(search.run(np.concatenate(some)))
+            with np.errstate(all="ignore"):
+                inside = self.space.inside(np.concatenate(some), CLEARANCE)
+                start = self.on_target(inside, search.members, search.targets)
+            found = minimise(search, start, most_steps=MOST_STEPS)
+            ends.append((np.where(found.gain < MOST_GAIN_LEFT, found.value, np.inf), search.slopes, found.states))
         values, slopes, states = (np.concatenate(parts) for parts in zip(*ends, strict=True))
         best = values.reshape(-1, count).argmin(axis=0) * count + np.arange(count)
         states = states[best]
@@ -190,13 +194,6 @@ class _HeldSearch:
         # Each member's least value so far, and the slope there.
         self.least = np.full(len(members), np.inf)
         self.slopes = np.full(len(members), np.nan)
-
-    def run(self, starts: Floats) -> tuple[Floats, Floats, Floats]:
-        """The least values, their slopes in the targets, and their states."""
-        with np.errstate(all="ignore"):
-            starts = self.profile.on_target(self.profile.space.inside(starts, CLEARANCE), self.members, self.targets)
-        found = minimise(self, starts, most_steps=MOST_STEPS)
-        return np.where(found.gain < MOST_GAIN_LEFT, found.value, np.inf), self.slopes, found.states
 
     def local(self, states: Floats, members: Indices, exact: bool) -> Local:
         local, slopes = self.profile.constrained(states, self.members[members], self.targets[members], exact)

@@ -116,8 +116,6 @@ class Space:
 
 
 class SpaceObjective(Objective):
-    """A deviance whose states are those of a `Space`."""
-
     space: Space
 
     def move(self, states: Floats, steps: Floats, members: Indices) -> Floats:

@@ -152,7 +152,6 @@ class _Descent:
         return bool(np.mean((gain < 1e-3) & (gain > rate * self.last_gain)) >= 0.5)
 
     def record(self, found: Minimum, gain: Floats) -> None:
-        """Write the present states into `found`, with their certificates."""
         rounding = self.here.rounding
         # A step can also promise little because the region has shrunk, which certifies nothing.
         if self.radius.min() < CERTIFIED_RADIUS:

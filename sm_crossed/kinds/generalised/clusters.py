@@ -148,7 +148,12 @@ def panels_of(problem: GeneralisedProblem, points: int, may_merge: bool, most_ro
     if len(levels.factors) > 1:
         chosen = np.flatnonzero(np.isin(cluster, sample))
         return list(_nested_panels(problem, levels, nodes, chosen, len(by_size) / len(sample)))
-    codes = _row_codes(problem, levels) if may_merge else None
+    codes = None  # Equal for rows that differ in nothing but their level.
+    if may_merge:
+        outcomes = problem.rows
+        columns = [outcomes.values, outcomes.trials, outcomes.weights, problem.offset, *outcomes.varying_columns()]
+        others = np.column_stack([column for column in columns if isinstance(column, np.ndarray)])
+        codes = equal_row_codes([problem.fixed, levels.values, others])
     order = np.argsort(cluster, kind="stable") if codes is None else np.lexsort((codes, cluster))
 
     panels = []
@@ -198,14 +203,6 @@ def _alike_in_size(clusters: Indices, sizes: Indices, nodes: int) -> Iterator[In
         count = np.flatnonzero(is_compact)[-1] + 1
         yield clusters[:count]
         clusters = clusters[count:]
-
-
-def _row_codes(problem: GeneralisedProblem, levels: RowEffects) -> Indices | None:
-    """Equal for rows that differ in nothing but their level."""
-    rows = problem.rows
-    columns = [rows.values, rows.trials, rows.weights, problem.offset, *rows.varying_columns()]
-    others = np.column_stack([column for column in columns if isinstance(column, np.ndarray)])
-    return equal_row_codes([problem.fixed, levels.values, others])
 
 
 def _panel(problem: GeneralisedProblem, levels: RowEffects, rows: Indices, is_real: Floats, counts: Floats) -> Panel:

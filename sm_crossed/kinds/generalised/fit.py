@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ...design import MEAN, Design
-from ...families import Family, Outcomes
+from ...families import Outcomes
 from ...families.family import normal_scores
 from ...families.ordinal import Ordinal
 from ...fit.effects import Posterior
@@ -60,6 +60,7 @@ class GeneralisedFit(Fitted):
         self.prepared = prepared
         self.optimum = optimum
         self.options = options
+        self.family = prepared.family
         self.recipe = prepared.design.recipe
         self.estimates = estimates_at(prepared, optimum, options.prior)
         self.nagq = optimum.integrator.nagq
@@ -67,10 +68,6 @@ class GeneralisedFit(Fitted):
     @property
     def design(self) -> Design:
         return self.prepared.design
-
-    @property
-    def family(self) -> Family:
-        return self.response_model.family
 
     @property
     def title(self) -> str:

@@ -30,9 +30,6 @@ UNDER_LARGE_COUNTS = 1e-10
 # So short a step needs no line search.
 SAFE = 0.2
 TRUSTED = 0.5
-# The orders of the rows' derivatives that an update needs, and that the deviance's Hessian does.
-NEWTON_ORDERS = (2, 0)
-ALL_ORDERS = (4, 2)
 EPSILON = np.finfo(float).eps
 # A level is examined if this share of its rows are outliers, or if its effects are this many SDs from zero.
 OUTLYING_SHARE = 0.2
@@ -90,8 +87,7 @@ class ModeSearch:
         self.scores = np.zeros((len(rest), problem.pattern.effects, 1))
         self.effects = np.zeros(self.scores.shape)
         self.alive = np.ones(len(rest), dtype=bool)
-        self.orders = NEWTON_ORDERS
-        self.derivatives = self.derivatives_at(guess, self.own, *self.orders)
+        self.derivatives = self.derivatives_at(guess, self.own, 2)
         self.factorise()
 
     def settle(self, is_rough: bool = False) -> Modes:
@@ -107,15 +103,11 @@ class ModeSearch:
         for _ in range(MOST_UPDATES):
             if not (step.sizes > tolerance)[self.alive].any():
                 break
-            # Newton's method squares the error, so it is known in advance which update will be the last.
-            is_last = (step.sizes**2 < 3 * tolerance)[self.alive].all()
             if self.problem.family.has_long_tails:
                 step = self.cautious(step)
-            self.take(step, ALL_ORDERS if is_last else NEWTON_ORDERS)
+            self.take(step)
             self.factorise()
             step = self.newton_step()
-        if self.orders != ALL_ORDERS:
-            self.derivatives = self.derivatives_at(self.linear, self.own, *ALL_ORDERS)
         return Modes(
             charts=self.charts,
             own=self.own,
@@ -123,7 +115,7 @@ class ModeSearch:
             remainder=step.linear,
             scores=self.scores + step.scores,
             effects=self.effects + step.effects,
-            derivatives=self.derivatives,
+            derivatives=self.derivatives_at(self.linear, self.own, 4, 2),  # All that the Hessian needs.
             factorisation=self.factorisation,
             found=self.alive & (step.sizes <= tolerance) & self.is_definite,
             is_tight=bool((step.sizes <= TIGHT)[self.alive].all()),
@@ -166,18 +158,17 @@ class ModeSearch:
         self.alive &= np.isfinite(sizes)
         return Step(scores, effects, linear, sizes)
 
-    def take(self, step: Step, orders: tuple[int, int]) -> None:
+    def take(self, step: Step) -> None:
         """Go as far along a step as helps."""
         shares = np.ones((len(self.linear), 1))
         for _ in range(MOST_HALVINGS):
             linear = self.linear + shares * step.linear
-            trial = self.derivatives_at(linear, self.own, *orders)
+            trial = self.derivatives_at(linear, self.own, 2)
             is_too_long = self.alive & _overshoots(self.derivatives, self.weights, trial, step, shares[:, 0])
             if not is_too_long.any():
                 break
             shares[is_too_long] /= 2
         self.alive &= ~is_too_long
-        self.orders = orders
         self.derivatives = trial
         self.linear = linear
         self.gap *= 1 - shares

@@ -67,8 +67,6 @@ class Regression:
 
     def own_columns(self, rows: Outcomes) -> list[Floats]:
         """The derivatives (… × rows × k) of each of the family's other predictors in the last part of `rest`."""
-        if not self.own_count:
-            return []
         scaled = [columns @ self.own_transform for columns in self.family.columns(rows)]
         return [columns if columns.shape[-2] > 1 else columns.repeat(len(rows), axis=-2) for columns in scaled]
 

@@ -280,6 +280,7 @@ class Propagation(Laplace):
                 damping = np.where(damping > 0, damping.clip(LEAST_DAMPING, 1), 0.5)
             last = mismatch
             natural = self.natural + damping[:, None] * self.tilted.changes
+        self.rounding = RULE_ERROR + self.gap
 
     def _solve(self, natural: Floats) -> None:
         """The linear model of the sites. Negative ones that leave it indefinite are dropped, to grow again."""
@@ -311,10 +312,6 @@ class Propagation(Laplace):
             + self.factorisation.log_determinant
         )
         return np.where(self.is_settled & np.isfinite(value), value, np.inf)
-
-    @cached_property
-    def rounding(self) -> Floats:
-        return RULE_ERROR + self.gap
 
     @property
     def gradient_scores(self) -> tuple[Floats, Floats]:
