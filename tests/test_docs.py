@@ -26,6 +26,10 @@ BLOCK = re.compile(
 NUMBER = re.compile(r"-?\d+\.\d+(?:e-?\d+)?")
 
 
+def marks_of(page):
+    return [pytest.mark.slow] if page.name.startswith("tutorial") else []
+
+
 def run(page):
     """Each block of a page, with what it printed."""
     namespace = {}
@@ -38,7 +42,7 @@ def run(page):
         pyplot.close("all")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [pytest.param(page, id=page.name, marks=marks_of(page)) for page in PAGES])
 def test_the_code_prints_what_the_page_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for block, printed in run(page):

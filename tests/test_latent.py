@@ -15,6 +15,8 @@ from sm_crossed.support import costs
 from tests.data import real
 from tests.helpers import fit
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 
 def laplace(y, fixed_part, loadings):
     """The log likelihood of Poisson counts whose effects are `loadings` times standard normal ones."""

@@ -15,6 +15,8 @@ import sm_crossed as smc
 from tests import dense
 from tests.helpers import assert_same_fit, fit
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 seeds = st.integers(0, 10**6)
 SLOPES = "y ~ x + z + (1 + x | g) + (1 + z || h)"
 

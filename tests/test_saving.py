@@ -231,6 +231,7 @@ def test_a_callers_function_is_found_again_and_checked(with_rows):
         (lambda: pickle.loads(content))()
 
 
+@pytest.mark.slow
 def test_a_scripts_function_is_found_in_a_new_process(tmp_path):
     def speed(time):
         return 1000 / time

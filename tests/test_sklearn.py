@@ -36,6 +36,7 @@ DEGENERATE = {
 
 @pytest.mark.filterwarnings("ignore::sm_crossed.CrossedWarning", "ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.parametrize("estimator", DEGENERATE)
+@pytest.mark.slow
 def test_scikit_learns_own_checks(estimator):
     results = check_estimator(estimator("~ . + x0 + (1 | I(x0 > mean(x0)))"), on_fail=None)
     failed = {result["check_name"]: result["exception"] for result in results if result["status"] == "failed"}
@@ -86,6 +87,7 @@ def test_mistakes_are_refused():
             call()
 
 
+@pytest.mark.slow
 def test_the_package_does_not_import_scikit_learn():
     code = "import sys, sm_crossed; print('sklearn' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

@@ -16,6 +16,8 @@ import sm_crossed as smc
 from tests.data import load
 from tests.helpers import assert_same_fit, fit
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 ONE_GROUP = np.ones(260)
 CALLS = {
     "intercept": {"groups": "subject"},

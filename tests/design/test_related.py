@@ -11,6 +11,8 @@ from tests import dense
 from tests.helpers import fit
 from tests.residual.dense import deviance, reported
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 ANIMALS = 60
 # The covariance of the fixture `families`, through the engine's route for independent levels.
 AS_MEMBERS = "(1 | mm(subject, family, weights = c(1, 1), scale = FALSE))"

@@ -17,6 +17,8 @@ from sm_crossed.support.basis import orthonormalise
 from tests import dense
 from tests.engine.patterns import by_term, pattern_of
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 ROWS = 90
 # Small designs take the routes of large ones when the thresholds are lowered.
 SPLIT = {"STAGE_OVERHEAD": 0, "NODE_OVERHEAD": 0}
@@ -151,6 +153,7 @@ def test_derivatives_equal_finite_differences(seed, layout, weighted, reml):
 
 
 @cases
+@pytest.mark.slow
 def test_traces_and_conditional_covariance_equal_the_dense_ones_on_the_boundary(seed, layout, weighted, reml):
     problem, _, _, _, y, covariance = simulate(seed, layout, weighted)
     covariance = by_term(problem.pattern, covariance[:1], lambda term, block: term.structure.snap(block, 0.5))

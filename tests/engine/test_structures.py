@@ -13,6 +13,8 @@ from sm_crossed.covariance.stationary import OneCorrelation
 from tests import dense
 from tests.helpers import fit
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 SHAPES = [(name, 4, False, None) for name in STRUCTURES if name != "rr"]
 SHAPES += [(name, 4, True, None) for name, kind in STRUCTURES.items() if True in kind.homogeneous_choices]
 SHAPES += [("diag", 4, False, ("a", "b", "b", "c")), ("rr", 4, False, None, 2)]
@@ -72,6 +74,7 @@ def test_each_parameter_can_be_set(structure, covariance):
 
 
 @pytest.mark.parametrize("homogeneous", [True, False])
+@pytest.mark.slow
 def test_a_toeplitz_term_against_dense_likelihoods(homogeneous):
     rng = np.random.default_rng(5)
     g, time, _ = np.indices((20, 3, 2)).reshape(3, -1)[:, rng.random(120) < 0.9]

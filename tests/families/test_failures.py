@@ -228,6 +228,7 @@ def test_matched_pairs_in_a_crossed_model_get_propagation():
     assert fit("y ~ treated + (1 | pair) + (1 | site)", matched_pairs(), "binomial", "auto").nagq == "ep"
 
 
+@pytest.mark.slow
 def test_a_crossed_model_in_which_even_propagation_is_off_gets_a_warning():
     children = load("geepack:muscatine")
     with pytest.warns(smc.CrossedWarning, match="levels of id have too little data"):
@@ -351,6 +352,7 @@ def test_a_nearly_level_deviance_is_followed_to_its_least():
     assert_allclose(-2 * found.llf, 4.975248, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_flat_mode_is_named_as_the_cause_of_a_failure():
     with pytest.warns(smc.CrossedWarning) as caught:
         random_case(729).model().fit(nagq=1)

@@ -215,6 +215,7 @@ def test_propagation_gives_one_fit_however_the_rows_are_tallied():
     assert_allclose(tallied.bse, written.bse, rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_propagation_serves_the_iterative_solver_profiles_refits_and_saving(sparse_data, crossed, tmp_path):
     iterative = crossed.model.fit(nagq="ep", solver="iterative")
     assert (abs(iterative.params - crossed.params) < 0.02 * crossed.bse).all()

@@ -39,6 +39,7 @@ def table(groups=20, size=6, seed=2):
 
 
 @pytest.mark.parametrize(("seed", "runs_on"), [(526, True), (3, False)])
+@pytest.mark.slow
 def test_rare_events_give_one_answer_in_any_order(seed, runs_on):
     """Laplace's variance is huge in both. Only in the second does the likelihood have a finite maximum."""
     case = random_case(seed)

@@ -67,6 +67,7 @@ def test_replicates_are_fits_of_the_simulated_responses(kind):
     assert own.statistic[1] == pytest.approx(again.llf, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_influence_and_subsets_equal_fresh_fits(kind):
     fit = fit_of(kind)
     data = study()
@@ -118,6 +119,7 @@ def test_the_standard_error_of_a_prediction_matches_the_covariance(kind):
     assert linear.var_pred_mean == pytest.approx(variance.item())
 
 
+@pytest.mark.slow
 def test_power_is_near_the_wald_approximation(kind):
     fit = fit_of(kind)
     found = fit.power("x", 40, effect=2 * fit.bse_fe["x"], seed=3)

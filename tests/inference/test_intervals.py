@@ -76,6 +76,7 @@ def test_bootstrap_draws_are_fits_to_the_simulated_responses(data):
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_a_seed_gives_the_same_draws_on_any_workers():
     from distributed import Client
 

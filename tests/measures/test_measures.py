@@ -90,6 +90,7 @@ def test_simplify_restores_a_supported_correlation():
     assert steps.formula.iloc[-1] == "y ~ x + z + (1 + x | g)"
 
 
+@pytest.mark.slow
 def test_simplify_on_kb07():
     data, effects = real("kb07", "the R package RePsychLing"), "S + P + C + SP + SC + PC + SPC"
     result = fit(f"RTtrunc ~ {effects} + ({effects} | subj) + ({effects} | item)", data, reml=False).simplify()

@@ -14,7 +14,6 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
-from threadpoolctl import threadpool_limits
 
 import sm_crossed as smc
 from tests.options import definitions
@@ -34,7 +33,7 @@ from tests.options.cases import KINDS, ONE, OPTIONS, SMOOTH, can_iterate, case_o
 from tests.options.paths import paths
 
 # Untidy data earn our warnings. Any other, such as NumPy's, is still an error.
-pytestmark = pytest.mark.filterwarnings("ignore::sm_crossed.CrossedWarning")
+pytestmark = [pytest.mark.usefixtures("one_thread"), pytest.mark.filterwarnings("ignore::sm_crossed.CrossedWarning")]
 
 SEEDS = range(*map(int, os.environ.get("SM_CROSSED_SEEDS", "1:2").split(":")))
 CASES = [case_of(kind, seed) for seed in SEEDS for kind in KINDS]
@@ -48,13 +47,6 @@ CHECKS = {}
 # A copy finds its modes and its curvature anew at the saved optimum. Two searches differ as the certificate allows.
 COPY, SEARCH = 1e-4, 2e-3
 UNDERFLOW = 1e-300
-
-
-@pytest.fixture(autouse=True, scope="module")
-def one_thread():
-    """On matrices as small as the dense definitions', BLAS's threads only wait for each other."""
-    with threadpool_limits(1):
-        yield
 
 
 def check(suits=always, every=1):
@@ -418,9 +410,15 @@ def the_default_integration_is_within_a_tenth_of_an_error_of_the_exact_one(case,
     assert_same_fit(default, case.fit(nagq=default.nagq, ddf=default.ddf))
 
 
+def trial(case, function):
+    """The costliest check, which makes every call, is `slow` in every second case, and with effects in other parts."""
+    is_slow = function is a_saved_copy_answers_as_the_original and (CASES.index(case) % 2 or case.random_parts)
+    return pytest.param(case, function, marks=[pytest.mark.slow] if is_slow else [])
+
+
 @pytest.mark.parametrize(
     ("case", "function"),
-    [(case, function) for case in CASES for function, cases in CHECKS.items() if case in cases],
+    [trial(case, function) for case in CASES for function, cases in CHECKS.items() if case in cases],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_that(case, function):

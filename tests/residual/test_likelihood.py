@@ -37,7 +37,10 @@ SETTINGS = [
 ]
 CASES = [(residual, *setting) for residual in STRUCTURES for setting in SETTINGS if residual or setting[1]]
 
-pytestmark = pytest.mark.filterwarnings("ignore::sm_crossed.SingularFitWarning")
+pytestmark = [
+    pytest.mark.usefixtures("one_thread"),
+    pytest.mark.filterwarnings("ignore::sm_crossed.SingularFitWarning"),
+]
 
 
 @cache

@@ -13,6 +13,8 @@ from sm_crossed.support import costs
 from tests.dense import deviance, gls
 from tests.residual import dense
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 FULL = dense.panel(kept=1)
 DATA = FULL[:120]
 LATER = FULL[120:]
