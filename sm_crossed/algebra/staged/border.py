@@ -13,10 +13,21 @@ import numpy as np
 from scipy import sparse
 
 from ...support import Floats, Indices, Mask, costs, record, require_memory
-from ...support.blocks import block_rows, diagonal, mirror, product, stacked, symmetric_square, times_batch, times_half
+from ...support.blocks import (
+    block_rows,
+    diagonal,
+    mirror,
+    product,
+    runs,
+    stacked,
+    symmetric_square,
+    times_batch,
+    times_half,
+)
 from ..plan import Ancestry, Panels, Stage
 
 TOO_DENSE = "Its two largest grouping factors cross too densely."
+PAIRS_PER_RUN = 2**15
 
 
 @record
@@ -131,6 +142,14 @@ class BorderEntries:
         self.places = self.later.column[self.effect].astype(index_type)[self.partners]
         self.places += np.repeat(self.later.row_start[self.effect[self.leaders]].astype(index_type), led)
 
+    def gathered(self, values: Floats, places: Indices) -> Floats:
+        """A value for each pair. In runs this is twice as fast, since NumPy copies the places to a wider type."""
+        found = np.empty(len(places))
+        for run in runs(len(places), PAIRS_PER_RUN):
+            values.take(places[run], out=found[run], mode="clip")
+        found[self.pointers[:-1]] /= 2  # An entry with itself belongs to both triangles.
+        return found
+
 
 class SparseBorder:
     """It does what a `DenseBorder` does, from `values` (entries × size) at its `entries`. One B serves a batch of Σ."""
@@ -146,13 +165,14 @@ class SparseBorder:
         # Each leader's values, under its node's effects (leaders × the first stage's effects).
         leading = values.take(entries.leaders, axis=0)
         self._leading = block_rows(leading[:, None], entries.node[entries.leaders], self._first.nodes)
-        # For each effect of a node, the partners' values at their pairs' places (leaders × flattened panels).
-        self._paired = []
+
+    @cached_property
+    def _paired(self) -> list[sparse.csr_array]:
+        """For each effect of a node, the partners' values at their pairs' places (leaders × flattened panels)."""
+        entries = self._entries
         shape = (len(entries.leaders), entries.later.offsets[-1])
-        for own_values in np.ascontiguousarray(values.T):
-            of_partners = own_values[entries.partners]
-            of_partners[entries.pointers[:-1]] /= 2  # An entry with itself belongs to both triangles.
-            self._paired.append(sparse.csr_array((of_partners, entries.places, entries.pointers), shape))
+        pairs = (entries.gathered(own, entries.partners) for own in np.ascontiguousarray(self._values.T))
+        return [sparse.csr_array((values, entries.places, entries.pointers), shape) for values in pairs]
 
     @cached_property
     def _crowded(self) -> DenseBorder | None:
@@ -185,8 +205,7 @@ class SparseBorder:
 
     def inverse_border(self, posterior: Floats, inverse: Sequence[Floats]) -> Floats:
         entries = self._entries
-        of_pairs = _flattened(inverse)[0][entries.places]
-        of_pairs[entries.pointers[:-1]] /= 2
+        of_pairs = entries.gathered(_flattened(inverse)[0], entries.places)
         upper = sparse.csr_array((of_pairs, entries.partners, entries.pointers), (len(entries.leaders), entries.count))
         with_inverse = upper.T @ self._values[entries.leaders]  # B K (entries × size)
         with_inverse[entries.leaders] += upper @ self._values

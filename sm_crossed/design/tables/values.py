@@ -59,6 +59,9 @@ def as_labels(values: Any) -> Labels:
         return Labels(values.codes.astype(np.intp), values.categories, declared=True, categorical=True)
     if values.ndim > 1:
         raise DataError(f"A factor must be one column, not {values.shape[1]}.")
+    if values.dtype == np.int64 and len(values) and values.min() >= 0 and values.max() <= len(values):
+        is_used = np.bincount(values) > 0  # Ids are mostly small integers, and counting is quicker than hashing.
+        return Labels((np.cumsum(is_used) - 1)[values], pd.Index(np.flatnonzero(is_used)))
     try:
         codes, levels = pd.factorize(values, sort=True)
     except TypeError as error:
