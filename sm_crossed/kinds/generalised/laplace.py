@@ -30,6 +30,9 @@ UNDER_LARGE_COUNTS = 1e-10
 # So short a step needs no line search.
 SAFE = 0.2
 TRUSTED = 0.5
+# The orders of the rows' derivatives that an update needs, and that the deviance's Hessian does.
+NEWTON_ORDERS = (2, 0)
+ALL_ORDERS = (4, 2)
 EPSILON = np.finfo(float).eps
 # A level is examined if this share of its rows are outliers, or if its effects are this many SDs from zero.
 OUTLYING_SHARE = 0.2
@@ -100,14 +103,19 @@ class ModeSearch:
             tolerance = UNDER_LARGE_COUNTS
         elif is_rough:
             tolerance = np.clip(0.3 * step.sizes, TIGHT, LOOSE)
+        orders = NEWTON_ORDERS
         for _ in range(MOST_UPDATES):
             if not (step.sizes > tolerance)[self.alive].any():
                 break
+            # Newton's method squares the error, so it is known in advance which update will be the last.
+            orders = ALL_ORDERS if (step.sizes**2 < 3 * tolerance)[self.alive].all() else NEWTON_ORDERS
             if self.problem.family.has_long_tails:
                 step = self.cautious(step)
-            self.take(step)
+            self.take(step, orders)
             self.factorise()
             step = self.newton_step()
+        if orders != ALL_ORDERS:
+            self.derivatives = self.derivatives_at(self.linear, self.own, *ALL_ORDERS)
         return Modes(
             charts=self.charts,
             own=self.own,
@@ -115,7 +123,7 @@ class ModeSearch:
             remainder=step.linear,
             scores=self.scores + step.scores,
             effects=self.effects + step.effects,
-            derivatives=self.derivatives_at(self.linear, self.own, 4, 2),  # All that the Hessian needs.
+            derivatives=self.derivatives,
             factorisation=self.factorisation,
             found=self.alive & (step.sizes <= tolerance) & self.is_definite,
             is_tight=bool((step.sizes <= TIGHT)[self.alive].all()),
@@ -158,12 +166,12 @@ class ModeSearch:
         self.alive &= np.isfinite(sizes)
         return Step(scores, effects, linear, sizes)
 
-    def take(self, step: Step) -> None:
+    def take(self, step: Step, orders: tuple[int, int]) -> None:
         """Go as far along a step as helps."""
         shares = np.ones((len(self.linear), 1))
         for _ in range(MOST_HALVINGS):
             linear = self.linear + shares * step.linear
-            trial = self.derivatives_at(linear, self.own, 2)
+            trial = self.derivatives_at(linear, self.own, *orders)
             is_too_long = self.alive & _overshoots(self.derivatives, self.weights, trial, step, shares[:, 0])
             if not is_too_long.any():
                 break

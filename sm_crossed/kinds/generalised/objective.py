@@ -15,7 +15,7 @@ from ...families import Outcomes
 from ...optimise.space import SpaceObjective
 from ...optimise.trust_region import Local
 from ...support import Floats, Indices
-from ...support.blocks import eigen, product, runs, stacked
+from ...support.blocks import diagonal, eigen, product, runs, stacked
 from .laplace import Laplace
 from .problem import GeneralisedProblem
 from .restricted import RestrictedLaplace
@@ -38,6 +38,11 @@ STRIDE = 5
 ALIKE = 0.2
 FALLEN = 0.5
 SMALL_GAIN = 0.5
+# For m (log v + s²/v) near its optimum, −f‴/2f″ in the SD is this multiple of the slope of log v.
+THIRD_DERIVATIVE = 1.25
+# Halley's correction is made in so many steps, and takes at most this share off a curvature.
+HALLEY_STEPS = 2
+MOST_LOWERED = 0.3
 
 
 class Hessian:
@@ -337,3 +342,28 @@ class WithLongTailSteps:
             steps = steps.copy()
             steps[:, self._rest] += (STRIDE - 1) * (axes @ (now * is_tail)[..., None])[..., 0]
         return self.objective.move(states, steps, members)
+
+
+class FromAfar(WithLongTailSteps):
+    """For a search that starts far off, where Halley's correction saves about one step in four.
+
+    In an SD the deviance is steep below the optimum and flat above it. The correction allows for that third derivative.
+    """
+
+    objective: LaplaceDeviance
+    _steps_left = HALLEY_STEPS
+
+    def local(self, states: Floats, members: Indices, exact: bool) -> Local:
+        local = super().local(states, members, exact)
+        if self._steps_left and self.space.blocks:
+            self._steps_left -= 1
+            space = self.space
+            with_noise = space.by_block(states, lambda block, own: own + block.noise * block.structure.identity)
+            charts = self.objective.at(states, members, is_rough=True).at.charts
+            growth = charts.slopes(np.linalg.inv(space.covariance(with_noise)))  # Of log(variance + noise).
+            # About SD / √(variance + noise): near zero, the deviance is quadratic in the SD as it is.
+            share = abs(growth) * charts.step_scale / 2
+            correction = THIRD_DERIVATIVE * local.gradient[:, : space.theta_count] * growth * share
+            curvatures = diagonal(local.hessian)[:, : space.theta_count]
+            curvatures += np.maximum(correction, -MOST_LOWERED * abs(curvatures))
+        return local

@@ -10,7 +10,7 @@ from ...optimise.space import Space, SpaceObjective
 from ...optimise.trust_region import CERTIFIED_GAIN, Local, Minimum, minimise
 from ...support import DataError, Floats, Indices
 from .laplace import EPSILON, Laplace
-from .objective import LaplaceDeviance, WithLongTailSteps
+from .objective import FromAfar, LaplaceDeviance
 from .problem import GeneralisedProblem, Regression
 
 # A start need not be nearer than this to the regression's least deviance.
@@ -85,7 +85,7 @@ def _descend(objective: LaplaceDeviance, start: Floats, on_step: Callable[[], ob
         if has_modes.all():
             break
         start = np.where(has_modes[:, None], start, objective.space.by_block(start, lambda _, block: block / 10))
-    return minimise(WithLongTailSteps(objective, len(start)), start, on_step, most_steps)
+    return minimise(FromAfar(objective, len(start)), start, on_step, most_steps)
 
 
 def _along_edge(
