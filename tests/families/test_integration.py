@@ -319,3 +319,16 @@ def test_huge_data_keep_laplaces_fit_only_if_the_levels_are_well_known(monkeypat
     found = model.fit()
     assert found.nagq == expected
     assert_allclose(np.diag(found.cov_re), np.diag(model.fit("ep").cov_re), rtol=0.005)
+
+
+def test_the_default_sees_a_variance_that_only_laplaces_approximation_holds_at_zero():
+    rng = np.random.default_rng(6)
+    data = pd.DataFrame({"a": np.arange(200).repeat(4), "b": np.arange(200).repeat(4) % 30})
+    effects = rng.normal(0, 1.5, 200)[data.a] + rng.normal(0, 0.5, 30)[data.b]
+    data["x"] = rng.normal(size=800)
+    data["y"] = data.x - 3 + effects + rng.logistic(size=800) > 0
+    model = smc.mixedglm("y ~ x + (1 | a) + (1 | b)", data, "binomial")
+    with pytest.warns(smc.SingularFitWarning):
+        model.fit(nagq=1)
+    exact = model.fit(nagq=25)
+    assert (abs(model.fit().params - exact.params) < 0.05 * exact.bse).all()

@@ -50,6 +50,7 @@ MOST_IN_LEVEL = 5e6
 LOOK_GAP = 5e-4
 # A shift is at most about this multiple of `_omitted_terms`.
 SHIFT_FOR_TERMS = 5
+NO_VARIANCE = 1e-6
 # From so many rows, standard errors are so small that any bias shows in them, and propagation takes over 2 GB.
 HUGE_ROWS = 2e6
 # Laplace's variances are too low by about the square of `_level_uncertainty`. Under this, that is 0.5%.
@@ -100,7 +101,8 @@ def laplace_shift(at: Laplace, local: Local, to_data: Floats) -> float:
     better = Propagation(problem, at.rows, at.states, natural, LOOK_GAP)
     if not np.isfinite(better.value[0]):
         return np.nan
-    return _shift(at, local, to_data, _joined(at, better) - _joined(at, at))
+    lift = _lift(at, better.covariance_gradient - at.covariance_gradient)
+    return max(lift, _shift(at, local, to_data, _joined(at, better) - _joined(at, at)))
 
 
 def _by_quadrature(at: Laplace, local: Local, to_data: Floats) -> float:
@@ -109,10 +111,12 @@ def _by_quadrature(at: Laplace, local: Local, to_data: Floats) -> float:
     points = FIRST_POINTS[width]
     panels = panels_of(problem, points, may_merge=False, most_rows=SAMPLE_ROWS[width])
     is_whole = all((panel.counts == 1).all() for panel in panels)
-    by_laplace = _joined(at, at if is_whole else integrate(problem, panels, 1, at.modes))
-    shift = _shift(at, local, to_data, _joined(at, integrate(problem, panels, points, at.modes)) - by_laplace)
-    if not IN_DOUBT[0] < shift < IN_DOUBT[1]:
-        return shift
+    by_laplace = at if is_whole else integrate(problem, panels, 1, at.modes)
+    sums = integrate(problem, panels, points, at.modes)
+    lift = _lift(at, sums.covariance_gradient - by_laplace.covariance_gradient)
+    shift = _shift(at, local, to_data, _joined(at, sums) - _joined(at, by_laplace))
+    if lift > WORTH_LEAVING or not IN_DOUBT[0] < shift < IN_DOUBT[1]:
+        return max(lift, shift)
     points = SECOND_POINTS[width]
     sums = integrate(problem, panels_of(problem, points, may_merge=True), points, at.modes, with_hessian=True)
     better = at.charts.local(*sums, at.problem.rest_scale(at.charts.covariance), local.rounding)
@@ -199,6 +203,15 @@ def _level_uncertainty(at: Laplace) -> float:
         totals = np.bincount(places, abs(at.leverages[0]))
         by_factor.append(np.mean(totals[sizes > 0] / sizes[sizes > 0]))
     return float(max(by_factor)) / at.problem.bend**2
+
+
+def _lift(at: Laplace, change: Floats) -> float:
+    """By how many standard errors a variance would leave zero, if the gradient in Σ changed so. θ's cannot show it."""
+    before = at.covariance_gradient[0].diagonal()
+    information = at.problem.pattern.level_sums([one**2 for one in at.level_precisions])[0].diagonal() / 2
+    is_held = (at.charts.covariance[0].diagonal() < NO_VARIANCE) & (before > 0) & (information > 0)
+    slopes = (before + change[0].diagonal())[is_held]
+    return float((-slopes / 2 / np.sqrt(information[is_held])).max(initial=0))
 
 
 def _joined(at: Laplace, better: Sums | Laplace) -> Floats:
