@@ -39,11 +39,13 @@ class _MixedEstimator(BaseEstimator):
     def _frame(self, X: Any, reset: bool) -> pd.DataFrame:
         """A frame keeps its columns' types. Those of an array are numbers, with scikit-learn's names x0, x1, ..."""
         is_named = hasattr(X, "columns") and all(isinstance(name, str) for name in X.columns)
-        if not is_named:
+        if is_named:
+            X = read_table(X).to_frame().reset_index(drop=True)
+        else:
             X = check_array(X, ensure_min_samples=2 if reset else 1, estimator=self)
         validate_data(self, X, reset=reset, skip_check_array=True)
         if is_named:
-            return read_table(X).to_frame().reset_index(drop=True)
+            return X
         return pd.DataFrame(X, columns=getattr(self, "feature_names_in_", [f"x{n}" for n in range(X.shape[1])]))
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> Self:

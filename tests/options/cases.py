@@ -116,7 +116,7 @@ class Case:
     @property
     def new_rows(self):
         """Of known subjects, with x far from zero."""
-        rows = self.rows.groupby("id").head(1)[:5]
+        rows = self.rows.groupby("id", observed=True).head(1)[:5]
         return rows.assign(x=rows.x + 1.5)
 
     def has(self, *names):

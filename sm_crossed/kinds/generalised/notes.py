@@ -179,7 +179,7 @@ def _on_collapsing_dispersion(prepared: Prepared) -> list[Note]:
     hat = distinct @ np.linalg.pinv(columns.T * rows.weights_or_one[~is_free] @ columns) @ distinct.T
     # Start from each of the rows whose variances are freest, and take the others as closely as they follow it.
     for cell in np.argsort(-hat.diagonal())[: 2 * len(total)]:
-        order = np.argsort(-hat[cell, cells])
+        order = np.argsort(-hat[cell, cells.ravel()])
         others = columns[order[_exactly_fitted(fixed[order], targets[order]) :]]
         # By Farkas's lemma, the variances can fall on the whole, though none of the others' does.
         if not len(others) or optimize.nnls(others.T, total)[1] > 1e-8 * np.linalg.norm(total):
